@@ -1,0 +1,25 @@
+name: weightcast
+channels:
+  - conda-forge
+  - nodefaults
+dependencies:
+  # Toolchain. nvcc 13.0 refuses g++ 16.
+  - cmake
+  - cxx-compiler
+  - gxx=15
+  - ninja
+  # The library and the command
+  - cli11
+  - libtorch>=2.13
+  - nlohmann_json
+  - openmpi=5
+  - pytorch=*=cpu*
+  - spdlog
+  - xxhash
+  # Tests and examples
+  - gmock
+  - gtest
+  - numpy
+  - pytest
+  - safetensors
+  - transformers>=5

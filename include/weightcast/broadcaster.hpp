@@ -1,0 +1,118 @@
+// Moves each new version of the weights from the trainer into every engine.
+//
+//   // A trainer rank
+//   Broadcaster trainer(world, Trainer{.shards = shards});
+//   trainer.update(step);
+//
+//   // A rollout rank
+//   Broadcaster rollout(world, Rollout{.parameters = parameters, .engine = replica});
+//   auto service = rollout.serve();
+//   while (running) {
+//     auto step = rollout.gate().enter();
+//     decode_one_token(step.version());
+//   }
+#pragma once
+
+#include <cstdint>
+#include <functional>
+#include <memory>
+#include <optional>
+#include <stop_token>
+#include <string>
+#include <thread>
+#include <vector>
+
+#include "weightcast/error.hpp"
+#include "weightcast/gate.hpp"
+#include "weightcast/layout.hpp"
+#include "weightcast/options.hpp"
+#include "weightcast/shard.hpp"
+#include "weightcast/world.hpp"
+
+namespace weightcast {
+
+/// What a rank sends. Hooks, here and in Rollout, run on the thread that takes the update.
+struct Trainer {
+  /// Ranks that hold the same elements must hold the same values, and share the sending. The
+  /// views' addresses are read anew at each update.
+  std::vector<Shard> shards;
+  /// Tensors that no engine need want, as whole names in which `*` matches anything.
+  std::vector<std::string> ignore = {};
+  /// Returns when the shards hold `version`, or the work that writes them is on the current
+  /// stream. Engines are still generating.
+  std::function<void(Version version)> source_ready = {};
+};
+
+/// What a rank receives.
+struct Rollout {
+  std::vector<Parameter> parameters;
+  /// Ranks with the same number generate together. Without one, a rank is an engine by itself.
+  std::optional<int> engine = std::nullopt;
+  /// Tensors that keep their present values, named as in `Trainer::ignore`.
+  std::vector<std::string> frozen = {};
+  /// Says that the parameters are already loaded. Otherwise the first update opens the gate.
+  std::optional<Version> initial_version = std::nullopt;
+
+  /// Stops an engine that does not pass the gate. It alternates with `resume`, which after a
+  /// failure in mid-transfer comes only with the update that heals it.
+  std::function<void()> pause = {};
+  /// Drops what was computed from the old weights. It runs before the vote, so it can fail it.
+  std::function<void()> invalidate_caches = {};
+  std::function<void(Version version)> resume = {};
+};
+
+/// The same on every rank. Bytes are payload between ranks, with what a rank relays.
+struct Report {
+  Version version = 0;
+  double seconds = 0;        ///< from the announcement until the last rank had resumed
+  double pause_seconds = 0;  ///< the longest that this update kept any gate shut
+  std::int64_t bytes_sent_max = 0;
+  std::int64_t bytes_received_max = 0;
+  std::int64_t buckets = 0;
+};
+
+/// Told of each update that `serve()` takes, on its thread. Without `on_error`, errors are logged.
+struct Observer {
+  std::function<void(const Report&)> on_update = {};
+  std::function<void(const Error&)> on_error = {};
+};
+
+/// One rank's end of the job. One call runs at a time; `gate()` is safe from any thread.
+class Broadcaster {
+ public:
+  /// Every rank of `world` constructs one. Together they agree on a plan, or all throw.
+  Broadcaster(const World& world, Trainer trainer, const Options& options = {});
+  Broadcaster(const World& world, Rollout rollout, const Options& options = {});
+  /// A rank with both roles, whose `update()` does both halves.
+  Broadcaster(const World& world, Trainer trainer, Rollout rollout, const Options& options = {});
+
+  Broadcaster(Broadcaster&&) noexcept;
+  Broadcaster& operator=(Broadcaster&&) noexcept;
+  /// Tells the other ranks that this one has left, and waits for none of them.
+  ~Broadcaster();
+
+  /// Every trainer rank calls this with the same arguments. It returns once every engine has
+  /// resumed with `version`, or throws on every rank.
+  Report update(Version version);
+  /// Sends only the tensors that `only` names, as in `Trainer::ignore`. The rest keep their bytes.
+  Report update(Version version, std::vector<std::string> only);
+
+  /// Waits, with no deadline, for the next update, and takes it. Returns nothing once the trainer
+  /// has left or `stop` is requested. For ranks that are rollout alone.
+  std::optional<Report> receive(const std::stop_token& stop = {});
+
+  /// Calls `receive()` over and over on a new thread, failed updates notwithstanding. `join()`
+  /// waits until the trainer leaves; destroying the thread stops it between updates.
+  [[nodiscard]] std::jthread serve(Observer observer = {});
+
+  [[nodiscard]] Gate gate() const;
+
+  /// The transport that the ranks agreed on; never `automatic`.
+  [[nodiscard]] Transport transport() const;
+
+ private:
+  class Impl;
+  std::shared_ptr<Impl> impl_;
+};
+
+}  // namespace weightcast

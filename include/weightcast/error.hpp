@@ -1,0 +1,81 @@
+// Errors, grouped by what the caller does next. docs/errors.md gives the state that each leaves.
+#pragma once
+
+#include <stdexcept>
+#include <string>
+
+namespace weightcast {
+
+/// The base of everything that weightcast throws.
+class Error : public std::runtime_error {
+ public:
+  using std::runtime_error::runtime_error;
+};
+
+/// An argument or a call is wrong. Mend the program or the command line.
+class UsageError : public Error {
+ public:
+  using Error::Error;
+};
+
+/// A `config.json` is unknown, or cannot be sharded as asked.
+class ModelError : public Error {
+ public:
+  using Error::Error;
+};
+
+/// A checkpoint cannot be read or written, or contradicts itself or its model.
+class CheckpointError : public Error {
+ public:
+  using Error::Error;
+};
+
+/// The members disagree on options or tensors. Thrown on every rank, with no weight touched.
+class PlanError : public Error {
+ public:
+  using Error::Error;
+};
+
+/// The broadcaster is closed, so no update will ever open this gate.
+class ClosedError : public Error {
+ public:
+  using Error::Error;
+};
+
+/// A rank failed. Thrown on every rank that can still be reached; the update may be tried again.
+class RankError : public Error {
+ public:
+  RankError(int rank, const std::string& what) : Error(what), rank_(rank) {}
+
+  /// The rank to blame, which need not be the one that throws.
+  [[nodiscard]] int rank() const noexcept { return rank_; }
+
+ private:
+  int rank_;
+};
+
+/// A hook or a layout threw. The message includes its own.
+class HookError : public RankError {
+ public:
+  using RankError::RankError;
+};
+
+/// MPI, NCCL or CUDA reported a failure.
+class TransportError : public RankError {
+ public:
+  using RankError::RankError;
+};
+
+/// A rank has left, fell silent, or made no progress within the timeout.
+class LostRankError : public RankError {
+ public:
+  using RankError::RankError;
+};
+
+/// This rank voted yes and never heard the decision. Its gate stays shut; others may have resumed.
+class InDoubtError : public LostRankError {
+ public:
+  using LostRankError::LostRankError;
+};
+
+}  // namespace weightcast

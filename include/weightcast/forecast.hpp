@@ -1,0 +1,38 @@
+// What an update would cost, from the real planner, with no weights and no other process.
+#pragma once
+
+#include <cstdint>
+#include <vector>
+
+#include "weightcast/layout.hpp"
+#include "weightcast/model.hpp"
+#include "weightcast/options.hpp"
+
+namespace weightcast {
+
+struct Forecast {
+  struct Rank {
+    std::int64_t bytes_sent = 0;  ///< as in Report
+    std::int64_t bytes_received = 0;
+    std::int64_t ring_bytes = 0;
+    std::int64_t open_bytes = 0;  ///< the most that one wave restores
+  };
+  /// Only bytes that cross the node's link.
+  struct Node {
+    std::int64_t bytes_sent = 0;
+    std::int64_t bytes_received = 0;
+  };
+
+  std::vector<Rank> ranks;  ///< the trainer's, then engine 0's, engine 1's, and so on
+  std::vector<Node> nodes;
+  std::int64_t buckets = 0;
+  std::int64_t rounds = 0;
+  std::int64_t waves = 0;
+};
+
+/// Consecutive ranks share a node, `ranks_per_node` at a time.
+[[nodiscard]] Forecast forecast(const Model& model, const TrainerSizes& trainer,
+                                const RolloutSizes& rollout, const LayoutRule& layouts,
+                                int ranks_per_node, const Options& options = {});
+
+}  // namespace weightcast

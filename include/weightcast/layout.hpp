@@ -1,0 +1,81 @@
+// Parameters are what an engine's kernels read, and layouts say how they follow from the
+// checkpoint's form. The library calls a layout, so no caller can skip or repeat a step.
+#pragma once
+
+#include <ATen/core/Tensor.h>
+
+#include <cstdint>
+#include <functional>
+#include <memory>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "weightcast/shard.hpp"
+#include "weightcast/tensor.hpp"
+
+namespace weightcast {
+
+using Tensors = std::vector<at::Tensor>;
+struct Parameter;
+
+/// How much of a parameter an update is about to write.
+enum class Overwrite : std::uint8_t { whole, part };
+
+/// A pure function from canonical tensors to runtime tensors.
+///
+/// In each update that writes a parameter, `restore` runs once before its first byte lands and
+/// `post_process` once after its last. Both run on the thread that takes the update, with autograd
+/// off, and leave any GPU work on the current stream. An exception fails the update on every rank.
+class Layout {
+ public:
+  virtual ~Layout() = default;
+
+  /// True if `restore` gives views of the runtime tensors. Any other layout's canonical tensors
+  /// count against `Options::max_open_bytes`.
+  [[nodiscard]] virtual bool in_place() const { return false; }
+
+  /// True if `restore` can recover the present values. Without that, an update of only a part of
+  /// the parameter is refused when it is planned.
+  [[nodiscard]] virtual bool invertible() const { return false; }
+
+  /// The runtime tensors that `Parameter::allocate` makes. By default, like the canonical ones.
+  [[nodiscard]] virtual std::vector<TensorSpec> runtime_specs(
+      const std::vector<LocalTensor>& canonical) const;
+
+  /// Writable tensors, one for each of `parameter.canonical`. For `Overwrite::part` they hold the
+  /// present values. By default they are new and uninitialised, beside the runtime tensors.
+  [[nodiscard]] virtual Tensors restore(const Parameter& parameter, Overwrite overwrite) const;
+
+  /// Writes `parameter.runtime` from what `restore` gave, into the storage that it already has:
+  /// captured graphs hold its address.
+  virtual void post_process(const Parameter& parameter, const Tensors& canonical) const = 0;
+};
+
+/// The runtime form is the canonical one, and copies land in place.
+[[nodiscard]] std::shared_ptr<const Layout> plain_layout();
+/// The last two dimensions are exchanged, as vllm-ascend keeps its experts.
+[[nodiscard]] std::shared_ptr<const Layout> transposed_layout();
+
+/// One or more runtime tensors that are restored, written and post-processed together.
+struct Parameter {
+  std::string name;
+  std::vector<LocalTensor> canonical;
+  Tensors runtime;
+  std::shared_ptr<const Layout> layout = plain_layout();
+
+  /// A plain parameter over memory that the engine already has.
+  [[nodiscard]] static Parameter from_shards(std::string name, const std::vector<Shard>& shards);
+  /// A parameter with new, uninitialised runtime tensors.
+  [[nodiscard]] static Parameter allocate(LocalTensor canonical,
+                                          std::shared_ptr<const Layout> layout, at::Device device);
+};
+
+/// Picks the layout of each tensor of a model.
+using LayoutRule = std::function<std::shared_ptr<const Layout>(const LocalTensor&)>;
+
+/// The rule for a comma-separated list of built-in names: `plain`, or `transposed`, which applies
+/// to experts. Throws UsageError for any other.
+[[nodiscard]] LayoutRule layout_rule(std::string_view names);
+
+}  // namespace weightcast

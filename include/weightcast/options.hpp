@@ -1,0 +1,51 @@
+// How an update travels.
+#pragma once
+
+#include <chrono>
+#include <cstdint>
+#include <optional>
+
+namespace weightcast {
+
+/// Names one set of weights, usually by the trainer's step. Versions need not increase.
+using Version = std::int64_t;
+
+using Seconds = std::chrono::duration<double>;
+
+enum class Schedule : std::uint8_t {
+  /// A bucket passes along the ranks that want it, and enters each node once.
+  relay,
+  /// A bucket goes to every rank in a collective. For fabrics with weak point-to-point.
+  broadcast,
+};
+
+enum class Transport : std::uint8_t {
+  /// NCCL if every rank has a GPU to itself, and otherwise MPI.
+  automatic,
+  mpi,
+  nccl,
+};
+
+/// Every rank must give the same options, except for `gpu` and `join_timeout`.
+struct Options {
+  Schedule schedule = Schedule::relay;
+  Transport transport = Transport::automatic;
+
+  /// The largest message: from 8 bytes to 1 GiB. The result never depends on it.
+  std::int64_t bucket_bytes = std::int64_t{4} << 20;
+  /// Buckets that a rank holds at once, being packed, on the wire or being unpacked: 2 to 256.
+  int ring_slots = 8;
+  /// A rank's memory for parameters that are restored and not yet post-processed. A larger
+  /// parameter is opened alone.
+  std::int64_t max_open_bytes = std::int64_t{1} << 30;
+
+  /// An update fails once a rank has been silent for this long, or no rank has made progress.
+  Seconds timeout = std::chrono::minutes(2);
+  /// How long the constructor waits for the other ranks, which may still be loading.
+  Seconds join_timeout = std::chrono::minutes(30);
+
+  /// This rank's CUDA device. By default that of its tensors; name it if they are all on the host.
+  std::optional<int> gpu = std::nullopt;
+};
+
+}  // namespace weightcast

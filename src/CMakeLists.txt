@@ -1,0 +1,6 @@
+# Each room depends only on those before it.
+foreach(room base plan model protocol kernels device control transport layout update checkpoint)
+  add_subdirectory(${room})
+endforeach()
+
+add_subdirectory(cli)

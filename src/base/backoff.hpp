@@ -1,0 +1,38 @@
+// Waiting for what can only be polled.
+#pragma once
+
+#include <algorithm>
+#include <chrono>
+#include <thread>
+
+namespace weightcast {
+
+using Clock = std::chrono::steady_clock;
+
+/// Paces a polling loop. It naps for an eighth of the time that it has been idle, so a wait ends
+/// barely later than it could, and a long one costs no core.
+class Backoff {
+ public:
+  explicit Backoff(Clock::duration longest_nap = std::chrono::milliseconds(1))
+      : longest_nap_(longest_nap) {}
+
+  /// Call when the loop has made progress.
+  void reset() { idle_since_ = Clock::now(); }
+
+  void pause() const {
+    const Clock::duration nap = std::min((Clock::now() - idle_since_) / 8, longest_nap_);
+    if (nap < kShortestNap) {
+      std::this_thread::yield();
+    } else {
+      std::this_thread::sleep_for(nap);
+    }
+  }
+
+ private:
+  static constexpr std::chrono::microseconds kShortestNap{20};
+
+  Clock::duration longest_nap_;
+  Clock::time_point idle_since_ = Clock::now();
+};
+
+}  // namespace weightcast

@@ -1,0 +1,69 @@
+// Buffers and events. All GPU work goes on the calling thread's current stream, which orders it
+// after whatever produced the weights and with the layouts' own kernels. Errors are Failures.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <functional>
+#include <memory>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "kernels/copy.hpp"
+
+namespace weightcast::device {
+
+enum class Memory : std::uint8_t { host, gpu };
+
+/// A point in a stream. Any thread may ask.
+class Event {
+ public:
+  virtual ~Event() = default;
+  [[nodiscard]] virtual bool done() = 0;
+};
+
+/// Returns once the event is done, or throws. The caller owns the deadline.
+using Await = std::function<void(Event&)>;
+
+/// A bucket's copies, by where their tensors are. Each list is in bucket order.
+struct CopyTable {
+  std::vector<kernels::Copy> host;
+  std::vector<kernels::Copy> gpu;
+};
+
+/// One buffer of the ring. `pack` and `unpack` need it idle, except that they may follow at once
+/// on `data()` having been written by others.
+class Slot {
+ public:
+  virtual ~Slot() = default;
+
+  [[nodiscard]] virtual std::byte* data() = 0;
+
+  /// Host tensors have been read when this returns.
+  virtual void pack(const CopyTable& table) = 0;
+  /// Host tensors have been written when this returns.
+  virtual void unpack(const CopyTable& table, const Await& await) = 0;
+  /// Whether the last `pack` or `unpack` has finished. Only then may others touch `data()`.
+  [[nodiscard]] virtual bool idle() = 0;
+};
+
+class Device {
+ public:
+  virtual ~Device() = default;
+
+  /// Tells this GPU from every other in the cluster. Empty for the host.
+  [[nodiscard]] virtual std::string identity() const = 0;
+
+  /// `memory` is where the transport wants its buffers. The slot may outlive the device.
+  [[nodiscard]] virtual std::unique_ptr<Slot> make_slot(std::size_t bytes, Memory memory) = 0;
+
+  /// Marks the work now on the calling thread's current stream. Safe from any thread.
+  [[nodiscard]] virtual std::unique_ptr<Event> record() = 0;
+};
+
+/// The CUDA device with that index, or the host. Throws UsageError if there is no such GPU, or if
+/// weightcast or LibTorch was built without CUDA.
+[[nodiscard]] std::shared_ptr<Device> open(std::optional<int> gpu);
+
+}  // namespace weightcast::device

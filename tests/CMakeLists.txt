@@ -1,0 +1,24 @@
+find_package(GTest REQUIRED)
+include(GoogleTest)
+
+set(CMAKE_RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/tests/bin)
+
+function(weightcast_add_test_program name)
+  cmake_parse_arguments(PARSE_ARGV 1 ARG "" "" "SOURCES;LINK")
+  add_executable(${name}_test ${ARG_SOURCES})
+  target_include_directories(${name}_test
+    PRIVATE ${PROJECT_SOURCE_DIR}/src ${PROJECT_SOURCE_DIR}/tests)
+  target_link_libraries(${name}_test PRIVATE ${ARG_LINK} GTest::gmock GTest::gtest)
+endfunction()
+
+# Tests that run in one process. Each is known to CTest as <name>.<Suite>.<Case>.
+function(weightcast_add_tests name)
+  weightcast_add_test_program(${name} ${ARGN})
+  target_link_libraries(${name}_test PRIVATE GTest::gtest_main)
+  gtest_discover_tests(${name}_test
+    TEST_PREFIX ${name}. DISCOVERY_MODE PRE_TEST DISCOVERY_TIMEOUT 60 PROPERTIES TIMEOUT 120)
+endfunction()
+
+foreach(folder support base plan model protocol kernels device transport update checkpoint cli)
+  add_subdirectory(${folder})
+endforeach()
