@@ -1,12 +1,23 @@
 // From a `config.json` and parallel sizes to the tensors that each rank holds.
 #pragma once
 
+#include <cstdint>
 #include <filesystem>
+#include <memory>
+#include <string>
+#include <string_view>
 #include <vector>
 
 #include "weightcast/tensor.hpp"
 
 namespace weightcast {
+
+struct Family;  // weightcast/family.hpp
+
+inline constexpr std::int64_t kMaxConfigBytes = std::int64_t{1} << 20;
+inline constexpr std::int64_t kMaxModelTensors = 1'000'000;
+/// The most ranks on either side.
+inline constexpr int kMaxRanks = 1 << 20;
 
 /// Megatron's parallel sizes. Its `tp * dp * pp` ranks are in Megatron's order.
 struct TrainerSizes {
@@ -17,6 +28,7 @@ struct TrainerSizes {
   int ep = 1;
   int etp = 1;
 
+  /// May overflow for sizes that `Model::check` refuses.
   [[nodiscard]] int ranks() const { return tp * dp * pp; }
 };
 
@@ -27,22 +39,55 @@ struct RolloutSizes {
   int ep = 1;  ///< 1, or equal to `tp`
   int replicas = 1;
 
+  /// These may overflow for sizes that `Model::check` refuses.
   [[nodiscard]] int ranks_per_engine() const { return tp * pp; }
   [[nodiscard]] int ranks() const { return ranks_per_engine() * replicas; }
 };
 
+/// A model's tensors, and how each side shards them. Copies are cheap and independent.
 class Model {
  public:
-  /// Reads `config.json` in a Hugging Face folder.
-  [[nodiscard]] static Model open(const std::filesystem::path& folder);
+  /// Reads `config.json` in a Hugging Face folder, or throws ModelError. A `family` such as "llama"
+  /// overrides the file's `model_type`, for a model that is built like a known one.
+  [[nodiscard]] static Model open(const std::filesystem::path& folder,
+                                  std::string_view family = {});
+  [[nodiscard]] static Model open(const std::filesystem::path& folder, const Family& family);
 
-  /// Every tensor, as the checkpoint names and shapes it.
+  /// The same, from the text of a `config.json`.
+  [[nodiscard]] static Model parse(std::string_view json, std::string_view family = {});
+  [[nodiscard]] static Model parse(std::string_view json, const Family& family);
+
+  /// The name of its family.
+  [[nodiscard]] const std::string& family() const;
+
+  /// Every tensor, as the checkpoint names and shapes it. Valid until the next `adopt`.
   [[nodiscard]] const std::vector<TensorSpec>& tensors() const;
 
-  /// What a trainer rank holds, under Megatron's names.
+  /// Checks a checkpoint's tensors against the model, and takes their dtypes. One CheckpointError
+  /// names those that are missing, unknown, wrongly shaped, or fused with another dtype; the model
+  /// is then unchanged.
+  void adopt(const std::vector<TensorSpec>& stored);
+  /// The stored tensors that the last `adopt` knew to be harmless and left out: a copy of a tied
+  /// head, rotary frequencies, and multi-token-prediction layers.
+  [[nodiscard]] const std::vector<std::string>& ignored() const;
+
+  /// Throws ModelError unless Megatron can shard the model in this way.
+  void check(const TrainerSizes& sizes) const;
+  /// Throws ModelError unless vLLM can shard the model in this way.
+  void check(const RolloutSizes& sizes) const;
+
+  /// What a trainer rank holds, under Megatron's names. Layers and experts have local numbers, and
+  /// with `vpp` above 1 each name starts with its virtual chunk, as in `model0.`.
   [[nodiscard]] std::vector<LocalTensor> trainer_tensors(const TrainerSizes& sizes, int rank) const;
-  /// What a rank of an engine holds, under vLLM's names.
+  /// What a rank of an engine holds, under vLLM's names. `rank` is below `ranks_per_engine()`.
   [[nodiscard]] std::vector<LocalTensor> rollout_tensors(const RolloutSizes& sizes, int rank) const;
+
+ private:
+  struct State;
+
+  explicit Model(std::shared_ptr<const State> state);
+
+  std::shared_ptr<const State> state_;
 };
 
 }  // namespace weightcast
