@@ -1,0 +1,104 @@
+# shellcheck shell=bash
+# What the launch scripts share: the environment, the build, and the lock around both.
+
+set -euo pipefail
+shopt -s inherit_errexit
+
+root=$(realpath "$(dirname "${BASH_SOURCE[0]}")/../..")
+state=$root/.launch
+build=$root/build
+
+say() { echo "${0##*/}: $*" >&2; }
+die() {
+  say "$@"
+  exit 1
+}
+has() { type -P "$1" >/dev/null; }
+
+# Prints the comment at the top of the running script.
+show_help() { sed -n '2,/^[^#]/s/^# \?//p' "$0"; }
+
+# shellcheck source=launch/lib/conda.sh
+source "$root/launch/lib/conda.sh"
+
+[[ $root != *[:\;]* ]] || die "PATH and CMake cannot hold '$root'; move it to a path without : or ;"
+environment=$(prefix_of .env)
+
+# Runs a function under the checkout's lock, away from the caller's standard input and output.
+locked() (
+  { mkdir -p "$state" && touch "$state/lock"; } ||
+    die "cannot write to $root, which is where the environment and the build go"
+  exec 9>"$state/lock" </dev/null >&2
+  if ! flock --nonblock 9; then
+    say "waiting for another command that is preparing this checkout"
+    flock 9
+  fi
+  "$@" 9>&-
+)
+
+# Runs a build tool without the caller's compilers, flags and search paths, which belong to some
+# other toolchain. Only what locates CUDA and NCCL is kept.
+with_toolchain() {
+  local name kept=()
+  for name in HOME TERM TMPDIR CUDA_HOME CUDA_PATH CUDAARCHS CUDACXX CUDAToolkit_ROOT NCCL_ROOT; do
+    [[ ! -v $name ]] || kept+=("$name=${!name}")
+  done
+  env -i "${kept[@]}" PATH="$environment/bin:$PATH" CONDA_PREFIX="$environment" "$@"
+}
+
+# Makes the environment and configures the build, if either is stale. Call it with the lock held.
+configure() {
+  local cuda=${WEIGHTCAST_CUDA:-AUTO}
+  [[ $cuda =~ ^(AUTO|ON|OFF)$ ]] || die "WEIGHTCAST_CUDA is '$cuda'; it must be AUTO, ON or OFF"
+  make_environment .env "$root/environment.yml"
+
+  # Packages keep the dates that they were built with, so Ninja cannot see that one has changed.
+  local packages
+  packages=$(printf '%s\n' "$environment"/conda-meta/*.json)
+  if [[ -f $build/.packages && $(<"$build/.packages") != "$packages" ]]; then
+    say "the environment has changed, so building afresh"
+    rm -rf "$build"
+  fi
+
+  local settings=(
+    -S "$root" -B "$build" -G Ninja
+    -DCMAKE_CXX_COMPILER="$environment/bin/g++" -DCMAKE_PREFIX_PATH="$environment"
+    -DWEIGHTCAST_CUDA="$cuda" -DWEIGHTCAST_TESTS=ON
+  )
+  if [[ -f $build/.settings && $(<"$build/.settings") == "${settings[*]}" ]]; then
+    return
+  fi
+  say "configuring $build"
+  rm -f "$build/.settings"
+  with_toolchain cmake --fresh "${settings[@]}"
+  echo "$packages" >"$build/.packages"
+  echo "${settings[*]}" >"$build/.settings"
+}
+
+# Brings the given Ninja targets up to date, in silence if they are. Call it with the lock held.
+build_targets() {
+  configure
+  if [[ $(with_toolchain ninja -C "$build" -n "$@" 2>&1) != *"no work to do"* ]]; then
+    with_toolchain ninja -C "$build" -j "${CMAKE_BUILD_PARALLEL_LEVEL:-$(nproc)}" "$@"
+  fi
+}
+
+# Sets the Open MPI parameter $1 to $2, unless the user's variables or files set it.
+mpi_default() {
+  local files=("${HOME:-}"/.{openmpi,prte}/mca-params.conf)
+  if [[ ! -v $1 ]] && ! grep -qs "^\s*${1#*_MCA_}\s*=" "${files[@]}"; then
+    export "$1=$2"
+  fi
+}
+
+# Puts the build and the environment before whatever Python, conda or MPI the caller has.
+activate() {
+  unset PYTHONHOME PYTHONPATH OPAL_PREFIX PMIX_PREFIX PRTE_PREFIX
+  export PATH=$build/bin:$environment/bin:$PATH CONDA_PREFIX=$environment PYTHONNOUSERSITE=1
+  export OMPI_ALLOW_RUN_AS_ROOT=${OMPI_ALLOW_RUN_AS_ROOT:-1}
+  export OMPI_ALLOW_RUN_AS_ROOT_CONFIRM=${OMPI_ALLOW_RUN_AS_ROOT_CONFIRM:-1}
+  # Ranks may outnumber cores, and each has two busy threads.
+  mpi_default PRTE_MCA_rmaps_default_mapping_policy :oversubscribe
+  mpi_default PRTE_MCA_hwloc_default_binding_policy none
+  mpi_default OMPI_MCA_mpi_yield_when_idle 1
+}
