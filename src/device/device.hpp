@@ -32,8 +32,8 @@ struct CopyTable {
   std::vector<kernels::Copy> gpu;
 };
 
-/// One buffer of the ring. `pack` and `unpack` need it idle, except that they may follow at once
-/// on `data()` having been written by others.
+/// One buffer of the ring. `pack` and `unpack` need it idle, and are done with the table when they
+/// return. GPU tensors must live until it is idle again.
 class Slot {
  public:
   virtual ~Slot() = default;

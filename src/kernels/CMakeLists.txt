@@ -1,0 +1,1 @@
+weightcast_add_room(kernels SOURCES copy.cpp ROOMS base)

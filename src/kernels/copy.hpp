@@ -1,6 +1,7 @@
 // Moves boxes between strided tensors and the packed bytes of a bucket.
 #pragma once
 
+#include <array>
 #include <cstddef>
 #include <cstdint>
 #include <span>
@@ -9,27 +10,49 @@
 
 namespace weightcast::kernels {
 
+/// Runs start at multiples of this in a bucket, so that a GPU can use its widest accesses.
+inline constexpr std::int64_t kAlignment = 16;
+
 /// A run of a box's elements, in row-major order, and its place in a bucket.
 struct Run {
   Shape extent;             ///< of the box
   std::int64_t first = 0;   ///< element of the box at which the run starts
   std::int64_t count = 0;   ///< at least 1
-  std::int64_t offset = 0;  ///< in the bucket, in bytes: a multiple of 16
+  std::int64_t offset = 0;  ///< in the bucket, in bytes: a multiple of `kAlignment`
 };
 
 /// One row of a copy table, bound to an address. Trivially copyable, so that a GPU can read it.
 struct Copy {
   std::byte* origin = nullptr;  ///< the box's first element
-  // The rest is private to the kernels.
+
+  // The rest is private to the kernels, and does not depend on the address.
+  std::int64_t first = 0;
+  std::int64_t count = 0;
+  std::int64_t offset = 0;
+  /// Innermost first, and merged where memory allows. Dimension 0 is a row.
+  std::array<std::int64_t, kMaxDims> extent{};
+  std::array<std::int64_t, kMaxDims> stride{};  ///< in bytes
+  std::uint8_t dims = 0;
+  std::uint8_t packed_size = 0;
+  DType held{};
+  DType packed{};
 };
 
-/// `strides` are in elements of `held`, the tensor's dtype. The bucket holds `packed`.
+/// `strides` are in elements of `held`, the tensor's dtype. The bucket holds `packed`. Throws
+/// UsageError if the run is misaligned or leaves its box, or if the dtypes are not convertible.
 [[nodiscard]] Copy make_copy(std::byte* origin, const Shape& strides, DType held, DType packed,
                              const Run& run);
 
-/// Whether a copy can turn one dtype into the other.
+/// Whether a copy can turn one dtype into the other. Casts are among float32, bfloat16 and float16,
+/// and give the same bits as torch.
 [[nodiscard]] bool convertible(DType from, DType to);
 
+/// The offset just past the copy's bytes in its bucket.
+[[nodiscard]] constexpr std::int64_t end_of(const Copy& copy) {
+  return copy.offset + (copy.count * copy.packed_size);
+}
+
+/// These two run on the host, and touch no byte between runs.
 void pack(std::span<const Copy> copies, std::byte* bucket);
 void unpack(std::span<const Copy> copies, const std::byte* bucket);
 

@@ -1,0 +1,61 @@
+add_library(test_ranks OBJECT ranks.cpp)
+target_include_directories(test_ranks
+  PUBLIC ${PROJECT_SOURCE_DIR}/include ${PROJECT_SOURCE_DIR}/src ${PROJECT_SOURCE_DIR}/tests)
+target_link_libraries(test_ranks PUBLIC MPI::MPI_CXX GTest::gmock GTest::gtest)
+
+# A backend defines what backend.hpp and gpu.hpp declare, in an object library test_backend_<name>.
+add_library(test_backend_mpi OBJECT host_backend.cpp)
+target_link_libraries(test_backend_mpi PRIVATE test_ranks torch)
+set(backends mpi)
+
+set(WEIGHTCAST_TEST_BACKENDS ${backends} PARENT_SCOPE)
+
+# Tests that all ranks of a job run together. The sources are compiled once and linked with each
+# backend, as the program <name>_<backend>_test. The target <name>_test builds them all.
+#   RANKS     job sizes. CTest knows each run as <name>.<backend>.np<N>
+#   SUITES    gives each of these suites its own run, as <name>.<Suite>.<backend>.np<N>
+#             A suite that is not listed does not run.
+#   BACKENDS  only these, of those that the build has
+#   TIMEOUT   seconds for a run, 180 by default
+function(weightcast_add_rank_tests name)
+  cmake_parse_arguments(PARSE_ARGV 1 ARG "" "TIMEOUT" "SOURCES;LINK;RANKS;SUITES;BACKENDS")
+  if(NOT ARG_TIMEOUT)
+    set(ARG_TIMEOUT 180)
+  endif()
+  add_library(${name}_cases OBJECT ${ARG_SOURCES})
+  target_link_libraries(${name}_cases PUBLIC test_ranks ${ARG_LINK})
+  add_custom_target(${name}_test)
+
+  foreach(backend IN LISTS WEIGHTCAST_TEST_BACKENDS)
+    if(ARG_BACKENDS AND NOT backend IN_LIST ARG_BACKENDS)
+      continue()
+    endif()
+    set(program ${name}_${backend}_test)
+    add_executable(${program})
+    target_link_libraries(${program} PRIVATE ${name}_cases test_ranks test_backend_${backend})
+    add_dependencies(${name}_test ${program})
+
+    foreach(ranks IN LISTS ARG_RANKS)
+      set(run ${backend}.np${ranks})
+      foreach(suite IN LISTS ARG_SUITES)
+        weightcast_add_rank_run(${name}.${suite}.${run} ${program} ${ranks} ${ARG_TIMEOUT}
+          "${suite}.*:*/${suite}.*")
+      endforeach()
+      if(NOT ARG_SUITES)
+        weightcast_add_rank_run(${name}.${run} ${program} ${ranks} ${ARG_TIMEOUT} "*")
+      endif()
+    endforeach()
+  endforeach()
+endfunction()
+
+function(weightcast_add_rank_run test program ranks timeout filter)
+  add_test(NAME ${test}
+    COMMAND ${MPIEXEC_EXECUTABLE} ${MPIEXEC_NUMPROC_FLAG} ${ranks} $<TARGET_FILE:${program}>
+            --gtest_filter=${filter})
+  # Any user, any number of cores, and shared memory alone.
+  set(environment
+    OMPI_ALLOW_RUN_AS_ROOT=1 OMPI_ALLOW_RUN_AS_ROOT_CONFIRM=1
+    PRTE_MCA_rmaps_default_mapping_policy=:oversubscribe PRTE_MCA_hwloc_default_binding_policy=none
+    OMPI_MCA_mpi_yield_when_idle=1 OMPI_MCA_pml=ob1 OMPI_MCA_btl=self,sm OMP_NUM_THREADS=1)
+  set_tests_properties(${test} PROPERTIES TIMEOUT ${timeout} ENVIRONMENT "${environment}")
+endfunction()

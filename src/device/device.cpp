@@ -1,0 +1,60 @@
+#include "device/device.hpp"
+
+#include <c10/core/CPUAllocator.h>
+
+#include "device/cuda.hpp"
+#include "weightcast/error.hpp"
+
+namespace weightcast::device {
+namespace {
+
+constexpr const char* kNoGpu = "GPU memory was used on a rank that has no GPU; set Options::gpu";
+
+class HostEvent final : public Event {
+ public:
+  bool done() override { return true; }
+};
+
+class HostSlot final : public Slot {
+ public:
+  explicit HostSlot(std::size_t bytes) : memory_(c10::GetCPUAllocator()->allocate(bytes)) {}
+
+  std::byte* data() override { return static_cast<std::byte*>(memory_.get()); }
+  void pack(const CopyTable& table) override { kernels::pack(host_copies(table), data()); }
+  void unpack(const CopyTable& table, const Await& /*await*/) override {
+    kernels::unpack(host_copies(table), data());
+  }
+  bool idle() override { return true; }
+
+ private:
+  static std::span<const kernels::Copy> host_copies(const CopyTable& table) {
+    if (!table.gpu.empty()) {
+      throw UsageError(kNoGpu);
+    }
+    return table.host;
+  }
+
+  c10::DataPtr memory_;
+};
+
+class HostDevice final : public Device {
+ public:
+  [[nodiscard]] std::string identity() const override { return {}; }
+
+  std::unique_ptr<Slot> make_slot(std::size_t bytes, Memory memory) override {
+    if (memory == Memory::gpu) {
+      throw UsageError(kNoGpu);
+    }
+    return std::make_unique<HostSlot>(bytes);
+  }
+
+  std::unique_ptr<Event> record() override { return std::make_unique<HostEvent>(); }
+};
+
+}  // namespace
+
+std::shared_ptr<Device> open(std::optional<int> gpu) {
+  return gpu ? open_cuda(*gpu) : std::make_shared<HostDevice>();
+}
+
+}  // namespace weightcast::device

@@ -1,0 +1,14 @@
+#include "transport/nccl.hpp"
+#include "weightcast/error.hpp"
+
+namespace weightcast::transport {
+
+bool has_nccl() { return false; }
+
+std::unique_ptr<Connector> nccl_connector(int /*gpu*/, int /*rank*/, int /*size*/) {
+  throw UsageError(
+      "weightcast was built without NCCL; use the MPI transport, or rebuild with "
+      "-DWEIGHTCAST_CUDA=ON");
+}
+
+}  // namespace weightcast::transport

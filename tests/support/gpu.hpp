@@ -1,0 +1,30 @@
+// Lets one test run on the host and on the GPU test double.
+#pragma once
+
+#include <chrono>
+#include <functional>
+
+namespace at {
+class Tensor;
+}
+
+namespace weightcast::test {
+
+[[nodiscard]] bool has_gpu_double();
+
+/// A tensor on this run's device that shares `host`'s memory, so a test fills and checks `host`.
+/// On the double it reports `cuda:0`, and has an address, a dtype, sizes and strides, but no ATen
+/// operator works on it, not even a view: take views of `host` first. Otherwise it is `host`.
+[[nodiscard]] at::Tensor on_device(const at::Tensor& host);
+
+/// Puts `work` on this thread's current stream, to run after `delay`. The host runs it in the call.
+void enqueue(std::chrono::milliseconds delay, const std::function<void()>& work);
+
+/// Waits for this thread's current stream.
+void synchronize();
+
+/// Runs `body` with a new stream as this thread's current one, and does not wait for that stream.
+/// Threads otherwise share the default stream, as in torch.
+void on_new_stream(const std::function<void()>& body);
+
+}  // namespace weightcast::test

@@ -1,0 +1,24 @@
+#include <ATen/core/Tensor.h>
+
+#include <thread>
+
+#include "support/backend.hpp"
+#include "support/gpu.hpp"
+
+namespace weightcast::test {
+
+void select_backend(Options& options) { options.transport = Transport::mpi; }
+void settle_backend() {}
+
+bool has_gpu_double() { return false; }
+at::Tensor on_device(const at::Tensor& host) { return host; }
+
+void enqueue(std::chrono::milliseconds delay, const std::function<void()>& work) {
+  std::this_thread::sleep_for(delay);
+  work();
+}
+
+void synchronize() {}
+void on_new_stream(const std::function<void()>& body) { body(); }
+
+}  // namespace weightcast::test

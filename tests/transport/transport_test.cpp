@@ -1,0 +1,241 @@
+// The contract in transport.hpp.
+#include <thread>
+
+#include "base/failure.hpp"
+#include "support/eventually.hpp"
+#include "transport/wire.hpp"
+
+namespace weightcast::transport {
+namespace {
+
+using namespace std::chrono_literals;
+
+/// Many segments, and an odd tail.
+constexpr std::size_t kLarge = (std::size_t{1} << 20U) + 13;
+
+TEST_F(Wire, EmptyRoundsCompleteOnceEstablished) {
+  connect();
+  EXPECT_FALSE(connection_->established());
+  connection_->post({});
+  connection_->post({});
+  EXPECT_EQ(poll(2), 2);
+  EXPECT_TRUE(connection_->established());
+  EXPECT_EQ(connection_->poll(), 0);
+}
+
+TEST_F(Wire, AChainRelaysBuffersThatAreStillArriving) {
+  constexpr std::size_t kBuckets = 5;
+  std::vector<Buffer> buckets;
+  for (std::size_t bucket = 0; bucket < kBuckets; ++bucket) {
+    buckets.push_back(rank_ == 0 ? filled(bucket, kLarge) : blank(kLarge));
+  }
+  connect();
+  for (std::size_t step = 0; step <= kBuckets; ++step) {
+    Round round;
+    if (step > 0 && next_ != 0) {
+      round.push_back(send(next_, buckets[step - 1]));
+    }
+    if (step < kBuckets && rank_ != 0) {
+      round.push_back(receive(previous_, buckets[step]));
+    }
+    connection_->post(round);
+  }
+  if (rank_ == 0) {
+    std::this_thread::sleep_for(20ms);
+  }
+  ASSERT_EQ(poll(kBuckets + 1), kBuckets + 1);
+  for (std::size_t bucket = 0; bucket < kBuckets; ++bucket) {
+    EXPECT_TRUE(holds(buckets[bucket], bucket)) << "bucket " << bucket;
+  }
+}
+
+TEST_F(Wire, APartOfAnArrivingBufferCanBeSentOn) {
+  constexpr std::size_t kSkipped = 700'001;
+  connect();
+  const Buffer whole = blank(kLarge);
+  const Buffer tail = blank(kLarge - kSkipped);
+  connection_->post({send(next_, filled(7, kLarge)), receive(previous_, whole)});
+  connection_->post({send(previous_, whole.subspan(kSkipped)), receive(next_, tail)});
+  ASSERT_EQ(poll(2), 2);
+  EXPECT_TRUE(
+      std::ranges::equal(tail, std::span<const std::byte>(noise(7, kLarge)).subspan(kSkipped)));
+}
+
+TEST_F(Wire, EveryPairExchangesInOneRound) {
+  connect();
+  Round round;
+  std::vector<Buffer> received(size_);
+  for (int peer = 0; peer < size_; ++peer) {
+    if (peer != rank_) {
+      received[peer] = blank(kLarge);
+      round.push_back(send(peer, filled((rank_ * size_) + peer, kLarge)));
+      round.push_back(receive(peer, received[peer]));
+    }
+  }
+  connection_->post(round);
+  ASSERT_EQ(poll(1), 1);
+  for (int peer = 0; peer < size_; ++peer) {
+    EXPECT_TRUE(holds(received[peer], (peer * size_) + rank_)) << "from rank " << peer;
+  }
+}
+
+TEST_F(Wire, ARoundHoldsBroadcastsFromEveryRoot) {
+  connect();
+  Round round;
+  for (int root = 0; root < size_; ++root) {
+    const std::size_t bytes = root == 0 ? kLarge : root;
+    round.push_back(broadcast(root, root == rank_ ? filled(root, bytes) : blank(bytes)));
+  }
+  connection_->post(round);
+  ASSERT_EQ(poll(1), 1);
+  for (const Transfer& transfer : round) {
+    EXPECT_TRUE(holds(transfer.bytes, transfer.peer)) << "root " << transfer.peer;
+  }
+}
+
+// Every rank draws the same rounds. A transfer carries either new bytes or a message that its
+// source received in an earlier round, and all rounds are posted before the first poll.
+TEST_F(Wire, RandomRoundsDeliverEveryByte) {
+  struct Message {
+    int holder;
+    std::size_t seed;
+    std::size_t bytes;
+    Buffer buffer;  ///< on the holder
+  };
+  connect();
+  for (unsigned seed = 0; seed < 4; ++seed) {
+    std::mt19937 random(seed);
+    std::vector<Message> delivered;
+    std::size_t posted = 0;
+    for (int step = 0; step < 25; ++step) {
+      const std::size_t earlier = delivered.size();
+      Round round;
+      for (auto left = random() % 5; left > 0; --left) {
+        Message message{static_cast<int>(random() % size_), random(), 1, {}};
+        message.bytes += random() % (random() % 4 == 0 ? 200'000 : 300);
+        if (earlier > 0 && random() % 2 == 0) {
+          message = delivered[random() % earlier];
+        } else if (message.holder == rank_) {
+          message.buffer = filled(message.seed, message.bytes);
+        }
+        const int from = message.holder;
+        const bool everyone = random() % 5 == 0;
+        const auto to = static_cast<int>((from + 1 + (random() % (size_ - 1))) % size_);
+        if (from == rank_) {
+          round.push_back(everyone ? broadcast(from, message.buffer) : send(to, message.buffer));
+        } else if (everyone || to == rank_) {
+          message.buffer = blank(message.bytes);
+          round.push_back((everyone ? broadcast : receive)(from, message.buffer));
+        }
+        message.holder = to;
+        delivered.push_back(message);
+      }
+      if (!round.empty()) {
+        connection_->post(round);
+        ++posted;
+      }
+    }
+    ASSERT_EQ(poll(posted), posted) << "seed " << seed;
+    for (const Message& message : delivered) {
+      EXPECT_TRUE(message.holder != rank_ || holds(message.buffer, message.seed))
+          << "seed " << seed;
+    }
+  }
+}
+
+TEST_F(Wire, EvenATinySendWaitsForItsReceive) {
+  establish();
+  if (rank_ == 0) {
+    connection_->post({send(1, filled(3, 1))});
+    EXPECT_EQ(poll(1, 50ms), 0);
+  }
+  test::barrier();
+  const Buffer buffer = blank(1);
+  if (rank_ == 1) {
+    connection_->post({receive(0, buffer)});
+  }
+  if (rank_ <= 1) {
+    ASSERT_EQ(poll(1), 1);
+  }
+  EXPECT_EQ(holds(buffer, 3), rank_ == 1);
+}
+
+TEST_F(Wire, EachCallMayComeFromAnotherThread) {
+  connect();
+  for (std::size_t seed = 0; seed < 3; ++seed) {
+    std::thread([&] { expect_ring_works(seed); }).join();
+  }
+}
+
+TEST_F(Wire, AnInvitationOfTheWrongKindIsRefused) {
+  EXPECT_THROW((void)connector_->connect(Bytes(3)), Failure);
+}
+
+TEST_F(Wire, ANewConnectionWorksAfterAbortingOnASilentPeer) {
+  establish();
+  if (rank_ != 0) {
+    connection_->post({receive(0, blank(1000)), send(0, filled(99, 1000))});
+    connection_->post({send(0, filled(98, kLarge))});
+    EXPECT_EQ(poll(1, 50ms), 0);
+  }
+  test::barrier();
+  abort();
+  connect();
+  expect_ring_works(0);
+}
+
+TEST_F(Wire, ANewConnectionWorksAfterARankMissedTwoAttempts) {
+  for (int attempt = 0; attempt < 2; ++attempt) {
+    const Bytes missed = invitation();
+    if (rank_ != 1) {
+      connection_ = connector_->connect(missed);
+      connection_->post({});
+      EXPECT_EQ(poll(1, 30ms), 0);
+    }
+    test::barrier();
+    if (rank_ != 1) {
+      abort();
+    }
+  }
+  connect();
+  expect_ring_works(0);
+}
+
+// MPI's requests run on after an abort, so it must keep the buffers. NCCL's kernels stop, and the
+// double fails the test if memory is freed before they have.
+TEST_F(Wire, AbandonedBuffersLiveWhileAPeerCanTouchThem) {
+  establish();
+  const Buffer buffer = rank_ == 1 ? filled(5, 1000) : blank(1000);
+  const bool mpi = connector_->memory() == device::Memory::host;
+  std::weak_ptr<void> abandoned;
+  if (rank_ == 0) {
+    connection_->post({receive(1, buffer)});
+    EXPECT_EQ(poll(1, 20ms), 0);
+    abandoned = abort();
+  }
+  test::barrier();
+  if (rank_ == 1 && mpi) {
+    connection_->post({send(0, buffer)});
+    EXPECT_EQ(poll(1), 1);
+  }
+  test::barrier();
+  if (rank_ != 0) {
+    abort();
+  } else if (mpi) {
+    ASSERT_FALSE(abandoned.expired());
+    EXPECT_TRUE(holds(buffer, 5)) << "the late send lands in the abandoned buffer";
+  } else {
+    EXPECT_TRUE(test::eventually([&] { return abandoned.expired(); }));
+  }
+}
+
+TEST_F(Wire, AbortingAnIdleConnectionReleasesItsBuffers) {
+  connect();
+  expect_ring_works(0);
+  test::barrier();
+  const std::weak_ptr<void> lent = abort();
+  EXPECT_TRUE(test::eventually([&] { return lent.expired(); }));
+}
+
+}  // namespace
+}  // namespace weightcast::transport

@@ -1,0 +1,131 @@
+// What the transport tests share. They run on whichever transport the program was linked for.
+#pragma once
+
+#include <gtest/gtest.h>
+#include <mpi.h>
+
+#include <algorithm>
+#include <deque>
+#include <random>
+
+#include "base/backoff.hpp"
+#include "support/ranks.hpp"
+#include "transport/mpi.hpp"
+#include "transport/nccl.hpp"
+
+namespace weightcast::transport {
+
+using Buffer = std::span<std::byte>;
+
+inline Transfer send(int to, Buffer bytes) { return {Transfer::Kind::send, to, bytes}; }
+inline Transfer receive(int from, Buffer bytes) { return {Transfer::Kind::receive, from, bytes}; }
+inline Transfer broadcast(int root, Buffer bytes) {
+  return {Transfer::Kind::broadcast, root, bytes};
+}
+
+inline Bytes noise(std::size_t seed, std::size_t bytes) {
+  std::minstd_rand random(seed + 1);
+  Bytes result(bytes);
+  std::ranges::generate(result, [&] { return static_cast<std::byte>(random() >> 8U); });
+  return result;
+}
+
+inline bool holds(Buffer buffer, std::size_t seed) {
+  return std::ranges::equal(buffer, noise(seed, buffer.size()));
+}
+
+class Wire : public testing::Test {
+ protected:
+  Wire() {
+    const Options options = test::options();
+    MPI_Comm_dup(MPI_COMM_WORLD, &parent_);
+    MPI_Comm_set_errhandler(parent_, MPI_ERRORS_RETURN);
+    device_ = device::open(options.gpu);
+    connector_ = options.gpu ? nccl_connector(*options.gpu, rank_, size_) : mpi_connector(parent_);
+  }
+
+  ~Wire() override {
+    connection_.reset();
+    connector_.reset();
+    MPI_Comm_free(&parent_);
+  }
+
+  /// All ranks call this, and get rank 0's invitation.
+  Bytes invitation() {
+    Bytes bytes = rank_ == 0 ? connector_->invite() : Bytes();
+    auto length = static_cast<int>(bytes.size());
+    MPI_Bcast(&length, 1, MPI_INT, 0, MPI_COMM_WORLD);
+    bytes.resize(static_cast<std::size_t>(length));
+    MPI_Bcast(bytes.data(), length, MPI_BYTE, 0, MPI_COMM_WORLD);
+    return bytes;
+  }
+
+  void connect() {
+    connection_.reset();
+    connection_ = connector_->connect(invitation());
+  }
+
+  /// A buffer that lives until the test ends, or until `abort`. The double's GPU memory is host
+  /// memory, so tests read and write it directly.
+  Buffer blank(std::size_t bytes) {
+    const Buffer buffer(
+        slots_->emplace_back(device_->make_slot(bytes, connector_->memory()))->data(), bytes);
+    std::ranges::fill(buffer, std::byte{0xFF});
+    return buffer;
+  }
+
+  Buffer filled(std::size_t seed, std::size_t bytes) {
+    const Buffer buffer = blank(bytes);
+    std::ranges::copy(noise(seed, bytes), buffer.begin());
+    return buffer;
+  }
+
+  /// Polls until that many rounds have completed or time is up, and returns how many did.
+  std::size_t poll(std::size_t rounds, Seconds limit = test::options().timeout) {
+    const auto deadline = Clock::now() + limit;
+    const Backoff backoff;
+    std::size_t completed = connection_->poll();
+    while (completed < rounds && Clock::now() < deadline) {
+      backoff.pause();
+      completed += connection_->poll();
+    }
+    return completed;
+  }
+
+  void establish() {
+    connect();
+    connection_->post({});
+    ASSERT_EQ(poll(1), 1);
+    test::barrier();
+  }
+
+  /// Returns a watch on the buffers made so far.
+  std::weak_ptr<void> abort() {
+    const std::weak_ptr<void> watch = slots_;
+    connection_->abort(std::exchange(slots_, std::make_shared<Slots>()));
+    connection_.reset();
+    return watch;
+  }
+
+  /// Checks the connection by passing a buffer to the next rank.
+  void expect_ring_works(std::size_t seed) {
+    const Buffer in = blank(1000);
+    connection_->post({send(next_, filled(seed + rank_, 1000)), receive(previous_, in)});
+    ASSERT_EQ(poll(1), 1);
+    EXPECT_TRUE(holds(in, seed + previous_));
+  }
+
+  using Slots = std::deque<std::unique_ptr<device::Slot>>;
+
+  const int rank_ = test::rank();
+  const int size_ = test::size();
+  const int next_ = (rank_ + 1) % size_;
+  const int previous_ = (rank_ + size_ - 1) % size_;
+  MPI_Comm parent_ = MPI_COMM_NULL;
+  std::shared_ptr<device::Device> device_;
+  std::shared_ptr<Slots> slots_ = std::make_shared<Slots>();
+  std::unique_ptr<Connector> connector_;
+  std::unique_ptr<Connection> connection_;
+};
+
+}  // namespace weightcast::transport
