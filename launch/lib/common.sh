@@ -14,9 +14,10 @@ die() {
   exit 1
 }
 has() { type -P "$1" >/dev/null; }
+cores() { env -u OMP_NUM_THREADS -u OMP_THREAD_LIMIT nproc; }
 
 # Prints the comment at the top of the running script.
-show_help() { sed -n '2,/^[^#]/s/^# \?//p' "$0"; }
+show_help() { sed -n '2,/^$/s/^# \?//p' "$0"; }
 
 # shellcheck source=launch/lib/conda.sh
 source "$root/launch/lib/conda.sh"
@@ -40,7 +41,8 @@ locked() (
 # other toolchain. Only what locates CUDA and NCCL is kept.
 with_toolchain() {
   local name kept=()
-  for name in HOME TERM TMPDIR CUDA_HOME CUDA_PATH CUDAARCHS CUDACXX CUDAToolkit_ROOT NCCL_ROOT; do
+  for name in HOME TERM TMPDIR CUDA_HOME CUDA_PATH CUDAARCHS CUDACXX CUDAToolkit_ROOT NCCL_ROOT \
+    TORCH_CUDA_ARCH_LIST; do
     [[ ! -v $name ]] || kept+=("$name=${!name}")
   done
   env -i "${kept[@]}" PATH="$environment/bin:$PATH" CONDA_PREFIX="$environment" "$@"
@@ -79,7 +81,7 @@ configure() {
 build_targets() {
   configure
   if [[ $(with_toolchain ninja -C "$build" -n "$@" 2>&1) != *"no work to do"* ]]; then
-    with_toolchain ninja -C "$build" -j "${CMAKE_BUILD_PARALLEL_LEVEL:-$(nproc)}" "$@"
+    with_toolchain ninja -C "$build" -j "${CMAKE_BUILD_PARALLEL_LEVEL:-$(cores)}" "$@"
   fi
 }
 
@@ -101,4 +103,6 @@ activate() {
   mpi_default PRTE_MCA_rmaps_default_mapping_policy :oversubscribe
   mpi_default PRTE_MCA_hwloc_default_binding_policy none
   mpi_default OMPI_MCA_mpi_yield_when_idle 1
+  # The netlink component warns, for each pair of ranks on one host, that TCP cannot join them.
+  mpi_default OMPI_MCA_reachable ^netlink
 }

@@ -22,6 +22,7 @@ fetch_micromamba() {
   local advice="install micromamba, mamba or conda, or set WEIGHTCAST_MICROMAMBA_URL to a mirror"
 
   say "found no micromamba, mamba or conda, so fetching $url"
+  mkdir -p "$(dirname "$program")"
   if has curl; then
     curl --fail --location --silent --show-error --connect-timeout 30 --speed-time 60 \
       --output "$program.part" "$url"
@@ -48,7 +49,7 @@ installer() {
       return
     fi
   done
-  program=${state:?}/micromamba-$micromamba_release
+  program=${state:?}/$micromamba_release/micromamba # it refuses any other file name
   [[ -x $program ]] || fetch_micromamba "$program"
   MAMBA_ROOT_PREFIX=$state/mamba "$program" "$@"
 }
