@@ -16,6 +16,7 @@ struct Family;  // weightcast/family.hpp
 
 inline constexpr std::int64_t kMaxConfigBytes = std::int64_t{1} << 20;
 inline constexpr std::int64_t kMaxModelTensors = 1'000'000;
+inline constexpr std::int64_t kMaxModelElements = std::int64_t{1} << 48;
 /// The most ranks on either side.
 inline constexpr int kMaxRanks = 1 << 20;
 
@@ -76,6 +77,8 @@ class Model {
   /// Throws ModelError unless vLLM can shard the model in this way.
   void check(const RolloutSizes& sizes) const;
 
+  // A tensor may have no parts: a small vocabulary leaves the last ranks nothing but padding.
+
   /// What a trainer rank holds, under Megatron's names. Layers and experts have local numbers, and
   /// with `vpp` above 1 each name starts with its virtual chunk, as in `model0.`.
   [[nodiscard]] std::vector<LocalTensor> trainer_tensors(const TrainerSizes& sizes, int rank) const;
@@ -85,7 +88,7 @@ class Model {
  private:
   struct State;
 
-  explicit Model(std::shared_ptr<const State> state);
+  explicit Model(State state);
 
   std::shared_ptr<const State> state_;
 };

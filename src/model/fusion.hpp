@@ -1,0 +1,82 @@
+// The rows of a family's table that make one local tensor, and the making of it.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "weightcast/family.hpp"
+
+namespace weightcast::model {
+
+[[nodiscard]] bool per_expert(std::string_view name);
+/// `name`, with `number` in place of its `{}` if it has one.
+[[nodiscard]] std::string numbered(std::string name, std::int64_t number);
+
+/// The dimension along which a row is cut and fused.
+[[nodiscard]] inline std::size_t split_dim(const Row& row) {
+  return row.split == Split::columns ? 1 : 0;
+}
+[[nodiscard]] inline std::int64_t length(const Row& row) { return row.shape[split_dim(row)]; }
+[[nodiscard]] inline std::int64_t round_up(std::int64_t value, std::int64_t multiple) {
+  return (value + multiple - 1) / multiple * multiple;
+}
+
+struct Member {
+  Row row;
+  /// Where its tensor is among its section's. The other experts' follow it.
+  std::size_t offset = 0;
+};
+
+/// The rows that one side holds under one name. They differ only in their split and their length.
+struct Fusion {
+  std::string name;
+  std::vector<Member> members;
+
+  [[nodiscard]] const Row& front() const { return members.front().row; }
+  [[nodiscard]] bool of_experts() const { return per_expert(front().name); }
+  [[nodiscard]] std::int64_t length() const;
+  /// The number of key and value heads, or 0 if it holds none.
+  [[nodiscard]] std::int64_t kv_heads() const;
+};
+
+struct Range {
+  std::int64_t begin = 0;
+  std::int64_t end = 0;
+
+  [[nodiscard]] std::int64_t size() const { return end - begin; }
+};
+
+/// The `index`-th of `count` equal shares of something.
+struct Share {
+  std::int64_t index = 0;
+  std::int64_t count = 1;
+
+  [[nodiscard]] Range of(std::int64_t length) const {
+    return {index * (length / count), (index + 1) * (length / count)};
+  }
+};
+
+/// Fills a local tensor with slices of checkpoint tensors, end to end along the split dimension.
+class Assembly {
+ public:
+  /// The tensor is shaped like `row`, but `length` long. With `stacked` above 0, it is that many
+  /// such tensors along a new first dimension, which are filled in turn.
+  Assembly(std::string name, DType dtype, const Row& row, std::int64_t length,
+           std::int64_t stacked = 0);
+
+  /// Does nothing if `range` is empty or reversed.
+  void append(const TensorSpec& tensor, Range range);
+  /// Declares the rest to be padding.
+  [[nodiscard]] LocalTensor finish() &&;
+
+ private:
+  LocalTensor local_;
+  std::size_t dim_;        // of a checkpoint tensor
+  std::size_t local_dim_;  // the same dimension, in the local tensor
+  Shape next_;
+};
+
+}  // namespace weightcast::model

@@ -1,0 +1,140 @@
+#include <algorithm>
+#include <utility>
+
+#include "base/text.hpp"
+#include "model/rules.hpp"
+#include "model/sides.hpp"
+#include "weightcast/error.hpp"
+
+namespace weightcast::model::vllm {
+namespace {
+
+constexpr std::string_view kSide = "rollout";
+constexpr std::int64_t kVocabularyMultiple = 64;  // over all ranks together
+
+/// Layers left over go one each to the second-last stage, the third-last, and so on.
+Range layers_of(std::int64_t layers, Share stage) {
+  const std::int64_t first_long = stage.count - 1 - (layers % stage.count);
+  const auto start = [&](std::int64_t index) {
+    return (index * (layers / stage.count)) +
+           std::clamp<std::int64_t>(index - first_long, 0, layers % stage.count);
+  };
+  return {start(stage.index), start(stage.index + 1)};
+}
+
+/// Experts left over go one each to the first ranks.
+Range experts_of(std::int64_t experts, Share ep) {
+  const auto start = [&](std::int64_t index) {
+    return (index * (experts / ep.count)) + std::min(index, experts % ep.count);
+  };
+  return {start(ep.index), start(ep.index + 1)};
+}
+
+/// What a rank holds of one row. The vocabulary's range may run on into its padding.
+Range slice_of(const Row& row, Share tp) {
+  if (row.split == Split::none) {
+    return {0, length(row)};
+  }
+  if (row.split == Split::vocabulary) {
+    return tp.of(round_up(length(row), kVocabularyMultiple));
+  }
+  if (row.split == Split::kv_heads && tp.count > row.units.value) {
+    return Share{tp.index / (tp.count / row.units.value), row.units.value}.of(length(row));
+  }
+  return tp.of(length(row));
+}
+
+/// A rank holds its slice of each member in turn, and that for each of its experts.
+LocalTensor cut(const Catalog& catalog, Section section, const Fusion& fusion, std::string name,
+                Share tp, Range experts) {
+  std::int64_t total = 0;
+  for (const Member& member : fusion.members) {
+    total += slice_of(member.row, tp).size();
+  }
+  Assembly local(std::move(name), catalog.tensor(section, fusion.members.front()).dtype,
+                 fusion.front(), total, fusion.of_experts() ? experts.size() : 0);
+  for (std::int64_t expert = experts.begin; expert < experts.end; ++expert) {
+    for (const Member& member : fusion.members) {
+      const Range slice = slice_of(member.row, tp);
+      local.append(catalog.tensor(section, member, expert),
+                   {slice.begin, std::min(slice.end, length(member.row))});
+    }
+  }
+  return std::move(local).finish();
+}
+
+std::vector<Rule> tp_rules(const Catalog& catalog, bool expert_parallel) {
+  std::vector<Rule> rules;
+  std::vector<Rule> vocabulary;  // last, since heads are the likelier fault
+  for (const Pattern& pattern : catalog.patterns) {
+    for (const Fusion& fusion : pattern.vllm) {
+      const Row& front = fusion.front();
+      if (front.split == Split::vocabulary) {
+        vocabulary.push_back(
+            {{round_up(length(front), kVocabularyMultiple),
+              text(front.units, " padded to a multiple of ", kVocabularyMultiple)}});
+      } else if (!fusion.of_experts() || !expert_parallel) {
+        add_split_rules(fusion, rules);
+      }
+    }
+  }
+  rules.insert(rules.end(), vocabulary.begin(), vocabulary.end());
+  if (expert_parallel) {
+    rules.push_back({catalog.experts, Rule::Kind::at_most});
+  }
+  if (catalog.max_rollout_tp) {
+    rules.push_back({*catalog.max_rollout_tp, Rule::Kind::at_most});
+  }
+  return rules;
+}
+
+}  // namespace
+
+void check(const Catalog& catalog, const RolloutSizes& sizes) {
+  const Parallelism tp{kSide, "tp", sizes.tp};
+  const Parallelism pp{kSide, "pp", sizes.pp};
+  const Parallelism ep{kSide, "ep", sizes.ep};
+  check_product({tp, pp, {kSide, "replicas", sizes.replicas}});
+  check_product({ep});
+  check_has_experts(catalog, ep);
+  if (sizes.ep != 1 && sizes.ep != sizes.tp) {
+    throw ModelError(text("rollout ep=", sizes.ep, " differs from tp=", sizes.tp,
+                          ", but vLLM spreads experts over the same ranks; make them equal, or use "
+                          "ep=1"));
+  }
+  check_rules(catalog, tp, tp_rules(catalog, sizes.ep > 1));
+  check_rules(catalog, pp, {{catalog.layer_count(), Rule::Kind::at_most}});
+}
+
+std::vector<LocalTensor> shard(const Catalog& catalog, const RolloutSizes& sizes, int rank) {
+  check_rank("an engine", rank, sizes.ranks_per_engine());
+  const Share stage{rank / sizes.tp, sizes.pp};
+  const Share tp{rank % sizes.tp, sizes.tp};
+  // The same ranks either cut every expert or share the experts out.
+  const Share expert_tp = sizes.ep > 1 ? Share{} : tp;
+  const Range experts = experts_of(catalog.experts.value, sizes.ep > 1 ? tp : Share{});
+
+  std::vector<LocalTensor> held;
+  const auto add = [&](Section section, const std::string& prefix) {
+    for (const Fusion& fusion : catalog.pattern(section).vllm) {
+      if (fusion.of_experts()) {
+        held.push_back(cut(catalog, section, fusion, prefix + fusion.name, expert_tp, experts));
+      } else if (fusion.front().tied_to.empty() || stage.index > 0) {
+        held.push_back(cut(catalog, section, fusion, prefix + fusion.name, tp, {0, 1}));
+      }
+    }
+  };
+  if (stage.index == 0) {
+    add(catalog.first_stage, "");
+  }
+  const Range layers = layers_of(catalog.layer_count().value, stage);
+  for (std::int64_t layer = layers.begin; layer < layers.end; ++layer) {
+    add(catalog.layers[static_cast<std::size_t>(layer)], layer_prefix(kLayers, layer));
+  }
+  if (stage.index == stage.count - 1) {
+    add(catalog.last_stage, "");
+  }
+  return held;
+}
+
+}  // namespace weightcast::model::vllm
