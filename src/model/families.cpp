@@ -6,9 +6,9 @@
 #include "weightcast/family.hpp"
 
 namespace weightcast {
+namespace blocks {
 namespace {
 
-using namespace blocks;  // NOLINT(google-build-using-namespace)
 using InLayer = std::function<bool(std::int64_t)>;
 
 Block only(Block block, InLayer in_layer) {
@@ -88,19 +88,21 @@ Table deepseek_v3(const Config& config) {
 }
 
 }  // namespace
+}  // namespace blocks
 
 const std::vector<Family>& built_in_families() {
   static const std::vector<Family> families{
-      {"llama", "LlamaForCausalLM", "{}", llama},
-      {"qwen2", "Qwen2ForCausalLM", R"({"num_key_value_heads": 32})", qwen2},
-      {"qwen3", "Qwen3ForCausalLM", R"({"num_key_value_heads": 32, "head_dim": 128})", qwen3},
+      {"llama", "LlamaForCausalLM", "{}", blocks::llama},
+      {"qwen2", "Qwen2ForCausalLM", R"({"num_key_value_heads": 32})", blocks::qwen2},
+      {"qwen3", "Qwen3ForCausalLM", R"({"num_key_value_heads": 32, "head_dim": 128})",
+       blocks::qwen3},
       {"qwen3_moe", "Qwen3MoeForCausalLM",
-       R"({"num_key_value_heads": 4, "intermediate_size": 6144})", qwen3_moe},
-      {"mixtral", "MixtralForCausalLM", R"({"num_key_value_heads": 8})", mixtral},
+       R"({"num_key_value_heads": 4, "intermediate_size": 6144})", blocks::qwen3_moe},
+      {"mixtral", "MixtralForCausalLM", R"({"num_key_value_heads": 8})", blocks::mixtral},
       {"deepseek_v3", "DeepseekV3ForCausalLM",
        R"({"q_lora_rank": 1536, "first_k_dense_replace": 3, "n_shared_experts": 1,
            "num_nextn_predict_layers": 1})",
-       deepseek_v3},
+       blocks::deepseek_v3},
   };
   return families;
 }

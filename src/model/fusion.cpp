@@ -37,16 +37,17 @@ std::int64_t Fusion::kv_heads() const {
   return 0;
 }
 
-Assembly::Assembly(std::string name, DType dtype, const Row& row, std::int64_t length,
+Assembly::Assembly(std::string name, DType dtype, const Fusion& fusion, std::int64_t length,
                    std::int64_t stacked)
-    : local_{.spec = {std::move(name), dtype, {}}, .parts = {}, .role = row.role},
-      dim_(split_dim(row)),
+    : local_{.spec = {std::move(name), dtype, {}}, .parts = {}, .role = fusion.front().role},
+      dim_(split_dim(fusion.front())),
       local_dim_(stacked > 0 ? dim_ + 1 : dim_) {
   Shape& shape = local_.spec.shape;
   if (stacked > 0) {
     shape.push_back(stacked);
+    local_.parts.reserve(static_cast<std::size_t>(stacked) * fusion.members.size());
   }
-  for (const std::int64_t size : row.shape) {
+  for (const std::int64_t size : fusion.front().shape) {
     shape.push_back(size);
   }
   shape[local_dim_] = length;

@@ -62,9 +62,9 @@ struct Share {
 /// Fills a local tensor with slices of checkpoint tensors, end to end along the split dimension.
 class Assembly {
  public:
-  /// The tensor is shaped like `row`, but `length` long. With `stacked` above 0, it is that many
-  /// such tensors along a new first dimension, which are filled in turn.
-  Assembly(std::string name, DType dtype, const Row& row, std::int64_t length,
+  /// The tensor is shaped like the members, but `length` long. With `stacked` above 0, it is that
+  /// many such tensors along a new first dimension, which are filled in turn.
+  Assembly(std::string name, DType dtype, const Fusion& fusion, std::int64_t length,
            std::int64_t stacked = 0);
 
   /// Does nothing if `range` is empty or reversed.

@@ -12,6 +12,20 @@ namespace {
 constexpr std::string_view kSide = "trainer";
 constexpr std::int64_t kVocabularyMultiple = 128;  // on each rank
 
+/// A stage's ranks form two grids: tp by dp for dense tensors, and etp by ep by copies for experts.
+struct Position {
+  Position(const Catalog& catalog, const TrainerSizes& sizes, int rank)
+      : stage(rank / (sizes.tp * sizes.dp)),
+        tp{rank % sizes.tp, sizes.tp},
+        etp{rank % sizes.etp, sizes.etp},
+        experts(Share{rank / sizes.etp % sizes.ep, sizes.ep}.of(catalog.experts.value)) {}
+
+  int stage;
+  Share tp;
+  Share etp;
+  Range experts;
+};
+
 /// The layers of one virtual chunk on one pipeline rank.
 Range layers_of(const Catalog& catalog, const TrainerSizes& sizes, int stage, int chunk) {
   return Share{(chunk * sizes.pp) + stage, std::int64_t{sizes.pp} * sizes.vpp}.of(
@@ -48,7 +62,7 @@ LocalTensor cut(const Catalog& catalog, Section section, const Fusion& fusion, s
   }
 
   const DType stored = catalog.tensor(section, fusion.members.front(), expert).dtype;
-  Assembly local(std::move(name), front.float32 ? DType::float32 : stored, front, held.size());
+  Assembly local(std::move(name), front.float32 ? DType::float32 : stored, fusion, held.size());
   const std::int64_t group_length = total / groups;
   for (std::int64_t group = held.begin / group_length;
        group < groups && group * group_length < held.end; ++group) {
@@ -63,6 +77,26 @@ LocalTensor cut(const Catalog& catalog, Section section, const Fusion& fusion, s
     }
   }
   return std::move(local).finish();
+}
+
+/// Appends what a rank holds of one section.
+void hold(const Catalog& catalog, Section section, const std::string& prefix,
+          const Position& position, std::vector<LocalTensor>& held) {
+  for (const Fusion& fusion : catalog.pattern(section).megatron) {
+    const std::string name = prefix + fusion.name;
+    if (fusion.of_experts()) {
+      for (std::int64_t local = 0; local < position.experts.size(); ++local) {
+        held.push_back(cut(catalog, section, fusion, numbered(name, local), position.etp,
+                           position.experts.begin + local));
+        // The experts' roles describe stacks, and these are single matrices.
+        if (held.back().role != Role::other) {
+          held.back().role = Role::projection;
+        }
+      }
+    } else if (fusion.front().tied_to.empty() || position.stage > 0) {
+      held.push_back(cut(catalog, section, fusion, name, position.tp, 0));
+    }
+  }
 }
 
 }  // namespace
@@ -103,29 +137,12 @@ void check(const Catalog& catalog, const TrainerSizes& sizes) {
 
 std::vector<LocalTensor> shard(const Catalog& catalog, const TrainerSizes& sizes, int rank) {
   check_rank("the trainer", rank, sizes.ranks());
-  // A stage's ranks form two grids: tp by dp for dense tensors, and etp by ep by copies for
-  // experts.
-  const int stage = rank / (sizes.tp * sizes.dp);
-  const Share tp{rank % sizes.tp, sizes.tp};
-  const Share etp{rank % sizes.etp, sizes.etp};
-  const Range experts = Share{rank / sizes.etp % sizes.ep, sizes.ep}.of(catalog.experts.value);
+  const Position position(catalog, sizes, rank);
+  const int stage = position.stage;
 
   std::vector<LocalTensor> held;
   const auto add = [&](Section section, const std::string& prefix) {
-    for (const Fusion& fusion : catalog.pattern(section).megatron) {
-      if (fusion.of_experts()) {
-        for (std::int64_t expert = experts.begin; expert < experts.end; ++expert) {
-          std::string name = numbered(prefix + fusion.name, expert - experts.begin);
-          held.push_back(cut(catalog, section, fusion, std::move(name), etp, expert));
-          // The experts' roles describe stacks, and these are single matrices.
-          if (held.back().role != Role::other) {
-            held.back().role = Role::projection;
-          }
-        }
-      } else if (fusion.front().tied_to.empty() || stage > 0) {
-        held.push_back(cut(catalog, section, fusion, prefix + fusion.name, tp, 0));
-      }
-    }
+    hold(catalog, section, prefix, position, held);
   };
   for (int chunk = 0; chunk < sizes.vpp; ++chunk) {
     const std::string prefix = sizes.vpp > 1 ? layer_prefix("model", chunk) : "";

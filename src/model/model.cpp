@@ -37,7 +37,8 @@ std::string known_families() {
     names.push_back(family.name);
   }
   return text("The known families are ", abridged(names, names.size()),
-              ". If the model is built like one of them, name that family; otherwise add a "
+              ". If the model is built like one of them, name that family, with --family or to "
+              "Model::open; otherwise add a "
               "weightcast::Family, as docs/models.md shows");
 }
 

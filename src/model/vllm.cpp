@@ -51,8 +51,8 @@ LocalTensor cut(const Catalog& catalog, Section section, const Fusion& fusion, s
   for (const Member& member : fusion.members) {
     total += slice_of(member.row, tp).size();
   }
-  Assembly local(std::move(name), catalog.tensor(section, fusion.members.front()).dtype,
-                 fusion.front(), total, fusion.of_experts() ? experts.size() : 0);
+  Assembly local(std::move(name), catalog.tensor(section, fusion.members.front()).dtype, fusion,
+                 total, fusion.of_experts() ? experts.size() : 0);
   for (std::int64_t expert = experts.begin; expert < experts.end; ++expert) {
     for (const Member& member : fusion.members) {
       const Range slice = slice_of(member.row, tp);

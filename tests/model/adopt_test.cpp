@@ -59,7 +59,7 @@ TEST(Adopt, OneErrorNamesEveryFaultAndChangesNothing) {
               refuses<CheckpointError>({"Missing: lm_head.weight.", "Unknown: score.weight.",
                                         "model.norm.weight is [9] and not [8]",
                                         "Stored twice: model.embed_tokens.weight.",
-                                        "model.layers.2.self_attn.v_proj.weight (float16) with "
+                                        "model.layers.2.self_attn.v_proj.weight (float16) with",
                                         "model.layers.2.self_attn.q_proj.weight (bfloat16)."}));
   EXPECT_TRUE(model.tensors() == before);
 }

@@ -130,9 +130,9 @@ TEST(Config, TheDTypeHasTwoSpellings) {
 
 TEST(Config, AnUnknownArchitectureListsTheKnownAndMayBeOverridden) {
   const std::string mistral = config("mistral", R"("architectures": ["MistralForCausalLM"])");
-  expect_refused(mistral,
-                 {"\"mistral\"", "MistralForCausalLM",
-                  "llama, qwen2, qwen3, qwen3_moe, mixtral, deepseek_v3", "docs/models.md"});
+  expect_refused(mistral, {"\"mistral\"", "MistralForCausalLM",
+                           "llama, qwen2, qwen3, qwen3_moe, mixtral, deepseek_v3", "--family",
+                           "docs/models.md"});
   EXPECT_TRUE(Model::parse(mistral, "llama").tensors() == small("llama").tensors());
   EXPECT_THAT([&] { return Model::parse(mistral, "lama"); },
               refuses<ModelError>({"\"lama\"", "llama"}));
