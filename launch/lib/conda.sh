@@ -39,19 +39,25 @@ fetch_micromamba() {
   mv "$program.part" "$program"
 }
 
-# Runs whichever installer the machine has, or else one kept in the checkout.
-installer() {
+# Makes an environment with whichever installer the machine has, or else one kept in the checkout.
+# An installer that is a shell function leaves its path in MAMBA_EXE or CONDA_EXE.
+install_packages() {
   local program
-  # An installer that is a shell function leaves its path in MAMBA_EXE or CONDA_EXE.
-  for program in micromamba mamba "${MAMBA_EXE:-}" conda "${CONDA_EXE:-}"; do
+  for program in micromamba mamba "${MAMBA_EXE:-}"; do
     if has "$program"; then
-      "$program" "$@"
+      "$program" env create "$@"
+      return
+    fi
+  done
+  for program in conda "${CONDA_EXE:-}"; do
+    if has "$program"; then
+      "$program" env update "$@" # conda 26.7's `env create` takes `nodefaults` for a channel
       return
     fi
   done
   program=${state:?}/$micromamba_release/micromamba # it refuses any other file name
   [[ -x $program ]] || fetch_micromamba "$program"
-  MAMBA_ROOT_PREFIX=$state/mamba "$program" "$@"
+  MAMBA_ROOT_PREFIX=$state/mamba "$program" env create "$@"
 }
 
 # conda writes an environment's path, unquoted, into scripts and compiler settings.
@@ -87,7 +93,7 @@ make_environment() {
   (
     unset PYTHONHOME PYTHONPATH
     export CONDA_ALWAYS_YES=true MAMBA_ALWAYS_YES=true
-    installer env create --quiet --prefix "$prefix" --file "$file"
+    install_packages --quiet --prefix "$prefix" --file "$file"
   ) || die "could not make the environment; the next run starts it again"
   [[ $prefix == "$link" ]] || ln -s "$prefix" "$link"
   echo "$recipe" >"$link/.made-from"
