@@ -1,0 +1,21 @@
+weightcast_add_tests(cli
+  SOURCES values_test.cpp ${PROJECT_SOURCE_DIR}/src/cli/values.cpp LINK weightcast_base)
+
+find_package(Python3 REQUIRED COMPONENTS Interpreter)
+set(checkpoints ${CMAKE_CURRENT_BINARY_DIR}/checkpoints)
+
+add_test(NAME cli.checkpoints
+  COMMAND Python3::Interpreter ${CMAKE_CURRENT_SOURCE_DIR}/make_checkpoints.py ${checkpoints})
+set_tests_properties(cli.checkpoints PROPERTIES FIXTURES_SETUP checkpoints TIMEOUT 300)
+
+foreach(group bad_input families plan smollm2 sync)
+  add_test(NAME cli.${group}
+    COMMAND ${CMAKE_COMMAND} -E env WEIGHTCAST=$<TARGET_FILE:weightcast_cli>
+      MPIRUN=${MPIEXEC_EXECUTABLE} CHECKPOINTS=${checkpoints}
+      ${Python3_EXECUTABLE} -B -m pytest -q -p no:cacheprovider
+      ${CMAKE_CURRENT_SOURCE_DIR}/test_${group}.py)
+  set_tests_properties(cli.${group} PROPERTIES TIMEOUT 900 PROCESSORS 2)
+endforeach()
+set_tests_properties(cli.bad_input cli.families cli.plan cli.sync
+  PROPERTIES FIXTURES_REQUIRED checkpoints)
+set_tests_properties(cli.smollm2 PROPERTIES LABELS slow)

@@ -1,0 +1,74 @@
+#include "cli/models.hpp"
+
+#include <xxhash.h>
+
+#include <algorithm>
+#include <optional>
+
+#include "base/text.hpp"
+#include "weightcast/error.hpp"
+
+namespace weightcast::cli {
+namespace {
+
+std::string describe(const TensorSpec& spec) {
+  return text(spec.name, " as ", spec.dtype, ' ', spec.shape);
+}
+
+void require_same_tensors(const Model& first, const std::filesystem::path& first_folder,
+                          const Model& later, const std::filesystem::path& later_folder) {
+  const std::vector<TensorSpec>& a = first.tensors();
+  const std::vector<TensorSpec>& b = later.tensors();
+  const auto [in_a, in_b] = std::ranges::mismatch(a, b);
+  if (in_a != a.end() || in_b != b.end()) {
+    throw CheckpointError(
+        text("every --model must have the same tensors, but ", first_folder.string(), " has ",
+             in_a == a.end() ? "no more" : describe(*in_a), " where ", later_folder.string(),
+             " has ", in_b == b.end() ? "no more" : describe(*in_b)));
+  }
+}
+
+/// Hosts may keep their copies under different paths, and one path may hold different copies.
+std::string fingerprint(const Model& model, std::uint64_t hash) {
+  for (const TensorSpec& spec : model.tensors()) {
+    const std::string described = describe(spec);
+    hash = XXH3_64bits_withSeed(described.data(), described.size(), hash);
+  }
+  return text("contents with the fingerprint ", std::hex, hash);
+}
+
+}  // namespace
+
+Checkpoint adopt_checkpoint(Model& model, const std::filesystem::path& folder) {
+  Checkpoint checkpoint = Checkpoint::open(folder, model.tensors());
+  try {
+    model.adopt(checkpoint.tensors());
+  } catch (const CheckpointError& error) {
+    throw CheckpointError(text(folder.string(), ": ", error.what()));
+  }
+  return checkpoint;
+}
+
+Models Models::open(const Request& request) {
+  std::optional<Models> all;
+  for (std::size_t i = 0; i < request.models.size(); ++i) {
+    const std::filesystem::path& folder = request.models[i];
+    Model model = Model::open(folder, request.family);
+    std::optional<Checkpoint> checkpoint;
+    if (!request.random) {
+      checkpoint = adopt_checkpoint(model, folder);
+    }
+    if (!all) {
+      all = {model, {}, {{"--family", model.family()}}};
+    }
+    require_same_tensors(all->model, request.models[0], model, folder);
+    all->settings.push_back({text("--model ", folder.string()),
+                             fingerprint(model, checkpoint ? checkpoint->fingerprint() : 0)});
+    if (checkpoint) {
+      all->checkpoints.push_back(*checkpoint);
+    }
+  }
+  return std::move(all).value();
+}
+
+}  // namespace weightcast::cli

@@ -1,0 +1,26 @@
+// The folders that `--model` names.
+#pragma once
+
+#include <filesystem>
+#include <vector>
+
+#include "cli/request.hpp"
+#include "weightcast/checkpoint.hpp"
+#include "weightcast/model.hpp"
+
+namespace weightcast::cli {
+
+/// Opens the folder's weights, checks them against the model, and gives it their dtypes.
+[[nodiscard]] Checkpoint adopt_checkpoint(Model& model, const std::filesystem::path& folder);
+
+/// Every version of one model.
+struct Models {
+  Model model;
+  std::vector<Checkpoint> checkpoints;  ///< one for each folder, or none with `--random`
+  std::vector<Setting> settings;        ///< equal on ranks whose folders hold the same
+
+  /// Checks every folder, and that they all have the same tensors.
+  [[nodiscard]] static Models open(const Request& request);
+};
+
+}  // namespace weightcast::cli

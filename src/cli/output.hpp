@@ -1,0 +1,38 @@
+// Results go to standard output, everything else to standard error or the terminal.
+#pragma once
+
+#include <nlohmann/json_fwd.hpp>
+#include <string>
+#include <string_view>
+#include <vector>
+
+namespace weightcast::cli {
+
+void print_error(std::string_view what);
+void print_note(std::string_view what);
+
+/// Flushes, so that a pipe sees each line as it happens. Throws Error if it cannot be written.
+void print_line(std::string_view line);
+void print_json(const nlohmann::ordered_json& object);
+
+/// A line of a table: the first cell to the left, and the rest to the right of even columns.
+[[nodiscard]] std::string table_row(const std::vector<std::string>& cells, std::size_t first_width);
+
+/// A bar on the user's terminal, erased when it is destroyed. It draws nothing without one.
+class ProgressBar {
+ public:
+  ProgressBar();
+  ProgressBar(const ProgressBar&) = delete;
+  ProgressBar& operator=(const ProgressBar&) = delete;
+  ~ProgressBar();
+
+  [[nodiscard]] bool visible() const { return terminal_ >= 0; }
+  void draw(double fraction, std::string_view label) const;
+
+ private:
+  void replace_line(std::string_view line) const;
+
+  int terminal_;
+};
+
+}  // namespace weightcast::cli

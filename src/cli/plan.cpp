@@ -1,0 +1,228 @@
+#include <algorithm>
+#include <map>
+#include <nlohmann/json.hpp>
+#include <system_error>
+
+#include "base/text.hpp"
+#include "cli/commands.hpp"
+#include "cli/models.hpp"
+#include "cli/output.hpp"
+#include "cli/values.hpp"
+#include "weightcast/error.hpp"
+#include "weightcast/forecast.hpp"
+#include "weightcast/layout.hpp"
+
+namespace weightcast::cli {
+namespace {
+
+using Json = nlohmann::ordered_json;
+using Rank = Forecast::Rank;
+using Node = Forecast::Node;
+
+/// Returns whether the model took the dtypes of weights in the folder.
+bool adopt_if_readable(Model& model, const std::filesystem::path& folder) {
+  std::error_code unlistable;
+  const auto is_weights = [](const auto& entry) {
+    return entry.path().extension() == ".safetensors";
+  };
+  if (std::ranges::none_of(std::filesystem::directory_iterator(folder, unlistable), is_weights)) {
+    return false;
+  }
+  try {
+    std::ignore = adopt_checkpoint(model, folder);
+    return true;
+  } catch (const CheckpointError& error) {
+    print_note(
+        text("planning with the dtype in config.json, because sync would refuse these "
+             "weights: ",
+             error.what()));
+    return false;
+  }
+}
+
+std::int64_t extra_bytes(const Rank& rank) { return rank.ring_bytes + rank.open_bytes; }
+std::int64_t link_bytes(const Node& node) { return std::max(node.bytes_sent, node.bytes_received); }
+
+template <typename Item>
+std::int64_t most(const std::vector<Item>& items, const auto& measure) {
+  return std::ranges::max(items | std::views::transform(measure));
+}
+
+/// A forecast with what it was made from.
+struct Costs {
+  const Request& request;
+  const Model& model;
+  bool stored_dtypes;
+  Forecast forecast;
+
+  [[nodiscard]] double least_seconds() const {
+    return static_cast<double>(most(forecast.nodes, link_bytes)) / request.link;
+  }
+  [[nodiscard]] std::int64_t model_bytes() const {
+    std::int64_t bytes = 0;
+    for (const TensorSpec& spec : model.tensors()) {
+      bytes += spec.bytes();
+    }
+    return bytes;
+  }
+  [[nodiscard]] std::vector<std::int64_t> extra_bytes_by_node() const {
+    std::vector<std::int64_t> sums(forecast.nodes.size());
+    for (std::size_t rank = 0; rank < forecast.ranks.size(); ++rank) {
+      sums[rank / request.ranks_per_node] += extra_bytes(forecast.ranks[rank]);
+    }
+    return sums;
+  }
+};
+
+void print_object(const Costs& costs) {
+  const Request& request = costs.request;
+  const Forecast& forecast = costs.forecast;
+  Json ranks = Json::array();
+  for (int rank = 0; const Rank& cost : forecast.ranks) {
+    const Seat seat(request, rank);
+    ranks.push_back({
+        {"rank", rank},
+        {"engine", seat.engine ? Json(*seat.engine) : Json()},
+        {"node", rank / request.ranks_per_node},
+        {"bytes_sent", cost.bytes_sent},
+        {"bytes_received", cost.bytes_received},
+        {"ring_bytes", cost.ring_bytes},
+        {"open_bytes", cost.open_bytes},
+    });
+    ++rank;
+  }
+  Json nodes = Json::array();
+  for (const std::int64_t extra : costs.extra_bytes_by_node()) {
+    const Node& cost = forecast.nodes[nodes.size()];
+    nodes.push_back({
+        {"node", nodes.size()},
+        {"bytes_sent", cost.bytes_sent},
+        {"bytes_received", cost.bytes_received},
+        {"extra_bytes", extra},
+    });
+  }
+  print_json({
+      {"bytes_received_max", most(forecast.ranks, &Rank::bytes_received)},
+      {"bytes_sent_max", most(forecast.ranks, &Rank::bytes_sent)},
+      {"extra_bytes_max", most(forecast.ranks, extra_bytes)},
+      {"least_seconds", costs.least_seconds()},
+      {"link_bytes_per_second", request.link},
+      {"family", costs.model.family()},
+      {"model_bytes", costs.model_bytes()},
+      {"dtypes_from", costs.stored_dtypes ? "checkpoint" : "config"},
+      {"schedule", name_of(request.options.schedule)},
+      {"buckets", forecast.buckets},
+      {"rounds", forecast.rounds},
+      {"waves", forecast.waves},
+      {"ranks", ranks},
+      {"nodes", nodes},
+  });
+}
+
+/// A rank or a node, with its bytes sent, bytes received and extra memory.
+struct Row {
+  int number;
+  std::array<std::int64_t, 3> bytes;
+};
+using Table = std::vector<std::vector<std::string>>;
+
+/// Rows that read the same become one. If that leaves too many, only the spread is shown.
+void add_condensed(Table& table, const std::string& noun, std::vector<Row> rows) {
+  constexpr std::size_t kMostRows = 12;
+  const auto cells = [](std::string label, const Row& row) -> std::vector<std::string> {
+    return {std::move(label), format_bytes(row.bytes[0]), format_bytes(row.bytes[1]),
+            format_bytes(row.bytes[2])};
+  };
+  std::map<std::vector<std::string>, std::vector<int>> alike;
+  for (const Row& row : rows) {
+    alike[cells("", row)].push_back(row.number);
+  }
+  if (alike.size() <= kMostRows) {
+    for (const Row& row : rows) {
+      if (const std::vector<int>& group = alike[cells("", row)]; group.front() == row.number) {
+        table.push_back(cells(format_numbers(noun, group), row));
+      }
+    }
+    return;
+  }
+
+  const std::string all = text(noun, "s ", rows.front().number, '-', rows.back().number);
+  for (const auto& [name, place] :
+       {std::pair("least", std::size_t{0}), std::pair("median", rows.size() / 2),
+        std::pair("most", rows.size() - 1)}) {
+    Row spread{};
+    for (std::size_t column = 0; column < spread.bytes.size(); ++column) {
+      std::ranges::sort(rows, {}, [&](const Row& row) { return row.bytes[column]; });
+      spread.bytes[column] = rows[place].bytes[column];
+    }
+    table.push_back(cells(text(all, ", ", name), spread));
+  }
+}
+
+Table tabulate(const Costs& costs) {
+  std::vector<Row> trainers;
+  std::vector<Row> rollouts;
+  for (int rank = 0; const Rank& cost : costs.forecast.ranks) {
+    (Seat(costs.request, rank).engine ? rollouts : trainers)
+        .push_back({rank, {cost.bytes_sent, cost.bytes_received, extra_bytes(cost)}});
+    ++rank;
+  }
+  std::vector<Row> nodes;
+  for (int node = 0; const std::int64_t extra : costs.extra_bytes_by_node()) {
+    const Node& cost = costs.forecast.nodes[node];
+    nodes.push_back({node++, {cost.bytes_sent, cost.bytes_received, extra}});
+  }
+
+  Table table = {{"", "sent", "received", "extra memory"}};
+  add_condensed(table, "trainer rank", trainers);
+  add_condensed(table, "rollout rank", rollouts);
+  add_condensed(table, "node", nodes);
+  return table;
+}
+
+void print_text(const Costs& costs) {
+  const Request& request = costs.request;
+  const Forecast& forecast = costs.forecast;
+  print_line(text("Model     ", costs.model.family(), ", ", format_bytes(costs.model_bytes()),
+                  " in the dtypes of ", costs.stored_dtypes ? "the checkpoint" : "config.json"));
+  print_line(text("Trainer   ", format_sizes(request.trainer)));
+  print_line(text("Rollout   ", format_sizes(request.rollout), ", layout ", request.layout));
+  print_line(text("Schedule  ", name_of(request.options.schedule), ": buckets ", forecast.buckets,
+                  ", rounds ", forecast.rounds, ", waves ", forecast.waves, '\n'));
+
+  const Table table = tabulate(costs);
+  const auto width = most(table, [](const auto& cells) { return std::ssize(cells.front()); });
+  for (const std::vector<std::string>& cells : table) {
+    print_line(table_row(cells, width));
+  }
+
+  const auto busiest = std::ranges::max_element(forecast.nodes, {}, link_bytes);
+  if (link_bytes(*busiest) == 0) {
+    print_line("\nNo byte crosses a link: the ranks share one node. See --ranks-per-node.");
+    return;
+  }
+  print_line(text("\nAt least ", format_seconds(costs.least_seconds()), ": node ",
+                  busiest - forecast.nodes.begin(),
+                  busiest->bytes_sent > busiest->bytes_received ? " sends " : " receives ",
+                  format_bytes(link_bytes(*busiest)), " at ", format_rate(request.link), '.'));
+}
+
+}  // namespace
+
+void plan(const Request& request) {
+  const LayoutRule layouts = layout_rule(request.layout);
+  Model model = Model::open(request.models.front(), request.family);
+  model.check(request.trainer);
+  model.check(request.rollout);
+  const bool stored_dtypes = adopt_if_readable(model, request.models.front());
+  const Costs costs{request, model, stored_dtypes,
+                    forecast(model, request.trainer, request.rollout, layouts,
+                             request.ranks_per_node, request.options)};
+  if (request.json) {
+    print_object(costs);
+  } else {
+    print_text(costs);
+  }
+}
+
+}  // namespace weightcast::cli

@@ -1,0 +1,43 @@
+#include "cli/random.hpp"
+
+#include <xxhash.h>
+
+#include <string>
+
+#include "base/text.hpp"
+
+namespace weightcast::cli {
+namespace {
+
+std::uint64_t hash(const std::string& bytes) { return XXH3_64bits(bytes.data(), bytes.size()); }
+
+/// Output number `index` of SplitMix64.
+std::uint64_t split_mix(std::uint64_t key, std::uint64_t index) {
+  std::uint64_t bits = key + index * 0x9e3779b97f4a7c15;
+  bits = (bits ^ (bits >> 30)) * 0xbf58476d1ce4e5b9;
+  bits = (bits ^ (bits >> 27)) * 0x94d049bb133111eb;
+  return bits ^ (bits >> 31);
+}
+
+}  // namespace
+
+RandomTensor::RandomTensor(std::int64_t seed, Version version, std::string_view name)
+    : key_(hash(text(seed, ' ', version, ' ', name))),
+      mean_(name.ends_with("norm.weight") ? 1.0F : 0.0F) {}
+
+void RandomTensor::fill(std::int64_t first, std::span<float> values) const {
+  // The sum of four 16-bit draws has a deviation of 2^16 / sqrt(3).
+  constexpr std::uint64_t kDraw = 0xffff;
+  constexpr float kScale = 0.02F / 37837;
+  // Adding the mean as an integer leaves one rounding, so a host that fuses a multiply with an add
+  // gets the same bits as one that does not.
+  const int shift = static_cast<int>(mean_ / kScale) - static_cast<int>(2 * kDraw);
+  for (std::size_t i = 0; i < values.size(); ++i) {
+    const std::uint64_t bits = split_mix(key_, first + i);
+    const std::uint64_t sum =
+        (bits & kDraw) + (bits >> 16 & kDraw) + (bits >> 32 & kDraw) + (bits >> 48);
+    values[i] = static_cast<float>(static_cast<int>(sum) + shift) * kScale;
+  }
+}
+
+}  // namespace weightcast::cli

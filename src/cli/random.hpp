@@ -1,0 +1,27 @@
+// Weights made from nothing, for a model that is only a `config.json`.
+#pragma once
+
+#include <cstdint>
+#include <span>
+#include <string_view>
+
+#include "weightcast/options.hpp"
+
+namespace weightcast::cli {
+
+/// The values of one version of one tensor. Each follows from its index alone, so any rank can make
+/// any box. They are bell-shaped with a deviation of 0.02: about 1 in a norm, and otherwise about
+/// 0.
+class RandomTensor {
+ public:
+  RandomTensor(std::int64_t seed, Version version, std::string_view name);
+
+  /// The elements from `first` on, counted in row-major order over the whole tensor.
+  void fill(std::int64_t first, std::span<float> values) const;
+
+ private:
+  std::uint64_t key_;
+  float mean_;
+};
+
+}  // namespace weightcast::cli

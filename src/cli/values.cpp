@@ -1,0 +1,247 @@
+#include "cli/values.hpp"
+
+#include <algorithm>
+#include <array>
+#include <cctype>
+#include <charconv>
+#include <cmath>
+#include <iomanip>
+#include <optional>
+#include <ranges>
+#include <set>
+#include <span>
+#include <utility>
+
+#include "base/text.hpp"
+#include "weightcast/error.hpp"
+
+namespace weightcast::cli {
+namespace {
+
+std::string_view trim(std::string_view typed) {
+  constexpr std::string_view kSpace = " \t\r\n";
+  typed.remove_prefix(std::min(typed.find_first_not_of(kSpace), typed.size()));
+  return typed.substr(0, typed.find_last_not_of(kSpace) + 1);
+}
+
+struct Quantity {
+  double number = 0;
+  std::string_view unit;
+};
+
+/// A number above zero, and whatever follows it.
+std::optional<Quantity> parse_quantity(std::string_view typed) {
+  typed = trim(typed);
+  double number = 0;
+  const auto [rest, error] = std::from_chars(typed.data(), typed.data() + typed.size(), number);
+  if (error != std::errc() || !std::isfinite(number) || number <= 0) {
+    return std::nullopt;
+  }
+  return Quantity{number, trim(typed.substr(rest - typed.data()))};
+}
+
+/// Removes k, m, g or t from the front of a unit, and gives its power.
+int take_prefix(std::string_view& unit) {
+  const std::size_t at = std::string_view("kmgt").find(parse_word(unit.substr(0, 1)));
+  if (unit.empty() || at == std::string_view::npos) {
+    return 0;
+  }
+  unit.remove_prefix(1);
+  return static_cast<int>(at) + 1;
+}
+
+template <typename Sizes>
+using Key = std::pair<std::string_view, int Sizes::*>;
+
+constexpr auto kTrainerKeys = std::to_array<Key<TrainerSizes>>({
+    {"tp", &TrainerSizes::tp},
+    {"pp", &TrainerSizes::pp},
+    {"vpp", &TrainerSizes::vpp},
+    {"dp", &TrainerSizes::dp},
+    {"ep", &TrainerSizes::ep},
+    {"etp", &TrainerSizes::etp},
+});
+
+constexpr auto kRolloutKeys = std::to_array<Key<RolloutSizes>>({
+    {"tp", &RolloutSizes::tp},
+    {"pp", &RolloutSizes::pp},
+    {"ep", &RolloutSizes::ep},
+    {"replicas", &RolloutSizes::replicas},
+});
+
+template <typename Sizes>
+Sizes parse_sizes(std::string_view typed, std::span<const Key<Sizes>> keys) {
+  Sizes sizes;
+  std::set<std::string> seen;
+  for (const std::string& item : parse_list(typed)) {
+    const std::size_t equals = item.find('=');
+    if (equals == std::string::npos) {
+      throw UsageError(text("'", item, "' is not a size such as tp=2"));
+    }
+    const std::string name = parse_word(item.substr(0, equals));
+    const auto key = std::ranges::find(keys, name, &Key<Sizes>::first);
+    if (key == keys.end()) {
+      const std::string known = join(std::views::keys(keys), ", ");
+      throw UsageError(text("unknown size '", name, "'; the sizes are ", known));
+    }
+    if (!seen.insert(name).second) {
+      throw UsageError(text(name, " is given twice"));
+    }
+    try {
+      sizes.*key->second = static_cast<int>(parse_integer(item.substr(equals + 1), 1, kMaxRanks));
+    } catch (const UsageError& error) {
+      throw UsageError(text("for ", name, ", ", error.what()));
+    }
+  }
+  return sizes;
+}
+
+template <typename Sizes>
+std::string format_sizes(const Sizes& sizes, std::span<const Key<Sizes>> keys) {
+  std::string list;
+  for (const auto& [name, member] : keys) {
+    if (sizes.*member != 1) {
+      list += text(list.empty() ? "" : ",", name, '=', sizes.*member);
+    }
+  }
+  return list.empty() ? "tp=1" : list;
+}
+
+/// Three digits or four, in the largest unit that leaves one before the point.
+std::string format_scaled(double value, double step, std::initializer_list<const char*> units) {
+  const auto* unit = units.begin();
+  for (; value >= step && unit + 1 != units.end(); ++unit) {
+    value /= step;
+  }
+  const int decimals = (value < 10 ? 1 : 0) + (value < 100 ? 1 : 0);
+  return text(std::fixed, std::setprecision(value == std::floor(value) ? 0 : decimals), value, ' ',
+              *unit);
+}
+
+}  // namespace
+
+std::string parse_word(std::string_view typed) {
+  std::string word(trim(typed));
+  std::ranges::transform(word, word.begin(), [](unsigned char c) { return std::tolower(c); });
+  return word;
+}
+
+std::vector<std::string> parse_list(std::string_view typed) {
+  std::vector<std::string> words;
+  std::istringstream items{std::string(typed)};
+  for (std::string item; std::getline(items, item, ',');) {
+    if (!trim(item).empty()) {
+      words.push_back(parse_word(item));
+    }
+  }
+  if (words.empty()) {
+    throw UsageError("the list is empty");
+  }
+  return words;
+}
+
+std::int64_t parse_integer(std::string_view typed, std::int64_t least, std::int64_t most) {
+  typed = trim(typed);
+  std::int64_t value = 0;
+  const auto [rest, error] = std::from_chars(typed.data(), typed.data() + typed.size(), value);
+  if (error != std::errc() || rest != typed.data() + typed.size() || value < least ||
+      value > most) {
+    throw UsageError(text("'", typed, "' is not a whole number from ", least, " to ", most));
+  }
+  return value;
+}
+
+std::int64_t parse_bytes(std::string_view typed) {
+  if (std::optional<Quantity> size = parse_quantity(typed)) {
+    const int power = take_prefix(size->unit);
+    const std::string unit = parse_word(size->unit);
+    const bool known = unit.empty() || unit == "b" || (power > 0 && (unit == "i" || unit == "ib"));
+    const double bytes = size->number * std::pow(unit == "b" ? 1000 : 1024, power);
+    if (known && bytes >= 1 && bytes <= 0x1p60 && (power > 0 || bytes == std::floor(bytes))) {
+      return std::llround(bytes);
+    }
+  }
+  throw UsageError(text("'", typed, "' is not a size such as 4096, 64MiB or 1.5GiB"));
+}
+
+double parse_rate(std::string_view typed) {
+  if (std::optional<Quantity> rate = parse_quantity(typed)) {
+    const int power = take_prefix(rate->unit);
+    std::string unit = parse_word(rate->unit);
+    if (unit.ends_with("/s") || unit.ends_with("ps")) {
+      unit.resize(unit.size() - 2);
+    }
+    const bool binary = power > 0 && unit.starts_with('i');
+    unit.erase(0, binary ? 1 : 0);
+    const double count = rate->number * std::pow(binary ? 1024 : 1000, power);
+    // Only the case tells Gb from GB. Links are sold in bits, so 400G means those.
+    const bool capital = rate->unit.find('B') != std::string_view::npos;
+    const bool bytes = unit == "byte" || unit == "bytes" || (unit == "b" && capital);
+    const bool bits = unit == "bit" || unit == "bits" || unit == "b" || (unit.empty() && power > 0);
+    if ((bytes || bits) && count >= 1 && std::isfinite(count)) {
+      return bytes ? count : count / 8;
+    }
+  }
+  throw UsageError(text("'", typed, "' is not a rate such as 400gbit or 50GB/s"));
+}
+
+Seconds parse_seconds(std::string_view typed) {
+  using Unit = std::pair<std::string_view, double>;
+  constexpr auto kUnits = std::to_array<Unit>(
+      {{"", 1}, {"s", 1}, {"sec", 1}, {"ms", 1e-3}, {"m", 60}, {"min", 60}, {"h", 3600}});
+  constexpr double kLongest = 1e6;
+  if (const std::optional<Quantity> time = parse_quantity(typed)) {
+    const auto* unit = std::ranges::find(kUnits, parse_word(time->unit), &Unit::first);
+    if (unit != kUnits.end() && time->number * unit->second <= kLongest) {
+      return Seconds(time->number * unit->second);
+    }
+  }
+  throw UsageError(
+      text("'", typed, "' is not a time such as 30 or 10min, above 0 and up to a million seconds"));
+}
+
+TrainerSizes parse_trainer(std::string_view typed) {
+  return parse_sizes<TrainerSizes>(typed, kTrainerKeys);
+}
+
+RolloutSizes parse_rollout(std::string_view typed) {
+  return parse_sizes<RolloutSizes>(typed, kRolloutKeys);
+}
+
+std::string format_sizes(const TrainerSizes& sizes) {
+  return format_sizes<TrainerSizes>(sizes, kTrainerKeys);
+}
+
+std::string format_sizes(const RolloutSizes& sizes) {
+  return format_sizes<RolloutSizes>(sizes, kRolloutKeys);
+}
+
+std::string format_bytes(std::int64_t bytes) {
+  return format_scaled(static_cast<double>(bytes), 1024, {"B", "KiB", "MiB", "GiB", "TiB"});
+}
+
+std::string format_rate(double bytes_per_second) {
+  return format_scaled(bytes_per_second * 8, 1000,
+                       {"bit/s", "kbit/s", "Mbit/s", "Gbit/s", "Tbit/s"});
+}
+
+std::string format_seconds(double seconds) {
+  return format_scaled(seconds * 1e6, 1000, {"us", "ms", "s"});
+}
+
+std::string format_numbers(std::string_view noun, const std::vector<int>& numbers) {
+  constexpr int kMostRanges = 3;
+  std::string list = text(noun, numbers.size() == 1 ? " " : "s ");
+  auto first = numbers.begin();
+  for (int range = 0; range < kMostRanges && first != numbers.end(); ++range) {
+    auto last = first;
+    while (last + 1 != numbers.end() && last[1] == *last + 1) {
+      ++last;
+    }
+    list += text(range == 0 ? "" : ", ", *first, first == last ? "" : text('-', *last));
+    first = last + 1;
+  }
+  return first == numbers.end() ? list : text(list, " and ", numbers.end() - first, " more");
+}
+
+}  // namespace weightcast::cli

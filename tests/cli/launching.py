@@ -1,0 +1,105 @@
+"""Runs the command, alone or under mpirun. CTest says where both are."""
+
+import contextlib
+import json
+import os
+import subprocess
+import tempfile
+from pathlib import Path
+
+from oracle import parse_sizes
+
+WEIGHTCAST = os.environ.get("WEIGHTCAST", "weightcast")
+MPIRUN = os.environ.get("MPIRUN", "mpirun")
+PATIENCE = 240
+ENVIRONMENT = os.environ | {
+    "OMPI_ALLOW_RUN_AS_ROOT": "1",
+    "OMPI_ALLOW_RUN_AS_ROOT_CONFIRM": "1",
+    "PRTE_MCA_rmaps_default_mapping_policy": ":oversubscribe",
+    "OMPI_MCA_mpi_yield_when_idle": "1",
+    "OMPI_MCA_pml": "ob1",
+    "OMPI_MCA_btl": "self,sm",
+}
+ERROR = "weightcast: error: "
+
+
+@contextlib.contextmanager
+def started(command, **changes):
+    pipes = dict.fromkeys(["stdout", "stderr"], subprocess.PIPE)
+    arguments = [str(argument) for argument in command]
+    # In a session of its own, it has no terminal to draw on.
+    with subprocess.Popen(
+        arguments, env=ENVIRONMENT | changes, text=True, start_new_session=True, **pipes
+    ) as process:
+        try:
+            yield process
+        finally:
+            process.terminate()  # mpirun then ends its ranks
+
+
+def finish(process):
+    stdout, stderr = process.communicate(timeout=PATIENCE)
+    return subprocess.CompletedProcess(process.args, process.returncode, stdout, stderr)
+
+
+def alone(*arguments, **changes):
+    with started([WEIGHTCAST, *arguments], **changes) as process:
+        return finish(process)
+
+
+def mpirun(ranks, script='exec "$@"'):
+    """The command that gives each rank its own arguments. Each runs as "$@" in `script`."""
+    command = [MPIRUN]
+    for arguments in ranks:
+        command += ["-np", "1", "sh", "-c", script, "sh", WEIGHTCAST, *arguments, ":"]
+    return command[:-1]
+
+
+def ranks_for(model, trainer, rollout, *flags):
+    """The same `sync` arguments for each rank that these sizes need."""
+    a, b = parse_sizes(trainer), parse_sizes(rollout)
+    count = a["tp"] * a["dp"] * a["pp"] + b["tp"] * b["pp"] * b["replicas"]
+    return [["sync", "--model", model, "--trainer", trainer, "--rollout", rollout, *flags]] * count
+
+
+def succeed(ranks):
+    with started(mpirun(ranks)) as process:
+        result = finish(process)
+    assert result.returncode == 0, result.stderr
+    return result.stdout
+
+
+def sync(model, trainer, rollout, *flags):
+    """Gives the report of each version."""
+    output = succeed(ranks_for(model, trainer, rollout, "--json", *flags))
+    return [json.loads(line) for line in output.splitlines()]
+
+
+def plan(model, trainer, rollout, *flags):
+    result = alone(
+        "plan", "--model", model, "--trainer", trainer, "--rollout", rollout, "--json", *flags
+    )
+    assert result.returncode == 0, result.stderr
+    return json.loads(result.stdout)
+
+
+def only_error(result):
+    """The one message of a run that failed."""
+    assert result.stderr.count(ERROR) == 1, result.stderr
+    return result.stderr.split(ERROR)[1]
+
+
+def refusal(ranks, meanwhile=None):
+    """The one message of a job whose every rank exits by itself with a failure."""
+    with tempfile.TemporaryDirectory() as folder:
+        # The shell exits with 0, so that mpirun ends no rank on another's account.
+        script = '"$@"; echo $? > "$STATUSES/$OMPI_COMM_WORLD_RANK"'
+        with started(mpirun(ranks, script), STATUSES=folder) as process:
+            if meanwhile:
+                meanwhile(process)
+            result = finish(process)
+        statuses = [int(path.read_text()) for path in Path(folder).iterdir()]
+    assert statuses == [1] * len(ranks), result.stderr
+    assert result.stderr.startswith(ERROR), result.stderr
+    assert meanwhile or result.stdout == ""
+    return only_error(result)

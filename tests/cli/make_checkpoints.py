@@ -1,0 +1,76 @@
+"""Has transformers save a small checkpoint of each family: make_checkpoints.py FOLDER."""
+
+import shutil
+import sys
+from pathlib import Path
+
+import torch
+import transformers
+
+# No vocabulary here is a multiple of 64.
+DENSE = {
+    "vocab_size": 203,
+    "hidden_size": 32,
+    "intermediate_size": 48,
+    "num_hidden_layers": 4,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "tie_word_embeddings": False,
+}
+TIED = {"tie_word_embeddings": True}
+QWEN3_MOE = {"head_dim": 12, "num_experts": 4, "moe_intermediate_size": 16}
+MIXTRAL = {"num_local_experts": 4, "intermediate_size": 32}
+DEEPSEEK = {
+    "num_key_value_heads": 4,
+    "q_lora_rank": 20,
+    "kv_lora_rank": 12,
+    "qk_nope_head_dim": 6,
+    "qk_rope_head_dim": 4,
+    "v_head_dim": 8,
+    "first_k_dense_replace": 1,
+    "n_routed_experts": 4,
+    "n_shared_experts": 1,
+    "moe_intermediate_size": 24,
+    "n_group": 1,
+    "topk_group": 1,
+}
+FUSED = {"save_original_format": False}
+
+
+def save(folder, family, settings, *, seed=0, dtype=torch.bfloat16, **saving):
+    routing = (
+        {"num_experts_per_tok": 2} if family in {"qwen3_moe", "mixtral", "deepseek_v3"} else {}
+    )
+    config = transformers.AutoConfig.for_model(family, **(DENSE | routing | settings))
+    model = transformers.AutoModelForCausalLM.from_config(config).to(dtype)
+    for module in model.modules():
+        if hasattr(module, "e_score_correction_bias"):
+            module.e_score_correction_bias.data = module.e_score_correction_bias.float()
+    # Norms start as ones and biases as zeros, which would hide a mix-up.
+    generator = torch.Generator().manual_seed(seed)
+    for tensor in model.state_dict().values():
+        tensor.copy_(torch.randn(tensor.shape, generator=generator))
+    model.save_pretrained(folder, **saving)
+
+
+def main(root):
+    transformers.logging.set_verbosity_error()
+    transformers.logging.disable_progress_bar()
+    shutil.rmtree(root, ignore_errors=True)
+    save(root / "llama", "llama", {})
+    save(root / "llama-next", "llama", {}, seed=1, max_shard_size="20KB")
+    save(root / "llama-float16", "llama", {}, dtype=torch.float16)
+    save(root / "llama-biased", "llama", {"attention_bias": True, "mlp_bias": True})
+    save(root / "qwen2", "qwen2", TIED | {"num_hidden_layers": 5}, dtype=torch.float32)
+    save(root / "qwen3", "qwen3", TIED | {"head_dim": 16, "num_key_value_heads": 1})
+    # Their experts are square: 2I = H in the first, and I = H in the second.
+    save(root / "qwen3_moe", "qwen3_moe", QWEN3_MOE, max_shard_size="30KB")
+    save(root / "mixtral", "mixtral", MIXTRAL)
+    save(root / "qwen3_moe-fused", "qwen3_moe", QWEN3_MOE, **FUSED)
+    save(root / "mixtral-fused", "mixtral", MIXTRAL, **FUSED)
+    save(root / "deepseek_v3", "deepseek_v3", DEEPSEEK)
+    save(root / "deepseek_v3-plain-q", "deepseek_v3", DEEPSEEK | {"q_lora_rank": None})
+
+
+if __name__ == "__main__":
+    main(Path(sys.argv[1]))

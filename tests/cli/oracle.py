@@ -1,0 +1,178 @@
+"""What each rollout rank must hold, sliced from a checkpoint as vLLM would load it.
+
+It shares no code or table with the library. Elements are opaque bytes, so equal means identical.
+"""
+
+import json
+import re
+from collections import defaultdict
+from dataclasses import dataclass
+
+import numpy as np
+import safetensors
+
+WIDTHS = {"F32": 4, "BF16": 2, "F16": 2}
+EMBEDDING = "model.embed_tokens.weight"
+HEAD = "lm_head.weight"
+EXPERT_MATRICES = {"w1": "gate_proj", "w3": "up_proj", "w2": "down_proj"}
+
+
+@dataclass
+class Tensor:
+    dtype: str
+    array: np.ndarray
+
+
+def read_file(path):
+    tensors = {}
+    for name, stored in safetensors.deserialize(path.read_bytes()):
+        elements = np.frombuffer(stored["data"], f"<u{WIDTHS[stored['dtype']]}")
+        tensors[name] = Tensor(stored["dtype"], elements.reshape(stored["shape"]))
+    return tensors
+
+
+def read_checkpoint(folder):
+    return {
+        name: tensor
+        for path in folder.glob("model*.safetensors")
+        for name, tensor in read_file(path).items()
+    }
+
+
+def cut(tensor, pieces, index, axis=0):
+    return Tensor(tensor.dtype, np.split(tensor.array, pieces, axis)[index])
+
+
+def combine(how, tensors):
+    (dtype,) = {tensor.dtype for tensor in tensors}
+    return Tensor(dtype, how([tensor.array for tensor in tensors]))
+
+
+def layers_of_stage(layers, stages, stage):
+    counts = [layers // stages] * stages
+    for extra in range(layers % stages):
+        counts[-2 - extra] += 1
+    return range(sum(counts[:stage]), sum(counts[: stage + 1]))
+
+
+@dataclass
+class Rank:
+    config: dict
+    tp: int
+    t: int
+    ep: int
+    transposed: bool
+
+    def rows(self, tensor):
+        return cut(tensor, self.tp, self.t)
+
+    def columns(self, tensor):
+        return cut(tensor, self.tp, self.t, axis=1)
+
+    def vocabulary(self, tensor):
+        padding = -len(tensor.array) % 64
+        return self.rows(Tensor(tensor.dtype, np.pad(tensor.array, [(0, padding), (0, 0)])))
+
+    def key_or_value(self, tensor):
+        heads = self.config["num_key_value_heads"]
+        if self.tp <= heads:
+            return self.rows(tensor)
+        return cut(tensor, heads, self.t // (self.tp // heads))
+
+    def experts(self, experts):
+        numbers = np.arange(len(experts))
+        if self.ep > 1:
+            mine = [experts[e] for e in np.array_split(numbers, self.ep)[self.t]]
+        else:
+            mine = [
+                {
+                    name: self.columns(matrix) if name == "down_proj" else self.rows(matrix)
+                    for name, matrix in experts[e].items()
+                }
+                for e in numbers
+            ]
+        w13 = [combine(np.concatenate, [one["gate_proj"], one["up_proj"]]) for one in mine]
+        w2 = [one["down_proj"] for one in mine]
+        for name, matrices in [("w13_weight", w13), ("w2_weight", w2)]:
+            stacked = combine(np.stack, matrices)
+            if self.transposed:
+                stacked.array = stacked.array.swapaxes(1, 2)
+            yield name, stacked
+
+    def layer(self, tensors):
+        """Yields this rank's tensors of one layer, consuming all of the checkpoint's."""
+        blocks = defaultdict(lambda: defaultdict(dict))
+        for name in list(tensors):
+            if match := re.fullmatch(r"(.*\.experts)\.(\d+)\.(\w+)\.weight", name):
+                block, number, matrix = match.groups()
+                blocks[block][int(number)][EXPERT_MATRICES.get(matrix, matrix)] = tensors.pop(name)
+        for block, experts in blocks.items():
+            yield from ((f"{block}.{name}", stacked) for name, stacked in self.experts(experts))
+
+        fusions = {
+            "qkv_proj": {
+                "q_proj": self.rows,
+                "k_proj": self.key_or_value,
+                "v_proj": self.key_or_value,
+            },
+            "gate_up_proj": {"gate_proj": self.rows, "up_proj": self.rows},
+            "fused_qkv_a_proj": dict.fromkeys(["q_a_proj", "kv_a_proj_with_mqa"], lambda x: x),
+        }
+        for name in list(tensors):
+            *parents, module, kind = name.split(".")
+            for fused, members in fusions.items():
+                names = {".".join([*parents, member, kind]): how for member, how in members.items()}
+                if module in members and names.keys() <= tensors.keys():
+                    parts = [how(tensors.pop(member)) for member, how in names.items()]
+                    yield ".".join([*parents, fused, kind]), combine(np.concatenate, parts)
+
+        for name, tensor in tensors.items():
+            if name.endswith((".o_proj.weight", ".down_proj.weight")):
+                yield name, self.columns(tensor)
+            elif name.endswith((".q_proj.weight", ".q_b_proj.weight", ".kv_b_proj.weight")):
+                yield name, self.rows(tensor)
+            else:
+                yield name, tensor
+
+
+def expected_dump(config, checkpoint, sizes, number, transposed):
+    stage, t = divmod(number, sizes["tp"])
+    first, last = stage == 0, stage == sizes["pp"] - 1
+    rank = Rank(config, sizes["tp"], t, sizes["ep"], transposed)
+    held = {}
+    if first:
+        held[EMBEDDING] = rank.vocabulary(checkpoint[EMBEDDING])
+    for layer in layers_of_stage(config["num_hidden_layers"], sizes["pp"], stage):
+        prefix = f"model.layers.{layer}."
+        held.update(rank.layer({n: x for n, x in checkpoint.items() if n.startswith(prefix)}))
+    if last:
+        held["model.norm.weight"] = checkpoint["model.norm.weight"]
+        if not config["tie_word_embeddings"]:
+            held[HEAD] = rank.vocabulary(checkpoint[HEAD])
+        elif not first:
+            held[HEAD] = rank.vocabulary(checkpoint[EMBEDDING])
+    return held
+
+
+def parse_sizes(typed):
+    pairs = (item.split("=") for item in typed.split(","))
+    return defaultdict(lambda: 1, {key: int(value) for key, value in pairs})
+
+
+def check_dumps(dump, model, rollout, *, transposed=False):
+    config = json.loads((model / "config.json").read_text())
+    checkpoint = read_checkpoint(model)
+    sizes = parse_sizes(rollout)
+    files = set()
+    for number in range(sizes["tp"] * sizes["pp"]):
+        expected = expected_dump(config, checkpoint, sizes, number, transposed)
+        for engine in range(sizes["replicas"]):
+            path = dump / f"engine{engine}-rank{number}.safetensors"
+            files.add(path)
+            actual = read_file(path)
+            assert sorted(actual) == sorted(expected), path.name
+            for name, want in expected.items():
+                got, where = actual[name], f"{name} in {path.name}"
+                assert (got.dtype, got.array.shape) == (want.dtype, want.array.shape), where
+                assert np.array_equal(got.array, want.array), where
+    assert set(dump.iterdir()) == files

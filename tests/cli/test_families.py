@@ -1,0 +1,43 @@
+"""Each family's dumps equal the oracle's slices, over shardings that differ on the two sides."""
+
+import pytest
+from launching import plan, sync
+from oracle import check_dumps, read_checkpoint
+
+CASES = [
+    ("llama", "tp=2,pp=2,vpp=2", "tp=4", ""),
+    ("llama", "tp=4", "pp=3,replicas=2", "--bucket-size 1001"),
+    ("llama-biased", "tp=2,dp=2", "tp=2,pp=2", "--schedule broadcast"),
+    ("qwen2", "tp=4", "tp=2,pp=3", ""),
+    ("qwen2", "dp=2", "tp=4", "--schedule broadcast --bucket-size 4093"),
+    ("qwen3", "tp=2,pp=2", "tp=2,replicas=2", "--bucket-size 37"),
+    ("qwen3", "tp=4", "pp=2", "--mode in-place --transport mpi"),
+    ("qwen3_moe", "tp=2,dp=2,ep=2,etp=2", "tp=4,ep=4", ""),
+    ("qwen3_moe", "tp=2,pp=2,ep=2", "tp=2,replicas=2", "--layout transposed --bucket-size 333"),
+    ("qwen3_moe", "dp=4,ep=4", "tp=2,ep=2", "--layout transposed --schedule broadcast"),
+    ("mixtral", "tp=2,pp=2,etp=2", "tp=2,pp=2,ep=2", "--layout transposed --max-open-size 1k"),
+    ("mixtral", "dp=4,ep=2", "tp=4", "--schedule broadcast"),
+    ("deepseek_v3", "tp=2,pp=2,vpp=2,ep=2", "tp=2,ep=2,replicas=2", ""),
+    ("deepseek_v3", "tp=4,ep=2,etp=2", "tp=2,pp=2", "--layout transposed --bucket-size 250"),
+    ("deepseek_v3-plain-q", "tp=2", "tp=4,ep=4", "--schedule broadcast"),
+]
+
+
+@pytest.mark.parametrize(("name", "trainer", "rollout", "flags"), CASES)
+def test_dumps_are_slices_of_the_checkpoint(models, dump, name, trainer, rollout, flags):
+    (report,) = sync(models / name, trainer, rollout, "--dump", dump, *flags.split())
+    check_dumps(dump, models / name, rollout, transposed="transposed" in flags)
+
+    planning = flags.replace("--transport mpi", "").split()
+    forecast = plan(models / name, trainer, rollout, "--ranks-per-node", 64, *planning)
+    for key in ["bytes_sent_max", "bytes_received_max", "buckets"]:
+        assert report[key] == forecast[key] > 0, key
+
+
+@pytest.mark.parametrize("name", ["qwen3_moe", "mixtral"])
+def test_fused_experts_arrive_like_those_stored_one_by_one(models, dump, name):
+    fused = models / f"{name}-fused"
+    assert "model.layers.0.mlp.experts.gate_up_proj" in read_checkpoint(fused)
+    assert "model.layers.0.mlp.experts.gate_up_proj" not in read_checkpoint(models / name)
+    sync(fused, "tp=2,etp=2", "tp=2,ep=2", "--dump", dump)
+    check_dumps(dump, models / name, "tp=2,ep=2")

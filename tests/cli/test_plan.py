@@ -1,0 +1,88 @@
+"""`weightcast plan`. That its bytes are those of `sync` is checked with each family."""
+
+import json
+
+import pytest
+from launching import alone, only_error, plan
+from oracle import read_checkpoint
+
+
+def test_it_needs_neither_weights_nor_mpi(models, copy_of):
+    folder = copy_of("llama", weights=False)
+    result = alone("plan", "--model", folder, "--json", OMPI_MCA_pml="none-such")
+    assert (result.returncode, result.stderr) == (0, "")
+    payload = sum(x.array.nbytes for x in read_checkpoint(models / "llama").values())
+    assert json.loads(result.stdout)["bytes_received_max"] == payload
+
+
+def test_stored_dtypes_outrank_the_config(models, copy_of):
+    config = copy_of("llama") / "config.json"
+    config.write_text(json.dumps(json.loads(config.read_text()) | {"dtype": "float32"}))
+    stored = plan(config.parent, "tp=1", "tp=1")
+    assert stored == plan(models / "llama", "tp=1", "tp=1")
+
+    (config.parent / "model.safetensors").write_text("version https://git-lfs.github.com/spec/v1\n")
+    result = alone("plan", "--model", config.parent, "--json")
+    assert "Git LFS pointer" in result.stderr
+    assert json.loads(result.stdout)["bytes_sent_max"] == 2 * stored["bytes_sent_max"]
+
+
+@pytest.mark.parametrize(("link", "bytes_a_second"), [("400mbit", 50e6), ("50GB/s", 50e9)])
+def test_the_least_time_is_that_of_the_busiest_link(models, link, bytes_a_second):
+    flags = ["--ranks-per-node", 2, "--link", link]
+    forecast = plan(models / "llama", "tp=2", "replicas=4", *flags)
+    # A relay takes the model out of the trainer's node once, and into each other node once.
+    model = forecast["model_bytes"]
+    assert [node["bytes_received"] for node in forecast["nodes"]] == [0, model, model]
+    assert forecast["nodes"][0]["bytes_sent"] == model
+    assert forecast["least_seconds"] == pytest.approx(model / bytes_a_second)
+    assert [rank["engine"] for rank in forecast["ranks"]] == [None, None, 0, 1, 2, 3]
+    assert [rank["node"] for rank in forecast["ranks"]] == [0, 0, 1, 1, 2, 2]
+
+
+def test_extra_memory_is_the_ring_and_what_a_layout_opens(models):
+    plain = plan(models / "mixtral", "tp=1", "tp=1")
+    assert plain["ranks"][1]["open_bytes"] == 0
+    forecast = plan(models / "mixtral", "tp=1", "tp=1", "--layout", "transposed")
+    extra = [rank["ring_bytes"] + rank["open_bytes"] for rank in forecast["ranks"]]
+    assert forecast["ranks"][1]["open_bytes"] > 0
+    assert forecast["extra_bytes_max"] == max(extra)
+    assert forecast["nodes"][0]["extra_bytes"] == sum(extra)
+
+
+def test_the_table_for_1280_ranks_fits_a_screen(models):
+    sizes = ["--trainer", "tp=4,pp=4,dp=16,ep=4", "--rollout", "tp=4,ep=4,replicas=256"]
+    result = alone("plan", "--model", models / "deepseek_v3", *sizes)
+    assert result.returncode == 0, result.stderr
+    lines = result.stdout.splitlines()
+    assert len(lines) < 50
+    assert max(map(len, lines)) <= 100
+    for start in ["trainer rank", "rollout rank", "node", "At least"]:
+        assert any(line.startswith(start) for line in lines), start
+
+
+@pytest.mark.parametrize(
+    ("flags", "cause"),
+    [
+        ("--trainer tp=3", "tp=3"),
+        ("--rollout tp=4,ep=2", "ep"),
+        ("--trainer tp=2,tp=2", "--trainer: tp is given twice"),
+        ("--rollout dp=2", "--rollout: unknown size 'dp'"),
+        ("--trainer dp=1000000,tp=4", "limit of 1048576"),
+        ("--link 400", "--link: '400' is not a rate"),
+        ("--ranks-per-node 0", "--ranks-per-node: '0'"),
+        ("--bucket-size 2GiB", "--bucket-size: '2GiB' is not from 8 bytes to 1GiB"),
+        ("--schedule ring", "--schedule: 'ring' is not one of relay, broadcast"),
+        ("--layout transposed,transposed", "transposed is given twice"),
+        ("--layout int4", "int4"),
+        ("--mode staged", "staged updates are not supported yet"),
+        ("--delta", "--delta is not supported yet"),
+        ("--family gpt2", "gpt2"),
+        ("--trainer tp=2 --trainer pp=2", "--trainer"),
+        ("--dump here", "--dump"),
+    ],
+)
+def test_bad_flags_are_named(models, flags, cause):
+    result = alone("plan", "--model", models / "llama", *flags.split(), OMPI_MCA_pml="none-such")
+    assert (result.returncode, result.stdout) == (1, "")
+    assert cause in only_error(result)

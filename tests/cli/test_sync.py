@@ -1,0 +1,145 @@
+"""Versions, random weights, output, and input as people have it."""
+
+import json
+import os
+import pty
+import subprocess
+
+import numpy as np
+import pytest
+from launching import ENVIRONMENT, PATIENCE, alone, mpirun, ranks_for, succeed, sync
+from oracle import check_dumps, read_file
+
+
+@pytest.mark.parametrize(
+    ("flags", "versions", "last"),
+    [([], 2, "llama-next"), (["--steps", 3], 3, "llama"), (["--steps", 1], 1, "llama")],
+)
+def test_steps_cycle_through_the_models(models, dump, flags, versions, last):
+    flags = ["--model", models / "llama-next", "--dump", dump, *flags]
+    reports = sync(models / "llama", "tp=2", "replicas=2", *flags)
+    assert [report["version"] for report in reports] == list(range(1, versions + 1))
+    for report in reports:
+        assert 0 < report["pause_seconds"] <= report["seconds"]
+    check_dumps(dump, models / last, "replicas=2")
+
+
+def test_a_transposed_square_is_right_after_an_even_number_of_updates(models, dump):
+    sync(models / "mixtral", "tp=1", "tp=1", "--layout", "transposed", "--steps", 2, "--dump", dump)
+    check_dumps(dump, models / "mixtral", "tp=1", transposed=True)
+
+
+def test_bytes_are_those_of_the_checkpoint_when_one_rank_sends_to_one(models):
+    stored = read_file(models / "llama" / "model.safetensors")
+    (report,) = sync(models / "llama", "tp=1", "tp=1")
+    payload = sum(tensor.array.nbytes for tensor in stored.values())
+    assert report["bytes_sent_max"] == report["bytes_received_max"] == payload
+
+
+@pytest.fixture
+def random_dump(copy_of, tmp_path_factory):
+    config_only = copy_of("qwen3_moe", weights=False)
+
+    def run(trainer, rollout, *flags):
+        folder = tmp_path_factory.mktemp("dump")
+        sync(config_only, trainer, rollout, "--random", "--dump", folder, *flags)
+        return [read_file(path) for path in sorted(folder.iterdir())]
+
+    return run
+
+
+def test_random_weights_depend_on_seed_and_version_but_not_on_sharding(random_dump):
+    (first,) = random_dump("tp=1", "tp=1", "--seed", 7)
+    (resharded,) = random_dump("tp=4,pp=2,ep=2,etp=2", "tp=1", "--seed", 7)
+    (reseeded,) = random_dump("tp=1", "tp=1", "--seed", 8)
+    (second,) = random_dump("tp=1", "tp=1", "--seed", 7, "--steps", 2)
+    assert first.keys() == resharded.keys()
+    for name, tensor in first.items():
+        assert np.array_equal(tensor.array, resharded[name].array), name
+        assert not np.array_equal(tensor.array, reseeded[name].array), name
+        assert not np.array_equal(tensor.array, second[name].array), name
+
+
+def test_random_weights_look_like_weights(random_dump):
+    (held,) = random_dump("tp=1", "tp=1")
+    assert len({tensor.array.tobytes() for tensor in held.values()}) == len(held)
+    assert {tensor.dtype for tensor in held.values()} == {"BF16"}
+    values = {n: (x.array.astype(np.uint32) << 16).view(np.float32) for n, x in held.items()}
+    assert all(np.isfinite(array).all() for array in values.values())
+    assert values["model.norm.weight"].mean() == pytest.approx(1, abs=0.02)
+    experts = values["model.layers.0.mlp.experts.w13_weight"]
+    assert experts.mean() == pytest.approx(0, abs=0.002)
+    assert experts.std() == pytest.approx(0.02, rel=0.1)
+    rows = experts.reshape(-1, experts.shape[-1])
+    assert len(np.unique(rows, axis=0)) == len(rows)
+
+
+def test_ranks_may_spell_the_same_options_differently(models, copy_of, dump):
+    model, copy = models / "llama", copy_of("llama")
+    plain = ["--trainer", "tp=2", "--bucket-size", "1536", "--dump", dump, "--timeout", "120"]
+    typed = ["--trainer", " TP = 2, pp=1,", "--bucket-size", "1.5 KiB", "--dump", f"{dump}/./"]
+    defaults = ["--layout", "Plain", "--schedule", "RELAY", "--steps", "1", "--family", "llama"]
+    succeed(
+        [
+            ["sync", "--model", model, *plain],
+            ["sync", "--model", copy, *typed, "--timeout", "2min"],
+            ["sync", "--model", f"{model}/", *plain, *defaults],
+        ]
+    )
+    check_dumps(dump, model, "tp=1")
+
+
+def test_a_hub_cache_with_stray_files_and_a_marked_index_reads_the_same(models, copy_of, dump):
+    folder = copy_of("llama-next")
+    index = folder / "model.safetensors.index.json"
+    index.write_text(index.read_text(), encoding="utf-8-sig", newline="\r\n")
+    blobs = folder.with_name("blobs")
+    blobs.mkdir()
+    for number, path in enumerate(sorted(folder.iterdir())):
+        path.rename(blobs / str(number))
+        path.symlink_to(f"../blobs/{number}")
+    (folder / "consolidated.safetensors").write_bytes(b"not even a header")
+    sync(folder, "tp=2", "tp=1", "--dump", dump)
+    check_dumps(dump, models / "llama-next", "tp=1")
+
+
+def test_family_stands_in_for_an_unknown_model_type(models, copy_of, dump):
+    config = copy_of("llama") / "config.json"
+    renamed = {"model_type": "alpaca", "architectures": ["AlpacaForCausalLM"]}
+    config.write_text(json.dumps(json.loads(config.read_text()) | renamed))
+    sync(config.parent, "tp=1", "tp=1", "--family", "llama", "--dump", dump)
+    check_dumps(dump, models / "llama", "tp=1")
+
+
+def test_the_table_has_a_row_for_each_version_and_no_bar_in_a_pipe(models):
+    output = succeed(ranks_for(models / "llama", "tp=1", "tp=1", "--steps", 2))
+    assert [line.split()[0] for line in output.splitlines()] == ["Trainer", "version", "1", "2"]
+    assert "\x1b" not in output
+
+
+def test_a_terminal_gets_a_bar_and_then_the_table(models):
+    ours, theirs = pty.openpty()
+    subprocess.run(
+        mpirun(ranks_for(models / "llama", "tp=1", "tp=1", "--steps", "2")),
+        env=ENVIRONMENT,
+        preexec_fn=lambda: os.login_tty(theirs),
+        timeout=PATIENCE,
+        check=True,
+    )
+    os.write(theirs, b"<end>")
+    screen = b""
+    while not screen.endswith(b"<end>"):
+        screen += os.read(ours, 4096)
+    os.close(ours)
+    os.close(theirs)
+    assert screen.index(b"] sending version 2 of 2") < screen.index(b"most received")
+
+
+@pytest.mark.parametrize(
+    ("arguments", "shown"),
+    [(["--help"], "plan"), (["sync", "--help"], "--dump"), (["--version"], "weightcast 0.")],
+)
+def test_help_and_version_need_no_mpi(arguments, shown):
+    result = alone(*arguments, OMPI_MCA_pml="none-such")
+    assert (result.returncode, result.stderr) == (0, "")
+    assert shown in result.stdout
