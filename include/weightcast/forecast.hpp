@@ -2,13 +2,18 @@
 #pragma once
 
 #include <cstdint>
+#include <functional>
+#include <memory>
 #include <vector>
 
-#include "weightcast/layout.hpp"
 #include "weightcast/model.hpp"
 #include "weightcast/options.hpp"
 
 namespace weightcast {
+
+// As in weightcast/layout.hpp, which would bring LibTorch with it.
+class Layout;
+using LayoutRule = std::function<std::shared_ptr<const Layout>(const LocalTensor&)>;
 
 struct Forecast {
   struct Rank {

@@ -9,6 +9,10 @@ namespace weightcast {
 
 using Clock = std::chrono::steady_clock;
 
+[[nodiscard]] inline Clock::time_point deadline_in(std::chrono::duration<double> wait) {
+  return Clock::now() + std::chrono::duration_cast<Clock::duration>(wait);
+}
+
 /// Paces a polling loop. It naps for an eighth of the time that it has been idle, so a wait ends
 /// barely later than it could, and a long one costs no core.
 class Backoff {
@@ -20,11 +24,16 @@ class Backoff {
   void reset() { idle_since_ = Clock::now(); }
 
   void pause() const {
+    pause([](Clock::duration nap) { std::this_thread::sleep_for(nap); });
+  }
+
+  /// For a loop that can also be woken: `sleep(nap)` may return early.
+  void pause(const auto& sleep) const {
     const Clock::duration nap = std::min((Clock::now() - idle_since_) / 8, longest_nap_);
     if (nap < kShortestNap) {
       std::this_thread::yield();
     } else {
-      std::this_thread::sleep_for(nap);
+      sleep(nap);
     }
   }
 

@@ -1,0 +1,115 @@
+// Packs pieces that travel together into buckets.
+#include <algorithm>
+#include <map>
+#include <tuple>
+
+#include "base/text.hpp"
+#include "plan/stages.hpp"
+#include "weightcast/error.hpp"
+
+namespace weightcast::plan {
+namespace {
+
+// Chunks start on the widest access that a copy makes, whatever dtype came before.
+constexpr std::int64_t kAlignment = 16;
+constexpr std::int64_t kMaxBuckets = std::int64_t{1} << 22;
+
+std::vector<Index> groups_of(std::span<const Claim> claims) {
+  std::vector<Index> groups;
+  for (const Claim& claim : claims) {
+    if (groups.empty() || groups.back() != claim.group) {  // claims are in the order of groups
+      groups.push_back(claim.group);
+    }
+  }
+  return groups;
+}
+
+std::vector<int> ranks_of(const Roster& roster, const std::vector<Index>& groups) {
+  std::vector<int> ranks;
+  for (const Index group : groups) {
+    const std::vector<int>& members = roster.groups()[group].ranks;
+    ranks.insert(ranks.end(), members.begin(), members.end());
+  }
+  std::ranges::sort(ranks);
+  return ranks;
+}
+
+std::int64_t element_size(const Roster& roster, const Piece& piece) {
+  return size_of(roster.tensors()[piece.tensor].spec.dtype);
+}
+
+void check_bucket_count(const Roster& roster, const Plan& plan, std::int64_t bucket_bytes) {
+  std::int64_t bytes = 0;
+  for (const Piece& piece : plan.pieces) {
+    bytes += plan.boxes[piece.box].extent.elements() * element_size(roster, piece);
+  }
+  if (bytes / bucket_bytes > kMaxBuckets) {
+    throw PlanError(text(bytes, " bytes in buckets of ", bucket_bytes, " is past the limit of ",
+                         kMaxBuckets, " buckets; raise the bucket size to at least ",
+                         (bytes / kMaxBuckets) + 1));
+  }
+}
+
+/// Appends loads that hold `pieces`, which are cut wherever a bucket is full.
+void cut_loads(const Roster& roster, const std::vector<Index>& pieces, std::int64_t bucket_bytes,
+               Plan& plan) {
+  std::int64_t offset = bucket_bytes;  // of the next chunk; no bucket is open yet
+  for (const Index piece : pieces) {
+    const std::int64_t size = element_size(roster, plan.pieces[piece]);
+    const std::int64_t elements = plan.boxes[plan.pieces[piece].box].extent.elements();
+    for (std::int64_t first = 0; first < elements;) {
+      if (offset + size > bucket_bytes) {
+        const auto next_chunk = static_cast<Index>(plan.chunks.size());
+        plan.loads.push_back({.first_chunk = next_chunk, .end_chunk = next_chunk});
+        offset = 0;
+      }
+      const std::int64_t count = std::min(elements - first, (bucket_bytes - offset) / size);
+      plan.chunks.push_back({piece, first, count, offset});
+      Load& load = plan.loads.back();
+      ++load.end_chunk;
+      load.bytes = offset + (count * size);
+      load.payload += count * size;
+      offset = (load.bytes + kAlignment - 1) / kAlignment * kAlignment;
+      first += count;
+    }
+  }
+}
+
+}  // namespace
+
+std::vector<Flow> fill_buckets(const Roster& roster, const Options& options, Plan& plan) {
+  check_bucket_count(roster, plan, options.bucket_bytes);
+
+  using Ends = std::pair<Index, Index>;  // who holds and who wants, in `group_sets`
+  Interner<std::vector<Index>> group_sets;
+  std::map<std::pair<Index, Ends>, std::vector<Index>> pieces_by_wave_and_ends;
+  for (Index index = 0; index < plan.pieces.size(); ++index) {
+    const Piece& piece = plan.pieces[index];
+    const Ends ends{group_sets.intern(groups_of(plan.offers(piece))),
+                    group_sets.intern(groups_of(plan.wants(piece)))};
+    pieces_by_wave_and_ends[{piece.wave, ends}].push_back(index);
+  }
+
+  std::vector<Flow> flows;
+  std::map<Ends, std::vector<Index>> routes_by_ends;
+  for (const auto& [key, pieces] : pieces_by_wave_and_ends) {
+    const auto& [wave, ends] = key;
+    std::vector<Index>& routes = routes_by_ends[ends];
+    if (routes.empty()) {
+      for (Route& route : find_routes(ranks_of(roster, group_sets[ends.first]),
+                                      ranks_of(roster, group_sets[ends.second]), roster.nodes(),
+                                      options.schedule)) {
+        routes.push_back(static_cast<Index>(plan.routes.size()));
+        plan.routes.push_back(std::move(route));
+      }
+    }
+    const auto first_load = static_cast<Index>(plan.loads.size());
+    cut_loads(roster, pieces, options.bucket_bytes, plan);
+    for (const Index route : routes) {
+      flows.push_back({wave, route, first_load, static_cast<Index>(plan.loads.size())});
+    }
+  }
+  return flows;
+}
+
+}  // namespace weightcast::plan

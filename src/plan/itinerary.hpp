@@ -1,0 +1,64 @@
+// One rank's part of a plan, down to copy tables and ring slots. It holds indices and offsets,
+// never names or addresses.
+#pragma once
+
+#include <cstdint>
+#include <optional>
+#include <vector>
+
+#include "plan/plan.hpp"
+
+namespace weightcast::plan {
+
+/// A run of a box's elements in one of this rank's manifest entries, and its place in a bucket.
+struct Copy {
+  Index entry;
+  Box box;  ///< relative to the entry's own box
+  std::int64_t first;
+  std::int64_t count;
+  std::int64_t offset;
+};
+
+/// A bucket's stay on this rank. It is packed or received, perhaps passed on, and perhaps unpacked.
+struct Visit {
+  std::int64_t bytes = 0;
+  std::int64_t payload = 0;
+  std::vector<Copy> packs;    ///< from the trainer manifest
+  std::vector<Copy> unpacks;  ///< into the rollout manifest
+  std::vector<Index> opens;   ///< parameters to restore before unpacking
+  std::vector<Index> closes;  ///< parameters to post-process after it
+
+  Index first_round = 0;  ///< in `Itinerary::rounds`; once that completes, the bytes are here
+  Index last_round = 0;
+  Index slot = 0;
+  std::optional<Index> follows;  ///< the visit that had the slot before
+};
+
+struct Hop {
+  enum class Kind : std::uint8_t { send, receive, broadcast };
+
+  Kind kind;
+  int peer;
+  Index visit;
+};
+
+struct Itinerary {
+  struct Round {
+    std::vector<Hop> hops;
+    Index visits_begun = 0;  ///< by the end of this round
+  };
+
+  std::vector<Visit> visits;  ///< in the order in which they begin, and are unpacked
+  std::vector<Round> rounds;  ///< those of the plan in which this rank has a part
+  std::vector<Write> writes;  ///< for each parameter of the rollout manifest
+  std::vector<Index> unfed;   ///< written parameters that no bucket touches, being empty or padding
+
+  Index slots = 0;
+  std::int64_t slot_bytes = 0;
+  std::int64_t buckets = 0;  ///< in the whole plan
+};
+
+[[nodiscard]] Itinerary make_itinerary(const Roster& roster, const Plan& plan, int rank,
+                                       int ring_slots);
+
+}  // namespace weightcast::plan

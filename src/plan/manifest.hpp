@@ -1,0 +1,42 @@
+// What one rank offers or wants. Replicas have equal manifests.
+#pragma once
+
+#include <cstdint>
+#include <string>
+#include <tuple>
+#include <vector>
+
+#include "base/codec.hpp"
+#include "weightcast/tensor.hpp"
+
+namespace weightcast::plan {
+
+using Index = std::uint32_t;
+
+struct Manifest {
+  /// A trainer's shard, or a part of an engine's parameter.
+  struct Entry {
+    TensorSpec tensor;
+    Box box;
+    Index parameter = 0;  ///< on the rollout side
+    bool exempt = false;  ///< ignored by a trainer, or frozen by an engine
+  };
+  struct Parameter {
+    std::string name;
+    std::int64_t open_bytes = 0;  ///< extra memory from restore until post-process
+    bool invertible = true;
+  };
+
+  std::vector<Entry> entries;
+  std::vector<Parameter> parameters = {};
+};
+
+auto fields(Is<Manifest::Entry> auto& entry) {
+  return std::tie(entry.tensor, entry.box, entry.parameter, entry.exempt);
+}
+auto fields(Is<Manifest::Parameter> auto& parameter) {
+  return std::tie(parameter.name, parameter.open_bytes, parameter.invertible);
+}
+auto fields(Is<Manifest> auto& manifest) { return std::tie(manifest.entries, manifest.parameters); }
+
+}  // namespace weightcast::plan

@@ -1,0 +1,135 @@
+// Intersects what is offered with what is wanted.
+#include <algorithm>
+
+#include "base/name_set.hpp"
+#include "base/text.hpp"
+#include "plan/boxes.hpp"
+#include "plan/stages.hpp"
+#include "weightcast/error.hpp"
+
+namespace weightcast::plan {
+namespace {
+
+using Names = std::vector<std::string>;
+
+/// Everything that is wrong, so that one message can show a renamed tensor from both sides.
+struct Findings {
+  Names unmatched;
+  Names missing;
+  Names unwanted;
+  Names lossy;
+
+  void throw_if_any() const {
+    std::string message;
+    const auto add = [&](const Names& names, const char* problem, const char* remedy) {
+      if (!names.empty()) {
+        message += text(message.empty() ? "" : "\n", problem, ": ", abridged(names), ". ", remedy);
+      }
+    };
+    add(unmatched, "the update names tensors that nobody has", "Use the checkpoint's names.");
+    add(missing, "no trainer rank holds", "Add them to a trainer's shards, or to `frozen`.");
+    add(unwanted, "no engine wants", "Use the checkpoint's names, or add them to `ignore`.");
+    add(lossy, "the update writes only a part of parameters whose layout cannot be inverted",
+        "Send all their tensors together.");
+    if (!message.empty()) {
+      throw PlanError(message);
+    }
+  }
+};
+
+int first_rank(const Roster& roster, Index group) { return roster.groups()[group].ranks.front(); }
+
+Names unmatched_patterns(const Roster& roster, Names patterns) {
+  std::erase_if(patterns, [&](const std::string& pattern) {
+    return roster.has_tensor(pattern) ||
+           std::ranges::any_of(roster.tensors(), [&](const Roster::Tensor& tensor) {
+             return matches(pattern, tensor.spec.name);
+           });
+  });
+  return patterns;
+}
+
+/// Adds a tensor's pieces to the plan, and notes its first gap.
+void cut_tensor(const Roster& roster, Index index, Plan& plan, Names& missing) {
+  const Roster::Tensor& tensor = roster.tensors()[index];
+  std::vector<Claim> claims = tensor.offers;
+  claims.insert(claims.end(), tensor.wants.begin(), tensor.wants.end());
+  std::vector<const Box*> boxes;
+  boxes.reserve(claims.size());
+  for (const Claim& claim : claims) {
+    boxes.push_back(&roster.box(claim.box));
+  }
+
+  bool has_gap = false;
+  overlay(boxes, [&](const Box& cell, std::span<const Index> inside) {
+    const auto offers =
+        static_cast<Index>(std::ranges::lower_bound(inside, tensor.offers.size()) - inside.begin());
+    if (offers == inside.size() || has_gap) {
+      return;
+    }
+    if (offers == 0) {
+      has_gap = true;
+      missing.push_back(text(tensor.spec.name, tensor.offers.empty() ? "" : text(cell),
+                             " (for rank ", first_rank(roster, claims[inside.front()].group), ")"));
+      return;
+    }
+    const auto first = static_cast<Index>(plan.claims.size());
+    for (const Index claim : inside) {
+      plan.claims.push_back(claims[claim]);
+    }
+    plan.pieces.push_back({.tensor = index,
+                           .box = plan.boxes.intern(cell),
+                           .first_offer = first,
+                           .first_want = first + offers,
+                           .end = static_cast<Index>(plan.claims.size())});
+  });
+}
+
+Write write_of(const Roster::Parameter& parameter, Index written_entries, bool full_update) {
+  if (written_entries == 0) {
+    // A parameter of padding alone has no entries, but a full update still has to make it.
+    return parameter.entries == 0 && full_update ? Write::whole : Write::none;
+  }
+  if (written_entries == parameter.entries) {
+    return Write::whole;
+  }
+  return written_entries + parameter.frozen_entries == parameter.entries ? Write::all_but_frozen
+                                                                         : Write::some;
+}
+
+}  // namespace
+
+void find_pieces(const Roster& roster, const Subset& subset, Plan& plan) {
+  Findings findings;
+  const Names patterns = subset.value_or(Names());
+  findings.unmatched = unmatched_patterns(roster, patterns);
+
+  const NameSet chosen(patterns);
+  std::vector<Index> written_entries(roster.parameters().size());
+  for (Index index = 0; index < roster.tensors().size(); ++index) {
+    const Roster::Tensor& tensor = roster.tensors()[index];
+    if (subset && !chosen.contains(tensor.spec.name)) {
+      continue;
+    }
+    if (tensor.wants.empty() && !tensor.ignored) {
+      findings.unwanted.push_back(text(tensor.spec.name, " (from rank ", tensor.described_by, ")"));
+    }
+    cut_tensor(roster, index, plan, findings.missing);
+    for (const Claim& want : tensor.wants) {
+      ++written_entries[want.parameter];
+    }
+  }
+
+  for (Index index = 0; index < roster.parameters().size(); ++index) {
+    const Roster::Parameter& parameter = roster.parameters()[index];
+    const Write write = write_of(parameter, written_entries[index], !subset);
+    if (write != Write::none && write != Write::whole && !parameter.invertible) {
+      findings.lossy.push_back(
+          text(parameter.name, " (on rank ", first_rank(roster, parameter.group), ")"));
+    }
+    plan.writes.push_back(write);
+  }
+  findings.throw_if_any();
+}
+
+}  // namespace weightcast::plan

@@ -1,0 +1,40 @@
+#include "plan/plan.hpp"
+
+#include "base/text.hpp"
+#include "plan/stages.hpp"
+#include "weightcast/error.hpp"
+
+namespace weightcast::plan {
+namespace {
+
+void check_range(const char* option, auto value, auto least, auto most, const char* unit) {
+  if (value >= least && value <= most) {
+    return;
+  }
+  throw UsageError(
+      text("the ", option, " is ", value, ", but must be from ", least, " to ", most, " ", unit));
+}
+
+}  // namespace
+
+void check_options(const Options& options) {
+  constexpr std::int64_t kGiB = std::int64_t{1} << 30;
+  constexpr int kMonth = 30 * 24 * 3600;
+  check_range("bucket size", options.bucket_bytes, size_of(DType::float64), kGiB, "bytes");
+  check_range("ring size", options.ring_slots, 2, 256, "slots");
+  check_range("limit on open parameters", options.max_open_bytes, 0, kGiB << 20, "bytes");
+  check_range("timeout", options.timeout.count(), 0.001, kMonth, "seconds");
+  check_range("join timeout", options.join_timeout.count(), 0.001, kMonth, "seconds");
+}
+
+Plan make_plan(const Roster& roster, const Options& options, const Subset& subset) {
+  check_options(options);
+  Plan plan;
+  find_pieces(roster, subset, plan);
+  form_waves(roster, options.max_open_bytes, plan);
+  const std::vector<Flow> flows = fill_buckets(roster, options, plan);
+  schedule_rounds(roster, flows, options.ring_slots, plan);
+  return plan;
+}
+
+}  // namespace weightcast::plan

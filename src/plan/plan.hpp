@@ -1,0 +1,113 @@
+// Who sends which bytes to whom, in which bucket and round. A pure function of the roster, so
+// every rank arrives at the same plan.
+//
+//   tensors -> pieces -> waves -> loads -> routes -> rounds
+#pragma once
+
+#include <cstdint>
+#include <optional>
+#include <span>
+#include <string>
+#include <vector>
+
+#include "plan/interner.hpp"
+#include "plan/roster.hpp"
+#include "weightcast/options.hpp"
+
+namespace weightcast::plan {
+
+/// Patterns for the tensors of a partial update, or nothing for a full one.
+using Subset = std::optional<std::vector<std::string>>;
+
+/// A box of one tensor, all of which the same groups hold and the same groups want.
+struct Piece {
+  Index tensor;
+  Index box;  ///< in `Plan::boxes`
+  /// Offers are [first_offer, first_want) of `Plan::claims`, and wants [first_want, end).
+  Index first_offer;
+  Index first_want;
+  Index end;
+  Index wave = 0;  ///< 0 if it lands in place everywhere
+};
+
+/// A run of a piece's elements, in row-major order.
+struct Chunk {
+  Index piece;
+  std::int64_t first;
+  std::int64_t count;
+  std::int64_t offset;  ///< in the bucket, in bytes
+};
+
+/// The contents of a bucket: [first_chunk, end_chunk) of `Plan::chunks`.
+struct Load {
+  Index first_chunk;
+  Index end_chunk;
+  std::int64_t bytes = 0;
+  std::int64_t payload = 0;  ///< without the gaps that align the chunks
+};
+
+struct Route {
+  enum class Kind : std::uint8_t {
+    local,      ///< the one source is the one receiver
+    relay,      ///< from a source to each receiver in turn, one hop a round
+    broadcast,  ///< to every rank in one round; only the receivers keep it
+  };
+
+  Kind kind;
+  std::vector<int> sources;  ///< each bucket comes from one of them
+  std::vector<int> receivers;
+
+  /// How many rounds after leaving its source a bucket is at `receivers[position]`.
+  [[nodiscard]] Index lag(std::size_t position) const {
+    return kind == Kind::relay ? static_cast<Index>(position) : 0;
+  }
+};
+
+/// One message.
+struct Bucket {
+  Index load;
+  Index route;
+  int source;
+  Index round;  ///< in which it leaves the source
+};
+
+/// What an update does to a parameter.
+enum class Write : std::uint8_t {
+  none,
+  some,            ///< some of what is not frozen
+  all_but_frozen,  ///< enough to make it valid, but its frozen parts must survive
+  whole,
+};
+
+struct Plan {
+  Interner<Box> boxes;
+  std::vector<Claim> claims;
+  std::vector<Piece> pieces;
+  std::vector<Write> writes;  ///< for each of the roster's parameters
+
+  Index waves = 0;
+  std::vector<std::int64_t> open_bytes;  ///< for each group, in its largest wave
+
+  std::vector<Chunk> chunks;
+  std::vector<Load> loads;
+  std::vector<Route> routes;
+  std::vector<Bucket> buckets;  ///< within a round, transfers and unpacking keep this order
+  Index rounds = 0;
+
+  [[nodiscard]] std::span<const Claim> offers(const Piece& piece) const {
+    return std::span(claims).subspan(piece.first_offer, piece.first_want - piece.first_offer);
+  }
+  [[nodiscard]] std::span<const Claim> wants(const Piece& piece) const {
+    return std::span(claims).subspan(piece.first_want, piece.end - piece.first_want);
+  }
+};
+
+/// Throws UsageError for an option that is out of range.
+void check_options(const Options& options);
+
+/// Throws PlanError, with names, if a wanted element has no source, a tensor is offered in vain, or
+/// a layout would have to invert and cannot.
+[[nodiscard]] Plan make_plan(const Roster& roster, const Options& options,
+                             const Subset& subset = std::nullopt);
+
+}  // namespace weightcast::plan

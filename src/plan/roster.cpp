@@ -1,0 +1,84 @@
+#include "plan/roster.hpp"
+
+#include <algorithm>
+
+#include "base/text.hpp"
+#include "plan/boxes.hpp"
+#include "weightcast/error.hpp"
+
+namespace weightcast::plan {
+namespace {
+
+// Keeps every sum of bytes far from overflow.
+constexpr double kMaxElements = 0x1p42;
+
+void check_entry(const Manifest::Entry& entry, int rank) {
+  const TensorSpec& tensor = entry.tensor;
+  if (!fits(entry.box, tensor.shape)) {
+    throw PlanError(text("rank ", rank, " holds a shard of shape ", entry.box.extent, " at ",
+                         entry.box.offset, " of ", tensor.name, ", whose shape is ", tensor.shape,
+                         "; the shard must lie inside the tensor"));
+  }
+  double elements = 1;
+  for (const std::int64_t size : tensor.shape) {
+    elements *= static_cast<double>(std::max<std::int64_t>(size, 1));
+  }
+  if (elements > kMaxElements) {
+    throw PlanError(text("rank ", rank, " gives ", tensor.name, " the shape ", tensor.shape,
+                         ", which is past the limit of 2^42 elements"));
+  }
+}
+
+}  // namespace
+
+void Roster::add(Side side, const Manifest& manifest, std::vector<int> ranks) {
+  const int rank = ranks.front();
+  const auto group = static_cast<Index>(groups_.size());
+  const auto first_parameter = static_cast<Index>(parameters_.size());
+  groups_.push_back({side, std::move(ranks), first_parameter});
+  for (const Manifest::Parameter& parameter : manifest.parameters) {
+    parameters_.push_back({parameter, group});
+  }
+
+  for (Index index = 0; index < manifest.entries.size(); ++index) {
+    const Manifest::Entry& entry = manifest.entries[index];
+    check_entry(entry, rank);
+    const Claim claim{group, index, first_parameter + entry.parameter, boxes_.intern(entry.box)};
+    if (side == Side::trainer) {
+      Tensor& tensor = tensor_for(entry.tensor, rank);
+      tensor.offers.push_back(claim);
+      tensor.ignored &= entry.exempt;
+      continue;
+    }
+    if (entry.parameter >= manifest.parameters.size()) {
+      throw PlanError(text("rank ", rank, " wants ", entry.tensor.name, " for no parameter"));
+    }
+    ++parameters_[claim.parameter].entries;
+    if (entry.exempt) {
+      ++parameters_[claim.parameter].frozen_entries;
+    } else {
+      tensor_for(entry.tensor, rank).wants.push_back(claim);
+    }
+  }
+}
+
+Roster::Tensor& Roster::tensor_for(const TensorSpec& spec, int rank) {
+  const auto [found, added] = by_name_.try_emplace(spec.name, static_cast<Index>(tensors_.size()));
+  if (added) {
+    return tensors_.emplace_back(Tensor{.spec = spec, .described_by = rank});
+  }
+  Tensor& known = tensors_[found->second];
+  if (known.spec.shape != spec.shape) {
+    throw PlanError(text(spec.name, " has shape ", known.spec.shape, " on rank ",
+                         known.described_by, " but ", spec.shape, " on rank ", rank,
+                         "; a shard must give the whole tensor's shape, and its offset in it"));
+  }
+  if (known.spec.dtype != spec.dtype) {
+    throw PlanError(text(spec.name, " is ", known.spec.dtype, " on rank ", known.described_by,
+                         " but ", spec.dtype, " on rank ", rank,
+                         "; if a cast is meant, declare it with the shard's dtype"));
+  }
+  return known;
+}
+
+}  // namespace weightcast::plan

@@ -1,0 +1,71 @@
+// Every rank's manifest, indexed by tensor.
+#pragma once
+
+#include <cstdint>
+#include <string>
+#include <unordered_map>
+#include <vector>
+
+#include "plan/interner.hpp"
+#include "plan/manifest.hpp"
+
+namespace weightcast::plan {
+
+enum class Side : std::uint8_t { trainer, rollout };
+
+/// One entry of one group's manifest.
+struct Claim {
+  Index group;
+  Index entry;
+  Index parameter;  ///< in `Roster::parameters()`, on the rollout side
+  Index box;        ///< for `Roster::box()`
+};
+
+class Roster {
+ public:
+  /// The ranks that have one manifest.
+  struct Group {
+    Side side;
+    std::vector<int> ranks;
+    Index first_parameter;
+  };
+  struct Tensor {
+    TensorSpec spec;
+    int described_by;  ///< the first rank to name it
+    std::vector<Claim> offers = {};
+    std::vector<Claim> wants = {};  ///< without the frozen ones
+    bool ignored = true;            ///< by every rank that offers it
+  };
+  struct Parameter : Manifest::Parameter {
+    Index group = 0;
+    Index entries = 0;
+    Index frozen_entries = 0;
+  };
+
+  /// `nodes[rank]` numbers the host that a rank is on, from 0.
+  explicit Roster(std::vector<int> nodes) : nodes_(std::move(nodes)) {}
+
+  /// Every rank must add the same manifests in the same order, and a rank is in at most one group
+  /// of each side. Throws PlanError if an entry is unsound or contradicts an earlier one.
+  void add(Side side, const Manifest& manifest, std::vector<int> ranks);
+
+  [[nodiscard]] int size() const { return static_cast<int>(nodes_.size()); }
+  [[nodiscard]] const std::vector<int>& nodes() const { return nodes_; }
+  [[nodiscard]] const std::vector<Group>& groups() const { return groups_; }
+  [[nodiscard]] const std::vector<Tensor>& tensors() const { return tensors_; }
+  [[nodiscard]] const std::vector<Parameter>& parameters() const { return parameters_; }
+  [[nodiscard]] const Box& box(Index index) const { return boxes_[index]; }
+  [[nodiscard]] bool has_tensor(const std::string& name) const { return by_name_.contains(name); }
+
+ private:
+  Tensor& tensor_for(const TensorSpec& spec, int rank);
+
+  std::vector<int> nodes_;
+  std::vector<Group> groups_;
+  std::vector<Tensor> tensors_;
+  std::vector<Parameter> parameters_;
+  std::unordered_map<std::string, Index> by_name_;
+  Interner<Box> boxes_;
+};
+
+}  // namespace weightcast::plan

@@ -1,0 +1,13 @@
+// What a plan costs each rank and node.
+#pragma once
+
+#include "plan/plan.hpp"
+#include "weightcast/forecast.hpp"
+
+namespace weightcast::plan {
+
+/// A broadcast counts as sent once by its root and received once by every other rank and node:
+/// what the collective forwards on the way is its own affair.
+[[nodiscard]] Forecast count_traffic(const Roster& roster, const Plan& plan, int ring_slots);
+
+}  // namespace weightcast::plan
