@@ -1,1 +1,4 @@
-weightcast_add_room(control SOURCES mpi_call.cpp ROOMS base USES MPI::MPI_CXX)
+weightcast_add_room(control
+  SOURCES all_gather.cpp mpi_call.cpp mpi_channel.cpp
+  ROOMS base
+  USES MPI::MPI_CXX)

@@ -1,0 +1,41 @@
+#include "protocol/fault.hpp"
+
+#include "base/text.hpp"
+#include "weightcast/error.hpp"
+
+namespace weightcast::protocol {
+
+Fault current_fault(int rank, std::string_view doing) {
+  try {
+    throw;
+  } catch (const PlanError& error) {
+    return {Fault::Kind::plan, rank, error.what()};
+  } catch (const HookError& error) {
+    return {Fault::Kind::hook, rank, error.what()};
+  } catch (const UsageError& error) {
+    return {Fault::Kind::usage, rank, text("rank ", rank, ": ", error.what())};
+  } catch (const std::exception& error) {
+    return {Fault::Kind::transport, rank,
+            text("rank ", rank, " failed while ", doing, ": ", error.what())};
+  }
+}
+
+void raise(const Fault& fault) {
+  switch (fault.kind) {
+    case Fault::Kind::usage:
+      throw UsageError(fault.message);
+    case Fault::Kind::plan:
+      throw PlanError(fault.message);
+    case Fault::Kind::hook:
+      throw HookError(fault.rank, fault.message);
+    case Fault::Kind::transport:
+      throw TransportError(fault.rank, fault.message);
+    case Fault::Kind::in_doubt:
+      throw InDoubtError(fault.rank, fault.message);
+    case Fault::Kind::lost:
+      break;
+  }
+  throw LostRankError(fault.rank, fault.message);
+}
+
+}  // namespace weightcast::protocol

@@ -1,0 +1,33 @@
+// An error on its way from the rank that met it to all the others.
+#pragma once
+
+#include <cstdint>
+#include <string>
+#include <string_view>
+#include <tuple>
+
+#include "base/codec.hpp"
+
+namespace weightcast::protocol {
+
+struct Fault {
+  /// One for each error that `raise` can throw.
+  enum class Kind : std::uint8_t { usage, plan, hook, transport, lost, in_doubt };
+
+  Kind kind = Kind::usage;
+  int rank = 0;  ///< to blame
+  std::string message;
+
+  /// Whether the rank has stopped relaying, so that waiting for the others would be in vain.
+  [[nodiscard]] bool stalls_others() const { return kind >= Kind::transport; }
+};
+
+constexpr Fault::Kind last_enumerator(Fault::Kind /*unused*/) { return Fault::Kind::in_doubt; }
+auto fields(Is<Fault> auto& fault) { return std::tie(fault.kind, fault.rank, fault.message); }
+
+/// The exception being handled, which `rank` met while `doing` something.
+[[nodiscard]] Fault current_fault(int rank, std::string_view doing);
+
+[[noreturn]] void raise(const Fault& fault);
+
+}  // namespace weightcast::protocol
