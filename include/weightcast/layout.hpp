@@ -35,11 +35,11 @@ class Layout {
   /// count against `Options::max_open_bytes`.
   [[nodiscard]] virtual bool in_place() const { return false; }
 
-  /// True if `restore` can recover the present values. Without that, an update of only a part of
-  /// the parameter is refused when it is planned.
-  [[nodiscard]] virtual bool invertible() const { return false; }
+  /// True if `restore` can recover the present values, as it always can in place. Without that,
+  /// an update of only a part of the parameter is refused when it is planned.
+  [[nodiscard]] virtual bool invertible() const { return in_place(); }
 
-  /// The runtime tensors that `Parameter::allocate` makes. By default, like the canonical ones.
+  /// The runtime tensors that a parameter must have. By default, like the canonical ones.
   [[nodiscard]] virtual std::vector<TensorSpec> runtime_specs(
       const std::vector<LocalTensor>& canonical) const;
 

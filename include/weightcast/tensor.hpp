@@ -118,7 +118,7 @@ struct LocalTensor {
   Role role = Role::other;
 };
 
-std::ostream& operator<<(std::ostream& out, DType dtype);        ///< `bfloat16`, as torch spells it
+std::ostream& operator<<(std::ostream& out, DType dtype);  ///< `bfloat16`, as torch spells it
 std::ostream& operator<<(std::ostream& out, const Shape& shape);  ///< `[16, 8]`
 std::ostream& operator<<(std::ostream& out, const Box& box);      ///< `[8:16, 0:8]`
 

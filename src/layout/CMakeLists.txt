@@ -1,0 +1,1 @@
+weightcast_add_room(layout SOURCES builtin.cpp layout.cpp shard.cpp ROOMS plan USES torch)

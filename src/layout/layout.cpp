@@ -1,0 +1,61 @@
+// Parameters, and what every layout does unless it says otherwise.
+#include "weightcast/layout.hpp"
+
+#include <ATen/ops/empty.h>
+
+#include "base/text.hpp"
+#include "layout/views.hpp"
+#include "weightcast/error.hpp"
+
+namespace weightcast {
+namespace {
+
+at::Tensor empty(const TensorSpec& spec, at::Device device) {
+  return at::empty(spec.shape, at::TensorOptions(device).dtype(to_scalar_type(spec.dtype)));
+}
+
+}  // namespace
+
+std::vector<TensorSpec> Layout::runtime_specs(const std::vector<LocalTensor>& canonical) const {
+  std::vector<TensorSpec> specs;
+  specs.reserve(canonical.size());
+  for (const LocalTensor& tensor : canonical) {
+    specs.push_back(tensor.spec);
+  }
+  return specs;
+}
+
+Tensors Layout::restore(const Parameter& parameter, Overwrite overwrite) const {
+  if (overwrite == Overwrite::part) {
+    throw UsageError("a layout that says it is invertible must override restore()");
+  }
+  Tensors canonical;
+  for (const LocalTensor& tensor : parameter.canonical) {
+    canonical.push_back(empty(tensor.spec, parameter.runtime.at(0).device()));
+  }
+  return canonical;
+}
+
+Parameter Parameter::from_shards(std::string name, const std::vector<Shard>& shards) {
+  Parameter parameter{.name = std::move(name), .canonical = {}, .runtime = {}};
+  for (const Shard& shard : shards) {
+    parameter.canonical.push_back({spec_of(shard.name, shard.view), {part_of(shard)}});
+    parameter.runtime.push_back(shard.view);
+  }
+  return parameter;
+}
+
+Parameter Parameter::allocate(LocalTensor canonical, std::shared_ptr<const Layout> layout,
+                              at::Device device) {
+  if (!layout) {
+    throw UsageError(text(canonical.spec.name, " has no layout; use plain_layout()"));
+  }
+  Parameter parameter{canonical.spec.name, {}, {}, std::move(layout)};
+  parameter.canonical.push_back(std::move(canonical));
+  for (const TensorSpec& spec : parameter.layout->runtime_specs(parameter.canonical)) {
+    parameter.runtime.push_back(empty(spec, device));
+  }
+  return parameter;
+}
+
+}  // namespace weightcast

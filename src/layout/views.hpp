@@ -1,0 +1,21 @@
+// Between tensors and their descriptions. Errors are UsageErrors that name the tensor.
+#pragma once
+
+#include <string>
+
+#include "weightcast/shard.hpp"
+
+namespace weightcast {
+
+[[nodiscard]] TensorSpec spec_of(const std::string& name, const at::Tensor& tensor);
+
+/// Throws unless `tensor` has that dtype and shape.
+void check_spec(const TensorSpec& expected, const at::Tensor& tensor);
+
+/// A shard, as the one part of its own view.
+[[nodiscard]] Part part_of(const Shard& shard);
+
+/// `box` lies inside `tensor`.
+[[nodiscard]] at::Tensor view_of(const at::Tensor& tensor, const Box& box);
+
+}  // namespace weightcast

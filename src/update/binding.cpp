@@ -1,0 +1,63 @@
+#include "update/binding.hpp"
+
+#include <ATen/EmptyTensor.h>
+
+#include "base/text.hpp"
+#include "layout/views.hpp"
+#include "weightcast/error.hpp"
+
+namespace weightcast::update {
+
+void check_reachable(const std::string& name, const at::Tensor& tensor, std::optional<int> gpu) {
+  if (!tensor.defined() || tensor.layout() != at::kStrided || !tensor.has_storage() ||
+      tensor.is_neg()) {
+    throw UsageError(text(name, " is not an ordinary dense tensor"));
+  }
+  if (!tensor.is_cpu() && !(tensor.is_cuda() && gpu == tensor.get_device())) {
+    throw UsageError(text(name, " is on ", tensor.device(), ", but this rank works with the host",
+                          gpu ? text(" and cuda:", *gpu) : " alone",
+                          "; move it, or set Options::gpu"));
+  }
+  const std::size_t needed = at::detail::computeStorageNbytes(
+      tensor.sizes(), tensor.strides(), tensor.itemsize(), tensor.storage_offset());
+  if (tensor.numel() > 0 && (tensor.storage().nbytes() < needed || !tensor.storage().data())) {
+    throw UsageError(text(name, " needs ", needed, " bytes but its storage has ",
+                          tensor.storage().nbytes(), "; if it was offloaded, bring it back first"));
+  }
+}
+
+void check_cast(const TensorSpec& tensor, DType held) {
+  if (!kernels::convertible(held, tensor.dtype)) {
+    throw UsageError(text(tensor.name, " is held as ", held, " and declared as ", tensor.dtype,
+                          ", but casts are offered only among float32, bfloat16 and float16"));
+  }
+}
+
+Binding::Binding(const TensorSpec& spec, const at::Tensor& tensor, std::optional<int> gpu)
+    : dtype_(spec.dtype) {
+  check_reachable(spec.name, tensor, gpu);
+  check_spec(spec, tensor);
+  storage_ = tensor.storage();
+  data_ = static_cast<std::byte*>(tensor.data_ptr());
+  strides_ = tensor.strides();
+  on_gpu_ = tensor.is_cuda();
+}
+
+void Binding::add_copy(const Shape& at, DType packed, const plan::Copy& copy,
+                       device::CopyTable& table) const {
+  const std::size_t stacked = at.size() - copy.box.extent.size();
+  std::int64_t origin = 0;
+  Shape strides;
+  for (std::size_t dim = 0; dim < at.size(); ++dim) {
+    origin += at[dim] * strides_[dim];
+    if (dim >= stacked) {
+      origin += copy.box.offset[dim - stacked] * strides_[dim];
+      strides.push_back(strides_[dim]);
+    }
+  }
+  (on_gpu_ ? table.gpu : table.host)
+      .push_back(kernels::make_copy(data_ + (origin * size_of(dtype_)), strides, dtype_, packed,
+                                    {copy.box.extent, copy.first, copy.count, copy.offset}));
+}
+
+}  // namespace weightcast::update

@@ -1,0 +1,142 @@
+// The public face of a job: it checks that each call suits the rank, and comes in its turn.
+#include "weightcast/broadcaster.hpp"
+
+#include <algorithm>
+#include <atomic>
+
+#include "base/log.hpp"
+#include "base/text.hpp"
+#include "update/update.hpp"
+
+namespace weightcast {
+namespace {
+
+/// Holds a flag that only one may hold.
+class Turn {
+ public:
+  Turn(std::atomic<bool>& flag, const char* refusal) : flag_(flag) {
+    if (flag_.exchange(true)) {
+      throw UsageError(refusal);
+    }
+  }
+  Turn(const Turn&) = delete;
+  Turn& operator=(const Turn&) = delete;
+  ~Turn() { flag_ = false; }
+
+ private:
+  std::atomic<bool>& flag_;
+};
+
+void notify(const auto& callback, const auto& news) {
+  try {
+    callback(news);
+  } catch (const std::exception& error) {
+    log::warn(text("an observer of serve() threw: ", error.what()));
+  }
+}
+
+}  // namespace
+
+class Broadcaster::Impl {
+ public:
+  Impl(std::shared_ptr<World::Backend> world, std::optional<Trainer> trainer,
+       std::optional<Rollout> rollout, const Options& options)
+      : world_(std::move(world)),
+        world_turn_(world_->has_broadcaster,
+                    "this World already has a Broadcaster; destroy it, or make a second World"),
+        job_(*world_, std::move(trainer), std::move(rollout), options) {}
+
+  [[nodiscard]] update::Job& job() { return job_; }
+
+  Report send(protocol::Request request) {
+    if (!job_.source) {
+      throw UsageError("update() is for trainer ranks; this one calls receive() or serve()");
+    }
+    const std::unique_ptr<Turn> turn = take_turn();
+    return update::take_part(job_, std::move(request)).value_or(Report());
+  }
+
+  [[nodiscard]] std::unique_ptr<Turn> take_turn_to_receive() {
+    if (job_.source) {
+      throw UsageError("a trainer rank calls update(), which also receives if it has both roles");
+    }
+    return take_turn();
+  }
+
+  void serve(const Observer& observer, const std::stop_token& stop) {
+    while (true) {
+      try {
+        const std::optional<Report> report = update::take_part(job_, std::nullopt, stop);
+        if (!report) {
+          return;
+        }
+        if (observer.on_update) {
+          notify(observer.on_update, *report);
+        }
+      } catch (const Error& error) {
+        if (observer.on_error) {
+          notify(observer.on_error, error);
+        } else {
+          log::warn(text("an update failed: ", error.what()));
+        }
+      }
+    }
+  }
+
+ private:
+  std::unique_ptr<Turn> take_turn() {
+    return std::make_unique<Turn>(busy_,
+                                  "this Broadcaster is already in update(), receive() or serve()");
+  }
+
+  std::shared_ptr<World::Backend> world_;
+  Turn world_turn_;
+  update::Job job_;
+  std::atomic<bool> busy_ = false;
+};
+
+Broadcaster::Broadcaster(const World& world, Trainer trainer, const Options& options)
+    : impl_(std::make_shared<Impl>(world.backend_, std::move(trainer), std::nullopt, options)) {}
+
+Broadcaster::Broadcaster(const World& world, Rollout rollout, const Options& options)
+    : impl_(std::make_shared<Impl>(world.backend_, std::nullopt, std::move(rollout), options)) {}
+
+Broadcaster::Broadcaster(const World& world, Trainer trainer, Rollout rollout,
+                         const Options& options)
+    : impl_(std::make_shared<Impl>(world.backend_, std::move(trainer), std::move(rollout),
+                                   options)) {}
+
+Broadcaster::Broadcaster(Broadcaster&&) noexcept = default;
+Broadcaster& Broadcaster::operator=(Broadcaster&&) noexcept = default;
+Broadcaster::~Broadcaster() = default;
+
+Report Broadcaster::update(Version version) { return impl_->send({.version = version}); }
+
+Report Broadcaster::update(Version version, std::vector<std::string> only) {
+  std::ranges::sort(only);  // ranks may list one subset in different orders
+  return impl_->send({.version = version, .subset = std::move(only)});
+}
+
+std::optional<Report> Broadcaster::receive(const std::stop_token& stop) {
+  const std::unique_ptr<Turn> turn = impl_->take_turn_to_receive();
+  return update::take_part(impl_->job(), std::nullopt, stop);
+}
+
+std::jthread Broadcaster::serve(Observer observer) {
+  return std::jthread([impl = impl_, turn = impl_->take_turn_to_receive(),
+                       observer = std::move(observer)](const std::stop_token& stop) mutable {
+    impl->serve(observer, stop);
+    turn.reset();  // before `impl`, which holds its flag
+  });
+}
+
+Gate Broadcaster::gate() const {
+  if (!impl_->job().engine) {
+    throw UsageError("this rank has no Rollout, and so no gate");
+  }
+  return impl_->job().engine->gate();
+}
+
+Transport Broadcaster::transport() const { return impl_->job().transport; }
+
+}  // namespace weightcast

@@ -1,0 +1,74 @@
+#include "weightcast/forecast.hpp"
+
+#include <map>
+
+#include "base/text.hpp"
+#include "plan/traffic.hpp"
+#include "update/target.hpp"
+
+namespace weightcast {
+namespace {
+
+void add_trainer(const Model& model, const TrainerSizes& sizes, plan::Roster& roster) {
+  std::map<Bytes, std::vector<int>> replicas;
+  std::map<int, const Bytes*> in_order;
+  for (int rank = 0; rank < sizes.ranks(); ++rank) {
+    plan::Manifest manifest;
+    for (const LocalTensor& tensor : model.trainer_tensors(sizes, rank)) {
+      for (const Part& part : tensor.parts) {
+        manifest.entries.push_back({part.tensor, part.box});
+      }
+    }
+    const auto [found, added] = replicas.try_emplace(encode(manifest));
+    found->second.push_back(rank);
+    if (added) {
+      in_order[rank] = &found->first;
+    }
+  }
+  for (const auto& [first, manifest] : in_order) {
+    roster.add(plan::Side::trainer, decode<plan::Manifest>(*manifest), replicas[*manifest]);
+  }
+}
+
+void add_engines(const Model& model, const RolloutSizes& sizes, const LayoutRule& layouts,
+                 int first_rank, plan::Roster& roster) {
+  const NameSet nothing_frozen({});
+  for (int rank = 0; rank < sizes.ranks_per_engine(); ++rank) {
+    plan::Manifest manifest;
+    for (LocalTensor& tensor : model.rollout_tensors(sizes, rank)) {
+      Parameter parameter{tensor.spec.name, {}, {}, layouts(tensor)};
+      parameter.canonical.push_back(std::move(tensor));
+      update::describe(parameter, nothing_frozen, manifest);
+    }
+    std::vector<int> replicas;
+    replicas.reserve(sizes.replicas);
+    for (int engine = 0; engine < sizes.replicas; ++engine) {
+      replicas.push_back(first_rank + (engine * sizes.ranks_per_engine()) + rank);
+    }
+    roster.add(plan::Side::rollout, manifest, std::move(replicas));
+  }
+}
+
+}  // namespace
+
+Forecast forecast(const Model& model, const TrainerSizes& trainer, const RolloutSizes& rollout,
+                  const LayoutRule& layouts, int ranks_per_node, const Options& options) {
+  plan::check_options(options);
+  model.check(trainer);
+  model.check(rollout);
+  if (ranks_per_node < 1) {
+    throw UsageError(text("a node cannot have ", ranks_per_node, " ranks"));
+  }
+  std::vector<int> nodes(trainer.ranks() + rollout.ranks());
+  for (int rank = 0; rank < std::ssize(nodes); ++rank) {
+    nodes[rank] = rank / ranks_per_node;
+  }
+
+  // In the order of a real job, so that the plan is the same.
+  plan::Roster roster(std::move(nodes));
+  add_engines(model, rollout, layouts, trainer.ranks(), roster);
+  add_trainer(model, trainer, roster);
+  return count_traffic(roster, make_plan(roster, options), options.ring_slots);
+}
+
+}  // namespace weightcast

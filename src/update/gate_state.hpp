@@ -1,0 +1,56 @@
+// The update's side of the gate.
+#pragma once
+
+#include <condition_variable>
+#include <cstdint>
+#include <exception>
+#include <memory>
+#include <mutex>
+#include <optional>
+#include <vector>
+
+#include "base/backoff.hpp"
+#include "device/device.hpp"
+#include "weightcast/gate.hpp"
+
+namespace weightcast {
+
+class Gate::State {
+ public:
+  State(std::shared_ptr<device::Device> device, std::optional<Version> version)
+      : device_(std::move(device)), version_(version) {}
+
+  /// Returns the version, or nothing at the deadline.
+  std::optional<Version> enter(std::optional<Clock::time_point> deadline);
+  void leave() noexcept;
+  [[nodiscard]] std::optional<Version> version() const;
+
+  /// Admits no further step, and returns how many have entered so far.
+  std::uint64_t hold();
+  /// Admits steps until that many have entered.
+  void run_on_to(std::uint64_t steps);
+  /// Whether those steps are over, GPU work included.
+  [[nodiscard]] bool drained();
+  /// Ends the hold. With no version the gate stays shut.
+  void release();
+
+  void set_version(std::optional<Version> version);
+  /// No update will come: waiters are sent away, unless the weights are whole.
+  void close();
+
+ private:
+  void forget_finished_work();
+
+  const std::shared_ptr<device::Device> device_;
+  mutable std::mutex mutex_;
+  std::condition_variable changed_;
+  std::optional<Version> version_;
+  std::optional<std::uint64_t> limit_;  // of `entered_`, during a hold
+  std::uint64_t entered_ = 0;
+  int inside_ = 0;
+  bool closed_ = false;
+  std::vector<std::unique_ptr<device::Event>> work_;  // that steps left on their streams
+  std::exception_ptr lost_track_;                     // of such work; the next pause throws it
+};
+
+}  // namespace weightcast

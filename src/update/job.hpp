@@ -1,0 +1,57 @@
+// All that one rank keeps from update to update.
+#pragma once
+
+#include <map>
+#include <memory>
+#include <optional>
+
+#include "plan/itinerary.hpp"
+#include "protocol/member.hpp"
+#include "update/assembly.hpp"
+#include "update/engine.hpp"
+#include "update/source.hpp"
+#include "update/target.hpp"
+#include "update/wire.hpp"
+#include "world/backend.hpp"
+
+namespace weightcast::update {
+
+class Job {
+ public:
+  /// Meets the other ranks, plans a full update and connects. It throws on every rank or on none.
+  Job(World::Backend& world, std::optional<Trainer> trainer, std::optional<Rollout> rollout,
+      const Options& options);
+  Job(const Job&) = delete;
+  Job& operator=(const Job&) = delete;
+  ~Job();
+
+  /// Plans a subset when it first comes. The result is good until the next call.
+  [[nodiscard]] const plan::Itinerary& itinerary(const plan::Subset& subset);
+  /// Makes sure that the wire has a ring large enough.
+  void reserve_ring(const plan::Itinerary& itinerary);
+
+  int rank;
+  Transport transport = Transport::automatic;
+  std::shared_ptr<device::Device> device;
+
+  // Those of the roles that this rank has.
+  std::unique_ptr<Source> source;
+  std::unique_ptr<Target> target;
+  std::unique_ptr<Engine> engine;
+
+  std::unique_ptr<control::Channel> channel;
+  std::unique_ptr<protocol::Member> member;
+  std::unique_ptr<transport::Connector> connector;
+  Wire wire;  ///< empty after an abort, until the next update reconnects
+
+ private:
+  Introduction take_roles(const World::Backend& world, std::optional<Trainer> trainer,
+                          std::optional<Rollout> rollout);
+  void connect(World::Backend& world, Assembly& assembly);
+
+  Options options_;
+  plan::Roster roster_{{}};
+  std::map<plan::Subset, plan::Itinerary> itineraries_;
+};
+
+}  // namespace weightcast::update

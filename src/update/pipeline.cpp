@@ -1,0 +1,118 @@
+#include "update/pipeline.hpp"
+
+namespace weightcast::update {
+namespace {
+
+/// Three cursors chase one another through the itinerary. A visit is admitted when its slot is
+/// free, its rounds are posted, and it is delivered when the first of them has completed.
+class Pipeline {
+ public:
+  Pipeline(const plan::Itinerary& itinerary, Ring& ring, int rank, Courier& courier)
+      : visits_(itinerary.visits),
+        rounds_(itinerary.rounds),
+        ring_(ring),
+        rank_(rank),
+        courier_(courier) {}
+
+  protocol::Costs run(const BucketWork& pack, const BucketWork& deliver) {
+    Backoff backoff;
+    while (delivered_ < visits_.size() || posted_ < rounds_.size() || !courier_.wire_is_idle()) {
+      courier_.check();
+      completed_ = courier_.completed_rounds();
+      // Other ranks wait for the first two, so they come before this rank's own weights.
+      if (post_round() || admit_visit(pack) || deliver_visit(deliver)) {
+        backoff.reset();
+      } else {
+        courier_.pause(backoff, completed_);
+      }
+    }
+    courier_.note_progress();
+    return costs_;
+  }
+
+ private:
+  device::Slot& slot_of(const plan::Visit& visit) { return *ring_.slots[visit.slot]; }
+
+  bool admit_visit(const BucketWork& pack) {
+    if (admitted_ == visits_.size()) {
+      return false;
+    }
+    const plan::Visit& visit = visits_[admitted_];
+    const bool previous_is_gone =
+        !visit.follows ||
+        (*visit.follows < delivered_ && visits_[*visit.follows].last_round < completed_);
+    if (!previous_is_gone || !slot_of(visit).idle()) {
+      return false;
+    }
+    if (!visit.packs.empty()) {
+      courier_.note_progress();
+      pack(visit, slot_of(visit));
+    }
+    ++admitted_;
+    return true;
+  }
+
+  bool post_round() {
+    if (posted_ == rounds_.size() || admitted_ < rounds_[posted_].visits_begun) {
+      return false;
+    }
+    for (; packed_ < rounds_[posted_].visits_begun; ++packed_) {
+      if (!slot_of(visits_[packed_]).idle()) {
+        return false;
+      }
+    }
+    transport::Round round;
+    for (const plan::Hop& hop : rounds_[posted_].hops) {
+      const plan::Visit& visit = visits_[hop.visit];
+      round.push_back({kind_of(hop), hop.peer,
+                       std::span(slot_of(visit).data(), static_cast<std::size_t>(visit.bytes))});
+      const bool outgoing = hop.kind == plan::Hop::Kind::send || hop.peer == rank_;
+      (outgoing ? costs_.bytes_sent : costs_.bytes_received) += visit.payload;
+    }
+    courier_.post(std::move(round));
+    ++posted_;
+    return true;
+  }
+
+  bool deliver_visit(const BucketWork& deliver) {
+    if (delivered_ == visits_.size() || visits_[delivered_].first_round >= completed_) {
+      return false;
+    }
+    const plan::Visit& visit = visits_[delivered_];
+    if (!visit.unpacks.empty()) {
+      courier_.note_progress();
+      deliver(visit, slot_of(visit));
+    }
+    ++delivered_;
+    return true;
+  }
+
+  static transport::Transfer::Kind kind_of(const plan::Hop& hop) {
+    using Kind = transport::Transfer::Kind;
+    return hop.kind == plan::Hop::Kind::send      ? Kind::send
+           : hop.kind == plan::Hop::Kind::receive ? Kind::receive
+                                                  : Kind::broadcast;
+  }
+
+  const std::vector<plan::Visit>& visits_;
+  const std::vector<plan::Itinerary::Round>& rounds_;
+  Ring& ring_;
+  int rank_;
+  Courier& courier_;
+
+  std::size_t admitted_ = 0;  // visits
+  std::size_t packed_ = 0;
+  std::size_t delivered_ = 0;
+  std::size_t posted_ = 0;  // rounds
+  std::size_t completed_ = 0;
+  protocol::Costs costs_;
+};
+
+}  // namespace
+
+protocol::Costs run_pipeline(const plan::Itinerary& itinerary, Ring& ring, int rank,
+                             Courier& courier, const BucketWork& pack, const BucketWork& deliver) {
+  return Pipeline(itinerary, ring, rank, courier).run(pack, deliver);
+}
+
+}  // namespace weightcast::update

@@ -1,0 +1,31 @@
+#pragma once
+
+#include <memory>
+#include <vector>
+
+#include "device/device.hpp"
+#include "transport/transport.hpp"
+
+namespace weightcast::update {
+
+/// The only buffers that a transport ever sees.
+struct Ring {
+  std::vector<std::unique_ptr<device::Slot>> slots;
+  std::int64_t slot_bytes = 0;
+};
+
+/// A connection, and the ring that it borrows.
+struct Wire {
+  std::unique_ptr<transport::Connection> connection;
+  std::shared_ptr<Ring> ring;
+
+  /// A frozen peer that thaws may still read and write the ring, so it goes with the connection.
+  void abort() noexcept {
+    if (connection) {
+      connection->abort(std::move(ring));
+    }
+    *this = {};
+  }
+};
+
+}  // namespace weightcast::update
