@@ -1,1 +1,6 @@
-weightcast_add_room(device SOURCES device.cpp no_cuda.cpp ROOMS base kernels USES c10)
+if(WEIGHTCAST_HAS_CUDA)
+  set(gpu_half SOURCES cuda.cpp cuda_call.cpp USES CUDA::cudart)
+else()
+  set(gpu_half SOURCES no_cuda.cpp)
+endif()
+weightcast_add_room(device SOURCES device.cpp ROOMS base kernels USES c10 ${gpu_half})

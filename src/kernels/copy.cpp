@@ -38,6 +38,12 @@ void check(const Shape& strides, DType held, DType packed, const Run& run) {
   }
 }
 
+void move_part(Direction direction, const Copy& copy, std::byte* bucket, std::int64_t begin,
+               std::int64_t end) {
+  move_elements<Memcpy>(direction, copy, begin, end,
+                        bucket + copy.offset + (begin * copy.packed_size));
+}
+
 /// Whether an element is nearer to the one below it than to the next in its row.
 bool transposed(const Copy& copy) {
   return copy.dims > 1 && std::abs(copy.stride[1]) < std::abs(copy.stride[0]) &&
@@ -53,8 +59,8 @@ void move_in_tiles(Direction direction, const Copy& copy, std::byte* bucket) {
     for (std::int64_t column = 0; column < width; column += kTile) {
       const std::int64_t columns = std::min(kTile, width - column);
       for (std::int64_t begin = band + column; begin < band_end; begin += width) {
-        move_elements<Memcpy>(direction, copy, bucket, std::max<std::int64_t>(begin, 0),
-                              std::min(begin + columns, copy.count));
+        move_part(direction, copy, bucket, std::max<std::int64_t>(begin, 0),
+                  std::min(begin + columns, copy.count));
       }
     }
   }
@@ -65,7 +71,7 @@ void move_all(Direction direction, std::span<const Copy> copies, std::byte* buck
     if (transposed(copy) && copy.count > copy.extent[0]) {
       move_in_tiles(direction, copy, bucket);
     } else {
-      move_elements<Memcpy>(direction, copy, bucket, 0, copy.count);
+      move_part(direction, copy, bucket, 0, copy.count);
     }
   }
 }

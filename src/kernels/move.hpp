@@ -12,6 +12,10 @@ namespace weightcast::kernels {
 
 enum class Direction : std::uint8_t { pack, unpack };
 
+WEIGHTCAST_HOST_DEVICE inline std::int64_t least(std::int64_t a, std::int64_t b) {
+  return a < b ? a : b;
+}
+
 /// Evenly spaced elements.
 struct Row {
   std::byte* start;
@@ -115,20 +119,20 @@ WEIGHTCAST_HOST_DEVICE inline Place locate(const Copy& copy, std::int64_t elemen
   return place;
 }
 
-/// Moves the elements from `begin` up to `end`, counted from the start of the copy's run.
+/// Moves the elements from `begin` up to `end`, counted from the start of the copy's run. `bytes`
+/// is where the first of them is packed.
 template <typename Dense>
-WEIGHTCAST_HOST_DEVICE void move_elements(Direction direction, const Copy& copy, std::byte* bucket,
-                                          std::int64_t begin, std::int64_t end) {
+WEIGHTCAST_HOST_DEVICE void move_elements(Direction direction, const Copy& copy, std::int64_t begin,
+                                          std::int64_t end, std::byte* bytes) {
   const std::int64_t size = copy.packed_size;
   const bool packing = direction == Direction::pack;
-  while (begin < end) {
-    const Place place = locate(copy, copy.first + begin);
-    const std::int64_t left_in_row = copy.extent[0] - place.column;
-    const std::int64_t count = left_in_row < end - begin ? left_in_row : end - begin;
+  for (std::int64_t next = begin; next < end;) {
+    const Place place = locate(copy, copy.first + next);
+    const std::int64_t count = least(copy.extent[0] - place.column, end - next);
     const Row held{copy.origin + place.bytes, copy.stride[0], copy.held};
-    const Row packed{bucket + copy.offset + (begin * size), size, copy.packed};
+    const Row packed{bytes + ((next - begin) * size), size, copy.packed};
     move_row<Dense>(packing ? packed : held, packing ? held : packed, count, size);
-    begin += count;
+    next += count;
   }
 }
 

@@ -9,7 +9,7 @@
 #include "base/failure.hpp"
 #include "base/text.hpp"
 #include "control/mpi_call.hpp"
-#include "transport/keep.hpp"
+#include "transport/common.hpp"
 
 namespace weightcast::transport {
 namespace {
@@ -205,7 +205,7 @@ class MpiConnection final : public Connection {
 
   void post(Round round) override {
     Flows flows;
-    for (const Transfer& transfer : round) {
+    for (const Transfer& transfer : admit(std::move(round))) {
       const bool incoming = transfer.kind != Kind::send && transfer.peer != rank_;
       flows.push_back(std::make_shared<Flow>(Flow{transfer, incoming}));
       find_sources(*flows.back());

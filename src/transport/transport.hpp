@@ -17,11 +17,14 @@ struct Transfer {
 
   Kind kind;
   int peer;                    ///< never this rank, except as the root of a broadcast
-  std::span<std::byte> bytes;  ///< from 1 byte to 1 GiB, and equally long at both ends
+  std::span<std::byte> bytes;  ///< at most 1 GiB, and equally long at both ends. Skipped if empty
 };
 
 /// Transfers that may wait for one another.
 using Round = std::vector<Transfer>;
+
+/// NCCL splits a much larger group into several kernels, and ranks that split differently hang.
+inline constexpr std::size_t kMaxTransfersPerRound = 256;
 
 /// The contract, for every implementation:
 /// - All ranks post their rounds in one global order, and both ends of a transfer are in the same
@@ -58,7 +61,8 @@ class Connector {
 
   [[nodiscard]] virtual device::Memory memory() const = 0;
 
-  /// One rank makes an invitation, good for one connection, and all pass it to `connect`.
+  /// One rank makes an invitation, good for one connection, and all pass it to `connect`. A rank
+  /// may miss an invitation, and the one that makes the next must have seen the last.
   [[nodiscard]] virtual Bytes invite() = 0;
   [[nodiscard]] virtual std::unique_ptr<Connection> connect(const Bytes& invitation) = 0;
 };

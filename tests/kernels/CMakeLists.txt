@@ -1,0 +1,1 @@
+weightcast_add_tests(kernels SOURCES copy_test.cpp LINK weightcast_kernels c10)

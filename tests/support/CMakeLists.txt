@@ -8,7 +8,17 @@ add_library(test_backend_mpi OBJECT host_backend.cpp)
 target_link_libraries(test_backend_mpi PRIVATE test_ranks torch)
 set(backends mpi)
 
-set(WEIGHTCAST_TEST_BACKENDS ${backends} PARENT_SCOPE)
+# The double's functions are in the program itself, so they win over the real libraries' even for
+# calls from libweightcast.so.
+if(WEIGHTCAST_HAS_CUDA)
+  set(double backend.cpp communicator.cpp cuda.cpp mesh.cpp nccl.cpp state.cpp stream.cpp)
+  list(TRANSFORM double PREPEND gpu_double/)
+  add_library(test_backend_nccl-double OBJECT ${double})
+  target_link_libraries(test_backend_nccl-double PRIVATE test_ranks torch NCCL::nccl)
+  list(APPEND backends nccl-double)
+endif()
+
+set(WEIGHTCAST_TEST_BACKENDS ${backends} CACHE INTERNAL "")
 
 # Tests that all ranks of a job run together. The sources are compiled once and linked with each
 # backend, as the program <name>_<backend>_test. The target <name>_test builds them all.
@@ -59,3 +69,8 @@ function(weightcast_add_rank_run test program ranks timeout filter)
     OMPI_MCA_mpi_yield_when_idle=1 OMPI_MCA_pml=ob1 OMPI_MCA_btl=self,sm OMP_NUM_THREADS=1)
   set_tests_properties(${test} PROPERTIES TIMEOUT ${timeout} ENVIRONMENT "${environment}")
 endfunction()
+
+if(WEIGHTCAST_HAS_CUDA)
+  weightcast_add_rank_tests(double SOURCES gpu_double/double_test.cpp
+    LINK weightcast_kernels NCCL::nccl BACKENDS nccl-double RANKS 2)
+endif()

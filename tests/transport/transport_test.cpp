@@ -167,6 +167,31 @@ TEST_F(Wire, EachCallMayComeFromAnotherThread) {
   }
 }
 
+TEST_F(Wire, AnEmptyTransferNeedsNoPartner) {
+  connect();
+  connection_->post({send(next_, {}), broadcast(rank_, {})});
+  EXPECT_EQ(poll(1), 1);
+  expect_ring_works(0);
+}
+
+TEST_F(Wire, ARoundMayBeAsLargeAsTheLimitAndNoLarger) {
+  connect();
+  Round round;
+  for (std::size_t i = 0; i < kMaxTransfersPerRound / 2; ++i) {
+    round.push_back(send(next_, filled(i, 16)));
+    round.push_back(receive(previous_, blank(16)));
+  }
+  connection_->post(round);
+  ASSERT_EQ(poll(1), 1);
+  for (std::size_t i = 0; i < round.size(); ++i) {
+    EXPECT_TRUE(holds(round[i].bytes, i / 2));
+  }
+  round.push_back(round.front());
+  EXPECT_THROW(connection_->post(round), Failure);
+  test::barrier();
+  abort();
+}
+
 TEST_F(Wire, AnInvitationOfTheWrongKindIsRefused) {
   EXPECT_THROW((void)connector_->connect(Bytes(3)), Failure);
 }

@@ -1,0 +1,193 @@
+#include "device/cuda.hpp"
+
+#include <c10/core/impl/DeviceGuardImplInterface.h>
+
+#include <bit>
+#include <cstring>
+#include <iomanip>
+#include <sstream>
+
+#include "base/text.hpp"
+#include "device/cuda_call.hpp"
+#include "kernels/launch.hpp"
+#include "weightcast/error.hpp"
+
+namespace weightcast::device {
+namespace {
+
+using kernels::Copy;
+using kernels::Direction;
+
+/// A copy table's way to the GPU. It goes through pinned memory, because a copy from any other
+/// memory may wait for the stream.
+class TableBuffer {
+ public:
+  explicit TableBuffer(int gpu) : gpu_(gpu) {}
+
+  /// The last upload, and the kernel that read it, must have finished.
+  const Copy* upload(std::span<const Copy> table, cudaStream_t stream) {
+    const std::size_t bytes = table.size_bytes();
+    if (bytes > capacity_) {
+      const std::size_t capacity = std::bit_ceil(std::max(bytes, kLeastCapacity));
+      pairs_.push_back({.pinned = allocate(gpu_, capacity, Memory::host),
+                        .gpu = allocate(gpu_, capacity, Memory::gpu)});
+      capacity_ = capacity;
+    }
+    const Pair& pair = pairs_.back();
+    std::memcpy(pair.pinned.get(), table.data(), bytes);
+    check_cuda(
+        cudaMemcpyAsync(pair.gpu.get(), pair.pinned.get(), bytes, cudaMemcpyHostToDevice, stream),
+        "uploading a copy table");
+    return reinterpret_cast<const Copy*>(pair.gpu.get());
+  }
+
+ private:
+  static constexpr std::size_t kLeastCapacity = std::size_t{64} << 10U;
+
+  struct Pair {
+    std::shared_ptr<std::byte> pinned;
+    std::shared_ptr<std::byte> gpu;
+  };
+
+  int gpu_;
+  std::size_t capacity_ = 0;
+  /// The last is in use. The outgrown ones stay, since freeing them would wait for the whole GPU.
+  std::vector<Pair> pairs_;
+};
+
+/// The kernel reaches a slot in either kind of memory. The host reaches one on the GPU through a
+/// pinned twin.
+class CudaSlot final : public Slot {
+ public:
+  CudaSlot(int gpu, std::size_t bytes, Memory memory)
+      : gpu_(gpu),
+        bytes_(bytes),
+        memory_(memory),
+        data_(allocate(gpu, bytes, memory)),
+        table_(gpu),
+        finished_(gpu) {}
+
+  std::byte* data() override { return data_.get(); }
+
+  void pack(const CopyTable& table) override {
+    const OnGpu on(gpu_);
+    cudaStream_t stream = current_stream(gpu_);
+    if (!table.host.empty()) {
+      kernels::pack(table.host, host_side());
+      // This overwrites the GPU's runs that lie between the host's, so the kernel comes second.
+      mirror(table.host, data(), host_side(), stream);
+    }
+    launch(Direction::pack, table.gpu, stream);
+    finished_.record(stream);
+  }
+
+  void unpack(const CopyTable& table, const Await& await) override {
+    const OnGpu on(gpu_);
+    cudaStream_t stream = current_stream(gpu_);
+    if (!table.host.empty()) {
+      mirror(table.host, host_side(), data(), stream);
+    }
+    launch(Direction::unpack, table.gpu, stream);
+    finished_.record(stream);
+    if (!table.host.empty()) {
+      if (memory_ == Memory::gpu) {
+        await(finished_);
+      }
+      kernels::unpack(table.host, host_side());
+    }
+  }
+
+  bool idle() override { return finished_.done(); }
+
+ private:
+  std::byte* host_side() {
+    if (memory_ == Memory::gpu && !twin_) {
+      twin_ = allocate(gpu_, bytes_, Memory::host);
+    }
+    return twin_ ? twin_.get() : data();
+  }
+
+  /// Copies the bytes that `copies` span, between the slot and its twin if it has one.
+  static void mirror(std::span<const Copy> copies, std::byte* to, const std::byte* from,
+                     cudaStream_t stream) {
+    if (to != from) {
+      const std::int64_t begin = copies.front().offset;
+      const auto bytes = static_cast<std::size_t>(end_of(copies.back()) - begin);
+      check_cuda(cudaMemcpyAsync(to + begin, from + begin, bytes, cudaMemcpyDefault, stream),
+                 "copying a bucket between the host and the GPU");
+    }
+  }
+
+  void launch(Direction direction, std::span<const Copy> copies, cudaStream_t stream) {
+    if (!copies.empty()) {
+      const Copy* on_gpu = table_.upload(copies, stream);
+      check_cuda(kernels::enqueue(kernels::Launch::over(direction, copies, on_gpu, data()), stream),
+                 "launching the copy kernel");
+    }
+  }
+
+  int gpu_;
+  std::size_t bytes_;
+  Memory memory_;
+  std::shared_ptr<std::byte> data_;
+  std::shared_ptr<std::byte> twin_;
+  TableBuffer table_;
+  CudaEvent finished_;
+};
+
+class CudaDevice final : public Device {
+ public:
+  explicit CudaDevice(int gpu) : gpu_(gpu) {
+    const OnGpu on(gpu_);
+    cudaDeviceProp properties{};
+    check_cuda(cudaGetDeviceProperties(&properties, gpu_), "asking about a GPU");
+    uuid_ = properties.uuid;
+    check_cuda(kernels::preload(),
+               text("loading the copy kernel, for which CMAKE_CUDA_ARCHITECTURES must cover ",
+                    properties.major, properties.minor));
+  }
+
+  [[nodiscard]] std::string identity() const override {
+    std::ostringstream out;
+    out << "GPU-" << std::hex << std::setfill('0');
+    for (const char byte : uuid_.bytes) {
+      out << std::setw(2) << unsigned{static_cast<unsigned char>(byte)};
+    }
+    return out.str();
+  }
+
+  std::unique_ptr<Slot> make_slot(std::size_t bytes, Memory memory) override {
+    return std::make_unique<CudaSlot>(gpu_, bytes, memory);
+  }
+
+  std::unique_ptr<Event> record() override {
+    auto event = std::make_unique<CudaEvent>(gpu_);
+    event->record(current_stream(gpu_));
+    return event;
+  }
+
+ private:
+  int gpu_;
+  cudaUUID_t uuid_{};
+};
+
+}  // namespace
+
+std::shared_ptr<Device> open_cuda(int gpu) {
+  int count = 0;
+  if (const cudaError_t code = cudaGetDeviceCount(&count); code != cudaSuccess) {
+    cudaGetLastError();
+    throw UsageError(text("cannot use GPU ", gpu, ": ", cudaGetErrorString(code)));
+  }
+  if (gpu < 0 || gpu >= count) {
+    throw UsageError(text("cannot use GPU ", gpu, ": this process sees ", count,
+                          " of them; check CUDA_VISIBLE_DEVICES"));
+  }
+  if (!c10::impl::hasDeviceGuardImpl(c10::kCUDA)) {
+    throw UsageError(text("cannot use GPU ", gpu,
+                          ": this LibTorch has no CUDA; build weightcast against one that has"));
+  }
+  return std::make_shared<CudaDevice>(gpu);
+}
+
+}  // namespace weightcast::device

@@ -1,0 +1,99 @@
+#include "device/cuda_call.hpp"
+
+#include <c10/core/impl/VirtualGuardImpl.h>
+
+#include "base/failure.hpp"
+#include "base/log.hpp"
+#include "base/text.hpp"
+
+namespace weightcast::device {
+namespace {
+
+c10::Device torch_device(int gpu) { return {c10::kCUDA, static_cast<c10::DeviceIndex>(gpu)}; }
+
+auto ask_torch(int gpu, auto question) {
+  try {
+    return question(c10::impl::VirtualGuardImpl(c10::kCUDA));
+  } catch (const c10::Error& error) {
+    throw Failure(text("LibTorch cannot use GPU ", gpu, ": ", error.what_without_backtrace()));
+  }
+}
+
+template <typename T>
+std::shared_ptr<T> own(int gpu, T* handle, auto release) {
+  return {handle, [gpu, release](T* owned) {
+            try {
+              const OnGpu on(gpu);
+              check_cuda(release(owned), "releasing its resources");
+            } catch (const Failure& failure) {
+              // The GPU has failed, which was reported, or the process is exiting.
+              log::debug(failure.what());
+            }
+          }};
+}
+
+}  // namespace
+
+void check_cuda(cudaError_t code, std::string_view doing) {
+  if (code != cudaSuccess) {
+    cudaGetLastError();  // Or torch would blame its next kernel.
+    throw Failure(text("CUDA failed while ", doing, ": ", cudaGetErrorString(code)));
+  }
+}
+
+// Through torch, because a new thread starts on GPU 0. Since CUDA 12, going back there with
+// `cudaSetDevice` would make a context on it, at the cost of hundreds of megabytes for every rank.
+OnGpu::OnGpu(int gpu)
+    : previous_(ask_torch(gpu, [&](const auto& torch) {
+        return torch.exchangeDevice(torch_device(gpu)).index();
+      })) {}
+
+OnGpu::~OnGpu() {
+  c10::impl::VirtualGuardImpl(c10::kCUDA).uncheckedSetDevice(torch_device(previous_));
+}
+
+cudaStream_t current_stream(int gpu) {
+  return static_cast<cudaStream_t>(ask_torch(
+      gpu, [&](const auto& torch) { return torch.getStream(torch_device(gpu)).native_handle(); }));
+}
+
+std::shared_ptr<std::byte> allocate(int gpu, std::size_t bytes, Memory memory) {
+  const OnGpu on(gpu);
+  const bool pinned = memory == Memory::host;
+  void* data = nullptr;
+  check_cuda(pinned ? cudaHostAlloc(&data, bytes, cudaHostAllocMapped) : cudaMalloc(&data, bytes),
+             text("allocating ", bytes, pinned ? " pinned bytes for GPU " : " bytes on GPU ", gpu));
+  return own(gpu, static_cast<std::byte*>(data), pinned ? cudaFreeHost : cudaFree);
+}
+
+std::shared_ptr<CUstream_st> make_stream(int gpu) {
+  const OnGpu on(gpu);
+  cudaStream_t stream = nullptr;
+  check_cuda(cudaStreamCreateWithFlags(&stream, cudaStreamNonBlocking), "making a stream");
+  return own(gpu, stream, cudaStreamDestroy);
+}
+
+CudaEvent::CudaEvent(int gpu) : gpu_(gpu) {
+  const OnGpu on(gpu_);
+  cudaEvent_t event = nullptr;
+  check_cuda(cudaEventCreateWithFlags(&event, cudaEventDisableTiming), "making an event");
+  event_ = own(gpu_, event, cudaEventDestroy);
+}
+
+void CudaEvent::record(cudaStream_t stream) {
+  const OnGpu on(gpu_);
+  check_cuda(cudaEventRecord(event_.get(), stream), "recording an event");
+}
+
+bool CudaEvent::done() {
+  const OnGpu on(gpu_);
+  const cudaError_t code = cudaEventQuery(event_.get());
+  if (code == cudaErrorNotReady) {
+    cudaGetLastError();
+    return false;
+  }
+  check_cuda(code, "waiting for a stream");
+  return true;
+}
+
+}  // namespace weightcast::device

@@ -1,0 +1,16 @@
+// What the transports share.
+#pragma once
+
+#include <memory>
+
+#include "transport/transport.hpp"
+
+namespace weightcast::transport {
+
+/// Drops a round's empty transfers, and throws a Failure if it is beyond the contract's limits.
+[[nodiscard]] Round admit(Round round);
+
+/// For memory that a peer or a kernel may still touch. It is not freed even as the process exits.
+void keep_for_ever(std::shared_ptr<void> owner);
+
+}  // namespace weightcast::transport

@@ -1,0 +1,194 @@
+// The contract in device.hpp, on the host and on the GPU double.
+#include "device/device.hpp"
+
+#include <ATen/core/Tensor.h>
+#include <ATen/ops/arange.h>
+#include <ATen/ops/equal.h>
+#include <ATen/ops/zeros.h>
+#include <gmock/gmock.h>
+#include <gtest/gtest.h>
+
+#include <algorithm>
+#include <atomic>
+#include <thread>
+
+#include "support/eventually.hpp"
+#include "support/gpu.hpp"
+#include "support/ranks.hpp"
+#include "weightcast/error.hpp"
+
+namespace weightcast::device {
+namespace {
+
+using namespace std::chrono_literals;
+
+std::vector<Memory> memories() {
+  return test::has_gpu_double() ? std::vector{Memory::host, Memory::gpu}
+                                : std::vector{Memory::host};
+}
+
+at::Tensor counting(std::int64_t from, std::int64_t count) {
+  return at::arange(from, from + count, at::kInt);
+}
+
+/// Runs of int32 that follow one another in a bucket. It keeps their tensors alive.
+struct Bucket {
+  CopyTable table;
+  std::vector<at::Tensor> tensors;
+  std::int64_t bytes = 0;
+
+  void add(const at::Tensor& tensor) {
+    (tensor.is_cuda() ? table.gpu : table.host)
+        .push_back(kernels::make_copy(static_cast<std::byte*>(tensor.data_ptr()), tensor.strides(),
+                                      DType::int32, DType::int32,
+                                      {tensor.sizes(), 0, tensor.numel(), bytes}));
+    tensors.push_back(tensor);
+    bytes += tensor.numel() * 4;
+  }
+};
+
+/// The double's GPU memory is host memory, so a test can look straight into any slot.
+std::span<std::int32_t> contents(Slot& slot, std::int64_t count) {
+  return {reinterpret_cast<std::int32_t*>(slot.data()), static_cast<std::size_t>(count)};
+}
+
+bool counts_from_zero(std::span<const std::int32_t> values) {
+  return std::ranges::equal(values, std::views::iota(0, static_cast<int>(values.size())));
+}
+
+void finish(Slot& slot) {
+  ASSERT_TRUE(test::eventually([&] { return slot.idle(); }));
+}
+
+void await(Event& event) {
+  ASSERT_TRUE(test::eventually([&] { return event.done(); }));
+}
+
+class Slots : public testing::Test {
+ protected:
+  std::shared_ptr<Device> device_ = open(test::options().gpu);
+};
+
+TEST_F(Slots, PackWaitsForTheStreamThatProducesTheWeights) {
+  for (const Memory memory : memories()) {
+    const at::Tensor weights = at::zeros(1024, at::kInt);
+    Bucket bucket;
+    bucket.add(test::on_device(weights));
+    const auto slot = device_->make_slot(bucket.bytes, memory);
+    EXPECT_TRUE(slot->idle());
+    test::on_new_stream([&] {
+      test::enqueue(30ms, [&] { weights.copy_(counting(0, 1024)); });
+      slot->pack(bucket.table);
+    });
+    finish(*slot);
+    EXPECT_TRUE(counts_from_zero(contents(*slot, 1024)));
+  }
+}
+
+TEST_F(Slots, UnpackFallsBetweenTheStreamsEarlierAndLaterWork) {
+  for (const Memory memory : memories()) {
+    const at::Tensor weights = at::zeros({32, 32}, at::kInt).t();
+    Bucket bucket;
+    bucket.add(test::on_device(weights));
+    const auto slot = device_->make_slot(bucket.bytes, memory);
+    std::ranges::copy(std::views::iota(0, 1024), contents(*slot, 1024).begin());
+    at::Tensor before;
+    at::Tensor after;
+    test::on_new_stream([&] {
+      test::enqueue(30ms, [&] { before = weights.clone(); });
+      slot->unpack(bucket.table, await);
+      test::enqueue(0ms, [&] { after = weights.clone(); });
+      test::synchronize();
+    });
+    EXPECT_TRUE(at::equal(before, at::zeros({32, 32}, at::kInt)));
+    EXPECT_TRUE(at::equal(after, counting(0, 1024).view({32, 32})));
+  }
+}
+
+TEST_F(Slots, HostTensorsAreDoneWithOnReturnEvenAmongGpuTensors) {
+  for (const Memory memory : memories()) {
+    Bucket bucket;
+    std::vector<at::Tensor> views;
+    for (int i = 0; i < 6; ++i) {
+      views.push_back(counting(i * 100, 100));
+      bucket.add(i % 2 == 0 ? views.back() : test::on_device(views.back()));
+    }
+    const auto slot = device_->make_slot(bucket.bytes, memory);
+
+    test::enqueue(20ms, [] {});
+    slot->pack(bucket.table);
+    for (int i = 0; i < 6; i += 2) {
+      views[i].zero_();
+    }
+    finish(*slot);
+    EXPECT_TRUE(counts_from_zero(contents(*slot, 600)));
+
+    std::ranges::copy(std::views::iota(7, 607), contents(*slot, 600).begin());
+    test::enqueue(20ms, [] {});
+    slot->unpack(bucket.table, await);
+    for (int i = 0; i < 6; i += 2) {
+      EXPECT_TRUE(at::equal(views[i], counting(7 + (i * 100), 100)));
+    }
+    finish(*slot);
+    for (int i = 1; i < 6; i += 2) {
+      EXPECT_TRUE(at::equal(views[i], counting(7 + (i * 100), 100)));
+    }
+  }
+}
+
+TEST_F(Slots, ATableMayGrowAndNeedNotOutliveTheCall) {
+  for (const Memory memory : memories()) {
+    const auto slot = device_->make_slot(3000 * 16, memory);
+    const at::Tensor weights = counting(0, 3000 * 4);
+    for (const int runs : {0, 1, 3000, 2}) {
+      Bucket bucket;
+      for (int i = 0; i < runs; ++i) {
+        bucket.add(test::on_device(weights.narrow(0, i * 4, 4)));
+      }
+      std::ranges::fill(contents(*slot, 3000 * 4), -1);
+      test::enqueue(5ms, [] {});
+      slot->pack(bucket.table);
+      std::ranges::fill(bucket.table.gpu, kernels::Copy{});
+      finish(*slot);
+      EXPECT_TRUE(counts_from_zero(contents(*slot, runs * 4))) << runs << " runs";
+    }
+  }
+}
+
+TEST_F(Slots, ASlotOutlivesItsDeviceAndWorksFromAnyThread) {
+  Bucket bucket;
+  bucket.add(test::on_device(counting(0, 64)));
+  auto slot = device_->make_slot(bucket.bytes, memories().back());
+  device_.reset();
+  std::thread([&] { slot->pack(bucket.table); }).join();
+  std::thread([&] { finish(*slot); }).join();
+  EXPECT_TRUE(counts_from_zero(contents(*slot, 64)));
+  std::thread([&] { slot.reset(); }).join();
+}
+
+TEST(Events, AnEventIsDoneOnlyAfterItsStreamsWork) {
+  const auto device = open(test::options().gpu);
+  std::atomic<bool> worked = false;
+  std::unique_ptr<Event> event;
+  test::on_new_stream([&] {
+    test::enqueue(30ms, [&] { worked = true; });
+    event = device->record();
+  });
+  std::thread([&] { await(*event); }).join();
+  EXPECT_TRUE(worked);
+}
+
+TEST(Open, AMissingGpuIsAUsageError) {
+  EXPECT_THAT([] { (void)open(99); },
+              testing::ThrowsMessage<UsageError>(testing::HasSubstr("cannot use GPU 99: ")));
+}
+
+TEST(Open, TheHostRefusesGpuMemory) {
+  const auto host = open(std::nullopt);
+  EXPECT_EQ(host->identity(), "");
+  EXPECT_THROW((void)host->make_slot(16, Memory::gpu), UsageError);
+  EXPECT_THROW(host->make_slot(16, Memory::host)->pack({.host = {}, .gpu = {{}}}), UsageError);
+}
+
+}  // namespace
+}  // namespace weightcast::device

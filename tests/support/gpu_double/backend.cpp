@@ -1,0 +1,112 @@
+// Makes the double the GPU of a test program, and of its LibTorch.
+#include "support/backend.hpp"
+
+#include <ATen/core/Tensor.h>
+#include <c10/core/impl/DeviceGuardImplInterface.h>
+
+#include <bit>
+#include <thread>
+#include <utility>
+
+#include "support/gpu.hpp"
+#include "support/gpu_double/state.hpp"
+#include "support/gpu_double/stream.hpp"
+
+namespace weightcast::test {
+namespace {
+
+using gpu_double::current_gpu;
+using gpu_double::Region;
+using gpu_double::Stream;
+
+thread_local cudaStream_t current_stream = nullptr;
+
+c10::Device cuda(int gpu) { return {c10::kCUDA, static_cast<c10::DeviceIndex>(gpu)}; }
+
+/// A stream's id is its handle.
+class Guard final : public c10::impl::DeviceGuardImplInterface {
+ public:
+  c10::DeviceType type() const override { return c10::kCUDA; }
+  c10::DeviceIndex deviceCount() const noexcept override { return 2; }
+
+  c10::Device getDevice() const override { return cuda(current_gpu()); }
+  void setDevice(c10::Device device) const override { uncheckedSetDevice(device); }
+  void uncheckedSetDevice(c10::Device device) const noexcept override {
+    current_gpu() = static_cast<unsigned char>(device.index());
+  }
+  c10::Device exchangeDevice(c10::Device device) const override {
+    const c10::Device previous = getDevice();
+    setDevice(device);
+    return previous;
+  }
+
+  c10::Stream getStream(c10::Device device) const override {
+    return c10::Stream(c10::Stream::UNSAFE, device, std::bit_cast<c10::StreamId>(current_stream));
+  }
+  c10::Stream exchangeStream(c10::Stream stream) const override {
+    const c10::Stream previous = getStream(stream.device());
+    current_stream = std::bit_cast<cudaStream_t>(stream.id());
+    return previous;
+  }
+  void* getStreamNativeHandle(const c10::Stream stream) const override {
+    return std::bit_cast<void*>(stream.id());
+  }
+};
+
+C10_REGISTER_GUARD_IMPL(CUDA, Guard)
+
+/// The same bytes, known to the double as GPU memory for as long as the result lives.
+c10::Storage adopt(const c10::Storage& host) {
+  auto* const start = static_cast<std::byte*>(host.mutable_data());
+  std::shared_ptr<Region> region = gpu_double::find_region(start, host.nbytes());
+  if (!region && host.nbytes() > 0) {
+    region = gpu_double::add_region(
+        {start, host.nbytes(), device::Memory::gpu, std::make_shared<c10::Storage>(host)});
+  }
+  c10::DataPtr data(
+      start, new std::shared_ptr<Region>(std::move(region)),
+      [](void* held) { delete static_cast<std::shared_ptr<Region>*>(held); },
+      cuda(gpu_double::kGpu));
+  return {c10::Storage::use_byte_size_t(), host.nbytes(), std::move(data)};
+}
+
+}  // namespace
+
+void select_backend(Options& options) {
+  options.transport = Transport::nccl;
+  options.gpu = gpu_double::kGpu;
+}
+
+void settle_backend() {
+  gpu_double::settle_nccl();
+  Stream::synchronize_all();
+  gpu_double::reset_knobs();
+}
+
+bool has_gpu_double() { return true; }
+
+at::Tensor on_device(const at::Tensor& host) {
+  at::Tensor tensor = at::detail::make_tensor<c10::TensorImpl>(
+      adopt(host.storage()), c10::DispatchKeySet(c10::DispatchKey::CUDA), host.dtype());
+  tensor.unsafeGetTensorImpl()->set_sizes_and_strides(host.sizes(), host.strides(),
+                                                      host.storage_offset());
+  return tensor;
+}
+
+void enqueue(std::chrono::milliseconds delay, const std::function<void()>& work) {
+  Stream::find(current_stream)->submit([delay, work] {
+    std::this_thread::sleep_for(delay);
+    work();
+  });
+}
+
+void synchronize() { Stream::find(current_stream)->synchronize(); }
+
+// Like torch's, the stream is never destroyed.
+void on_new_stream(const std::function<void()>& body) {
+  const std::shared_ptr<void> restore(std::exchange(current_stream, Stream::create()),
+                                      [](cudaStream_t previous) { current_stream = previous; });
+  body();
+}
+
+}  // namespace weightcast::test

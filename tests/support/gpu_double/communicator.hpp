@@ -1,0 +1,52 @@
+#pragma once
+
+#include <nccl.h>
+
+#include <atomic>
+#include <functional>
+#include <memory>
+#include <mutex>
+#include <thread>
+
+#include "support/gpu_double/mesh.hpp"
+#include "support/gpu_double/stream.hpp"
+
+namespace weightcast::test::gpu_double {
+
+/// A non-blocking communicator. Each call starts a job on another thread, and its caller must see
+/// that job end, through `poll`, before the next.
+class Communicator {
+ public:
+  Communicator(const std::string& name, int own_rank, int ranks);
+  /// Stops the job and the kernels, and like the real one waits for the whole GPU.
+  ~Communicator();
+
+  [[nodiscard]] ncclResult_t poll();
+  /// Fails the test unless the last job is known to have succeeded.
+  [[nodiscard]] bool require_ready(const char* function);
+
+  void launch(std::vector<Operation> group, const std::shared_ptr<Stream>& stream);
+  void finalize(bool for_ever);
+  /// The first error stays.
+  void fail(ncclResult_t code);
+  void drop();
+
+  const int rank;
+  const int size;
+  bool finalized = false;
+  /// Held by whichever thread is inside a call, or has the communicator in an open group.
+  std::recursive_mutex caller;
+
+ private:
+  void start(std::function<ncclResult_t()> job);
+
+  Mesh mesh_;
+  std::atomic<bool> connected_ = false;
+  std::atomic<ncclResult_t> error_ = ncclSuccess;
+  bool error_seen_ = false;
+  std::atomic<bool> working_ = false;
+  std::thread job_;                 ///< joined once the caller has seen it end
+  std::shared_ptr<Stream> stream_;  ///< of the last group
+};
+
+}  // namespace weightcast::test::gpu_double

@@ -1,0 +1,35 @@
+// A strict test double of NCCL and the CUDA runtime. A program that links it defines their
+// functions itself, so the product runs against it unchanged. Breaking a rule fails the running
+// test. docs/transports.md lists the rules.
+//
+// This header has its knobs, which act on this rank and last until the test ends.
+#pragma once
+
+#include <nccl.h>
+
+#include <cstddef>
+#include <string>
+
+namespace weightcast::test::gpu_double {
+
+/// The GPU that tests use. Threads start on another, so that a call that selects none is caught.
+inline constexpr int kGpu = 0;
+inline constexpr int kOtherGpu = 1;
+
+/// The next call of that function, such as "ncclSend" or "cudaMalloc", returns `code`. For
+/// "ncclCommFinalize", `ncclInProgress` is a finalization that never ends.
+void fail_next(const std::string& function, int code);
+
+/// Every communicator reports this error from now on, and its kernels exit with their work undone.
+void inject_async_error(ncclResult_t code);
+
+/// Cuts every communicator off, as this process's death would. Peers get `ncclRemoteError`.
+void drop_connections();
+
+/// Ranks that call this have one GPU between them.
+void share_gpu();
+
+/// How often the running test has called that function.
+[[nodiscard]] std::size_t calls(const std::string& function);
+
+}  // namespace weightcast::test::gpu_double

@@ -1,0 +1,186 @@
+// The CUDA runtime's functions, as far as the product uses them.
+#include <cuda_runtime_api.h>
+
+#include <algorithm>
+#include <cstring>
+#include <map>
+#include <new>
+
+#include "support/gpu_double/state.hpp"
+#include "support/gpu_double/stream.hpp"
+#include "support/grid.hpp"
+
+namespace gpu = weightcast::test::gpu_double;
+namespace kernels = weightcast::kernels;
+using gpu::require;
+using gpu::Stream;
+using weightcast::device::Memory;
+
+// NOLINTBEGIN(readability-identifier-naming, readability-inconsistent-declaration-parameter-name)
+
+struct CUevent_st {
+  std::weak_ptr<Stream> stream;
+  std::uint64_t mark = 0;
+};
+
+namespace {
+
+struct Allocations {
+  std::mutex mutex;
+  std::map<void*, std::shared_ptr<gpu::Region>> live;
+};
+
+Allocations& allocations() {
+  static auto* const instance = new Allocations;
+  return *instance;
+}
+
+/// Runs `body` unless the test has injected a fault.
+cudaError_t call(const char* function, auto body) {
+  if (const auto fault = gpu::enter_on_gpu(function)) {
+    return static_cast<cudaError_t>(*fault);
+  }
+  body();
+  return cudaSuccess;
+}
+
+void* allocate(std::size_t bytes, Memory memory) {
+  constexpr std::align_val_t kAligned{256};
+  const std::shared_ptr<void> owner(::operator new(bytes, kAligned),
+                                    [](void* data) { ::operator delete(data, kAligned); });
+  std::memset(owner.get(), 0xFF, bytes);
+  auto region = gpu::add_region({static_cast<std::byte*>(owner.get()), bytes, memory, owner});
+  const std::scoped_lock lock(allocations().mutex);
+  allocations().live[owner.get()] = std::move(region);
+  return owner.get();
+}
+
+void release(void* data, Memory memory) {
+  std::unique_lock lock(allocations().mutex);
+  const auto entry = allocations().live.extract(data);
+  lock.unlock();
+  if (require(entry && entry.mapped()->memory == memory, "memory was freed twice, or wrongly") &&
+      require(entry.mapped()->loan.use_count() == 1,
+              "memory was freed while NCCL could still touch it")) {
+    Stream::synchronize_all();
+  }
+}
+
+/// Looks when the kernel runs, not when it is launched, to catch what was freed in between.
+bool reachable(const kernels::Launch& launch) {
+  if (!require(gpu::on_gpu(launch.copies, launch.size * sizeof(kernels::Copy)),
+               "a copy table is not in GPU memory")) {
+    return false;
+  }
+  const std::span copies(launch.copies, launch.size);
+  const auto overlap = [](const auto& a, const auto& b) { return end_of(a) > b.offset; };
+  const auto on_gpu = [](const auto& copy) { return gpu::on_gpu(copy.origin, 1); };
+  return require(gpu::find_region(launch.bucket, launch.end) != nullptr,
+                 "a kernel's bucket is too small, or out of the GPU's reach") &&
+         require(std::ranges::adjacent_find(copies, overlap) == copies.end(),
+                 "a copy table is not in bucket order") &&
+         require(std::ranges::all_of(copies, on_gpu),
+                 "a kernel's tensor is on the host, or has been freed");
+}
+
+}  // namespace
+
+const char* cudaGetErrorString(cudaError_t error) {
+  return error == cudaErrorMemoryAllocation ? "out of memory" : "an error of the double";
+}
+
+cudaError_t cudaGetLastError() { return cudaSuccess; }
+
+cudaError_t cudaGetDeviceCount(int* count) {
+  *count = 2;
+  return static_cast<cudaError_t>(gpu::enter(__func__).value_or(cudaSuccess));
+}
+
+cudaError_t cudaGetDeviceProperties(cudaDeviceProp* properties, int /*device*/) {
+  return call(__func__, [&] {
+    *properties = {};
+    const std::int64_t serial = gpu::gpu_serial();
+    std::memcpy(&properties->uuid, &serial, sizeof serial);
+  });
+}
+
+cudaError_t cudaFuncGetAttributes(cudaFuncAttributes* /*attributes*/, const void* /*kernel*/) {
+  return call(__func__, [] {});
+}
+
+cudaError_t cudaMalloc(void** data, std::size_t bytes) {
+  return call(__func__, [&] { *data = allocate(bytes, Memory::gpu); });
+}
+
+cudaError_t cudaHostAlloc(void** data, std::size_t bytes, unsigned /*flags*/) {
+  return call(__func__, [&] { *data = allocate(bytes, Memory::host); });
+}
+
+cudaError_t cudaFree(void* data) {
+  return call(__func__, [&] { release(data, Memory::gpu); });
+}
+
+cudaError_t cudaFreeHost(void* data) {
+  return call(__func__, [&] { release(data, Memory::host); });
+}
+
+cudaError_t cudaStreamCreateWithFlags(cudaStream_t* stream, unsigned flags) {
+  require(flags == cudaStreamNonBlocking, "a stream would be tied to the default stream");
+  return call(__func__, [&] { *stream = Stream::create(); });
+}
+
+cudaError_t cudaStreamDestroy(cudaStream_t stream) {
+  return call(__func__, [&] { Stream::destroy(stream); });
+}
+
+cudaError_t cudaStreamSynchronize(cudaStream_t stream) {
+  return call(__func__, [&] { Stream::find(stream)->synchronize(); });
+}
+
+cudaError_t cudaEventCreateWithFlags(cudaEvent_t* event, unsigned /*flags*/) {
+  return call(__func__, [&] { *event = new CUevent_st; });
+}
+
+cudaError_t cudaEventDestroy(cudaEvent_t event) {
+  return call(__func__, [&] { delete event; });
+}
+
+cudaError_t cudaEventRecord(cudaEvent_t event, cudaStream_t handle) {
+  return call(__func__, [&] {
+    const auto stream = Stream::find(handle);
+    stream->submit([] {});
+    *event = {stream, stream->mark()};
+  });
+}
+
+cudaError_t cudaEventQuery(cudaEvent_t event) {
+  const auto stream = event->stream.lock();
+  const cudaError_t state =
+      !stream || stream->reached(event->mark) ? cudaSuccess : cudaErrorNotReady;
+  return static_cast<cudaError_t>(gpu::enter_on_gpu(__func__).value_or(state));
+}
+
+cudaError_t cudaMemcpyAsync(void* to, const void* from, std::size_t bytes, cudaMemcpyKind /*kind*/,
+                            cudaStream_t stream) {
+  return call(__func__, [&] {
+    if (require(gpu::find_region(to, bytes) && gpu::find_region(from, bytes),
+                "cudaMemcpyAsync leaves its buffer, or would block on memory that is not pinned")) {
+      Stream::find(stream)->submit([=] { std::memcpy(to, from, bytes); });
+    }
+  });
+}
+
+/// The product has one kernel.
+cudaError_t cudaLaunchKernel(const void* /*kernel*/, dim3 grid, dim3 block, void** arguments,
+                             std::size_t /*shared_bytes*/, cudaStream_t stream) {
+  require(grid.x > 0, "a kernel was launched with an empty grid");
+  return call(__func__, [&] {
+    Stream::find(stream)->submit([=, launch = *static_cast<kernels::Launch*>(*arguments)] {
+      if (reachable(launch)) {
+        weightcast::test::run_grid(launch, grid.x, block.x);
+      }
+    });
+  });
+}
+
+// NOLINTEND(readability-identifier-naming, readability-inconsistent-declaration-parameter-name)

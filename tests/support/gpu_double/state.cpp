@@ -1,0 +1,111 @@
+#include "support/gpu_double/state.hpp"
+
+#include <gtest/gtest.h>
+#include <unistd.h>
+
+#include <map>
+#include <mutex>
+
+namespace weightcast::test::gpu_double {
+namespace {
+
+struct State {
+  std::mutex mutex;
+  std::map<std::string, int> faults;
+  std::map<std::string, std::size_t> calls;
+  bool shared_gpu = false;
+  std::map<std::uintptr_t, std::weak_ptr<Region>> regions;
+};
+
+/// Never destroyed, because streams may outlive `main`.
+State& state() {
+  static auto* const instance = new State;
+  return *instance;
+}
+
+std::uintptr_t address(const void* pointer) { return reinterpret_cast<std::uintptr_t>(pointer); }
+
+}  // namespace
+
+void fail_test(const std::string& rule) { ADD_FAILURE() << "the GPU double objects: " << rule; }
+
+void fail_next(const std::string& function, int code) {
+  const std::scoped_lock lock(state().mutex);
+  state().faults[function] = code;
+}
+
+void share_gpu() {
+  const std::scoped_lock lock(state().mutex);
+  state().shared_gpu = true;
+}
+
+std::size_t calls(const std::string& function) {
+  const std::scoped_lock lock(state().mutex);
+  return state().calls[function];
+}
+
+void reset_knobs() {
+  const std::scoped_lock lock(state().mutex);
+  state().faults.clear();
+  state().calls.clear();
+  state().shared_gpu = false;
+}
+
+std::optional<int> enter(const std::string& function) {
+  const std::scoped_lock lock(state().mutex);
+  ++state().calls[function];
+  const auto fault = state().faults.extract(function);
+  return fault ? std::optional(fault.mapped()) : std::nullopt;
+}
+
+std::optional<int> enter_on_gpu(const std::string& function) {
+  require(current_gpu() == kGpu, function, " was called without selecting the GPU");
+  return enter(function);
+}
+
+int& current_gpu() {
+  thread_local int gpu = kOtherGpu;
+  return gpu;
+}
+
+std::int64_t gpu_serial() {
+  const std::scoped_lock lock(state().mutex);
+  return state().shared_gpu ? 0 : getpid();
+}
+
+std::shared_ptr<Region> add_region(Region region) {
+  const std::uintptr_t key = address(region.start);
+  const std::shared_ptr<Region> added(new Region(std::move(region)), [key](Region* removed) {
+    {
+      const std::scoped_lock lock(state().mutex);
+      const auto entry = state().regions.find(key);
+      if (entry != state().regions.end() && entry->second.expired()) {
+        state().regions.erase(entry);
+      }
+    }
+    delete removed;
+  });
+  const std::scoped_lock lock(state().mutex);
+  state().regions[key] = added;
+  return added;
+}
+
+std::shared_ptr<Region> find_region(const void* start, std::size_t bytes) {
+  std::shared_ptr<Region> region;
+  {
+    const std::scoped_lock lock(state().mutex);
+    const auto after = state().regions.upper_bound(address(start));
+    if (after != state().regions.begin()) {
+      region = std::prev(after)->second.lock();
+    }
+  }
+  const bool inside = region && address(start) + bytes <= address(region->start) + region->bytes;
+  return inside ? region : nullptr;
+}
+
+bool on_gpu(const void* start, std::size_t bytes) {
+  const auto region = find_region(start, bytes);
+  return region && region->memory == device::Memory::gpu;
+}
+
+}  // namespace weightcast::test::gpu_double
