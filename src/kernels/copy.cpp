@@ -14,6 +14,8 @@ namespace {
 
 static_assert(std::is_trivially_copyable_v<Copy>);
 
+constexpr std::int64_t kTile = 64;
+
 struct Memcpy {
   static void copy(std::byte* to, const std::byte* from, std::int64_t bytes) {
     std::memcpy(to, from, static_cast<std::size_t>(bytes));
@@ -46,30 +48,61 @@ void move_part(Direction direction, const Copy& copy, std::byte* bucket, std::in
 
 /// Whether an element is nearer to the one below it than to the next in its row.
 bool transposed(const Copy& copy) {
-  return copy.dims > 1 && std::abs(copy.stride[1]) < std::abs(copy.stride[0]) &&
-         copy.stride[1] != 0;
+  return copy.dims > 1 && std::abs(copy.stride[1]) < std::abs(copy.stride[0]);
 }
 
-/// Whole rows of a transposed tensor would use one element of each cache line that they fetch.
-void move_in_tiles(Direction direction, const Copy& copy, std::byte* bucket) {
-  constexpr std::int64_t kTile = 64;
+/// Moves up to `kTile` whole rows of one transposed matrix. They pass through a tile that stays in
+/// the cache, so that the bucket is read or written along rows, and the tensor along columns.
+void move_band(Direction direction, const Copy& copy, std::byte* bucket, std::int64_t begin,
+               std::int64_t rows) {
+  std::array<std::byte, kTile * kTile * sizeof(std::uint64_t)> tile;
+  const bool packing = direction == Direction::pack;
+  const std::int64_t size = copy.packed_size;
   const std::int64_t width = copy.extent[0];
-  for (std::int64_t band = -(copy.first % width); band < copy.count; band += kTile * width) {
-    const std::int64_t band_end = std::min(band + (kTile * width), copy.count);
-    for (std::int64_t column = 0; column < width; column += kTile) {
-      const std::int64_t columns = std::min(kTile, width - column);
-      for (std::int64_t begin = band + column; begin < band_end; begin += width) {
-        move_part(direction, copy, bucket, std::max<std::int64_t>(begin, 0),
-                  std::min(begin + columns, copy.count));
+  std::byte* const corner = copy.origin + locate(copy, copy.first + begin).bytes;
+
+  for (std::int64_t left = 0; left < width; left += kTile) {
+    const std::int64_t columns = std::min(kTile, width - left);
+    const auto exchange_with_bucket = [&] {
+      for (std::int64_t row = 0; row < rows; ++row) {
+        std::byte* packed = bucket + copy.offset + ((begin + (row * width) + left) * size);
+        std::byte* tiled = &tile[row * kTile * size];
+        Memcpy::copy(packing ? packed : tiled, packing ? tiled : packed, columns * size);
       }
+    };
+    if (!packing) {
+      exchange_with_bucket();
+    }
+    for (std::int64_t column = 0; column < columns; ++column) {
+      const Row held{corner + ((left + column) * copy.stride[0]), copy.stride[1], copy.held};
+      const Row tiled{&tile[column * size], kTile * size, copy.packed};
+      move_row<Memcpy>(packing ? tiled : held, packing ? held : tiled, rows, size);
+    }
+    if (packing) {
+      exchange_with_bucket();
     }
   }
 }
 
+void move_transposed(Direction direction, const Copy& copy, std::byte* bucket) {
+  const std::int64_t width = copy.extent[0];
+  const std::int64_t height = copy.extent[1];
+  const std::int64_t head = std::min((width - (copy.first % width)) % width, copy.count);
+  move_part(direction, copy, bucket, 0, head);
+  std::int64_t begin = head;
+  while (copy.count - begin >= width) {
+    const std::int64_t row = (copy.first + begin) / width % height;
+    const std::int64_t rows = std::min({kTile, height - row, (copy.count - begin) / width});
+    move_band(direction, copy, bucket, begin, rows);
+    begin += rows * width;
+  }
+  move_part(direction, copy, bucket, begin, copy.count);
+}
+
 void move_all(Direction direction, std::span<const Copy> copies, std::byte* bucket) {
   for (const Copy& copy : copies) {
-    if (transposed(copy) && copy.count > copy.extent[0]) {
-      move_in_tiles(direction, copy, bucket);
+    if (transposed(copy)) {
+      move_transposed(direction, copy, bucket);
     } else {
       move_part(direction, copy, bucket, 0, copy.count);
     }

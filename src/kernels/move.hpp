@@ -88,7 +88,7 @@ WEIGHTCAST_HOST_DEVICE void move_row(Row to, Row from, std::int64_t count, std::
         cast_row<decltype(target), decltype(source)>(to, from, count);
       });
     });
-  } else if (to.stride == from.stride) {
+  } else if (to.stride == size && from.stride == size) {
     Dense::copy(to.start, from.start, count * size);
   } else if (size == 1) {
     copy_row<std::uint8_t>(to, from, count);
