@@ -1,4 +1,4 @@
-cmake_minimum_required(VERSION 3.25)
+cmake_minimum_required(VERSION 3.25.2)
 project(weightcast VERSION 0.1.0 LANGUAGES CXX)
 
 set(WEIGHTCAST_CUDA AUTO CACHE STRING "Build the CUDA kernels and the NCCL transport: AUTO, ON or OFF")

@@ -1,0 +1,15 @@
+add_library(update_support STATIC peer.cpp tapped_world.cpp values.cpp)
+target_include_directories(update_support PRIVATE $<TARGET_PROPERTY:test_ranks,INTERFACE_INCLUDE_DIRECTORIES>)
+target_link_libraries(update_support PUBLIC weightcast GTest::gtest)
+
+weightcast_add_rank_tests(update
+  SOURCES generation_test.cpp property_test.cpp
+  LINK update_support
+  SUITES Generation Property
+  RANKS 2 3 5)
+
+weightcast_add_rank_tests(faults
+  SOURCES agreement_test.cpp bucket_test.cpp deadline_test.cpp
+  LINK update_support
+  SUITES Agreement Buckets Deadline Sharding Streams
+  RANKS 6)

@@ -1,0 +1,116 @@
+// What the planner refuses, and how it says so.
+#include <gtest/gtest.h>
+
+#include "base/throws.hpp"
+#include "plan/boxes.hpp"
+#include "plan/cluster.hpp"
+#include "weightcast/error.hpp"
+
+namespace weightcast::test {
+namespace {
+
+using plan::Manifest;
+using plan::Side;
+using plan::Write;
+
+const TensorSpec kWeight{"w", DType::bfloat16, {16, 8}};
+const TensorSpec kBias{"b", DType::float32, {8}};
+
+plan::Plan plan_for(const Manifest& trainer, const Manifest& rollout,
+                    const plan::Subset& subset = {}, const Options& options = {}) {
+  plan::Roster roster({0, 1});
+  roster.add(Side::trainer, trainer, {0});
+  roster.add(Side::rollout, rollout, {1});
+  return make_plan(roster, options, subset);
+}
+
+Manifest offering(const std::vector<TensorSpec>& tensors) {
+  Manifest manifest;
+  for (const TensorSpec& tensor : tensors) {
+    manifest.entries.push_back({tensor, Box::whole(tensor.shape)});
+  }
+  return manifest;
+}
+
+Manifest wanting_both(bool invertible = true) {
+  Manifest manifest;
+  want(manifest, {{kWeight, rows(kWeight)}, {kBias, rows(kBias)}}, false, invertible);
+  return manifest;
+}
+
+TEST(Coverage, AGapIsNamedWithItsElements) {
+  const Manifest trainer{{{kWeight, rows(kWeight, 0, 2)}, {kBias, rows(kBias)}}};
+  EXPECT_THAT([&] { plan_for(trainer, wanting_both()); },
+              throws<PlanError>("no trainer rank holds", "w[8:16, 0:8]", "rank 1"));
+}
+
+TEST(Coverage, AnUndeclaredCastIsRefused) {
+  const TensorSpec wide{"w", DType::float32, kWeight.shape};
+  EXPECT_THAT([&] { plan_for(offering({wide, kBias}), wanting_both()); },
+              throws<PlanError>("w is float32 on rank 0 but bfloat16 on rank 1"));
+}
+
+TEST(Coverage, AShardOutsideItsTensorIsRefused) {
+  for (const Box& box : {Box{{9, 0}, {8, 8}}, Box{{-1, 0}, {8, 8}}, Box{{0}, {8}},
+                         Box{{INT64_MAX, 0}, {INT64_MAX, 8}}}) {
+    EXPECT_THAT([&] { plan_for({{{kWeight, box}}}, wanting_both()); },
+                throws<PlanError>("rank 0", "of w", "[16, 8]"));
+  }
+}
+
+TEST(Coverage, ATensorThatNobodyWantsMustBeIgnored) {
+  Manifest trainer = offering({kWeight, kBias, {"value_head", DType::float32, {4}}});
+  EXPECT_THAT([&] { plan_for(trainer, wanting_both()); },
+              throws<PlanError>("no engine wants", "value_head"));
+  trainer.entries.back().exempt = true;
+  EXPECT_EQ(plan_for(trainer, wanting_both()).pieces.size(), 2);
+}
+
+TEST(Coverage, AFrozenPartNeedsNoSourceButAnInverse) {
+  for (const bool invertible : {true, false}) {
+    Manifest rollout = wanting_both(invertible);
+    rollout.entries.back().exempt = true;
+    const auto writes = [&] { return plan_for(offering({kWeight}), rollout).writes; };
+    if (invertible) {
+      EXPECT_EQ(writes(), std::vector{Write::all_but_frozen});
+    } else {
+      EXPECT_THAT(writes, throws<PlanError>("cannot be inverted", "fused.w"));
+    }
+  }
+}
+
+TEST(Coverage, ASubsetWritesOnlyWhatItNames) {
+  const Manifest trainer = offering({kWeight, kBias});
+  using Names = std::vector<std::string>;
+  EXPECT_EQ(plan_for(trainer, wanting_both(), Names{}).writes, std::vector{Write::none});
+  EXPECT_EQ(plan_for(trainer, wanting_both(), Names{"b"}).writes, std::vector{Write::some});
+  EXPECT_EQ(plan_for(trainer, wanting_both(), Names{"*"}).writes, std::vector{Write::whole});
+  EXPECT_THAT([&] { plan_for(trainer, wanting_both(), Names{"b", "lora_*"}); },
+              throws<PlanError>("nobody has", "lora_*"));
+}
+
+TEST(Coverage, SizesPastTheLimitsAreRefused) {
+  const auto plan_one = [](const Shape& shape, std::int64_t bucket_bytes) {
+    const TensorSpec huge{"huge", DType::uint8, shape};
+    Manifest rollout;
+    want(rollout, {{huge, rows(huge)}});
+    plan_for(offering({huge}), rollout, {}, {.bucket_bytes = bucket_bytes});
+  };
+  EXPECT_THAT([&] { plan_one({1 << 30, 1 << 30, 1 << 30}, 8); }, throws<PlanError>("2^42"));
+  EXPECT_THAT([&] { plan_one({1 << 30}, 8); }, throws<PlanError>("raise the bucket size"));
+  EXPECT_THAT([&] { plan_one({8}, 7); }, throws<UsageError>("bucket size is 7"));
+}
+
+TEST(Tiling, PartsAndPaddingMustCoverALocalTensorOnce) {
+  LocalTensor local{{"stack", DType::bfloat16, {2, 16, 8}}, {{kWeight, rows(kWeight), {0, 0, 0}}}};
+  EXPECT_THAT([&] { plan::check_tiling(local); }, throws<UsageError>("stack[1:2, 0:16, 0:8]"));
+  local.padding = {{{1, 0, 0}, {1, 16, 8}}};
+  EXPECT_NO_THROW(plan::check_tiling(local));
+  local.parts.push_back({kBias, rows(kBias), {1, 3, 0}});
+  EXPECT_THAT([&] { plan::check_tiling(local); }, throws<UsageError>("both padding and b"));
+  local.parts.back().at = {1, 3, 1};
+  EXPECT_THAT([&] { plan::check_tiling(local); }, throws<UsageError>("cannot lie at [1, 3, 1]"));
+}
+
+}  // namespace
+}  // namespace weightcast::test

@@ -1,0 +1,290 @@
+// Plays random plans on paper. A bucket holds the identities of elements in place of their values.
+#include <gtest/gtest.h>
+
+#include <deque>
+#include <map>
+#include <set>
+
+#include "base/text.hpp"
+#include "plan/cluster.hpp"
+#include "plan/dice.hpp"
+#include "plan/itinerary.hpp"
+#include "plan/traffic.hpp"
+
+namespace weightcast::test {
+namespace {
+
+using plan::Hop;
+using plan::Index;
+using plan::Manifest;
+
+struct Scenario {
+  std::vector<int> nodes;
+  std::vector<Manifest> offers;  // by rank
+  std::vector<Manifest> wants;
+  Options options;
+};
+
+Scenario random_scenario(Dice& dice) {
+  const int size = dice.between(1, 9);
+  Scenario scenario{{}, std::vector<Manifest>(size), std::vector<Manifest>(size), {}};
+  for (int rank = 0; rank < size; ++rank) {
+    scenario.nodes.push_back(dice.between(0, std::min(rank, 3)));
+  }
+  std::vector<TensorSpec> tensors;
+  const int trainers = dice.between(1, size);
+  for (int count = dice.between(1, 8); count > 0; --count) {
+    tensors.push_back({text("t", count), static_cast<DType>(dice.between(0, 11)), dice.shape()});
+    for (int copies = dice.between(1, 2); copies > 0; --copies) {
+      for (const Box& box : dice.partition(tensors.back().shape)) {
+        scenario.offers[dice.between(0, trainers - 1)].entries.push_back(
+            {tensors.back(), box, 0, true});
+      }
+    }
+  }
+  for (int rank = dice.between(0, size - 1); rank < size; ++rank) {
+    if (rank > 0 && dice.one_in(2)) {
+      scenario.wants[rank] = scenario.wants[rank - 1];
+      continue;
+    }
+    for (int parameters = dice.between(0, 6); parameters > 0; --parameters) {
+      std::vector<std::pair<TensorSpec, Box>> parts;
+      for (int count = dice.between(1, 3); count > 0; --count) {
+        const TensorSpec tensor = dice.pick(tensors);
+        parts.emplace_back(tensor, dice.box_in(tensor.shape));
+      }
+      want(scenario.wants[rank], parts, dice.one_in(3));
+    }
+  }
+  scenario.options = {.schedule = dice.pick<Schedule>({Schedule::relay, Schedule::broadcast}),
+                      .bucket_bytes = dice.pick<int>({8, 37, 64, 200, 4096}),
+                      .ring_slots = dice.pick<int>({2, 3, 8, 13}),
+                      .max_open_bytes = dice.pick<int>({0, 100, 1000, 1 << 30})};
+  return scenario;
+}
+
+plan::Roster roster_of(const Scenario& scenario) {
+  plan::Roster roster(scenario.nodes);
+  for (const plan::Side side : {plan::Side::rollout, plan::Side::trainer}) {
+    const auto& manifests = side == plan::Side::trainer ? scenario.offers : scenario.wants;
+    std::map<Bytes, std::vector<int>> replicas;
+    for (int rank = 0; rank < roster.size(); ++rank) {
+      replicas[encode(manifests[rank])].push_back(rank);
+    }
+    for (const auto& [bytes, ranks] : replicas) {
+      roster.add(side, manifests[ranks.front()], ranks);
+    }
+  }
+  return roster;
+}
+
+/// A tensor's name, and a flat index into it.
+using Element = std::pair<std::string, std::int64_t>;
+
+/// Element `n` of a copy: its identity, and its flat index within the entry.
+std::pair<Element, std::int64_t> locate(const Manifest::Entry& entry, const plan::Copy& copy,
+                                        std::int64_t n) {
+  Shape index = copy.box.offset;
+  for (std::int64_t rest = copy.first + n, dim = std::ssize(index) - 1; dim >= 0; --dim) {
+    index[dim] += rest % copy.box.extent[dim];
+    rest /= copy.box.extent[dim];
+  }
+  std::int64_t global = 0;
+  std::int64_t local = 0;
+  for (std::size_t dim = 0; dim < index.size(); ++dim) {
+    global = (global * entry.tensor.shape[dim]) + entry.box.offset[dim] + index[dim];
+    local = (local * entry.box.extent[dim]) + index[dim];
+  }
+  return {{entry.tensor.name, global}, local};
+}
+
+/// One rank. It takes a round at a time and buffers nothing, which is the least that NCCL gives.
+class Player {
+ public:
+  using Contents = std::map<std::int64_t, Element>;  // by offset
+
+  Player(const Scenario& scenario, int rank, plan::Itinerary own)
+      : itinerary(std::move(own)),
+        slots(itinerary.slots),
+        offers_(scenario.offers[rank]),
+        wants_(scenario.wants[rank]),
+        options_(scenario.options),
+        owners_(itinerary.slots) {
+    begin_round();
+  }
+
+  [[nodiscard]] bool finished() const { return round_ == itinerary.rounds.size(); }
+
+  /// Moves on if every hop of the round is done.
+  bool advance() {
+    if (finished() || !pending.empty()) {
+      return false;
+    }
+    for (; delivered_ < itinerary.rounds[round_].visits_begun; ++delivered_) {
+      deliver(itinerary.visits[delivered_]);
+    }
+    ++round_;
+    begin_round();
+    return true;
+  }
+
+  Contents& contents_of(const Hop& hop) {
+    const plan::Visit& visit = itinerary.visits[hop.visit];
+    EXPECT_EQ(owners_[visit.slot], hop.visit) << "the slot was taken too early";
+    return slots[visit.slot];
+  }
+
+  void expect_complete() const {
+    EXPECT_TRUE(open_.empty());
+    for (Index entry = 0; entry < wants_.entries.size(); ++entry) {
+      for (std::int64_t at = 0; at < wants_.entries[entry].box.extent.elements(); ++at) {
+        EXPECT_EQ(writes_.count({entry, at}), 1);
+      }
+    }
+    EXPECT_EQ(opened_.size() + itinerary.unfed.size(), wants_.parameters.size());
+  }
+
+  plan::Itinerary itinerary;
+  std::vector<Contents> slots;
+  std::deque<Hop> pending;
+  std::int64_t most_open_bytes = 0;
+
+ private:
+  void begin_round() {
+    if (finished()) {
+      return;
+    }
+    for (Index index = delivered_; index < itinerary.rounds[round_].visits_begun; ++index) {
+      const plan::Visit& visit = itinerary.visits[index];
+      EXPECT_LE(visit.bytes, options_.bucket_bytes);
+      EXPECT_EQ(std::exchange(owners_[visit.slot], index), visit.follows);
+      EXPECT_TRUE(!visit.follows || itinerary.visits[*visit.follows].last_round < round_);
+      slots[visit.slot].clear();
+      for (const plan::Copy& copy : visit.packs) {
+        const Manifest::Entry& entry = offers_.entries[copy.entry];
+        EXPECT_EQ(copy.offset % 16, 0);
+        EXPECT_LE(copy.offset + (copy.count * size_of(entry.tensor.dtype)), visit.bytes);
+        for (std::int64_t n = 0; n < copy.count; ++n) {
+          slots[visit.slot][copy.offset + (n * size_of(entry.tensor.dtype))] =
+              locate(entry, copy, n).first;
+        }
+      }
+    }
+    pending.assign(itinerary.rounds[round_].hops.begin(), itinerary.rounds[round_].hops.end());
+  }
+
+  void deliver(const plan::Visit& visit) {
+    for (const Index parameter : visit.opens) {
+      EXPECT_TRUE(opened_.insert(parameter).second) << "restored twice";
+      open_.insert(parameter);
+    }
+    std::int64_t bytes = 0;
+    int costly = 0;
+    for (const Index parameter : open_) {
+      bytes += wants_.parameters[parameter].open_bytes;
+      costly += wants_.parameters[parameter].open_bytes > 0 ? 1 : 0;
+    }
+    EXPECT_TRUE(bytes <= options_.max_open_bytes || costly == 1) << bytes;
+    most_open_bytes = std::max(most_open_bytes, bytes);
+
+    for (const plan::Copy& copy : visit.unpacks) {
+      const Manifest::Entry& entry = wants_.entries[copy.entry];
+      EXPECT_TRUE(open_.contains(entry.parameter));
+      for (std::int64_t n = 0; n < copy.count; ++n) {
+        const auto [element, local] = locate(entry, copy, n);
+        EXPECT_EQ(slots[visit.slot][copy.offset + (n * size_of(entry.tensor.dtype))], element);
+        writes_.emplace(copy.entry, local);
+      }
+    }
+    for (const Index parameter : visit.closes) {
+      EXPECT_EQ(open_.erase(parameter), 1);
+    }
+  }
+
+  const Manifest& offers_;
+  const Manifest& wants_;
+  const Options& options_;
+  std::size_t round_ = 0;
+  Index delivered_ = 0;
+  std::vector<std::optional<Index>> owners_;
+  std::set<Index> open_;
+  std::set<Index> opened_;
+  std::multiset<std::pair<Index, std::int64_t>> writes_;
+};
+
+/// Completes `from`'s first pending transfer to `to`, if its partner is posted.
+bool match_send(std::vector<Player>& players, int from, int to) {
+  const auto first = [&](int rank, Hop::Kind kind, int peer) {
+    return std::ranges::find_if(players[rank].pending,
+                                [&](const Hop& it) { return it.kind == kind && it.peer == peer; });
+  };
+  const auto send = first(from, Hop::Kind::send, to);
+  const auto receive = first(to, Hop::Kind::receive, from);
+  if (send == players[from].pending.end() || receive == players[to].pending.end()) {
+    return false;
+  }
+  EXPECT_EQ(players[from].itinerary.visits[send->visit].bytes,
+            players[to].itinerary.visits[receive->visit].bytes);
+  players[to].contents_of(*receive) = players[from].contents_of(*send);
+  players[from].pending.erase(send);
+  players[to].pending.erase(receive);
+  return true;
+}
+
+bool match_broadcast(std::vector<Player>& players) {
+  if (std::ranges::any_of(players, [](const Player& it) {
+        return it.pending.empty() || it.pending.front().kind != Hop::Kind::broadcast;
+      })) {
+    return false;
+  }
+  const int root = players.front().pending.front().peer;
+  const Player::Contents contents = players[root].contents_of(players[root].pending.front());
+  for (Player& player : players) {
+    EXPECT_EQ(player.pending.front().peer, root);
+    player.contents_of(player.pending.front()) = contents;
+    player.pending.pop_front();
+  }
+  return true;
+}
+
+void play(std::vector<Player>& players) {
+  for (bool moved = true; moved;) {
+    moved = match_broadcast(players);
+    for (int from = 0; from < std::ssize(players); ++from) {
+      moved |= players[from].advance();
+      for (int to = 0; to < std::ssize(players); ++to) {
+        moved |= match_send(players, from, to);
+      }
+    }
+  }
+}
+
+TEST(PlanProperty, EveryWantedElementArrivesOnceWithinTheRingAndTheWave) {
+  for (int seed = 0; seed < 1500 && !HasFailure(); ++seed) {
+    SCOPED_TRACE(text("seed ", seed));
+    Dice dice(seed);
+    const Scenario scenario = random_scenario(dice);
+    const int slots = scenario.options.ring_slots;
+    const plan::Roster roster = roster_of(scenario);
+    const plan::Plan plan = make_plan(roster, scenario.options);
+    const Forecast costs = count_traffic(roster, plan, slots);
+
+    std::vector<Player> players;
+    players.reserve(roster.size());
+    for (int rank = 0; rank < roster.size(); ++rank) {
+      players.emplace_back(scenario, rank, make_itinerary(roster, plan, rank, slots));
+    }
+    play(players);
+    for (int rank = 0; rank < roster.size(); ++rank) {
+      const Player& player = players[rank];
+      ASSERT_TRUE(player.finished()) << "rank " << rank << " is deadlocked";
+      player.expect_complete();
+      EXPECT_LE(player.itinerary.slots, slots);
+      EXPECT_EQ(player.itinerary.slots * player.itinerary.slot_bytes, costs.ranks[rank].ring_bytes);
+      EXPECT_LE(player.most_open_bytes, costs.ranks[rank].open_bytes);
+    }
+  }
+}
+
+}  // namespace
+}  // namespace weightcast::test

@@ -1,0 +1,259 @@
+// The edges of buckets and the order of streams, where other tools have gone wrong.
+#include <c10/core/CPUAllocator.h>
+#include <gtest/gtest.h>
+
+#include <atomic>
+
+#include "base/text.hpp"
+#include "plan/cluster.hpp"
+#include "support/gpu.hpp"
+#include "update/peer.hpp"
+
+namespace weightcast::test {
+namespace {
+
+using namespace std::chrono_literals;
+
+/// Rank 0 offers each tensor, and all the others want it.
+void share(Peer& peer, const std::vector<TensorSpec>& tensors, bool on_gpu = false) {
+  for (const TensorSpec& tensor : tensors) {
+    rank() == 0 ? peer.offer(local(tensor), {}, on_gpu) : peer.want(local(tensor), {}, on_gpu);
+  }
+}
+
+Report connect_and_check(Peer& peer) {
+  peer.connect();
+  const Report report = peer.update(1);
+  EXPECT_TRUE(peer.holds(1));
+  return report;
+}
+
+TEST(Buckets, ATensorOrARowMayBeLargerThanABucket) {
+  Peer peer;
+  peer.options.bucket_bytes = 4096;
+  share(peer, {{"embedding", DType::bfloat16, {1000, 64}},
+               {"wide", DType::float32, {2, 3000}},
+               {"exact", DType::uint8, {4096}}});
+  const Report report = connect_and_check(peer);
+  EXPECT_EQ(report.bytes_received_max, 128000 + 24000 + 4096);
+  EXPECT_EQ(report.buckets, 39);
+  EXPECT_LE(peer.tap->largest_transfer, 4096);
+}
+
+TEST(Buckets, MixedDtypesStayAlignedInEveryOrder) {
+  const std::vector<TensorSpec> tensors{{"a", DType::float16, {3}},
+                                        {"b", DType::float32, {2}},
+                                        {"c", DType::float8_e4m3fn, {5}},
+                                        {"d", DType::int64, {1}},
+                                        {"e", DType::float32, {}}};
+  // Each order gets its own names, so that one update carries all 120.
+  std::vector<TensorSpec> sequence;
+  std::array order{0, 1, 2, 3, 4};
+  do {
+    for (const int index : order) {
+      sequence.push_back(tensors[index]);
+      sequence.back().name += text(sequence.size());
+    }
+  } while (std::ranges::next_permutation(order).found);
+
+  for (const int bucket_bytes : {37, 4096}) {
+    Peer peer;
+    peer.options.bucket_bytes = bucket_bytes;
+    share(peer, sequence, true);
+    connect_and_check(peer);
+  }
+}
+
+TEST(Buckets, StridesAreFollowedOnBothSidesAndNeighboursAreLeftAlone) {
+  const TensorSpec transposed{"transposed", DType::float32, {6, 4}};
+  const TensorSpec stepped{"stepped", DType::float32, {4, 6}};
+  const TensorSpec shifted{"shifted", DType::float32, {5}};
+  const at::Tensor columns = poisoned({4, 12}, DType::float32);
+  const at::Tensor line = poisoned({8}, DType::float32);
+  Peer peer;
+  for (const auto& [tensor, view] :
+       {std::pair(transposed, poisoned({4, 6}, DType::float32).t()),
+        std::pair(stepped, columns.slice(1, 0, 12, 2)), std::pair(shifted, line.slice(0, 3))}) {
+    rank() == 0 ? peer.offer(local(tensor), view, true) : peer.want(local(tensor), view, true);
+  }
+  connect_and_check(peer);
+  EXPECT_TRUE(same_bytes(columns.slice(1, 1, 12, 2), poisoned({4, 6}, DType::float32)));
+  EXPECT_TRUE(same_bytes(line.slice(0, 0, 3), poisoned({3}, DType::float32)));
+}
+
+TEST(Buckets, IdleSendersEmptyTensorsAndEmptyUpdatesFinishWithTheRest) {
+  for (const Schedule schedule : {Schedule::relay, Schedule::broadcast}) {
+    Peer peer;
+    peer.options.schedule = schedule;
+    if (rank() == 1) {
+      peer.trainer.emplace();
+    } else {
+      share(peer, {{"a", DType::bfloat16, {4, 8}},
+                   {"empty", DType::bfloat16, {0, 8}},
+                   {"b", DType::bfloat16, {8}},
+                   {"c", DType::bfloat16, {2, 8}}});
+    }
+    connect_and_check(peer);
+    const Report report = peer.update(2, std::vector<std::string>());
+    EXPECT_EQ(report.buckets, 0);
+    EXPECT_TRUE(peer.holds(1));
+    EXPECT_TRUE(!peer.rollout || peer.broadcaster->gate().version() == 2);
+  }
+}
+
+TEST(Buckets, FusedHalvesArePostProcessedTogetherWhereverTheEdgeFalls) {
+  const TensorSpec q_a{"q_a", DType::bfloat16, {12, 16}};
+  const TensorSpec kv_a{"kv_a", DType::bfloat16, {10, 16}};
+  for (const int bucket_bytes : {32, 100, 384, 400, 704, 4096}) {
+    for (const auto& [first, second] : {std::pair(q_a, kv_a), std::pair(kv_a, q_a)}) {
+      Peer peer;
+      peer.options.bucket_bytes = bucket_bytes;
+      if (rank() == 0) {
+        share(peer, {first, second});
+      } else {
+        peer.want_reversed(fused({{second, rows(second)}, {first, rows(first)}}));
+      }
+      connect_and_check(peer);
+    }
+  }
+}
+
+TEST(Buckets, MessagesScaleWithBucketsAndNoUpdateCarriesAName) {
+  std::vector<TensorSpec> tensors;
+  tensors.reserve(48 * 128 * 3);
+  for (int index = 0; index < 48 * 128 * 3; ++index) {
+    tensors.push_back(
+        {text("layers.", index / 384, ".experts.", index % 384), DType::bfloat16, {4, 4}});
+  }
+  Peer peer;
+  peer.options.bucket_bytes = 64 << 10;
+  share(peer, tensors);
+  peer.connect();
+  peer.tap->control_bytes = 0;
+  EXPECT_EQ(peer.update(1).buckets, 9);
+  EXPECT_LE(peer.tap->transfers, 2 * 9);
+  EXPECT_LT(peer.tap->control_bytes, tensors.size());
+  EXPECT_TRUE(peer.holds(1));
+}
+
+/// Stands in for torch's host allocator while it lives, and notes the most that was held.
+class CountingAllocator final : public c10::Allocator {
+ public:
+  CountingAllocator() {
+    peak = held = 0;
+    c10::SetCPUAllocator(this);
+  }
+  ~CountingAllocator() override { c10::SetCPUAllocator(c10::GetDefaultCPUAllocator()); }
+
+  c10::DataPtr allocate(std::size_t bytes) override {
+    auto* block = new std::vector<std::byte>(bytes, std::byte{0xFF});
+    peak = std::max<std::size_t>(peak, held += bytes);
+    return {block->data(), block, &release, at::kCPU};
+  }
+  void copy_data(void* to, const void* from, std::size_t bytes) const override {
+    default_copy_data(to, from, bytes);
+  }
+
+  static inline std::atomic<std::size_t> peak = 0;
+
+ private:
+  static void release(void* context) {
+    const std::unique_ptr<std::vector<std::byte>> block(
+        static_cast<std::vector<std::byte>*>(context));
+    held -= block->size();
+  }
+
+  static inline std::atomic<std::size_t> held = 0;
+};
+
+/// The extra memory to send experts from EP4 to TP2, where each expert is a parameter or all are
+/// one.
+std::size_t peak_bytes(int experts, bool stacked_in_place) {
+  const TensorSpec stack{"experts", DType::bfloat16, {experts, 128, 64}};
+  Peer peer;
+  peer.options.bucket_bytes = 8 << 10;
+  peer.options.max_open_bytes = 64 << 10;
+  const Box half{{0, 64 * (rank() % 2), 0}, {experts, 64, 64}};
+  if (rank() < 4) {
+    peer.offer(local(stack, rows(stack, rank(), 4)));
+  } else if (stacked_in_place) {
+    peer.want(local(stack, half));
+  } else {
+    for (int expert = 0; expert < experts; ++expert) {
+      peer.want_transposed(local(stack, Box{{expert, half.offset[1], 0}, {1, 64, 64}}));
+    }
+  }
+  peer.write_sources(1);
+  {
+    const CountingAllocator counting;
+    peer.connect();
+    peer.trainer ? peer.broadcaster->update(1) : peer.broadcaster->receive();
+    peer.broadcaster.reset();
+  }
+  EXPECT_TRUE(peer.holds(1));
+  return CountingAllocator::peak;
+}
+
+TEST(Buckets, ExtraMemoryStaysWithinItsBudgetHoweverManyExpertsThereAre) {
+  for (const bool stacked_in_place : {true, false}) {
+    const std::size_t peak = peak_bytes(64, stacked_in_place);
+    EXPECT_LE(peak, 128 << 10);
+    EXPECT_TRUE(peak > 0 || has_gpu_double());  // whose ring is not torch's
+    EXPECT_EQ(peak_bytes(128, stacked_in_place), peak);
+  }
+}
+
+TEST(Streams, PackingWaitsForTheWorkThatWritesTheWeights) {
+  Peer peer;
+  share(peer, {{"w", DType::float32, {1024}}}, true);
+  if (rank() == 0) {
+    peer.trainer->source_ready = [&](Version version) {
+      enqueue(200ms, [&, version] { peer.write_sources(version); });
+    };
+  }
+  peer.connect();
+  on_new_stream([&] { rank() == 0 ? peer.broadcaster->update(1) : peer.broadcaster->receive(); });
+  EXPECT_TRUE(peer.holds(1));
+}
+
+/// In place, but its post-process only queues the work that makes the weights right.
+class Deferred final : public Layout {
+ public:
+  explicit Deferred(at::Tensor memory) : memory_(std::move(memory)) {}
+
+  bool in_place() const override { return true; }
+  Tensors restore(const Parameter& parameter, Overwrite /*overwrite*/) const override {
+    enqueue(100ms, [] {});  // holds up the copy that follows
+    return parameter.runtime;
+  }
+  void post_process(const Parameter& /*parameter*/, const Tensors& /*canonical*/) const override {
+    const at::Tensor memory = memory_;
+    const auto landed = std::make_shared<at::Tensor>();
+    enqueue(0ms, [=] { *landed = memory.clone(), memory.zero_(); });
+    enqueue(100ms, [=] { memory.copy_(*landed); });
+  }
+
+ private:
+  at::Tensor memory_;
+};
+
+TEST(Streams, NothingResumesWhileTheLastCopyIsStillQueued) {
+  Peer peer;
+  peer.options.bucket_bytes = 1024;
+  peer.options.ring_slots = 2;
+  share(peer, {{"a", DType::float32, {256}}, {"b", DType::float32, {256}}}, true);
+  const LocalTensor last = local({"c", DType::float32, {256}});
+  bool resumed = false;
+  if (rank() == 0) {
+    peer.offer(last);
+  } else {
+    const at::Tensor memory = peer.want(last, {}, true);
+    peer.rollout->parameters.back().layout = std::make_shared<Deferred>(memory);
+    peer.rollout->resume = [&](Version version) { resumed = peer.holds(version); };
+  }
+  EXPECT_EQ(connect_and_check(peer).buckets, 3);
+  EXPECT_EQ(resumed, rank() != 0);
+}
+
+}  // namespace
+}  // namespace weightcast::test

@@ -1,0 +1,29 @@
+// The real MPI channel and transport, with a host name of the test's choosing and a tap on each.
+#pragma once
+
+#include <atomic>
+#include <functional>
+#include <memory>
+#include <string>
+
+#include "control/channel.hpp"
+#include "weightcast/world.hpp"
+
+namespace weightcast::test {
+
+struct Tap {
+  std::string host = "host";
+  /// Incoming control messages for which this is true are lost. Set it between updates.
+  std::function<bool(const Bytes&)> loses;
+
+  std::atomic<std::size_t> control_bytes = 0;  ///< sent
+  // These two see only the MPI transport.
+  std::atomic<std::size_t> transfers = 0;
+  std::atomic<std::size_t> largest_transfer = 0;
+};
+
+/// All ranks make one together.
+[[nodiscard]] World tapped_world(std::shared_ptr<Tap> tap);
+[[nodiscard]] std::unique_ptr<control::Channel> fresh_channel();
+
+}  // namespace weightcast::test
