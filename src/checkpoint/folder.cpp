@@ -65,10 +65,11 @@ void add_file(Folder& folder, const fs::path& path) {
   naming_file("read", path, [&] {
     const InputFile file(path);
     const Stamp stamp = file.stamp();
-    const std::int64_t length =
+    const std::int64_t json_bytes =
         parse_length(file.read(0, std::min(kLengthBytes, stamp.bytes)), stamp.bytes);
-    const std::int64_t data = kLengthBytes + length;
-    for (Entry& entry : parse_header(file.read(kLengthBytes, length), stamp.bytes - data)) {
+    const std::int64_t data = kLengthBytes + json_bytes;
+    const std::string json = file.read(data - json_bytes, json_bytes);
+    for (Entry& entry : parse_header(json, stamp.bytes - data)) {
       folder.tensors.push_back({std::move(entry.spec), folder.files.size(), data + entry.offset});
     }
     folder.files.push_back({path, stamp});

@@ -9,6 +9,8 @@
 #include <cstdlib>
 #include <future>
 #include <map>
+#include <optional>
+#include <ranges>
 #include <thread>
 
 #include "base/text.hpp"
@@ -183,10 +185,8 @@ void Job::require_same(const std::vector<Setting>& settings) {
     if (Message earlier = Message::combine(all); earlier.status != Status::done) {
       return earlier;
     }
-    std::vector<std::string_view> values;
-    for (const Message& message : all) {
-      values.emplace_back(message.text);
-    }
+    std::vector<std::string_view> values(all.size());
+    std::ranges::transform(all, values.begin(), &Message::text);
     const std::optional<std::string> disagreement = find_disagreement(settings, values);
     return disagreement ? Message{Status::failed, *disagreement} : Message{};
   });

@@ -1,7 +1,10 @@
 #include <algorithm>
+#include <array>
 #include <map>
 #include <nlohmann/json.hpp>
+#include <ranges>
 #include <system_error>
+#include <tuple>
 
 #include "base/text.hpp"
 #include "cli/commands.hpp"

@@ -164,6 +164,8 @@ Arguments parse_arguments(int argc, const char* const* argv) {
   } catch (const CLI::Success& answer) {
     app.exit(answer);
     return arguments;
+  } catch (const CLI::ExtrasError& error) {
+    arguments.error = text(error.what(), "; see --help, and put quotes round a value with spaces");
   } catch (const CLI::ParseError& error) {
     arguments.error = text(error.what(), "; see --help");
   } catch (const UsageError& error) {

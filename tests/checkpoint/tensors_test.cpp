@@ -38,7 +38,9 @@ class Weights : public InFolder {
 
 TEST_F(Weights, AnyBoxArrivesInAnyView) {
   std::mt19937 random(1);
-  const auto below = [&](std::int64_t bound) { return std::int64_t(random() % bound); };
+  const auto below = [&](std::int64_t bound) {
+    return static_cast<std::int64_t>(random() % bound);
+  };
   for (int trial = 0; trial < 200; ++trial) {
     Shape shape;
     for (std::int64_t dims = below(5); dims > 0; --dims) {

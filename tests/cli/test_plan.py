@@ -80,6 +80,7 @@ def test_the_table_for_1280_ranks_fits_a_screen(models):
         ("--family gpt2", "gpt2"),
         ("--trainer tp=2 --trainer pp=2", "--trainer"),
         ("--dump here", "--dump"),
+        ("--bucket-size 64 MiB", "put quotes round a value with spaces"),
     ],
 )
 def test_bad_flags_are_named(models, flags, cause):
