@@ -8,8 +8,8 @@ add_library(test_backend_mpi OBJECT host_backend.cpp)
 target_link_libraries(test_backend_mpi PRIVATE test_ranks torch)
 set(backends mpi)
 
-# The double's functions are in the program itself, so they win over the real libraries' even for
-# calls from libweightcast.so.
+# The double's functions are in the program itself, which exports them, so they win over the real
+# libraries' even for calls from libweightcast.so.
 if(WEIGHTCAST_HAS_CUDA)
   set(double backend.cpp communicator.cpp cuda.cpp mesh.cpp nccl.cpp state.cpp stream.cpp)
   list(TRANSFORM double PREPEND gpu_double/)
@@ -43,6 +43,7 @@ function(weightcast_add_rank_tests name)
     set(program ${name}_${backend}_test)
     add_executable(${program})
     target_link_libraries(${program} PRIVATE ${name}_cases test_ranks test_backend_${backend})
+    set_target_properties(${program} PROPERTIES ENABLE_EXPORTS ON)
     add_dependencies(${name}_test ${program})
 
     foreach(ranks IN LISTS ARG_RANKS)

@@ -1,4 +1,5 @@
 // The contract in transport.hpp.
+#include <array>
 #include <thread>
 
 #include "base/failure.hpp"
@@ -25,9 +26,9 @@ TEST_F(Wire, EmptyRoundsCompleteOnceEstablished) {
 
 TEST_F(Wire, AChainRelaysBuffersThatAreStillArriving) {
   constexpr std::size_t kBuckets = 5;
-  std::vector<Buffer> buckets;
+  std::array<Buffer, kBuckets> buckets;
   for (std::size_t bucket = 0; bucket < kBuckets; ++bucket) {
-    buckets.push_back(rank_ == 0 ? filled(bucket, kLarge) : blank(kLarge));
+    buckets[bucket] = rank_ == 0 ? filled(bucket, kLarge) : blank(kLarge);
   }
   connect();
   for (std::size_t step = 0; step <= kBuckets; ++step) {
@@ -93,52 +94,68 @@ TEST_F(Wire, ARoundHoldsBroadcastsFromEveryRoot) {
   }
 }
 
-// Every rank draws the same rounds. A transfer carries either new bytes or a message that its
-// source received in an earlier round, and all rounds are posted before the first poll.
-TEST_F(Wire, RandomRoundsDeliverEveryByte) {
+/// Every rank draws the same rounds, and keeps its part of them.
+class RandomRounds : public Wire {
+ protected:
   struct Message {
     int holder;
     std::size_t seed;
     std::size_t bytes;
     Buffer buffer;  ///< on the holder
   };
+
+  Round draw_round() {
+    const std::size_t earlier = delivered_.size();
+    Round round;
+    for (auto left = random_() % 5; left > 0; --left) {
+      const bool relayed = earlier > 0 && random_() % 2 == 0;
+      delivered_.push_back(
+          pass_on(relayed ? delivered_[random_() % earlier] : draw_message(), round));
+    }
+    return round;
+  }
+
+  Message draw_message() {
+    const std::size_t longest = random_() % 4 == 0 ? 200'000 : 300;
+    Message message{static_cast<int>(random_() % size_), random_(), 1 + (random_() % longest), {}};
+    if (message.holder == rank_) {
+      message.buffer = filled(message.seed, message.bytes);
+    }
+    return message;
+  }
+
+  Message pass_on(Message message, Round& round) {
+    const int from = message.holder;
+    const bool everyone = random_() % 5 == 0;
+    const auto to = static_cast<int>((from + 1 + (random_() % (size_ - 1))) % size_);
+    if (from == rank_) {
+      round.push_back(everyone ? broadcast(from, message.buffer) : send(to, message.buffer));
+    } else if (everyone || to == rank_) {
+      message.buffer = blank(message.bytes);
+      round.push_back((everyone ? broadcast : receive)(from, message.buffer));
+    }
+    message.holder = to;
+    return message;
+  }
+
+  std::mt19937 random_{2};
+  std::vector<Message> delivered_;
+};
+
+TEST_F(RandomRounds, DeliverEveryByteWhenPostedFarAhead) {
   connect();
-  for (unsigned seed = 0; seed < 4; ++seed) {
-    std::mt19937 random(seed);
-    std::vector<Message> delivered;
+  for (int batch = 0; batch < 4; ++batch) {
+    delivered_.clear();
     std::size_t posted = 0;
     for (int step = 0; step < 25; ++step) {
-      const std::size_t earlier = delivered.size();
-      Round round;
-      for (auto left = random() % 5; left > 0; --left) {
-        Message message{static_cast<int>(random() % size_), random(), 1, {}};
-        message.bytes += random() % (random() % 4 == 0 ? 200'000 : 300);
-        if (earlier > 0 && random() % 2 == 0) {
-          message = delivered[random() % earlier];
-        } else if (message.holder == rank_) {
-          message.buffer = filled(message.seed, message.bytes);
-        }
-        const int from = message.holder;
-        const bool everyone = random() % 5 == 0;
-        const auto to = static_cast<int>((from + 1 + (random() % (size_ - 1))) % size_);
-        if (from == rank_) {
-          round.push_back(everyone ? broadcast(from, message.buffer) : send(to, message.buffer));
-        } else if (everyone || to == rank_) {
-          message.buffer = blank(message.bytes);
-          round.push_back((everyone ? broadcast : receive)(from, message.buffer));
-        }
-        message.holder = to;
-        delivered.push_back(message);
-      }
-      if (!round.empty()) {
+      if (const Round round = draw_round(); !round.empty()) {
         connection_->post(round);
         ++posted;
       }
     }
-    ASSERT_EQ(poll(posted), posted) << "seed " << seed;
-    for (const Message& message : delivered) {
-      EXPECT_TRUE(message.holder != rank_ || holds(message.buffer, message.seed))
-          << "seed " << seed;
+    ASSERT_EQ(poll(posted), posted) << "batch " << batch;
+    for (const Message& message : delivered_) {
+      EXPECT_TRUE(message.holder != rank_ || holds(message.buffer, message.seed));
     }
   }
 }
