@@ -26,12 +26,15 @@ enum class Transport : std::uint8_t {
   nccl,
 };
 
+inline constexpr std::int64_t kMinBucketBytes = 8;  ///< the widest element
+inline constexpr std::int64_t kMaxBucketBytes = std::int64_t{1} << 30;
+
 /// Every rank must give the same options, except for `gpu` and `join_timeout`.
 struct Options {
   Schedule schedule = Schedule::relay;
   Transport transport = Transport::automatic;
 
-  /// The largest message: from 8 bytes to 1 GiB. The result never depends on it.
+  /// The largest message. The result never depends on it.
   std::int64_t bucket_bytes = std::int64_t{4} << 20;
   /// Buckets that a rank holds at once, being packed, on the wire or being unpacked: 2 to 256.
   int ring_slots = 8;

@@ -51,8 +51,9 @@ void check_mode(std::string_view typed) {
 
 std::int64_t parse_bucket_size(std::string_view typed) {
   const std::int64_t bytes = parse_bytes(typed);
-  if (bytes < 8 || bytes > std::int64_t{1} << 30) {
-    throw UsageError(text("'", typed, "' is not from 8 bytes to 1GiB"));
+  if (bytes < kMinBucketBytes || bytes > kMaxBucketBytes) {
+    throw UsageError(text("'", typed, "' is not from ", kMinBucketBytes, " bytes to ",
+                          format_bytes(kMaxBucketBytes)));
   }
   return bytes;
 }

@@ -18,11 +18,11 @@ void check_range(const char* option, auto value, auto least, auto most, const ch
 }  // namespace
 
 void check_options(const Options& options) {
-  constexpr std::int64_t kGiB = std::int64_t{1} << 30;
+  constexpr std::int64_t kPiB = std::int64_t{1} << 50;
   constexpr int kMonth = 30 * 24 * 3600;
-  check_range("bucket size", options.bucket_bytes, size_of(DType::float64), kGiB, "bytes");
+  check_range("bucket size", options.bucket_bytes, kMinBucketBytes, kMaxBucketBytes, "bytes");
   check_range("ring size", options.ring_slots, 2, 256, "slots");
-  check_range("limit on open parameters", options.max_open_bytes, 0, kGiB << 20, "bytes");
+  check_range("limit on open parameters", options.max_open_bytes, 0, kPiB, "bytes");
   check_range("timeout", options.timeout.count(), 0.001, kMonth, "seconds");
   check_range("join timeout", options.join_timeout.count(), 0.001, kMonth, "seconds");
 }

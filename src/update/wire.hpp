@@ -23,8 +23,8 @@ struct Wire {
   void abort() noexcept {
     if (connection) {
       connection->abort(std::move(ring));
+      *this = {};
     }
-    *this = {};
   }
 };
 
