@@ -71,7 +71,7 @@ def test_the_table_for_1280_ranks_fits_a_screen(models):
         ("--trainer dp=1000000,tp=4", "limit of 1048576"),
         ("--link 400", "--link: '400' is not a rate"),
         ("--ranks-per-node 0", "--ranks-per-node: '0'"),
-        ("--bucket-size 2GiB", "--bucket-size: '2GiB' is not from 8 bytes to 1.00 GiB"),
+        ("--bucket-size 2GiB", "--bucket-size: '2GiB' is not from 8 bytes to 1 GiB"),
         ("--schedule ring", "--schedule: 'ring' is not one of relay, broadcast"),
         ("--layout transposed,transposed", "transposed is given twice"),
         ("--layout int4", "int4"),
