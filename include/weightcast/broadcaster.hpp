@@ -43,6 +43,17 @@ struct Trainer {
   std::function<void(Version version)> source_ready = {};
 };
 
+/// What an engine gives up while it sleeps, under the tags `weights` and `kv_cache`.
+struct Memory {
+  /// Dropped by any sleep.
+  Tensors kv_cache = {};
+  /// Lie among the weights, but nobody sends them: rotary tables, say. Any sleep keeps them.
+  Tensors buffers = {};
+  /// The engine's allocator unmaps and maps a tag's GPU memory. Host memory needs neither hook.
+  std::function<void(const std::string& tag)> release = {};
+  std::function<void(const std::string& tag)> regain = {};
+};
+
 /// What a rank receives.
 struct Rollout {
   std::vector<Parameter> parameters;
@@ -59,6 +70,8 @@ struct Rollout {
   /// Drops what was computed from the old weights. It runs before the vote, so it can fail it.
   std::function<void()> invalidate_caches = {};
   std::function<void(Version version)> resume = {};
+
+  Memory memory = {};  ///< for `sleep`
 };
 
 /// The same on every rank. Bytes are payload between ranks, with what a rank relays.
@@ -69,6 +82,10 @@ struct Report {
   std::int64_t bytes_sent_max = 0;
   std::int64_t bytes_received_max = 0;
   std::int64_t buckets = 0;
+  /// False if it sent no bytes, or the same as the update before: perhaps what trains is not sent.
+  bool changed = true;
+  /// `receive()` took part in a `check()`, which passed, and not in an update.
+  bool is_check = false;
 };
 
 /// Told of each update that `serve()` takes, on its thread. Without `on_error`, errors are logged.
@@ -77,7 +94,8 @@ struct Observer {
   std::function<void(const Error&)> on_error = {};
 };
 
-/// One rank's end of the job. One call runs at a time; `gate()` is safe from any thread.
+/// One rank's end of the job. One update, check or service runs at a time. `gate()`, `sleep()` and
+/// `wake_up()` are safe from any thread.
 class Broadcaster {
  public:
   /// Every rank of `world` constructs one. Together they agree on a plan, or all throw.
@@ -97,13 +115,25 @@ class Broadcaster {
   /// Sends only the tensors that `only` names, as in `Trainer::ignore`. The rest keep their bytes.
   Report update(Version version, std::vector<std::string> only);
 
-  /// Waits, with no deadline, for the next update, and takes it. Returns nothing once the trainer
-  /// has left or `stop` is requested. For ranks that are rollout alone.
+  /// Proves that every engine holds what the trainer's shards do, and that trainer replicas agree,
+  /// or throws MismatchError on every rank. Only digests travel, and generation goes on. Every
+  /// trainer rank calls it, after an update and before its weights change again.
+  void check();
+
+  /// Waits, with no deadline, for the next update or check, and takes part. Returns nothing once
+  /// the trainer has left or `stop` is requested. For ranks that are rollout alone.
   std::optional<Report> receive(const std::stop_token& stop = {});
 
   /// Calls `receive()` over and over on a new thread, failed updates notwithstanding. `join()`
   /// waits until the trainer leaves; destroying the thread stops it between updates.
   [[nodiscard]] std::jthread serve(Observer observer = {});
+
+  /// Waits for the steps and any update in hand, then releases this rank's weights and cache.
+  /// Level 1 keeps the weights' contents. Level 2 keeps only buffers and frozen parameters, so a
+  /// full update must follow. Until then, and while a tag sleeps, the gate throws AsleepError.
+  void sleep(int level);
+  /// Regains `weights`, `kv_cache`, or with no tags both. An update needs only the weights awake.
+  void wake_up(const std::vector<std::string>& tags = {});
 
   [[nodiscard]] Gate gate() const;
 

@@ -42,6 +42,12 @@ class ClosedError : public Error {
   using Error::Error;
 };
 
+/// A rank's memory is released, or its weights were dropped. Wake it, or send a full update.
+class AsleepError : public Error {
+ public:
+  using Error::Error;
+};
+
 /// A rank failed. Thrown on every rank that can still be reached; the update may be tried again.
 class RankError : public Error {
  public:
@@ -56,6 +62,12 @@ class RankError : public Error {
 
 /// A hook or a layout threw. The message includes its own.
 class HookError : public RankError {
+ public:
+  using RankError::RankError;
+};
+
+/// `check()` found weights that differ. The message names each tensor and rank.
+class MismatchError : public RankError {
  public:
   using RankError::RankError;
 };

@@ -13,7 +13,7 @@ namespace weightcast {
 
 // As in weightcast/layout.hpp, which would bring LibTorch with it.
 class Layout;
-using LayoutRule = std::function<std::shared_ptr<const Layout>(const LocalTensor&)>;
+using LayoutRule = std::function<std::shared_ptr<const Layout>(const std::vector<LocalTensor>&)>;
 
 struct Forecast {
   struct Rank {

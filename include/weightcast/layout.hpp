@@ -8,7 +8,6 @@
 #include <functional>
 #include <memory>
 #include <string>
-#include <string_view>
 #include <vector>
 
 #include "weightcast/shard.hpp"
@@ -39,12 +38,14 @@ class Layout {
   /// an update of only a part of the parameter is refused when it is planned.
   [[nodiscard]] virtual bool invertible() const { return in_place(); }
 
-  /// The runtime tensors that a parameter must have. By default, like the canonical ones.
+  /// The runtime tensors that a parameter must have. By default, like the canonical ones. Throws
+  /// UsageError, with the numbers, for tensors that the layout cannot take.
   [[nodiscard]] virtual std::vector<TensorSpec> runtime_specs(
       const std::vector<LocalTensor>& canonical) const;
 
   /// Writable tensors, one for each of `parameter.canonical`. For `Overwrite::part` they hold the
-  /// present values. By default they are new and uninitialised, beside the runtime tensors.
+  /// present values, and the runtime tensors must keep their bytes: `check()` asks for this while
+  /// engines generate. By default they are new and uninitialised, beside the runtime tensors.
   [[nodiscard]] virtual Tensors restore(const Parameter& parameter, Overwrite overwrite) const;
 
   /// Writes `parameter.runtime` from what `restore` gave, into the storage that it already has:
@@ -52,10 +53,9 @@ class Layout {
   virtual void post_process(const Parameter& parameter, const Tensors& canonical) const = 0;
 };
 
-/// The runtime form is the canonical one, and copies land in place.
+/// The runtime form is the canonical one, and copies land in place. The other built-in layouts are
+/// in weightcast/layouts.hpp.
 [[nodiscard]] std::shared_ptr<const Layout> plain_layout();
-/// The last two dimensions are exchanged, as vllm-ascend keeps its experts.
-[[nodiscard]] std::shared_ptr<const Layout> transposed_layout();
 
 /// One or more runtime tensors that are restored, written and post-processed together.
 struct Parameter {
@@ -66,16 +66,16 @@ struct Parameter {
 
   /// A plain parameter over memory that the engine already has.
   [[nodiscard]] static Parameter from_shards(std::string name, const std::vector<Shard>& shards);
-  /// A parameter with new, uninitialised runtime tensors.
-  [[nodiscard]] static Parameter allocate(LocalTensor canonical,
+  /// A parameter named after its first tensor, with new, uninitialised runtime tensors.
+  [[nodiscard]] static Parameter allocate(std::vector<LocalTensor> canonical,
                                           std::shared_ptr<const Layout> layout, at::Device device);
 };
 
-/// Picks the layout of each tensor of a model.
-using LayoutRule = std::function<std::shared_ptr<const Layout>(const LocalTensor&)>;
+/// Picks the layout for a weight, which comes with its scale if it is stored quantised.
+using LayoutRule = std::function<std::shared_ptr<const Layout>(const std::vector<LocalTensor>&)>;
 
-/// The rule for a comma-separated list of built-in names: `plain`, or `transposed`, which applies
-/// to experts. Throws UsageError for any other.
-[[nodiscard]] LayoutRule layout_rule(std::string_view names);
+/// One parameter for each weight of a rank, as `Model::rollout_tensors` lists them.
+[[nodiscard]] std::vector<Parameter> allocate_parameters(std::vector<LocalTensor> tensors,
+                                                         const LayoutRule& rule, at::Device device);
 
 }  // namespace weightcast

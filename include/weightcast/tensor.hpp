@@ -107,6 +107,13 @@ enum class Role : std::uint8_t {
   latent_up,        ///< `kv_b_proj` in multi-head latent attention
   experts_gate_up,  ///< `w13`: [experts, 2 * intermediate, hidden]
   experts_down,     ///< `w2`: [experts, hidden, intermediate]
+  scale,            ///< of the tensor listed before it, which is stored quantised
+};
+
+/// The rows that each head has in a `kv_b_proj`: those for keys, then those for values.
+struct LatentHead {
+  std::int64_t key_rows = 0;
+  std::int64_t value_rows = 0;
 };
 
 /// A tensor as one rank holds it: sliced, fused, stacked or padded, but in no kernel's layout.
@@ -116,6 +123,7 @@ struct LocalTensor {
   /// Boxes of this tensor that hold zeros. With the parts, they cover it exactly once.
   std::vector<Box> padding = {};
   Role role = Role::other;
+  LatentHead head = {};  ///< for `Role::latent_up`
 };
 
 std::ostream& operator<<(std::ostream& out, DType dtype);  ///< `bfloat16`, as torch spells it

@@ -13,7 +13,7 @@
 #include "cli/values.hpp"
 #include "weightcast/error.hpp"
 #include "weightcast/forecast.hpp"
-#include "weightcast/layout.hpp"
+#include "weightcast/layouts.hpp"
 
 namespace weightcast::cli {
 namespace {

@@ -11,6 +11,7 @@
 #include "cli/values.hpp"
 #include "cli/weights.hpp"
 #include "weightcast/broadcaster.hpp"
+#include "weightcast/layouts.hpp"
 #include "weightcast/mpi.hpp"
 
 namespace weightcast::cli {
@@ -175,7 +176,7 @@ void sync(Job& job, const Request& request) {
     }
     if (seat.engine) {
       parameters =
-          allocate_parameters(model.rollout_tensors(request.rollout, seat.rank), layouts, device);
+          allocate_poisoned(model.rollout_tensors(request.rollout, seat.rank), layouts, device);
     } else {
       shards = allocate_shards(model.trainer_tensors(request.trainer, seat.rank), device);
     }

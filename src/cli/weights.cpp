@@ -94,12 +94,11 @@ void load(const std::vector<Shard>& shards, Version version, const Models& model
   }
 }
 
-std::vector<Parameter> allocate_parameters(const std::vector<LocalTensor>& locals,
-                                           const LayoutRule& layouts, at::Device device) {
-  std::vector<Parameter> parameters;
-  for (const LocalTensor& local : locals) {
-    parameters.push_back(Parameter::allocate(local, layouts(local), device));
-    for (const at::Tensor& tensor : parameters.back().runtime) {
+std::vector<Parameter> allocate_poisoned(const std::vector<LocalTensor>& locals,
+                                         const LayoutRule& layouts, at::Device device) {
+  std::vector<Parameter> parameters = allocate_parameters(locals, layouts, device);
+  for (const Parameter& parameter : parameters) {
+    for (const at::Tensor& tensor : parameter.runtime) {
       at::empty({0}, tensor.options().dtype(at::kByte)).set_(tensor.storage()).fill_(0xFF);
     }
   }

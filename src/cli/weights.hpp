@@ -23,7 +23,7 @@ void load(const std::vector<Shard>& shards, Version version, const Models& model
           const Request& request);
 
 /// Every byte is 0xFF, so that a dump shows any that no update wrote.
-[[nodiscard]] std::vector<Parameter> allocate_parameters(const std::vector<LocalTensor>& locals,
+[[nodiscard]] std::vector<Parameter> allocate_poisoned(const std::vector<LocalTensor>& locals,
                                                          const LayoutRule& layouts,
                                                          at::Device device);
 void dump(const std::vector<Parameter>& parameters, const std::filesystem::path& file);

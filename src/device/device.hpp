@@ -7,6 +7,7 @@
 #include <functional>
 #include <memory>
 #include <optional>
+#include <span>
 #include <string>
 #include <vector>
 
@@ -46,6 +47,23 @@ class Slot {
   virtual void unpack(const CopyTable& table, const Await& await) = 0;
   /// Whether the last `pack` or `unpack` has finished. Only then may others touch `data()`.
   [[nodiscard]] virtual bool idle() = 0;
+};
+
+/// Computes `kernels::digest` of runs of tensors, in order with the current stream's other work.
+class Digester {
+ public:
+  struct Term {
+    kernels::Copy copy;
+    Memory memory;  ///< where its tensor is
+  };
+
+  virtual ~Digester() = default;
+
+  /// Host tensors have been read when this returns. GPU tensors may be freed in stream order.
+  virtual void add(std::span<const Term> terms) = 0;
+  /// One digest for each term since the last call, in order. Afterwards it is as good as new, even
+  /// if `await` threw.
+  [[nodiscard]] virtual std::vector<std::uint64_t> collect(const Await& await) = 0;
 };
 
 class Device {

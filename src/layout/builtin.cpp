@@ -7,7 +7,7 @@
 
 #include "base/text.hpp"
 #include "weightcast/error.hpp"
-#include "weightcast/layout.hpp"
+#include "weightcast/layouts.hpp"
 
 namespace weightcast {
 namespace {
@@ -88,8 +88,8 @@ LayoutRule layout_rule(std::string_view names) {
     }
     transposed |= name == "transposed";
   }
-  return [transposed](const LocalTensor& tensor) {
-    return transposed && is_experts(tensor) ? transposed_layout() : plain_layout();
+  return [transposed](const std::vector<LocalTensor>& canonical) {
+    return transposed && is_experts(canonical.front()) ? transposed_layout() : plain_layout();
   };
 }
 

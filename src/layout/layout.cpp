@@ -3,6 +3,9 @@
 
 #include <ATen/ops/empty.h>
 
+#include <algorithm>
+#include <iterator>
+
 #include "base/text.hpp"
 #include "layout/views.hpp"
 #include "weightcast/error.hpp"
@@ -45,17 +48,34 @@ Parameter Parameter::from_shards(std::string name, const std::vector<Shard>& sha
   return parameter;
 }
 
-Parameter Parameter::allocate(LocalTensor canonical, std::shared_ptr<const Layout> layout,
-                              at::Device device) {
-  if (!layout) {
-    throw UsageError(text(canonical.spec.name, " has no layout; use plain_layout()"));
+Parameter Parameter::allocate(std::vector<LocalTensor> canonical,
+                              std::shared_ptr<const Layout> layout, at::Device device) {
+  if (canonical.empty()) {
+    throw UsageError("a parameter needs at least one canonical tensor");
   }
-  Parameter parameter{canonical.spec.name, {}, {}, std::move(layout)};
-  parameter.canonical.push_back(std::move(canonical));
+  std::string name = canonical.front().spec.name;
+  if (!layout) {
+    throw UsageError(text(name, " has no layout; use plain_layout()"));
+  }
+  Parameter parameter{std::move(name), std::move(canonical), {}, std::move(layout)};
   for (const TensorSpec& spec : parameter.layout->runtime_specs(parameter.canonical)) {
     parameter.runtime.push_back(empty(spec, device));
   }
   return parameter;
+}
+
+std::vector<Parameter> allocate_parameters(std::vector<LocalTensor> tensors, const LayoutRule& rule,
+                                           at::Device device) {
+  std::vector<Parameter> parameters;
+  for (auto first = tensors.begin(); first != tensors.end();) {
+    const auto end = std::find_if(first + 1, tensors.end(),
+                                  [](const LocalTensor& it) { return it.role != Role::scale; });
+    std::vector<LocalTensor> canonical(std::move_iterator{first}, std::move_iterator{end});
+    std::shared_ptr<const Layout> layout = rule(canonical);
+    parameters.push_back(Parameter::allocate(std::move(canonical), std::move(layout), device));
+    first = end;
+  }
+  return parameters;
 }
 
 }  // namespace weightcast

@@ -35,9 +35,8 @@ void add_engines(const Model& model, const RolloutSizes& sizes, const LayoutRule
   const NameSet nothing_frozen({});
   for (int rank = 0; rank < sizes.ranks_per_engine(); ++rank) {
     plan::Manifest manifest;
-    for (LocalTensor& tensor : model.rollout_tensors(sizes, rank)) {
-      Parameter parameter{tensor.spec.name, {}, {}, layouts(tensor)};
-      parameter.canonical.push_back(std::move(tensor));
+    for (const Parameter& parameter :
+         allocate_parameters(model.rollout_tensors(sizes, rank), layouts, at::kMeta)) {
       update::describe(parameter, nothing_frozen, manifest);
     }
     std::vector<int> replicas;

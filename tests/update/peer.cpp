@@ -1,6 +1,7 @@
 #include "update/peer.hpp"
 
 #include "support/gpu.hpp"
+#include "weightcast/layouts.hpp"
 
 namespace weightcast::test {
 namespace {
