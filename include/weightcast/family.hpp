@@ -84,6 +84,7 @@ struct Row {
   bool float32 = false;
   /// For a row of the last stage: the first stage's tensor that it shares.
   std::string tied_to = {};
+  LatentHead head = {};  ///< for `Role::latent_up`
 };
 
 enum class Place : std::uint8_t { first_stage, layers, last_stage };

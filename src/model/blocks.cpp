@@ -171,6 +171,7 @@ Block latent_attention(const Config& config) {
                     Split::rows,
                     heads,
                     Role::latent_up});
+  rows.back().head = {.key_rows = nope, .value_rows = value};
   add_linear(rows,
              {"self_attn.o_proj",
               {hidden, heads.value * value},

@@ -39,7 +39,10 @@ std::int64_t Fusion::kv_heads() const {
 
 Assembly::Assembly(std::string name, DType dtype, const Fusion& fusion, std::int64_t length,
                    std::int64_t stacked)
-    : local_{.spec = {std::move(name), dtype, {}}, .parts = {}, .role = fusion.front().role},
+    : local_{.spec = {std::move(name), dtype, {}},
+             .parts = {},
+             .role = fusion.front().role,
+             .head = fusion.front().head},
       dim_(split_dim(fusion.front())),
       local_dim_(stacked > 0 ? dim_ + 1 : dim_) {
   Shape& shape = local_.spec.shape;
