@@ -1,5 +1,5 @@
 if(WEIGHTCAST_HAS_CUDA)
-  set(gpu_half SOURCES cuda.cpp cuda_call.cpp USES CUDA::cudart)
+  set(gpu_half SOURCES cuda.cpp cuda_call.cpp cuda_digester.cpp table_pool.cpp USES CUDA::cudart)
 else()
   set(gpu_half SOURCES no_cuda.cpp)
 endif()

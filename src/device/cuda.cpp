@@ -2,13 +2,14 @@
 
 #include <c10/core/impl/DeviceGuardImplInterface.h>
 
-#include <bit>
-#include <cstring>
+#include <algorithm>
 #include <iomanip>
 #include <sstream>
 
 #include "base/text.hpp"
 #include "device/cuda_call.hpp"
+#include "device/cuda_digester.hpp"
+#include "device/table_pool.hpp"
 #include "kernels/launch.hpp"
 #include "weightcast/error.hpp"
 
@@ -17,43 +18,6 @@ namespace {
 
 using kernels::Copy;
 using kernels::Direction;
-
-/// A copy table's way to the GPU. It goes through pinned memory, because a copy from any other
-/// memory may wait for the stream.
-class TableBuffer {
- public:
-  explicit TableBuffer(int gpu) : gpu_(gpu) {}
-
-  /// The last upload, and the kernel that read it, must have finished.
-  const Copy* upload(std::span<const Copy> table, cudaStream_t stream) {
-    const std::size_t bytes = table.size_bytes();
-    if (bytes > capacity_) {
-      const std::size_t capacity = std::bit_ceil(std::max(bytes, kLeastCapacity));
-      pairs_.push_back({.pinned = allocate(gpu_, capacity, Memory::host),
-                        .gpu = allocate(gpu_, capacity, Memory::gpu)});
-      capacity_ = capacity;
-    }
-    const Pair& pair = pairs_.back();
-    std::memcpy(pair.pinned.get(), table.data(), bytes);
-    check_cuda(
-        cudaMemcpyAsync(pair.gpu.get(), pair.pinned.get(), bytes, cudaMemcpyHostToDevice, stream),
-        "uploading a copy table");
-    return reinterpret_cast<const Copy*>(pair.gpu.get());
-  }
-
- private:
-  static constexpr std::size_t kLeastCapacity = std::size_t{64} << 10U;
-
-  struct Pair {
-    std::shared_ptr<std::byte> pinned;
-    std::shared_ptr<std::byte> gpu;
-  };
-
-  int gpu_;
-  std::size_t capacity_ = 0;
-  /// The last is in use. The outgrown ones stay, since freeing them would wait for the whole GPU.
-  std::vector<Pair> pairs_;
-};
 
 /// The kernel reaches a slot in either kind of memory. The host reaches one on the GPU through a
 /// pinned twin.
@@ -64,7 +28,7 @@ class CudaSlot final : public Slot {
         bytes_(bytes),
         memory_(memory),
         data_(allocate(gpu, bytes, memory)),
-        table_(gpu),
+        tables_(gpu),
         finished_(gpu) {}
 
   std::byte* data() override { return data_.get(); }
@@ -120,9 +84,12 @@ class CudaSlot final : public Slot {
 
   void launch(Direction direction, std::span<const Copy> copies, cudaStream_t stream) {
     if (!copies.empty()) {
-      const Copy* on_gpu = table_.upload(copies, stream);
-      check_cuda(kernels::enqueue(kernels::Launch::over(direction, copies, on_gpu, data()), stream),
-                 "launching the copy kernel");
+      tables_.reuse();
+      const Mirrored<Copy> table = tables_.take<Copy>(copies.size());
+      std::ranges::copy(copies, table.pinned.begin());
+      table.upload(stream);
+      const auto argument = kernels::CopyLaunch::over(direction, copies, table.gpu, data());
+      check_cuda(kernels::enqueue(argument, stream), "launching the copy kernel");
     }
   }
 
@@ -131,7 +98,7 @@ class CudaSlot final : public Slot {
   Memory memory_;
   std::shared_ptr<std::byte> data_;
   std::shared_ptr<std::byte> twin_;
-  TableBuffer table_;
+  TablePool tables_;
   CudaEvent finished_;
 };
 
@@ -143,7 +110,7 @@ class CudaDevice final : public Device {
     check_cuda(cudaGetDeviceProperties(&properties, gpu_), "asking about a GPU");
     uuid_ = properties.uuid;
     check_cuda(kernels::preload(),
-               text("loading the copy kernel, for which CMAKE_CUDA_ARCHITECTURES must cover ",
+               text("loading the kernels, for which CMAKE_CUDA_ARCHITECTURES must cover ",
                     properties.major, properties.minor));
   }
 
@@ -159,6 +126,8 @@ class CudaDevice final : public Device {
   std::unique_ptr<Slot> make_slot(std::size_t bytes, Memory memory) override {
     return std::make_unique<CudaSlot>(gpu_, bytes, memory);
   }
+
+  std::unique_ptr<Digester> make_digester() override { return make_cuda_digester(gpu_); }
 
   std::unique_ptr<Event> record() override {
     auto event = std::make_unique<CudaEvent>(gpu_);

@@ -2,7 +2,11 @@
 
 #include <c10/core/CPUAllocator.h>
 
+#include <algorithm>
+#include <utility>
+
 #include "device/cuda.hpp"
+#include "kernels/digest.hpp"
 #include "weightcast/error.hpp"
 
 namespace weightcast::device {
@@ -37,6 +41,25 @@ class HostSlot final : public Slot {
   c10::DataPtr memory_;
 };
 
+class HostDigester final : public Digester {
+ public:
+  void add(std::span<const Term> terms) override {
+    if (std::ranges::find(terms, Memory::gpu, &Term::memory) != terms.end()) {
+      throw UsageError(kNoGpu);
+    }
+    for (const Term& term : terms) {
+      digests_.push_back(kernels::digest(term.copy));
+    }
+  }
+
+  std::vector<std::uint64_t> collect(const Await& /*await*/) override {
+    return std::exchange(digests_, {});
+  }
+
+ private:
+  std::vector<std::uint64_t> digests_;
+};
+
 class HostDevice final : public Device {
  public:
   [[nodiscard]] std::string identity() const override { return {}; }
@@ -47,6 +70,8 @@ class HostDevice final : public Device {
     }
     return std::make_unique<HostSlot>(bytes);
   }
+
+  std::unique_ptr<Digester> make_digester() override { return std::make_unique<HostDigester>(); }
 
   std::unique_ptr<Event> record() override { return std::make_unique<HostEvent>(); }
 };

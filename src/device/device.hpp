@@ -59,7 +59,8 @@ class Digester {
 
   virtual ~Digester() = default;
 
-  /// Host tensors have been read when this returns. GPU tensors may be freed in stream order.
+  /// Host tensors have been read when this returns. GPU tensors may be freed in stream order. If it
+  /// throws, none of the terms count.
   virtual void add(std::span<const Term> terms) = 0;
   /// One digest for each term since the last call, in order. Afterwards it is as good as new, even
   /// if `await` threw.
@@ -75,6 +76,9 @@ class Device {
 
   /// `memory` is where the transport wants its buffers. The slot may outlive the device.
   [[nodiscard]] virtual std::unique_ptr<Slot> make_slot(std::size_t bytes, Memory memory) = 0;
+
+  /// The digester may outlive the device.
+  [[nodiscard]] virtual std::unique_ptr<Digester> make_digester() = 0;
 
   /// Marks the work now on the calling thread's current stream. Safe from any thread.
   [[nodiscard]] virtual std::unique_ptr<Event> record() = 0;

@@ -14,26 +14,56 @@ namespace weightcast::kernels {
 
 inline constexpr unsigned kThreadsPerBlock = 256;
 inline constexpr std::int64_t kBytesPerSweep = kThreadsPerBlock * kAlignment;
-inline constexpr std::int64_t kBytesPerBlock = 4 * kBytesPerSweep;
 
-/// The kernel's one argument.
-struct Launch {
-  Direction direction;
+/// A copy table as a kernel sees it. Each block of threads makes `Sweeps` sweeps.
+template <std::int64_t Sweeps>
+struct Grid {
+  static constexpr std::int64_t kBytesPerBlock = Sweeps * kBytesPerSweep;
+
   const Copy* copies;  ///< in bucket order
   std::int64_t size;   ///< of the table: at least 1
-  std::byte* bucket;   ///< aligned to `kAlignment`
   std::int64_t begin;  ///< the bytes of the bucket that the copies span
   std::int64_t end;
 
   /// `on_gpu` is the GPU's replica of `table`.
-  static Launch over(Direction direction, std::span<const Copy> table, const Copy* on_gpu,
-                     std::byte* bucket) {
-    return {direction,           on_gpu, std::ssize(table), bucket, table.front().offset,
-            end_of(table.back())};
+  static Grid over(std::span<const Copy> table, const Copy* on_gpu) {
+    return {on_gpu, std::ssize(table), table.front().offset, end_of(table.back())};
   }
 
   [[nodiscard]] unsigned blocks() const {
     return static_cast<unsigned>((end - begin + kBytesPerBlock - 1) / kBytesPerBlock);
+  }
+
+  /// Calls `visit(index, position)` for each of a thread's words, with the index of its copy. In
+  /// each sweep, neighbouring threads take neighbouring words, so that their accesses coalesce.
+  template <typename Visitor>
+  WEIGHTCAST_HOST_DEVICE void for_each_word(unsigned block, unsigned thread, Visitor visit) const {
+    const std::int64_t start = begin + (block * kBytesPerBlock);
+    const std::int64_t stop = least(start + kBytesPerBlock, end);
+    std::int64_t index = 0;
+    for (std::int64_t position = start + (thread * kAlignment); position < stop;
+         position += kBytesPerSweep) {
+      if (position >= end_of(copies[index])) {
+        index = find_copy(index, position);
+      }
+      if (position < end_of(copies[index])) {
+        visit(index, position);
+      }
+    }
+  }
+
+  /// The last copy that starts at or before `position`, given that the one at `low` does.
+  [[nodiscard]] WEIGHTCAST_HOST_DEVICE std::int64_t find_copy(std::int64_t low,
+                                                              std::int64_t position) const {
+    for (std::int64_t high = size; high - low > 1;) {
+      const std::int64_t middle = low + ((high - low) / 2);
+      if (copies[middle].offset <= position) {
+        low = middle;
+      } else {
+        high = middle;
+      }
+    }
+    return low;
   }
 };
 
@@ -62,64 +92,68 @@ struct Words {
   }
 };
 
-/// The last copy that starts at or before `position`, given that the one at `low` does.
-WEIGHTCAST_HOST_DEVICE inline std::int64_t find_copy(const Launch& launch, std::int64_t low,
-                                                     std::int64_t position) {
-  for (std::int64_t high = launch.size; high - low > 1;) {
-    const std::int64_t middle = low + ((high - low) / 2);
-    if (launch.copies[middle].offset <= position) {
-      low = middle;
-    } else {
-      high = middle;
+/// A copy's part of the 16 bytes at some position in the bucket.
+struct Slice {
+  std::int64_t begin;  ///< in elements, from the start of the run
+  std::int64_t count;
+  std::int64_t bytes;
+  std::byte* dense;  ///< where the tensor holds them just as they are packed, or null
+};
+
+WEIGHTCAST_HOST_DEVICE inline Slice slice_at(const Copy& copy, std::int64_t position) {
+  const std::int64_t bytes = least(kAlignment, end_of(copy) - position);
+  Slice slice{.begin = (position - copy.offset) / copy.packed_size,
+              .count = bytes / copy.packed_size,
+              .bytes = bytes,
+              .dense = nullptr};
+  if (rows_are_packed(copy)) {
+    const Place place = locate(copy, copy.first + slice.begin);
+    if (place.column + slice.count <= copy.extent[0]) {
+      slice.dense = copy.origin + place.bytes;
     }
   }
-  return low;
+  return slice;
 }
 
-/// Moves the 16 bytes at `position` in the bucket, or as many as the copy has left.
-WEIGHTCAST_HOST_DEVICE inline void move_word(const Launch& launch, const Copy& copy,
-                                             std::int64_t position) {
-  const bool packing = launch.direction == Direction::pack;
-  const std::int64_t bytes = least(kAlignment, end_of(copy) - position);
-  const std::int64_t begin = (position - copy.offset) / copy.packed_size;
-  const std::int64_t count = bytes / copy.packed_size;
-  std::byte* const packed = launch.bucket + position;
-
-  if (copy.held == copy.packed && copy.stride[0] == copy.packed_size) {
-    const Place place = locate(copy, copy.first + begin);
-    if (place.column + count <= copy.extent[0]) {
-      std::byte* const held = copy.origin + place.bytes;
-      Words::copy(packing ? packed : held, packing ? held : packed, bytes);
-      return;
-    }
+/// Moves a slice between its tensor and `packed`.
+WEIGHTCAST_HOST_DEVICE inline void move_slice(Direction direction, const Copy& copy,
+                                              const Slice& slice, std::byte* packed) {
+  const bool packing = direction == Direction::pack;
+  if (slice.dense != nullptr) {
+    Words::copy(packing ? packed : slice.dense, packing ? slice.dense : packed, slice.bytes);
+    return;
   }
 
   // Elements that move singly are gathered first: the bucket may be at the far end of PCIe.
   Word<kAlignment> gathered{};
   if (!packing) {
-    Words::copy(gathered.bytes.data(), packed, bytes);
+    Words::copy(gathered.bytes.data(), packed, slice.bytes);
   }
-  move_elements<Words>(launch.direction, copy, begin, begin + count, gathered.bytes.data());
+  move_elements<Words>(direction, copy, slice.begin, slice.begin + slice.count,
+                       gathered.bytes.data());
   if (packing) {
-    Words::copy(packed, gathered.bytes.data(), bytes);
+    Words::copy(packed, gathered.bytes.data(), slice.bytes);
   }
 }
 
-/// In each sweep, neighbouring threads take neighbouring words, so that their accesses coalesce.
-WEIGHTCAST_HOST_DEVICE inline void run_thread(const Launch& launch, unsigned block,
-                                              unsigned thread) {
-  const std::int64_t begin = launch.begin + (block * kBytesPerBlock);
-  const std::int64_t end = least(begin + kBytesPerBlock, launch.end);
-  std::int64_t index = 0;
-  for (std::int64_t position = begin + (thread * kAlignment); position < end;
-       position += kBytesPerSweep) {
-    if (position >= end_of(launch.copies[index])) {
-      index = find_copy(launch, index, position);
-    }
-    if (position < end_of(launch.copies[index])) {
-      move_word(launch, launch.copies[index], position);
-    }
+/// The copy kernel's one argument.
+struct CopyLaunch {
+  Grid<4> grid;
+  Direction direction;
+  std::byte* bucket;  ///< aligned to `kAlignment`
+
+  static CopyLaunch over(Direction direction, std::span<const Copy> table, const Copy* on_gpu,
+                         std::byte* bucket) {
+    return {decltype(grid)::over(table, on_gpu), direction, bucket};
   }
+};
+
+WEIGHTCAST_HOST_DEVICE inline void run_thread(const CopyLaunch& launch, unsigned block,
+                                              unsigned thread) {
+  launch.grid.for_each_word(block, thread, [&](std::int64_t index, std::int64_t position) {
+    const Copy& copy = launch.grid.copies[index];
+    move_slice(launch.direction, copy, slice_at(copy, position), launch.bucket + position);
+  });
 }
 
 }  // namespace weightcast::kernels

@@ -101,6 +101,11 @@ WEIGHTCAST_HOST_DEVICE void move_row(Row to, Row from, std::int64_t count, std::
   }
 }
 
+/// Whether the tensor holds each row just as a bucket would.
+WEIGHTCAST_HOST_DEVICE inline bool rows_are_packed(const Copy& copy) {
+  return copy.held == copy.packed && copy.stride[0] == copy.packed_size;
+}
+
 struct Place {
   std::int64_t bytes;   ///< from the box's first element
   std::int64_t column;  ///< in its row

@@ -136,8 +136,7 @@ class Copies : public testing::TestWithParam<Runner> {
  protected:
   static void run(Direction direction, std::span<const Copy> copies, Bytes& bucket) {
     if (GetParam() == Runner::grid) {
-      const Launch launch = Launch::over(direction, copies, copies.data(), bucket.data());
-      test::run_grid(launch, launch.blocks(), kThreadsPerBlock);
+      test::run_grid(CopyLaunch::over(direction, copies, copies.data(), bucket.data()));
     } else if (direction == Direction::pack) {
       pack(copies, bucket.data());
     } else {

@@ -14,7 +14,7 @@ if(WEIGHTCAST_HAS_CUDA)
   set(double backend.cpp communicator.cpp cuda.cpp mesh.cpp nccl.cpp state.cpp stream.cpp)
   list(TRANSFORM double PREPEND gpu_double/)
   add_library(test_backend_nccl-double OBJECT ${double})
-  target_link_libraries(test_backend_nccl-double PRIVATE test_ranks torch NCCL::nccl)
+  target_link_libraries(test_backend_nccl-double PRIVATE test_ranks weightcast_kernels torch NCCL::nccl)
   list(APPEND backends nccl-double)
 endif()
 

@@ -6,6 +6,7 @@
 #include <map>
 #include <new>
 
+#include "kernels/launch.hpp"
 #include "support/gpu_double/state.hpp"
 #include "support/gpu_double/stream.hpp"
 #include "support/grid.hpp"
@@ -66,21 +67,39 @@ void release(void* data, Memory memory) {
   }
 }
 
-/// Looks when the kernel runs, not when it is launched, to catch what was freed in between.
-bool reachable(const kernels::Launch& launch) {
-  if (!require(gpu::on_gpu(launch.copies, launch.size * sizeof(kernels::Copy)),
+bool table_is_sound(const auto& grid) {
+  if (!require(gpu::on_gpu(grid.copies, grid.size * sizeof(kernels::Copy)),
                "a copy table is not in GPU memory")) {
     return false;
   }
-  const std::span copies(launch.copies, launch.size);
+  const std::span copies(grid.copies, grid.size);
   const auto overlap = [](const auto& a, const auto& b) { return end_of(a) > b.offset; };
   const auto on_gpu = [](const auto& copy) { return gpu::on_gpu(copy.origin, 1); };
-  return require(gpu::find_region(launch.bucket, launch.end) != nullptr,
-                 "a kernel's bucket is too small, or out of the GPU's reach") &&
-         require(std::ranges::adjacent_find(copies, overlap) == copies.end(),
+  return require(std::ranges::adjacent_find(copies, overlap) == copies.end(),
                  "a copy table is not in bucket order") &&
          require(std::ranges::all_of(copies, on_gpu),
                  "a kernel's tensor is on the host, or has been freed");
+}
+
+bool output_is_sound(const kernels::CopyLaunch& launch) {
+  return require(gpu::find_region(launch.bucket, launch.grid.end) != nullptr,
+                 "a kernel's bucket is too small, or out of the GPU's reach");
+}
+
+/// Atomic additions need the GPU's own memory.
+bool output_is_sound(const kernels::DigestLaunch& launch) {
+  return require(gpu::on_gpu(launch.sums, launch.grid.size * sizeof(std::uint64_t)),
+                 "a kernel's sums are not in GPU memory");
+}
+
+/// Looks when the kernel runs, not when it is launched, to catch what was freed in between.
+template <typename Launch>
+void submit_kernel(const void* argument, dim3 grid, dim3 block, cudaStream_t stream) {
+  Stream::find(stream)->submit([=, launch = *static_cast<const Launch*>(argument)] {
+    if (table_is_sound(launch.grid) && output_is_sound(launch)) {
+      weightcast::test::run_grid(launch, grid.x, block.x);
+    }
+  });
 }
 
 }  // namespace
@@ -170,16 +189,15 @@ cudaError_t cudaMemcpyAsync(void* to, const void* from, std::size_t bytes, cudaM
   });
 }
 
-/// The product has one kernel.
-cudaError_t cudaLaunchKernel(const void* /*kernel*/, dim3 grid, dim3 block, void** arguments,
+cudaError_t cudaLaunchKernel(const void* kernel, dim3 grid, dim3 block, void** arguments,
                              std::size_t /*shared_bytes*/, cudaStream_t stream) {
   require(grid.x > 0, "a kernel was launched with an empty grid");
   return call(__func__, [&] {
-    Stream::find(stream)->submit([=, launch = *static_cast<kernels::Launch*>(*arguments)] {
-      if (reachable(launch)) {
-        weightcast::test::run_grid(launch, grid.x, block.x);
-      }
-    });
+    if (kernel == kernels::copy_kernel()) {
+      submit_kernel<kernels::CopyLaunch>(*arguments, grid, block, stream);
+    } else if (require(kernel == kernels::digest_kernel(), "a kernel is unknown")) {
+      submit_kernel<kernels::DigestLaunch>(*arguments, grid, block, stream);
+    }
   });
 }
 

@@ -145,7 +145,7 @@ TEST_F(Double, AKernelReachesOnlyGpuMemory) {
   auto* const table = reinterpret_cast<kernels::Copy*>(memory_ + 512);
   const auto launch = [&](std::byte* tensor, const kernels::Copy* on_gpu, std::byte* bucket) {
     *table = kernels::make_copy(tensor, {1}, DType::uint8, DType::uint8, {{16}, 0, 16});
-    (void)kernels::enqueue(kernels::Launch::over({}, {table, 1}, on_gpu, bucket), stream_);
+    (void)kernels::enqueue(kernels::CopyLaunch::over({}, {table, 1}, on_gpu, bucket), stream_);
     cudaStreamSynchronize(stream_);
   };
   const kernels::Copy on_host;

@@ -1,0 +1,20 @@
+// A checksum of a box that can be taken in pieces, on any ranks, and added up.
+#pragma once
+
+#include <cstdint>
+
+#include "kernels/copy.hpp"
+
+namespace weightcast::kernels {
+
+/// Digests, on the host, the bytes that `pack` would produce. Each is keyed on its position in the
+/// box, so `Run::first` counts and `Run::offset` does not. The digests of runs that partition a box
+/// add up, modulo 2^64, to the digest of the whole. The box's shape and dtype are not part of it.
+///
+/// It is linear with fixed keys, so it guards against accidents and not against an adversary. It
+/// always shows a change within one aligned 4-byte word, and two flipped bits or two exchanged
+/// words within one aligned KiB. Any other change escapes with odds of about 2^-30 at worst, which
+/// fall towards 2^-63 as it spreads over more KiBs and into the words' low bits.
+[[nodiscard]] std::uint64_t digest(const Copy& copy);
+
+}  // namespace weightcast::kernels
