@@ -4,9 +4,12 @@
 #include <gtest/gtest.h>
 
 #include <future>
+#include <numeric>
 
 #include "base/failure.hpp"
 #include "device/device.hpp"
+#include "kernels/digest.hpp"
+#include "support/eventually.hpp"
 #include "support/gpu.hpp"
 #include "support/gpu_double/state.hpp"
 #include "weightcast/error.hpp"
@@ -17,6 +20,19 @@ namespace {
 namespace gpu = test::gpu_double;
 using testing::HasSubstr;
 using testing::ThrowsMessage;
+
+/// The current stream stands still until the result is set or destroyed.
+[[nodiscard]] std::promise<void> hold_stream() {
+  std::promise<void> release;
+  test::enqueue({}, [released = release.get_future().share()] { released.wait(); });
+  return release;
+}
+
+std::size_t allocations() { return gpu::calls("cudaMalloc") + gpu::calls("cudaHostAlloc"); }
+
+void await(Event& event) {
+  ASSERT_TRUE(test::eventually([&] { return event.done(); }));
+}
 
 class Cuda : public testing::Test {
  protected:
@@ -40,8 +56,7 @@ class Cuda : public testing::Test {
 TEST_F(Cuda, ABucketIsOneLaunchThatDoesNotWaitForTheStream) {
   slot_->pack(runs(1));
   test::synchronize();
-  std::promise<void> release;
-  test::enqueue({}, [released = release.get_future().share()] { released.wait(); });
+  std::promise<void> release = hold_stream();
   slot_->pack(runs(2000));
   EXPECT_FALSE(slot_->idle());
   EXPECT_FALSE(device_->record()->done());
@@ -50,7 +65,6 @@ TEST_F(Cuda, ABucketIsOneLaunchThatDoesNotWaitForTheStream) {
 }
 
 TEST_F(Cuda, ASteadyStateAllocatesNothing) {
-  const auto allocations = [] { return gpu::calls("cudaMalloc") + gpu::calls("cudaHostAlloc"); };
   slot_->pack(runs(2000));
   test::synchronize();
   const std::size_t before = allocations();
@@ -79,6 +93,89 @@ TEST_F(Cuda, ErrorsSayWhatFailed) {
   EXPECT_THROW((void)slot_->idle(), Failure);
   gpu::fail_next("cudaGetDeviceCount", cudaErrorInsufficientDriver);
   EXPECT_THROW((void)open(gpu::kGpu), UsageError);
+}
+
+class CudaDigests : public Cuda {
+ protected:
+  CudaDigests() {
+    const std::span values(reinterpret_cast<std::int32_t*>(tensor_->data()), kBytes / 4);
+    std::iota(values.begin(), values.end(), 0);
+  }
+
+  /// Adds runs from `first` on, and returns what their digests should be.
+  std::vector<std::uint64_t> add(std::int64_t count, std::int64_t first = 0) {
+    const CopyTable table = runs(first + count);
+    std::vector<Digester::Term> terms;
+    std::vector<std::uint64_t> expected;
+    for (const kernels::Copy& copy : std::span(table.gpu).subspan(first)) {
+      terms.push_back({copy, Memory::gpu});
+      expected.push_back(kernels::digest(copy));
+    }
+    digester_->add(terms);
+    return expected;
+  }
+
+  /// Lets `abandon` leave work on a stream that stands still. It runs between a later `add` and
+  /// its `collect`, where it would spoil their results if it shared their memory.
+  void expect_no_harm_from(const std::function<void()>& abandon) {
+    std::promise<void> release;
+    std::unique_ptr<Event> abandoned;
+    test::on_new_stream([&] {
+      release = hold_stream();
+      abandon();
+      abandoned = device_->record();
+    });
+    const auto expected = add(5, 100);
+    test::synchronize();
+    release.set_value();
+    await(*abandoned);
+    EXPECT_EQ(digester_->collect(await), expected);
+  }
+
+  std::unique_ptr<Digester> digester_ = device_->make_digester();
+};
+
+TEST_F(CudaDigests, AnAddIsOneLaunchThatDoesNotWaitForTheStream) {
+  std::promise<void> release = hold_stream();
+  for (const int count : {1, 2000, 2000}) {
+    add(count);
+  }
+  EXPECT_EQ(gpu::calls("cudaLaunchKernel"), 3);
+  EXPECT_EQ(gpu::current_gpu(), gpu::kOtherGpu);
+  release.set_value();
+  EXPECT_EQ(digester_->collect(await).size(), 4001);
+}
+
+TEST_F(CudaDigests, ASteadyStateAllocatesAndFreesNothing) {
+  const auto update = [&] {
+    for (const int count : {300, 1, 2000, 300, 300, 2000, 7}) {
+      add(count);
+    }
+    (void)digester_->collect(await);
+    return allocations() + gpu::calls("cudaEventCreateWithFlags");
+  };
+  const std::size_t after_first = update();
+  for (int i = 0; i < 5; ++i) {
+    EXPECT_EQ(update(), after_first);
+  }
+  EXPECT_EQ(gpu::calls("cudaFree") + gpu::calls("cudaFreeHost") + gpu::calls("cudaEventDestroy"),
+            0);
+}
+
+TEST_F(CudaDigests, WorkThatACollectGaveUpOnSpoilsNothing) {
+  expect_no_harm_from([&] {
+    add(6);
+    EXPECT_THROW((void)digester_->collect([](Event&) { throw Failure("too late"); }), Failure);
+  });
+}
+
+TEST_F(CudaDigests, AnAddThatFailsCountsForNothing) {
+  gpu::fail_next("cudaMalloc", cudaErrorMemoryAllocation);
+  EXPECT_THAT([&] { add(5); }, ThrowsMessage<Failure>(HasSubstr("out of memory")));
+  expect_no_harm_from([&] {
+    gpu::fail_next("cudaLaunchKernel", cudaErrorLaunchFailure);
+    EXPECT_THAT([&] { add(5); }, ThrowsMessage<Failure>(HasSubstr("launching the digest kernel")));
+  });
 }
 
 }  // namespace

@@ -12,6 +12,7 @@
 #include <atomic>
 #include <thread>
 
+#include "kernels/digest.hpp"
 #include "support/eventually.hpp"
 #include "support/gpu.hpp"
 #include "support/ranks.hpp"
@@ -21,6 +22,7 @@ namespace weightcast::device {
 namespace {
 
 using namespace std::chrono_literals;
+using testing::ElementsAre;
 
 std::vector<Memory> memories() {
   return test::has_gpu_double() ? std::vector{Memory::host, Memory::gpu}
@@ -31,6 +33,12 @@ at::Tensor counting(std::int64_t from, std::int64_t count) {
   return at::arange(from, from + count, at::kInt);
 }
 
+kernels::Copy whole(const at::Tensor& tensor, std::int64_t offset = 0) {
+  return kernels::make_copy(static_cast<std::byte*>(tensor.data_ptr()), tensor.strides(),
+                            DType::int32, DType::int32,
+                            {tensor.sizes(), 0, tensor.numel(), offset});
+}
+
 /// Runs of int32 that follow one another in a bucket. It keeps their tensors alive.
 struct Bucket {
   CopyTable table;
@@ -38,10 +46,7 @@ struct Bucket {
   std::int64_t bytes = 0;
 
   void add(const at::Tensor& tensor) {
-    (tensor.is_cuda() ? table.gpu : table.host)
-        .push_back(kernels::make_copy(static_cast<std::byte*>(tensor.data_ptr()), tensor.strides(),
-                                      DType::int32, DType::int32,
-                                      {tensor.sizes(), 0, tensor.numel(), bytes}));
+    (tensor.is_cuda() ? table.gpu : table.host).push_back(whole(tensor, bytes));
     tensors.push_back(tensor);
     bytes += tensor.numel() * 4;
   }
@@ -166,6 +171,69 @@ TEST_F(Slots, ASlotOutlivesItsDeviceAndWorksFromAnyThread) {
   std::thread([&] { slot.reset(); }).join();
 }
 
+class Digesters : public testing::Test {
+ protected:
+  Digester::Term term(const at::Tensor& tensor) {
+    kept_.push_back(tensor);
+    return {whole(tensor), tensor.is_cuda() ? Memory::gpu : Memory::host};
+  }
+
+  void add(const at::Tensor& tensor) { digester_->add(std::array{term(tensor)}); }
+
+  static std::uint64_t digest(const at::Tensor& tensor) { return kernels::digest(whole(tensor)); }
+
+  std::vector<at::Tensor> kept_;
+  std::unique_ptr<Digester> digester_ = open(test::options().gpu)->make_digester();
+};
+
+TEST_F(Digesters, DigestsComeInOrderWhereverTheTensorsAre) {
+  for (int round = 0; round < 2; ++round) {
+    std::vector<std::uint64_t> expected;
+    for (const int count : {1, 0, 2, 3000, 7}) {
+      std::vector<Digester::Term> terms;
+      for (int i = 0; i < count; ++i) {
+        const at::Tensor tensor = counting(round + count + i, 3 * (1 + (i % 9))).view({3, -1}).t();
+        terms.push_back(term(i % 3 == 0 ? tensor : test::on_device(tensor)));
+        expected.push_back(digest(tensor));
+      }
+      digester_->add(terms);
+    }
+    EXPECT_EQ(digester_->collect(await), expected);
+    EXPECT_THAT(digester_->collect(await), testing::IsEmpty());
+  }
+}
+
+TEST_F(Digesters, ADigestFallsBetweenTheStreamsEarlierAndLaterWork) {
+  const at::Tensor weights = at::zeros(1024, at::kInt);
+  test::on_new_stream([&] {
+    test::enqueue(30ms, [&] { weights.copy_(counting(0, 1024)); });
+    add(test::on_device(weights));
+    test::enqueue(0ms, [&] { weights.zero_(); });
+    EXPECT_THAT(digester_->collect(await), ElementsAre(digest(counting(0, 1024))));
+    test::synchronize();
+  });
+}
+
+TEST_F(Digesters, CollectWaitsForEveryStreamThatWasUsed) {
+  for (const int delay : {40, 0}) {
+    test::on_new_stream([&] {
+      test::enqueue(std::chrono::milliseconds(delay), [] {});
+      add(test::on_device(counting(delay, 64)));
+    });
+  }
+  EXPECT_THAT(digester_->collect(await),
+              ElementsAre(digest(counting(40, 64)), digest(counting(0, 64))));
+}
+
+TEST_F(Digesters, HostTensorsAreDoneWithOnReturnEvenAmongGpuTensors) {
+  const at::Tensor weights = counting(0, 64);
+  test::enqueue(20ms, [] {});
+  digester_->add(std::array{term(test::on_device(counting(1, 64))), term(weights)});
+  weights.zero_();
+  EXPECT_THAT(digester_->collect(await),
+              ElementsAre(digest(counting(1, 64)), digest(counting(0, 64))));
+}
+
 TEST(Events, AnEventIsDoneOnlyAfterItsStreamsWork) {
   const auto device = open(test::options().gpu);
   std::atomic<bool> worked = false;
@@ -188,6 +256,7 @@ TEST(Open, TheHostRefusesGpuMemory) {
   EXPECT_EQ(host->identity(), "");
   EXPECT_THROW((void)host->make_slot(16, Memory::gpu), UsageError);
   EXPECT_THROW(host->make_slot(16, Memory::host)->pack({.host = {}, .gpu = {{}}}), UsageError);
+  EXPECT_THROW(host->make_digester()->add(std::array{Digester::Term{{}, Memory::gpu}}), UsageError);
 }
 
 }  // namespace

@@ -1,19 +1,16 @@
 // Every case runs on the host's loops, and on the GPU kernel's threads emulated on the host.
 #include "kernels/copy.hpp"
 
-#include <c10/util/BFloat16.h>
-#include <c10/util/Half.h>
 #include <gmock/gmock.h>
 #include <gtest/gtest.h>
 #include <sys/mman.h>
 
 #include <algorithm>
-#include <cstring>
 #include <numeric>
-#include <random>
 
 #include "base/bytes.hpp"
 #include "base/text.hpp"
+#include "kernels/pieces.hpp"
 #include "support/grid.hpp"
 #include "weightcast/error.hpp"
 
@@ -22,115 +19,6 @@ namespace {
 
 using testing::HasSubstr;
 using testing::ThrowsMessage;
-
-constexpr auto kFloats = std::to_array({DType::float32, DType::bfloat16, DType::float16});
-
-template <typename Visitor>
-void with_torch_type(DType dtype, Visitor visit) {
-  if (dtype == DType::float32) {
-    visit(float{});
-  } else if (dtype == DType::bfloat16) {
-    visit(c10::BFloat16{});
-  } else {
-    visit(c10::Half{});
-  }
-}
-
-/// One element, cast as torch's scalar types do it.
-void convert(std::byte* to, DType target, const std::byte* from, DType source) {
-  if (target == source) {
-    std::memcpy(to, from, size_of(source));
-    return;
-  }
-  with_torch_type(source, [&](auto value) {
-    std::memcpy(&value, from, sizeof value);
-    with_torch_type(target, [&](auto cast) {
-      cast = static_cast<float>(value);
-      std::memcpy(to, &cast, sizeof cast);
-    });
-  });
-}
-
-/// A run of a strided tensor that has its own storage.
-struct Piece {
-  Bytes storage;
-  std::int64_t origin = 0;  ///< in bytes
-  Shape strides;
-  DType held{};
-  DType packed{};
-  Run run;
-
-  [[nodiscard]] Copy copy() { return make_copy(&storage[origin], strides, held, packed, run); }
-
-  /// The naive reference: finds each element afresh.
-  void move(Direction direction, Bytes& bucket) {
-    for (std::int64_t i = 0; i < run.count; ++i) {
-      std::int64_t at = origin;
-      std::int64_t rest = run.first + i;
-      for (std::size_t dim = strides.size(); dim-- > 0; rest /= run.extent[dim]) {
-        at += rest % run.extent[dim] * strides[dim] * size_of(held);
-      }
-      std::byte* in_bucket = &bucket[run.offset + (i * size_of(packed))];
-      if (direction == Direction::pack) {
-        convert(in_bucket, packed, &storage[at], held);
-      } else {
-        convert(&storage[at], held, in_bucket, packed);
-      }
-    }
-  }
-};
-
-class Dice {
- public:
-  explicit Dice(unsigned seed) : random_(seed) {}
-
-  std::int64_t below(std::int64_t bound) { return static_cast<std::int64_t>(random_() % bound); }
-  bool one_in(std::int64_t odds) { return below(odds) == 0; }
-
-  Bytes bytes(std::int64_t count) {
-    Bytes result(count);
-    std::ranges::generate(result, [&] { return static_cast<std::byte>(random_()); });
-    return result;
-  }
-
-  /// Permuted, padded and sometimes, for a source, broadcast.
-  Piece piece(Direction direction, std::int64_t offset) {
-    Piece piece;
-    const bool casts = one_in(3);
-    piece.held = casts ? kFloats.at(below(3)) : static_cast<DType>(below(12));
-    piece.packed = casts ? kFloats.at(below(3)) : piece.held;
-
-    const std::int64_t dims = below(kMaxDims + 1);
-    Shape& extent = piece.run.extent;
-    for (std::int64_t dim = 0; dim < dims; ++dim) {
-      extent.push_back(1 + below(dims <= 2 ? 150 : 24 / dims));
-    }
-    std::vector<std::int64_t> order(dims);
-    std::iota(order.rbegin(), order.rend(), 0);
-    if (one_in(2)) {
-      std::ranges::shuffle(order, random_);
-    }
-    piece.strides = Shape::zeros(dims);
-    std::int64_t span = one_in(5) ? 2 : 1;
-    for (const std::int64_t dim : order) {
-      piece.strides[dim] = direction == Direction::pack && one_in(8) ? 0 : span;
-      span *= extent[dim] + (one_in(3) ? below(4) : 0);
-    }
-    piece.origin = (one_in(2) ? below(16) : 0) * size_of(piece.held);
-    piece.storage = bytes(piece.origin + (span * size_of(piece.held)));
-
-    const bool whole = one_in(2);
-    piece.run.first = whole ? 0 : below(extent.elements());
-    piece.run.count = whole ? extent.elements() : 1 + below(extent.elements() - piece.run.first);
-    piece.run.offset = offset;
-    return piece;
-  }
-
- private:
-  std::mt19937 random_;
-};
-
-enum class Runner : std::uint8_t { host, grid };
 
 class Copies : public testing::TestWithParam<Runner> {
  protected:
@@ -185,8 +73,7 @@ class Copies : public testing::TestWithParam<Runner> {
   }
 };
 
-INSTANTIATE_TEST_SUITE_P(On, Copies, testing::Values(Runner::host, Runner::grid),
-                         [](const auto& it) { return it.param == Runner::host ? "Host" : "Grid"; });
+INSTANTIATE_TEST_SUITE_P(On, Copies, testing::Values(Runner::host, Runner::grid), name_of);
 
 TEST_P(Copies, RandomTablesPackLikeTheReference) { try_random_tables(Direction::pack); }
 TEST_P(Copies, RandomTablesUnpackLikeTheReference) { try_random_tables(Direction::unpack); }

@@ -154,6 +154,16 @@ TEST_F(Double, AKernelReachesOnlyGpuMemory) {
   expect_objection("table is not in GPU", [&] { launch(memory_, &on_host, memory_); });
 }
 
+TEST_F(Double, ADigestIsSummedInGpuMemory) {
+  auto* const table = reinterpret_cast<kernels::Copy*>(memory_ + 512);
+  *table = kernels::make_copy(memory_, {1}, DType::uint8, DType::uint8, {{16}, 0, 16});
+  std::uint64_t on_host = 0;
+  expect_objection("sums are not in GPU", [&] {
+    (void)kernels::enqueue(kernels::DigestLaunch::over({table, 1}, table, &on_host), stream_);
+    cudaStreamSynchronize(stream_);
+  });
+}
+
 TEST_F(Double, ACommunicatorMustNotBlock) {
   share_id();
   setenv("NCCL_COMM_BLOCKING", "1", 1);
