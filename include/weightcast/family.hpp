@@ -47,11 +47,17 @@ class Config {
   [[nodiscard]] std::string string(std::string_view field) const;
   [[nodiscard]] std::vector<std::string> strings(std::string_view field) const;
 
+  /// A nested object, which must be there. It has no defaults.
+  [[nodiscard]] Config object(std::string_view field) const;
+  [[nodiscard]] std::vector<std::string> fields() const;
+
   /// Throws ModelError, with the file's name before `reason`.
   [[noreturn]] void refuse(std::string_view reason) const;
 
  private:
   struct Document;
+
+  explicit Config(Document document);
 
   std::shared_ptr<const Document> document_;
 };

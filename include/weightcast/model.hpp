@@ -61,12 +61,13 @@ class Model {
   /// The name of its family.
   [[nodiscard]] const std::string& family() const;
 
-  /// Every tensor, as the checkpoint names and shapes it. Valid until the next `adopt`.
+  /// Every tensor, as the checkpoint names and shapes it. Here and in a rank's lists, the scale of
+  /// an FP8 weight directly follows it. Valid until the next `adopt`.
   [[nodiscard]] const std::vector<TensorSpec>& tensors() const;
 
-  /// Checks a checkpoint's tensors against the model, and takes their dtypes. One CheckpointError
-  /// names those that are missing, unknown, wrongly shaped, or fused with another dtype; the model
-  /// is then unchanged.
+  /// Checks a checkpoint's tensors against the model, and takes their dtypes, and with them which
+  /// are quantised. One CheckpointError names those that are missing, unknown, wrongly shaped,
+  /// fused with another dtype, or at odds with their scale; the model is then unchanged.
   void adopt(const std::vector<TensorSpec>& stored);
   /// The stored tensors that the last `adopt` knew to be harmless and left out: a copy of a tied
   /// head, rotary frequencies, and multi-token-prediction layers.
@@ -74,7 +75,7 @@ class Model {
 
   /// Throws ModelError unless Megatron can shard the model in this way.
   void check(const TrainerSizes& sizes) const;
-  /// Throws ModelError unless vLLM can shard the model in this way.
+  /// Throws ModelError unless vLLM can shard the model in this way, with every FP8 block whole.
   void check(const RolloutSizes& sizes) const;
 
   // A tensor may have no parts: a small vocabulary leaves the last ranks nothing but padding.

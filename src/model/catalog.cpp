@@ -6,6 +6,7 @@
 #include <utility>
 
 #include "base/text.hpp"
+#include "model/scales.hpp"
 #include "weightcast/error.hpp"
 #include "weightcast/model.hpp"
 
@@ -42,6 +43,11 @@ double elements(const Row& row) {
 
 bool is_optional(const Row& row) { return !row.tied_to.empty() || elements(row) == 0; }
 
+bool is_projection(const Row& row) {
+  return row.role != Role::other && row.shape.size() == 2 && row.split != Split::vocabulary &&
+         !row.float32 && !is_optional(row);
+}
+
 std::int64_t copies(const Block& block, const Row& row) {
   return per_expert(row.name) ? block.experts.value : 1;
 }
@@ -58,6 +64,7 @@ class Expansion {
     catalog_.max_rollout_tp = table_.max_rollout_tp;
     catalog_.ignored_suffixes = table_.ignored_suffixes;
     catalog_.ignored_layers = table_.ignored_layers;
+    catalog_.scheme = read_scheme(config, dtype_);
   }
 
   Catalog run() && {
@@ -77,6 +84,7 @@ class Expansion {
       catalog_.layers.push_back(add_section(blocks, prefix, catalog_.tensors.size()));
     }
     catalog_.last_stage = add_section(last, "", 0);
+    quantise_as_configured(catalog_);
     return std::move(catalog_);
   }
 
@@ -138,6 +146,9 @@ class Expansion {
       for (const Row& row : block->rows) {
         auto& list = is_optional(row) ? catalog_.optional : catalog_.tensors;
         for (std::int64_t expert = 0; expert < copies(*block, row); ++expert) {
+          if (is_projection(row)) {
+            catalog_.projections.push_back(list.size());
+          }
           list.push_back({prefix + numbered(row.name, expert),
                           row.float32 ? DType::float32 : dtype_, row.shape});
         }
@@ -190,6 +201,12 @@ class Expansion {
 
 }  // namespace
 
+std::vector<Section> Catalog::sections() const {
+  std::vector<Section> all = layers;
+  all.insert(all.end(), {first_stage, last_stage});
+  return all;
+}
+
 std::string layer_prefix(std::string_view stem, std::int64_t layer) {
   return std::string(stem) + std::to_string(layer) + '.';
 }
@@ -197,11 +214,6 @@ std::string layer_prefix(std::string_view stem, std::int64_t layer) {
 Catalog expand(const Family& family, const Config& config) {
   if (!family.table) {
     throw UsageError(text("the family ", family.name, " has no table"));
-  }
-  if (config.has("quantization_config")) {
-    config.refuse(
-        "has a quantization_config, and quantised checkpoints are not supported; use the model's "
-        "unquantised weights");
   }
   return Expansion(family, config).run();
 }

@@ -6,9 +6,11 @@
 #include <optional>
 #include <string>
 #include <string_view>
+#include <unordered_map>
 #include <vector>
 
 #include "model/pattern.hpp"
+#include "model/scheme.hpp"
 #include "weightcast/family.hpp"
 
 namespace weightcast::model {
@@ -27,7 +29,7 @@ struct Catalog {
   Size experts;        ///< 0 if no layer has any
   std::optional<Size> max_rollout_tp;
 
-  std::vector<TensorSpec> tensors;
+  std::vector<TensorSpec> tensors;  ///< without scales
   std::vector<Pattern> patterns;
   Section first_stage;
   std::vector<Section> layers;
@@ -38,6 +40,18 @@ struct Catalog {
   std::vector<std::string> ignored_suffixes;
   std::int64_t ignored_layers = 0;
 
+  std::optional<Scheme> scheme;
+  std::vector<std::size_t> projections;  ///< the `tensors` that may be stored quantised
+  std::unordered_map<std::string, TensorSpec> scales;  ///< by the name of each one that is
+  /// Why the quantization_config alone gives no usable `scales`. A checkpoint settles it.
+  std::string doubt;
+
+  /// Null for a tensor that is not quantised.
+  [[nodiscard]] const TensorSpec* scale_of(const TensorSpec& tensor) const {
+    const auto found = scales.find(tensor.name);
+    return found == scales.end() ? nullptr : &found->second;
+  }
+  [[nodiscard]] std::vector<Section> sections() const;
   [[nodiscard]] Size layer_count() const { return {std::ssize(layers), "num_hidden_layers"}; }
   [[nodiscard]] const Pattern& pattern(Section section) const { return patterns[section.pattern]; }
   [[nodiscard]] const TensorSpec& tensor(Section section, const Member& member,
@@ -52,8 +66,13 @@ struct Catalog {
 /// Throws ModelError for a fault of the config, and UsageError for one of the family.
 [[nodiscard]] Catalog expand(const Family& family, const Config& config);
 
-/// Gives the catalog's tensors their stored dtypes, and returns the names of harmless extras.
-/// After a CheckpointError, some dtypes may have changed.
+/// Describes each fused tensor whose parts, or their scales, differ in dtype. `missing` parts do
+/// not count.
+[[nodiscard]] std::vector<std::string> mixed_fusions(const Catalog& catalog,
+                                                     const std::vector<std::string>& missing = {});
+
+/// Gives the catalog's tensors their stored dtypes and scales, and returns the names of harmless
+/// extras. After a CheckpointError, some may have changed.
 [[nodiscard]] std::vector<std::string> adopt(Catalog& catalog,
                                              const std::vector<TensorSpec>& stored);
 

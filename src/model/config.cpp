@@ -51,15 +51,27 @@ std::ostream& operator<<(std::ostream& out, const Size& size) {
 
 struct Config::Document {
   std::string origin;
-  Json fields;
+  std::string path;                    ///< of a nested object, ending in a dot
+  std::shared_ptr<const Json> fields;  ///< shares the whole file, since copying would recurse
   Json defaults;
 
   /// Null if the field is absent or null.
   [[nodiscard]] const Json* find(std::string_view field) const {
-    const Json& object = fields.contains(field) ? fields : defaults;
+    const Json& object = fields->contains(field) ? *fields : defaults;
     const auto found = object.find(field);
     return found == object.end() || found->is_null() ? nullptr : &*found;
   }
+
+  [[nodiscard]] const Json& require(std::string_view field) const {
+    const Json* value = find(field);
+    if (value == nullptr) {
+      weightcast::refuse(origin, text(path, field, " is missing or null; this model needs it"));
+    }
+    return *value;
+  }
+
+  /// How messages spell a field.
+  [[nodiscard]] std::string name(std::string_view field) const { return text(path, field); }
 
   void expect(bool holds, std::string_view field, const Json& value, std::string_view kind) const {
     if (!holds) {
@@ -84,8 +96,8 @@ struct Config::Document {
   [[nodiscard]] std::vector<Item> list(std::string_view field, const auto& read) const {
     std::vector<Item> items;
     if (const Json* value = find(field)) {
-      expect(value->is_array(), field, *value, "a list");
-      const std::string each = text("each of ", field);
+      expect(value->is_array(), name(field), *value, "a list");
+      const std::string each = text("each of ", name(field));
       for (const Json& item : *value) {
         items.push_back(read(each, item));
       }
@@ -95,21 +107,21 @@ struct Config::Document {
 };
 
 Config::Config(std::string_view json, std::string origin, std::string_view defaults) {
-  Json fields = parse_object(json, origin);
+  auto fields = std::make_shared<const Json>(parse_object(json, origin));
   document_ = std::make_shared<const Document>(Document{
-      std::move(origin), std::move(fields), parse_object(defaults, "the family's defaults")});
+      std::move(origin), "", std::move(fields), parse_object(defaults, "the family's defaults")});
 }
+
+Config::Config(Document document)
+    : document_(std::make_shared<const Document>(std::move(document))) {}
 
 const std::string& Config::origin() const { return document_->origin; }
 
 bool Config::has(std::string_view field) const { return document_->find(field) != nullptr; }
 
 Size Config::size(std::string_view field) const {
-  const Json* value = document_->find(field);
-  if (value == nullptr) {
-    refuse(text(field, " is missing or null; this family needs it"));
-  }
-  return {document_->number(field, *value, 1), std::string(field)};
+  const std::string name = document_->name(field);
+  return {document_->number(name, document_->require(field), 1), name};
 }
 
 Size Config::size(std::string_view field, const Size& fallback) const {
@@ -118,7 +130,7 @@ Size Config::size(std::string_view field, const Size& fallback) const {
 
 std::int64_t Config::count(std::string_view field) const {
   const Json* value = document_->find(field);
-  return value == nullptr ? 0 : document_->number(field, *value, 0);
+  return value == nullptr ? 0 : document_->number(document_->name(field), *value, 0);
 }
 
 std::vector<std::int64_t> Config::counts(std::string_view field) const {
@@ -132,19 +144,34 @@ bool Config::flag(std::string_view field) const {
   if (value == nullptr) {
     return false;
   }
-  document_->expect(value->is_boolean(), field, *value, "true or false");
+  document_->expect(value->is_boolean(), document_->name(field), *value, "true or false");
   return value->get<bool>();
 }
 
 std::string Config::string(std::string_view field) const {
   const Json* value = document_->find(field);
-  return value == nullptr ? std::string() : document_->string(field, *value);
+  return value == nullptr ? std::string() : document_->string(document_->name(field), *value);
 }
 
 std::vector<std::string> Config::strings(std::string_view field) const {
   return document_->list<std::string>(field, [this](std::string_view each, const Json& item) {
     return document_->string(each, item);
   });
+}
+
+Config Config::object(std::string_view field) const {
+  const std::string name = document_->name(field);
+  const Json& value = document_->require(field);
+  document_->expect(value.is_object(), name, value, "an object");
+  return Config(Document{origin(), name + '.', {document_->fields, &value}, Json::object()});
+}
+
+std::vector<std::string> Config::fields() const {
+  std::vector<std::string> names;
+  for (const auto& item : document_->fields->items()) {
+    names.push_back(item.key());
+  }
+  return names;
 }
 
 void Config::refuse(std::string_view reason) const { weightcast::refuse(origin(), reason); }

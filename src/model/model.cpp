@@ -7,6 +7,7 @@
 
 #include "base/text.hpp"
 #include "model/catalog.hpp"
+#include "model/scales.hpp"
 #include "model/sides.hpp"
 #include "weightcast/error.hpp"
 #include "weightcast/family.hpp"
@@ -76,11 +77,19 @@ model::Catalog expand(std::string_view json, const std::string& origin, std::str
                 family.empty() ? family_of(Config(json, origin)) : family_named(family));
 }
 
+void check_certain(const model::Catalog& catalog) {
+  if (!catalog.doubt.empty()) {
+    throw ModelError(text(catalog.config, ": its quantization_config ", catalog.doubt,
+                          "; mend its lists of modules, or give the weights, which then decide"));
+  }
+}
+
 }  // namespace
 
 struct Model::State {
   model::Catalog catalog;
   std::vector<std::string> ignored = {};
+  std::vector<TensorSpec> tensors = model::with_scales(catalog);
 };
 
 Model::Model(State state) : state_(std::make_shared<const State>(std::move(state))) {}
@@ -105,30 +114,34 @@ Model Model::parse(std::string_view json, const Family& family) {
 
 const std::string& Model::family() const { return state_->catalog.family; }
 
-const std::vector<TensorSpec>& Model::tensors() const { return state_->catalog.tensors; }
+const std::vector<TensorSpec>& Model::tensors() const { return state_->tensors; }
 
 void Model::adopt(const std::vector<TensorSpec>& stored) {
-  State next{state_->catalog};
-  next.ignored = model::adopt(next.catalog, stored);
-  *this = Model(std::move(next));
+  model::Catalog catalog = state_->catalog;
+  std::vector<std::string> ignored = model::adopt(catalog, stored);
+  *this = Model(State{std::move(catalog), std::move(ignored)});
 }
 
 const std::vector<std::string>& Model::ignored() const { return state_->ignored; }
 
 void Model::check(const TrainerSizes& sizes) const {
+  check_certain(state_->catalog);
   model::megatron::check(state_->catalog, sizes);
 }
 
-void Model::check(const RolloutSizes& sizes) const { model::vllm::check(state_->catalog, sizes); }
+void Model::check(const RolloutSizes& sizes) const {
+  check_certain(state_->catalog);
+  model::vllm::check(state_->catalog, sizes);
+}
 
 std::vector<LocalTensor> Model::trainer_tensors(const TrainerSizes& sizes, int rank) const {
   check(sizes);
-  return model::megatron::shard(state_->catalog, sizes, rank);
+  return model::with_scales(state_->catalog, model::megatron::shard(state_->catalog, sizes, rank));
 }
 
 std::vector<LocalTensor> Model::rollout_tensors(const RolloutSizes& sizes, int rank) const {
   check(sizes);
-  return model::vllm::shard(state_->catalog, sizes, rank);
+  return model::with_scales(state_->catalog, model::vllm::shard(state_->catalog, sizes, rank));
 }
 
 }  // namespace weightcast

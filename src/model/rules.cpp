@@ -14,23 +14,43 @@ std::string spell(const Parallelism& size) {
   return text(size.side, " ", size.name, "=", size.value);
 }
 
-/// How `value` breaks the rule, or empty if it keeps it.
-std::string_view breach(const Rule& rule, std::int64_t value) {
+bool keeps(const Rule& rule, std::int64_t value) {
   const std::int64_t size = rule.size.value;
-  if (rule.kind == Rule::Kind::at_most) {
-    return value <= size ? "" : "is above";
+  switch (rule.kind) {
+    case Rule::Kind::divides:
+      return size % value == 0;
+    case Rule::Kind::divides_or_is_multiple:
+      return size % value == 0 || value % size == 0;
+    case Rule::Kind::at_most:
+      return value <= size;
+    case Rule::Kind::whole_blocks:
+      break;
   }
-  if (rule.kind == Rule::Kind::divides) {
-    return size % value == 0 ? "" : "does not divide";
+  const std::int64_t shares = std::min(value, rule.most_shares);
+  return shares == 1 || size % (shares * rule.block) == 0;
+}
+
+/// How `value` breaks the rule.
+std::string breach(const Rule& rule, std::int64_t value) {
+  switch (rule.kind) {
+    case Rule::Kind::divides:
+      return "does not divide";
+    case Rule::Kind::divides_or_is_multiple:
+      return "is neither a divisor nor a multiple of";
+    case Rule::Kind::at_most:
+      return "is above";
+    case Rule::Kind::whole_blocks:
+      break;
   }
-  return size % value == 0 || value % size == 0 ? "" : "is neither a divisor nor a multiple of";
+  return text("cuts FP8 blocks of ", rule.block, ": it gives each rank ",
+              rule.size.value / std::min(value, rule.most_shares), " of");
 }
 
 std::string values_that_work(const std::vector<Rule>& rules) {
   constexpr std::size_t kShown = 16;
   std::vector<std::string> values;
   for (int value = 1; value <= kMaxRanks; ++value) {
-    if (std::ranges::all_of(rules, [=](const Rule& rule) { return breach(rule, value).empty(); })) {
+    if (std::ranges::all_of(rules, [=](const Rule& rule) { return keeps(rule, value); })) {
       values.push_back(std::to_string(value));
     }
   }
@@ -64,9 +84,10 @@ void check_has_experts(const Catalog& catalog, const Parallelism& size) {
 
 void check_rules(const Catalog& catalog, const Parallelism& size, const std::vector<Rule>& rules) {
   for (const Rule& rule : rules) {
-    if (const std::string_view how = breach(rule, size.value); !how.empty()) {
-      throw ModelError(text(spell(size), " ", how, " ", rule.size, " in ", catalog.config, "; ",
-                            size.name, " can be ", values_that_work(rules)));
+    if (!keeps(rule, size.value)) {
+      throw ModelError(text(spell(size), " ", breach(rule, size.value), " ", rule.size, " in ",
+                            catalog.config, "; ", size.name, " can be ", values_that_work(rules),
+                            rule.remedy));
     }
   }
 }

@@ -3,6 +3,7 @@
 
 #include <cstdint>
 #include <initializer_list>
+#include <string>
 #include <string_view>
 #include <vector>
 
@@ -18,10 +19,14 @@ struct Parallelism {
 };
 
 struct Rule {
-  enum class Kind : std::uint8_t { divides, divides_or_is_multiple, at_most };
+  enum class Kind : std::uint8_t { divides, divides_or_is_multiple, at_most, whole_blocks };
 
   Size size;
   Kind kind = Kind::divides;
+  // For `whole_blocks`: beyond `most_shares`, ranks hold copies.
+  std::int64_t block = 1;
+  std::int64_t most_shares = 1;
+  std::string remedy = {};  ///< other than another size
 };
 
 /// Each must be positive, and their product at most `kMaxRanks`.

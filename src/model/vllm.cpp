@@ -63,6 +63,34 @@ LocalTensor cut(const Catalog& catalog, Section section, const Fusion& fusion, s
   return std::move(local).finish();
 }
 
+/// The engine's kernels count blocks from the start of the local tensor, and the stored scales
+/// from the start of the checkpoint's, so every part must start on a block in both.
+void add_block_rules(const Catalog& catalog, const Scheme& scheme, Section section,
+                     const Fusion& fusion, bool is_cut, std::vector<Rule>& rules) {
+  for (const Member& member : fusion.members) {
+    const Row& row = member.row;
+    const TensorSpec& weight = catalog.tensor(section, member);
+    const bool by_rows = split_dim(row) == 0;
+    // A scale for a whole row serves any of its columns.
+    const std::int64_t block = by_rows ? scheme.block_rows : scheme.block_columns.value_or(1);
+    if (weight.dtype != kCodes || block == 1) {
+      return;
+    }
+    const Size size{length(row), text(by_rows ? "the rows of " : "the columns of ", weight.name)};
+    if (&member != &fusion.members.back() && size.value % block != 0) {
+      throw ModelError(text(size, " in ", catalog.config, " are no multiple of ", block,
+                            ", so fusing them into ", fusion.name,
+                            " cuts FP8 blocks at any tp; use the model's unquantised weights"));
+    }
+    if (is_cut && row.split != Split::none) {
+      rules.push_back(
+          {size, Rule::Kind::whole_blocks, block,
+           row.split == Split::kv_heads ? row.units.value : kMaxRanks,
+           fusion.of_experts() ? "; or make ep equal to tp, which cuts no expert" : ""});
+    }
+  }
+}
+
 std::vector<Rule> tp_rules(const Catalog& catalog, bool expert_parallel) {
   std::vector<Rule> rules;
   std::vector<Rule> vocabulary;  // last, since heads are the likelier fault
@@ -84,6 +112,14 @@ std::vector<Rule> tp_rules(const Catalog& catalog, bool expert_parallel) {
   }
   if (catalog.max_rollout_tp) {
     rules.push_back({*catalog.max_rollout_tp, Rule::Kind::at_most});
+  }
+  if (catalog.scheme) {
+    for (const Section section : catalog.sections()) {
+      for (const Fusion& fusion : catalog.pattern(section).vllm) {
+        add_block_rules(catalog, *catalog.scheme, section, fusion,
+                        !fusion.of_experts() || !expert_parallel, rules);
+      }
+    }
   }
   return rules;
 }

@@ -145,12 +145,6 @@ TEST(Config, AnUnknownArchitectureListsTheKnownAndMayBeOverridden) {
       "qwen2");
 }
 
-TEST(Config, AQuantisedModelIsRefused) {
-  expect_refused(config("llama", R"("quantization_config": {"quant_method": "fp8"})"),
-                 {"quantization_config"});
-  EXPECT_NO_THROW(small("llama", R"("quantization_config": null)"));
-}
-
 TEST(Config, AWrongValueNamesItsField) {
   for (const char* value : {"0", "-8", "8.5", "\"8\"", "true", "null", "[8]", "16777217",
                             "18446744073709551615", "99999999999999999999999"}) {

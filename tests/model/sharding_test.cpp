@@ -274,6 +274,14 @@ TEST(Rollout, FusesTheLatentProjectionsOnlyWithAQueryRank) {
                   "kv_a_layernorm.weight [7]", "kv_b_proj.weight [14, 7]", "o_proj.weight [8, 8]"));
 }
 
+TEST(Rollout, SaysWhichRowsOfALatentHeadAreKeysAndValues) {
+  const LatentHead head = named(small("deepseek_v3").rollout_tensors({.tp = 2}, 1),
+                                text(kAttention, "kv_b_proj.weight"))
+                              .head;
+  EXPECT_EQ(head.key_rows, 3);
+  EXPECT_EQ(head.value_rows, 4);
+}
+
 TEST(BothSides, GiveEachTensorItsRole) {
   const Model model = small("deepseek_v3", R"("attention_bias": true)");
   const auto held = model.rollout_tensors({}, 0);
