@@ -17,7 +17,22 @@ at::Tensor empty(const TensorSpec& spec, at::Device device) {
   return at::empty(spec.shape, at::TensorOptions(device).dtype(to_scalar_type(spec.dtype)));
 }
 
+class Plain final : public Layout {
+ public:
+  [[nodiscard]] bool in_place() const override { return true; }
+
+  [[nodiscard]] Tensors restore(const Parameter& parameter, Overwrite /*unused*/) const override {
+    return parameter.runtime;
+  }
+  void post_process(const Parameter& /*unused*/, const Tensors& /*unused*/) const override {}
+};
+
 }  // namespace
+
+std::shared_ptr<const Layout> plain_layout() {
+  static const auto layout = std::make_shared<const Plain>();
+  return layout;
+}
 
 std::vector<TensorSpec> Layout::runtime_specs(const std::vector<LocalTensor>& canonical) const {
   std::vector<TensorSpec> specs;

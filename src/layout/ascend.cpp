@@ -1,0 +1,173 @@
+// The two layouts of vllm-ascend: transposed experts, and the matrices that latent attention
+// absorbs. Each builds on another layout.
+#include <utility>
+
+#include "base/text.hpp"
+#include "layout/fp8.hpp"
+#include "layout/matrices.hpp"
+#include "weightcast/error.hpp"
+#include "weightcast/layouts.hpp"
+
+namespace weightcast {
+namespace layouts {
+namespace {
+
+/// The first layout writes through transposed views, so the pair needs no temporary of its own.
+class Transposed final : public Layout {
+ public:
+  explicit Transposed(std::shared_ptr<const Layout> first) : first_(std::move(first)) {}
+
+  [[nodiscard]] bool invertible() const override { return first_->invertible(); }
+
+  [[nodiscard]] std::vector<TensorSpec> runtime_specs(
+      const std::vector<LocalTensor>& canonical) const override {
+    std::vector<TensorSpec> specs = first_->runtime_specs(canonical);
+    for (TensorSpec& spec : specs) {
+      if (const std::size_t dims = spec.shape.size(); exchanges(canonical, dims)) {
+        std::swap(spec.shape[dims - 2], spec.shape[dims - 1]);
+      }
+    }
+    return specs;
+  }
+
+  [[nodiscard]] Tensors restore(const Parameter& parameter, Overwrite overwrite) const override {
+    if (!first_->in_place()) {
+      return first_->restore(untransposed(parameter), overwrite);
+    }
+    // A bucket holds a few rows, which would land on every cache line of a transposed matrix.
+    Tensors canonical = Layout::restore(parameter, Overwrite::whole);
+    if (overwrite == Overwrite::part) {
+      copy_each(canonical, first_->restore(untransposed(parameter), overwrite));
+    }
+    return canonical;
+  }
+
+  void post_process(const Parameter& parameter, const Tensors& canonical) const override {
+    const Parameter inner = untransposed(parameter);
+    if (!first_->in_place()) {
+      first_->post_process(inner, canonical);
+      return;
+    }
+    const Tensors views = first_->restore(inner, Overwrite::whole);
+    copy_each(views, canonical);
+    first_->post_process(inner, views);
+  }
+
+ private:
+  /// Whether a runtime tensor of `dims` dimensions is transposed.
+  static bool exchanges(const std::vector<LocalTensor>& canonical, std::size_t dims) {
+    const TensorSpec& weight = canonical.at(0).spec;
+    if (weight.shape.size() < 2) {
+      throw UsageError(text(weight.name, weight.shape, " has no two dimensions to transpose"));
+    }
+    return dims >= weight.shape.size();
+  }
+
+  static void copy_each(const Tensors& to, const Tensors& from) {
+    for (std::size_t i = 0; i < to.size(); ++i) {
+      copy_matrices(to[i], from.at(i));
+    }
+  }
+
+  /// The parameter as the first layout knows it.
+  [[nodiscard]] Parameter untransposed(Parameter parameter) const {
+    for (at::Tensor& tensor : parameter.runtime) {
+      if (exchanges(parameter.canonical, tensor.dim())) {
+        tensor = tensor.transpose(-2, -1);
+      }
+    }
+    parameter.layout = first_;
+    return parameter;
+  }
+
+  std::shared_ptr<const Layout> first_;
+};
+
+/// `self_attn.W_UV` for `self_attn.kv_b_proj.weight`.
+std::string beside(const std::string& weight, std::string_view name) {
+  constexpr std::string_view kOwn = "kv_b_proj.weight";
+  return weight.ends_with(kOwn) ? text(weight.substr(0, weight.size() - kOwn.size()), name)
+                                : text(weight, '.', name);
+}
+
+/// The runtime tensors are the canonical ones, then `W_UK_T` and `W_UV`.
+class Mla final : public Layout {
+ public:
+  explicit Mla(bool stored_fp8) : stored_fp8_(stored_fp8) {}
+
+  [[nodiscard]] bool in_place() const override { return true; }
+  [[nodiscard]] bool invertible() const override { return !stored_fp8_; }
+
+  [[nodiscard]] std::vector<TensorSpec> runtime_specs(
+      const std::vector<LocalTensor>& canonical) const override {
+    std::vector<TensorSpec> specs =
+        stored_fp8_ ? stored_fp8_layout()->runtime_specs(canonical)
+                    : std::vector{unquantised_weight(canonical, "mla_layout(plain_layout())").spec};
+    const LocalTensor& weight = canonical.front();
+    const auto& [name, dtype, shape] = weight.spec;
+    const auto [keys, values] = weight.head;
+    if (shape.size() != 2 || keys < 1 || values < 1 || shape[0] % (keys + values) != 0) {
+      throw UsageError(text(name, shape, " is not a matrix of whole heads, each with ", keys,
+                            " rows for keys and ", values, " for values, which mla needs"));
+    }
+    check_uncut(weight, {keys + values, 1}, "the heads");
+    const std::int64_t heads = shape[0] / (keys + values);
+    const DType derived = stored_fp8_ ? DType::bfloat16 : dtype;
+    specs.push_back({beside(name, "W_UK_T"), derived, {heads, keys, shape[1]}});
+    specs.push_back({beside(name, "W_UV"), derived, {heads, shape[1], values}});
+    return specs;
+  }
+
+  [[nodiscard]] Tensors restore(const Parameter& parameter, Overwrite /*unused*/) const override {
+    return {parameter.runtime.begin(), parameter.runtime.begin() + std::ssize(parameter.canonical)};
+  }
+
+  void post_process(const Parameter& parameter, const Tensors& canonical) const override {
+    const LocalTensor& weight = parameter.canonical.at(0);
+    const std::int64_t head_rows = weight.head.key_rows + weight.head.value_rows;
+    const auto derive = [&](std::int64_t first_head, const at::Tensor& rows) {
+      const at::Tensor heads = rows.unflatten(0, {-1, head_rows});
+      const auto runtime = [&](std::size_t index) {
+        return parameter.runtime.at(canonical.size() + index).narrow(0, first_head, heads.size(0));
+      };
+      copy_matrices(runtime(0), heads.slice(1, 0, weight.head.key_rows));
+      copy_matrices(runtime(1), heads.slice(1, weight.head.key_rows).transpose(1, 2));
+    };
+    if (!stored_fp8_) {
+      derive(0, canonical.at(0));
+      return;
+    }
+    const Block block = block_of(stored_scales(parameter.canonical).value(), weight.spec.shape);
+    for (const Slab& slab : slabs(stacked(canonical.at(0)), head_rows)) {
+      const at::Tensor rows =
+          dequantise(canonical[0], canonical.at(1), block, slab.first_row, slab.rows);
+      derive(slab.first_row / head_rows, rows.to(at::kBFloat16));
+    }
+  }
+
+ private:
+  bool stored_fp8_;
+};
+
+}  // namespace
+}  // namespace layouts
+
+std::shared_ptr<const Layout> transposed_layout(std::shared_ptr<const Layout> first) {
+  if (!first || first == flashinfer_layout() || dynamic_cast<const layouts::Mla*>(first.get())) {
+    throw UsageError(
+        "transposed_layout() needs a layout that gives matrices, such as the plain one or a "
+        "quantiser; no kernel reads flashinfer or mla transposed");
+  }
+  return std::make_shared<const layouts::Transposed>(std::move(first));
+}
+
+std::shared_ptr<const Layout> mla_layout(const std::shared_ptr<const Layout>& first) {
+  if (first != plain_layout() && first != stored_fp8_layout()) {
+    throw UsageError(
+        "mla_layout() keeps kv_b_proj as it arrives, so it takes only plain_layout() or "
+        "stored_fp8_layout()");
+  }
+  return std::make_shared<const layouts::Mla>(first == stored_fp8_layout());
+}
+
+}  // namespace weightcast

@@ -1,0 +1,212 @@
+// FP8 e4m3fn: the quantiser, and weights that are stored so.
+#include "layout/fp8.hpp"
+
+#include <ATen/ops/arange.h>
+#include <ATen/ops/constant_pad_nd.h>
+
+#include "base/text.hpp"
+#include "layout/matrices.hpp"
+#include "weightcast/error.hpp"
+
+namespace weightcast {
+namespace layouts {
+namespace {
+
+constexpr float kLargestCode = 448;
+constexpr Block kSquare{128, 128};
+
+bool has_blocks(Fp8Scales scales) {
+  return scales == Fp8Scales::block || scales == Fp8Scales::block_ue8m0;
+}
+
+std::string_view name_of(Fp8Scales scales) {
+  if (has_blocks(scales)) {
+    return scales == Fp8Scales::block ? "fp8-block" : "fp8-block,ue8m0";
+  }
+  return scales == Fp8Scales::channel ? "fp8-channel" : "fp8-tensor";
+}
+
+std::string scale_name(const TensorSpec& weight, Fp8Scales scales) {
+  return weight.name + (has_blocks(scales) ? "_scale_inv" : "_scale");
+}
+
+/// The scales that `weight` needs. Throws if it cuts a block.
+TensorSpec scale_spec(const LocalTensor& weight, Fp8Scales scales) {
+  const Shape& shape = weight.spec.shape;
+  if (has_blocks(scales)) {
+    check_uncut(weight, kSquare, "the FP8 blocks");
+  }
+  const Shape per_matrix{shape.size() == 2 ? 1 : shape[0]};
+  return {scale_name(weight.spec, scales), DType::float32,
+          scales == Fp8Scales::tensor ? per_matrix : in_blocks(shape, block_of(scales, shape))};
+}
+
+/// [E, N, K] as [E, blocks down, rows, blocks across, columns], with zeros beyond the edges.
+at::Tensor split_into_blocks(at::Tensor stack, Block block) {
+  const std::int64_t below = (block.rows - (stack.size(1) % block.rows)) % block.rows;
+  const std::int64_t right = (block.columns - (stack.size(2) % block.columns)) % block.columns;
+  if (below > 0 || right > 0) {
+    stack = at::constant_pad_nd(stack, {0, right, 0, below});
+  }
+  return stack.unflatten(2, {-1, block.columns}).unflatten(1, {-1, block.rows});
+}
+
+/// The largest magnitude in each block, in float32. It is not finite if an element is not.
+at::Tensor largest_magnitudes(const at::Tensor& weight, Block block) {
+  at::Tensor largest = weight.new_empty(in_blocks(weight.sizes(), block), at::kFloat);
+  for (const Slab& slab : slabs(weight, block.rows)) {
+    const at::Tensor blocks = split_into_blocks(slab.of(weight).to(at::kFloat), block);
+    slab.of(largest, block.rows).copy_(blocks.abs().amax({2, 4}));
+  }
+  return largest;
+}
+
+/// A magnitude below this counts as this, so that a block of zeros has a scale above zero.
+float least_magnitude(Fp8Scales scales, DType dtype) {
+  if (has_blocks(scales)) {
+    return scales == Fp8Scales::block ? 1e-10F : 1e-4F;
+  }
+  if (dtype == DType::float16) {
+    return 0x1p-24F;  // its least value above zero, to which 1e-12 would round
+  }
+  return dtype == DType::bfloat16 ? static_cast<float>(c10::BFloat16(1e-12F)) : 1e-12F;
+}
+
+at::Tensor scales_from(const at::Tensor& largest, Fp8Scales kind, DType dtype) {
+  // The divisor is a tensor on the device: CUDA would multiply by a scalar's reciprocal.
+  at::Tensor scales =
+      largest.clamp_min(least_magnitude(kind, dtype)).div_(largest.new_full({1}, kLargestCode));
+  if (kind == Fp8Scales::block_ue8m0) {
+    // Up to a power of two. A logarithm would round, and differently on each device.
+    constexpr std::int32_t kFraction = 0x7F'FFFF;
+    scales.view(at::kInt).add_(kFraction).bitwise_and_(~kFraction);
+  }
+  return scales;
+}
+
+void encode(const at::Tensor& weight, const at::Tensor& scales, Block block, Fp8Scales kind,
+            const at::Tensor& codes) {
+  for (const Slab& slab : slabs(weight, block.rows)) {
+    const at::Tensor blocks = split_into_blocks(slab.of(weight).to(at::kFloat), block);
+    const at::Tensor scale = slab.of(scales, block.rows).unsqueeze(2).unsqueeze(4);
+    at::Tensor scaled = kind == Fp8Scales::block ? blocks.mul(scale.reciprocal())  //
+                                                 : blocks.div(scale);
+    if (kind == Fp8Scales::tensor) {
+      scaled = scaled.to(at::kBFloat16);
+    }
+    scaled = scaled.clamp_(-kLargestCode, kLargestCode).flatten(3, 4).flatten(1, 2);
+    slab.of(codes).copy_(scaled.narrow(1, 0, slab.rows).narrow(2, 0, codes.size(2)));
+  }
+}
+
+class Fp8 final : public Layout {
+ public:
+  explicit Fp8(Fp8Scales kind) : kind_(kind) {}
+
+  [[nodiscard]] std::vector<TensorSpec> runtime_specs(
+      const std::vector<LocalTensor>& canonical) const override {
+    const LocalTensor& weight = unquantised_weight(canonical, name_of(kind_));
+    return {{weight.spec.name, DType::float8_e4m3fn, weight.spec.shape}, scale_spec(weight, kind_)};
+  }
+
+  void post_process(const Parameter& parameter, const Tensors& canonical) const override {
+    const LocalTensor& local = parameter.canonical.at(0);
+    const at::Tensor weight = stacked(canonical.at(0));
+    // A whole matrix is too large a step, so its scale is worked out from its rows.
+    const bool per_matrix = kind_ == Fp8Scales::tensor;
+    const Block block = block_of(per_matrix ? Fp8Scales::channel : kind_, local.spec.shape);
+
+    const at::Tensor largest = largest_magnitudes(weight, block);
+    if (!largest.max().isfinite().item<bool>()) {  // the only wait for a GPU
+      refuse_non_finite(local, canonical[0]);
+    }
+    const at::Tensor scales =
+        scales_from(per_matrix ? largest.amax(1, true) : largest, kind_, local.spec.dtype);
+    encode(weight, scales.expand_as(largest), block, kind_, stacked(parameter.runtime.at(0)));
+    parameter.runtime.at(1).copy_(scales.view_as(parameter.runtime[1]));
+  }
+
+ private:
+  Fp8Scales kind_;
+};
+
+class StoredFp8 final : public Layout {
+ public:
+  [[nodiscard]] bool in_place() const override { return true; }
+  /// New codes under old scales would be a wrong weight.
+  [[nodiscard]] bool invertible() const override { return false; }
+
+  [[nodiscard]] std::vector<TensorSpec> runtime_specs(
+      const std::vector<LocalTensor>& canonical) const override {
+    if (canonical.empty()) {
+      throw UsageError("a stored FP8 weight needs canonical tensors");
+    }
+    const TensorSpec& weight = canonical.front().spec;
+    const std::optional<Fp8Scales> kind = stored_scales(canonical);
+    if (weight.dtype != DType::float8_e4m3fn) {
+      throw UsageError(text(weight.name, " is ", weight.dtype,
+                            ", but a weight that is stored quantised must be float8_e4m3fn"));
+    }
+    if (!kind) {
+      throw UsageError(text(weight.name, " is ", weight.dtype,
+                            " but comes with no scale; it needs ", "one tensor after it, ",
+                            scale_name(weight, Fp8Scales::block), " or ",
+                            scale_name(weight, Fp8Scales::channel)));
+    }
+    check_matrices(weight, name_of(*kind));
+    const TensorSpec& scale = canonical[1].spec;
+    const Shape expected = scale_spec(canonical.front(), *kind).shape;
+    if (scale.shape != expected || !is_wide_float(scale.dtype)) {
+      throw UsageError(text(scale.name, " is ", scale.dtype, scale.shape, ", but ", weight.name,
+                            weight.shape, " needs floats of the shape ", expected, " for ",
+                            name_of(*kind)));
+    }
+    return {weight, scale};
+  }
+
+  [[nodiscard]] Tensors restore(const Parameter& parameter, Overwrite /*unused*/) const override {
+    return parameter.runtime;
+  }
+  void post_process(const Parameter& /*unused*/, const Tensors& /*unused*/) const override {}
+};
+
+}  // namespace
+
+std::optional<Fp8Scales> stored_scales(const std::vector<LocalTensor>& canonical) {
+  for (const Fp8Scales kind : {Fp8Scales::block, Fp8Scales::channel}) {
+    if (canonical.size() == 2 && canonical[1].spec.name == scale_name(canonical[0].spec, kind)) {
+      return kind;
+    }
+  }
+  return std::nullopt;
+}
+
+Block block_of(Fp8Scales scales, const Shape& shape) {
+  if (has_blocks(scales)) {
+    return kSquare;
+  }
+  return {scales == Fp8Scales::channel ? 1 : rows_of(shape), columns_of(shape)};
+}
+
+at::Tensor dequantise(const at::Tensor& codes, const at::Tensor& scales, Block block,
+                      std::int64_t first, std::int64_t count) {
+  const auto blocks = [&](std::int64_t begin, std::int64_t end, std::int64_t step) {
+    return at::arange(begin, end, scales.options().dtype(at::kLong)).floor_divide_(step);
+  };
+  const at::Tensor each = scales.index_select(0, blocks(first, first + count, block.rows))
+                              .index_select(1, blocks(0, codes.size(1), block.columns));
+  return codes.narrow(0, first, count).to(at::kFloat).mul_(each);
+}
+
+}  // namespace layouts
+
+std::shared_ptr<const Layout> fp8_layout(Fp8Scales scales) {
+  return std::make_shared<const layouts::Fp8>(scales);
+}
+
+std::shared_ptr<const Layout> stored_fp8_layout() {
+  static const auto layout = std::make_shared<const layouts::StoredFp8>();
+  return layout;
+}
+
+}  // namespace weightcast

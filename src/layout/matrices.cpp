@@ -1,0 +1,61 @@
+#include "layout/matrices.hpp"
+
+#include <algorithm>
+
+#include "base/text.hpp"
+#include "weightcast/error.hpp"
+
+namespace weightcast::layouts {
+namespace {
+
+// Temporaries should stay in the host's caches. On a GPU, each operator should outlast its launch.
+constexpr std::int64_t kHostSlabElements = std::int64_t{1} << 19U;
+constexpr std::int64_t kGpuSlabElements = std::int64_t{1} << 24U;
+
+}  // namespace
+
+at::Tensor stacked(const at::Tensor& tensor) {
+  return tensor.dim() == 2 ? tensor.unsqueeze(0) : tensor;
+}
+
+at::Tensor Slab::of(const at::Tensor& stack, std::int64_t row_step) const {
+  return stack.narrow(0, first_matrix, matrices)
+      .narrow(1, first_row / row_step, divide_up(rows, row_step));
+}
+
+std::vector<Slab> slabs(const at::Tensor& stack, std::int64_t row_step) {
+  const std::int64_t most = stack.is_cpu() ? kHostSlabElements : kGpuSlabElements;
+  const std::int64_t rows = divide_up(most, row_step * stack.size(2)) * row_step;
+  const std::int64_t matrices = divide_up(rows, divide_up(stack.size(1), row_step) * row_step);
+  std::vector<Slab> all;
+  for (std::int64_t matrix = 0; matrix < stack.size(0); matrix += matrices) {
+    for (std::int64_t row = 0; row < stack.size(1); row += rows) {
+      all.push_back({matrix, std::min(matrices, stack.size(0) - matrix), row,
+                     std::min(rows, stack.size(1) - row)});
+    }
+  }
+  return all;
+}
+
+void copy_matrices(const at::Tensor& to, const at::Tensor& from) { to.copy_(from); }
+
+void refuse_non_finite(const LocalTensor& local, const at::Tensor& weight) {
+  const at::Tensor stack = stacked(weight);
+  for (const Slab& slab : slabs(stack)) {
+    const at::Tensor bad = slab.of(stack).isfinite().logical_not_();
+    if (!bad.any().item<bool>()) {
+      continue;
+    }
+    const auto first = bad.view(at::kByte).argmax().item<std::int64_t>();
+    const std::int64_t matrix = slab.first_matrix + (first / stack.size(2) / slab.rows);
+    const std::int64_t row = slab.first_row + (first / stack.size(2) % slab.rows);
+    const std::int64_t column = first % stack.size(2);
+    const Shape index = weight.dim() == 2 ? Shape{row, column} : Shape{matrix, row, column};
+    const bool nan = stack[matrix][row][column].isnan().item<bool>();
+    throw UsageError(text(name_element(local, index), " is ", nan ? "NaN" : "infinite", " in ",
+                          local.spec.dtype, ", which cannot be quantised; send finite weights"));
+  }
+  throw UsageError(text(local.spec.name, " changed while it was being quantised"));
+}
+
+}  // namespace weightcast::layouts
