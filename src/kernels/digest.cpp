@@ -21,6 +21,10 @@ constexpr std::int64_t kLongRowBytes = 256;
 /// Fits a second-level cache, yet holds enough rows of a transposed matrix for `pack` to tile them.
 constexpr std::int64_t kScratchBytes = std::int64_t{512} << 10U;
 
+/// The processor's own prefetching does not keep up with a loop that only reads.
+constexpr std::int64_t kLanesAhead = 4 * kLanesPerPage;
+constexpr std::int64_t kLanesPerCacheLine = 64 / kLaneBytes;
+
 constexpr auto kLaneKeys = [] {
   std::array<Lane, kLanesPerPage> keys{};
   for (std::size_t lane = 0; lane < keys.size(); ++lane) {
@@ -36,6 +40,10 @@ WEIGHTCAST_ALSO_FOR_AVX2 std::uint64_t weigh_lanes(const std::byte* bytes, std::
   for (std::int64_t lane = first; lane < first + count;) {
     const std::int64_t skipped = lane % kLanesPerPage;
     const std::int64_t lanes = std::min(kLanesPerPage - skipped, first + count - lane);
+    const std::int64_t known = std::min(kLanesAhead + lanes, first + count - lane);
+    for (std::int64_t i = kLanesAhead; i < known; i += kLanesPerCacheLine) {
+      __builtin_prefetch(bytes + (i * kLaneBytes));
+    }
     std::uint64_t in_page = 0;
     for (std::int64_t i = 0; i < lanes; ++i) {
       in_page += std::uint64_t{load<Lane>(bytes + (i * kLaneBytes))} * kLaneKeys[skipped + i];

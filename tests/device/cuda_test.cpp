@@ -115,23 +115,6 @@ class CudaDigests : public Cuda {
     return expected;
   }
 
-  /// Lets `abandon` leave work on a stream that stands still. It runs between a later `add` and
-  /// its `collect`, where it would spoil their results if it shared their memory.
-  void expect_no_harm_from(const std::function<void()>& abandon) {
-    std::promise<void> release;
-    std::unique_ptr<Event> abandoned;
-    test::on_new_stream([&] {
-      release = hold_stream();
-      abandon();
-      abandoned = device_->record();
-    });
-    const auto expected = add(5, 100);
-    test::synchronize();
-    release.set_value();
-    await(*abandoned);
-    EXPECT_EQ(digester_->collect(await), expected);
-  }
-
   std::unique_ptr<Digester> digester_ = device_->make_digester();
 };
 
@@ -162,20 +145,31 @@ TEST_F(CudaDigests, ASteadyStateAllocatesAndFreesNothing) {
             0);
 }
 
+// The abandoned kernel runs last, so it would spoil the later results if it shared their memory.
 TEST_F(CudaDigests, WorkThatACollectGaveUpOnSpoilsNothing) {
-  expect_no_harm_from([&] {
-    add(6);
-    EXPECT_THROW((void)digester_->collect([](Event&) { throw Failure("too late"); }), Failure);
+  std::promise<void> release;
+  std::unique_ptr<Event> abandoned;
+  test::on_new_stream([&] {
+    release = hold_stream();
+    add(5);
+    abandoned = device_->record();
   });
+  EXPECT_THROW((void)digester_->collect([](Event&) { throw Failure("too late"); }), Failure);
+
+  const auto expected = add(5, 100);
+  test::synchronize();
+  release.set_value();
+  await(*abandoned);
+  EXPECT_EQ(digester_->collect(await), expected);
 }
 
 TEST_F(CudaDigests, AnAddThatFailsCountsForNothing) {
+  const auto expected = add(3, 100);
   gpu::fail_next("cudaMalloc", cudaErrorMemoryAllocation);
-  EXPECT_THAT([&] { add(5); }, ThrowsMessage<Failure>(HasSubstr("out of memory")));
-  expect_no_harm_from([&] {
-    gpu::fail_next("cudaLaunchKernel", cudaErrorLaunchFailure);
-    EXPECT_THAT([&] { add(5); }, ThrowsMessage<Failure>(HasSubstr("launching the digest kernel")));
-  });
+  EXPECT_THAT([&] { add(2000); }, ThrowsMessage<Failure>(HasSubstr("out of memory")));
+  gpu::fail_next("cudaLaunchKernel", cudaErrorLaunchFailure);
+  EXPECT_THAT([&] { add(5); }, ThrowsMessage<Failure>(HasSubstr("launching the digest kernel")));
+  EXPECT_EQ(digester_->collect(await), expected);
 }
 
 }  // namespace
