@@ -28,6 +28,8 @@ constexpr auto kNamings = std::to_array<Naming>({
     {".block_sparse_moe.", {"w1", "w3"}, {"w2"}},
 });
 
+constexpr std::string_view kScaleSuffix = "_scale_inv";
+
 std::string expert_name(std::string_view block, std::int64_t expert, std::string_view matrix) {
   return text(block, "experts.", expert, '.', matrix, ".weight");
 }
@@ -44,13 +46,15 @@ void split(const StoredTensor& fused, const std::string& block,
     throw CheckpointError(
         text("its fused experts make more tensors than the limit of ", kMaxCheckpointTensors));
   }
+  const std::string_view suffix = fused.spec.name.ends_with(kScaleSuffix) ? kScaleSuffix : "";
   std::int64_t offset = fused.offset;
   for (std::int64_t expert = 0; expert < shape[0]; ++expert) {
     for (const std::string_view matrix : matrices) {
       const Shape rows_and_columns = {shape[1] / count, shape[2]};
-      into.push_back({{expert_name(block, expert, matrix), fused.spec.dtype, rows_and_columns},
-                      fused.file,
-                      offset});
+      into.push_back(
+          {{text(expert_name(block, expert, matrix), suffix), fused.spec.dtype, rows_and_columns},
+           fused.file,
+           offset});
       offset += into.back().spec.bytes();
     }
   }
@@ -73,14 +77,16 @@ std::vector<StoredTensor> split_fused_experts(std::vector<StoredTensor> stored,
       return false;
     }
     const std::string_view leaf = name.substr(at + kFusedBlock.size());
+    const std::string_view weight =
+        leaf.substr(0, leaf.size() - (leaf.ends_with(kScaleSuffix) ? kScaleSuffix.size() : 0));
     for (const Naming& naming : kNamings) {
       const std::string block = text(name.substr(0, at), naming.block);
       if (!wanted.contains(expert_name(block, 0, naming.down[0]))) {
         continue;
       }
-      if (leaf == "experts.gate_up_proj") {
+      if (weight == "experts.gate_up_proj") {
         split(tensor, block, naming.gate_up, result);
-      } else if (leaf == "experts.down_proj") {
+      } else if (weight == "experts.down_proj") {
         split(tensor, block, naming.down, result);
       } else {
         // The router moves with its block.

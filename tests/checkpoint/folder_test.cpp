@@ -129,6 +129,10 @@ TEST_F(Folders, FusedExpertsAreSplitOnlyWhereTheyAreExpectedOneByOne) {
   EXPECT_THAT(opening(expected)().tensors(),
               ElementsAre(bytes("0.mlp.experts.0.gate_proj.weight", {2, 3}),
                           bytes("0.mlp.experts.0.up_proj.weight", {2, 3})));
+  const std::string scales = entry("0.mlp.experts.down_proj_scale_inv", "U8", "2,1,1", "0,2");
+  write("model.safetensors", safetensors('{' + scales + '}', "xx"));
+  EXPECT_THAT(opening(expected)().tensors(),
+              testing::Contains(bytes("0.mlp.experts.1.down_proj.weight_scale_inv", {1, 1})));
   store("1,3,4", 12);
   EXPECT_THAT(opening(expected), refuses("have the shape [1, 3, 4]"));
   store("1000000000000,0,3", 0);
