@@ -3,13 +3,29 @@
 #include <xxhash.h>
 
 #include <algorithm>
+#include <array>
 #include <optional>
+#include <string_view>
 
 #include "base/text.hpp"
+#include "cli/output.hpp"
+#include "cli/values.hpp"
 #include "weightcast/error.hpp"
 
 namespace weightcast::cli {
 namespace {
+
+/// The layouts that serve one kind of tensor. Every model has something for the others.
+struct Specialist {
+  std::string_view layout;
+  Role role;
+  std::string_view tensors;
+};
+constexpr auto kSpecialists = std::to_array<Specialist>({
+    {"flashinfer", Role::experts_down, "routed experts"},
+    {"mla", Role::latent_up, "kv_b_proj"},
+    {"transposed", Role::experts_down, "routed experts"},
+});
 
 std::string describe(const TensorSpec& spec) {
   return text(spec.name, " as ", spec.dtype, ' ', spec.shape);
@@ -47,6 +63,17 @@ Checkpoint adopt_checkpoint(Model& model, const std::filesystem::path& folder) {
     throw CheckpointError(text(folder.string(), ": ", error.what()));
   }
   return checkpoint;
+}
+
+void note_idle_layouts(const Model& model, const std::string& layouts) {
+  const std::vector<std::string> names = parse_list(layouts);
+  for (const auto& [layout, role, tensors] : kSpecialists) {
+    if (std::ranges::count(names, layout) > 0 &&
+        std::ranges::count(model.rollout_tensors({}, 0), role, &LocalTensor::role) == 0) {
+      print_note(text("--layout ", layout, " applies to no tensor: this ", model.family(),
+                      " model has no ", tensors));
+    }
+  }
 }
 
 Models Models::open(const Request& request) {

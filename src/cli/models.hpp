@@ -2,6 +2,7 @@
 #pragma once
 
 #include <filesystem>
+#include <string>
 #include <vector>
 
 #include "cli/request.hpp"
@@ -12,6 +13,9 @@ namespace weightcast::cli {
 
 /// Opens the folder's weights, checks them against the model, and gives it their dtypes.
 [[nodiscard]] Checkpoint adopt_checkpoint(Model& model, const std::filesystem::path& folder);
+
+/// Prints a note for each name in `--layout` that applies to none of the model's tensors.
+void note_idle_layouts(const Model& model, const std::string& layouts);
 
 /// Every version of one model.
 struct Models {

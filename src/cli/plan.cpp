@@ -215,12 +215,11 @@ void print_text(const Costs& costs) {
 void plan(const Request& request) {
   const LayoutRule layouts = layout_rule(request.layout);
   Model model = Model::open(request.models.front(), request.family);
-  model.check(request.trainer);
-  model.check(request.rollout);
   const bool stored_dtypes = adopt_if_readable(model, request.models.front());
   const Costs costs{request, model, stored_dtypes,
                     forecast(model, request.trainer, request.rollout, layouts,
                              request.ranks_per_node, request.options)};
+  note_idle_layouts(model, request.layout);
   if (request.json) {
     print_object(costs);
   } else {

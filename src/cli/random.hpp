@@ -6,22 +6,24 @@
 #include <string_view>
 
 #include "weightcast/options.hpp"
+#include "weightcast/tensor.hpp"
 
 namespace weightcast::cli {
 
 /// The values of one version of one tensor. Each follows from its index alone, so any rank can make
 /// any box. They are bell-shaped with a deviation of 0.02: about 1 in a norm, and otherwise about
-/// 0.
+/// 0. FP8 codes and their scales, which are positive, give that when multiplied.
 class RandomTensor {
  public:
-  RandomTensor(std::int64_t seed, Version version, std::string_view name);
+  RandomTensor(std::int64_t seed, Version version, std::string_view name, DType dtype);
 
   /// The elements from `first` on, counted in row-major order over the whole tensor.
   void fill(std::int64_t first, std::span<float> values) const;
 
  private:
   std::uint64_t key_;
-  float mean_;
+  float mean_ = 0;
+  float deviation_ = 0.02F;
 };
 
 }  // namespace weightcast::cli

@@ -91,7 +91,9 @@ CLI::Option* add_shared_flags(CLI::App& app, Request& request) {
       [&](auto typed) { request.rollout = parse_rollout(typed); });
   add(app, "--family", "NAME", "Treat the model as this family, whatever its model_type",
       [&](auto typed) { request.family = parse_word(typed); });
-  add(app, "--layout", "NAME,...", "How engines keep weights: plain or transposed [plain]",
+  add(app, "--layout", "NAME,...",
+      "How engines keep weights: any of fp8-block, fp8-channel, fp8-tensor, int4, ue8m0, "
+      "flashinfer, transposed and mla that go together [plain]",
       [&](auto typed) { request.layout = parse_layout(typed); });
   add(app, "--schedule", "NAME", "relay or broadcast [relay]",
       [&](auto typed) { options.schedule = parse_choice<Schedule>(typed, kSchedules); });
@@ -128,6 +130,8 @@ void add_sync_flags(CLI::App& app, Request& request) {
   add(app, "--seed", "N", "The seed of the random weights [0]", [&](auto typed) {
     request.seed = parse_integer(typed, 0, kLargest);
   })->needs(random);
+  app.add_flag("--check", request.check,
+               "After each update, prove by digests that every engine holds what was sent");
   add(app, "--dump", "DIR", "Write each rollout rank's tensors here after the last update",
       [&](auto typed) { request.dump = parse_folder(typed); });
 }
@@ -198,6 +202,7 @@ std::vector<Setting> settings(const Request& request) {
       {"--steps", text(request.steps)},
       {"--random", request.random ? "given" : "absent"},
       {"--seed", text(request.seed)},
+      {"--check", request.check ? "given" : "absent"},
       {"--dump", dump},
       {"--json", request.json ? "given" : "absent"},
   };

@@ -26,6 +26,7 @@ struct Request {
   std::int64_t steps = 0;
   bool random = false;
   std::int64_t seed = 0;
+  bool check = false;
   std::optional<std::filesystem::path> dump;
 
   // plan

@@ -49,9 +49,10 @@ class Display {
     }
   }
 
+  /// With `--check`, a version is added only once it has passed.
   void add(const Report& report) {
     if (request_.json) {
-      print_json({
+      nlohmann::ordered_json line{
           {"version", report.version},
           {"seconds", report.seconds},
           {"pause_seconds", report.pause_seconds},
@@ -60,17 +61,25 @@ class Display {
           {"buckets", report.buckets},
           {"schedule", name_of(request_.options.schedule)},
           {"transport", name_of(transport_)},
-      });
+          {"changed", report.changed},
+      };
+      if (request_.check) {
+        line["checked"] = true;
+      }
+      print_json(line);
       return;
     }
-    print_row({text(report.version), format_seconds(report.seconds),
-               format_seconds(report.pause_seconds), format_bytes(report.bytes_sent_max),
-               format_bytes(report.bytes_received_max),
-               format_rate(static_cast<double>(report.bytes_received_max) / report.seconds)});
+    print_row(
+        {text(report.version), format_seconds(report.seconds), format_seconds(report.pause_seconds),
+         format_bytes(report.bytes_sent_max), format_bytes(report.bytes_received_max),
+         format_rate(static_cast<double>(report.bytes_received_max) / report.seconds)},
+        text(request_.check ? "  checked" : "", report.changed ? "" : "  (changed nothing)"));
   }
 
  private:
-  void print_row(const std::vector<std::string>& cells) { print(table_row(cells, 7)); }
+  void print_row(const std::vector<std::string>& cells, const std::string& remarks = "") {
+    print(table_row(cells, 7) + remarks);
+  }
 
   /// Lines reach the terminal through the launcher, and would race with the bar.
   void print(const std::string& line) {
@@ -182,6 +191,10 @@ void sync(Job& job, const Request& request) {
     }
   });
 
+  if (job.rank() == 0) {
+    note_idle_layouts(model, request.layout);
+  }
+
   const World world = mpi_world(MPI_COMM_WORLD);
   Broadcaster broadcaster =
       seat.engine ? Broadcaster(world, Rollout{parameters, seat.engine}, request.options)
@@ -200,6 +213,11 @@ void sync(Job& job, const Request& request) {
       display->progress("sending", version, 0.5);
     }
     const Report report = seat.engine ? receive(broadcaster) : broadcaster.update(version);
+    if (request.check && seat.engine) {
+      receive(broadcaster);
+    } else if (request.check) {
+      broadcaster.check();
+    }
     if (display) {
       display->add(report);
     }

@@ -44,7 +44,8 @@ void randomise(const Shard& shard, std::int64_t seed, Version version) {
     first = first * shard.shape[dim] + shard.offset[dim];
   }
   if (shard.view.numel() > 0) {
-    fill(RandomTensor(seed, version, shard.name), shard.shape, first, shard.view);
+    const RandomTensor random(seed, version, shard.name, to_dtype(shard.view.scalar_type()));
+    fill(random, shard.shape, first, shard.view);
   }
 }
 

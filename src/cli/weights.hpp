@@ -24,8 +24,8 @@ void load(const std::vector<Shard>& shards, Version version, const Models& model
 
 /// Every byte is 0xFF, so that a dump shows any that no update wrote.
 [[nodiscard]] std::vector<Parameter> allocate_poisoned(const std::vector<LocalTensor>& locals,
-                                                         const LayoutRule& layouts,
-                                                         at::Device device);
+                                                       const LayoutRule& layouts,
+                                                       at::Device device);
 void dump(const std::vector<Parameter>& parameters, const std::filesystem::path& file);
 
 }  // namespace weightcast::cli

@@ -1,3 +1,4 @@
+import contextlib
 import os
 import shutil
 import subprocess
@@ -5,6 +6,7 @@ import sys
 from pathlib import Path
 
 import pytest
+from tensors import read_file, write_file
 
 pytest.register_assert_rewrite("launching", "oracle")
 
@@ -29,6 +31,22 @@ def copy_of(models, tmp_path):
         return shutil.copytree(models / name, tmp_path / f"copy of {name}", ignore=left_out)
 
     return copy
+
+
+@pytest.fixture
+def edited(copy_of):
+    """Gives a copy of a checkpoint and its tensors, which are saved at the end of the block."""
+
+    @contextlib.contextmanager
+    def edit(name):
+        file = copy_of(name) / "model.safetensors"
+        tensors = read_file(file)
+        for tensor in tensors.values():
+            tensor.array = tensor.array.copy()
+        yield file.parent, tensors
+        write_file(file, tensors)
+
+    return edit
 
 
 @pytest.fixture

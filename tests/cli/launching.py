@@ -62,9 +62,13 @@ def ranks_for(model, trainer, rollout, *flags):
     return [["sync", "--model", model, "--trainer", trainer, "--rollout", rollout, *flags]] * count
 
 
-def succeed(ranks):
+def run(ranks):
     with started(mpirun(ranks)) as process:
-        result = finish(process)
+        return finish(process)
+
+
+def succeed(ranks):
+    result = run(ranks)
     assert result.returncode == 0, result.stderr
     return result.stdout
 
@@ -87,6 +91,12 @@ def only_error(result):
     """The one message of a run that failed."""
     assert result.stderr.count(ERROR) == 1, result.stderr
     return result.stderr.split(ERROR)[1]
+
+
+def plan_refusal(model, *flags):
+    result = alone("plan", "--model", model, *flags, OMPI_MCA_pml="none-such")
+    assert (result.returncode, result.stdout) == (1, "")
+    return only_error(result)
 
 
 def refusal(ranks, meanwhile=None):

@@ -1,11 +1,13 @@
 """Has transformers save a small checkpoint of each family: make_checkpoints.py FOLDER."""
 
+import json
 import shutil
 import sys
 from pathlib import Path
 
 import torch
 import transformers
+from safetensors.torch import load_file, save_file
 
 # No vocabulary here is a multiple of 64.
 DENSE = {
@@ -36,6 +38,41 @@ DEEPSEEK = {
 }
 FUSED = {"save_original_format": False}
 
+# Wide enough for several quantisation blocks. DeepSeek's kv_a_proj and kv_b_proj end within one.
+WIDE = {"hidden_size": 256, "intermediate_size": 512, "num_hidden_layers": 2}
+WIDE_FAMILIES = {
+    "llama": {"num_attention_heads": 8, "num_key_value_heads": 4, "head_dim": 64},
+    "qwen3_moe": QWEN3_MOE
+    | {"num_key_value_heads": 1, "head_dim": 128, "moe_intermediate_size": 256},
+    "mixtral": MIXTRAL | {"hidden_size": 64, "intermediate_size": 136},
+    "deepseek_v3": DEEPSEEK
+    | {
+        "q_lora_rank": 128,
+        "kv_lora_rank": 160,
+        "qk_nope_head_dim": 64,
+        "qk_rope_head_dim": 64,
+        "v_head_dim": 128,
+        "moe_intermediate_size": 256,
+    },
+}
+UNQUANTISED = ["lm_head", "model.layers.1.mlp.gate", "model.layers.0.self_attn.o_proj"]
+FP8 = {"num_bits": 8, "type": "float", "symmetric": True}
+QUANTISATIONS = {
+    "block": transformers.FineGrainedFP8Config(modules_to_not_convert=UNQUANTISED).to_dict(),
+    "channel": {
+        "quant_method": "compressed-tensors",
+        "format": "float-quantized",
+        "ignore": UNQUANTISED,
+        "config_groups": {
+            "group_0": {
+                "targets": ["Linear"],
+                "weights": FP8 | {"strategy": "channel", "dynamic": False},
+                "input_activations": FP8 | {"strategy": "token", "dynamic": True},
+            }
+        },
+    },
+}
+
 
 def save(folder, family, settings, *, seed=0, dtype=torch.bfloat16, **saving):
     routing = (
@@ -51,6 +88,39 @@ def save(folder, family, settings, *, seed=0, dtype=torch.bfloat16, **saving):
     for tensor in model.state_dict().values():
         tensor.copy_(torch.randn(tensor.shape, generator=generator))
     model.save_pretrained(folder, **saving)
+
+
+def save_fp8(folder, source, scheme, scale_dtype, seed):
+    """Codes and scales are arbitrary, so that quantising them again would change them."""
+    generator = torch.Generator().manual_seed(seed)
+    tensors = load_file(source / "model.safetensors")
+    for name, weight in list(tensors.items()):
+        if "_proj" in name and name.removesuffix(".weight") not in UNQUANTISED:
+            suffix, shape = {
+                "block": ("_scale_inv", [-(-size // 128) for size in weight.shape]),
+                "channel": ("_scale", [len(weight), 1]),
+            }[scheme]
+            tensors[name] = (weight * 30).to(torch.float8_e4m3fn)
+            tensors[name + suffix] = (torch.rand(shape, generator=generator) + 0.1).to(scale_dtype)
+    folder.mkdir()
+    save_file(tensors, folder / "model.safetensors")
+    config = json.loads((source / "config.json").read_text())
+    config["quantization_config"] = QUANTISATIONS[scheme]
+    (folder / "config.json").write_text(json.dumps(config))
+
+
+def save_wide(root, seed, ending):
+    for family, settings in WIDE_FAMILIES.items():
+        save(root / f"{family}-wide{ending}", family, WIDE | settings, seed=seed)
+    for family, scheme, scale_dtype in [
+        ("llama", "block", torch.float32),
+        ("qwen3_moe", "block", torch.bfloat16),
+        ("deepseek_v3", "block", torch.float32),
+        ("llama", "channel", torch.float32),
+        ("deepseek_v3", "channel", torch.bfloat16),
+    ]:
+        source = root / f"{family}-wide{ending}"
+        save_fp8(root / f"{family}-wide-{scheme}{ending}", source, scheme, scale_dtype, seed)
 
 
 def main(root):
@@ -70,6 +140,8 @@ def main(root):
     save(root / "mixtral-fused", "mixtral", MIXTRAL, **FUSED)
     save(root / "deepseek_v3", "deepseek_v3", DEEPSEEK)
     save(root / "deepseek_v3-plain-q", "deepseek_v3", DEEPSEEK | {"q_lora_rank": None})
+    save_wide(root, 0, "")
+    save_wide(root, 1, "-next")
 
 
 if __name__ == "__main__":

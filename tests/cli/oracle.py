@@ -1,42 +1,20 @@
 """What each rollout rank must hold, sliced from a checkpoint as vLLM would load it.
 
-It shares no code or table with the library. Elements are opaque bytes, so equal means identical.
+It shares no code or table with the library.
 """
 
 import json
 import re
 from collections import defaultdict
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
-import safetensors
+from layout_oracle import lay_out
+from tensors import Tensor, read_checkpoint, read_file
 
-WIDTHS = {"F32": 4, "BF16": 2, "F16": 2}
 EMBEDDING = "model.embed_tokens.weight"
 HEAD = "lm_head.weight"
 EXPERT_MATRICES = {"w1": "gate_proj", "w3": "up_proj", "w2": "down_proj"}
-
-
-@dataclass
-class Tensor:
-    dtype: str
-    array: np.ndarray
-
-
-def read_file(path):
-    tensors = {}
-    for name, stored in safetensors.deserialize(path.read_bytes()):
-        elements = np.frombuffer(stored["data"], f"<u{WIDTHS[stored['dtype']]}")
-        tensors[name] = Tensor(stored["dtype"], elements.reshape(stored["shape"]))
-    return tensors
-
-
-def read_checkpoint(folder):
-    return {
-        name: tensor
-        for path in folder.glob("model*.safetensors")
-        for name, tensor in read_file(path).items()
-    }
 
 
 def cut(tensor, pieces, index, axis=0):
@@ -61,13 +39,13 @@ class Rank:
     tp: int
     t: int
     ep: int
-    transposed: bool
+    cuts_columns: bool = True
 
     def rows(self, tensor):
         return cut(tensor, self.tp, self.t)
 
     def columns(self, tensor):
-        return cut(tensor, self.tp, self.t, axis=1)
+        return cut(tensor, self.tp, self.t, axis=1) if self.cuts_columns else tensor
 
     def vocabulary(self, tensor):
         padding = -len(tensor.array) % 64
@@ -94,10 +72,7 @@ class Rank:
         w13 = [combine(np.concatenate, [one["gate_proj"], one["up_proj"]]) for one in mine]
         w2 = [one["down_proj"] for one in mine]
         for name, matrices in [("w13_weight", w13), ("w2_weight", w2)]:
-            stacked = combine(np.stack, matrices)
-            if self.transposed:
-                stacked.array = stacked.array.swapaxes(1, 2)
-            yield name, stacked
+            yield name, combine(np.stack, matrices)
 
     def layer(self, tensors):
         """Yields this rank's tensors of one layer, consuming all of the checkpoint's."""
@@ -135,16 +110,21 @@ class Rank:
                 yield name, tensor
 
 
-def expected_dump(config, checkpoint, sizes, number, transposed):
+def held_by(config, checkpoint, sizes, number):
     stage, t = divmod(number, sizes["tp"])
     first, last = stage == 0, stage == sizes["pp"] - 1
-    rank = Rank(config, sizes["tp"], t, sizes["ep"], transposed)
+    rank = Rank(config, sizes["tp"], t, sizes["ep"])
     held = {}
     if first:
         held[EMBEDDING] = rank.vocabulary(checkpoint[EMBEDDING])
     for layer in layers_of_stage(config["num_hidden_layers"], sizes["pp"], stage):
         prefix = f"model.layers.{layer}."
-        held.update(rank.layer({n: x for n, x in checkpoint.items() if n.startswith(prefix)}))
+        tensors = {n: x for n, x in checkpoint.items() if n.startswith(prefix)}
+        # Scales are cut like their weights, but that of a row serves all of its columns.
+        for end, how in [("_scale_inv", rank), ("_scale", replace(rank, cuts_columns=False))]:
+            scales = {n.removesuffix(end): tensors.pop(n) for n in list(tensors) if n.endswith(end)}
+            held.update((name + end, scale) for name, scale in how.layer(scales))
+        held.update(rank.layer(tensors))
     if last:
         held["model.norm.weight"] = checkpoint["model.norm.weight"]
         if not config["tie_word_embeddings"]:
@@ -159,13 +139,14 @@ def parse_sizes(typed):
     return defaultdict(lambda: 1, {key: int(value) for key, value in pairs})
 
 
-def check_dumps(dump, model, rollout, *, transposed=False):
+def check_dumps(dump, model, rollout, layout="plain"):
     config = json.loads((model / "config.json").read_text())
     checkpoint = read_checkpoint(model)
     sizes = parse_sizes(rollout)
     files = set()
     for number in range(sizes["tp"] * sizes["pp"]):
-        expected = expected_dump(config, checkpoint, sizes, number, transposed)
+        held = held_by(config, checkpoint, sizes, number)
+        expected = lay_out(config, held, layout.split(","))
         for engine in range(sizes["replicas"]):
             path = dump / f"engine{engine}-rank{number}.safetensors"
             files.add(path)

@@ -57,7 +57,7 @@ def test_a_size_that_does_not_divide(models, dump, trainer, rollout):
         ("--seed 3", "--seed requires --random"),
         ("--mode staged", "staged updates are not supported yet"),
         ("--delta", "--delta is not supported yet"),
-        ("--layout fp8-block", "fp8-block"),
+        ("--layout fp7-block", "fp7-block"),
     ],
 )
 def test_a_bad_flag(models, job, flags, cause):
@@ -118,6 +118,7 @@ def test_a_dump_that_one_rank_cannot_write_takes_the_others_with_it(models, dump
         ("--steps 2", "--steps: 1 on ranks 0, 2; 2 on rank 1"),
         ("--layout transposed", "--layout: plain on ranks 0, 2; transposed on rank 1"),
         ("--random", "--random: absent on ranks 0, 2; given on rank 1"),
+        ("--check", "--check: absent on ranks 0, 2; given on rank 1"),
         ("--schedule sideways", "rank 1: --schedule: 'sideways'"),
     ],
 )

@@ -2,7 +2,8 @@
 
 import pytest
 from launching import plan, sync
-from oracle import check_dumps, read_checkpoint
+from oracle import check_dumps
+from tensors import read_checkpoint
 
 CASES = [
     ("llama", "tp=2,pp=2,vpp=2", "tp=4", ""),
@@ -26,7 +27,7 @@ CASES = [
 @pytest.mark.parametrize(("name", "trainer", "rollout", "flags"), CASES)
 def test_dumps_are_slices_of_the_checkpoint(models, dump, name, trainer, rollout, flags):
     (report,) = sync(models / name, trainer, rollout, "--dump", dump, *flags.split())
-    check_dumps(dump, models / name, rollout, transposed="transposed" in flags)
+    check_dumps(dump, models / name, rollout, "transposed" if "transposed" in flags else "plain")
 
     planning = flags.replace("--transport mpi", "").split()
     forecast = plan(models / name, trainer, rollout, "--ranks-per-node", 64, *planning)

@@ -3,8 +3,8 @@
 import json
 
 import pytest
-from launching import alone, only_error, plan
-from oracle import read_checkpoint
+from launching import alone, plan, plan_refusal
+from tensors import read_checkpoint
 
 
 def test_it_needs_neither_weights_nor_mpi(models, copy_of):
@@ -74,7 +74,7 @@ def test_the_table_for_1280_ranks_fits_a_screen(models):
         ("--bucket-size 2GiB", "--bucket-size: '2GiB' is not from 8 bytes to 1 GiB"),
         ("--schedule ring", "--schedule: 'ring' is not one of relay, broadcast"),
         ("--layout transposed,transposed", "transposed is given twice"),
-        ("--layout int4", "int4"),
+        ("--layout int3", "int3"),
         ("--mode staged", "staged updates are not supported yet"),
         ("--delta", "--delta is not supported yet"),
         ("--family gpt2", "gpt2"),
@@ -84,6 +84,4 @@ def test_the_table_for_1280_ranks_fits_a_screen(models):
     ],
 )
 def test_bad_flags_are_named(models, flags, cause):
-    result = alone("plan", "--model", models / "llama", *flags.split(), OMPI_MCA_pml="none-such")
-    assert (result.returncode, result.stdout) == (1, "")
-    assert cause in only_error(result)
+    assert cause in plan_refusal(models / "llama", *flags.split())

@@ -7,8 +7,9 @@ import subprocess
 
 import numpy as np
 import pytest
-from launching import ENVIRONMENT, PATIENCE, alone, mpirun, ranks_for, succeed, sync
-from oracle import check_dumps, read_file
+from launching import ENVIRONMENT, PATIENCE, alone, mpirun, ranks_for, refusal, succeed, sync
+from oracle import check_dumps
+from tensors import read_file, to_floats
 
 
 @pytest.mark.parametrize(
@@ -24,9 +25,32 @@ def test_steps_cycle_through_the_models(models, dump, flags, versions, last):
     check_dumps(dump, models / last, "replicas=2")
 
 
+def test_each_version_says_whether_it_changed_anything_and_was_checked(models):
+    flags = ["--model", models / "llama", "--model", models / "llama-next"]
+    reports = sync(models / "llama", "tp=2,dp=2", "tp=2", *flags, "--check")
+    assert [report["changed"] for report in reports] == [True, False, True]
+    assert [report["checked"] for report in reports] == [True, True, True]
+    assert not any("checked" in report for report in sync(models / "llama", "tp=1", "tp=1"))
+
+    rows = succeed(ranks_for(models / "llama", "tp=1", "tp=1", *flags, "--check")).splitlines()[2:]
+    assert ["changed nothing" in row for row in rows] == [False, True, False]
+    assert all("checked" in row for row in rows)
+
+
+def test_check_finds_a_replica_whose_copy_differs_in_one_bit(models, edited, dump):
+    name = "model.layers.1.mlp.up_proj.weight"
+    with edited("llama-wide") as (folder, tensors):
+        tensors[name].array[300, 100] ^= 1
+    flags = ["--check", "--json", "--dump", dump]
+    ranks = ranks_for(models / "llama-wide", "dp=2", "tp=1", *flags)
+    ranks[1] = ranks_for(folder, "dp=2", "tp=1", *flags)[0]
+    assert name in refusal(ranks)
+    assert not list(dump.iterdir())
+
+
 def test_a_transposed_square_is_right_after_an_even_number_of_updates(models, dump):
     sync(models / "mixtral", "tp=1", "tp=1", "--layout", "transposed", "--steps", 2, "--dump", dump)
-    check_dumps(dump, models / "mixtral", "tp=1", transposed=True)
+    check_dumps(dump, models / "mixtral", "tp=1", "transposed")
 
 
 def test_bytes_are_those_of_the_checkpoint_when_one_rank_sends_to_one(models):
@@ -64,7 +88,7 @@ def test_random_weights_look_like_weights(random_dump):
     (held,) = random_dump("tp=1", "tp=1")
     assert len({tensor.array.tobytes() for tensor in held.values()}) == len(held)
     assert {tensor.dtype for tensor in held.values()} == {"BF16"}
-    values = {n: (x.array.astype(np.uint32) << 16).view(np.float32) for n, x in held.items()}
+    values = {n: to_floats(x) for n, x in held.items()}
     assert all(np.isfinite(array).all() for array in values.values())
     assert values["model.norm.weight"].mean() == pytest.approx(1, abs=0.02)
     experts = values["model.layers.0.mlp.experts.w13_weight"]
