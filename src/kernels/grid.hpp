@@ -20,7 +20,8 @@ template <std::int64_t Sweeps>
 struct Grid {
   static constexpr std::int64_t kBytesPerBlock = Sweeps * kBytesPerSweep;
 
-  const Copy* copies;  ///< in bucket order
+  /// In bucket order. A run that unpacks to several places has one copy for each, side by side.
+  const Copy* copies;
   std::int64_t size;   ///< of the table: at least 1
   std::int64_t begin;  ///< the bytes of the bucket that the copies span
   std::int64_t end;
@@ -34,20 +35,21 @@ struct Grid {
     return static_cast<unsigned>((end - begin + kBytesPerBlock - 1) / kBytesPerBlock);
   }
 
-  /// Calls `visit(index, position)` for each of a thread's words, with the index of its copy. In
+  /// Calls `visit(index, position)` for each of a thread's words, with the index of each copy
+  /// that has it. In
   /// each sweep, neighbouring threads take neighbouring words, so that their accesses coalesce.
   template <typename Visitor>
   WEIGHTCAST_HOST_DEVICE void for_each_word(unsigned block, unsigned thread, Visitor visit) const {
     const std::int64_t start = begin + (block * kBytesPerBlock);
     const std::int64_t stop = least(start + kBytesPerBlock, end);
-    std::int64_t index = 0;
+    std::int64_t index = find_copy(0, start);
     for (std::int64_t position = start + (thread * kAlignment); position < stop;
          position += kBytesPerSweep) {
       if (position >= end_of(copies[index])) {
         index = find_copy(index, position);
       }
-      if (position < end_of(copies[index])) {
-        visit(index, position);
+      for (std::int64_t twin = index; twin >= 0 && position < end_of(copies[twin]); --twin) {
+        visit(twin, position);
       }
     }
   }

@@ -73,7 +73,10 @@ bool table_is_sound(const auto& grid) {
     return false;
   }
   const std::span copies(grid.copies, grid.size);
-  const auto overlap = [](const auto& a, const auto& b) { return end_of(a) > b.offset; };
+  const auto overlap = [](const auto& a, const auto& b) {
+    const bool twins = a.offset == b.offset && end_of(a) == end_of(b);
+    return !twins && end_of(a) > b.offset;
+  };
   const auto on_gpu = [](const auto& copy) { return gpu::on_gpu(copy.origin, 1); };
   return require(std::ranges::adjacent_find(copies, overlap) == copies.end(),
                  "a copy table is not in bucket order") &&
