@@ -33,10 +33,12 @@ namespace weightcast {
 
 /// What a rank sends. Hooks, here and in Rollout, run on the thread that takes the update.
 struct Trainer {
-  /// Ranks that hold the same elements must hold the same values, and share the sending. The
-  /// views' addresses are read anew at each update.
+  /// Ranks that hold the same elements must hold the same values, and share the sending. A
+  /// view's storage may be reallocated between updates, but a view does not follow a tensor that is
+  /// rebound to another storage.
   std::vector<Shard> shards;
-  /// Tensors that no engine need want, as whole names in which `*` matches anything.
+  /// Tensors that engines may lack, wholly or in part, as whole names in which `*` matches
+  /// anything.
   std::vector<std::string> ignore = {};
   /// Returns when the shards hold `version`, or the work that writes them is on the current
   /// stream. Engines are still generating.
@@ -57,7 +59,8 @@ struct Memory {
 /// What a rank receives.
 struct Rollout {
   std::vector<Parameter> parameters;
-  /// Ranks with the same number generate together. Without one, a rank is an engine by itself.
+  /// Ranks with the same number generate together, and have all of the model between them. Without
+  /// one, a rank is an engine by itself.
   std::optional<int> engine = std::nullopt;
   /// Tensors that keep their present values, named as in `Trainer::ignore`.
   std::vector<std::string> frozen = {};

@@ -37,7 +37,7 @@ class Gate {
   };
 
   /// Waits while the gate is shut: before the first update, during one, and after a failed one.
-  /// Throws ClosedError if it is shut and no update can come.
+  /// Throws ClosedError if it is shut and no update can come, and AsleepError after `sleep()`.
   [[nodiscard]] Step enter() const;
   /// Likewise, but gives up after `patience`.
   [[nodiscard]] std::optional<Step> try_enter(Seconds patience = Seconds(0)) const;

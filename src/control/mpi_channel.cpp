@@ -45,10 +45,9 @@ class MpiChannel final : public Channel {
 
   // A message under way cannot be cancelled, and a peer that thaws would still use its buffer.
   ~MpiChannel() override {
-    static auto& abandoned = *new std::list<Pending>;
     const auto lock = lock_mpi();
-    abandoned.splice(abandoned.end(), sends_);
-    abandoned.splice(abandoned.end(), receives_);
+    abandoned_.splice(abandoned_.end(), sends_);
+    abandoned_.splice(abandoned_.end(), receives_);
   }
 
   void send(int to, Bytes bytes) override {
@@ -109,6 +108,7 @@ class MpiChannel final : public Channel {
   int tag_;
   std::list<Pending> sends_;
   std::list<Pending> receives_;
+  static inline std::list<Pending>& abandoned_ = *new std::list<Pending>;
 };
 
 }  // namespace

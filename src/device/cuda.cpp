@@ -33,6 +33,13 @@ class CudaSlot final : public Slot {
 
   std::byte* data() override { return data_.get(); }
 
+  std::byte* host_side() override {
+    if (memory_ == Memory::gpu && !twin_) {
+      twin_ = allocate(gpu_, bytes_, Memory::host);
+    }
+    return twin_ ? twin_.get() : data();
+  }
+
   void pack(const CopyTable& table) override {
     const OnGpu on(gpu_);
     cudaStream_t stream = current_stream(gpu_);
@@ -64,13 +71,6 @@ class CudaSlot final : public Slot {
   bool idle() override { return finished_.done(); }
 
  private:
-  std::byte* host_side() {
-    if (memory_ == Memory::gpu && !twin_) {
-      twin_ = allocate(gpu_, bytes_, Memory::host);
-    }
-    return twin_ ? twin_.get() : data();
-  }
-
   /// Copies the bytes that `copies` span, between the slot and its twin if it has one.
   static void mirror(std::span<const Copy> copies, std::byte* to, const std::byte* from,
                      cudaStream_t stream) {

@@ -24,6 +24,7 @@ class HostSlot final : public Slot {
   explicit HostSlot(std::size_t bytes) : memory_(c10::GetCPUAllocator()->allocate(bytes)) {}
 
   std::byte* data() override { return static_cast<std::byte*>(memory_.get()); }
+  std::byte* host_side() override { return data(); }
   void pack(const CopyTable& table) override { kernels::pack(host_copies(table), data()); }
   void unpack(const CopyTable& table, const Await& /*await*/) override {
     kernels::unpack(host_copies(table), data());

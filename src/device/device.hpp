@@ -40,6 +40,8 @@ class Slot {
   virtual ~Slot() = default;
 
   [[nodiscard]] virtual std::byte* data() = 0;
+  /// The bucket as the host sees it, with the runs of the last table's host tensors.
+  [[nodiscard]] virtual std::byte* host_side() = 0;
 
   /// Host tensors have been read when this returns.
   virtual void pack(const CopyTable& table) = 0;

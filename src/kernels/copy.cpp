@@ -1,6 +1,7 @@
 #include "kernels/copy.hpp"
 
 #include <algorithm>
+#include <bit>
 #include <cstdlib>
 #include <cstring>
 #include <type_traits>
@@ -136,6 +137,14 @@ Copy make_copy(std::byte* origin, const Shape& strides, DType held, DType packed
     }
   }
   return copy;
+}
+
+Copy as_packed(const Copy& copy, std::byte* bucket) {
+  // The box's first element may be in an earlier bucket, so its address is only a number.
+  const std::uintptr_t origin =
+      std::bit_cast<std::uintptr_t>(bucket + copy.offset) - (copy.first * copy.packed_size);
+  return make_copy(std::bit_cast<std::byte*>(origin), {1}, copy.packed, copy.packed,
+                   {{copy.first + copy.count}, copy.first, copy.count, copy.offset});
 }
 
 bool convertible(DType from, DType to) { return from == to || (castable(from) && castable(to)); }

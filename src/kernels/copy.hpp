@@ -43,6 +43,9 @@ struct Copy {
 [[nodiscard]] Copy make_copy(std::byte* origin, const Shape& strides, DType held, DType packed,
                              const Run& run);
 
+/// The same run as it lies in `bucket`, where it has the same digest and is quicker to read.
+[[nodiscard]] Copy as_packed(const Copy& copy, std::byte* bucket);
+
 /// Whether a copy can turn one dtype into the other. Casts are among float32, bfloat16 and float16,
 /// and give the same bits as torch.
 [[nodiscard]] bool convertible(DType from, DType to);

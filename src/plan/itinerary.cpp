@@ -107,29 +107,22 @@ void assign_slots(int ring_slots, Itinerary& itinerary) {
   }
 }
 
-std::optional<Index> group_of(const Roster& roster, Side side, int rank) {
-  for (Index index = 0; index < roster.groups().size(); ++index) {
-    const Roster::Group& group = roster.groups()[index];
-    if (group.side == side && std::ranges::count(group.ranks, rank) > 0) {
-      return index;
+/// Notes the last bucket of each written parameter, or that it has none.
+void list_closings(const std::vector<std::optional<Index>>& last_visit, Itinerary& itinerary) {
+  for (Index parameter = 0; parameter < last_visit.size(); ++parameter) {
+    if (const std::optional<Index> last = last_visit[parameter]) {
+      itinerary.visits[*last].closes.push_back(parameter);
+    } else if (itinerary.writes[parameter] != Write::none) {
+      itinerary.unfed.push_back(parameter);
     }
   }
-  return std::nullopt;
-}
-
-Copy copy_of(const Roster& roster, const Plan& plan, const Chunk& chunk, const Claim& claim) {
-  Box box = plan.boxes[plan.pieces[chunk.piece].box];
-  for (std::size_t dim = 0; dim < box.offset.size(); ++dim) {
-    box.offset[dim] -= roster.box(claim.box).offset[dim];
-  }
-  return {claim.entry, box, chunk.first, chunk.count, chunk.offset};
 }
 
 /// Fills in the copy tables, and each parameter's first and last bucket.
 void list_copies(const Roster& roster, const Plan& plan, const std::vector<Passage>& passages,
                  int rank, Itinerary& itinerary) {
-  const std::optional<Index> trainer = group_of(roster, Side::trainer, rank);
-  const std::optional<Index> rollout = group_of(roster, Side::rollout, rank);
+  const std::optional<Index> trainer = roster.group_of(Side::trainer, rank);
+  const std::optional<Index> rollout = roster.group_of(Side::rollout, rank);
   const Index first_parameter = rollout ? roster.groups()[*rollout].first_parameter : 0;
   for (Index index = 0; index < roster.parameters().size(); ++index) {
     if (roster.parameters()[index].group == rollout) {
@@ -163,17 +156,18 @@ void list_copies(const Roster& roster, const Plan& plan, const std::vector<Passa
       }
     }
   }
-
-  for (Index parameter = 0; parameter < last_visit.size(); ++parameter) {
-    if (const std::optional<Index> last = last_visit[parameter]) {
-      itinerary.visits[*last].closes.push_back(parameter);
-    } else if (itinerary.writes[parameter] != Write::none) {
-      itinerary.unfed.push_back(parameter);
-    }
-  }
+  list_closings(last_visit, itinerary);
 }
 
 }  // namespace
+
+Copy copy_of(const Roster& roster, const Plan& plan, const Chunk& chunk, const Claim& claim) {
+  Box box = plan.boxes[plan.pieces[chunk.piece].box];
+  for (std::size_t dim = 0; dim < box.offset.size(); ++dim) {
+    box.offset[dim] -= roster.box(claim.box).offset[dim];
+  }
+  return {claim.entry, box, chunk.first, chunk.count, chunk.offset};
+}
 
 Itinerary make_itinerary(const Roster& roster, const Plan& plan, int rank, int ring_slots) {
   const std::vector<Passage> passages = find_passages(plan, rank);

@@ -19,6 +19,10 @@ struct Copy {
   std::int64_t offset;
 };
 
+/// The copy of `chunk` for one of its piece's claims.
+[[nodiscard]] Copy copy_of(const Roster& roster, const Plan& plan, const Chunk& chunk,
+                           const Claim& claim);
+
 /// A bucket's stay on this rank. It is packed or received, perhaps passed on, and perhaps unpacked.
 struct Visit {
   std::int64_t bytes = 0;

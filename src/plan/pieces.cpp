@@ -1,5 +1,6 @@
 // Intersects what is offered with what is wanted.
 #include <algorithm>
+#include <map>
 
 #include "base/name_set.hpp"
 #include "base/text.hpp"
@@ -17,6 +18,7 @@ struct Findings {
   Names unmatched;
   Names missing;
   Names unwanted;
+  Names lacking;
   Names lossy;
 
   void throw_if_any() const {
@@ -29,6 +31,8 @@ struct Findings {
     add(unmatched, "the update names tensors that nobody has", "Use the checkpoint's names.");
     add(missing, "no trainer rank holds", "Add them to a trainer's shards, or to `frozen`.");
     add(unwanted, "no engine wants", "Use the checkpoint's names, or add them to `ignore`.");
+    add(lacking, "an engine has no place for",
+        "Check its offsets, give its ranks one `engine` number, or add them to `ignore`.");
     add(lossy, "the update writes only a part of parameters whose layout cannot be inverted",
         "Send all their tensors together.");
     if (!message.empty()) {
@@ -38,6 +42,43 @@ struct Findings {
 };
 
 int first_rank(const Roster& roster, Index group) { return roster.groups()[group].ranks.front(); }
+
+/// Engines that are made of the same groups: their groups, ascending, and one of their ranks.
+using EngineKinds = std::map<std::vector<Index>, int>;
+
+EngineKinds find_engine_kinds(const Roster& roster) {
+  std::map<int, std::pair<std::vector<Index>, int>> engines;
+  for (Index group = 0; group < roster.groups().size(); ++group) {
+    for (const int rank : roster.groups()[group].ranks) {
+      if (roster.groups()[group].side == Side::rollout) {
+        engines.try_emplace(roster.engines()[rank], std::vector<Index>(), rank)
+            .first->second.first.push_back(group);
+      }
+    }
+  }
+  EngineKinds kinds;
+  for (auto& [number, engine] : engines) {
+    kinds.insert(std::move(engine));
+  }
+  return kinds;
+}
+
+/// A rank of some engine that neither wants a cell of the tensor nor freezes it.
+std::optional<int> find_lacking_engine(const Roster& roster, const EngineKinds& kinds,
+                                       const std::string& tensor, std::span<const Claim> wants) {
+  for (const auto& [groups, rank] : kinds) {
+    const auto is_inside = [&](const Claim& it) {
+      return std::ranges::binary_search(groups, it.group);
+    };
+    const auto freezes = [&](Index group) {
+      return roster.groups()[group].frozen.contains(tensor);
+    };
+    if (std::ranges::none_of(wants, is_inside) && std::ranges::none_of(groups, freezes)) {
+      return rank;
+    }
+  }
+  return std::nullopt;
+}
 
 Names unmatched_patterns(const Roster& roster, Names patterns) {
   std::erase_if(patterns, [&](const std::string& pattern) {
@@ -49,9 +90,11 @@ Names unmatched_patterns(const Roster& roster, Names patterns) {
   return patterns;
 }
 
-/// Adds a tensor's pieces to the plan, and notes its first gap.
-void cut_tensor(const Roster& roster, Index index, Plan& plan, Names& missing) {
+/// Adds a tensor's pieces to the plan, and notes the first cell that either side lacks.
+void cut_tensor(const Roster& roster, const EngineKinds& kinds, Index index, Plan& plan,
+                Findings& findings) {
   const Roster::Tensor& tensor = roster.tensors()[index];
+  const std::string& name = tensor.spec.name;
   std::vector<Claim> claims = tensor.offers;
   claims.insert(claims.end(), tensor.wants.begin(), tensor.wants.end());
   std::vector<const Box*> boxes;
@@ -60,29 +103,39 @@ void cut_tensor(const Roster& roster, Index index, Plan& plan, Names& missing) {
     boxes.push_back(&roster.box(claim.box));
   }
 
-  bool has_gap = false;
+  std::string missing;
+  std::string lacking;
   overlay(boxes, [&](const Box& cell, std::span<const Index> inside) {
+    const auto first = static_cast<Index>(plan.claims.size());
     const auto offers =
         static_cast<Index>(std::ranges::lower_bound(inside, tensor.offers.size()) - inside.begin());
-    if (offers == inside.size() || has_gap) {
-      return;
-    }
-    if (offers == 0) {
-      has_gap = true;
-      missing.push_back(text(tensor.spec.name, tensor.offers.empty() ? "" : text(cell),
-                             " (for rank ", first_rank(roster, claims[inside.front()].group), ")"));
-      return;
-    }
-    const auto first = static_cast<Index>(plan.claims.size());
     for (const Index claim : inside) {
       plan.claims.push_back(claims[claim]);
     }
-    plan.pieces.push_back({.tensor = index,
-                           .box = plan.boxes.intern(cell),
-                           .first_offer = first,
-                           .first_want = first + offers,
-                           .end = static_cast<Index>(plan.claims.size())});
+    const Piece piece{.tensor = index,
+                      .box = plan.boxes.intern(cell),
+                      .first_offer = first,
+                      .first_want = first + offers,
+                      .end = static_cast<Index>(plan.claims.size())};
+    if (offers == 0 && missing.empty()) {
+      missing = text(name, tensor.offers.empty() ? "" : text(cell), " (for rank ",
+                     first_rank(roster, plan.wants(piece).front().group), ")");
+    }
+    if (!tensor.ignored && lacking.empty()) {
+      if (const auto rank = find_lacking_engine(roster, kinds, name, plan.wants(piece))) {
+        lacking = text(name, cell, " (the engine of rank ", *rank, ")");
+      }
+    }
+    if (offers < inside.size()) {
+      plan.pieces.push_back(piece);
+    }
   });
+
+  if (!missing.empty()) {
+    findings.missing.push_back(missing);
+  } else if (!lacking.empty()) {
+    findings.lacking.push_back(lacking);
+  }
 }
 
 Write write_of(const Roster::Parameter& parameter, Index written_entries, bool full_update) {
@@ -105,6 +158,7 @@ void find_pieces(const Roster& roster, const Subset& subset, Plan& plan) {
   findings.unmatched = unmatched_patterns(roster, patterns);
 
   const NameSet chosen(patterns);
+  const EngineKinds kinds = find_engine_kinds(roster);
   std::vector<Index> written_entries(roster.parameters().size());
   for (Index index = 0; index < roster.tensors().size(); ++index) {
     const Roster::Tensor& tensor = roster.tensors()[index];
@@ -113,8 +167,9 @@ void find_pieces(const Roster& roster, const Subset& subset, Plan& plan) {
     }
     if (tensor.wants.empty() && !tensor.ignored) {
       findings.unwanted.push_back(text(tensor.spec.name, " (from rank ", tensor.described_by, ")"));
+      continue;
     }
-    cut_tensor(roster, index, plan, findings.missing);
+    cut_tensor(roster, kinds, index, plan, findings);
     for (const Claim& want : tensor.wants) {
       ++written_entries[want.parameter];
     }

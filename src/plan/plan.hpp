@@ -105,8 +105,8 @@ struct Plan {
 /// Throws UsageError for an option that is out of range.
 void check_options(const Options& options);
 
-/// Throws PlanError, with names, if a wanted element has no source, a tensor is offered in vain, or
-/// a layout would have to invert and cannot.
+/// Throws PlanError, with names, if a wanted element has no source, an engine lacks an offered one,
+/// or a layout would have to invert and cannot.
 [[nodiscard]] Plan make_plan(const Roster& roster, const Options& options,
                              const Subset& subset = std::nullopt);
 

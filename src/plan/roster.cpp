@@ -56,10 +56,20 @@ void Roster::add(Side side, const Manifest& manifest, std::vector<int> ranks) {
     ++parameters_[claim.parameter].entries;
     if (entry.exempt) {
       ++parameters_[claim.parameter].frozen_entries;
+      groups_.back().frozen.insert(entry.tensor.name);
     } else {
       tensor_for(entry.tensor, rank).wants.push_back(claim);
     }
   }
+}
+
+std::optional<Index> Roster::group_of(Side side, int rank) const {
+  for (Index index = 0; index < groups_.size(); ++index) {
+    if (groups_[index].side == side && std::ranges::count(groups_[index].ranks, rank) > 0) {
+      return index;
+    }
+  }
+  return std::nullopt;
 }
 
 Roster::Tensor& Roster::tensor_for(const TensorSpec& spec, int rank) {

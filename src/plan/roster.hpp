@@ -2,8 +2,10 @@
 #pragma once
 
 #include <cstdint>
+#include <optional>
 #include <string>
 #include <unordered_map>
+#include <unordered_set>
 #include <vector>
 
 #include "plan/interner.hpp"
@@ -28,6 +30,7 @@ class Roster {
     Side side;
     std::vector<int> ranks;
     Index first_parameter;
+    std::unordered_set<std::string> frozen = {};  ///< tensors
   };
   struct Tensor {
     TensorSpec spec;
@@ -42,8 +45,10 @@ class Roster {
     Index frozen_entries = 0;
   };
 
-  /// `nodes[rank]` numbers the host that a rank is on, from 0.
-  explicit Roster(std::vector<int> nodes) : nodes_(std::move(nodes)) {}
+  Roster() = default;
+  /// For each rank, the number of its host, from 0, and a number that its engine alone has.
+  Roster(std::vector<int> nodes, std::vector<int> engines)
+      : nodes_(std::move(nodes)), engines_(std::move(engines)) {}
 
   /// Every rank must add the same manifests in the same order, and a rank is in at most one group
   /// of each side. Throws PlanError if an entry is unsound or contradicts an earlier one.
@@ -51,16 +56,19 @@ class Roster {
 
   [[nodiscard]] int size() const { return static_cast<int>(nodes_.size()); }
   [[nodiscard]] const std::vector<int>& nodes() const { return nodes_; }
+  [[nodiscard]] const std::vector<int>& engines() const { return engines_; }
   [[nodiscard]] const std::vector<Group>& groups() const { return groups_; }
   [[nodiscard]] const std::vector<Tensor>& tensors() const { return tensors_; }
   [[nodiscard]] const std::vector<Parameter>& parameters() const { return parameters_; }
   [[nodiscard]] const Box& box(Index index) const { return boxes_[index]; }
   [[nodiscard]] bool has_tensor(const std::string& name) const { return by_name_.contains(name); }
+  [[nodiscard]] std::optional<Index> group_of(Side side, int rank) const;
 
  private:
   Tensor& tensor_for(const TensorSpec& spec, int rank);
 
   std::vector<int> nodes_;
+  std::vector<int> engines_;
   std::vector<Group> groups_;
   std::vector<Tensor> tensors_;
   std::vector<Parameter> parameters_;

@@ -13,7 +13,7 @@ void Coordinator::announce(Attempt attempt, Request request, Time now) {
   order_ = {.attempt = attempt, .request = std::move(request)};
   followers_.assign(team_.size(), {.answer = {}, .last_heard = now, .heartbeat = {}});
   give_order(now);
-  order_.request = {};
+  order_.request.subset.reset();  // it may be long, and has been said
 
   if (auto doom = doomed_.extract(attempt)) {
     conclude(std::move(doom.mapped()), now);
@@ -79,19 +79,26 @@ void Coordinator::tick(Time now) {
 
 void Coordinator::give_order(Time now) {
   std::vector<std::uint64_t> steps_by_engine(team_.size());
+  std::vector<Bytes> digests;
   for (int rank = 0; rank < team_.size(); ++rank) {
-    if (const std::optional<Answer> answer = std::exchange(followers_[rank].answer, {})) {
+    if (std::optional<Answer> answer = std::exchange(followers_[rank].answer, {})) {
       std::uint64_t& steps = steps_by_engine[team_.engines[rank]];
       steps = std::max(steps, answer->steps);
       order_.reconnect |= answer->disconnected;
-      if (rank == team_.coordinator) {
-        order_.invitation = answer->invitation;
+      if (order_.phase == Phase::compare) {
+        digests.push_back(std::move(answer->payload));
+      } else if (rank == team_.coordinator) {
+        order_.invitation = std::move(answer->payload);
       }
     }
   }
   for (int rank = 0; rank < team_.size(); ++rank) {
     order_.steps = steps_by_engine[team_.engines[rank]];
-    outbox_.emplace_back(rank, order_);
+    Order order = order_;
+    if (rank == team_.coordinator) {
+      order.digests.swap(digests);
+    }
+    outbox_.emplace_back(rank, std::move(order));
   }
   unanswered_ = team_.size();
   last_progress_ = now;
@@ -99,10 +106,10 @@ void Coordinator::give_order(Time now) {
 
 void Coordinator::advance(Time now) {
   std::optional<Fault> refusal = first_refusal();
-  if (refusal || order_.phase == Phase::resume) {
+  if (refusal || order_.phase == Phase::resume || order_.phase == Phase::compare) {
     conclude(std::move(refusal), now);
   } else {
-    order_.phase = after(order_.phase);
+    order_.phase = order_.request.is_check ? Phase::compare : after(order_.phase);
     give_order(now);
   }
 }
@@ -114,11 +121,12 @@ void Coordinator::conclude(std::optional<Fault> fault, Time now) {
                   .seconds = Seconds(now - announced_).count()};
   outcome.all_answered = unanswered_ == 0 && !(outcome.fault && outcome.fault->stalls_others());
   for (const Follower& follower : followers_) {
-    const Costs costs = follower.answer ? follower.answer->costs : Costs{};
-    Costs& highest = outcome.highest;
-    highest = {std::max(highest.pause_seconds, costs.pause_seconds),
-               std::max(highest.bytes_sent, costs.bytes_sent),
-               std::max(highest.bytes_received, costs.bytes_received)};
+    const Tally tally = follower.answer ? follower.answer->tally : Tally{};
+    Tally& highest = outcome.highest;
+    highest = {std::max(highest.pause_seconds, tally.pause_seconds),
+               std::max(highest.bytes_sent, tally.bytes_sent),
+               std::max(highest.bytes_received, tally.bytes_received),
+               highest.changed || tally.changed};
   }
   running_ = false;
   tell_all(outcome);

@@ -10,8 +10,14 @@ Fault current_fault(int rank, std::string_view doing) {
     throw;
   } catch (const PlanError& error) {
     return {Fault::Kind::plan, rank, error.what()};
+  } catch (const MismatchError& error) {
+    return {Fault::Kind::mismatch, error.rank(), error.what()};
+  } catch (const AsleepError& error) {
+    return {Fault::Kind::asleep, rank, text("rank ", rank, ": ", error.what())};
   } catch (const HookError& error) {
     return {Fault::Kind::hook, rank, error.what()};
+  } catch (const LostRankError& error) {
+    return {Fault::Kind::lost, error.rank(), error.what()};
   } catch (const UsageError& error) {
     return {Fault::Kind::usage, rank, text("rank ", rank, ": ", error.what())};
   } catch (const std::exception& error) {
@@ -26,6 +32,10 @@ void raise(const Fault& fault) {
       throw UsageError(fault.message);
     case Fault::Kind::plan:
       throw PlanError(fault.message);
+    case Fault::Kind::asleep:
+      throw AsleepError(fault.message);
+    case Fault::Kind::mismatch:
+      throw MismatchError(fault.rank, fault.message);
     case Fault::Kind::hook:
       throw HookError(fault.rank, fault.message);
     case Fault::Kind::transport:

@@ -12,7 +12,7 @@ namespace weightcast::protocol {
 
 struct Fault {
   /// One for each error that `raise` can throw.
-  enum class Kind : std::uint8_t { usage, plan, hook, transport, lost, in_doubt };
+  enum class Kind : std::uint8_t { usage, plan, asleep, hook, mismatch, transport, lost, in_doubt };
 
   Kind kind = Kind::usage;
   int rank = 0;  ///< to blame

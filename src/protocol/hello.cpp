@@ -1,6 +1,7 @@
 #include "protocol/hello.hpp"
 
 #include <algorithm>
+#include <array>
 #include <iomanip>
 #include <map>
 
@@ -31,9 +32,8 @@ bool share_a_gpu(const std::vector<Hello>& hellos) {
 }  // namespace
 
 std::vector<std::string> describe_settings(const Options& options) {
-  const char* transport = options.transport == Transport::mpi    ? "mpi"
-                          : options.transport == Transport::nccl ? "nccl"
-                                                                 : "automatic";
+  constexpr std::array kTransports{"automatic", "mpi", "nccl"};  // in the enumeration's order
+  const char* transport = kTransports.at(static_cast<std::size_t>(options.transport));
   return {text("the ", options.schedule == Schedule::relay ? "relay" : "broadcast", " schedule"),
           text("the ", transport, " transport"),
           text("a bucket size of ", options.bucket_bytes, " bytes"),

@@ -2,7 +2,7 @@
 //
 // One trainer rank is also the coordinator. It orders each phase in turn, and orders the next once
 // every rank has answered yes. The answers to `transfer` are the vote, and the order to `resume`
-// is the commit. Each attempt ends with one outcome.
+// is the commit. A check goes from `prepare` to `compare`. Each attempt ends with one outcome.
 #pragma once
 
 #include <array>
@@ -26,10 +26,12 @@ inline constexpr std::uint32_t kVersion = 1;
 
 using Time = std::chrono::steady_clock::time_point;
 
-/// Counts a trainer rank's calls of `update()`, from 1, so that all agree on which one is meant.
+/// Counts a trainer rank's calls of `update()` and `check()`, from 1, so that all mean the same
+/// one.
 using Attempt = std::uint64_t;
 
 enum class Phase : std::uint8_t {
+  compare,   ///< the coordinator's rank compares digests; it touches nothing, so it sorts first
   prepare,   ///< plan, and wait for the source; engines are still generating
   hold,      ///< admit no new step, and count the steps so far
   pause,     ///< run on to the engine's highest count, and drain
@@ -43,32 +45,36 @@ enum class Phase : std::uint8_t {
 
 /// Completes "while ...".
 [[nodiscard]] constexpr std::string_view doing(Phase phase) {
-  constexpr auto kWords = std::to_array<std::string_view>(
-      {"preparing the update", "holding the gate", "pausing", "transferring", "resuming"});
+  constexpr auto kWords =
+      std::to_array<std::string_view>({"comparing digests", "preparing", "holding the gate",
+                                       "pausing", "transferring", "resuming"});
   return kWords.at(static_cast<std::size_t>(phase));
 }
 
-/// The arguments of `update()`.
+/// A call of `update()` or `check()`.
 struct Request {
+  bool is_check = false;
   Version version = 0;
   std::optional<std::vector<std::string>> subset = std::nullopt;
 
   bool operator==(const Request&) const = default;
 };
 
-struct Costs {
+struct Tally {
   double pause_seconds = 0;
   std::int64_t bytes_sent = 0;
   std::int64_t bytes_received = 0;
+  bool changed = false;
 };
 
 struct Order {
   Attempt attempt = 0;
   Phase phase = Phase::prepare;
-  Request request = {};     ///< in `prepare`
-  std::uint64_t steps = 0;  ///< in `pause`
-  bool reconnect = false;   ///< some rank has no connection, so all make a new one
-  Bytes invitation = {};    ///< in `transfer`, to reconnect
+  Request request = {};             ///< in `prepare`
+  std::uint64_t steps = 0;          ///< in `pause`
+  bool reconnect = false;           ///< some rank has no connection, so all make a new one
+  Bytes invitation = {};            ///< in `transfer`, to reconnect
+  std::vector<Bytes> digests = {};  ///< in `compare`, each rank's
 };
 
 struct Answer {
@@ -77,8 +83,8 @@ struct Answer {
   std::optional<Fault> fault = std::nullopt;  ///< makes it a no
   bool disconnected = false;                  ///< in `prepare`
   std::uint64_t steps = 0;                    ///< in `hold`
-  Bytes invitation = {};                      ///< in `pause`, from the coordinator's own rank
-  Costs costs = {};                           ///< in `resume`
+  Bytes payload = {};                         ///< digests in `prepare`, or an invitation in `pause`
+  Tally tally = {};                           ///< in `resume`
 };
 
 struct Outcome {
@@ -87,7 +93,7 @@ struct Outcome {
   std::optional<Fault> fault = std::nullopt;
   bool all_answered = false;  ///< so nothing is left on the wire
   double seconds = 0;
-  Costs highest = {};
+  Tally highest = {};
 
   /// Whether every rank must abort its connection.
   [[nodiscard]] bool strands_transfers() const {
@@ -123,16 +129,16 @@ struct Letter {
 };
 
 constexpr Phase last_enumerator(Phase /*unused*/) { return Phase::resume; }
-auto fields(Is<Request> auto& it) { return std::tie(it.version, it.subset); }
-auto fields(Is<Costs> auto& it) {
-  return std::tie(it.pause_seconds, it.bytes_sent, it.bytes_received);
+auto fields(Is<Request> auto& it) { return std::tie(it.is_check, it.version, it.subset); }
+auto fields(Is<Tally> auto& it) {
+  return std::tie(it.pause_seconds, it.bytes_sent, it.bytes_received, it.changed);
 }
 auto fields(Is<Order> auto& it) {
-  return std::tie(it.attempt, it.phase, it.request, it.steps, it.reconnect, it.invitation);
+  return std::tie(it.attempt, it.phase, it.request, it.steps, it.reconnect, it.invitation,
+                  it.digests);
 }
 auto fields(Is<Answer> auto& it) {
-  return std::tie(it.attempt, it.phase, it.fault, it.disconnected, it.steps, it.invitation,
-                  it.costs);
+  return std::tie(it.attempt, it.phase, it.fault, it.disconnected, it.steps, it.payload, it.tally);
 }
 auto fields(Is<Outcome> auto& it) {
   return std::tie(it.attempt, it.reached, it.fault, it.all_answered, it.seconds, it.highest);

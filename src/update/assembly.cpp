@@ -2,6 +2,7 @@
 
 #include <xxhash.h>
 
+#include <algorithm>
 #include <map>
 #include <variant>
 
@@ -71,12 +72,18 @@ std::vector<Bytes> Assembly::together(std::string_view doing, const std::functio
       }
       parts[rank] = std::move(content);
     }
+    std::vector<protocol::Fault> faults;
     for (Bytes& part : parts) {
       auto result = decode<Result>(part);
-      if (const auto* fault = std::get_if<protocol::Fault>(&result)) {
-        raise(*fault);
+      if (auto* fault = std::get_if<protocol::Fault>(&result)) {
+        faults.push_back(std::move(*fault));
+      } else {
+        part = std::get<Bytes>(std::move(result));
       }
-      part = std::get<Bytes>(std::move(result));
+    }
+    if (!faults.empty()) {
+      // Timeouts sort last: they follow from another rank's failure, if there is one.
+      raise(std::ranges::min(faults, {}, &protocol::Fault::kind));
     }
     return parts;
   } catch (const Failure&) {
@@ -101,8 +108,8 @@ std::vector<Hello> Assembly::meet(const std::function<Introduction()>& introduce
   return hellos_;
 }
 
-plan::Roster Assembly::share_manifests() {
-  plan::Roster roster(protocol::number_nodes(hellos_));
+plan::Roster Assembly::share_manifests(const protocol::Team& team) {
+  plan::Roster roster(protocol::number_nodes(hellos_), team.engines);
   const auto share = [&](plan::Side side, std::optional<std::string> Hello::* digest, Bytes& own) {
     const std::map<int, std::vector<int>> groups = replicas(hellos_, digest);
     const std::vector<Bytes> manifests = together(

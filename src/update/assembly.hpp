@@ -26,14 +26,14 @@ class Assembly {
   Assembly(std::unique_ptr<control::Channel> channel, int rank, int size, Seconds patience,
            std::uint32_t protocol_version = protocol::kVersion);
 
-  /// Runs `work` on every rank, and returns all their results. If it throws on any, the lowest
-  /// such rank's error is thrown on all.
+  /// Runs `work` on every rank, and returns all their results. If it throws on any, one
+  /// error is thrown on all.
   std::vector<Bytes> together(std::string_view doing, const std::function<Bytes()>& work);
 
   /// Exchanges hellos.
   std::vector<protocol::Hello> meet(const std::function<Introduction()>& introduce);
   /// After `meet`, exchanges manifests: each distinct one once.
-  [[nodiscard]] plan::Roster share_manifests();
+  [[nodiscard]] plan::Roster share_manifests(const protocol::Team& team);
 
  private:
   std::unique_ptr<control::Channel> channel_;

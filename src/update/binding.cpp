@@ -8,6 +8,14 @@
 
 namespace weightcast::update {
 
+device::CopyTable table_of(std::span<const BoundCopy> copies) {
+  device::CopyTable table;
+  for (const auto& [copy, memory] : copies) {
+    (memory == device::Memory::gpu ? table.gpu : table.host).push_back(copy);
+  }
+  return table;
+}
+
 void check_reachable(const std::string& name, const at::Tensor& tensor, std::optional<int> gpu) {
   if (!tensor.defined() || tensor.layout() != at::kStrided || !tensor.has_storage() ||
       tensor.is_neg()) {
@@ -34,30 +42,35 @@ void check_cast(const TensorSpec& tensor, DType held) {
 }
 
 Binding::Binding(const TensorSpec& spec, const at::Tensor& tensor, std::optional<int> gpu)
-    : dtype_(spec.dtype) {
+    : shape_(spec.shape), dtype_(spec.dtype) {
   check_reachable(spec.name, tensor, gpu);
   check_spec(spec, tensor);
   storage_ = tensor.storage();
   data_ = static_cast<std::byte*>(tensor.data_ptr());
   strides_ = tensor.strides();
-  on_gpu_ = tensor.is_cuda();
+  memory_ = tensor.is_cuda() ? device::Memory::gpu : device::Memory::host;
 }
 
-void Binding::add_copy(const Shape& at, DType packed, const plan::Copy& copy,
-                       device::CopyTable& table) const {
-  const std::size_t stacked = at.size() - copy.box.extent.size();
+BoundCopy Binding::bind(const Part& part, const plan::Copy& copy) const {
+  const std::size_t stacked = part.at.size() - copy.box.extent.size();
   std::int64_t origin = 0;
   Shape strides;
-  for (std::size_t dim = 0; dim < at.size(); ++dim) {
-    origin += at[dim] * strides_[dim];
+  for (std::size_t dim = 0; dim < part.at.size(); ++dim) {
+    origin += part.at[dim] * strides_[dim];
     if (dim >= stacked) {
       origin += copy.box.offset[dim - stacked] * strides_[dim];
       strides.push_back(strides_[dim]);
     }
   }
-  (on_gpu_ ? table.gpu : table.host)
-      .push_back(kernels::make_copy(data_ + (origin * size_of(dtype_)), strides, dtype_, packed,
-                                    {copy.box.extent, copy.first, copy.count, copy.offset}));
+  return {kernels::make_copy(data_ + (origin * size_of(dtype_)), strides, dtype_, part.tensor.dtype,
+                             {copy.box.extent, copy.first, copy.count, copy.offset}),
+          memory_};
+}
+
+BoundCopy Binding::whole(std::int64_t offset) const {
+  return {
+      kernels::make_copy(data_, strides_, dtype_, dtype_, {shape_, 0, shape_.elements(), offset}),
+      memory_};
 }
 
 }  // namespace weightcast::update

@@ -4,11 +4,16 @@
 #include <ATen/core/Tensor.h>
 
 #include <optional>
+#include <span>
 
 #include "device/device.hpp"
 #include "plan/itinerary.hpp"
 
 namespace weightcast::update {
+
+using BoundCopy = device::Digester::Term;
+
+[[nodiscard]] device::CopyTable table_of(std::span<const BoundCopy> copies);
 
 /// Throws UsageError unless the tensor's elements are in memory that this rank can reach.
 void check_reachable(const std::string& name, const at::Tensor& tensor, std::optional<int> gpu);
@@ -22,16 +27,18 @@ class Binding {
   /// Throws UsageError if the tensor is not as `spec` says, or out of reach.
   Binding(const TensorSpec& spec, const at::Tensor& tensor, std::optional<int> gpu);
 
-  /// Adds a copy for the manifest entry that starts at index `at`, and travels as `packed`.
-  void add_copy(const Shape& at, DType packed, const plan::Copy& copy,
-                device::CopyTable& table) const;
+  /// A copy within one of the tensor's parts.
+  [[nodiscard]] BoundCopy bind(const Part& part, const plan::Copy& copy) const;
+  /// All of a tensor that is not empty, to be packed at `offset`.
+  [[nodiscard]] BoundCopy whole(std::int64_t offset = 0) const;
 
  private:
   at::Storage storage_;
   std::byte* data_ = nullptr;
+  Shape shape_;
   Shape strides_;
   DType dtype_;
-  bool on_gpu_ = false;
+  device::Memory memory_ = device::Memory::host;
 };
 
 }  // namespace weightcast::update

@@ -50,7 +50,7 @@ class Broadcaster::Impl {
 
   Report send(protocol::Request request) {
     if (!job_.source) {
-      throw UsageError("update() is for trainer ranks; this one calls receive() or serve()");
+      throw UsageError("update() and check() are for trainer ranks; call receive() or serve()");
     }
     const std::unique_ptr<Turn> turn = take_turn();
     return update::take_part(job_, std::move(request)).value_or(Report());
@@ -63,6 +63,14 @@ class Broadcaster::Impl {
     return take_turn();
   }
 
+  /// Throws unless the rank is in an engine.
+  [[nodiscard]] update::Job& rollout() {
+    if (!job_.engine) {
+      throw UsageError("this rank has no Rollout, and so no gate and nothing to put to sleep");
+    }
+    return job_;
+  }
+
   void serve(const Observer& observer, const std::stop_token& stop) {
     while (true) {
       try {
@@ -70,7 +78,7 @@ class Broadcaster::Impl {
         if (!report) {
           return;
         }
-        if (observer.on_update) {
+        if (observer.on_update && !report->is_check) {
           notify(observer.on_update, *report);
         }
       } catch (const Error& error) {
@@ -117,6 +125,8 @@ Report Broadcaster::update(Version version, std::vector<std::string> only) {
   return impl_->send({.version = version, .subset = std::move(only)});
 }
 
+void Broadcaster::check() { impl_->send({.is_check = true}); }
+
 std::optional<Report> Broadcaster::receive(const std::stop_token& stop) {
   const std::unique_ptr<Turn> turn = impl_->take_turn_to_receive();
   return update::take_part(impl_->job(), std::nullopt, stop);
@@ -130,12 +140,13 @@ std::jthread Broadcaster::serve(Observer observer) {
   });
 }
 
-Gate Broadcaster::gate() const {
-  if (!impl_->job().engine) {
-    throw UsageError("this rank has no Rollout, and so no gate");
-  }
-  return impl_->job().engine->gate();
+void Broadcaster::sleep(int level) { impl_->rollout().sleeper->sleep(level); }
+
+void Broadcaster::wake_up(const std::vector<std::string>& tags) {
+  impl_->rollout().sleeper->wake_up(tags);
 }
+
+Gate Broadcaster::gate() const { return impl_->rollout().engine->gate(); }
 
 Transport Broadcaster::transport() const { return impl_->job().transport; }
 

@@ -15,6 +15,7 @@
 #include "base/backoff.hpp"
 #include "control/channel.hpp"
 #include "protocol/member.hpp"
+#include "update/wait.hpp"
 #include "update/wire.hpp"
 
 namespace weightcast::update {
@@ -39,6 +40,7 @@ class Courier {
   void check();
   /// Polls until `done`, checking as it goes.
   void await(const std::function<bool()>& done);
+  [[nodiscard]] Wait waiter() { return std::bind_front(&Courier::await, this); }
   /// Tells the coordinator that this rank is getting on with its work.
   void note_progress();
 

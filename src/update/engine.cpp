@@ -18,9 +18,9 @@ std::uint64_t Engine::hold() {
   return gate_->hold();
 }
 
-void Engine::pause(std::uint64_t steps, Courier& courier) {
+void Engine::pause(std::uint64_t steps, const Wait& wait) {
   gate_->run_on_to(steps);
-  courier.await([&] { return gate_->drained(); });
+  wait([&] { return gate_->drained(); });
   if (pause_ && !paused_) {
     run_user_code(rank_, pause_, "the pause hook");
   }
@@ -35,14 +35,25 @@ void Engine::drop_caches() const {
 
 Seconds Engine::resume(Version version) {
   gate_->set_version(version);
+  weights_lost_ = false;
   back_out();
   return Clock::now() - held_since_;
 }
 
+void Engine::lose_weights() {
+  shut();
+  weights_lost_ = true;
+}
+
 void Engine::back_out() {
+  if (asleep_) {
+    gate_->set_refusal("the engine is asleep; wake both weights and kv_cache before generating");
+  } else {
+    gate_->set_refusal(weights_lost_ ? "sleep(2) dropped the weights; send a full update" : "");
+  }
   gate_->release();
   const std::optional<Version> version = gate_->version();
-  if (version && std::exchange(paused_, false) && resume_) {
+  if (version && !asleep_ && std::exchange(paused_, false) && resume_) {
     run_user_code(rank_, [&] { resume_(*version); }, "the resume hook");
   }
 }

@@ -59,12 +59,14 @@ Forecast forecast(const Model& model, const TrainerSizes& trainer, const Rollout
     throw UsageError(text("a node cannot have ", ranks_per_node, " ranks"));
   }
   std::vector<int> nodes(trainer.ranks() + rollout.ranks());
+  std::vector<int> engines(nodes.size());
   for (int rank = 0; rank < std::ssize(nodes); ++rank) {
     nodes[rank] = rank / ranks_per_node;
+    engines[rank] = (rank - trainer.ranks()) / rollout.ranks_per_engine();
   }
 
   // In the order of a real job, so that the plan is the same.
-  plan::Roster roster(std::move(nodes));
+  plan::Roster roster(std::move(nodes), std::move(engines));
   add_engines(model, rollout, layouts, trainer.ranks(), roster);
   add_trainer(model, trainer, roster);
   return count_traffic(roster, make_plan(roster, options), options.ring_slots);

@@ -31,11 +31,19 @@ Gate::Step::~Step() {
 
 std::optional<Version> Gate::State::enter(std::optional<Clock::time_point> deadline) {
   std::unique_lock lock(mutex_);
-  const auto is_decided = [&] { return version_ ? !limit_ || entered_ < *limit_ : closed_; };
+  const auto is_decided = [&] {
+    if (!refusal_.empty()) {
+      return !limit_;
+    }
+    return version_ ? !limit_ || entered_ < *limit_ : closed_;
+  };
   if (!deadline) {
     changed_.wait(lock, is_decided);
   } else if (!changed_.wait_until(lock, *deadline, is_decided)) {
     return std::nullopt;
+  }
+  if (!refusal_.empty()) {
+    throw AsleepError(refusal_);
   }
   if (!version_) {
     throw ClosedError("the weights are not whole, and no update can come to mend them");
@@ -70,7 +78,7 @@ std::uint64_t Gate::State::hold() {
 void Gate::State::run_on_to(std::uint64_t steps) {
   const std::scoped_lock lock(mutex_);
   limit_ = steps;
-  if (!version_) {
+  if (!version_ || !refusal_.empty()) {
     entered_ = steps;  // it cannot catch up, so it will count on from the others
   }
   changed_.notify_all();
@@ -94,6 +102,11 @@ void Gate::State::release() {
 void Gate::State::set_version(std::optional<Version> version) {
   const std::scoped_lock lock(mutex_);
   version_ = version;
+}
+
+void Gate::State::set_refusal(std::string refusal) {
+  const std::scoped_lock lock(mutex_);
+  refusal_ = std::move(refusal);
 }
 
 void Gate::State::close() {

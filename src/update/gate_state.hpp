@@ -7,6 +7,7 @@
 #include <memory>
 #include <mutex>
 #include <optional>
+#include <string>
 #include <vector>
 
 #include "base/backoff.hpp"
@@ -35,6 +36,8 @@ class Gate::State {
   void release();
 
   void set_version(std::optional<Version> version);
+  /// Outside a hold, entering throws an AsleepError with these words. Empty words end that.
+  void set_refusal(std::string refusal);
   /// No update will come: waiters are sent away, unless the weights are whole.
   void close();
 
@@ -49,6 +52,7 @@ class Gate::State {
   std::uint64_t entered_ = 0;
   int inside_ = 0;
   bool closed_ = false;
+  std::string refusal_;
   std::vector<std::unique_ptr<device::Event>> work_;  // that steps left on their streams
   std::exception_ptr lost_track_;                     // of such work; the next pause throws it
 };

@@ -5,6 +5,7 @@
 #include "base/log.hpp"
 #include "base/text.hpp"
 #include "transport/nccl.hpp"
+#include "update/courier.hpp"
 
 namespace weightcast::update {
 namespace {
@@ -50,7 +51,7 @@ Job::Job(World::Backend& world, std::optional<Trainer> trainer, std::optional<Ro
       std::ranges::any_of(hellos, [](const auto& hello) { return !hello.gpu.empty(); })) {
     log::warn("NCCL needs a GPU of its own for every rank, so weights go over MPI, via the host");
   }
-  roster_ = assembly.share_manifests();
+  roster_ = assembly.share_manifests(member->team());
   connect(world, assembly);
 }
 
@@ -66,6 +67,7 @@ Introduction Job::take_roles(const World::Backend& world, std::optional<Trainer>
     options_.gpu = find_gpu(trainer, rollout);
   }
   device = device::open(options_.gpu);
+  sums = std::make_unique<DigestSums>(device);
 
   Introduction introduction;
   introduction.hello = {.host = world.host(),
@@ -80,6 +82,9 @@ Introduction Job::take_roles(const World::Backend& world, std::optional<Trainer>
   if (rollout) {
     target = std::make_unique<Target>(*rollout, rank, options_.gpu);
     engine = std::make_unique<Engine>(*rollout, rank, device);
+    sleeper = std::make_unique<Sleeper>(Sleeper::Rank{rank, options_.gpu, options_.timeout, *device,
+                                                      *target, *engine, source.get()},
+                                        rollout->memory);
     introduction.rollout = target->manifest();
   }
   return introduction;
@@ -99,8 +104,9 @@ void Job::connect(World::Backend& world, Assembly& assembly) {
       const Clock::time_point deadline = deadline_in(options_.timeout);
       for (const Backoff backoff; !wire.connection->established(); backoff.pause()) {
         if (Clock::now() >= deadline) {
-          throw Failure(text("no connection within ", options_.timeout.count(),
-                             " s; check the network, or raise the timeout"));
+          throw LostRankError(
+              rank, text("rank ", rank, " got no connection within ", options_.timeout.count(),
+                         " s; check the network, or raise the timeout"));
         }
         std::ignore = wire.connection->poll();
       }

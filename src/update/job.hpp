@@ -9,6 +9,7 @@
 #include "protocol/member.hpp"
 #include "update/assembly.hpp"
 #include "update/engine.hpp"
+#include "update/sleeper.hpp"
 #include "update/source.hpp"
 #include "update/target.hpp"
 #include "update/wire.hpp"
@@ -30,6 +31,9 @@ class Job {
   /// Makes sure that the wire has a ring large enough.
   void reserve_ring(const plan::Itinerary& itinerary);
 
+  [[nodiscard]] const plan::Roster& roster() const { return roster_; }
+  [[nodiscard]] std::optional<int> gpu() const { return options_.gpu; }
+
   int rank;
   Transport transport = Transport::automatic;
   std::shared_ptr<device::Device> device;
@@ -38,6 +42,11 @@ class Job {
   std::unique_ptr<Source> source;
   std::unique_ptr<Target> target;
   std::unique_ptr<Engine> engine;
+  std::unique_ptr<Sleeper> sleeper;
+
+  std::unique_ptr<DigestSums> sums;
+  /// The subset of the last committed update, and a digest of what this rank packed for it.
+  std::optional<std::pair<plan::Subset, std::uint64_t>> last_sent;
 
   std::unique_ptr<control::Channel> channel;
   std::unique_ptr<protocol::Member> member;
@@ -50,7 +59,7 @@ class Job {
   void connect(World::Backend& world, Assembly& assembly);
 
   Options options_;
-  plan::Roster roster_{{}};
+  plan::Roster roster_;
   std::map<plan::Subset, plan::Itinerary> itineraries_;
 };
 

@@ -14,7 +14,7 @@ class Pipeline {
         rank_(rank),
         courier_(courier) {}
 
-  protocol::Costs run(const BucketWork& pack, const BucketWork& deliver) {
+  protocol::Tally run(const BucketWork& pack, const BucketWork& deliver) {
     Backoff backoff;
     while (delivered_ < visits_.size() || posted_ < rounds_.size() || !courier_.wire_is_idle()) {
       courier_.check();
@@ -27,7 +27,7 @@ class Pipeline {
       }
     }
     courier_.note_progress();
-    return costs_;
+    return tally_;
   }
 
  private:
@@ -67,7 +67,7 @@ class Pipeline {
       round.push_back({kind_of(hop), hop.peer,
                        std::span(slot_of(visit).data(), static_cast<std::size_t>(visit.bytes))});
       const bool outgoing = hop.kind == plan::Hop::Kind::send || hop.peer == rank_;
-      (outgoing ? costs_.bytes_sent : costs_.bytes_received) += visit.payload;
+      (outgoing ? tally_.bytes_sent : tally_.bytes_received) += visit.payload;
     }
     courier_.post(std::move(round));
     ++posted_;
@@ -89,9 +89,10 @@ class Pipeline {
 
   static transport::Transfer::Kind kind_of(const plan::Hop& hop) {
     using Kind = transport::Transfer::Kind;
-    return hop.kind == plan::Hop::Kind::send      ? Kind::send
-           : hop.kind == plan::Hop::Kind::receive ? Kind::receive
-                                                  : Kind::broadcast;
+    if (hop.kind == plan::Hop::Kind::broadcast) {
+      return Kind::broadcast;
+    }
+    return hop.kind == plan::Hop::Kind::send ? Kind::send : Kind::receive;
   }
 
   const std::vector<plan::Visit>& visits_;
@@ -105,12 +106,12 @@ class Pipeline {
   std::size_t delivered_ = 0;
   std::size_t posted_ = 0;  // rounds
   std::size_t completed_ = 0;
-  protocol::Costs costs_;
+  protocol::Tally tally_;
 };
 
 }  // namespace
 
-protocol::Costs run_pipeline(const plan::Itinerary& itinerary, Ring& ring, int rank,
+protocol::Tally run_pipeline(const plan::Itinerary& itinerary, Ring& ring, int rank,
                              Courier& courier, const BucketWork& pack, const BucketWork& deliver) {
   return Pipeline(itinerary, ring, rank, courier).run(pack, deliver);
 }

@@ -1,5 +1,8 @@
 #include "update/source.hpp"
 
+#include <algorithm>
+#include <unordered_set>
+
 #include "base/name_set.hpp"
 #include "layout/views.hpp"
 #include "update/user_code.hpp"
@@ -31,24 +34,33 @@ void Source::await(Version version) const {
   }
 }
 
-void Source::bind(const plan::Itinerary& itinerary) {
-  bindings_.assign(held_.size(), std::nullopt);
-  for (const plan::Visit& visit : itinerary.visits) {
-    for (const plan::Copy& copy : visit.packs) {
-      if (!bindings_[copy.entry]) {
-        bindings_[copy.entry].emplace(held_[copy.entry], trainer_.shards[copy.entry].view, gpu_);
-      }
+void Source::find(std::span<const plan::Copy> copies) {
+  bindings_.resize(held_.size());
+  for (const plan::Copy& copy : copies) {
+    if (!bindings_[copy.entry]) {
+      bindings_[copy.entry].emplace(held_[copy.entry], trainer_.shards[copy.entry].view, gpu_);
     }
   }
 }
 
-device::CopyTable Source::copies(const plan::Visit& visit) const {
-  device::CopyTable table;
-  for (const plan::Copy& copy : visit.packs) {
-    const Part& part = parts_[copy.entry];
-    bindings_[copy.entry].value().add_copy(part.at, part.tensor.dtype, copy, table);
+std::vector<BoundCopy> Source::bind(std::span<const plan::Copy> copies) const {
+  std::vector<BoundCopy> bound;
+  bound.reserve(copies.size());
+  for (const plan::Copy& copy : copies) {
+    bound.push_back(bindings_[copy.entry].value().bind(parts_[copy.entry], copy));
   }
-  return table;
+  return bound;
+}
+
+bool Source::shares_storage_with(const Tensors& tensors) const {
+  std::unordered_set<const void*> storages;
+  for (const at::Tensor& tensor : tensors) {
+    storages.insert(tensor.storage().data());
+  }
+  storages.erase(nullptr);
+  return std::ranges::any_of(trainer_.shards, [&](const Shard& shard) {
+    return shard.view.has_storage() && storages.contains(shard.view.storage().data());
+  });
 }
 
 }  // namespace weightcast::update

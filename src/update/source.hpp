@@ -18,11 +18,14 @@ class Source {
 
   /// Returns once the trainer says that its shards hold `version`.
   void await(Version version) const;
-  /// Finds where the shards that this update reads are now. The others may be offloaded.
-  void bind(const plan::Itinerary& itinerary);
-  [[nodiscard]] device::CopyTable copies(const plan::Visit& visit) const;
+  /// Finds where the shards of these copies are now. The others may be offloaded.
+  void find(std::span<const plan::Copy> copies);
+  /// Their shards must have been found.
+  [[nodiscard]] std::vector<BoundCopy> bind(std::span<const plan::Copy> copies) const;
   /// Lets the trainer free what it likes.
-  void unbind() { bindings_.clear(); }
+  void forget() { bindings_.clear(); }
+
+  [[nodiscard]] bool shares_storage_with(const Tensors& tensors) const;
 
  private:
   Trainer trainer_;

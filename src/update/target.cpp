@@ -1,14 +1,9 @@
 #include "update/target.hpp"
 
-#include <ATen/MemoryOverlap.h>
-#include <c10/core/InferenceMode.h>
-
-#include <algorithm>
-#include <utility>
-
+#include "base/text.hpp"
 #include "layout/views.hpp"
+#include "plan/audit.hpp"
 #include "plan/boxes.hpp"
-#include "update/user_code.hpp"
 
 namespace weightcast::update {
 namespace {
@@ -34,20 +29,6 @@ void check_parameter(const Parameter& parameter) {
   }
 }
 
-void check_writable(const std::string& name, const at::Tensor& tensor) {
-  if (tensor.numel() > 0 && at::has_internal_overlap(tensor) == at::MemOverlap::Yes) {
-    throw UsageError(text(name, " is an expanded view, whose elements share memory"));
-  }
-}
-
-std::vector<const void*> addresses_of(const Tensors& tensors) {
-  std::vector<const void*> addresses;
-  for (const at::Tensor& tensor : tensors) {
-    addresses.push_back(tensor.const_data_ptr());
-  }
-  return addresses;
-}
-
 }  // namespace
 
 void describe(const Parameter& parameter, const NameSet& frozen, plan::Manifest& manifest) {
@@ -65,41 +46,47 @@ void describe(const Parameter& parameter, const NameSet& frozen, plan::Manifest&
 }
 
 Target::Target(const Rollout& rollout, int rank, std::optional<int> gpu)
-    : parameters_(rollout.parameters),
-      frozen_(rollout.frozen),
-      rank_(rank),
-      gpu_(gpu),
-      openings_(parameters_.size()) {
-  for (plan::Index index = 0; index < parameters_.size(); ++index) {
-    const Parameter& parameter = parameters_[index];
+    : frozen_(rollout.frozen), rank_(rank), gpu_(gpu) {
+  held_.reserve(rollout.parameters.size());  // entries point into it
+  for (const Parameter& parameter : rollout.parameters) {
     check_parameter(parameter);
-    const std::size_t first = entries_.size();
+    const auto index = static_cast<plan::Index>(held_.size());
+    Held& held = held_.emplace_back(Held{.parameter = parameter,
+                                         .first_entry = static_cast<plan::Index>(entries_.size()),
+                                         .lossy = !parameter.layout->invertible()});
     for (plan::Index canonical = 0; canonical < parameter.canonical.size(); ++canonical) {
-      for (const Part& part : parameter.canonical[canonical].parts) {
-        entries_.push_back({index, canonical, &part});
+      const LocalTensor& tensor = held.parameter.canonical[canonical];
+      for (const Part& part : tensor.parts) {
+        const DType dtype = tensor.spec.dtype;
+        const bool narrowed = dtype != part.tensor.dtype && dtype != DType::float32;
+        entries_.push_back({index, canonical, &part, narrowed});
+        ++held.entries;
+        held.frozen_entries += frozen_.contains(part.tensor.name) ? 1 : 0;
+        held.lossy |= narrowed;
       }
     }
-    const auto own = std::span(entries_).subspan(first);
-    const bool is_frozen = !own.empty() && std::ranges::all_of(own, [&](const Entry& entry) {
-      return frozen_.contains(entry.part->tensor.name);
-    });
-    valid_.push_back(is_frozen || rollout.initial_version.has_value());
+    held.valid = held.wholly_frozen() || rollout.initial_version.has_value();
   }
 }
 
 plan::Manifest Target::manifest() const {
   plan::Manifest manifest;
-  for (const Parameter& parameter : parameters_) {
-    describe(parameter, frozen_, manifest);
+  for (const Held& held : held_) {
+    describe(held.parameter, frozen_, manifest);
   }
   return manifest;
 }
 
 void Target::check(const std::vector<plan::Write>& writes) const {
   std::vector<std::string> left_invalid;
-  for (std::size_t index = 0; index < parameters_.size(); ++index) {
-    const Parameter& parameter = parameters_[index];
-    if (!valid_[index] && writes[index] < plan::Write::all_but_frozen) {
+  for (std::size_t index = 0; index < held_.size(); ++index) {
+    const Parameter& parameter = held_[index].parameter;
+    if (held_[index].half_made && held_[index].frozen_entries > 0) {
+      throw PlanError(text("the layout of ", parameter.name, " on rank ", rank_,
+                           " failed part-way, ",
+                           "and no update can mend its frozen parts; load that engine again"));
+    }
+    if (!held_[index].valid && writes[index] < plan::Write::all_but_frozen) {
       left_invalid.push_back(parameter.name);
     }
     if (writes[index] != plan::Write::none) {
@@ -110,67 +97,77 @@ void Target::check(const std::vector<plan::Write>& writes) const {
     }
   }
   if (!left_invalid.empty()) {
-    throw PlanError(text("rank ", rank_, " has parameters that were never loaded or are half ",
-                         "written, and this update would leave them so: ", abridged(left_invalid),
+    throw PlanError(text("rank ", rank_, " has parameters that were never loaded, were dropped or ",
+                         "are half written, and this would leave them so: ", abridged(left_invalid),
                          ". Send a full update."));
   }
 }
 
 void Target::invalidate(const std::vector<plan::Write>& writes) {
-  for (std::size_t index = 0; index < valid_.size(); ++index) {
-    valid_[index] = valid_[index] && writes[index] == plan::Write::none;
+  for (std::size_t index = 0; index < held_.size(); ++index) {
+    held_[index].valid &= writes[index] == plan::Write::none;
   }
 }
 
-void Target::commit() { valid_.assign(valid_.size(), true); }
-
-void Target::restore(plan::Index index, plan::Write write) {
-  const Parameter& parameter = parameters_[index];
-  Opening& opening = openings_[index];
-  const auto open = [&] {
-    // Unlike merely turning autograd off, this may also write an engine's inference tensors.
-    const c10::InferenceMode inference;
-    opening.runtime_addresses = addresses_of(parameter.runtime);
-    opening.canonical = parameter.layout->restore(
-        parameter, write == plan::Write::whole ? Overwrite::whole : Overwrite::part);
-    if (opening.canonical.size() != parameter.canonical.size()) {
-      throw UsageError(text("the layout gave ", opening.canonical.size(), " tensors for ",
-                            parameter.canonical.size(), " canonical ones"));
+bool Target::drop() {
+  bool any = false;
+  for (Held& held : held_) {
+    if (held.frozen_entries == 0) {
+      held.valid = false;
+      any = true;
     }
-    for (std::size_t i = 0; i < opening.canonical.size(); ++i) {
-      const LocalTensor& described = parameter.canonical[i];
-      opening.bindings.emplace_back(described.spec, opening.canonical[i], gpu_);
-      check_writable(described.spec.name, opening.canonical[i]);
-      for (const Box& padding : described.padding) {
-        view_of(opening.canonical[i], padding).zero_();
-      }
-    }
-  };
-  run_user_code(rank_, open, "restoring ", parameter.name);
+  }
+  return any;
 }
 
-void Target::post_process(plan::Index index) {
-  const Parameter& parameter = parameters_[index];
-  const Opening opening = std::exchange(openings_[index], {});
-  const auto close = [&] {
-    const c10::InferenceMode inference;
-    parameter.layout->post_process(parameter, opening.canonical);
-    if (addresses_of(parameter.runtime) != opening.runtime_addresses) {
-      throw UsageError("the layout moved a runtime tensor; copy into the storage that it has");
-    }
-  };
-  run_user_code(rank_, close, "post-processing ", parameter.name);
+void Target::commit() {
+  for (Held& held : held_) {
+    held.valid = true;
+  }
 }
 
-device::CopyTable Target::copies(const plan::Visit& visit) const {
-  device::CopyTable table;
+void Target::restore(plan::Index parameter, plan::Write write) {
+  Held& held = held_[parameter];
+  held.opening.emplace(held.parameter,
+                       write == plan::Write::whole ? Overwrite::whole : Overwrite::part, rank_,
+                       gpu_);
+  for (Entry& entry : std::span(entries_).subspan(held.first_entry, held.entries)) {
+    entry.arrived = 0;
+  }
+}
+
+void Target::unpack(const plan::Visit& visit, device::Slot& slot, const device::Await& await,
+                    DigestSums& sums) {
+  std::vector<BoundCopy> copies;
+  copies.reserve(visit.unpacks.size());
   for (const plan::Copy& copy : visit.unpacks) {
-    const auto& [parameter, canonical, part] = entries_[copy.entry];
-    openings_[parameter].bindings[canonical].add_copy(part->at, part->tensor.dtype, copy, table);
+    Entry& entry = entries_[copy.entry];
+    const Held& held = held_[entry.parameter];
+    copies.push_back(held.opening.value().binding(entry.canonical).bind(*entry.part, copy));
+    if (held.lossy) {
+      sums.add(copies.back(), slot, key_of(copy), entry.arrived);
+    }
   }
-  return table;
+  slot.unpack(table_of(copies), await);
+  sums.launch();
 }
 
-void Target::abandon() { openings_.assign(openings_.size(), {}); }
+void Target::post_process(plan::Index parameter, DigestSums& sums) {
+  Held& held = held_[parameter];
+  held.half_made = true;
+  held.opening.value().post_process();
+  held.half_made = false;
+  held.opening.reset();
+  if (held.lossy) {
+    sums.add_tensors(held.parameter.name, held.parameter.runtime, gpu_,
+                     held.runtime_digest.emplace(0));
+  }
+}
+
+void Target::abandon() {
+  for (Held& held : held_) {
+    held.opening.reset();
+  }
+}
 
 }  // namespace weightcast::update

@@ -1,11 +1,13 @@
-// The engine's end of the pipeline: restore, copy and post-process, and which parameters are valid.
+// The engine's end of the pipeline: its parameters, and which of them are valid.
 #pragma once
 
+#include <cstdint>
 #include <optional>
 #include <vector>
 
 #include "base/name_set.hpp"
-#include "update/binding.hpp"
+#include "update/digest_sums.hpp"
+#include "update/opening.hpp"
 #include "weightcast/broadcaster.hpp"
 
 namespace weightcast::update {
@@ -15,46 +17,58 @@ void describe(const Parameter& parameter, const NameSet& frozen, plan::Manifest&
 
 class Target {
  public:
-  /// Throws UsageError for a parameter that contradicts itself.
-  Target(const Rollout& rollout, int rank, std::optional<int> gpu);
-
-  [[nodiscard]] plan::Manifest manifest() const;
-
-  /// Throws, with nothing touched, if these writes cannot be made or would leave a parameter
-  /// invalid.
-  void check(const std::vector<plan::Write>& writes) const;
-  /// From now until `commit`, what is written counts as invalid.
-  void invalidate(const std::vector<plan::Write>& writes);
-  void commit();
-
-  // These two throw HookError if the layout does.
-  void restore(plan::Index parameter, plan::Write write);
-  void post_process(plan::Index parameter);
-  /// Its parameters must have been restored.
-  [[nodiscard]] device::CopyTable copies(const plan::Visit& visit) const;
-  /// Frees the parameters that a failure left open.
-  void abandon();
-
- private:
+  /// One part of a parameter. They are numbered as in the manifest.
   struct Entry {
     plan::Index parameter;
     plan::Index canonical;
     const Part* part;
+    bool narrowed;  ///< a cast may lose some of its bits
+    /// For a layout that cannot invert: its digest as it arrived, as in `plan::Statement`.
+    std::uint64_t arrived = 0;
   };
-  /// What a parameter has from restore until post-process.
-  struct Opening {
-    Tensors canonical;
-    std::vector<Binding> bindings;
-    std::vector<const void*> runtime_addresses;
+  struct Held {
+    Parameter parameter;
+    plan::Index first_entry = 0;
+    plan::Index entries = 0;
+    plan::Index frozen_entries = 0;
+    bool lossy = false;  ///< its runtime tensors do not give back what arrived
+    bool valid = false;
+    bool half_made = false;  ///< its layout stopped part-way, so frozen parts are in doubt too
+    std::optional<std::uint64_t> runtime_digest = std::nullopt;  ///< if lossy and ever written
+    std::optional<Opening> opening = std::nullopt;
+
+    [[nodiscard]] bool wholly_frozen() const { return entries > 0 && frozen_entries == entries; }
   };
 
-  std::vector<Parameter> parameters_;
+  /// Throws UsageError for a parameter that contradicts itself.
+  Target(const Rollout& rollout, int rank, std::optional<int> gpu);
+
+  [[nodiscard]] plan::Manifest manifest() const;
+  [[nodiscard]] const std::vector<Held>& held() const { return held_; }
+  [[nodiscard]] const std::vector<Entry>& entries() const { return entries_; }
+
+  /// Throws, with nothing touched, unless these writes can be made and leave every parameter valid.
+  void check(const std::vector<plan::Write>& writes) const;
+  /// From now until `commit`, what is written counts as invalid.
+  void invalidate(const std::vector<plan::Write>& writes);
+  /// Invalidates each parameter that has no frozen part, and says whether there was any.
+  bool drop();
+  void commit();
+
+  // A parameter goes through these in order. They throw HookError if its layout does.
+  void restore(plan::Index parameter, plan::Write write);
+  void unpack(const plan::Visit& visit, device::Slot& slot, const device::Await& await,
+              DigestSums& sums);
+  void post_process(plan::Index parameter, DigestSums& sums);
+  /// Frees the parameters that a failure left open.
+  void abandon();
+
+ private:
+  std::vector<Held> held_;
+  std::vector<Entry> entries_;
   NameSet frozen_;
   int rank_;
   std::optional<int> gpu_;
-  std::vector<Entry> entries_;  // in the order of the manifest
-  std::vector<Opening> openings_;
-  std::vector<bool> valid_;
 };
 
 }  // namespace weightcast::update

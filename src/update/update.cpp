@@ -1,6 +1,11 @@
 #include "update/update.hpp"
 
+#include <algorithm>
+#include <iterator>
+#include <utility>
+
 #include "base/text.hpp"
+#include "update/inspection.hpp"
 #include "update/pipeline.hpp"
 
 namespace weightcast::update {
@@ -45,19 +50,26 @@ class Update {
       job_.wire.abort();
     }
     if (job_.source) {
-      job_.source->unbind();
+      job_.source->forget();
+    }
+    if (!outcome.fault && request_.is_check) {
+      return {.version = job_.engine ? job_.engine->gate().version().value_or(0) : 0,
+              .seconds = outcome.seconds,
+              .changed = false,
+              .is_check = true};
     }
     if (!outcome.fault) {
-      return {.version = version_,
+      return {.version = request_.version,
               .seconds = outcome.seconds,
               .pause_seconds = outcome.highest.pause_seconds,
               .bytes_sent_max = outcome.highest.bytes_sent,
               .bytes_received_max = outcome.highest.bytes_received,
-              .buckets = itinerary_->buckets};
+              .buckets = itinerary_->buckets,
+              .changed = outcome.highest.changed};
     }
 
     protocol::Fault fault = *outcome.fault;
-    if (job_.engine && !committed_) {
+    if (awake_ && !committed_) {
       if (outcome.reached >= Phase::transfer) {
         shut();  // even if untouched: others may be, and nobody resumes alone
       }
@@ -76,17 +88,26 @@ class Update {
     switch (order.phase) {
       case Phase::prepare:
         answer.disconnected = !job_.wire.connection;
-        prepare(order.request);
+        prepare(order.request, courier);
+        if (request_.is_check) {
+          answer.payload = encode(inspect(job_, audit_.emplace(job_.roster()), courier));
+        }
+        break;
+      case Phase::compare:
+        if (!order.digests.empty()) {
+          compare(order.digests);
+        }
         break;
       case Phase::hold:
         answer.steps = job_.engine ? job_.engine->hold() : 0;
         break;
       case Phase::pause:
         if (job_.engine) {
-          job_.engine->pause(order.steps, courier);
+          job_.engine->pause(order.steps, courier.waiter());
+          await_stream(courier);
         }
         if (order.reconnect && job_.rank == job_.member->team().coordinator) {
-          answer.invitation = job_.connector->invite();
+          answer.payload = job_.connector->invite();
         }
         break;
       case Phase::transfer:
@@ -98,23 +119,34 @@ class Update {
         break;
       case Phase::resume:
         resume();
-        answer.costs = costs_;
+        answer.tally = tally_;
         break;
     }
   }
 
   /// All that can be refused is refused here, while the engines still generate.
-  void prepare(const Request& request) {
-    version_ = request.version;
+  void prepare(const Request& request, Courier& courier) {
+    request_ = request;
     if (own_request_) {
       // The hook may be a collective of the trainer's, so it runs whatever else is wrong.
-      job_.source->await(own_request_->version);
+      if (!own_request_->is_check) {
+        job_.source->await(own_request_->version);
+      }
       check_agreement(*own_request_, request);
+      await_stream(courier);
+    }
+    if (job_.sleeper) {
+      awake_ = job_.sleeper->keep_awake();
+    }
+    if (request.is_check) {
+      return;
     }
     itinerary_ = &job_.itinerary(request.subset);
     job_.reserve_ring(*itinerary_);
     if (job_.source) {
-      job_.source->bind(*itinerary_);
+      for (const plan::Visit& visit : itinerary_->visits) {
+        job_.source->find(visit.packs);
+      }
     }
     if (job_.target) {
       job_.target->check(itinerary_->writes);
@@ -122,12 +154,26 @@ class Update {
   }
 
   void check_agreement(const Request& own, const Request& announced) const {
+    const auto deed = [](const Request& request) {
+      return request.is_check ? " calls check()" : text(" sends version ", request.version);
+    };
     if (own != announced) {
-      throw PlanError(text("rank ", job_.member->team().coordinator, " sends version ",
-                           announced.version, " but rank ", job_.rank, " sends version ",
-                           own.version, own.subset == announced.subset ? "" : " of other tensors",
-                           "; call update() with the same arguments on every trainer rank"));
+      throw PlanError(text("rank ", job_.member->team().coordinator, deed(announced), " but rank ",
+                           job_.rank, deed(own),
+                           own.subset == announced.subset ? "" : " of other tensors",
+                           "; make the same calls on every trainer rank"));
     }
+  }
+
+  void compare(const std::vector<Bytes>& digests) const {
+    std::vector<plan::Statement> statements;
+    std::ranges::transform(digests, std::back_inserter(statements), decode<plan::Statement>);
+    audit_.value().compare(statements);
+  }
+
+  /// The stream may still be writing host tensors, or hold collectives that ours must follow.
+  void await_stream(Courier& courier) const {
+    for_events(courier.waiter())(*job_.device->record());
   }
 
   void shut() {
@@ -145,9 +191,9 @@ class Update {
 
   /// Returning is a yes vote, so by then every byte has landed and been post-processed.
   void transfer(Courier& courier) {
-    const device::Await await = [&](device::Event& event) {
-      courier.await([&] { return event.done(); });
-    };
+    const device::Await await = for_events(courier.waiter());
+    DigestSums& sums = *job_.sums;
+    sums.begin();
     // After a layout or a hook has thrown, this rank only relays, so that nobody hangs.
     std::exception_ptr refusal;
     const auto unless_refused = [&](const auto& work) {
@@ -160,16 +206,21 @@ class Update {
       }
     };
     const auto pack = [&](const plan::Visit& visit, device::Slot& slot) {
-      slot.pack(job_.source->copies(visit));
+      const std::vector<BoundCopy> copies = job_.source->bind(visit.packs);
+      slot.pack(table_of(copies));
+      for (const BoundCopy& copy : copies) {
+        sums.add(copy, slot, (2 * packs_++) + 1, sent_digest_);
+      }
+      sums.launch();
     };
     const auto deliver = [&](const plan::Visit& visit, device::Slot& slot) {
       unless_refused([&](Target& target) {
         for (const plan::Index parameter : visit.opens) {
           target.restore(parameter, itinerary_->writes[parameter]);
         }
-        slot.unpack(target.copies(visit), await);
+        target.unpack(visit, slot, await, sums);
         for (const plan::Index parameter : visit.closes) {
-          target.post_process(parameter);
+          target.post_process(parameter, sums);
           courier.note_progress();
         }
       });
@@ -177,15 +228,16 @@ class Update {
 
     const std::shared_ptr<Ring> ring = job_.wire.ring;  // outlives an abort by the courier
     courier.carry(job_.wire);
-    costs_ = run_pipeline(*itinerary_, *ring, job_.rank, courier, pack, deliver);
+    tally_ = run_pipeline(*itinerary_, *ring, job_.rank, courier, pack, deliver);
     unless_refused([&](Target& target) {
       for (const plan::Index parameter : itinerary_->unfed) {
         target.restore(parameter, itinerary_->writes[parameter]);
-        target.post_process(parameter);
+        target.post_process(parameter, sums);
       }
       job_.engine->drop_caches();
     });
-    await(*job_.device->record());
+    sums.settle(await);
+    await_stream(courier);
     if (refusal) {
       std::rethrow_exception(refusal);
     }
@@ -193,17 +245,23 @@ class Update {
 
   void resume() {
     committed_ = true;
+    const std::pair sent(request_.subset, sent_digest_);
+    tally_.changed = std::exchange(job_.last_sent, sent) != sent && packs_ > 0;
     if (job_.engine) {
       job_.target->commit();
-      costs_.pause_seconds = job_.engine->resume(version_).count();
+      tally_.pause_seconds = job_.engine->resume(request_.version).count();
     }
   }
 
   Job& job_;
   const std::optional<Request>& own_request_;
-  Version version_ = 0;
+  Request request_;
+  std::unique_lock<Sleeper::Mutex> awake_;  // from `prepare`, on a rank with an engine
+  std::optional<plan::Audit> audit_;
   const plan::Itinerary* itinerary_ = nullptr;
-  protocol::Costs costs_;
+  protocol::Tally tally_;
+  std::uint64_t packs_ = 0;
+  std::uint64_t sent_digest_ = 0;
   bool committed_ = false;
 };
 

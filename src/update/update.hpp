@@ -1,4 +1,4 @@
-// One update, as one rank lives it:
+// One update or check, as one rank lives it. An update goes:
 //
 //   announce -> pause -> per bucket: restore, copy, post-process -> drop caches -> vote -> resume
 #pragma once

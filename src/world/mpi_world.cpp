@@ -1,5 +1,6 @@
 #include <array>
 
+#include "base/backoff.hpp"
 #include "control/mpi_call.hpp"
 #include "control/mpi_channel.hpp"
 #include "transport/mpi.hpp"
@@ -13,6 +14,7 @@ namespace {
 using control::check_mpi;
 
 void check_threading() {
+  const auto lock = control::lock_mpi();
   int initialized = 0;
   int finalized = 0;
   int level = MPI_THREAD_SINGLE;
@@ -32,7 +34,16 @@ void check_threading() {
 /// messages that a rank sent after this one had stopped listening.
 MPI_Comm duplicate(MPI_Comm comm) {
   MPI_Comm copy = MPI_COMM_NULL;
-  check_mpi(MPI_Comm_dup(comm, &copy), "duplicating the communicator");
+  MPI_Request request = MPI_REQUEST_NULL;
+  auto lock = control::lock_mpi();
+  check_mpi(MPI_Comm_idup(comm, &copy, &request), "duplicating the communicator");
+  const Backoff backoff;
+  for (int done = 0; done == 0;) {
+    lock.unlock();  // another World may be in the middle of an update
+    backoff.pause();
+    lock.lock();
+    check_mpi(MPI_Test(&request, &done, MPI_STATUS_IGNORE), "duplicating the communicator");
+  }
   check_mpi(MPI_Comm_set_errhandler(copy, MPI_ERRORS_RETURN), "setting an error handler");
   return copy;
 }
@@ -40,6 +51,7 @@ MPI_Comm duplicate(MPI_Comm comm) {
 class MpiBackend final : public World::Backend {
  public:
   explicit MpiBackend(MPI_Comm comm) : control_(duplicate(comm)), data_(duplicate(comm)) {
+    const auto lock = control::lock_mpi();
     MPI_Comm_rank(comm, &rank_);
     MPI_Comm_size(comm, &size_);
     int length = 0;
@@ -69,7 +81,6 @@ class MpiBackend final : public World::Backend {
 }  // namespace
 
 World mpi_world(MPI_Comm comm) {
-  const auto lock = control::lock_mpi();
   check_threading();
   if (comm == MPI_COMM_NULL) {
     throw UsageError("the communicator is MPI_COMM_NULL; only its members may make a World");

@@ -18,7 +18,7 @@ const TensorSpec kBias{"b", DType::float32, {8}};
 
 plan::Plan plan_for(const Manifest& trainer, const Manifest& rollout,
                     const plan::Subset& subset = {}, const Options& options = {}) {
-  plan::Roster roster({0, 1});
+  plan::Roster roster({0, 1}, {0, 1});
   roster.add(Side::trainer, trainer, {0});
   roster.add(Side::rollout, rollout, {1});
   return make_plan(roster, options, subset);
@@ -64,6 +64,36 @@ TEST(Coverage, ATensorThatNobodyWantsMustBeIgnored) {
               throws<PlanError>("no engine wants", "value_head"));
   trainer.entries.back().exempt = true;
   EXPECT_EQ(plan_for(trainer, wanting_both()).pieces.size(), 2);
+}
+
+/// Rank 0 offers both tensors, and ranks 1 and 2 are in those engines.
+void plan_for_two(const Manifest& first, const Manifest& second, int second_engine) {
+  plan::Roster roster({0, 0, 0}, {0, 1, second_engine});
+  roster.add(Side::trainer, offering({kWeight, kBias}), {0});
+  roster.add(Side::rollout, first, {1});
+  roster.add(Side::rollout, second, {2});
+  std::ignore = make_plan(roster, {});
+}
+
+TEST(Coverage, EachEngineMustHaveAPlaceForEveryElement) {
+  std::array<Manifest, 2> halves;
+  for (const int half : {0, 1}) {
+    want(halves[half], {{kWeight, rows(kWeight, half, 2)}, {kBias, rows(kBias)}});
+  }
+  EXPECT_NO_THROW(plan_for_two(halves[0], halves[1], 1));
+  EXPECT_THAT([&] { plan_for_two(halves[0], halves[0], 1); },
+              throws<PlanError>("no place for", "w[8:16, 0:8] (the engine of rank 1)"));
+  EXPECT_THAT([&] { plan_for_two(halves[0], halves[1], 2); },
+              throws<PlanError>("w[0:8, 0:8] (the engine of rank 2)", "`engine` number"));
+}
+
+TEST(Coverage, ATensorThatOneEngineOmitsMustBeFrozenThere) {
+  Manifest second = wanting_both();
+  second.entries.back().exempt = true;
+  EXPECT_NO_THROW(plan_for_two(wanting_both(), second, 2));
+  second.entries.pop_back();
+  EXPECT_THAT([&] { plan_for_two(wanting_both(), second, 2); },
+              throws<PlanError>("b[0:8] (the engine of rank 2)"));
 }
 
 TEST(Coverage, AFrozenPartNeedsNoSourceButAnInverse) {

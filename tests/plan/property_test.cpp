@@ -64,7 +64,7 @@ Scenario random_scenario(Dice& dice) {
 }
 
 plan::Roster roster_of(const Scenario& scenario) {
-  plan::Roster roster(scenario.nodes);
+  plan::Roster roster(scenario.nodes, std::vector<int>(scenario.nodes.size()));
   for (const plan::Side side : {plan::Side::rollout, plan::Side::trainer}) {
     const auto& manifests = side == plan::Side::trainer ? scenario.offers : scenario.wants;
     std::map<Bytes, std::vector<int>> replicas;

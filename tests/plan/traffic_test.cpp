@@ -21,10 +21,10 @@ const TensorSpec kWeight{"w", DType::uint8, {64, 1024}};
 const std::int64_t kBytes = kWeight.bytes();
 
 /// Each list of ranks holds, or wants, its share of the rows.
-Forecast traffic(std::vector<int> nodes, const std::vector<std::vector<int>>& trainers,
+Forecast traffic(const std::vector<int>& nodes, const std::vector<std::vector<int>>& trainers,
                  const std::vector<std::vector<int>>& rollouts,
                  Schedule schedule = Schedule::relay) {
-  Roster roster(std::move(nodes));
+  Roster roster(nodes, std::vector<int>(nodes.size()));
   const auto add = [&](Side side, const std::vector<std::vector<int>>& groups) {
     for (int part = 0; part < std::ssize(groups); ++part) {
       Manifest manifest;
@@ -87,7 +87,7 @@ TEST(Traffic, ABroadcastReachesEverybody) {
 
 /// Two pipeline stages of four layers each, to one engine whose every layer needs memory to open.
 Roster two_stages() {
-  Roster roster(nodes_of(3, 1));
+  Roster roster(nodes_of(3, 1), {0, 1, 2});
   Manifest rollout;
   std::vector<Manifest> stages(2);
   for (int layer = 0; layer < 8; ++layer) {

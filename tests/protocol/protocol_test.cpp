@@ -202,7 +202,8 @@ void check_mishap(int seed) {
   test::Dice dice(seed);
   Cluster cluster(seed);
   const int victim = dice.between(0, 4);
-  const auto phase = static_cast<Phase>(dice.between(0, 4));
+  const auto phase =
+      dice.pick<Phase>({Phase::prepare, Phase::hold, Phase::pause, Phase::transfer, Phase::resume});
   const bool dies = !dice.one_in(3);
   const bool in_its_last_words = dies && dice.one_in(2);
   std::vector<bool> voted(5);

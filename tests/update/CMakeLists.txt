@@ -13,3 +13,10 @@ weightcast_add_rank_tests(faults
   LINK update_support
   SUITES Agreement Buckets Deadline Sharding Streams
   RANKS 6)
+
+weightcast_add_rank_tests(engine
+  SOURCES check_test.cpp reload_test.cpp sleep_test.cpp
+  LINK update_support
+  SUITES Allocators Check Reload Sleep
+  RANKS 4)
+weightcast_add_rank_run(engine.Sequences.mpi.np1 engine_mpi_test 1 180 "Sequences.*")

@@ -58,6 +58,18 @@ TEST_F(Agreement, OneRanksBadArgumentIsEverybodysError) {
   expect_refusal<UsageError>("rank 1", "ring size is 1");
 }
 
+TEST_F(Agreement, AFailureIsReportedAndNotTheTimeoutsThatItCauses) {
+  update::Assembly assembly(fresh_channel(), rank(), size(), 20s);
+  const auto connect = []() -> Bytes {
+    if (rank() == 3) {
+      throw Failure("out of memory");
+    }
+    throw LostRankError(rank(), "no connection");
+  };
+  EXPECT_THAT([&] { assembly.together("connecting", connect); },
+              throws<TransportError>("rank 3 failed while connecting: out of memory"));
+}
+
 TEST_F(Agreement, AShardPassedOffAsAReplicaIsRefused) {
   if (is_trainer()) {
     peer.trainer->shards = {Shard::whole("weight", memory)};

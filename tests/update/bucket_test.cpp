@@ -81,6 +81,16 @@ TEST(Buckets, StridesAreFollowedOnBothSidesAndNeighboursAreLeftAlone) {
   EXPECT_TRUE(same_bytes(line.slice(0, 0, 3), poisoned({3}, DType::float32)));
 }
 
+TEST(Buckets, APieceThatARankWantsTwiceReachesBothPlaces) {
+  const TensorSpec embedding{"embedding", DType::bfloat16, {40, 16}};
+  Peer peer;
+  share(peer, {embedding, {"between", DType::float32, {5}}}, true);
+  if (rank() != 0) {
+    share(peer, {embedding}, true);
+  }
+  EXPECT_EQ(connect_and_check(peer).bytes_received_max, 1280 + 20);
+}
+
 TEST(Buckets, IdleSendersEmptyTensorsAndEmptyUpdatesFinishWithTheRest) {
   for (const Schedule schedule : {Schedule::relay, Schedule::broadcast}) {
     Peer peer;
@@ -183,6 +193,9 @@ std::size_t peak_bytes(int experts, bool stacked_in_place) {
       peer.want_transposed(local(stack, Box{{expert, half.offset[1], 0}, {1, 64, 64}}));
     }
   }
+  if (peer.rollout) {
+    peer.rollout->engine = 0;
+  }
   peer.write_sources(1);
   {
     const CountingAllocator counting;
@@ -204,16 +217,18 @@ TEST(Buckets, ExtraMemoryStaysWithinItsBudgetHoweverManyExpertsThereAre) {
 }
 
 TEST(Streams, PackingWaitsForTheWorkThatWritesTheWeights) {
-  Peer peer;
-  share(peer, {{"w", DType::float32, {1024}}}, true);
-  if (rank() == 0) {
-    peer.trainer->source_ready = [&](Version version) {
-      enqueue(200ms, [&, version] { peer.write_sources(version); });
-    };
+  for (const bool on_gpu : {true, false}) {  // a stream also writes pinned host copies
+    Peer peer;
+    share(peer, {{"w", DType::float32, {1024}}}, on_gpu);
+    if (rank() == 0) {
+      peer.trainer->source_ready = [&](Version version) {
+        enqueue(200ms, [&, version] { peer.write_sources(version); });
+      };
+    }
+    peer.connect();
+    on_new_stream([&] { rank() == 0 ? peer.broadcaster->update(1) : peer.broadcaster->receive(); });
+    EXPECT_TRUE(peer.holds(1));
   }
-  peer.connect();
-  on_new_stream([&] { rank() == 0 ? peer.broadcaster->update(1) : peer.broadcaster->receive(); });
-  EXPECT_TRUE(peer.holds(1));
 }
 
 /// In place, but its post-process only queues the work that makes the weights right.

@@ -9,6 +9,7 @@
 
 #include "base/backoff.hpp"
 #include "base/throws.hpp"
+#include "support/eventually.hpp"
 #include "support/gpu.hpp"
 #include "update/peer.hpp"
 #include "weightcast/mpi.hpp"
@@ -63,11 +64,7 @@ class Generation : public testing::Test {
   }
 
   void await_step_of(Version version) {
-    const auto deadline = deadline_in(20s);
-    for (const Backoff backoff; last_seen != version && Clock::now() < deadline;) {
-      backoff.pause();
-    }
-    EXPECT_EQ(last_seen, version);
+    EXPECT_TRUE(eventually([&] { return last_seen == version; })) << last_seen;
   }
 
   Peer peer;

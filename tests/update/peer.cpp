@@ -117,6 +117,14 @@ Report Peer::update(Version version, const std::optional<std::vector<std::string
   return only ? broadcaster->update(version, *only) : broadcaster->update(version);
 }
 
+void Peer::check() {
+  if (trainer) {
+    broadcaster->check();
+  } else {
+    EXPECT_TRUE(broadcaster->receive().value().is_check);
+  }
+}
+
 void Peer::write_sources(Version version) const {
   for (const Held& source : sources_) {
     source.memory.copy_(cold_load(source.local, version));

@@ -49,8 +49,11 @@ class Peer {
   void connect();
   /// Trainers write `version` and send it, and the others receive.
   Report update(Version version, const std::optional<std::vector<std::string>>& only = {});
+  void check();
 
   void write_sources(Version version) const;
+  /// A parameter's runtime tensor, as the host sees it.
+  at::Tensor memory(std::size_t parameter) const { return targets_[parameter].memory; }
   /// Whether every runtime byte equals a cold load's.
   testing::AssertionResult holds(Version version) const;
   testing::AssertionResult holds(const VersionOf& version_of) const;

@@ -161,6 +161,8 @@ void check_scenario(int seed, Schedule schedule) {
   peer.update(3, {{scenario.partial}});
   EXPECT_TRUE(
       peer.holds([&](const Part& part) { return part.tensor.name == scenario.partial ? 3 : 1; }));
+  peer.update(3);
+  EXPECT_NO_THROW(peer.check());
   EXPECT_TRUE(scenario.neighbours_are_untouched());
   EXPECT_LE(peer.tap->largest_transfer, peer.options.bucket_bytes);
 }

@@ -21,9 +21,8 @@ at::Tensor values(const TensorSpec& tensor, const Box& box, Version version) {
   const at::Tensor whole = poisoned(tensor.shape, tensor.dtype);
   std::minstd_rand random(std::hash<std::string>()(text(tensor.name, '@', version)));
   // Clearing this bit in every byte clears one in each exponent.
-  const unsigned mask = tensor.dtype == DType::boolean ? 1
-                        : whole.is_floating_point()    ? 0xBF
-                                                       : 0xFF;
+  const unsigned finite = whole.is_floating_point() ? 0xBF : 0xFF;
+  const unsigned mask = tensor.dtype == DType::boolean ? 1 : finite;
   for (unsigned char& byte : bytes_of(whole)) {
     byte = (random() >> 8) & mask;
   }

@@ -1,0 +1,55 @@
+#include "update/digest_sums.hpp"
+
+#include <utility>
+
+#include "layout/views.hpp"
+
+namespace weightcast::update {
+
+void DigestSums::begin() {
+  if (!digester_ || !shares_.empty()) {
+    digester_ = device_->make_digester();
+  }
+  unlaunched_.clear();
+  shares_.clear();
+}
+
+void DigestSums::add(const BoundCopy& copy, std::uint64_t key, std::uint64_t& sum) {
+  unlaunched_.push_back(copy);
+  shares_.push_back({key, &sum});
+}
+
+void DigestSums::add(const BoundCopy& copy, device::Slot& slot, std::uint64_t key,
+                     std::uint64_t& sum) {
+  // A GPU reads later, when the slot may have moved on to another bucket.
+  const bool is_read_at_once = copy.memory == device::Memory::host;
+  add(is_read_at_once ? BoundCopy{as_packed(copy.copy, slot.host_side()), copy.memory} : copy, key,
+      sum);
+}
+
+void DigestSums::add_tensors(const std::string& name, const std::vector<at::Tensor>& tensors,
+                             std::optional<int> gpu, std::uint64_t& sum) {
+  for (std::size_t i = 0; i < tensors.size(); ++i) {
+    if (tensors[i].numel() > 0) {
+      add(Binding(spec_of(name, tensors[i]), tensors[i], gpu).whole(), (2 * i) + 1, sum);
+    }
+  }
+  launch();
+}
+
+void DigestSums::launch() {
+  if (!unlaunched_.empty()) {
+    digester_->add(unlaunched_);
+    unlaunched_.clear();
+  }
+}
+
+void DigestSums::settle(const device::Await& await) {
+  const std::vector<Share> shares = std::exchange(shares_, {});
+  const std::vector<std::uint64_t> digests = digester_->collect(await);
+  for (std::size_t i = 0; i < shares.size(); ++i) {
+    *shares[i].sum += shares[i].key * digests[i];
+  }
+}
+
+}  // namespace weightcast::update

@@ -1,0 +1,80 @@
+// Lends an engine's memory to others between rollouts.
+//
+// Residency is kept for each tag, apart from validity. No layout runs here: the runtime form
+// changes only inside an update, so no order of calls can apply it twice or not at all.
+#pragma once
+
+#include <atomic>
+#include <mutex>
+#include <optional>
+#include <string>
+#include <thread>
+#include <vector>
+
+#include "update/engine.hpp"
+#include "update/source.hpp"
+#include "update/stash.hpp"
+#include "update/target.hpp"
+
+namespace weightcast::update {
+
+class Sleeper {
+ public:
+  /// A thread that already holds it is in a hook, and gets a UsageError in place of a deadlock.
+  class Mutex {
+   public:
+    void lock();
+    void unlock();
+
+   private:
+    std::mutex mutex_;
+    std::atomic<std::thread::id> owner_;
+  };
+
+  /// What it works with, all of which outlives it.
+  struct Rank {
+    int number;
+    std::optional<int> gpu;
+    Seconds timeout;
+    device::Device& device;
+    Target& target;
+    Engine& engine;
+    const Source* source;
+  };
+
+  Sleeper(const Rank& rank, Memory memory);
+
+  void sleep(int level);
+  void wake_up(const std::vector<std::string>& tags);
+
+  /// Holds off both calls, and guards the engine and the target. Throws AsleepError unless the
+  /// weights are resident.
+  [[nodiscard]] std::unique_lock<Mutex> keep_awake();
+
+ private:
+  struct Tag {
+    std::string name;
+    bool asleep = false;
+    Ranges pages = {};  // that were released
+  };
+
+  void put_away(int level);
+  /// The tensors of the parameters that have a frozen part, or of those that have none.
+  [[nodiscard]] Tensors weights(bool frozen) const;
+  void check_can_release(const Tensors& tensors) const;
+  void release(Tag& tag, Ranges pages) const;
+  void regain(const Tag& tag) const;
+  /// Runs `change`, then lets the gate and the hooks follow the tags, even if it threw.
+  void settle_after(const std::function<void()>& change);
+  [[nodiscard]] Wait waiter() const;
+
+  Rank rank_;
+  Memory memory_;
+  Mutex mutex_;
+  Tag weights_{"weights"};
+  Tag kv_cache_{"kv_cache"};
+  std::optional<Stash> kept_;      // what nobody will send again
+  std::optional<Stash> contents_;  // the other weights, at level 1
+};
+
+}  // namespace weightcast::update

@@ -1,0 +1,166 @@
+// check(). Ranks 0 and 1 are trainers, and the others engines.
+#include <gtest/gtest.h>
+
+#include "base/text.hpp"
+#include "base/throws.hpp"
+#include "plan/cluster.hpp"
+#include "update/peer.hpp"
+
+namespace weightcast::test {
+namespace {
+
+const TensorSpec kPlain{"plain", DType::bfloat16, {16, 24}};
+const TensorSpec kSquare{"square", DType::bfloat16, {16, 16}};
+const TensorSpec kLossy{"lossy", DType::float32, {16, 8}};
+const TensorSpec kNorm{"norm", DType::float32, {16}};
+
+class Check : public testing::Test {
+ protected:
+  Check() {
+    peer.options.bucket_bytes = 100;
+    if (is_trainer()) {
+      for (const TensorSpec& tensor : {kPlain, kSquare, kLossy}) {
+        shards.push_back(peer.offer(local(tensor, rows(tensor, rank(), 2)), {}, true));
+      }
+      shards.push_back(peer.offer(local(kNorm)));
+    } else {
+      peer.want(local(kPlain), {}, true);
+      peer.want_transposed(local(kSquare));
+      peer.want_reversed(local(kLossy));
+      LocalTensor padded = local(kNorm);
+      padded.spec.shape = {20};
+      padded.padding = {{{16}, {4}}};
+      peer.want(padded);
+    }
+  }
+
+  static bool is_trainer() { return rank() < 2; }
+  static bool is_last() { return rank() == size() - 1; }
+  static std::string on_last(const char* name) { return text(name, " (on rank ", size() - 1, ")"); }
+
+  /// After an update, the last rank does something to a parameter's runtime tensor.
+  void expect_caught(std::size_t parameter, const std::function<void(at::Tensor)>& damage,
+                     const auto&... words) {
+    peer.update(1);
+    peer.check();
+    if (is_last()) {
+      damage(peer.memory(parameter));
+    }
+    EXPECT_THAT([&] { peer.check(); }, throws<MismatchError>(words...));
+  }
+
+  Peer peer;
+  Tensors shards;
+};
+
+void flip_a_bit(const at::Tensor& tensor) { tensor.view(at::kByte).view({-1})[5].bitwise_xor_(1); }
+
+TEST_F(Check, PassesWithoutMovingAWeightOrStoppingAStep) {
+  if (peer.rollout) {
+    peer.rollout->pause = [&, updates = 0]() mutable { EXPECT_EQ(++updates, 1); };
+  }
+  peer.connect();
+  peer.update(1);
+  const auto step = is_trainer() ? std::nullopt : peer.broadcaster->gate().try_enter();
+  peer.tap->transfers = 0;
+  peer.check();
+  EXPECT_EQ(peer.tap->transfers, 0);
+  EXPECT_TRUE(peer.holds(1));
+}
+
+TEST_F(Check, NamesTheTensorAndTheRankOfOneWrongBit) {
+  peer.connect();
+  expect_caught(0, flip_a_bit, "differ from the trainer: " + on_last("plain"));
+  expect_caught(1, flip_a_bit, "differ from the trainer: " + on_last("square"));
+  expect_caught(2, flip_a_bit, "not as their layout made them: " + on_last("lossy"));
+}
+
+TEST_F(Check, CatchesRightValuesInWrongPlaces) {
+  peer.connect();
+  expect_caught(0, [](auto tensor) { tensor.copy_(tensor.roll(8, 0)); }, on_last("plain"));
+  expect_caught(1, [](auto tensor) { tensor.copy_(tensor.t().clone()); }, on_last("square"));
+}
+
+TEST_F(Check, CoversPadding) {
+  peer.connect();
+  expect_caught(3, [](auto tensor) { tensor[18].fill_(1); }, on_last("norm"));
+}
+
+TEST_F(Check, HoldsLossyParametersToTheTrainerToo) {
+  peer.connect();
+  peer.update(1);
+  peer.update(2, {{"plain", "square", "norm"}});
+  EXPECT_THAT([&] { peer.check(); },
+              throws<MismatchError>("differ from the trainer: lossy (on rank 2)"));
+  peer.update(2, {{"lossy"}});
+  peer.check();
+}
+
+TEST_F(Check, CoversAnEngineThatKeepsANarrowerDtype) {
+  if (!is_trainer()) {
+    LocalTensor narrow = local(kLossy);
+    narrow.spec.dtype = DType::bfloat16;
+    peer.want(narrow);
+  }
+  peer.connect();
+  expect_caught(4, flip_a_bit, on_last("lossy"));
+}
+
+TEST_F(Check, SaysSoIfALossyParameterHasNothingToBeComparedWith) {
+  if (peer.rollout) {
+    peer.rollout->initial_version = 0;
+  }
+  peer.connect();
+  EXPECT_THAT([&] { peer.check(); }, throws<PlanError>("lossy", "only after an update"));
+}
+
+TEST_F(Check, CatchesReplicasThatSkippedTheirGather) {
+  // Each replica's optimizer has stepped only its own half of the norm.
+  bool gathers = true;
+  if (is_trainer()) {
+    peer.trainer->source_ready = [&](Version version) {
+      if (gathers) {
+        peer.write_sources(version);
+      }
+    };
+  }
+  const auto step = [&](Version version) {
+    if (!is_trainer()) {
+      return peer.update(version);
+    }
+    const Box own = rows(kNorm, rank(), 2);
+    narrowed(shards.back(), own).copy_(values(kNorm, own, version));
+    return peer.broadcaster->update(version);
+  };
+  peer.connect();
+  step(1);
+  EXPECT_TRUE(peer.holds(1));
+  peer.check();
+
+  gathers = false;
+  step(2);
+  EXPECT_THAT([&] { peer.check(); },
+              throws<MismatchError>("replicas disagree: norm[0:16] (on ranks 0 and 1)"));
+}
+
+TEST_F(Check, TrainersThatDoDifferentThingsAreRefused) {
+  peer.connect();
+  peer.update(1);
+  EXPECT_THAT([&] { rank() == 1 ? peer.check() : void(peer.update(2)); },
+              throws<PlanError>("rank 0 sends version 2 but rank 1 calls check()"));
+}
+
+TEST_F(Check, AnUpdateThatChangesNothingIsReported) {
+  peer.connect();
+  EXPECT_TRUE(peer.update(1).changed);
+  const auto again = [&] { return is_trainer() ? peer.broadcaster->update(2) : peer.update(2); };
+  EXPECT_FALSE(again().changed);
+  if (rank() == 1) {
+    flip_a_bit(shards.front());
+  }
+  EXPECT_TRUE(again().changed);
+  EXPECT_FALSE(peer.update(3, std::vector<std::string>()).changed);
+}
+
+}  // namespace
+}  // namespace weightcast::test
