@@ -10,6 +10,11 @@ using testing::ElementsAre;
 using testing::IsEmpty;
 using Stored = std::vector<TensorSpec>;
 
+struct Refusal {
+  std::string input;
+  std::string cause;
+};
+
 constexpr const char* kLayer = "model.layers.1.";
 constexpr const char* kWide = R"("hidden_size": 200, "intermediate_size": 768,
   "num_hidden_layers": 2, "num_attention_heads": 8, "num_key_value_heads": 4, "head_dim": 64,
@@ -111,7 +116,7 @@ TEST(Scales, ListsThatCannotBeFollowedAreRefusedUntilWeightsDecide) {
     many += R"(, "*0")";
   }
   for (const auto& [list, cause] :
-       {std::pair<std::string, std::string>{R"x("re:.*(q|k|v)_proj")x", "re:.*(q|k|v)_proj"},
+       {Refusal{R"x("re:.*(q|k|v)_proj")x", "re:.*(q|k|v)_proj"},
         {R"("k_proj")", "model.layers.0.self_attn.k_proj.weight (bfloat16) with"},
         {many, "more than 64 wildcards"}}) {
     Model model = wide("llama", per_channel(text(R"("ignore": [)", list, "]")));
@@ -126,7 +131,7 @@ TEST(Scales, OtherQuantisationsAreRefusedWithWhatIsSupported) {
   const auto weights = [](const char* fields) {
     return per_channel(R"("ignore": [])", text(R"("weights": {)", fields, "}"));
   };
-  for (const auto& [scheme, cause] : std::vector<std::pair<std::string, std::string>>{
+  for (const auto& [scheme, cause] : std::vector<Refusal>{
            {R"({"quant_method": "gptq", "bits": 4})", "gptq"},
            {R"({"quant_method": "awq"})", "awq"},
            {R"({"quant_method": "fp8"})", "per-tensor"},
