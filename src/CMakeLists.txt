@@ -1,5 +1,5 @@
 # Each room depends only on those before it.
-foreach(room base plan model protocol kernels device control transport world layout update checkpoint)
+foreach(room base plan model protocol kernels kernels/host device control transport world layout update checkpoint)
   add_subdirectory(${room})
 endforeach()
 

@@ -2,7 +2,9 @@
 // 32g + 8u + v is old row 32g + 4v + u, and columns are cut into blocks of 64. Before that, the
 // rows of `w13` are interleaved: up 0, gate 0, up 1, gate 1.
 #include "base/text.hpp"
+#include "layout/host.hpp"
 #include "layout/matrices.hpp"
+#include "layout/views.hpp"
 #include "weightcast/error.hpp"
 #include "weightcast/layouts.hpp"
 
@@ -12,8 +14,6 @@ namespace {
 
 constexpr std::int64_t kBlockColumns = 64;
 constexpr std::int64_t kIntermediateMultiple = 128;
-
-enum class Toward : std::uint8_t { runtime, canonical };
 
 bool is_gated(const LocalTensor& local) { return local.role == Role::experts_gate_up; }
 
@@ -38,6 +38,12 @@ void move_matrix(Toward toward, const at::Tensor& matrix, const at::Tensor& plac
 void move(Toward toward, const Parameter& parameter, const at::Tensor& experts) {
   const at::Tensor& runtime = parameter.runtime.at(0);
   const bool gated = is_gated(parameter.canonical.at(0));
+  // The host path trusts these shapes.
+  check_spec(parameter.canonical[0].spec, experts);
+  check_spec(flashinfer_layout()->runtime_specs(parameter.canonical).front(), runtime);
+  if (host::move_blocks(toward, gated, experts, runtime)) {
+    return;
+  }
   for (std::int64_t expert = 0; expert < experts.size(0); ++expert) {
     // From [block, g, u, v, column] to [g, v, u, block, column].
     const at::Tensor places = runtime[expert].unflatten(1, {-1, 4, 8}).permute({1, 3, 2, 0, 4});

@@ -5,6 +5,7 @@
 #include <ATen/ops/constant_pad_nd.h>
 
 #include "base/text.hpp"
+#include "layout/host.hpp"
 #include "layout/matrices.hpp"
 #include "weightcast/error.hpp"
 
@@ -54,6 +55,9 @@ at::Tensor split_into_blocks(at::Tensor stack, Block block) {
 /// The largest magnitude in each block, in float32. It is not finite if an element is not.
 at::Tensor largest_magnitudes(const at::Tensor& weight, Block block) {
   at::Tensor largest = weight.new_empty(in_blocks(weight.sizes(), block), at::kFloat);
+  if (host::find_largest(weight, block, largest)) {
+    return largest;
+  }
   for (const Slab& slab : slabs(weight, block.rows)) {
     const at::Tensor blocks = split_into_blocks(slab.of(weight).to(at::kFloat), block);
     slab.of(largest, block.rows).copy_(blocks.abs().amax({2, 4}));
@@ -67,7 +71,7 @@ float least_magnitude(Fp8Scales scales, DType dtype) {
     return scales == Fp8Scales::block ? 1e-10F : 1e-4F;
   }
   if (dtype == DType::float16) {
-    return 0x1p-24F;  // its least value above zero, to which 1e-12 would round
+    return 0x1p-24F;  // its least value above zero, since 1e-12 would round to zero
   }
   return dtype == DType::bfloat16 ? static_cast<float>(c10::BFloat16(1e-12F)) : 1e-12F;
 }
@@ -84,14 +88,24 @@ at::Tensor scales_from(const at::Tensor& largest, Fp8Scales kind, DType dtype) {
   return scales;
 }
 
-void encode(const at::Tensor& weight, const at::Tensor& scales, Block block, Fp8Scales kind,
+Scaling scaling_of(Fp8Scales kind) {
+  if (has_blocks(kind)) {
+    return Scaling::reciprocal;  // ue8m0 divides, but a power of two has an exact reciprocal
+  }
+  return kind == Fp8Scales::channel ? Scaling::quotient : Scaling::bfloat16_quotient;
+}
+
+void encode(const at::Tensor& weight, const at::Tensor& scales, Block block, Scaling scaling,
             const at::Tensor& codes) {
+  if (host::to_fp8(weight, scales, block, scaling, codes)) {
+    return;
+  }
   for (const Slab& slab : slabs(weight, block.rows)) {
     const at::Tensor blocks = split_into_blocks(slab.of(weight).to(at::kFloat), block);
     const at::Tensor scale = slab.of(scales, block.rows).unsqueeze(2).unsqueeze(4);
-    at::Tensor scaled = kind == Fp8Scales::block ? blocks.mul(scale.reciprocal())  //
-                                                 : blocks.div(scale);
-    if (kind == Fp8Scales::tensor) {
+    at::Tensor scaled =
+        scaling == Scaling::reciprocal ? blocks.mul(scale.reciprocal()) : blocks.div(scale);
+    if (scaling == Scaling::bfloat16_quotient) {
       scaled = scaled.to(at::kBFloat16);
     }
     scaled = scaled.clamp_(-kLargestCode, kLargestCode).flatten(3, 4).flatten(1, 2);
@@ -122,7 +136,8 @@ class Fp8 final : public Layout {
     }
     const at::Tensor scales =
         scales_from(per_matrix ? largest.amax(1, true) : largest, kind_, local.spec.dtype);
-    encode(weight, scales.expand_as(largest), block, kind_, stacked(parameter.runtime.at(0)));
+    encode(weight, scales.expand_as(largest), block, scaling_of(kind_),
+           stacked(parameter.runtime.at(0)));
     parameter.runtime.at(1).copy_(scales.view_as(parameter.runtime[1]));
   }
 

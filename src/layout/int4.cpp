@@ -1,5 +1,6 @@
 // compressed-tensors' packed INT4, symmetric, with slime's scales.
 #include "base/text.hpp"
+#include "layout/host.hpp"
 #include "layout/matrices.hpp"
 #include "weightcast/error.hpp"
 #include "weightcast/layouts.hpp"
@@ -13,6 +14,9 @@ constexpr Block kWord{1, 8};
 
 /// Returns whether every element was finite.
 bool quantise(const at::Tensor& weight, const at::Tensor& packed, const at::Tensor& scales) {
+  if (const std::optional<bool> finite = host::to_int4(weight, packed, scales)) {
+    return *finite;
+  }
   at::Tensor worst = weight.new_zeros({}, at::kFloat);
   for (const Slab& slab : slabs(weight)) {
     const at::Tensor groups = slab.of(weight).to(at::kFloat).unflatten(2, {-1, kGroup.columns});

@@ -2,9 +2,11 @@
 #include "weightcast/layout.hpp"
 
 #include <ATen/ops/empty.h>
+#include <sys/mman.h>
 
 #include <algorithm>
 #include <iterator>
+#include <memory>
 
 #include "base/text.hpp"
 #include "layout/views.hpp"
@@ -13,8 +15,22 @@
 namespace weightcast {
 namespace {
 
+/// Faulting in fresh memory page by page takes longer than any layout's own work.
+void ask_for_huge_pages(void* data, std::size_t bytes) {
+  constexpr std::size_t kHugePage = std::size_t{2} << 20U;
+  if (std::align(kHugePage, kHugePage, data, bytes)) {
+    // Only advice: where it fails, small pages serve.
+    madvise(data, bytes - (bytes % kHugePage), MADV_HUGEPAGE);
+  }
+}
+
 at::Tensor empty(const TensorSpec& spec, at::Device device) {
-  return at::empty(spec.shape, at::TensorOptions(device).dtype(to_scalar_type(spec.dtype)));
+  at::Tensor tensor =
+      at::empty(spec.shape, at::TensorOptions(device).dtype(to_scalar_type(spec.dtype)));
+  if (device.is_cpu()) {
+    ask_for_huge_pages(tensor.data_ptr(), tensor.nbytes());
+  }
+  return tensor;
 }
 
 class Plain final : public Layout {

@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "base/text.hpp"
+#include "layout/host.hpp"
 #include "weightcast/error.hpp"
 
 namespace weightcast::layouts {
@@ -37,7 +38,11 @@ std::vector<Slab> slabs(const at::Tensor& stack, std::int64_t row_step) {
   return all;
 }
 
-void copy_matrices(const at::Tensor& to, const at::Tensor& from) { to.copy_(from); }
+void copy_matrices(const at::Tensor& to, const at::Tensor& from) {
+  if (!host::copy_transposed(stacked(to), stacked(from))) {
+    to.copy_(from);
+  }
+}
 
 void refuse_non_finite(const LocalTensor& local, const at::Tensor& weight) {
   const at::Tensor stack = stacked(weight);
