@@ -179,6 +179,8 @@ Arguments parse_arguments(int argc, const char* const* argv) {
   // A mistyped command may be one rank of a job whose others are waiting for it.
   arguments.command = plan.parsed() ? Command::plan : Command::sync;
   request.steps = request.steps > 0 ? request.steps : std::ssize(request.models);
+  // The ranks wait for one another's loading before they join, so joining is quick.
+  request.options.join_timeout = request.options.timeout;
   return arguments;
 }
 
