@@ -1,2 +1,4 @@
 add_executable(train_and_serve train_and_serve.cpp)
 target_link_libraries(train_and_serve PRIVATE weightcast::weightcast)
+
+add_subdirectory(rl_loop)

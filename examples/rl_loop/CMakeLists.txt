@@ -1,0 +1,6 @@
+add_library(rl_policy STATIC engine.cpp learner.cpp policy.cpp)
+target_include_directories(rl_policy PUBLIC .)
+target_link_libraries(rl_policy PUBLIC weightcast::weightcast)
+
+add_executable(rl_loop main.cpp)
+target_link_libraries(rl_loop PRIVATE rl_policy)
