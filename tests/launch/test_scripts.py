@@ -1,4 +1,4 @@
-"""launch/env and launch/test, copied into a toy project, with a test double for micromamba."""
+"""The launch scripts, copied into a toy project, with a test double for micromamba."""
 
 import os
 import shutil
@@ -40,7 +40,11 @@ PROJECT = {
         add_custom_target(program ALL DEPENDS ../bin/greet)
     """,
     "src/greet": "#!/bin/sh\necho hello\n",
-    "examples/CMakeLists.txt": "",
+    "examples/CMakeLists.txt": """
+        add_custom_target(rl_loop
+          COMMAND install -D ${CMAKE_CURRENT_SOURCE_DIR}/loop ../bin/rl_loop VERBATIM)
+    """,
+    "examples/loop": '#!/bin/sh\necho "$1|$2"\nexit "${LOOP_STATUS:-0}"\n',
 }
 
 
@@ -178,6 +182,13 @@ def test_a_download_with_the_wrong_checksum_is_never_run(checkout):
     assert result.returncode == 1
     assert "checksum" in result.stderr
     assert list((checkout.root / ".launch").rglob("micromamba*")) == []
+
+
+def test_the_quickstart_runs_the_loop_on_four_ranks_and_has_its_status(checkout):
+    result = checkout.run("quickstart", "--layout", "int4, mla")
+    assert (result.returncode, result.stdout) == (0, "--layout|int4, mla\n" * 4)
+    assert "weightcast sync" in result.stderr
+    assert checkout.run("quickstart", LOOP_STATUS="2").returncode == 2
 
 
 def test_slow_tests_run_only_by_name(checkout):
