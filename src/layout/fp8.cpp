@@ -59,8 +59,8 @@ at::Tensor largest_magnitudes(const at::Tensor& weight, Block block) {
     return largest;
   }
   for (const Slab& slab : slabs(weight, block.rows)) {
-    const at::Tensor blocks = split_into_blocks(slab.of(weight).to(at::kFloat), block);
-    slab.of(largest, block.rows).copy_(blocks.abs().amax({2, 4}));
+    const at::Tensor blocks = split_into_blocks(widened(slab.of(weight)), block);
+    slab.of(largest, block.rows).copy_(blocks.abs_().amax({2, 4}));
   }
   return largest;
 }
@@ -101,15 +101,15 @@ void encode(const at::Tensor& weight, const at::Tensor& scales, Block block, Sca
     return;
   }
   for (const Slab& slab : slabs(weight, block.rows)) {
-    const at::Tensor blocks = split_into_blocks(slab.of(weight).to(at::kFloat), block);
+    const at::Tensor blocks = split_into_blocks(widened(slab.of(weight)), block);
     const at::Tensor scale = slab.of(scales, block.rows).unsqueeze(2).unsqueeze(4);
-    at::Tensor scaled =
-        scaling == Scaling::reciprocal ? blocks.mul(scale.reciprocal()) : blocks.div(scale);
+    const at::Tensor scaled =
+        scaling == Scaling::reciprocal ? blocks.mul_(scale.reciprocal()) : blocks.div_(scale);
     if (scaling == Scaling::bfloat16_quotient) {
-      scaled = scaled.to(at::kBFloat16);
+      scaled.copy_(scaled.to(at::kBFloat16));
     }
-    scaled = scaled.clamp_(-kLargestCode, kLargestCode).flatten(3, 4).flatten(1, 2);
-    slab.of(codes).copy_(scaled.narrow(1, 0, slab.rows).narrow(2, 0, codes.size(2)));
+    const at::Tensor rows = scaled.clamp_(-kLargestCode, kLargestCode).flatten(3, 4).flatten(1, 2);
+    slab.of(codes).copy_(rows.narrow(1, 0, slab.rows).narrow(2, 0, codes.size(2)));
   }
 }
 

@@ -19,13 +19,13 @@ bool quantise(const at::Tensor& weight, const at::Tensor& packed, const at::Tens
   }
   at::Tensor worst = weight.new_zeros({}, at::kFloat);
   for (const Slab& slab : slabs(weight)) {
-    const at::Tensor groups = slab.of(weight).to(at::kFloat).unflatten(2, {-1, kGroup.columns});
-    const at::Tensor largest = groups.abs().amax(3, true);
+    const at::Tensor groups = widened(slab.of(weight)).unflatten(2, {-1, kGroup.columns});
+    const at::Tensor largest = groups.amax(3, true).maximum(groups.amin(3, true).neg_());
     const at::Tensor scale = largest.mul(1.0F / 7.0F).clamp_min_(1e-5F);
-    const at::Tensor nibbles = groups.div(scale).round_().add_(8).flatten(2, 3);
+    const at::Tensor nibbles = groups.div_(scale).round_().add_(8).flatten(2, 3).to(at::kByte);
     // Little-endian words put the first column in the lowest nibble.
     const at::Tensor bytes = nibbles.slice(2, 0, {}, 2).add(nibbles.slice(2, 1, {}, 2), 16);
-    slab.of(packed).copy_(bytes.to(at::kByte).contiguous().view(at::kInt));
+    slab.of(packed).copy_(bytes.view(at::kInt));
     slab.of(scales).copy_(scale.squeeze(3));
     worst = worst.maximum(largest.max());
   }

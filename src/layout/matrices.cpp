@@ -38,9 +38,22 @@ std::vector<Slab> slabs(const at::Tensor& stack, std::int64_t row_step) {
   return all;
 }
 
+at::Tensor widened(const at::Tensor& tensor) {
+  return tensor.new_empty(tensor.sizes(), at::kFloat).copy_(tensor);
+}
+
 void copy_matrices(const at::Tensor& to, const at::Tensor& from) {
-  if (!host::copy_transposed(stacked(to), stacked(from))) {
+  if (host::copy_transposed(stacked(to), stacked(from))) {
+    return;
+  }
+  if (!to.is_cpu() || to.dim() != 3 || to.stride(2) == from.stride(2)) {
     to.copy_(from);
+    return;
+  }
+  // On the host, ATen transposes in tiles only from one matrix into a contiguous one.
+  const bool flip = to.stride(1) == 1;
+  for (std::int64_t matrix = 0; matrix < to.size(0); ++matrix) {
+    (flip ? to[matrix].t() : to[matrix]).copy_(flip ? from[matrix].t() : from[matrix]);
   }
 }
 

@@ -26,6 +26,10 @@ struct Slab {
 /// Slabs that cover `stack` in order, each starting at a multiple of `row_step`.
 [[nodiscard]] std::vector<Slab> slabs(const at::Tensor& stack, std::int64_t row_step = 1);
 
+/// A contiguous float32 copy, to work on in place: with several temporaries alive at once, malloc
+/// gives their pages back after every slab.
+[[nodiscard]] at::Tensor widened(const at::Tensor& tensor);
+
 /// `to.copy_(from)`, which is quick on the host even if one of them is a transposed view.
 void copy_matrices(const at::Tensor& to, const at::Tensor& from);
 

@@ -13,6 +13,8 @@ namespace weightcast::kernels::host::avx2 {
 
 inline constexpr std::int64_t kVectorBytes = 32;
 inline constexpr std::int64_t kLineBytes = 64;
+/// Few enough rows that the CPU prefetches along each.
+inline constexpr std::int64_t kRowsAtOnce = 8;
 
 WEIGHTCAST_AVX2 inline __m256i load(const void* from) {
   return _mm256_loadu_si256(static_cast<const __m256i*>(from));

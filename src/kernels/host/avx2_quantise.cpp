@@ -87,8 +87,6 @@ class Largest {
 
 template <typename Format>
 WEIGHTCAST_AVX2 void find_largest(const Matrix& from, std::int64_t block_columns, float* to) {
-  // Few enough rows at a time that the CPU prefetches along each.
-  constexpr std::int64_t kRowsAtOnce = 8;
   for (std::int64_t top = 0; top < from.rows; top += kRowsAtOnce) {
     float* block = to;
     for (std::int64_t left = 0; left < from.columns; left += block_columns, ++block) {

@@ -137,6 +137,26 @@ std::int64_t real_bytes(const RowGroup& group, std::int64_t block, std::int64_t 
                          : 0;
 }
 
+WEIGHTCAST_AVX2 inline void write_piece(const RowGroup& group, std::int64_t block,
+                                        std::int64_t row) {
+  constexpr std::int64_t kAhead = 4;
+  if (real_bytes(group, block + kAhead, row) == kPiece) {
+    const std::byte* later = group.rows[row] + ((block + kAhead) * kPiece);
+    _mm_prefetch(later, _MM_HINT_T0);
+    _mm_prefetch(later + kLineBytes, _MM_HINT_T0);
+  }
+  std::byte* const piece = piece_of(group, block, row);
+  const std::int64_t real = real_bytes(group, block, row);
+  if (real == kPiece) {
+    stream(piece, group.rows[row] + (block * kPiece), kPiece);
+    return;
+  }
+  std::memset(piece, 0, kPiece);
+  if (real > 0) {
+    std::memcpy(piece, group.rows[row] + (block * kPiece), real);
+  }
+}
+
 }  // namespace
 
 void transpose(const Matrix& from, Rows to) {
@@ -153,18 +173,10 @@ void transpose(const Matrix& from, Rows to) {
 }
 
 WEIGHTCAST_AVX2 void rows_to_blocks(const RowGroup& group) {
-  constexpr std::int64_t kAhead = 4;  // pieces: the CPU cannot follow so many rows by itself
-  for (std::int64_t block = 0; block < group.block_count; ++block) {
-    for (std::int64_t row = 0; row < RowGroup::kRows; ++row) {
-      for (std::int64_t at = 0; at < real_bytes(group, block + kAhead, row); at += kLineBytes) {
-        _mm_prefetch(group.rows[row] + ((block + kAhead) * kPiece) + at, _MM_HINT_T1);
-      }
-      const std::int64_t real = real_bytes(group, block, row);
-      if (real > 0) {
-        stream(piece_of(group, block, row), group.rows[row] + (block * kPiece), real);
-      }
-      if (real < kPiece) {
-        std::memset(piece_of(group, block, row) + real, 0, kPiece - real);
+  for (std::int64_t top = 0; top < RowGroup::kRows; top += kRowsAtOnce) {
+    for (std::int64_t block = 0; block < group.block_count; ++block) {
+      for (std::int64_t row = top; row < top + kRowsAtOnce; ++row) {
+        write_piece(group, block, row);
       }
     }
   }
