@@ -19,6 +19,6 @@ function(weightcast_add_tests name)
     TEST_PREFIX ${name}. DISCOVERY_MODE PRE_TEST DISCOVERY_TIMEOUT 60 PROPERTIES TIMEOUT 120)
 endfunction()
 
-foreach(folder support base plan model protocol kernels device transport update checkpoint cli launch)
+foreach(folder support base plan model protocol kernels device transport layout update checkpoint cli launch parity benchmarks)
   add_subdirectory(${folder})
 endforeach()
