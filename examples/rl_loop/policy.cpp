@@ -33,8 +33,7 @@ at::Tensor rms_norm(const at::Tensor& x, const at::Tensor& weight) {
   return x * (x.square().mean(-1, true) + 1e-6).rsqrt() * weight;
 }
 
-/// From [batch, length, heads * 2 * kHead] to each head's two halves, [batch, heads, length,
-/// kHead].
+/// The two halves of every head, each as [batch, heads, length, kHead].
 std::vector<at::Tensor> split_heads(const at::Tensor& x) {
   return x.unflatten(-1, {-1, 2 * kHead}).transpose(1, 2).chunk(2, -1);
 }
@@ -122,10 +121,11 @@ at::Tensor forward(const Weights& weights, const at::Tensor& tokens) {
   };
   at::Tensor x = at::embedding(table("model.embed_tokens.weight"), tokens);
   const auto normed = [&](const std::string& name) { return rms_norm(x, weights.read(name)); };
-  x = x +
-      ranks.sum(attention(weights, layer + "self_attn.", normed(layer + "input_layernorm.weight")));
-  x = x + ranks.sum(
-              experts(weights, layer + "mlp.", normed(layer + "post_attention_layernorm.weight")));
+  const auto add = [&](const auto& block, const char* norm, const char* module) {
+    x = x + ranks.sum(block(weights, layer + module, normed(layer + norm)));
+  };
+  add(attention, "input_layernorm.weight", "self_attn.");
+  add(experts, "post_attention_layernorm.weight", "mlp.");
   return at::linear(normed("model.norm.weight"), table("lm_head.weight")).log_softmax(-1);
 }
 
