@@ -153,7 +153,8 @@ class Mla final : public Layout {
 }  // namespace layouts
 
 std::shared_ptr<const Layout> transposed_layout(std::shared_ptr<const Layout> first) {
-  if (!first || first == flashinfer_layout() || dynamic_cast<const layouts::Mla*>(first.get())) {
+  if (!first || first == flashinfer_layout() ||
+      dynamic_cast<const layouts::Mla*>(first.get()) != nullptr) {
     throw UsageError(
         "transposed_layout() needs a layout that gives matrices, such as the plain one or a "
         "quantiser; no kernel reads flashinfer or mla transposed");

@@ -141,7 +141,7 @@ std::optional<std::int64_t> source_row(std::int64_t row, bool gated, std::int64_
 
 bool copy_transposed(const at::Tensor& to, const at::Tensor& from) {
   const Kernels* kernels = available_kernels();
-  if (!kernels || to.sizes() != from.sizes() || to.dtype() != from.dtype() ||
+  if (kernels == nullptr || to.sizes() != from.sizes() || to.dtype() != from.dtype() ||
       from.element_size() > 4) {
     return false;
   }
@@ -160,7 +160,8 @@ bool copy_transposed(const at::Tensor& to, const at::Tensor& from) {
 
 bool move_blocks(Toward toward, bool gated, const at::Tensor& experts, const at::Tensor& runtime) {
   const Kernels* kernels = available_kernels();
-  if (!kernels || !runs_along(experts, 2) || !runtime.is_cpu() || !runtime.is_contiguous()) {
+  if (kernels == nullptr || !runs_along(experts, 2) || !runtime.is_cpu() ||
+      !runtime.is_contiguous()) {
     return false;
   }
   const Shape shape = runtime.sizes();
@@ -188,7 +189,7 @@ bool move_blocks(Toward toward, bool gated, const at::Tensor& experts, const at:
 
 bool find_largest(const at::Tensor& weight, Block block, const at::Tensor& largest) {
   const Kernels* kernels = available_kernels();
-  if (!kernels || !is_quantisable(weight)) {
+  if (kernels == nullptr || !is_quantisable(weight)) {
     return false;
   }
   const Stack source(weight);
@@ -205,7 +206,7 @@ bool find_largest(const at::Tensor& weight, Block block, const at::Tensor& large
 bool to_fp8(const at::Tensor& weight, const at::Tensor& scales, Block block, Scaling scaling,
             const at::Tensor& codes) {
   const Kernels* kernels = available_kernels();
-  if (!kernels || !is_quantisable(weight) || !runs_along(scales, 2) ||
+  if (kernels == nullptr || !is_quantisable(weight) || !runs_along(scales, 2) ||
       !receives(codes, at::kFloat8_e4m3fn, weight, {1, 1})) {
     return false;
   }
@@ -227,7 +228,8 @@ bool to_fp8(const at::Tensor& weight, const at::Tensor& scales, Block block, Sca
 std::optional<bool> to_int4(const at::Tensor& weight, const at::Tensor& packed,
                             const at::Tensor& scales) {
   const Kernels* kernels = available_kernels();
-  if (!kernels || !is_quantisable(weight) || !receives(packed, at::kInt, weight, {1, 8}) ||
+  if (kernels == nullptr || !is_quantisable(weight) ||
+      !receives(packed, at::kInt, weight, {1, 8}) ||
       !receives(scales, weight.scalar_type(), weight, {1, 32})) {
     return std::nullopt;
   }
