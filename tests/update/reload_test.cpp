@@ -165,6 +165,17 @@ TEST_F(Reload, APartialWriteToALossyParameterIsRefusedWithNothingTouched) {
   update(3, std::vector<std::string>());
 }
 
+TEST_F(Reload, AStoredFp8WeightIsNeverSentWithoutItsScale) {
+  add({local({"w", DType::float8_e4m3fn, {256, 256}}),
+       local({"w_scale_inv", DType::float32, {2, 2}})},
+      stored_fp8_layout());
+  peer.connect();
+  update(1);
+  EXPECT_THAT([&] { peer.update(2, {{"w"}}); }, throws<PlanError>("cannot be inverted", ": w "));
+  update(3, {{"w", "w_scale_inv"}});
+  peer.check();
+}
+
 TEST_F(Reload, ANanThatReachesAQuantiserFailsTheUpdateByName) {
   add({w13(2, 128, 128)}, fp8_layout());
   bool diverged = true;
