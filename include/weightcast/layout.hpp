@@ -26,6 +26,9 @@ enum class Overwrite : std::uint8_t { whole, part };
 /// In each update that writes a parameter, `restore` runs once before its first byte lands and
 /// `post_process` once after its last. Both run on the thread that takes the update, with autograd
 /// off, and leave any GPU work on the current stream. An exception fails the update on every rank.
+///
+/// `check()` also runs both, on a twin of the parameter and while engines generate, unless the
+/// layout is neither invertible nor in place. So touch no tensor but those of the arguments.
 class Layout {
  public:
   virtual ~Layout() = default;

@@ -1,5 +1,7 @@
 #include "weightcast/shard.hpp"
 
+#include <ATen/EmptyTensor.h>
+
 #include <algorithm>
 #include <array>
 #include <utility>
@@ -76,6 +78,10 @@ Part part_of(const Shard& shard) {
   return {.tensor = {shard.name, shard.dtype.value_or(held.dtype), shard.shape},
           .box = {shard.offset, held.shape},
           .at = Shape::zeros(held.shape.size())};
+}
+
+std::size_t span_bytes(const at::Tensor& tensor) {
+  return at::detail::computeStorageNbytes(tensor.sizes(), tensor.strides(), tensor.itemsize());
 }
 
 at::Tensor view_of(const at::Tensor& tensor, const Box& box) {

@@ -15,6 +15,9 @@ void check_spec(const TensorSpec& expected, const at::Tensor& tensor);
 /// A shard, as the one part of its own view.
 [[nodiscard]] Part part_of(const Shard& shard);
 
+/// The bytes from a tensor's first element to the end of its last.
+[[nodiscard]] std::size_t span_bytes(const at::Tensor& tensor);
+
 /// `box` lies inside `tensor`.
 [[nodiscard]] at::Tensor view_of(const at::Tensor& tensor, const Box& box);
 

@@ -105,8 +105,7 @@ void Audit::compare(const std::vector<Statement>& statements) const {
         continue;
       }
       for (const int rank : groups[want.group].ranks) {
-        const std::optional<std::uint64_t> found = statements[rank].wants.at(want.entry);
-        if (found && found != expected[want.group][want.entry]) {
+        if (statements[rank].wants.at(want.entry) != expected[want.group][want.entry]) {
           differences.add("engines differ from the trainer", rank,
                           text(tensor.spec.name, " (on rank ", rank, ")"));
         }

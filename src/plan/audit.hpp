@@ -2,7 +2,6 @@
 #pragma once
 
 #include <cstdint>
-#include <optional>
 #include <string>
 #include <tuple>
 #include <vector>
@@ -16,8 +15,8 @@ struct Statement {
   /// The digest of each of its `Audit::copies` as a trainer.
   std::vector<std::uint64_t> offers;
   /// For each entry of the rollout manifest, the sum of its pieces' digests, each times its
-  /// `key_of`. Nothing for an entry that no longer has the trainer's bits.
-  std::vector<std::optional<std::uint64_t>> wants;
+  /// `key_of`.
+  std::vector<std::uint64_t> wants;
   /// Parameters whose runtime tensors are not what their layout made.
   std::vector<std::string> altered;
 };

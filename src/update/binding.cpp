@@ -1,7 +1,5 @@
 #include "update/binding.hpp"
 
-#include <ATen/EmptyTensor.h>
-
 #include "base/text.hpp"
 #include "layout/views.hpp"
 #include "weightcast/error.hpp"
@@ -16,6 +14,11 @@ device::CopyTable table_of(std::span<const BoundCopy> copies) {
   return table;
 }
 
+BoundCopy in_bucket(const BoundCopy& copy, device::Slot& slot) {
+  std::byte* bucket = copy.memory == device::Memory::host ? slot.host_side() : slot.data();
+  return {as_packed(copy.copy, bucket), copy.memory};
+}
+
 void check_reachable(const std::string& name, const at::Tensor& tensor, std::optional<int> gpu) {
   if (!tensor.defined() || tensor.layout() != at::kStrided || !tensor.has_storage() ||
       tensor.is_neg()) {
@@ -26,8 +29,7 @@ void check_reachable(const std::string& name, const at::Tensor& tensor, std::opt
                           gpu ? text(" and cuda:", *gpu) : " alone",
                           "; move it, or set Options::gpu"));
   }
-  const std::size_t needed = at::detail::computeStorageNbytes(
-      tensor.sizes(), tensor.strides(), tensor.itemsize(), tensor.storage_offset());
+  const std::size_t needed = (tensor.storage_offset() * tensor.itemsize()) + span_bytes(tensor);
   if (tensor.numel() > 0 && (tensor.storage().nbytes() < needed || !tensor.storage().data())) {
     throw UsageError(text(name, " needs ", needed, " bytes but its storage has ",
                           tensor.storage().nbytes(), "; if it was offloaded, bring it back first"));

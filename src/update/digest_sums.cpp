@@ -19,14 +19,6 @@ void DigestSums::add(const BoundCopy& copy, std::uint64_t key, std::uint64_t& su
   shares_.push_back({key, &sum});
 }
 
-void DigestSums::add(const BoundCopy& copy, device::Slot& slot, std::uint64_t key,
-                     std::uint64_t& sum) {
-  // A GPU reads later, when the slot may have moved on to another bucket.
-  const bool is_read_at_once = copy.memory == device::Memory::host;
-  add(is_read_at_once ? BoundCopy{as_packed(copy.copy, slot.host_side()), copy.memory} : copy, key,
-      sum);
-}
-
 void DigestSums::add_tensors(const std::string& name, const std::vector<at::Tensor>& tensors,
                              std::optional<int> gpu, std::uint64_t& sum) {
   for (std::size_t i = 0; i < tensors.size(); ++i) {

@@ -19,8 +19,6 @@ class DigestSums {
 
   /// `sum` gains the digest times `key`, which is odd. Nothing is read until `launch`.
   void add(const BoundCopy& copy, std::uint64_t key, std::uint64_t& sum);
-  /// Likewise, for a copy that `slot` is about to make or has just made.
-  void add(const BoundCopy& copy, device::Slot& slot, std::uint64_t key, std::uint64_t& sum);
   /// Adds all of some tensors, and launches.
   void add_tensors(const std::string& name, const std::vector<at::Tensor>& tensors,
                    std::optional<int> gpu, std::uint64_t& sum);

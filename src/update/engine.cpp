@@ -28,7 +28,7 @@ void Engine::pause(std::uint64_t steps, const Wait& wait) {
 }
 
 void Engine::drop_caches() const {
-  if (invalidate_caches_) {
+  if (invalidate_caches_ && !asleep_) {
     run_user_code(rank_, invalidate_caches_, "the invalidate_caches hook");
   }
 }

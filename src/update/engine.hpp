@@ -24,6 +24,7 @@ class Engine {
   void pause(std::uint64_t steps, const Wait& wait);
   /// The weights are no longer whole, so only `resume` can open the gate again.
   void shut() { gate_->set_version(std::nullopt); }
+  /// Not while asleep: they went when it fell asleep, and their memory may be unmapped.
   void drop_caches() const;
   /// Returns how long generation was held up.
   Seconds resume(Version version);

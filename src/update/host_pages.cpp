@@ -1,15 +1,19 @@
 #include "update/host_pages.hpp"
 
-#include <ATen/EmptyTensor.h>
 #include <sys/mman.h>
 #include <unistd.h>
 
 #include <algorithm>
 #include <cstdint>
+#include <fstream>
+#include <string>
 #include <system_error>
+#include <utility>
 
 #include "base/log.hpp"
 #include "base/text.hpp"
+#include "layout/views.hpp"
+#include "weightcast/error.hpp"
 
 namespace weightcast::update {
 namespace {
@@ -29,14 +33,12 @@ void add_part(Range range, std::uintptr_t begin, std::uintptr_t end, Ranges& ran
   }
 }
 
-Ranges spans_of(const Tensors& tensors, bool dense_only) {
+Ranges spans_of(const Tensors& tensors, bool releasable_only) {
   Ranges spans;
   for (const at::Tensor& tensor : tensors) {
     if (tensor.is_cpu() && tensor.numel() > 0 &&
-        (!dense_only || tensor.is_non_overlapping_and_dense())) {
-      spans.emplace_back(
-          static_cast<std::byte*>(tensor.data_ptr()),
-          at::detail::computeStorageNbytes(tensor.sizes(), tensor.strides(), tensor.itemsize()));
+        (!releasable_only || (tensor.is_non_overlapping_and_dense() && !tensor.is_pinned()))) {
+      spans.emplace_back(static_cast<std::byte*>(tensor.data_ptr()), span_bytes(tensor));
     }
   }
   std::ranges::sort(spans, {}, begin_of);
@@ -52,13 +54,39 @@ Ranges spans_of(const Tensors& tensors, bool dense_only) {
   return merged;
 }
 
+/// The address ranges that this process may write, and that no other process or file sees.
+std::vector<std::pair<std::uintptr_t, std::uintptr_t>> private_mappings() {
+  std::ifstream maps("/proc/self/maps");
+  if (!maps) {
+    throw UsageError("cannot read /proc/self/maps, which says what memory sleep may release");
+  }
+  std::vector<std::pair<std::uintptr_t, std::uintptr_t>> mappings;
+  std::uintptr_t begin = 0;
+  std::uintptr_t end = 0;
+  char dash = 0;
+  for (std::string access, rest; maps >> std::hex >> begin >> dash >> end >> access;
+       std::getline(maps, rest)) {
+    if (access.starts_with("rw") && access.ends_with('p')) {
+      mappings.emplace_back(begin, end);
+    }
+  }
+  return mappings;
+}
+
 }  // namespace
 
 Ranges own_pages(const Tensors& tensors) {
   const std::size_t page = page_size();
+  const auto mappings = private_mappings();
+  const auto mapping_end = [](const auto& mapping) { return mapping.second; };
   Ranges pages;
   for (const Range span : spans_of(tensors, true)) {
-    add_part(span, (begin_of(span) + page - 1) / page * page, end_of(span) / page * page, pages);
+    const std::uintptr_t begin = (begin_of(span) + page - 1) / page * page;
+    const std::uintptr_t end = end_of(span) / page * page;
+    for (auto mapping = std::ranges::upper_bound(mappings, begin, {}, mapping_end);
+         mapping != mappings.end() && mapping->first < end; ++mapping) {
+      add_part(span, std::max(begin, mapping->first), std::min(end, mapping->second), pages);
+    }
   }
   return pages;
 }

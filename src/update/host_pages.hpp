@@ -12,8 +12,9 @@ namespace weightcast::update {
 /// Disjoint, and in order of address.
 using Ranges = std::vector<std::span<std::byte>>;
 
-/// The pages that hold nothing but elements of these tensors. A tensor with gaps between its
-/// elements has none, since the gaps are somebody else's.
+/// The pages that hold nothing but elements of these tensors, and that nobody else uses. So a
+/// tensor has none if it has gaps between its elements, or if its memory is shared, pinned or
+/// read-only.
 [[nodiscard]] Ranges own_pages(const Tensors& tensors);
 
 /// The bytes of `pages` from each host tensor's first element to its last.

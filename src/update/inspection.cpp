@@ -59,9 +59,7 @@ class Inspection {
       by_parameter[target.entries()[copy.entry].parameter].push_back(copy);
     }
     for (const Target::Entry& entry : target.entries()) {
-      const bool inverts = target.held()[entry.parameter].parameter.layout->invertible();
-      const std::uint64_t so_far = inverts ? 0 : entry.arrived;
-      statement_.wants.push_back(entry.narrowed ? std::nullopt : std::optional(so_far));
+      statement_.wants.push_back(entry.arrived.value_or(0));
     }
 
     runtimes_.resize(target.held().size());
@@ -77,29 +75,35 @@ class Inspection {
   void digest_parameter(const Target::Held& held, const std::vector<plan::Copy>& copies,
                         RuntimeDigests& runtime) {
     const Parameter& parameter = held.parameter;
-    if (held.lossy && !held.runtime_digest) {
-      throw PlanError(text(parameter.name, " on rank ", job_.rank,
-                           " has lost bits to its layout or ",
-                           "dtype, so it can be checked only after an update has written it"));
-    }
-    if (held.lossy || !is_bare(parameter)) {
+    if (!is_bare(parameter) || held.lossy) {
       sums_.add_tensors(parameter.name, parameter.runtime, job_.gpu(), runtime.found);
-      runtime.expected = held.runtime_digest.value_or(0);
     }
-    if (!parameter.layout->invertible()) {
+    if (held.lossy) {
+      check_recorded(held, copies);
+      runtime.expected = held.runtime_digest.value();
       return;
     }
 
     const Opening present(parameter, Overwrite::part, job_.rank, job_.gpu());
     for (const plan::Copy& copy : copies) {
       const Target::Entry& entry = job_.target->entries()[copy.entry];
-      if (std::optional<std::uint64_t>& sum = statement_.wants[copy.entry]) {
-        sums_.add(present.binding(entry.canonical).bind(*entry.part, copy), key_of(copy), *sum);
-      }
+      sums_.add(present.binding(entry.canonical).bind(*entry.part, copy), key_of(copy),
+                statement_.wants[copy.entry]);
     }
     sums_.launch();
-    if (!held.lossy && !is_bare(parameter)) {
+    if (!is_bare(parameter)) {
       digest_remade(parameter, present, runtime.expected);
+    }
+  }
+
+  void check_recorded(const Target::Held& held, const std::vector<plan::Copy>& copies) const {
+    const auto has_arrived = [&](const plan::Copy& copy) {
+      return job_.target->entries()[copy.entry].arrived.has_value();
+    };
+    if (!held.runtime_digest || !std::ranges::all_of(copies, has_arrived)) {
+      throw PlanError(text(held.parameter.name, " on rank ", job_.rank, " is cast or has a lossy ",
+                           "layout, so it can be checked only after an update has written it; send "
+                           "it, or declare it frozen"));
     }
   }
 

@@ -42,6 +42,7 @@ void Sleeper::sleep(int level) {
   const std::scoped_lock lock(mutex_);
   settle_after([&] {
     rank_.engine.pause(rank_.engine.hold(), waiter());
+    await_stream();
     put_away(level);
   });
 }
@@ -101,6 +102,7 @@ void Sleeper::put_away(int level) {
 
   if (!kv_cache_.asleep) {
     rank_.engine.drop_caches();
+    await_stream();
     release(kv_cache_, own_pages(memory_.kv_cache));
   }
   if (level == 2) {
@@ -133,14 +135,14 @@ void Sleeper::check_can_release(const Tensors& tensors) const {
           "Rollout::memory");
     }
   }
-  if (rank_.source != nullptr && rank_.source->shares_storage_with(tensors)) {
+  if (rank_.source != nullptr && rank_.source->shares_memory_with(tensors)) {
     throw UsageError("the engine shares memory with this rank's trainer, which sleep would erase");
   }
 }
 
 /// A tag whose hook fails is in no known state, so it counts as asleep until it is woken.
 void Sleeper::release(Tag& tag, Ranges pages) const {
-  tag.asleep = true;
+  tag.asleep = tag.released = true;
   tag.pages = std::move(pages);
   update::release(tag.pages);
   if (memory_.release) {
@@ -148,12 +150,16 @@ void Sleeper::release(Tag& tag, Ranges pages) const {
   }
 }
 
-void Sleeper::regain(const Tag& tag) const {
-  if (memory_.regain) {
+void Sleeper::regain(Tag& tag) const {
+  if (tag.released && memory_.regain) {
     run_user_code(rank_.number, [&] { memory_.regain(tag.name); }, "regaining ", tag.name);
   }
+  tag.released = false;
   update::regain(tag.pages);
+  await_stream();
 }
+
+void Sleeper::await_stream() const { for_events(waiter())(*rank_.device.record()); }
 
 void Sleeper::settle_after(const std::function<void()>& change) {
   std::exception_ptr failure;

@@ -55,7 +55,8 @@ class Sleeper {
   struct Tag {
     std::string name;
     bool asleep = false;
-    Ranges pages = {};  // that were released
+    bool released = false;  // until its memory is back, though its contents may not be
+    Ranges pages = {};      // that were released
   };
 
   void put_away(int level);
@@ -63,7 +64,9 @@ class Sleeper {
   [[nodiscard]] Tensors weights(bool frozen) const;
   void check_can_release(const Tensors& tensors) const;
   void release(Tag& tag, Ranges pages) const;
-  void regain(const Tag& tag) const;
+  void regain(Tag& tag) const;
+  /// Hooks and the last step may have left GPU work that uses the memory.
+  void await_stream() const;
   /// Runs `change`, then lets the gate and the hooks follow the tags, even if it threw.
   void settle_after(const std::function<void()>& change);
   [[nodiscard]] Wait waiter() const;

@@ -1,7 +1,8 @@
 #include "update/source.hpp"
 
 #include <algorithm>
-#include <unordered_set>
+#include <array>
+#include <cstdint>
 
 #include "base/name_set.hpp"
 #include "layout/views.hpp"
@@ -52,15 +53,31 @@ std::vector<BoundCopy> Source::bind(std::span<const plan::Copy> copies) const {
   return bound;
 }
 
-bool Source::shares_storage_with(const Tensors& tensors) const {
-  std::unordered_set<const void*> storages;
-  for (const at::Tensor& tensor : tensors) {
-    storages.insert(tensor.storage().data());
+bool Source::shares_memory_with(const Tensors& tensors) const {
+  struct Extent {
+    std::uintptr_t begin;
+    std::uintptr_t end;
+    bool is_shard;
+  };
+  std::vector<Extent> extents;
+  const auto add = [&](const at::Tensor& tensor, bool is_shard) {
+    if (tensor.has_storage() && tensor.storage().data() != nullptr && tensor.numel() > 0) {
+      const auto begin = reinterpret_cast<std::uintptr_t>(tensor.const_data_ptr());
+      extents.push_back({begin, begin + span_bytes(tensor), is_shard});
+    }
+  };
+  std::ranges::for_each(tensors, [&](const at::Tensor& tensor) { add(tensor, false); });
+  std::ranges::for_each(trainer_.shards, [&](const Shard& shard) { add(shard.view, true); });
+  std::ranges::sort(extents, {}, &Extent::begin);
+
+  std::array<std::uintptr_t, 2> reach{};  // of the tensors so far, and of the shards
+  for (const auto& [begin, end, is_shard] : extents) {
+    if (begin < reach[is_shard ? 0 : 1]) {
+      return true;
+    }
+    reach[is_shard ? 1 : 0] = std::max(reach[is_shard ? 1 : 0], end);
   }
-  storages.erase(nullptr);
-  return std::ranges::any_of(trainer_.shards, [&](const Shard& shard) {
-    return shard.view.has_storage() && storages.contains(shard.view.storage().data());
-  });
+  return false;
 }
 
 }  // namespace weightcast::update

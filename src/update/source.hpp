@@ -25,7 +25,7 @@ class Source {
   /// Lets the trainer free what it likes.
   void forget() { bindings_.clear(); }
 
-  [[nodiscard]] bool shares_storage_with(const Tensors& tensors) const;
+  [[nodiscard]] bool shares_memory_with(const Tensors& tensors) const;
 
  private:
   Trainer trainer_;

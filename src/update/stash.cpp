@@ -1,12 +1,11 @@
 #include "update/stash.hpp"
 
+#include <ATen/ops/view_as_real.h>
 #include <fcntl.h>
 #include <unistd.h>
 
-#include <algorithm>
 #include <cerrno>
 #include <cstdlib>
-#include <iterator>
 #include <string>
 #include <system_error>
 
@@ -39,8 +38,12 @@ Stash::Stash(const Tensors& tensors, const Ranges& pages, device::Device& device
   if (!host_bytes_.empty()) {
     write_file();
   }
-  std::ranges::copy_if(tensors, std::back_inserter(gpu_tensors_),
-                       [](const at::Tensor& it) { return !it.is_cpu() && it.numel() > 0; });
+  for (const at::Tensor& tensor : tensors) {
+    if (!tensor.is_cpu() && tensor.numel() > 0) {
+      // Rotary tables may be complex, which no update carries.
+      gpu_tensors_.push_back(tensor.is_complex() ? at::view_as_real(tensor) : tensor);
+    }
+  }
   if (!gpu_tensors_.empty()) {
     device::CopyTable table;
     slot_ = device_.make_slot(static_cast<std::size_t>(bind(table)), device::Memory::host);

@@ -1,5 +1,7 @@
 #include "update/target.hpp"
 
+#include <utility>
+
 #include "base/text.hpp"
 #include "layout/views.hpp"
 #include "plan/audit.hpp"
@@ -51,18 +53,17 @@ Target::Target(const Rollout& rollout, int rank, std::optional<int> gpu)
   for (const Parameter& parameter : rollout.parameters) {
     check_parameter(parameter);
     const auto index = static_cast<plan::Index>(held_.size());
-    Held& held = held_.emplace_back(Held{.parameter = parameter,
-                                         .first_entry = static_cast<plan::Index>(entries_.size()),
-                                         .lossy = !parameter.layout->invertible()});
+    Held& held = held_.emplace_back(
+        Held{.parameter = parameter,
+             .first_entry = static_cast<plan::Index>(entries_.size()),
+             .lossy = !parameter.layout->invertible() && !parameter.layout->in_place()});
     for (plan::Index canonical = 0; canonical < parameter.canonical.size(); ++canonical) {
       const LocalTensor& tensor = held.parameter.canonical[canonical];
       for (const Part& part : tensor.parts) {
-        const DType dtype = tensor.spec.dtype;
-        const bool narrowed = dtype != part.tensor.dtype && dtype != DType::float32;
-        entries_.push_back({index, canonical, &part, narrowed});
+        entries_.push_back({index, canonical, &part});
         ++held.entries;
         held.frozen_entries += frozen_.contains(part.tensor.name) ? 1 : 0;
-        held.lossy |= narrowed;
+        held.lossy |= tensor.spec.dtype != part.tensor.dtype;
       }
     }
     held.valid = held.wholly_frozen() || rollout.initial_version.has_value();
@@ -132,7 +133,7 @@ void Target::restore(plan::Index parameter, plan::Write write) {
                        write == plan::Write::whole ? Overwrite::whole : Overwrite::part, rank_,
                        gpu_);
   for (Entry& entry : std::span(entries_).subspan(held.first_entry, held.entries)) {
-    entry.arrived = 0;
+    entry.arriving = false;
   }
 }
 
@@ -141,15 +142,26 @@ void Target::unpack(const plan::Visit& visit, device::Slot& slot, const device::
   std::vector<BoundCopy> copies;
   copies.reserve(visit.unpacks.size());
   for (const plan::Copy& copy : visit.unpacks) {
-    Entry& entry = entries_[copy.entry];
-    const Held& held = held_[entry.parameter];
-    copies.push_back(held.opening.value().binding(entry.canonical).bind(*entry.part, copy));
-    if (held.lossy) {
-      sums.add(copies.back(), slot, key_of(copy), entry.arrived);
-    }
+    const Entry& entry = entries_[copy.entry];
+    copies.push_back(
+        held_[entry.parameter].opening.value().binding(entry.canonical).bind(*entry.part, copy));
   }
+  const auto digest_arrivals = [&](device::Memory memory) {
+    for (std::size_t i = 0; i < copies.size(); ++i) {
+      Entry& entry = entries_[visit.unpacks[i].entry];
+      if (held_[entry.parameter].lossy && copies[i].memory == memory) {
+        std::uint64_t& sum =
+            std::exchange(entry.arriving, true) ? *entry.arrived : entry.arrived.emplace(0);
+        sums.add(in_bucket(copies[i], slot), key_of(visit.unpacks[i]), sum);
+      }
+    }
+    sums.launch();
+  };
+  // A GPU must read the bucket before the slot counts as idle, and the host can only once it is
+  // unpacked.
+  digest_arrivals(device::Memory::gpu);
   slot.unpack(table_of(copies), await);
-  sums.launch();
+  digest_arrivals(device::Memory::host);
 }
 
 void Target::post_process(plan::Index parameter, DigestSums& sums) {

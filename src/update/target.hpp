@@ -22,16 +22,16 @@ class Target {
     plan::Index parameter;
     plan::Index canonical;
     const Part* part;
-    bool narrowed;  ///< a cast may lose some of its bits
-    /// For a layout that cannot invert: its digest as it arrived, as in `plan::Statement`.
-    std::uint64_t arrived = 0;
+    /// If its parameter is lossy: its digest as it arrived, as in `plan::Statement`.
+    std::optional<std::uint64_t> arrived = std::nullopt;
+    bool arriving = false;  ///< some of it has, since its parameter was restored
   };
   struct Held {
     Parameter parameter;
     plan::Index first_entry = 0;
     plan::Index entries = 0;
     plan::Index frozen_entries = 0;
-    bool lossy = false;  ///< its runtime tensors do not give back what arrived
+    bool lossy = false;  ///< a cast or its layout hides the bytes that arrived
     bool valid = false;
     bool half_made = false;  ///< its layout stopped part-way, so frozen parts are in doubt too
     std::optional<std::uint64_t> runtime_digest = std::nullopt;  ///< if lossy and ever written

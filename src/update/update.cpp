@@ -209,7 +209,9 @@ class Update {
       const std::vector<BoundCopy> copies = job_.source->bind(visit.packs);
       slot.pack(table_of(copies));
       for (const BoundCopy& copy : copies) {
-        sums.add(copy, slot, (2 * packs_++) + 1, sent_digest_);
+        // A GPU reads later, when the slot may have moved on to another bucket.
+        sums.add(copy.memory == device::Memory::host ? in_bucket(copy, slot) : copy,
+                 (2 * packs_++) + 1, sent_digest_);
       }
       sums.launch();
     };

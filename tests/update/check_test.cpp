@@ -96,14 +96,22 @@ TEST_F(Check, HoldsLossyParametersToTheTrainerToo) {
   peer.check();
 }
 
-TEST_F(Check, CoversAnEngineThatKeepsANarrowerDtype) {
+TEST_F(Check, CoversEnginesThatKeepAnotherDtype) {
   if (!is_trainer()) {
-    LocalTensor narrow = local(kLossy);
+    LocalTensor narrow = local(kNorm);
     narrow.spec.dtype = DType::bfloat16;
-    peer.want(narrow);
+    peer.want(narrow, {}, true);
+    LocalTensor wide = local(kPlain);
+    wide.spec.dtype = DType::float32;
+    peer.want(wide);
+    peer.rollout->parameters.erase(peer.rollout->parameters.begin() + 3);  // the other norm
   }
   peer.connect();
-  expect_caught(4, flip_a_bit, on_last("lossy"));
+  expect_caught(4, flip_a_bit, on_last("norm"));
+  const auto flip_the_least_bit = [](auto tensor) { tensor.view(at::kInt)[0][0].bitwise_xor_(1); };
+  expect_caught(5, flip_the_least_bit, on_last("plain"));
+  peer.update(2, {{"plain", "square", "lossy"}});
+  EXPECT_THAT([&] { peer.check(); }, throws<MismatchError>("differ from the trainer: norm"));
 }
 
 TEST_F(Check, SaysSoIfALossyParameterHasNothingToBeComparedWith) {

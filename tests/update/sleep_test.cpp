@@ -1,4 +1,5 @@
 // Sleeping and waking. Rank 0 is the trainer; alone, it is the engine too.
+#include <ATen/ops/from_blob.h>
 #include <gtest/gtest.h>
 #include <sys/mman.h>
 #include <unistd.h>
@@ -186,6 +187,48 @@ TEST_F(Sleep, LevelTwoKeepsWhatNobodyWillSendAgain) {
   }
 }
 
+TEST_F(Sleep, SharedAndReadOnlyMemoryIsLeftAlone) {
+  constexpr std::int64_t kBytes = 1 << 18;
+  Tensors mapped;
+  for (const int sharing : {MAP_SHARED, MAP_PRIVATE}) {
+    void* memory = mmap(nullptr, kBytes, PROT_READ | PROT_WRITE, sharing | MAP_ANONYMOUS, -1, 0);
+    mapped.push_back(
+        at::from_blob(memory, {kBytes}, [](void* it) { munmap(it, kBytes); }, at::kByte));
+    mapped.back().fill_(0xFF);
+  }
+  mprotect(mapped.back().data_ptr(), kBytes, PROT_READ);
+  if (is_engine()) {
+    peer.rollout->memory.kv_cache = mapped;
+  }
+  start();
+  if (is_engine()) {
+    own().sleep(2);
+    own().wake_up();
+  }
+  for (const at::Tensor& tensor : mapped) {
+    EXPECT_TRUE(same_bytes(tensor, poisoned({kBytes}, DType::uint8)));
+  }
+}
+
+TEST_F(Sleep, MemoryGoesAndTheGateOpensOnlyOnceTheHooksStreamsAreDone) {
+  std::atomic<int> queued = 0;
+  const auto queue_work = [&] {
+    ++queued;
+    enqueue(50ms, [&] { --queued; });
+  };
+  if (is_engine()) {
+    peer.rollout->pause = peer.rollout->invalidate_caches = queue_work;
+    peer.rollout->memory.release = [&](const std::string&) { EXPECT_EQ(queued, 0); };
+    peer.rollout->memory.regain = [&](const std::string&) { queue_work(); };
+  }
+  start();
+  if (is_engine()) {
+    own().sleep(1);
+    own().wake_up();
+    EXPECT_EQ(queued, 0);
+  }
+}
+
 TEST_F(Sleep, WeightsThatAreResidentButDroppedAreNotServed) {
   start();
   if (is_engine()) {
@@ -261,9 +304,9 @@ TEST_F(Sleep, AnEngineWithHooksResumesOnlyWhenWhollyAwake) {
   }
   peer.update(2);
   if (is_engine()) {
-    EXPECT_EQ(calls, "pause drop drop ");
+    EXPECT_EQ(calls, "pause drop ");
     own().wake_up({"kv_cache"});
-    EXPECT_EQ(calls, "pause drop drop resume2 ");
+    EXPECT_EQ(calls, "pause drop resume2 ");
   }
 }
 
@@ -326,7 +369,11 @@ TEST(Allocators, TheEnginesAllocatorReleasesGpuMemoryAndContentsSurviveLevelOne)
 
 TEST(Allocators, AnEngineThatSharesTheTrainersMemoryCannotSleep) {
   Peer peer;
-  peer.want(local(kW13), peer.offer(local(kW13)));
+  // The same memory under another storage, and from another address.
+  void* second_expert = peer.offer(local(kW13))[1].data_ptr();
+  peer.trainer->ignore = {"w13"};
+  peer.want(local(kW13, Box{{1, 0, 0}, {1, 64, 64}}),
+            at::from_blob(second_expert, {1, 64, 64}, at::kBFloat16));
   peer.connect();
   peer.update(1);
   EXPECT_THAT([&] { peer.broadcaster->sleep(2); }, throws<UsageError>("shares memory"));

@@ -77,7 +77,9 @@ bool table_is_sound(const auto& grid) {
     const bool twins = a.offset == b.offset && end_of(a) == end_of(b);
     return !twins && end_of(a) > b.offset;
   };
-  const auto on_gpu = [](const auto& copy) { return gpu::on_gpu(copy.origin, 1); };
+  const auto on_gpu = [](const auto& copy) {
+    return gpu::on_gpu(copy.origin + kernels::locate(copy, copy.first).bytes, 1);
+  };
   return require(std::ranges::adjacent_find(copies, overlap) == copies.end(),
                  "a copy table is not in bucket order") &&
          require(std::ranges::all_of(copies, on_gpu),
