@@ -37,6 +37,12 @@ std::unique_lock<std::mutex> enter_mpi() {
   return lock;
 }
 
+/// It is never destroyed, so its buffers outlive every exit handler.
+std::list<Pending>& abandoned() {
+  static auto* const messages = new std::list<Pending>;
+  return *messages;
+}
+
 class MpiChannel final : public Channel {
  public:
   MpiChannel(MPI_Comm comm, int tag) : comm_(comm), tag_(tag) {}
@@ -46,8 +52,8 @@ class MpiChannel final : public Channel {
   // A message under way cannot be cancelled, and a peer that thaws would still use its buffer.
   ~MpiChannel() override {
     const auto lock = lock_mpi();
-    abandoned_.splice(abandoned_.end(), sends_);
-    abandoned_.splice(abandoned_.end(), receives_);
+    abandoned().splice(abandoned().end(), sends_);
+    abandoned().splice(abandoned().end(), receives_);
   }
 
   void send(int to, Bytes bytes) override {
@@ -108,7 +114,6 @@ class MpiChannel final : public Channel {
   int tag_;
   std::list<Pending> sends_;
   std::list<Pending> receives_;
-  static inline std::list<Pending>& abandoned_ = *new std::list<Pending>;
 };
 
 }  // namespace

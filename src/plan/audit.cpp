@@ -35,6 +35,24 @@ class Differences {
   std::map<std::string, std::vector<std::string>> by_kind_;
 };
 
+/// For each group and each of its entries, what `Statement::wants` should be.
+using Expected = std::vector<std::vector<std::uint64_t>>;
+
+void compare_engines(const Roster& roster, const Roster::Tensor& tensor, const Expected& expected,
+                     const std::vector<Statement>& statements, Differences& differences) {
+  for (const Claim& want : tensor.wants) {
+    if (roster.box(want.box).extent.elements() == 0) {
+      continue;
+    }
+    for (const int rank : roster.groups()[want.group].ranks) {
+      if (statements[rank].wants.at(want.entry) != expected[want.group][want.entry]) {
+        differences.add("engines differ from the trainer", rank,
+                        text(tensor.spec.name, " (on rank ", rank, ")"));
+      }
+    }
+  }
+}
+
 }  // namespace
 
 std::uint64_t key_of(const Copy& copy) {
@@ -73,7 +91,7 @@ void Audit::compare(const std::vector<Statement>& statements) const {
   Differences differences;
   std::set<Index> disputed;  // tensors with no one right value to hold the engines to
   std::vector<std::size_t> next_offer(groups.size());
-  std::vector<std::vector<std::uint64_t>> expected(groups.size());  // by entry
+  Expected expected(groups.size());
 
   for (Index index = 0; index < plan_.pieces.size(); ++index) {
     const Piece& piece = plan_.pieces[index];
@@ -99,17 +117,8 @@ void Audit::compare(const std::vector<Statement>& statements) const {
   }
 
   for (Index index = 0; index < roster_.tensors().size(); ++index) {
-    const Roster::Tensor& tensor = roster_.tensors()[index];
-    for (const Claim& want : tensor.wants) {
-      if (disputed.contains(index) || roster_.box(want.box).extent.elements() == 0) {
-        continue;
-      }
-      for (const int rank : groups[want.group].ranks) {
-        if (statements[rank].wants.at(want.entry) != expected[want.group][want.entry]) {
-          differences.add("engines differ from the trainer", rank,
-                          text(tensor.spec.name, " (on rank ", rank, ")"));
-        }
-      }
+    if (!disputed.contains(index)) {
+      compare_engines(roster_, roster_.tensors()[index], expected, statements, differences);
     }
   }
   for (int rank = 0; rank < roster_.size(); ++rank) {

@@ -1,6 +1,7 @@
 // Intersects what is offered with what is wanted.
 #include <algorithm>
 #include <map>
+#include <set>
 
 #include "base/name_set.hpp"
 #include "base/text.hpp"
@@ -43,16 +44,16 @@ struct Findings {
 
 int first_rank(const Roster& roster, Index group) { return roster.groups()[group].ranks.front(); }
 
-/// Engines that are made of the same groups: their groups, ascending, and one of their ranks.
-using EngineKinds = std::map<std::vector<Index>, int>;
+/// Engines that are made of the same groups: those groups, and one of their ranks.
+using EngineKinds = std::map<std::set<Index>, int>;
 
 EngineKinds find_engine_kinds(const Roster& roster) {
-  std::map<int, std::pair<std::vector<Index>, int>> engines;
+  std::map<int, std::pair<std::set<Index>, int>> engines;
   for (Index group = 0; group < roster.groups().size(); ++group) {
     for (const int rank : roster.groups()[group].ranks) {
       if (roster.groups()[group].side == Side::rollout) {
-        engines.try_emplace(roster.engines()[rank], std::vector<Index>(), rank)
-            .first->second.first.push_back(group);
+        engines.try_emplace(roster.engines()[rank], std::set<Index>(), rank)
+            .first->second.first.insert(group);
       }
     }
   }
@@ -67,9 +68,7 @@ EngineKinds find_engine_kinds(const Roster& roster) {
 std::optional<int> find_lacking_engine(const Roster& roster, const EngineKinds& kinds,
                                        const std::string& tensor, std::span<const Claim> wants) {
   for (const auto& [groups, rank] : kinds) {
-    const auto is_inside = [&](const Claim& it) {
-      return std::ranges::binary_search(groups, it.group);
-    };
+    const auto is_inside = [&](const Claim& it) { return groups.contains(it.group); };
     const auto freezes = [&](Index group) {
       return roster.groups()[group].frozen.contains(tensor);
     };

@@ -54,7 +54,7 @@ Stash::Stash(const Tensors& tensors, const Ranges& pages, device::Device& device
 
 void Stash::put_back(const device::Await& await) {
   if (file_) {
-    std::rewind(file_.get());
+    check_file(std::fseek(file_.get(), 0, SEEK_SET) == 0, "read");
     for (const std::span<std::byte> bytes : host_bytes_) {
       check_file(std::fread(bytes.data(), bytes.size(), 1, file_.get()) == 1, "read");
     }

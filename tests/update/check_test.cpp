@@ -39,7 +39,7 @@ class Check : public testing::Test {
   static std::string on_last(const char* name) { return text(name, " (on rank ", size() - 1, ")"); }
 
   /// After an update, the last rank does something to a parameter's runtime tensor.
-  void expect_caught(std::size_t parameter, const std::function<void(at::Tensor)>& damage,
+  void expect_caught(std::size_t parameter, const std::function<void(const at::Tensor&)>& damage,
                      const auto&... words) {
     peer.update(1);
     peer.check();
@@ -77,13 +77,13 @@ TEST_F(Check, NamesTheTensorAndTheRankOfOneWrongBit) {
 
 TEST_F(Check, CatchesRightValuesInWrongPlaces) {
   peer.connect();
-  expect_caught(0, [](auto tensor) { tensor.copy_(tensor.roll(8, 0)); }, on_last("plain"));
-  expect_caught(1, [](auto tensor) { tensor.copy_(tensor.t().clone()); }, on_last("square"));
+  expect_caught(0, [](const auto& tensor) { tensor.copy_(tensor.roll(8, 0)); }, on_last("plain"));
+  expect_caught(1, [](const auto& tensor) { tensor.copy_(tensor.t().clone()); }, on_last("square"));
 }
 
 TEST_F(Check, CoversPadding) {
   peer.connect();
-  expect_caught(3, [](auto tensor) { tensor[18].fill_(1); }, on_last("norm"));
+  expect_caught(3, [](const auto& tensor) { tensor[18].fill_(1); }, on_last("norm"));
 }
 
 TEST_F(Check, HoldsLossyParametersToTheTrainerToo) {
@@ -108,7 +108,9 @@ TEST_F(Check, CoversEnginesThatKeepAnotherDtype) {
   }
   peer.connect();
   expect_caught(4, flip_a_bit, on_last("norm"));
-  const auto flip_the_least_bit = [](auto tensor) { tensor.view(at::kInt)[0][0].bitwise_xor_(1); };
+  const auto flip_the_least_bit = [](const auto& tensor) {
+    tensor.view(at::kInt)[0][0].bitwise_xor_(1);
+  };
   expect_caught(5, flip_the_least_bit, on_last("plain"));
   peer.update(2, {{"plain", "square", "lossy"}});
   EXPECT_THAT([&] { peer.check(); }, throws<MismatchError>("differ from the trainer: norm"));
