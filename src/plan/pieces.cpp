@@ -67,13 +67,14 @@ EngineKinds find_engine_kinds(const Roster& roster) {
 /// A rank of some engine that neither wants a cell of the tensor nor freezes it.
 std::optional<int> find_lacking_engine(const Roster& roster, const EngineKinds& kinds,
                                        const std::string& tensor, std::span<const Claim> wants) {
-  for (const auto& [groups, rank] : kinds) {
+  for (const auto& kind : kinds) {
+    const std::set<Index>& groups = kind.first;
     const auto is_inside = [&](const Claim& it) { return groups.contains(it.group); };
     const auto freezes = [&](Index group) {
       return roster.groups()[group].frozen.contains(tensor);
     };
     if (std::ranges::none_of(wants, is_inside) && std::ranges::none_of(groups, freezes)) {
-      return rank;
+      return kind.second;
     }
   }
   return std::nullopt;
