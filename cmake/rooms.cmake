@@ -2,7 +2,11 @@ add_library(weightcast SHARED)
 add_library(weightcast::weightcast ALIAS weightcast)
 target_compile_features(weightcast PUBLIC cxx_std_20)
 target_include_directories(weightcast PUBLIC ${PROJECT_SOURCE_DIR}/include)
-target_link_libraries(weightcast PUBLIC torch MPI::MPI_CXX Threads::Threads)
+target_link_libraries(weightcast PUBLIC torch Threads::Threads)
+if(WEIGHTCAST_HAS_MPI)
+  target_link_libraries(weightcast PUBLIC MPI::MPI_CXX)
+  target_compile_definitions(weightcast PUBLIC WEIGHTCAST_HAS_MPI)
+endif()
 
 # A room is a folder under src/. It goes into the library, and is also a static library of its own,
 # so that its tests build without the rooms that it does not need.

@@ -3,4 +3,6 @@ foreach(room base plan model protocol kernels kernels/host device control transp
   add_subdirectory(${room})
 endforeach()
 
-add_subdirectory(cli)
+if(WEIGHTCAST_HAS_MPI AND NOT SKBUILD)  # a wheel holds only the Python package
+  add_subdirectory(cli)
+endif()

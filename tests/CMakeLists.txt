@@ -19,6 +19,13 @@ function(weightcast_add_tests name)
     TEST_PREFIX ${name}. DISCOVERY_MODE PRE_TEST DISCOVERY_TIMEOUT 60 PROPERTIES TIMEOUT 120)
 endfunction()
 
-foreach(folder support base plan model protocol kernels device transport layout update checkpoint cli launch parity benchmarks)
+foreach(folder base plan model protocol kernels layout checkpoint)
   add_subdirectory(${folder})
 endforeach()
+
+# These need mpirun or the command.
+if(WEIGHTCAST_HAS_MPI)
+  foreach(folder support device transport update cli launch parity benchmarks)
+    add_subdirectory(${folder})
+  endforeach()
+endif()

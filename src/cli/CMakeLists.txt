@@ -1,3 +1,5 @@
+find_package(CLI11 REQUIRED GLOBAL)
+
 # The command uses the public API alone. From src/ it takes its own headers and the inline text().
 add_executable(weightcast_cli
   job.cpp main.cpp models.cpp output.cpp plan.cpp random.cpp request.cpp sync.cpp values.cpp
