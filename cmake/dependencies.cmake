@@ -17,11 +17,31 @@ if(NOT WEIGHTCAST_HAS_MPI)
 endif()
 
 find_package(Threads REQUIRED)
-find_package(nlohmann_json 3.11 REQUIRED)
-find_package(spdlog REQUIRED)
-
+find_package(nlohmann_json 3.11 QUIET)
+find_package(spdlog QUIET)
 # xxHash ships no CMake package. Its header holds the whole implementation.
-find_path(XXHASH_INCLUDE_DIR xxhash.h REQUIRED)
+find_path(XXHASH_INCLUDE_DIR xxhash.h)
+
+set(missing)
+if(NOT nlohmann_json_FOUND)
+  list(APPEND missing "nlohmann_json 3.11")
+endif()
+if(NOT spdlog_FOUND)
+  list(APPEND missing spdlog)
+endif()
+if(NOT XXHASH_INCLUDE_DIR)
+  list(APPEND missing xxHash)
+endif()
+if(missing)
+  list(JOIN missing ", " missing)
+  message(FATAL_ERROR
+    "weightcast needs these C++ libraries, which were not found: ${missing}. Run one of these, or "
+    "add the folder that has them to CMAKE_PREFIX_PATH:\n"
+    "  apt-get install nlohmann-json3-dev libspdlog-dev libxxhash-dev\n"
+    "  dnf install json-devel spdlog-devel xxhash-devel\n"
+    "  conda install -c conda-forge nlohmann_json spdlog xxhash\n")
+endif()
+
 add_library(xxhash::xxhash INTERFACE IMPORTED)
 target_include_directories(xxhash::xxhash INTERFACE ${XXHASH_INCLUDE_DIR})
 target_compile_definitions(xxhash::xxhash INTERFACE XXH_INLINE_ALL)
@@ -30,7 +50,9 @@ target_compile_definitions(xxhash::xxhash INTERFACE XXH_INLINE_ALL)
 if(NOT DEFINED TORCH_CUDA_ARCH_LIST AND NOT DEFINED ENV{TORCH_CUDA_ARCH_LIST})
   set(TORCH_CUDA_ARCH_LIST "8.0;9.0+PTX")
 endif()
-find_package(Torch 2.11 REQUIRED)
+if(NOT TARGET torch)
+  find_package(Torch 2.11 REQUIRED)
+endif()
 
 # A pip torch needs the NCCL of its own wheel, which the toolkit's older one would shadow.
 find_library(TORCH_NCCL_LIBRARY libnccl.so.2

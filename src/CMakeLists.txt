@@ -6,3 +6,6 @@ endforeach()
 if(WEIGHTCAST_HAS_MPI AND NOT SKBUILD)  # a wheel holds only the Python package
   add_subdirectory(cli)
 endif()
+if(WEIGHTCAST_PYTHON)
+  add_subdirectory(python)
+endif()

@@ -23,6 +23,10 @@ foreach(folder base plan model protocol kernels layout checkpoint)
   add_subdirectory(${folder})
 endforeach()
 
+if(WEIGHTCAST_PYTHON)
+  add_subdirectory(python)
+endif()
+
 # These need mpirun or the command.
 if(WEIGHTCAST_HAS_MPI)
   foreach(folder support device transport update cli launch parity benchmarks)

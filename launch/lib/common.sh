@@ -85,6 +85,25 @@ build_targets() {
   fi
 }
 
+# Makes the pip environment named $1, which adds the requirements in the file $2 to .env, unless it
+# is whole and was made from both as they are. Call it with the lock held, once .env is made.
+make_venv() {
+  local link=$root/$1 file=$2 prefix recipe
+  prefix=$(prefix_of "$1")
+  recipe=$(printf '# %s\n' "$prefix" "$environment"/conda-meta/*.json && cat "$file")
+  if [[ -f $link/.made-from && $(<"$link/.made-from") == "$recipe" ]]; then
+    return
+  fi
+  say "making the environment $prefix from ${file#"$root/"}"
+  [[ -L $link ]] || rm -f "$link/.made-from" # first, in case the rest is cut short
+  rm -rf "$link" "$prefix"
+  { "$environment/bin/python" -I -m venv --system-site-packages "$prefix" &&
+    "$prefix/bin/python" -I -m pip install --quiet --requirement "$file"; } ||
+    die "could not make the environment; the next run starts it again"
+  [[ $prefix == "$link" ]] || ln -s "$prefix" "$link"
+  echo "$recipe" >"$link/.made-from"
+}
+
 # Sets the Open MPI parameter $1 to $2, unless the user's variables or files set it.
 mpi_default() {
   local files=("${HOME:-}"/.{openmpi,prte}/mca-params.conf)
@@ -95,8 +114,9 @@ mpi_default() {
 
 # Puts the build and the environment before whatever Python, conda or MPI the caller has.
 activate() {
-  unset PYTHONHOME PYTHONPATH OPAL_PREFIX PMIX_PREFIX PRTE_PREFIX
-  export PATH=$build/bin:$environment/bin:$PATH CONDA_PREFIX=$environment PYTHONNOUSERSITE=1
+  unset PYTHONHOME OPAL_PREFIX PMIX_PREFIX PRTE_PREFIX
+  export PATH=$build/bin:$environment/bin:$PATH CONDA_PREFIX=$environment
+  export PYTHONPATH=$build/python PYTHONNOUSERSITE=1
   export OMPI_ALLOW_RUN_AS_ROOT=${OMPI_ALLOW_RUN_AS_ROOT:-1}
   export OMPI_ALLOW_RUN_AS_ROOT_CONFIRM=${OMPI_ALLOW_RUN_AS_ROOT_CONFIRM:-1}
   # Ranks may outnumber cores, and each has two busy threads.

@@ -1,0 +1,24 @@
+set(package ${PROJECT_BINARY_DIR}/python/weightcast)
+
+Python3_add_library(weightcast_python MODULE WITH_SOABI
+  core/broadcaster.cpp core/calls.cpp core/convert.cpp core/layouts.cpp core/models.cpp
+  core/module.cpp core/tensors.cpp core/worlds.cpp)
+set_target_properties(weightcast_python PROPERTIES
+  OUTPUT_NAME _core LIBRARY_OUTPUT_DIRECTORY ${package}
+  CXX_VISIBILITY_PRESET hidden VISIBILITY_INLINES_HIDDEN ON)
+target_compile_options(weightcast_python PRIVATE -Og)  # glue, which takes long to optimise
+target_include_directories(weightcast_python PRIVATE ${PROJECT_SOURCE_DIR}/src)
+target_include_directories(weightcast_python SYSTEM PRIVATE ${WEIGHTCAST_PYBIND11_INCLUDE_DIR})
+target_link_libraries(weightcast_python
+  PRIVATE weightcast ${WEIGHTCAST_TORCH_PACKAGE}/lib/libtorch_python.so)
+
+file(CONFIGURE OUTPUT ${package}/torch_build.txt CONTENT "@WEIGHTCAST_TORCH_BUILD@\n" @ONLY)
+configure_file(in_tree_init.py.in ${package}/__init__.py @ONLY)
+
+if(SKBUILD)
+  # torch's libraries are loaded by the time that these are. MPI and the rest stay where they were.
+  set_target_properties(weightcast weightcast_python PROPERTIES
+    INSTALL_RPATH "$ORIGIN;$ORIGIN/../torch/lib" INSTALL_RPATH_USE_LINK_PATH ON)
+  install(TARGETS weightcast weightcast_python LIBRARY DESTINATION weightcast)
+  install(FILES ${package}/torch_build.txt DESTINATION weightcast)
+endif()

@@ -1,0 +1,241 @@
+// The Broadcaster, its roles and its gate. _broadcaster.py keeps calls and `close` apart.
+#include "weightcast/broadcaster.hpp"
+
+#include "python/core/module.hpp"
+#include "python/core/tensors.hpp"
+
+namespace weightcast::python {
+namespace {
+
+/// One reading of a Stream. Dropping it closes the iterator, so that a generator's `finally` runs
+/// then and not when a traceback lets go of it.
+class Reading {
+ public:
+  explicit Reading(py::handle iterable) : iterator_(hold(iterate(iterable))) {}
+  Reading(const Reading&) = delete;
+  Reading& operator=(const Reading&) = delete;
+
+  ~Reading() {
+    try {
+      with_gil([&] { close(); });
+    } catch (const std::exception&) {
+      // An interrupt, which the call in hand has noted and will raise.
+    }
+  }
+
+  [[nodiscard]] std::optional<Stream::Item> next() const {
+    std::optional<Stream::Item> item;
+    with_gil([&] {
+      if (const auto object = py::reinterpret_steal<py::object>(PyIter_Next(iterator_.get()))) {
+        item = read<Stream::Item>(object);
+      } else if (PyErr_Occurred()) {
+        throw py::error_already_set();
+      }
+    });
+    return item;
+  }
+
+ private:
+  void close() const {
+    try {
+      if (const py::handle iterator = iterator_.get(); py::hasattr(iterator, "close")) {
+        iterator.attr("close")();
+      }
+    } catch (py::error_already_set& error) {
+      if (!error.matches(PyExc_Exception)) {
+        throw;
+      }
+      error.discard_as_unraisable("closing a weightcast.Stream");
+    }
+  }
+
+  Held iterator_;
+};
+
+}  // namespace
+
+template <>
+struct Converter<Stream::Reader> {
+  static Stream::Reader read(py::handle iterable) {
+    return [reading = std::make_shared<Reading>(iterable)] { return reading->next(); };
+  }
+};
+
+template <>
+struct Converter<Stream> : Mirrored<Stream> {
+  static constexpr auto kClass = "Stream";
+  static constexpr std::tuple kFields{Field{"open", &Stream::open},
+                                      Field{"manifest", &Stream::manifest}};
+};
+
+template <>
+struct Converter<Trainer> : Mirrored<Trainer> {
+  static constexpr auto kClass = "Trainer";
+  static constexpr std::tuple kFields{
+      Field{"shards", &Trainer::shards}, Field{"get_shards", &Trainer::get_shards},
+      Field{"stream", &Trainer::stream}, Field{"ignore", &Trainer::ignore},
+      Field{"source_ready", &Trainer::source_ready}};
+};
+
+template <>
+struct Converter<Memory> : Mirrored<Memory> {
+  static constexpr auto kClass = "Memory";
+  static constexpr std::tuple kFields{
+      Field{"kv_cache", &Memory::kv_cache}, Field{"buffers", &Memory::buffers},
+      Field{"release", &Memory::release}, Field{"regain", &Memory::regain}};
+};
+
+template <>
+struct Converter<Rollout> : Mirrored<Rollout> {
+  static constexpr auto kClass = "Rollout";
+  static constexpr std::tuple kFields{Field{"parameters", &Rollout::parameters},
+                                      Field{"get_parameters", &Rollout::get_parameters},
+                                      Field{"engine", &Rollout::engine},
+                                      Field{"frozen", &Rollout::frozen},
+                                      Field{"initial_version", &Rollout::initial_version},
+                                      Field{"pause", &Rollout::pause},
+                                      Field{"invalidate_caches", &Rollout::invalidate_caches},
+                                      Field{"resume", &Rollout::resume},
+                                      Field{"memory", &Rollout::memory}};
+};
+
+template <>
+struct Converter<Schedule> : Named<Schedule> {
+  static constexpr std::array kNames{"relay", "broadcast"};
+};
+
+template <>
+struct Converter<Transport> : Named<Transport> {
+  static constexpr std::array kNames{"automatic", "mpi", "nccl", "torch"};
+  static py::object write(Transport value) { return py::str(kNames.at(static_cast<int>(value))); }
+};
+
+template <>
+struct Converter<Options> : Mirrored<Options> {
+  static constexpr auto kClass = "Options";
+  static constexpr std::tuple kFields{Field{"schedule", &Options::schedule},
+                                      Field{"transport", &Options::transport},
+                                      Field{"share_rings", &Options::share_rings},
+                                      Field{"bucket_bytes", &Options::bucket_bytes},
+                                      Field{"ring_slots", &Options::ring_slots},
+                                      Field{"max_open_bytes", &Options::max_open_bytes},
+                                      Field{"timeout", &Options::timeout},
+                                      Field{"join_timeout", &Options::join_timeout},
+                                      Field{"gpu", &Options::gpu},
+                                      Field{"on_wait", &Options::on_wait}};
+};
+
+template <>
+struct Converter<double> {
+  static py::object write(double value) { return py::float_(value); }
+};
+
+template <>
+struct Converter<Report> : Mirrored<Report> {
+  static constexpr auto kClass = "Report";
+  static constexpr std::tuple kFields{Field{"version", &Report::version},
+                                      Field{"seconds", &Report::seconds},
+                                      Field{"pause_seconds", &Report::pause_seconds},
+                                      Field{"bytes_sent_max", &Report::bytes_sent_max},
+                                      Field{"bytes_received_max", &Report::bytes_received_max},
+                                      Field{"buckets", &Report::buckets},
+                                      Field{"changed", &Report::changed},
+                                      Field{"is_check", &Report::is_check}};
+};
+
+template <>
+struct Converter<std::stop_source> : Wrapped<std::stop_source> {};
+
+template <>
+struct Converter<Gate> : Wrapped<Gate> {};
+
+using SharedBroadcaster = std::shared_ptr<Broadcaster>;
+
+template <>
+struct Converter<SharedBroadcaster> {
+  static SharedBroadcaster read(py::handle object) { return object.cast<SharedBroadcaster>(); }
+  static py::object write(const SharedBroadcaster& value) { return py::cast(value); }
+};
+
+namespace {
+
+SharedBroadcaster make_broadcaster(const World& world, std::optional<Trainer> trainer,
+                                   std::optional<Rollout> rollout, Options options,
+                                   const std::stop_source& give_up) {
+  options.on_wait = watching_signals([give_up, own = std::move(options.on_wait)] {
+    if (give_up.stop_requested()) {
+      throw ClosedError("its Broadcaster is being closed");
+    }
+    if (own) {
+      own();
+    }
+  });
+  if (trainer && rollout) {
+    return std::make_shared<Broadcaster>(world, std::move(*trainer), std::move(*rollout), options);
+  }
+  return trainer ? std::make_shared<Broadcaster>(world, std::move(*trainer), options)
+                 : std::make_shared<Broadcaster>(world, std::move(rollout.value()), options);
+}
+
+template <class Result, class... Argument>
+auto forward(Result (Broadcaster::*method)(Argument...)) {
+  return bridge(std::function<Result(const SharedBroadcaster&, Argument...)>(method));
+}
+
+/// An open gate is passed with the GIL: handing it over would slow every step of an engine.
+py::object try_enter(const Gate& gate, double patience) {
+  std::optional<Gate::Step> step = gate.try_enter();
+  if (!step && patience > 0) {
+    without_gil([&] {
+      if (std::optional<Gate::Step> late = gate.try_enter(Seconds(patience))) {
+        step.emplace(std::move(*late));
+      }
+    });
+  }
+  return step ? py::cast(std::move(*step)) : py::none();
+}
+
+}  // namespace
+
+void bind_broadcaster(py::module_& module) {
+  py::class_<std::stop_source>(module, "Stop")
+      .def(py::init())
+      .def("request", [](std::stop_source& stop) { stop.request_stop(); })
+      .def_property_readonly("requested",
+                             [](const std::stop_source& stop) { return stop.stop_requested(); });
+
+  py::class_<Gate::Step>(module, "Step")
+      .def_property_readonly("version", &Gate::Step::version)
+      .def("leave", [](Gate::Step& step) { const Gate::Step left = std::move(step); });
+  py::class_<Gate>(module, "Gate")
+      .def("try_enter", &try_enter, "patience"_a)
+      .def_property_readonly("version", [](const Gate& gate) { return write(gate.version()); });
+
+  py::class_<Broadcaster, SharedBroadcaster>(module, "Broadcaster",
+                                             py::release_gil_before_calling_cpp_dtor())
+      .def_static("make", bridge(&make_broadcaster), "world"_a, "trainer"_a, "rollout"_a,
+                  "options"_a, "give_up"_a)
+      .def("close",
+           bridge([](const SharedBroadcaster& self) { const Broadcaster gone = std::move(*self); }))
+      .def("update",
+           bridge([](const SharedBroadcaster& self, Version version,
+                     std::optional<std::vector<std::string>> only) {
+             return only ? self->update(version, std::move(*only)) : self->update(version);
+           }),
+           "version"_a, "only"_a)
+      .def("check", forward(&Broadcaster::check))
+      .def("together", forward(&Broadcaster::together), "work"_a)
+      .def("receive",
+           bridge([](const SharedBroadcaster& self, const std::stop_source& stop, Ticket after) {
+             return self->receive(stop.get_token(), after);
+           }),
+           "stop"_a, "after"_a)
+      .def("sleep", forward(&Broadcaster::sleep), "level"_a)
+      .def("wake_up", forward(&Broadcaster::wake_up), "tags"_a)
+      .def("release", forward(&Broadcaster::release))
+      .def("gate", &Broadcaster::gate)
+      .def("ticket", &Broadcaster::ticket)
+      .def("transport", [](const Broadcaster& self) { return write(self.transport()); });
+}
+
+}  // namespace weightcast::python

@@ -1,0 +1,197 @@
+#include "python/core/calls.hpp"
+
+#include <stdexcept>
+#include <string>
+#include <utility>
+
+#include "python/core/convert.hpp"
+#include "weightcast/error.hpp"
+
+namespace weightcast::python {
+namespace {
+
+/// One call from Python into the library, and what Python code has raised beneath it.
+struct Call {
+  bool is_on_main_thread = false;
+  py::object interrupt = {};
+  py::object failure = {};  ///< the first; later ones tend to follow from it
+  std::string failure_message = {};
+};
+
+thread_local Call* current_call = nullptr;
+
+template <class Kind>
+bool is(const Error& error) {
+  return dynamic_cast<const Kind*>(&error) != nullptr;
+}
+
+const char* class_of(const Error& error) {
+  static constexpr std::pair<const char*, bool (*)(const Error&)> kDerivedFirst[] = {
+      // NOLINT
+      {"InDoubtError", is<InDoubtError>},
+      {"LostRankError", is<LostRankError>},
+      {"TransportError", is<TransportError>},
+      {"MismatchError", is<MismatchError>},
+      {"EngineError", is<EngineError>},
+      {"HookError", is<HookError>},
+      {"RankError", is<RankError>},
+      {"AsleepError", is<AsleepError>},
+      {"ClosedError", is<ClosedError>},
+      {"PlanError", is<PlanError>},
+      {"CheckpointError", is<CheckpointError>},
+      {"ModelError", is<ModelError>},
+      {"UsageError", is<UsageError>}};
+  for (const auto& [name, matches] : kDerivedFirst) {
+    if (matches(error)) {
+      return name;
+    }
+  }
+  return "Error";
+}
+
+py::object exception_of(const Error& error) {
+  py::object exception = from_package(class_of(error))(write(std::string(error.what())));
+  if (const auto* blame = dynamic_cast<const RankError*>(&error); blame && blame->rank() >= 0) {
+    exception.attr("rank") = blame->rank();
+  }
+  return exception;
+}
+
+[[noreturn]] void raise(py::handle exception) {
+  py::set_error(py::type::handle_of(exception), exception);
+  throw py::error_already_set();
+}
+
+py::object exception_of(const py::error_already_set& error) {
+  if (error.trace()) {
+    PyException_SetTraceback(error.value().ptr(), error.trace().ptr());
+  }
+  return error.value();
+}
+
+/// Notes the exception for the call in hand, and throws what the library should see of it.
+[[noreturn]] void throw_into_library(const py::error_already_set& error) {
+  const py::object exception = exception_of(error);
+  auto message = py::str(exception).attr("encode")("utf-8", "backslashreplace").cast<std::string>();
+  if (!error.matches(from_package("Error"))) {
+    message = type_name(exception) + (message.empty() ? "" : ": ") + message;
+  }
+  if (current_call && !error.matches(PyExc_Exception)) {
+    current_call->interrupt = exception;
+  } else if (current_call && !current_call->failure) {
+    current_call->failure = exception;
+    current_call->failure_message = message;
+  }
+
+  if (error.matches(from_package("EngineError"))) {
+    throw EngineError(-1, message);  // the library supplies the rank
+  }
+  if (error.matches(from_package("UsageError"))) {
+    throw UsageError(message);
+  }
+  if (error.matches(from_package("ModelError"))) {
+    throw ModelError(message);
+  }
+  throw std::runtime_error(message);
+}
+
+[[noreturn]] void raise_with_cause(const std::exception_ptr& thrown, const Call& call) {
+  try {
+    std::rethrow_exception(thrown);
+  } catch (const std::exception& error) {
+    if (error.what() == call.failure_message) {
+      raise(call.failure);
+    }
+    const auto* ours = dynamic_cast<const Error*>(&error);
+    if (!ours) {
+      throw;
+    }
+    const py::object exception = exception_of(*ours);
+    exception.attr("__cause__") = call.failure;
+    raise(exception);
+  }
+}
+
+bool is_main_thread() {
+  const py::object main = py::module_::import("threading").attr("main_thread")();
+  return py::int_(PyThread_get_thread_ident()).equal(py::int_(main.attr("ident")));
+}
+
+}  // namespace
+
+void without_gil(const std::function<void()>& work) {
+  Call call{.is_on_main_thread = is_main_thread()};
+  Call* const outer = std::exchange(current_call, &call);
+  std::exception_ptr thrown;
+
+  // Not by a destructor: at exit, Python ends a daemon thread by unwinding it as it takes the GIL.
+  PyThreadState* const state = PyEval_SaveThread();
+  try {
+    work();
+  } catch (const std::exception&) {
+    thrown = std::current_exception();
+  }
+  PyEval_RestoreThread(state);
+  current_call = outer;
+
+  if (call.interrupt) {
+    raise(call.interrupt);
+  }
+  if (thrown && call.failure) {
+    raise_with_cause(thrown, call);
+  }
+  if (thrown) {
+    std::rethrow_exception(thrown);
+  }
+}
+
+void with_gil(const std::function<void()>& work) {
+  if (Py_IsInitialized() == 0) {
+    throw ClosedError("Python is exiting, and can run no more hooks");
+  }
+  const py::gil_scoped_acquire gil;
+  try {
+    work();
+  } catch (const py::error_already_set& error) {
+    throw_into_library(error);
+  }
+}
+
+std::function<void()> watching_signals(std::function<void()> next) {
+  return [next = std::move(next)] {
+    if (current_call && current_call->is_on_main_thread) {
+      with_gil([] {
+        if (PyErr_CheckSignals() != 0) {
+          const py::error_already_set error;
+          current_call->interrupt = exception_of(error);  // whatever a handler raises
+          throw_into_library(error);
+        }
+      });
+    }
+    if (next) {
+      next();
+    }
+  };
+}
+
+Held hold(py::handle object) {
+  return {object.inc_ref().ptr(), [](PyObject* held) {
+            if (Py_IsInitialized() != 0) {
+              const py::gil_scoped_acquire gil;
+              Py_DECREF(held);
+            }
+          }};
+}
+
+void translate_error(std::exception_ptr error) {
+  try {
+    std::rethrow_exception(std::move(error));
+  } catch (const Error& ours) {
+    const py::object exception = exception_of(ours);
+    py::set_error(py::type::handle_of(exception), exception);
+  }
+}
+
+py::object from_package(const char* name) { return py::module_::import("weightcast").attr(name); }
+
+}  // namespace weightcast::python

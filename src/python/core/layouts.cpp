@@ -1,0 +1,119 @@
+// Layouts of either language, as the other sees them.
+#include "weightcast/layouts.hpp"
+
+#include "python/core/module.hpp"
+#include "python/core/tensors.hpp"
+
+namespace weightcast::python {
+
+template <>
+struct Converter<Overwrite> : Named<Overwrite> {
+  static constexpr auto kClass = "Overwrite";
+  static constexpr std::array kNames{"whole", "part"};
+};
+
+template <>
+struct Converter<Fp8Scales> : Named<Fp8Scales> {
+  static constexpr std::array kNames{"block", "block_ue8m0", "channel", "tensor"};
+};
+
+namespace {
+
+/// A subclass of `weightcast.Layout`, which this keeps alive.
+class PythonLayout final : public Layout {
+ public:
+  explicit PythonLayout(py::handle layout)
+      : layout_(hold(layout)),
+        in_place_(read_at<bool>(layout.attr("in_place")(), "in_place()")),
+        invertible_(read_at<bool>(layout.attr("invertible")(), "invertible()")),
+        runtime_specs_(hold(layout.attr("runtime_specs"))),
+        restore_(hold(layout.attr("restore"))),
+        post_process_(hold(layout.attr("post_process"))) {}
+
+  [[nodiscard]] const Held& object() const { return layout_; }
+
+  [[nodiscard]] bool in_place() const override { return in_place_; }
+  [[nodiscard]] bool invertible() const override { return invertible_; }
+
+  [[nodiscard]] std::vector<TensorSpec> runtime_specs(
+      const std::vector<LocalTensor>& canonical) const override {
+    return call_back<std::vector<TensorSpec>>(runtime_specs_, canonical);
+  }
+  [[nodiscard]] Tensors restore(const Parameter& parameter, Overwrite overwrite) const override {
+    return call_back<Tensors>(restore_, parameter, overwrite);
+  }
+  void post_process(const Parameter& parameter, const Tensors& canonical) const override {
+    call_back<void>(post_process_, parameter, canonical);
+  }
+
+ private:
+  Held layout_;
+  bool in_place_;
+  bool invertible_;
+  Held runtime_specs_;
+  Held restore_;
+  Held post_process_;
+};
+
+/// One of the library's. Python registers it as a subclass of `weightcast.Layout`.
+struct BuiltInLayout {
+  SharedLayout layout;
+};
+
+template <class Result, class... Argument>
+auto forward(Result (Layout::*method)(Argument...) const) {
+  return bridge(std::function<Result(const SharedLayout&, Argument...)>(method));
+}
+
+}  // namespace
+
+SharedLayout Converter<SharedLayout>::read(py::handle object) {
+  if (py::isinstance<BuiltInLayout>(object)) {
+    return object.cast<const BuiltInLayout&>().layout;
+  }
+  if (!py::isinstance(object, from_package("Layout"))) {
+    refuse(object, "an instance of weightcast.Layout");
+  }
+  return std::make_shared<PythonLayout>(object);
+}
+
+py::object Converter<SharedLayout>::write(const SharedLayout& value) {
+  const auto* own = dynamic_cast<const PythonLayout*>(value.get());
+  return own ? python::write(own->object()) : py::cast(BuiltInLayout{value});
+}
+
+void bind_layouts(py::module_& module) {
+  py::class_<BuiltInLayout>(module, "BuiltInLayout")
+      .def("in_place", forward(&Layout::in_place))
+      .def("invertible", forward(&Layout::invertible))
+      .def("runtime_specs", forward(&Layout::runtime_specs), "canonical"_a)
+      .def("restore", forward(&Layout::restore), "parameter"_a, "overwrite"_a)
+      .def("post_process", forward(&Layout::post_process), "parameter"_a, "canonical"_a);
+  module.def("default_restore", bridge([](const Parameter& parameter, Overwrite overwrite) {
+               return parameter.layout->Layout::restore(parameter, overwrite);
+             }),
+             "parameter"_a, "overwrite"_a);
+
+  const py::object plain = write(plain_layout());
+  module.def("plain_layout", [plain] { return py::object(plain); });
+  module.def("layout_rule", bridge([](const std::string& names) { return layout_rule(names); }),
+             "names"_a);
+  module.def("fp8_layout", bridge(&fp8_layout), "scales"_a = "block");
+  module.def("int4_layout", bridge(&int4_layout));
+  module.def("stored_fp8_layout", bridge(&stored_fp8_layout));
+  module.def("transposed_layout", bridge(&transposed_layout), "first"_a = plain);
+  module.def("flashinfer_layout", bridge(&flashinfer_layout));
+  module.def("mla_layout", bridge(&mla_layout), "first"_a = plain);
+
+  module.def("parameter_from_shards", bridge(&Parameter::from_shards), "name"_a, "shards"_a);
+  module.def("allocate_parameter", bridge(&Parameter::allocate), "canonical"_a, "layout"_a,
+             "device"_a);
+  module.def(
+      "allocate_parameters",
+      bridge([](std::vector<LocalTensor> tensors, const LayoutRule& rule, at::Device device) {
+        return allocate_parameters(std::move(tensors), rule ? rule : layout_rule("plain"), device);
+      }),
+      "tensors"_a, "rule"_a = py::none(), "device"_a = "cpu");
+}
+
+}  // namespace weightcast::python

@@ -1,0 +1,139 @@
+"""Moves each new version of an LLM's weights from a trainer into its rollout engines."""
+
+from weightcast import _torch_build  # noqa: F401  # first: it checks torch, and loads it
+
+# isort: split
+from weightcast import blocks
+from weightcast._broadcaster import Broadcaster
+from weightcast._core import (
+    Checkpoint,
+    Config,
+    Model,
+    World,
+    allocate_parameters,
+    built_in_families,
+    flashinfer_layout,
+    fp8_layout,
+    host_store,
+    int4_layout,
+    layout_rule,
+    mla_layout,
+    plain_layout,
+    shards_of,
+    stored_fp8_layout,
+    transposed_layout,
+    write_safetensors,
+)
+from weightcast._errors import (
+    AsleepError,
+    CheckpointError,
+    ClosedError,
+    EngineError,
+    Error,
+    HookError,
+    InDoubtError,
+    LostRankError,
+    MismatchError,
+    ModelError,
+    PlanError,
+    RankError,
+    TransportError,
+    UsageError,
+)
+from weightcast._family import (
+    Block,
+    Family,
+    Place,
+    RolloutSizes,
+    Row,
+    Size,
+    Split,
+    Table,
+    TrainerSizes,
+)
+from weightcast._gate import Gate
+from weightcast._layout import Layout, LayoutRule, Overwrite, Parameter
+from weightcast._mpi import mpi_world
+from weightcast._roles import Memory, Options, Report, Rollout, Stream, Trainer
+from weightcast._service import Service
+from weightcast._store import join_engine, join_trainer
+from weightcast._tensors import Box, LatentHead, LocalTensor, Part, Role, Shape, Shard, TensorSpec
+from weightcast.adapters.loader import into_loader
+from weightcast.adapters.module import from_module
+from weightcast.adapters.receiver import TensorReceiver, TensorUpdate
+from weightcast.adapters.stream import from_stream
+from weightcast.adapters.transformers import into_transformers
+
+__all__ = [
+    "AsleepError",
+    "Block",
+    "Box",
+    "Broadcaster",
+    "Checkpoint",
+    "CheckpointError",
+    "ClosedError",
+    "Config",
+    "EngineError",
+    "Error",
+    "Family",
+    "Gate",
+    "HookError",
+    "InDoubtError",
+    "LatentHead",
+    "Layout",
+    "LayoutRule",
+    "LocalTensor",
+    "LostRankError",
+    "Memory",
+    "MismatchError",
+    "Model",
+    "ModelError",
+    "Options",
+    "Overwrite",
+    "Parameter",
+    "Part",
+    "Place",
+    "PlanError",
+    "RankError",
+    "Report",
+    "Role",
+    "Rollout",
+    "RolloutSizes",
+    "Row",
+    "Service",
+    "Shape",
+    "Shard",
+    "Size",
+    "Split",
+    "Stream",
+    "Table",
+    "TensorReceiver",
+    "TensorSpec",
+    "TensorUpdate",
+    "Trainer",
+    "TrainerSizes",
+    "TransportError",
+    "UsageError",
+    "World",
+    "allocate_parameters",
+    "blocks",
+    "built_in_families",
+    "flashinfer_layout",
+    "fp8_layout",
+    "from_module",
+    "from_stream",
+    "host_store",
+    "int4_layout",
+    "into_loader",
+    "into_transformers",
+    "join_engine",
+    "join_trainer",
+    "layout_rule",
+    "mla_layout",
+    "mpi_world",
+    "plain_layout",
+    "shards_of",
+    "stored_fp8_layout",
+    "transposed_layout",
+    "write_safetensors",
+]

@@ -1,0 +1,80 @@
+"""Makes a torch.distributed backend that belongs to no process group."""
+
+import uuid
+from collections.abc import Callable
+from datetime import timedelta
+from typing import Any, TypeAlias
+
+import torch
+import torch.distributed as dist
+
+from weightcast._errors import UsageError
+
+BackendFactory: TypeAlias = Callable[[dist.Store, int, int, timedelta], object]
+"""Makes one rank of a backend from a store, a rank, a size and a timeout, as torch's do."""
+
+
+def resolve_backend(
+    backend: str | BackendFactory | None, device: torch.device | str | None
+) -> tuple[Callable[[dist.Store, int, int, float], object] | None, torch.device]:
+    """What the library calls to make `backend`, and the device of its tensors. None is Gloo."""
+    if backend is None or backend == "gloo":
+        if device is not None and torch.device(device).type != "cpu":
+            raise UsageError(f"Gloo moves host memory, not that of {device}; name a backend too")
+        return None, torch.device("cpu")
+    if backend == "nccl":
+        raise UsageError("leave out backend: weightcast uses NCCL itself if every rank has a GPU")
+    if isinstance(backend, str):
+        factory = _registered(backend)
+        device = device or _device_type(backend)
+    elif callable(backend):
+        factory = backend
+    else:
+        raise UsageError(f"backend must be a name or a callable, not {type(backend).__name__}")
+    place = _with_index(torch.device(device or "cpu"))
+    in_python: list[object] = []
+
+    def make(store: dist.Store, rank: int, size: int, timeout: float) -> object:
+        if place.type != "cpu":
+            torch.get_device_module(place).set_device(place)  # this is a thread of the library's
+        made = factory(store, rank, size, timedelta(seconds=timeout))
+        # A subclass that is written in Python works only while its object lives.
+        in_python[:] = [made] if hasattr(made, "__dict__") else []
+        return made
+
+    return make, place
+
+
+def _registered(name: str) -> BackendFactory:
+    if load_entry_point := getattr(dist.Backend, "_ensure_backend_registered", None):
+        load_entry_point(name)
+    plugin = dist.Backend._plugins.get(name.upper())
+    if plugin is None:
+        raise UsageError(
+            f"torch.distributed has no backend {name!r}. First import the package that registers "
+            "it, as torch_npu does for 'hccl'"
+        )
+
+    def make(store: dist.Store, rank: int, size: int, timeout: timedelta) -> object:
+        if not plugin.extended_api:
+            return plugin.creator_fn(store, rank, size, timeout)
+        options: Any = torch._C._distributed_c10d._DistributedBackendOptions()
+        options.store, options.timeout = store, timeout
+        options.group_rank, options.group_size = rank, size
+        # Every rank must give one name, and no other communicator may have it.
+        proposal = f"weightcast-{uuid.uuid4().hex}"
+        options.group_id = store.compare_set("group_id", "", proposal).decode()
+        return plugin.creator_fn(options, None)
+
+    return make
+
+
+def _device_type(name: str) -> str:
+    types = dist.Backend.backend_capability[name.lower()]
+    return "cpu" if "cpu" in types else types[0]
+
+
+def _with_index(device: torch.device) -> torch.device:
+    if device.type == "cpu" or device.index is not None:
+        return device
+    return torch.device(device.type, torch.get_device_module(device).current_device())

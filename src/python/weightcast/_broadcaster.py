@@ -1,0 +1,251 @@
+"""One rank's end of the job."""
+
+import atexit
+import contextlib
+import dataclasses
+import functools
+import os
+import threading
+import weakref
+from collections.abc import Callable, Iterable, Iterator
+from typing import Self
+
+from weightcast import _core
+from weightcast._errors import ClosedError, Error, UsageError
+from weightcast._gate import Gate, seconds_of
+from weightcast._roles import Options, Report, Rollout, Trainer, Transport
+from weightcast._service import Service
+
+_open: "weakref.WeakSet[Broadcaster]" = weakref.WeakSet()
+
+
+def close_all(worlds: Iterable[_core.World] | None = None) -> None:
+    """Closes every Broadcaster, or those of `worlds`."""
+    with contextlib.ExitStack() as stack:
+        for broadcaster in list(_open):
+            if worlds is None or broadcaster._world in worlds:
+                stack.callback(broadcaster.close)
+
+
+# Hooks can still run then. mpi4py finalises MPI later, once the interpreter is gone.
+atexit.register(close_all)
+os.register_at_fork(after_in_child=_open.clear)  # a child must not say that its parent has left
+
+
+def _sort_roles(role: object, second: object) -> tuple[Trainer | None, Rollout | None]:
+    if isinstance(role, Trainer) and isinstance(second, Rollout | None):
+        return role, second
+    if isinstance(role, Rollout) and second is None:
+        return None, role
+    given = " and ".join(type(it).__name__ for it in (role, second) if it is not None)
+    raise UsageError(
+        f"a Broadcaster takes a Trainer, a Rollout, or both in that order, not {given or None}; "
+        "give Options as options="
+    )
+
+
+def _settle_gpu(options: Options, roles: Iterable[Trainer | Rollout | None]) -> Options:
+    gpus = {role.gpu for role in roles if role is not None and role.gpu is not None}
+    if options.gpu is not None or not gpus:
+        return options
+    if len(gpus) > 1:
+        raise UsageError(f"a rank has one GPU, but its two roles name {sorted(gpus)}")
+    return dataclasses.replace(options, gpu=gpus.pop())
+
+
+class Broadcaster:
+    """Every rank of `world` makes one. Together they agree on a plan, or all raise.
+
+    One update, check or service runs at a time. `gate`, `sleep`, `wake_up`, `release` and `close`
+    are safe from any thread.
+    """
+
+    def __init__(
+        self,
+        world: _core.World,
+        role: Trainer | Rollout,
+        rollout: Rollout | None = None,
+        /,
+        options: Options | None = None,
+    ) -> None:
+        trainer, rollout = _sort_roles(role, rollout)
+        options = _settle_gpu(options or Options(), (trainer, rollout))
+        self._world = world
+        self._is_trainer = trainer is not None
+
+        # Reentrant, as a signal handler may close. It guards the next three.
+        self._changed = threading.Condition(threading.RLock())
+        self._calls: dict[object, threading.Thread] = {}  # those in hand
+        self._receiving: _core.Stop | None = None
+        self._is_closed = False
+
+        self._give_up = _core.Stop()
+        self._native = _core.Broadcaster.make(world, trainer, rollout, options, self._give_up)
+        self._is_destroyed = False
+        self._destroying = threading.RLock()
+        self._gate = None if rollout is None else Gate(self._native.gate())
+        self._transport = self._native.transport()
+        _open.add(self)
+
+    @property
+    def gate(self) -> Gate:
+        """It outlives the Broadcaster."""
+        if self._gate is None:
+            raise UsageError("this rank has no Rollout, and so no gate")
+        return self._gate
+
+    @property
+    def transport(self) -> Transport:
+        """The transport that the ranks agreed on; never "automatic"."""
+        return self._transport
+
+    @property
+    def ticket(self) -> int:
+        """Numbers this trainer rank's latest `update`, `check` or `together`, from 1."""
+        with self._call() as native:
+            return native.ticket()
+
+    def update(self, version: int, only: Iterable[str] | None = None) -> Report:
+        """Returns once every engine has resumed with `version`, or raises on every rank.
+
+        Every trainer rank calls it with the same arguments. `only` names the tensors to send, as
+        in `Trainer.ignore`; the rest keep their bytes.
+        """
+        with self._call() as native:
+            return native.update(version, only)
+
+    def check(self) -> None:
+        """Proves that every engine holds what the trainer does, or raises MismatchError.
+
+        Every trainer rank calls it, after an update and before its weights change again.
+        """
+        with self._call() as native:
+            native.check()
+
+    def together(self, work: Callable[[], object]) -> None:
+        """Runs each trainer rank's own `work`. If it raises on any, HookError is raised on all."""
+        with self._call() as native:
+            native.together(work)
+
+    def receive(self, timeout: float | None = None, after: int = 0) -> Report | None:
+        """Waits for the next update or check, and takes part. For ranks that are rollout alone.
+
+        Gives None once the trainer has left, or another thread closes this Broadcaster. Raises
+        TimeoutError if nothing has begun within `timeout` seconds. The trainer's calls up to the
+        `ticket` that is given as `after` are passed over.
+        """
+        seconds = seconds_of(timeout)
+        stop = _core.Stop()
+        timer = threading.Timer(seconds, stop.request)
+        timer.daemon = True
+        with self._call() as native, self._turn_to_receive(stop):
+            try:
+                if seconds < threading.TIMEOUT_MAX:
+                    timer.start()
+                report = native.receive(stop, after)
+            finally:
+                timer.cancel()
+        if report is None and stop.requested and not self._is_closed:
+            raise TimeoutError(f"no update began within {timeout} s")
+        return report
+
+    def serve(
+        self,
+        on_update: Callable[[Report], object] | None = None,
+        on_error: Callable[[Error], object] | None = None,
+    ) -> Service:
+        """Receives on a new thread until the trainer leaves, failed updates notwithstanding.
+
+        The observers run on that thread. Without `on_error`, errors are logged.
+        """
+        stop = _core.Stop()
+        held = contextlib.ExitStack()  # until the service ends, so that `close` waits for it
+        receive = functools.partial(self._native.receive, stop, 0)
+        service = Service(receive, stop, on_update, on_error, held.close)
+        with contextlib.ExitStack() as stack:
+            stack.enter_context(self._call(service._thread))
+            stack.enter_context(self._turn_to_receive(stop))
+            held.push(stack.pop_all())
+        service._thread.start()
+        return service
+
+    def sleep(self, level: int) -> None:
+        """Releases this rank's weights and cache. After level 2, a full update must follow."""
+        with self._call() as native:
+            native.sleep(level)
+
+    def wake_up(self, tags: Iterable[str] = ()) -> None:
+        """Regains "weights", "kv_cache", or with no tags both."""
+        with self._call() as native:
+            native.wake_up(tags)
+
+    def release(self) -> None:
+        """Frees this rank's ring and communicator. The next update makes both again."""
+        with self._call() as native:
+            native.release()
+
+    def close(self) -> None:
+        """Stops any service, lets an update in hand finish, and tells the others that it has left.
+
+        Ctrl-C makes that update fail instead. Closing twice is harmless.
+        """
+        with self._changed:
+            self._is_closed = True
+            if self._receiving is not None:
+                self._receiving.request()
+            if threading.current_thread() in self._calls.values():
+                return  # from a hook; the last call to end does the rest
+            try:
+                self._changed.wait_for(lambda: not self._calls)
+            except KeyboardInterrupt:
+                self._give_up.request()
+                raise
+        self._destroy()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
+        if kind is not None and issubclass(kind, KeyboardInterrupt):
+            self._give_up.request()
+        self.close()
+
+    @contextlib.contextmanager
+    def _call(self, thread: threading.Thread | None = None) -> Iterator[_core.Broadcaster]:
+        """Keeps `close` from destroying what `thread`, by default this one, is using."""
+        call = object()
+        try:
+            with self._changed:
+                if self._is_closed:
+                    raise ClosedError("this Broadcaster is closed")
+                self._calls[call] = thread or threading.current_thread()
+            yield self._native
+        finally:
+            with self._changed:
+                self._calls.pop(call, None)
+                is_last = self._is_closed and not self._calls
+                self._changed.notify_all()
+            if is_last:
+                self._destroy()
+
+    @contextlib.contextmanager
+    def _turn_to_receive(self, stop: _core.Stop) -> Iterator[None]:
+        if self._is_trainer:
+            raise UsageError("a trainer rank calls update(), which also receives for its Rollout")
+        with self._changed:
+            if self._receiving is not None:
+                raise UsageError("this Broadcaster is already in receive() or serve()")
+            self._receiving = stop
+            if self._is_closed:
+                stop.request()
+        try:
+            yield
+        finally:
+            self._receiving = None
+
+    def _destroy(self) -> None:
+        with self._destroying:
+            if not self._is_destroyed:
+                self._is_destroyed = True
+                self._native.close()
+                _open.discard(self)

@@ -1,0 +1,62 @@
+"""Errors, grouped by what the caller does next. docs/errors.md gives the state that each leaves."""
+
+
+class Error(Exception):
+    """The base of everything that weightcast raises."""
+
+
+class UsageError(Error):
+    """An argument or a call is wrong."""
+
+
+class ModelError(Error):
+    """A `config.json` is unknown, or cannot be sharded as asked."""
+
+
+class CheckpointError(Error):
+    """A checkpoint cannot be read or written, or contradicts itself or its model."""
+
+
+class PlanError(Error):
+    """The members disagree on options or tensors. Raised on every rank, with no weight touched."""
+
+
+class ClosedError(Error):
+    """The broadcaster is closed, or no update will ever open this gate."""
+
+
+class AsleepError(Error):
+    """A rank's memory is released, or its weights were dropped. Wake it, or send a full update."""
+
+
+class RankError(Error):
+    """A rank failed. Raised on every rank that can be reached; the update may be tried again."""
+
+    def __init__(self, message: str, rank: int | None = None) -> None:
+        super().__init__(message)
+        self.rank = rank
+        """The rank to blame, which need not be the one that raises."""
+
+
+class HookError(RankError):
+    """A hook or a layout raised. On its own rank, that exception is the `__cause__`."""
+
+
+class EngineError(HookError):
+    """An engine's server could not be reached, or refused a request. The message has its reply."""
+
+
+class MismatchError(RankError):
+    """`check()` found weights that differ. The message names each tensor and rank."""
+
+
+class TransportError(RankError):
+    """MPI, NCCL, CUDA, a store or a torch backend reported a failure."""
+
+
+class LostRankError(RankError):
+    """A rank has left, fell silent, or made no progress within the timeout."""
+
+
+class InDoubtError(LostRankError):
+    """This rank voted yes and never heard the decision. Its gate stays shut."""

@@ -1,0 +1,126 @@
+"""What a rank sends or receives, and how an update travels."""
+
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import KW_ONLY, dataclass, field
+from typing import Literal, TypeAlias
+
+import torch
+
+from weightcast._layout import Parameter
+from weightcast._tensors import Shard, TensorSpec
+
+Schedule: TypeAlias = Literal["relay", "broadcast"]
+Transport: TypeAlias = Literal["automatic", "mpi", "nccl", "torch"]
+
+
+@dataclass
+class Stream:
+    """Whole tensors that a trainer makes one after another, perhaps by gathering them.
+
+    In each update and check, every trainer rank reads its stream to the end, on the calling thread
+    and while it has nothing on the wire. So the n-th items of all ranks may share collectives.
+    """
+
+    open: Callable[[], Iterable[tuple[str, torch.Tensor]]]
+    """A tensor's memory may be reused once the next is asked for. A failure closes the iterator."""
+    _: KW_ONLY
+    manifest: Sequence[TensorSpec] | None = None
+    """What every reading gives, in order. Without it, the Broadcaster first reads it once."""
+
+
+@dataclass(kw_only=True)
+class Trainer:
+    """What a rank sends: `shards`, `get_shards` or `stream`.
+
+    Hooks, here and in Rollout, run on the thread that takes the update.
+    """
+
+    shards: Sequence[Shard] = ()
+    """Ranks that hold the same elements must hold the same values, and share the sending."""
+    get_shards: Callable[[], Iterable[Shard]] | None = None
+    """For tensors that are offloaded or rebound. It gives the same boxes at every update."""
+    stream: Stream | None = None
+    ignore: Sequence[str] = ()
+    """Tensors that engines may lack, as whole names in which `*` matches anything."""
+    source_ready: Callable[[int], object] | None = None
+    """Returns when the shards hold the version. Engines are still generating."""
+    gpu: int | None = None
+    """The default for `Options.gpu`."""
+
+
+@dataclass(kw_only=True)
+class Memory:
+    """What an engine gives up while it sleeps, under the tags `weights` and `kv_cache`."""
+
+    kv_cache: Sequence[torch.Tensor] = ()
+    """Dropped by any sleep."""
+    buffers: Sequence[torch.Tensor] = ()
+    """Lie among the weights, but nobody sends them: rotary tables, say. Any sleep keeps them."""
+    release: Callable[[str], object] | None = None
+    """The engine's allocator unmaps a tag's GPU memory. Host memory needs no hook."""
+    regain: Callable[[str], object] | None = None
+
+
+@dataclass(kw_only=True)
+class Rollout:
+    """What a rank receives."""
+
+    parameters: Sequence[Parameter] = ()
+    get_parameters: Callable[[Sequence[TensorSpec]], Iterable[Parameter]] | None = None
+    """Called once, with the tensors that the trainer offers. It adds to `parameters`."""
+    engine: int | None = None
+    """Ranks with one number generate together. By default, that with which the rank joined."""
+    frozen: Sequence[str] = ()
+    """Tensors that keep their present values, named as in `Trainer.ignore`."""
+    initial_version: int | None = None
+    """Says that the parameters are already loaded. Otherwise the first update opens the gate."""
+    pause: Callable[[], object] | None = None
+    """Stops an engine that does not pass the gate. It alternates with `resume`."""
+    invalidate_caches: Callable[[], object] | None = None
+    """Drops what was computed from the old weights. It runs before the vote, so it can fail it."""
+    resume: Callable[[int], object] | None = None
+    memory: Memory = field(default_factory=Memory)
+    gpu: int | None = None
+    """The default for `Options.gpu`."""
+
+
+@dataclass(kw_only=True)
+class Options:
+    """Every rank must give the same options, except for `join_timeout`, `gpu` and `on_wait`."""
+
+    schedule: Schedule = "relay"
+    transport: Transport = "automatic"
+    share_rings: bool = True
+    """Ranks that share a GPU, or without NCCL a host, read buckets from one another's rings."""
+    bucket_bytes: int = 4 << 20
+    """The largest message. The result never depends on it."""
+    ring_slots: int = 8
+    """Buckets that a rank holds at once: 2 to 256."""
+    max_open_bytes: int = 1 << 30
+    """A rank's scratch for layouts. It also bounds what a trainer rank holds of a stream."""
+    timeout: float = 120.0
+    """An update fails once a rank has been silent for this long, or none has made progress."""
+    join_timeout: float = 1800.0
+    """How long the constructor waits for the other ranks, which may still be loading."""
+    gpu: int | None = None
+    """This rank's CUDA device. By default that of its tensors; name it if all are on the host."""
+    on_wait: Callable[[], object] | None = None
+    """Runs about ten times a second in any wait. By raising, it makes this rank give up."""
+
+
+@dataclass(frozen=True, slots=True)
+class Report:
+    """The same on every rank. Bytes are payload between ranks, with what a rank relays."""
+
+    version: int
+    seconds: float
+    """From the announcement until the last rank had resumed."""
+    pause_seconds: float
+    """The longest that this update kept any gate shut."""
+    bytes_sent_max: int
+    bytes_received_max: int
+    buckets: int
+    changed: bool
+    """False if it sent no bytes, or the same as the update before."""
+    is_check: bool
+    """`receive()` took part in a `check()`, which passed, and not in an update."""

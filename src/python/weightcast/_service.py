@@ -1,0 +1,92 @@
+"""The thread that takes updates while an engine generates."""
+
+import logging
+import threading
+from collections.abc import Callable
+from typing import Self, TypeVar
+
+from weightcast import _core
+from weightcast._errors import Error
+from weightcast._gate import seconds_of
+from weightcast._roles import Report
+
+_log = logging.getLogger("weightcast")
+_News = TypeVar("_News")
+
+
+def _notify(observer: Callable[[_News], object], news: _News) -> None:
+    try:
+        observer(news)
+    except Exception:
+        _log.exception("an observer of serve() raised")
+
+
+class Service:
+    """Made by `Broadcaster.serve`. Leaving a `with` block stops it."""
+
+    def __init__(
+        self,
+        receive: Callable[[], Report | None],
+        stop: _core.Stop,
+        on_update: Callable[[Report], object] | None,
+        on_error: Callable[[Error], object] | None,
+        on_end: Callable[[], None],
+    ) -> None:
+        self._stop = stop
+        self._ended = threading.Event()  # an interrupted Thread.join() forgets that it still runs
+        self._crash: BaseException | None = None
+
+        def run() -> None:
+            try:
+                self._serve(receive, on_update, on_error)
+            except BaseException as error:
+                _log.exception("serve() has ended")
+                self._crash = error
+            finally:
+                on_end()
+                self._ended.set()
+
+        # A daemon, since Python would join any other thread before it closed the Broadcaster.
+        self._thread = threading.Thread(target=run, name="weightcast-serve", daemon=True)
+
+    def join(self, timeout: float | None = None) -> None:
+        """Waits until the trainer has left or the service is stopped, or raises TimeoutError."""
+        if not self._ended.wait(min(seconds_of(timeout), threading.TIMEOUT_MAX)):
+            raise TimeoutError(f"the service is still running after {timeout} s")
+        if self._crash is not None:
+            raise self._crash
+
+    def stop(self) -> None:
+        """Ends the service once any update in hand is over, and waits for that."""
+        self._stop.request()
+        if threading.current_thread() is not self._thread:
+            self.join()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
+        if kind is not None and issubclass(kind, KeyboardInterrupt):
+            self._stop.request()
+        else:
+            self.stop()
+
+    def _serve(
+        self,
+        receive: Callable[[], Report | None],
+        on_update: Callable[[Report], object] | None,
+        on_error: Callable[[Error], object] | None,
+    ) -> None:
+        while not self._stop.requested:
+            try:
+                report = receive()
+            except Error as error:
+                if on_error is None:
+                    _log.warning("an update failed: %s", error, exc_info=error.__cause__)
+                else:
+                    _notify(on_error, error)
+                continue
+            if report is None:
+                return
+            if on_update is not None and not report.is_check:
+                _notify(on_update, report)

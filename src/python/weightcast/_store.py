@@ -1,0 +1,144 @@
+"""Launching without `mpirun`: processes meet at a store, and none needs a global rank."""
+
+import os
+import socket
+import urllib.parse
+from collections.abc import Callable
+
+import torch
+import torch.distributed as dist
+
+from weightcast import _core
+from weightcast._backend import BackendFactory, resolve_backend
+from weightcast._errors import UsageError
+
+_LOOPBACK = "127.0.0.1"
+
+
+def join_trainer(
+    store: dist.Store | str,
+    *,
+    rank: int | None = None,
+    size: int | None = None,
+    engines: int = 1,
+    name: str = "weightcast",
+    address: str | None = None,
+    backend: str | BackendFactory | None = None,
+    device: torch.device | str | None = None,
+    join_timeout: float = 1800.0,
+    on_wait: Callable[[], object] | None = None,
+) -> _core.World:
+    """Joins as one of the trainer's `size` ranks, and returns once all `engines` have joined too.
+
+    `rank` and `size` default to torch.distributed's, or torchrun's, or else a lone rank. A `store`
+    given as "host:port" is hosted by rank 0. Whoever can reach it can join.
+
+    `name` keeps this World apart from others in the store. Gloo listens on `address`: by default
+    loopback, or for "host:port" the address that leads there. `backend` takes Gloo's place, with
+    its tensors on `device`. `on_wait` is as in Options.
+    """
+    if rank is None and size is None:
+        rank, size = _launched_as()
+    elif rank is None or size is None:
+        raise UsageError("give both rank and size, or neither")
+    options = _options(store, name, address, backend, device, join_timeout, on_wait)
+    reached = _reach(store, options, is_host=rank == 0)
+    return _keeping(store, _core.join_trainer(reached, rank, size, engines, options))
+
+
+def join_engine(
+    store: dist.Store | str,
+    *,
+    engine: int = 0,
+    rank: int = 0,
+    size: int = 1,
+    name: str = "weightcast",
+    address: str | None = None,
+    backend: str | BackendFactory | None = None,
+    device: torch.device | str | None = None,
+    join_timeout: float = 1800.0,
+    on_wait: Callable[[], object] | None = None,
+) -> _core.World:
+    """Joins as one of the `size` ranks of an engine, which has a number of its own.
+
+    The rest is as in `join_trainer`.
+    """
+    options = _options(store, name, address, backend, device, join_timeout, on_wait)
+    reached = _reach(store, options, is_host=False)
+    return _keeping(store, _core.join_engine(reached, engine, rank, size, options))
+
+
+def split_address(text: str) -> tuple[str, int]:
+    """The two halves of "host:port". An IPv6 host is in brackets."""
+    try:
+        url = urllib.parse.urlsplit(f"//{text}")
+        if url.netloc == text and "@" not in text and url.hostname and url.port:
+            return url.hostname, url.port
+    except ValueError:
+        pass
+    raise UsageError(
+        f"the store is {text!r}; write it as host:port or [IPv6]:port, with a port from 1 to 65535"
+    )
+
+
+def address_towards(host: str, port: int) -> str:
+    """This machine's address on the route to `host`. Connecting a UDP socket sends nothing."""
+    reason: OSError | UnicodeError | None = None
+    try:
+        candidates = socket.getaddrinfo(host, port, type=socket.SOCK_DGRAM)
+    except (OSError, UnicodeError) as error:
+        candidates, reason = [], error
+    for family, kind, _, _, target in candidates:
+        try:
+            with socket.socket(family, kind) as probe:
+                probe.connect(target)
+                return str(probe.getsockname()[0])
+        except OSError as error:
+            reason = error
+    raise UsageError(f"found no route to the store's host {host!r}: {reason}")
+
+
+def _launched_as() -> tuple[int, int]:
+    if dist.is_initialized():
+        return dist.get_rank(), dist.get_world_size()
+    if dist.is_torchelastic_launched():
+        return int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
+    return 0, 1
+
+
+def _options(
+    store: dist.Store | str,
+    name: str,
+    address: str | None,
+    backend: str | BackendFactory | None,
+    device: torch.device | str | None,
+    join_timeout: float,
+    on_wait: Callable[[], object] | None,
+) -> dict[str, object]:
+    if address is None:
+        address = address_towards(*split_address(store)) if isinstance(store, str) else _LOOPBACK
+    make_backend, device = resolve_backend(backend, device)
+    return {
+        "name": name,
+        "address": address,
+        "backend": make_backend,
+        "device": device,
+        "join_timeout": join_timeout,
+        "on_wait": on_wait,
+    }
+
+
+def _reach(
+    store: dist.Store | str, options: dict[str, object], *, is_host: bool
+) -> dist.Store | _core.OwnStore:
+    if not isinstance(store, str):
+        return store
+    host, port = split_address(store)
+    if is_host:
+        return _core.host_own_store(host, port)
+    return _core.connect_own_store(host, port, options)
+
+
+def _keeping(store: dist.Store | str, world: _core.World) -> _core.World:
+    vars(world)["_store"] = store  # one that is written in Python works only while its object lives
+    return world

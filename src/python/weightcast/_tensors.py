@@ -1,0 +1,128 @@
+"""Descriptions of tensors, and the shards that tie a rank's memory to them."""
+
+import enum
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Self, TypeAlias
+
+import torch
+
+from weightcast import _core
+
+Shape: TypeAlias = tuple[int, ...]
+
+
+def _freeze(value: object, *fields: str) -> None:
+    """Makes tuples of lists and `torch.Size`s, so that values compare and hash alike."""
+    for field in fields:
+        object.__setattr__(value, field, tuple(getattr(value, field)))
+
+
+@dataclass(frozen=True, slots=True)
+class Box:
+    """The elements from `offset` up to `offset + extent`, in every dimension."""
+
+    offset: Shape
+    extent: Shape
+
+    def __post_init__(self) -> None:
+        _freeze(self, "offset", "extent")
+
+    @classmethod
+    def whole(cls, shape: Shape) -> Self:
+        return cls((0,) * len(shape), shape)
+
+
+@dataclass(frozen=True, slots=True)
+class TensorSpec:
+    name: str
+    dtype: torch.dtype
+    shape: Shape
+
+    def __post_init__(self) -> None:
+        _freeze(self, "shape")
+
+    @property
+    def bytes(self) -> int:
+        return math.prod(self.shape) * self.dtype.itemsize
+
+
+@dataclass(frozen=True, slots=True)
+class Part:
+    """A box of one checkpoint tensor, and where a local tensor keeps it."""
+
+    tensor: TensorSpec
+    """As the checkpoint has it. A dtype other than the local tensor's declares a cast."""
+    box: Box
+    at: Shape
+    """The local index of the box's first element. A stack has leading dimensions of its own."""
+
+    def __post_init__(self) -> None:
+        _freeze(self, "at")
+
+
+class Role(enum.StrEnum):
+    """What a tensor does in the model, which decides the layouts that apply to it."""
+
+    other = "other"
+    """Embeddings, heads, norms, biases and routers."""
+    projection = "projection"
+    """The matrix of an attention or MLP layer."""
+    latent_up = "latent_up"
+    """`kv_b_proj` in multi-head latent attention."""
+    experts_gate_up = "experts_gate_up"
+    """`w13`: [experts, 2 * intermediate, hidden]."""
+    experts_down = "experts_down"
+    """`w2`: [experts, hidden, intermediate]."""
+    scale = "scale"
+    """Of the tensor listed before it, which is stored quantised."""
+
+
+@dataclass(frozen=True, slots=True)
+class LatentHead:
+    """The rows that each head has in a `kv_b_proj`: those for keys, then those for values."""
+
+    key_rows: int = 0
+    value_rows: int = 0
+
+
+@dataclass(frozen=True, slots=True)
+class LocalTensor:
+    """A tensor as one rank holds it: sliced, fused, stacked or padded, in no kernel's layout."""
+
+    spec: TensorSpec
+    parts: Sequence[Part]
+    padding: Sequence[Box] = ()
+    """Boxes of this tensor that hold zeros. With the parts, they cover it exactly once."""
+    role: Role = Role.other
+    head: LatentHead = LatentHead()
+
+    def __post_init__(self) -> None:
+        _freeze(self, "parts", "padding")
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Shard:
+    """A box of one checkpoint tensor, and the memory that holds it, which is never copied."""
+
+    name: str
+    """Of the tensor, in the Hugging Face checkpoint."""
+    shape: Shape
+    """Of the whole tensor."""
+    offset: Shape
+    """Of the view within it."""
+    view: torch.Tensor
+    """With any strides, on the host or on this rank's GPU."""
+    dtype: torch.dtype | None = None
+    """Declares a cast among float32, bfloat16 and float16: the tensor travels as this."""
+
+    def __post_init__(self) -> None:
+        _core.check_tensor(self.name, self.view)
+        _freeze(self, "shape", "offset")
+
+    @classmethod
+    def whole(cls, name: str, view: torch.Tensor) -> Self:
+        """A shard that is the entire tensor."""
+        _core.check_tensor(name, view)
+        return cls(name, view.shape, (0,) * view.dim(), view)

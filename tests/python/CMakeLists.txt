@@ -1,0 +1,25 @@
+# Runs pytest on a file or a folder, as python.<name>.
+#   SLOW         a plain launch/test leaves it out
+#   ENVIRONMENT  it runs in .env-<environment>, which launch/test makes from <environment>/ here
+#   TIMEOUT      in seconds
+function(weightcast_add_python_test name path)
+  cmake_parse_arguments(PARSE_ARGV 2 ARG "SLOW" "ENVIRONMENT;TIMEOUT" "")
+  set(python ${Python3_EXECUTABLE})
+  set(labels)
+  if(ARG_SLOW OR ARG_ENVIRONMENT)
+    list(APPEND labels slow)
+  endif()
+  if(ARG_ENVIRONMENT)
+    set(python ${PROJECT_SOURCE_DIR}/.env-${ARG_ENVIRONMENT}/bin/python)
+    list(APPEND labels env-${ARG_ENVIRONMENT})
+  endif()
+  if(NOT ARG_TIMEOUT)
+    set(ARG_TIMEOUT 600)
+  endif()
+  add_test(NAME python.${name}
+    COMMAND ${CMAKE_COMMAND} -E env PYTHONPATH=${PROJECT_BINARY_DIR}/python
+      ${python} -B -m pytest -q -p no:cacheprovider ${CMAKE_CURRENT_SOURCE_DIR}/${path})
+  set_tests_properties(python.${name}
+    PROPERTIES TIMEOUT ${ARG_TIMEOUT} PROCESSORS 2 LABELS "${labels}")
+endfunction()
+
