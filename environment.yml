@@ -16,6 +16,12 @@ dependencies:
   - pytorch=*=cpu*
   - spdlog
   - xxhash
+  # The Python package
+  - httpx
+  - mpi4py
+  - pip
+  - pybind11
+  - scikit-build-core
   # Tests and examples
   - gmock
   - gtest

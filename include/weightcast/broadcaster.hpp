@@ -20,6 +20,7 @@
 #include <stop_token>
 #include <string>
 #include <thread>
+#include <utility>
 #include <vector>
 
 #include "weightcast/error.hpp"
@@ -31,12 +32,32 @@
 
 namespace weightcast {
 
-/// What a rank sends. Hooks, here and in Rollout, run on the thread that takes the update.
+/// Whole tensors that a trainer makes one after another, perhaps by gathering them.
+///
+/// In each update and check, every trainer rank reads its stream to the end, on the calling thread
+/// and while it has nothing on the wire. So the n-th items of all ranks may share collectives.
+struct Stream {
+  using Item = std::pair<std::string, at::Tensor>;
+  /// Gives nothing at the end. A tensor's memory may be reused or freed at the next call.
+  using Reader = std::function<std::optional<Item>()>;
+
+  std::function<Reader()> open;
+  /// What every reading gives, in order. Without it, the constructor reads the stream once.
+  std::optional<std::vector<TensorSpec>> manifest = std::nullopt;
+};
+
+/// What a rank sends: `shards`, `get_shards` or `stream`. Hooks, here and in Rollout, run on the
+/// thread that takes the update.
 struct Trainer {
   /// Ranks that hold the same elements must hold the same values, and share the sending. A
   /// view's storage may be reallocated between updates, but a view does not follow a tensor that is
   /// rebound to another storage.
-  std::vector<Shard> shards;
+  std::vector<Shard> shards = {};
+  /// For a trainer that offloads or rebinds its tensors. The constructor calls it for the shapes
+  /// alone, and each update and check calls it again, for the same boxes in the same order. No view
+  /// is kept in between.
+  std::function<std::vector<Shard>()> get_shards = {};
+  std::optional<Stream> stream = std::nullopt;
   /// Tensors that engines may lack, wholly or in part, as whole names in which `*` matches
   /// anything.
   std::vector<std::string> ignore = {};
@@ -58,9 +79,12 @@ struct Memory {
 
 /// What a rank receives.
 struct Rollout {
-  std::vector<Parameter> parameters;
+  std::vector<Parameter> parameters = {};
+  /// For a rank that learns the model from the trainer. The constructor calls it with the tensors
+  /// that the trainer has and does not ignore, and adds the result to `parameters`.
+  std::function<std::vector<Parameter>(const std::vector<TensorSpec>& offered)> get_parameters = {};
   /// Ranks with the same number generate together, and have all of the model between them. Without
-  /// one, a rank is an engine by itself.
+  /// one, a rank is in the engine that it joined its World with, or else an engine by itself.
   std::optional<int> engine = std::nullopt;
   /// Tensors that keep their present values, named as in `Trainer::ignore`.
   std::vector<std::string> frozen = {};
@@ -91,14 +115,17 @@ struct Report {
   bool is_check = false;
 };
 
+/// Numbers the trainer's calls of `update()`, `check()` and `together()`, from 1.
+using Ticket = std::uint64_t;
+
 /// Told of each update that `serve()` takes, on its thread. Without `on_error`, errors are logged.
 struct Observer {
   std::function<void(const Report&)> on_update = {};
   std::function<void(const Error&)> on_error = {};
 };
 
-/// One rank's end of the job. One update, check or service runs at a time. `gate()`, `sleep()` and
-/// `wake_up()` are safe from any thread.
+/// One rank's end of the job. One update, check or service runs at a time. `gate()`, `sleep()`,
+/// `wake_up()` and `release()` are safe from any thread.
 class Broadcaster {
  public:
   /// Every rank of `world` constructs one. Together they agree on a plan, or all throw.
@@ -123,9 +150,18 @@ class Broadcaster {
   /// trainer rank calls it, after an update and before its weights change again.
   void check();
 
+  /// Every trainer rank calls this, and no other rank takes part. Each runs its own `work`, which
+  /// has no deadline. If that throws on any of them, a HookError is thrown on all.
+  void together(const std::function<void()>& work);
+  /// That of this trainer rank's latest call, which may be under way.
+  [[nodiscard]] Ticket ticket() const;
+
   /// Waits, with no deadline, for the next update or check, and takes part. Returns nothing once
   /// the trainer has left or `stop` is requested. For ranks that are rollout alone.
-  std::optional<Report> receive(const std::stop_token& stop = {});
+  ///
+  /// An engine that receives only on request has missed the updates for which no request reached
+  /// it. So a request brings the trainer's `ticket()`, and calls up to `after` are passed over.
+  std::optional<Report> receive(const std::stop_token& stop = {}, Ticket after = 0);
 
   /// Calls `receive()` over and over on a new thread, failed updates notwithstanding. `join()`
   /// waits until the trainer leaves; destroying the thread stops it between updates.
@@ -137,6 +173,10 @@ class Broadcaster {
   void sleep(int level);
   /// Regains `weights`, `kv_cache`, or with no tags both. An update needs only the weights awake.
   void wake_up(const std::vector<std::string>& tags = {});
+
+  /// Waits for any update in hand, then frees this rank's ring and communicator. The plan stays,
+  /// and the next update makes both again.
+  void release();
 
   [[nodiscard]] Gate gate() const;
 

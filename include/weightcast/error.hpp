@@ -66,13 +66,19 @@ class HookError : public RankError {
   using RankError::RankError;
 };
 
+/// An engine's server could not be reached, or refused a request. The message has its reply.
+class EngineError : public HookError {
+ public:
+  using HookError::HookError;
+};
+
 /// `check()` found weights that differ. The message names each tensor and rank.
 class MismatchError : public RankError {
  public:
   using RankError::RankError;
 };
 
-/// MPI, NCCL or CUDA reported a failure.
+/// MPI, NCCL, CUDA, a store or a torch backend reported a failure.
 class TransportError : public RankError {
  public:
   using RankError::RankError;

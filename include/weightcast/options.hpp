@@ -3,6 +3,7 @@
 
 #include <chrono>
 #include <cstdint>
+#include <functional>
 #include <optional>
 
 namespace weightcast {
@@ -20,26 +21,30 @@ enum class Schedule : std::uint8_t {
 };
 
 enum class Transport : std::uint8_t {
-  /// NCCL if every rank has a GPU to itself, and otherwise MPI.
+  /// NCCL if every rank has a GPU, and otherwise the World's own: `mpi` or `torch`.
   automatic,
   mpi,
   nccl,
+  /// A backend of torch.distributed, for a World that was made over a store.
+  torch,
 };
 
 inline constexpr std::int64_t kMinBucketBytes = 8;  ///< the widest element
 inline constexpr std::int64_t kMaxBucketBytes = std::int64_t{1} << 30;
 
-/// Every rank must give the same options, except for `gpu` and `join_timeout`.
+/// Every rank must give the same options, except for `join_timeout`, `gpu` and `on_wait`.
 struct Options {
   Schedule schedule = Schedule::relay;
   Transport transport = Transport::automatic;
+  /// Ranks that share a GPU, or without NCCL a host, read buckets from one another's rings.
+  bool share_rings = true;
 
   /// The largest message. The result never depends on it.
   std::int64_t bucket_bytes = std::int64_t{4} << 20;
   /// Buckets that a rank holds at once, being packed, on the wire or being unpacked: 2 to 256.
   int ring_slots = 8;
   /// A rank's memory for parameters that are restored and not yet post-processed. A larger
-  /// parameter is opened alone.
+  /// parameter is opened alone. It also bounds what a trainer rank holds of a stream.
   std::int64_t max_open_bytes = std::int64_t{1} << 30;
 
   /// An update fails once a rank has been silent for this long, or no rank has made progress.
@@ -49,6 +54,10 @@ struct Options {
 
   /// This rank's CUDA device. By default that of its tensors; name it if they are all on the host.
   std::optional<int> gpu = std::nullopt;
+
+  /// Runs about ten times a second on a thread that is inside the Broadcaster. By throwing, it
+  /// makes this rank give up, which fails an update on every rank. This is how to honour Ctrl-C.
+  std::function<void()> on_wait = {};
 };
 
 }  // namespace weightcast

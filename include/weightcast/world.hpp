@@ -6,7 +6,7 @@
 namespace weightcast {
 
 /// A handle to a group of processes; copies share it. It serves one Broadcaster at a time, so make
-/// a second World for a second model. `weightcast/mpi.hpp` makes one.
+/// a second World for a second model. `weightcast/mpi.hpp` and `weightcast/store.hpp` make them.
 class World {
  public:
   class Backend;

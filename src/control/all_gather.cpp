@@ -18,47 +18,77 @@ constexpr Seconds kGrace{1};
 /// What rank 0 collected, with nothing in the place of an absent rank.
 using Gathered = std::vector<std::optional<Bytes>>;
 
-std::optional<Envelope> receive_by(Channel& channel, Clock::time_point deadline) {
+/// Thrown with this rank's objection, or on rank 0 with another's.
+struct Objected : std::exception {
+  explicit Objected(Bytes words) : bytes(std::move(words)) {}
+  Bytes bytes;
+};
+
+std::optional<Envelope> receive_by(Channel& channel, Clock::time_point deadline,
+                                   const Objection& objection) {
   const Backoff backoff;
   for (;; backoff.pause()) {
     std::optional<Envelope> envelope = channel.receive();
     if (envelope || Clock::now() >= deadline) {
       return envelope;
     }
+    if (std::optional<Bytes> bytes = objection ? objection() : std::nullopt) {
+      throw Objected(std::move(*bytes));
+    }
   }
 }
 
-Gathered gather(Channel& channel, int size, Bytes own, Clock::time_point deadline) {
+Gathered gather(Channel& channel, int size, Bytes own, Clock::time_point deadline,
+                const Objection& objection) {
   Gathered gathered(size);
   gathered.front() = std::move(own);
   for (int count = 1; count < size; ++count) {
-    std::optional<Envelope> envelope = receive_by(channel, deadline);
+    std::optional<Envelope> envelope = receive_by(channel, deadline, objection);
     if (!envelope) {
       break;
+    }
+    if (gathered[envelope->from]) {
+      throw Objected(std::move(envelope->bytes));
     }
     gathered[envelope->from] = std::move(envelope->bytes);
   }
   return gathered;
 }
 
+std::vector<Bytes> spread_objection(Channel& channel, int rank, int size, const Bytes& objection) {
+  if (rank != 0) {
+    channel.send(0, objection);
+  }
+  for (int other = 1; rank == 0 && other < size; ++other) {
+    channel.send(other, encode(Gathered(size, objection)));
+  }
+  flush(channel, kGrace);
+  return {static_cast<std::size_t>(size), objection};
+}
+
 }  // namespace
 
-std::vector<Bytes> all_gather(Channel& channel, int rank, int size, Bytes own, Seconds patience) {
+std::vector<Bytes> all_gather(Channel& channel, int rank, int size, Bytes own, Seconds patience,
+                              const Objection& objection) {
   const auto lost = [&](int culprit, const std::string& who) {
     return LostRankError(culprit, text(who, " did not join within ", patience.count(),
                                        " s; check that every rank makes a Broadcaster"));
   };
 
   Gathered gathered;
-  if (rank == 0) {
-    gathered = gather(channel, size, std::move(own), deadline_in(patience));
-  } else {
-    channel.send(0, std::move(own));
-    const std::optional<Envelope> envelope = receive_by(channel, deadline_in(patience + kGrace));
-    if (!envelope) {
-      throw lost(0, "rank 0, or a rank that it waits for,");
+  try {
+    if (rank == 0) {
+      gathered = gather(channel, size, std::move(own), deadline_in(patience), objection);
+    } else {
+      channel.send(0, std::move(own));
+      const auto envelope = receive_by(channel, deadline_in(patience + kGrace), objection);
+      if (!envelope) {
+        throw lost(0, "rank 0, or a rank that it waits for,");
+      }
+      gathered = decode<Gathered>(envelope->bytes);
     }
-    gathered = decode<Gathered>(envelope->bytes);
+  } catch (const Objected& objected) {
+    return spread_objection(channel, rank, size, objected.bytes);
   }
 
   std::vector<std::string> absent;
@@ -68,7 +98,7 @@ std::vector<Bytes> all_gather(Channel& channel, int rank, int size, Bytes own, S
     }
   }
   // Manifests are large, so they spread down a tree. With ranks absent the tree has holes.
-  const int fan_out = absent.empty() ? 2 : size;
+  const int fan_out = absent.empty() && !channel.has_hub() ? 2 : size;
   for (int child = (rank * fan_out) + 1; child <= (rank + 1) * fan_out && child < size; ++child) {
     if (gathered[child]) {
       channel.send(child, encode(gathered));

@@ -1,5 +1,7 @@
 #pragma once
 
+#include <functional>
+#include <optional>
 #include <vector>
 
 #include "control/channel.hpp"
@@ -7,12 +9,16 @@
 
 namespace weightcast::control {
 
+/// Asked while a rank waits. Bytes from it end the wait.
+using Objection = std::function<std::optional<Bytes>()>;
+
 /// Every rank gives some bytes and gets everybody's, by rank. The channel carries nothing else.
-/// Throws LostRankError if they do not all arrive within `patience`.
+/// Throws LostRankError if they do not all arrive within `patience`. A rank that objects gets its
+/// objection in everybody's place, as do the others, now or at their next call.
 ///
 /// Ranks of different releases meet here to find that out, so its messages must never change.
 [[nodiscard]] std::vector<Bytes> all_gather(Channel& channel, int rank, int size, Bytes own,
-                                            Seconds patience);
+                                            Seconds patience, const Objection& objection = {});
 
 /// Waits until what was sent has left, and says whether it did so in time.
 bool flush(Channel& channel, Seconds patience);

@@ -137,6 +137,7 @@ void list_copies(const Roster& roster, const Plan& plan, const std::vector<Passa
     Visit& visit = itinerary.visits[index];
     visit.bytes = load.bytes;
     visit.payload = load.payload;
+    visit.wave = plan.pieces[plan.chunks[load.first_chunk].piece].wave;
     for (Index at = load.first_chunk; at < load.end_chunk; ++at) {
       const Chunk& chunk = plan.chunks[at];
       const Piece& piece = plan.pieces[chunk.piece];
@@ -173,6 +174,7 @@ Itinerary make_itinerary(const Roster& roster, const Plan& plan, int rank, int r
   const std::vector<Passage> passages = find_passages(plan, rank);
   Itinerary itinerary;
   itinerary.buckets = std::ssize(plan.buckets);
+  itinerary.stream_ends = plan.stream_ends;
   itinerary.visits.resize(passages.size());
   list_copies(roster, plan, passages, rank, itinerary);
   list_rounds(plan, passages, itinerary);

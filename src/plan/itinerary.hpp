@@ -27,6 +27,7 @@ struct Copy {
 struct Visit {
   std::int64_t bytes = 0;
   std::int64_t payload = 0;
+  Index wave = 0;
   std::vector<Copy> packs;    ///< from the trainer manifest
   std::vector<Copy> unpacks;  ///< into the rollout manifest
   std::vector<Index> opens;   ///< parameters to restore before unpacking
@@ -56,6 +57,7 @@ struct Itinerary {
   std::vector<Round> rounds;  ///< those of the plan in which this rank has a part
   std::vector<Write> writes;  ///< for each parameter of the rollout manifest
   std::vector<Index> unfed;   ///< written parameters that no bucket touches, being empty or padding
+  std::vector<Index> stream_ends;  ///< as in the plan
 
   Index slots = 0;
   std::int64_t slot_bytes = 0;

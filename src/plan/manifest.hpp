@@ -29,6 +29,7 @@ struct Manifest {
 
   std::vector<Entry> entries;
   std::vector<Parameter> parameters = {};
+  bool streamed = false;  ///< the trainer makes the entries one after another, and cannot keep all
 };
 
 auto fields(Is<Manifest::Entry> auto& entry) {
@@ -37,6 +38,8 @@ auto fields(Is<Manifest::Entry> auto& entry) {
 auto fields(Is<Manifest::Parameter> auto& parameter) {
   return std::tie(parameter.name, parameter.open_bytes, parameter.invertible);
 }
-auto fields(Is<Manifest> auto& manifest) { return std::tie(manifest.entries, manifest.parameters); }
+auto fields(Is<Manifest> auto& manifest) {
+  return std::tie(manifest.entries, manifest.parameters, manifest.streamed);
+}
 
 }  // namespace weightcast::plan

@@ -31,7 +31,10 @@ Plan make_plan(const Roster& roster, const Options& options, const Subset& subse
   check_options(options);
   Plan plan;
   find_pieces(roster, subset, plan);
-  form_waves(roster, options.max_open_bytes, plan);
+  plan.open_bytes.assign(roster.groups().size(), 0);
+  if (!follow_streams(roster, options.max_open_bytes, plan)) {
+    form_waves(roster, options.max_open_bytes, plan);
+  }
   const std::vector<Flow> flows = fill_buckets(roster, options, plan);
   schedule_rounds(roster, flows, options.ring_slots, plan);
   return plan;

@@ -27,7 +27,7 @@ struct Piece {
   Index first_offer;
   Index first_want;
   Index end;
-  Index wave = 0;  ///< 0 if it lands in place everywhere
+  Index wave = 0;  ///< 0 if it lands in place everywhere, and nothing is streamed
 };
 
 /// A run of a piece's elements, in row-major order.
@@ -87,6 +87,8 @@ struct Plan {
 
   Index waves = 0;
   std::vector<std::int64_t> open_bytes;  ///< for each group, in its largest wave
+  /// If any trainer rank streams: for each wave from 1, how many items have been read by its start.
+  std::vector<Index> stream_ends;
 
   std::vector<Chunk> chunks;
   std::vector<Load> loads;

@@ -48,6 +48,9 @@ void Roster::add(Side side, const Manifest& manifest, std::vector<int> ranks) {
       Tensor& tensor = tensor_for(entry.tensor, rank);
       tensor.offers.push_back(claim);
       tensor.ignored &= entry.exempt;
+      if (manifest.streamed) {
+        groups_.back().stream.push_back(entry.tensor.bytes());
+      }
       continue;
     }
     if (entry.parameter >= manifest.parameters.size()) {

@@ -31,6 +31,7 @@ class Roster {
     std::vector<int> ranks;
     Index first_parameter;
     std::unordered_set<std::string> frozen = {};  ///< tensors
+    std::vector<std::int64_t> stream = {};        ///< the bytes of each entry, if they are streamed
   };
   struct Tensor {
     TensorSpec spec;

@@ -37,8 +37,10 @@ class Timetable {
         node_bytes_(nodes_.size()),
         latest_round_(plan.routes.size()) {}
 
-  /// From now on, buckets reach a rank after all that earlier waves opened there.
+  /// From now on, buckets reach a rank after all that earlier waves opened there. Streams are
+  /// read between waves, with the wire at rest, so then no round belongs to two.
   void begin_wave() {
+    earliest_round_ = plan_.stream_ends.empty() ? 0 : plan_.rounds;
     for (Rank& rank : ranks_) {
       rank.wave_begins = rank.wave_ends;
     }
@@ -49,7 +51,7 @@ class Timetable {
     const int source = choose_source(route, plan_.loads[load].bytes);
     const bool opens_memory = flow.wave > 0;
 
-    Index round = latest_round_[flow.route];
+    Index round = std::max(earliest_round_, latest_round_[flow.route]);
     for (std::size_t at = 0; opens_memory && at < route.receivers.size(); ++at) {
       const Index begins = ranks_[route.receivers[at]].wave_begins;
       round = std::max(round + route.lag(at), begins) - route.lag(at);
@@ -121,6 +123,7 @@ class Timetable {
   const std::vector<int>& nodes_;
   Plan& plan_;
   std::uint8_t capacity_;
+  Index earliest_round_ = 0;
   std::vector<Rank> ranks_;
   Port everybody_;  // stands for every rank's `in` under the broadcast schedule
   std::vector<std::int64_t> node_bytes_;

@@ -22,6 +22,10 @@ void find_pieces(const Roster& roster, const Subset& subset, Plan& plan);
 /// it opens just one parameter there.
 void form_waves(const Roster& roster, std::int64_t max_open_bytes, Plan& plan);
 
+/// Takes the place of `form_waves` where streams dictate the order: a wave is the next
+/// `max_open_bytes` of them, or their next item. Says whether there is any stream.
+bool follow_streams(const Roster& roster, std::int64_t max_open_bytes, Plan& plan);
+
 /// Cuts the pieces into loads and routes them. The flows come in the order of their waves.
 [[nodiscard]] std::vector<Flow> fill_buckets(const Roster& roster, const Options& options,
                                              Plan& plan);

@@ -144,7 +144,6 @@ void place_piece(Index index, const std::vector<Index>& waves, Plan& plan) {
 }  // namespace
 
 void form_waves(const Roster& roster, std::int64_t max_open_bytes, Plan& plan) {
-  plan.open_bytes.assign(roster.groups().size(), 0);
   const std::vector<Index> waves = assign_waves(roster, max_open_bytes, plan);
   for (Index index = 0; index < plan.pieces.size(); ++index) {
     place_piece(index, waves, plan);

@@ -17,9 +17,8 @@ void Coordinator::announce(Attempt attempt, Request request, Time now) {
 
   if (auto doom = doomed_.extract(attempt)) {
     conclude(std::move(doom.mapped()), now);
-  } else if (departure_) {
-    conclude(departure_, now);
   }
+  mind_departures(now);
 }
 
 void Coordinator::hear(int from, const Answer& answer, Time now) {
@@ -58,11 +57,8 @@ void Coordinator::hear(int /*from*/, const Withdrawal& withdrawal, Time now) {
 }
 
 void Coordinator::hear(int from, const Farewell& /*farewell*/, Time now) {
-  departure_ = {Fault::Kind::lost, from,
-                text("rank ", from, " has left; make a new Broadcaster on every rank")};
-  if (running_) {
-    conclude(departure_, now);
-  }
+  departed_.push_back(from);
+  mind_departures(now);
 }
 
 void Coordinator::tick(Time now) {
@@ -74,6 +70,13 @@ void Coordinator::tick(Time now) {
   } else if (now - last_pulse_ >= team_.heartbeat_interval()) {
     last_pulse_ = now;
     tell_all(Pulse{});
+  }
+}
+
+void Coordinator::mind_departures(Time now) {
+  const auto needed = std::ranges::find_if(departed_, [&](int rank) { return takes_part(rank); });
+  if (running_ && needed != departed_.end()) {
+    conclude(departure_of(*needed), now);
   }
 }
 
@@ -92,7 +95,13 @@ void Coordinator::give_order(Time now) {
       }
     }
   }
+  unanswered_ = 0;
   for (int rank = 0; rank < team_.size(); ++rank) {
+    if (!takes_part(rank)) {
+      followers_[rank].answer.emplace();
+      continue;
+    }
+    ++unanswered_;
     order_.steps = steps_by_engine[team_.engines[rank]];
     Order order = order_;
     if (rank == team_.coordinator) {
@@ -100,16 +109,16 @@ void Coordinator::give_order(Time now) {
     }
     outbox_.emplace_back(rank, std::move(order));
   }
-  unanswered_ = team_.size();
   last_progress_ = now;
 }
 
 void Coordinator::advance(Time now) {
   std::optional<Fault> refusal = first_refusal();
-  if (refusal || order_.phase == Phase::resume || order_.phase == Phase::compare) {
+  if (refusal || is_errand() || order_.phase == Phase::resume || order_.phase == Phase::compare) {
     conclude(std::move(refusal), now);
   } else {
-    order_.phase = order_.request.is_check ? Phase::compare : after(order_.phase);
+    order_.phase =
+        order_.request.kind == Request::Kind::check ? Phase::compare : after(order_.phase);
     give_order(now);
   }
 }
@@ -166,7 +175,7 @@ std::optional<Fault> Coordinator::find_stall(Time now) const {
   };
 
   // Once all is at a standstill, a shorter silence is enough to single a rank out.
-  const bool standstill = now - last_progress_ >= team_.timeout;
+  const bool standstill = !is_errand() && now - last_progress_ >= team_.timeout;
   if (auto fault = blame(silent_for(team_.timeout / (standstill ? 2 : 1)), " did not answer",
                          "check that it is alive, and calls update(), receive() or serve()")) {
     return fault;
@@ -185,7 +194,9 @@ std::optional<Fault> Coordinator::find_stall(Time now) const {
 
 void Coordinator::tell_all(const Message& message) {
   for (int rank = 0; rank < team_.size(); ++rank) {
-    outbox_.emplace_back(rank, message);
+    if (takes_part(rank)) {
+      outbox_.emplace_back(rank, message);
+    }
   }
 }
 

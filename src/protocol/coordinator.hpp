@@ -32,6 +32,10 @@ class Coordinator {
     Heartbeat heartbeat;
   };
 
+  [[nodiscard]] bool is_errand() const { return order_.request.kind == Request::Kind::errand; }
+  [[nodiscard]] bool takes_part(int rank) const { return !is_errand() || team_.trainers[rank]; }
+  /// Ends the attempt if it needs a rank that has left.
+  void mind_departures(Time now);
   void give_order(Time now);
   void advance(Time now);
   void conclude(std::optional<Fault> fault, Time now);
@@ -51,7 +55,7 @@ class Coordinator {
   Time last_pulse_;
 
   std::map<Attempt, Fault> doomed_;  // attempts that a rank gave up on before they began
-  std::optional<Fault> departure_;   // dooms every attempt
+  std::vector<int> departed_;
 };
 
 }  // namespace weightcast::protocol

@@ -14,6 +14,8 @@ Fault current_fault(int rank, std::string_view doing) {
     return {Fault::Kind::mismatch, error.rank(), error.what()};
   } catch (const AsleepError& error) {
     return {Fault::Kind::asleep, rank, text("rank ", rank, ": ", error.what())};
+  } catch (const EngineError& error) {
+    return {Fault::Kind::engine, rank, error.what()};
   } catch (const HookError& error) {
     return {Fault::Kind::hook, rank, error.what()};
   } catch (const LostRankError& error) {
@@ -24,6 +26,11 @@ Fault current_fault(int rank, std::string_view doing) {
     return {Fault::Kind::transport, rank,
             text("rank ", rank, " failed while ", doing, ": ", error.what())};
   }
+}
+
+Fault departure_of(int rank) {
+  return {Fault::Kind::lost, rank,
+          text("rank ", rank, " has left; make a new Broadcaster on every rank")};
 }
 
 void raise(const Fault& fault) {
@@ -38,6 +45,8 @@ void raise(const Fault& fault) {
       throw MismatchError(fault.rank, fault.message);
     case Fault::Kind::hook:
       throw HookError(fault.rank, fault.message);
+    case Fault::Kind::engine:
+      throw EngineError(fault.rank, fault.message);
     case Fault::Kind::transport:
       throw TransportError(fault.rank, fault.message);
     case Fault::Kind::in_doubt:

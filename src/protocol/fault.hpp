@@ -12,7 +12,17 @@ namespace weightcast::protocol {
 
 struct Fault {
   /// One for each error that `raise` can throw.
-  enum class Kind : std::uint8_t { usage, plan, asleep, hook, mismatch, transport, lost, in_doubt };
+  enum class Kind : std::uint8_t {
+    usage,
+    plan,
+    asleep,
+    hook,
+    engine,
+    mismatch,
+    transport,
+    lost,
+    in_doubt
+  };
 
   Kind kind = Kind::usage;
   int rank = 0;  ///< to blame
@@ -27,6 +37,8 @@ auto fields(Is<Fault> auto& fault) { return std::tie(fault.kind, fault.rank, fau
 
 /// The exception being handled, which `rank` met while `doing` something.
 [[nodiscard]] Fault current_fault(int rank, std::string_view doing);
+
+[[nodiscard]] Fault departure_of(int rank);
 
 [[noreturn]] void raise(const Fault& fault);
 

@@ -4,6 +4,8 @@
 #include <array>
 #include <iomanip>
 #include <map>
+#include <numeric>
+#include <ranges>
 
 #include "base/text.hpp"
 #include "weightcast/error.hpp"
@@ -14,7 +16,7 @@ namespace {
 /// Why NCCL cannot serve these ranks, if it cannot.
 std::optional<std::string> obstacle_to_nccl(const std::vector<Hello>& hellos) {
   for (std::size_t rank = 0; rank < hellos.size(); ++rank) {
-    if (!hellos[rank].has_nccl) {
+    if (hellos[rank].nccl.empty()) {
       return text("rank ", rank, " runs a weightcast that was built without NCCL");
     }
     if (hellos[rank].gpu.empty()) {
@@ -24,18 +26,44 @@ std::optional<std::string> obstacle_to_nccl(const std::vector<Hello>& hellos) {
   return std::nullopt;
 }
 
-bool share_a_gpu(const std::vector<Hello>& hellos) {
-  std::map<std::string, int> users;
-  return std::ranges::any_of(hellos, [&](const Hello& hello) { return ++users[hello.gpu] > 1; });
+/// Whether each GPU has a rank that can feed the others on it.
+bool one_nccl_rank_serves_each_gpu(const std::vector<Hello>& hellos, const Options& options) {
+  std::map<std::string, std::vector<const Hello*>> users;
+  for (const Hello& hello : hellos) {
+    users[hello.gpu].push_back(&hello);
+  }
+  return std::ranges::all_of(users | std::views::values, [&](const auto& ranks) {
+    const auto is_near = [&](const Hello* it) {
+      return it->memory_domain == ranks[0]->memory_domain;
+    };
+    return ranks.size() == 1 || (options.share_rings && std::ranges::all_of(ranks, is_near) &&
+                                 std::ranges::count(ranks, true, &Hello::is_trainer) <= 1);
+  });
+}
+
+void check_alike(const std::vector<Hello>& hellos, std::vector<std::string> Hello::* words,
+                 const char* remedy) {
+  for (std::size_t rank = 1; rank < hellos.size(); ++rank) {
+    const auto [ours, theirs] = std::ranges::mismatch(hellos.front().*words, hellos[rank].*words);
+    if (ours != (hellos.front().*words).end() && theirs != (hellos[rank].*words).end()) {
+      throw PlanError(
+          text("rank 0 has ", *ours, " but rank ", rank, " has ", *theirs, "; ", remedy));
+    }
+  }
 }
 
 }  // namespace
 
+std::string_view name_of(Transport transport) {
+  // In the enumeration's order.
+  constexpr auto kNames = std::to_array<std::string_view>({"automatic", "mpi", "nccl", "torch"});
+  return kNames.at(static_cast<std::size_t>(transport));
+}
+
 std::vector<std::string> describe_settings(const Options& options) {
-  constexpr std::array kTransports{"automatic", "mpi", "nccl"};  // in the enumeration's order
-  const char* transport = kTransports.at(static_cast<std::size_t>(options.transport));
   return {text("the ", options.schedule == Schedule::relay ? "relay" : "broadcast", " schedule"),
-          text("the ", transport, " transport"),
+          text("the ", name_of(options.transport), " transport"),
+          options.share_rings ? "shared rings" : "private rings",
           text("a bucket size of ", options.bucket_bytes, " bytes"),
           text("a ring of ", options.ring_slots, " slots"),
           text("at most ", options.max_open_bytes, " open bytes"),
@@ -43,24 +71,21 @@ std::vector<std::string> describe_settings(const Options& options) {
 }
 
 Team form_team(const std::vector<Hello>& hellos, Seconds timeout) {
+  check_alike(hellos, &Hello::settings, "give every rank the same options");
   Team team{.engines = {}, .timeout = timeout};
   std::map<int, int> first_of_engine;
   for (const Hello& hello : hellos) {
     const int rank = team.size();
-    const auto [ours, theirs] = std::ranges::mismatch(hellos.front().settings, hello.settings);
-    if (ours != hellos.front().settings.end() && theirs != hello.settings.end()) {
-      throw PlanError(text("rank 0 has ", *ours, " but rank ", rank, " has ", *theirs,
-                           "; give every rank the same options"));
-    }
+    team.trainers.push_back(hello.is_trainer);
     team.engines.push_back(hello.engine ? first_of_engine.emplace(*hello.engine, rank).first->second
                                         : rank);
   }
 
-  const auto trainer = std::ranges::find_if(hellos, [](const Hello& it) { return !!it.trainer; });
+  const auto trainer = std::ranges::find_if(hellos, &Hello::is_trainer);
   if (trainer == hellos.end()) {
     throw PlanError("no rank is a trainer; give at least one Broadcaster a Trainer");
   }
-  if (std::ranges::none_of(hellos, [](const Hello& it) { return !!it.rollout; })) {
+  if (std::ranges::none_of(hellos, &Hello::is_rollout)) {
     throw PlanError("no rank is in an engine; give at least one Broadcaster a Rollout");
   }
   team.coordinator = static_cast<int>(trainer - hellos.begin());
@@ -77,15 +102,48 @@ std::vector<int> number_nodes(const std::vector<Hello>& hellos) {
   return nodes;
 }
 
-Transport choose_transport(const std::vector<Hello>& hellos, Transport asked) {
-  const std::optional<std::string> obstacle = obstacle_to_nccl(hellos);
-  if (asked == Transport::nccl && obstacle) {
-    throw PlanError(text("the nccl transport was asked for, but ", *obstacle, "; use mpi"));
+Transport choose_transport(const std::vector<Hello>& hellos, const Options& options,
+                           Transport own) {
+  std::optional<std::string> obstacle = obstacle_to_nccl(hellos);
+  Transport chosen = options.transport;
+  if (chosen == Transport::automatic) {
+    chosen = !obstacle && one_nccl_rank_serves_each_gpu(hellos, options) ? Transport::nccl : own;
   }
-  if (asked != Transport::automatic) {
-    return asked;
+  if (chosen == own) {
+    return own;
   }
-  return obstacle || share_a_gpu(hellos) ? Transport::mpi : Transport::nccl;
+  if (chosen != Transport::nccl) {
+    obstacle = "this World was not launched with it";
+  }
+  if (obstacle) {
+    throw PlanError(text("the ", name_of(chosen), " transport was asked for, but ", *obstacle,
+                         "; use ", name_of(own)));
+  }
+  check_alike(hellos, &Hello::nccl, "make them equal, or NCCL may hang while connecting");
+  return chosen;
+}
+
+std::vector<int> find_neighbourhoods(const std::vector<Hello>& hellos, const Options& options,
+                                     Transport transport) {
+  std::vector<int> firsts(hellos.size());
+  std::iota(firsts.begin(), firsts.end(), 0);
+  // A collective reaches every rank on the wire anyway.
+  const bool shares = transport == Transport::nccl
+                          ? one_nccl_rank_serves_each_gpu(hellos, options)
+                          : options.share_rings && options.schedule == Schedule::relay;
+  if (!shares) {
+    return firsts;
+  }
+  std::vector<int> trainers_first = firsts;
+  std::ranges::stable_partition(trainers_first, [&](int rank) { return hellos[rank].is_trainer; });
+  std::map<std::string, int> first_in;
+  for (const int rank : trainers_first) {
+    const Hello& hello = hellos[rank];
+    const std::string place =
+        transport == Transport::nccl ? hello.gpu : text(hello.host, ' ', hello.memory_domain);
+    firsts[rank] = first_in.emplace(place, rank).first->second;
+  }
+  return firsts;
 }
 
 }  // namespace weightcast::protocol

@@ -4,6 +4,7 @@
 #include <cstdint>
 #include <optional>
 #include <string>
+#include <string_view>
 #include <tuple>
 #include <vector>
 
@@ -15,20 +16,24 @@ namespace weightcast::protocol {
 
 struct Hello {
   std::string host;
-  std::string gpu;  ///< unique in the cluster, or empty
-  bool has_nccl = false;
+  /// Ranks with equal words here can map one another's memory.
+  std::string memory_domain = {};
+  std::string gpu = {};  ///< unique in the cluster, or empty
+  /// In words, what must be alike for NCCL to connect. Empty in a build without it.
+  std::vector<std::string> nccl = {};
+  bool is_trainer = false;
+  bool is_rollout = false;
   std::optional<int> engine = std::nullopt;
-  /// A digest of the manifest for each role that the rank has.
-  std::optional<std::string> trainer = std::nullopt;
-  std::optional<std::string> rollout = std::nullopt;
   /// The options that must be alike, each in words.
   std::vector<std::string> settings = {};
 };
 
 auto fields(Is<Hello> auto& it) {
-  return std::tie(it.host, it.gpu, it.has_nccl, it.engine, it.trainer, it.rollout, it.settings);
+  return std::tie(it.host, it.memory_domain, it.gpu, it.nccl, it.is_trainer, it.is_rollout,
+                  it.engine, it.settings);
 }
 
+[[nodiscard]] std::string_view name_of(Transport transport);
 [[nodiscard]] std::vector<std::string> describe_settings(const Options& options);
 
 /// Throws PlanError if the ranks disagree on a setting, or none has one of the roles.
@@ -37,7 +42,14 @@ auto fields(Is<Hello> auto& it) {
 /// Numbers each rank's host, from 0.
 [[nodiscard]] std::vector<int> number_nodes(const std::vector<Hello>& hellos);
 
-/// Never `automatic`. Throws PlanError if NCCL is asked for and a rank cannot use it.
-[[nodiscard]] Transport choose_transport(const std::vector<Hello>& hellos, Transport asked);
+/// Never `automatic`. `own` is the World's transport for host memory. Throws PlanError if the ranks
+/// cannot use the one that is asked for, or if their NCCLs differ.
+[[nodiscard]] Transport choose_transport(const std::vector<Hello>& hellos, const Options& options,
+                                         Transport own);
+
+/// For each rank, the first of those whose rings it may read. Under NCCL, they share a GPU, and
+/// that one alone is on the wire: the trainer among them, if there is one.
+[[nodiscard]] std::vector<int> find_neighbourhoods(const std::vector<Hello>& hellos,
+                                                   const Options& options, Transport transport);
 
 }  // namespace weightcast::protocol

@@ -19,6 +19,14 @@ void Member::begin(Request request, Time now) {
   }
 }
 
+void Member::pass_over(Attempt attempt) {
+  if (attempt > 0 && attempt >= attempt_) {
+    attempt_ = attempt;
+    engaged_ = false;
+    instructions_.clear();
+  }
+}
+
 void Member::hear(int from, const Message& message, Time now) {
   std::visit(
       [&](const auto& content) {
@@ -41,8 +49,7 @@ void Member::hear(int from, const Message& message, Time now) {
       end(*outcome);
     }
   } else if (std::holds_alternative<Farewell>(message)) {
-    orphaned_by_ = {Fault::Kind::lost, from,
-                    text("rank ", from, " has left; make a new Broadcaster on every rank")};
+    orphaned_by_ = departure_of(from);
     if (engaged_) {
       give_up(*orphaned_by_);
     }
@@ -59,6 +66,8 @@ void Member::tick(Time now) {
   }
   if (coordinator_) {
     coordinator_->tick(now);
+  } else if (withdrawn_ && now - withdrawn_->second >= team_.heartbeat_interval()) {
+    give_up(withdrawn_->first);
   } else if (now - last_heard_ >= team_.timeout) {
     give_up({Fault::Kind::lost, team_.coordinator,
              text("rank ", team_.coordinator, ", which leads the update, ",
@@ -80,6 +89,13 @@ void Member::answer(Answer answer) {
   if (engaged_) {
     answered_yes_ = !answer.fault;
     outbox_.emplace_back(team_.coordinator, std::move(answer));
+  }
+}
+
+void Member::withdraw(Fault fault, Time now) {
+  if (engaged_ && !withdrawn_) {
+    outbox_.emplace_back(team_.coordinator, Withdrawal{attempt_, fault});
+    withdrawn_.emplace(std::move(fault), now);
   }
 }
 
@@ -114,6 +130,7 @@ void Member::engage(Attempt attempt, Time now) {
   attempt_ = attempt;
   engaged_ = true;
   phase_.reset();
+  withdrawn_.reset();
   answered_yes_ = false;
   heartbeat_ = {.attempt = attempt};
   last_heartbeat_ = last_heard_ = now;

@@ -28,6 +28,8 @@ class Member {
 
   /// A trainer rank begins the next attempt. The other ranks are drawn in by its first order.
   void begin(Request request, Time now);
+  /// Takes no part in attempts up to that one, though their orders may be on the way.
+  void pass_over(Attempt attempt);
 
   /// Hold messages back while `has_outcome()`: they belong to the next attempt.
   void hear(int from, const Message& message, Time now);
@@ -40,6 +42,8 @@ class Member {
   void note_progress() { ++heartbeat_.progress; }
   void set_starved(bool starved) { heartbeat_.starved = starved; }
 
+  /// Asks the coordinator to end the attempt now, and ends it alone if that takes long.
+  void withdraw(Fault fault, Time now);
   /// The channel has failed. Ends the attempt, and all that would follow.
   void break_down(Fault fault, Time now);
   void say_farewell();
@@ -48,6 +52,7 @@ class Member {
 
   [[nodiscard]] int rank() const { return rank_; }
   [[nodiscard]] const Team& team() const { return team_; }
+  [[nodiscard]] bool engaged() const { return engaged_; }
   [[nodiscard]] bool has_instruction() const { return !instructions_.empty(); }
   [[nodiscard]] bool has_outcome() const;
   /// Whether no attempt can begin any more.
@@ -73,6 +78,7 @@ class Member {
   Heartbeat heartbeat_;
   Time last_heartbeat_;
   Time last_heard_;
+  std::optional<std::pair<Fault, Time>> withdrawn_;
   std::optional<Fault> orphaned_by_;
 };
 

@@ -2,7 +2,8 @@
 //
 // One trainer rank is also the coordinator. It orders each phase in turn, and orders the next once
 // every rank has answered yes. The answers to `transfer` are the vote, and the order to `resume`
-// is the commit. A check goes from `prepare` to `compare`. Each attempt ends with one outcome.
+// is the commit. A check goes from `prepare` to `compare`. An errand is a `prepare` among the
+// trainer's ranks alone. Each attempt ends with one outcome.
 #pragma once
 
 #include <array>
@@ -26,8 +27,7 @@ inline constexpr std::uint32_t kVersion = 1;
 
 using Time = std::chrono::steady_clock::time_point;
 
-/// Counts a trainer rank's calls of `update()` and `check()`, from 1, so that all mean the same
-/// one.
+/// Counts a trainer rank's requests, from 1, so that all mean the same one.
 using Attempt = std::uint64_t;
 
 enum class Phase : std::uint8_t {
@@ -51,9 +51,11 @@ enum class Phase : std::uint8_t {
   return kWords.at(static_cast<std::size_t>(phase));
 }
 
-/// A call of `update()` or `check()`.
+/// A call of `update()`, `check()` or `together()`.
 struct Request {
-  bool is_check = false;
+  enum class Kind : std::uint8_t { update, check, errand };
+
+  Kind kind = Kind::update;
   Version version = 0;
   std::optional<std::vector<std::string>> subset = std::nullopt;
 
@@ -129,7 +131,8 @@ struct Letter {
 };
 
 constexpr Phase last_enumerator(Phase /*unused*/) { return Phase::resume; }
-auto fields(Is<Request> auto& it) { return std::tie(it.is_check, it.version, it.subset); }
+constexpr Request::Kind last_enumerator(Request::Kind /*unused*/) { return Request::Kind::errand; }
+auto fields(Is<Request> auto& it) { return std::tie(it.kind, it.version, it.subset); }
 auto fields(Is<Tally> auto& it) {
   return std::tie(it.pause_seconds, it.bytes_sent, it.bytes_received, it.changed);
 }

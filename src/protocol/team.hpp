@@ -13,6 +13,7 @@ struct Team {
   std::vector<int> engines;
   int coordinator = 0;
   Seconds timeout{};
+  std::vector<bool> trainers = {};  ///< for each rank, whether it is one
 
   [[nodiscard]] int size() const { return static_cast<int>(engines.size()); }
   [[nodiscard]] Seconds heartbeat_interval() const { return std::min(timeout / 8, Seconds(1)); }

@@ -237,7 +237,15 @@ class NcclConnector final : public Connector {
 
 }  // namespace
 
-bool has_nccl() { return true; }
+std::vector<std::string> describe_nccl() {
+  int version = 0;
+  check_nccl(ncclGetVersion(&version), "telling its version");
+  // Unset, it is on wherever the driver allows.
+  const char* cumem = std::getenv("NCCL_CUMEM_ENABLE");
+  const bool cumem_is_off = cumem != nullptr && std::string_view(cumem) == "0";
+  return {text("NCCL ", version / 10000, '.', version / 100 % 100, '.', version % 100),
+          cumem_is_off ? "NCCL_CUMEM_ENABLE=0" : "NCCL_CUMEM_ENABLE on or unset"};
+}
 
 std::unique_ptr<Connector> nccl_connector(int gpu, int rank, int size) {
   // The variable overrides a communicator's own setting.

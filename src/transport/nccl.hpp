@@ -2,15 +2,17 @@
 #pragma once
 
 #include <memory>
+#include <string>
+#include <vector>
 
 #include "transport/transport.hpp"
 
 namespace weightcast::transport {
 
-/// Whether weightcast was built with NCCL. It says nothing of this machine's GPUs.
-[[nodiscard]] bool has_nccl();
+/// In words, what must be alike on all ranks for NCCL to connect. Empty in a build without NCCL.
+[[nodiscard]] std::vector<std::string> describe_nccl();
 
-/// No two ranks may share a GPU. Throws UsageError without `has_nccl()`.
+/// No two ranks may share a GPU. Throws UsageError in a build without NCCL.
 [[nodiscard]] std::unique_ptr<Connector> nccl_connector(int gpu, int rank, int size);
 
 }  // namespace weightcast::transport

@@ -3,7 +3,7 @@
 
 namespace weightcast::transport {
 
-bool has_nccl() { return false; }
+std::vector<std::string> describe_nccl() { return {}; }
 
 std::unique_ptr<Connector> nccl_connector(int /*gpu*/, int /*rank*/, int /*size*/) {
   throw UsageError(

@@ -7,43 +7,40 @@
 #include <string_view>
 #include <vector>
 
+#include "base/lookout.hpp"
 #include "control/channel.hpp"
-#include "plan/roster.hpp"
-#include "protocol/hello.hpp"
+#include "plan/manifest.hpp"
 #include "protocol/messages.hpp"
 
 namespace weightcast::update {
 
-/// What a rank brings.
-struct Introduction {
-  protocol::Hello hello;  ///< without the digests
-  std::optional<plan::Manifest> trainer;
-  std::optional<plan::Manifest> rollout;
+/// The ranks that have one manifest.
+struct Replicas {
+  plan::Manifest manifest;
+  std::vector<int> ranks;
 };
 
 class Assembly {
  public:
   Assembly(std::unique_ptr<control::Channel> channel, int rank, int size, Seconds patience,
-           std::uint32_t protocol_version = protocol::kVersion);
+           Lookout lookout = Lookout(), std::uint32_t protocol_version = protocol::kVersion);
 
   /// Runs `work` on every rank, and returns all their results. If it throws on any, one
   /// error is thrown on all.
   std::vector<Bytes> together(std::string_view doing, const std::function<Bytes()>& work);
 
-  /// Exchanges hellos.
-  std::vector<protocol::Hello> meet(const std::function<Introduction()>& introduce);
-  /// After `meet`, exchanges manifests: each distinct one once.
-  [[nodiscard]] plan::Roster share_manifests(const protocol::Team& team);
+  /// Exchanges the manifests that some ranks have, each distinct one once, in the order of their
+  /// lowest ranks.
+  [[nodiscard]] std::vector<Replicas> share(
+      const std::function<std::optional<plan::Manifest>()>& describe);
 
  private:
   std::unique_ptr<control::Channel> channel_;
   int rank_;
   int size_;
   Seconds patience_;
+  Lookout lookout_;
   std::uint32_t protocol_version_;
-  std::vector<protocol::Hello> hellos_;
-  Bytes trainer_manifest_;
-  Bytes rollout_manifest_;
 };
 
 }  // namespace weightcast::update

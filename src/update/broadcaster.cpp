@@ -48,13 +48,17 @@ class Broadcaster::Impl {
 
   [[nodiscard]] update::Job& job() { return job_; }
 
-  Report send(protocol::Request request) {
+  Report send(const protocol::Request& request, const std::function<void()>& errand = {}) {
     if (!job_.source) {
-      throw UsageError("update() and check() are for trainer ranks; call receive() or serve()");
+      throw UsageError(
+          "update(), check() and together() are for trainer ranks; call receive() or serve()");
     }
     const std::unique_ptr<Turn> turn = take_turn();
-    return update::take_part(job_, std::move(request)).value_or(Report());
+    ++ticket_;
+    return update::lead(job_, request, errand);
   }
+
+  [[nodiscard]] Ticket ticket() const { return ticket_; }
 
   [[nodiscard]] std::unique_ptr<Turn> take_turn_to_receive() {
     if (job_.source) {
@@ -74,7 +78,7 @@ class Broadcaster::Impl {
   void serve(const Observer& observer, const std::stop_token& stop) {
     while (true) {
       try {
-        const std::optional<Report> report = update::take_part(job_, std::nullopt, stop);
+        const std::optional<Report> report = update::follow(job_, stop);
         if (!report) {
           return;
         }
@@ -101,6 +105,7 @@ class Broadcaster::Impl {
   Turn world_turn_;
   update::Job job_;
   std::atomic<bool> busy_ = false;
+  std::atomic<Ticket> ticket_ = 0;  // counts as the member does, for any thread to read
 };
 
 Broadcaster::Broadcaster(const World& world, Trainer trainer, const Options& options)
@@ -125,11 +130,18 @@ Report Broadcaster::update(Version version, std::vector<std::string> only) {
   return impl_->send({.version = version, .subset = std::move(only)});
 }
 
-void Broadcaster::check() { impl_->send({.is_check = true}); }
+void Broadcaster::check() { impl_->send({.kind = protocol::Request::Kind::check}); }
 
-std::optional<Report> Broadcaster::receive(const std::stop_token& stop) {
+void Broadcaster::together(const std::function<void()>& work) {
+  impl_->send({.kind = protocol::Request::Kind::errand}, work);
+}
+
+Ticket Broadcaster::ticket() const { return impl_->ticket(); }
+
+std::optional<Report> Broadcaster::receive(const std::stop_token& stop, Ticket after) {
   const std::unique_ptr<Turn> turn = impl_->take_turn_to_receive();
-  return update::take_part(impl_->job(), std::nullopt, stop);
+  impl_->job().member->pass_over(after);
+  return update::follow(impl_->job(), stop);
 }
 
 std::jthread Broadcaster::serve(Observer observer) {
@@ -145,6 +157,8 @@ void Broadcaster::sleep(int level) { impl_->rollout().sleeper->sleep(level); }
 void Broadcaster::wake_up(const std::vector<std::string>& tags) {
   impl_->rollout().sleeper->wake_up(tags);
 }
+
+void Broadcaster::release() { impl_->job().release(); }
 
 Gate Broadcaster::gate() const { return impl_->rollout().engine->gate(); }
 

@@ -31,14 +31,21 @@ void dispatch(protocol::Member& member, control::Channel& channel) noexcept {
   attempt([&] { control::flush(channel, kFlushPatience); });
 }
 
-Courier::Courier(protocol::Member& member, control::Channel& channel)
+Courier::Courier(protocol::Member& member, control::Channel& channel, Lookout lookout)
     : member_(member),
       channel_(channel),
+      lookout_(std::move(lookout)),
       thread_([this](const std::stop_token& stop) { run(stop); }) {}
 
 std::optional<protocol::Instruction> Courier::next(const std::stop_token& stop) {
   std::unique_lock lock(mutex_);
-  for_caller_.wait(lock, stop, [&] { return member_.has_instruction() || member_.orphaned(); });
+  const auto has_news = [&] { return member_.has_instruction() || member_.orphaned(); };
+  while (!for_caller_.wait_for(lock, stop, Lookout::kInterval, has_news) &&
+         !stop.stop_requested()) {
+    lock.unlock();
+    look_out();
+    lock.lock();
+  }
   return member_.next_instruction();
 }
 
@@ -49,7 +56,27 @@ void Courier::answer(protocol::Answer answer) {
   for_courier_.notify_one();
 }
 
+bool Courier::withdraw() {
+  const std::scoped_lock lock(mutex_);
+  member_.withdraw(protocol::current_fault(member_.rank(), "waiting"), Clock::now());
+  poked_ = true;
+  for_courier_.notify_one();
+  return member_.engaged() || over_;
+}
+
+void Courier::look_out() {
+  try {
+    lookout_.look();
+  } catch (const HookError&) {
+    if (!withdraw()) {
+      throw;
+    }
+    lookout_ = Lookout();
+  }
+}
+
 void Courier::check() {
+  look_out();
   const std::scoped_lock lock(mutex_);
   if (over_) {
     throw Interrupted();

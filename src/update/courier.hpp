@@ -13,6 +13,7 @@
 #include <vector>
 
 #include "base/backoff.hpp"
+#include "base/lookout.hpp"
 #include "control/channel.hpp"
 #include "protocol/member.hpp"
 #include "update/wait.hpp"
@@ -30,11 +31,13 @@ void dispatch(protocol::Member& member, control::Channel& channel) noexcept;
 /// thread, whose every wait ends when the protocol's deadline does.
 class Courier {
  public:
-  Courier(protocol::Member& member, control::Channel& channel);
+  Courier(protocol::Member& member, control::Channel& channel, Lookout lookout);
 
   /// Gives nothing if, between updates, `stop` is requested or the trainer has left.
   [[nodiscard]] std::optional<protocol::Instruction> next(const std::stop_token& stop = {});
   void answer(protocol::Answer answer);
+  /// Has the update ended at once, with the exception being handled. Says whether there is one.
+  bool withdraw();
 
   /// Throws Interrupted once there is an outcome, or the connection's Failure.
   void check();
@@ -54,6 +57,8 @@ class Courier {
   void pause(const Backoff& backoff, std::size_t completed);
 
  private:
+  /// Between updates, what `on_wait` throws comes out of this. During one, it withdraws the rank.
+  void look_out();
   void run(const std::stop_token& stop);
   bool exchange_messages();
   bool move_rounds();
@@ -61,6 +66,7 @@ class Courier {
 
   protocol::Member& member_;
   control::Channel& channel_;
+  Lookout lookout_;
 
   std::mutex mutex_;  // for the member and what follows; never held in a call to the network
   std::condition_variable_any for_caller_;

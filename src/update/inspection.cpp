@@ -1,6 +1,7 @@
 #include "update/inspection.hpp"
 
 #include <algorithm>
+#include <numeric>
 
 #include "base/text.hpp"
 
@@ -42,13 +43,31 @@ class Inspection {
 
  private:
   void digest_shards(const std::vector<plan::Copy>& copies) {
-    job_.source->find(copies);
     statement_.offers.resize(copies.size());
-    for (std::size_t i = 0; const BoundCopy& copy : job_.source->bind(copies)) {
-      sums_.add(copy, 1, statement_.offers[i++]);
+    Source& source = *job_.source;
+    const auto progress = [&] {
+      courier_.check();
+      courier_.note_progress();
+    };
+    std::vector<std::size_t> order(copies.size());
+    std::iota(order.begin(), order.end(), std::size_t{0});
+    std::ranges::sort(order, {}, [&](std::size_t index) { return copies[index].entry; });
+
+    std::optional<plan::Index> in_hand;
+    for (const std::size_t index : order) {
+      const plan::Copy& copy = copies[index];
+      if (source.streams() && std::exchange(in_hand, copy.entry) != copy.entry) {
+        sums_.launch();  // before the last item goes
+        source.read(copy.entry + std::size_t{1}, {&copy, 1}, progress);
+      }
+      source.find({&copy, 1});
+      sums_.add(source.bind({&copy, 1}).front(), 1, statement_.offers[index]);
     }
     sums_.launch();
-    courier_.note_progress();
+    if (source.streams()) {
+      source.read(Source::kAll, {}, progress);
+    }
+    progress();
   }
 
   void digest_parameters(const std::vector<plan::Copy>& copies) {

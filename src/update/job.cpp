@@ -1,34 +1,41 @@
 #include "update/job.hpp"
 
 #include <algorithm>
+#include <unordered_set>
 
 #include "base/log.hpp"
 #include "base/text.hpp"
 #include "transport/nccl.hpp"
 #include "update/courier.hpp"
+#include "update/user_code.hpp"
 
 namespace weightcast::update {
 namespace {
 
 constexpr std::size_t kCachedItineraries = 16;
 
-std::optional<int> find_gpu(const std::optional<Trainer>& trainer,
-                            const std::optional<Rollout>& rollout) {
-  std::optional<int> gpu;
-  const auto look_at = [&](const at::Tensor& tensor) {
-    if (!gpu && tensor.defined() && tensor.is_cuda()) {
-      gpu = tensor.get_device();
-    }
-  };
-  if (rollout) {
-    for (const Parameter& parameter : rollout->parameters) {
-      std::ranges::for_each(parameter.runtime, look_at);
+std::optional<int> find_gpu(const std::vector<Parameter>& parameters) {
+  for (const Parameter& parameter : parameters) {
+    for (const at::Tensor& tensor : parameter.runtime) {
+      if (tensor.defined() && tensor.is_cuda()) {
+        return tensor.get_device();
+      }
     }
   }
-  if (trainer) {
-    std::ranges::for_each(trainer->shards, look_at, &Shard::view);
+  return std::nullopt;
+}
+
+std::vector<TensorSpec> offered_by(const std::vector<Replicas>& trainers) {
+  std::vector<TensorSpec> offered;
+  std::unordered_set<std::string_view> names;
+  for (const Replicas& replicas : trainers) {
+    for (const plan::Manifest::Entry& entry : replicas.manifest.entries) {
+      if (!entry.exempt && names.insert(entry.tensor.name).second) {
+        offered.push_back(entry.tensor);
+      }
+    }
   }
-  return gpu;
+  return offered;
 }
 
 /// The others wait for this rank even if its own join timeout is nonsense, so it has to tell them.
@@ -42,16 +49,44 @@ Seconds patience_of(const Options& options) {
 Job::Job(World::Backend& world, std::optional<Trainer> trainer, std::optional<Rollout> rollout,
          const Options& options)
     : rank(world.rank()), channel(world.open_channel()), options_(options) {
-  Assembly assembly(world.open_channel(), rank, world.size(), patience_of(options));
-  const std::vector<protocol::Hello> hellos =
-      assembly.meet([&] { return take_roles(world, std::move(trainer), std::move(rollout)); });
-  member = std::make_unique<protocol::Member>(form_team(hellos, options.timeout), rank);
-  transport = choose_transport(hellos, options.transport);
-  if (rank == 0 && transport == Transport::mpi && options.transport == Transport::automatic &&
-      std::ranges::any_of(hellos, [](const auto& hello) { return !hello.gpu.empty(); })) {
-    log::warn("NCCL needs a GPU of its own for every rank, so weights go over MPI, via the host");
+  if (options.on_wait) {
+    options_.on_wait = [rank = rank, hook = options.on_wait] {
+      run_user_code(rank, hook, "the on_wait hook");
+    };
   }
-  roster_ = assembly.share_manifests(member->team());
+  Assembly assembly(world.open_channel(), rank, world.size(), patience_of(options),
+                    Lookout(on_wait()));
+  const std::vector<Replicas> trainers = assembly.share([&] {
+    plan::check_options(options_);
+    if (trainer) {
+      source = std::make_unique<Source>(std::move(*trainer), rank);
+    }
+    return source ? std::optional(source->manifest()) : std::nullopt;
+  });
+  const std::vector<Replicas> rollouts = assembly.share([&] {
+    take_rollout(rollout, trainers);
+    return target ? std::optional(target->manifest()) : std::nullopt;
+  });
+
+  const std::vector<protocol::Hello> hellos =
+      meet(world, rollout && rollout->engine ? rollout->engine : world.engine(), assembly);
+  member = std::make_unique<protocol::Member>(form_team(hellos, options.timeout), rank);
+  transport = choose_transport(hellos, options, world.host_transport());
+  if (rank == 0 && transport != Transport::nccl && options.transport == Transport::automatic &&
+      std::ranges::any_of(hellos, [](const auto& hello) { return !hello.gpu.empty(); })) {
+    log::warn(text("NCCL cannot serve these ranks, so weights go over ",
+                   protocol::name_of(transport),
+                   ", via the host; ask for the nccl transport to learn why"));
+  }
+
+  roster_ = plan::Roster(protocol::number_nodes(hellos), member->team().engines);
+  // Tensors travel in the order first named, so the engines' parameters fill one after another.
+  for (const auto& [manifest, ranks] : rollouts) {
+    roster_.add(plan::Side::rollout, manifest, ranks);
+  }
+  for (const auto& [manifest, ranks] : trainers) {
+    roster_.add(plan::Side::trainer, manifest, ranks);
+  }
   connect(world, assembly);
 }
 
@@ -60,34 +95,49 @@ Job::~Job() {
   dispatch(*member, *channel);
 }
 
-Introduction Job::take_roles(const World::Backend& world, std::optional<Trainer> trainer,
-                             std::optional<Rollout> rollout) {
-  plan::check_options(options_);
-  if (!options_.gpu) {
-    options_.gpu = find_gpu(trainer, rollout);
+/// Also opens the device, which a rollout's tensors decide.
+void Job::take_rollout(std::optional<Rollout>& rollout, const std::vector<Replicas>& trainers) {
+  if (rollout && rollout->get_parameters) {
+    const auto learn = [&] {
+      std::ranges::move(rollout->get_parameters(offered_by(trainers)),
+                        std::back_inserter(rollout->parameters));
+    };
+    run_user_code(rank, learn, "the get_parameters hook");
+  }
+  if (!options_.gpu && rollout) {
+    options_.gpu = find_gpu(rollout->parameters);
+  }
+  if (source) {
+    options_.gpu = options_.gpu ? options_.gpu : source->gpu();
+    source->work_with(options_.gpu);
   }
   device = device::open(options_.gpu);
   sums = std::make_unique<DigestSums>(device);
-
-  Introduction introduction;
-  introduction.hello = {.host = world.host(),
-                        .gpu = device->identity(),
-                        .has_nccl = transport::has_nccl(),
-                        .engine = rollout ? rollout->engine : std::nullopt,
-                        .settings = protocol::describe_settings(options_)};
-  if (trainer) {
-    source = std::make_unique<Source>(std::move(*trainer), rank, options_.gpu);
-    introduction.trainer = source->manifest();
-  }
   if (rollout) {
     target = std::make_unique<Target>(*rollout, rank, options_.gpu);
     engine = std::make_unique<Engine>(*rollout, rank, device);
     sleeper = std::make_unique<Sleeper>(Sleeper::Rank{rank, options_.gpu, options_.timeout, *device,
-                                                      *target, *engine, source.get()},
+                                                      *target, *engine, source.get(), on_wait()},
                                         rollout->memory);
-    introduction.rollout = target->manifest();
   }
-  return introduction;
+}
+
+std::vector<protocol::Hello> Job::meet(const World::Backend& world,
+                                       std::optional<int> engine_number, Assembly& assembly) const {
+  const auto greet = [&] {
+    return encode(protocol::Hello{.host = world.host(),
+                                  .gpu = device->identity(),
+                                  .nccl = transport::describe_nccl(),
+                                  .is_trainer = source != nullptr,
+                                  .is_rollout = target != nullptr,
+                                  .engine = target ? engine_number : std::nullopt,
+                                  .settings = protocol::describe_settings(options_)});
+  };
+  std::vector<protocol::Hello> hellos;
+  for (const Bytes& hello : assembly.together("introducing itself", greet)) {
+    hellos.push_back(decode<protocol::Hello>(hello));
+  }
+  return hellos;
 }
 
 void Job::connect(World::Backend& world, Assembly& assembly) {
@@ -102,7 +152,9 @@ void Job::connect(World::Backend& world, Assembly& assembly) {
     assembly.together("connecting", [&] {
       wire.connection = connector->connect(invitations.front());
       const Clock::time_point deadline = deadline_in(options_.timeout);
+      Lookout lookout(on_wait());
       for (const Backoff backoff; !wire.connection->established(); backoff.pause()) {
+        lookout.look();
         if (Clock::now() >= deadline) {
           throw LostRankError(
               rank, text("rank ", rank, " got no connection within ", options_.timeout.count(),
@@ -146,6 +198,12 @@ void Job::reserve_ring(const plan::Itinerary& itinerary) {
     ring.slots.push_back(
         device->make_slot(static_cast<std::size_t>(ring.slot_bytes), connector->memory()));
   }
+}
+
+void Job::release() {
+  const std::scoped_lock lock(wire_mutex);
+  wire.connection.reset();  // before the ring that it borrows
+  wire.ring.reset();
 }
 
 }  // namespace weightcast::update

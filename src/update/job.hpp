@@ -6,6 +6,7 @@
 #include <optional>
 
 #include "plan/itinerary.hpp"
+#include "protocol/hello.hpp"
 #include "protocol/member.hpp"
 #include "update/assembly.hpp"
 #include "update/engine.hpp"
@@ -30,7 +31,10 @@ class Job {
   [[nodiscard]] const plan::Itinerary& itinerary(const plan::Subset& subset);
   /// Makes sure that the wire has a ring large enough.
   void reserve_ring(const plan::Itinerary& itinerary);
+  /// Frees the wire between updates.
+  void release();
 
+  [[nodiscard]] const std::function<void()>& on_wait() const { return options_.on_wait; }
   [[nodiscard]] const plan::Roster& roster() const { return roster_; }
   [[nodiscard]] std::optional<int> gpu() const { return options_.gpu; }
 
@@ -51,11 +55,14 @@ class Job {
   std::unique_ptr<control::Channel> channel;
   std::unique_ptr<protocol::Member> member;
   std::unique_ptr<transport::Connector> connector;
-  Wire wire;  ///< empty after an abort, until the next update reconnects
+  Wire wire;  ///< empty after an abort or a release, until the next update reconnects
+  Exclusion wire_mutex{"release() cannot be called from a rollout's hook, a layout or a stream"};
 
  private:
-  Introduction take_roles(const World::Backend& world, std::optional<Trainer> trainer,
-                          std::optional<Rollout> rollout);
+  void take_rollout(std::optional<Rollout>& rollout, const std::vector<Replicas>& trainers);
+  [[nodiscard]] std::vector<protocol::Hello> meet(const World::Backend& world,
+                                                  std::optional<int> engine_number,
+                                                  Assembly& assembly) const;
   void connect(World::Backend& world, Assembly& assembly);
 
   Options options_;

@@ -1,5 +1,7 @@
 #include "update/pipeline.hpp"
 
+#include <algorithm>
+
 namespace weightcast::update {
 namespace {
 
@@ -7,20 +9,22 @@ namespace {
 /// free, its rounds are posted, and it is delivered when the first of them has completed.
 class Pipeline {
  public:
-  Pipeline(const plan::Itinerary& itinerary, Ring& ring, int rank, Courier& courier)
+  Pipeline(const plan::Itinerary& itinerary, Ring& ring, int rank, Courier& courier,
+           const BucketWork& work)
       : visits_(itinerary.visits),
         rounds_(itinerary.rounds),
         ring_(ring),
         rank_(rank),
-        courier_(courier) {}
+        courier_(courier),
+        work_(work) {}
 
-  protocol::Tally run(const BucketWork& pack, const BucketWork& deliver) {
+  protocol::Tally run() {
     Backoff backoff;
     while (delivered_ < visits_.size() || posted_ < rounds_.size() || !courier_.wire_is_idle()) {
       courier_.check();
       completed_ = courier_.completed_rounds();
       // Other ranks wait for the first two, so they come before this rank's own weights.
-      if (post_round() || admit_visit(pack) || deliver_visit(deliver)) {
+      if (post_round() || admit_visit() || deliver_visit()) {
         backoff.reset();
       } else {
         courier_.pause(backoff, completed_);
@@ -33,8 +37,22 @@ class Pipeline {
  private:
   device::Slot& slot_of(const plan::Visit& visit) { return *ring_.slots[visit.slot]; }
 
-  bool admit_visit(const BucketWork& pack) {
-    if (admitted_ == visits_.size()) {
+  /// Says whether the next visit's wave has begun.
+  bool enter_wave() {
+    const plan::Visit& visit = visits_[admitted_];
+    if (!work_.begin_wave || visit.wave == wave_) {
+      return true;
+    }
+    if (delivered_ < admitted_ || posted_ < visit.first_round || !courier_.wire_is_idle()) {
+      return false;
+    }
+    wave_ = visit.wave;
+    work_.begin_wave(std::ranges::equal_range(visits_, wave_, {}, &plan::Visit::wave));
+    return true;
+  }
+
+  bool admit_visit() {
+    if (admitted_ == visits_.size() || !enter_wave()) {
       return false;
     }
     const plan::Visit& visit = visits_[admitted_];
@@ -46,7 +64,7 @@ class Pipeline {
     }
     if (!visit.packs.empty()) {
       courier_.note_progress();
-      pack(visit, slot_of(visit));
+      work_.pack(visit, slot_of(visit));
     }
     ++admitted_;
     return true;
@@ -74,14 +92,14 @@ class Pipeline {
     return true;
   }
 
-  bool deliver_visit(const BucketWork& deliver) {
+  bool deliver_visit() {
     if (delivered_ == visits_.size() || visits_[delivered_].first_round >= completed_) {
       return false;
     }
     const plan::Visit& visit = visits_[delivered_];
     if (!visit.unpacks.empty()) {
       courier_.note_progress();
-      deliver(visit, slot_of(visit));
+      work_.deliver(visit, slot_of(visit));
     }
     ++delivered_;
     return true;
@@ -100,7 +118,9 @@ class Pipeline {
   Ring& ring_;
   int rank_;
   Courier& courier_;
+  const BucketWork& work_;
 
+  plan::Index wave_ = 0;
   std::size_t admitted_ = 0;  // visits
   std::size_t packed_ = 0;
   std::size_t delivered_ = 0;
@@ -112,8 +132,8 @@ class Pipeline {
 }  // namespace
 
 protocol::Tally run_pipeline(const plan::Itinerary& itinerary, Ring& ring, int rank,
-                             Courier& courier, const BucketWork& pack, const BucketWork& deliver) {
-  return Pipeline(itinerary, ring, rank, courier).run(pack, deliver);
+                             Courier& courier, const BucketWork& work) {
+  return Pipeline(itinerary, ring, rank, courier, work).run();
 }
 
 }  // namespace weightcast::update

@@ -9,13 +9,17 @@
 
 namespace weightcast::update {
 
-using BucketWork = std::function<void(const plan::Visit&, device::Slot&)>;
+/// What a rank does with its buckets. All of it runs on the calling thread, in the visits' order.
+struct BucketWork {
+  std::function<void(const plan::Visit&, device::Slot&)> pack;     ///< those that start here
+  std::function<void(const plan::Visit&, device::Slot&)> deliver;  ///< those that it keeps
+  /// If given, runs before each wave's visits, once the earlier ones are over and the wire is idle.
+  std::function<void(std::span<const plan::Visit>)> begin_wave = {};
+};
 
-/// Takes every bucket through this rank. `pack` runs for those that start here, and `deliver` for
-/// those that it keeps, both in the order of the visits and on the calling thread. Returns the
-/// bytes moved once the wire is idle, though the last deliveries may still be on the stream.
+/// Takes every bucket through this rank. Returns the bytes moved once the wire is idle, though the
+/// last deliveries may still be on the stream.
 [[nodiscard]] protocol::Tally run_pipeline(const plan::Itinerary& itinerary, Ring& ring, int rank,
-                                           Courier& courier, const BucketWork& pack,
-                                           const BucketWork& deliver);
+                                           Courier& courier, const BucketWork& work);
 
 }  // namespace weightcast::update

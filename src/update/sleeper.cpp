@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <iomanip>
 
+#include "base/lookout.hpp"
 #include "update/user_code.hpp"
 
 namespace weightcast::update {
@@ -15,20 +16,7 @@ Tensors operator+(Tensors first, const Tensors& second) {
 
 }  // namespace
 
-void Sleeper::Mutex::lock() {
-  if (owner_ == std::this_thread::get_id()) {
-    throw UsageError("sleep() and wake_up() cannot be called from a rollout's hook or a layout");
-  }
-  mutex_.lock();
-  owner_ = std::this_thread::get_id();
-}
-
-void Sleeper::Mutex::unlock() {
-  owner_ = std::thread::id();
-  mutex_.unlock();
-}
-
-Sleeper::Sleeper(const Rank& rank, Memory memory) : rank_(rank), memory_(std::move(memory)) {
+Sleeper::Sleeper(Rank rank, Memory memory) : rank_(std::move(rank)), memory_(std::move(memory)) {
   if (!memory_.release != !memory_.regain) {
     throw UsageError("give Rollout::memory both of release and regain, or neither");
   }
@@ -75,7 +63,7 @@ void Sleeper::wake_up(const std::vector<std::string>& tags) {
   });
 }
 
-std::unique_lock<Sleeper::Mutex> Sleeper::keep_awake() {
+std::unique_lock<Exclusion> Sleeper::keep_awake() {
   std::unique_lock lock(mutex_);
   if (weights_.asleep) {
     throw AsleepError("the weights are asleep; call wake_up({\"weights\"}) there first");
@@ -182,7 +170,9 @@ void Sleeper::settle_after(const std::function<void()>& change) {
 Wait Sleeper::waiter() const {
   return [this](const std::function<bool()>& condition) {
     const Clock::time_point deadline = deadline_in(rank_.timeout);
+    Lookout lookout(rank_.on_wait);
     for (const Backoff backoff; !condition(); backoff.pause()) {
+      lookout.look();
       if (Clock::now() >= deadline) {
         throw LostRankError(rank_.number,
                             text("rank ", rank_.number, " waited ", rank_.timeout.count(),

@@ -4,14 +4,13 @@
 // changes only inside an update, so no order of calls can apply it twice or not at all.
 #pragma once
 
-#include <atomic>
 #include <mutex>
 #include <optional>
 #include <string>
-#include <thread>
 #include <vector>
 
 #include "update/engine.hpp"
+#include "update/exclusion.hpp"
 #include "update/source.hpp"
 #include "update/stash.hpp"
 #include "update/target.hpp"
@@ -20,17 +19,6 @@ namespace weightcast::update {
 
 class Sleeper {
  public:
-  /// A thread that already holds it is in a hook, and gets a UsageError in place of a deadlock.
-  class Mutex {
-   public:
-    void lock();
-    void unlock();
-
-   private:
-    std::mutex mutex_;
-    std::atomic<std::thread::id> owner_;
-  };
-
   /// What it works with, all of which outlives it.
   struct Rank {
     int number;
@@ -40,16 +28,17 @@ class Sleeper {
     Target& target;
     Engine& engine;
     const Source* source;
+    std::function<void()> on_wait;
   };
 
-  Sleeper(const Rank& rank, Memory memory);
+  Sleeper(Rank rank, Memory memory);
 
   void sleep(int level);
   void wake_up(const std::vector<std::string>& tags);
 
   /// Holds off both calls, and guards the engine and the target. Throws AsleepError unless the
   /// weights are resident.
-  [[nodiscard]] std::unique_lock<Mutex> keep_awake();
+  [[nodiscard]] std::unique_lock<Exclusion> keep_awake();
 
  private:
   struct Tag {
@@ -73,7 +62,7 @@ class Sleeper {
 
   Rank rank_;
   Memory memory_;
-  Mutex mutex_;
+  Exclusion mutex_{"sleep() and wake_up() cannot be called from a rollout's hook or a layout"};
   Tag weights_{"weights"};
   Tag kv_cache_{"kv_cache"};
   std::optional<Stash> kept_;      // what nobody will send again

@@ -3,6 +3,8 @@
 #include <algorithm>
 #include <array>
 #include <cstdint>
+#include <set>
+#include <unordered_set>
 
 #include "base/name_set.hpp"
 #include "layout/views.hpp"
@@ -10,18 +12,54 @@
 
 namespace weightcast::update {
 
-Source::Source(Trainer trainer, int rank, std::optional<int> gpu)
-    : trainer_(std::move(trainer)), rank_(rank), gpu_(gpu) {
-  for (const Shard& shard : trainer_.shards) {
-    held_.push_back(spec_of(shard.name, shard.view));
+namespace {
+
+void check_unchanged(const std::vector<Shard>& shards, const std::vector<Part>& parts) {
+  if (shards.size() != parts.size()) {
+    throw UsageError(text("it gave ", shards.size(), " shards, and at first ", parts.size(),
+                          "; for other shards, make new Broadcasters"));
+  }
+  for (std::size_t i = 0; i < shards.size(); ++i) {
+    const Part now = part_of(shards[i]);
+    if (now.tensor != parts[i].tensor || now.box != parts[i].box) {
+      throw UsageError(text("it gave ", now.tensor.name, now.box, " as ", now.tensor.dtype,
+                            " in place of ", parts[i].tensor.name, parts[i].box, " as ",
+                            parts[i].tensor.dtype, "; for other shards, make new Broadcasters"));
+    }
+  }
+}
+
+}  // namespace
+
+Source::Source(Trainer trainer, int rank) : trainer_(std::move(trainer)), rank_(rank) {
+  if (int{!trainer_.shards.empty()} + int{!!trainer_.get_shards} + int{streams()} > 1) {
+    throw UsageError("give a Trainer only one of shards, get_shards and stream");
+  }
+  if (std::optional<Stream>& stream = trainer_.stream) {
+    if (!stream->manifest) {
+      stream->manifest = Reading(*stream, rank_).learn();
+    }
+    std::unordered_set<std::string_view> names;
+    for (const TensorSpec& spec : *stream->manifest) {
+      if (!names.insert(spec.name).second) {
+        throw UsageError(
+            text("the stream has ", spec.name, " twice; give each tensor once, whole"));
+      }
+      parts_.push_back({spec, Box::whole(spec.shape), Shape::zeros(spec.shape.size())});
+    }
+  }
+  for (const Shard& shard : shards()) {
     parts_.push_back(part_of(shard));
-    check_cast(parts_.back().tensor, held_.back().dtype);
+    check_cast(parts_.back().tensor, to_dtype(shard.view.scalar_type()));
+    if (!gpu_ && shard.view.is_cuda()) {
+      gpu_ = shard.view.get_device();
+    }
   }
 }
 
 plan::Manifest Source::manifest() const {
   const NameSet ignored(trainer_.ignore);
-  plan::Manifest manifest;
+  plan::Manifest manifest{.entries = {}, .streamed = streams()};
   for (const Part& part : parts_) {
     manifest.entries.push_back(
         {.tensor = part.tensor, .box = part.box, .exempt = ignored.contains(part.tensor.name)});
@@ -35,11 +73,26 @@ void Source::await(Version version) const {
   }
 }
 
+void Source::begin() {
+  bindings_.resize(parts_.size());
+  if (trainer_.stream) {
+    reading_.emplace(*trainer_.stream, rank_);
+  } else if (trainer_.get_shards) {
+    gotten_ = shards();
+    run_user_code(rank_, [&] { check_unchanged(gotten_, parts_); }, "the get_shards hook");
+  }
+}
+
 void Source::find(std::span<const plan::Copy> copies) {
-  bindings_.resize(held_.size());
   for (const plan::Copy& copy : copies) {
     if (!bindings_[copy.entry]) {
-      bindings_[copy.entry].emplace(held_[copy.entry], trainer_.shards[copy.entry].view, gpu_);
+      const Part& part = parts_[copy.entry];
+      const Shard& shard = (trainer_.get_shards ? gotten_ : trainer_.shards)[copy.entry];
+      // A declared cast holds for whatever the view is now: a host copy may have another dtype.
+      const DType held = shard.dtype ? to_dtype(shard.view.scalar_type()) : part.tensor.dtype;
+      check_cast(part.tensor, held);
+      bindings_[copy.entry].emplace(TensorSpec{shard.name, held, part.box.extent}, shard.view,
+                                    gpu_);
     }
   }
 }
@@ -51,6 +104,56 @@ std::vector<BoundCopy> Source::bind(std::span<const plan::Copy> copies) const {
     bound.push_back(bindings_[copy.entry].value().bind(parts_[copy.entry], copy));
   }
   return bound;
+}
+
+void Source::forget() {
+  bindings_.clear();
+  gotten_.clear();
+  reading_.reset();
+  in_hand_.clear();
+}
+
+void Source::read(std::size_t end, std::span<const plan::Copy> copies,
+                  const std::function<void()>& progress) {
+  for (const plan::Index entry : std::exchange(in_hand_, {})) {
+    bindings_[entry].reset();
+  }
+  std::set<plan::Index> wanted;
+  for (const plan::Copy& copy : copies) {
+    wanted.insert(copy.entry);
+  }
+  Reading& reading = reading_.value();
+  while (reading.position() < std::min(end, parts_.size())) {
+    const auto entry = static_cast<plan::Index>(reading.position());
+    const at::Tensor tensor = reading.next();
+    if (wanted.contains(entry)) {
+      const TensorSpec& spec = parts_[entry].tensor;
+      const auto keep = [&] {
+        check_reachable(spec.name, tensor, gpu_);
+        bindings_[entry].emplace(spec, tensor.detach().clone(), gpu_);  // the stream may reuse it
+      };
+      run_user_code(rank_, keep, "reading the stream");
+      in_hand_.push_back(entry);
+    }
+    progress();
+  }
+  if (end > parts_.size()) {
+    reading.expect_end();
+  }
+}
+
+void Source::drain() noexcept {
+  if (reading_) {
+    reading_->drain();
+  }
+}
+
+std::vector<Shard> Source::shards() const {
+  std::vector<Shard> shards = trainer_.shards;
+  if (trainer_.get_shards) {
+    run_user_code(rank_, [&] { shards = trainer_.get_shards(); }, "the get_shards hook");
+  }
+  return shards;
 }
 
 bool Source::shares_memory_with(const Tensors& tensors) const {
@@ -67,7 +170,7 @@ bool Source::shares_memory_with(const Tensors& tensors) const {
     }
   };
   std::ranges::for_each(tensors, [&](const at::Tensor& tensor) { add(tensor, false); });
-  std::ranges::for_each(trainer_.shards, [&](const Shard& shard) { add(shard.view, true); });
+  std::ranges::for_each(shards(), [&](const Shard& shard) { add(shard.view, true); });
   std::ranges::sort(extents, {}, &Extent::begin);
 
   std::array<std::uintptr_t, 2> reach{};  // of the tensors so far, and of the shards

@@ -1,10 +1,12 @@
 // The trainer's end of the pipeline.
 #pragma once
 
+#include <functional>
 #include <optional>
 #include <vector>
 
 #include "update/binding.hpp"
+#include "update/reading.hpp"
 #include "weightcast/broadcaster.hpp"
 
 namespace weightcast::update {
@@ -12,29 +14,51 @@ namespace weightcast::update {
 class Source {
  public:
   /// Throws UsageError for a shard that cannot be sent.
-  Source(Trainer trainer, int rank, std::optional<int> gpu);
+  Source(Trainer trainer, int rank);
+  Source(const Source&) = delete;
+  Source& operator=(const Source&) = delete;
+  ~Source() = default;
 
   [[nodiscard]] plan::Manifest manifest() const;
+  /// That of its first shard on one.
+  [[nodiscard]] std::optional<int> gpu() const { return gpu_; }
+  void work_with(std::optional<int> gpu) { gpu_ = gpu; }
 
   /// Returns once the trainer says that its shards hold `version`.
   void await(Version version) const;
+  /// Begins an update or a check, which `forget` ends.
+  void begin();
   /// Finds where the shards of these copies are now. The others may be offloaded.
   void find(std::span<const plan::Copy> copies);
   /// Their shards must have been found.
   [[nodiscard]] std::vector<BoundCopy> bind(std::span<const plan::Copy> copies) const;
   /// Lets the trainer free what it likes.
-  void forget() { bindings_.clear(); }
+  void forget();
+
+  [[nodiscard]] bool streams() const { return trainer_.stream.has_value(); }
+  static constexpr std::size_t kAll = SIZE_MAX;
+  /// Drops the stream's earlier items, and reads on until `end` have been read, or `kAll`. It
+  /// finds the shards of `copies` among them. `progress` runs after each item.
+  void read(std::size_t end, std::span<const plan::Copy> copies,
+            const std::function<void()>& progress);
+  /// As in Reading. It does nothing without a stream, or before `begin`.
+  void drain() noexcept;
 
   [[nodiscard]] bool shares_memory_with(const Tensors& tensors) const;
 
  private:
+  [[nodiscard]] std::vector<Shard> shards() const;
+
   Trainer trainer_;
   int rank_;
   std::optional<int> gpu_;
   // For each shard:
-  std::vector<TensorSpec> held_;  // as its view was when the plan was made
   std::vector<Part> parts_;
   std::vector<std::optional<Binding>> bindings_;
+
+  std::vector<Shard> gotten_;
+  std::optional<Reading> reading_;
+  std::vector<plan::Index> in_hand_;  // of the stream's items
 };
 
 }  // namespace weightcast::update

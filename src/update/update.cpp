@@ -6,7 +6,8 @@
 
 #include "base/text.hpp"
 #include "update/inspection.hpp"
-#include "update/pipeline.hpp"
+#include "update/transfer.hpp"
+#include "update/user_code.hpp"
 
 namespace weightcast::update {
 namespace {
@@ -19,12 +20,23 @@ using protocol::Request;
 
 class Update {
  public:
-  Update(Job& job, const std::optional<Request>& own_request)
-      : job_(job), own_request_(own_request) {}
+  Update(Job& job, std::optional<Request> own_request, std::function<void()> errand)
+      : job_(job), own_request_(std::move(own_request)), errand_(std::move(errand)) {}
+
+  std::optional<Report> take_part(const std::stop_token& stop) {
+    const std::optional<Outcome> outcome = await_outcome(stop);
+    if (job_.engine && job_.member->orphaned()) {
+      job_.engine->close();
+    }
+    return outcome ? std::optional(conclude(*outcome)) : std::nullopt;
+  }
+
+ private:
+  [[nodiscard]] bool is_check() const { return request_.kind == Request::Kind::check; }
 
   /// Follows orders until there is an outcome.
-  std::optional<Outcome> follow(const std::stop_token& stop) {
-    Courier courier(*job_.member, *job_.channel);
+  std::optional<Outcome> await_outcome(const std::stop_token& stop) {
+    Courier courier(*job_.member, *job_.channel, Lookout(job_.on_wait()));
     // Once an update has begun, only its outcome ends it.
     for (auto next = courier.next(stop); next; next = courier.next()) {
       if (const auto* outcome = std::get_if<Outcome>(&*next)) {
@@ -38,6 +50,9 @@ class Update {
         continue;
       } catch (const std::exception&) {
         answer.fault = protocol::current_fault(job_.rank, doing(order.phase));
+        if (job_.source && is_check()) {
+          job_.source->drain();  // the others cannot answer until it has
+        }
       }
       courier.answer(std::move(answer));
     }
@@ -46,13 +61,16 @@ class Update {
 
   /// Leaves the rank in the state that the outcome calls for.
   Report conclude(const Outcome& outcome) {
-    if (outcome.strands_transfers()) {
+    if (wire_lock_ && outcome.strands_transfers()) {
       job_.wire.abort();
     }
     if (job_.source) {
+      if (others_read_on(outcome)) {
+        job_.source->drain();
+      }
       job_.source->forget();
     }
-    if (!outcome.fault && request_.is_check) {
+    if (!outcome.fault && request_.kind != Request::Kind::update) {
       return {.version = job_.engine ? job_.engine->gate().version().value_or(0) : 0,
               .seconds = outcome.seconds,
               .changed = false,
@@ -83,15 +101,19 @@ class Update {
     raise(fault);
   }
 
- private:
+  /// Whether the other trainer ranks may have begun their streams, and can all finish them.
+  [[nodiscard]] bool others_read_on(const Outcome& outcome) const {
+    const bool trainer_is_lost = outcome.fault &&
+                                 outcome.fault->kind >= protocol::Fault::Kind::lost &&
+                                 job_.member->team().trainers[outcome.fault->rank];
+    return !trainer_is_lost && (is_check() || outcome.reached >= Phase::transfer);
+  }
+
   void carry_out(const Order& order, Courier& courier, Answer& answer) {
     switch (order.phase) {
       case Phase::prepare:
-        answer.disconnected = !job_.wire.connection;
-        prepare(order.request, courier);
-        if (request_.is_check) {
-          answer.payload = encode(inspect(job_, audit_.emplace(job_.roster()), courier));
-        }
+        request_ = order.request;
+        prepare(courier, answer);
         break;
       case Phase::compare:
         if (!order.digests.empty()) {
@@ -115,35 +137,35 @@ class Update {
         if (order.reconnect) {
           reconnect(order.invitation);
         }
-        transfer(courier);
+        transferred_ = transfer(job_, *itinerary_, courier);
         break;
       case Phase::resume:
         resume();
-        answer.tally = tally_;
+        answer.tally = transferred_.tally;
         break;
     }
   }
 
   /// All that can be refused is refused here, while the engines still generate.
-  void prepare(const Request& request, Courier& courier) {
-    request_ = request;
+  void prepare(Courier& courier, Answer& answer) {
     if (own_request_) {
-      // The hook may be a collective of the trainer's, so it runs whatever else is wrong.
-      if (!own_request_->is_check) {
-        job_.source->await(own_request_->version);
-      }
-      check_agreement(*own_request_, request);
-      await_stream(courier);
+      prepare_trainer(*own_request_, courier);
+    }
+    if (request_.kind == Request::Kind::errand) {
+      return;
     }
     if (job_.sleeper) {
       awake_ = job_.sleeper->keep_awake();
     }
-    if (request.is_check) {
+    if (is_check()) {
+      answer.payload = encode(inspect(job_, audit_.emplace(job_.roster()), courier));
       return;
     }
-    itinerary_ = &job_.itinerary(request.subset);
+    wire_lock_ = std::unique_lock(job_.wire_mutex);
+    answer.disconnected = !job_.wire.connection;
+    itinerary_ = &job_.itinerary(request_.subset);
     job_.reserve_ring(*itinerary_);
-    if (job_.source) {
+    if (job_.source && !job_.source->streams()) {
       for (const plan::Visit& visit : itinerary_->visits) {
         job_.source->find(visit.packs);
       }
@@ -153,9 +175,26 @@ class Update {
     }
   }
 
+  void prepare_trainer(const Request& own, Courier& courier) {
+    // The hook may be a collective of the trainer's, so it runs whatever else is wrong.
+    if (own.kind == Request::Kind::update) {
+      job_.source->await(own.version);
+    }
+    check_agreement(own, request_);
+    if (own.kind == Request::Kind::errand) {
+      run_user_code(job_.rank, errand_, "the work of together()");
+      return;
+    }
+    job_.source->begin();
+    await_stream(courier);
+  }
+
   void check_agreement(const Request& own, const Request& announced) const {
-    const auto deed = [](const Request& request) {
-      return request.is_check ? " calls check()" : text(" sends version ", request.version);
+    const auto deed = [](const Request& request) -> std::string {
+      if (request.kind == Request::Kind::update) {
+        return text(" sends version ", request.version);
+      }
+      return request.kind == Request::Kind::check ? " calls check()" : " calls together()";
     };
     if (own != announced) {
       throw PlanError(text("rank ", job_.member->team().coordinator, deed(announced), " but rank ",
@@ -189,97 +228,39 @@ class Update {
     job_.wire.connection = job_.connector->connect(invitation);
   }
 
-  /// Returning is a yes vote, so by then every byte has landed and been post-processed.
-  void transfer(Courier& courier) {
-    const device::Await await = for_events(courier.waiter());
-    DigestSums& sums = *job_.sums;
-    sums.begin();
-    // After a layout or a hook has thrown, this rank only relays, so that nobody hangs.
-    std::exception_ptr refusal;
-    const auto unless_refused = [&](const auto& work) {
-      try {
-        if (job_.target && !refusal) {
-          work(*job_.target);
-        }
-      } catch (const HookError&) {
-        refusal = std::current_exception();
-      }
-    };
-    const auto pack = [&](const plan::Visit& visit, device::Slot& slot) {
-      const std::vector<BoundCopy> copies = job_.source->bind(visit.packs);
-      slot.pack(table_of(copies));
-      for (const BoundCopy& copy : copies) {
-        // A GPU reads later, when the slot may have moved on to another bucket.
-        sums.add(copy.memory == device::Memory::host ? in_bucket(copy, slot) : copy,
-                 (2 * packs_++) + 1, sent_digest_);
-      }
-      sums.launch();
-    };
-    const auto deliver = [&](const plan::Visit& visit, device::Slot& slot) {
-      unless_refused([&](Target& target) {
-        for (const plan::Index parameter : visit.opens) {
-          target.restore(parameter, itinerary_->writes[parameter]);
-        }
-        target.unpack(visit, slot, await, sums);
-        for (const plan::Index parameter : visit.closes) {
-          target.post_process(parameter, sums);
-          courier.note_progress();
-        }
-      });
-    };
-
-    const std::shared_ptr<Ring> ring = job_.wire.ring;  // outlives an abort by the courier
-    courier.carry(job_.wire);
-    tally_ = run_pipeline(*itinerary_, *ring, job_.rank, courier, pack, deliver);
-    unless_refused([&](Target& target) {
-      for (const plan::Index parameter : itinerary_->unfed) {
-        target.restore(parameter, itinerary_->writes[parameter]);
-        target.post_process(parameter, sums);
-      }
-      job_.engine->drop_caches();
-    });
-    sums.settle(await);
-    await_stream(courier);
-    if (refusal) {
-      std::rethrow_exception(refusal);
-    }
-  }
-
   void resume() {
     committed_ = true;
-    const std::pair sent(request_.subset, sent_digest_);
-    tally_.changed = std::exchange(job_.last_sent, sent) != sent && packs_ > 0;
+    protocol::Tally& tally = transferred_.tally;
+    const std::pair sent(request_.subset, transferred_.packed.value_or(0));
+    tally.changed = std::exchange(job_.last_sent, sent) != sent && transferred_.packed;
     if (job_.engine) {
       job_.target->commit();
-      tally_.pause_seconds = job_.engine->resume(request_.version).count();
+      tally.pause_seconds = job_.engine->resume(request_.version).count();
     }
   }
 
   Job& job_;
-  const std::optional<Request>& own_request_;
+  std::optional<Request> own_request_;
+  std::function<void()> errand_;
   Request request_;
-  std::unique_lock<Sleeper::Mutex> awake_;  // from `prepare`, on a rank with an engine
+  // Both from `prepare`; the first on a rank with an engine.
+  std::unique_lock<Exclusion> awake_;
+  std::unique_lock<Exclusion> wire_lock_;
   std::optional<plan::Audit> audit_;
   const plan::Itinerary* itinerary_ = nullptr;
-  protocol::Tally tally_;
-  std::uint64_t packs_ = 0;
-  std::uint64_t sent_digest_ = 0;
+  Transferred transferred_;
   bool committed_ = false;
 };
 
 }  // namespace
 
-std::optional<Report> take_part(Job& job, const std::optional<Request>& request,
-                                const std::stop_token& stop) {
-  if (request) {
-    job.member->begin(*request, Clock::now());
-  }
-  Update update(job, request);
-  const std::optional<Outcome> outcome = update.follow(stop);
-  if (job.engine && job.member->orphaned()) {
-    job.engine->close();
-  }
-  return outcome ? std::optional(update.conclude(*outcome)) : std::nullopt;
+Report lead(Job& job, const Request& request, const std::function<void()>& errand) {
+  job.member->begin(request, Clock::now());
+  return Update(job, request, errand).take_part({}).value_or(Report());
+}
+
+std::optional<Report> follow(Job& job, const std::stop_token& stop) {
+  return Update(job, std::nullopt, {}).take_part(stop);
 }
 
 }  // namespace weightcast::update

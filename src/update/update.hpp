@@ -3,6 +3,7 @@
 //   announce -> pause -> per bucket: restore, copy, post-process -> drop caches -> vote -> resume
 #pragma once
 
+#include <functional>
 #include <optional>
 #include <stop_token>
 
@@ -10,9 +11,11 @@
 
 namespace weightcast::update {
 
-/// A trainer rank brings a request. Any other waits to be told, and gets nothing if `stop` is
-/// requested first or the trainer has left.
-std::optional<Report> take_part(Job& job, const std::optional<protocol::Request>& request,
-                                const std::stop_token& stop = {});
+/// A trainer rank brings a request, and for an errand its work.
+Report lead(Job& job, const protocol::Request& request, const std::function<void()>& errand = {});
+
+/// Any other rank waits to be told, and gets nothing if `stop` is requested first or the trainer
+/// has left.
+std::optional<Report> follow(Job& job, const std::stop_token& stop);
 
 }  // namespace weightcast::update

@@ -14,6 +14,8 @@ void run_user_code(int rank, const auto& action, const auto&... what) {
   };
   try {
     action();
+  } catch (const EngineError& error) {
+    throw EngineError(rank, error.what());  // the rank that made the request is not to blame
   } catch (const c10::Error& error) {
     throw failure(error.what_without_backtrace());
   } catch (const std::exception& error) {

@@ -68,6 +68,7 @@ class MpiBackend final : public World::Backend {
   std::unique_ptr<transport::Connector> host_connector() override {
     return transport::mpi_connector(data_);
   }
+  [[nodiscard]] Transport host_transport() const override { return Transport::mpi; }
 
  private:
   MPI_Comm control_;

@@ -14,26 +14,56 @@ std::vector<Hello> on_gpus(const std::vector<std::string>& gpus) {
   std::vector<Hello> hellos;
   hellos.reserve(gpus.size());
   for (const std::string& gpu : gpus) {
-    hellos.push_back({.host = "a", .gpu = gpu, .has_nccl = true});
+    hellos.push_back({.host = "a", .gpu = gpu, .nccl = {"NCCL 2.28.9"}});
   }
   return hellos;
 }
 
-TEST(Hello, NcclIsTheDefaultOnlyIfEveryRankHasItsOwnGpu) {
-  EXPECT_EQ(choose_transport(on_gpus({"x", "y"}), Transport::automatic), Transport::nccl);
-  EXPECT_EQ(choose_transport(on_gpus({"x", "x"}), Transport::automatic), Transport::mpi);
-  EXPECT_EQ(choose_transport(on_gpus({"x", ""}), Transport::automatic), Transport::mpi);
-  EXPECT_EQ(choose_transport(on_gpus({"x", "y"}), Transport::mpi), Transport::mpi);
-  EXPECT_THAT([] { return choose_transport(on_gpus({"x", ""}), Transport::nccl); },
+Transport choose(const std::vector<Hello>& hellos, const Options& options = {}) {
+  return choose_transport(hellos, options, Transport::mpi);
+}
+
+TEST(Hello, NcclIsTheDefaultOnlyIfEveryRankHasAGpu) {
+  EXPECT_EQ(choose(on_gpus({"x", "y"})), Transport::nccl);
+  EXPECT_EQ(choose(on_gpus({"x", ""})), Transport::mpi);
+  EXPECT_EQ(choose(on_gpus({"x", "y"}), {.transport = Transport::mpi}), Transport::mpi);
+  EXPECT_THAT([] { return choose(on_gpus({"x", ""}), {.transport = Transport::nccl}); },
               throws<PlanError>("rank 1 has no GPU"));
+  EXPECT_THAT([] { return choose(on_gpus({"x", ""}), {.transport = Transport::torch}); },
+              throws<PlanError>("not launched with it; use mpi"));
+}
+
+TEST(Hello, RanksOnOneGpuAreFedByTheTrainerAmongThem) {
+  std::vector<Hello> hellos = on_gpus({"x", "y", "x", "y", "z"});
+  hellos[2].is_trainer = true;
+  EXPECT_EQ(choose(hellos), Transport::nccl);
+  EXPECT_THAT(find_neighbourhoods(hellos, {}, Transport::nccl),
+              testing::ElementsAre(2, 1, 2, 1, 4));
+  EXPECT_THAT(find_neighbourhoods(hellos, {}, Transport::mpi), testing::Each(2));
+
+  EXPECT_EQ(choose(hellos, {.share_rings = false}), Transport::mpi);
+  hellos[0].is_trainer = true;
+  EXPECT_EQ(choose(hellos), Transport::mpi) << "two ranks of one GPU would both send";
+  hellos[0].is_trainer = false;
+  hellos[0].memory_domain = "another container";
+  EXPECT_EQ(choose(hellos), Transport::mpi);
+  EXPECT_THAT(find_neighbourhoods(hellos, {}, Transport::mpi), testing::ElementsAre(0, 2, 2, 2, 2));
+}
+
+TEST(Hello, NcclsThatDifferAreNamed) {
+  std::vector<Hello> hellos = on_gpus({"x", "y"});
+  hellos[1].nccl = {"NCCL 2.27.5"};
+  EXPECT_THAT([&] { return choose(hellos); },
+              throws<PlanError>("rank 0 has NCCL 2.28.9 but rank 1 has NCCL 2.27.5"));
+  EXPECT_EQ(choose(hellos, {.transport = Transport::mpi}), Transport::mpi);
 }
 
 TEST(Hello, TheFirstTrainerLeadsAndUnnumberedEnginesStandAlone) {
   std::vector<Hello> hellos = on_gpus({"", "", "", "", ""});
   EXPECT_THAT([&] { return form_team(hellos, {}); }, throws<PlanError>("no rank is a trainer"));
-  hellos[2].trainer = hellos[3].trainer = "t";
+  hellos[2].is_trainer = hellos[3].is_trainer = true;
   EXPECT_THAT([&] { return form_team(hellos, {}); }, throws<PlanError>("no rank is in an engine"));
-  hellos[0].rollout = hellos[1].rollout = hellos[4].rollout = "r";
+  hellos[0].is_rollout = hellos[1].is_rollout = hellos[4].is_rollout = true;
   hellos[1].engine = hellos[4].engine = 0;
   const Team team = form_team(hellos, {});
   EXPECT_EQ(team.coordinator, 2);

@@ -44,7 +44,7 @@ TEST_F(Agreement, DifferingBucketSizesAreRefused) {
 }
 
 TEST_F(Agreement, DifferingProtocolVersionsAreRefused) {
-  update::Assembly assembly(fresh_channel(), rank(), size(), 20s, rank() == 2 ? 99 : 1);
+  update::Assembly assembly(fresh_channel(), rank(), size(), 20s, Lookout(), rank() == 2 ? 99 : 1);
   EXPECT_THAT([&] { assembly.together("testing", [] { return Bytes(); }); },
               throws<PlanError>("rank 0 speaks protocol 1 but rank 2 speaks 99"));
 }

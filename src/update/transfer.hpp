@@ -1,0 +1,21 @@
+// One rank's part in the transfer phase: from its shards into buckets, and from buckets into its
+// parameters.
+#pragma once
+
+#include <cstdint>
+#include <optional>
+
+#include "update/courier.hpp"
+#include "update/job.hpp"
+
+namespace weightcast::update {
+
+struct Transferred {
+  protocol::Tally tally;
+  std::optional<std::uint64_t> packed;  ///< a digest of what this rank packed, if anything
+};
+
+/// Returning is a yes vote, so by then every byte has landed and been post-processed.
+[[nodiscard]] Transferred transfer(Job& job, const plan::Itinerary& itinerary, Courier& courier);
+
+}  // namespace weightcast::update
