@@ -1,4 +1,8 @@
 if(WEIGHTCAST_HAS_MPI)
   set(mpi_half SOURCES mpi_call.cpp mpi_channel.cpp USES MPI::MPI_CXX)
 endif()
-weightcast_add_room(control SOURCES all_gather.cpp ROOMS base ${mpi_half})
+weightcast_add_room(control
+  SOURCES all_gather.cpp errand.cpp exit_hook.cpp mailboxes.cpp post_office.cpp store_channel.cpp
+  ROOMS base
+  USES torch Threads::Threads
+  ${mpi_half})

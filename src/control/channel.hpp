@@ -23,6 +23,9 @@ class Channel {
   [[nodiscard]] virtual std::optional<Envelope> receive() = 0;
   /// Whether everything sent has left this process.
   [[nodiscard]] virtual bool flushed() = 0;
+  /// Whether all messages pass through one place, which may go when rank 0 does. Then other ranks
+  /// gain nothing by passing on what rank 0 says, and may be too late to.
+  [[nodiscard]] virtual bool has_hub() const { return false; }
 };
 
 }  // namespace weightcast::control

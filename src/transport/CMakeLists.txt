@@ -7,4 +7,14 @@ if(WEIGHTCAST_HAS_MPI)
   set(mpi_half SOURCES mpi.cpp USES MPI::MPI_CXX)
 endif()
 weightcast_add_room(transport
-  SOURCES common.cpp ROOMS base device control ${mpi_half} ${gpu_half})
+  SOURCES common.cpp direct_carrier.cpp gloo.cpp staged_carrier.cpp torch.cpp
+  ROOMS base device control
+  USES torch
+  ${mpi_half} ${gpu_half})
+
+# gloo.cpp says why.
+set(stand_ins ${CMAKE_CURRENT_BINARY_DIR}/stand_ins)
+foreach(header algorithm common/error context rendezvous/store transport/device)
+  file(CONFIGURE OUTPUT ${stand_ins}/gloo/${header}.h CONTENT "")
+endforeach()
+set_property(SOURCE gloo.cpp PROPERTY INCLUDE_DIRECTORIES ${stand_ins})

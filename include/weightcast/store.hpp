@@ -1,0 +1,76 @@
+// Launching without `mpirun`: processes meet at a `c10d::Store`, and none needs a global rank.
+#pragma once
+
+#include <c10/core/Device.h>
+
+#include <chrono>
+#include <cstdint>
+#include <functional>
+#include <string>
+#include <torch/csrc/distributed/c10d/Store.hpp>
+
+#include "weightcast/options.hpp"
+#include "weightcast/world.hpp"
+
+namespace c10d {
+class Backend;
+}  // namespace c10d
+
+namespace weightcast {
+
+using Store = c10::intrusive_ptr<c10d::Store>;
+
+/// One of the trainer's `size` ranks. They wait for that many `engines`.
+struct TrainerSeat {
+  int rank = 0;
+  int size = 1;
+  int engines = 1;
+};
+
+/// One of the `size` ranks of an engine. Each engine has a number of its own, in any order.
+struct EngineSeat {
+  int engine = 0;
+  int rank = 0;
+  int size = 1;
+};
+
+/// Makes one rank of a new torch.distributed backend. It may wait for the other ranks, and runs on
+/// a thread of the library's.
+using BackendFactory = std::function<c10::intrusive_ptr<c10d::Backend>(const Store& store, int rank,
+                                                                       int size, Seconds timeout)>;
+
+struct StoreOptions {
+  /// Keeps this World's keys apart from others in the same store.
+  std::string name = "weightcast";
+  /// Where Gloo listens on this host. Ranks on several hosts must each name their own.
+  std::string address = "127.0.0.1";
+  /// Takes the place of Gloo, with the device on which that backend wants its tensors.
+  BackendFactory make_backend = {};
+  c10::Device backend_device = c10::kCPU;
+
+  Seconds join_timeout = std::chrono::minutes(30);
+  std::function<void()> on_wait = {};  ///< as in Options
+};
+
+/// Returns once every seat is taken. The trainer's ranks come first in the World, then each
+/// engine's, by its number. Whoever can reach the store can join, so keep it on a trusted network.
+[[nodiscard]] World store_world(const Store& store, const TrainerSeat& seat,
+                                const StoreOptions& options = {});
+[[nodiscard]] World store_world(const Store& store, const EngineSeat& seat,
+                                const StoreOptions& options = {});
+
+struct HostedStore {
+  Store store;
+  std::uint16_t port = 0;
+};
+
+/// Starts a TCPStore that listens on `address` alone; torch's own would listen on all of them. With
+/// port 0, the system picks one.
+[[nodiscard]] HostedStore host_store(const std::string& address = "127.0.0.1",
+                                     std::uint16_t port = 0);
+
+/// Connects to a TCPStore, and waits for at most `options.join_timeout` for it to start.
+[[nodiscard]] Store connect_store(const std::string& address, std::uint16_t port,
+                                  const StoreOptions& options = {});
+
+}  // namespace weightcast

@@ -1,0 +1,110 @@
+#include "control/mailboxes.hpp"
+
+#include <algorithm>
+#include <torch/csrc/distributed/c10d/Store.hpp>
+
+#include "base/backoff.hpp"
+#include "base/codec.hpp"
+#include "base/text.hpp"
+
+namespace weightcast::control {
+
+// NOLINTBEGIN(misc-use-internal-linkage): the codec finds these by argument-dependent lookup
+constexpr Frame::Kind last_enumerator(Frame::Kind /*unused*/) { return Frame::Kind::goodbye; }
+auto fields(Is<Frame> auto& it) { return std::tie(it.from, it.kind, it.channel, it.bytes); }
+// NOLINTEND(misc-use-internal-linkage)
+
+namespace {
+
+/// A TCPStore drops a client that sends a value of more than 8 MiB.
+constexpr std::size_t kFrameBytes = std::size_t{4} << 20U;
+/// A TCPStore cannot wait for ever, or for more milliseconds than an `int` holds.
+constexpr std::chrono::days kLongestWait{24};
+constexpr MemberId kNobody = 0;
+
+using Value = std::vector<std::uint8_t>;
+
+Value to_value(const auto& content) {
+  const Bytes bytes = encode(content);
+  const auto* first = reinterpret_cast<const std::uint8_t*>(bytes.data());
+  return {first, first + bytes.size()};
+}
+
+template <typename T>
+T from_value(const Value& value) {
+  return decode<T>(std::as_bytes(std::span(value)));
+}
+
+}  // namespace
+
+Mailboxes::Mailboxes(c10d::Store& store, std::string name, MemberId own)
+    : name_(std::move(name)), own_(own) {
+  try {
+    store_ = store.clone();
+    store_->queueLen(key("mail", own_));
+  } catch (const c10::NotImplementedError&) {
+    throw UsageError("this store has no queues; use a TCPStore, and leave its use_libuv on");
+  }
+}
+
+Mailboxes::~Mailboxes() = default;
+
+void Mailboxes::send(MemberId to, std::uint32_t channel, std::span<const std::byte> bytes) {
+  do {
+    const auto part = bytes.first(std::min(bytes.size(), kFrameBytes));
+    bytes = bytes.subspan(part.size());
+    push(to, {own_, bytes.empty() ? Frame::Kind::last_part : Frame::Kind::part, channel,
+              Bytes(part.begin(), part.end())});
+  } while (!bytes.empty());
+}
+
+void Mailboxes::say_goodbye(MemberId to) { push(to, {own_, Frame::Kind::goodbye}); }
+
+std::vector<Frame> Mailboxes::collect() {
+  const Clock::time_point deadline = Clock::now() + kLongestWait;
+  try {
+    store_->wait({key("bell", own_)}, kLongestWait);
+  } catch (const c10::DistStoreError&) {
+    if (Clock::now() < deadline) {
+      throw;
+    }
+  }
+  silence_bell();  // first, so that whatever comes after the count below rings it again
+  const std::string mailbox = key("mail", own_);
+  std::vector<Frame> frames;
+  for (std::int64_t left = store_->queueLen(mailbox); left > 0; --left) {
+    frames.push_back(from_value<Frame>(store_->queuePop(mailbox, /*block=*/false)));
+  }
+  return frames;
+}
+
+void Mailboxes::ring(MemberId member) { store_->set(key("bell", member), Value{1}); }
+
+void Mailboxes::silence_bell() { store_->deleteKey(key("bell", own_)); }
+
+void Mailboxes::put_up_notice() { store_->set(key("notice", kNobody), to_value(own_)); }
+
+void Mailboxes::take_down_notice() {
+  if (read_notice() == own_) {
+    store_->deleteKey(key("notice", kNobody));
+  }
+}
+
+std::optional<MemberId> Mailboxes::read_notice() {
+  // `get` would wait for a missing key. This changes nothing, and returns its guess for one.
+  const Value nobody = to_value(kNobody);
+  const auto member =
+      from_value<MemberId>(store_->compareSet(key("notice", kNobody), nobody, nobody));
+  return member == kNobody ? std::nullopt : std::optional(member);
+}
+
+std::string Mailboxes::key(std::string_view kind, MemberId member) const {
+  return text(name_, '/', kind, '/', std::hex, member);
+}
+
+void Mailboxes::push(MemberId to, const Frame& frame) {
+  store_->queuePush(key("mail", to), to_value(frame));
+  ring(to);
+}
+
+}  // namespace weightcast::control

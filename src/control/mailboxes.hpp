@@ -1,0 +1,61 @@
+// How the post is laid out in a store. Every call may block for ever, and throws what c10d throws.
+#pragma once
+
+#include <cstdint>
+#include <optional>
+#include <span>
+#include <string>
+#include <vector>
+
+#include "base/bytes.hpp"
+#include "control/c10d_call.hpp"
+
+namespace weightcast::control {
+
+/// Names one member of one World. It is random, and says nothing of a rank.
+using MemberId = std::uint64_t;
+
+/// Ranks of different releases exchange these to find that out, so it must never change.
+struct Frame {
+  enum class Kind : std::uint8_t { part, last_part, goodbye };
+
+  MemberId from = 0;
+  Kind kind = Kind::last_part;
+  std::uint32_t channel = 0;
+  Bytes bytes = {};
+};
+
+/// One client of the store, for one thread.
+///
+/// A mailbox is a queue, and a key beside it that senders set as a bell. Waiting on the queue
+/// itself would be simpler, but a TCPStore never forgets such a wait and grows slower with each,
+/// and a HashStore wakes one waiter for each push, whichever queue it waits for.
+class Mailboxes {
+ public:
+  /// Throws UsageError if the store has no queues.
+  Mailboxes(c10d::Store& store, std::string name, MemberId own);
+  ~Mailboxes();
+
+  /// In as many frames as it takes.
+  void send(MemberId to, std::uint32_t channel, std::span<const std::byte> bytes);
+  void say_goodbye(MemberId to);
+
+  /// Waits for this member's bell, and empties its mailbox, which may hold nothing.
+  [[nodiscard]] std::vector<Frame> collect();
+  void ring(MemberId member);
+  void silence_bell();
+
+  void put_up_notice();
+  void take_down_notice();
+  [[nodiscard]] std::optional<MemberId> read_notice();
+
+ private:
+  [[nodiscard]] std::string key(std::string_view kind, MemberId member) const;
+  void push(MemberId to, const Frame& frame);
+
+  c10::intrusive_ptr<c10d::Store> store_;
+  std::string name_;
+  MemberId own_;
+};
+
+}  // namespace weightcast::control

@@ -1,0 +1,188 @@
+#include "world/store_world.hpp"
+
+#include <unistd.h>
+
+#include <algorithm>
+#include <array>
+#include <climits>
+#include <stop_token>
+#include <torch/csrc/distributed/c10d/TCPStore.hpp>
+
+#include "base/lookout.hpp"
+#include "base/text.hpp"
+#include "control/errand.hpp"
+#include "control/store_channel.hpp"
+#include "transport/torch.hpp"
+#include "world/lobby.hpp"
+#include "world/socket.hpp"
+
+namespace weightcast {
+namespace {
+
+using control::PostOffice;
+
+class StoreBackend final : public World::Backend {
+ public:
+  StoreBackend(std::shared_ptr<PostOffice> office, world::Roster roster, const Store& store,
+               const StoreOptions& options)
+      : office_(std::move(office)), roster_(std::move(roster)) {
+    std::ranges::transform(roster_, std::back_inserter(members_), &world::Applicant::id);
+    const auto own = std::ranges::find(members_, office_->id());
+    if (own == members_.end()) {
+      throw Failure("the roster leaves this rank out; check who uses the store");
+    }
+    group_ = {.store = store,
+              .name = options.name,
+              .rank = static_cast<int>(own - members_.begin()),
+              .size = static_cast<int>(members_.size()),
+              .make_backend = options.make_backend ? options.make_backend
+                                                   : transport::gloo_factory(options.address),
+              .device = options.backend_device.is_cpu() ? std::nullopt
+                                                        : std::optional(options.backend_device)};
+  }
+
+  [[nodiscard]] int rank() const override { return group_.rank; }
+  [[nodiscard]] int size() const override { return group_.size; }
+  [[nodiscard]] std::string host() const override { return roster_[rank()].host; }
+  [[nodiscard]] std::optional<int> engine() const override { return roster_[rank()].seat.engine; }
+
+  std::unique_ptr<control::Channel> open_channel() override {
+    return control::store_channel(office_, ++last_channel_, members_);
+  }
+  // The addresses are checked only here, since NCCL has no use for them.
+  std::unique_ptr<transport::Connector> host_connector() override {
+    if (const std::optional<std::string> obstacle = obstacle_to_connecting(roster_)) {
+      throw UsageError(*obstacle);
+    }
+    return transport::torch_connector(group_);
+  }
+  [[nodiscard]] Transport host_transport() const override { return Transport::torch; }
+
+ private:
+  std::shared_ptr<PostOffice> office_;
+  world::Roster roster_;
+  std::vector<control::MemberId> members_;
+  transport::TorchGroup group_;
+  std::uint32_t last_channel_ = world::kLobbyChannel;
+};
+
+std::string this_host() {
+  std::array<char, HOST_NAME_MAX + 1> name{};
+  gethostname(name.data(), name.size() - 1);
+  return name.data();
+}
+
+void check_timeout(Seconds timeout) {
+  const bool is_sane = timeout > Seconds(0) && timeout.count() < 1e9;
+  if (!is_sane) {
+    throw UsageError(
+        text("join_timeout is ", timeout.count(), " s; it must be above 0 and below 1e9"));
+  }
+}
+
+/// Runs `make` as an errand, which is asked to stop if this gives up. Null if time runs out.
+Store await_store(const std::function<Store(std::stop_token)>& make, const StoreOptions& options) {
+  const Clock::time_point deadline = deadline_in(options.join_timeout);
+  const auto store = std::make_shared<Store>();
+  const std::shared_ptr<std::stop_source> stop(new std::stop_source, [](std::stop_source* source) {
+    source->request_stop();
+    delete source;
+  });
+  const control::Errand errand([store, make, token = stop->get_token()] {
+    try {
+      *store = make(token);
+    } catch (const std::exception& error) {
+      throw TransportError(-1, text("the store failed: ", control::reason_for(error)));
+    }
+  });
+  for (Lookout lookout(options.on_wait); Clock::now() < deadline; lookout.look()) {
+    if (errand.finish_by(std::min(deadline, Clock::now() + Lookout::kInterval))) {
+      return *store;
+    }
+  }
+  return {};
+}
+
+}  // namespace
+
+std::shared_ptr<World::Backend> world::store_backend(const Store& store, const Seat& seat,
+                                                     const StoreOptions& options,
+                                                     const std::string& host) {
+  if (!store) {
+    throw UsageError("the store is null; get one from host_store() or connect_store()");
+  }
+  if (const std::optional<std::string> flaw = seat.flaw()) {
+    throw UsageError(*flaw);
+  }
+  check_timeout(options.join_timeout);
+  if (!options.make_backend && !options.backend_device.is_cpu()) {
+    throw UsageError(text("backend_device is ", options.backend_device,
+                          ", but Gloo takes host memory; give make_backend too"));
+  }
+  const bool is_local = !options.make_backend && Socket::bind(options.address, 0).is_local();
+
+  try {
+    auto office = std::make_shared<PostOffice>(
+        std::shared_ptr<c10d::Store>(std::make_shared<Store>(store), store.get()), options.name);
+    Roster roster = join(
+        *office, {{office->id(), seat, host, is_local}, options.join_timeout, options.on_wait});
+    return std::make_shared<StoreBackend>(std::move(office), std::move(roster), store, options);
+  } catch (const Failure& failure) {
+    throw TransportError(-1, text(seat.name(), " could not join: ", failure.what()));
+  }
+}
+
+World store_world(const Store& store, const TrainerSeat& seat, const StoreOptions& options) {
+  return World(world::store_backend(store, {std::nullopt, seat.rank, seat.size, seat.engines},
+                                    options, this_host()));
+}
+
+World store_world(const Store& store, const EngineSeat& seat, const StoreOptions& options) {
+  return World(
+      world::store_backend(store, {seat.engine, seat.rank, seat.size}, options, this_host()));
+}
+
+HostedStore host_store(const std::string& address, std::uint16_t port) {
+  world::Socket socket = world::Socket::bind(address, port);
+  const c10d::TCPStoreOptions settings{.port = socket.port(),
+                                       .isServer = true,
+                                       .waitWorkers = false,
+                                       .masterListenFd = socket.release()};
+  // Made by an errand, so that the server's thread blocks SIGPIPE.
+  const auto serve = [address, settings](const std::stop_token& /*stop*/) -> Store {
+    return c10::make_intrusive<c10d::TCPStore>(address, settings);
+  };
+  Store store = await_store(serve, {.join_timeout = settings.timeout});
+  if (!store) {
+    throw TransportError(-1, text("cannot reach the new store at '", address, "', port ",
+                                  settings.port, "; check this host's firewall"));
+  }
+  return {std::move(store), settings.port};
+}
+
+Store connect_store(const std::string& address, std::uint16_t port, const StoreOptions& options) {
+  check_timeout(options.join_timeout);
+  if (port == 0) {
+    throw UsageError("the store's port is 0; give the one that host_store() returned");
+  }
+  // A TCPStore would wait by itself, but for ever longer between tries, and could not be stopped.
+  const auto connect = [address, port](const std::stop_token& stop) -> Store {
+    for (const Backoff backoff(Lookout::kInterval); !stop.stop_requested(); backoff.pause()) {
+      if (world::Socket::answers(address, port)) {
+        return c10::make_intrusive<c10d::TCPStore>(
+            address, c10d::TCPStoreOptions{.port = port, .waitWorkers = false});
+      }
+    }
+    return {};
+  };
+  Store store = await_store(connect, options);
+  if (!store) {
+    throw LostRankError(-1,
+                        text("no store answered at '", address, "', port ", port, ", within ",
+                             options.join_timeout.count(),
+                             " s; check that its host has started, and listens on that address"));
+  }
+  return store;
+}
+
+}  // namespace weightcast
