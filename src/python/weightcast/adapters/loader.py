@@ -1,0 +1,72 @@
+"""A rollout that hands whole tensors to somebody else's loader."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+
+import torch
+
+from weightcast._layout import Layout, Overwrite, Parameter
+from weightcast._roles import Rollout
+from weightcast._tensors import Box, LocalTensor, Part, TensorSpec
+
+
+def into_loader(
+    load: Callable[[str, torch.Tensor], object],
+    device: torch.device | str = "cpu",
+    *,
+    frozen: Sequence[str] = (),
+    initial_version: int | None = None,
+) -> Rollout:
+    """Calls `load(name, tensor)` with each tensor that an update sends, whole and on `device`.
+
+    `load` runs on the thread that takes the update, in inference mode and before the vote, so by
+    raising it fails the update on every rank. The tensors come in no set order, and are its to
+    keep. Those still arriving take at most `Options.max_open_bytes`, or the size of one.
+
+    Args:
+        frozen: Tensors that are for other engines alone. `*` matches any text.
+        initial_version: Says that the engine is loaded, so that the first update may be partial.
+    """
+    place = resolve_device(device)
+    layout = _HandOver(load, place)
+
+    def get_parameters(offered: Sequence[TensorSpec]) -> list[Parameter]:
+        return [Parameter(spec.name, [whole_tensor(spec)], [], layout) for spec in offered]
+
+    return Rollout(
+        get_parameters=get_parameters,
+        frozen=frozen,
+        initial_version=initial_version,
+        gpu=place.index if place.type == "cuda" else None,
+    )
+
+
+def resolve_device(device: torch.device | str) -> torch.device:
+    """Gives a GPU its index now, because the current one differs from thread to thread."""
+    place = torch.device(device)
+    if place.type == "cuda" and place.index is None:
+        return torch.device("cuda", torch.cuda.current_device())
+    return place
+
+
+def whole_tensor(spec: TensorSpec) -> LocalTensor:
+    origin = (0,) * len(spec.shape)
+    return LocalTensor(spec, [Part(spec, Box(origin, spec.shape), origin)])
+
+
+class _HandOver(Layout):
+    def __init__(self, load: Callable[[str, torch.Tensor], object], device: torch.device) -> None:
+        self._load = load
+        self._device = device
+
+    def runtime_specs(self, canonical: Sequence[LocalTensor]) -> list[TensorSpec]:
+        return []
+
+    def restore(self, parameter: Parameter, overwrite: Overwrite) -> list[torch.Tensor]:
+        spec = parameter.canonical[0].spec
+        with torch.inference_mode(False):  # whoever keeps it may want to write it, or train it
+            return [torch.empty(spec.shape, dtype=spec.dtype, device=self._device)]
+
+    def post_process(self, parameter: Parameter, canonical: Sequence[torch.Tensor]) -> None:
+        self._load(parameter.name, canonical[0])

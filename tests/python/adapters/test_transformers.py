@@ -1,0 +1,240 @@
+"""transformers models on both sides, with save_pretrained and from_pretrained as the oracle."""
+
+import pytest
+import torch
+from jobs import alone, assert_same, options, scramble, sending, sent_by
+from ranks import broadcasters
+from safetensors.torch import save_file
+from tiny_models import ARCHITECTURES, checkpoint_of, tiny
+from transformers import conversion_mapping
+from transformers.core_model_loading import ConversionOps, WeightConverter
+
+import weightcast as wc
+
+EMBEDDING, HEAD = "model.embed_tokens.weight", "lm_head.weight"
+
+
+def load(tensors, engine, **arguments):
+    with alone(sending(tensors), wc.into_transformers(engine, **arguments)) as job:
+        job.update(1)
+        job.check()
+    return engine
+
+
+def copy_of(model):
+    return {name: tensor.clone() for name, tensor in model.state_dict().items()}
+
+
+def cold_load(model, tensors, folder, **arguments):
+    model.config.save_pretrained(folder)
+    save_file({name: it.contiguous() for name, it in tensors.items()}, folder / "model.safetensors")
+    loaded, report = type(model).from_pretrained(folder, output_loading_info=True, **arguments)
+    assert not any(report.values()), report
+    return loaded
+
+
+@pytest.mark.parametrize("architecture", ARCHITECTURES)
+def test_a_trainer_sends_what_save_pretrained_writes(architecture, tmp_path):
+    model = tiny(architecture)
+    assert_same(sent_by(wc.from_module(model)), checkpoint_of(model, tmp_path / "built"))
+
+    loaded = type(model).from_pretrained(tmp_path / "built")
+    assert_same(sent_by(wc.from_module(loaded)), checkpoint_of(loaded, tmp_path / "loaded"))
+
+
+@pytest.mark.parametrize("architecture", ARCHITECTURES)
+def test_an_engine_holds_what_from_pretrained_loads(architecture, tmp_path):
+    model = tiny(architecture)
+    checkpoint = checkpoint_of(model, tmp_path)
+    expected = type(model).from_pretrained(tmp_path, dtype=torch.bfloat16)
+    engine = scramble(type(model).from_pretrained(tmp_path, dtype=torch.bfloat16), seed=1)
+    addresses = [tensor.data_ptr() for tensor in engine.state_dict().values()]
+
+    assert_same(load(checkpoint, engine).state_dict(), expected.state_dict())
+    assert [tensor.data_ptr() for tensor in engine.state_dict().values()] == addresses
+
+
+@pytest.mark.parametrize("architecture", ["llama-tied", "mixtral", "hrm", "t5", "llava"])
+def test_an_engine_takes_the_live_names_too(architecture):
+    live = tiny(architecture).state_dict()
+    assert_same(load(live, tiny(architecture, seed=1)).state_dict(), live)
+
+
+def test_the_base_prefix_may_be_missing():
+    model = tiny("gpt2")
+    engine = load(model.transformer.state_dict(), tiny("gpt2", seed=1))
+    assert_same(engine.state_dict(), model.state_dict())
+
+
+def test_experts_that_are_stored_transposed_land_as_from_pretrained_puts_them(tmp_path):
+    model = tiny("qwen3-vl-moe")
+    stored = {
+        name: tensor.transpose(1, 2) if ".experts." in name else tensor
+        for name, tensor in model.state_dict().items()
+    }
+    engine = load(stored, tiny("qwen3-vl-moe", seed=1))
+    assert_same(engine.state_dict(), cold_load(model, stored, tmp_path).state_dict())
+
+
+def test_a_cast_leaves_alone_what_transformers_keeps_in_float32(tmp_path):
+    model = tiny("t5")
+    model.save_pretrained(tmp_path / "masters")
+    half = type(model).from_pretrained(tmp_path / "masters", dtype=torch.float16)
+    expected = checkpoint_of(half, tmp_path / "half")
+    assert {it.dtype for it in expected.values()} == {torch.float16, torch.float32}
+    assert_same(sent_by(wc.from_module(model, dtype=torch.float16)), expected)
+
+
+def test_every_update_reaches_a_generating_model():
+    model, engine = tiny("qwen3-moe"), tiny("qwen3-moe", seed=1)
+    tokens = torch.tensor([[3, 1, 4, 1, 5]])
+    with alone(wc.from_module(model), wc.into_transformers(engine)) as job, torch.no_grad():
+        assert job.gate.version is None
+        for version in (2, 3):
+            scramble(model, seed=version)
+            job.update(version)
+            with job.gate.enter(timeout=0) as found:
+                assert found == version
+                assert torch.equal(engine(tokens).logits, model(tokens).logits)
+
+
+def test_a_partial_update_writes_one_expert():
+    model, engine = tiny("mixtral"), tiny("mixtral", seed=1)
+    fused = "model.layers.1.mlp.experts.gate_up_proj"
+    expected = copy_of(engine)
+    expected[fused][2, 24:] = model.state_dict()[fused][2, 24:]
+    with alone(wc.from_module(model), wc.into_transformers(engine, initial_version=0)) as job:
+        job.update(1, only=["model.layers.1.block_sparse_moe.experts.2.w3.weight"])
+    assert_same(engine.state_dict(), expected)
+
+
+@pytest.mark.parametrize("is_offered", [True, False])
+def test_frozen_tensors_keep_their_values(is_offered, tmp_path):
+    model, engine = tiny("mixtral"), tiny("mixtral", seed=1)
+    checkpoint = checkpoint_of(model, tmp_path / "trainer")
+    kept = {k: v for k, v in checkpoint_of(engine, tmp_path / "old").items() if ".1.w1." in k}
+    offered = {k: v for k, v in checkpoint.items() if is_offered or k not in kept}
+    rollout = wc.into_transformers(engine, frozen=["*.experts.1.w1.weight"])
+    other = wc.into_loader(lambda *_: None)  # some engine must want what is offered
+    with broadcasters([(sending(offered), rollout)], [[other]], options()) as jobs, jobs[1].serve():
+        jobs[0].update(1)
+    assert_same(checkpoint_of(engine, tmp_path / "new"), checkpoint | kept)
+
+
+def test_a_frozen_name_in_another_spelling_is_refused():
+    rollout = wc.into_transformers(tiny("mixtral"), frozen=["*.gate_up_proj"])
+    with pytest.raises(wc.Error, match=r"gate_up_proj, which names no tensor"):
+        alone(wc.from_module(tiny("mixtral")), rollout)
+
+
+def test_missing_unknown_and_misshapen_tensors_are_named(tmp_path):
+    checkpoint = checkpoint_of(tiny("mixtral"), tmp_path)
+    expert = "model.layers.0.block_sparse_moe.experts.1.w3.weight"
+    for offered, message in [
+        ({k: v for k, v in checkpoint.items() if k != expert}, f"no trainer rank holds: {expert}"),
+        (checkpoint | {"value_head.weight": torch.ones(2)}, "no engine wants: value_head.weight"),
+        (checkpoint | {"norm.weight": torch.ones(16)}, "no engine wants: norm.weight"),
+        (checkpoint | {expert: torch.ones(16, 24)}, f"{expert} has shape"),
+        (checkpoint | {HEAD: checkpoint[HEAD].to(torch.int8)}, f"{HEAD} is .*int8"),
+    ]:
+        with pytest.raises(wc.PlanError, match=message):
+            load(offered, tiny("mixtral"))
+
+
+@pytest.mark.parametrize("left_out", [None, HEAD, EMBEDDING])
+def test_tied_weights_stay_tied_under_either_name_or_both(left_out):
+    live = tiny("llama-tied").state_dict()
+    engine = load({k: v for k, v in live.items() if k != left_out}, tiny("llama-tied", seed=1))
+    assert engine.lm_head.weight is engine.model.embed_tokens.weight
+    assert_same(engine.state_dict(), live)
+
+
+def test_a_tied_engine_refuses_a_head_that_differs():
+    with alone(wc.from_module(tiny("llama")), wc.into_transformers(tiny("llama-tied"))) as job:
+        with pytest.raises(wc.HookError, match=r"ties .* leaves them different"):
+            job.update(1)
+        assert job.gate.version is None
+
+
+def test_half_of_a_tie_cannot_be_frozen():
+    with pytest.raises(wc.Error, match="freeze all or none"):
+        load(tiny("llama-tied").state_dict(), tiny("llama-tied"), frozen=[HEAD])
+
+
+def test_a_trainer_notices_that_its_tie_has_come_undone():
+    model = tiny("llama-tied")
+    with alone(wc.from_module(model), wc.into_transformers(tiny("llama-tied"))) as job:
+        model.lm_head.weight = torch.nn.Parameter(model.lm_head.weight.clone())
+        with pytest.raises(wc.HookError, match=f"{HEAD} is no longer tied"):
+            job.update(1)
+
+
+@pytest.mark.parametrize(
+    "rebind",
+    [
+        lambda engine: engine.to(torch.bfloat16),
+        lambda engine: engine.load_state_dict(copy_of(engine), assign=True),
+        lambda engine: setattr(engine, "lm_head", torch.nn.Linear(16, 37, bias=False)),
+    ],
+    ids=["cast", "assigned", "replaced"],
+)
+def test_an_update_is_refused_once_the_engine_is_rebound(rebind):
+    engine, calls = tiny("llama", seed=1), []
+    rollout = wc.into_transformers(
+        engine,
+        pause=lambda: calls.append("pause"),
+        invalidate_caches=lambda: calls.append("invalidate"),
+        resume=calls.append,
+    )
+    with alone(wc.from_module(tiny("llama")), rollout) as job:
+        job.update(1)
+        rebind(engine)
+        with pytest.raises(wc.HookError, match=f"{HEAD} is not the memory that updates write"):
+            job.update(2)
+        assert job.gate.version == 1
+    assert calls == ["pause", "invalidate", 1]
+
+
+class AddOne(ConversionOps):
+    def __init__(self, amount=1):
+        self.amount = amount
+
+    def convert(self, input_dict, target_patterns, **_):
+        ((tensor,),) = input_dict.values()
+        return {target_patterns[0]: tensor + self.amount}
+
+    @property
+    def reverse_op(self):
+        return AddOne(-self.amount)
+
+
+@pytest.fixture
+def arithmetic_converter(monkeypatch):
+    """Makes Llama's checkpoint hold its last norm less one."""
+    conversion_mapping.get_checkpoint_conversion_mapping("llama")  # fills the table
+    converter = WeightConverter("model.norm.offset", "model.norm.weight", [AddOne()])
+    monkeypatch.setitem(
+        conversion_mapping._checkpoint_conversion_mapping_cache, "llama", [converter]
+    )
+
+
+@pytest.mark.usefixtures("arithmetic_converter")
+def test_an_engine_runs_a_converter_that_is_not_a_view(tmp_path):
+    model = tiny("llama")
+    checkpoint = checkpoint_of(model, tmp_path)
+    assert "model.norm.offset" in checkpoint
+    engine = load(checkpoint, tiny("llama", seed=1))
+    assert_same(engine.state_dict(), type(model).from_pretrained(tmp_path).state_dict())
+
+
+@pytest.mark.usefixtures("arithmetic_converter")
+def test_a_trainer_refuses_a_converter_that_is_not_a_view():
+    with pytest.raises(wc.UsageError, match=r"not views .* from_stream"):
+        wc.from_module(tiny("llama"))
+
+
+def test_models_that_cannot_be_written_in_place_are_refused():
+    with pytest.raises(wc.UsageError, match="Linear is not a transformers PreTrainedModel"):
+        wc.into_transformers(torch.nn.Linear(2, 2))
+    with pytest.raises(wc.UsageError, match=f"{EMBEDDING} is offloaded"):
+        wc.into_transformers(tiny("llama").to("meta"))
