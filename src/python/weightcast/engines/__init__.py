@@ -1,0 +1,6 @@
+"""Inference servers, which the trainer drives through each update."""
+
+from weightcast.engines._driver import Attachment, attach
+from weightcast.engines.vllm import VLLM
+
+__all__ = ["VLLM", "Attachment", "attach"]

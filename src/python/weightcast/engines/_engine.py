@@ -1,0 +1,100 @@
+"""What the driver asks of an inference engine."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from dataclasses import dataclass
+from typing import Literal
+
+import torch.distributed as dist
+
+from weightcast import Options
+
+Pause = Literal["abort", "wait", "keep"]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Meeting:
+    """Where and how one engine's members join the trainer."""
+
+    store: dist.Store  # trainer rank 0's handle, for calls that do not block
+    host: str
+    port: int
+    engine: int  # this engine's number
+    options: Options  # without `on_wait`; `gpu` is trainer rank 0's, if it named one
+    token: str  # tells this attachment from all others
+
+
+@dataclass(frozen=True, kw_only=True)
+class Status:
+    members: int  # how many ranks it adds to the World
+    paused: bool  # False if that cannot be known
+
+
+class Engine(ABC):
+    """Trainer rank 0's handle on one engine.
+
+    The driver runs each step on all engines at once, each on a thread of its own, and begins the
+    next when all have returned. It keeps the deadlines, and adds `name` to what a step raises.
+
+        attach    meet, inspect, join
+        update    inspect, pause, receive, finish, label, resume
+        failure   abandon, and resume only if nothing was written
+    """
+
+    name: str  # for messages: "vLLM at http://..."
+
+    @abstractmethod
+    def meet(self, meeting: Meeting) -> None:
+        """Takes note of the meeting. It comes first."""
+
+    @abstractmethod
+    def inspect(self, partial: bool) -> Status:
+        """Touches nothing, and raises unless the engine can take a (partial) update."""
+
+    @abstractmethod
+    def join(self) -> None:
+        """Has each member make its World and Broadcaster, while the trainer makes its own."""
+
+    @abstractmethod
+    def pause(self, mode: Pause) -> None:
+        """Returns once nothing reads the weights. The engine may be paused already."""
+
+    @abstractmethod
+    def receive(self, after: int) -> None:
+        """Has each member call `receive(after=after)`, while the trainer calls `update`.
+
+        If this raises, the trainer gives up at once. So it should not pass on what a member's
+        `receive` raises, which the trainer hears by itself, with the right blame.
+        """
+
+    @abstractmethod
+    def finish(self) -> None:
+        """Does whatever the members could not do before their vote, and flushes the caches."""
+
+    @abstractmethod
+    def label(self, version: int) -> None:
+        """Sets the weight version that the engine reports."""
+
+    @abstractmethod
+    def resume(self) -> None:
+        """Undoes `pause`. An engine whose cache sleeps must go on waiting for it."""
+
+    @abstractmethod
+    def abandon(self) -> bool:
+        """Tidies up after a failure in any step from `pause` on, and never resumes.
+
+        Returns True only if it is certain that the weights are as they were before `pause`.
+        """
+
+    @abstractmethod
+    def check(self, after: int) -> None:
+        """Like `receive`, while the trainer calls `check` and without a `pause` before it."""
+
+    @abstractmethod
+    def release(self) -> None:
+        """Has each member call `release`."""
+
+    @abstractmethod
+    def close(self) -> None:
+        """Has each member leave, however far it came. The engine stays paused or running."""

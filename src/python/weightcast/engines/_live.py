@@ -1,0 +1,225 @@
+"""A model inside an engine's worker, and how its layers are loaded again into their storage."""
+
+from __future__ import annotations
+
+import contextlib
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, field
+
+import torch
+from torch import nn
+
+from weightcast import LocalTensor, Model, ModelError
+
+
+class LiveModel(ABC):
+    """What differs between engines.
+
+    The defaults suit one that restores and post-processes by requests of its own, so that the live
+    parameters have their load-time form while it receives.
+    """
+
+    # If True, parameters keep their storage for good, and `check()` watches it too.
+    keeps_storage = False
+
+    def __init__(self, module: nn.Module, config: str, device: torch.device, sharers: int) -> None:
+        self.module = module
+        self.config = config  # the text of its `config.json`
+        self.device = device  # a GPU has its index
+        self.sharers = sharers  # the most workers among which it may split one tensor
+
+    @abstractmethod
+    def local_tensors(self, model: Model) -> Sequence[LocalTensor]:
+        """This worker's share of a known family. A ModelError sends all through `load` instead."""
+
+    @abstractmethod
+    def load(self, tensors: Iterable[tuple[str, torch.Tensor]]) -> object:
+        """The engine's own loader, which is also rehearsed once on tensors without data."""
+
+    def check(self) -> None:  # noqa: B027
+        """Raises ModelError if no update of this engine can be trusted."""
+
+    def name_of(self, parameter: str) -> str:
+        """What `local_tensors` calls a live parameter."""
+        return parameter
+
+    def load_time(self, layer: nn.Module) -> dict[str, torch.Tensor]:
+        """A layer's own parameters as its loader expects them. Their data is not used."""
+        return dict(layer.named_parameters(recurse=False))
+
+    def default_of(self, form: torch.Tensor) -> float | None:
+        """The value of a load-time parameter that checkpoints may lack."""
+        return None
+
+    def elements_to_load(self, form: torch.Tensor) -> int:
+        """How much of a load-time parameter is not padding."""
+        return form.numel()
+
+    def is_processed(self, layer: nn.Module) -> bool:
+        """Whether `process` has anything to do."""
+        return False
+
+    def is_processed_together(self, layer: nn.Module) -> bool:
+        """Whether `process` may call a collective of the engine's workers."""
+        return False
+
+    def process(self, layer: nn.Module) -> None:  # noqa: B027
+        """The engine's own post-processing of one layer, which may replace its parameters."""
+
+    def finish(self) -> None:  # noqa: B027
+        """Remakes what is derived from several layers. It runs last, before the vote."""
+
+    def is_asleep(self) -> bool:
+        """Whether the weights' memory is released."""
+        return False
+
+    def facts(self) -> dict[str, object]:
+        """JSON that goes with each answer to the trainer."""
+        return {}
+
+
+@dataclass(eq=False)
+class Slot:
+    """One load-time parameter. If it is tied, it has several places."""
+
+    form: torch.Tensor  # without data, but with the loader's attributes
+    names: list[str] = field(default_factory=list)
+    places: list[tuple[nn.Module, str]] = field(default_factory=list)
+
+    def live(self) -> torch.Tensor | None:
+        """The live tensor, if it can stand in for the load-time one."""
+        layer, name = self.places[0]
+        tensor = layer._parameters.get(name)
+        if tensor is None or tensor.is_meta or _format(tensor) != _format(self.form):
+            return None
+        return tensor.data
+
+    def writable(self, device: torch.device) -> torch.Tensor:
+        """Memory for new contents: if possible, that which they will end up in."""
+        live = self.live()
+        if live is not None and live.device.type == device.type:
+            return live
+        with torch.inference_mode(False):
+            shape, strides, dtype = _format(self.form)
+            return torch.empty_strided(shape, strides, dtype=dtype, device=device)
+
+
+@dataclass(eq=False)
+class Unit:
+    """Layers that share parameters, and so are loaded together. Most units are one layer."""
+
+    name: str
+    layers: list[nn.Module] = field(default_factory=list)
+    slots: list[Slot] = field(default_factory=list)
+
+    def runtime(self) -> list[torch.Tensor]:
+        own = {id(it): it.data for layer in self.layers for it in layer.parameters(recurse=False)}
+        return list(own.values())
+
+
+def find_units(live: LiveModel) -> list[Unit]:
+    """In the model's order, which is the same on all workers of a pipeline stage."""
+    prefixes: dict[nn.Module, list[str]] = {}
+    for prefix, layer in live.module.named_modules(remove_duplicate=False):
+        prefixes.setdefault(layer, []).append(prefix)
+
+    units: list[Unit] = []
+    tied: dict[int, tuple[Slot, Unit]] = {}  # by the live parameter
+    for layer, paths in prefixes.items():
+        forms = live.load_time(layer)
+        if not forms and not layer._buffers:
+            continue
+        keys = {name: id(it) for name, it in layer._parameters.items() if it is not None}
+        owners = list(dict.fromkeys(tied[keys[it]][1] for it in forms if keys.get(it) in tied))
+        if len(owners) > 1:
+            raise ModelError(f"{paths[0]} shares parameters with several other layers")
+        unit = owners[0] if owners else Unit(paths[0] or "the model")
+        units.extend([] if owners else [unit])
+        unit.layers.append(layer)
+        for name, form in forms.items():
+            if keys.get(name) in tied:
+                slot = tied[keys[name]][0]
+            else:
+                slot = Slot(like(form, form.data.to("meta")))
+                unit.slots.append(slot)
+                if name in keys:
+                    tied[keys[name]] = slot, unit
+            slot.places.append((layer, name))
+            slot.names += [live.name_of(f"{path}.{name}".lstrip(".")) for path in paths]
+    return units
+
+
+def like(form: torch.Tensor, data: torch.Tensor) -> nn.Parameter:
+    """A parameter over `data`, with the class and the attributes of `form`."""
+    with torch.inference_mode(False):
+        parameter = nn.Parameter(data, requires_grad=False)
+    parameter.__class__ = type(form)  # type: ignore[assignment]
+    vars(parameter).update(vars(form))
+    return parameter
+
+
+def install(tensors: dict[Slot, torch.Tensor]) -> None:
+    for slot, tensor in tensors.items():
+        parameter = like(slot.form, tensor)
+        for layer, name in slot.places:
+            vars(layer).pop(name, None)
+            layer._parameters[name] = parameter
+
+
+@contextlib.contextmanager
+def reloading(
+    live: LiveModel, units: Sequence[Unit], tensors: dict[Slot, torch.Tensor]
+) -> Iterator[None]:
+    """Gives the layers `tensors` as their parameters, for the block to fill if they are not full.
+
+    Then the engine post-processes them, and the results are copied into the tensors that the layers
+    had, whose addresses captured graphs hold. Whatever fails, the layers get those back.
+    """
+    layers = [layer for unit in units for layer in unit.layers]
+    before = [(dict(it._parameters), dict(it._buffers), dict(vars(it))) for it in layers]
+    try:
+        with torch.inference_mode(False), torch.no_grad():
+            for layer in layers:
+                for name, _ in list(layer.named_parameters(recurse=False, remove_duplicate=False)):
+                    del layer._parameters[name]
+            install(tensors)
+            yield
+            for layer in layers:
+                live.process(layer)
+        for layer, (parameters, buffers, attributes) in zip(layers, before, strict=True):
+            _copy_back(layer, parameters, buffers | attributes)
+    finally:
+        for layer, (parameters, _, _) in zip(layers, before, strict=True):
+            layer._parameters.clear()
+            layer._parameters.update(parameters)
+
+
+def _copy_back(
+    layer: nn.Module, parameters: dict[str, nn.Parameter | None], others: dict[str, object]
+) -> None:
+    for name, old in parameters.items():
+        new = getattr(layer, name, None)
+        if old is not None and not (isinstance(new, torch.Tensor) and _copy(old, new)):
+            made = f"{list(new.shape)} {new.dtype}" if isinstance(new, torch.Tensor) else "nothing"
+            raise ModelError(
+                f"post-processing made {made} for {name}, which is {list(old.shape)} {old.dtype}"
+            )
+    for name, other in others.items():
+        new = getattr(layer, name, None)
+        are_tensors = isinstance(other, torch.Tensor) and isinstance(new, torch.Tensor)
+        if are_tensors and new is not other and _copy(other, new):  # type: ignore[arg-type]
+            setattr(layer, name, other)
+
+
+def _copy(old: torch.Tensor, new: torch.Tensor) -> bool:
+    if (old.shape, old.dtype) != (new.shape, new.dtype):
+        return False
+    if not old.data.is_set_to(new.data):
+        overlaps = old.untyped_storage().data_ptr() == new.untyped_storage().data_ptr()
+        old.data.copy_(new.data.clone() if overlaps else new.data)
+    return True
+
+
+def _format(tensor: torch.Tensor) -> tuple[torch.Size, tuple[int, ...], torch.dtype]:
+    return tensor.shape, tensor.stride(), tensor.dtype

@@ -1,0 +1,90 @@
+"""An engine's routes, reached over HTTP or through a callable."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from typing import Any
+from urllib.parse import urlsplit
+
+from weightcast import EngineError, UsageError
+
+# Takes a route and its arguments, and returns what the server's JSON reply would hold.
+Call = Callable[[str, dict[str, Any]], Any]
+
+_CONNECT_SECONDS = 10.0
+_MAX_QUOTE = 2000
+
+
+class RefusalError(EngineError):
+    """The server answered, with a status other than success."""
+
+    status = 0
+
+
+class Server:
+    def __init__(self, target: str | Call, headers: Mapping[str, str] | None = None) -> None:
+        self.timeout = 120.0  # for a reply
+        self._target = target
+        self._headers = dict(headers or {})
+        if callable(target):
+            self.name = getattr(target, "__qualname__", type(target).__name__)
+            return
+        url = urlsplit(target) if isinstance(target, str) else None
+        if url is None or url.scheme not in ("http", "https") or not url.hostname:
+            raise UsageError(f"{target!r} is neither a URL such as http://host:8000 nor a callable")
+        self.name = f"{url.scheme}://{url.netloc.rpartition('@')[2]}{url.path.rstrip('/')}"
+
+    def get(self, route: str, *, query: Mapping[str, Any] | None = None) -> Any:
+        return self._request("GET", route, None, query, blocks=False)
+
+    def post(
+        self,
+        route: str,
+        body: Mapping[str, Any] | None = None,
+        *,
+        query: Mapping[str, Any] | None = None,
+        blocks: bool = False,
+    ) -> Any:
+        """A request that `blocks` lasts as long as some work whose deadline the driver keeps."""
+        return self._request("POST", route, body, query, blocks)
+
+    def _request(
+        self,
+        method: str,
+        route: str,
+        body: Mapping[str, Any] | None,
+        query: Mapping[str, Any] | None,
+        blocks: bool,
+    ) -> Any:
+        """Returns the reply's JSON, or its text if it has none."""
+        if callable(self._target):
+            return self._target(route, {**(query or {}), **(body or {})})
+
+        import httpx
+
+        try:
+            # A connection of its own, since servers close idle ones between updates. Proxy
+            # variables are meant for the internet, so they are ignored.
+            reply = httpx.request(
+                method,
+                self._target.rstrip("/") + route,
+                params=query,
+                json=body,
+                headers=self._headers,
+                timeout=httpx.Timeout(_CONNECT_SECONDS, read=None if blocks else self.timeout),
+                trust_env=False,
+                # Loading the certificates takes 20 ms, which plain HTTP can spare.
+                verify=self.name.startswith("https:") and httpx.create_ssl_context(),
+            )
+        except httpx.HTTPError as error:
+            raise EngineError(f"{route} got no reply ({type(error).__name__}: {error})") from error
+        if not reply.is_success:
+            refusal = RefusalError(
+                f"{route} answered {reply.status_code}: {reply.text[:_MAX_QUOTE]}"
+            )
+            refusal.status = reply.status_code
+            raise refusal
+        try:
+            return reply.json()
+        except ValueError:
+            return reply.text

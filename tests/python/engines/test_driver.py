@@ -1,0 +1,283 @@
+"""`attach` and its updates, against a stand-in engine."""
+
+import functools
+import json
+import sys
+import threading
+import time
+from pathlib import Path
+
+import pytest
+from ranks import free_port, in_threads, succeed
+from stand_in import StandIn, served, weights
+
+import weightcast as wc
+
+# Long enough that a test which waited for it would fail.
+OPTIONS = wc.Options(timeout=300, join_timeout=300)
+
+
+class Source:
+    """A trainer whose weights follow from the version."""
+
+    def __init__(self, names=None):
+        self.held = {k: v for k, v in weights(0).items() if names is None or k in names}
+        shards = [wc.Shard.whole(name, tensor) for name, tensor in self.held.items()]
+        self.trainer = wc.Trainer(shards=shards, source_ready=self.step)
+
+    def step(self, version):
+        for name, tensor in self.held.items():
+            tensor.copy_(weights(version)[name])
+
+
+def attach(*targets, options=OPTIONS, **settings):
+    engines = [wc.VLLM(target) for target in targets]
+    return wc.attach(Source().trainer, engines, options=options, **settings)
+
+
+def fail(reason):
+    def hook():
+        raise RuntimeError(reason)
+
+    return hook
+
+
+def test_updates_reach_engines_by_url_and_by_callable(monkeypatch):
+    monkeypatch.setenv("ALL_PROXY", f"http://127.0.0.1:{free_port()}")  # which must not be used
+    monkeypatch.setenv("NO_PROXY", "")
+    one, other = StandIn(), StandIn(2)
+    addresses = [it.data_ptr() for it in one.models[0].module.parameters()]
+    with served(one) as url, attach(url, other, pause="keep") as engines:
+        for version in (1, 2, 1):
+            assert engines.update(version).version == version
+            for engine in (one, other):
+                assert engine.holds(weights(version))
+                assert (engine.version, engine.mode) == (str(version), "keep")
+                assert not engine.is_paused
+            engines.check()
+            engines.release()
+    assert [it.data_ptr() for it in one.models[0].module.parameters()] == addresses
+    with pytest.raises(wc.ClosedError):
+        engines.update(3)
+
+
+def test_no_engine_takes_a_step_before_all_have_ended_the_last():
+    log = []
+    quick, slow = StandIn(log=log), StandIn(log=log)
+    steps = ["/pause", "process", "/reset_prefix_cache", "/update_weight_version", "/wake_up"]
+    with attach(quick, slow) as engines:
+        slow.hooks = dict.fromkeys(steps, lambda: (time.sleep(0.05), log.append("slow")))
+        log.clear()
+        engines.update(1)
+    seen = [entry for entry in log if entry in [*steps, "slow"]]
+    assert [sorted(seen[at : at + 3]) for at in range(0, len(seen), 3)] == [
+        [step, step, "slow"] for step in steps
+    ]
+
+
+@pytest.mark.parametrize("step", ["process", "/finish_weight_update", "/reset_prefix_cache"])
+def test_a_failure_after_writing_leaves_all_paused_until_an_update_heals(step):
+    sound, faulty = StandIn(), StandIn(2)
+    with served(faulty) as url, attach(sound, url) as engines:
+        engines.update(1)
+        faulty.hooks[step] = fail("out of memory")
+        with pytest.raises(wc.EngineError, match=f"{url}.*out of memory"):
+            engines.update(2)
+        with pytest.raises(wc.EngineError, match="update again"):
+            engines.resume()
+        faulty.hooks = {"/pause": fail("busy")}  # touches nothing, but mends nothing either
+        with pytest.raises(wc.EngineError, match="busy"):
+            engines.update(2)
+        assert [(it.is_paused, it.version) for it in (sound, faulty)] == [(True, "1")] * 2
+
+        faulty.hooks.clear()
+        engines.update(3)
+        assert all(it.holds(weights(3)) and not it.is_paused for it in (sound, faulty))
+
+
+@pytest.mark.parametrize("route", ["/pause", "/start_weight_update", "/update_weights"])
+def test_a_refused_request_ends_the_update_at_once_and_leaves_engines_as_they_were(route):
+    running, paused, faulty = StandIn(), StandIn(), StandIn()
+    with served(faulty) as url, attach(running, paused, url) as engines:
+        engines.update(1)
+        paused.is_paused = True
+        faulty.hooks[route] = fail("no room")
+        with pytest.raises(wc.EngineError, match=f"{url}.*{route} answered 500.*no room"):
+            engines.update(2)
+        assert [it.is_paused for it in (running, paused, faulty)] == [False, True, False]
+        assert all(it.holds(weights(1)) for it in (running, paused, faulty))
+
+        faulty.hooks.clear()
+        engines.update(3)
+        assert all(it.holds(weights(3)) for it in (running, paused, faulty))
+
+
+@pytest.mark.parametrize(
+    ("upset", "reason"),
+    [
+        (lambda engine: setattr(engine, "is_asleep", True), "asleep; wake its `weights`"),
+        (lambda engine: engine.restart(), "restarted.*attach again"),
+        (lambda engine: engine.hooks.update({"/is_paused": fail("dead")}), "500.*dead"),
+    ],
+)
+def test_an_unfit_engine_is_named_before_any_is_paused(upset, reason):
+    sound, unfit = StandIn(), StandIn()
+    with served(unfit) as url, attach(sound, url) as engines:
+        kept = unfit.receivers
+        upset(unfit)
+        with pytest.raises(wc.EngineError, match=f"{url}.*{reason}"):
+            engines.update(1)
+        assert "/pause" not in sound.log + unfit.log
+    kept[0].close()
+
+
+def test_an_engine_that_hangs_is_named_at_the_timeout():
+    engine, latch = StandIn(), threading.Event()
+    with attach(engine, options=wc.Options(timeout=2)) as engines:
+        engine.hooks["/is_paused"] = latch.wait
+        with pytest.raises(wc.EngineError, match="StandIn did not get ready within 2 s"):
+            engines.update(1)
+        latch.set()
+
+
+def test_an_engine_that_refuses_to_join_lets_the_others_go():
+    sound, faulty = StandIn(2), StandIn()
+    orders = iter([lambda: None, fail("no plug-in")])
+    faulty.hooks["/init_weight_transfer_engine"] = lambda: next(orders, lambda: None)()
+    with pytest.raises(wc.EngineError, match="failed to join.*no plug-in"):
+        attach(sound, faulty)
+    with attach(sound, faulty) as engines:
+        engines.update(1)
+    assert sound.holds(weights(1))
+
+
+def test_resuming_can_be_left_to_the_caller():
+    engine = StandIn()
+    with attach(engine) as engines:
+        engines.update(1, resume=False)
+        assert (engine.is_paused, engine.version) == (True, "1")
+        engines.resume()
+        assert not engine.is_paused
+
+
+def test_a_partial_update_needs_a_whole_version_to_build_on():
+    engine = StandIn(2)
+    with attach(engine) as engines:
+        with pytest.raises(wc.EngineError, match="send a full update"):
+            engines.update(1, only=["norm"])
+        engines.update(1)
+        engines.update(2, only=["gate", "up"])
+        expected = weights(1) | {name: weights(2)[name] for name in ("gate", "up")}
+        assert engine.holds(expected)
+
+        with pytest.raises(wc.PlanError, match="gate_up"):  # half of a layer
+            engines.update(3, only=["gate"])
+        assert engine.holds(expected)
+        assert not engine.is_paused
+
+        for parameter in engine.models[1].module.parameters():  # as a deep sleep does
+            parameter.zero_()
+        with pytest.raises(wc.EngineError, match=r"worker 1.*send a full update"):
+            engines.update(3, only=["norm"])
+
+
+def test_check_finds_a_weight_that_changed_in_the_engine():
+    engine = StandIn()
+    with attach(engine) as engines:
+        engines.update(1)
+        engine.models[0].module.gate_up.weight[0, 0] += 1
+        with pytest.raises(wc.MismatchError, match="gate_up"):
+            engines.check()
+
+
+def test_a_new_trainer_takes_over_in_the_middle_of_a_session():
+    engine = StandIn(2)
+    with attach(engine) as old:
+        old.update(1)
+        engine.is_paused = engine.is_in_session = True
+        with attach(engine) as new:
+            with pytest.raises(wc.EngineError, match="another trainer"):
+                old.update(2)
+            old.close()
+            new.update(3)
+    assert engine.holds(weights(3))
+    assert not engine.is_paused
+
+
+def test_every_trainer_rank_gets_the_same_result_or_error():
+    engine, port = StandIn(2), free_port()
+
+    def failure_of(call):
+        with pytest.raises(wc.EngineError) as caught:
+            call()
+        return str(caught.value)
+
+    def train(rank, target):
+        trainer = Source([("embed", "gate"), ("up", "norm")][rank]).trainer
+        settings = {"options": OPTIONS, "rank": rank, "size": 2, "port": port}
+        with wc.attach(trainer, [wc.VLLM(target)], **settings) as engines:
+            outcomes = [engines.update(1)]
+            for step in ("/pause", "process", "/reset_encoder_cache"):
+                if rank == 0:
+                    engine.hooks = {step: fail(step)}
+                outcomes.append(failure_of(lambda: engines.update(2)))
+            if rank == 0:
+                engine.hooks = {}
+            return [*outcomes, engines.update(3)]
+
+    first, second = in_threads(*(functools.partial(train, rank, engine) for rank in (0, 1)))
+    assert first == second
+    assert engine.holds(weights(3))
+
+    nobody, port = f"http://127.0.0.1:{free_port()}", free_port()
+    attempts = [functools.partial(train, rank, nobody) for rank in (0, 1)]
+    first, second = in_threads(*(functools.partial(failure_of, it) for it in attempts))
+    assert first == second
+    assert f"vLLM at {nobody} failed to get ready: /is_paused got no reply" in first
+
+
+RANK = """
+import sys, torch.distributed as dist
+from test_driver import Source, wc
+url, store, rank = sys.argv[1:]
+dist.init_process_group("gloo", init_method=f"file://{store}", rank=int(rank), world_size=2)
+source = Source([("embed", "gate"), ("up", "norm")][int(rank)])
+with wc.attach(source.trainer, [wc.VLLM(url)]) as engines:
+    engines.update(7)
+dist.destroy_process_group()
+"""
+
+
+def test_trainer_ranks_find_the_store_through_torch_distributed(tmp_path):
+    engine = StandIn()
+    script = f"import sys; sys.path.append({json.dumps(str(Path(__file__).parent))})\n{RANK}"
+    with served(engine) as url:
+        command = [sys.executable, "-c", script, url, tmp_path / "store"]
+        in_threads(*(functools.partial(succeed, [*command, rank]) for rank in (0, 1)))
+    assert engine.holds(weights(7))
+
+
+@pytest.mark.parametrize(
+    ("call", "reason"),
+    [
+        (lambda: wc.VLLM("host:8000"), "neither a URL"),
+        (lambda: wc.VLLM(StandIn(), frozen="norm"), "list of names"),
+        (lambda: wc.attach(Source().trainer, ["http://127.0.0.1:1"]), "must be a list such as"),
+        (attach, "at least one engine"),
+        (lambda: attach(StandIn(), pause="stop"), "choose 'abort'"),
+        (lambda: attach(StandIn(), rank=1), "give both"),
+        (lambda: attach(StandIn(), rank=1, size=2), "cannot find rank 0"),
+    ],
+)
+def test_wrong_arguments_are_refused(call, reason):
+    with pytest.raises(wc.UsageError, match=reason):
+        call()
+
+
+def test_a_wrong_request_pauses_nobody():
+    engine = StandIn()
+    with attach(engine) as engines:
+        for arguments in [("1",), (1, "norm"), (2**63,)]:
+            with pytest.raises(wc.UsageError):
+                engines.update(*arguments)
+    assert "/pause" not in engine.log
