@@ -19,7 +19,7 @@ function(weightcast_add_tests name)
     TEST_PREFIX ${name}. DISCOVERY_MODE PRE_TEST DISCOVERY_TIMEOUT 60 PROPERTIES TIMEOUT 120)
 endfunction()
 
-foreach(folder base plan model protocol kernels layout checkpoint)
+foreach(folder base plan model protocol kernels world layout checkpoint)
   add_subdirectory(${folder})
 endforeach()
 

@@ -67,6 +67,13 @@ class PostOffice::Impl : public std::enable_shared_from_this<Impl> {
     }
   }
 
+  void fail(const std::exception_ptr& why) {
+    const std::scoped_lock lock(mutex);
+    has_failed = true;
+    tasks_.clear();
+    end(why);
+  }
+
   // The mutex is held for these four.
 
   void add(Task task) {
@@ -157,13 +164,6 @@ class PostOffice::Impl : public std::enable_shared_from_this<Impl> {
     }
   }
 
-  void fail(const std::exception_ptr& why) {
-    const std::scoped_lock lock(mutex);
-    has_failed = true;
-    tasks_.clear();
-    end(why);
-  }
-
   std::shared_ptr<c10d::Store> store_;
   std::string name_;
   std::condition_variable changed_;
@@ -178,7 +178,9 @@ PostOffice::PostOffice(std::shared_ptr<c10d::Store> store, std::string name)
     std::unique_lock lock(impl->mutex);
     impl->end(std::make_exception_ptr(Failure("this process is exiting")));
     lock.unlock();
-    writer->finish_by(Clock::now() + kClosingLimit);
+    if (!writer->finish_by(Clock::now() + kClosingLimit)) {
+      impl->fail(nullptr);  // by the time that the store answers, another World may be using it
+    }
   });
 }
 
