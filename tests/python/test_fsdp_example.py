@@ -1,12 +1,11 @@
 """examples/fsdp.py under torchrun, with a real checkpoint from the hub's cache."""
 
-import sys
 from pathlib import Path
 
 import pytest
 import torch
 from huggingface_hub import snapshot_download
-from ranks import succeed
+from ranks import torchrun
 from transformers import AutoModelForCausalLM
 
 EXAMPLE = Path(__file__).parents[2] / "examples" / "fsdp.py"
@@ -22,13 +21,8 @@ def checkpoint():
 @pytest.fixture(scope="module")
 def record(checkpoint, tmp_path_factory):
     folder = tmp_path_factory.mktemp("fsdp")
-    # torchrun's TCPStore would listen on every address, so it meets in a file and shares no store.
-    torchrun = [sys.executable, "-m", "torch.distributed.run", "--local-addr=127.0.0.1"]
-    meeting = ["--rdzv-backend=c10d", "--rdzv-conf=store_type=file", f"--rdzv-endpoint={folder}/m"]
-    sizes = [f"--engines={ENGINES}", f"--steps={STEPS}"]
-    example = [EXAMPLE, f"--model={checkpoint}", *sizes, f"--record={folder}"]
-    command = [*torchrun, *meeting, f"--nproc-per-node={TRAINERS + ENGINES}", *example]
-    print(succeed(command, timeout=500, TORCH_DISABLE_SHARE_RDZV_TCP_STORE="1"))
+    flags = [f"--model={checkpoint}", f"--engines={ENGINES}", f"--steps={STEPS}"]
+    print(torchrun(TRAINERS + ENGINES, EXAMPLE, *flags, f"--record={folder}", timeout=500))
     yield lambda name: torch.load(folder / f"{name}.pt", mmap=True)
     for file in folder.glob("*.pt"):
         file.unlink()  # a gigabyte, which pytest would keep

@@ -18,6 +18,7 @@ from torch.distributed.fsdp import FullyShardedDataParallel, fully_shard
 from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distribute_tensor
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 from torch.distributed.tensor.placement_types import _StridedShard
+from transformers.integrations.tensor_parallel import distribute_model
 
 import weightcast as wc
 
@@ -175,6 +176,13 @@ def what_has_no_boxes_is_refused(_):
         wc.from_module(FullyShardedDataParallel(mlp(4, 4), device_id=torch.device("cpu")))
     with pytest.raises(wc.UsageError, match="is offloaded, sharded or packed"):
         wc.into_transformers(fully_shard(tiny("llama"), mesh=line()))
+
+
+@case
+def the_tensor_parallelism_of_transformers_is_refused(_):
+    model = distribute_model(tiny("llama"), "auto", None, square()["inner"], 2)
+    with pytest.raises(wc.UsageError, match="tp_plan slices parameters"):
+        wc.from_module(model)
 
 
 @case

@@ -1,11 +1,14 @@
 """from_stream, into_loader and TensorReceiver."""
 
+import signal
+import sys
+import threading
 import weakref
 
 import pytest
 import torch
 from jobs import PATIENCE, alone, assert_same, options, sending, sent_by, trainer_thread
-from ranks import broadcasters
+from ranks import broadcasters, in_threads, succeed
 
 import weightcast as wc
 
@@ -166,3 +169,48 @@ def test_a_failure_elsewhere_reaches_the_consumer(tensors):
                 dict(next(receiver))
             assert list(receiver) == []
         assert "the disk has gone" in trained.result(PATIENCE)
+
+
+def test_a_receiver_goes_on_after_ctrl_c_and_closes_while_it_waits(tensors):
+    turns = threading.Semaphore(0)
+
+    def train(broadcaster):
+        turns.acquire(timeout=PATIENCE)
+        broadcaster.update(1)
+        turns.acquire(timeout=PATIENCE)
+
+    def interrupt_a_wait(receiver):
+        signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job ignores it
+        target = (threading.get_ident(), signal.SIGINT)
+        threading.Timer(0.2, signal.pthread_kill, target).start()
+        next(receiver)
+
+    with trainer_thread(sending(tensors), train) as (world, trained):
+        with wc.TensorReceiver(world, options=options()) as receiver:
+            with pytest.raises(KeyboardInterrupt):
+                interrupt_a_wait(receiver)
+            turns.release()
+            assert_same(dict(next(receiver)), tensors)
+            with pytest.raises(KeyboardInterrupt):
+                interrupt_a_wait(receiver)
+        turns.release()
+        trained.result(PATIENCE)
+    with pytest.raises(wc.ClosedError):
+        next(receiver)
+
+
+def test_a_program_that_ends_in_mid_update_fails_it_and_exits(tensors):
+    store, port = wc.host_store()
+    program = (
+        "import weightcast as wc;"
+        f"receiver = wc.TensorReceiver(wc.join_engine('127.0.0.1:{port}'));"
+        "next(receiver)"
+    )
+
+    def train():
+        world = wc.join_trainer(store, rank=0, size=1, join_timeout=PATIENCE)
+        with wc.Broadcaster(world, sending(tensors)) as broadcaster:
+            return attempt(broadcaster, 1)
+
+    failure, _ = in_threads(train, lambda: succeed([sys.executable, "-c", program], PATIENCE))
+    assert "consumer broke off" in failure

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import atexit
 import threading
 from collections.abc import Iterator, Sequence
 from contextlib import nullcontext
@@ -49,6 +50,8 @@ class TensorReceiver:
             self._load, self._device, frozen=frozen, initial_version=initial_version
         )
         self._broadcaster = Broadcaster(world, rollout, options=options)
+        # At exit the Broadcaster waits for its update, which may be waiting for the consumer.
+        atexit.register(self.close)
 
     def __iter__(self) -> Self:
         return self
@@ -69,6 +72,7 @@ class TensorReceiver:
 
     def close(self) -> None:
         """Fails an update that has not been read to its end, and leaves."""
+        atexit.unregister(self.close)
         self._closed = True
         update = self._update
         if update is not None:
