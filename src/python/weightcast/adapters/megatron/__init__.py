@@ -1,0 +1,177 @@
+"""Megatron-core models, as trainers and as engines. Megatron itself is never imported."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+
+import torch
+from torch import nn
+
+from weightcast import (
+    Family,
+    Layout,
+    Overwrite,
+    Parameter,
+    Rollout,
+    Shard,
+    Trainer,
+    UsageError,
+    shards_of,
+)
+from weightcast.adapters._unwrap import gpu_of
+from weightcast.adapters.megatron._options import check_options
+from weightcast.adapters.megatron._slots import Slot, find_slots
+from weightcast.adapters.megatron._tables import Config, Tables
+from weightcast.adapters.megatron._wrappers import finish_gathers, unwrap
+from weightcast.adapters.module import Getter
+
+__all__ = ["from_megatron", "into_megatron"]
+
+Chunks = nn.Module | Sequence[nn.Module]
+
+
+def from_megatron(
+    chunks: Chunks,
+    config: Config,
+    *,
+    family: str | Family | None = None,
+    get: Getter | None = None,
+    ignore: Sequence[str] = (),
+) -> Trainer:
+    """Sends what this rank holds of the model's parameters and persistent buffers.
+
+    They travel under the checkpoint's names, and in its dtype. Each update first finishes an
+    overlapped parameter gather, and then looks every tensor up anew.
+
+    Args:
+        chunks: This rank's model, or one for each of its virtual stages, bare or wrapped.
+        config: The Hugging Face config: its folder, a dict, or a transformers config.
+        family: As for `Model.open`.
+        get: Is given each tensor's name and the live tensor, and returns what to send in its place.
+            It is called when a Broadcaster is made, and at each update and check. Names are the
+            bare model's, after `model0.` or the like where there are several chunks.
+        ignore: By those names, tensors that are not sent. By the checkpoint's names, tensors that
+            engines may lack. `*` matches any text.
+    """
+    wrapped = _listed(chunks)
+    slots = _resolve(wrapped, config, family, ignore, receiving=False)
+
+    def get_shards() -> list[Shard]:
+        shards: list[Shard] = []
+        for slot in slots:
+            data = slot.memory(get)
+            shards += shards_of(slot.local(data.dtype), data)
+        return shards
+
+    return Trainer(
+        get_shards=get_shards,
+        ignore=ignore,
+        source_ready=lambda _: finish_gathers(wrapped),
+        gpu=gpu_of(tensor for chunk in wrapped for tensor in chunk.parameters()),
+    )
+
+
+def into_megatron(
+    chunks: Chunks,
+    config: Config,
+    *,
+    family: str | Family | None = None,
+    engine: int | None = None,
+    ignore: Sequence[str] = (),
+    frozen: Sequence[str] = (),
+    initial_version: int | None = None,
+    pause: Callable[[], object] | None = None,
+    invalidate_caches: Callable[[], object] | None = None,
+    resume: Callable[[int], object] | None = None,
+) -> Rollout:
+    """Writes each update into the model's own parameters and persistent buffers.
+
+    An update is refused if one of them has been rebound to other memory since this call.
+
+    Args:
+        chunks, config, family: As for `from_megatron`.
+        ignore: Tensors that are left alone, by Megatron's names. `*` matches any text.
+        engine, frozen, initial_version, pause, invalidate_caches, resume: As in `Rollout`. The
+            ranks of one engine must hold the whole model between them.
+    """
+    wrapped = _listed(chunks)
+    slots = _resolve(wrapped, config, family, ignore, receiving=True)
+    for module in (module for chunk in wrapped for module in chunk.modules()):
+        # Float16Module casts a router's bias, which the router rebinds at its next forward pass.
+        if restore_float32 := getattr(module, "_maintain_float32_expert_bias", None):
+            restore_float32()
+    bound = _Bound(slots)
+
+    def check_then_pause() -> None:
+        for slot in slots:
+            bound.check(slot.name)
+        if pause is not None:
+            pause()
+
+    return Rollout(
+        parameters=bound.parameters(),
+        engine=engine,
+        frozen=frozen,
+        initial_version=initial_version,
+        pause=check_then_pause,
+        invalidate_caches=invalidate_caches,
+        resume=resume,
+    )
+
+
+def _listed(chunks: Chunks) -> list[nn.Module]:
+    return list(chunks) if isinstance(chunks, Sequence | nn.ModuleList) else [chunks]
+
+
+def _resolve(
+    chunks: Sequence[nn.Module],
+    config: Config,
+    family: str | Family | None,
+    ignore: Sequence[str],
+    *,
+    receiving: bool,
+) -> list[Slot]:
+    if isinstance(ignore, str):
+        raise UsageError(f"ignore takes a list of names; write [{ignore!r}]")
+    models = unwrap(chunks)
+    for model in models:
+        for module in (model, *model.decoder.layers):
+            check_options(module.config, receiving=receiving)
+    return find_slots(models, Tables(config, family, models[0]), ignore)
+
+
+class _Bound(Layout):
+    """The plain layout, over memory that the model must still be using.
+
+    The pause hook refuses an update while nothing is touched. But an engine that sleeps or has
+    failed is already paused, and check() pauses none, so each parameter is looked at here as well.
+    """
+
+    def __init__(self, slots: Sequence[Slot]) -> None:
+        self._bindings = {slot.name: (slot, slot.memory()) for slot in slots}
+
+    def parameters(self) -> list[Parameter]:
+        return [
+            Parameter(name, [slot.local(data.dtype)], [data], self)
+            for name, (slot, data) in self._bindings.items()
+        ]
+
+    def check(self, name: str) -> None:
+        slot, data = self._bindings[name]
+        now = slot.memory()
+        if now.device != data.device or not now.is_set_to(data):
+            raise UsageError(
+                f"{name} has been rebound to other memory since into_megatron; call that again, "
+                "and make new Broadcasters. Inference-optimized experts rebind in their first "
+                "forward pass, so run one beforehand"
+            )
+
+    def in_place(self) -> bool:
+        return True
+
+    def restore(self, parameter: Parameter, overwrite: Overwrite) -> Sequence[torch.Tensor]:
+        self.check(parameter.name)
+        return parameter.runtime
+
+    def post_process(self, parameter: Parameter, canonical: Sequence[torch.Tensor]) -> None:
+        pass

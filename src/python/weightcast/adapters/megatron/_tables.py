@@ -1,0 +1,84 @@
+"""What a family's tables say that this rank holds, whichever layers it has."""
+
+from __future__ import annotations
+
+import functools
+import json
+import os
+import re
+from collections import defaultdict
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, Protocol, TypeAlias
+
+from weightcast import Family, LocalTensor, Model, ModelError, TrainerSizes, UsageError
+
+EMBEDDING = "embedding.word_embeddings.weight"
+HEAD = "output_layer.weight"
+
+_LAYER = re.compile(r"decoder\.layers\.(\d+)\.(.+)")
+
+
+class TransformersConfig(Protocol):
+    def to_dict(self) -> dict[str, Any]: ...
+
+
+Config: TypeAlias = str | os.PathLike[str] | Mapping[str, Any] | TransformersConfig
+Section: TypeAlias = dict[str, LocalTensor]
+
+
+class Tables:
+    """One rank's tensors, under the names of Transformer Engine's spec with grouped experts."""
+
+    def __init__(self, config: Config, family: str | Family | None, model: Any) -> None:
+        checkpoint, self.fields = _open(config, family)
+        self.family = checkpoint.family
+        self.tp_rank, self.tp = _coordinate(model.pg_collection.tp)
+        etp_rank, etp, ep_rank, ep = 0, 1, 0, 1
+        if model.config.num_moe_experts:
+            etp_rank, etp = _coordinate(model.pg_collection.expt_tp)
+            ep_rank, ep = _coordinate(model.pg_collection.ep)
+
+        # With a single stage, layers have their global numbers. The tables' rank order need not be
+        # the model's, so dense and expert tensors each come from a rank with the right coordinates.
+        sizes = TrainerSizes(tp=self.tp, dp=etp * ep, ep=ep, etp=etp)
+        held_by = functools.cache(lambda rank: checkpoint.trainer_tensors(sizes, rank))
+
+        self.first_stage: Section = {}
+        self.layers: dict[int, Section] = defaultdict(dict)
+        self.last_stage: Section = {}
+        for first, dense, expert in zip(
+            held_by(0), held_by(self.tp_rank), held_by(etp_rank + etp * ep_rank), strict=True
+        ):
+            name = dense.spec.name
+            if match := _LAYER.fullmatch(name):
+                self.layers[int(match[1])][match[2]] = expert if ".experts." in name else dense
+            else:
+                # The model pads its vocabulary as it likes. Only rank 0 is sure to have a part.
+                section = self.last_stage if self.layers else self.first_stage
+                section[name] = first if name in (EMBEDDING, HEAD) else dense
+
+
+def _coordinate(group: Any) -> tuple[int, int]:
+    return (0, 1) if group is None else (group.rank(), group.size())
+
+
+def _open(config: Config, family: str | Family | None) -> tuple[Model, Mapping[str, Any]]:
+    if isinstance(config, str | os.PathLike):
+        checkpoint = Model.open(config, family)
+        fields = json.loads(Path(config, "config.json").read_bytes())
+    elif isinstance(config, Mapping) or hasattr(config, "to_dict"):
+        fields = dict(config) if isinstance(config, Mapping) else config.to_dict()
+        text = json.dumps(fields, default=lambda value: str(value).removeprefix("torch."))
+        checkpoint = Model.parse(text, family)
+    else:
+        raise UsageError(
+            f"config is a {type(config).__name__}; give the Hugging Face config, as a folder, a "
+            "dict or a transformers config"
+        )
+    if fields.get("quantization_config"):
+        raise ModelError(
+            "the config has a quantization_config, but Megatron's weights are not quantised; give "
+            "a config without it, and have the engines quantise what they receive"
+        )
+    return checkpoint, fields

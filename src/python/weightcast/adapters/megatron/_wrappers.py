@@ -1,0 +1,70 @@
+"""What Megatron wraps a model chunk in: DistributedDataParallel, Float16Module and the like."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import torch
+
+from weightcast import ModelError, UsageError
+
+
+def _nesting(chunk: object) -> Iterator[Any]:
+    """The wrappers from the outermost in, and last the model."""
+    while isinstance(chunk, torch.nn.Module):
+        yield chunk
+        chunk = getattr(chunk, "module", None)
+
+
+def unwrap(chunks: Sequence[torch.nn.Module]) -> list[Any]:
+    """This rank's models, in the order of their virtual stages."""
+    if not chunks:
+        raise UsageError("there are no model chunks; give all of this rank's")
+    models = sorted(map(_unwrap, chunks), key=lambda model: model.vp_stage or 0)
+    stages = [model.vp_stage or 0 for model in models]
+    count = models[0].config.virtual_pipeline_model_parallel_size or 1
+    if stages != list(range(count)):
+        raise UsageError(
+            f"the model has {count} virtual stages on each rank, but the chunks are those of "
+            f"{stages}; give each of this rank's chunks once"
+        )
+    return models
+
+
+def _unwrap(chunk: torch.nn.Module) -> Any:
+    model: Any = chunk
+    for model in _nesting(chunk):
+        if any("FullySharded" in kind.__name__ for kind in type(model).__mro__):
+            raise ModelError(
+                f"{type(model).__name__} shards parameters across data-parallel ranks, and is not "
+                "supported; wrap the model in Megatron's DistributedDataParallel, or send your own "
+                "export with from_stream"
+            )
+    if not all(hasattr(model, name) for name in ("decoder", "pg_collection", "vp_stage")):
+        raise UsageError(
+            f"a chunk is a {type(model).__name__}; give a GPTModel or HybridModel of "
+            "megatron-core, bare or wrapped"
+        )
+    return model
+
+
+def finish_gathers(chunks: Sequence[torch.nn.Module]) -> None:
+    """Completes what overlap_param_gather leaves to the next forward pass.
+
+    After a step of the distributed optimizer, a rank has new values for only its own slice of each
+    bucket. Buckets that are already whole are left alone: their memory and their process group may
+    be gone by now.
+    """
+    for wrapper in (wrapper for chunk in chunks for wrapper in _nesting(chunk)):
+        if not hasattr(wrapper, "bucket_groups") or not wrapper.ddp_config.overlap_param_gather:
+            continue
+        for buckets in wrapper.bucket_groups + wrapper.expert_parallel_bucket_groups:
+            dispatched = buckets.param_gather_dispatched
+            pending = not dispatched or buckets.param_gather_handle is not None
+            if pending and getattr(buckets, "param_sync_via_bucket_group", True):
+                with torch.no_grad():
+                    buckets.start_param_sync(force_sync=True)
+                # Megatron clears this in the backward pass, not in the step. Were it left set, a
+                # step that is still to come would never be gathered.
+                buckets.param_gather_dispatched = dispatched

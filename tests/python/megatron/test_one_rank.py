@@ -1,0 +1,311 @@
+"""What the adapters do with one real Megatron model, in this process."""
+
+import contextlib
+import dataclasses
+import gc
+import json
+import weakref
+
+import export
+import models
+import pytest
+import ranks
+import torch
+from megatron.core import parallel_state
+from megatron.core.distributed import (
+    DistributedDataParallel,
+    DistributedDataParallelConfig,
+    TorchFullyShardedDataParallel,
+)
+from megatron.core.transformer import MLATransformerConfig
+from megatron.core.transformer.module import Float16Module
+from models import Build, config_of
+from te_stand_in import GroupedTensor
+
+import weightcast as wc
+from weightcast.adapters.megatron import _options
+
+QWEN = config_of("qwen3")
+DEEPSEEK = config_of("deepseek_v3", dtype="bfloat16")
+FP8 = {"quant_method": "fp8", "weight_block_size": [128, 128]}
+NORM = "decoder.final_layernorm.weight"
+
+
+@pytest.fixture(scope="module", autouse=True)
+def process_group():
+    store = torch.distributed.HashStore()
+    torch.distributed.init_process_group("gloo", store=store, rank=0, world_size=1)
+    yield
+    parallel_state.destroy_model_parallel()
+    torch.distributed.destroy_process_group()
+
+
+def build(config=QWEN, seed=0, **settings):
+    return models.build_chunks(config, Build(settings=settings), seed)[0]
+
+
+@pytest.fixture
+def model():
+    return build()
+
+
+def exported(model, config=QWEN):
+    return export.export([models.snapshot([model])], config)
+
+
+def sent(trainer):
+    """The whole tensors that an update delivers."""
+    with loading(trainer) as update:
+        return update()
+
+
+@contextlib.contextmanager
+def loading(trainer):
+    received = {}
+    rollout = wc.into_loader(lambda name, tensor: received.update({name: tensor.clone()}))
+    with ranks.broadcasters([trainer], [[rollout]]) as (sender, receiver), receiver.serve():
+
+        def update():
+            received.clear()
+            sender.update(sender.ticket + 1)
+            return dict(received)
+
+        yield update
+
+
+def assert_equal(found, expected):
+    torch.testing.assert_close(found, expected, rtol=0, atol=0)
+
+
+def test_the_config_may_be_a_folder_or_a_dict(model, tmp_path):
+    QWEN.save_pretrained(tmp_path)
+    fields = json.loads((tmp_path / "config.json").read_text())
+
+    for config in (tmp_path, str(tmp_path), fields, fields | {"dtype": torch.float32}):
+        assert_equal(sent(wc.from_megatron(model, config)), exported(model))
+
+
+def test_a_family_overrides_the_model_type(model):
+    config = QWEN.to_dict() | {"model_type": "unheard_of"}
+    with pytest.raises(wc.ModelError, match="unheard_of"):
+        wc.from_megatron(model, config)
+
+    def table(config):
+        attention = wc.blocks.attention(config, qk_norm=True)
+        ends = wc.blocks.embedding(config), wc.blocks.head(config)
+        return wc.Table(blocks=[*ends, attention, wc.blocks.dense_mlp(config)])
+
+    for family in ("qwen3", wc.Family(name="own", table=table)):
+        assert_equal(sent(wc.from_megatron(model, config, family=family)), exported(model))
+
+
+def test_tensors_travel_in_the_checkpoints_dtypes():
+    model = build(DEEPSEEK)
+
+    received = sent(wc.from_megatron(model, DEEPSEEK))
+
+    assert_equal(received, exported(model, DEEPSEEK))
+    assert received["model.layers.1.mlp.gate.e_score_correction_bias"].dtype == torch.float32
+    assert received["model.layers.1.mlp.gate.weight"].dtype == torch.bfloat16
+
+
+def test_a_router_bias_that_float16module_cast_is_followed_back_to_float32():
+    trainer, engine = (build(DEEPSEEK, seed, bf16=True) for seed in (0, 1))
+    roles = (
+        wc.from_megatron(Float16Module(trainer.config, trainer), DEEPSEEK),
+        wc.into_megatron(Float16Module(engine.config, engine), DEEPSEEK),
+    )
+    with ranks.broadcasters([roles[0]], [[roles[1]]]) as (sender, receiver), receiver.serve():
+        models.logits_of([trainer])
+        models.logits_of([engine])
+        trainer.decoder.layers[1].mlp.router.expert_bias += 2**-20
+        sender.update(1)
+
+    assert_equal(exported(engine, DEEPSEEK), exported(trainer, DEEPSEEK))
+
+
+def test_rebound_and_replaced_parameters_are_never_stale(model):
+    with loading(wc.from_megatron(model, QWEN)) as update:
+        update()
+        model.output_layer.weight.data = model.output_layer.weight.data + 1
+        model.decoder.final_layernorm.weight = torch.nn.Parameter(torch.rand(32))
+        assert_equal(update(), exported(model))
+
+
+def test_the_getter_sends_copies_while_the_model_is_offloaded(model):
+    expected = exported(model)
+    copies = {name: tensor.detach().clone() for name, tensor in model.named_parameters()}
+    trainer = wc.from_megatron(model, QWEN, get=lambda name, _: copies[name])
+    for tensor in model.parameters():
+        tensor.untyped_storage().resize_(0)
+
+    with loading(trainer) as update:
+        assert_equal(update(), expected)
+        copies[NORM] = torch.rand(32)
+        assert_equal(update(), expected | {"model.norm.weight": copies[NORM]})
+
+
+@pytest.mark.parametrize(
+    ("get", "message"),
+    [
+        (None, f"{NORM} has no memory"),
+        (lambda *_: None, "`get` returned NoneType for embedding"),
+        (lambda *_: torch.zeros(3), r"word_embeddings.weight should be .*\[128, 32\]"),
+    ],
+)
+def test_memory_that_is_gone_or_misshapen_is_refused(model, get, message):
+    model.get_parameter(NORM).untyped_storage().resize_(0)
+    with pytest.raises(wc.UsageError, match=message):
+        wc.from_megatron(model, QWEN, get=get).get_shards()
+
+
+def test_no_process_group_is_kept_or_needed(model):
+    expected = exported(model)
+    group = torch.distributed.new_group([0])
+    model.pg_collection.tp, alive = group, weakref.ref(group)
+    trainer = wc.from_megatron(model, QWEN)
+
+    model.pg_collection.tp = None
+    torch.distributed.destroy_process_group(group)
+    del group
+    gc.collect()
+    assert alive() is None
+    assert_equal(sent(trainer), expected)
+
+
+def test_buckets_that_are_whole_are_not_gathered_again(model, monkeypatch):
+    settings = DistributedDataParallelConfig(
+        use_distributed_optimizer=True, overlap_grad_reduce=True, overlap_param_gather=True
+    )
+    wrapped = DistributedDataParallel(model.config, settings, model)
+    wrapped.start_param_sync(force_sync=True)
+    monkeypatch.delattr(type(wrapped.bucket_groups[0]), "start_param_sync")
+
+    assert_equal(sent(wc.from_megatron([wrapped], QWEN)), exported(model))
+
+
+def test_a_name_that_no_rule_maps_is_refused_until_it_is_ignored(model):
+    expected = exported(model)
+    model.value_head = torch.nn.Linear(32, 1, bias=False)
+    model.decoder.layers[2].register_buffer("kept", torch.zeros(1))
+    model.decoder.layers[2].register_buffer("scratch", torch.zeros(1), persistent=False)
+
+    with pytest.raises(wc.ModelError, match=r"maps: value_head.weight, decoder.layers.2.kept\. "):
+        wc.from_megatron(model, QWEN)
+    assert_equal(sent(wc.from_megatron(model, QWEN, ignore=["value_*", "*.kept"])), expected)
+
+
+def test_multi_token_prediction_is_refused_until_it_is_ignored():
+    model = build(mtp_num_layers=1)
+    with pytest.raises(wc.ModelError, match=r'maps: mtp\.layers\.0.*ignore=\["mtp\.\*"\]'):
+        wc.from_megatron(model, QWEN)
+
+    assert_equal(sent(wc.from_megatron(model, QWEN, ignore=["mtp.*"])), exported(model))
+
+
+@pytest.mark.parametrize(
+    ("family", "changes", "message"),
+    [
+        ("qwen3", {"attention_bias": True}, r"Missing: decoder.layers.0.*linear_qkv.bias"),
+        (
+            "qwen3",
+            {"intermediate_size": 64},
+            r"linear_fc1.weight is \[96, 32\] and not \[128, 32\]",
+        ),
+        (
+            "qwen3",
+            {"vocab_size": 200},
+            r"word_embeddings.weight is \[128, 32\] and not \[200, 32\]",
+        ),
+        ("qwen3", {"num_hidden_layers": 5}, "num_hidden_layers=5, but .* built for 4;"),
+        ("qwen3", {"tie_word_embeddings": True}, "tie_word_embeddings=True, but .* False"),
+        ("qwen3", {"quantization_config": FP8}, "give a config without it"),
+        # Every shape fits, but the rows of linear_qkv would go to the wrong tensors.
+        ("qwen2", {"num_attention_heads": 4, "num_key_value_heads": 2}, "num_attention_heads=4"),
+    ],
+)
+def test_another_models_config_is_refused(family, changes, message):
+    with pytest.raises(wc.ModelError, match=message):
+        wc.from_megatron(build(config_of(family)), config_of(family, **changes))
+
+
+def test_an_option_that_reorders_rows_is_refused_though_every_shape_fits():
+    with pytest.raises(wc.ModelError, match="build the model with rotary_interleaved=False"):
+        wc.from_megatron(build(rotary_interleaved=True), QWEN)
+
+
+@pytest.mark.parametrize("rule", _options._ALWAYS + _options._WHEN_RECEIVING)
+def test_each_refused_option_is_one_of_megatrons_and_off_by_default(model, rule):
+    defaults = MLATransformerConfig(num_layers=1, hidden_size=8, num_attention_heads=1)
+    for field, supported in rule.fields.items():
+        assert getattr(defaults, field) == supported
+        with pytest.MonkeyPatch.context() as patch:
+            patch.setattr(model.config, field, 2, raising=False)
+            with pytest.raises(wc.ModelError, match=f"{field}=2 .* with {field}={supported}"):
+                wc.into_megatron(model, QWEN)
+
+
+def test_fp8_arithmetic_does_not_hinder_sending(model):
+    model.config.fp8 = "e4m3"
+    assert_equal(sent(wc.from_megatron(model, QWEN)), exported(model))
+
+
+def test_fsdp_is_refused(model):
+    wrapper = TorchFullyShardedDataParallel.__new__(TorchFullyShardedDataParallel)
+    torch.nn.Module.__init__(wrapper)  # its own constructor needs a GPU
+    wrapper.module = model
+    with pytest.raises(wc.ModelError, match="TorchFullyShardedDataParallel shards parameters"):
+        wc.from_megatron(wrapper, QWEN)
+
+
+def test_a_quantised_parameter_is_refused(model):
+    model.decoder.final_layernorm.weight = torch.nn.Parameter(GroupedTensor((32,), torch.zeros(32)))
+    model.decoder.final_layernorm.weight.rowwise_data = torch.zeros(32, dtype=torch.uint8)
+    with pytest.raises(wc.ModelError, match=f"Not plain memory: {NORM} is a GroupedTensor"):
+        wc.from_megatron(model, QWEN)
+
+
+def test_wrong_arguments_are_refused(model):
+    for chunks, config, ignore, message in [
+        ([], QWEN, (), "no model chunks"),
+        ([model, model], QWEN, (), "give each of this rank's chunks once"),
+        (model.decoder, QWEN, (), "a chunk is a TransformerBlock"),
+        (model, model.config, (), "config is a TransformerConfig"),
+        (model, QWEN, "mtp.*", "ignore takes a list"),
+    ]:
+        with pytest.raises(wc.UsageError, match=message):
+            wc.from_megatron(chunks, config, ignore=ignore)
+
+
+def test_a_missing_virtual_stage_is_refused(model):
+    model.config.virtual_pipeline_model_parallel_size = 2
+    with pytest.raises(wc.UsageError, match=r"has 2 virtual stages .* those of \[0\]"):
+        wc.from_megatron(model, QWEN)
+
+
+def test_a_receiver_that_was_rebound_refuses_the_update_untouched(model):
+    engine, calls = build(seed=1), []
+    rollout = wc.into_megatron(engine, QWEN, initial_version=0, pause=lambda: calls.append("pause"))
+    with ranks.broadcasters([wc.from_megatron(model, QWEN)], [[rollout]]) as (sender, receiver):
+        with receiver.serve():
+            sender.update(1)
+            before = exported(engine)
+            models.randomise(model, seed=2)
+            engine.get_parameter(NORM).data = engine.get_parameter(NORM).data.clone()
+            for call in (lambda: sender.update(2), sender.check):
+                with pytest.raises(wc.HookError, match=f"{NORM} has been rebound"):
+                    call()
+        assert receiver.gate.version == 1
+
+    assert calls == ["pause"]
+    assert_equal(exported(engine), before)
+
+
+def test_a_receiver_that_is_not_paused_still_notices_rebinding(model):
+    engine = build(seed=1)
+    rollout = dataclasses.replace(wc.into_megatron(engine, QWEN), pause=None)
+    with ranks.broadcasters([wc.from_megatron(model, QWEN)], [[rollout]]) as (sender, receiver):
+        engine.decoder.final_layernorm.weight = torch.nn.Parameter(torch.zeros(32))
+        with receiver.serve(), pytest.raises(wc.HookError, match=f"{NORM} has been rebound"):
+            sender.update(1)
+        assert receiver.gate.version is None
