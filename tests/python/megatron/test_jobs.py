@@ -11,7 +11,7 @@ import transformers
 from safetensors.torch import save_file
 
 # Bounds on `errors`: for every token in float32, and for the median one in bfloat16, where rounding
-# sends a few tokens to other experts.
+# can send a token to other experts.
 ROUNDING, BFLOAT16_ROUNDING = 1e-4, 2**-6
 EXAMPLES = {flag: job.example.small_config(experts=flag == "ep") for flag in ("tp", "pp", "ep")}
 CONFIGS = EXAMPLES | {name: case.config for name, case in job.SHARDINGS.items()}
