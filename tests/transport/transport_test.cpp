@@ -244,11 +244,11 @@ TEST_F(Wire, ANewConnectionWorksAfterARankMissedTwoAttempts) {
 }
 
 // MPI's requests run on after an abort, so it must keep the buffers. NCCL's kernels stop, and the
-// double fails the test if memory is freed before they have.
+// double fails the test if memory is freed before they have. Gloo closes its sockets.
 TEST_F(Wire, AbandonedBuffersLiveWhileAPeerCanTouchThem) {
   establish();
   const Buffer buffer = rank_ == 1 ? filled(5, 1000) : blank(1000);
-  const bool mpi = connector_->memory() == device::Memory::host;
+  const bool mpi = test::options().transport == Transport::mpi;
   std::weak_ptr<void> abandoned;
   if (rank_ == 0) {
     connection_->post({receive(1, buffer)});

@@ -12,6 +12,7 @@
 #include "support/ranks.hpp"
 #include "transport/mpi.hpp"
 #include "transport/nccl.hpp"
+#include "transport/torch_wire.hpp"
 
 namespace weightcast::transport {
 
@@ -41,7 +42,12 @@ class Wire : public testing::Test {
     MPI_Comm_dup(MPI_COMM_WORLD, &parent_);
     MPI_Comm_set_errhandler(parent_, MPI_ERRORS_RETURN);
     device_ = device::open(options.gpu);
-    connector_ = options.gpu ? nccl_connector(*options.gpu, rank_, size_) : mpi_connector(parent_);
+    if (options.transport == Transport::torch) {
+      connector_ = test::torch_connector();
+    } else {
+      connector_ =
+          options.gpu ? nccl_connector(*options.gpu, rank_, size_) : mpi_connector(parent_);
+    }
   }
 
   ~Wire() override {

@@ -4,8 +4,9 @@
 
 #include "control/mpi_channel.hpp"
 #include "support/ranks.hpp"
+#include "support/store.hpp"
 #include "transport/mpi.hpp"
-#include "world/backend.hpp"
+#include "world/store_world.hpp"
 
 namespace weightcast::test {
 namespace {
@@ -15,6 +16,19 @@ MPI_Comm duplicate_world() {
   MPI_Comm_dup(MPI_COMM_WORLD, &comm);
   MPI_Comm_set_errhandler(comm, MPI_ERRORS_RETURN);
   return comm;
+}
+
+/// With the gloo backend, the World whose channels and transport all tapped ones use. Its seats
+/// only put the ranks in order, since each test gives out roles of its own.
+World::Backend* over_store() {
+  static const std::shared_ptr<World::Backend> backend = [] {
+    const world::Seat seat =
+        rank() == 0 ? world::Seat{.engine = {}, .engines = size() - 1} : world::Seat{rank()};
+    return options().transport == Transport::torch
+               ? world::store_backend(shared_store(), seat, {}, "host")
+               : nullptr;
+  }();
+  return backend.get();
 }
 
 template <typename Interface>
@@ -44,6 +58,7 @@ struct TappedChannel final : Tapped<control::Channel> {
     return envelope && tap()->loses && tap()->loses(envelope->bytes) ? std::nullopt : envelope;
   }
   bool flushed() override { return real().flushed(); }
+  bool has_hub() const override { return real().has_hub(); }
 };
 
 struct TappedConnection final : Tapped<transport::Connection> {
@@ -82,7 +97,11 @@ class TappedBackend final : public World::Backend {
     return std::make_unique<TappedChannel>(fresh_channel(), tap_);
   }
   std::unique_ptr<transport::Connector> host_connector() override {
-    return std::make_unique<TappedConnector>(transport::mpi_connector(data_), tap_);
+    return std::make_unique<TappedConnector>(
+        store_ ? store_->host_connector() : transport::mpi_connector(data_), tap_);
+  }
+  Transport host_transport() const override {
+    return store_ ? store_->host_transport() : Transport::mpi;
   }
 
  private:
@@ -93,6 +112,7 @@ class TappedBackend final : public World::Backend {
 
   std::shared_ptr<Tap> tap_;
   MPI_Comm data_ = data();
+  World::Backend* store_ = over_store();
 };
 
 }  // namespace
@@ -102,6 +122,9 @@ World tapped_world(std::shared_ptr<Tap> tap) {
 }
 
 std::unique_ptr<control::Channel> fresh_channel() {
+  if (World::Backend* store = over_store()) {
+    return store->open_channel();
+  }
   static MPI_Comm comm = duplicate_world();
   static int channels = 0;
   return control::mpi_channel(comm, channels++);
