@@ -1,0 +1,252 @@
+"""A real SGLang server on the CPU: a small Qwen3-MoE on two ranks, with torch-native kernels."""
+
+import contextlib
+import importlib.util
+import json
+import os
+import signal
+import subprocess
+import sys
+import time
+from concurrent.futures import ThreadPoolExecutor
+from datetime import timedelta
+from pathlib import Path
+
+import httpx
+import pytest
+import torch
+import torch.distributed as dist
+from ranks import environment, free_port
+from safetensors.torch import save_file
+
+import weightcast as wc
+from weightcast.engines.sglang import _group
+
+CONFIG = {
+    "architectures": ["Qwen3MoeForCausalLM"],
+    "model_type": "qwen3_moe",
+    "dtype": "bfloat16",
+    "vocab_size": 250,
+    "hidden_size": 128,
+    "intermediate_size": 256,
+    "moe_intermediate_size": 128,
+    "num_experts": 4,
+    "num_experts_per_tok": 2,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "head_dim": 32,
+    "max_position_embeddings": 4096,
+    "tie_word_embeddings": False,
+}
+SPECS = wc.Model.parse(json.dumps(CONFIG)).tensors()
+KEY = "secret"
+PROMPT = [5, 17, 101, 42]
+OPTIONS = wc.Options(timeout=120, join_timeout=120)
+
+
+def checkpoint(seed):
+    generator = torch.Generator().manual_seed(seed)
+    noise = {spec.name: 0.1 * torch.randn(spec.shape, generator=generator) for spec in SPECS}
+    return {name: (it + ("norm" in name)).bfloat16() for name, it in noise.items()}
+
+
+class Server:
+    def __init__(self, port):
+        self.url = f"http://127.0.0.1:{port}"
+        self.from_disk = {}  # by seed, what it gives after loading that checkpoint by itself
+
+    def ask(self, route, **body):
+        reply = httpx.request(
+            "GET" if route.endswith("_info") else "POST",
+            self.url + route,
+            json=body,
+            headers={"Authorization": f"Bearer {KEY}"},
+            timeout=120,
+            trust_env=False,
+        )
+        assert reply.is_success, reply.text
+        return reply.json()
+
+    def generate(self, tokens=8):
+        sampling = {"temperature": 0, "max_new_tokens": tokens, "ignore_eos": True}
+        return self.ask(
+            "/generate", input_ids=PROMPT, sampling_params=sampling, return_logprob=True
+        )
+
+    def state(self):
+        """SGLang's own checksum of every rank's weights, and its greedy log-probabilities."""
+        checksum = self.ask("/weights_checker", action="checksum")["per_engine_checksum"]
+        return checksum, self.generate()["meta_info"]["output_token_logprobs"]
+
+    def version(self):
+        return self.ask("/model_info")["weight_version"]
+
+
+@contextlib.contextmanager
+def started(folder, port):
+    flags = f"""--model-path {folder} --host 127.0.0.1 --port {port} --admin-api-key {KEY}
+        --custom-weight-loader weightcast.engines.sglang.receive --tp-size 2 --device cpu
+        --attention-backend torch_native --sampling-backend pytorch --grammar-backend none
+        --max-total-tokens 8192 --skip-tokenizer-init --skip-server-warmup
+        --disable-overlap-schedule"""
+    cores = os.sched_getaffinity(0)
+    models = Path(importlib.util.find_spec("sglang").origin).parent / "srt" / "models"
+    others = [path.stem for path in models.glob("*.py") if path.stem != "qwen3_moe"]
+    variables = environment(
+        SGLANG_USE_CPU_ENGINE="1",
+        SGLANG_CPU_OMP_THREADS_BIND=f"{min(cores)}|{max(cores)}",
+        SGLANG_CACHE_DIR=str(folder / "cache"),
+        SGLANG_DISABLED_MODEL_ARCHS=",".join(others),  # importing them is slow
+        SGLANG_DISTRIBUTED_INIT_METHOD_OVERRIDE=f"file://{folder}/store",  # listens nowhere
+        SGLANG_HOST_IP="127.0.0.1",
+        TORCHDYNAMO_DISABLE="1",
+        HF_HUB_OFFLINE="1",
+    )
+    command = [sys.executable, Path(__file__).with_name("launch.py"), *flags.split()]
+    with (folder / "log").open("w") as log:
+        process = subprocess.Popen(
+            command, env=variables, stdout=log, stderr=log, start_new_session=True
+        )
+    try:
+        deadline = time.monotonic() + 480
+        while "ready to roll" not in (text := (folder / "log").read_text()):
+            assert process.poll() is None, text
+            assert time.monotonic() < deadline, text
+            time.sleep(0.2)
+        yield
+    finally:
+        with contextlib.suppress(ProcessLookupError):
+            os.killpg(process.pid, signal.SIGKILL)
+        process.wait()
+
+
+@pytest.fixture(scope="module")
+def server(tmp_path_factory):
+    folders = {seed: tmp_path_factory.mktemp("model") for seed in (0, 1, 2)}
+    for seed, folder in folders.items():
+        (folder / "config.json").write_text(json.dumps(CONFIG))
+        save_file(checkpoint(seed), folder / "model.safetensors")
+    server = Server(port := free_port())
+    with started(folders[0], port):
+        for seed in (1, 2, 0):
+            server.ask("/update_weights_from_disk", model_path=str(folders[seed]))
+            server.from_disk[seed] = server.state()
+        for part in zip(*server.from_disk.values(), strict=True):
+            assert len(set(map(str, part))) == 3
+        yield server
+
+
+@contextlib.contextmanager
+def attached(target, **arguments):
+    """Gives the attachment, and a function that sends the checkpoint of a seed."""
+    weights = checkpoint(0)
+    trainer = wc.Trainer(shards=[wc.Shard.whole(name, it) for name, it in weights.items()])
+    engine = wc.SGLang(target, admin_key=KEY, bucket_bytes=200_000)
+
+    def update(seed, **arguments):
+        for name, tensor in checkpoint(seed).items():
+            weights[name].copy_(tensor)
+        return attachment.update(seed, **arguments)
+
+    with wc.attach(trainer, [engine], options=OPTIONS, **arguments) as attachment:
+        yield attachment, update
+
+
+@pytest.fixture(params=["gateway", "loader"])
+def target(request, server):
+    return [server.url] if request.param == "gateway" else server.url
+
+
+def test_an_update_gives_what_loading_the_checkpoint_does(server, target):
+    with attached(target) as (attachment, update):
+        for seed in (1, 2, 1):
+            report = update(seed)
+            assert server.state() == server.from_disk[seed]
+            assert server.version() == str(seed)
+        attachment.check()
+        attachment.release()
+        update(0)
+        assert server.state() == server.from_disk[0]
+    share = report.bytes_received_max / sum(it.nbytes for it in checkpoint(0).values())
+    assert 1 <= share < 1.01 if isinstance(target, list) else 0.5 < share < 0.52
+
+
+@pytest.mark.parametrize("pause", ["abort", "keep", "wait"])
+def test_a_running_request_is_aborted_kept_or_awaited(server, target, pause):
+    with attached(target, pause=pause) as (_, update), ThreadPoolExecutor() as pool:
+        update(1)
+        request = pool.submit(server.generate, 100)
+        while not request.done() and not is_busy(server):
+            time.sleep(0.005)
+        update(2)
+        outcome = request.result()["meta_info"]
+    assert outcome["finish_reason"]["type"] == ("abort" if pause == "abort" else "length")
+    if pause != "abort":
+        versions = [span["version"] for span in outcome["weight_versions"]]
+        assert versions == (["1", "2"] if pause == "keep" else ["1"])
+    assert server.state() == server.from_disk[2]
+
+
+def is_busy(server):
+    headers = {"Authorization": f"Bearer {KEY}"}
+    return httpx.post(f"{server.url}/flush_cache", headers=headers, trust_env=False).is_error
+
+
+def test_a_failed_load_leaves_it_paused_until_an_update_heals_it(server, tmp_path):
+    (tmp_path / "config.json").write_text(json.dumps(CONFIG | {"vocab_size": 200}))
+    wrong = {name: it[:200] if len(it) == 250 else it for name, it in checkpoint(1).items()}
+    trainer = wc.Trainer(shards=[wc.Shard.whole(name, it) for name, it in wrong.items()])
+    with pytest.raises(wc.EngineError, match=r"not the trainer's model(.|\n)*embed_tokens"):
+        wc.attach(trainer, [wc.SGLang([server.url], admin_key=KEY)], options=OPTIONS)
+
+    misled = wc.SGLang([server.url], admin_key=KEY, config=tmp_path)
+    attachment = wc.attach(trainer, [misled], options=OPTIONS)
+    with attachment, pytest.raises(wc.EngineError, match=r"400.*Failed to update parameter"):
+        attachment.update(7)
+    assert server.version() == "incomplete"
+    with ThreadPoolExecutor() as pool, attached(server.url) as (_, update):
+        request = pool.submit(server.generate)
+        update(2)
+        assert request.result()["meta_info"]["output_token_logprobs"] == server.from_disk[2][1]
+
+
+def test_a_colocated_cycle_needs_only_the_weights_awake(server):
+    with attached(server.url) as (attachment, update):
+        server.ask("/release_memory_occupation")
+        with pytest.raises(wc.EngineError, match="asleep"):
+            update(1)
+        server.ask("/resume_memory_occupation", tags=["weights"])
+        update(1, resume=False)
+        server.ask("/resume_memory_occupation")
+        attachment.resume()
+    assert server.state() == server.from_disk[1]
+
+
+def test_what_fits_no_family_goes_through_the_workers_own_loader(server):
+    """No family fuses tensors of two dtypes, but SGLang's loader casts them."""
+    weights = {name: it.float() if "q_proj" in name else it for name, it in checkpoint(2).items()}
+    trainer = wc.Trainer(shards=[wc.Shard.whole(name, it) for name, it in weights.items()])
+    with wc.attach(trainer, [wc.SGLang(server.url, admin_key=KEY)], options=OPTIONS) as attachment:
+        report = attachment.update(2)
+    assert report.bytes_received_max >= sum(it.nbytes for it in weights.values())
+    assert server.state() == server.from_disk[2]
+
+
+def test_the_call_that_makes_an_nccl_group_meets_the_server(server, monkeypatch):
+    """With Gloo in NCCL's place."""
+
+    def make_backend(group, port, size):
+        store = dist.PrefixStore(group._key, dist.TCPStore("127.0.0.1", port))
+        return _group.torch_group("gloo", store, group._key, size, timedelta(seconds=60))
+
+    monkeypatch.setattr(_group.Group, "_make_backend", make_backend)
+    with attached([server.url]) as (_, update):
+        update(0)
+    assert server.state() == server.from_disk[0]
+
+
+def test_a_wrong_key_is_named(server, target):
+    trainer = wc.Trainer(shards=[wc.Shard.whole(name, it) for name, it in checkpoint(0).items()])
+    with pytest.raises(wc.EngineError, match=f"{server.url}.*401"):
+        wc.attach(trainer, [wc.SGLang(target, admin_key="wrong")], options=OPTIONS)

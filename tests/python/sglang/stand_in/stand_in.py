@@ -1,0 +1,305 @@
+"""A stand-in for an SGLang server, whose workers are threads that receive over Gloo.
+
+Its fields, defaults, status codes and order of work are those of these dialects:
+
+    session   SGLang 1.0.1
+    bare      SGLang 0.5.15.post1
+    slime     that, with slime's /post_process_weights
+
+It is stricter in one way: it refuses fields that it does not know.
+"""
+
+import base64
+import importlib
+import io
+import json
+import math
+import pickle
+import threading
+from datetime import timedelta
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+
+import torch
+import torch.distributed as dist
+from ranks import in_threads
+from stand_in_model import CONFIG, Loader, Model
+
+REQUIRED = object()
+_LOADING = {
+    "load_format": None,
+    "flush_cache": True,
+    "abort_all_requests": False,
+    "weight_version": None,
+    "selector": "all",
+}
+_GROUP = {"group_name": "weight_update_group"}
+_FIELDS = {
+    "model_info": {},
+    "server_info": {},
+    "flush_cache": {},
+    "pause_generation": {"mode": "abort"},
+    "continue_generation": {},
+    "update_weight_version": {"new_version": REQUIRED, "abort_all_requests": True},
+    "init_weights_update_group": _GROUP
+    | dict.fromkeys(["master_address", "master_port", "rank_offset", "world_size"], REQUIRED)
+    | {"backend": "nccl"},
+    "destroy_weights_update_group": _GROUP,
+    "update_weights_from_distributed": _GROUP
+    | _LOADING
+    | dict.fromkeys(["names", "dtypes", "shapes"], REQUIRED),
+    "update_weights_from_tensor": _LOADING | {"serialized_named_tensors": REQUIRED},
+}
+_DIALECTS = {
+    "session": {"begin_weight_update": {"selector": "all"}, "end_weight_update": {}},
+    "slime": {
+        "post_process_weights": dict.fromkeys(
+            ["restore_weights_before_load", "post_process_quantization"], False
+        )
+    },
+    "bare": {},
+}
+_READS = ("model_info", "server_info")
+
+
+class RefusedError(Exception):
+    """A reply of 400. Any other exception kills SGLang's scheduler, and with it the server."""
+
+
+class _TensorsOnly(pickle.Unpickler):
+    def find_class(self, module, name):
+        assert name in ("_rebuild_tensor_v2", "_load_from_bytes", "OrderedDict")
+        return super().find_class(module, name)
+
+
+class Worker:
+    """One rank's scheduler."""
+
+    def __init__(self, rank, model):
+        self.rank, self.model = rank, model
+        self.groups = {}
+        self.offload_tags = set()
+
+    def init_group(self, master_address, master_port, rank_offset, world_size, group_name, backend):
+        assert backend == "gloo"
+        timeout = timedelta(minutes=30)
+        store = dist.TCPStore(master_address, master_port, world_size, timeout=timeout)
+        for prefix in (group_name, f"{group_name}/", "cpu/"):
+            store = dist.PrefixStore(prefix, store)
+        options = dist.ProcessGroupGloo._Options()
+        options._timeout = timeout
+        options._devices = [dist.ProcessGroupGloo.create_device(hostname="127.0.0.1")]
+        rank = rank_offset + self.rank
+        self.groups[group_name] = dist.ProcessGroupGloo(store, rank, world_size, options)
+
+    def receive(self, names, dtypes, shapes, group_name, load_format):
+        assert load_format == "flattened_bucket"
+        dtypes = [getattr(torch, dtype) for dtype in dtypes]
+        sizes = [math.prod(shape) * it.itemsize for shape, it in zip(shapes, dtypes, strict=True)]
+        data = torch.empty(sum(sizes), dtype=torch.uint8)
+        pieces = zip(names, data.split(sizes), dtypes, shapes, strict=True)
+        weights = [(name, piece.view(dtype).view(shape)) for name, piece, dtype, shape in pieces]
+        self.groups[group_name].broadcast(data, 0).wait()
+        self.model.load_weights(weights)
+
+    def call_loader(self, path, payloads):
+        pairs = _TensorsOnly(
+            io.BytesIO(base64.b64decode(payloads[self.rank], validate=True))
+        ).load()
+        module, _, function = path.rpartition(".")
+        loader = getattr(importlib.import_module(module), function)
+        loader(self.model, [(name, tensor.to("cpu")) for name, tensor in pairs])
+
+
+class StandIn:
+    def __init__(self, dialect="session", tp=1, *, blocked=True, config=CONFIG, **arguments):
+        self.dialect = dialect
+        self.arguments = {
+            "version": "1.0.1" if dialect == "session" else "0.5.15.post1",
+            "model_path": "no/such-folder",
+            "device": "cpu",
+            "tp_size": tp,
+            "moe_runner_backend": "flashinfer_trtllm_routed" if blocked else "auto",
+            "custom_weight_loader": [],
+            "api_key": None,
+            "admin_api_key": "secret",
+        } | arguments
+        self._kind = {"blocked": blocked, "keeps_halves": dialect == "session", "config": config}
+        self.workers = [Worker(rank, Model(rank, tp, **self._kind)) for rank in range(tp)]
+        self.is_paused, self.is_dead, self.version = False, False, "default"
+        self.running, self.waiting, self.aborted, self.has_cache = 0, 0, 0, True
+        self.log = []
+        self.before = {}  # by route: a function that runs first, and may raise RefusedError
+        self._session = None
+        self._scheduler = threading.Lock()
+        self._http = ThreadingHTTPServer(("127.0.0.1", 0), _Handler)
+        self._http.stand_in = self
+        self.url = f"http://127.0.0.1:{self._http.server_port}"
+        threading.Thread(target=self._http.serve_forever, args=(0.01,), daemon=True).start()
+
+    def close(self):
+        self._http.shutdown()
+        self._http.server_close()
+
+    def holds(self, seed):
+        """Whether each rank has the bytes and shapes that a cold load of that checkpoint gives."""
+        for worker in self.workers:
+            held = worker.model.runtime()
+            cold = Model(worker.rank, len(self.workers), seed=seed, **self._kind).runtime()
+            if not all(torch.equal(held[name], cold[name]) for name in cold):
+                return False
+        return True
+
+    def answer(self, method, route, key, body):
+        fields = (_FIELDS | _DIALECTS[self.dialect]).get(route)
+        api_key, admin_key = self.arguments["api_key"], self.arguments["admin_api_key"]
+        is_admin = fields is not None and route not in _READS
+        if is_admin and self.dialect == "session" and route != "flush_cache" and not admin_key:
+            return 403, {"error": "This endpoint requires admin API key (--admin-api-key)."}
+        wanted = (is_admin and admin_key) or api_key
+        if wanted and key != f"Bearer {wanted}":
+            return 401, {"error": "Unauthorized"}
+        if fields is None:
+            return 404, {"detail": "Not Found"}
+        if route != "flush_cache" and (method == "GET") != (route in _READS):
+            return 405, {"detail": "Method Not Allowed"}
+        if fields and body is None:
+            return 400, {"message": "the body is missing"}
+        request = fields | (body or {})
+        if request.keys() != fields.keys() or REQUIRED in request.values():
+            return 400, {"message": f"{route} takes {list(fields)}"}
+        self.log.append(route)
+        try:
+            self.before.get(route, lambda: None)()
+            with self._scheduler:
+                return 200, getattr(self, route)(**request) or {"success": True, "message": "ok"}
+        except RefusedError as refusal:
+            return 400, {"success": False, "message": str(refusal)}
+
+    def model_info(self):
+        path = self.arguments["model_path"]
+        return {"model_path": path, "model_type": "deepseek_v3", "weight_version": self.version}
+
+    def server_info(self):
+        return {name: value for name, value in self.arguments.items() if "key" not in name}
+
+    def flush_cache(self):
+        if self.running or (self.waiting and not (self.is_paused and self.dialect == "session")):
+            raise RefusedError("Flush cache failed.")
+        self.has_cache = False
+        return "Cache flushed."
+
+    def pause_generation(self, mode):
+        self.is_paused = True
+        if mode == "abort":
+            self._abort()
+        elif mode == "retract":
+            self.running, self.waiting = 0, self.waiting + self.running
+        return {"message": "Generation paused successfully.", "status": "ok"}
+
+    def continue_generation(self):
+        self.is_paused = False
+        self.running, self.waiting = self.running + self.waiting, 0
+        return {"message": "Generation continued successfully.", "status": "ok"}
+
+    def update_weight_version(self, new_version, abort_all_requests):
+        assert isinstance(new_version, str)
+        if abort_all_requests:
+            self._abort()
+        self.version = new_version
+
+    def init_weights_update_group(self, **request):
+        self._on_workers(lambda worker: worker.init_group(**request), "Failed to initialize")
+
+    def destroy_weights_update_group(self, group_name):
+        if None in [worker.groups.pop(group_name, None) for worker in self.workers]:
+            raise RefusedError("The group to be destroyed does not exist.")
+
+    def update_weights_from_distributed(self, names, dtypes, shapes, group_name, **request):
+        self._start_loading(request)
+        self._on_workers(
+            lambda it: it.receive(names, dtypes, shapes, group_name, request["load_format"]),
+            "Failed to update parameter online",
+        )
+
+    def update_weights_from_tensor(self, serialized_named_tensors, **request):
+        if len(serialized_named_tensors) != len(self.workers):
+            raise RefusedError("serialized_named_tensors must hold one payload per engine rank")
+        self._start_loading(request)
+        path = request["load_format"]
+        assert path in self.arguments["custom_weight_loader"]
+        self._on_workers(lambda worker: worker.call_loader(path, serialized_named_tensors))
+
+    def begin_weight_update(self, selector):
+        self._take_writer_lock()
+        if self._session:
+            raise RefusedError("a weight-update session is already open; call end_weight_update()")
+        self._session = selector
+        if selector != "draft":
+            self._on_workers(lambda it: Loader.restore_weights_before_loading(it.model, "cpu"))
+
+    def end_weight_update(self):
+        self._take_writer_lock()
+        selector, self._session = self._session, None
+        if selector is None:
+            raise RefusedError("no weight-update session is open; call begin_weight_update() first")
+        if selector != "draft":
+            self._on_workers(lambda worker: Loader.postprocess_weights(worker.model, "cpu"))
+            if halves := [
+                it for w in self.workers for it in w.model.discard_pending_weight_halves()
+            ]:
+                raise RefusedError(f"The update sent only one half of fused weights: {halves}")
+
+    def post_process_weights(self, restore_weights_before_load, post_process_quantization):
+        self._take_writer_lock()
+        if restore_weights_before_load:
+            self._on_workers(lambda it: Loader.restore_weights_before_loading(it.model, "cpu"))
+        if post_process_quantization:
+            self._on_workers(lambda it: Loader.postprocess_weights(it.model, "cpu"), "Failed")
+
+    def _start_loading(self, request):
+        assert not request["flush_cache"]
+        assert not request["abort_all_requests"]
+        self._take_writer_lock()
+        if self.dialect == "session" and not self._session:
+            raise RefusedError("it must run between begin_weight_update() and end_weight_update()")
+
+    def _take_writer_lock(self):
+        """Unless it is paused, SGLang lets its requests finish first."""
+        if not self.is_paused:
+            self.running = self.waiting = 0
+
+    def _abort(self):
+        self.running, self.waiting, self.aborted = 0, 0, self.aborted + self.running + self.waiting
+
+    def _on_workers(self, step, caught_as=None):
+        try:
+            in_threads(*(lambda worker=worker: step(worker) for worker in self.workers))
+        except Exception as error:
+            if caught_as is None:
+                raise
+            raise RefusedError(f"{caught_as}: {error}") from None
+
+
+class _Handler(BaseHTTPRequestHandler):
+    def do_POST(self):
+        server = self.server.stand_in
+        body = json.loads(self.rfile.read(int(self.headers["Content-Length"] or 0)) or "null")
+        if server.is_dead:
+            return
+        try:
+            key = self.headers["Authorization"]
+            status, reply = server.answer(self.command, self.path[1:], key, body)
+        except Exception:
+            server.is_dead = True
+            for worker in server.workers:
+                worker.groups.clear()
+            raise
+        self.send_response(status)
+        self.end_headers()
+        self.wfile.write((reply if isinstance(reply, str) else json.dumps(reply)).encode())
+
+    def do_GET(self):
+        self.do_POST()
+
+    def log_message(self, *_):
+        pass

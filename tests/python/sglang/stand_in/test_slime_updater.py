@@ -1,0 +1,89 @@
+"""examples/slime_updater.py, with stand-ins for slime's gatherer, its Ray actors and SGLang."""
+
+import runpy
+import sys
+from argparse import Namespace
+from pathlib import Path
+from types import SimpleNamespace
+
+import pytest
+from jobs import LOADER
+from stand_in_model import checkpoint
+
+import weightcast as wc
+
+EXAMPLE = Path(__file__).parents[4] / "examples" / "slime_updater.py"
+GATHERER = "slime.backends.megatron_utils.update_weight.hf_weight_iterator_direct"
+
+
+class StandInGatherer:
+    def __init__(self, *, args, model, model_name, quantization_config):
+        pass
+
+    def get_hf_weight_chunks(self, megatron_local_weights):
+        pairs = list(megatron_local_weights.items())
+        return (pairs[at : at + 5] for at in range(0, len(pairs), 5))
+
+
+@pytest.fixture
+def make_updater(monkeypatch):
+    util = SimpleNamespace(get_node_ip_address=lambda: "127.0.0.1")
+    monkeypatch.setitem(sys.modules, "ray", SimpleNamespace(get=list, util=util))
+    monkeypatch.setitem(
+        sys.modules, GATHERER, SimpleNamespace(HfWeightIteratorDirect=StandInGatherer)
+    )
+    updater = runpy.run_path(EXAMPLE)["UpdateWeightWithWeightcast"]
+
+    def make(weights, **flags):
+        args = Namespace(hf_checkpoint="folder", sglang_admin_api_key="secret", **flags)
+        return updater(args, ["chunk"], lambda: weights, model_name="m", quantization_config=None)
+
+    return make
+
+
+def connect(updater, *urls):
+    actors = [SimpleNamespace(get_url=SimpleNamespace(remote=lambda it=it: it)) for it in urls]
+    updater.connect_rollout_engines(
+        actors, None, engine_gpu_counts=[], engine_gpu_offsets=[], engine_parallel_configs=[]
+    )
+
+
+@pytest.mark.parametrize(("dialect", "loaders"), [("slime", []), ("session", [LOADER])])
+def test_it_updates_engines_and_those_that_replace_them(serve, make_updater, dialect, loaders):
+    kept, lost, new = (serve(dialect, tp=2, custom_weight_loader=loaders) for _ in range(3))
+    weights = checkpoint(1)
+    updater = make_updater(
+        weights, offload_train=True, colocate=bool(loaders), sglang_custom_weight_loader=loaders
+    )
+    connect(updater, kept.url, None, lost.url)  # an engine's further nodes have no URL
+    updater.update_weights()
+    assert all(it.holds(1) and it.version == "1" for it in (kept, lost))
+    assert updater.pop_metrics()["weightcast/changed"]
+    assert not updater.pop_metrics()
+
+    lost.is_dead = True
+    weights.update(checkpoint(2))
+    connect(updater, kept.url, new.url)
+    updater.update_weights()
+    updater.disconnect_rollout_engines()
+    assert all(it.holds(2) and it.version == "2" and not it.is_paused for it in (kept, new))
+    assert ("update_weights_from_tensor" in new.log) == bool(loaders)
+
+
+@pytest.mark.parametrize("is_known", [True, False])
+def test_it_gathers_only_a_model_that_from_megatron_refuses(
+    serve, make_updater, monkeypatch, is_known
+):
+    def stand_in_for_from_megatron(chunks, config):
+        assert (chunks, config) == (["chunk"], "folder")
+        if not is_known:
+            raise wc.ModelError("unknown")
+        return wc.Trainer(shards=[wc.Shard.whole(*pair) for pair in checkpoint(1).items()])
+
+    monkeypatch.setattr(wc, "from_megatron", stand_in_for_from_megatron)
+    server = serve("slime")
+    updater = make_updater(checkpoint(2), offload_train=False, colocate=False)
+    connect(updater, server.url)
+    updater.update_weights()
+    updater.disconnect_rollout_engines()
+    assert server.holds(1 if is_known else 2)
