@@ -1,0 +1,81 @@
+"""A weight updater for slime. To use it, have slime's `create_weight_updater` choose this class:
+
+    from slime_updater import UpdateWeightWithWeightcast as update_weight_cls
+
+With `--sglang-custom-weight-loader weightcast.engines.sglang.receive`, each of SGLang's workers
+takes only its shard. Engines that share the trainer's GPUs need that.
+"""
+
+from argparse import Namespace
+from collections.abc import Callable, Mapping, Sequence
+from itertools import chain
+from typing import Any
+
+import ray
+import torch
+from slime.backends.megatron_utils.update_weight.hf_weight_iterator_direct import (
+    HfWeightIteratorDirect,
+)
+
+import weightcast as wc
+
+
+class UpdateWeightWithWeightcast:
+    def __init__(
+        self,
+        args: Namespace,
+        model: Sequence[torch.nn.Module],
+        weights_getter: Callable[[], Mapping[str, torch.Tensor]],
+        *,
+        model_name: str,
+        quantization_config: dict[str, Any] | None,
+    ) -> None:
+        self.args = args
+        self.weight_version = 0
+        self._attachment: wc.Attachment | None = None
+        self._metrics: dict[str, float] = {}
+        if not quantization_config and not args.offload_train:
+            try:
+                self._trainer = wc.from_megatron(model, args.hf_checkpoint)  # gathers nothing
+                return
+            except wc.ModelError as reason:
+                print(f"weightcast sends what slime gathers: {reason}")
+        gather = HfWeightIteratorDirect(
+            args=args, model=model, model_name=model_name, quantization_config=quantization_config
+        ).get_hf_weight_chunks
+        self._trainer = wc.from_stream(lambda: chain.from_iterable(gather(weights_getter())))
+
+    def connect_rollout_engines(
+        self, rollout_engines: Sequence[Any], rollout_engine_lock: object, **_: object
+    ) -> None:
+        """slime calls this on every rank, at first and whenever it has replaced an engine."""
+        self.disconnect_rollout_engines()
+        urls = [url for url in ray.get([it.get_url.remote() for it in rollout_engines]) if url]
+        has_loader = "weightcast.engines.sglang.receive" in (
+            self._sglang("custom_weight_loader") or ()
+        )
+        engines = [
+            wc.SGLang(it, admin_key=self._sglang("admin_api_key"), api_key=self._sglang("api_key"))
+            for it in (urls if has_loader else [urls])
+        ]
+        address = ray.util.get_node_ip_address()
+        self._attachment = wc.attach(self._trainer, engines, address=address)
+
+    def disconnect_rollout_engines(self) -> None:
+        if self._attachment:
+            self._attachment.close()
+
+    def update_weights(self) -> None:
+        assert self._attachment, "connect_rollout_engines comes first"
+        report = self._attachment.update(self.weight_version + 1)
+        self.weight_version = report.version
+        self._metrics = {"weightcast/seconds": report.seconds, "weightcast/changed": report.changed}
+        if self.args.colocate:
+            self._attachment.release()
+
+    def pop_metrics(self) -> dict[str, float]:
+        metrics, self._metrics = self._metrics, {}
+        return metrics
+
+    def _sglang(self, argument: str) -> Any:
+        return getattr(self.args, f"sglang_{argument}", None)

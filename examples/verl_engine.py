@@ -1,0 +1,88 @@
+"""A checkpoint engine for verl, for rollouts on GPUs of their own. Choose it with:
+
+    actor_rollout_ref.rollout.checkpoint_engine.backend=weightcast
+    actor_rollout_ref.rollout.checkpoint_engine.custom_backend_module=verl_engine
+
+verl's stream can be read only once, so each actor rank keeps its share of it until the update ends.
+All of them then send at once.
+"""
+
+import uuid
+from collections.abc import AsyncIterator, Iterable
+from typing import Any
+
+import ray
+import torch
+from verl.checkpoint_engine import CheckpointEngine, CheckpointEngineRegistry
+
+import weightcast as wc
+
+Weight = tuple[str, torch.Tensor]
+PerRank = dict[str, list[Any]]
+
+
+@CheckpointEngineRegistry.register("weightcast")
+class WeightcastCheckpointEngine(CheckpointEngine):  # type: ignore[misc]
+    def __init__(self, bucket_size: int, is_master: bool = False, **options: Any) -> None:
+        """verl's `engine_kwargs` are those of `wc.Options`."""
+        # verl pairs up its workers' tensors by position, and a broadcast gives all the same order.
+        self._options = wc.Options(schedule="broadcast", max_open_bytes=bucket_size, **options)
+        self._address = ray.util.get_node_ip_address().strip("[]")
+        self._store: object = None
+        self._store, self._port = wc.host_store(self._address) if is_master else (None, 0)
+        self._identity = uuid.uuid4().hex
+        self._team: str | None = None
+        self._member: Any = None  # a Broadcaster or a TensorReceiver
+        self._shards: list[wc.Shard] = []
+
+    def prepare(self) -> dict[str, Any]:
+        return {"identity": self._identity, "store": (self._address, self._port)}
+
+    @classmethod
+    def build_topology(
+        cls, actor_wg_world_size: int, rollout_world_size: int, metadata: list[dict[str, Any]]
+    ) -> tuple[PerRank, PerRank]:
+        team = uuid.uuid5(uuid.NAMESPACE_OID, "".join(it["identity"] for it in metadata)).hex
+        plan = team, metadata[0]["store"], actor_wg_world_size, rollout_world_size
+        seats = [(*plan, rank) for rank in range(len(metadata))]
+        return {"seat": seats[:actor_wg_world_size]}, {"seat": seats[actor_wg_world_size:]}
+
+    def init_process_group(self, seat: tuple[str, tuple[str, int], int, int, int]) -> None:
+        """verl calls this before each update. The plan is kept until replicas come or go."""
+        team, (host, port), self._actors, workers, self._rank = seat
+        if team == self._team:
+            return
+        if self._member:
+            self._member.close()
+        store = torch.distributed.TCPStore(host, port)
+        place: dict[str, Any] = {"name": team, "address": self._address}
+        if self._rank < self._actors:
+            world = wc.join_trainer(
+                store, rank=self._rank, size=self._actors, engines=workers, **place
+            )
+        else:
+            world = wc.join_engine(store, engine=self._rank, **place)
+        self._team, self._world, self._member = team, world, None
+
+    def finalize(self) -> None:
+        self._shards = []
+
+    async def send_weights(
+        self, weights: Iterable[Weight], global_steps: int | None = None
+    ) -> dict[str, float]:
+        self._shards = [
+            wc.Shard.whole(name, tensor.detach().clone())
+            for index, (name, tensor) in enumerate(weights)
+            if index % self._actors == self._rank
+        ]
+        if self._member is None:
+            trainer = wc.Trainer(get_shards=lambda: self._shards)
+            self._member = wc.Broadcaster(self._world, trainer, options=self._options)
+        return {"weightcast/seconds": self._member.update(global_steps or 0).seconds}
+
+    async def receive_weights(self, global_steps: int | None = None) -> AsyncIterator[Weight]:
+        if self._member is None:
+            device = "cuda" if torch.cuda.is_available() else "cpu"
+            self._member = wc.TensorReceiver(self._world, device, options=self._options)
+        for weight in next(self._member):
+            yield weight
