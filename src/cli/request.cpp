@@ -122,6 +122,9 @@ void add_sync_flags(CLI::App& app, Request& request) {
       [&](auto typed) { request.steps = parse_integer(typed, 1, kLargest - 1); });
   add(app, "--transport", "NAME", "auto, mpi or nccl [auto]",
       [&](auto typed) { options.transport = parse_choice<Transport>(typed, kTransports); });
+  app.add_flag_callback(
+      "--private-rings", [&] { options.share_rings = false; },
+      "Use the transport even between ranks of one host or GPU");
   add(app, "--timeout", "SECONDS",
       text("Fail once a rank has been silent for this long [", options.timeout.count(), ']'),
       [&](auto typed) { options.timeout = parse_seconds(typed); });
@@ -198,6 +201,7 @@ std::vector<Setting> settings(const Request& request) {
       {"--layout", request.layout},
       {"--schedule", name_of(options.schedule)},
       {"--transport", name_of(options.transport)},
+      {"--private-rings", options.share_rings ? "absent" : "given"},
       {"--bucket-size", text(options.bucket_bytes)},
       {"--max-open-size", text(options.max_open_bytes)},
       {"--timeout", text(std::setprecision(12), options.timeout.count())},

@@ -1,6 +1,6 @@
 if(WEIGHTCAST_HAS_CUDA)
-  set(gpu_half SOURCES cuda.cpp cuda_call.cpp cuda_digester.cpp table_pool.cpp USES CUDA::cudart)
+  set(gpu_half SOURCES cuda.cpp cuda_call.cpp cuda_digester.cpp cuda_ipc.cpp table_pool.cpp USES CUDA::cudart)
 else()
   set(gpu_half SOURCES no_cuda.cpp)
 endif()
-weightcast_add_room(device SOURCES device.cpp ROOMS base kernels USES c10 ${gpu_half})
+weightcast_add_room(device SOURCES device.cpp segment.cpp ROOMS base kernels USES c10 ${gpu_half})

@@ -9,6 +9,7 @@
 #include "base/text.hpp"
 #include "device/cuda_call.hpp"
 #include "device/cuda_digester.hpp"
+#include "device/cuda_ipc.hpp"
 #include "device/table_pool.hpp"
 #include "kernels/launch.hpp"
 #include "weightcast/error.hpp"
@@ -23,11 +24,11 @@ using kernels::Direction;
 /// pinned twin.
 class CudaSlot final : public Slot {
  public:
-  CudaSlot(int gpu, std::size_t bytes, Memory memory)
+  CudaSlot(int gpu, std::shared_ptr<std::byte> data, std::size_t bytes, Memory memory)
       : gpu_(gpu),
         bytes_(bytes),
         memory_(memory),
-        data_(allocate(gpu, bytes, memory)),
+        data_(std::move(data)),
         tables_(gpu),
         finished_(gpu) {}
 
@@ -124,7 +125,15 @@ class CudaDevice final : public Device {
   }
 
   std::unique_ptr<Slot> make_slot(std::size_t bytes, Memory memory) override {
-    return std::make_unique<CudaSlot>(gpu_, bytes, memory);
+    return std::make_unique<CudaSlot>(gpu_, allocate(gpu_, bytes, memory), bytes, memory);
+  }
+
+  Export make_export(std::size_t bytes) override { return export_gpu_memory(gpu_, bytes); }
+  std::shared_ptr<std::byte> map(const Bytes& handle) override {
+    return map_gpu_memory(gpu_, handle);
+  }
+  std::unique_ptr<Slot> slot_over(std::shared_ptr<std::byte> data, std::size_t bytes) override {
+    return std::make_unique<CudaSlot>(gpu_, std::move(data), bytes, Memory::gpu);
   }
 
   std::unique_ptr<Digester> make_digester() override { return make_cuda_digester(gpu_); }

@@ -66,6 +66,14 @@ std::shared_ptr<std::byte> allocate(int gpu, std::size_t bytes, Memory memory) {
   return own(gpu, static_cast<std::byte*>(data), pinned ? cudaFreeHost : cudaFree);
 }
 
+std::shared_ptr<std::byte> open_ipc(int gpu, const cudaIpcMemHandle_t& handle) {
+  const OnGpu on(gpu);
+  void* data = nullptr;
+  check_cuda(cudaIpcOpenMemHandle(&data, handle, cudaIpcMemLazyEnablePeerAccess),
+             "mapping another process's GPU memory");
+  return own(gpu, static_cast<std::byte*>(data), cudaIpcCloseMemHandle);
+}
+
 std::shared_ptr<CUstream_st> make_stream(int gpu) {
   const OnGpu on(gpu);
   cudaStream_t stream = nullptr;

@@ -33,6 +33,9 @@ class OnGpu {
 /// kernels can use its address.
 [[nodiscard]] std::shared_ptr<std::byte> allocate(int gpu, std::size_t bytes, Memory memory);
 
+/// Memory that another process has exported. Closing it waits for all work on the GPU.
+[[nodiscard]] std::shared_ptr<std::byte> open_ipc(int gpu, const cudaIpcMemHandle_t& handle);
+
 /// A stream that neither waits for the default stream nor holds it up.
 [[nodiscard]] std::shared_ptr<CUstream_st> make_stream(int gpu);
 

@@ -21,9 +21,9 @@ class HostEvent final : public Event {
 
 class HostSlot final : public Slot {
  public:
-  explicit HostSlot(std::size_t bytes) : memory_(c10::GetCPUAllocator()->allocate(bytes)) {}
+  explicit HostSlot(std::shared_ptr<std::byte> data) : data_(std::move(data)) {}
 
-  std::byte* data() override { return static_cast<std::byte*>(memory_.get()); }
+  std::byte* data() override { return data_.get(); }
   std::byte* host_side() override { return data(); }
   void pack(const CopyTable& table) override { kernels::pack(host_copies(table), data()); }
   void unpack(const CopyTable& table, const Await& /*await*/) override {
@@ -39,7 +39,7 @@ class HostSlot final : public Slot {
     return table.host;
   }
 
-  c10::DataPtr memory_;
+  std::shared_ptr<std::byte> data_;
 };
 
 class HostDigester final : public Digester {
@@ -69,7 +69,14 @@ class HostDevice final : public Device {
     if (memory == Memory::gpu) {
       throw UsageError(kNoGpu);
     }
-    return std::make_unique<HostSlot>(bytes);
+    const auto owner = std::make_shared<c10::DataPtr>(c10::GetCPUAllocator()->allocate(bytes));
+    return slot_over({owner, static_cast<std::byte*>(owner->get())}, bytes);
+  }
+
+  Export make_export(std::size_t bytes) override { return make_segment(bytes); }
+  std::shared_ptr<std::byte> map(const Bytes& handle) override { return map_segment(handle); }
+  std::unique_ptr<Slot> slot_over(std::shared_ptr<std::byte> data, std::size_t /*bytes*/) override {
+    return std::make_unique<HostSlot>(std::move(data));
   }
 
   std::unique_ptr<Digester> make_digester() override { return std::make_unique<HostDigester>(); }

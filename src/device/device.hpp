@@ -11,6 +11,7 @@
 #include <string>
 #include <vector>
 
+#include "device/segment.hpp"
 #include "kernels/copy.hpp"
 
 namespace weightcast::device {
@@ -78,6 +79,13 @@ class Device {
 
   /// `memory` is where the transport wants its buffers. The slot may outlive the device.
   [[nodiscard]] virtual std::unique_ptr<Slot> make_slot(std::size_t bytes, Memory memory) = 0;
+
+  /// The device's own kind of memory, for other processes on this GPU or host to `map`.
+  [[nodiscard]] virtual Export make_export(std::size_t bytes) = 0;
+  [[nodiscard]] virtual std::shared_ptr<std::byte> map(const Bytes& handle) = 0;
+  /// A slot over a part of either.
+  [[nodiscard]] virtual std::unique_ptr<Slot> slot_over(std::shared_ptr<std::byte> data,
+                                                        std::size_t bytes) = 0;
 
   /// The digester may outlive the device.
   [[nodiscard]] virtual std::unique_ptr<Digester> make_digester() = 0;

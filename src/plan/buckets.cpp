@@ -96,9 +96,9 @@ std::vector<Flow> fill_buckets(const Roster& roster, const Options& options, Pla
     const auto& [wave, ends] = key;
     std::vector<Index>& routes = routes_by_ends[ends];
     if (routes.empty()) {
-      for (Route& route : find_routes(ranks_of(roster, group_sets[ends.first]),
-                                      ranks_of(roster, group_sets[ends.second]), roster.nodes(),
-                                      options.schedule)) {
+      for (Route& route :
+           find_routes(ranks_of(roster, group_sets[ends.first]),
+                       ranks_of(roster, group_sets[ends.second]), roster, options.schedule)) {
         routes.push_back(static_cast<Index>(plan.routes.size()));
         plan.routes.push_back(std::move(route));
       }

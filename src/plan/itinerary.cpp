@@ -9,46 +9,80 @@ namespace {
 
 /// How a bucket passes through this rank.
 struct Passage {
-  const Bucket* bucket;
-  Index round;  ///< of the plan, in which it is packed or received
-  bool keeps;
+  const Bucket* bucket = nullptr;
+  Index round = 0;  ///< of the plan, in which it is packed, received or borrowed
+  bool keeps = false;
+  bool in_collective = false;
   std::optional<int> from = std::nullopt;
   std::optional<int> to = std::nullopt;
+  std::optional<int> lender = std::nullopt;
+  std::vector<int> readers = {};
+  bool leaves = false;
 };
 
-std::optional<Passage> passage_of(const Bucket& bucket, const Route& route, int rank,
-                                  std::size_t position) {
-  const bool keeps = position < route.receivers.size();
-  Passage passage{&bucket, bucket.round + (keeps ? route.lag(position) : 0), keeps};
-  if (route.kind == Route::Kind::broadcast) {
-    return passage;
-  }
-  if (!keeps && bucket.source != rank) {
-    return std::nullopt;
-  }
+/// Where this rank is on a route, unless it is a bucket's source.
+struct Place {
+  std::optional<std::size_t> position;  ///< among the receivers
+  const Route::Reader* reader = nullptr;
+};
+
+Passage passage_of_reader(const Bucket& bucket, const Route& route, const Route::Reader& reader) {
+  const bool chain_goes_on = route.kind == Route::Kind::relay &&
+                             (!reader.position || *reader.position + 1 < route.receivers.size());
+  return {.bucket = &bucket,
+          .round = bucket.round + route.lag(reader.position),
+          .keeps = true,
+          .lender = reader.position ? route.receivers[*reader.position] : bucket.source,
+          .leaves = chain_goes_on || &reader != &route.readers.back()};
+}
+
+/// For the source, `position` is empty, unless it is also a receiver.
+Passage passage_of_holder(const Bucket& bucket, const Route& route, int rank,
+                          std::optional<std::size_t> position) {
+  Passage passage{.bucket = &bucket,
+                  .round = bucket.round + route.lag(position),
+                  .keeps = position.has_value(),
+                  .in_collective = route.kind == Route::Kind::broadcast};
   if (route.kind == Route::Kind::relay) {
-    const std::size_t next = keeps ? position + 1 : 0;
-    if (keeps) {
-      passage.from = position == 0 ? bucket.source : route.receivers[position - 1];
+    const std::size_t next = position ? *position + 1 : 0;
+    if (position) {
+      passage.from = *position == 0 ? bucket.source : route.receivers[*position - 1];
     }
     if (next < route.receivers.size()) {
       passage.to = route.receivers[next];
     }
   }
+  for (const Route::Reader& reader : route.readers) {
+    if (reader.position == position) {
+      passage.readers.push_back(reader.rank);
+    }
+  }
+  passage.leaves =
+      passage.to || !passage.readers.empty() || (passage.in_collective && bucket.source == rank);
   return passage;
 }
 
-std::vector<Passage> find_passages(const Plan& plan, int rank) {
-  std::vector<std::size_t> positions;
-  positions.reserve(plan.routes.size());
-  for (const Route& route : plan.routes) {
-    positions.push_back(std::ranges::find(route.receivers, rank) - route.receivers.begin());
+std::vector<Passage> find_passages(const Plan& plan, int rank, bool on_wire) {
+  std::vector<Place> places(plan.routes.size());
+  for (std::size_t index = 0; const Route& route : plan.routes) {
+    Place& place = places[index++];
+    if (const auto it = std::ranges::find(route.receivers, rank); it != route.receivers.end()) {
+      place.position = it - route.receivers.begin();
+    }
+    if (const auto it = std::ranges::find(route.readers, rank, &Route::Reader::rank);
+        it != route.readers.end()) {
+      place.reader = &*it;
+    }
   }
   std::vector<Passage> passages;
   for (const Bucket& bucket : plan.buckets) {
-    if (auto passage =
-            passage_of(bucket, plan.routes[bucket.route], rank, positions[bucket.route])) {
-      passages.push_back(*passage);
+    const Route& route = plan.routes[bucket.route];
+    const Place& place = places[bucket.route];
+    if (place.reader != nullptr) {
+      passages.push_back(passage_of_reader(bucket, route, *place.reader));
+    } else if (place.position || bucket.source == rank ||
+               (route.kind == Route::Kind::broadcast && on_wire)) {
+      passages.push_back(passage_of_holder(bucket, route, rank, place.position));
     }
   }
   std::ranges::stable_sort(passages, {}, &Passage::round);
@@ -56,12 +90,12 @@ std::vector<Passage> find_passages(const Plan& plan, int rank) {
 }
 
 /// Both ends must list a round's transfers alike, so the plan's order of buckets decides.
-void list_rounds(const Plan& plan, const std::vector<Passage>& passages, Itinerary& itinerary) {
+void list_rounds(const std::vector<Passage>& passages, Itinerary& itinerary) {
   std::map<Index, Itinerary::Round> rounds;
   for (Index visit = 0; visit < passages.size(); ++visit) {
     const Passage& passage = passages[visit];
     std::vector<Hop>& hops = rounds[passage.round].hops;
-    if (plan.routes[passage.bucket->route].kind == Route::Kind::broadcast) {
+    if (passage.in_collective) {
       hops.push_back({Hop::Kind::broadcast, passage.bucket->source, visit});
     }
     if (passage.from) {
@@ -95,6 +129,9 @@ void assign_slots(int ring_slots, Itinerary& itinerary) {
   std::multimap<Index, Index> holders;  // from a last round to its visit
   for (Index index = 0; index < visits.size(); ++index) {
     Visit& visit = visits[index];
+    if (visit.lender) {
+      continue;
+    }
     if (std::cmp_less(itinerary.slots, ring_slots)) {
       visit.slot = itinerary.slots++;
     } else {
@@ -137,6 +174,10 @@ void list_copies(const Roster& roster, const Plan& plan, const std::vector<Passa
     Visit& visit = itinerary.visits[index];
     visit.bytes = load.bytes;
     visit.payload = load.payload;
+    visit.lender = passage.lender;
+    visit.readers = passage.readers;
+    visit.arrives = passage.bucket->source != rank;
+    visit.leaves = passage.leaves;
     visit.wave = plan.pieces[plan.chunks[load.first_chunk].piece].wave;
     for (Index at = load.first_chunk; at < load.end_chunk; ++at) {
       const Chunk& chunk = plan.chunks[at];
@@ -171,13 +212,13 @@ Copy copy_of(const Roster& roster, const Plan& plan, const Chunk& chunk, const C
 }
 
 Itinerary make_itinerary(const Roster& roster, const Plan& plan, int rank, int ring_slots) {
-  const std::vector<Passage> passages = find_passages(plan, rank);
+  const std::vector<Passage> passages = find_passages(plan, rank, roster.sharing().on_wire(rank));
   Itinerary itinerary;
   itinerary.buckets = std::ssize(plan.buckets);
   itinerary.stream_ends = plan.stream_ends;
   itinerary.visits.resize(passages.size());
   list_copies(roster, plan, passages, rank, itinerary);
-  list_rounds(plan, passages, itinerary);
+  list_rounds(passages, itinerary);
   assign_slots(ring_slots, itinerary);
   return itinerary;
 }

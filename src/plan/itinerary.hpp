@@ -23,7 +23,8 @@ struct Copy {
 [[nodiscard]] Copy copy_of(const Roster& roster, const Plan& plan, const Chunk& chunk,
                            const Claim& claim);
 
-/// A bucket's stay on this rank. It is packed or received, perhaps passed on, and perhaps unpacked.
+/// A bucket's stay on this rank. It is packed, received or borrowed, perhaps passed on or lent, and
+/// perhaps unpacked.
 struct Visit {
   std::int64_t bytes = 0;
   std::int64_t payload = 0;
@@ -32,6 +33,13 @@ struct Visit {
   std::vector<Copy> unpacks;  ///< into the rollout manifest
   std::vector<Index> opens;   ///< parameters to restore before unpacking
   std::vector<Index> closes;  ///< parameters to post-process after it
+
+  std::optional<int> lender;  ///< the bucket lies in that rank's ring, and takes no slot here
+  std::vector<int> readers;   ///< borrow it from this rank
+  /// Whether it counts as received, and as sent. Readers count as if it were relayed along them,
+  /// so that the figures do not depend on where ranks run.
+  bool arrives = false;
+  bool leaves = false;
 
   Index first_round = 0;  ///< in `Itinerary::rounds`; once that completes, the bytes are here
   Index last_round = 0;

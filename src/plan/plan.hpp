@@ -48,18 +48,25 @@ struct Load {
 
 struct Route {
   enum class Kind : std::uint8_t {
-    local,      ///< the one source is the one receiver
+    local,      ///< it stays at its source, which is the one receiver or has readers
     relay,      ///< from a source to each receiver in turn, one hop a round
     broadcast,  ///< to every rank in one round; only the receivers keep it
+  };
+
+  /// A rank that unpacks each bucket from a neighbour's ring.
+  struct Reader {
+    int rank;
+    std::optional<std::size_t> position;  ///< of that neighbour in `receivers`, or else the source
   };
 
   Kind kind;
   std::vector<int> sources;  ///< each bucket comes from one of them
   std::vector<int> receivers;
+  std::vector<Reader> readers = {};
 
   /// How many rounds after leaving its source a bucket is at `receivers[position]`.
-  [[nodiscard]] Index lag(std::size_t position) const {
-    return kind == Kind::relay ? static_cast<Index>(position) : 0;
+  [[nodiscard]] Index lag(std::optional<std::size_t> position) const {
+    return kind == Kind::relay ? static_cast<Index>(position.value_or(0)) : 0;
   }
 };
 

@@ -23,6 +23,17 @@ struct Claim {
   Index box;        ///< for `Roster::box()`
 };
 
+/// Which ranks read buckets straight from one another's rings.
+struct Sharing {
+  /// For each rank, the first of its neighbourhood, which lies within a node. Empty if none do.
+  std::vector<int> firsts = {};
+  /// Only that rank is on the wire, and no other of its neighbourhood is a trainer.
+  bool through_firsts = false;
+
+  [[nodiscard]] int first(int rank) const { return firsts.empty() ? rank : firsts[rank]; }
+  [[nodiscard]] bool on_wire(int rank) const { return !through_firsts || first(rank) == rank; }
+};
+
 class Roster {
  public:
   /// The ranks that have one manifest.
@@ -48,8 +59,8 @@ class Roster {
 
   Roster() = default;
   /// For each rank, the number of its host, from 0, and a number that its engine alone has.
-  Roster(std::vector<int> nodes, std::vector<int> engines)
-      : nodes_(std::move(nodes)), engines_(std::move(engines)) {}
+  Roster(std::vector<int> nodes, std::vector<int> engines, Sharing sharing = {})
+      : nodes_(std::move(nodes)), engines_(std::move(engines)), sharing_(std::move(sharing)) {}
 
   /// Every rank must add the same manifests in the same order, and a rank is in at most one group
   /// of each side. Throws PlanError if an entry is unsound or contradicts an earlier one.
@@ -58,6 +69,7 @@ class Roster {
   [[nodiscard]] int size() const { return static_cast<int>(nodes_.size()); }
   [[nodiscard]] const std::vector<int>& nodes() const { return nodes_; }
   [[nodiscard]] const std::vector<int>& engines() const { return engines_; }
+  [[nodiscard]] const Sharing& sharing() const { return sharing_; }
   [[nodiscard]] const std::vector<Group>& groups() const { return groups_; }
   [[nodiscard]] const std::vector<Tensor>& tensors() const { return tensors_; }
   [[nodiscard]] const std::vector<Parameter>& parameters() const { return parameters_; }
@@ -70,6 +82,7 @@ class Roster {
 
   std::vector<int> nodes_;
   std::vector<int> engines_;
+  Sharing sharing_;
   std::vector<Group> groups_;
   std::vector<Tensor> tensors_;
   std::vector<Parameter> parameters_;

@@ -52,10 +52,17 @@ class Timetable {
     const bool opens_memory = flow.wave > 0;
 
     Index round = std::max(earliest_round_, latest_round_[flow.route]);
-    for (std::size_t at = 0; opens_memory && at < route.receivers.size(); ++at) {
-      const Index begins = ranks_[route.receivers[at]].wave_begins;
-      round = std::max(round + route.lag(at), begins) - route.lag(at);
-    }
+    const auto for_each_opener = [&](const auto& action) {
+      for (std::size_t at = 0; opens_memory && at < route.receivers.size(); ++at) {
+        action(ranks_[route.receivers[at]], route.lag(at));
+      }
+      for (std::size_t at = 0; opens_memory && at < route.readers.size(); ++at) {
+        action(ranks_[route.readers[at].rank], route.lag(route.readers[at].position));
+      }
+    };
+    for_each_opener([&](const Rank& rank, Index lag) {
+      round = std::max(round + lag, rank.wave_begins) - lag;
+    });
     list_uses(route, source);
     round = first_fit(round);
 
@@ -63,10 +70,8 @@ class Timetable {
       port->book(round + lag);
       plan_.rounds = std::max(plan_.rounds, round + lag + 1);
     }
-    for (std::size_t at = 0; opens_memory && at < route.receivers.size(); ++at) {
-      Index& ends = ranks_[route.receivers[at]].wave_ends;
-      ends = std::max(ends, round + route.lag(at));
-    }
+    for_each_opener(
+        [&](Rank& rank, Index lag) { rank.wave_ends = std::max(rank.wave_ends, round + lag); });
     latest_round_[flow.route] = round;
     plan_.buckets.push_back({load, flow.route, source, round});
   }

@@ -2,12 +2,14 @@
 #include <algorithm>
 #include <iterator>
 #include <map>
+#include <utility>
 
 #include "plan/stages.hpp"
 
 namespace weightcast::plan {
+namespace {
 
-std::vector<Route> find_routes(const std::vector<int>& holders, const std::vector<int>& wanters,
+std::vector<Route> find_chains(const std::vector<int>& holders, const std::vector<int>& wanters,
                                const std::vector<int>& nodes, Schedule schedule) {
   if (schedule == Schedule::broadcast && !std::ranges::includes(holders, wanters)) {
     return {{Route::Kind::broadcast, holders, wanters}};
@@ -41,6 +43,56 @@ std::vector<Route> find_routes(const std::vector<int>& holders, const std::vecto
   }
   routes.push_back(std::move(across));
   std::erase_if(routes, [](const Route& route) { return route.receivers.empty(); });
+  return routes;
+}
+
+/// Leaves one stop of the chain in each neighbourhood, and none in the sources' own. The other
+/// ranks there become its readers.
+void share_rings(const Sharing& sharing, Route& route) {
+  std::map<int, std::optional<std::size_t>> stops;
+  const int home = sharing.first(route.sources.front());
+  const auto is_home = [&](int rank) { return sharing.first(rank) == home; };
+  if (route.kind == Route::Kind::relay && std::ranges::all_of(route.sources, is_home)) {
+    stops[home] = std::nullopt;
+  }
+  for (const int rank : std::exchange(route.receivers, {})) {
+    const auto [stop, is_new] = stops.try_emplace(sharing.first(rank), route.receivers.size());
+    if (is_new) {
+      route.receivers.push_back(sharing.on_wire(rank) ? rank : sharing.first(rank));
+    }
+    if (!stop->second || route.receivers[*stop->second] != rank) {
+      route.readers.push_back({rank, stop->second});
+    }
+  }
+  if (route.receivers.empty()) {
+    route.kind = Route::Kind::local;
+  }
+}
+
+}  // namespace
+
+std::vector<Route> find_routes(const std::vector<int>& holders, const std::vector<int>& wanters,
+                               const Roster& roster, Schedule schedule) {
+  const Sharing& sharing = roster.sharing();
+  // A holder must never be a stop on a chain, so it feeds the ranks behind it by itself.
+  std::map<int, Route> fed;
+  std::vector<int> others;
+  for (const int wanter : wanters) {
+    const int first = sharing.first(wanter);
+    if (!sharing.on_wire(wanter) && std::ranges::binary_search(holders, first)) {
+      fed.try_emplace(first, Route{Route::Kind::local, {first}, {}})
+          .first->second.readers.push_back({wanter, std::nullopt});
+    } else {
+      others.push_back(wanter);
+    }
+  }
+  std::vector<Route> routes = find_chains(holders, others, roster.nodes(), schedule);
+  for (Route& route : routes) {
+    share_rings(sharing, route);
+  }
+  for (auto& [first, route] : fed) {
+    routes.push_back(std::move(route));
+  }
   return routes;
 }
 

@@ -33,8 +33,8 @@ bool follow_streams(const Roster& roster, std::int64_t max_open_bytes, Plan& pla
 /// The routes that together bring a load from any of `holders` to all of `wanters`. Both are
 /// sorted.
 [[nodiscard]] std::vector<Route> find_routes(const std::vector<int>& holders,
-                                             const std::vector<int>& wanters,
-                                             const std::vector<int>& nodes, Schedule schedule);
+                                             const std::vector<int>& wanters, const Roster& roster,
+                                             Schedule schedule);
 
 /// Gives each load of each flow a source and a round.
 void schedule_rounds(const Roster& roster, const std::vector<Flow>& flows, int ring_slots,

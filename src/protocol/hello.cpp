@@ -139,9 +139,12 @@ std::vector<int> find_neighbourhoods(const std::vector<Hello>& hellos, const Opt
   std::map<std::string, int> first_in;
   for (const int rank : trainers_first) {
     const Hello& hello = hellos[rank];
-    const std::string place =
-        transport == Transport::nccl ? hello.gpu : text(hello.host, ' ', hello.memory_domain);
-    firsts[rank] = first_in.emplace(place, rank).first->second;
+    if (transport == Transport::nccl) {
+      firsts[rank] = first_in.emplace(hello.gpu, rank).first->second;
+    } else if (hello.gpu.empty()) {  // a kernel could not read another process's host memory
+      firsts[rank] =
+          first_in.emplace(text(hello.host, ' ', hello.memory_domain), rank).first->second;
+    }
   }
   return firsts;
 }

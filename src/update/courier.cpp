@@ -124,10 +124,10 @@ bool Courier::wire_is_idle() {
   return established_ && completed_ == posted_;
 }
 
-void Courier::pause(const Backoff& backoff, std::size_t completed) {
+void Courier::pause(const Backoff& backoff, std::size_t completed, bool awaits_neighbour) {
   backoff.pause([&](Clock::duration nap) {
     std::unique_lock lock(mutex_);
-    member_.set_starved(has_wire_work());
+    member_.set_starved(awaits_neighbour || has_wire_work());
     for_caller_.wait_for(lock, nap, [&] { return completed_ > completed || over_; });
   });
 }

@@ -54,7 +54,7 @@ class Courier {
   /// Whether the connection is established, and every posted round has completed.
   [[nodiscard]] bool wire_is_idle();
   /// Waits a little, or until more than `completed` rounds have completed.
-  void pause(const Backoff& backoff, std::size_t completed);
+  void pause(const Backoff& backoff, std::size_t completed, bool awaits_neighbour);
 
  private:
   /// Between updates, what `on_wait` throws comes out of this. During one, it withdraws the rank.

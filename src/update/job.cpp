@@ -5,6 +5,7 @@
 
 #include "base/log.hpp"
 #include "base/text.hpp"
+#include "transport/among.hpp"
 #include "transport/nccl.hpp"
 #include "update/courier.hpp"
 #include "update/user_code.hpp"
@@ -79,7 +80,9 @@ Job::Job(World::Backend& world, std::optional<Trainer> trainer, std::optional<Ro
                    ", via the host; ask for the nccl transport to learn why"));
   }
 
-  roster_ = plan::Roster(protocol::number_nodes(hellos), member->team().engines);
+  roster_ =
+      plan::Roster(protocol::number_nodes(hellos), member->team().engines,
+                   {find_neighbourhoods(hellos, options, transport), transport == Transport::nccl});
   // Tensors travel in the order first named, so the engines' parameters fill one after another.
   for (const auto& [manifest, ranks] : rollouts) {
     roster_.add(plan::Side::rollout, manifest, ranks);
@@ -126,6 +129,7 @@ std::vector<protocol::Hello> Job::meet(const World::Backend& world,
                                        std::optional<int> engine_number, Assembly& assembly) const {
   const auto greet = [&] {
     return encode(protocol::Hello{.host = world.host(),
+                                  .memory_domain = device::memory_domain(),
                                   .gpu = device->identity(),
                                   .nccl = transport::describe_nccl(),
                                   .is_trainer = source != nullptr,
@@ -140,17 +144,36 @@ std::vector<protocol::Hello> Job::meet(const World::Backend& world,
   return hellos;
 }
 
+std::unique_ptr<transport::Connector> Job::make_connector(World::Backend& world) const {
+  if (transport != Transport::nccl) {
+    return world.host_connector();
+  }
+  std::vector<int> on_wire;
+  for (int other = 0; other < roster_.size(); ++other) {
+    if (roster_.sharing().on_wire(other)) {
+      on_wire.push_back(other);
+    }
+  }
+  return transport::connector_among(
+      std::move(on_wire), rank,
+      std::bind_front(transport::nccl_connector, options_.gpu.value_or(0)));
+}
+
 void Job::connect(World::Backend& world, Assembly& assembly) {
-  const std::vector<Bytes> invitations = assembly.together("planning", [&] {
-    connector = transport == Transport::nccl
-                    ? transport::nccl_connector(options_.gpu.value_or(0), rank, world.size())
-                    : world.host_connector();
+  const std::vector<Bytes> boards = assembly.together("planning", [&] {
+    connector = make_connector(world);
+    neighbours = std::make_unique<Neighbours>(roster_.sharing(), rank);
     reserve_ring(itinerary(std::nullopt));
-    return rank == 0 ? connector->invite() : Bytes();
+    return neighbours->address();
+  });
+  const int coordinator = member->team().coordinator;
+  const std::vector<Bytes> invitations = assembly.together("meeting its neighbours", [&] {
+    neighbours->meet(boards);
+    return rank == coordinator ? connector->invite() : Bytes();
   });
   try {
     assembly.together("connecting", [&] {
-      wire.connection = connector->connect(invitations.front());
+      wire.connection = connector->connect(invitations[coordinator]);
       const Clock::time_point deadline = deadline_in(options_.timeout);
       Lookout lookout(on_wait());
       for (const Backoff backoff; !wire.connection->established(); backoff.pause()) {
@@ -191,13 +214,14 @@ void Job::reserve_ring(const plan::Itinerary& itinerary) {
     wire.ring = std::make_shared<Ring>();
   }
   Ring& ring = *wire.ring;
-  if (ring.slot_bytes < itinerary.slot_bytes) {
-    ring = {.slots = {}, .slot_bytes = itinerary.slot_bytes};
+  if (ring.slot_bytes >= itinerary.slot_bytes && ring.slots.size() >= itinerary.slots) {
+    return;
   }
-  while (ring.slots.size() < itinerary.slots) {
-    ring.slots.push_back(
-        device->make_slot(static_cast<std::size_t>(ring.slot_bytes), connector->memory()));
-  }
+  const std::size_t slots = std::max<std::size_t>(ring.slots.size(), itinerary.slots);
+  const std::int64_t slot_bytes = std::max(ring.slot_bytes, itinerary.slot_bytes);
+  ring = {};  // first, to make room
+  ring = neighbours->any() ? make_shared_ring(*device, slots, slot_bytes)
+                           : make_private_ring(*device, slots, slot_bytes, connector->memory());
 }
 
 void Job::release() {

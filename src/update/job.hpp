@@ -10,6 +10,7 @@
 #include "protocol/member.hpp"
 #include "update/assembly.hpp"
 #include "update/engine.hpp"
+#include "update/neighbours.hpp"
 #include "update/sleeper.hpp"
 #include "update/source.hpp"
 #include "update/target.hpp"
@@ -55,6 +56,7 @@ class Job {
   std::unique_ptr<control::Channel> channel;
   std::unique_ptr<protocol::Member> member;
   std::unique_ptr<transport::Connector> connector;
+  std::unique_ptr<Neighbours> neighbours;
   Wire wire;  ///< empty after an abort or a release, until the next update reconnects
   Exclusion wire_mutex{"release() cannot be called from a rollout's hook, a layout or a stream"};
 
@@ -63,6 +65,7 @@ class Job {
   [[nodiscard]] std::vector<protocol::Hello> meet(const World::Backend& world,
                                                   std::optional<int> engine_number,
                                                   Assembly& assembly) const;
+  [[nodiscard]] std::unique_ptr<transport::Connector> make_connector(World::Backend& world) const;
   void connect(World::Backend& world, Assembly& assembly);
 
   Options options_;

@@ -6,28 +6,31 @@ namespace weightcast::update {
 namespace {
 
 /// Three cursors chase one another through the itinerary. A visit is admitted when its slot is
-/// free, its rounds are posted, and it is delivered when the first of them has completed.
+/// free, its rounds are posted, and it is delivered when the first of them has completed. A
+/// borrowed one needs no slot, and is delivered once it has been lent.
 class Pipeline {
  public:
-  Pipeline(const plan::Itinerary& itinerary, Ring& ring, int rank, Courier& courier,
+  Pipeline(const plan::Itinerary& itinerary, Ring& ring, Loans& loans, Courier& courier,
            const BucketWork& work)
       : visits_(itinerary.visits),
         rounds_(itinerary.rounds),
         ring_(ring),
-        rank_(rank),
+        loans_(loans),
         courier_(courier),
         work_(work) {}
 
   protocol::Tally run() {
     Backoff backoff;
-    while (delivered_ < visits_.size() || posted_ < rounds_.size() || !courier_.wire_is_idle()) {
+    while (delivered_ < visits_.size() || posted_ < rounds_.size() || loans_.has_borrowed() ||
+           !courier_.wire_is_idle()) {
       courier_.check();
       completed_ = courier_.completed_rounds();
-      // Other ranks wait for the first two, so they come before this rank's own weights.
-      if (post_round() || admit_visit() || deliver_visit()) {
+      // Other ranks wait for the first three, so they come before this rank's own weights.
+      awaits_neighbour_ = false;
+      if (loans_.give_back() || post_round() || admit_visit() || deliver_visit()) {
         backoff.reset();
       } else {
-        courier_.pause(backoff, completed_);
+        courier_.pause(backoff, completed_, awaits_neighbour_);
       }
     }
     courier_.note_progress();
@@ -43,7 +46,8 @@ class Pipeline {
     if (!work_.begin_wave || visit.wave == wave_) {
       return true;
     }
-    if (delivered_ < admitted_ || posted_ < visit.first_round || !courier_.wire_is_idle()) {
+    if (delivered_ < admitted_ || loans_.has_borrowed() || posted_ < visit.first_round ||
+        !courier_.wire_is_idle()) {
       return false;
     }
     wave_ = visit.wave;
@@ -51,15 +55,24 @@ class Pipeline {
     return true;
   }
 
+  bool slot_is_free(const plan::Visit& visit) {
+    if (visit.follows &&
+        (*visit.follows >= delivered_ || visits_[*visit.follows].last_round >= completed_)) {
+      return false;
+    }
+    if (!loans_.is_back(visit.slot)) {
+      awaits_neighbour_ = true;
+      return false;
+    }
+    return slot_of(visit).idle();
+  }
+
   bool admit_visit() {
     if (admitted_ == visits_.size() || !enter_wave()) {
       return false;
     }
     const plan::Visit& visit = visits_[admitted_];
-    const bool previous_is_gone =
-        !visit.follows ||
-        (*visit.follows < delivered_ && visits_[*visit.follows].last_round < completed_);
-    if (!previous_is_gone || !slot_of(visit).idle()) {
+    if (!visit.lender && !slot_is_free(visit)) {
       return false;
     }
     if (!visit.packs.empty()) {
@@ -75,7 +88,7 @@ class Pipeline {
       return false;
     }
     for (; packed_ < rounds_[posted_].visits_begun; ++packed_) {
-      if (!slot_of(visits_[packed_]).idle()) {
+      if (!visits_[packed_].lender && !slot_of(visits_[packed_]).idle()) {
         return false;
       }
     }
@@ -84,8 +97,6 @@ class Pipeline {
       const plan::Visit& visit = visits_[hop.visit];
       round.push_back({kind_of(hop), hop.peer,
                        std::span(slot_of(visit).data(), static_cast<std::size_t>(visit.bytes))});
-      const bool outgoing = hop.kind == plan::Hop::Kind::send || hop.peer == rank_;
-      (outgoing ? tally_.bytes_sent : tally_.bytes_received) += visit.payload;
     }
     courier_.post(std::move(round));
     ++posted_;
@@ -97,10 +108,20 @@ class Pipeline {
       return false;
     }
     const plan::Visit& visit = visits_[delivered_];
+    device::Slot* slot = visit.lender ? loans_.borrow(*visit.lender) : &slot_of(visit);
+    if (slot == nullptr) {
+      awaits_neighbour_ = true;
+      return false;
+    }
+    if (!visit.lender) {
+      loans_.lend(visit);
+    }
     if (!visit.unpacks.empty()) {
       courier_.note_progress();
-      work_.deliver(visit, slot_of(visit));
+      work_.deliver(visit, *slot);
     }
+    tally_.bytes_received += visit.arrives ? visit.payload : 0;
+    tally_.bytes_sent += visit.leaves ? visit.payload : 0;
     ++delivered_;
     return true;
   }
@@ -116,7 +137,7 @@ class Pipeline {
   const std::vector<plan::Visit>& visits_;
   const std::vector<plan::Itinerary::Round>& rounds_;
   Ring& ring_;
-  int rank_;
+  Loans& loans_;
   Courier& courier_;
   const BucketWork& work_;
 
@@ -126,14 +147,15 @@ class Pipeline {
   std::size_t delivered_ = 0;
   std::size_t posted_ = 0;  // rounds
   std::size_t completed_ = 0;
+  bool awaits_neighbour_ = false;
   protocol::Tally tally_;
 };
 
 }  // namespace
 
-protocol::Tally run_pipeline(const plan::Itinerary& itinerary, Ring& ring, int rank,
+protocol::Tally run_pipeline(const plan::Itinerary& itinerary, Ring& ring, Loans& loans,
                              Courier& courier, const BucketWork& work) {
-  return Pipeline(itinerary, ring, rank, courier, work).run();
+  return Pipeline(itinerary, ring, loans, courier, work).run();
 }
 
 }  // namespace weightcast::update

@@ -6,6 +6,7 @@
 #include "plan/itinerary.hpp"
 #include "protocol/messages.hpp"
 #include "update/courier.hpp"
+#include "update/neighbours.hpp"
 
 namespace weightcast::update {
 
@@ -19,7 +20,7 @@ struct BucketWork {
 
 /// Takes every bucket through this rank. Returns the bytes moved once the wire is idle, though the
 /// last deliveries may still be on the stream.
-[[nodiscard]] protocol::Tally run_pipeline(const plan::Itinerary& itinerary, Ring& ring, int rank,
-                                           Courier& courier, const BucketWork& work);
+[[nodiscard]] protocol::Tally run_pipeline(const plan::Itinerary& itinerary, Ring& ring,
+                                           Loans& loans, Courier& courier, const BucketWork& work);
 
 }  // namespace weightcast::update

@@ -16,7 +16,7 @@ class Transfer {
         sums_(*job.sums),
         await_(for_events(courier.waiter())) {}
 
-  Transferred run() {
+  Transferred run(protocol::Attempt attempt) {
     const bool streams = job_.source && job_.source->streams();
     BucketWork work{.pack = std::bind_front(&Transfer::pack, this),
                     .deliver = std::bind_front(&Transfer::deliver, this)};
@@ -27,7 +27,8 @@ class Transfer {
     sums_.begin();
     const std::shared_ptr<Ring> ring = job_.wire.ring;  // outlives an abort by the courier
     courier_.carry(job_.wire);
-    const protocol::Tally tally = run_pipeline(itinerary_, *ring, job_.rank, courier_, work);
+    Loans loans(*job_.neighbours, *job_.device, *ring, attempt);
+    const protocol::Tally tally = run_pipeline(itinerary_, *ring, loans, courier_, work);
     if (streams) {
       read(Source::kAll, {});
     }
@@ -115,8 +116,9 @@ class Transfer {
 
 }  // namespace
 
-Transferred transfer(Job& job, const plan::Itinerary& itinerary, Courier& courier) {
-  return Transfer(job, itinerary, courier).run();
+Transferred transfer(Job& job, const plan::Itinerary& itinerary, protocol::Attempt attempt,
+                     Courier& courier) {
+  return Transfer(job, itinerary, courier).run(attempt);
 }
 
 }  // namespace weightcast::update

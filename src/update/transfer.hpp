@@ -16,6 +16,7 @@ struct Transferred {
 };
 
 /// Returning is a yes vote, so by then every byte has landed and been post-processed.
-[[nodiscard]] Transferred transfer(Job& job, const plan::Itinerary& itinerary, Courier& courier);
+[[nodiscard]] Transferred transfer(Job& job, const plan::Itinerary& itinerary,
+                                   protocol::Attempt attempt, Courier& courier);
 
 }  // namespace weightcast::update

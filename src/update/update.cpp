@@ -137,7 +137,7 @@ class Update {
         if (order.reconnect) {
           reconnect(order.invitation);
         }
-        transferred_ = transfer(job_, *itinerary_, courier);
+        transferred_ = transfer(job_, *itinerary_, order.attempt, courier);
         break;
       case Phase::resume:
         resume();
@@ -230,6 +230,7 @@ class Update {
 
   void resume() {
     committed_ = true;
+    job_.neighbours->forget_rings();
     protocol::Tally& tally = transferred_.tally;
     const std::pair sent(request_.subset, transferred_.packed.value_or(0));
     tally.changed = std::exchange(job_.last_sent, sent) != sent && transferred_.packed;

@@ -12,7 +12,14 @@ namespace weightcast::update {
 struct Ring {
   std::vector<std::unique_ptr<device::Slot>> slots;
   std::int64_t slot_bytes = 0;
+  device::Export exported = {};  ///< on a rank that has neighbours, all the slots in a row
 };
+
+[[nodiscard]] Ring make_private_ring(device::Device& device, std::size_t slots,
+                                     std::int64_t slot_bytes, device::Memory memory);
+/// One that neighbours can map, in the device's own kind of memory.
+[[nodiscard]] Ring make_shared_ring(device::Device& device, std::size_t slots,
+                                    std::int64_t slot_bytes);
 
 /// A connection, and the ring that it borrows.
 struct Wire {

@@ -23,6 +23,8 @@ struct Scenario {
   std::vector<Manifest> offers;  // by rank
   std::vector<Manifest> wants;
   Options options;
+  plan::Sharing sharing = {};
+  bool streamed = false;
 };
 
 Scenario random_scenario(Dice& dice) {
@@ -63,8 +65,22 @@ Scenario random_scenario(Dice& dice) {
   return scenario;
 }
 
+/// Splits each node into neighbourhoods. Under NCCL, only a first rank may be a trainer.
+void share_rings(Scenario& scenario, Dice& dice) {
+  plan::Sharing& sharing = scenario.sharing;
+  sharing.through_firsts = scenario.options.schedule == Schedule::broadcast || dice.one_in(2);
+  std::map<std::pair<int, int>, int> firsts;
+  for (int rank = 0; rank < std::ssize(scenario.nodes); ++rank) {
+    const std::pair place(scenario.nodes[rank], dice.between(0, 1));
+    if (sharing.through_firsts && !scenario.offers[rank].entries.empty()) {
+      firsts.erase(place);
+    }
+    sharing.firsts.push_back(firsts.emplace(place, rank).first->second);
+  }
+}
+
 plan::Roster roster_of(const Scenario& scenario) {
-  plan::Roster roster(scenario.nodes, std::vector<int>(scenario.nodes.size()));
+  plan::Roster roster(scenario.nodes, std::vector<int>(scenario.nodes.size()), scenario.sharing);
   for (const plan::Side side : {plan::Side::rollout, plan::Side::trainer}) {
     const auto& manifests = side == plan::Side::trainer ? scenario.offers : scenario.wants;
     std::map<Bytes, std::vector<int>> replicas;
@@ -109,22 +125,41 @@ class Player {
         offers_(scenario.offers[rank]),
         wants_(scenario.wants[rank]),
         options_(scenario.options),
-        owners_(itinerary.slots) {
-    begin_round();
-  }
+        streamed_(scenario.streamed),
+        rank_(rank),
+        owners_(itinerary.slots) {}
 
   [[nodiscard]] bool finished() const { return round_ == itinerary.rounds.size(); }
 
-  /// Moves on if every hop of the round is done.
-  bool advance() {
+  /// Takes the next step if it can: fills the round's slots, delivers a visit, or ends the round.
+  bool advance(std::vector<Player>& players) {
     if (finished() || !pending.empty()) {
       return false;
     }
-    for (; delivered_ < itinerary.rounds[round_].visits_begun; ++delivered_) {
-      deliver(itinerary.visits[delivered_]);
+    if (!begun_) {
+      return begun_ = begin_round();
     }
-    ++round_;
-    begin_round();
+    if (delivered_ == itinerary.rounds[round_].visits_begun) {
+      ++round_;
+      begun_ = false;
+      return true;
+    }
+    const plan::Visit& visit = itinerary.visits[delivered_];
+    if (visit.lender) {
+      Player& lender = players[*visit.lender];
+      std::deque<Index>& loans = lender.loans_[rank_];
+      if (loans.empty()) {
+        return false;
+      }
+      deliver(visit, lender.slots[loans.front()]);
+      loans.pop_front();
+    } else {
+      for (const int reader : visit.readers) {
+        loans_[reader].push_back(visit.slot);
+      }
+      deliver(visit, slots[visit.slot]);
+    }
+    ++delivered_;
     return true;
   }
 
@@ -150,18 +185,32 @@ class Player {
   std::int64_t most_open_bytes = 0;
 
  private:
-  void begin_round() {
-    if (finished()) {
-      return;
+  bool begin_round() {
+    const auto visits = std::span(itinerary.visits).first(itinerary.rounds[round_].visits_begun);
+    const auto is_lent = [&](const plan::Visit& visit) {
+      return !visit.lender && std::ranges::any_of(loans_, [&](const auto& loans) {
+        return std::ranges::count(loans.second, visit.slot) > 0;
+      });
+    };
+    if (std::ranges::any_of(visits.subspan(delivered_), is_lent)) {
+      return false;
     }
-    for (Index index = delivered_; index < itinerary.rounds[round_].visits_begun; ++index) {
-      const plan::Visit& visit = itinerary.visits[index];
+    for (Index index = delivered_; index < visits.size(); ++index) {
+      const plan::Visit& visit = visits[index];
+      if (visit.lender) {
+        continue;
+      }
       EXPECT_LE(visit.bytes, options_.bucket_bytes);
       EXPECT_EQ(std::exchange(owners_[visit.slot], index), visit.follows);
       EXPECT_TRUE(!visit.follows || itinerary.visits[*visit.follows].last_round < round_);
       slots[visit.slot].clear();
       for (const plan::Copy& copy : visit.packs) {
         const Manifest::Entry& entry = offers_.entries[copy.entry];
+        if (streamed_) {
+          const std::vector<Index>& ends = itinerary.stream_ends;
+          EXPECT_LT(copy.entry, ends.at(visit.wave - 1)) << "it has not been read yet";
+          EXPECT_GE(copy.entry, visit.wave == 1 ? 0 : ends[visit.wave - 2]) << "it was dropped";
+        }
         EXPECT_EQ(copy.offset % 16, 0);
         EXPECT_LE(copy.offset + (copy.count * size_of(entry.tensor.dtype)), visit.bytes);
         for (std::int64_t n = 0; n < copy.count; ++n) {
@@ -171,9 +220,13 @@ class Player {
       }
     }
     pending.assign(itinerary.rounds[round_].hops.begin(), itinerary.rounds[round_].hops.end());
+    for (const Hop& hop : pending) {
+      EXPECT_TRUE(!streamed_ || itinerary.visits[hop.visit].wave == visits.back().wave);
+    }
+    return true;
   }
 
-  void deliver(const plan::Visit& visit) {
+  void deliver(const plan::Visit& visit, Contents& bucket) {
     for (const Index parameter : visit.opens) {
       EXPECT_TRUE(opened_.insert(parameter).second) << "restored twice";
       open_.insert(parameter);
@@ -184,7 +237,7 @@ class Player {
       bytes += wants_.parameters[parameter].open_bytes;
       costly += wants_.parameters[parameter].open_bytes > 0 ? 1 : 0;
     }
-    EXPECT_TRUE(bytes <= options_.max_open_bytes || costly == 1) << bytes;
+    EXPECT_TRUE(streamed_ || bytes <= options_.max_open_bytes || costly == 1) << bytes;
     most_open_bytes = std::max(most_open_bytes, bytes);
 
     for (const plan::Copy& copy : visit.unpacks) {
@@ -192,7 +245,7 @@ class Player {
       EXPECT_TRUE(open_.contains(entry.parameter));
       for (std::int64_t n = 0; n < copy.count; ++n) {
         const auto [element, local] = locate(entry, copy, n);
-        EXPECT_EQ(slots[visit.slot][copy.offset + (n * size_of(entry.tensor.dtype))], element);
+        EXPECT_EQ(bucket[copy.offset + (n * size_of(entry.tensor.dtype))], element);
         writes_.emplace(copy.entry, local);
       }
     }
@@ -204,7 +257,11 @@ class Player {
   const Manifest& offers_;
   const Manifest& wants_;
   const Options& options_;
+  bool streamed_;
+  int rank_;
   std::size_t round_ = 0;
+  bool begun_ = false;
+  std::map<int, std::deque<Index>> loans_;  // the slots that each reader has yet to read
   Index delivered_ = 0;
   std::vector<std::optional<Index>> owners_;
   std::set<Index> open_;
@@ -231,32 +288,54 @@ bool match_send(std::vector<Player>& players, int from, int to) {
   return true;
 }
 
-bool match_broadcast(std::vector<Player>& players) {
-  if (std::ranges::any_of(players, [](const Player& it) {
-        return it.pending.empty() || it.pending.front().kind != Hop::Kind::broadcast;
+bool match_broadcast(std::vector<Player>& players, const plan::Sharing& sharing) {
+  std::vector<Player*> on_wire;
+  for (int rank = 0; rank < std::ssize(players); ++rank) {
+    if (sharing.on_wire(rank)) {
+      on_wire.push_back(&players[rank]);
+    }
+  }
+  if (std::ranges::any_of(on_wire, [](const Player* it) {
+        return it->pending.empty() || it->pending.front().kind != Hop::Kind::broadcast;
       })) {
     return false;
   }
-  const int root = players.front().pending.front().peer;
+  const int root = on_wire.front()->pending.front().peer;
   const Player::Contents contents = players[root].contents_of(players[root].pending.front());
-  for (Player& player : players) {
-    EXPECT_EQ(player.pending.front().peer, root);
-    player.contents_of(player.pending.front()) = contents;
-    player.pending.pop_front();
+  for (Player* player : on_wire) {
+    EXPECT_EQ(player->pending.front().peer, root);
+    player->contents_of(player->pending.front()) = contents;
+    player->pending.pop_front();
   }
   return true;
 }
 
-void play(std::vector<Player>& players) {
+/// Plays a scenario to its end.
+std::vector<Player> play(const Scenario& scenario, const plan::Roster& roster,
+                         const plan::Plan& plan) {
+  std::vector<Player> players;
+  players.reserve(roster.size());
+  for (int rank = 0; rank < roster.size(); ++rank) {
+    players.emplace_back(scenario, rank,
+                         make_itinerary(roster, plan, rank, scenario.options.ring_slots));
+  }
   for (bool moved = true; moved;) {
-    moved = match_broadcast(players);
-    for (int from = 0; from < std::ssize(players); ++from) {
-      moved |= players[from].advance();
-      for (int to = 0; to < std::ssize(players); ++to) {
-        moved |= match_send(players, from, to);
+    moved = match_broadcast(players, scenario.sharing);
+    for (int from = 0; from < roster.size(); ++from) {
+      moved |= players[from].advance(players);
+      for (int to = 0; to < roster.size(); ++to) {
+        if (scenario.sharing.on_wire(from) && scenario.sharing.on_wire(to)) {
+          moved |= match_send(players, from, to);
+        }
       }
     }
   }
+  for (int rank = 0; rank < roster.size(); ++rank) {
+    EXPECT_TRUE(players[rank].finished()) << "rank " << rank << " is deadlocked";
+    players[rank].expect_complete();
+    EXPECT_LE(players[rank].itinerary.slots, scenario.options.ring_slots);
+  }
+  return players;
 }
 
 TEST(PlanProperty, EveryWantedElementArrivesOnceWithinTheRingAndTheWave) {
@@ -264,26 +343,35 @@ TEST(PlanProperty, EveryWantedElementArrivesOnceWithinTheRingAndTheWave) {
     SCOPED_TRACE(text("seed ", seed));
     Dice dice(seed);
     const Scenario scenario = random_scenario(dice);
-    const int slots = scenario.options.ring_slots;
     const plan::Roster roster = roster_of(scenario);
     const plan::Plan plan = make_plan(roster, scenario.options);
-    const Forecast costs = count_traffic(roster, plan, slots);
-
-    std::vector<Player> players;
-    players.reserve(roster.size());
-    for (int rank = 0; rank < roster.size(); ++rank) {
-      players.emplace_back(scenario, rank, make_itinerary(roster, plan, rank, slots));
-    }
-    play(players);
-    for (int rank = 0; rank < roster.size(); ++rank) {
-      const Player& player = players[rank];
-      ASSERT_TRUE(player.finished()) << "rank " << rank << " is deadlocked";
-      player.expect_complete();
-      EXPECT_LE(player.itinerary.slots, slots);
-      EXPECT_EQ(player.itinerary.slots * player.itinerary.slot_bytes, costs.ranks[rank].ring_bytes);
-      EXPECT_LE(player.most_open_bytes, costs.ranks[rank].open_bytes);
+    const Forecast costs = count_traffic(roster, plan, scenario.options.ring_slots);
+    for (int rank = 0; const Player& player : play(scenario, roster, plan)) {
+      const Forecast::Rank& cost = costs.ranks[rank++];
+      EXPECT_EQ(player.itinerary.slots * player.itinerary.slot_bytes, cost.ring_bytes);
+      EXPECT_LE(player.most_open_bytes, cost.open_bytes);
     }
   }
+}
+
+TEST(PlanProperty, SoItDoesThroughSharedRingsAndFromStreams) {
+  std::int64_t borrowed = 0;
+  for (int seed = 0; seed < 1500 && !HasFailure(); ++seed) {
+    SCOPED_TRACE(text("seed ", seed));
+    Dice dice(seed);
+    Scenario scenario = random_scenario(dice);
+    share_rings(scenario, dice);
+    scenario.streamed = dice.one_in(3);
+    for (Manifest& manifest : scenario.offers) {
+      manifest.streamed = scenario.streamed;
+    }
+    const plan::Roster roster = roster_of(scenario);
+    for (const Player& player : play(scenario, roster, make_plan(roster, scenario.options))) {
+      borrowed += std::ranges::count_if(player.itinerary.visits,
+                                        [](const plan::Visit& it) { return !!it.lender; });
+    }
+  }
+  EXPECT_GT(borrowed, 1000);
 }
 
 }  // namespace

@@ -39,7 +39,6 @@ TEST(Hello, RanksOnOneGpuAreFedByTheTrainerAmongThem) {
   EXPECT_EQ(choose(hellos), Transport::nccl);
   EXPECT_THAT(find_neighbourhoods(hellos, {}, Transport::nccl),
               testing::ElementsAre(2, 1, 2, 1, 4));
-  EXPECT_THAT(find_neighbourhoods(hellos, {}, Transport::mpi), testing::Each(2));
 
   EXPECT_EQ(choose(hellos, {.share_rings = false}), Transport::mpi);
   hellos[0].is_trainer = true;
@@ -47,7 +46,17 @@ TEST(Hello, RanksOnOneGpuAreFedByTheTrainerAmongThem) {
   hellos[0].is_trainer = false;
   hellos[0].memory_domain = "another container";
   EXPECT_EQ(choose(hellos), Transport::mpi);
-  EXPECT_THAT(find_neighbourhoods(hellos, {}, Transport::mpi), testing::ElementsAre(0, 2, 2, 2, 2));
+}
+
+TEST(Hello, RanksWithoutGpusShareRingsIfTheyCanMapOneAnother) {
+  std::vector<Hello> hellos = on_gpus({"", "", "", "x", "", ""});
+  hellos[4].host = "b";
+  hellos[5].memory_domain = "another container";
+  const auto firsts = [&](const Options& options) {
+    return find_neighbourhoods(hellos, options, Transport::mpi);
+  };
+  EXPECT_THAT(firsts({}), testing::ElementsAre(0, 0, 0, 3, 4, 5));
+  EXPECT_THAT(firsts({.share_rings = false}), testing::ElementsAre(0, 1, 2, 3, 4, 5));
 }
 
 TEST(Hello, NcclsThatDifferAreNamed) {

@@ -12,6 +12,9 @@ namespace weightcast::test {
 
 [[nodiscard]] bool has_gpu_double();
 
+/// Ranks that give one number have one GPU of the double between them, until the test ends.
+void share_device(int number);
+
 /// A tensor on this run's device that shares `host`'s memory, so a test fills and checks `host`.
 /// On the double it reports `cuda:0`, and has an address, a dtype, sizes and strides, but no ATen
 /// operator works on it, not even a view: take views of `host` first. Otherwise it is `host`.

@@ -290,7 +290,7 @@ TEST_F(Generation, TheGateIsShutUntilThereAreWeightsAndSendsWaitersAwayAtTheEnd)
 }
 
 TEST_F(Generation, CallsThatDoNotSuitTheRankAreRefused) {
-  const World world = mpi_world(MPI_COMM_WORLD);
+  const World world = tapped_world(peer.tap);
   Broadcaster own = rank() == 0 ? Broadcaster(world, *peer.trainer, peer.options)
                                 : Broadcaster(world, *peer.rollout, peer.options);
   EXPECT_THAT([&] { Broadcaster(world, Trainer{}); }, throws<UsageError>("second World"));

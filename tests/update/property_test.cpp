@@ -5,6 +5,7 @@
 
 #include "base/text.hpp"
 #include "plan/dice.hpp"
+#include "support/gpu.hpp"
 #include "update/peer.hpp"
 
 namespace weightcast::test {
@@ -18,12 +19,15 @@ class Scenario {
     peer.options.bucket_bytes = dice_.pick<int>({24, 37, 64, 200, 4096});
     peer.options.ring_slots = dice_.pick<int>({2, 3, 8, 16});
     peer.options.max_open_bytes = dice_.pick<int>({0, 300, 1 << 30});
-    peer.tap->host = text("host", own_dice_.between(0, 2));
+    peer.options.share_rings = seed % 2 == 1;
+    const int host = own_dice_.between(0, 2);
+    peer.tap->host = text("host", host);
 
     // The roles may overlap, and either may come first.
     const int trainers = dice_.between(1, size());
     const int first_rollout = dice_.between(0, std::min(trainers, size() - 1));
     const int place = dice_.one_in(2) ? rank() : size() - 1 - rank();
+    share_device(peer.options.share_rings && trainers == 1 ? host : rank());
     if (place < trainers) {
       peer.trainer = {.shards = {}, .ignore = {"*"}};
     }

@@ -84,6 +84,7 @@ void settle_backend() {
 }
 
 bool has_gpu_double() { return true; }
+void share_device(int number) { gpu_double::share_gpu(number); }
 
 at::Tensor on_device(const at::Tensor& host) {
   at::Tensor tensor = at::detail::make_tensor<c10::TensorImpl>(

@@ -26,8 +26,8 @@ void inject_async_error(ncclResult_t code);
 /// Cuts every communicator off, as this process's death would. Peers get `ncclRemoteError`.
 void drop_connections();
 
-/// Ranks that call this have one GPU between them.
-void share_gpu();
+/// Ranks that call this with the same number have one GPU between them.
+void share_gpu(int number = 0);
 
 /// How often the running test has called that function.
 [[nodiscard]] std::size_t calls(const std::string& function);

@@ -1,11 +1,14 @@
 // The CUDA runtime's functions, as far as the product uses them.
 #include <cuda_runtime_api.h>
+#include <unistd.h>
 
 #include <algorithm>
 #include <cstring>
 #include <map>
 #include <new>
 
+#include "base/codec.hpp"
+#include "device/segment.hpp"
 #include "kernels/launch.hpp"
 #include "support/gpu_double/state.hpp"
 #include "support/gpu_double/stream.hpp"
@@ -26,9 +29,17 @@ struct CUevent_st {
 
 namespace {
 
+struct Handle {
+  std::int64_t process = 0;
+  std::uint64_t bytes = 0;
+  weightcast::Bytes segment;
+};
+auto fields(weightcast::Is<Handle> auto& it) { return std::tie(it.process, it.bytes, it.segment); }
+
 struct Allocations {
   std::mutex mutex;
   std::map<void*, std::shared_ptr<gpu::Region>> live;
+  std::map<void*, weightcast::Bytes> handles;
 };
 
 Allocations& allocations() {
@@ -45,20 +56,35 @@ cudaError_t call(const char* function, auto body) {
   return cudaSuccess;
 }
 
-void* allocate(std::size_t bytes, Memory memory) {
-  constexpr std::align_val_t kAligned{256};
-  const std::shared_ptr<void> owner(::operator new(bytes, kAligned),
-                                    [](void* data) { ::operator delete(data, kAligned); });
-  std::memset(owner.get(), 0xFF, bytes);
-  auto region = gpu::add_region({static_cast<std::byte*>(owner.get()), bytes, memory, owner});
+void* adopt(const std::shared_ptr<std::byte>& data, std::size_t bytes, Memory memory) {
+  auto region = gpu::add_region({data.get(), bytes, memory, data});
   const std::scoped_lock lock(allocations().mutex);
-  allocations().live[owner.get()] = std::move(region);
-  return owner.get();
+  allocations().live[data.get()] = std::move(region);
+  return data.get();
+}
+
+/// Only a block of whole granules has a handle to itself.
+void* allocate(std::size_t bytes, Memory memory) {
+  constexpr std::size_t kGranule = std::size_t{2} << 20U;
+  constexpr std::align_val_t kAligned{256};
+  std::shared_ptr<std::byte> data;
+  if (memory == Memory::gpu && bytes > 0 && bytes % kGranule == 0) {
+    auto [shared, handle] = weightcast::device::make_segment(bytes);
+    data = std::move(shared);
+    const std::scoped_lock lock(allocations().mutex);
+    allocations().handles[data.get()] = weightcast::encode(Handle{getpid(), bytes, handle});
+  } else {
+    data.reset(static_cast<std::byte*>(::operator new(bytes, kAligned)),
+               [](void* start) { ::operator delete(start, kAligned); });
+  }
+  std::memset(data.get(), 0xFF, bytes);
+  return adopt(data, bytes, memory);
 }
 
 void release(void* data, Memory memory) {
   std::unique_lock lock(allocations().mutex);
   const auto entry = allocations().live.extract(data);
+  allocations().handles.erase(data);
   lock.unlock();
   if (require(entry && entry.mapped()->memory == memory, "memory was freed twice, or wrongly") &&
       require(entry.mapped()->loan.use_count() == 1,
@@ -146,6 +172,31 @@ cudaError_t cudaFree(void* data) {
 
 cudaError_t cudaFreeHost(void* data) {
   return call(__func__, [&] { release(data, Memory::host); });
+}
+
+// A handle is its length, and then its bytes.
+cudaError_t cudaIpcGetMemHandle(cudaIpcMemHandle_t* handle, void* data) {
+  return call(__func__, [&] {
+    const std::scoped_lock lock(allocations().mutex);
+    const auto found = allocations().handles.find(data);
+    if (require(found != allocations().handles.end(), "a handle would give away other memory")) {
+      *handle = {{static_cast<char>(found->second.size())}};
+      std::memcpy(&handle->reserved[1], found->second.data(), found->second.size());
+    }
+  });
+}
+
+cudaError_t cudaIpcOpenMemHandle(void** data, cudaIpcMemHandle_t handle, unsigned /*flags*/) {
+  return call(__func__, [&] {
+    const auto bytes = std::as_bytes(std::span(handle.reserved)).subspan(1, handle.reserved[0]);
+    const auto found = weightcast::decode<Handle>(weightcast::Bytes(bytes.begin(), bytes.end()));
+    require(found.process != getpid(), "a process opened a handle of its own");
+    *data = adopt(weightcast::device::map_segment(found.segment), found.bytes, Memory::gpu);
+  });
+}
+
+cudaError_t cudaIpcCloseMemHandle(void* data) {
+  return call(__func__, [&] { release(data, Memory::gpu); });
 }
 
 cudaError_t cudaStreamCreateWithFlags(cudaStream_t* stream, unsigned flags) {

@@ -13,7 +13,7 @@ struct State {
   std::mutex mutex;
   std::map<std::string, int> faults;
   std::map<std::string, std::size_t> calls;
-  bool shared_gpu = false;
+  std::optional<int> shared_gpu;
   std::map<std::uintptr_t, std::weak_ptr<Region>> regions;
 };
 
@@ -34,9 +34,9 @@ void fail_next(const std::string& function, int code) {
   state().faults[function] = code;
 }
 
-void share_gpu() {
+void share_gpu(int number) {
   const std::scoped_lock lock(state().mutex);
-  state().shared_gpu = true;
+  state().shared_gpu = number;
 }
 
 std::size_t calls(const std::string& function) {
@@ -48,7 +48,7 @@ void reset_knobs() {
   const std::scoped_lock lock(state().mutex);
   state().faults.clear();
   state().calls.clear();
-  state().shared_gpu = false;
+  state().shared_gpu.reset();
 }
 
 std::optional<int> enter(const std::string& function) {
@@ -70,7 +70,7 @@ int& current_gpu() {
 
 std::int64_t gpu_serial() {
   const std::scoped_lock lock(state().mutex);
-  return state().shared_gpu ? 0 : getpid();
+  return -state().shared_gpu.value_or(-getpid());
 }
 
 std::shared_ptr<Region> add_region(Region region) {

@@ -1,0 +1,80 @@
+#include "transport/among.hpp"
+
+#include <algorithm>
+#include <utility>
+
+namespace weightcast::transport {
+namespace {
+
+int number_among(const std::vector<int>& members, int rank) {
+  return static_cast<int>(std::ranges::lower_bound(members, rank) - members.begin());
+}
+
+class MemberConnection final : public Connection {
+ public:
+  MemberConnection(std::unique_ptr<Connection> real, std::vector<int> members)
+      : real_(std::move(real)), members_(std::move(members)) {}
+
+  void post(Round round) override {
+    for (Transfer& transfer : round) {
+      transfer.peer = number_among(members_, transfer.peer);
+    }
+    real_->post(std::move(round));
+  }
+  std::size_t poll() override { return real_->poll(); }
+  [[nodiscard]] bool established() const override { return real_->established(); }
+  void abort(std::shared_ptr<void> lent) noexcept override { real_->abort(std::move(lent)); }
+
+ private:
+  std::unique_ptr<Connection> real_;
+  std::vector<int> members_;
+};
+
+class MemberConnector final : public Connector {
+ public:
+  MemberConnector(std::unique_ptr<Connector> real, std::vector<int> members)
+      : real_(std::move(real)), members_(std::move(members)) {}
+
+  [[nodiscard]] device::Memory memory() const override { return real_->memory(); }
+  Bytes invite() override { return real_->invite(); }
+  std::unique_ptr<Connection> connect(const Bytes& invitation) override {
+    return std::make_unique<MemberConnection>(real_->connect(invitation), members_);
+  }
+
+ private:
+  std::unique_ptr<Connector> real_;
+  std::vector<int> members_;
+};
+
+class BystanderConnection final : public Connection {
+ public:
+  void post(Round /*round*/) override { ++posted_; }
+  std::size_t poll() override { return std::exchange(posted_, 0); }
+  [[nodiscard]] bool established() const override { return true; }
+  void abort(std::shared_ptr<void> /*lent*/) noexcept override {}
+
+ private:
+  std::size_t posted_ = 0;
+};
+
+class BystanderConnector final : public Connector {
+ public:
+  [[nodiscard]] device::Memory memory() const override { return device::Memory::host; }
+  Bytes invite() override { return {}; }
+  std::unique_ptr<Connection> connect(const Bytes& /*invitation*/) override {
+    return std::make_unique<BystanderConnection>();
+  }
+};
+
+}  // namespace
+
+std::unique_ptr<Connector> connector_among(std::vector<int> members, int rank,
+                                           const ConnectorFactory& make) {
+  if (!std::ranges::binary_search(members, rank)) {
+    return std::make_unique<BystanderConnector>();
+  }
+  auto real = make(number_among(members, rank), static_cast<int>(members.size()));
+  return std::make_unique<MemberConnector>(std::move(real), std::move(members));
+}
+
+}  // namespace weightcast::transport

@@ -1,0 +1,19 @@
+// A transport that only some ranks are on.
+#pragma once
+
+#include <functional>
+#include <memory>
+#include <vector>
+
+#include "transport/transport.hpp"
+
+namespace weightcast::transport {
+
+using ConnectorFactory = std::function<std::unique_ptr<Connector>(int rank, int size)>;
+
+/// Connects the sorted `members` by a transport of their own, in which they have other numbers.
+/// Any other rank may post only empty rounds, and invites nobody.
+[[nodiscard]] std::unique_ptr<Connector> connector_among(std::vector<int> members, int rank,
+                                                         const ConnectorFactory& make);
+
+}  // namespace weightcast::transport
