@@ -85,23 +85,14 @@ build_targets() {
   fi
 }
 
-# Makes the pip environment named $1, which adds the requirements in the file $2 to .env, unless it
-# is whole and was made from both as they are. Call it with the lock held, once .env is made.
+fill_with_pip() {
+  "$environment/bin/python" -I -m venv --system-site-packages "$1" &&
+    "$1/bin/python" -I -m pip install --quiet --requirement "$2"
+}
+
+# Like make_environment, for a pip environment that adds the requirements in the file $2 to .env.
 make_venv() {
-  local link=$root/$1 file=$2 prefix recipe
-  prefix=$(prefix_of "$1")
-  recipe=$(printf '# %s\n' "$prefix" "$environment"/conda-meta/*.json && cat "$file")
-  if [[ -f $link/.made-from && $(<"$link/.made-from") == "$recipe" ]]; then
-    return
-  fi
-  say "making the environment $prefix from ${file#"$root/"}"
-  [[ -L $link ]] || rm -f "$link/.made-from" # first, in case the rest is cut short
-  rm -rf "$link" "$prefix"
-  { "$environment/bin/python" -I -m venv --system-site-packages "$prefix" &&
-    "$prefix/bin/python" -I -m pip install --quiet --requirement "$file"; } ||
-    die "could not make the environment; the next run starts it again"
-  [[ $prefix == "$link" ]] || ln -s "$prefix" "$link"
-  echo "$recipe" >"$link/.made-from"
+  make_stamped fill_with_pip "$1" "$2" "$environment"/conda-meta/*.json
 }
 
 # Sets the Open MPI parameter $1 to $2, unless the user's variables or files set it.

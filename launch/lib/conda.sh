@@ -76,12 +76,12 @@ prefix_of() {
   echo "$prefix"
 }
 
-# Makes the environment named $1 from the file $2, unless it is whole and was made from that text
-# in that place. Call it with the lock held.
-make_environment() {
-  local link=$root/$1 file=$2 prefix recipe
-  prefix=$(prefix_of "$1")
-  recipe=$(echo "# $prefix" && cat "$file")
+# Has the function $1 make the environment named $2 from the file $3, unless it is whole and was made
+# from that text in that place, with the same further arguments. Call it with the lock held.
+make_stamped() {
+  local fill=$1 link=$root/$2 file=$3 prefix recipe
+  prefix=$(prefix_of "$2")
+  recipe=$(printf '# %s\n' "$prefix" "${@:4}" && cat "$file")
   if [[ -f $link/.made-from && $(<"$link/.made-from") == "$recipe" ]]; then
     return
   fi
@@ -92,9 +92,15 @@ make_environment() {
   mkdir -p "$(dirname "$prefix")"
   (
     unset PYTHONHOME PYTHONPATH
-    export CONDA_ALWAYS_YES=true MAMBA_ALWAYS_YES=true
-    install_packages --quiet --prefix "$prefix" --file "$file"
+    "$fill" "$prefix" "$file"
   ) || die "could not make the environment; the next run starts it again"
   [[ $prefix == "$link" ]] || ln -s "$prefix" "$link"
   echo "$recipe" >"$link/.made-from"
 }
+
+fill_with_conda() {
+  CONDA_ALWAYS_YES=true MAMBA_ALWAYS_YES=true install_packages --quiet --prefix "$1" --file "$2"
+}
+
+# Makes the conda environment named $1 from the file $2, if it is stale.
+make_environment() { make_stamped fill_with_conda "$1" "$2"; }

@@ -1,4 +1,4 @@
-"""The launch scripts, copied into a toy project, with a test double for micromamba."""
+"""The launch scripts, copied into a toy project, with test doubles for micromamba and pip."""
 
 import os
 import shutil
@@ -16,8 +16,18 @@ echo installing
 cat >/dev/null
 echo "$2" >>"$HOME/installs"
 mkdir -p "$2/bin" "$2/conda-meta"
+cp "$HOME/python" "$2/bin"
 touch "$2/conda-meta/tool-${TOOL_VERSION:-1}.json"
 exit "${INSTALL_STATUS:-0}"
+"""
+
+# Makes a virtual environment, or notes the requirements that pip was to install.
+PYTHON_DOUBLE = """#!/bin/sh
+for last; do :; done
+case $3 in
+  venv) install -D "$0" "$last/bin/python" ;;
+  pip) cat "$last" >>"$HOME/required" && exit "${PIP_STATUS:-0}" ;;
+esac
 """
 
 PROJECT = {
@@ -33,7 +43,13 @@ PROJECT = {
         add_test(NAME axb2 COMMAND true)
         add_test(NAME broken COMMAND false)
         set_tests_properties(broken PROPERTIES LABELS slow)
+        foreach(name piped scripted)
+          add_test(NAME ${name} COMMAND test -f ${PROJECT_SOURCE_DIR}/.env-${name}/.made-from)
+          set_tests_properties(${name} PROPERTIES LABELS "slow;env-${name}")
+        endforeach()
     """,
+    "tests/python/piped/requirements.txt": "one\n",
+    "tests/python/scripted/prepare.sh": 'make_environment .env-scripted "$root/environment.yml"\n',
     "src/CMakeLists.txt": """
         add_custom_command(OUTPUT ../bin/greet DEPENDS greet
           COMMAND install -D ${CMAKE_CURRENT_SOURCE_DIR}/greet ../bin/greet VERBATIM)
@@ -54,11 +70,12 @@ class Checkout:
         self.root = home / name
         shutil.copytree(LAUNCH, self.root / "launch")
         for path, text in PROJECT.items():
-            (self.root / path).parent.mkdir(exist_ok=True)
+            (self.root / path).parent.mkdir(parents=True, exist_ok=True)
             (self.root / path).write_text(text)
         (home / "bin").mkdir()
-        (home / "bin/micromamba").write_text(MICROMAMBA_DOUBLE)
-        (home / "bin/micromamba").chmod(0o755)
+        for path, text in {"bin/micromamba": MICROMAMBA_DOUBLE, "python": PYTHON_DOUBLE}.items():
+            (home / path).write_text(text)
+            (home / path).chmod(0o755)
         self.variables = {"HOME": str(home), "PATH": f"{home}/bin:{os.environ['PATH']}"}
 
     def run(self, script, *arguments, stdin="", **variables):
@@ -149,9 +166,8 @@ def test_a_path_with_spaces_works_through_a_symbolic_link(tmp_path):
 
 def test_the_callers_flags_and_python_path_are_left_out(checkout):
     variables = {"CXXFLAGS": "-fbogus", "PYTHONPATH": "/other", "WEIGHTCAST_CUDA": "OFF"}
-    assert (
-        checkout.run("env", "sh", "-c", "echo ${PYTHONPATH-unset}", **variables).stdout == "unset\n"
-    )
+    result = checkout.run("env", "printenv", "PYTHONPATH", **variables)
+    assert result.stdout == f"{checkout.root}/build/python\n"
     assert (checkout.root / "build/flags").read_text() == "|OFF"
 
 
@@ -206,3 +222,17 @@ def test_a_tests_name_is_plain_text_and_must_match(checkout):
     assert "a.b[2]" in result.stdout
     assert "axb2" not in result.stdout
     assert checkout.run("test", "a.*").returncode != 0
+
+
+def test_only_the_selected_tests_get_their_environments(checkout):
+    for selection, made in ([], []), (["scripted"], [".env-scripted"]):
+        assert checkout.run("test", *selection).returncode == 0
+        assert [path.name for path in checkout.root.glob(".env-*")] == made
+
+
+def test_a_pip_environment_is_made_again_after_a_failure_or_a_change(checkout):
+    assert "starts it again" in checkout.run("test", "piped", PIP_STATUS="1").stderr
+    for requirement in "one", "one", "two":
+        (checkout.root / "tests/python/piped/requirements.txt").write_text(f"{requirement}\n")
+        assert checkout.run("test", "piped").returncode == 0
+    assert (checkout.home / "required").read_text().split() == ["one", "one", "two"]

@@ -7,6 +7,7 @@ import queue
 import socket
 import subprocess
 import sys
+import tempfile
 import threading
 import time
 from pathlib import Path
@@ -153,7 +154,13 @@ def mpirun(ranks, *arguments, **options):
 
 
 def torchrun(ranks, *arguments, **options):
-    """Runs a script and its arguments on each rank, as in `succeed`."""
-    launcher = [sys.executable, "-m", "torch.distributed.run", f"--nproc-per-node={ranks}"]
-    meeting = ["--master-addr=127.0.0.1", f"--master-port={free_port()}"]
-    return succeed([*launcher, *meeting, *arguments], **options)
+    """Runs a script and its arguments on each rank, as in `succeed`.
+
+    torchrun's TCPStore would listen on every address, so it meets in a file and shares no store.
+    """
+    launcher = [sys.executable, "-m", "torch.distributed.run", "--local-addr=127.0.0.1"]
+    with tempfile.TemporaryDirectory() as folder:
+        meeting = ["--rdzv-backend=c10d", "--rdzv-conf=store_type=file"]
+        meeting += [f"--rdzv-endpoint={folder}/meeting", f"--nproc-per-node={ranks}"]
+        command = [*launcher, *meeting, *arguments]
+        return succeed(command, TORCH_DISABLE_SHARE_RDZV_TCP_STORE="1", **options)

@@ -1,5 +1,7 @@
 #include "python/core/calls.hpp"
 
+#include <array>
+#include <optional>
 #include <stdexcept>
 #include <string>
 #include <utility>
@@ -26,8 +28,8 @@ bool is(const Error& error) {
 }
 
 const char* class_of(const Error& error) {
-  static constexpr std::pair<const char*, bool (*)(const Error&)> kDerivedFirst[] = {
-      // NOLINT
+  using Class = std::pair<const char*, bool (*)(const Error&)>;
+  static constexpr auto kDerivedFirst = std::to_array<Class>({
       {"InDoubtError", is<InDoubtError>},
       {"LostRankError", is<LostRankError>},
       {"TransportError", is<TransportError>},
@@ -40,7 +42,8 @@ const char* class_of(const Error& error) {
       {"PlanError", is<PlanError>},
       {"CheckpointError", is<CheckpointError>},
       {"ModelError", is<ModelError>},
-      {"UsageError", is<UsageError>}};
+      {"UsageError", is<UsageError>},
+  });
   for (const auto& [name, matches] : kDerivedFirst) {
     if (matches(error)) {
       return name;
@@ -49,10 +52,15 @@ const char* class_of(const Error& error) {
   return "Error";
 }
 
+std::optional<int> culprit_of(const std::exception& error) {
+  const auto* blame = dynamic_cast<const RankError*>(&error);
+  return blame && blame->rank() >= 0 ? std::optional(blame->rank()) : std::nullopt;
+}
+
 py::object exception_of(const Error& error) {
   py::object exception = from_package(class_of(error))(write(std::string(error.what())));
-  if (const auto* blame = dynamic_cast<const RankError*>(&error); blame && blame->rank() >= 0) {
-    exception.attr("rank") = blame->rank();
+  if (const std::optional<int> rank = culprit_of(error)) {
+    exception.attr("rank") = *rank;
   }
   return exception;
 }
@@ -99,7 +107,7 @@ py::object exception_of(const py::error_already_set& error) {
   try {
     std::rethrow_exception(thrown);
   } catch (const std::exception& error) {
-    if (error.what() == call.failure_message) {
+    if (error.what() == call.failure_message && !culprit_of(error)) {
       raise(call.failure);
     }
     const auto* ours = dynamic_cast<const Error*>(&error);

@@ -59,13 +59,17 @@ from weightcast._service import Service
 from weightcast._store import join_engine, join_trainer
 from weightcast._tensors import Box, LatentHead, LocalTensor, Part, Role, Shape, Shard, TensorSpec
 from weightcast.adapters.loader import into_loader
+from weightcast.adapters.megatron import from_megatron, into_megatron
 from weightcast.adapters.module import from_module
 from weightcast.adapters.receiver import TensorReceiver, TensorUpdate
 from weightcast.adapters.stream import from_stream
 from weightcast.adapters.transformers import into_transformers
+from weightcast.engines import VLLM, Attachment, SGLang, attach
 
 __all__ = [
+    "VLLM",
     "AsleepError",
+    "Attachment",
     "Block",
     "Box",
     "Broadcaster",
@@ -100,6 +104,7 @@ __all__ = [
     "Rollout",
     "RolloutSizes",
     "Row",
+    "SGLang",
     "Service",
     "Shape",
     "Shard",
@@ -116,15 +121,18 @@ __all__ = [
     "UsageError",
     "World",
     "allocate_parameters",
+    "attach",
     "blocks",
     "built_in_families",
     "flashinfer_layout",
     "fp8_layout",
+    "from_megatron",
     "from_module",
     "from_stream",
     "host_store",
     "int4_layout",
     "into_loader",
+    "into_megatron",
     "into_transformers",
     "join_engine",
     "join_trainer",

@@ -124,6 +124,8 @@ class Broadcaster:
 
     def together(self, work: Callable[[], object]) -> None:
         """Runs each trainer rank's own `work`. If it raises on any, HookError is raised on all."""
+        if not callable(work):
+            raise UsageError(f"together() takes a callable, not {type(work).__name__}")
         with self._call() as native:
             native.together(work)
 

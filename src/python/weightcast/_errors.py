@@ -35,7 +35,7 @@ class RankError(Error):
     def __init__(self, message: str, rank: int | None = None) -> None:
         super().__init__(message)
         self.rank = rank
-        """The rank to blame, which need not be the one that raises."""
+        """The rank to blame, which need not be the one that raises. None while a World forms."""
 
 
 class HookError(RankError):

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from typing import Self, TypeVar
 
 from weightcast import _core
-from weightcast._errors import Error
+from weightcast._errors import Error, UsageError
 from weightcast._gate import seconds_of
 from weightcast._roles import Report
 
@@ -51,6 +51,8 @@ class Service:
 
     def join(self, timeout: float | None = None) -> None:
         """Waits until the trainer has left or the service is stopped, or raises TimeoutError."""
+        if threading.current_thread() is self._thread:
+            raise UsageError("a hook or an observer cannot wait for its own service; call stop()")
         if not self._ended.wait(min(seconds_of(timeout), threading.TIMEOUT_MAX)):
             raise TimeoutError(f"the service is still running after {timeout} s")
         if self._crash is not None:
