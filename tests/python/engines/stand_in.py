@@ -1,4 +1,4 @@
-"""A stand-in for a vLLM server. Its routes are imitations, and its workers run the real Receiver."""
+"""A stand-in for a vLLM server. It imitates the routes, and its workers run the real Receiver."""
 
 import contextlib
 import functools

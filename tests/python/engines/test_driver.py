@@ -144,7 +144,7 @@ def test_an_engine_that_refuses_to_join_lets_the_others_go():
     sound, faulty = StandIn(2), StandIn()
     orders = iter([lambda: None, fail("no plug-in")])
     faulty.hooks["/init_weight_transfer_engine"] = lambda: next(orders, lambda: None)()
-    with pytest.raises(wc.EngineError, match="failed to join.*no plug-in"):
+    with pytest.raises(wc.EngineError, match=r"failed to join.*no plug-in"):
         attach(sound, faulty)
     with attach(sound, faulty) as engines:
         engines.update(1)

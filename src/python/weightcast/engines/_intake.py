@@ -79,13 +79,15 @@ def _fit(local: LocalTensor, slot: Slot) -> LocalTensor:
 def by_loader(
     live: LiveModel, units: Sequence[Unit], offered: Sequence[TensorSpec], is_frozen: IsFrozen
 ) -> list[Intake]:
-    """Wants only tensors that the loader uses, so the plan refuses one that every worker ignores."""
+    """Wants only what the loader uses, so the plan refuses a tensor that every worker ignores."""
     rehearsal = rehearse(live, units, offered)
     _check_all_written(live, units, rehearsal, is_frozen)
     for spec in offered:
-        if 0 < rehearsal.read(spec.name) * live.sharers < math.prod(spec.shape):
+        read, end = rehearsal.read(spec.name)
+        # The last share of a padded tensor is short, but reaches its end.
+        if read and max(read * live.sharers, end) < math.prod(spec.shape):
             raise ModelError(
-                f"its loader takes only {rehearsal.read(spec.name)} elements of {spec.name}, "
+                f"its loader takes only {read} elements of {spec.name}, "
                 f"{list(spec.shape)}; see that it runs the trainer's model"
             )
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import math
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
@@ -29,10 +30,16 @@ class Rehearsal:
     reads: dict[str, set[_Region]] = field(default_factory=lambda: defaultdict(set))
 
     def written(self, slot: Slot) -> int:
-        return sum(torch.Size(shape).numel() for _, shape, _ in self.writes[slot])
+        return sum(math.prod(shape) for _, shape, _ in self.writes[slot])
 
-    def read(self, tensor: str) -> int:
-        return sum(torch.Size(shape).numel() for _, shape, _ in self.reads[tensor])
+    def read(self, tensor: str) -> tuple[int, int]:
+        """How many elements were read, and how far into the tensor they reach."""
+        regions = [region for region in self.reads[tensor] if all(region[1])]
+        ends = (
+            offset + 1 + sum((size - 1) * step for size, step in zip(shape, strides, strict=True))
+            for offset, shape, strides in regions
+        )
+        return sum(math.prod(shape) for _, shape, _ in regions), max(ends, default=0)
 
 
 def rehearse(live: LiveModel, units: Sequence[Unit], offered: Sequence[TensorSpec]) -> Rehearsal:
@@ -84,7 +91,7 @@ def _restoring(model: nn.Module) -> Iterator[None]:
 
 
 class _Recorder(TorchDispatchMode):
-    """Follows each offered tensor through all operations, and notes writes instead of doing them."""
+    """Follows each offered tensor through all operations, and only notes the writes."""
 
     def __init__(self) -> None:
         super().__init__()  # type: ignore[no-untyped-call]

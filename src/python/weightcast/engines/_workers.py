@@ -88,8 +88,8 @@ class Workers:
 
         if not meeting.store.check([key]):
             raise EngineError(
-                f"no worker answered at the trainer's store, {meeting.host}:{meeting.port}; see the "
-                "engine's log, and if it is on another host, give attach() an `address`"
+                f"no worker answered at the trainer's store, {meeting.host}:{meeting.port}; see "
+                "the engine's log, and if it is on another host, give attach() an `address`"
             )
         answers = [json.loads(line) for line in meeting.store.get(key).splitlines()]
         meeting.store.delete_key(key)

@@ -1,0 +1,156 @@
+"""vLLM starts with dummy weights, and must then say what transformers says."""
+
+import dataclasses
+import functools
+import threading
+
+import pytest
+import torch
+from servers import SETTINGS, serve
+from transformers import AutoModelForCausalLM, AutoTokenizer
+
+import weightcast as wc
+
+# Longer than a block of the prefix cache, so a cache that was not flushed would show.
+PROMPT = "One, two, three, four, five, six, seven, eight. " * 8 + "The capital of France is"
+TOKENS = 12
+
+
+class Pretrained:
+    def __init__(self, name):
+        self.name = name
+        self.tokenizer = AutoTokenizer.from_pretrained(name)
+        self.model = AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
+        self.trainer = wc.from_module(self.model)
+
+    def text(self):
+        prompt = self.tokenizer(PROMPT, return_tensors="pt")
+        tokens = self.model.generate(**prompt, max_new_tokens=TOKENS, do_sample=False)
+        return self.tokenizer.decode(tokens[0, prompt.input_ids.shape[1] :])
+
+    @torch.no_grad()
+    def train(self, seed):
+        generator = torch.Generator().manual_seed(seed)
+        for parameter in self.model.parameters():
+            noise = torch.randn(parameter.shape, generator=generator)
+            parameter += 0.2 * parameter.std() * noise
+
+
+@pytest.fixture(scope="module")
+def smol():
+    return Pretrained("HuggingFaceTB/SmolLM2-135M-Instruct")
+
+
+@pytest.fixture(scope="module")
+def server(smol):
+    with serve(smol.name, "--load-format=dummy", "--dtype=float32") as server:
+        yield server
+
+
+def text_of(server):
+    return server.complete(PROMPT, max_tokens=TOKENS)["text"]
+
+
+def test_a_server_with_dummy_weights_gives_the_pretrained_text_and_then_other_text(smol, server):
+    first = smol.text()
+    assert "Paris" in first
+    assert text_of(server) != first
+    with wc.attach(smol.trainer, [wc.VLLM(server.url)]) as engines:
+        engines.update(1)
+        assert text_of(server) == first
+        engines.check()
+
+        smol.train(seed=2)
+        engines.update(2)
+        assert text_of(server) == smol.text() != first
+    assert server.get("/weight_info") == {"weight_version": "2"}
+    assert "takes its own shards" in server.log()
+
+
+def test_an_update_that_fails_part_way_leaves_it_paused_for_a_new_trainer_to_heal(smol, server):
+    tensors = [(shard.name, shard.view) for shard in smol.trainer.get_shards()]
+    manifest = [wc.TensorSpec(name, tensor.dtype, tensor.shape) for name, tensor in tensors]
+
+    def break_off():
+        yield from ((name, torch.zeros_like(tensor)) for name, tensor in tensors[:100])
+        raise OSError("the disk is gone")
+
+    options = wc.Options(max_open_bytes=8 << 20)
+    broken = wc.from_stream(break_off, manifest)
+    with (
+        wc.attach(broken, [wc.VLLM(server.url)], options=options) as engines,
+        pytest.raises(wc.HookError, match="the disk is gone"),
+    ):
+        engines.update(3)
+    assert server.get("/is_paused") == {"is_paused": True}
+
+    with wc.attach(smol.trainer, [wc.VLLM(server.url)]) as engines:
+        engines.update(4, resume=False)
+        assert server.get("/is_paused") == {"is_paused": True}
+        engines.resume()
+    assert text_of(server) == smol.text()
+
+
+@pytest.mark.parametrize(
+    ("pause", "tokens", "ending"), [("abort", 500, "abort"), ("keep", 40, "length")]
+)
+def test_a_running_request_is_aborted_or_kept(smol, server, pause, tokens, ending):
+    has_begun, lines = threading.Event(), []
+    body = {"prompt": "Once", "max_tokens": tokens, "ignore_eos": True, "stream": True}
+
+    def generate():
+        with server.http.stream("POST", "/v1/completions", json=body) as reply:
+            for line in reply.iter_lines():
+                lines.append(line)
+                has_begun.set()
+
+    request = threading.Thread(target=generate, daemon=True)
+    trainer = dataclasses.replace(
+        smol.trainer, source_ready=lambda _: (request.start(), has_begun.wait(100))
+    )
+    with wc.attach(trainer, [wc.VLLM(server.url)], pause=pause) as engines:
+        engines.update(5)
+    request.join(200)
+    assert f'"finish_reason":"{ending}"' in "".join(lines)
+
+
+def test_a_trainer_with_another_model_is_refused(server):
+    other = wc.Trainer(shards=[wc.Shard.whole("model.norm.weight", torch.ones(64))])
+    with pytest.raises(wc.EngineError, match=f"{server.url}.*another model"):
+        wc.attach(other, [wc.VLLM(server.url)])
+    assert server.get("/is_paused") == {"is_paused": False}
+
+
+def test_an_unknown_family_goes_through_the_loader_of_an_llm_in_this_process():
+    from vllm import LLM, SamplingParams
+
+    gpt2 = Pretrained("openai-community/gpt2")
+    llm = LLM(
+        gpt2.name,
+        load_format="dummy",
+        dtype="float32",
+        weight_transfer_config={"backend": "weightcast"},
+        **SETTINGS,
+    )
+
+    def text():
+        [output] = llm.generate(PROMPT, SamplingParams(temperature=0, max_tokens=TOKENS))
+        return output.outputs[0].text
+
+    try:
+        engine, first = wc.VLLM(functools.partial(wc.VLLM.answer, llm)), gpt2.text()
+        assert text() != first
+        with wc.attach(gpt2.trainer, [engine]) as engines:
+            engines.update(1)
+            assert text() == first
+            gpt2.train(seed=2)
+            engines.update(2)
+            engines.check()
+            assert text() == gpt2.text() != first
+        assert llm.get_weight_version() == "2"
+
+        shards = [it for it in gpt2.trainer.get_shards() if "ln_f.bias" not in it.name]
+        with pytest.raises(wc.EngineError, match=r"never writes transformer\.ln_f\.bias"):
+            wc.attach(wc.Trainer(shards=shards), [engine])
+    finally:
+        llm.llm_engine.engine_core.shutdown()
