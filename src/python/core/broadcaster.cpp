@@ -11,7 +11,7 @@ namespace {
 /// then and not when a traceback lets go of it.
 class Reading {
  public:
-  explicit Reading(py::handle iterable) : iterator_(hold(iterate(iterable))) {}
+  explicit Reading(py::handle iterable) : iterator_(hold(iterate(iterable).ptr())) {}
   Reading(const Reading&) = delete;
   Reading& operator=(const Reading&) = delete;
 

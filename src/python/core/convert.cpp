@@ -116,7 +116,7 @@ Shape Converter<Shape>::read(py::handle object) {
 }
 
 py::object Converter<Shape>::write(const Shape& value) {
-  const py::tuple sizes(value.size());
+  py::tuple sizes(value.size());
   for (std::size_t dim = 0; dim < value.size(); ++dim) {
     sizes[dim] = value[dim];
   }
