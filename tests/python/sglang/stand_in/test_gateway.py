@@ -5,7 +5,7 @@ from itertools import chain
 
 import pytest
 import torch
-from jobs import Job, engine
+from jobs import LOADER, Job, engine
 from stand_in import RefusedError
 from stand_in_model import checkpoint
 
@@ -142,6 +142,8 @@ def test_a_new_trainer_resumes_a_torn_server_only_once_it_is_whole(serve):
     with Job([engine(server, bucket_bytes=100_000)]) as job, pytest.raises(wc.EngineError):
         job.update(1)
     with Job([engine(server)]) as job:
+        with pytest.raises(wc.EngineError, match="before resuming"):
+            job.attachment.resume()
         fail_at(server, "pause_generation", 2, RefusedError("busy"))
         with pytest.raises(wc.EngineError, match="busy"):
             job.update(2)
@@ -150,6 +152,48 @@ def test_a_new_trainer_resumes_a_torn_server_only_once_it_is_whole(serve):
         job.update(3)
     assert server.holds(3)
     assert not server.is_paused
+
+
+def test_a_harmless_failure_after_a_torn_update_does_not_bring_the_old_label_back(serve):
+    server = serve()
+    fail_at(server, LOAD, 2, RefusedError("out of memory"))
+    fail_at(server, "pause_generation", 2, RefusedError("busy"))
+    with Job([engine(server, bucket_bytes=100_000)]) as job:
+        for reason in ("out of memory", "busy"):
+            with pytest.raises(wc.EngineError, match=reason):
+                job.update(1)
+            assert (server.is_paused, server.version) == (True, "incomplete")
+
+
+def test_a_gateway_that_has_sent_nothing_yet_does_not_vouch_for_a_silent_engine(serve):
+    behind, torn = serve(), serve(custom_weight_loader=[LOADER])
+
+    def fall_silent(_):
+        fail_at(torn, "begin_weight_update", torn.log.count("begin_weight_update") + 1, refusal)
+        raise refusal
+
+    refusal = RefusedError("no room")
+    experts(torn).quant_method.process_weights_after_loading = fall_silent
+    with Job([gateway := engine(behind), engine(torn)]) as job:
+        gateway._members._buckets.flush = lambda: None  # as if the update ended before its bucket
+        with pytest.raises(wc.EngineError, match="no room"):
+            job.update(1)
+        with pytest.raises(wc.EngineError, match="update again"):
+            job.attachment.resume()
+    assert LOAD not in behind.log
+    assert behind.is_paused
+    assert torn.is_paused
+
+
+def test_a_partial_update_is_refused_by_a_server_that_has_restarted(serve):
+    server = serve(blocked=False)
+    with Job([engine(server)]) as job:
+        job.update(1)
+        job.attachment.release()
+        server.version = "default"
+        with pytest.raises(wc.EngineError, match=f"{server.url}.*send a full update"):
+            job.update(2, ["model.norm.weight"])
+    assert server.log.count("pause_generation") == 1
 
 
 def test_an_update_that_wrote_nothing_is_backed_out(serve):

@@ -24,6 +24,8 @@ from weightcast.engines.sglang._checks import check_cumem, check_topology
         ({"admin_api_key": "other"}, None, "401"),
         ({"pp_size": 2}, None, "--pp-size 1"),
         ({"dp_size": 2}, None, "--dp-size"),
+        ({"hicache_storage_backend": "file"}, None, "--hicache-storage-backend.*old weights"),
+        ({"enable_lmcache": True}, None, "--enable-lmcache"),
         ({"device": "npu"}, None, "npu"),
     ],
 )

@@ -20,6 +20,16 @@ from weightcast.engines.sglang._routes import Dialect, Routes
 
 _log = logging.getLogger("weightcast")
 
+# Stores of KV entries that /flush_cache does not reach. SGLang's route for clearing some of them
+# reports success whether or not it has.
+_OUTER_CACHES = (
+    "enable_flexkv",
+    "enable_lmcache",
+    "enable_unified_cache_external_linker",
+    "hicache_storage_backend",
+    "radix_cache_backend",
+)
+
 
 def check_topology(server: Routes, host: str) -> None:
     arguments = server.arguments
@@ -32,6 +42,15 @@ def check_topology(server: Routes, host: str) -> None:
             f"it is on another host, and cannot reach the store at {host}; "
             "give attach() an `address` of this one"
         )
+
+
+def check_caches(server: Routes) -> None:
+    for argument in _OUTER_CACHES:
+        if server.arguments.get(argument):
+            raise EngineError(
+                f"its --{argument.replace('_', '-')} may keep cache entries of the old weights; "
+                "start it without"
+            )
 
 
 def check_cumem(server: Routes) -> None:
@@ -53,6 +72,12 @@ def check_cumem(server: Routes) -> None:
 
 
 def check_partial(server: Routes, offered: Sequence[TensorSpec]) -> None:
+    _check_checkpoint_form(server, offered)
+    if not server.holds_last_version:
+        raise EngineError("it has no whole version to build on; send a full update")
+
+
+def _check_checkpoint_form(server: Routes, offered: Sequence[TensorSpec]) -> None:
     if reason := _runtime_layout(server, offered):
         raise EngineError(f"{reason}, and SGLang post-processes all weights or none; send them all")
 
@@ -79,7 +104,7 @@ def check_model(
             "layout again after an update; use a release that has /end_weight_update"
         )
     if frozen:
-        check_partial(server, offered)
+        _check_checkpoint_form(server, offered)
     config = _read_config(server, folder)
     _check_quantisation(server.arguments.get("quantization"), config, offered)
     try:

@@ -12,7 +12,7 @@ from weightcast import UsageError
 from weightcast.engines._engine import Engine, Meeting, Pause, Status
 from weightcast.engines._server import Call
 from weightcast.engines._workers import list_of_names
-from weightcast.engines.sglang._checks import check_topology
+from weightcast.engines.sglang._checks import check_caches, check_topology
 from weightcast.engines.sglang._gateway import Gateway
 from weightcast.engines.sglang._inside import LOADER, Inside
 from weightcast.engines.sglang._routes import Routes
@@ -74,6 +74,7 @@ class SGLang(Engine):
         on_each(self._servers, Routes.survey)
         if self._chosen is None:
             on_each(self._servers, lambda server: check_topology(server, self._meeting.host))
+            on_each(self._servers, check_caches)
             self._chosen = self._choose()
         self._members.inspect(partial)
         return Status(

@@ -55,10 +55,11 @@ class Gateway:
         self._broadcaster: Broadcaster | None = None
         self._is_closed = False
         self._offered: Sequence[TensorSpec] = ()
-        self._is_written = False  # by the update in hand
+        # Of the update in hand: whether any rank may have written, and whether this one has.
+        self._has_begun = self._is_written = False
 
     def inspect(self, partial: bool) -> None:
-        self._is_written = False
+        self._has_begun = self._is_written = False
         if partial:
             on_each(self._servers, lambda server: check_partial(server, self._offered))
 
@@ -75,6 +76,7 @@ class Gateway:
         rollout = Rollout(
             get_parameters=self._parameters,
             frozen=self._frozen,
+            pause=self._begin,
             invalidate_caches=self._post_process,
         )
         options = dataclasses.replace(meeting.options, gpu=self._gpu)
@@ -98,7 +100,8 @@ class Gateway:
         """All was done before the vote."""
 
     def is_intact(self) -> bool:
-        return not self._is_written
+        """The driver takes this word for silent engines too, whose bytes are not held back."""
+        return not (self._has_begun or self._is_written)
 
     def release(self) -> None:
         assert self._broadcaster
@@ -119,6 +122,9 @@ class Gateway:
         self._offered = offered
         on_each(self._servers, lambda it: check_model(it, offered, self._frozen, self._config))
         return self._buckets.parameters(offered)
+
+    def _begin(self) -> None:
+        self._has_begun = True
 
     def _send(self, bucket: Bucket) -> None:
         if not self._is_written:

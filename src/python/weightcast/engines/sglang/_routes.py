@@ -37,15 +37,18 @@ class Routes:
         self.arguments: Mapping[str, Any] = {}
         self.model_info: Mapping[str, Any] = {}
         self.dialect = Dialect.bare
-        self._former_label: str | None = None
+        self._label: str | None = None  # its weight version, as last read or set
+        self._own_label: str | None = None  # of the last update from here
+        self._former_label: str | None = None  # before the update in hand
 
     def start_over(self, timeout: float) -> None:
         self._open.timeout = self._admin.timeout = timeout
-        self.arguments, self._former_label = {}, None
+        self.arguments, self._own_label = {}, None
 
     def survey(self) -> None:
         """Reads what the server says of itself, and changes nothing."""
         self.model_info = self._read("/model_info", "model_path")
+        self._label, self._former_label = self.model_info.get("weight_version"), None
         if not self.arguments:
             self.dialect = next(it for it in Dialect if not it.value or self._has(it.value))
             self.arguments = self._read("/server_info", "tp_size")
@@ -56,7 +59,12 @@ class Routes:
 
     @property
     def is_incomplete(self) -> bool:
-        return self.model_info.get("weight_version") == INCOMPLETE
+        return self._label == INCOMPLETE
+
+    @property
+    def holds_last_version(self) -> bool:
+        """False after a restart, say, or after somebody else's update."""
+        return self._own_label is not None and self._label == self._own_label
 
     def pause(self, mode: Pause, patience: float) -> None:
         """Kept requests are retracted: `in_place` would keep their stale cache, and all others'."""
@@ -64,20 +72,21 @@ class Routes:
             self.flush(patience)
         self._admin.post("/pause_generation", {"mode": "abort" if mode == "abort" else "retract"})
         self.flush()  # a server that cannot flush should fail now, while its weights are whole
-        self._former_label = self.model_info.get("weight_version")
-        self.label(INCOMPLETE)
+        self._former_label = self._label
+        self._set_label(INCOMPLETE)
 
     def resume(self) -> None:
+        if self.is_incomplete:
+            raise EngineError("its last update failed part-way; update it before resuming")
         self._admin.post("/continue_generation", {})
 
     def label(self, version: str) -> None:
-        self.order("/update_weight_version", new_version=version, abort_all_requests=False)
-        if version != INCOMPLETE:
-            self._former_label = None
+        self._set_label(version)
+        self._own_label, self._former_label = version, None
 
     def take_label_back(self) -> None:
         if self._former_label is not None:
-            self.label(self._former_label)
+            self._set_label(self._former_label)
 
     def flush(self, patience: float | None = None) -> None:
         # Half of the step's time, so that the server's reason is heard before the deadline.
@@ -115,6 +124,10 @@ class Routes:
         reply = self._admin.post(route, body, blocks=blocks)
         if not isinstance(reply, Mapping) or reply.get("success") is not True:
             raise EngineError(f"{route} answered {reply!r}")
+
+    def _set_label(self, label: str) -> None:
+        self.order("/update_weight_version", new_version=label, abort_all_requests=False)
+        self._label = label
 
     def _begin(self, selector: str) -> None:
         try:
