@@ -3,6 +3,11 @@ include(GoogleTest)
 
 set(CMAKE_RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/tests/bin)
 
+# For programs that connect to a store.
+add_library(no_dns INTERFACE)
+target_sources(no_dns INTERFACE support/no_dns.cpp)
+target_link_libraries(no_dns INTERFACE ${CMAKE_DL_LIBS})
+
 function(weightcast_add_test_program name)
   cmake_parse_arguments(PARSE_ARGV 1 ARG "" "" "SOURCES;LINK")
   add_executable(${name}_test ${ARG_SOURCES})

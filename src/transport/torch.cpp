@@ -1,6 +1,6 @@
 #include "transport/torch.hpp"
 
-#include <c10/core/DeviceGuard.h>
+#include <c10/core/impl/VirtualGuardImpl.h>
 
 #include <condition_variable>
 #include <mutex>
@@ -23,6 +23,34 @@ constexpr std::chrono::minutes kBackendTimeout{30};
 /// A caller waits this long for a teardown, which then goes on in the background.
 constexpr std::chrono::seconds kTeardownLimit{2};
 
+/// Passes a client of the store from one connection to the next. A new one looks up the server's
+/// name, which can take seconds.
+class Clients {
+ public:
+  Store take(c10d::Store& original) {
+    std::unique_lock lock(mutex_);
+    Store client = std::move(spare_);
+    lock.unlock();
+    return client ? client : original.clone();
+  }
+
+  void give_back(Store client) {
+    const std::scoped_lock lock(mutex_);
+    spare_ = std::move(client);
+  }
+
+ private:
+  std::mutex mutex_;
+  Store spare_;
+};
+
+/// What a connector shares with the threads of its connections.
+struct Group : TorchGroup {
+  explicit Group(TorchGroup group) : TorchGroup(std::move(group)) {}
+
+  Clients clients;
+};
+
 /// What a connection shares with its thread.
 struct Desk {
   std::mutex mutex;
@@ -40,6 +68,11 @@ struct Desk {
   std::size_t completed = 0;
   std::optional<std::string> failure;
 
+  [[nodiscard]] bool should_close() {
+    const std::scoped_lock lock(mutex);
+    return is_closing;
+  }
+
   /// Makes a change, and has the thread look at it.
   void wake(const auto& change) {
     const std::scoped_lock lock(mutex);
@@ -52,17 +85,16 @@ struct Desk {
 /// The life of one backend, on a thread that may be left behind: any call to c10d can block.
 class Driver {
  public:
-  Driver(std::shared_ptr<const TorchGroup> group, std::shared_ptr<Desk> desk)
+  Driver(std::shared_ptr<Group> group, std::shared_ptr<Desk> desk)
       : group_(std::move(group)), desk_(std::move(desk)) {}
 
   void run(std::uint64_t invitation, bool is_inviter) {
-    c10::OptionalDeviceGuard device;
     const bool is_healthy = attempt([&] {
       if (group_->device) {
-        device.reset_device(*group_->device);
+        c10::impl::VirtualGuardImpl(group_->device->type()).setDevice(*group_->device);
       }
       store_ = c10::make_intrusive<c10d::PrefixStore>(
-          text(group_->name, "/wire/", std::hex, invitation), group_->store->clone());
+          text(group_->name, "/wire/", std::hex, invitation), group_->clients.take(*group_->store));
       if (meet()) {
         connect();
         carry();
@@ -76,6 +108,9 @@ class Driver {
           store_->deleteKey(key);
         }
       });
+    }
+    if (is_healthy) {
+      group_->clients.give_back(store_->getUnderlyingStore());
     }
   }
 
@@ -100,8 +135,8 @@ class Driver {
     }
     const Backoff backoff(std::chrono::milliseconds(20));
     for (; !store_->check({"complete"}); backoff.pause()) {
-      const std::scoped_lock lock(desk_->mutex);
-      if (desk_->is_closing) {
+      if (desk_->should_close()) {
+        store_->add("arrivals", -1);  // or a latecomer would wait for this rank in the backend
         return false;
       }
     }
@@ -163,17 +198,16 @@ class Driver {
     backend_.reset();
   }
 
-  std::shared_ptr<const TorchGroup> group_;
+  std::shared_ptr<Group> group_;
   std::shared_ptr<Desk> desk_;
-  Store store_;
+  c10::intrusive_ptr<c10d::PrefixStore> store_;
   c10::intrusive_ptr<c10d::Backend> backend_;
   std::unique_ptr<Carrier> carrier_;
 };
 
 class TorchConnection final : public Connection {
  public:
-  TorchConnection(std::shared_ptr<const TorchGroup> group, std::uint64_t invitation,
-                  bool is_inviter)
+  TorchConnection(std::shared_ptr<Group> group, std::uint64_t invitation, bool is_inviter)
       : driver_([group = std::move(group), desk = desk_, invitation, is_inviter] {
           Driver(group, desk).run(invitation, is_inviter);
         }) {}
@@ -230,8 +264,7 @@ class TorchConnection final : public Connection {
 /// An invitation is a random number, which names the connection's keys.
 class TorchConnector final : public Connector {
  public:
-  explicit TorchConnector(TorchGroup group)
-      : group_(std::make_shared<const TorchGroup>(std::move(group))) {}
+  explicit TorchConnector(TorchGroup group) : group_(std::make_shared<Group>(std::move(group))) {}
 
   [[nodiscard]] device::Memory memory() const override { return device::Memory::host; }
 
@@ -246,7 +279,7 @@ class TorchConnector final : public Connector {
   }
 
  private:
-  std::shared_ptr<const TorchGroup> group_;
+  std::shared_ptr<Group> group_;
   Bytes invited_;
 };
 

@@ -4,9 +4,15 @@ target_include_directories(test_ranks
 target_link_libraries(test_ranks PUBLIC MPI::MPI_CXX GTest::gmock GTest::gtest)
 
 # A backend defines what backend.hpp and gpu.hpp declare, in an object library test_backend_<name>.
-add_library(test_backend_mpi OBJECT host_backend.cpp)
-target_link_libraries(test_backend_mpi PRIVATE test_ranks torch)
-set(backends mpi)
+# With gloo, MPI only launches the ranks and keeps their tests in step: control goes over a store.
+set(backends mpi gloo)
+set(transports mpi torch)
+foreach(backend transport IN ZIP_LISTS backends transports)
+  add_library(test_backend_${backend} OBJECT host_backend.cpp)
+  target_compile_definitions(test_backend_${backend} PRIVATE HOST_TRANSPORT=${transport})
+  target_link_libraries(test_backend_${backend} PRIVATE test_ranks torch)
+endforeach()
+target_link_libraries(test_backend_gloo INTERFACE no_dns)
 
 # The double's functions are in the program itself, which exports them, so they win over the real
 # libraries' even for calls from libweightcast.so.
@@ -14,7 +20,7 @@ if(WEIGHTCAST_HAS_CUDA)
   set(double backend.cpp communicator.cpp cuda.cpp mesh.cpp nccl.cpp state.cpp stream.cpp)
   list(TRANSFORM double PREPEND gpu_double/)
   add_library(test_backend_nccl-double OBJECT ${double})
-  target_link_libraries(test_backend_nccl-double PRIVATE test_ranks weightcast_kernels torch NCCL::nccl)
+  target_link_libraries(test_backend_nccl-double PRIVATE test_ranks weightcast_device torch NCCL::nccl)
   list(APPEND backends nccl-double)
 endif()
 
@@ -22,13 +28,14 @@ set(WEIGHTCAST_TEST_BACKENDS ${backends} CACHE INTERNAL "")
 
 # Tests that all ranks of a job run together. The sources are compiled once and linked with each
 # backend, as the program <name>_<backend>_test. The target <name>_test builds them all.
-#   RANKS     job sizes. CTest knows each run as <name>.<backend>.np<N>
-#   SUITES    gives each of these suites its own run, as <name>.<Suite>.<backend>.np<N>
-#             A suite that is not listed does not run.
-#   BACKENDS  only these, of those that the build has
-#   TIMEOUT   seconds for a run, 180 by default
+#   RANKS       job sizes. CTest knows each run as <name>.<backend>.np<N>
+#   GLOO_RANKS  the same for the gloo backend, which runs only if it has some
+#   SUITES      gives each of these suites its own run, as <name>.<Suite>.<backend>.np<N>
+#               A suite that is not listed does not run.
+#   BACKENDS    only these, of those that the build has
+#   TIMEOUT     seconds for a run, 180 by default
 function(weightcast_add_rank_tests name)
-  cmake_parse_arguments(PARSE_ARGV 1 ARG "" "TIMEOUT" "SOURCES;LINK;RANKS;SUITES;BACKENDS")
+  cmake_parse_arguments(PARSE_ARGV 1 ARG "" "TIMEOUT" "SOURCES;LINK;RANKS;GLOO_RANKS;SUITES;BACKENDS")
   if(NOT ARG_TIMEOUT)
     set(ARG_TIMEOUT 180)
   endif()
@@ -37,7 +44,11 @@ function(weightcast_add_rank_tests name)
   add_custom_target(${name}_test)
 
   foreach(backend IN LISTS WEIGHTCAST_TEST_BACKENDS)
-    if(ARG_BACKENDS AND NOT backend IN_LIST ARG_BACKENDS)
+    set(sizes ${ARG_RANKS})
+    if(backend STREQUAL gloo)
+      set(sizes ${ARG_GLOO_RANKS})
+    endif()
+    if(NOT sizes OR (ARG_BACKENDS AND NOT backend IN_LIST ARG_BACKENDS))
       continue()
     endif()
     set(program ${name}_${backend}_test)
@@ -46,7 +57,7 @@ function(weightcast_add_rank_tests name)
     set_target_properties(${program} PROPERTIES ENABLE_EXPORTS ON)
     add_dependencies(${name}_test ${program})
 
-    foreach(ranks IN LISTS ARG_RANKS)
+    foreach(ranks IN LISTS sizes)
       set(run ${backend}.np${ranks})
       foreach(suite IN LISTS ARG_SUITES)
         weightcast_add_rank_run(${name}.${suite}.${run} ${program} ${ranks} ${ARG_TIMEOUT}

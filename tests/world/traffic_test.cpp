@@ -32,12 +32,13 @@ class Traffic : public testing::Test {
 
   /// Connects the first `ranks`.
   std::vector<std::unique_ptr<Connection>> connect(std::size_t ranks = 3) {
-    const auto inviter = members_.front()->host_connector();
-    const Bytes invitation = inviter->invite();
+    while (connectors_.size() < members_.size()) {
+      connectors_.push_back(members_[connectors_.size()]->host_connector());
+    }
+    const Bytes invitation = connectors_.front()->invite();
     std::vector<std::unique_ptr<Connection>> connections;
-    connections.push_back(inviter->connect(invitation));
     while (connections.size() < ranks) {
-      connections.push_back(members_[connections.size()]->host_connector()->connect(invitation));
+      connections.push_back(connectors_[connections.size()]->connect(invitation));
     }
     return connections;
   }
@@ -59,6 +60,7 @@ class Traffic : public testing::Test {
 
   Store store_ = host_store().store;
   std::vector<Member> members_;
+  std::vector<std::unique_ptr<transport::Connector>> connectors_;
 };
 
 TEST_F(Traffic, MessagesOfAnySizeArriveWholeAndInOrder) {
@@ -169,6 +171,7 @@ TEST_F(Traffic, AbortsAndClosedWorldsFreeEverything) {
     connection->abort(buffers);
   }
   buffers.reset();
+  connectors_.clear();
   members_.clear();
   EXPECT_TRUE(eventually([&] { return lent.expired() && resources() == before; }));
 }
@@ -190,8 +193,11 @@ TEST_F(Traffic, WhatAFactoryThrowsIsAFailure) {
     throw std::runtime_error("no such device");
   };
   form(options);
-  for (const auto& connection : connect()) {
+  const auto connections = connect();
+  for (const auto& connection : connections) {
     EXPECT_THAT([&] { completes(*connection); }, throws<Failure>("connect", "no such device"));
+  }
+  for (const auto& connection : connections) {
     connection->abort(nullptr);
   }
 }
