@@ -3,6 +3,7 @@
     torchrun --standalone --nproc-per-node 4 examples/fsdp.py
 
 The last `--engines` processes generate, and the others train, all on the CPUs of one host.
+That torchrun's store listens on every address. docs/adapters.md has a command for loopback alone.
 """
 
 import argparse

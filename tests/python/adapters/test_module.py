@@ -68,6 +68,14 @@ def test_a_cast_that_is_not_offered_is_refused(net):
         wc.from_module(net, dtype=torch.int8)
 
 
+def test_a_complex_buffer_is_refused_until_it_is_ignored(net):
+    expected = weights_of(net)
+    net.register_buffer("freqs_cis", torch.ones(4, dtype=torch.complex64))
+    with pytest.raises(wc.UsageError, match=r"freqs_cis is complex.*`ignore`"):
+        wc.from_module(net)
+    assert_same(sent_by(wc.from_module(net, ignore=["freqs_*"])), expected)
+
+
 def test_rebound_tensors_are_followed_and_the_old_ones_let_go(net):
     received = {}
     with alone(wc.from_module(net), wc.into_loader(received.__setitem__)) as job:

@@ -1,5 +1,7 @@
 """transformers models on both sides, with save_pretrained and from_pretrained as the oracle."""
 
+import dataclasses
+
 import pytest
 import torch
 from jobs import alone, assert_same, options, scramble, sending, sent_by
@@ -193,6 +195,37 @@ def test_an_update_is_refused_once_the_engine_is_rebound(rebind):
             job.update(2)
         assert job.gate.version == 1
     assert calls == ["pause", "invalidate", 1]
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=["as sent", "cast"])
+def test_a_check_fails_once_the_engine_is_rebound(dtype):
+    engine = tiny("llama", seed=1).to(dtype)
+    with alone(wc.from_module(tiny("llama")), wc.into_transformers(engine)) as job:
+        job.update(1)
+        job.update(2, only=[HEAD])
+        job.check()
+        engine.lm_head.weight.data = torch.zeros_like(engine.lm_head.weight)
+        with pytest.raises(wc.HookError, match=f"{HEAD} is not the memory that updates write"):
+            job.check()
+
+
+def test_a_rebound_engine_stays_shut_though_its_hooks_were_replaced():
+    engine = tiny("llama", seed=1)
+    rollout = dataclasses.replace(wc.into_transformers(engine), pause=None, invalidate_caches=None)
+    with alone(wc.from_module(tiny("llama")), rollout) as job:
+        engine.to(torch.bfloat16)
+        with pytest.raises(wc.HookError, match="is not the memory that updates write"):
+            job.update(1)
+        assert job.gate.version is None
+
+
+@pytest.mark.parametrize("hook", ["pause", "invalidate_caches"])
+def test_a_hook_that_nobody_awaits_fails_the_update(hook):
+    async def never_runs():
+        pass
+
+    with pytest.raises(wc.HookError, match="returned a coroutine"):
+        load(tiny("llama").state_dict(), tiny("llama"), **{hook: never_runs})
 
 
 class AddOne(ConversionOps):

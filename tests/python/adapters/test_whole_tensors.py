@@ -55,6 +55,27 @@ def test_a_stream_that_can_be_read_only_once_is_refused(tensors):
         wc.from_stream(item for item in tensors.items())
 
 
+def test_a_stream_can_be_read_on_and_closed_after_its_getter_has_failed(tensors):
+    source = (item for item in tensors.items())
+    trainer = wc.from_stream(lambda: source, get=lambda name, it: None if ".0." in name else it)
+    reading = trainer.stream.open()
+    with pytest.raises(wc.UsageError, match=r"`get` gave NoneType for layers\.0\.weight"):
+        next(reading)
+    assert next(reading)[0] == "layers.1.weight"
+    reading.close()
+    assert list(source) == []
+
+
+def test_a_loader_that_nobody_awaits_fails_the_update(tensors):
+    async def load(name, tensor):
+        pass
+
+    with alone(sending(tensors), wc.into_loader(load)) as job:
+        with pytest.raises(wc.HookError, match="returned a coroutine"):
+            job.update(1)
+        assert job.gate.version is None
+
+
 def test_a_loader_may_keep_and_change_its_tensors(tensors):
     received = {}
     with alone(sending(tensors), wc.into_loader(received.__setitem__)) as job:

@@ -184,6 +184,30 @@ def test_buckets_that_are_whole_are_not_gathered_again(model, monkeypatch):
     assert_equal(sent(wc.from_megatron([wrapped], QWEN)), exported(model))
 
 
+def test_a_hook_that_is_added_comes_before_the_gather_and_not_in_its_place(model, monkeypatch):
+    settings = DistributedDataParallelConfig(
+        use_distributed_optimizer=True, overlap_grad_reduce=True, overlap_param_gather=True
+    )
+    wrapped, calls = DistributedDataParallel(model.config, settings, model), []
+    [buckets] = wrapped.bucket_groups
+    monkeypatch.setattr(buckets, "start_param_sync", lambda force_sync: calls.append("gather"))
+
+    trainer = dataclasses.replace(wc.from_megatron(wrapped, QWEN), source_ready=calls.append)
+    sent(dataclasses.replace(trainer, gpu=None))
+
+    assert calls == [1, "gather"]
+
+
+def test_a_tensor_that_the_model_gains_later_is_refused_unless_it_is_ignored(model):
+    expected = exported(model)
+    with loading(wc.from_megatron(model, QWEN, ignore=["value_*"])) as update:
+        model.value_head = torch.nn.Linear(32, 1, bias=False)
+        assert_equal(update(), expected)
+        model.lora_a = torch.nn.Parameter(torch.zeros(1))
+        with pytest.raises(wc.HookError, match="gained or lost lora_a since"):
+            update()
+
+
 def test_a_name_that_no_rule_maps_is_refused_until_it_is_ignored(model):
     expected = exported(model)
     model.value_head = torch.nn.Linear(32, 1, bias=False)
@@ -299,6 +323,16 @@ def test_a_receiver_that_was_rebound_refuses_the_update_untouched(model):
 
     assert calls == ["pause"]
     assert_equal(exported(engine), before)
+
+
+def test_a_check_notices_that_a_receiver_which_casts_was_rebound(model):
+    engine, config = build(seed=1), config_of("qwen3", dtype="bfloat16")
+    roles = [wc.from_megatron(model, config)], [[wc.into_megatron(engine, config)]]
+    with ranks.broadcasters(*roles) as (sender, receiver), receiver.serve():
+        sender.update(1)
+        engine.get_parameter(NORM).data = torch.zeros(32)
+        with pytest.raises(wc.HookError, match=f"{NORM} has been rebound"):
+            sender.check()
 
 
 def test_a_receiver_that_is_not_paused_still_notices_rebinding(model):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import torch
 
@@ -68,5 +69,5 @@ class _HandOver(Layout):
         with torch.inference_mode(False):  # whoever keeps it may want to write it, or train it
             return [torch.empty(spec.shape, dtype=spec.dtype, device=self._device)]
 
-    def post_process(self, parameter: Parameter, canonical: Sequence[torch.Tensor]) -> None:
-        self._load(parameter.name, canonical[0])
+    def post_process(self, parameter: Parameter, canonical: Sequence[torch.Tensor]) -> Any:
+        return self._load(parameter.name, canonical[0])  # the library refuses a coroutine

@@ -13,7 +13,7 @@ from torch import nn
 from weightcast._errors import UsageError
 from weightcast._roles import Trainer
 from weightcast._tensors import Shard
-from weightcast.adapters._cast import Cast
+from weightcast.adapters._cast import Cast, name_pattern
 from weightcast.adapters._conversion import Conversion, is_transformers_model
 from weightcast.adapters._patchwork import Patch, Patchwork
 from weightcast.adapters._unwrap import gpu_of, live_tensors
@@ -46,7 +46,7 @@ def from_module(
             when a Broadcaster is made, and at each update and check.
         ignore: Tensors that engines may lack, by the checkpoint's names. `*` matches any text.
     """
-    shards = _ModuleShards(model, dtype, keep_dtype, get)
+    shards = _ModuleShards(model, dtype, keep_dtype, get, ignore)
     return Trainer(get_shards=shards, ignore=ignore, gpu=gpu_of(model.parameters()))
 
 
@@ -59,6 +59,7 @@ class _ModuleShards:
         dtype: torch.dtype | None,
         keep_dtype: Sequence[str],
         get: Getter | None,
+        ignore: Sequence[str],
     ) -> None:
         self._model = model
         self._get = get
@@ -69,6 +70,7 @@ class _ModuleShards:
         sent = conversion.saved_names(live) if conversion else list(live)
         held = {name: _held_part(name, live[name]) for name in sent}
         self._checkpoint = conversion.as_saved(held) if conversion else held
+        self._leave_out_complex(live, ignore)
 
         self._placements = {name: _placement_of(tensor) for name, tensor in live.items()}
         self._local_shapes = {name: _local_shape(it) for name, it in held.items() if it.patches}
@@ -95,6 +97,17 @@ class _ModuleShards:
                 dtype = view.dtype if uncast else self._cast.dtype_of(name, view.dtype)
                 shards.append(Shard(name, tuple(whole.shape), patch.offset, view, dtype))
         return shards
+
+    def _leave_out_complex(self, live: dict[str, torch.Tensor], ignore: Sequence[str]) -> None:
+        """No update carries one, but some models keep their rotary table as such a buffer."""
+        for name, whole in list(self._checkpoint.items()):
+            if any(live[patch.source].is_complex() for patch in whole.patches):
+                if not any(name_pattern(text).fullmatch(name) for text in ignore):
+                    raise UsageError(
+                        f"{name} is complex, and cannot be sent; name it in `ignore`, or send "
+                        "its view_as_real with from_stream"
+                    )
+                del self._checkpoint[name]
 
     def _check_unchanged(self, live: dict[str, torch.Tensor]) -> None:
         if changed := live.keys() ^ self._placements.keys():

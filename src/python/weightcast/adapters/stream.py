@@ -11,6 +11,8 @@ from weightcast._roles import Stream, Trainer
 from weightcast._tensors import TensorSpec
 from weightcast.adapters._cast import Cast
 
+_Item = tuple[str, torch.Tensor]
+
 
 def from_stream(
     open: Callable[[], Iterable[tuple[str, torch.Tensor]]],
@@ -42,15 +44,35 @@ def from_stream(
         )
     cast = Cast(dtype, keep_dtype)
 
-    def read() -> Iterator[tuple[str, torch.Tensor]]:
-        for name, tensor in open():
-            if get is not None:
-                tensor = get(name, tensor)
-            yield name, tensor.detach().to(cast.dtype_of(name, tensor.dtype))
-            del tensor  # or it would live on while the next one is gathered
+    def convert(name: str, tensor: torch.Tensor) -> _Item:
+        if get is not None:
+            tensor = get(name, tensor)
+        if not isinstance(tensor, torch.Tensor):
+            giver = "the stream" if get is None else "`get`"
+            raise UsageError(f"{giver} gave {type(tensor).__name__} for {name}, and not a tensor")
+        return name, tensor.detach().to(cast.dtype_of(name, tensor.dtype))
 
     if manifest is not None:
         manifest = [
             TensorSpec(it.name, cast.dtype_of(it.name, it.dtype), it.shape) for it in manifest
         ]
-    return Trainer(stream=Stream(open=read, manifest=manifest), ignore=ignore)
+    stream = Stream(open=lambda: _Reading(open(), convert), manifest=manifest)
+    return Trainer(stream=stream, ignore=ignore)
+
+
+class _Reading(Iterator[_Item]):
+    """Unlike a generator, it outlives a failed conversion: other ranks need its collectives."""
+
+    def __init__(
+        self, items: Iterable[_Item], convert: Callable[[str, torch.Tensor], _Item]
+    ) -> None:
+        self._items = iter(items)
+        self._convert = convert
+
+    def __next__(self) -> _Item:
+        name, tensor = next(self._items)
+        return self._convert(name, tensor)
+
+    def close(self) -> None:
+        if close := getattr(self._items, "close", None):
+            close()

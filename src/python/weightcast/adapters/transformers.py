@@ -19,9 +19,9 @@ from weightcast.adapters._conversion import Conversion, Recipe, is_transformers_
 from weightcast.adapters._patchwork import Patchwork
 from weightcast.adapters._transformers_layouts import Converted, Tied
 from weightcast.adapters._unwrap import gpu_of, live_tensors
+from weightcast.adapters._watch import Hook, preceded_by, watchman
 
 T = TypeVar("T", Patchwork, torch.Tensor)
-Hook = Callable[[], object]
 
 
 def into_transformers(
@@ -36,8 +36,8 @@ def into_transformers(
     """Writes each update into the model's own parameters and persistent buffers.
 
     It takes what `from_pretrained` would: the checkpoint's names or the live ones, with or without
-    a tied head or the base model's prefix, in any of float32, bfloat16 and float16. An update is
-    refused if a tensor of the model has been rebound since the Broadcaster was made.
+    a tied head or the base model's prefix, in any of float32, bfloat16 and float16. An update or
+    a check is refused if a tensor of the model has been rebound since the Broadcaster was made.
 
     Args:
         frozen: Tensors that keep their values, by the checkpoint's names. `*` matches any text.
@@ -51,22 +51,13 @@ def into_transformers(
             "wraps, or use into_loader"
         )
     engine = _Engine(model, frozen)
-
-    def guarded(hook: Hook | None) -> Callable[[], None]:
-        def run() -> None:
-            engine.check_bound()
-            if hook is not None:
-                hook()
-
-        return run
-
     return Rollout(
         get_parameters=engine.bind,
         frozen=frozen,
         initial_version=initial_version,
-        pause=guarded(pause),
+        pause=preceded_by(engine.check_bound, pause),
         # After a failed update the engine is already paused, so look again before the vote.
-        invalidate_caches=guarded(invalidate_caches),
+        invalidate_caches=preceded_by(engine.check_bound, invalidate_caches),
         resume=resume,
         gpu=engine.gpu,
     )
@@ -119,7 +110,7 @@ class _Engine:
         rest = [it for it in self._conversion.saved_names(live) if id(live[it]) not in covered]
         parameters += self._as_saved(rest, specs)
         self._check_frozen(parameters)
-        return parameters
+        return [*parameters, watchman(self.check_bound)]
 
     def check_bound(self) -> None:
         live = live_tensors(self._model)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 
 import torch
 from torch import nn
@@ -19,8 +20,9 @@ from weightcast import (
     shards_of,
 )
 from weightcast.adapters._unwrap import gpu_of
+from weightcast.adapters._watch import preceded_by, watchman
 from weightcast.adapters.megatron._options import check_options
-from weightcast.adapters.megatron._slots import Slot, find_slots
+from weightcast.adapters.megatron._slots import Slot, find_slots, names_in
 from weightcast.adapters.megatron._tables import Config, Tables
 from weightcast.adapters.megatron._wrappers import finish_gathers, unwrap
 from weightcast.adapters.module import Getter
@@ -55,18 +57,25 @@ def from_megatron(
     """
     wrapped = _listed(chunks)
     slots = _resolve(wrapped, config, family, ignore, receiving=False)
+    models, names = unwrap(wrapped), {slot.name for slot in slots}
 
     def get_shards() -> list[Shard]:
+        if changed := names ^ names_in(models, ignore):
+            raise UsageError(
+                f"the model has gained or lost {', '.join(sorted(changed)[:5])} since "
+                "from_megatron; call it again, and make new Broadcasters"
+            )
         shards: list[Shard] = []
         for slot in slots:
             data = slot.memory(get)
             shards += shards_of(slot.local(data.dtype), data)
         return shards
 
-    return Trainer(
+    return _GatheringTrainer(
+        chunks=wrapped,
         get_shards=get_shards,
         ignore=ignore,
-        source_ready=lambda _: finish_gathers(wrapped),
+        source_ready=lambda _: None,
         gpu=gpu_of(tensor for chunk in wrapped for tensor in chunk.parameters()),
     )
 
@@ -102,18 +111,16 @@ def into_megatron(
             restore_float32()
     bound = _Bound(slots)
 
-    def check_then_pause() -> None:
+    def check_all() -> None:
         for slot in slots:
             bound.check(slot.name)
-        if pause is not None:
-            pause()
 
     return Rollout(
-        parameters=bound.parameters(),
+        parameters=[*bound.parameters(), watchman(check_all)],
         engine=engine,
         frozen=frozen,
         initial_version=initial_version,
-        pause=check_then_pause,
+        pause=preceded_by(check_all, pause),
         invalidate_caches=invalidate_caches,
         resume=resume,
     )
@@ -140,11 +147,33 @@ def _resolve(
     return find_slots(models, Tables(config, family, models[0]), ignore)
 
 
+@dataclass(kw_only=True)
+class _GatheringTrainer(Trainer):
+    """Gathers after `source_ready`, even after one that `dataclasses.replace` has put there."""
+
+    chunks: Sequence[nn.Module]
+
+    def __post_init__(self) -> None:
+        if self.source_ready is not None and not isinstance(self.source_ready, _ThenGather):
+            self.source_ready = _ThenGather(self.source_ready, self.chunks)
+
+
+@dataclass(frozen=True)
+class _ThenGather:
+    hook: Callable[[int], object]
+    chunks: Sequence[nn.Module]
+
+    def __call__(self, version: int) -> object:
+        result = self.hook(version)  # first, since it may bring the memory back
+        finish_gathers(self.chunks)
+        return result
+
+
 class _Bound(Layout):
     """The plain layout, over memory that the model must still be using.
 
     The pause hook refuses an update while nothing is touched. But an engine that sleeps or has
-    failed is already paused, and check() pauses none, so each parameter is looked at here as well.
+    failed is already paused, and a partial update passes the watchman by, so this looks as well.
     """
 
     def __init__(self, slots: Sequence[Slot]) -> None:

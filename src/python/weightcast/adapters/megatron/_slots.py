@@ -72,11 +72,22 @@ def find_slots(models: Sequence[Any], tables: Tables, ignore: Sequence[str]) -> 
     """A slot for each tensor that `ignore` does not name, or one ModelError with every fault."""
     patterns = [name_pattern(pattern) for pattern in ignore]
     survey = _Survey(tables, lambda name: any(it.fullmatch(name) for it in patterns))
-    for index, model in enumerate(models):
+    for prefix, model in _prefixed(models):
         _check_agreement(model, tables)
-        survey.add(model, f"model{index}." if len(models) > 1 else "")
+        survey.add(model, prefix)
     survey.refuse_faults()
     return survey.slots
+
+
+def names_in(models: Sequence[Any], ignore: Sequence[str]) -> set[str]:
+    """Those that `find_slots` would give its slots now."""
+    patterns = [name_pattern(pattern) for pattern in ignore]
+    names = (prefix + path for prefix, model in _prefixed(models) for path, _ in _state(model))
+    return {name for name in names if not any(it.fullmatch(name) for it in patterns)}
+
+
+def _prefixed(models: Sequence[Any]) -> list[tuple[str, Any]]:
+    return [(f"model{index}." if len(models) > 1 else "", it) for index, it in enumerate(models)]
 
 
 class _Survey:
