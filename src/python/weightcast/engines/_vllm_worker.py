@@ -19,6 +19,9 @@ from vllm.distributed.weight_transfer.base import (
 )
 from vllm.model_executor.layers.attention import is_deferred_attention_layer
 from vllm.model_executor.layers.fused_moe.routed_experts import RoutedExperts
+from vllm.model_executor.layers.fused_moe.unquantized_fused_moe_method import (
+    UnquantizedFusedMoEMethod,
+)
 from vllm.model_executor.layers.quantization.base_config import QuantizeMethodBase
 from vllm.model_executor.layers.quantization.kv_cache import KVCacheScaleParameter
 from vllm.model_executor.model_loader.reload.layerwise import (
@@ -150,10 +153,14 @@ class _VLLMModel(LiveModel):
         return self.sharers > 1 and getattr(method, "uses_meta_device", False)
 
     def process(self, layer: Any) -> None:
-        if self.is_processed(layer):
-            vars(layer).pop("_already_called_process_weights_after_loading", None)
-            with set_default_torch_dtype(self._model_config.dtype):
-                layer.quant_method.process_weights_after_loading(layer)
+        if not self.is_processed(layer):
+            return
+        method = layer.quant_method
+        vars(layer).pop("_already_called_process_weights_after_loading", None)
+        if self.device.type == "cpu" and isinstance(method, UnquantizedFusedMoEMethod):
+            method.moe_kernel = None  # the CPU's experts are packed only along with a new kernel
+        with set_default_torch_dtype(self._model_config.dtype):
+            method.process_weights_after_loading(layer)
 
     def finish(self) -> None:
         with torch.no_grad(), set_default_torch_dtype(self._model_config.dtype):
@@ -173,5 +180,6 @@ class _VLLMModel(LiveModel):
 
 def _log_as_vllm() -> None:
     own, theirs = logging.getLogger("weightcast"), logging.getLogger("vllm")
-    if not own.hasHandlers():
-        own.handlers, own.level = list(theirs.handlers), theirs.level
+    if theirs.handlers and not own.handlers:
+        own.handlers, own.propagate = list(theirs.handlers), False
+        own.setLevel(theirs.level)
