@@ -71,7 +71,10 @@ std::shared_ptr<std::byte> open_ipc(int gpu, const cudaIpcMemHandle_t& handle) {
   void* data = nullptr;
   check_cuda(cudaIpcOpenMemHandle(&data, handle, cudaIpcMemLazyEnablePeerAccess),
              "mapping another process's GPU memory");
-  return own(gpu, static_cast<std::byte*>(data), cudaIpcCloseMemHandle);
+  return own(gpu, static_cast<std::byte*>(data), [](void* mapped) {
+    cudaDeviceSynchronize();  // a failed update may have left kernels that read it
+    return cudaIpcCloseMemHandle(mapped);
+  });
 }
 
 std::shared_ptr<CUstream_st> make_stream(int gpu) {

@@ -154,7 +154,7 @@ std::optional<Fault> Coordinator::find_stall(Time now) const {
   const auto silent_for = [&](Seconds span) {
     return [=](const Follower& follower) { return now - follower.last_heard >= span; };
   };
-  const auto blame = [&](const auto& is_guilty, const char* offence,
+  const auto blame = [&](Fault::Kind kind, const auto& is_guilty, const char* offence,
                          const char* remedy) -> std::optional<Fault> {
     std::vector<std::string> names;
     int first = 0;
@@ -168,7 +168,7 @@ std::optional<Fault> Coordinator::find_stall(Time now) const {
     }
     std::ranges::reverse(names);
     const std::optional<Fault> earlier = first_refusal();
-    return Fault{Fault::Kind::lost, first,
+    return Fault{kind, first,
                  text(abridged(names), offence, " while ", doing(order_.phase), " (the timeout is ",
                       team_.timeout.count(), " s); ", remedy,
                       earlier ? "\nBefore that: " + earlier->message : "")};
@@ -176,20 +176,23 @@ std::optional<Fault> Coordinator::find_stall(Time now) const {
 
   // Once all is at a standstill, a shorter silence is enough to single a rank out.
   const bool standstill = !is_errand() && now - last_progress_ >= team_.timeout;
-  if (auto fault = blame(silent_for(team_.timeout / (standstill ? 2 : 1)), " did not answer",
+  if (auto fault = blame(Fault::Kind::lost, silent_for(team_.timeout / (standstill ? 2 : 1)),
+                         " did not answer",
                          "check that it is alive, and calls update(), receive() or serve()")) {
     return fault;
   }
   if (!standstill) {
     return std::nullopt;
   }
-  if (auto fault = blame([](const Follower& follower) { return !follower.heartbeat.starved; },
-                         " made no progress",
-                         "look for a step, hook or layout that is stuck, or raise the timeout")) {
+  if (auto fault = blame(
+          Fault::Kind::stalled,
+          [](const Follower& follower) { return !follower.heartbeat.starved; }, " made no progress",
+          "look for a step, hook or layout that is stuck, or raise the timeout")) {
     return fault;
   }
-  return blame([](const Follower&) { return true; }, " waited for the network in vain",
-               "check the links between the hosts, or raise the timeout");
+  return blame(
+      Fault::Kind::stalled, [](const Follower&) { return true; }, " waited for the network in vain",
+      "check the links between the hosts, or raise the timeout");
 }
 
 void Coordinator::tell_all(const Message& message) {

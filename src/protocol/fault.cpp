@@ -51,6 +51,7 @@ void raise(const Fault& fault) {
       throw TransportError(fault.rank, fault.message);
     case Fault::Kind::in_doubt:
       throw InDoubtError(fault.rank, fault.message);
+    case Fault::Kind::stalled:
     case Fault::Kind::lost:
       break;
   }

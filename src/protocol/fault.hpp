@@ -11,7 +11,7 @@
 namespace weightcast::protocol {
 
 struct Fault {
-  /// One for each error that `raise` can throw.
+  /// One for each error that `raise` can throw, and `stalled` for a lost rank that still answers.
   enum class Kind : std::uint8_t {
     usage,
     plan,
@@ -20,6 +20,7 @@ struct Fault {
     engine,
     mismatch,
     transport,
+    stalled,
     lost,
     in_doubt
   };

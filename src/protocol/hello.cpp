@@ -2,10 +2,12 @@
 
 #include <algorithm>
 #include <array>
+#include <functional>
 #include <iomanip>
 #include <map>
 #include <numeric>
 #include <ranges>
+#include <set>
 
 #include "base/text.hpp"
 #include "weightcast/error.hpp"
@@ -13,8 +15,7 @@
 namespace weightcast::protocol {
 namespace {
 
-/// Why NCCL cannot serve these ranks, if it cannot.
-std::optional<std::string> obstacle_to_nccl(const std::vector<Hello>& hellos) {
+std::optional<std::string> find_rank_without_nccl(const std::vector<Hello>& hellos) {
   for (std::size_t rank = 0; rank < hellos.size(); ++rank) {
     if (hellos[rank].nccl.empty()) {
       return text("rank ", rank, " runs a weightcast that was built without NCCL");
@@ -26,28 +27,56 @@ std::optional<std::string> obstacle_to_nccl(const std::vector<Hello>& hellos) {
   return std::nullopt;
 }
 
-/// Whether each GPU has a rank that can feed the others on it.
-bool one_nccl_rank_serves_each_gpu(const std::vector<Hello>& hellos, const Options& options) {
-  std::map<std::string, std::vector<const Hello*>> users;
-  for (const Hello& hello : hellos) {
-    users[hello.gpu].push_back(&hello);
+/// For each rank, the first in its place, with trainers before the others. A rank with no place is
+/// by itself.
+std::vector<int> find_firsts(const std::vector<Hello>& hellos,
+                             const std::function<std::string(const Hello&)>& place_of) {
+  std::vector<int> firsts(hellos.size());
+  std::iota(firsts.begin(), firsts.end(), 0);
+  std::vector<int> trainers_first = firsts;
+  std::ranges::stable_partition(trainers_first, [&](int rank) { return hellos[rank].is_trainer; });
+  std::map<std::string, int> first_in;
+  for (const int rank : trainers_first) {
+    if (const std::string place = place_of(hellos[rank]); !place.empty()) {
+      firsts[rank] = first_in.emplace(place, rank).first->second;
+    }
   }
-  return std::ranges::all_of(users | std::views::values, [&](const auto& ranks) {
-    const auto is_near = [&](const Hello* it) {
-      return it->memory_domain == ranks[0]->memory_domain;
-    };
-    return ranks.size() == 1 || (options.share_rings && std::ranges::all_of(ranks, is_near) &&
-                                 std::ranges::count(ranks, true, &Hello::is_trainer) <= 1);
-  });
+  return firsts;
 }
 
-void check_alike(const std::vector<Hello>& hellos, std::vector<std::string> Hello::* words,
-                 const char* remedy) {
-  for (std::size_t rank = 1; rank < hellos.size(); ++rank) {
-    const auto [ours, theirs] = std::ranges::mismatch(hellos.front().*words, hellos[rank].*words);
-    if (ours != (hellos.front().*words).end() && theirs != (hellos[rank].*words).end()) {
-      throw PlanError(
-          text("rank 0 has ", *ours, " but rank ", rank, " has ", *theirs, "; ", remedy));
+/// Why the first rank on some GPU cannot feed the others there, if it cannot.
+std::optional<std::string> find_unfed_rank(const std::vector<Hello>& hellos,
+                                           const Options& options) {
+  const std::vector<int> firsts = find_firsts(hellos, &Hello::gpu);
+  for (int rank = 0; rank < std::ssize(hellos); ++rank) {
+    const auto both = [&](const char* fact) {
+      return text("ranks ", firsts[rank], " and ", rank, " share ", hellos[rank].gpu, fact);
+    };
+    if (firsts[rank] == rank) {
+      continue;
+    }
+    if (!options.share_rings) {
+      return both(", and share_rings is off");
+    }
+    if (hellos[rank].is_trainer) {
+      return both(", and both are trainers");
+    }
+    if (hellos[rank].memory_domain != hellos[firsts[rank]].memory_domain) {
+      return both(", but not their user and PID namespace");
+    }
+  }
+  return std::nullopt;
+}
+
+/// Compares each of `ranks` with the first of them.
+void check_alike(const std::vector<Hello>& hellos, const std::set<int>& ranks,
+                 std::vector<std::string> Hello::* words, const char* remedy) {
+  const std::vector<std::string>& expected = hellos[*ranks.begin()].*words;
+  for (const int rank : ranks) {
+    const auto [ours, theirs] = std::ranges::mismatch(expected, hellos[rank].*words);
+    if (ours != expected.end() && theirs != (hellos[rank].*words).end()) {
+      throw PlanError(text("rank ", *ranks.begin(), " has ", *ours, " but rank ", rank, " has ",
+                           *theirs, "; ", remedy));
     }
   }
 }
@@ -71,7 +100,9 @@ std::vector<std::string> describe_settings(const Options& options) {
 }
 
 Team form_team(const std::vector<Hello>& hellos, Seconds timeout) {
-  check_alike(hellos, &Hello::settings, "give every rank the same options");
+  const auto all = std::views::iota(0, static_cast<int>(hellos.size()));
+  check_alike(hellos, {all.begin(), all.end()}, &Hello::settings,
+              "give every rank the same options");
   Team team{.engines = {}, .timeout = timeout};
   std::map<int, int> first_of_engine;
   for (const Hello& hello : hellos) {
@@ -102,51 +133,45 @@ std::vector<int> number_nodes(const std::vector<Hello>& hellos) {
   return nodes;
 }
 
+std::optional<std::string> obstacle_to_nccl(const std::vector<Hello>& hellos,
+                                            const Options& options) {
+  const std::optional<std::string> obstacle = find_rank_without_nccl(hellos);
+  return obstacle ? obstacle : find_unfed_rank(hellos, options);
+}
+
 Transport choose_transport(const std::vector<Hello>& hellos, const Options& options,
                            Transport own) {
-  std::optional<std::string> obstacle = obstacle_to_nccl(hellos);
   Transport chosen = options.transport;
   if (chosen == Transport::automatic) {
-    chosen = !obstacle && one_nccl_rank_serves_each_gpu(hellos, options) ? Transport::nccl : own;
+    chosen = obstacle_to_nccl(hellos, options) ? own : Transport::nccl;
   }
   if (chosen == own) {
     return own;
   }
-  if (chosen != Transport::nccl) {
-    obstacle = "this World was not launched with it";
-  }
+  // Whoever asks for NCCL with several ranks on a GPU may have set it up for that.
+  const std::optional<std::string> obstacle = chosen == Transport::nccl
+                                                  ? find_rank_without_nccl(hellos)
+                                                  : "this World was not launched with it";
   if (obstacle) {
     throw PlanError(text("the ", name_of(chosen), " transport was asked for, but ", *obstacle,
                          "; use ", name_of(own)));
   }
-  check_alike(hellos, &Hello::nccl, "make them equal, or NCCL may hang while connecting");
+  const std::vector<int> on_wire = find_neighbourhoods(hellos, options, chosen);
+  check_alike(hellos, {on_wire.begin(), on_wire.end()}, &Hello::nccl,
+              "make them equal, or NCCL may hang while connecting");
   return chosen;
 }
 
 std::vector<int> find_neighbourhoods(const std::vector<Hello>& hellos, const Options& options,
                                      Transport transport) {
-  std::vector<int> firsts(hellos.size());
-  std::iota(firsts.begin(), firsts.end(), 0);
-  // A collective reaches every rank on the wire anyway.
-  const bool shares = transport == Transport::nccl
-                          ? one_nccl_rank_serves_each_gpu(hellos, options)
-                          : options.share_rings && options.schedule == Schedule::relay;
-  if (!shares) {
-    return firsts;
+  if (transport == Transport::nccl && !find_unfed_rank(hellos, options)) {
+    return find_firsts(hellos, &Hello::gpu);
   }
-  std::vector<int> trainers_first = firsts;
-  std::ranges::stable_partition(trainers_first, [&](int rank) { return hellos[rank].is_trainer; });
-  std::map<std::string, int> first_in;
-  for (const int rank : trainers_first) {
-    const Hello& hello = hellos[rank];
-    if (transport == Transport::nccl) {
-      firsts[rank] = first_in.emplace(hello.gpu, rank).first->second;
-    } else if (hello.gpu.empty()) {  // a kernel could not read another process's host memory
-      firsts[rank] =
-          first_in.emplace(text(hello.host, ' ', hello.memory_domain), rank).first->second;
-    }
-  }
-  return firsts;
+  // A collective reaches every rank anyway, and a kernel cannot read another's host memory.
+  const bool shares = options.share_rings && options.schedule == Schedule::relay;
+  return find_firsts(hellos, [&](const Hello& hello) {
+    return shares && hello.gpu.empty() ? text(hello.host, ' ', hello.memory_domain) : "";
+  });
 }
 
 }  // namespace weightcast::protocol

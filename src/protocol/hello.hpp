@@ -42,6 +42,10 @@ auto fields(Is<Hello> auto& it) {
 /// Numbers each rank's host, from 0.
 [[nodiscard]] std::vector<int> number_nodes(const std::vector<Hello>& hellos);
 
+/// Why NCCL is not the default for these ranks, if it is not.
+[[nodiscard]] std::optional<std::string> obstacle_to_nccl(const std::vector<Hello>& hellos,
+                                                          const Options& options);
+
 /// Never `automatic`. `own` is the World's transport for host memory. Throws PlanError if the ranks
 /// cannot use the one that is asked for, or if their NCCLs differ.
 [[nodiscard]] Transport choose_transport(const std::vector<Hello>& hellos, const Options& options,

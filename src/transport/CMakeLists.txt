@@ -7,7 +7,7 @@ if(WEIGHTCAST_HAS_MPI)
   set(mpi_half SOURCES mpi.cpp USES MPI::MPI_CXX)
 endif()
 weightcast_add_room(transport
-  SOURCES common.cpp direct_carrier.cpp gloo.cpp staged_carrier.cpp torch.cpp
+  SOURCES among.cpp common.cpp direct_carrier.cpp gloo.cpp staged_carrier.cpp torch.cpp
   ROOMS base device control
   USES torch
   ${mpi_half} ${gpu_half})

@@ -40,6 +40,8 @@ Courier::Courier(protocol::Member& member, control::Channel& channel, Lookout lo
 std::optional<protocol::Instruction> Courier::next(const std::stop_token& stop) {
   std::unique_lock lock(mutex_);
   const auto has_news = [&] { return member_.has_instruction() || member_.orphaned(); };
+  // A caller that only polls must still get what is waiting in the channel.
+  for_caller_.wait(lock, [&] { return caught_up_ || has_news(); });
   while (!for_caller_.wait_for(lock, stop, Lookout::kInterval, has_news) &&
          !stop.stop_requested()) {
     lock.unlock();
@@ -189,6 +191,9 @@ bool Courier::exchange_messages() {
       member_.hear(envelope->from, decode<protocol::Message>(envelope->bytes), Clock::now());
     } else {
       member_.tick(Clock::now());
+      if (!std::exchange(caught_up_, true)) {
+        for_caller_.notify_one();
+      }
     }
   } catch (const std::exception&) {
     if (!lock) {

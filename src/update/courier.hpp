@@ -72,7 +72,8 @@ class Courier {
   std::condition_variable_any for_caller_;
   std::condition_variable for_courier_;
   bool poked_ = false;
-  bool over_ = false;  // the outcome has come, though the caller may have taken it
+  bool caught_up_ = false;  // the channel has been found empty
+  bool over_ = false;       // the outcome has come, though the caller may have taken it
   Wire* wire_ = nullptr;
   bool established_ = false;
   std::vector<transport::Round> queued_;

@@ -75,9 +75,8 @@ Job::Job(World::Backend& world, std::optional<Trainer> trainer, std::optional<Ro
   transport = choose_transport(hellos, options, world.host_transport());
   if (rank == 0 && transport != Transport::nccl && options.transport == Transport::automatic &&
       std::ranges::any_of(hellos, [](const auto& hello) { return !hello.gpu.empty(); })) {
-    log::warn(text("NCCL cannot serve these ranks, so weights go over ",
-                   protocol::name_of(transport),
-                   ", via the host; ask for the nccl transport to learn why"));
+    log::warn(text("weights go over ", protocol::name_of(transport), ", via the host, because ",
+                   obstacle_to_nccl(hellos, options).value()));
   }
 
   roster_ =

@@ -28,7 +28,7 @@ class Neighbours {
   [[nodiscard]] const Bytes& address() const { return own_board_.handle; }
   void meet(const std::vector<Bytes>& addresses);
 
-  /// Says that no reader has a ring mapped any more, as every rank's yes vote proves.
+  /// Says that no reader has a ring mapped any more: all have voted, or have begun another update.
   void forget_rings() { lent_rings_.clear(); }
 
  private:

@@ -17,7 +17,7 @@ std::vector<TensorSpec> Reading::learn() {
     while (const std::optional<Stream::Item> item = pull()) {
       manifest.push_back(spec_of(item->first, item->second));
     }
-  } catch (const UsageError&) {
+  } catch (const Error&) {
     drain();
     throw;
   }
@@ -50,18 +50,22 @@ void Reading::drain() noexcept {
     while (pull()) {
     }
   } catch (const std::exception& error) {
+    ended_ = true;
     log::warn(error.what());  // the update has failed already
   }
 }
 
 std::optional<Stream::Item> Reading::pull() {
   std::optional<Stream::Item> item;
-  if (std::exchange(ended_, true)) {  // as it stays, if the stream throws
+  if (ended_) {
     return item;
   }
+  // A reader that throws for one item may have more, but a stream is never opened twice.
   const auto read = [&] {
     if (!reader_) {
+      ended_ = true;
       reader_ = stream_.open();
+      ended_ = false;
     }
     item = reader_();
   };

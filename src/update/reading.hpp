@@ -24,7 +24,8 @@ class Reading {
   /// Checks that nothing follows the manifest's last tensor.
   void expect_end();
 
-  /// Reads what a failure left unread, because other ranks may be waiting in its collectives.
+  /// Reads what a failure left unread, because other ranks may be waiting in its collectives. It
+  /// stops if the reader throws again.
   void drain() noexcept;
 
  private:

@@ -121,6 +121,7 @@ class Update {
         }
         break;
       case Phase::hold:
+        job_.neighbours->forget_rings();
         answer.steps = job_.engine ? job_.engine->hold() : 0;
         break;
       case Phase::pause:

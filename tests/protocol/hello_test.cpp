@@ -43,6 +43,7 @@ TEST(Hello, RanksOnOneGpuAreFedByTheTrainerAmongThem) {
   EXPECT_EQ(choose(hellos, {.share_rings = false}), Transport::mpi);
   hellos[0].is_trainer = true;
   EXPECT_EQ(choose(hellos), Transport::mpi) << "two ranks of one GPU would both send";
+  EXPECT_EQ(obstacle_to_nccl(hellos, {}), "ranks 0 and 2 share x, and both are trainers");
   hellos[0].is_trainer = false;
   hellos[0].memory_domain = "another container";
   EXPECT_EQ(choose(hellos), Transport::mpi);
@@ -65,6 +66,8 @@ TEST(Hello, NcclsThatDifferAreNamed) {
   EXPECT_THAT([&] { return choose(hellos); },
               throws<PlanError>("rank 0 has NCCL 2.28.9 but rank 1 has NCCL 2.27.5"));
   EXPECT_EQ(choose(hellos, {.transport = Transport::mpi}), Transport::mpi);
+  hellos[1].gpu = "x";
+  EXPECT_EQ(choose(hellos), Transport::nccl) << "a rank that is fed by another never calls NCCL";
 }
 
 TEST(Hello, TheFirstTrainerLeadsAndUnnumberedEnginesStandAlone) {

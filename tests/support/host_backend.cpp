@@ -7,10 +7,11 @@
 
 namespace weightcast::test {
 
-void select_backend(Options& options) { options.transport = Transport::mpi; }
+void select_backend(Options& options) { options.transport = Transport::HOST_TRANSPORT; }
 void settle_backend() {}
 
 bool has_gpu_double() { return false; }
+void share_device(int /*number*/) {}
 at::Tensor on_device(const at::Tensor& host) { return host; }
 
 void enqueue(std::chrono::milliseconds delay, const std::function<void()>& work) {

@@ -83,6 +83,7 @@ Options options() {
   Options options;
   options.timeout = std::chrono::seconds(20);
   options.join_timeout = std::chrono::seconds(20);
+  options.share_rings = false;  // the ranks are on one host, and would never use the transport
   select_backend(options);
   return options;
 }

@@ -6,17 +6,32 @@ weightcast_add_rank_tests(update
   SOURCES generation_test.cpp property_test.cpp
   LINK update_support
   SUITES Generation Property
-  RANKS 2 3 5)
+  RANKS 2 3 5
+  GLOO_RANKS 3)
 
 weightcast_add_rank_tests(faults
   SOURCES agreement_test.cpp bucket_test.cpp deadline_test.cpp
   LINK update_support
   SUITES Agreement Buckets Deadline Sharding Streams
-  RANKS 6)
+  RANKS 6
+  GLOO_RANKS 6)
 
 weightcast_add_rank_tests(engine
   SOURCES check_test.cpp reload_test.cpp sleep_test.cpp
   LINK update_support
   SUITES Allocators Check Reload Sleep
-  RANKS 4)
+  RANKS 4
+  GLOO_RANKS 4)
 weightcast_add_rank_run(engine.Sequences.mpi.np1 engine_mpi_test 1 180 "Sequences.*")
+
+weightcast_add_rank_tests(trainer
+  SOURCES driving_test.cpp source_test.cpp
+  LINK update_support
+  RANKS 4
+  GLOO_RANKS 4)
+
+weightcast_add_rank_tests(colocation
+  SOURCES colocation_test.cpp
+  LINK update_support
+  BACKENDS mpi nccl-double
+  RANKS 2 4)

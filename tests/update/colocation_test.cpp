@@ -182,6 +182,20 @@ TEST_F(Readers, NorWhileAKernelStillReadsIt) {
   EXPECT_TRUE(peer.holds(1));
 }
 
+TEST_F(Readers, FailedUpdatesDoNotPileUpRings) {
+  if (is_last()) {
+    layouts.front()->before_post_process = [] { throw std::runtime_error("no room"); };
+  }
+  peer.connect();
+  std::vector<std::int64_t> segments;
+  for (Version version = 0; version < 4; ++version) {
+    EXPECT_THAT([&] { peer.update(version); }, throws<HookError>("no room"));
+    peer.broadcaster->release();
+    segments.push_back(Footprint::now().segments);
+  }
+  EXPECT_THAT(segments, testing::Each(segments.front()));
+}
+
 TEST_F(Readers, AStuckOneIsNamedAndTheNextUpdateHeals) {
   peer.options.timeout = 1s;
   if (is_last()) {

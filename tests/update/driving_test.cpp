@@ -73,6 +73,23 @@ TEST_F(Driving, AnEngineThatWasNotAskedPassesOverTheUpdateThatItMissed) {
   EXPECT_TRUE(peer.holds(2));
 }
 
+TEST_F(Driving, AnEngineThatOnlyPollsGetsTheUpdateThatIsWaiting) {
+  peer.connect();
+  if (is_trainer()) {
+    peer.update(1);
+    return;
+  }
+  std::stop_source at_once;
+  at_once.request_stop();
+  int polls = 0;
+  do {
+    std::this_thread::sleep_for(200ms);
+    ++polls;
+  } while (!peer.broadcaster->receive(at_once.get_token()));
+  EXPECT_LT(polls, 10);
+  EXPECT_TRUE(peer.holds(1));
+}
+
 TEST_F(Driving, AnyRankCanGiveUpInMidTransfer) {
   peer.connect();
   for (int quitter = 0; quitter < 3; ++quitter) {

@@ -94,8 +94,8 @@ class Streaming : public testing::Test {
         return result;
       }
       buffer_.copy_(cold_load(local(specs[item]), version_));
-      tamper(item, result.emplace(specs[item].name, buffer_));
-      ++item;
+      result.emplace(specs[item].name, buffer_);
+      tamper(item++, *result);
       return result;
     };
   }
@@ -167,6 +167,23 @@ TEST_F(Streaming, AnEnginesFailureLeavesNoTrainerRankInACollective) {
   before_post_process = [] { throw std::runtime_error("no room"); };
   EXPECT_THAT([&] { update(1); }, throws<HookError>("no room"));
   EXPECT_EQ(finished, is_trainer() ? 2 : 0);
+}
+
+TEST_F(Streaming, NorDoesOneRanksSlowOrFailedItem) {
+  peer.options.timeout = std::chrono::seconds(1);
+  peer.connect();
+  tamper = [](int item, Stream::Item& /*unused*/) {
+    std::this_thread::sleep_for(std::chrono::seconds(item == 4 && rank() == 1 ? 2 : 0));
+  };
+  EXPECT_THAT([&] { update(1); }, throws<LostRankError>("made no progress"));
+  barrier();
+  tamper = [](int item, Stream::Item& /*unused*/) {
+    if (item == 4 && rank() == 1) {
+      throw std::runtime_error("no room");
+    }
+  };
+  EXPECT_THAT([&] { update(1); }, throws<HookError>("no room"));
+  EXPECT_EQ(finished, is_trainer() ? 3 : 0);
 }
 
 TEST_F(Streaming, ANameThatComesTwiceIsRefused) {

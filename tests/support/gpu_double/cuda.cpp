@@ -208,6 +208,10 @@ cudaError_t cudaStreamDestroy(cudaStream_t stream) {
   return call(__func__, [&] { Stream::destroy(stream); });
 }
 
+cudaError_t cudaDeviceSynchronize() {
+  return call(__func__, [] { Stream::synchronize_all(); });
+}
+
 cudaError_t cudaStreamSynchronize(cudaStream_t stream) {
   return call(__func__, [&] { Stream::find(stream)->synchronize(); });
 }
