@@ -91,6 +91,9 @@ struct Rollout {
   /// Says that the parameters are already loaded. Otherwise the first update opens the gate.
   std::optional<Version> initial_version = std::nullopt;
 
+  /// Runs first in each update and check, while the engine still generates. It throws to refuse,
+  /// as when the engine no longer computes on `parameters`.
+  std::function<void()> target_ready = {};
   /// Stops an engine that does not pass the gate. It alternates with `resume`, which after a
   /// failure in mid-transfer comes only with the update that heals it.
   std::function<void()> pause = {};

@@ -7,11 +7,18 @@
 namespace weightcast::update {
 
 Engine::Engine(const Rollout& rollout, int rank, std::shared_ptr<device::Device> device)
-    : pause_(rollout.pause),
+    : target_ready_(rollout.target_ready),
+      pause_(rollout.pause),
       invalidate_caches_(rollout.invalidate_caches),
       resume_(rollout.resume),
       rank_(rank),
       gate_(std::make_shared<Gate::State>(std::move(device), rollout.initial_version)) {}
+
+void Engine::check_ready() const {
+  if (target_ready_) {
+    run_user_code(rank_, target_ready_, "the target_ready hook");
+  }
+}
 
 std::uint64_t Engine::hold() {
   held_since_ = Clock::now();

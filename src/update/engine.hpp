@@ -19,6 +19,7 @@ class Engine {
   Engine& operator=(const Engine&) = delete;
   ~Engine() { close(); }
 
+  void check_ready() const;
   /// Returns how many steps have begun.
   [[nodiscard]] std::uint64_t hold();
   void pause(std::uint64_t steps, const Wait& wait);
@@ -39,6 +40,7 @@ class Engine {
   [[nodiscard]] Gate gate() const { return Gate(gate_); }
 
  private:
+  std::function<void()> target_ready_;
   std::function<void()> pause_;
   std::function<void()> invalidate_caches_;
   std::function<void(Version)> resume_;

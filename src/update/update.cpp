@@ -157,6 +157,7 @@ class Update {
     }
     if (job_.sleeper) {
       awake_ = job_.sleeper->keep_awake();
+      job_.engine->check_ready();
     }
     if (is_check()) {
       answer.payload = encode(inspect(job_, audit_.emplace(job_.roster()), courier));

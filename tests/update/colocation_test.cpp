@@ -61,7 +61,7 @@ TEST_F(Colocation, AnEngineIsFedThroughTheTrainerBesideIt) {
 }
 
 TEST_F(Colocation, TwoHundredCyclesLeaveMemoryFlat) {
-  add("w", 1 << 20);
+  add("w", 3 * kBucket);
   const at::Tensor cache = poisoned({1 << 20}, DType::uint8);
   if (!is_trainer()) {
     peer.rollout->memory.kv_cache = {cache};

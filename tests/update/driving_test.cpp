@@ -73,6 +73,24 @@ TEST_F(Driving, AnEngineThatWasNotAskedPassesOverTheUpdateThatItMissed) {
   EXPECT_TRUE(peer.holds(2));
 }
 
+TEST_F(Driving, AnEngineThatIsNotReadyRefusesUpdatesAndChecksWithNothingTouched) {
+  bool is_ready = true;
+  if (rank() == 3) {
+    peer.rollout->target_ready = [&] {
+      if (!is_ready) {
+        throw std::runtime_error("it was rebound");
+      }
+    };
+  }
+  peer.connect();
+  peer.update(1);
+  is_ready = false;
+  EXPECT_THAT([&] { peer.check(); }, throws<HookError>("rank 3", "it was rebound"));
+  EXPECT_THAT([&] { peer.update(2); }, throws<HookError>("rank 3", "it was rebound"));
+  EXPECT_TRUE(peer.holds(1));
+  EXPECT_TRUE(is_trainer() || peer.broadcaster->gate().version() == 1);
+}
+
 TEST_F(Driving, AnEngineThatOnlyPollsGetsTheUpdateThatIsWaiting) {
   peer.connect();
   if (is_trainer()) {

@@ -93,6 +93,7 @@ struct Converter<Rollout> : Mirrored<Rollout> {
                                       Field{"engine", &Rollout::engine},
                                       Field{"frozen", &Rollout::frozen},
                                       Field{"initial_version", &Rollout::initial_version},
+                                      Field{"target_ready", &Rollout::target_ready},
                                       Field{"pause", &Rollout::pause},
                                       Field{"invalidate_caches", &Rollout::invalidate_caches},
                                       Field{"resume", &Rollout::resume},

@@ -49,10 +49,13 @@ std::size_t choose(py::handle object, const std::vector<const char*>& names) {
   throw UsageError(text("'", name, "' is not one of ", choices));
 }
 
-void check_has_run(py::handle result) {
+void check_has_run(py::handle result, bool discarded) {
   if (PyCoro_CheckExact(result.ptr())) {
     result.attr("close")();
     throw UsageError("it returned a coroutine, which nobody awaits; give a plain function");
+  }
+  if (discarded && PyGen_CheckExact(result.ptr())) {
+    throw UsageError("it returned a generator, which nobody runs; give a plain function");
   }
 }
 

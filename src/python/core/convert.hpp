@@ -56,8 +56,8 @@ WEIGHTCAST_CONVERTER(std::filesystem::path);
 /// Refuses a string or a tensor, which Python would iterate although a list of them was meant.
 [[nodiscard]] py::iterator iterate(py::handle object);
 [[nodiscard]] std::size_t choose(py::handle object, const std::vector<const char*>& names);
-/// Refuses what a coroutine function returns, whose body would never run.
-void check_has_run(py::handle result);
+/// Refuses a coroutine, or a generator that is `discarded`, whose body would never run.
+void check_has_run(py::handle result, bool discarded);
 
 /// Reads `object`, and puts `where` before any complaint.
 template <class T>
@@ -189,7 +189,7 @@ template <class Result>
 Result call_back(const Held& callable, const auto&... arguments) {
   const auto call = [&] {
     py::object result = py::handle(callable.get())(write(arguments)...);
-    check_has_run(result);
+    check_has_run(result, std::is_void_v<Result>);
     return result;
   };
   if constexpr (std::is_void_v<Result>) {

@@ -74,6 +74,8 @@ class Rollout:
     """Tensors that keep their present values, named as in `Trainer.ignore`."""
     initial_version: int | None = None
     """Says that the parameters are already loaded. Otherwise the first update opens the gate."""
+    target_ready: Callable[[], object] | None = None
+    """Runs first in each update and check, while the engine generates. It raises to refuse."""
     pause: Callable[[], object] | None = None
     """Stops an engine that does not pass the gate. It alternates with `resume`."""
     invalidate_caches: Callable[[], object] | None = None

@@ -77,6 +77,14 @@ def test_a_coroutine_hook_is_refused_and_not_skipped():
         assert "coroutine" in str(error)
 
 
+def test_so_is_a_generator():
+    def pause():
+        yield
+
+    for error in failed_update(sample.trainer(), sample.rollout(pause=pause)):
+        assert "generator" in str(error)
+
+
 def test_ranks_that_disagree_both_raise():
     with pytest.raises(wc.PlanError, match="extra"):
         sample.pair(sample.trainer({"extra": torch.ones(1)}), sample.rollout()).__enter__()

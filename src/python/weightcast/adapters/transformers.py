@@ -19,7 +19,6 @@ from weightcast.adapters._conversion import Conversion, Recipe, is_transformers_
 from weightcast.adapters._patchwork import Patchwork
 from weightcast.adapters._transformers_layouts import Converted, Tied
 from weightcast.adapters._unwrap import gpu_of, live_tensors
-from weightcast.adapters._watch import Hook, preceded_by, watchman
 
 T = TypeVar("T", Patchwork, torch.Tensor)
 
@@ -29,8 +28,8 @@ def into_transformers(
     *,
     frozen: Sequence[str] = (),
     initial_version: int | None = None,
-    pause: Hook | None = None,
-    invalidate_caches: Hook | None = None,
+    pause: Callable[[], object] | None = None,
+    invalidate_caches: Callable[[], object] | None = None,
     resume: Callable[[int], object] | None = None,
 ) -> Rollout:
     """Writes each update into the model's own parameters and persistent buffers.
@@ -42,8 +41,7 @@ def into_transformers(
     Args:
         frozen: Tensors that keep their values, by the checkpoint's names. `*` matches any text.
         initial_version: Says that the model is loaded. Otherwise the first update opens the gate.
-        pause, invalidate_caches, resume: As in `Rollout`. Give them here, because the result's own
-            hooks also watch for rebound tensors.
+        pause, invalidate_caches, resume: As in `Rollout`.
     """
     if not is_transformers_model(model):
         raise UsageError(
@@ -55,9 +53,9 @@ def into_transformers(
         get_parameters=engine.bind,
         frozen=frozen,
         initial_version=initial_version,
-        pause=preceded_by(engine.check_bound, pause),
-        # After a failed update the engine is already paused, so look again before the vote.
-        invalidate_caches=preceded_by(engine.check_bound, invalidate_caches),
+        target_ready=engine.check_bound,
+        pause=pause,
+        invalidate_caches=invalidate_caches,
         resume=resume,
         gpu=engine.gpu,
     )
@@ -110,7 +108,7 @@ class _Engine:
         rest = [it for it in self._conversion.saved_names(live) if id(live[it]) not in covered]
         parameters += self._as_saved(rest, specs)
         self._check_frozen(parameters)
-        return [*parameters, watchman(self.check_bound)]
+        return parameters
 
     def check_bound(self) -> None:
         live = live_tensors(self._model)

@@ -5,13 +5,10 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
-import torch
 from torch import nn
 
 from weightcast import (
     Family,
-    Layout,
-    Overwrite,
     Parameter,
     Rollout,
     Shard,
@@ -20,7 +17,6 @@ from weightcast import (
     shards_of,
 )
 from weightcast.adapters._unwrap import gpu_of
-from weightcast.adapters._watch import preceded_by, watchman
 from weightcast.adapters.megatron._options import check_options
 from weightcast.adapters.megatron._slots import Slot, find_slots, names_in
 from weightcast.adapters.megatron._tables import Config, Tables
@@ -109,18 +105,25 @@ def into_megatron(
         # Float16Module casts a router's bias, which the router rebinds at its next forward pass.
         if restore_float32 := getattr(module, "_maintain_float32_expert_bias", None):
             restore_float32()
-    bound = _Bound(slots)
+    bound = [(slot, slot.memory()) for slot in slots]
 
-    def check_all() -> None:
-        for slot in slots:
-            bound.check(slot.name)
+    def check_bound() -> None:
+        for slot, data in bound:
+            now = slot.memory()
+            if now.device != data.device or not now.is_set_to(data):
+                raise UsageError(
+                    f"{slot.name} has been rebound to other memory since into_megatron; call that "
+                    "again, and make new Broadcasters. Inference-optimized experts rebind in their "
+                    "first forward pass, so run one beforehand"
+                )
 
     return Rollout(
-        parameters=[*bound.parameters(), watchman(check_all)],
+        parameters=[Parameter(slot.name, [slot.local(data.dtype)], [data]) for slot, data in bound],
         engine=engine,
         frozen=frozen,
         initial_version=initial_version,
-        pause=preceded_by(check_all, pause),
+        target_ready=check_bound,
+        pause=pause,
         invalidate_caches=invalidate_caches,
         resume=resume,
     )
@@ -167,40 +170,3 @@ class _ThenGather:
         result = self.hook(version)  # first, since it may bring the memory back
         finish_gathers(self.chunks)
         return result
-
-
-class _Bound(Layout):
-    """The plain layout, over memory that the model must still be using.
-
-    The pause hook refuses an update while nothing is touched. But an engine that sleeps or has
-    failed is already paused, and a partial update passes the watchman by, so this looks as well.
-    """
-
-    def __init__(self, slots: Sequence[Slot]) -> None:
-        self._bindings = {slot.name: (slot, slot.memory()) for slot in slots}
-
-    def parameters(self) -> list[Parameter]:
-        return [
-            Parameter(name, [slot.local(data.dtype)], [data], self)
-            for name, (slot, data) in self._bindings.items()
-        ]
-
-    def check(self, name: str) -> None:
-        slot, data = self._bindings[name]
-        now = slot.memory()
-        if now.device != data.device or not now.is_set_to(data):
-            raise UsageError(
-                f"{name} has been rebound to other memory since into_megatron; call that again, "
-                "and make new Broadcasters. Inference-optimized experts rebind in their first "
-                "forward pass, so run one beforehand"
-            )
-
-    def in_place(self) -> bool:
-        return True
-
-    def restore(self, parameter: Parameter, overwrite: Overwrite) -> Sequence[torch.Tensor]:
-        self.check(parameter.name)
-        return parameter.runtime
-
-    def post_process(self, parameter: Parameter, canonical: Sequence[torch.Tensor]) -> None:
-        pass
