@@ -77,10 +77,11 @@ class Waiter {
   /// How many segments must finish before none is left that touches `bytes`.
   [[nodiscard]] std::size_t clears(std::span<const std::byte> bytes) {
     const std::scoped_lock lock(mutex_);
-    const auto last = std::find_if(segments_.rbegin(), segments_.rend(), [&](const Segment& it) {
-      return overlap(it.transfer.bytes, bytes);
-    });
-    return finished_ + (segments_.rend() - last);
+    std::size_t count = segments_.size();
+    while (count > 0 && !overlap(segments_[count - 1].transfer.bytes, bytes)) {
+      --count;
+    }
+    return finished_ + count;
   }
 
  private:

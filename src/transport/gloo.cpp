@@ -6,7 +6,7 @@
 #include <string>
 #include <vector>
 
-// NOLINTBEGIN(readability-identifier-naming)
+// NOLINTBEGIN(misc-use-internal-linkage, readability-identifier-naming)
 namespace gloo {
 class Context {
  public:
@@ -28,7 +28,7 @@ class Store {
 };
 }  // namespace rendezvous
 }  // namespace gloo
-// NOLINTEND(readability-identifier-naming)
+// NOLINTEND(misc-use-internal-linkage, readability-identifier-naming)
 
 #include <torch/csrc/distributed/c10d/ProcessGroupGloo.hpp>
 
