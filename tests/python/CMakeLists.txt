@@ -1,3 +1,6 @@
+add_library(no_dns_preload MODULE)
+target_link_libraries(no_dns_preload PRIVATE no_dns)
+
 # Runs pytest on a file or a folder, as python.<name>.
 #   SLOW         a plain launch/test leaves it out
 #   ENVIRONMENT  it runs in .env-<environment>, which launch/test makes from <environment>/ here
@@ -18,6 +21,7 @@ function(weightcast_add_python_test name path)
   endif()
   add_test(NAME python.${name}
     COMMAND ${CMAKE_COMMAND} -E env PYTHONPATH=${PROJECT_BINARY_DIR}/python
+      LD_PRELOAD=$<TARGET_FILE:no_dns_preload>
       ${python} -B -m pytest -q -p no:cacheprovider ${CMAKE_CURRENT_SOURCE_DIR}/${path})
   set_tests_properties(python.${name}
     PROPERTIES TIMEOUT ${ARG_TIMEOUT} PROCESSORS 2 LABELS "${labels}")
@@ -31,3 +35,4 @@ weightcast_add_python_test(megatron megatron ENVIRONMENT megatron TIMEOUT 900)
 weightcast_add_python_test(sglang_stand_in sglang/stand_in TIMEOUT 280)
 weightcast_add_python_test(sglang sglang/real ENVIRONMENT sglang TIMEOUT 900)
 weightcast_add_python_test(verl verl ENVIRONMENT verl TIMEOUT 280)
+weightcast_add_python_test(vllm vllm ENVIRONMENT vllm TIMEOUT 1500)
