@@ -197,7 +197,8 @@ void sync(Job& job, const Request& request) {
 
   const World world = mpi_world(MPI_COMM_WORLD);
   Broadcaster broadcaster =
-      seat.engine ? Broadcaster(world, Rollout{parameters, seat.engine}, request.options)
+      seat.engine ? Broadcaster(world, Rollout{.parameters = parameters, .engine = seat.engine},
+                                request.options)
                   : Broadcaster(world, Trainer{shards}, request.options);
   std::optional<Display> display;
   if (job.rank() == 0) {
