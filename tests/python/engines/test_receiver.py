@@ -55,6 +55,13 @@ def test_what_the_loader_would_skip_is_refused_with_nothing_touched(checkpoint, 
     assert "/pause" not in engine.log
 
 
+def test_the_loader_of_a_sleeping_engine_is_not_run():
+    engine = StandIn()
+    engine.is_asleep = True
+    with pytest.raises(wc.EngineError, match="asleep"):
+        attach(weights(1), engine)
+
+
 def test_frozen_layers_keep_their_values_and_ignored_tensors_stay_away():
     engine = StandIn()
     checkpoint = without(weights(1), "norm") | {"value": torch.ones(2)}

@@ -2,10 +2,13 @@
 
 import dataclasses
 import functools
+import sys
 import threading
+from pathlib import Path
 
 import pytest
 import torch
+from ranks import succeed
 from servers import SETTINGS, serve
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
@@ -112,6 +115,12 @@ def test_a_running_request_is_aborted_or_kept(smol, server, pause, tokens, endin
         engines.update(5)
     request.join(200)
     assert f'"finish_reason":"{ending}"' in "".join(lines)
+
+
+def test_the_example_teaches_the_server_a_sentence(smol, server):
+    example = Path(__file__).parents[3] / "examples/vllm_trainer.py"
+    output = succeed([sys.executable, example, smol.name, server.url])
+    assert "weightcast" in output.splitlines()[-1]
 
 
 def test_a_trainer_with_another_model_is_refused(server):

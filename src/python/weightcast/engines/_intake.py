@@ -80,6 +80,8 @@ def by_loader(
     live: LiveModel, units: Sequence[Unit], offered: Sequence[TensorSpec], is_frozen: IsFrozen
 ) -> list[Intake]:
     """Wants only what the loader uses, so the plan refuses a tensor that every worker ignores."""
+    if live.is_asleep():  # a loader may read its buffers, such as the map of experts
+        raise EngineError("it is asleep, and its loader cannot be tried; wake its `weights` first")
     rehearsal = rehearse(live, units, offered)
     _check_all_written(live, units, rehearsal, is_frozen)
     for spec in offered:

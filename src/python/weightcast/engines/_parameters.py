@@ -43,10 +43,6 @@ class Parameters:
             intakes = by_loader(self._live, units, offered, is_frozen)
         return [parameter for intake in intakes for parameter in self._parameters_of(intake)]
 
-    def begin(self) -> None:
-        for layout in self._layouts:
-            layout.parked = None
-
     def finish(self) -> None:
         for layout in self._layouts:
             layout.load_parked()
@@ -81,7 +77,7 @@ class _Reload(Layout):
         self._specs = [TensorSpec(name, tensor.dtype, tensor.shape) for tensor in runtime]
         # Workers finish their layers in no set order, which collectives need. So such a layer's
         # tensors wait on the host until all have come.
-        self.parked: list[torch.Tensor] | None = None
+        self._parked: list[torch.Tensor] | None = None
 
     def runtime_specs(self, canonical: Sequence[LocalTensor]) -> list[TensorSpec]:
         return self._specs
@@ -97,12 +93,12 @@ class _Reload(Layout):
     def post_process(self, parameter: Parameter, canonical: Sequence[torch.Tensor]) -> None:
         if self._parks:
             with torch.inference_mode(False):
-                self.parked = [tensor.cpu() for tensor in canonical]
+                self._parked = [tensor.cpu() for tensor in canonical]
         else:
             self._load(canonical)
 
     def load_parked(self) -> None:
-        parked, self.parked = self.parked, None
+        parked, self._parked = self._parked, None
         if parked is not None:
             self._load([tensor.to(self._live.device) for tensor in parked])
 

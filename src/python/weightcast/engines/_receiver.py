@@ -53,7 +53,8 @@ class Receiver:
                 store = connect(order["host"], order["port"], _CONNECT_SECONDS)
                 self._store = order["token"], store
             store = self._store[1]
-            store.append(order["key"], json.dumps(self._answer(order, store)) + "\n")
+            line = json.dumps(self._answer(order, store)) + "\n"
+            store.append(order["key"], line)  # type: ignore[attr-defined]
             store.check([order["key"]])  # `append` alone does not wait for the store
         except Exception:
             _log.exception("weightcast could not answer the trainer")
@@ -93,7 +94,7 @@ class Receiver:
 
     def _inspect(self, order: dict[str, Any]) -> None:
         if not order["has_joined"]:
-            return  # attaching reads no weight, so they may sleep
+            return  # a known family can be attached in its sleep
         self._attached(order)
         if self._live.is_asleep():
             raise AsleepError("it is asleep; wake its `weights` first")
@@ -102,8 +103,8 @@ class Receiver:
 
     def _holds_last_version(self) -> bool:
         """Engines do not say that a deep sleep has dropped their weights, but a sample does."""
-        is_known = self._sample is not None and not self._is_writing
-        return is_known and self._sample is not None and self._sample.equal(self._take_sample())
+        sample = None if self._is_writing else self._sample
+        return sample is not None and sample.equal(self._take_sample())
 
     def _take_sample(self) -> torch.Tensor:
         held = (it.data for it in self._live.module.parameters() if it.numel() and not it.is_meta)
@@ -149,7 +150,6 @@ class Receiver:
 
         def pause() -> None:
             self._is_writing = True
-            parameters.begin()
 
         def resume(_: int) -> None:
             self._is_writing = False

@@ -44,8 +44,11 @@ class Order(WeightTransferInitInfo, WeightTransferUpdateInfo):  # type: ignore[m
 
 
 class WeightcastEngine(WeightTransferEngine):  # type: ignore[misc]
-    """No order raises: after a worker's exception, vLLM leaves the other workers' replies unread,
-    and takes them for the replies to its next calls."""
+    """Carries out the trainer's orders, and never raises.
+
+    After a worker's exception, vLLM leaves the other workers' replies unread, and takes them for
+    the replies to its next calls.
+    """
 
     init_info_cls = Order
     update_info_cls = Order
@@ -165,7 +168,7 @@ class _VLLMModel(LiveModel):
     def finish(self) -> None:
         with torch.no_grad(), set_default_torch_dtype(self._model_config.dtype):
             for layer in filter(is_deferred_attention_layer, self.module.modules()):
-                layer.process_weights_after_loading(self._model_config.dtype)  # type: ignore[operator]
+                layer.process_weights_after_loading(self._model_config.dtype)
 
     def is_asleep(self) -> bool:
         if self.device.type == "cpu" or not self._model_config.enable_sleep_mode:
