@@ -160,6 +160,27 @@ def test_resuming_can_be_left_to_the_caller():
         assert not engine.is_paused
 
 
+def test_a_new_trainer_does_not_resume_what_an_earlier_one_tore():
+    engine = StandIn()
+    engine.hooks["process"] = fail("out of memory")
+    with attach(engine) as old, pytest.raises(wc.EngineError, match="out of memory"):
+        old.update(1)
+    with attach(engine) as new, pytest.raises(wc.EngineError, match="update them before resuming"):
+        new.resume()
+    assert engine.is_paused
+
+
+def test_an_engine_that_restarts_in_an_update_is_not_taken_for_untouched():
+    engine = StandIn()
+    with attach(engine) as engines:
+        kept = engine.receivers
+        engine.hooks["/reset_prefix_cache"] = lambda: (engine.restart(), fail("gone")())
+        with pytest.raises(wc.EngineError, match="gone"):
+            engines.update(1)
+    kept[0].close()
+    assert engine.is_paused
+
+
 def test_a_partial_update_needs_a_whole_version_to_build_on():
     engine = StandIn(2)
     with attach(engine) as engines:
@@ -272,6 +293,21 @@ def test_trainer_ranks_find_the_store_through_torch_distributed(tmp_path):
 def test_wrong_arguments_are_refused(call, reason):
     with pytest.raises(wc.UsageError, match=reason):
         call()
+
+
+@pytest.mark.parametrize(
+    "call",
+    [
+        lambda: wc.VLLM("htp://me:secret@127.0.0.1:1"),
+        lambda: wc.VLLM("http://me:secret@[::1:1"),
+        lambda: wc.VLLM("http://127.0.0.1:1", headers={"Authorization": "Bearer secret\n"}),
+        lambda: wc.SGLang("http://127.0.0.1:1", admin_key="secret\n"),
+    ],
+)
+def test_a_malformed_secret_is_refused_and_not_quoted(call):
+    with pytest.raises(wc.UsageError) as caught:
+        call()
+    assert "secret" not in str(caught.value)
 
 
 def test_a_wrong_request_pauses_nobody():

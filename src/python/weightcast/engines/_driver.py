@@ -93,7 +93,8 @@ class Attachment:
         self._broadcaster: Broadcaster | None = None
         self._pending: Requests[None] | None = None  # those whose failure ends the call in hand
         self._owners: list[str] = []  # the engine of each World rank after the trainer's
-        self._is_held = False  # the engines were left paused, on purpose or by a failure
+        self._is_held = False  # `resume=False` left the engines paused, which not all can tell
+        self._has_updated = False  # until then, an earlier trainer may have left them torn
         self._is_torn = False
         self._is_attached = False
         try:
@@ -148,17 +149,19 @@ class Attachment:
         except BaseException as error:
             self._recover(error, lambda: self._back_out(receiving, running))
             raise
-        self._is_torn, self._is_held = False, True
+        self._is_torn, self._is_held, self._has_updated = False, True, True
         if resume:
             self.resume()
         return report
 
     def resume(self) -> None:
-        """Resumes the engines after `update(resume=False)`. It refuses after a failed update."""
+        """Resumes the engines after `update(resume=False)`. That update must have succeeded."""
 
         def work() -> None:
             if self._is_torn:
                 raise EngineError("the last update failed part-way; update again before resuming")
+            if not self._has_updated:
+                raise EngineError("what the engines hold is unknown; update them before resuming")
             self._ask("resume", lambda engine: engine.resume())
 
         self._open().together(work)

@@ -28,7 +28,7 @@ class Meeting:
 @dataclass(frozen=True, kw_only=True)
 class Status:
     members: int  # how many ranks it adds to the World
-    paused: bool  # False if that cannot be known
+    paused: bool  # as far as is known; a failed update leaves such an engine paused
 
 
 class Engine(ABC):

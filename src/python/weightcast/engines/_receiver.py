@@ -75,9 +75,11 @@ class Receiver:
                     self._receive(order)
                 case "release":
                     self._attached(order).release()
+                case "report":
+                    self._attached(order)  # or it would not know what was touched
                 case "close" if order["token"] == self._token:
                     self.close()
-                case "close" | "report":
+                case "close":
                     pass
                 case unknown:
                     raise UsageError(f"{unknown!r} is no order; install one weightcast everywhere")

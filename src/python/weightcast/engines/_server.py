@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Callable, Mapping
 from typing import Any
 from urllib.parse import urlsplit
@@ -13,6 +14,7 @@ Call = Callable[[str, dict[str, Any]], Any]
 
 _CONNECT_SECONDS = 10.0
 _MAX_QUOTE = 2000
+_HEADER_VALUE = re.compile(r"([!-~]+([ \t]+[!-~]+)*)?")
 
 
 class RefusalError(EngineError):
@@ -26,12 +28,22 @@ class Server:
         self.timeout = 120.0  # for a reply
         self._target = target
         self._headers = dict(headers or {})
+        for name, value in self._headers.items():  # httpx would quote the value, which may be a key
+            if not isinstance(value, str) or not _HEADER_VALUE.fullmatch(value):
+                raise UsageError(
+                    f"the {name} header or its key is not one line of ASCII; "
+                    "strip any newline or space from its ends"
+                )
         if callable(target):
             self.name = getattr(target, "__qualname__", type(target).__name__)
             return
-        url = urlsplit(target) if isinstance(target, str) else None
+        try:
+            url = urlsplit(target) if isinstance(target, str) else None
+        except ValueError:
+            url = None
         if url is None or url.scheme not in ("http", "https") or not url.hostname:
-            raise UsageError(f"{target!r} is neither a URL such as http://host:8000 nor a callable")
+            shown = str(target).rpartition("@")[2]  # without a password
+            raise UsageError(f"{shown!r} is neither a URL such as http://host:8000 nor a callable")
         self.name = f"{url.scheme}://{url.netloc.rpartition('@')[2]}{url.path.rstrip('/')}"
 
     def get(self, route: str, *, query: Mapping[str, Any] | None = None) -> Any:
