@@ -170,6 +170,17 @@ def test_a_new_trainer_does_not_resume_what_an_earlier_one_tore():
     assert engine.is_paused
 
 
+def test_an_engine_that_the_caller_woke_runs_on_after_a_refused_update():
+    engine = StandIn()
+    with attach(engine) as engines:
+        engines.update(1, resume=False)
+        engine.is_paused = False
+        engine.hooks["/start_weight_update"] = fail("no room")
+        with pytest.raises(wc.EngineError, match="no room"):
+            engines.update(2)
+    assert not engine.is_paused
+
+
 def test_an_engine_that_restarts_in_an_update_is_not_taken_for_untouched():
     engine = StandIn()
     with attach(engine) as engines:

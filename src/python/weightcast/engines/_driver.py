@@ -93,7 +93,6 @@ class Attachment:
         self._broadcaster: Broadcaster | None = None
         self._pending: Requests[None] | None = None  # those whose failure ends the call in hand
         self._owners: list[str] = []  # the engine of each World rank after the trainer's
-        self._is_held = False  # `resume=False` left the engines paused, which not all can tell
         self._has_updated = False  # until then, an earlier trainer may have left them torn
         self._is_torn = False
         self._is_attached = False
@@ -149,7 +148,7 @@ class Attachment:
         except BaseException as error:
             self._recover(error, lambda: self._back_out(receiving, running))
             raise
-        self._is_torn, self._is_held, self._has_updated = False, True, True
+        self._is_torn, self._has_updated = False, True
         if resume:
             self.resume()
         return report
@@ -165,7 +164,6 @@ class Attachment:
             self._ask("resume", lambda engine: engine.resume())
 
         self._open().together(work)
-        self._is_held = False
 
     def check(self) -> None:
         """Proves that the engines hold what the trainer does, as `Broadcaster.check`."""
@@ -253,7 +251,7 @@ class Attachment:
         # No rank writes before all have agreed to, so one engine's word covers any that is silent.
         if intact and all(intact.values()):
             self._is_torn = was_torn
-            if not was_torn and not self._is_held:
+            if not was_torn:
                 paused = [engine for engine in running if engine in intact]
                 Requests(paused, "resume", lambda engine: engine.resume()).results(timeout)
 

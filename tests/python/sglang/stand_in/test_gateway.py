@@ -252,6 +252,9 @@ def test_the_caller_may_resume_and_buffers_may_be_released(serve):
     server = serve()
     with Job([engine(server)]) as job:
         job.update(1, resume=False)
+        fail_at(server, "pause_generation", 2, RefusedError("busy"))
+        with pytest.raises(wc.EngineError, match="busy"):
+            job.update(1)
         assert server.is_paused
         job.attachment.resume()
         assert not server.is_paused

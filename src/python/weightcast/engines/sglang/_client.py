@@ -79,7 +79,7 @@ class SGLang(Engine):
         self._members.inspect(partial)
         return Status(
             members=self._members.members,
-            paused=any(server.is_incomplete for server in self._servers),
+            paused=any(server.is_paused for server in self._servers),
         )
 
     def join(self) -> None:

@@ -37,13 +37,14 @@ class Routes:
         self.arguments: Mapping[str, Any] = {}
         self.model_info: Mapping[str, Any] = {}
         self.dialect = Dialect.bare
+        self._is_held = False  # paused from here, and not resumed
         self._label: str | None = None  # its weight version, as last read or set
         self._own_label: str | None = None  # of the last update from here
         self._former_label: str | None = None  # before the update in hand
 
     def start_over(self, timeout: float) -> None:
         self._open.timeout = self._admin.timeout = timeout
-        self.arguments, self._own_label = {}, None
+        self.arguments, self._own_label, self._is_held = {}, None, False
 
     def survey(self) -> None:
         """Reads what the server says of itself, and changes nothing."""
@@ -58,8 +59,8 @@ class Routes:
         return int(self.arguments["tp_size"])
 
     @property
-    def is_incomplete(self) -> bool:
-        return self._label == INCOMPLETE
+    def is_paused(self) -> bool:
+        return self._is_held or self._label == INCOMPLETE
 
     @property
     def holds_last_version(self) -> bool:
@@ -71,14 +72,14 @@ class Routes:
         if mode == "wait":  # SGLang has no such mode, but it flushes only when idle
             self.flush(patience)
         self._admin.post("/pause_generation", {"mode": "abort" if mode == "abort" else "retract"})
+        self._is_held = True
         self.flush()  # a server that cannot flush should fail now, while its weights are whole
         self._former_label = self._label
         self._set_label(INCOMPLETE)
 
     def resume(self) -> None:
-        if self.is_incomplete:
-            raise EngineError("its last update failed part-way; update it before resuming")
         self._admin.post("/continue_generation", {})
+        self._is_held = False
 
     def label(self, version: str) -> None:
         self._set_label(version)
