@@ -15,6 +15,7 @@
 
 #include <cstdint>
 #include <functional>
+#include <future>
 #include <memory>
 #include <optional>
 #include <stop_token>
@@ -88,7 +89,8 @@ struct Rollout {
   std::optional<int> engine = std::nullopt;
   /// Tensors that keep their present values, named as in `Trainer::ignore`.
   std::vector<std::string> frozen = {};
-  /// Says that the parameters are already loaded. Otherwise the first update opens the gate.
+  /// Says that the parameters are already loaded. Otherwise the first update opens the gate, as it
+  /// always does for an engine that joins late.
   std::optional<Version> initial_version = std::nullopt;
 
   /// Runs first in each update and check, while the engine still generates. It throws to refuse,
@@ -104,18 +106,52 @@ struct Rollout {
   Memory memory = {};  ///< for `sleep`
 };
 
+/// An engine that the job went on without.
+struct DroppedEngine {
+  std::optional<int> engine = std::nullopt;  ///< its number, if it had one
+  std::vector<int> ranks = {};
+  std::string reason = {};
+};
+
+/// Seconds, which add up to those of the update.
+struct PhaseTimes {
+  double prepare = 0;   ///< until every rank had come, planned and found its tensors
+  double drain = 0;     ///< until the last generation step had ended
+  double transfer = 0;  ///< until the last rank had post-processed
+  double resume = 0;    ///< in staged mode, with the local copy
+};
+
 /// The same on every rank. Bytes are payload between ranks, with what a rank relays.
 struct Report {
   Version version = 0;
   double seconds = 0;        ///< from the announcement until the last rank had resumed
   double pause_seconds = 0;  ///< the longest that this update kept any gate shut
+  PhaseTimes phases = {};
+  /// The rank that spent longest on its own work, as against waiting for others, and how long.
+  int slowest_rank = 0;
+  double slowest_seconds = 0;
   std::int64_t bytes_sent_max = 0;
   std::int64_t bytes_received_max = 0;
   std::int64_t buckets = 0;
+
+  int engines = 0;  ///< that now serve `version`
+  /// Since the last update that succeeded.
+  std::vector<DroppedEngine> dropped = {};
+  std::vector<int> joined = {};  ///< engines, by number
+
   /// False if it sent no bytes, or the same as the update before: perhaps what trains is not sent.
   bool changed = true;
   /// `receive()` took part in a `check()`, which passed, and not in an update.
   bool is_check = false;
+};
+
+/// An update that goes on while the trainer works. Destroying this waits for it to end.
+struct PendingUpdate {
+  /// Ready once this rank's shards may change again, whether or not the update succeeds. While it
+  /// may yet drop an engine and send again, that is not before the commit.
+  std::shared_future<void> source_free;
+  /// Gives what `update()` would return, or throws what it would throw.
+  std::shared_future<Report> report;
 };
 
 /// Numbers the trainer's calls of `update()`, `check()` and `together()`, from 1.
@@ -148,6 +184,11 @@ class Broadcaster {
   /// Sends only the tensors that `only` names, as in `Trainer::ignore`. The rest keep their bytes.
   Report update(Version version, std::vector<std::string> only);
 
+  /// Runs `source_ready` and `get_shards`, and leaves the rest of `update()` to a new thread. No other
+  /// update or check may begin until its report is ready. A Stream cannot be sent this way.
+  [[nodiscard]] PendingUpdate update_async(Version version);
+  [[nodiscard]] PendingUpdate update_async(Version version, std::vector<std::string> only);
+
   /// Proves that every engine holds what the trainer's shards do, and that trainer replicas agree,
   /// or throws MismatchError on every rank. Only digests travel, and generation goes on. Every
   /// trainer rank calls it, after an update and before its weights change again.
@@ -160,7 +201,8 @@ class Broadcaster {
   [[nodiscard]] Ticket ticket() const;
 
   /// Waits, with no deadline, for the next update or check, and takes part. Returns nothing once
-  /// the trainer has left or `stop` is requested. For ranks that are rollout alone.
+  /// the trainer has left, this rank has left or been dropped, or `stop` is requested. For ranks that
+  /// are rollout alone. In an elastic World it also meets a trainer that has restarted.
   ///
   /// An engine that receives only on request has missed the updates for which no request reached
   /// it. So a request brings the trainer's `ticket()`, and calls up to `after` are passed over.
@@ -170,6 +212,10 @@ class Broadcaster {
   /// waits until the trainer leaves; destroying the thread stops it between updates.
   [[nodiscard]] std::jthread serve(Observer observer = {});
 
+  /// Leaves the job for good, between updates. On a rollout rank it shuts the gate, and the next
+  /// update goes on without that whole engine. On the trainer's ranks it ends the job.
+  void leave();
+
   /// Waits for the steps and any update in hand, then releases this rank's weights and cache.
   /// Level 1 keeps the weights' contents. Level 2 keeps only buffers and frozen parameters, so a
   /// full update must follow. Until then, and while a tag sleeps, the gate throws AsleepError.
@@ -177,8 +223,8 @@ class Broadcaster {
   /// Regains `weights`, `kv_cache`, or with no tags both. An update needs only the weights awake.
   void wake_up(const std::vector<std::string>& tags = {});
 
-  /// Waits for any update in hand, then frees this rank's ring and communicator. The plan stays,
-  /// and the next update makes both again.
+  /// Waits for any update in hand, then frees this rank's ring, communicator and staged copy. The
+  /// plan stays, and the next update makes them again.
   void release();
 
   [[nodiscard]] Gate gate() const;

@@ -36,7 +36,7 @@ class PlanError : public Error {
   using Error::Error;
 };
 
-/// The broadcaster is closed, so no update will ever open this gate.
+/// The broadcaster is closed or its engine was dropped, so no update will ever open this gate.
 class ClosedError : public Error {
  public:
   using Error::Error;
@@ -84,6 +84,12 @@ class TransportError : public RankError {
   using RankError::RankError;
 };
 
+/// A bucket was damaged between its source and the rank to blame. Nothing was committed.
+class ChecksumError : public TransportError {
+ public:
+  using TransportError::TransportError;
+};
+
 /// A rank has left, fell silent, or made no progress within the timeout.
 class LostRankError : public RankError {
  public:
@@ -92,6 +98,12 @@ class LostRankError : public RankError {
 
 /// This rank voted yes and never heard the decision. Its gate stays shut; others may have resumed.
 class InDoubtError : public LostRankError {
+ public:
+  using LostRankError::LostRankError;
+};
+
+/// The job went on without this rank's engine, whose gate is now shut for good.
+class DroppedError : public LostRankError {
  public:
   using LostRankError::LostRankError;
 };

@@ -41,6 +41,10 @@ class Layout {
   /// an update of only a part of the parameter is refused when it is planned.
   [[nodiscard]] virtual bool invertible() const { return in_place(); }
 
+  /// False if `post_process` changes anything but its parameter's runtime tensors, as when it calls
+  /// an engine's own loader. Staged mode runs it on a twin, and so refuses such a layout.
+  [[nodiscard]] virtual bool stageable() const { return true; }
+
   /// The runtime tensors that a parameter must have. By default, like the canonical ones. Throws
   /// UsageError, with the numbers, for tensors that the layout cannot take.
   [[nodiscard]] virtual std::vector<TensorSpec> runtime_specs(

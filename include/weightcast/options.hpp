@@ -5,6 +5,7 @@
 #include <cstdint>
 #include <functional>
 #include <optional>
+#include <string>
 
 namespace weightcast {
 
@@ -20,8 +21,18 @@ enum class Schedule : std::uint8_t {
   broadcast,
 };
 
+enum class Mode : std::uint8_t {
+  /// Engines pause for the whole transfer, which overwrites their weights.
+  in_place,
+  /// The new version arrives in a second copy while engines generate, and they pause for one local
+  /// copy. A failure before the commit leaves them serving the old version.
+  staged,
+};
+
 enum class Transport : std::uint8_t {
-  /// NCCL if every rank has a GPU, and otherwise the World's own: `mpi` or `torch`.
+  /// NCCL if every rank has a GPU and the mode is in place, and otherwise the World's own: `mpi` or
+  /// `torch`. Communicators that share a GPU can deadlock when they run at once, so NCCL overlaps
+  /// generation or training only if it is asked for by name.
   automatic,
   mpi,
   nccl,
@@ -32,12 +43,15 @@ enum class Transport : std::uint8_t {
 inline constexpr std::int64_t kMinBucketBytes = 8;  ///< the widest element
 inline constexpr std::int64_t kMaxBucketBytes = std::int64_t{1} << 30;
 
-/// Every rank must give the same options, except for `join_timeout`, `gpu` and `on_wait`.
+/// Every rank must give the same options, except for `join_timeout`, `gpu`, `trace` and `on_wait`.
 struct Options {
+  Mode mode = Mode::in_place;
   Schedule schedule = Schedule::relay;
   Transport transport = Transport::automatic;
   /// Ranks that share a GPU, or without NCCL a host, read buckets from one another's rings.
   bool share_rings = true;
+  /// No update commits unless each bucket arrived with the checksum that its source made.
+  bool checksums = true;
 
   /// The largest message. The result never depends on it.
   std::int64_t bucket_bytes = std::int64_t{4} << 20;
@@ -51,6 +65,12 @@ struct Options {
   Seconds timeout = std::chrono::minutes(2);
   /// How long the constructor waits for the other ranks, which may still be loading.
   Seconds join_timeout = std::chrono::minutes(30);
+  /// An update drops an engine that has lost a rank, and finishes on the others, as long as this
+  /// many are left. Without it, such an update fails.
+  std::optional<int> min_engines = std::nullopt;
+
+  /// A file to which the first trainer rank writes a timeline of all ranks, for Perfetto.
+  std::string trace = {};
 
   /// This rank's CUDA device. By default that of its tensors; name it if they are all on the host.
   std::optional<int> gpu = std::nullopt;

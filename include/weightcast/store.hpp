@@ -44,6 +44,10 @@ struct StoreOptions {
   std::string name = "weightcast";
   /// Where Gloo listens on this host. Ranks on several hosts must each name their own.
   std::string address = "127.0.0.1";
+  /// Trainer rank 0 decides this for all. Engines may then join at any time, and they outlive the
+  /// trainer: until it calls `leave()`, they wait for another with this `name`, which is this job's
+  /// alone.
+  bool elastic = false;
   /// Takes the place of Gloo, with the device on which that backend wants its tensors.
   BackendFactory make_backend = {};
   c10::Device backend_device = c10::kCPU;
@@ -54,6 +58,9 @@ struct StoreOptions {
 
 /// Returns once every seat is taken. The trainer's ranks come first in the World, then each
 /// engine's, by its number. Whoever can reach the store can join, so keep it on a trusted network.
+///
+/// An engine that comes late to an elastic World gets ranks that nobody has had, and returns at
+/// once. When the trainer restarts, all ranks are numbered afresh.
 [[nodiscard]] World store_world(const Store& store, const TrainerSeat& seat,
                                 const StoreOptions& options = {});
 [[nodiscard]] World store_world(const Store& store, const EngineSeat& seat,

@@ -8,6 +8,7 @@
 #include <concepts>
 #include <cstdint>
 #include <cstring>
+#include <map>
 #include <optional>
 #include <span>
 #include <string>
@@ -50,6 +51,14 @@ class Encoder {
   template <typename T>
   void put(const std::vector<T>& items) {
     put_each(items);
+  }
+  template <typename Key, typename T>
+  void put(const std::map<Key, T>& items) {
+    put(static_cast<std::uint32_t>(items.size()));
+    for (const auto& [key, item] : items) {
+      put(key);
+      put(item);
+    }
   }
   template <typename T>
   void put(const std::optional<T>& maybe) {
@@ -118,6 +127,14 @@ class Decoder {
   void get(std::vector<T>& items) {
     for (auto left = next<std::uint32_t>(); left > 0; --left) {
       items.push_back(next<T>());
+    }
+  }
+  template <typename Key, typename T>
+  void get(std::map<Key, T>& items) {
+    for (auto left = next<std::uint32_t>(); left > 0; --left) {
+      const Key key = next<Key>();
+      require(items.empty() || items.rbegin()->first < key);
+      items.emplace_hint(items.end(), key, next<T>());
     }
   }
   template <typename T>

@@ -20,16 +20,22 @@ struct Manifest {
     Box box;
     Index parameter = 0;  ///< on the rollout side
     bool exempt = false;  ///< ignored by a trainer, or frozen by an engine
+
+    bool operator==(const Entry&) const = default;
   };
   struct Parameter {
     std::string name;
     std::int64_t open_bytes = 0;  ///< extra memory from restore until post-process
     bool invertible = true;
+
+    bool operator==(const Parameter&) const = default;
   };
 
   std::vector<Entry> entries;
   std::vector<Parameter> parameters = {};
   bool streamed = false;  ///< the trainer makes the entries one after another, and cannot keep all
+
+  bool operator==(const Manifest&) const = default;
 };
 
 auto fields(Is<Manifest::Entry> auto& entry) {

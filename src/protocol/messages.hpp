@@ -1,23 +1,24 @@
 // What ranks say to one another during an update.
 //
 // One trainer rank is also the coordinator. It orders each phase in turn, and orders the next once
-// every rank has answered yes. The answers to `transfer` are the vote, and the order to `resume`
-// is the commit. A check goes from `prepare` to `compare`. An errand is a `prepare` among the
-// trainer's ranks alone. Each attempt ends with one outcome.
+// every rank has answered yes. An attempt that drops an engine starts over in a new epoch. Each
+// attempt ends with one outcome.
 #pragma once
 
-#include <array>
 #include <chrono>
 #include <cstdint>
+#include <map>
 #include <optional>
+#include <span>
 #include <string>
-#include <string_view>
 #include <tuple>
 #include <variant>
 #include <vector>
 
 #include "base/codec.hpp"
 #include "protocol/fault.hpp"
+#include "protocol/phase.hpp"
+#include "protocol/team.hpp"
 #include "weightcast/options.hpp"
 
 namespace weightcast::protocol {
@@ -30,26 +31,13 @@ using Time = std::chrono::steady_clock::time_point;
 /// Counts a trainer rank's requests, from 1, so that all mean the same one.
 using Attempt = std::uint64_t;
 
-enum class Phase : std::uint8_t {
-  compare,   ///< the coordinator's rank compares digests; it touches nothing, so it sorts first
-  prepare,   ///< plan, and wait for the source; engines are still generating
-  hold,      ///< admit no new step, and count the steps so far
-  pause,     ///< run on to the engine's highest count, and drain
-  transfer,  ///< restore, copy, post-process, and drop caches
-  resume,
+/// One run through the phases. A message with any other stamp than the present one is ignored.
+struct Stamp {
+  Attempt attempt = 0;
+  Epoch epoch = 0;
+
+  bool operator==(const Stamp&) const = default;
 };
-
-[[nodiscard]] constexpr Phase after(Phase phase) {
-  return phase == Phase::resume ? phase : static_cast<Phase>(static_cast<int>(phase) + 1);
-}
-
-/// Completes "while ...".
-[[nodiscard]] constexpr std::string_view doing(Phase phase) {
-  constexpr auto kWords =
-      std::to_array<std::string_view>({"comparing digests", "preparing", "holding the gate",
-                                       "pausing", "transferring", "resuming"});
-  return kWords.at(static_cast<std::size_t>(phase));
-}
 
 /// A call of `update()`, `check()` or `together()`.
 struct Request {
@@ -58,8 +46,45 @@ struct Request {
   Kind kind = Kind::update;
   Version version = 0;
   std::optional<std::vector<std::string>> subset = std::nullopt;
+  bool traced = false;  ///< answers should bring their spans; the coordinator's alone counts
+};
 
-  bool operator==(const Request&) const = default;
+/// Brings a rank into the present epoch.
+struct Charter {
+  Team team;
+  /// One for each engine that has ever been admitted, without those that this rank has confirmed.
+  std::vector<Bytes> records = {};
+  std::uint32_t first_record = 0;
+};
+
+struct Order {
+  Stamp stamp = {};
+  Phase phase = Phase::prepare;
+  Request request = {};                           ///< in `prepare`
+  std::optional<Charter> charter = std::nullopt;  ///< in `prepare`
+  bool may_start_over = false;                    ///< so the sources are needed until the commit
+  std::uint64_t steps = 0;                        ///< in `pause`
+  bool reconnect = false;               ///< some rank has no connection, so all make a new one
+  Bytes invitation = {};                ///< in `transfer`, to reconnect
+  std::map<int, Bytes> addresses = {};  ///< likewise: those of the ranks on the same host
+  std::map<int, Bytes> digests = {};    ///< in `compare`, each rank's
+};
+
+/// Of all the buckets that one source sent along one route, as one rank saw them.
+struct Checksum {
+  std::uint32_t route = 0;
+  int source = 0;
+  bool at_source = false;  ///< as they were packed, and not as they arrived
+  std::uint64_t digest = 0;
+};
+
+/// A stretch of a rank's work. In an answer, times are relative to that answer, so hosts need no
+/// common clock. In an outcome they are relative to the announcement.
+struct Span {
+  std::string name;
+  double begin = 0;
+  double end = 0;
+  std::int64_t bytes = 0;
 };
 
 struct Tally {
@@ -69,50 +94,63 @@ struct Tally {
   bool changed = false;
 };
 
-struct Order {
-  Attempt attempt = 0;
-  Phase phase = Phase::prepare;
-  Request request = {};             ///< in `prepare`
-  std::uint64_t steps = 0;          ///< in `pause`
-  bool reconnect = false;           ///< some rank has no connection, so all make a new one
-  Bytes invitation = {};            ///< in `transfer`, to reconnect
-  std::vector<Bytes> digests = {};  ///< in `compare`, each rank's
-};
-
 struct Answer {
-  Attempt attempt = 0;
+  Stamp stamp = {};
   Phase phase = Phase::prepare;
   std::optional<Fault> fault = std::nullopt;  ///< makes it a no
-  bool disconnected = false;                  ///< in `prepare`
-  std::uint64_t steps = 0;                    ///< in `hold`
-  Bytes payload = {};                         ///< digests in `prepare`, or an invitation in `pause`
-  Tally tally = {};                           ///< in `resume`
+  double busy_seconds = 0;                    ///< not waiting for other ranks
+  std::vector<Span> spans = {};
+  bool disconnected = false;             ///< in `prepare`
+  Bytes payload = {};                    ///< digests in `prepare`, or an address in `invite`
+  Bytes invitation = {};                 ///< in `invite`, from the coordinator's rank
+  std::uint64_t steps = 0;               ///< in `hold`
+  std::vector<Checksum> checksums = {};  ///< in `transfer`
+  Tally tally = {};                      ///< in `resume`
+};
+
+struct Drop {
+  std::optional<int> engine_number;
+  std::vector<int> ranks;
+  std::string reason;
+};
+
+/// What the coordinator saw of an attempt.
+struct Account {
+  double seconds = 0;
+  std::map<Phase, double> phase_seconds = {};
+  Tally highest = {};
+  int slowest_rank = 0;
+  double slowest_seconds = 0;
+  int engines = 0;
+  std::vector<Drop> dropped = {};
+  std::vector<int> joined = {};
+  std::map<int, std::vector<Span>> spans = {};  ///< for the coordinator's rank alone
 };
 
 struct Outcome {
-  Attempt attempt = 0;
+  Stamp stamp = {};
   Phase reached = Phase::prepare;  ///< the last phase that any rank may have begun
   std::optional<Fault> fault = std::nullopt;
-  bool all_answered = false;  ///< so nothing is left on the wire
-  double seconds = 0;
-  Tally highest = {};
-
-  /// Whether every rank must abort its connection.
-  [[nodiscard]] bool strands_transfers() const {
-    return reached >= Phase::transfer && !all_answered;
-  }
+  bool strands_transfers = false;  ///< so every rank must abort its connection
+  bool starts_over = false;        ///< the attempt goes on, without the engine at fault
+  Account account = {};
 };
 
 /// From a rank to the coordinator. A dead relay starves healthy ranks, so only these tell who is
 /// to blame for a stall.
 struct Heartbeat {
-  Attempt attempt = 0;
+  Stamp stamp = {};
   std::uint64_t progress = 0;  ///< grows while the rank gets anything done
   bool starved = false;        ///< it waits for the wire, and not for its own work
+  bool answers_roll_call = false;
 };
 
 /// From the coordinator to a rank: it is alive, and keeps the deadline.
-struct Pulse {};
+struct Pulse {
+  Stamp stamp = {};
+  /// A connection has broken, and only who is silent tells at which end. It wants a heartbeat now.
+  bool is_roll_call = false;
+};
 
 /// From a rank to the coordinator: it takes no further part in that attempt.
 struct Withdrawal {
@@ -120,35 +158,62 @@ struct Withdrawal {
   Fault fault = {};
 };
 
-/// The sender's broadcaster is gone.
-struct Farewell {};
+/// From the coordinator to a rank: the job goes on without it.
+struct Dismissal {
+  Fault fault = {};
+};
 
-using Message = std::variant<Order, Answer, Outcome, Heartbeat, Pulse, Withdrawal, Farewell>;
+/// The sender's broadcaster is gone.
+struct Farewell {
+  bool on_purpose = false;  ///< it called `leave()`
+};
+
+using Message =
+    std::variant<Order, Answer, Outcome, Heartbeat, Pulse, Withdrawal, Dismissal, Farewell>;
 
 struct Letter {
   int to;
   Message message;
 };
 
-constexpr Phase last_enumerator(Phase /*unused*/) { return Phase::resume; }
+/// A message as it travels, headed by the protocol's version and its job.
+[[nodiscard]] Bytes seal(JobId job, const Message& message);
+/// Throws a Failure that says why, unless the bytes are a sound message of this version and job.
+[[nodiscard]] Message unseal(JobId job, std::span<const std::byte> bytes);
+
 constexpr Request::Kind last_enumerator(Request::Kind /*unused*/) { return Request::Kind::errand; }
-auto fields(Is<Request> auto& it) { return std::tie(it.kind, it.version, it.subset); }
+auto fields(Is<Stamp> auto& it) { return std::tie(it.attempt, it.epoch); }
+auto fields(Is<Request> auto& it) { return std::tie(it.kind, it.version, it.subset, it.traced); }
+auto fields(Is<Charter> auto& it) { return std::tie(it.team, it.records, it.first_record); }
+auto fields(Is<Order> auto& it) {
+  return std::tie(it.stamp, it.phase, it.request, it.charter, it.may_start_over, it.steps,
+                  it.reconnect, it.invitation, it.addresses, it.digests);
+}
+auto fields(Is<Checksum> auto& it) {
+  return std::tie(it.route, it.source, it.at_source, it.digest);
+}
+auto fields(Is<Span> auto& it) { return std::tie(it.name, it.begin, it.end, it.bytes); }
 auto fields(Is<Tally> auto& it) {
   return std::tie(it.pause_seconds, it.bytes_sent, it.bytes_received, it.changed);
 }
-auto fields(Is<Order> auto& it) {
-  return std::tie(it.attempt, it.phase, it.request, it.steps, it.reconnect, it.invitation,
-                  it.digests);
-}
 auto fields(Is<Answer> auto& it) {
-  return std::tie(it.attempt, it.phase, it.fault, it.disconnected, it.steps, it.payload, it.tally);
+  return std::tie(it.stamp, it.phase, it.fault, it.busy_seconds, it.spans, it.disconnected,
+                  it.payload, it.invitation, it.steps, it.checksums, it.tally);
+}
+auto fields(Is<Drop> auto& it) { return std::tie(it.engine_number, it.ranks, it.reason); }
+auto fields(Is<Account> auto& it) {
+  return std::tie(it.seconds, it.phase_seconds, it.highest, it.slowest_rank, it.slowest_seconds,
+                  it.engines, it.dropped, it.joined, it.spans);
 }
 auto fields(Is<Outcome> auto& it) {
-  return std::tie(it.attempt, it.reached, it.fault, it.all_answered, it.seconds, it.highest);
+  return std::tie(it.stamp, it.reached, it.fault, it.strands_transfers, it.starts_over, it.account);
 }
-auto fields(Is<Heartbeat> auto& it) { return std::tie(it.attempt, it.progress, it.starved); }
-auto fields(Is<Pulse> auto& /*unused*/) { return std::tie(); }
+auto fields(Is<Heartbeat> auto& it) {
+  return std::tie(it.stamp, it.progress, it.starved, it.answers_roll_call);
+}
+auto fields(Is<Pulse> auto& it) { return std::tie(it.stamp, it.is_roll_call); }
 auto fields(Is<Withdrawal> auto& it) { return std::tie(it.attempt, it.fault); }
-auto fields(Is<Farewell> auto& /*unused*/) { return std::tie(); }
+auto fields(Is<Dismissal> auto& it) { return std::tie(it.fault); }
+auto fields(Is<Farewell> auto& it) { return std::tie(it.on_purpose); }
 
 }  // namespace weightcast::protocol

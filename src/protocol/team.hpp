@@ -1,22 +1,59 @@
 #pragma once
 
 #include <algorithm>
+#include <cstdint>
+#include <map>
+#include <optional>
+#include <string>
+#include <tuple>
 #include <vector>
 
+#include "base/codec.hpp"
 #include "weightcast/options.hpp"
 
 namespace weightcast::protocol {
 
-/// What all ranks know of one another once they have met.
-struct Team {
-  /// For each rank, the lowest rank of its engine. A rank in no engine is its own.
-  std::vector<int> engines;
+/// Random, and new whenever a trainer starts.
+using JobId = std::uint64_t;
+/// Counts a job's changes of membership, from 0.
+using Epoch = std::uint64_t;
+
+/// What never changes in a job.
+struct Rules {
+  JobId job = 0;
   int coordinator = 0;
   Seconds timeout{};
-  std::vector<bool> trainers = {};  ///< for each rank, whether it is one
+  Mode mode = Mode::in_place;
+  std::optional<int> min_engines = std::nullopt;
 
-  [[nodiscard]] int size() const { return static_cast<int>(engines.size()); }
   [[nodiscard]] Seconds heartbeat_interval() const { return std::min(timeout / 8, Seconds(1)); }
 };
+
+struct Mate {
+  std::string host;
+  bool is_trainer = false;
+  /// The lowest rank of its engine, if it is in one.
+  std::optional<int> engine = std::nullopt;
+  std::optional<int> engine_number = std::nullopt;  ///< the user's
+};
+
+/// The members of one epoch. A rank is never given out twice in a job, so the numbers have gaps.
+struct Team {
+  Epoch epoch = 0;
+  std::map<int, Mate> mates = {};
+
+  [[nodiscard]] bool has(int rank) const { return mates.contains(rank); }
+  [[nodiscard]] bool trains(int rank) const { return has(rank) && mates.at(rank).is_trainer; }
+  [[nodiscard]] std::vector<int> ranks() const;
+  [[nodiscard]] std::vector<int> ranks_of(int engine) const;
+  [[nodiscard]] int count_engines() const;
+  /// "rank 3 on host7".
+  [[nodiscard]] std::string name(int rank) const;
+};
+
+auto fields(Is<Mate> auto& it) {
+  return std::tie(it.host, it.is_trainer, it.engine, it.engine_number);
+}
+auto fields(Is<Team> auto& it) { return std::tie(it.epoch, it.mates); }
 
 }  // namespace weightcast::protocol

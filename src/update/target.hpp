@@ -40,8 +40,9 @@ class Target {
     [[nodiscard]] bool wholly_frozen() const { return entries > 0 && frozen_entries == entries; }
   };
 
-  /// Throws UsageError for a parameter that contradicts itself.
-  Target(const Rollout& rollout, int rank, std::optional<int> gpu);
+  /// Throws UsageError for a parameter that contradicts itself, or that the mode cannot take. `rank`
+  /// outlives it, and changes when the trainer restarts.
+  Target(const Rollout& rollout, const int& rank, std::optional<int> gpu, Mode mode);
 
   [[nodiscard]] plan::Manifest manifest() const;
   [[nodiscard]] const std::vector<Held>& held() const { return held_; }
@@ -55,6 +56,13 @@ class Target {
   bool drop();
   void commit();
 
+  // Staged mode writes a twin of each parameter. In place, these three do nothing.
+  /// Readies the twins for these writes, while the engine generates. It touches no runtime tensor.
+  void stage(const std::vector<plan::Write>& writes);
+  /// Copies what was written over the runtime tensors. GPU work is left on the current stream.
+  void install(const std::vector<plan::Write>& writes);
+  void free_twins();
+
   // A parameter goes through these in order. They throw HookError if its layout does.
   void restore(plan::Index parameter, plan::Write write);
   void unpack(const plan::Visit& visit, device::Slot& slot, const device::Await& await,
@@ -67,7 +75,7 @@ class Target {
   std::vector<Held> held_;
   std::vector<Entry> entries_;
   NameSet frozen_;
-  int rank_;
+  const int& rank_;
   std::optional<int> gpu_;
 };
 

@@ -4,19 +4,22 @@
 
 #include <cstdint>
 #include <optional>
+#include <vector>
 
 #include "update/courier.hpp"
 #include "update/job.hpp"
+#include "update/timeline.hpp"
 
 namespace weightcast::update {
 
 struct Transferred {
   protocol::Tally tally;
   std::optional<std::uint64_t> packed;  ///< a digest of what this rank packed, if anything
+  std::vector<protocol::Checksum> checksums = {};
 };
 
 /// Returning is a yes vote, so by then every byte has landed and been post-processed.
 [[nodiscard]] Transferred transfer(Job& job, const plan::Itinerary& itinerary,
-                                   protocol::Attempt attempt, Courier& courier);
+                                   protocol::Attempt attempt, Courier& courier, Timeline& timeline);
 
 }  // namespace weightcast::update

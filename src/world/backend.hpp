@@ -5,11 +5,13 @@
 #include <memory>
 #include <optional>
 #include <string>
+#include <vector>
 
 #include "control/channel.hpp"
 #include "transport/transport.hpp"
 #include "weightcast/options.hpp"
 #include "weightcast/world.hpp"
+#include "world/door.hpp"
 
 namespace weightcast {
 
@@ -25,9 +27,14 @@ class World::Backend {
 
   /// Each rank's n-th channel reaches the others' n-th, and hears nothing from any other.
   [[nodiscard]] virtual std::unique_ptr<control::Channel> open_channel() = 0;
-  /// The transport for ranks without GPUs of their own.
-  [[nodiscard]] virtual std::unique_ptr<transport::Connector> host_connector() = 0;
+  /// The transport for ranks without GPUs of their own. It joins the sorted `members`, who keep
+  /// their numbers, and needs nothing of any other rank. Making one costs little and tells nobody.
+  [[nodiscard]] virtual std::unique_ptr<transport::Connector> host_connector(
+      const std::vector<int>& members) = 0;
   [[nodiscard]] virtual Transport host_transport() const = 0;
+
+  /// Null unless the World is elastic. It lives as long as this does.
+  [[nodiscard]] virtual world::Door* door() { return nullptr; }
 
   std::atomic<bool> has_broadcaster = false;
 };
