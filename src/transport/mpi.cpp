@@ -4,6 +4,7 @@
 #include <cstring>
 #include <deque>
 #include <map>
+#include <tuple>
 #include <utility>
 
 #include "base/failure.hpp"
@@ -25,48 +26,12 @@ constexpr std::size_t kSegmentBytes = std::size_t{60} << 10U;
 // Requests in flight to or from one peer. Hundreds to a stopped peer block all of shared memory.
 constexpr std::size_t kWindow = 64;
 
-/// Makes the parent's duplicates, one at a time. They match by order alone, so they are numbered:
-/// a rank that missed an attempt to connect makes that duplicate too, and drops it.
-class Duplicates {
- public:
-  explicit Duplicates(MPI_Comm parent) : parent_(parent) {}
+// Broadcasts are ordered apart from other transfers, so a connection has a tag for each.
+constexpr int kTagsPerConnection = 2;
 
-  Duplicates(const Duplicates&) = delete;
-  Duplicates& operator=(const Duplicates&) = delete;
-
-  ~Duplicates() {
-    if (request_ != MPI_REQUEST_NULL) {
-      keep_for_ever(latest_);
-    }
-  }
-
-  /// The duplicate with that number, or null if it is not made yet.
-  MPI_Comm poll(std::uint64_t number) {
-    while (true) {
-      int done = 0;
-      check_mpi(MPI_Test(&request_, &done, MPI_STATUS_IGNORE), "connecting");
-      if (done == 0) {
-        return MPI_COMM_NULL;
-      }
-      if (started_ == number) {
-        return *latest_;
-      }
-      check_mpi(MPI_Comm_idup(parent_, latest_.get(), &request_), "connecting");
-      ++started_;
-    }
-  }
-
- private:
-  MPI_Comm parent_;
-  std::uint64_t started_ = 0;
-  MPI_Request request_ = MPI_REQUEST_NULL;
-  std::shared_ptr<MPI_Comm> latest_ = std::make_shared<MPI_Comm>();  ///< MPI may write it late
-};
-
-/// A transfer under way. Its counts are of bytes from the start of the buffer.
+/// A send or a receive under way. Its counts are of bytes from the start of the buffer.
 struct Flow {
   Transfer transfer;
-  bool incoming = false;
   /// Earlier flows that fill some of what this one sends.
   std::vector<std::shared_ptr<const Flow>> sources = {};
   std::size_t started = 0;
@@ -78,39 +43,40 @@ struct Flow {
   [[nodiscard]] bool will_fill(std::span<const std::byte> bytes) const {
     const std::span<const std::byte> rest = transfer.bytes.subspan(finished);
     const std::less<> before;
-    return incoming && !rest.empty() && before(rest.data(), bytes.data() + bytes.size()) &&
+    return transfer.kind == Kind::receive && !rest.empty() &&
+           before(rest.data(), bytes.data() + bytes.size()) &&
            before(bytes.data(), rest.data() + rest.size());
   }
 
   [[nodiscard]] std::span<std::byte> next_segment() const {
     const std::span<std::byte> rest = transfer.bytes.subspan(started);
-    return transfer.kind == Kind::broadcast ? rest
-                                            : rest.first(std::min(rest.size(), kSegmentBytes));
+    return rest.first(std::min(rest.size(), kSegmentBytes));
   }
 };
 
 void check_transfer(int code, const Transfer& transfer) {
   if (code != MPI_SUCCESS) {
-    const char* doing = transfer.kind == Kind::receive ? "receiving from" : "broadcasting from";
-    check_mpi(code,
-              text(transfer.kind == Kind::send ? "sending to" : doing, " rank ", transfer.peer));
+    check_mpi(code, text(transfer.kind == Kind::send ? "sending to" : "receiving from", " rank ",
+                         transfer.peer));
   }
 }
 
-/// Flows that MPI matches by order: those to one peer, those from one peer, or all broadcasts.
+/// Flows that MPI matches by order: those with one tag, either to or from one peer.
 class Lane {
  public:
+  Lane(MPI_Comm comm, int tag) : comm_(comm), tag_(tag) {}
+
   void add(std::shared_ptr<Flow> flow) { waiting_.push_back(std::move(flow)); }
 
   [[nodiscard]] bool in_flight() const { return !segments_.empty(); }
 
   /// Returns whether anything moved.
-  bool advance(MPI_Comm comm) {
+  bool advance() {
     bool moved = false;
     while (finish_segment()) {
       moved = true;
     }
-    while (start_segment(comm)) {
+    while (start_segment()) {
       moved = true;
     }
     return moved;
@@ -148,7 +114,7 @@ class Lane {
     return true;
   }
 
-  bool start_segment(MPI_Comm comm) {
+  bool start_segment() {
     if (waiting_.empty() || segments_.size() == kWindow) {
       return false;
     }
@@ -158,7 +124,7 @@ class Lane {
       return false;
     }
     Segment& segment = segments_.emplace_back(Segment{waiting_.front(), bytes.size()});
-    check_transfer(start(flow, bytes, comm, &segment.request), flow.transfer);
+    check_transfer(start(flow, bytes, &segment.request), flow.transfer);
     flow.started += bytes.size();
     if (flow.started == flow.transfer.bytes.size()) {
       waiting_.pop_front();
@@ -166,62 +132,57 @@ class Lane {
     return true;
   }
 
-  static int start(const Flow& flow, std::span<std::byte> bytes, MPI_Comm comm,
-                   MPI_Request* request) {
+  int start(const Flow& flow, std::span<std::byte> bytes, MPI_Request* request) const {
     const auto count = static_cast<int>(bytes.size());
     const int peer = flow.transfer.peer;
-    if (flow.transfer.kind == Kind::broadcast) {
-      return MPI_Ibcast(bytes.data(), count, MPI_BYTE, peer, comm, request);
-    }
-    if (flow.incoming) {
-      return MPI_Irecv(bytes.data(), count, MPI_BYTE, peer, 0, comm, request);
+    if (flow.transfer.kind == Kind::receive) {
+      return MPI_Irecv(bytes.data(), count, MPI_BYTE, peer, tag_, comm_, request);
     }
     // A buffer's first segment waits for its receive. Otherwise a sender could run ahead without
     // limit, and MPI would hold all that it sent in the receiver's memory.
     const auto send = flow.started == 0 ? MPI_Issend : MPI_Isend;
-    return send(bytes.data(), count, MPI_BYTE, peer, 0, comm, request);
+    return send(bytes.data(), count, MPI_BYTE, peer, tag_, comm_, request);
   }
 
+  MPI_Comm comm_;
+  int tag_;
   std::deque<std::shared_ptr<Flow>> waiting_;  ///< not wholly started
   std::deque<Segment> segments_;
 };
 
 class MpiConnection final : public Connection {
  public:
-  MpiConnection(std::shared_ptr<Duplicates> duplicates, std::uint64_t number, int rank)
-      : duplicates_(std::move(duplicates)), number_(number), rank_(rank) {}
-
-  ~MpiConnection() override {
-    // A communicator with traffic on it is never freed, so that no later one takes its messages.
-    if (!established() || aborted_ || !rounds_.empty()) {
-      return;
-    }
+  MpiConnection(MPI_Comm comm, int tag, const std::vector<int>& members) : comm_(comm), tag_(tag) {
     const auto lock = lock_mpi();
-    int finalized = 0;
-    if (MPI_Finalized(&finalized) == MPI_SUCCESS && finalized == 0) {
-      MPI_Comm_free(&comm_);
-    }
+    check_mpi(MPI_Comm_rank(comm, &rank_), "asking for this rank");
+    const auto place =
+        static_cast<std::size_t>(std::ranges::find(members, rank_) - members.begin());
+    previous_ = members[(place + members.size() - 1) % members.size()];
+    next_ = members[(place + 1) % members.size()];
   }
 
   void post(Round round) override {
-    Flows flows;
-    for (const Transfer& transfer : admit(std::move(round))) {
-      const bool incoming = transfer.kind != Kind::send && transfer.peer != rank_;
-      flows.push_back(std::make_shared<Flow>(Flow{transfer, incoming}));
-      find_sources(*flows.back());
-      lanes_[{transfer.kind, transfer.kind == Kind::broadcast ? 0 : transfer.peer}].add(
-          flows.back());
+    const Round transfers = admit(std::move(round));
+    rounds_.emplace_back();
+    for (const Transfer& transfer : transfers) {
+      if (transfer.kind != Kind::broadcast) {
+        add(transfer, tag_);
+        continue;
+      }
+      // A chain from the root, because MPI's own broadcast needs every rank of the communicator.
+      if (transfer.peer != rank_) {
+        add({Kind::receive, previous_, transfer.bytes}, tag_ + 1);
+      }
+      if (transfer.peer != next_) {
+        add({Kind::send, next_, transfer.bytes}, tag_ + 1);
+      }
     }
-    rounds_.push_back(std::move(flows));
   }
 
   std::size_t poll() override {
-    if (!established()) {
-      const auto lock = lock_mpi();
-      comm_ = duplicates_->poll(number_);
-    }
+    established_ = true;
     std::size_t completed = 0;
-    for (bool moved = established(); moved && completed == 0;) {
+    for (bool moved = true; moved && completed == 0;) {
       moved = advance();
       while (!rounds_.empty() && std::ranges::all_of(rounds_.front(), &Flow::done)) {
         rounds_.pop_front();
@@ -231,11 +192,10 @@ class MpiConnection final : public Connection {
     return completed;
   }
 
-  [[nodiscard]] bool established() const override { return comm_ != MPI_COMM_NULL; }
+  [[nodiscard]] bool established() const override { return established_; }
 
-  // MPI cannot take back a send, a collective or a matched receive, so requests are left running.
+  // MPI cannot take back a send or a matched receive, so requests are left running.
   void abort(std::shared_ptr<void> lent) noexcept override {
-    aborted_ = true;
     if (std::ranges::any_of(lanes_, [](const auto& lane) { return lane.second.in_flight(); })) {
       keep_for_ever(std::move(lent));
     }
@@ -244,45 +204,62 @@ class MpiConnection final : public Connection {
  private:
   using Flows = std::vector<std::shared_ptr<Flow>>;
 
-  void find_sources(Flow& flow) const {
+  /// Adds a send or a receive to the latest round.
+  void add(const Transfer& transfer, int tag) {
+    auto flow = std::make_shared<Flow>(Flow{transfer});
     for (const Flows& earlier : rounds_) {
-      std::ranges::copy_if(earlier, std::back_inserter(flow.sources), [&](const auto& other) {
-        return other->will_fill(flow.transfer.bytes);
-      });
+      std::ranges::copy_if(earlier, std::back_inserter(flow->sources),
+                           [&](const auto& other) { return other->will_fill(transfer.bytes); });
     }
+    lanes_.try_emplace({transfer.kind, transfer.peer, tag}, comm_, tag).first->second.add(flow);
+    rounds_.back().push_back(std::move(flow));
   }
 
   bool advance() {
     const auto lock = lock_mpi();
     bool moved = false;
     for (auto& [key, lane] : lanes_) {
-      moved |= lane.advance(comm_);
+      moved |= lane.advance();
     }
     return moved;
   }
 
-  std::shared_ptr<Duplicates> duplicates_;
-  std::uint64_t number_;
-  int rank_;
-  MPI_Comm comm_ = MPI_COMM_NULL;
-  bool aborted_ = false;
+  MPI_Comm comm_;
+  int tag_;
+  int rank_ = 0;
+  int previous_ = 0;  ///< among the members, in a ring
+  int next_ = 0;
+  bool established_ = false;
   std::deque<Flows> rounds_;
-  std::map<std::pair<Kind, int>, Lane> lanes_;
+  std::map<std::tuple<Kind, int, int>, Lane> lanes_;
 };
 
-/// An invitation is the number of the duplicate to use.
+/// The first tag of the connection with that number.
+int first_tag(std::uint64_t number) {
+  const auto lock = lock_mpi();
+  const int* highest = nullptr;
+  int found = 0;
+  check_mpi(MPI_Comm_get_attr(MPI_COMM_WORLD, MPI_TAG_UB, static_cast<void*>(&highest), &found),
+            "asking for the highest tag");
+  constexpr int kPromised = 32767;
+  const int limit = (found != 0 ? *highest : kPromised) / kTagsPerConnection;
+  if (std::cmp_greater_equal(number, limit)) {
+    throw Failure(text("this MPI has tags for only ", limit, " connections; make a new World"));
+  }
+  return static_cast<int>(number) * kTagsPerConnection;
+}
+
+/// An invitation is the number of the connection.
 class MpiConnector final : public Connector {
  public:
-  explicit MpiConnector(MPI_Comm parent) : duplicates_(std::make_shared<Duplicates>(parent)) {
-    const auto lock = lock_mpi();
-    check_mpi(MPI_Comm_rank(parent, &rank_), "asking for this rank");
-  }
+  MpiConnector(std::shared_ptr<MpiFabric> fabric, std::vector<int> members)
+      : fabric_(std::move(fabric)), members_(std::move(members)) {}
 
   [[nodiscard]] device::Memory memory() const override { return device::Memory::host; }
 
   Bytes invite() override {
-    invited_ = std::max(invited_, connected_) + 1;
-    const auto bytes = std::as_bytes(std::span(&invited_, 1));
+    fabric_->invited = std::max(fabric_->invited, fabric_->joined) + 1;
+    const auto bytes = std::as_bytes(std::span(&fabric_->invited, 1));
     return {bytes.begin(), bytes.end()};
   }
 
@@ -291,24 +268,24 @@ class MpiConnector final : public Connector {
     if (invitation.size() == sizeof number) {
       std::memcpy(&number, invitation.data(), sizeof number);
     }
-    if (number <= connected_) {
+    if (number <= fabric_->joined) {
       throw Failure("the invitation is not a new one from the MPI transport");
     }
-    connected_ = number;
-    return std::make_unique<MpiConnection>(duplicates_, number, rank_);
+    const int tag = first_tag(number);
+    fabric_->joined = number;
+    return std::make_unique<MpiConnection>(fabric_->comm, tag, members_);
   }
 
  private:
-  std::shared_ptr<Duplicates> duplicates_;
-  int rank_ = 0;
-  std::uint64_t invited_ = 0;
-  std::uint64_t connected_ = 0;
+  std::shared_ptr<MpiFabric> fabric_;
+  std::vector<int> members_;
 };
 
 }  // namespace
 
-std::unique_ptr<Connector> mpi_connector(MPI_Comm parent) {
-  return std::make_unique<MpiConnector>(parent);
+std::unique_ptr<Connector> mpi_connector(std::shared_ptr<MpiFabric> fabric,
+                                         std::vector<int> members) {
+  return std::make_unique<MpiConnector>(std::move(fabric), std::move(members));
 }
 
 }  // namespace weightcast::transport

@@ -3,14 +3,24 @@
 
 #include <mpi.h>
 
+#include <cstdint>
 #include <memory>
+#include <vector>
 
 #include "transport/transport.hpp"
 
 namespace weightcast::transport {
 
-/// Each connection is a duplicate of `parent`, which must have `MPI_ERRORS_RETURN`, serve nothing
-/// else, and outlive the connector and its connections.
-[[nodiscard]] std::unique_ptr<Connector> mpi_connector(MPI_Comm parent);
+/// What all of a World's connections share. Each has tags of its own, never used again, so making
+/// one asks nothing of any other rank, and it cannot get what was sent on an earlier one.
+struct MpiFabric {
+  MPI_Comm comm;              ///< has `MPI_ERRORS_RETURN`, serves nothing else, and is never freed
+  std::uint64_t invited = 0;  ///< the number of the last connection that this rank proposed
+  std::uint64_t joined = 0;   ///< and of the last that it was part of
+};
+
+/// Connects the sorted `members`, this rank among them, who keep their numbers.
+[[nodiscard]] std::unique_ptr<Connector> mpi_connector(std::shared_ptr<MpiFabric> fabric,
+                                                       std::vector<int> members);
 
 }  // namespace weightcast::transport

@@ -50,7 +50,9 @@ MPI_Comm duplicate(MPI_Comm comm) {
 
 class MpiBackend final : public World::Backend {
  public:
-  explicit MpiBackend(MPI_Comm comm) : control_(duplicate(comm)), data_(duplicate(comm)) {
+  explicit MpiBackend(MPI_Comm comm)
+      : control_(duplicate(comm)),
+        data_(std::make_shared<transport::MpiFabric>(transport::MpiFabric{duplicate(comm)})) {
     const auto lock = control::lock_mpi();
     MPI_Comm_rank(comm, &rank_);
     MPI_Comm_size(comm, &size_);
@@ -65,14 +67,14 @@ class MpiBackend final : public World::Backend {
   std::unique_ptr<control::Channel> open_channel() override {
     return control::mpi_channel(control_, channels_++);
   }
-  std::unique_ptr<transport::Connector> host_connector() override {
-    return transport::mpi_connector(data_);
+  std::unique_ptr<transport::Connector> host_connector(const std::vector<int>& members) override {
+    return transport::mpi_connector(data_, members);
   }
   [[nodiscard]] Transport host_transport() const override { return Transport::mpi; }
 
  private:
   MPI_Comm control_;
-  MPI_Comm data_;
+  std::shared_ptr<transport::MpiFabric> data_;
   int rank_ = 0;
   int size_ = 0;
   std::array<char, MPI_MAX_PROCESSOR_NAME> host_{};

@@ -1,6 +1,7 @@
 #include "update/tapped_world.hpp"
 
 #include <algorithm>
+#include <deque>
 
 #include "control/mpi_channel.hpp"
 #include "support/ranks.hpp"
@@ -55,9 +56,11 @@ struct TappedChannel final : Tapped<control::Channel> {
   }
   std::optional<control::Envelope> receive() override {
     std::optional<control::Envelope> envelope = real().receive();
-    return envelope && tap()->loses && tap()->loses(envelope->bytes) ? std::nullopt : envelope;
+    const bool is_message = envelope && !envelope->is_obituary;
+    return is_message && tap()->loses && tap()->loses(envelope->bytes) ? std::nullopt : envelope;
   }
   bool flushed() override { return real().flushed(); }
+  void write_off(int rank) override { real().write_off(rank); }
   bool has_hub() const override { return real().has_hub(); }
 };
 
@@ -65,15 +68,33 @@ struct TappedConnection final : Tapped<transport::Connection> {
   using Tapped::Tapped;
 
   void post(transport::Round round) override {
+    auto& incoming = incoming_.emplace_back();
     for (const transport::Transfer& transfer : round) {
+      if (transfer.kind != transport::Transfer::Kind::send && transfer.peer != rank_ &&
+          !transfer.bytes.empty()) {
+        incoming.push_back(transfer.bytes);
+      }
       ++tap()->transfers;
       tap()->largest_transfer = std::max(tap()->largest_transfer.load(), transfer.bytes.size());
     }
     real().post(std::move(round));
   }
-  std::size_t poll() override { return real().poll(); }
+  std::size_t poll() override {
+    const std::size_t completed = real().poll();
+    for (std::size_t round = 0; round < completed; ++round) {
+      if (tap()->damages) {
+        std::ranges::for_each(incoming_.front(), std::ref(tap()->damages));
+      }
+      incoming_.pop_front();
+    }
+    return completed;
+  }
   bool established() const override { return real().established(); }
   void abort(std::shared_ptr<void> lent) noexcept override { real().abort(std::move(lent)); }
+
+ private:
+  int rank_ = test::rank();
+  std::deque<std::vector<std::span<std::byte>>> incoming_;  ///< of each round under way
 };
 
 struct TappedConnector final : Tapped<transport::Connector> {
@@ -96,22 +117,23 @@ class TappedBackend final : public World::Backend {
   std::unique_ptr<control::Channel> open_channel() override {
     return std::make_unique<TappedChannel>(fresh_channel(), tap_);
   }
-  std::unique_ptr<transport::Connector> host_connector() override {
+  std::unique_ptr<transport::Connector> host_connector(const std::vector<int>& members) override {
     return std::make_unique<TappedConnector>(
-        store_ ? store_->host_connector() : transport::mpi_connector(data_), tap_);
+        store_ ? store_->host_connector(members) : transport::mpi_connector(data_, members), tap_);
   }
   Transport host_transport() const override {
     return store_ ? store_->host_transport() : Transport::mpi;
   }
 
  private:
-  static MPI_Comm data() {
-    static MPI_Comm comm = duplicate_world();
-    return comm;
+  static std::shared_ptr<transport::MpiFabric> data() {
+    static const auto fabric =
+        std::make_shared<transport::MpiFabric>(transport::MpiFabric{duplicate_world()});
+    return fabric;
   }
 
   std::shared_ptr<Tap> tap_;
-  MPI_Comm data_ = data();
+  std::shared_ptr<transport::MpiFabric> data_ = data();
   World::Backend* store_ = over_store();
 };
 

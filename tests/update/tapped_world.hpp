@@ -4,6 +4,7 @@
 #include <atomic>
 #include <functional>
 #include <memory>
+#include <span>
 #include <string>
 
 #include "control/channel.hpp"
@@ -15,6 +16,9 @@ struct Tap {
   std::string host = "host";
   /// Incoming control messages for which this is true are lost. Set it between updates.
   std::function<bool(const Bytes&)> loses;
+  /// Gets the bytes of each transfer that came in over the host transport, as its round completes.
+  /// A relay may have passed them on by then. Set it between updates.
+  std::function<void(std::span<std::byte>)> damages;
 
   std::atomic<std::size_t> control_bytes = 0;  ///< sent
   // These two see only the MPI transport.
