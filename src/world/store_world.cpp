@@ -12,6 +12,7 @@
 #include "base/text.hpp"
 #include "control/errand.hpp"
 #include "control/store_channel.hpp"
+#include "transport/among.hpp"
 #include "transport/torch.hpp"
 #include "world/lobby.hpp"
 #include "world/socket.hpp"
@@ -50,11 +51,20 @@ class StoreBackend final : public World::Backend {
     return control::store_channel(office_, ++last_channel_, members_);
   }
   // The addresses are checked only here, since NCCL has no use for them.
-  std::unique_ptr<transport::Connector> host_connector() override {
-    if (const std::optional<std::string> obstacle = obstacle_to_connecting(roster_)) {
+  std::unique_ptr<transport::Connector> host_connector(const std::vector<int>& members) override {
+    world::Roster chosen;
+    for (const int member : members) {
+      chosen.push_back(roster_.at(member));
+    }
+    if (const std::optional<std::string> obstacle = obstacle_to_connecting(chosen)) {
       throw UsageError(*obstacle);
     }
-    return transport::torch_connector(group_);
+    return transport::connector_among(members, rank(), [&](int number, int count) {
+      transport::TorchGroup group = group_;
+      group.rank = number;
+      group.size = count;
+      return transport::torch_connector(std::move(group));
+    });
   }
   [[nodiscard]] Transport host_transport() const override { return Transport::torch; }
 
