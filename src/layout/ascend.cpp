@@ -18,6 +18,7 @@ class Transposed final : public Layout {
   explicit Transposed(std::shared_ptr<const Layout> first) : first_(std::move(first)) {}
 
   [[nodiscard]] bool invertible() const override { return first_->invertible(); }
+  [[nodiscard]] bool stageable() const override { return first_->stageable(); }
 
   [[nodiscard]] std::vector<TensorSpec> runtime_specs(
       const std::vector<LocalTensor>& canonical) const override {

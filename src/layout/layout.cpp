@@ -24,15 +24,6 @@ void ask_for_huge_pages(void* data, std::size_t bytes) {
   }
 }
 
-at::Tensor empty(const TensorSpec& spec, at::Device device) {
-  at::Tensor tensor =
-      at::empty(spec.shape, at::TensorOptions(device).dtype(to_scalar_type(spec.dtype)));
-  if (device.is_cpu()) {
-    ask_for_huge_pages(tensor.data_ptr(), tensor.nbytes());
-  }
-  return tensor;
-}
-
 class Plain final : public Layout {
  public:
   [[nodiscard]] bool in_place() const override { return true; }
@@ -44,6 +35,15 @@ class Plain final : public Layout {
 };
 
 }  // namespace
+
+at::Tensor allocate_tensor(const TensorSpec& spec, at::Device device) {
+  at::Tensor tensor =
+      at::empty(spec.shape, at::TensorOptions(device).dtype(to_scalar_type(spec.dtype)));
+  if (device.is_cpu()) {
+    ask_for_huge_pages(tensor.data_ptr(), tensor.nbytes());
+  }
+  return tensor;
+}
 
 std::shared_ptr<const Layout> plain_layout() {
   static const auto layout = std::make_shared<const Plain>();
@@ -65,7 +65,7 @@ Tensors Layout::restore(const Parameter& parameter, Overwrite overwrite) const {
   }
   Tensors canonical;
   for (const LocalTensor& tensor : parameter.canonical) {
-    canonical.push_back(empty(tensor.spec, parameter.runtime.at(0).device()));
+    canonical.push_back(allocate_tensor(tensor.spec, parameter.runtime.at(0).device()));
   }
   return canonical;
 }
@@ -90,7 +90,7 @@ Parameter Parameter::allocate(std::vector<LocalTensor> canonical,
   }
   Parameter parameter{std::move(name), std::move(canonical), {}, std::move(layout)};
   for (const TensorSpec& spec : parameter.layout->runtime_specs(parameter.canonical)) {
-    parameter.runtime.push_back(empty(spec, device));
+    parameter.runtime.push_back(allocate_tensor(spec, device));
   }
   return parameter;
 }

@@ -9,6 +9,9 @@ namespace weightcast {
 
 [[nodiscard]] TensorSpec spec_of(const std::string& name, const at::Tensor& tensor);
 
+/// Uninitialised, and on the host in huge pages where it can have them.
+[[nodiscard]] at::Tensor allocate_tensor(const TensorSpec& spec, at::Device device);
+
 /// Throws unless `tensor` has that dtype and shape.
 void check_spec(const TensorSpec& expected, const at::Tensor& tensor);
 

@@ -172,6 +172,9 @@ void list_copies(const Roster& roster, const Plan& plan, const std::vector<Passa
     const Passage& passage = passages[index];
     const Load& load = plan.loads[passage.bucket->load];
     Visit& visit = itinerary.visits[index];
+    visit.bucket = static_cast<Index>(passage.bucket - plan.buckets.data());
+    visit.route = passage.bucket->route;
+    visit.source = passage.bucket->source;
     visit.bytes = load.bytes;
     visit.payload = load.payload;
     visit.lender = passage.lender;
@@ -209,6 +212,14 @@ Copy copy_of(const Roster& roster, const Plan& plan, const Chunk& chunk, const C
     box.offset[dim] -= roster.box(claim.box).offset[dim];
   }
   return {claim.entry, box, chunk.first, chunk.count, chunk.offset};
+}
+
+std::uint64_t key_of(const Visit& visit, const Copy& copy) {
+  // SplitMix64's finaliser. Keys in arithmetic progression would let two exchanges cancel.
+  std::uint64_t key = ((std::uint64_t{visit.bucket} + 1) * kMaxBucketBytes) + copy.offset;
+  key = (key ^ (key >> 30U)) * 0xBF58476D1CE4E5B9U;
+  key = (key ^ (key >> 27U)) * 0x94D049BB133111EBU;
+  return (key ^ (key >> 31U)) | 1U;
 }
 
 Itinerary make_itinerary(const Roster& roster, const Plan& plan, int rank, int ring_slots) {

@@ -26,11 +26,14 @@ struct Copy {
 /// A bucket's stay on this rank. It is packed, received or borrowed, perhaps passed on or lent, and
 /// perhaps unpacked.
 struct Visit {
+  Index bucket = 0;  ///< in the plan, as is its route
+  Index route = 0;
+  int source = 0;
   std::int64_t bytes = 0;
   std::int64_t payload = 0;
   Index wave = 0;
   std::vector<Copy> packs;    ///< from the trainer manifest
-  std::vector<Copy> unpacks;  ///< into the rollout manifest
+  std::vector<Copy> unpacks;  ///< into the rollout manifest; those of one chunk are adjacent
   std::vector<Index> opens;   ///< parameters to restore before unpacking
   std::vector<Index> closes;  ///< parameters to post-process after it
 
@@ -46,6 +49,9 @@ struct Visit {
   Index slot = 0;
   std::optional<Index> follows;  ///< the visit that had the slot before
 };
+
+/// An odd number that stands for one chunk of one bucket, the same on every rank that it visits.
+[[nodiscard]] std::uint64_t key_of(const Visit& visit, const Copy& copy);
 
 struct Hop {
   enum class Kind : std::uint8_t { send, receive, broadcast };

@@ -16,7 +16,11 @@ void DigestSums::begin() {
 
 void DigestSums::add(const BoundCopy& copy, std::uint64_t key, std::uint64_t& sum) {
   unlaunched_.push_back(copy);
-  shares_.push_back({key, &sum});
+  shares_.push_back({shares_.empty() ? 0 : shares_.back().term + 1, key, &sum});
+}
+
+void DigestSums::add_again(std::uint64_t key, std::uint64_t& sum) {
+  shares_.push_back({shares_.back().term, key, &sum});
 }
 
 void DigestSums::add_tensors(const std::string& name, const std::vector<at::Tensor>& tensors,
@@ -39,8 +43,8 @@ void DigestSums::launch() {
 void DigestSums::settle(const device::Await& await) {
   const std::vector<Share> shares = std::exchange(shares_, {});
   const std::vector<std::uint64_t> digests = digester_->collect(await);
-  for (std::size_t i = 0; i < shares.size(); ++i) {
-    *shares[i].sum += shares[i].key * digests[i];
+  for (const Share& share : shares) {
+    *share.sum += share.key * digests[share.term];
   }
 }
 

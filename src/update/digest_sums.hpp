@@ -19,6 +19,8 @@ class DigestSums {
 
   /// `sum` gains the digest times `key`, which is odd. Nothing is read until `launch`.
   void add(const BoundCopy& copy, std::uint64_t key, std::uint64_t& sum);
+  /// Another sum gains the digest that was last added, which is taken only once.
+  void add_again(std::uint64_t key, std::uint64_t& sum);
   /// Adds all of some tensors, and launches.
   void add_tensors(const std::string& name, const std::vector<at::Tensor>& tensors,
                    std::optional<int> gpu, std::uint64_t& sum);
@@ -28,6 +30,7 @@ class DigestSums {
 
  private:
   struct Share {
+    std::size_t term;
     std::uint64_t key;
     std::uint64_t* sum;
   };

@@ -14,12 +14,6 @@ struct RuntimeDigests {
   std::uint64_t expected = 0;
 };
 
-/// Whether its runtime tensors hold nothing but its parts.
-bool is_bare(const Parameter& parameter) {
-  return parameter.layout == plain_layout() &&
-         std::ranges::all_of(parameter.canonical, [](auto& it) { return it.padding.empty(); });
-}
-
 class Inspection {
  public:
   Inspection(Job& job, Courier& courier) : job_(job), sums_(*job.sums), courier_(courier) {}
@@ -94,7 +88,7 @@ class Inspection {
   void digest_parameter(const Target::Held& held, const std::vector<plan::Copy>& copies,
                         RuntimeDigests& runtime) {
     const Parameter& parameter = held.parameter;
-    if (!is_bare(parameter) || held.lossy) {
+    if (!held.is_bare() || held.lossy) {
       sums_.add_tensors(parameter.name, parameter.runtime, job_.gpu(), runtime.found);
     }
     if (held.lossy) {
@@ -110,7 +104,7 @@ class Inspection {
                 statement_.wants[copy.entry]);
     }
     sums_.launch();
-    if (!is_bare(parameter)) {
+    if (!held.is_bare()) {
       digest_remade(parameter, present, runtime.expected);
     }
   }

@@ -1,5 +1,6 @@
 #include "update/target.hpp"
 
+#include <algorithm>
 #include <utility>
 
 #include "base/text.hpp"
@@ -31,6 +32,21 @@ void check_parameter(const Parameter& parameter) {
   }
 }
 
+void check_stageable(const Parameter& parameter) {
+  if (parameter.runtime.empty() || !parameter.layout->stageable()) {
+    throw UsageError(text(parameter.name, " cannot be staged, because ",
+                          parameter.runtime.empty()
+                              ? "it has no runtime tensors"
+                              : "its layout writes more than its runtime tensors",
+                          "; update in place, or give it another layout"));
+  }
+}
+
+/// Whether `check()` can neither read the canonical tensors back nor run the layout on a twin.
+bool is_opaque(const Layout& layout) {
+  return (!layout.invertible() && !layout.in_place()) || !layout.stageable();
+}
+
 }  // namespace
 
 void describe(const Parameter& parameter, const NameSet& frozen, plan::Manifest& manifest) {
@@ -47,16 +63,20 @@ void describe(const Parameter& parameter, const NameSet& frozen, plan::Manifest&
       {parameter.name, layout.in_place() ? 0 : bytes, layout.invertible()});
 }
 
-Target::Target(const Rollout& rollout, int rank, std::optional<int> gpu)
-    : frozen_(rollout.frozen), rank_(rank), gpu_(gpu) {
+bool Target::Held::is_bare() const {
+  return parameter.layout == plain_layout() &&
+         std::ranges::all_of(parameter.canonical, [](auto& it) { return it.padding.empty(); });
+}
+
+Target::Target(const Rollout& rollout, const int& rank, std::optional<int> gpu, Mode mode)
+    : frozen_(rollout.frozen), rank_(rank), gpu_(gpu), mode_(mode) {
   held_.reserve(rollout.parameters.size());  // entries point into it
   for (const Parameter& parameter : rollout.parameters) {
     check_parameter(parameter);
     const auto index = static_cast<plan::Index>(held_.size());
-    Held& held = held_.emplace_back(
-        Held{.parameter = parameter,
-             .first_entry = static_cast<plan::Index>(entries_.size()),
-             .lossy = !parameter.layout->invertible() && !parameter.layout->in_place()});
+    Held& held = held_.emplace_back(Held{.parameter = parameter,
+                                         .first_entry = static_cast<plan::Index>(entries_.size()),
+                                         .lossy = is_opaque(*parameter.layout)});
     for (plan::Index canonical = 0; canonical < parameter.canonical.size(); ++canonical) {
       const LocalTensor& tensor = held.parameter.canonical[canonical];
       for (const Part& part : tensor.parts) {
@@ -67,6 +87,9 @@ Target::Target(const Rollout& rollout, int rank, std::optional<int> gpu)
       }
     }
     held.valid = held.wholly_frozen() || rollout.initial_version.has_value();
+    if (mode == Mode::staged && !held.wholly_frozen()) {
+      check_stageable(parameter);
+    }
   }
 }
 
@@ -124,21 +147,79 @@ bool Target::drop() {
 void Target::commit() {
   for (Held& held : held_) {
     held.valid = true;
+    if (held.coming_digest) {
+      held.runtime_digest = held.coming_digest;
+    }
+    for (Entry& entry : entries_of(held)) {
+      if (entry.arriving) {
+        entry.arrived = entry.arriving;
+      }
+    }
+    forget_uncommitted(held);
   }
+}
+
+void Target::stage(const std::vector<plan::Write>& writes) {
+  if (mode_ != Mode::staged) {
+    return;
+  }
+  abandon();
+  Tensors originals;
+  for (std::size_t index = 0; index < held_.size(); ++index) {
+    Held& held = held_[index];
+    forget_uncommitted(held);
+    held.twin.reset();
+    if (writes[index] != plan::Write::none) {
+      const Tensors& runtime = held.parameter.runtime;
+      originals.insert(originals.end(), runtime.begin(), runtime.end());
+    }
+  }
+
+  const Tensors twins = twins_.of(originals);
+  auto next = twins.begin();
+  for (std::size_t index = 0; index < held_.size(); ++index) {
+    Held& held = held_[index];
+    if (writes[index] == plan::Write::none) {
+      continue;
+    }
+    for (at::Tensor& tensor : held.twin.emplace(held.parameter).runtime) {
+      tensor = *next++;
+    }
+    // Whatever the update may not write must come back as it was.
+    if (writes[index] != plan::Write::whole || !held.is_bare()) {
+      copy_each(held.written().runtime, held.parameter.runtime);
+    }
+  }
+}
+
+void Target::install(const std::vector<plan::Write>& writes) {
+  for (std::size_t index = 0; index < held_.size(); ++index) {
+    if (mode_ == Mode::staged && writes[index] != plan::Write::none) {
+      copy_each(held_[index].parameter.runtime, held_[index].twin.value().runtime);
+    }
+  }
+}
+
+void Target::free_twins() {
+  for (Held& held : held_) {
+    if (held.twin) {
+      held.opening.reset();
+      held.twin.reset();
+    }
+  }
+  twins_.free();
 }
 
 void Target::restore(plan::Index parameter, plan::Write write) {
   Held& held = held_[parameter];
-  held.opening.emplace(held.parameter,
+  forget_uncommitted(held);
+  held.opening.emplace(mode_ == Mode::staged ? held.twin.value() : held.parameter,
                        write == plan::Write::whole ? Overwrite::whole : Overwrite::part, rank_,
                        gpu_);
-  for (Entry& entry : std::span(entries_).subspan(held.first_entry, held.entries)) {
-    entry.arriving = false;
-  }
 }
 
 void Target::unpack(const plan::Visit& visit, device::Slot& slot, const device::Await& await,
-                    DigestSums& sums) {
+                    DigestSums& sums, std::uint64_t* checksum) {
   std::vector<BoundCopy> copies;
   copies.reserve(visit.unpacks.size());
   for (const plan::Copy& copy : visit.unpacks) {
@@ -148,11 +229,10 @@ void Target::unpack(const plan::Visit& visit, device::Slot& slot, const device::
   }
   const auto digest_arrivals = [&](device::Memory memory) {
     for (std::size_t i = 0; i < copies.size(); ++i) {
-      Entry& entry = entries_[visit.unpacks[i].entry];
-      if (held_[entry.parameter].lossy && copies[i].memory == memory) {
-        std::uint64_t& sum =
-            std::exchange(entry.arriving, true) ? *entry.arrived : entry.arrived.emplace(0);
-        sums.add(in_bucket(copies[i], slot), key_of(visit.unpacks[i]), sum);
+      if (copies[i].memory == memory) {
+        const bool repeats = i > 0 && visit.unpacks[i - 1].offset == visit.unpacks[i].offset;
+        digest_arrival(visit, visit.unpacks[i], in_bucket(copies[i], slot), sums,
+                       repeats ? nullptr : checksum);
       }
     }
     sums.launch();
@@ -164,21 +244,45 @@ void Target::unpack(const plan::Visit& visit, device::Slot& slot, const device::
   digest_arrivals(device::Memory::host);
 }
 
+void Target::digest_arrival(const plan::Visit& visit, const plan::Copy& copy,
+                            const BoundCopy& bytes, DigestSums& sums, std::uint64_t* checksum) {
+  Entry& entry = entries_[copy.entry];
+  if (held_[entry.parameter].lossy) {
+    sums.add(bytes, key_of(copy), entry.arriving ? *entry.arriving : entry.arriving.emplace(0));
+    if (checksum != nullptr) {
+      sums.add_again(key_of(visit, copy), *checksum);
+    }
+  } else if (checksum != nullptr) {
+    sums.add(bytes, key_of(visit, copy), *checksum);
+  }
+}
+
 void Target::post_process(plan::Index parameter, DigestSums& sums) {
   Held& held = held_[parameter];
-  held.half_made = true;
+  held.half_made = !held.twin;
   held.opening.value().post_process();
   held.half_made = false;
   held.opening.reset();
   if (held.lossy) {
-    sums.add_tensors(held.parameter.name, held.parameter.runtime, gpu_,
-                     held.runtime_digest.emplace(0));
+    sums.add_tensors(held.parameter.name, held.written().runtime, gpu_,
+                     held.coming_digest.emplace(0));
   }
 }
 
 void Target::abandon() {
   for (Held& held : held_) {
     held.opening.reset();
+  }
+}
+
+std::span<Target::Entry> Target::entries_of(const Held& held) {
+  return std::span(entries_).subspan(held.first_entry, held.entries);
+}
+
+void Target::forget_uncommitted(Held& held) {
+  held.coming_digest.reset();
+  for (Entry& entry : entries_of(held)) {
+    entry.arriving.reset();
   }
 }
 

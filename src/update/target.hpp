@@ -3,11 +3,13 @@
 
 #include <cstdint>
 #include <optional>
+#include <span>
 #include <vector>
 
 #include "base/name_set.hpp"
 #include "update/digest_sums.hpp"
 #include "update/opening.hpp"
+#include "update/twins.hpp"
 #include "weightcast/broadcaster.hpp"
 
 namespace weightcast::update {
@@ -24,7 +26,7 @@ class Target {
     const Part* part;
     /// If its parameter is lossy: its digest as it arrived, as in `plan::Statement`.
     std::optional<std::uint64_t> arrived = std::nullopt;
-    bool arriving = false;  ///< some of it has, since its parameter was restored
+    std::optional<std::uint64_t> arriving = std::nullopt;  ///< the same, until the commit
   };
   struct Held {
     Parameter parameter;
@@ -35,13 +37,18 @@ class Target {
     bool valid = false;
     bool half_made = false;  ///< its layout stopped part-way, so frozen parts are in doubt too
     std::optional<std::uint64_t> runtime_digest = std::nullopt;  ///< if lossy and ever written
+    std::optional<std::uint64_t> coming_digest = std::nullopt;   ///< the same, until the commit
+    std::optional<Parameter> twin = std::nullopt;                ///< if it is staged
     std::optional<Opening> opening = std::nullopt;
 
+    /// Whether its runtime tensors hold nothing but its parts.
+    [[nodiscard]] bool is_bare() const;
+    [[nodiscard]] const Parameter& written() const { return twin ? *twin : parameter; }
     [[nodiscard]] bool wholly_frozen() const { return entries > 0 && frozen_entries == entries; }
   };
 
-  /// Throws UsageError for a parameter that contradicts itself, or that the mode cannot take. `rank`
-  /// outlives it, and changes when the trainer restarts.
+  /// Throws UsageError for a parameter that contradicts itself, or that the mode cannot take.
+  /// `rank` outlives it, and changes when the trainer restarts.
   Target(const Rollout& rollout, const int& rank, std::optional<int> gpu, Mode mode);
 
   [[nodiscard]] plan::Manifest manifest() const;
@@ -57,7 +64,7 @@ class Target {
   void commit();
 
   // Staged mode writes a twin of each parameter. In place, these three do nothing.
-  /// Readies the twins for these writes, while the engine generates. It touches no runtime tensor.
+  /// Readies the twins for these writes, while the engine generates. It writes no runtime tensor.
   void stage(const std::vector<plan::Write>& writes);
   /// Copies what was written over the runtime tensors. GPU work is left on the current stream.
   void install(const std::vector<plan::Write>& writes);
@@ -65,18 +72,26 @@ class Target {
 
   // A parameter goes through these in order. They throw HookError if its layout does.
   void restore(plan::Index parameter, plan::Write write);
+  /// `checksum`, unless it is null, gains the digest of each chunk times its `key_of` in the visit.
   void unpack(const plan::Visit& visit, device::Slot& slot, const device::Await& await,
-              DigestSums& sums);
+              DigestSums& sums, std::uint64_t* checksum);
   void post_process(plan::Index parameter, DigestSums& sums);
   /// Frees the parameters that a failure left open.
   void abandon();
 
  private:
+  [[nodiscard]] std::span<Entry> entries_of(const Held& held);
+  void forget_uncommitted(Held& held);
+  void digest_arrival(const plan::Visit& visit, const plan::Copy& copy, const BoundCopy& bytes,
+                      DigestSums& sums, std::uint64_t* checksum);
+
   std::vector<Held> held_;
   std::vector<Entry> entries_;
   NameSet frozen_;
   const int& rank_;
   std::optional<int> gpu_;
+  Mode mode_;
+  Twins twins_;
 };
 
 }  // namespace weightcast::update

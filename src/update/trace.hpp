@@ -1,7 +1,9 @@
 // The file that `Options::trace` names, in the Trace Event format that Perfetto opens.
 #pragma once
 
+#include <cstdint>
 #include <fstream>
+#include <set>
 #include <string>
 
 #include "base/backoff.hpp"
@@ -20,9 +22,15 @@ class Trace {
            const protocol::Team& team);
 
  private:
+  /// Says whether it could. If not, the file is as it was.
+  bool append(const std::string& events);
+
   std::string path_;
   std::ofstream file_;
+  std::streamoff events_end_ = 0;  // where the closing brackets are
   Clock::time_point start_ = Clock::now();
+  std::int64_t last_end_ = 0;  // of the last attempt, in microseconds from the start
+  std::set<int> named_;        // ranks
 };
 
 }  // namespace weightcast::update

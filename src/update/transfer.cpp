@@ -1,18 +1,29 @@
 #include "update/transfer.hpp"
 
 #include <exception>
+#include <map>
+#include <utility>
 
 #include "update/pipeline.hpp"
 
 namespace weightcast::update {
 namespace {
 
+std::int64_t bytes_of(const Parameter& parameter) {
+  std::int64_t bytes = 0;
+  for (const LocalTensor& tensor : parameter.canonical) {
+    bytes += tensor.spec.bytes();
+  }
+  return bytes;
+}
+
 class Transfer {
  public:
-  Transfer(Job& job, const plan::Itinerary& itinerary, Courier& courier)
+  Transfer(Job& job, const plan::Itinerary& itinerary, Courier& courier, Timeline& timeline)
       : job_(job),
         itinerary_(itinerary),
         courier_(courier),
+        timeline_(timeline),
         sums_(*job.sums),
         await_(for_events(courier.waiter())) {}
 
@@ -34,20 +45,39 @@ class Transfer {
     }
     unless_refused([&](Target& target) {
       for (const plan::Index parameter : itinerary_.unfed) {
-        target.restore(parameter, itinerary_.writes[parameter]);
-        target.post_process(parameter, sums_);
+        restore(target, parameter);
+        post_process(target, parameter);
       }
-      job_.engine->drop_caches();
+      if (job_.options().mode == Mode::in_place) {
+        job_.engine->drop_caches();
+      }
     });
     sums_.settle(await_);
     await_(*job_.device->record());
     if (refusal_) {
       std::rethrow_exception(refusal_);
     }
-    return {tally, packs_ > 0 ? std::optional(packed_) : std::nullopt};
+    return summarise(tally);
   }
 
  private:
+  /// A sum for each route and source. They stay put, as `DigestSums` needs.
+  using Sums = std::map<std::pair<plan::Index, int>, std::uint64_t>;
+
+  [[nodiscard]] Transferred summarise(const protocol::Tally& tally) const {
+    Transferred result{.tally = tally, .packed = std::nullopt};
+    for (const auto& [way, digest] : packed_) {
+      result.packed = result.packed.value_or(0) + digest;
+      if (job_.options().checksums) {
+        result.checksums.push_back({way.first, way.second, true, digest});
+      }
+    }
+    for (const auto& [way, digest] : arrived_) {
+      result.checksums.push_back({way.first, way.second, false, digest});
+    }
+    return result;
+  }
+
   void read_wave(std::span<const plan::Visit> visits) {
     std::vector<plan::Copy> copies;
     for (const plan::Visit& visit : visits) {
@@ -57,6 +87,7 @@ class Transfer {
   }
 
   void read(std::size_t end, std::span<const plan::Copy> copies) {
+    const Timeline::Scope scope(timeline_, "read");
     try {
       job_.source->read(end, copies, [&] {
         courier_.check();
@@ -70,12 +101,15 @@ class Transfer {
   }
 
   void pack(const plan::Visit& visit, device::Slot& slot) {
+    const Timeline::Scope scope(timeline_, "pack", visit.payload);
     const std::vector<BoundCopy> copies = job_.source->bind(visit.packs);
     slot.pack(table_of(copies));
-    for (const BoundCopy& copy : copies) {
+    std::uint64_t& sum = packed_[{visit.route, visit.source}];
+    for (std::size_t i = 0; i < copies.size(); ++i) {
+      const BoundCopy& copy = copies[i];
       // A GPU reads later, when the slot may have moved on to another bucket.
       sums_.add(copy.memory == device::Memory::host ? in_bucket(copy, slot) : copy,
-                (2 * packs_++) + 1, packed_);
+                key_of(visit, visit.packs[i]), sum);
     }
     sums_.launch();
   }
@@ -83,14 +117,31 @@ class Transfer {
   void deliver(const plan::Visit& visit, device::Slot& slot) {
     unless_refused([&](Target& target) {
       for (const plan::Index parameter : visit.opens) {
-        target.restore(parameter, itinerary_.writes[parameter]);
+        restore(target, parameter);
       }
-      target.unpack(visit, slot, await_, sums_);
+      unpack(target, visit, slot);
       for (const plan::Index parameter : visit.closes) {
-        target.post_process(parameter, sums_);
+        post_process(target, parameter);
         courier_.note_progress();
       }
     });
+  }
+
+  void restore(Target& target, plan::Index parameter) {
+    const Timeline::Scope scope(timeline_, "restore", bytes_of(target.held()[parameter].parameter));
+    target.restore(parameter, itinerary_.writes[parameter]);
+  }
+
+  void unpack(Target& target, const plan::Visit& visit, device::Slot& slot) {
+    const Timeline::Scope scope(timeline_, "unpack", visit.payload);
+    target.unpack(visit, slot, await_, sums_,
+                  job_.options().checksums ? &arrived_[{visit.route, visit.source}] : nullptr);
+  }
+
+  void post_process(Target& target, plan::Index parameter) {
+    const Timeline::Scope scope(timeline_, "post-process",
+                                bytes_of(target.held()[parameter].parameter));
+    target.post_process(parameter, sums_);
   }
 
   /// After a layout or a hook has thrown, this rank only relays, so that nobody hangs.
@@ -107,18 +158,19 @@ class Transfer {
   Job& job_;
   const plan::Itinerary& itinerary_;
   Courier& courier_;
+  Timeline& timeline_;
   DigestSums& sums_;
   device::Await await_;
   std::exception_ptr refusal_;
-  std::uint64_t packs_ = 0;
-  std::uint64_t packed_ = 0;
+  Sums packed_;
+  Sums arrived_;
 };
 
 }  // namespace
 
 Transferred transfer(Job& job, const plan::Itinerary& itinerary, protocol::Attempt attempt,
-                     Courier& courier) {
-  return Transfer(job, itinerary, courier).run(attempt);
+                     Courier& courier, Timeline& timeline) {
+  return Transfer(job, itinerary, courier, timeline).run(attempt);
 }
 
 }  // namespace weightcast::update
