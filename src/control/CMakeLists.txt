@@ -1,5 +1,5 @@
 if(WEIGHTCAST_HAS_MPI)
-  set(mpi_half SOURCES mpi_call.cpp mpi_channel.cpp USES MPI::MPI_CXX)
+  set(mpi_half SOURCES mpi_call.cpp mpi_channel.cpp mpi_faults.cpp USES MPI::MPI_CXX)
 endif()
 weightcast_add_room(control
   SOURCES all_gather.cpp errand.cpp exit_hook.cpp mailboxes.cpp post_office.cpp store_channel.cpp

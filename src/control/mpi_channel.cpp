@@ -1,29 +1,45 @@
 #include "control/mpi_channel.hpp"
 
 #include <algorithm>
-#include <functional>
 #include <limits>
 #include <list>
+#include <map>
 
+#include "base/backoff.hpp"
 #include "base/failure.hpp"
 #include "base/text.hpp"
 #include "control/mpi_call.hpp"
+#include "control/mpi_faults.hpp"
 
 namespace weightcast::control {
 namespace {
+
+// News of a death comes from the launcher, and so can overtake the rank's last messages.
+constexpr std::chrono::milliseconds kLastWords{50};
 
 struct Pending {
   int peer;
   Bytes bytes;
   MPI_Request request = MPI_REQUEST_NULL;
+  bool is_lost = false;  ///< its peer died first
+  bool is_awaited = true;
+
+  /// Takes what MPI said of the request.
+  void note(int code) {
+    if (code != MPI_SUCCESS) {
+      is_lost = is_death(code);
+      if (!is_lost) {
+        check_mpi(code, text("exchanging a control message with rank ", peer));
+      }
+    }
+  }
 
   bool done() {
     int flag = 0;
-    const int code = MPI_Test(&request, &flag, MPI_STATUS_IGNORE);
-    if (code != MPI_SUCCESS) {
-      check_mpi(code, text("exchanging a control message with rank ", peer));
+    if (!is_lost) {
+      note(MPI_Test(&request, &flag, MPI_STATUS_IGNORE));
     }
-    return flag != 0;
+    return flag != 0 && !is_lost;
   }
 };
 
@@ -41,6 +57,14 @@ std::unique_lock<std::mutex> enter_mpi() {
 std::list<Pending>& abandoned() {
   static auto* const messages = new std::list<Pending>;
   return *messages;
+}
+
+void abandon(std::list<Pending>& messages, int peer) {
+  for (auto next = messages.begin(); next != messages.end();) {
+    if (const auto message = next++; message->peer == peer) {
+      abandoned().splice(abandoned().end(), messages, message);
+    }
+  }
 }
 
 class MpiChannel final : public Channel {
@@ -62,16 +86,18 @@ class MpiChannel final : public Channel {
           text("a control message of ", bytes.size(), " bytes is past the limit of 2 GiB"));
     }
     const auto lock = enter_mpi();
+    if (deaths_.contains(to)) {
+      return;
+    }
     Pending& pending = sends_.emplace_back(Pending{to, std::move(bytes)});
-    check_mpi(MPI_Isend(pending.bytes.data(), static_cast<int>(pending.bytes.size()), MPI_BYTE, to,
-                        tag_, comm_, &pending.request),
-              "sending a control message");
+    pending.note(MPI_Isend(pending.bytes.data(), static_cast<int>(pending.bytes.size()), MPI_BYTE,
+                           to, tag_, comm_, &pending.request));
   }
 
   std::optional<Envelope> receive() override {
     const auto lock = enter_mpi();
     reap_sends();
-    start_receive();
+    const bool is_quiet = !start_receive();
     // A long message from a frozen rank must hold up that rank's messages alone.
     for (auto pending = receives_.begin(); pending != receives_.end(); ++pending) {
       const bool is_next =
@@ -82,38 +108,78 @@ class MpiChannel final : public Channel {
         return envelope;
       }
     }
-    return std::nullopt;
+    return is_quiet ? next_obituary() : std::nullopt;
   }
 
   bool flushed() override {
     const auto lock = enter_mpi();
     reap_sends();
-    return sends_.empty();
+    return std::ranges::all_of(
+        sends_, [](const Pending& pending) { return pending.is_lost || !pending.is_awaited; });
+  }
+
+  void write_off(int rank) override {
+    for (Pending& pending : sends_) {
+      pending.is_awaited &= pending.peer != rank;
+    }
   }
 
  private:
-  void reap_sends() { sends_.remove_if(std::mem_fn(&Pending::done)); }
+  struct Death {
+    Clock::time_point learnt = Clock::now();
+    bool is_announced = false;
+  };
 
-  void start_receive() {
+  void reap_sends() {
+    if (acknowledge_deaths(comm_) > deaths_.size()) {
+      for (const int rank : dead_ranks(comm_)) {
+        deaths_.try_emplace(rank);
+        abandon(sends_, rank);
+      }
+    }
+    sends_.remove_if([](Pending& pending) { return pending.done(); });
+  }
+
+  /// Returns whether there may be more to start.
+  bool start_receive() {
     int found = 0;
     MPI_Message message = MPI_MESSAGE_NULL;
     MPI_Status status;
-    check_mpi(MPI_Improbe(MPI_ANY_SOURCE, tag_, comm_, &found, &message, &status),
-              "looking for control messages");
+    const int code = MPI_Improbe(MPI_ANY_SOURCE, tag_, comm_, &found, &message, &status);
+    if (is_death(code)) {
+      return true;  // the next call acknowledges it
+    }
+    check_mpi(code, "looking for control messages");
     if (found == 0) {
-      return;
+      return false;
     }
     int size = 0;
     MPI_Get_count(&status, MPI_BYTE, &size);
     Pending& pending = receives_.emplace_back(Pending{status.MPI_SOURCE, Bytes(size)});
-    check_mpi(MPI_Imrecv(pending.bytes.data(), size, MPI_BYTE, &message, &pending.request),
-              "receiving a control message");
+    pending.note(MPI_Imrecv(pending.bytes.data(), size, MPI_BYTE, &message, &pending.request));
+    if (const auto death = deaths_.find(pending.peer);
+        death != deaths_.end() && death->second.is_announced) {
+      abandon(receives_, death->first);
+    }
+    return true;
+  }
+
+  std::optional<Envelope> next_obituary() {
+    for (auto& [rank, death] : deaths_) {
+      if (!death.is_announced && Clock::now() - death.learnt > kLastWords) {
+        death.is_announced = true;
+        abandon(receives_, rank);
+        return Envelope{.from = rank, .bytes = {}, .is_obituary = true};
+      }
+    }
+    return std::nullopt;
   }
 
   MPI_Comm comm_;
   int tag_;
   std::list<Pending> sends_;
   std::list<Pending> receives_;
+  std::map<int, Death> deaths_;
 };
 
 }  // namespace

@@ -3,6 +3,7 @@
 #include "base/backoff.hpp"
 #include "control/mpi_call.hpp"
 #include "control/mpi_channel.hpp"
+#include "control/mpi_faults.hpp"
 #include "transport/mpi.hpp"
 #include "weightcast/error.hpp"
 #include "weightcast/mpi.hpp"
@@ -54,6 +55,7 @@ class MpiBackend final : public World::Backend {
       : control_(duplicate(comm)),
         data_(std::make_shared<transport::MpiFabric>(transport::MpiFabric{duplicate(comm)})) {
     const auto lock = control::lock_mpi();
+    control::survive_broken_pipes();
     MPI_Comm_rank(comm, &rank_);
     MPI_Comm_size(comm, &size_);
     int length = 0;

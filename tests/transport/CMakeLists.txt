@@ -4,6 +4,8 @@ target_link_libraries(transport_support PUBLIC weightcast_world PRIVATE torch MP
 
 weightcast_add_rank_tests(transport SOURCES transport_test.cpp LINK transport_support
   RANKS 2 3 5 GLOO_RANKS 2 5)
+weightcast_add_rank_tests(mpi_channel SOURCES mpi_channel_test.cpp LINK weightcast_control
+  BACKENDS mpi RANKS 3)
 
 foreach(kind coalescing plain)
   set(test transport.device-double.${kind}.np3)

@@ -231,7 +231,7 @@ TEST_F(Wire, ANewConnectionWorksAfterARankMissedTwoAttempts) {
     const Bytes missed = invitation();
     if (rank_ != 1) {
       connection_ = connector_->connect(missed);
-      connection_->post({});
+      connection_->post({receive(1, blank(1000))});
       EXPECT_EQ(poll(1, 30ms), 0);
     }
     test::barrier();
@@ -241,6 +241,87 @@ TEST_F(Wire, ANewConnectionWorksAfterARankMissedTwoAttempts) {
   }
   connect();
   expect_ring_works(0);
+}
+
+/// Rank 1 is left out of a second connection.
+class WithoutOneRank : public Wire {
+ protected:
+  static constexpr int kLeftOut = 1;
+
+  WithoutOneRank() {
+    for (int rank = 0; rank < size_; ++rank) {
+      if (rank != kLeftOut) {
+        members_.push_back(rank);
+      }
+    }
+  }
+
+  /// The rank that is left out keeps its connection, and does nothing with it.
+  void regroup() {
+    if (rank_ != kLeftOut) {
+      abort();
+      connector_ = connector_for(members_);
+    }
+    std::ignore = invitation();  // one that goes unused
+    const Bytes used = invitation();
+    if (rank_ != kLeftOut) {
+      connection_ = connector_->connect(used);
+    }
+  }
+
+  /// Each member broadcasts, and sends to every other.
+  void expect_members_connected() {
+    Round round;
+    std::vector<std::size_t> seeds;
+    for (const int peer : members_) {
+      round.push_back(broadcast(peer, peer == rank_ ? filled(peer, kLarge) : blank(kLarge)));
+      seeds.push_back(peer);
+      if (peer != rank_) {
+        round.push_back(send(peer, filled(size_ + rank_, 1000)));
+        round.push_back(receive(peer, blank(1000)));
+        seeds.insert(seeds.end(), {std::size_t(size_ + rank_), std::size_t(size_ + peer)});
+      }
+    }
+    connection_->post(round);
+    ASSERT_EQ(poll(1), 1);
+    for (std::size_t i = 0; i < round.size(); ++i) {
+      EXPECT_TRUE(holds(round[i].bytes, seeds[i])) << "transfer " << i;
+    }
+  }
+
+  std::vector<int> members_;
+};
+
+TEST_F(WithoutOneRank, TheRestConnectUnderTheirOwnNumbers) {
+  establish();
+  regroup();
+  if (rank_ != kLeftOut) {
+    expect_members_connected();
+  }
+  test::barrier();
+  abort();
+}
+
+TEST_F(WithoutOneRank, WhatWasSentOnTheOldConnectionNeverArrivesOnTheNew) {
+  establish();
+  if (rank_ != 0) {
+    connection_->post({send(0, filled(97, 1000))});
+    EXPECT_EQ(poll(1, 50ms), 0);
+  }
+  test::barrier();
+  regroup();
+  if (rank_ != kLeftOut) {
+    expect_members_connected();
+  } else {
+    try {  // like a rank that thaws
+      connection_->post({broadcast(kLeftOut, filled(96, kLarge))});
+      EXPECT_EQ(poll(1, 50ms), 0);
+    } catch (const Failure&) {
+      EXPECT_NE(test::options().transport, Transport::mpi) << "the others close their sockets";
+    }
+  }
+  test::barrier();
+  abort();
 }
 
 // MPI's requests run on after an abort, so it must keep the buffers. NCCL's kernels stop, and the

@@ -6,10 +6,12 @@
 
 #include <algorithm>
 #include <deque>
+#include <numeric>
 #include <random>
 
 #include "base/backoff.hpp"
 #include "support/ranks.hpp"
+#include "transport/among.hpp"
 #include "transport/mpi.hpp"
 #include "transport/nccl.hpp"
 #include "transport/torch_wire.hpp"
@@ -35,25 +37,37 @@ inline bool holds(Buffer buffer, std::size_t seed) {
   return std::ranges::equal(buffer, noise(seed, buffer.size()));
 }
 
+/// One for all tests, so each also shows that what the earlier ones abandoned does no harm.
+inline std::shared_ptr<MpiFabric> fabric() {
+  static const auto shared = [] {
+    MPI_Comm comm = MPI_COMM_NULL;
+    MPI_Comm_dup(MPI_COMM_WORLD, &comm);
+    MPI_Comm_set_errhandler(comm, MPI_ERRORS_RETURN);
+    return std::make_shared<MpiFabric>(MpiFabric{comm});
+  }();
+  return shared;
+}
+
 class Wire : public testing::Test {
  protected:
   Wire() {
-    const Options options = test::options();
-    MPI_Comm_dup(MPI_COMM_WORLD, &parent_);
-    MPI_Comm_set_errhandler(parent_, MPI_ERRORS_RETURN);
-    device_ = device::open(options.gpu);
-    if (options.transport == Transport::torch) {
-      connector_ = test::torch_connector();
-    } else {
-      connector_ =
-          options.gpu ? nccl_connector(*options.gpu, rank_, size_) : mpi_connector(parent_);
-    }
+    std::vector<int> everyone(size_);
+    std::iota(everyone.begin(), everyone.end(), 0);
+    connector_ = connector_for(everyone);
   }
 
-  ~Wire() override {
-    connection_.reset();
-    connector_.reset();
-    MPI_Comm_free(&parent_);
+  ~Wire() override { connection_.reset(); }
+
+  /// All ranks make their first call together.
+  [[nodiscard]] std::unique_ptr<Connector> connector_for(const std::vector<int>& members) const {
+    const Options options = test::options();
+    if (options.transport == Transport::mpi) {
+      return mpi_connector(fabric(), members);
+    }
+    return connector_among(members, rank_, [&](int rank, int size) {
+      return options.gpu ? nccl_connector(*options.gpu, rank, size)
+                         : test::torch_connector(rank, size);
+    });
   }
 
   /// All ranks call this, and get rank 0's invitation.
@@ -127,8 +141,7 @@ class Wire : public testing::Test {
   const int size_ = test::size();
   const int next_ = (rank_ + 1) % size_;
   const int previous_ = (rank_ + size_ - 1) % size_;
-  MPI_Comm parent_ = MPI_COMM_NULL;
-  std::shared_ptr<device::Device> device_;
+  std::shared_ptr<device::Device> device_ = device::open(test::options().gpu);
   std::shared_ptr<Slots> slots_ = std::make_shared<Slots>();
   std::unique_ptr<Connector> connector_;
   std::unique_ptr<Connection> connection_;
