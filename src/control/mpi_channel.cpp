@@ -1,9 +1,10 @@
 #include "control/mpi_channel.hpp"
 
 #include <algorithm>
-#include <limits>
 #include <list>
 #include <map>
+#include <span>
+#include <utility>
 
 #include "base/backoff.hpp"
 #include "base/failure.hpp"
@@ -17,31 +18,21 @@ namespace {
 // News of a death comes from the launcher, and so can overtake the rank's last messages.
 constexpr std::chrono::milliseconds kLastWords{50};
 
-struct Pending {
-  int peer;
+/// A message travels as full segments, and then one that is shorter.
+struct Segment {
   Bytes bytes;
-  MPI_Request request = MPI_REQUEST_NULL;
-  bool is_lost = false;  ///< its peer died first
-  bool is_awaited = true;
+  MPI_Request request = MPI_REQUEST_NULL;  ///< until it starts
 
-  /// Takes what MPI said of the request.
-  void note(int code) {
-    if (code != MPI_SUCCESS) {
-      is_lost = is_death(code);
-      if (!is_lost) {
-        check_mpi(code, text("exchanging a control message with rank ", peer));
-      }
-    }
-  }
-
-  bool done() {
-    int flag = 0;
-    if (!is_lost) {
-      note(MPI_Test(&request, &flag, MPI_STATUS_IGNORE));
-    }
-    return flag != 0 && !is_lost;
-  }
+  [[nodiscard]] bool is_last() const { return bytes.size() < kMpiSegmentBytes; }
 };
+
+/// A segment under way cannot be cancelled, and a peer that thaws would still use its buffer. So it
+/// goes to a list that is never destroyed, and outlives every exit handler.
+void abandon(std::list<Segment>& segments) {
+  static auto* const abandoned = new std::list<Segment>;
+  std::erase_if(segments, [](const Segment& one) { return one.request == MPI_REQUEST_NULL; });
+  abandoned->splice(abandoned->end(), segments);
+}
 
 std::unique_lock<std::mutex> enter_mpi() {
   auto lock = lock_mpi();
@@ -53,19 +44,113 @@ std::unique_lock<std::mutex> enter_mpi() {
   return lock;
 }
 
-/// It is never destroyed, so its buffers outlive every exit handler.
-std::list<Pending>& abandoned() {
-  static auto* const messages = new std::list<Pending>;
-  return *messages;
-}
+/// The traffic with one rank, which holds up no other's. Every call needs the MPI lock.
+class Peer {
+ public:
+  Peer(MPI_Comm comm, int tag, int rank) : comm_(comm), tag_(tag), rank_(rank) {}
+  Peer(const Peer&) = delete;
+  Peer& operator=(const Peer&) = delete;
 
-void abandon(std::list<Pending>& messages, int peer) {
-  for (auto next = messages.begin(); next != messages.end();) {
-    if (const auto message = next++; message->peer == peer) {
-      abandoned().splice(abandoned().end(), messages, message);
+  ~Peer() {
+    abandon(outgoing_);
+    abandon(incoming_);
+  }
+
+  void send(std::span<const std::byte> rest) {
+    for (bool is_queued = false; !is_queued;) {
+      const auto part = rest.first(std::min(rest.size(), kMpiSegmentBytes));
+      is_queued = outgoing_.emplace_back(Segment{{part.begin(), part.end()}}).is_last();
+      rest = rest.subspan(part.size());
+    }
+    advance_sends();
+  }
+
+  void advance_sends() {
+    while (!died_ && started_ > 0 && has_finished(outgoing_.front()).value_or(false)) {
+      outgoing_.pop_front();
+      --started_;
+    }
+    for (auto next = std::next(outgoing_.begin(), started_);
+         !died_ && next != outgoing_.end() && std::cmp_less(started_, kMpiWindow);
+         ++next, ++started_) {
+      succeeded(MPI_Isend(next->bytes.data(), static_cast<int>(next->bytes.size()), MPI_BYTE, rank_,
+                          tag_, comm_, &next->request));
+    }
+    if (died_) {
+      abandon(outgoing_);
+      started_ = 0;
     }
   }
-}
+
+  /// Returns whether it ends a message.
+  bool start_receive(MPI_Message& message, int size) {
+    Segment& segment = incoming_.emplace_back(Segment{Bytes(size)});
+    is_mute_ |=
+        !succeeded(MPI_Imrecv(segment.bytes.data(), size, MPI_BYTE, &message, &segment.request));
+    return segment.is_last();
+  }
+
+  std::optional<Envelope> next_message() {
+    while (!is_mute_ && !incoming_.empty()) {
+      const std::optional<bool> is_here = has_finished(incoming_.front());
+      if (!is_here.value_or(false)) {
+        is_mute_ = !is_here.has_value();
+        break;
+      }
+      const Segment segment = std::move(incoming_.front());
+      incoming_.pop_front();
+      arriving_.insert(arriving_.end(), segment.bytes.begin(), segment.bytes.end());
+      if (segment.is_last()) {
+        return Envelope{rank_, std::exchange(arriving_, {})};
+      }
+    }
+    return std::nullopt;
+  }
+
+  std::optional<Envelope> obituary() {
+    if (!died_ || is_buried_ || Clock::now() - *died_ < kLastWords) {
+      return std::nullopt;
+    }
+    is_buried_ = is_mute_ = true;
+    return Envelope{.from = rank_, .bytes = {}, .is_obituary = true};
+  }
+
+  void note_death() { died_ = died_.value_or(Clock::now()); }
+  void write_off() { is_written_off_ = true; }
+  [[nodiscard]] bool flushed() const { return is_written_off_ || outgoing_.empty(); }
+
+ private:
+  /// A call fails quietly if the reason is that the rank is dead.
+  bool succeeded(int code) {
+    if (code == MPI_SUCCESS) {
+      return true;
+    }
+    if (!is_death(code)) {
+      check_mpi(code, text("exchanging a control message with rank ", rank_));
+    }
+    note_death();
+    return false;
+  }
+
+  /// Nothing if it never will, because the rank is dead.
+  std::optional<bool> has_finished(Segment& segment) {
+    int done = 0;
+    const int code = MPI_Test(&segment.request, &done, MPI_STATUS_IGNORE);
+    return succeeded(code) ? std::optional(done != 0) : std::nullopt;
+  }
+
+  MPI_Comm comm_;
+  int tag_;
+  int rank_;
+  std::list<Segment> outgoing_;
+  std::ptrdiff_t started_ = 0;  ///< of those
+  std::list<Segment> incoming_;
+  Bytes arriving_;  ///< the segments so far of the next message
+  std::optional<Clock::time_point> died_;
+  bool is_mute_ = false;  ///< a segment was lost, or the obituary is out: no message may follow
+  bool is_buried_ = false;
+  bool is_written_off_ = false;
+};
 
 class MpiChannel final : public Channel {
  public:
@@ -73,113 +158,86 @@ class MpiChannel final : public Channel {
   MpiChannel(const MpiChannel&) = delete;
   MpiChannel& operator=(const MpiChannel&) = delete;
 
-  // A message under way cannot be cancelled, and a peer that thaws would still use its buffer.
   ~MpiChannel() override {
     const auto lock = lock_mpi();
-    abandoned().splice(abandoned().end(), sends_);
-    abandoned().splice(abandoned().end(), receives_);
+    peers_.clear();
   }
 
   void send(int to, Bytes bytes) override {
-    if (bytes.size() > std::numeric_limits<int>::max()) {
-      throw Failure(
-          text("a control message of ", bytes.size(), " bytes is past the limit of 2 GiB"));
-    }
     const auto lock = enter_mpi();
-    if (deaths_.contains(to)) {
-      return;
-    }
-    Pending& pending = sends_.emplace_back(Pending{to, std::move(bytes)});
-    pending.note(MPI_Isend(pending.bytes.data(), static_cast<int>(pending.bytes.size()), MPI_BYTE,
-                           to, tag_, comm_, &pending.request));
+    note_deaths();
+    peer(to).send(bytes);
   }
 
   std::optional<Envelope> receive() override {
     const auto lock = enter_mpi();
-    reap_sends();
-    const bool is_quiet = !start_receive();
-    // A long message from a frozen rank must hold up that rank's messages alone.
-    for (auto pending = receives_.begin(); pending != receives_.end(); ++pending) {
-      const bool is_next =
-          std::ranges::find(receives_.begin(), pending, pending->peer, &Pending::peer) == pending;
-      if (is_next && pending->done()) {
-        Envelope envelope{pending->peer, std::move(pending->bytes)};
-        receives_.erase(pending);
+    advance_sends();
+    const bool is_quiet = start_receives();
+    for (auto& [rank, from] : peers_) {
+      std::optional<Envelope> envelope = from.next_message();
+      if (envelope || (is_quiet && (envelope = from.obituary()))) {
         return envelope;
-      }
-    }
-    return is_quiet ? next_obituary() : std::nullopt;
-  }
-
-  bool flushed() override {
-    const auto lock = enter_mpi();
-    reap_sends();
-    return std::ranges::all_of(
-        sends_, [](const Pending& pending) { return pending.is_lost || !pending.is_awaited; });
-  }
-
-  void write_off(int rank) override {
-    for (Pending& pending : sends_) {
-      pending.is_awaited &= pending.peer != rank;
-    }
-  }
-
- private:
-  struct Death {
-    Clock::time_point learnt = Clock::now();
-    bool is_announced = false;
-  };
-
-  void reap_sends() {
-    if (acknowledge_deaths(comm_) > deaths_.size()) {
-      for (const int rank : dead_ranks(comm_)) {
-        deaths_.try_emplace(rank);
-        abandon(sends_, rank);
-      }
-    }
-    sends_.remove_if([](Pending& pending) { return pending.done(); });
-  }
-
-  /// Returns whether there may be more to start.
-  bool start_receive() {
-    int found = 0;
-    MPI_Message message = MPI_MESSAGE_NULL;
-    MPI_Status status;
-    const int code = MPI_Improbe(MPI_ANY_SOURCE, tag_, comm_, &found, &message, &status);
-    if (is_death(code)) {
-      return true;  // the next call acknowledges it
-    }
-    check_mpi(code, "looking for control messages");
-    if (found == 0) {
-      return false;
-    }
-    int size = 0;
-    MPI_Get_count(&status, MPI_BYTE, &size);
-    Pending& pending = receives_.emplace_back(Pending{status.MPI_SOURCE, Bytes(size)});
-    pending.note(MPI_Imrecv(pending.bytes.data(), size, MPI_BYTE, &message, &pending.request));
-    if (const auto death = deaths_.find(pending.peer);
-        death != deaths_.end() && death->second.is_announced) {
-      abandon(receives_, death->first);
-    }
-    return true;
-  }
-
-  std::optional<Envelope> next_obituary() {
-    for (auto& [rank, death] : deaths_) {
-      if (!death.is_announced && Clock::now() - death.learnt > kLastWords) {
-        death.is_announced = true;
-        abandon(receives_, rank);
-        return Envelope{.from = rank, .bytes = {}, .is_obituary = true};
       }
     }
     return std::nullopt;
   }
 
+  bool flushed() override {
+    const auto lock = enter_mpi();
+    advance_sends();
+    return std::ranges::all_of(peers_, [](const auto& entry) { return entry.second.flushed(); });
+  }
+
+  void write_off(int rank) override {
+    const auto lock = lock_mpi();
+    peer(rank).write_off();
+  }
+
+ private:
+  Peer& peer(int rank) { return peers_.try_emplace(rank, comm_, tag_, rank).first->second; }
+
+  void note_deaths() {
+    if (const std::size_t deaths = acknowledge_deaths(comm_);
+        deaths != std::exchange(deaths_, deaths)) {
+      for (const int rank : dead_ranks(comm_)) {
+        peer(rank).note_death();
+      }
+    }
+  }
+
+  void advance_sends() {
+    note_deaths();
+    for (auto& [rank, to] : peers_) {
+      to.advance_sends();
+    }
+  }
+
+  /// Goes as far as the end of some message. Returns true if it ran out of segments first.
+  bool start_receives() {
+    while (true) {
+      int found = 0;
+      MPI_Message message = MPI_MESSAGE_NULL;
+      MPI_Status status;
+      const int code = MPI_Improbe(MPI_ANY_SOURCE, tag_, comm_, &found, &message, &status);
+      if (is_death(code)) {
+        return false;  // the next call acknowledges it
+      }
+      check_mpi(code, "looking for control messages");
+      if (found == 0) {
+        return true;
+      }
+      int size = 0;
+      MPI_Get_count(&status, MPI_BYTE, &size);
+      if (peer(status.MPI_SOURCE).start_receive(message, size)) {
+        return false;
+      }
+    }
+  }
+
   MPI_Comm comm_;
   int tag_;
-  std::list<Pending> sends_;
-  std::list<Pending> receives_;
-  std::map<int, Death> deaths_;
+  std::map<int, Peer> peers_;
+  std::size_t deaths_ = 0;
 };
 
 }  // namespace

@@ -19,17 +19,11 @@ using control::check_mpi;
 using control::lock_mpi;
 using Kind = Transfer::Kind;
 
-// Buffers travel in segments, so that a relay forwards one while the next arrives. A segment is
-// below Open MPI's eager limit for TCP, because the replies of a rendezvous would queue behind what
-// the receiver is itself forwarding, and leave the link idle meanwhile.
-constexpr std::size_t kSegmentBytes = std::size_t{60} << 10U;
-// Requests in flight to or from one peer. Hundreds to a stopped peer block all of shared memory.
-constexpr std::size_t kWindow = 64;
-
 // Broadcasts are ordered apart from other transfers, so a connection has a tag for each.
 constexpr int kTagsPerConnection = 2;
 
-/// A send or a receive under way. Its counts are of bytes from the start of the buffer.
+/// A send or a receive under way. It travels in segments, so that a relay forwards one while the
+/// next arrives. Its counts are of bytes from the start of the buffer.
 struct Flow {
   Transfer transfer;
   /// Earlier flows that fill some of what this one sends.
@@ -50,7 +44,7 @@ struct Flow {
 
   [[nodiscard]] std::span<std::byte> next_segment() const {
     const std::span<std::byte> rest = transfer.bytes.subspan(started);
-    return rest.first(std::min(rest.size(), kSegmentBytes));
+    return rest.first(std::min(rest.size(), control::kMpiSegmentBytes));
   }
 };
 
@@ -115,7 +109,7 @@ class Lane {
   }
 
   bool start_segment() {
-    if (waiting_.empty() || segments_.size() == kWindow) {
+    if (waiting_.empty() || segments_.size() == control::kMpiWindow) {
       return false;
     }
     Flow& flow = *waiting_.front();

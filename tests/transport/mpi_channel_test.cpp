@@ -3,14 +3,39 @@
 
 #include <gtest/gtest.h>
 
+#include <algorithm>
 #include <csignal>
 
+#include "control/mpi_call.hpp"
 #include "control/mpi_faults.hpp"
 #include "support/eventually.hpp"
 #include "support/ranks.hpp"
 
 namespace weightcast::control {
 namespace {
+
+TEST(MpiChannel, MessagesOfAnyLengthArriveWholeAndInOrder) {
+  constexpr std::size_t kFull = kMpiSegmentBytes;
+  std::vector<Bytes> messages;
+  for (const std::size_t length :
+       {kFull, std::size_t{0}, kFull - 1, kFull + 1, 3 * kMpiWindow * kFull, std::size_t{1}}) {
+    std::ranges::generate(messages.emplace_back(length),
+                          [next = 0]() mutable { return static_cast<std::byte>(next++ % 251); });
+  }
+  const auto channel = mpi_channel(MPI_COMM_WORLD, 1);
+  for (const Bytes& message : messages) {
+    channel->send(0, message);
+  }
+  std::vector<std::vector<Bytes>> received(test::rank() == 0 ? test::size() : 0);
+  EXPECT_TRUE(test::eventually([&] {
+    if (auto envelope = channel->receive()) {
+      received.at(envelope->from).push_back(std::move(envelope->bytes));
+    }
+    return channel->flushed() &&
+           std::ranges::all_of(received, [&](const auto& from) { return from == messages; });
+  }));
+  test::barrier();
+}
 
 TEST(MpiChannel, AMessageToARankThatIsWrittenOffIsNotAwaitedButArrives) {
   const Bytes message(std::size_t{1} << 20U, std::byte{7});  // too long to leave before its receive
