@@ -184,8 +184,8 @@ class Broadcaster {
   /// Sends only the tensors that `only` names, as in `Trainer::ignore`. The rest keep their bytes.
   Report update(Version version, std::vector<std::string> only);
 
-  /// Runs `source_ready` and `get_shards`, and leaves the rest of `update()` to a new thread. No other
-  /// update or check may begin until its report is ready. A Stream cannot be sent this way.
+  /// Runs `source_ready` and `get_shards`, and leaves the rest of `update()` to a new thread. No
+  /// other update or check may begin until its report is ready. A Stream cannot be sent this way.
   [[nodiscard]] PendingUpdate update_async(Version version);
   [[nodiscard]] PendingUpdate update_async(Version version, std::vector<std::string> only);
 
@@ -201,8 +201,8 @@ class Broadcaster {
   [[nodiscard]] Ticket ticket() const;
 
   /// Waits, with no deadline, for the next update or check, and takes part. Returns nothing once
-  /// the trainer has left, this rank has left or been dropped, or `stop` is requested. For ranks that
-  /// are rollout alone. In an elastic World it also meets a trainer that has restarted.
+  /// the trainer has left, this rank has left or been dropped, or `stop` is requested. For ranks
+  /// that are rollout alone. In an elastic World it also meets a trainer that has restarted.
   ///
   /// An engine that receives only on request has missed the updates for which no request reached
   /// it. So a request brings the trainer's `ticket()`, and calls up to `after` are passed over.

@@ -23,6 +23,7 @@ void check_options(const Options& options) {
   check_range("bucket size", options.bucket_bytes, kMinBucketBytes, kMaxBucketBytes, "bytes");
   check_range("ring size", options.ring_slots, 2, 256, "slots");
   check_range("limit on open parameters", options.max_open_bytes, 0, kPiB, "bytes");
+  check_range("least number of engines", options.min_engines.value_or(1), 1, 1 << 20, "engines");
   check_range("timeout", options.timeout.count(), 0.001, kMonth, "seconds");
   check_range("join timeout", options.join_timeout.count(), 0.001, kMonth, "seconds");
 }

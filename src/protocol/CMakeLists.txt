@@ -1,1 +1,4 @@
-weightcast_add_room(protocol SOURCES coordinator.cpp fault.cpp hello.cpp member.cpp ROOMS base)
+weightcast_add_room(protocol
+  SOURCES coordinator.cpp fault.cpp hello.cpp ledger.cpp member.cpp membership.cpp messages.cpp
+          team.cpp vote.cpp watch.cpp
+  ROOMS base)

@@ -3,17 +3,26 @@
 #include <algorithm>
 #include <utility>
 
-#include "base/text.hpp"
-
 namespace weightcast::protocol {
 
+Coordinator::Coordinator(const Rules& rules, Team team, std::vector<Letter>& outbox)
+    : rules_(rules),
+      outbox_(outbox),
+      membership_(rules, std::move(team), outbox),
+      watch_(rules, membership_.team()) {}
+
 void Coordinator::announce(Attempt attempt, Request request, Time now) {
+  request_ = std::move(request);
+  stamp_.attempt = attempt;
+  ledger_ = Ledger(now);
+  last_pulse_ = now;
+  if (const auto departed = membership_.find_departed(Phase::prepare, is_errand())) {
+    membership_.try_to_drop(*departed);
+  }
+  may_start_over_ = !is_errand() && membership_.may_drop_any();
+  watch_.begin(participants(), !is_errand(), now);
   running_ = true;
-  announced_ = last_pulse_ = now;
-  order_ = {.attempt = attempt, .request = std::move(request)};
-  followers_.assign(team_.size(), {.answer = {}, .last_heard = now, .heartbeat = {}});
-  give_order(now);
-  order_.request.subset.reset();  // it may be long, and has been said
+  begin_run(now);
 
   if (auto doom = doomed_.extract(attempt)) {
     conclude(std::move(doom.mapped()), now);
@@ -22,42 +31,54 @@ void Coordinator::announce(Attempt attempt, Request request, Time now) {
 }
 
 void Coordinator::hear(int from, const Answer& answer, Time now) {
-  if (!running_ || answer.attempt != order_.attempt || answer.phase != order_.phase ||
-      followers_[from].answer) {
+  if (!is_current(from, answer.stamp) || answer.phase != phase_ ||
+      !answers_.emplace(from, answer).second) {
     return;
   }
-  followers_[from].answer = answer;
-  followers_[from].last_heard = last_progress_ = now;
-  --unanswered_;
-  if (answer.fault && answer.fault->stalls_others()) {
-    conclude(answer.fault, now);
-  } else if (unanswered_ == 0) {
+  watch_.hear_answer(from, now);
+  ledger_.add(from, answer, now);
+  if (phase_ == Phase::prepare && !answer.fault) {
+    membership_.confirm(from);
+  }
+  if (watch_.is_calling_roll()) {
+    return;
+  }
+  if (answer.fault && answer.fault->stalls_others() && phase_ == Phase::transfer) {
+    watch_.call_roll(*answer.fault, now);
+    tell_all(Pulse{.stamp = stamp_, .is_roll_call = true});
+  } else if (answers_.size() == awaited_) {
     advance(now);
   }
 }
 
 void Coordinator::hear(int from, const Heartbeat& heartbeat, Time now) {
-  if (!running_ || heartbeat.attempt != order_.attempt) {
+  if (is_current(from, heartbeat.stamp)) {
+    watch_.hear(from, heartbeat, now);
+  }
+}
+
+void Coordinator::hear(int from, const Withdrawal& withdrawal, Time now) {
+  if (!team().has(from)) {
     return;
   }
-  Follower& follower = followers_[from];
-  if (heartbeat.progress != follower.heartbeat.progress) {
-    last_progress_ = now;
-  }
-  follower.heartbeat = heartbeat;
-  follower.last_heard = now;
-}
-
-void Coordinator::hear(int /*from*/, const Withdrawal& withdrawal, Time now) {
-  if (withdrawal.attempt > order_.attempt) {
+  if (withdrawal.attempt > stamp_.attempt) {
     doomed_.emplace(withdrawal.attempt, withdrawal.fault);
-  } else if (running_ && withdrawal.attempt == order_.attempt) {
-    conclude(withdrawal.fault, now);
+  } else if (running_ && withdrawal.attempt == stamp_.attempt && takes_part(from)) {
+    if (membership_.is_on_probation(from)) {
+      act_on({withdrawal.fault, {from}}, now);
+    } else {
+      conclude(withdrawal.fault, now);
+    }
   }
 }
 
-void Coordinator::hear(int from, const Farewell& /*farewell*/, Time now) {
-  departed_.push_back(from);
+void Coordinator::hear(int from, const Farewell& farewell, Time now) {
+  membership_.note_departure(from, farewell.on_purpose ? Departure::on_purpose : Departure::closed);
+  mind_departures(now);
+}
+
+void Coordinator::hear_of_death(int rank, Time now) {
+  membership_.note_departure(rank, Departure::died);
   mind_departures(now);
 }
 
@@ -65,141 +86,176 @@ void Coordinator::tick(Time now) {
   if (!running_) {
     return;
   }
-  if (std::optional<Fault> stall = find_stall(now)) {
-    conclude(std::move(stall), now);
-  } else if (now - last_pulse_ >= team_.heartbeat_interval()) {
+  if (std::optional<Verdict> verdict = watch_.judge(now)) {
+    const std::optional<Verdict> refusal = find_refusal(answers_, membership_);
+    if (refusal && refusal->fault.message != verdict->fault.message) {
+      verdict->fault.message += "\nBefore that: " + refusal->fault.message;
+    }
+    act_on(std::move(*verdict), now);
+  } else if (now - last_pulse_ >= rules_.heartbeat_interval()) {
     last_pulse_ = now;
-    tell_all(Pulse{});
+    tell_all(Pulse{.stamp = stamp_});
   }
+}
+
+bool Coordinator::takes_part(int rank) const {
+  return is_errand() ? team().trains(rank) : team().has(rank);
+}
+
+std::vector<int> Coordinator::participants() const {
+  std::vector<int> ranks = team().ranks();
+  std::erase_if(ranks, [&](int rank) { return !takes_part(rank); });
+  return ranks;
+}
+
+bool Coordinator::is_current(int from, Stamp stamp) const {
+  return running_ && stamp == stamp_ && takes_part(from);
+}
+
+void Coordinator::begin_run(Time now) {
+  stamp_.epoch = team().epoch;
+  reconnects_ = false;
+  answers_.clear();
+  invitations_.clear();
+  give_order(Phase::prepare, now);
+}
+
+void Coordinator::give_order(Phase phase, Time now) {
+  std::map<int, std::uint64_t> steps;  // the highest count in each engine
+  for (const auto& [rank, answer] : answers_) {
+    std::uint64_t& highest = steps[team().mates.at(rank).engine.value_or(rank)];
+    highest = std::max(highest, answer.steps);
+  }
+  phase_ = phase;
+  const std::vector<int> ranks = participants();
+  for (const int rank : ranks) {
+    outbox_.emplace_back(rank, order_for(rank, steps));
+  }
+  awaited_ = ranks.size();
+  answers_.clear();
+  watch_.begin_phase(phase, now);
+  ledger_.begin_phase(phase, now);
+}
+
+Order Coordinator::order_for(int rank, const std::map<int, std::uint64_t>& steps) const {
+  const Mate& mate = team().mates.at(rank);
+  Order order{.stamp = stamp_,
+              .phase = phase_,
+              .may_start_over = may_start_over_,
+              .reconnect = reconnects_};
+  if (phase_ == Phase::prepare) {
+    order.request = request_;
+    order.charter = membership_.charter_for(rank);
+  } else if (phase_ == Phase::pause) {
+    order.steps = steps.at(mate.engine.value_or(rank));
+  } else if (phase_ == Phase::transfer && reconnects_) {
+    order.invitation = invitations_.at(rules_.coordinator).invitation;
+    for (const auto& [other, answer] : invitations_) {
+      if (!answer.payload.empty() && team().mates.at(other).host == mate.host) {
+        order.addresses[other] = answer.payload;
+      }
+    }
+  } else if (phase_ == Phase::compare && rank == rules_.coordinator) {
+    for (const auto& [other, answer] : answers_) {
+      order.digests[other] = answer.payload;
+    }
+  }
+  return order;
+}
+
+/// Every rank has answered. Ordering `resume` from here is the commit, and the only one.
+void Coordinator::advance(Time now) {
+  std::optional<Verdict> verdict = find_refusal(answers_, membership_);
+  if (!verdict) {
+    verdict = find_damage(answers_, team());
+  }
+  if (verdict) {
+    act_on(std::move(*verdict), now);
+    return;
+  }
+  if (is_errand() || phase_ == Phase::resume || phase_ == Phase::compare) {
+    conclude(std::nullopt, now);
+    return;
+  }
+  if (phase_ == Phase::prepare) {
+    reconnects_ =
+        std::ranges::any_of(answers_, [](const auto& it) { return it.second.disconnected; });
+  } else if (phase_ == Phase::invite) {
+    invitations_ = answers_;
+  }
+  give_order(next_phase(), now);
+}
+
+Phase Coordinator::next_phase() const {
+  if (request_.kind == Request::Kind::check) {
+    return Phase::compare;
+  }
+  const Phase next = after(phase_, rules_.mode);
+  return next == Phase::invite && !reconnects_ ? after(next, rules_.mode) : next;
 }
 
 void Coordinator::mind_departures(Time now) {
-  const auto needed = std::ranges::find_if(departed_, [&](int rank) { return takes_part(rank); });
-  if (running_ && needed != departed_.end()) {
-    conclude(departure_of(*needed), now);
+  if (std::optional<Verdict> verdict = membership_.find_departed(phase_, is_errand());
+      verdict && running_) {
+    act_on(std::move(*verdict), now);
   }
 }
 
-void Coordinator::give_order(Time now) {
-  std::vector<std::uint64_t> steps_by_engine(team_.size());
-  std::vector<Bytes> digests;
-  for (int rank = 0; rank < team_.size(); ++rank) {
-    if (std::optional<Answer> answer = std::exchange(followers_[rank].answer, {})) {
-      std::uint64_t& steps = steps_by_engine[team_.engines[rank]];
-      steps = std::max(steps, answer->steps);
-      order_.reconnect |= answer->disconnected;
-      if (order_.phase == Phase::compare) {
-        digests.push_back(std::move(answer->payload));
-      } else if (rank == team_.coordinator) {
-        order_.invitation = std::move(answer->payload);
-      }
-    }
+void Coordinator::act_on(Verdict verdict, Time now) {
+  const bool is_committed = phase_ == Phase::resume;
+  const bool has_sources = may_start_over_ || phase_ == Phase::prepare;
+  Outcome interim = outcome_with(verdict.fault);
+  if (is_errand() || !(is_committed || has_sources) || !membership_.try_to_drop(verdict)) {
+    conclude(std::move(verdict.fault), now);
+    return;
   }
-  unanswered_ = 0;
-  for (int rank = 0; rank < team_.size(); ++rank) {
-    if (!takes_part(rank)) {
-      followers_[rank].answer.emplace();
-      continue;
-    }
-    ++unanswered_;
-    order_.steps = steps_by_engine[team_.engines[rank]];
-    Order order = order_;
-    if (rank == team_.coordinator) {
-      order.digests.swap(digests);
-    }
-    outbox_.emplace_back(rank, std::move(order));
+  watch_.forget_dropped();
+  if (!is_committed) {
+    interim.starts_over = true;
+    tell_all(interim);
+    begin_run(now);
+    return;
   }
-  last_progress_ = now;
-}
-
-void Coordinator::advance(Time now) {
-  std::optional<Fault> refusal = first_refusal();
-  if (refusal || is_errand() || order_.phase == Phase::resume || order_.phase == Phase::compare) {
-    conclude(std::move(refusal), now);
-  } else {
-    order_.phase =
-        order_.request.kind == Request::Kind::check ? Phase::compare : after(order_.phase);
-    give_order(now);
+  // The others hold the new version already, and hear of the new epoch with the next attempt.
+  std::erase_if(answers_, [&](const auto& it) { return !team().has(it.first); });
+  awaited_ = team().mates.size();
+  if (answers_.size() == awaited_) {
+    advance(now);
   }
 }
 
 void Coordinator::conclude(std::optional<Fault> fault, Time now) {
-  Outcome outcome{.attempt = order_.attempt,
-                  .reached = order_.phase,
-                  .fault = std::move(fault),
-                  .seconds = Seconds(now - announced_).count()};
-  outcome.all_answered = unanswered_ == 0 && !(outcome.fault && outcome.fault->stalls_others());
-  for (const Follower& follower : followers_) {
-    const Tally tally = follower.answer ? follower.answer->tally : Tally{};
-    Tally& highest = outcome.highest;
-    highest = {std::max(highest.pause_seconds, tally.pause_seconds),
-               std::max(highest.bytes_sent, tally.bytes_sent),
-               std::max(highest.bytes_received, tally.bytes_received),
-               highest.changed || tally.changed};
+  Outcome outcome = outcome_with(std::move(fault));
+  outcome.account = ledger_.close(team(), now);
+  if (phase_ == Phase::resume) {
+    membership_.end_probation();
+    if (!outcome.fault) {
+      membership_.report_changes(outcome.account);
+    }
   }
   running_ = false;
-  tell_all(outcome);
+
+  auto spans = std::exchange(outcome.account.spans, {});
+  for (const int rank : participants()) {
+    if (rank != rules_.coordinator) {
+      outbox_.emplace_back(rank, outcome);
+    }
+  }
+  outcome.account.spans = std::move(spans);
+  outbox_.emplace_back(rules_.coordinator, std::move(outcome));
 }
 
-std::optional<Fault> Coordinator::first_refusal() const {
-  for (const Follower& follower : followers_) {
-    if (follower.answer && follower.answer->fault) {
-      return follower.answer->fault;
-    }
-  }
-  return std::nullopt;
-}
-
-std::optional<Fault> Coordinator::find_stall(Time now) const {
-  const auto silent_for = [&](Seconds span) {
-    return [=](const Follower& follower) { return now - follower.last_heard >= span; };
-  };
-  const auto blame = [&](Fault::Kind kind, const auto& is_guilty, const char* offence,
-                         const char* remedy) -> std::optional<Fault> {
-    std::vector<std::string> names;
-    int first = 0;
-    for (int rank = team_.size() - 1; rank >= 0; --rank) {
-      if (!followers_[rank].answer && is_guilty(followers_[rank])) {
-        names.push_back(text("rank ", first = rank));
-      }
-    }
-    if (names.empty()) {
-      return std::nullopt;
-    }
-    std::ranges::reverse(names);
-    const std::optional<Fault> earlier = first_refusal();
-    return Fault{kind, first,
-                 text(abridged(names), offence, " while ", doing(order_.phase), " (the timeout is ",
-                      team_.timeout.count(), " s); ", remedy,
-                      earlier ? "\nBefore that: " + earlier->message : "")};
-  };
-
-  // Once all is at a standstill, a shorter silence is enough to single a rank out.
-  const bool standstill = !is_errand() && now - last_progress_ >= team_.timeout;
-  if (auto fault = blame(Fault::Kind::lost, silent_for(team_.timeout / (standstill ? 2 : 1)),
-                         " did not answer",
-                         "check that it is alive, and calls update(), receive() or serve()")) {
-    return fault;
-  }
-  if (!standstill) {
-    return std::nullopt;
-  }
-  if (auto fault = blame(
-          Fault::Kind::stalled,
-          [](const Follower& follower) { return !follower.heartbeat.starved; }, " made no progress",
-          "look for a step, hook or layout that is stuck, or raise the timeout")) {
-    return fault;
-  }
-  return blame(
-      Fault::Kind::stalled, [](const Follower&) { return true; }, " waited for the network in vain",
-      "check the links between the hosts, or raise the timeout");
+Outcome Coordinator::outcome_with(std::optional<Fault> fault) const {
+  const bool wire_is_clear = answers_.size() == awaited_ && !watch_.is_calling_roll();
+  return {.stamp = stamp_,
+          .reached = phase_,
+          .fault = std::move(fault),
+          .strands_transfers = phase_ == Phase::transfer && !wire_is_clear};
 }
 
 void Coordinator::tell_all(const Message& message) {
-  for (int rank = 0; rank < team_.size(); ++rank) {
-    if (takes_part(rank)) {
-      outbox_.emplace_back(rank, message);
-    }
+  for (const int rank : participants()) {
+    outbox_.emplace_back(rank, message);
   }
 }
 

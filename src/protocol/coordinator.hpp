@@ -1,20 +1,29 @@
-// Leads all ranks through the phases of an update, and keeps its deadline.
+// Leads all ranks through the phases of an update, and decides how it ends.
 #pragma once
 
 #include <map>
 #include <optional>
 #include <vector>
 
+#include "protocol/ledger.hpp"
+#include "protocol/membership.hpp"
 #include "protocol/messages.hpp"
-#include "protocol/team.hpp"
+#include "protocol/vote.hpp"
+#include "protocol/watch.hpp"
 
 namespace weightcast::protocol {
 
 /// Has no thread, clock or channel of its own: it is told the time, and fills an outbox.
 class Coordinator {
  public:
-  /// Both arguments must outlive it.
-  Coordinator(const Team& team, std::vector<Letter>& outbox) : team_(team), outbox_(outbox) {}
+  /// `rules` and `outbox` must outlive it.
+  Coordinator(const Rules& rules, Team team, std::vector<Letter>& outbox);
+  Coordinator(const Coordinator&) = delete;
+  Coordinator& operator=(const Coordinator&) = delete;
+  ~Coordinator() = default;
+
+  /// Engines are admitted through it, between attempts.
+  [[nodiscard]] Membership& membership() { return membership_; }
 
   void announce(Attempt attempt, Request request, Time now);
 
@@ -22,40 +31,50 @@ class Coordinator {
   void hear(int from, const Heartbeat& heartbeat, Time now);
   void hear(int from, const Withdrawal& withdrawal, Time now);
   void hear(int from, const Farewell& farewell, Time now);
+  void hear_of_death(int rank, Time now);
 
   void tick(Time now);
+  void overlook(Time::duration gap, Time now) { watch_.overlook(gap, now); }
 
  private:
-  struct Follower {
-    std::optional<Answer> answer;  ///< to the present order
-    Time last_heard;
-    Heartbeat heartbeat;
-  };
+  [[nodiscard]] const Team& team() const { return membership_.team(); }
+  [[nodiscard]] bool is_errand() const { return request_.kind == Request::Kind::errand; }
+  [[nodiscard]] bool takes_part(int rank) const;
+  [[nodiscard]] std::vector<int> participants() const;
+  [[nodiscard]] bool is_current(int from, Stamp stamp) const;
 
-  [[nodiscard]] bool is_errand() const { return order_.request.kind == Request::Kind::errand; }
-  [[nodiscard]] bool takes_part(int rank) const { return !is_errand() || team_.trainers[rank]; }
-  /// Ends the attempt if it needs a rank that has left.
-  void mind_departures(Time now);
-  void give_order(Time now);
+  void begin_run(Time now);
+  void give_order(Phase phase, Time now);
+  /// With what that rank needs of the answers to earlier ones.
+  [[nodiscard]] Order order_for(int rank, const std::map<int, std::uint64_t>& steps) const;
   void advance(Time now);
+  [[nodiscard]] Phase next_phase() const;
+
+  void mind_departures(Time now);
+  /// Drops the culprits and goes on if it may, and otherwise ends the attempt.
+  void act_on(Verdict verdict, Time now);
   void conclude(std::optional<Fault> fault, Time now);
-  [[nodiscard]] std::optional<Fault> first_refusal() const;
-  [[nodiscard]] std::optional<Fault> find_stall(Time now) const;
+  [[nodiscard]] Outcome outcome_with(std::optional<Fault> fault) const;
   void tell_all(const Message& message);
 
-  const Team& team_;
+  const Rules& rules_;
   std::vector<Letter>& outbox_;
+  Membership membership_;
+  Watch watch_;
+  Ledger ledger_;
 
   bool running_ = false;
-  Order order_;
-  std::vector<Follower> followers_;
-  int unanswered_ = 0;
-  Time announced_;
-  Time last_progress_;
+  Request request_;
+  Stamp stamp_;
+  Phase phase_ = Phase::prepare;
+  bool may_start_over_ = false;
+  bool reconnects_ = false;
+  Answers answers_;      // to the present order
+  Answers invitations_;  // to `invite`, until `transfer` passes them on
+  std::size_t awaited_ = 0;
   Time last_pulse_;
 
   std::map<Attempt, Fault> doomed_;  // attempts that a rank gave up on before they began
-  std::vector<int> departed_;
 };
 
 }  // namespace weightcast::protocol

@@ -28,11 +28,6 @@ Fault current_fault(int rank, std::string_view doing) {
   }
 }
 
-Fault departure_of(int rank) {
-  return {Fault::Kind::lost, rank,
-          text("rank ", rank, " has left; make a new Broadcaster on every rank")};
-}
-
 void raise(const Fault& fault) {
   switch (fault.kind) {
     case Fault::Kind::usage:
@@ -47,10 +42,14 @@ void raise(const Fault& fault) {
       throw HookError(fault.rank, fault.message);
     case Fault::Kind::engine:
       throw EngineError(fault.rank, fault.message);
+    case Fault::Kind::checksum:
+      throw ChecksumError(fault.rank, fault.message);
     case Fault::Kind::transport:
       throw TransportError(fault.rank, fault.message);
     case Fault::Kind::in_doubt:
       throw InDoubtError(fault.rank, fault.message);
+    case Fault::Kind::dropped:
+      throw DroppedError(fault.rank, fault.message);
     case Fault::Kind::stalled:
     case Fault::Kind::lost:
       break;

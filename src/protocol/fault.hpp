@@ -5,6 +5,7 @@
 #include <string>
 #include <string_view>
 #include <tuple>
+#include <vector>
 
 #include "base/codec.hpp"
 
@@ -19,10 +20,12 @@ struct Fault {
     hook,
     engine,
     mismatch,
+    checksum,
     transport,
     stalled,
     lost,
-    in_doubt
+    in_doubt,
+    dropped
   };
 
   Kind kind = Kind::usage;
@@ -33,13 +36,17 @@ struct Fault {
   [[nodiscard]] bool stalls_others() const { return kind >= Kind::transport; }
 };
 
-constexpr Fault::Kind last_enumerator(Fault::Kind /*unused*/) { return Fault::Kind::in_doubt; }
+/// A fault, and the ranks without which it would not have happened, if any are known.
+struct Verdict {
+  Fault fault;
+  std::vector<int> culprits = {};
+};
+
+constexpr Fault::Kind last_enumerator(Fault::Kind /*unused*/) { return Fault::Kind::dropped; }
 auto fields(Is<Fault> auto& fault) { return std::tie(fault.kind, fault.rank, fault.message); }
 
 /// The exception being handled, which `rank` met while `doing` something.
 [[nodiscard]] Fault current_fault(int rank, std::string_view doing);
-
-[[nodiscard]] Fault departure_of(int rank);
 
 [[noreturn]] void raise(const Fault& fault);
 

@@ -6,8 +6,6 @@
 #include <iomanip>
 #include <map>
 #include <numeric>
-#include <ranges>
-#include <set>
 
 #include "base/text.hpp"
 #include "weightcast/error.hpp"
@@ -15,12 +13,14 @@
 namespace weightcast::protocol {
 namespace {
 
-std::optional<std::string> find_rank_without_nccl(const std::vector<Hello>& hellos) {
-  for (std::size_t rank = 0; rank < hellos.size(); ++rank) {
-    if (hellos[rank].nccl.empty()) {
+std::size_t span_of(const Hellos& hellos) { return hellos.rbegin()->first + std::size_t{1}; }
+
+std::optional<std::string> find_rank_without_nccl(const Hellos& hellos) {
+  for (const auto& [rank, hello] : hellos) {
+    if (hello.nccl.empty()) {
       return text("rank ", rank, " runs a weightcast that was built without NCCL");
     }
-    if (hellos[rank].gpu.empty()) {
+    if (hello.gpu.empty()) {
       return text("rank ", rank, " has no GPU");
     }
   }
@@ -29,54 +29,52 @@ std::optional<std::string> find_rank_without_nccl(const std::vector<Hello>& hell
 
 /// For each rank, the first in its place, with trainers before the others. A rank with no place is
 /// by itself.
-std::vector<int> find_firsts(const std::vector<Hello>& hellos,
+std::vector<int> find_firsts(const Hellos& hellos,
                              const std::function<std::string(const Hello&)>& place_of) {
-  std::vector<int> firsts(hellos.size());
+  std::vector<int> firsts(span_of(hellos));
   std::iota(firsts.begin(), firsts.end(), 0);
-  std::vector<int> trainers_first = firsts;
-  std::ranges::stable_partition(trainers_first, [&](int rank) { return hellos[rank].is_trainer; });
   std::map<std::string, int> first_in;
-  for (const int rank : trainers_first) {
-    if (const std::string place = place_of(hellos[rank]); !place.empty()) {
-      firsts[rank] = first_in.emplace(place, rank).first->second;
+  for (const bool trainers : {true, false}) {
+    for (const auto& [rank, hello] : hellos) {
+      if (const std::string place = place_of(hello);
+          hello.is_trainer == trainers && !place.empty()) {
+        firsts[rank] = first_in.emplace(place, rank).first->second;
+      }
     }
   }
   return firsts;
 }
 
 /// Why the first rank on some GPU cannot feed the others there, if it cannot.
-std::optional<std::string> find_unfed_rank(const std::vector<Hello>& hellos,
-                                           const Options& options) {
+std::optional<std::string> find_unfed_rank(const Hellos& hellos, const Options& options) {
   const std::vector<int> firsts = find_firsts(hellos, &Hello::gpu);
-  for (int rank = 0; rank < std::ssize(hellos); ++rank) {
-    const auto both = [&](const char* fact) {
-      return text("ranks ", firsts[rank], " and ", rank, " share ", hellos[rank].gpu, fact);
-    };
+  for (const auto& [rank, hello] : hellos) {
     if (firsts[rank] == rank) {
       continue;
     }
+    const std::string both = text("ranks ", firsts[rank], " and ", rank, " share ", hello.gpu);
     if (!options.share_rings) {
-      return both(", and share_rings is off");
+      return both + ", and share_rings is off";
     }
-    if (hellos[rank].is_trainer) {
-      return both(", and both are trainers");
+    if (hello.is_trainer) {
+      return both + ", and both are trainers";
     }
-    if (hellos[rank].memory_domain != hellos[firsts[rank]].memory_domain) {
-      return both(", but not their user and PID namespace");
+    if (hello.memory_domain != hellos.at(firsts[rank]).memory_domain) {
+      return both + ", but not their user and PID namespace";
     }
   }
   return std::nullopt;
 }
 
-/// Compares each of `ranks` with the first of them.
-void check_alike(const std::vector<Hello>& hellos, const std::set<int>& ranks,
-                 std::vector<std::string> Hello::* words, const char* remedy) {
-  const std::vector<std::string>& expected = hellos[*ranks.begin()].*words;
-  for (const int rank : ranks) {
-    const auto [ours, theirs] = std::ranges::mismatch(expected, hellos[rank].*words);
-    if (ours != expected.end() && theirs != (hellos[rank].*words).end()) {
-      throw PlanError(text("rank ", *ranks.begin(), " has ", *ours, " but rank ", rank, " has ",
-                           *theirs, "; ", remedy));
+/// Compares each rank with the first.
+void check_alike(const Hellos& hellos, std::vector<std::string> Hello::* words,
+                 const char* remedy) {
+  const std::vector<std::string>& expected = hellos.begin()->second.*words;
+  for (const auto& [rank, hello] : hellos) {
+    const auto [ours, theirs] = std::ranges::mismatch(expected, hello.*words);
+    if (ours != expected.end() && theirs != (hello.*words).end()) {
+      throw PlanError(text("rank ", hellos.begin()->first, " has ", *ours, " but rank ", rank,
+                           " has ", *theirs, "; ", remedy));
     }
   }
 }
@@ -90,7 +88,10 @@ std::string_view name_of(Transport transport) {
 }
 
 std::vector<std::string> describe_settings(const Options& options) {
-  return {text("the ", options.schedule == Schedule::relay ? "relay" : "broadcast", " schedule"),
+  return {text("the ", options.mode == Mode::staged ? "staged" : "in-place", " mode"),
+          options.checksums ? "checksums" : "no checksums",
+          options.min_engines ? text("min_engines = ", *options.min_engines) : "no min_engines",
+          text("the ", options.schedule == Schedule::relay ? "relay" : "broadcast", " schedule"),
           text("the ", name_of(options.transport), " transport"),
           options.share_rings ? "shared rings" : "private rings",
           text("a bucket size of ", options.bucket_bytes, " bytes"),
@@ -99,48 +100,62 @@ std::vector<std::string> describe_settings(const Options& options) {
           text("a timeout of ", std::setprecision(12), options.timeout.count(), " s")};
 }
 
-Team form_team(const std::vector<Hello>& hellos, Seconds timeout) {
-  const auto all = std::views::iota(0, static_cast<int>(hellos.size()));
-  check_alike(hellos, {all.begin(), all.end()}, &Hello::settings,
-              "give every rank the same options");
-  Team team{.engines = {}, .timeout = timeout};
-  std::map<int, int> first_of_engine;
-  for (const Hello& hello : hellos) {
-    const int rank = team.size();
-    team.trainers.push_back(hello.is_trainer);
-    team.engines.push_back(hello.engine ? first_of_engine.emplace(*hello.engine, rank).first->second
-                                        : rank);
-  }
+void check_settings(const Hellos& hellos) {
+  check_alike(hellos, &Hello::settings, "give every rank the same options");
+}
 
-  const auto trainer = std::ranges::find_if(hellos, &Hello::is_trainer);
-  if (trainer == hellos.end()) {
-    throw PlanError("no rank is a trainer; give at least one Broadcaster a Trainer");
+Team form_team(const Hellos& hellos) {
+  Team team;
+  std::map<int, int> first_of_engine;
+  for (const auto& [rank, hello] : hellos) {
+    Mate& mate = team.mates[rank] = {.host = hello.host, .is_trainer = hello.is_trainer};
+    if (hello.is_rollout) {
+      mate.engine =
+          hello.engine ? first_of_engine.emplace(*hello.engine, rank).first->second : rank;
+      mate.engine_number = hello.engine;
+    }
   }
-  if (std::ranges::none_of(hellos, &Hello::is_rollout)) {
-    throw PlanError("no rank is in an engine; give at least one Broadcaster a Rollout");
-  }
-  team.coordinator = static_cast<int>(trainer - hellos.begin());
   return team;
 }
 
-std::vector<int> number_nodes(const std::vector<Hello>& hellos) {
+Rules form_rules(const Hellos& hellos, const Options& options) {
+  const auto trainer =
+      std::ranges::find_if(hellos, [](const auto& it) { return it.second.is_trainer; });
+  if (trainer == hellos.end()) {
+    throw PlanError("no rank is a trainer; give at least one Broadcaster a Trainer");
+  }
+  const int engines = form_team(hellos).count_engines();
+  if (engines == 0) {
+    throw PlanError("no rank is in an engine; give at least one Broadcaster a Rollout");
+  }
+  if (engines < options.min_engines) {
+    throw PlanError(text("min_engines is ", options.min_engines.value_or(0),
+                         ", but the job starts with only ", engines, "; lower it"));
+  }
+  return {trainer->second.nonce, trainer->first, options.timeout, options.mode,
+          options.min_engines};
+}
+
+std::vector<int> number_nodes(const Hellos& hellos) {
   std::map<std::string, int> numbers;
-  std::vector<int> nodes;
-  nodes.reserve(hellos.size());
-  for (const Hello& hello : hellos) {
-    nodes.push_back(numbers.emplace(hello.host, static_cast<int>(numbers.size())).first->second);
+  std::vector<int> nodes(span_of(hellos));
+  for (const auto& [rank, hello] : hellos) {
+    nodes[rank] = numbers.emplace(hello.host, static_cast<int>(numbers.size())).first->second;
   }
   return nodes;
 }
 
-std::optional<std::string> obstacle_to_nccl(const std::vector<Hello>& hellos,
-                                            const Options& options) {
-  const std::optional<std::string> obstacle = find_rank_without_nccl(hellos);
-  return obstacle ? obstacle : find_unfed_rank(hellos, options);
+std::optional<std::string> obstacle_to_nccl(const Hellos& hellos, const Options& options) {
+  if (std::optional<std::string> obstacle = find_rank_without_nccl(hellos)) {
+    return obstacle;
+  }
+  if (options.mode == Mode::staged && options.transport != Transport::nccl) {
+    return "a staged update overlaps generation, which NCCL does only if it is asked for by name";
+  }
+  return find_unfed_rank(hellos, options);
 }
 
-Transport choose_transport(const std::vector<Hello>& hellos, const Options& options,
-                           Transport own) {
+Transport choose_transport(const Hellos& hellos, const Options& options, Transport own) {
   Transport chosen = options.transport;
   if (chosen == Transport::automatic) {
     chosen = obstacle_to_nccl(hellos, options) ? own : Transport::nccl;
@@ -156,13 +171,14 @@ Transport choose_transport(const std::vector<Hello>& hellos, const Options& opti
     throw PlanError(text("the ", name_of(chosen), " transport was asked for, but ", *obstacle,
                          "; use ", name_of(own)));
   }
-  const std::vector<int> on_wire = find_neighbourhoods(hellos, options, chosen);
-  check_alike(hellos, {on_wire.begin(), on_wire.end()}, &Hello::nccl,
-              "make them equal, or NCCL may hang while connecting");
+  const std::vector<int> firsts = find_neighbourhoods(hellos, options, chosen);
+  Hellos on_wire = hellos;
+  std::erase_if(on_wire, [&](const auto& it) { return firsts[it.first] != it.first; });
+  check_alike(on_wire, &Hello::nccl, "make them equal, or NCCL may hang while connecting");
   return chosen;
 }
 
-std::vector<int> find_neighbourhoods(const std::vector<Hello>& hellos, const Options& options,
+std::vector<int> find_neighbourhoods(const Hellos& hellos, const Options& options,
                                      Transport transport) {
   if (transport == Transport::nccl && !find_unfed_rank(hellos, options)) {
     return find_firsts(hellos, &Hello::gpu);

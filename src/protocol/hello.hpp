@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstdint>
+#include <map>
 #include <optional>
 #include <string>
 #include <string_view>
@@ -26,34 +27,42 @@ struct Hello {
   std::optional<int> engine = std::nullopt;
   /// The options that must be alike, each in words.
   std::vector<std::string> settings = {};
+  JobId nonce = 0;  ///< the coordinator's names the job
 };
 
 auto fields(Is<Hello> auto& it) {
   return std::tie(it.host, it.memory_domain, it.gpu, it.nccl, it.is_trainer, it.is_rollout,
-                  it.engine, it.settings);
+                  it.engine, it.settings, it.nonce);
 }
+
+/// By rank, for the members of one epoch.
+using Hellos = std::map<int, Hello>;
 
 [[nodiscard]] std::string_view name_of(Transport transport);
 [[nodiscard]] std::vector<std::string> describe_settings(const Options& options);
 
-/// Throws PlanError if the ranks disagree on a setting, or none has one of the roles.
-[[nodiscard]] Team form_team(const std::vector<Hello>& hellos, Seconds timeout);
+/// Throws PlanError if the ranks disagree on a setting.
+void check_settings(const Hellos& hellos);
 
-/// Numbers each rank's host, from 0.
-[[nodiscard]] std::vector<int> number_nodes(const std::vector<Hello>& hellos);
+[[nodiscard]] Team form_team(const Hellos& hellos);
+/// Throws PlanError if no rank is a trainer, or there are too few engines.
+[[nodiscard]] Rules form_rules(const Hellos& hellos, const Options& options);
+
+/// Numbers each rank's host, from 0. Here and below, a list by rank has a filler in each gap.
+[[nodiscard]] std::vector<int> number_nodes(const Hellos& hellos);
 
 /// Why NCCL is not the default for these ranks, if it is not.
-[[nodiscard]] std::optional<std::string> obstacle_to_nccl(const std::vector<Hello>& hellos,
+[[nodiscard]] std::optional<std::string> obstacle_to_nccl(const Hellos& hellos,
                                                           const Options& options);
 
 /// Never `automatic`. `own` is the World's transport for host memory. Throws PlanError if the ranks
 /// cannot use the one that is asked for, or if their NCCLs differ.
-[[nodiscard]] Transport choose_transport(const std::vector<Hello>& hellos, const Options& options,
+[[nodiscard]] Transport choose_transport(const Hellos& hellos, const Options& options,
                                          Transport own);
 
 /// For each rank, the first of those whose rings it may read. Under NCCL, they share a GPU, and
 /// that one alone is on the wire: the trainer among them, if there is one.
-[[nodiscard]] std::vector<int> find_neighbourhoods(const std::vector<Hello>& hellos,
-                                                   const Options& options, Transport transport);
+[[nodiscard]] std::vector<int> find_neighbourhoods(const Hellos& hellos, const Options& options,
+                                                   Transport transport);
 
 }  // namespace weightcast::protocol

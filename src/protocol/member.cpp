@@ -1,27 +1,41 @@
 #include "protocol/member.hpp"
 
+#include <algorithm>
+
 #include "base/text.hpp"
 
 namespace weightcast::protocol {
 
-Member::Member(Team team, int rank) : team_(std::move(team)), rank_(rank) {
-  if (rank_ == team_.coordinator) {
-    coordinator_.emplace(team_, outbox_);
+Sequel sequel_of(const Outcome& outcome, Mode mode, bool resumed) {
+  if (outcome.fault && outcome.fault->kind == Fault::Kind::dropped) {
+    return Sequel::retire;
+  }
+  return !resumed && has_begun(outcome.reached, overwriting(mode), mode) ? Sequel::stay_shut
+                                                                         : Sequel::serve_on;
+}
+
+Member::Member(const Rules& rules, Team team, int rank)
+    : rules_(rules),
+      rank_(rank),
+      coordinator_name_(team.name(rules.coordinator)),
+      stamp_{.epoch = team.epoch} {
+  if (rank_ == rules_.coordinator) {
+    coordinator_.emplace(rules_, std::move(team), outbox_);
   }
 }
 
 void Member::begin(Request request, Time now) {
-  engage(attempt_ + 1, now);
+  engage(stamp_.attempt + 1, now);
   if (orphaned_by_) {
     give_up(*orphaned_by_);
   } else if (coordinator_) {
-    coordinator_->announce(attempt_, std::move(request), now);
+    coordinator_->announce(stamp_.attempt, std::move(request), now);
   }
 }
 
 void Member::pass_over(Attempt attempt) {
-  if (attempt > 0 && attempt >= attempt_) {
-    attempt_ = attempt;
+  if (attempt > 0 && attempt >= stamp_.attempt) {
+    stamp_.attempt = attempt;
     engaged_ = false;
     instructions_.clear();
   }
@@ -35,44 +49,51 @@ void Member::hear(int from, const Message& message, Time now) {
             coordinator_->hear(from, content, now);
           }
         }
+        if constexpr (requires { obey(content, now); }) {
+          if (from == rules_.coordinator && !orphaned_by_) {
+            last_heard_ = now;
+            obey(content, now);
+          }
+        }
       },
       message);
-  if (from != team_.coordinator) {
-    return;
-  }
+}
 
-  last_heard_ = now;
-  if (const auto* order = std::get_if<Order>(&message)) {
-    follow(*order, now);
-  } else if (const auto* outcome = std::get_if<Outcome>(&message)) {
-    if (engaged_ && outcome->attempt == attempt_) {
-      end(*outcome);
-    }
-  } else if (std::holds_alternative<Farewell>(message)) {
-    orphaned_by_ = departure_of(from);
-    if (engaged_) {
-      give_up(*orphaned_by_);
-    }
+void Member::hear_of_death(int rank, Time now) {
+  if (coordinator_) {
+    coordinator_->hear_of_death(rank, now);
+  } else if (rank == rules_.coordinator && !orphaned_by_) {
+    lose_coordinator({Fault::Kind::lost, rank,
+                      text(coordinator_name_, ", which leads the update, has died or been replaced",
+                           whereabouts(), "; restart the trainer")},
+                     /*may_be_replaced=*/true);
   }
 }
 
 void Member::tick(Time now) {
+  const Time::duration gap = now - std::exchange(last_tick_, now);
   if (!engaged_) {
     return;
   }
-  if (now - last_heartbeat_ >= team_.heartbeat_interval()) {
+  if (gap > 2 * rules_.heartbeat_interval()) {
+    last_heard_ = std::min(last_heard_ + gap, now);
+    if (coordinator_) {
+      coordinator_->overlook(gap, now);
+    }
+  }
+  if (now - last_heartbeat_ >= rules_.heartbeat_interval()) {
     last_heartbeat_ = now;
-    outbox_.emplace_back(team_.coordinator, heartbeat_);
+    outbox_.emplace_back(rules_.coordinator, heartbeat_);
   }
   if (coordinator_) {
     coordinator_->tick(now);
-  } else if (withdrawn_ && now - withdrawn_->second >= team_.heartbeat_interval()) {
+  } else if (withdrawn_ && now - withdrawn_->second >= rules_.heartbeat_interval()) {
     give_up(withdrawn_->first);
-  } else if (now - last_heard_ >= team_.timeout) {
-    give_up({Fault::Kind::lost, team_.coordinator,
-             text("rank ", team_.coordinator, ", which leads the update, ",
-                  phase_ ? text("fell silent while ", doing(*phase_)) : "did not call update()",
-                  " (the timeout is ", team_.timeout.count(), " s); check that it is alive")});
+  } else if (now - last_heard_ >= rules_.timeout) {
+    give_up({Fault::Kind::lost, rules_.coordinator,
+             text(coordinator_name_, ", which leads the update, ",
+                  phase_ ? "fell silent" : "did not call update()", whereabouts(),
+                  " (the timeout is ", rules_.timeout.count(), " s); check that it is alive")});
   }
 }
 
@@ -86,15 +107,15 @@ std::optional<Instruction> Member::next_instruction() {
 }
 
 void Member::answer(Answer answer) {
-  if (engaged_) {
+  if (engaged_ && answer.stamp == stamp_ && answer.phase == phase_) {
     answered_yes_ = !answer.fault;
-    outbox_.emplace_back(team_.coordinator, std::move(answer));
+    outbox_.emplace_back(rules_.coordinator, std::move(answer));
   }
 }
 
 void Member::withdraw(Fault fault, Time now) {
   if (engaged_ && !withdrawn_) {
-    outbox_.emplace_back(team_.coordinator, Withdrawal{attempt_, fault});
+    outbox_.emplace_back(rules_.coordinator, Withdrawal{stamp_.attempt, fault});
     withdrawn_.emplace(std::move(fault), now);
   }
 }
@@ -105,45 +126,105 @@ void Member::break_down(Fault fault, Time now) {
   }
   orphaned_by_ = fault;
   if (coordinator_) {
-    coordinator_->hear(rank_, Withdrawal{attempt_, fault}, now);
+    coordinator_->hear(rank_, Withdrawal{stamp_.attempt, fault}, now);
   }
   if (engaged_) {
     give_up(std::move(fault));
   } else if (!has_outcome()) {
-    end({.attempt = attempt_, .fault = std::move(fault)});
+    end({.stamp = stamp_, .fault = std::move(fault)});
   }
 }
 
-void Member::say_farewell() {
-  for (int rank = 0; rank < team_.size(); ++rank) {
-    if (rank != rank_ && (coordinator_ || rank == team_.coordinator)) {
-      outbox_.emplace_back(rank, Farewell{});
+void Member::say_farewell(bool on_purpose) {
+  if (std::exchange(said_farewell_, true)) {
+    return;
+  }
+  for (const int rank :
+       coordinator_ ? coordinator_->membership().team().ranks() : std::vector{rules_.coordinator}) {
+    if (rank != rank_) {
+      outbox_.emplace_back(rank, Farewell{on_purpose});
     }
   }
+  orphaned_by_ = {Fault::Kind::usage, rank_, text("rank ", rank_, " has called leave()")};
+  may_get_new_trainer_ = false;
+}
+
+bool Member::is_cut_short() const {
+  return std::ranges::any_of(instructions_,
+                             [](const auto& it) { return std::holds_alternative<Outcome>(it); });
 }
 
 bool Member::has_outcome() const {
-  return !instructions_.empty() && std::holds_alternative<Outcome>(instructions_.back());
+  const auto* last = instructions_.empty() ? nullptr : std::get_if<Outcome>(&instructions_.back());
+  return last != nullptr && !last->starts_over;
 }
 
 void Member::engage(Attempt attempt, Time now) {
-  attempt_ = attempt;
+  stamp_.attempt = attempt;
   engaged_ = true;
   phase_.reset();
   withdrawn_.reset();
   answered_yes_ = false;
-  heartbeat_ = {.attempt = attempt};
-  last_heartbeat_ = last_heard_ = now;
+  heartbeat_ = {.stamp = stamp_};
+  last_heartbeat_ = last_heard_ = last_tick_ = now;
 }
 
-void Member::follow(const Order& order, Time now) {
-  if (!engaged_ && order.attempt > attempt_ && order.phase == Phase::prepare) {
-    engage(order.attempt, now);
+void Member::obey(const Order& order, Time now) {
+  const bool opens_run = order.phase == Phase::prepare;
+  if (opens_run && order.stamp.epoch >= stamp_.epoch) {
+    if (!engaged_ && order.stamp.attempt > stamp_.attempt) {
+      engage(order.stamp.attempt, now);
+    }
+    if (engaged_ && !phase_ && order.stamp.attempt == stamp_.attempt) {
+      heartbeat_.stamp = stamp_ = order.stamp;
+      is_update_ = order.request.kind == Request::Kind::update;
+    }
   }
-  if (engaged_ && order.attempt == attempt_) {
+  if (engaged_ && order.stamp == stamp_ && opens_run != phase_.has_value()) {
     phase_ = order.phase;
-    answered_yes_ = heartbeat_.starved = false;
+    answered_yes_ = heartbeat_.starved = heartbeat_.answers_roll_call = false;
     instructions_.emplace_back(order);
+  }
+}
+
+void Member::obey(const Outcome& outcome, Time /*now*/) {
+  if (!engaged_ || outcome.stamp != stamp_) {
+    return;
+  }
+  if (outcome.starts_over) {
+    phase_.reset();
+    answered_yes_ = false;
+    instructions_.emplace_back(outcome);
+  } else {
+    end(outcome);
+  }
+}
+
+void Member::obey(const Pulse& pulse, Time /*now*/) {
+  if (engaged_ && pulse.stamp == stamp_ && pulse.is_roll_call) {
+    heartbeat_.answers_roll_call = true;
+    outbox_.emplace_back(rules_.coordinator, heartbeat_);
+  }
+}
+
+void Member::obey(const Dismissal& dismissal, Time /*now*/) {
+  Fault fault = dismissal.fault;
+  fault.kind = Fault::Kind::dropped;
+  orphaned_by_ = fault;
+  end({.stamp = stamp_, .fault = std::move(fault), .strands_transfers = true});
+}
+
+void Member::obey(const Farewell& farewell, Time /*now*/) {
+  lose_coordinator({Fault::Kind::lost, rules_.coordinator,
+                    text(coordinator_name_, " has left; make a new Broadcaster on every rank")},
+                   !farewell.on_purpose);
+}
+
+void Member::lose_coordinator(Fault fault, bool may_be_replaced) {
+  orphaned_by_ = fault;
+  may_get_new_trainer_ = may_be_replaced;
+  if (engaged_) {
+    give_up(std::move(fault));
   }
 }
 
@@ -152,18 +233,25 @@ void Member::end(Outcome outcome) {
   instructions_.emplace_back(std::move(outcome));
 }
 
+/// After a yes, the others may be a phase ahead.
 void Member::give_up(Fault fault) {
-  outbox_.emplace_back(team_.coordinator, Withdrawal{attempt_, fault});
+  outbox_.emplace_back(rules_.coordinator, Withdrawal{stamp_.attempt, fault});
   const Phase phase = phase_.value_or(Phase::prepare);
-  if (answered_yes_ && phase == Phase::transfer) {
+  const Phase reached = answered_yes_ && is_update_ ? after(phase, rules_.mode) : phase;
+  if (reached == Phase::resume && phase != Phase::resume) {
     fault.kind = Fault::Kind::in_doubt;
     fault.message += text("\nRank ", rank_,
                           " voted yes and never heard the decision, so its gate "
                           "stays shut until the next update.");
   }
-  end({.attempt = attempt_,
-       .reached = answered_yes_ ? after(phase) : phase,
-       .fault = std::move(fault)});
+  end({.stamp = stamp_,
+       .reached = reached,
+       .fault = std::move(fault),
+       .strands_transfers = has_begun(reached, Phase::transfer, rules_.mode)});
+}
+
+std::string Member::whereabouts() const {
+  return engaged_ && phase_ ? text(" while ", doing(*phase_)) : "";
 }
 
 }  // namespace weightcast::protocol

@@ -112,6 +112,7 @@ class Member {
   std::optional<std::pair<Fault, Time>> withdrawn_;
   std::optional<Fault> orphaned_by_;
   bool may_get_new_trainer_ = false;
+  bool said_farewell_ = false;
 };
 
 }  // namespace weightcast::protocol

@@ -27,7 +27,6 @@ enum class Phase : std::uint8_t {
 };
 
 constexpr Phase last_enumerator(Phase /*unused*/) { return Phase::compare; }
-inline constexpr std::size_t kPhases = static_cast<std::size_t>(Phase::compare) + 1;
 
 [[nodiscard]] constexpr std::array<Phase, 6> course_of(Mode mode) {
   using enum Phase;

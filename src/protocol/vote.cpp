@@ -1,0 +1,57 @@
+#include "protocol/vote.hpp"
+
+#include <algorithm>
+#include <utility>
+
+#include "base/text.hpp"
+
+namespace weightcast::protocol {
+
+std::optional<Verdict> find_refusal(const Answers& answers, const Membership& membership) {
+  std::optional<Verdict> verdict;
+  for (const auto& [rank, answer] : answers) {
+    if (!answer.fault) {
+      continue;
+    }
+    if (!membership.is_on_probation(rank)) {
+      return Verdict{*answer.fault, {rank}};
+    }
+    verdict = verdict.value_or(Verdict{*answer.fault});
+    verdict->culprits.push_back(rank);
+  }
+  return verdict;
+}
+
+std::optional<Verdict> find_damage(const Answers& answers, const Team& team) {
+  std::map<std::pair<std::uint32_t, int>, std::uint64_t> sent;
+  for (const auto& [rank, answer] : answers) {
+    for (const Checksum& checksum : answer.checksums) {
+      if (checksum.at_source) {
+        sent[{checksum.route, rank}] = checksum.digest;
+      }
+    }
+  }
+
+  Verdict verdict;
+  std::vector<std::string> findings;
+  for (const auto& [rank, answer] : answers) {
+    const auto damaged = std::ranges::find_if(answer.checksums, [&](const Checksum& checksum) {
+      const auto original = sent.find({checksum.route, checksum.source});
+      return original == sent.end() || original->second != checksum.digest;
+    });
+    if (damaged != answer.checksums.end()) {
+      verdict.culprits.push_back(rank);
+      findings.push_back(text(team.name(rank), " from ", team.name(damaged->source)));
+    }
+  }
+  if (findings.empty()) {
+    return std::nullopt;
+  }
+  verdict.fault = {Fault::Kind::checksum, verdict.culprits.front(),
+                   text("damaged buckets reached ", abridged(findings),
+                        "; update again, and if it recurs check those hosts, the ones that relay "
+                        "between them, and that the trainer leaves its shards alone meanwhile")};
+  return verdict;
+}
+
+}  // namespace weightcast::protocol

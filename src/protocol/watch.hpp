@@ -1,0 +1,58 @@
+// Keeps the coordinator's deadlines, and finds who is to blame when one passes.
+#pragma once
+
+#include <map>
+#include <optional>
+#include <vector>
+
+#include "protocol/messages.hpp"
+
+namespace weightcast::protocol {
+
+class Watch {
+ public:
+  /// Both must outlive it.
+  Watch(const Rules& rules, const Team& team) : rules_(rules), team_(team) {}
+
+  /// Begins an attempt. An errand's work has no deadline, so it does not mind a standstill.
+  void begin(const std::vector<int>& ranks, bool minds_standstill, Time now);
+  /// Goes on without the ranks that have left the team. Those that were silent stay so.
+  void forget_dropped();
+  void begin_phase(Phase phase, Time now);
+
+  void hear(int rank, const Heartbeat& heartbeat, Time now);
+  void hear_answer(int rank, Time now);
+  /// The coordinator was itself frozen for that long.
+  void overlook(Time::duration gap, Time now);
+
+  /// Some rank met a broken connection. The fault stands only if every rank proves to be alive.
+  void call_roll(Fault fault, Time now);
+  [[nodiscard]] bool is_calling_roll() const { return roll_call_.has_value(); }
+
+  [[nodiscard]] std::optional<Verdict> judge(Time now) const;
+
+ private:
+  struct Follower {
+    Time last_heard;
+    Heartbeat heartbeat = {};
+    bool has_answered = false;
+  };
+  struct RollCall {
+    Fault fault;
+    Time since;
+  };
+
+  [[nodiscard]] std::optional<Verdict> blame(Fault::Kind kind, const auto& is_guilty,
+                                             const char* offence, const char* remedy) const;
+  [[nodiscard]] std::optional<Verdict> judge_standstill() const;
+
+  const Rules& rules_;
+  const Team& team_;
+  std::map<int, Follower> followers_;
+  bool minds_standstill_ = true;
+  Phase phase_ = Phase::prepare;
+  Time last_progress_;
+  std::optional<RollCall> roll_call_;
+};
+
+}  // namespace weightcast::protocol
