@@ -175,7 +175,10 @@ class MpiChannel final : public Channel {
     const bool is_quiet = start_receives();
     for (auto& [rank, from] : peers_) {
       std::optional<Envelope> envelope = from.next_message();
-      if (envelope || (is_quiet && (envelope = from.obituary()))) {
+      if (!envelope && is_quiet) {
+        envelope = from.obituary();
+      }
+      if (envelope) {
         return envelope;
       }
     }

@@ -1,0 +1,56 @@
+"""The faults that every run of the suite deals to real processes."""
+
+import signal
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+from faults import Fault, Incident, suffer
+from job import Job, Setup
+
+ONE_SENDER = {"trainers": 1, "engines": (1, 1, 1)}
+
+
+@pytest.mark.parametrize("control", ["mpi-tcp", "store-in-trainer"])
+def test_a_receiver_that_throws_or_exits_strands_nobody(control, tmp_path):
+    with Job(Setup(control, **ONE_SENDER), tmp_path) as job:
+        suffer(job, Fault("throw", "transfer", engine=1))
+        Incident(job, Fault("exit", "transfer", engine=1)).run()
+
+
+def test_a_restarted_sender_reattaches_with_a_lower_version(tmp_path):
+    with Job(Setup("store", elastic=True, trainers=1, engines=(1, 1)), tmp_path) as job:
+        suffer(job, Fault("kill", "idle", engine=None))
+        suffer(job, Fault("kill", "transfer", engine=None))
+
+
+def test_a_restarted_engine_serves_nothing_until_it_has_the_current_version(tmp_path):
+    with Job(
+        Setup("store", min_engines=1, elastic=True, trainers=1, engines=(1, 1)), tmp_path
+    ) as job:
+        suffer(job, Fault("kill", "idle", engine=1))
+
+
+@pytest.mark.parametrize("control", ["mpi-sm", "store"])
+def test_updates_finish_without_lost_engines_but_not_without_their_leader(control, tmp_path):
+    setup = Setup(control, mode="staged", share_rings=control == "store", min_engines=1)
+    with Job(setup, tmp_path) as job:
+        suffer(job, Fault("stop", "transfer", engine=0, rank=1))
+        suffer(job, Fault("kill", "vote", engine=1))
+        Incident(job, Fault("kill", "vote", engine=None)).run()
+
+
+def test_under_ulfm_survivors_outlive_sigpipe_and_hear_of_a_death_from_mpi(tmp_path):
+    with Job(Setup("mpi-tcp", schedule="broadcast", trainers=1, engines=(1, 1)), tmp_path) as job:
+        for worker in job.members:
+            worker.signal(signal.SIGPIPE)
+        incident = Incident(job, Fault("kill", "idle", engine=0))
+        incident.run()
+        assert all("died" in event.fields[2] for event in incident.heard.values())
+
+
+@pytest.mark.parametrize("control", ["mpi-tcp", "store"])
+def test_a_link_is_cut_in_mid_transfer_and_comes_back(control, tmp_path):
+    script = Path(__file__).with_name("cut_link.py")
+    subprocess.run([sys.executable, "-B", script, control, tmp_path], check=True, timeout=300)
