@@ -5,6 +5,7 @@
 #include <sched.h>
 
 #include <algorithm>
+#include <array>
 #include <csignal>
 #include <cstdlib>
 #include <future>
@@ -21,14 +22,10 @@
 namespace weightcast::cli {
 namespace {
 
-using Clock = std::chrono::steady_clock;
-
-/// A busy rank reports this often, so that slow is never taken for dead.
-constexpr std::chrono::milliseconds kBeat(250);
 /// Long enough for the launcher to end every rank once one has exited.
 constexpr std::chrono::seconds kGrace(5);
-
-enum class Status : char { done, busy, failed };
+/// Last words are short, so only a lost peer can hold them up.
+constexpr std::chrono::seconds kLastWords(1);
 
 /// Every rank has this failure, and knows that the others have.
 struct SharedFailure {
@@ -78,44 +75,59 @@ std::string first_paragraph(const std::exception& error) {
   return what.substr(0, what.find("\nException raised from"));
 }
 
+/// Done if all are, and failed only once none is busy, with the first failure's text.
+Message combine(const std::map<int, Message>& all) {
+  std::map<int, std::string> failures;
+  for (const auto& [rank, message] : all) {
+    if (message.status == Status::busy) {
+      return {Status::busy};
+    }
+    if (message.status == Status::failed) {
+      failures[rank] = message.text;
+    }
+  }
+  if (failures.empty()) {
+    return {};
+  }
+  const auto [what, ranks] = group_ranks(failures).front();
+  const bool everywhere = ranks.size() == all.size();
+  return {Status::failed, everywhere ? what : format_numbers("rank", ranks) + ": " + what};
+}
+
 }  // namespace
 
-struct Job::Message {
-  Status status = Status::done;
-  std::string text = {};
-
-  /// Done if all are, and failed only once none is busy, with the first failure's text.
-  static Message combine(const std::vector<Message>& all) {
-    std::map<int, std::string> failures;
-    for (int rank = 0; rank < std::ssize(all); ++rank) {
-      if (all[rank].status == Status::busy) {
-        return {Status::busy};
-      }
-      if (all[rank].status == Status::failed) {
-        failures[rank] = all[rank].text;
-      }
-    }
-    if (failures.empty()) {
-      return {};
-    }
-    const auto [what, ranks] = group_ranks(failures).front();
-    const bool everywhere = ranks.size() == all.size();
-    return {Status::failed, everywhere ? what : format_numbers("rank", ranks) + ": " + what};
-  }
-};
-
-Job::Job() {
+Job::Job(Seconds timeout) : timeout_(timeout) {
   // A peer that dies must not take this rank with it before it can say so.
   std::signal(SIGPIPE, SIG_IGN);
-  int provided = 0;
-  MPI_Init_thread(nullptr, nullptr, MPI_THREAD_SERIALIZED, &provided);
-  MPI_Comm_dup(MPI_COMM_WORLD, &comm_);
-  MPI_Comm_rank(comm_, &rank_);
-  MPI_Comm_size(comm_, &size_);
+  {
+    // Ranks may start far apart, however short the timeout.
+    const Watchdog guard(std::max(timeout, Options().timeout), [] {
+      abandon("some rank did not start MPI; if it is only slow, raise --timeout", true);
+    });
+    int provided = 0;
+    MPI_Init_thread(nullptr, nullptr, MPI_THREAD_SERIALIZED, &provided);
+  }
+  survey();
+}
+
+void Job::survey() {
+  const Watchdog surveying = guard("starting");
+  MPI_Comm comm = MPI_COMM_NULL;
+  MPI_Comm_dup(MPI_COMM_WORLD, &comm);
+  MPI_Comm_rank(comm, &rank_);
+  MPI_Comm_size(comm, &size_);
+  workers_ = size_;
+
+  std::array<char, MPI_MAX_PROCESSOR_NAME> own_host{};
+  int length = 0;
+  MPI_Get_processor_name(own_host.data(), &length);
+  hosts_.resize(own_host.size() * size_);
+  MPI_Allgather(own_host.data(), own_host.size(), MPI_CHAR, hosts_.data(), own_host.size(),
+                MPI_CHAR, comm);
 
   MPI_Comm host = MPI_COMM_NULL;
   int local_size = 1;
-  MPI_Comm_split_type(comm_, MPI_COMM_TYPE_SHARED, rank_, MPI_INFO_NULL, &host);
+  MPI_Comm_split_type(comm, MPI_COMM_TYPE_SHARED, rank_, MPI_INFO_NULL, &host);
   MPI_Comm_rank(host, &local_rank_);
   MPI_Comm_size(host, &local_size);
   cpu_set_t mine{};
@@ -126,20 +138,25 @@ Job::Job() {
   MPI_Comm_free(&host);
 
   // Until here, MPI itself ends the job on an error.
-  MPI_Comm_set_errhandler(comm_, MPI_ERRORS_RETURN);
+  MPI_Comm_set_errhandler(comm, MPI_ERRORS_RETURN);
+  MPI_Comm_set_errhandler(MPI_COMM_WORLD, MPI_ERRORS_RETURN);
+  post_.emplace(comm);
 }
 
-int Job::run(const std::function<void(Job&)>& body) {
-  Job job;
+int Job::run(Seconds timeout, const std::function<void(Job&)>& body) {
+  Job job(timeout);
   const auto lose = [&](const RankError& error) {
     abandon(error.what(), job.rank_ == (error.rank() == 0 ? 1 : 0));
   };
   std::optional<std::string> failure;
   try {
     body(job);
-    job.together([] {});
   } catch (const SharedFailure& shared) {
     failure = shared.what;
+  } catch (const DroppedError& error) {
+    // The job's status is that of the ranks that go on.
+    print_note(text(job.name(job.rank_), " stops here: ", error.what()));
+    std::_Exit(EXIT_SUCCESS);
   } catch (const LostRankError& error) {
     lose(error);
   } catch (const TransportError& error) {
@@ -151,13 +168,25 @@ int Job::run(const std::function<void(Job&)>& body) {
   if (failure && job.rank_ == 0) {
     print_error(*failure);
   }
-  MPI_Comm_free(&job.comm_);
-  MPI_Finalize();
-  return failure ? EXIT_FAILURE : EXIT_SUCCESS;
+  const int status = failure ? EXIT_FAILURE : EXIT_SUCCESS;
+  job.finalize(status);
+  return status;
+}
+
+bool Job::outlives_a_rank() {
+  const char* const tolerant = std::getenv("OMPI_MCA_mpi_ft_enable");  // set by --with-ft ulfm
+  return tolerant != nullptr && std::string_view(tolerant) == "1";
+}
+
+std::string Job::name(int rank) const {
+  return text("rank ", rank, " on ", &hosts_.at(std::size_t{MPI_MAX_PROCESSOR_NAME} * rank));
 }
 
 void Job::together(const std::function<void()>& work) {
-  std::future<void> running = std::async(std::launch::async, work);
+  std::future<void> running;
+  if (rank_ < workers_) {
+    running = std::async(std::launch::async, work);
+  }
   Message mine{Status::busy};
   Message verdict{Status::busy};
   while (verdict.status == Status::busy) {
@@ -169,7 +198,10 @@ void Job::together(const std::function<void()>& work) {
         mine = {Status::failed, first_paragraph(error)};
       }
     }
-    verdict = consult(mine, Message::combine);
+    verdict = consult(mine, combine);
+  }
+  if (verdict.status == Status::dropped) {
+    throw DroppedError(rank_, verdict.text);
   }
   if (verdict.status == Status::failed) {
     throw SharedFailure{verdict.text};
@@ -181,12 +213,12 @@ void Job::require_same(const std::vector<Setting>& settings) {
   for (const Setting& setting : settings) {
     mine.text += setting.value + '\0';
   }
-  const Message verdict = consult(mine, [&](const std::vector<Message>& all) -> Message {
-    if (Message earlier = Message::combine(all); earlier.status != Status::done) {
+  const Message verdict = consult(mine, [&](const Messages& all) -> Message {
+    if (Message earlier = combine(all); earlier.status != Status::done) {
       return earlier;
     }
     std::vector<std::string_view> values(all.size());
-    std::ranges::transform(all, values.begin(), &Message::text);
+    std::ranges::transform(std::views::values(all), values.begin(), &Message::text);
     const std::optional<std::string> disagreement = find_disagreement(settings, values);
     return disagreement ? Message{Status::failed, *disagreement} : Message{};
   });
@@ -195,90 +227,123 @@ void Job::require_same(const std::vector<Setting>& settings) {
   }
 }
 
+void Job::go_on_without(const std::vector<int>& ranks) {
+  absent_.insert(ranks.begin(), ranks.end());
+  all_present_ = absent_.empty();
+}
+
+Watchdog Job::guard(const std::string& doing) const {
+  return {timeout_ + kGrace, [doing] {
+            abandon(text("some rank fell silent while ", doing,
+                         "; if it is only slow, raise --timeout"),
+                    true);
+          }};
+}
+
+Seconds Job::patience_with_leader() const { return timeout_ + kBeat + kGrace; }
+
 std::string Job::share_failure(const std::string& what) {
   own_failure_ = what;
   Message verdict{Status::busy};
   while (verdict.status == Status::busy) {
-    verdict = consult({Status::failed, what}, Message::combine);
+    verdict = consult({Status::failed, what}, combine);
+  }
+  if (verdict.status != Status::failed) {
+    abandon(text("rank ", rank_, ": ", what), true);  // nobody was listening to this rank
   }
   return verdict.text;
 }
 
-Job::Message Job::consult(const Message& mine, const Judge& judge) {
-  const Seconds patience = timeout_ + kBeat;
-  if (rank_ != 0) {
-    send(0, mine);
-    // Rank 0 may itself be waiting for a silent rank, and then knows better whom to blame.
-    return receive(0, patience + kGrace);
+Message Job::consult(const Message& mine, const Judge& judge) {
+  if (rank_ == 0) {
+    Message verdict = judge(collect(mine));
+    announce(verdict);
+    return verdict;
   }
-  const Clock::time_point start = Clock::now();
-  std::vector<Message> all = {mine};
-  for (int from = 1; from < size_; ++from) {
-    all.push_back(receive(from, std::max<Seconds>(patience - (Clock::now() - start), kBeat)));
+  if (rank_ < workers_) {
+    post_->reap();
+    post_->send(0, mine);
   }
-  Message verdict = judge(all);
+  Seconds patience = patience_with_leader();
+  const std::optional<Message> verdict = post_->receive(0, patience);
+  if (!verdict) {
+    abandon(explain_loss(0, patience), rank_ == 1);
+  }
+  if (verdict->status == Status::lost) {
+    abandon(verdict->text, false);
+  }
+  all_present_ = verdict->all_present;
+  return *verdict;
+}
+
+Job::Messages Job::collect(const Message& mine) {
+  Messages all = {{0, mine}};
+  Seconds patience = timeout_ + kBeat;
+  for (int from = 1; from < workers_; ++from) {
+    if (absent_.contains(from)) {
+      continue;
+    }
+    patience = std::max<Seconds>(patience, kLastWords);
+    if (std::optional<Message> message = post_->receive(from, patience)) {
+      all[from] = std::move(*message);
+      continue;
+    }
+    const std::string reason = explain_loss(from, patience);
+    const std::vector<int> spared = triage_ ? triage_(from, reason) : std::vector<int>();
+    if (spared.empty()) {
+      announce({Status::lost, reason});
+      post_->flush(kLastWords);
+      abandon(reason, true);
+    }
+    for (const int rank : spared) {
+      post_->send(rank, {Status::dropped, "its engine was dropped, because " + reason});
+      all.erase(rank);
+    }
+    go_on_without(spared);
+  }
+  return all;
+}
+
+void Job::announce(Message verdict) {
+  verdict.all_present = all_present_;
+  const std::set<int> laggards = post_->reap();
   for (int to = 1; to < size_; ++to) {
-    send(to, verdict);
+    // Messages that pile up for a frozen onlooker would in the end block all others.
+    const bool can_wait = verdict.status == Status::busy && to >= workers_ && laggards.contains(to);
+    if (!absent_.contains(to) && !can_wait) {
+      post_->send(to, verdict);
+    }
   }
-  return verdict;
 }
 
-void Job::send(int to, const Message& message) const {
-  MPI_Request request = MPI_REQUEST_NULL;
-  const int started = MPI_Isend(message.text.data(), static_cast<int>(message.text.size()),
-                                MPI_CHAR, to, static_cast<int>(message.status), comm_, &request);
-  await(to, timeout_ + kBeat, [&](int& done) {
-    return started != MPI_SUCCESS ? started : MPI_Test(&request, &done, MPI_STATUS_IGNORE);
-  });
-}
-
-Job::Message Job::receive(int from, Seconds patience) const {
-  MPI_Status status{};
-  await(from, patience,
-        [&](int& done) { return MPI_Iprobe(from, MPI_ANY_TAG, comm_, &done, &status); });
-  int length = 0;
-  MPI_Get_count(&status, MPI_CHAR, &length);
-
-  Message message{static_cast<Status>(status.MPI_TAG), std::string(length, '\0')};
-  MPI_Request request = MPI_REQUEST_NULL;
-  const int started =
-      MPI_Irecv(message.text.data(), length, MPI_CHAR, from, status.MPI_TAG, comm_, &request);
-  await(from, patience, [&](int& done) {
-    return started != MPI_SUCCESS ? started : MPI_Test(&request, &done, MPI_STATUS_IGNORE);
-  });
-  return message;
-}
-
-void Job::await(int peer, Seconds patience, const std::function<int(int&)>& poll) const {
-  const Clock::time_point start = Clock::now();
-  for (int done = 0;;) {
-    const int result = poll(done);
-    const Seconds waited = Clock::now() - start;
-    if (result == MPI_SUCCESS && done != 0) {
-      return;
-    }
-    if (!own_failure_.empty() && (result != MPI_SUCCESS || waited > patience)) {
-      abandon(text("rank ", rank_, ": ", own_failure_), true);
-    }
-    if (result != MPI_SUCCESS) {
-      abandon(text("rank ", peer, " was lost between updates"), rank_ <= 1);
-    }
-    if (waited > patience) {
-      abandon(text("rank ", peer, " has been silent for ", timeout_.count(),
-                   " s between updates; if it is only slow, raise --timeout"),
-              rank_ <= 1);
-    }
-    std::this_thread::sleep_for(std::min<Seconds>(waited / 8, std::chrono::milliseconds(2)));
+std::string Job::explain_loss(int rank, Seconds patience_left) const {
+  if (!own_failure_.empty()) {
+    return text("rank ", rank_, ": ", own_failure_);
   }
+  return patience_left > Seconds(0)
+             ? text(name(rank), " died between updates")
+             : text(name(rank), " has been silent for ", timeout_.count(),
+                    " s between updates; if it is only slow, raise --timeout");
 }
 
 void Job::abandon(const std::string& what, bool speak_first) {
   // Whoever should speak may be lost as well. If so, nobody exits, and the rest speak after all.
-  if (!speak_first) {
+  if (!speak_first && !outlives_a_rank()) {
     std::this_thread::sleep_for(kGrace);
   }
   print_error(what);
   std::_Exit(EXIT_FAILURE);
+}
+
+void Job::finalize(int status) {
+  if (!all_present_) {
+    post_->flush(kLastWords);
+    std::_Exit(status);
+  }
+  // All is done and said, so a rank that is lost now changes nothing.
+  const Watchdog finalizing(timeout_ + kGrace, [status] { std::_Exit(status); });
+  post_->flush(timeout_);
+  MPI_Finalize();
 }
 
 }  // namespace weightcast::cli

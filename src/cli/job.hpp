@@ -1,13 +1,17 @@
-// The ranks of one `mpirun`, which succeed or fail together and say why once.
+// The ranks of one `mpirun`, which succeed or fail together and say why.
 #pragma once
 
-#include <mpi.h>
-
 #include <functional>
+#include <map>
+#include <optional>
+#include <set>
 #include <string>
+#include <utility>
 #include <vector>
 
+#include "cli/post.hpp"
 #include "cli/request.hpp"
+#include "cli/watchdog.hpp"
 #include "weightcast/options.hpp"
 
 namespace weightcast::cli {
@@ -15,8 +19,14 @@ namespace weightcast::cli {
 /// Every rank makes the same calls in the same order, and none during a call to the library.
 class Job {
  public:
-  /// Runs `body` between MPI's start and its end, and gives the exit status.
-  [[nodiscard]] static int run(const std::function<void(Job&)>& body);
+  /// Is told of a lost rank. Gives the ranks to go on without, or none if the job needs it.
+  using Triage = std::function<std::vector<int>(int lost, const std::string& reason)>;
+
+  /// Runs `body`, which ends with `together`, between MPI's start and its end, and gives the exit
+  /// status. A rank may be silent for `timeout`.
+  [[nodiscard]] static int run(Seconds timeout, const std::function<void(Job&)>& body);
+  /// Whether the launcher lets the other ranks run on when one has ended.
+  [[nodiscard]] static bool outlives_a_rank();
 
   [[nodiscard]] int rank() const { return rank_; }
   [[nodiscard]] int size() const { return size_; }
@@ -24,39 +34,60 @@ class Job {
   [[nodiscard]] int local_rank() const { return local_rank_; }
   /// This rank's share of the cores that the ranks of its host may use.
   [[nodiscard]] int cores() const { return cores_; }
-
-  /// How long a rank may be silent.
-  void set_timeout(Seconds timeout) { timeout_ = timeout; }
+  /// "rank 3 on host7".
+  [[nodiscard]] std::string name(int rank) const;
 
   /// Runs `work` on another thread, for however long it takes, and returns once every rank's has.
-  /// If any throws, every rank throws something that only `run` may catch.
+  /// If any throws, every rank throws something that only `run` may catch. It throws DroppedError
+  /// if the job goes on without this rank.
   void together(const std::function<void()>& work);
 
   /// Fails in the same way unless every rank gives the same settings.
   void require_same(const std::vector<Setting>& settings);
 
- private:
-  struct Message;
-  /// Rank 0 makes one answer of every rank's message.
-  using Judge = std::function<Message(const std::vector<Message>&)>;
+  /// From now on only the first `count` ranks have work. The rest look on: they wait for those, and
+  /// nobody waits for them.
+  void set_workers(int count) { workers_ = count; }
+  /// These two count on rank 0 alone.
+  void set_triage(Triage triage) { triage_ = std::move(triage); }
+  void go_on_without(const std::vector<int>& ranks);
 
-  Job();
+  /// Ends the process unless the result is destroyed in time. For MPI's collectives.
+  [[nodiscard]] Watchdog guard(const std::string& doing) const;
+  /// How long a rank waits for rank 0, which may itself be waiting for a silent rank and then knows
+  /// better whom to blame.
+  [[nodiscard]] Seconds patience_with_leader() const;
+
+ private:
+  using Messages = std::map<int, Message>;
+  /// Rank 0 makes one answer of every worker's message.
+  using Judge = std::function<Message(const Messages&)>;
+
+  explicit Job(Seconds timeout);
+  void survey();
 
   Message consult(const Message& mine, const Judge& judge);
-  void send(int to, const Message& message) const;
-  [[nodiscard]] Message receive(int from, Seconds patience) const;
-  void await(int peer, Seconds patience, const std::function<int(int& done)>& poll) const;
+  [[nodiscard]] Messages collect(const Message& mine);
+  void announce(Message verdict);
+  [[nodiscard]] std::string explain_loss(int rank, Seconds patience_left) const;
 
   [[nodiscard]] std::string share_failure(const std::string& what);
   /// Ends the process without MPI's farewell, which would wait for a dead or frozen peer.
   [[noreturn]] static void abandon(const std::string& what, bool speak_first);
+  void finalize(int status);
 
-  MPI_Comm comm_ = MPI_COMM_NULL;
+  Seconds timeout_;
   int rank_ = 0;
   int size_ = 1;
   int local_rank_ = 0;
   int cores_ = 1;
-  Seconds timeout_ = Options().timeout;
+  std::string hosts_;  // MPI_MAX_PROCESSOR_NAME characters for each rank
+  std::optional<Post> post_;
+
+  int workers_ = 1;
+  Triage triage_;
+  std::set<int> absent_;
+  bool all_present_ = true;
   std::string own_failure_;
 };
 

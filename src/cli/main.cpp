@@ -16,7 +16,7 @@ int main(int argc, char** argv) {
     };
     switch (arguments.command) {
       case cli::Command::sync:
-        return cli::Job::run([&](cli::Job& job) {
+        return cli::Job::run(arguments.request.options.timeout, [&](cli::Job& job) {
           job.together(check_arguments);
           cli::sync(job, arguments.request);
         });

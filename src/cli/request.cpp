@@ -16,6 +16,7 @@ namespace weightcast::cli {
 namespace {
 
 // In the order of the enumerations.
+constexpr auto kModes = std::to_array<std::string_view>({"in-place", "staged"});
 constexpr auto kSchedules = std::to_array<std::string_view>({"relay", "broadcast"});
 constexpr auto kTransports = std::to_array<std::string_view>({"auto", "mpi", "nccl"});
 
@@ -39,16 +40,6 @@ std::string parse_layout(std::string_view typed) {
   return join(names, ",");
 }
 
-void check_mode(std::string_view typed) {
-  const std::string mode = parse_word(typed);
-  if (mode == "staged") {
-    throw UsageError("staged updates are not supported yet; use in-place");
-  }
-  if (mode != "in-place") {
-    throw UsageError(text("'", typed, "' is not a mode; use in-place"));
-  }
-}
-
 std::int64_t parse_bucket_size(std::string_view typed) {
   const std::int64_t bytes = parse_bytes(typed);
   if (bytes < kMinBucketBytes || bytes > kMaxBucketBytes) {
@@ -58,9 +49,9 @@ std::int64_t parse_bucket_size(std::string_view typed) {
   return bytes;
 }
 
-std::filesystem::path parse_folder(std::string_view typed) {
+std::filesystem::path parse_path(std::string_view typed) {
   if (typed.empty()) {
-    throw UsageError("the folder's name is empty");
+    throw UsageError("the name is empty");
   }
   return typed;
 }
@@ -83,7 +74,7 @@ CLI::Option* add(CLI::App& app, const std::string& flag, const std::string& valu
 CLI::Option* add_shared_flags(CLI::App& app, Request& request) {
   Options& options = request.options;
   CLI::Option* model = add(app, "--model", "DIR", "A Hugging Face folder", [&](auto typed) {
-                         request.models.push_back(parse_folder(typed));
+                         request.models.push_back(parse_path(typed));
                        })->required();
   add(app, "--trainer", "SIZES", "Any of tp, pp, vpp, dp, ep and etp, as in tp=3,pp=2 [all 1]",
       [&](auto typed) { request.trainer = parse_trainer(typed); });
@@ -97,7 +88,9 @@ CLI::Option* add_shared_flags(CLI::App& app, Request& request) {
       [&](auto typed) { request.layout = parse_layout(typed); });
   add(app, "--schedule", "NAME", "relay or broadcast [relay]",
       [&](auto typed) { options.schedule = parse_choice<Schedule>(typed, kSchedules); });
-  add(app, "--mode", "NAME", "in-place, the only mode so far", check_mode);
+  add(app, "--mode", "NAME",
+      "in-place, or staged: engines generate while a second copy arrives [in-place]",
+      [&](auto typed) { options.mode = parse_choice<Mode>(typed, kModes); });
   app.add_flag_callback(
          "--delta",
          [] { throw UsageError("--delta is not supported yet; without it, every weight is sent"); })
@@ -128,6 +121,16 @@ void add_sync_flags(CLI::App& app, Request& request) {
   add(app, "--timeout", "SECONDS",
       text("Fail once a rank has been silent for this long [", options.timeout.count(), ']'),
       [&](auto typed) { options.timeout = parse_seconds(typed); });
+  add(app, "--min-engines", "N",
+      "Drop an engine that has lost a rank, if this many are left. Needs mpirun --with-ft ulfm",
+      [&](auto typed) {
+        options.min_engines = static_cast<int>(parse_integer(typed, 1, kMaxRanks));
+      });
+  app.add_flag_callback(
+      "--no-checksums", [&] { options.checksums = false; },
+      "Commit without comparing each bucket's checksum with its source's");
+  add(app, "--trace", "FILE", "Write a timeline of all ranks, for Perfetto",
+      [&](auto typed) { options.trace = parse_path(typed).string(); });
   CLI::Option* random =
       app.add_flag("--random", request.random, "Make weights from config.json alone");
   add(app, "--seed", "N", "The seed of the random weights [0]", [&](auto typed) {
@@ -136,7 +139,7 @@ void add_sync_flags(CLI::App& app, Request& request) {
   app.add_flag("--check", request.check,
                "After each update, prove by digests that every engine holds what was sent");
   add(app, "--dump", "DIR", "Write each rollout rank's tensors here after the last update",
-      [&](auto typed) { request.dump = parse_folder(typed); });
+      [&](auto typed) { request.dump = parse_path(typed); });
 }
 
 void add_plan_flags(CLI::App& app, Request& request) {
@@ -199,12 +202,16 @@ std::vector<Setting> settings(const Request& request) {
       {"--trainer", format_sizes(request.trainer)},
       {"--rollout", format_sizes(request.rollout)},
       {"--layout", request.layout},
+      {"--mode", name_of(options.mode)},
       {"--schedule", name_of(options.schedule)},
       {"--transport", name_of(options.transport)},
       {"--private-rings", options.share_rings ? "absent" : "given"},
       {"--bucket-size", text(options.bucket_bytes)},
       {"--max-open-size", text(options.max_open_bytes)},
       {"--timeout", text(std::setprecision(12), options.timeout.count())},
+      {"--min-engines", options.min_engines ? text(*options.min_engines) : "absent"},
+      {"--no-checksums", options.checksums ? "absent" : "given"},
+      {"--trace", options.trace.empty() ? "absent" : "given"},
       {"--steps", text(request.steps)},
       {"--random", request.random ? "given" : "absent"},
       {"--seed", text(request.seed)},
@@ -213,6 +220,8 @@ std::vector<Setting> settings(const Request& request) {
       {"--json", request.json ? "given" : "absent"},
   };
 }
+
+std::string name_of(Mode mode) { return std::string(kModes.at(static_cast<std::size_t>(mode))); }
 
 std::string name_of(Schedule schedule) {
   return std::string(kSchedules.at(static_cast<std::size_t>(schedule)));

@@ -71,6 +71,7 @@ struct Setting {
 /// What every rank of `sync` must be given alike. Models are compared by their contents instead.
 [[nodiscard]] std::vector<Setting> settings(const Request& request);
 
+[[nodiscard]] std::string name_of(Mode mode);
 [[nodiscard]] std::string name_of(Schedule schedule);
 [[nodiscard]] std::string name_of(Transport transport);
 

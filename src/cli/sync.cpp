@@ -1,11 +1,11 @@
-#include <cstdio>
-#include <nlohmann/json.hpp>
+#include <numeric>
 #include <optional>
-#include <system_error>
-#include <utility>
+#include <stop_token>
 
 #include "base/text.hpp"
 #include "cli/commands.hpp"
+#include "cli/display.hpp"
+#include "cli/dumps.hpp"
 #include "cli/models.hpp"
 #include "cli/output.hpp"
 #include "cli/values.hpp"
@@ -16,85 +16,6 @@
 
 namespace weightcast::cli {
 namespace {
-
-namespace fs = std::filesystem;
-
-/// What rank 0 shows: a JSON line for each version, or a row of a table.
-class Display {
- public:
-  Display(const Request& request, Transport transport) : request_(request), transport_(transport) {
-    if (!request.json) {
-      bar_.emplace();
-      print(text("Trainer ", format_sizes(request.trainer), " to rollout ",
-                 format_sizes(request.rollout), ": ", name_of(request.options.schedule), " over ",
-                 name_of(transport)));
-      print_row({"version", "time", "pause", "most sent", "most received", "received at"});
-    }
-  }
-  Display(const Display&) = delete;
-  Display& operator=(const Display&) = delete;
-
-  /// Shows the versions that arrived, even if a later one failed.
-  ~Display() {
-    bar_.reset();
-    std::fputs(held_.c_str(), stdout);
-    std::fflush(stdout);
-  }
-
-  void progress(std::string_view verb, Version version, double done_of_it) const {
-    if (bar_) {
-      const double done = static_cast<double>(version - 1) + done_of_it;
-      bar_->draw(done / static_cast<double>(request_.steps),
-                 text(verb, " version ", version, " of ", request_.steps));
-    }
-  }
-
-  /// With `--check`, a version is added only once it has passed.
-  void add(const Report& report) {
-    if (request_.json) {
-      nlohmann::ordered_json line{
-          {"version", report.version},
-          {"seconds", report.seconds},
-          {"pause_seconds", report.pause_seconds},
-          {"bytes_received_max", report.bytes_received_max},
-          {"bytes_sent_max", report.bytes_sent_max},
-          {"buckets", report.buckets},
-          {"schedule", name_of(request_.options.schedule)},
-          {"transport", name_of(transport_)},
-          {"changed", report.changed},
-      };
-      if (request_.check) {
-        line["checked"] = true;
-      }
-      print_json(line);
-      return;
-    }
-    print_row(
-        {text(report.version), format_seconds(report.seconds), format_seconds(report.pause_seconds),
-         format_bytes(report.bytes_sent_max), format_bytes(report.bytes_received_max),
-         format_rate(static_cast<double>(report.bytes_received_max) / report.seconds)},
-        text(request_.check ? "  checked" : "", report.changed ? "" : "  (changed nothing)"));
-  }
-
- private:
-  void print_row(const std::vector<std::string>& cells, const std::string& remarks = "") {
-    print(table_row(cells, 7) + remarks);
-  }
-
-  /// Lines reach the terminal through the launcher, and would race with the bar.
-  void print(const std::string& line) {
-    if (bar_->visible()) {
-      held_ += line + '\n';
-    } else {
-      print_line(line);
-    }
-  }
-
-  const Request& request_;
-  Transport transport_;
-  std::optional<ProgressBar> bar_;
-  std::string held_;
-};
 
 void check_rank_count(const Request& request, int launched) {
   const int trainers = request.trainer.ranks();
@@ -108,51 +29,74 @@ void check_rank_count(const Request& request, int launched) {
   }
 }
 
-/// Finds out now, not after the last update, that a dump could not be written.
-void prepare_dump(const fs::path& file) {
-  std::error_code error;
-  fs::create_directories(file.parent_path(), error);
-  if (error) {
-    throw CheckpointError(
-        text("cannot make the --dump folder ", file.parent_path().string(), ": ", error.message()));
+void check_min_engines(const Request& request, int rank) {
+  const std::optional<int> least = request.options.min_engines;
+  if (least > request.rollout.replicas) {
+    throw UsageError(text("--min-engines is ", *least,
+                          ", but --rollout has replicas=", request.rollout.replicas));
   }
-  if (fs::is_directory(file, error)) {
-    throw CheckpointError(text("cannot write ", file.string(), ": it is a folder"));
-  }
-  const fs::path probe = text(file.string(), ".probe");
-  write_safetensors(probe, {});
-  fs::remove(probe);
-}
-
-/// A set of dumps with one missing would pass for a whole one, so all ranks keep theirs or none.
-void dump_together(Job& job, const std::vector<Parameter>& parameters,
-                   const std::optional<fs::path>& file) {
-  try {
-    job.together([&] {
-      if (file) {
-        dump(parameters, *file);
-      }
-    });
-  } catch (...) {
-    if (std::error_code ignored; file) {
-      fs::remove(*file, ignored);
-    }
-    throw;
+  if (least && rank == 0 && !Job::outlives_a_rank()) {
+    print_note("--min-engines needs mpirun --with-ft ulfm, or a lost rank ends the job");
   }
 }
 
-Report receive(Broadcaster& broadcaster) {
-  if (const std::optional<Report> report = broadcaster.receive()) {
+World make_world(const Job& job) {
+  const Watchdog guard = job.guard("making the library's communicators");
+  return mpi_world(MPI_COMM_WORLD);
+}
+
+/// The library waits for ever, but here the trainer is known to be ready.
+Report receive(Broadcaster& broadcaster, const Job& job) {
+  std::stop_source stop;
+  const Watchdog deadline(job.patience_with_leader(), [&] { stop.request_stop(); });
+  if (const std::optional<Report> report = broadcaster.receive(stop.get_token())) {
     return *report;
   }
-  throw LostRankError(0, "the trainer left before its last update");
+  throw LostRankError(0, text(job.name(0), stop.stop_requested() ? " fell silent" : " has gone",
+                              " between updates"));
+}
+
+/// One version, and its check.
+Report take_step(Broadcaster& broadcaster, const Job& job, const Request& request,
+                 Version version) {
+  const bool receives = Seat(request, job.rank()).engine.has_value();
+  Report report = receives ? receive(broadcaster, job) : broadcaster.update(version);
+  if (request.check && receives) {
+    receive(broadcaster, job);
+  } else if (request.check) {
+    broadcaster.check();
+  }
+  return report;
+}
+
+void forget(const DroppedEngine& dropped, Job& job, const Request& request) {
+  job.go_on_without(dropped.ranks);
+  for (const int rank : dropped.ranks) {
+    remove_dump(request, rank);
+  }
+}
+
+/// Holds `--min-engines` after the last update, when the library is no longer there to.
+Job::Triage triage(Job& job, const Request& request, int engines) {
+  return [&job, &request, engines](int lost, const std::string& reason) mutable {
+    const Seat seat(request, lost);
+    if (!seat.engine || engines <= request.options.min_engines.value_or(engines)) {
+      return std::vector<int>();
+    }
+    --engines;
+    DroppedEngine dropped{seat.engine, std::vector<int>(request.rollout.ranks_per_engine()),
+                          reason};
+    std::iota(dropped.ranks.begin(), dropped.ranks.end(), lost - seat.rank);
+    print_note(describe(dropped));
+    forget(dropped, job, request);
+    return dropped.ranks;
+  };
 }
 
 }  // namespace
 
 void sync(Job& job, const Request& request) {
   job.require_same(settings(request));
-  job.set_timeout(request.options.timeout);
   const LayoutRule layouts = layout_rule(request.layout);
 
   std::optional<Models> models;
@@ -162,12 +106,9 @@ void sync(Job& job, const Request& request) {
   model.check(request.trainer);
   model.check(request.rollout);
   check_rank_count(request, job.size());
+  check_min_engines(request, job.rank());
 
   const Seat seat(request, job.rank());
-  std::optional<fs::path> dump_file;
-  if (request.dump && seat.engine) {
-    dump_file = *request.dump / text("engine", *seat.engine, "-rank", seat.rank, ".safetensors");
-  }
   const at::Device device = choose_device(job.local_rank());
   use_on_this_thread(device, job.cores());
   const auto together = [&](const std::function<void()>& work) {
@@ -180,9 +121,7 @@ void sync(Job& job, const Request& request) {
   std::vector<Shard> shards;
   std::vector<Parameter> parameters;
   together([&] {
-    if (dump_file) {
-      prepare_dump(*dump_file);
-    }
+    prepare_dump(request, job.rank());
     if (seat.engine) {
       parameters =
           allocate_poisoned(model.rollout_tensors(request.rollout, seat.rank), layouts, device);
@@ -195,11 +134,13 @@ void sync(Job& job, const Request& request) {
     note_idle_layouts(model, request.layout);
   }
 
-  const World world = mpi_world(MPI_COMM_WORLD);
+  const World world = make_world(job);
   Broadcaster broadcaster =
       seat.engine ? Broadcaster(world, Rollout{.parameters = parameters, .engine = seat.engine},
                                 request.options)
                   : Broadcaster(world, Trainer{shards}, request.options);
+  // Between updates nobody waits for an engine, so it is the library that finds one lost.
+  job.set_workers(request.trainer.ranks());
   std::optional<Display> display;
   if (job.rank() == 0) {
     display.emplace(request, broadcaster.transport());
@@ -213,18 +154,18 @@ void sync(Job& job, const Request& request) {
     if (display) {
       display->progress("sending", version, 0.5);
     }
-    const Report report = seat.engine ? receive(broadcaster) : broadcaster.update(version);
-    if (request.check && seat.engine) {
-      receive(broadcaster);
-    } else if (request.check) {
-      broadcaster.check();
-    }
+    const Report report = take_step(broadcaster, job, request, version);
     if (display) {
+      for (const DroppedEngine& dropped : report.dropped) {
+        forget(dropped, job, request);
+      }
+      job.set_triage(triage(job, request, report.engines));
       display->add(report);
     }
   }
   display.reset();
-  dump_together(job, parameters, dump_file);
+  job.set_workers(job.size());
+  dump_together(job, request, parameters);
 }
 
 }  // namespace weightcast::cli

@@ -139,7 +139,7 @@ def parse_sizes(typed):
     return defaultdict(lambda: 1, {key: int(value) for key, value in pairs})
 
 
-def check_dumps(dump, model, rollout, layout="plain"):
+def check_dumps(dump, model, rollout, layout="plain", engines=None):
     config = json.loads((model / "config.json").read_text())
     checkpoint = read_checkpoint(model)
     sizes = parse_sizes(rollout)
@@ -147,7 +147,7 @@ def check_dumps(dump, model, rollout, layout="plain"):
     for number in range(sizes["tp"] * sizes["pp"]):
         held = held_by(config, checkpoint, sizes, number)
         expected = lay_out(config, held, layout.split(","))
-        for engine in range(sizes["replicas"]):
+        for engine in engines or range(sizes["replicas"]):
             path = dump / f"engine{engine}-rank{number}.safetensors"
             files.add(path)
             actual = read_file(path)

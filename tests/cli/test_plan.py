@@ -3,8 +3,8 @@
 import json
 
 import pytest
-from launching import alone, plan, plan_refusal
-from tensors import read_checkpoint
+from launching import alone, plan, plan_refusal, sync
+from tensors import read_checkpoint, read_file
 
 
 def test_it_needs_neither_weights_nor_mpi(models, copy_of):
@@ -50,6 +50,20 @@ def test_extra_memory_is_the_ring_and_what_a_layout_opens(models):
     assert forecast["nodes"][0]["extra_bytes"] == sum(extra)
 
 
+def test_staging_adds_a_copy_of_what_each_rollout_rank_holds(models, dump):
+    job = [models / "mixtral", "tp=1", "pp=2,replicas=2", "--layout", "fp8-channel"]
+    in_place, staged = plan(*job), plan(*job, "--mode", "staged")
+    sync(*job, "--mode", "staged", "--dump", dump)
+    held = [sum(x.array.nbytes for x in read_file(it).values()) for it in sorted(dump.iterdir())]
+    assert [rank["staged_bytes"] for rank in in_place["ranks"]] == [0] * 5
+    assert [rank["staged_bytes"] for rank in staged["ranks"]] == [0, *held]
+    extra = [it["ring_bytes"] + it["open_bytes"] + it["staged_bytes"] for it in staged["ranks"]]
+    assert (staged["extra_bytes_max"], staged["nodes"][0]["extra_bytes"]) == (
+        max(extra),
+        sum(extra),
+    )
+
+
 def test_the_table_for_1280_ranks_fits_a_screen(models):
     sizes = ["--trainer", "tp=4,pp=4,dp=16,ep=4", "--rollout", "tp=4,ep=4,replicas=256"]
     result = alone("plan", "--model", models / "deepseek_v3", *sizes)
@@ -75,7 +89,7 @@ def test_the_table_for_1280_ranks_fits_a_screen(models):
         ("--schedule ring", "--schedule: 'ring' is not one of relay, broadcast"),
         ("--layout transposed,transposed", "transposed is given twice"),
         ("--layout int3", "int3"),
-        ("--mode staged", "staged updates are not supported yet"),
+        ("--mode lazy", "--mode: 'lazy' is not one of in-place, staged"),
         ("--delta", "--delta is not supported yet"),
         ("--family gpt2", "gpt2"),
         ("--trainer tp=2 --trainer pp=2", "--trainer"),

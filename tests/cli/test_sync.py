@@ -25,6 +25,23 @@ def test_steps_cycle_through_the_models(models, dump, flags, versions, last):
     check_dumps(dump, models / last, "replicas=2")
 
 
+def test_a_staged_run_reports_its_phases_and_traces_every_rank(models, dump, tmp_path):
+    trace = tmp_path / "trace.json"
+    flags = ["--model", models / "llama-next", "--dump", dump, "--check", "--no-checksums"]
+    reports = sync(
+        models / "llama", "tp=2", "replicas=2", *flags, "--mode", "staged", "--trace", trace
+    )
+    check_dumps(dump, models / "llama-next", "replicas=2")
+    for report in reports:
+        assert (report["mode"], report["engines"], report["dropped"]) == ("staged", 2, [])
+        assert list(report["phases"]) == ["prepare", "drain", "transfer", "resume"]
+        assert sum(report["phases"].values()) == pytest.approx(report["seconds"], rel=1e-3)
+        assert report["pause_seconds"] <= report["seconds"] - report["phases"]["transfer"]
+        assert report["slowest_rank"] in range(4)
+        assert 0 < report["slowest_seconds"] <= report["seconds"]
+    assert all(f"rank {rank}" in json.dumps(json.loads(trace.read_text())) for rank in range(4))
+
+
 def test_each_version_says_whether_it_changed_anything_and_was_checked(models):
     flags = ["--model", models / "llama", "--model", models / "llama-next"]
     reports = sync(models / "llama", "tp=2,dp=2", "tp=2", *flags, "--check")

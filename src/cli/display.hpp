@@ -1,0 +1,40 @@
+#pragma once
+
+#include <optional>
+#include <string>
+#include <string_view>
+
+#include "cli/output.hpp"
+#include "cli/request.hpp"
+#include "weightcast/broadcaster.hpp"
+
+namespace weightcast::cli {
+
+/// What rank 0 of `sync` shows: a JSON line for each version, or a row of a table.
+class Display {
+ public:
+  Display(const Request& request, Transport transport);
+  Display(const Display&) = delete;
+  Display& operator=(const Display&) = delete;
+  /// Shows the versions that arrived, even if a later one failed.
+  ~Display();
+
+  void progress(std::string_view verb, Version version, double done_of_it) const;
+  /// With `--check`, a version is added only once it has passed.
+  void add(const Report& report);
+
+ private:
+  void add_object(const Report& report) const;
+  void add_row(const Report& report);
+  void print(const std::string& line);
+
+  const Request& request_;
+  Transport transport_;
+  std::optional<ProgressBar> bar_;
+  std::string held_;
+};
+
+/// "dropped engine 1 (ranks 4-5): ...".
+[[nodiscard]] std::string describe(const DroppedEngine& dropped);
+
+}  // namespace weightcast::cli
