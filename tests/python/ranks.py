@@ -116,12 +116,12 @@ def broadcasters(trainers, engines, options=None, **join_options):
 
 
 @contextlib.contextmanager
-def started(command, **changes):
+def started(command, stdin=subprocess.DEVNULL, **changes):
     """A process whose output and errors come through one pipe. It ends with the block."""
     with subprocess.Popen(
         [str(argument) for argument in command],
         env=environment(**changes),
-        stdin=subprocess.DEVNULL,
+        stdin=stdin,
         stdout=subprocess.PIPE,
         stderr=subprocess.STDOUT,
         text=True,

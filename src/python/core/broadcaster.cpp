@@ -101,6 +101,11 @@ struct Converter<Rollout> : Mirrored<Rollout> {
 };
 
 template <>
+struct Converter<Mode> : Named<Mode> {
+  static constexpr std::array kNames{"in_place", "staged"};
+};
+
+template <>
 struct Converter<Schedule> : Named<Schedule> {
   static constexpr std::array kNames{"relay", "broadcast"};
 };
@@ -114,16 +119,26 @@ struct Converter<Transport> : Named<Transport> {
 template <>
 struct Converter<Options> : Mirrored<Options> {
   static constexpr auto kClass = "Options";
-  static constexpr std::tuple kFields{Field{"schedule", &Options::schedule},
+  static constexpr std::tuple kFields{Field{"mode", &Options::mode},
+                                      Field{"schedule", &Options::schedule},
                                       Field{"transport", &Options::transport},
                                       Field{"share_rings", &Options::share_rings},
+                                      Field{"checksums", &Options::checksums},
                                       Field{"bucket_bytes", &Options::bucket_bytes},
                                       Field{"ring_slots", &Options::ring_slots},
                                       Field{"max_open_bytes", &Options::max_open_bytes},
                                       Field{"timeout", &Options::timeout},
                                       Field{"join_timeout", &Options::join_timeout},
+                                      Field{"min_engines", &Options::min_engines},
                                       Field{"gpu", &Options::gpu},
                                       Field{"on_wait", &Options::on_wait}};
+
+  static Options read(py::handle object) {
+    Options options = Mirrored::read(object);
+    using Path = std::optional<std::filesystem::path>;
+    options.trace = read_at<Path>(object.attr("trace"), "Options.trace").value_or("").string();
+    return options;
+  }
 };
 
 template <>
@@ -132,14 +147,36 @@ struct Converter<double> {
 };
 
 template <>
+struct Converter<DroppedEngine> : Mirrored<DroppedEngine> {
+  static constexpr auto kClass = "DroppedEngine";
+  static constexpr std::tuple kFields{Field{"engine", &DroppedEngine::engine},
+                                      Field{"ranks", &DroppedEngine::ranks},
+                                      Field{"reason", &DroppedEngine::reason}};
+};
+
+template <>
+struct Converter<PhaseTimes> : Mirrored<PhaseTimes> {
+  static constexpr auto kClass = "PhaseTimes";
+  static constexpr std::tuple kFields{
+      Field{"prepare", &PhaseTimes::prepare}, Field{"drain", &PhaseTimes::drain},
+      Field{"transfer", &PhaseTimes::transfer}, Field{"resume", &PhaseTimes::resume}};
+};
+
+template <>
 struct Converter<Report> : Mirrored<Report> {
   static constexpr auto kClass = "Report";
   static constexpr std::tuple kFields{Field{"version", &Report::version},
                                       Field{"seconds", &Report::seconds},
                                       Field{"pause_seconds", &Report::pause_seconds},
+                                      Field{"phases", &Report::phases},
+                                      Field{"slowest_rank", &Report::slowest_rank},
+                                      Field{"slowest_seconds", &Report::slowest_seconds},
                                       Field{"bytes_sent_max", &Report::bytes_sent_max},
                                       Field{"bytes_received_max", &Report::bytes_received_max},
                                       Field{"buckets", &Report::buckets},
+                                      Field{"engines", &Report::engines},
+                                      Field{"dropped", &Report::dropped},
+                                      Field{"joined", &Report::joined},
                                       Field{"changed", &Report::changed},
                                       Field{"is_check", &Report::is_check}};
 };
@@ -150,13 +187,20 @@ struct Converter<std::stop_source> : Wrapped<std::stop_source> {};
 template <>
 struct Converter<Gate> : Wrapped<Gate> {};
 
+template <class T>
+struct Shared {
+  static std::shared_ptr<T> read(py::handle object) { return object.cast<std::shared_ptr<T>>(); }
+  static py::object write(const std::shared_ptr<T>& value) { return py::cast(value); }
+};
+
 using SharedBroadcaster = std::shared_ptr<Broadcaster>;
+using SharedUpdate = std::shared_ptr<PendingUpdate>;
 
 template <>
-struct Converter<SharedBroadcaster> {
-  static SharedBroadcaster read(py::handle object) { return object.cast<SharedBroadcaster>(); }
-  static py::object write(const SharedBroadcaster& value) { return py::cast(value); }
-};
+struct Converter<SharedBroadcaster> : Shared<Broadcaster> {};
+
+template <>
+struct Converter<SharedUpdate> : Shared<PendingUpdate> {};
 
 namespace {
 
@@ -212,6 +256,16 @@ void bind_broadcaster(py::module_& module) {
       .def("try_enter", &try_enter, "patience"_a)
       .def_property_readonly("version", [](const Gate& gate) { return write(gate.version()); });
 
+  // Its thread may be waiting for the GIL, and destroying it waits for that thread.
+  py::class_<PendingUpdate, SharedUpdate>(module, "PendingUpdate",
+                                          py::release_gil_before_calling_cpp_dtor())
+      .def("await_source", bridge([](const SharedUpdate& self) { self->source_free.wait(); }))
+      .def("finish", bridge([](const SharedUpdate& self) -> Report {
+             const PendingUpdate ending = std::move(*self);
+             return ending.report.get();
+           }));
+  module.def("is_library_thread", &is_library_thread);
+
   py::class_<Broadcaster, SharedBroadcaster>(module, "Broadcaster",
                                              py::release_gil_before_calling_cpp_dtor())
       .def_static("make", bridge(&make_broadcaster), "world"_a, "trainer"_a, "rollout"_a,
@@ -224,6 +278,15 @@ void bind_broadcaster(py::module_& module) {
              return only ? self->update(version, std::move(*only)) : self->update(version);
            }),
            "version"_a, "only"_a)
+      .def(
+          "update_async",
+          bridge([](const SharedBroadcaster& self, Version version,
+                    std::optional<std::vector<std::string>> only) {
+            return std::make_shared<PendingUpdate>(
+                only ? self->update_async(version, std::move(*only)) : self->update_async(version));
+          }),
+          "version"_a, "only"_a)
+      .def("leave", forward(&Broadcaster::leave))
       .def("check", forward(&Broadcaster::check))
       .def("together", forward(&Broadcaster::together), "work"_a)
       .def("receive",

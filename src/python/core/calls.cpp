@@ -21,6 +21,7 @@ struct Call {
 };
 
 thread_local Call* current_call = nullptr;
+thread_local bool started_by_library = false;
 
 template <class Kind>
 bool is(const Error& error) {
@@ -30,8 +31,10 @@ bool is(const Error& error) {
 const char* class_of(const Error& error) {
   using Class = std::pair<const char*, bool (*)(const Error&)>;
   static constexpr auto kDerivedFirst = std::to_array<Class>({
+      {"DroppedError", is<DroppedError>},
       {"InDoubtError", is<InDoubtError>},
       {"LostRankError", is<LostRankError>},
+      {"ChecksumError", is<ChecksumError>},
       {"TransportError", is<TransportError>},
       {"MismatchError", is<MismatchError>},
       {"EngineError", is<EngineError>},
@@ -157,6 +160,9 @@ void with_gil(const std::function<void()>& work) {
   if (Py_IsInitialized() == 0) {
     throw ClosedError("Python is exiting, and can run no more hooks");
   }
+  if (PyGILState_GetThisThreadState() == nullptr) {
+    started_by_library = true;
+  }
   const py::gil_scoped_acquire gil;
   try {
     work();
@@ -164,6 +170,8 @@ void with_gil(const std::function<void()>& work) {
     throw_into_library(error);
   }
 }
+
+bool is_library_thread() { return started_by_library; }
 
 std::function<void()> watching_signals(std::function<void()> next) {
   return [next = std::move(next)] {

@@ -22,6 +22,9 @@ void without_gil(const std::function<void()>& work);
 /// Runs `work` from inside the library, on any thread. A Python exception becomes a C++ one.
 void with_gil(const std::function<void()>& work);
 
+/// Whether the Python code that asks runs on a thread of the library's, and so is a hook.
+[[nodiscard]] bool is_library_thread();
+
 /// An `on_wait` that runs Python's signal handlers, and then `next` if there is one.
 [[nodiscard]] std::function<void()> watching_signals(std::function<void()> next);
 

@@ -26,6 +26,7 @@ class PythonLayout final : public Layout {
       : layout_(hold(layout)),
         in_place_(read_at<bool>(layout.attr("in_place")(), "in_place()")),
         invertible_(read_at<bool>(layout.attr("invertible")(), "invertible()")),
+        stageable_(read_at<bool>(layout.attr("stageable")(), "stageable()")),
         runtime_specs_(hold(layout.attr("runtime_specs"))),
         restore_(hold(layout.attr("restore"))),
         post_process_(hold(layout.attr("post_process"))) {}
@@ -34,6 +35,7 @@ class PythonLayout final : public Layout {
 
   [[nodiscard]] bool in_place() const override { return in_place_; }
   [[nodiscard]] bool invertible() const override { return invertible_; }
+  [[nodiscard]] bool stageable() const override { return stageable_; }
 
   [[nodiscard]] std::vector<TensorSpec> runtime_specs(
       const std::vector<LocalTensor>& canonical) const override {
@@ -50,6 +52,7 @@ class PythonLayout final : public Layout {
   Held layout_;
   bool in_place_;
   bool invertible_;
+  bool stageable_;
   Held runtime_specs_;
   Held restore_;
   Held post_process_;
@@ -86,6 +89,7 @@ void bind_layouts(py::module_& module) {
   py::class_<BuiltInLayout>(module, "BuiltInLayout")
       .def("in_place", forward(&Layout::in_place))
       .def("invertible", forward(&Layout::invertible))
+      .def("stageable", forward(&Layout::stageable))
       .def("runtime_specs", forward(&Layout::runtime_specs), "canonical"_a)
       .def("restore", forward(&Layout::restore), "parameter"_a, "overwrite"_a)
       .def("post_process", forward(&Layout::post_process), "parameter"_a, "canonical"_a);

@@ -82,6 +82,7 @@ struct Converter<StoreOptions> {
     StoreOptions options;
     take("name", options.name);
     take("address", options.address);
+    take("elastic", options.elastic);
     take("backend", options.make_backend);
     take("device", options.backend_device);
     take("join_timeout", options.join_timeout);

@@ -27,7 +27,9 @@ from weightcast._core import (
 from weightcast._errors import (
     AsleepError,
     CheckpointError,
+    ChecksumError,
     ClosedError,
+    DroppedError,
     EngineError,
     Error,
     HookError,
@@ -54,7 +56,18 @@ from weightcast._family import (
 from weightcast._gate import Gate
 from weightcast._layout import Layout, LayoutRule, Overwrite, Parameter
 from weightcast._mpi import mpi_world
-from weightcast._roles import Memory, Options, Report, Rollout, Stream, Trainer
+from weightcast._pending import PendingUpdate
+from weightcast._roles import (
+    DroppedEngine,
+    Memory,
+    Mode,
+    Options,
+    PhaseTimes,
+    Report,
+    Rollout,
+    Stream,
+    Trainer,
+)
 from weightcast._service import Service
 from weightcast._store import join_engine, join_trainer
 from weightcast._tensors import Box, LatentHead, LocalTensor, Part, Role, Shape, Shard, TensorSpec
@@ -75,8 +88,11 @@ __all__ = [
     "Broadcaster",
     "Checkpoint",
     "CheckpointError",
+    "ChecksumError",
     "ClosedError",
     "Config",
+    "DroppedEngine",
+    "DroppedError",
     "EngineError",
     "Error",
     "Family",
@@ -90,12 +106,15 @@ __all__ = [
     "LostRankError",
     "Memory",
     "MismatchError",
+    "Mode",
     "Model",
     "ModelError",
     "Options",
     "Overwrite",
     "Parameter",
     "Part",
+    "PendingUpdate",
+    "PhaseTimes",
     "Place",
     "PlanError",
     "RankError",

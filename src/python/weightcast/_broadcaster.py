@@ -13,6 +13,7 @@ from typing import Self
 from weightcast import _core
 from weightcast._errors import ClosedError, Error, UsageError
 from weightcast._gate import Gate, seconds_of
+from weightcast._pending import PendingUpdate
 from weightcast._roles import Options, Report, Rollout, Trainer, Transport
 from weightcast._service import Service
 
@@ -56,8 +57,8 @@ def _settle_gpu(options: Options, roles: Iterable[Trainer | Rollout | None]) -> 
 class Broadcaster:
     """Every rank of `world` makes one. Together they agree on a plan, or all raise.
 
-    One update, check or service runs at a time. `gate`, `sleep`, `wake_up`, `release` and `close`
-    are safe from any thread.
+    One update, check or service runs at a time. `gate`, `sleep`, `wake_up`, `release`, `leave` and
+    `close` are safe from any thread.
     """
 
     def __init__(
@@ -73,11 +74,12 @@ class Broadcaster:
         self._world = world
         self._is_trainer = trainer is not None
 
-        # Reentrant, as a signal handler may close. It guards the next three.
+        # Reentrant, as a signal handler may close. It guards the next four.
         self._changed = threading.Condition(threading.RLock())
         self._calls: dict[object, threading.Thread] = {}  # those in hand
         self._receiving: _core.Stop | None = None
         self._is_closed = False
+        self._is_leaving = False
 
         self._give_up = _core.Stop()
         self._native = _core.Broadcaster.make(world, trainer, rollout, options, self._give_up)
@@ -114,6 +116,24 @@ class Broadcaster:
         with self._call() as native:
             return native.update(version, only)
 
+    def update_async(self, version: int, only: Iterable[str] | None = None) -> PendingUpdate:
+        """Runs `source_ready` and `get_shards`, and leaves the rest of `update` to a new thread.
+
+        No other update or check may begin until it is done. A Stream cannot be sent this way.
+        """
+        pending = PendingUpdate()
+        held = contextlib.ExitStack()  # until the update ends, so that `close` waits for it
+        # A daemon, since `close` waits for it at exit, where Ctrl-C can make it give up.
+        follower = threading.Thread(
+            target=lambda: pending._follow(begun, held.close), name="weightcast-update", daemon=True
+        )
+        with self._call() as native, contextlib.ExitStack() as stack:
+            stack.enter_context(self._call(follower))
+            begun = native.update_async(version, only)
+            held.push(stack.pop_all())
+            follower.start()
+        return pending
+
     def check(self) -> None:
         """Proves that every engine holds what the trainer does, or raises MismatchError.
 
@@ -132,9 +152,9 @@ class Broadcaster:
     def receive(self, timeout: float | None = None, after: int = 0) -> Report | None:
         """Waits for the next update or check, and takes part. For ranks that are rollout alone.
 
-        Gives None once the trainer has left, or another thread closes this Broadcaster. Raises
-        TimeoutError if nothing has begun within `timeout` seconds. The trainer's calls up to the
-        `ticket` that is given as `after` are passed over.
+        Gives None once the trainer has left, this engine has been dropped, or another thread closes
+        this Broadcaster. Raises TimeoutError if nothing has begun within `timeout` seconds. The
+        trainer's calls up to the `ticket` that is given as `after` are passed over.
         """
         seconds = seconds_of(timeout)
         stop = _core.Stop()
@@ -182,9 +202,21 @@ class Broadcaster:
             native.wake_up(tags)
 
     def release(self) -> None:
-        """Frees this rank's ring and communicator. The next update makes both again."""
+        """Frees this rank's ring, communicator and staged copy, until the next update."""
         with self._call() as native:
             native.release()
+
+    def leave(self) -> None:
+        """Leaves the job for good, and is otherwise like `close`.
+
+        On a rollout rank it shuts the gate, and the next update goes on without that whole engine.
+        On the trainer's ranks it ends the job, even an elastic one.
+        """
+        with self._changed:
+            if self._is_closed and not self._is_leaving:
+                raise ClosedError("this Broadcaster is closed; call leave() in place of close()")
+            self._is_leaving = True
+        self.close()
 
     def close(self) -> None:
         """Stops any service, lets an update in hand finish, and tells the others that it has left.
@@ -195,7 +227,8 @@ class Broadcaster:
             self._is_closed = True
             if self._receiving is not None:
                 self._receiving.request()
-            if threading.current_thread() in self._calls.values():
+            callers = self._calls.values()
+            if callers and (_core.is_library_thread() or threading.current_thread() in callers):
                 return  # from a hook; the last call to end does the rest
             try:
                 self._changed.wait_for(lambda: not self._calls)
@@ -249,5 +282,9 @@ class Broadcaster:
         with self._destroying:
             if not self._is_destroyed:
                 self._is_destroyed = True
-                self._native.close()
                 _open.discard(self)
+                try:
+                    if self._is_leaving:
+                        self._native.leave()
+                finally:
+                    self._native.close()

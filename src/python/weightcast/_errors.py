@@ -22,7 +22,7 @@ class PlanError(Error):
 
 
 class ClosedError(Error):
-    """The broadcaster is closed, or no update will ever open this gate."""
+    """The broadcaster is closed or its engine was dropped, so no update will open this gate."""
 
 
 class AsleepError(Error):
@@ -54,9 +54,17 @@ class TransportError(RankError):
     """MPI, NCCL, CUDA, a store or a torch backend reported a failure."""
 
 
+class ChecksumError(TransportError):
+    """A bucket was damaged between its source and the rank to blame. Nothing was committed."""
+
+
 class LostRankError(RankError):
     """A rank has left, fell silent, or made no progress within the timeout."""
 
 
 class InDoubtError(LostRankError):
     """This rank voted yes and never heard the decision. Its gate stays shut."""
+
+
+class DroppedError(LostRankError):
+    """The job went on without this rank's engine, whose gate is now shut for good."""

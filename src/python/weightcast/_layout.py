@@ -35,6 +35,13 @@ class Layout(abc.ABC):
         """True if `restore` can recover the present values, which partial updates need."""
         return self.in_place()
 
+    def stageable(self) -> bool:
+        """False if `post_process` changes anything but its parameter's runtime tensors.
+
+        Staged mode runs it on a twin while the engine generates, and so refuses such a layout.
+        """
+        return True
+
     def runtime_specs(self, canonical: Sequence[LocalTensor]) -> Sequence[TensorSpec]:
         """The runtime tensors that a parameter must have. By default, like the canonical ones."""
         return [tensor.spec for tensor in canonical]

@@ -1,5 +1,6 @@
 """What a rank sends or receives, and how an update travels."""
 
+import os
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import KW_ONLY, dataclass, field
 from typing import Literal, TypeAlias
@@ -9,6 +10,7 @@ import torch
 from weightcast._layout import Parameter
 from weightcast._tensors import Shard, TensorSpec
 
+Mode: TypeAlias = Literal["in_place", "staged"]
 Schedule: TypeAlias = Literal["relay", "broadcast"]
 Transport: TypeAlias = Literal["automatic", "mpi", "nccl", "torch"]
 
@@ -88,12 +90,16 @@ class Rollout:
 
 @dataclass(kw_only=True)
 class Options:
-    """Every rank must give the same options, except for `join_timeout`, `gpu` and `on_wait`."""
+    """The same on every rank, except for `join_timeout`, `trace`, `gpu` and `on_wait`."""
 
+    mode: Mode = "in_place"
+    """With "staged", engines generate while a second copy arrives, and pause for one local copy."""
     schedule: Schedule = "relay"
     transport: Transport = "automatic"
     share_rings: bool = True
     """Ranks that share a GPU, or without NCCL a host, read buckets from one another's rings."""
+    checksums: bool = True
+    """No update commits unless each bucket arrived with the checksum that its source made."""
     bucket_bytes: int = 4 << 20
     """The largest message. The result never depends on it."""
     ring_slots: int = 8
@@ -104,10 +110,38 @@ class Options:
     """An update fails once a rank has been silent for this long, or none has made progress."""
     join_timeout: float = 1800.0
     """How long the constructor waits for the other ranks, which may still be loading."""
+    min_engines: int | None = None
+    """An update drops an engine that has lost a rank if this many are left. Otherwise it fails."""
+    trace: str | os.PathLike[str] | None = None
+    """A file to which the first trainer rank writes a timeline of all ranks, for Perfetto."""
     gpu: int | None = None
     """This rank's CUDA device. By default that of its tensors; name it if all are on the host."""
     on_wait: Callable[[], object] | None = None
     """Runs about ten times a second in any wait. By raising, it makes this rank give up."""
+
+
+@dataclass(frozen=True, slots=True)
+class DroppedEngine:
+    """An engine that the job went on without."""
+
+    engine: int | None
+    """Its number, if it had one."""
+    ranks: list[int]
+    reason: str
+
+
+@dataclass(frozen=True, slots=True)
+class PhaseTimes:
+    """Seconds, which add up to those of the update."""
+
+    prepare: float
+    """Until every rank had come, planned and found its tensors."""
+    drain: float
+    """Until the last generation step had ended."""
+    transfer: float
+    """Until the last rank had post-processed."""
+    resume: float
+    """In staged mode, with the local copy."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -119,9 +153,19 @@ class Report:
     """From the announcement until the last rank had resumed."""
     pause_seconds: float
     """The longest that this update kept any gate shut."""
+    phases: PhaseTimes
+    slowest_rank: int
+    """The rank that spent longest on its own work, as against waiting for others."""
+    slowest_seconds: float
     bytes_sent_max: int
     bytes_received_max: int
     buckets: int
+    engines: int
+    """How many now serve `version`."""
+    dropped: list[DroppedEngine]
+    """Since the last update that succeeded."""
+    joined: list[int]
+    """The numbers of the engines that this update admitted."""
     changed: bool
     """False if it sent no bytes, or the same as the update before."""
     is_check: bool

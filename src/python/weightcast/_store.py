@@ -21,6 +21,7 @@ def join_trainer(
     rank: int | None = None,
     size: int | None = None,
     engines: int = 1,
+    elastic: bool = False,
     name: str = "weightcast",
     address: str | None = None,
     backend: str | BackendFactory | None = None,
@@ -33,6 +34,9 @@ def join_trainer(
     `rank` and `size` default to torch.distributed's, or torchrun's, or else a lone rank. A `store`
     given as "host:port" is hosted by rank 0. Whoever can reach it can join.
 
+    If it is `elastic`, more engines may join at any time. Engines then outlive the trainer until
+    it calls `leave`, and meet the next one of this `name` if the store has outlived it too.
+
     `name` keeps this World apart from others in the store. Gloo listens on `address`: by default
     loopback, or for "host:port" the address that leads there. `backend` takes Gloo's place, with
     its tensors on `device`. `on_wait` is as in Options.
@@ -42,6 +46,7 @@ def join_trainer(
     elif rank is None or size is None:
         raise UsageError("give both rank and size, or neither")
     options = _options(store, name, address, backend, device, join_timeout, on_wait)
+    options["elastic"] = elastic
     reached = _reach(store, options, is_host=rank == 0)
     return _keeping(store, _core.join_trainer(reached, rank, size, engines, options))
 
@@ -61,7 +66,7 @@ def join_engine(
 ) -> _core.World:
     """Joins as one of the `size` ranks of an engine, which has a number of its own.
 
-    The rest is as in `join_trainer`.
+    If it comes late to an elastic World, it returns at once. The rest is as in `join_trainer`.
     """
     options = _options(store, name, address, backend, device, join_timeout, on_wait)
     reached = _reach(store, options, is_host=False)
@@ -121,6 +126,7 @@ def _options(
     return {
         "name": name,
         "address": address,
+        "elastic": False,
         "backend": make_backend,
         "device": device,
         "join_timeout": join_timeout,

@@ -62,6 +62,18 @@ def test_an_engine_takes_the_live_names_too(architecture):
     assert_same(load(live, tiny(architecture, seed=1)).state_dict(), live)
 
 
+@pytest.mark.parametrize("architecture", ["llama-tied", "mixtral", "hrm"])
+@pytest.mark.parametrize("send", [wc.from_module, lambda model: sending(model.state_dict())])
+def test_a_staged_engine_is_untouched_until_it_has_paused(architecture, send):
+    model, engine = tiny(architecture), tiny(architecture, seed=1)
+    before = copy_of(engine)
+    rollout = wc.into_transformers(engine, pause=lambda: assert_same(engine.state_dict(), before))
+    with alone(send(model), rollout, mode="staged") as job:
+        job.update_async(1).result()
+        job.check()
+    assert_same(engine.state_dict(), model.state_dict())
+
+
 def test_the_base_prefix_may_be_missing():
     model = tiny("gpt2")
     engine = load(model.transformer.state_dict(), tiny("gpt2", seed=1))
@@ -258,6 +270,8 @@ def test_an_engine_runs_a_converter_that_is_not_a_view(tmp_path):
     assert "model.norm.offset" in checkpoint
     engine = load(checkpoint, tiny("llama", seed=1))
     assert_same(engine.state_dict(), type(model).from_pretrained(tmp_path).state_dict())
+    with pytest.raises(wc.Error, match=r"model\.norm\.weight.*stage"):
+        alone(sending(checkpoint), wc.into_transformers(engine), mode="staged")
 
 
 @pytest.mark.usefixtures("arithmetic_converter")

@@ -66,6 +66,19 @@ def test_a_stream_can_be_read_on_and_closed_after_its_getter_has_failed(tensors)
     assert list(source) == []
 
 
+def test_a_loader_and_a_receiver_refuse_to_be_staged(tensors):
+    refusal = r"layers\.0\.weight.*stage"
+    with pytest.raises(wc.Error, match=refusal):
+        alone(sending(tensors), wc.into_loader(print), mode="staged")
+    with (
+        trainer_thread(sending(tensors), print, mode="staged") as (world, trainer),
+        pytest.raises(wc.Error, match=refusal),
+    ):
+        wc.TensorReceiver(world, options=options(mode="staged"))
+    with pytest.raises(wc.Error, match=refusal):
+        trainer.result()
+
+
 def test_a_loader_that_nobody_awaits_fails_the_update(tensors):
     async def load(name, tensor):
         pass

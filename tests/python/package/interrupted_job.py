@@ -1,6 +1,6 @@
 """Sends itself SIGINT in each kind of wait, and prints the name of each that was interrupted.
 
-It then exits with threads waiting and nothing closed.
+It then exits with threads waiting, an update under way and nothing closed.
 """
 
 import contextlib
@@ -63,8 +63,14 @@ def waiting():
         with interrupted("update"):
             source.update(1)
 
+        pending = source.update_async(2)
+        with interrupted("source"):
+            pending.wait_source_free()
+        with interrupted("result"):
+            pending.result()
+
         engine.serve()
-        assert source.update(2).version == 2
+        assert pending.result().version == 2
         with engine.gate.enter(), interrupted("sleep"):
             engine.sleep(1)
 
@@ -100,6 +106,13 @@ def leaving_all_open():
     in_background(idle[1].receive)
     in_background(lambda: enter(idle[1].gate))
     in_background(lambda: wc.join_trainer(dist.HashStore()))
+
+    def resume(_):
+        threading.Event().wait(0.5)
+        print("resumed at exit", flush=True)
+
+    [world] = ranks.worlds(engines=())
+    wc.Broadcaster(world, sample.trainer(), sample.rollout(resume=resume)).update_async(1)
     return source, idle
 
 

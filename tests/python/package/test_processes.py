@@ -23,9 +23,10 @@ except ImportError as error:
 def test_ctrl_c_ends_every_wait_and_the_interpreter_exits_with_nothing_closed():
     output = ranks.succeed([sys.executable, HERE / "interrupted_job.py"], timeout=100)
     waits = [line.split()[1] for line in output.splitlines() if line.startswith("interrupted ")]
-    assert (
-        " ".join(waits) == "join connect constructor receive gate service update sleep hook layout"
+    assert " ".join(waits) == (
+        "join connect constructor receive gate service update source result sleep hook layout"
     )
+    assert "resumed at exit" in output
     assert "Exception ignored" not in output
 
 

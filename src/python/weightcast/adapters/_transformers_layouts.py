@@ -52,6 +52,9 @@ class Converted(Layout):
             self._recipe.target, [whole_tensor(it) for it in inputs], self._runtime, self
         )
 
+    def stageable(self) -> bool:
+        return False  # transformers' converters are given the live model
+
     def runtime_specs(self, canonical: Sequence[LocalTensor]) -> list[TensorSpec]:
         return self._specs
 

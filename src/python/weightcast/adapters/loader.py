@@ -61,6 +61,9 @@ class _HandOver(Layout):
         self._load = load
         self._device = device
 
+    def stageable(self) -> bool:
+        return False
+
     def runtime_specs(self, canonical: Sequence[LocalTensor]) -> list[TensorSpec]:
         return []
 

@@ -14,6 +14,7 @@ from typing import Self, TypeVar, get_args
 from weightcast import (
     Broadcaster,
     ClosedError,
+    DroppedEngine,
     EngineError,
     Error,
     HookError,
@@ -27,13 +28,15 @@ from weightcast import (
 )
 from weightcast._store import _launched_as, address_towards
 from weightcast.engines._engine import Engine, Meeting, Pause
+from weightcast.engines._fleet import Fleet
 from weightcast.engines._rendezvous import LOOPBACK, Rendezvous, raise_if_given_up
 from weightcast.engines._requests import Requests
 
 Result = TypeVar("Result")
 
 _log = logging.getLogger("weightcast")
-_OWNERS = "attach/owners"
+_SIZES = "attach/sizes"
+_DROPPED = "attach/dropped"
 _CLOSE_SECONDS = 10.0
 
 
@@ -53,6 +56,8 @@ def attach(
     Args:
         pause: What an update does to running requests: `abort` them, `wait` for them, or `keep`
             them, to go on with the new weights.
+        options: With `min_engines`, an engine that fails a request or falls silent is left out
+            from then on, and never resumed. Staged mode is refused.
         address: Where rank 0 hosts the store. Name one of its addresses if any trainer rank or
             engine is on another host. Whoever can reach it can join.
         port: The store's. By default the system picks it, and torch.distributed tells the others.
@@ -69,6 +74,7 @@ def attach(
     if rank is None or size is None or not 0 <= rank < size:
         raise UsageError(f"rank is {rank} and size is {size}; give both, with 0 <= rank < size")
     options = options or Options()
+    _check_options(options, len(engines))
     rendezvous = Rendezvous(rank, size, address, port, options)
     return Attachment(trainer, engines, pause, options, rendezvous, rank, size)
 
@@ -86,18 +92,18 @@ class Attachment:
         rank: int,
         size: int,
     ) -> None:
-        self._engines = list(engines) if rank == 0 else []  # so other ranks' steps are empty
-        self._pause, self._options, self._size = pause, options, size
+        self._fleet = Fleet(engines if rank == 0 else [])
+        self._pause, self._options, self._rank, self._size = pause, options, rank, size
         self._source_ready = trainer.source_ready
         self._rendezvous: Rendezvous | None = rendezvous
         self._broadcaster: Broadcaster | None = None
         self._pending: Requests[None] | None = None  # those whose failure ends the call in hand
-        self._owners: list[str] = []  # the engine of each World rank after the trainer's
+        self._seats: list[tuple[str, range]] = []  # each engine's name, and its ranks in the World
         self._has_updated = False  # until then, an earlier trainer may have left them torn
         self._is_torn = False
         self._is_attached = False
         try:
-            self._join(trainer, len(engines), rendezvous, rank)
+            self._join(trainer, len(engines), rendezvous)
         except BaseException as error:
             try:
                 rendezvous.give_up(error)
@@ -129,10 +135,11 @@ class Attachment:
         def pause() -> None:
             drains = self._pause == "wait"
             timeout = self._options.join_timeout if drains else self._options.timeout
-            self._start("pause", lambda engine: engine.pause(self._pause)).results(timeout)
+            self._ask("pause", lambda engine: engine.pause(self._pause), timeout)
 
         def finish(receiving: Requests[None]) -> None:
-            receiving.results(self._options.timeout)
+            self._fleet.follow(report.dropped)
+            self._fleet.results(receiving, self._options.timeout)
             self._ask("finish the update", lambda engine: engine.finish())
             self._ask("take the version", lambda engine: engine.label(version))
 
@@ -141,7 +148,7 @@ class Attachment:
         try:
             broadcaster.together(pause)
             after = broadcaster.ticket
-            receiving = self._start("receive", lambda engine: engine.receive(after))
+            receiving = self._fleet.start("receive", lambda engine: engine.receive(after))
             with self._watching(receiving):
                 report = broadcaster.update(version, only)
             broadcaster.together(lambda: finish(receiving))
@@ -151,7 +158,7 @@ class Attachment:
         self._is_torn, self._has_updated = False, True
         if resume:
             self.resume()
-        return report
+        return self._with_drops(report)
 
     def resume(self) -> None:
         """Resumes the engines after `update(resume=False)`. That update must have succeeded."""
@@ -170,14 +177,14 @@ class Attachment:
         broadcaster = self._open()
         self._together("get ready", lambda engine: engine.inspect(False))
         after = broadcaster.ticket
-        checking = self._start("take part in the check", lambda engine: engine.check(after))
+        checking = self._fleet.start("take part in the check", lambda engine: engine.check(after))
         try:
             with self._watching(checking):
                 broadcaster.check()
         except BaseException as error:
-            self._recover(error, lambda: checking.successes(self._options.timeout))
+            self._recover(error, lambda: self._successes(checking))
             raise
-        broadcaster.together(lambda: checking.results(self._options.timeout))
+        broadcaster.together(lambda: self._fleet.results(checking, self._options.timeout))
 
     def release(self) -> None:
         """Frees the rings and communicators on both sides. The next update makes them again."""
@@ -188,11 +195,12 @@ class Attachment:
         """Detaches, and leaves each engine paused or running as it is. Twice is harmless."""
         if self._broadcaster:
             self._broadcaster.close()
+        self._fleet.min_engines = None
         try:
-            self._start("detach", lambda engine: engine.close()).results(_CLOSE_SECONDS)
+            self._ask("detach", lambda engine: engine.close(), _CLOSE_SECONDS)
         except EngineError as error:
             _log.log(logging.WARNING if self._is_attached else logging.DEBUG, "%s", error)
-        self._engines, self._broadcaster, self._rendezvous = [], None, None
+        self._fleet, self._broadcaster, self._rendezvous = Fleet([]), None, None
 
     def __enter__(self) -> Self:
         return self
@@ -200,12 +208,12 @@ class Attachment:
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    def _join(self, trainer: Trainer, engines: int, rendezvous: Rendezvous, rank: int) -> None:
+    def _join(self, trainer: Trainer, engines: int, rendezvous: Rendezvous) -> None:
         store, options = rendezvous.store, self._options
         rendezvous.await_trainers()
         gpu = trainer.gpu if options.gpu is None else options.gpu
-        shared = dataclasses.replace(options, on_wait=None, gpu=gpu)
-        for number, engine in enumerate(self._engines):
+        shared = dataclasses.replace(options, on_wait=None, trace=None, gpu=gpu)
+        for number, engine in enumerate(self._fleet.engines):
             engine.meet(
                 Meeting(
                     store=store,
@@ -217,43 +225,64 @@ class Attachment:
                 )
             )
         statuses = self._ask("get ready", lambda engine: engine.inspect(False))
-        if rank == 0:
-            owners = [it.name for it, status in statuses.items() for _ in range(status.members)]
-            store.set(_OWNERS, json.dumps(owners))
+        if self._rank == 0:
+            store.set(_SIZES, json.dumps([(it.name, statuses[it].members) for it in statuses]))
 
-        joining = self._start("join", lambda engine: engine.join())
+        joining = self._fleet.start("join", lambda engine: engine.join())
         with self._watching(joining):
             world = join_trainer(
                 store,
-                rank=rank,
+                rank=self._rank,
                 size=self._size,
                 engines=engines,
                 address=address_towards(rendezvous.host, rendezvous.port),
                 join_timeout=options.join_timeout,
                 on_wait=self._on_wait,
             )
-            self._owners = json.loads(store.get(_OWNERS))
+            first = self._size
+            for name, members in json.loads(store.get(_SIZES)):
+                self._seats.append((name, range(first, first + members)))
+                first += members
             self._broadcaster = Broadcaster(
                 world,
                 dataclasses.replace(trainer, source_ready=None),  # it runs before the pause
                 options=dataclasses.replace(options, on_wait=self._on_wait),
             )
-        self._broadcaster.together(lambda: joining.results(options.timeout))
+        self._broadcaster.together(lambda: self._fleet.results(joining, options.timeout))
+        self._fleet.min_engines = options.min_engines  # only now, since all must join
         self._is_attached = True
+
+    def _with_drops(self, report: Report) -> Report:
+        """Only rank 0 knows which servers have failed a request, so it tells the others."""
+        if self._options.min_engines is None:
+            return report
+        assert self._rendezvous
+        store = self._rendezvous.store
+
+        def tell() -> None:
+            if self._rank == 0:
+                store.set(_DROPPED, json.dumps([len(self._fleet.engines), self._fleet.take_news()]))
+
+        told: list[bytes] = []
+        self._open().together(tell)
+        self._open().together(lambda: told.append(store.get(_DROPPED)))  # before rank 0 can close
+        left, news = json.loads(told[0])
+        dropped = [DroppedEngine(it, list(self._seats[it][1]), reason) for it, reason in news]
+        return dataclasses.replace(report, engines=left, dropped=dropped)
 
     def _back_out(self, receiving: Requests[None] | None, running: list[Engine]) -> None:
         """Resumes the engines that this update paused, if it is known to have written nothing."""
-        timeout = self._options.timeout
         was_torn, self._is_torn = self._is_torn, True
         if receiving:
-            receiving.successes(timeout)
-        intact = self._start("abandon the update", lambda it: it.abandon()).successes(timeout)
+            self._successes(receiving)
+        intact = self._successes(self._fleet.start("abandon the update", lambda it: it.abandon()))
         # No rank writes before all have agreed to, so one engine's word covers any that is silent.
         if intact and all(intact.values()):
             self._is_torn = was_torn
             if not was_torn:
                 paused = [engine for engine in running if engine in intact]
-                Requests(paused, "resume", lambda engine: engine.resume()).results(timeout)
+                resuming = Requests(paused, "resume", lambda engine: engine.resume())
+                self._fleet.results(resuming, self._options.timeout)
 
     def _recover(self, error: BaseException, work: Callable[[], object]) -> None:
         """Runs `work` on rank 0, while the trainer's other ranks wait if they still can."""
@@ -271,7 +300,7 @@ class Attachment:
 
     @contextlib.contextmanager
     def _watching(self, requests: Requests[None]) -> Iterator[None]:
-        """Ends the call inside once a request fails, and names the engine behind a rank."""
+        """Ends the call inside if a failed request must, and names the engine behind a rank."""
         self._pending = requests
         try:
             yield
@@ -279,22 +308,19 @@ class Attachment:
             owner = self._owner_of(error)
             if owner and isinstance(error, HookError):
                 raise EngineError(f"{owner}: {error}", error.rank) from error
-            for name in dict.fromkeys(self._owners):
-                first, count = self._size + self._owners.index(name), self._owners.count(name)
-                error.add_note(f"{name} has ranks {first} to {first + count - 1}.")
+            for name, ranks in self._seats:
+                error.add_note(f"{name} has ranks {ranks[0]} to {ranks[-1]}.")
             raise
         finally:
             self._pending = None
 
     def _owner_of(self, error: Error) -> str | None:
         rank = error.rank if isinstance(error, RankError) else None
-        if rank is None or not 0 <= rank - self._size < len(self._owners):
-            return None
-        return self._owners[rank - self._size]
+        return next((name for name, ranks in self._seats if rank in ranks), None)
 
     def _on_wait(self) -> None:
         if pending := self._pending:
-            pending.raise_failures()
+            self._fleet.look(pending)
         if self._rendezvous and not self._is_attached:
             raise_if_given_up(self._rendezvous.store)
         if self._options.on_wait:
@@ -305,14 +331,27 @@ class Attachment:
             raise ClosedError("this Attachment is closed; attach again")
         return self._broadcaster
 
-    def _start(self, doing: str, step: Callable[[Engine], Result]) -> Requests[Result]:
-        return Requests(self._engines, doing, step)
+    def _ask(
+        self, doing: str, step: Callable[[Engine], Result], timeout: float | None = None
+    ) -> dict[Engine, Result]:
+        return self._fleet.results(self._fleet.start(doing, step), timeout or self._options.timeout)
 
-    def _ask(self, doing: str, step: Callable[[Engine], Result]) -> dict[Engine, Result]:
-        return self._start(doing, step).results(self._options.timeout)
+    def _successes(self, requests: Requests[Result]) -> dict[Engine, Result]:
+        return requests.among(self._fleet.engines).outcomes(self._options.timeout)[0]
 
     def _together(self, doing: str, step: Callable[[Engine], object]) -> None:
         self._open().together(lambda: self._ask(doing, step))
+
+
+def _check_options(options: Options, engines: int) -> None:
+    if options.mode == "staged":
+        raise UsageError(
+            "attach() cannot stage an update: vLLM and SGLang load and post-process weights in "
+            "their live layers, with the server paused. Leave Options.mode at 'in_place'"
+        )
+    least = options.min_engines
+    if least is not None and not (isinstance(least, int) and 1 <= least <= engines):
+        raise UsageError(f"Options.min_engines is {least!r}; give a number from 1 to {engines}")
 
 
 def _check_request(version: int, only: Sequence[str] | None) -> None:

@@ -8,9 +8,13 @@ from typing import Literal
 
 import torch.distributed as dist
 
-from weightcast import Options
+from weightcast import EngineError, Options
 
 Pause = Literal["abort", "wait", "keep"]
+
+
+class TakenError(EngineError):
+    """The engine is another trainer's now. It is not dropped, since that would pause it."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -21,7 +25,7 @@ class Meeting:
     host: str
     port: int
     engine: int  # this engine's number
-    options: Options  # without `on_wait`; `gpu` is trainer rank 0's, if it named one
+    options: Options  # without `on_wait` and `trace`; `gpu` is trainer rank 0's, if it named one
     token: str  # tells this attachment from all others
 
 
@@ -40,6 +44,7 @@ class Engine(ABC):
         attach    meet, inspect, join
         update    inspect, pause, receive, finish, label, resume
         failure   abandon, and resume only if nothing was written
+        drop      pause and close, while an earlier step may still be under way
     """
 
     name: str  # for messages: "vLLM at http://..."

@@ -79,6 +79,9 @@ class _Reload(Layout):
         # tensors wait on the host until all have come.
         self._parked: list[torch.Tensor] | None = None
 
+    def stageable(self) -> bool:
+        return False
+
     def runtime_specs(self, canonical: Sequence[LocalTensor]) -> list[TensorSpec]:
         return self._specs
 

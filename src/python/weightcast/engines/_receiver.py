@@ -13,6 +13,7 @@ import torch.distributed as dist
 from weightcast import (
     AsleepError,
     Broadcaster,
+    DroppedError,
     EngineError,
     Error,
     Options,
@@ -21,6 +22,7 @@ from weightcast import (
     join_engine,
 )
 from weightcast._store import address_towards
+from weightcast.engines._engine import TakenError
 from weightcast.engines._live import LiveModel
 from weightcast.engines._parameters import Parameters
 from weightcast.engines._rendezvous import connect, give_up, raise_if_given_up
@@ -87,11 +89,14 @@ class Receiver:
         except Exception as error:
             _log.exception("weightcast could not carry out %r", order["action"])
             reason = error if isinstance(error, Error) else f"{type(error).__name__}: {error}"
-            return {"worker": self._worker, "error": str(reason)}
+            is_taken = isinstance(error, TakenError)
+            return {"worker": self._worker, "error": str(reason), "is_taken": is_taken}
 
     def _attached(self, order: dict[str, Any]) -> Broadcaster:
-        if self._broadcaster is None or order["token"] != self._token:
-            raise EngineError("it has restarted, or another trainer has taken it; attach again")
+        if self._broadcaster is None:
+            raise EngineError("it has restarted, or was dropped or detached; attach again")
+        if order["token"] != self._token:
+            raise TakenError("another trainer has taken it; attach again")
         return self._broadcaster
 
     def _inspect(self, order: dict[str, Any]) -> None:
@@ -172,6 +177,9 @@ class Receiver:
         sample = self._sample
         try:
             broadcaster.receive(timeout=self._timeout, after=order["after"])
+        except DroppedError as error:
+            _log.warning("weightcast goes on without this engine: %s", error)
+            self.close()  # so that no later order succeeds
         except (Error, TimeoutError) as error:  # the trainer's call has failed too, and knows why
             _log.warning("weightcast did not take the update: %s", error)
         finally:

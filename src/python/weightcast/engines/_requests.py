@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import copy
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from concurrent.futures import Future, wait
-from typing import Generic, TypeVar
+from typing import Generic, Self, TypeVar
 
 from weightcast import EngineError, Error
 from weightcast.engines._engine import Engine
@@ -35,29 +36,30 @@ class Requests(Generic[Result]):
             failure.__cause__ = error
             self._futures[engine].set_exception(failure)
 
-    def raise_failures(self) -> None:
-        """Raises one EngineError for all requests that have failed so far."""
-        done = [future for future in self._futures.values() if future.done()]
-        failures = [failure for future in done if (failure := future.exception())]
-        if failures:
-            raise EngineError("\n".join(map(str, failures))) from failures[0].__cause__
+    def among(self, engines: Collection[Engine]) -> Self:
+        """The same requests, without those to other engines."""
+        some = copy.copy(self)
+        some._futures = {it: future for it, future in self._futures.items() if it in engines}
+        return some
 
-    def successes(self, timeout: float) -> dict[Engine, Result]:
-        """Waits for all requests, and leaves out those that fail or are late."""
-        done, _ = wait(self._futures.values(), min(timeout, threading.TIMEOUT_MAX))
+    def failures(self) -> dict[Engine, EngineError]:
+        """Those that have failed so far."""
         return {
-            engine: future.result()
+            engine: failure
             for engine, future in self._futures.items()
-            if future in done and not future.exception()
+            if future.done() and isinstance(failure := future.exception(), EngineError)
         }
 
-    def results(self, timeout: float) -> dict[Engine, Result]:
-        """Waits for all requests, and raises unless all succeed in time."""
-        results = self.successes(timeout)
-        self.raise_failures()
-        if late := [engine.name for engine in self._futures if engine not in results]:
-            raise EngineError(
-                f"{', '.join(late)} did not {self._doing} within {timeout:g} s; "
-                "see whether it is alive, or raise Options.timeout"
-            )
-        return results
+    def outcomes(self, timeout: float) -> tuple[dict[Engine, Result], dict[Engine, EngineError]]:
+        """Waits for all requests, and gives those that succeeded in time, and then the rest."""
+        done, _ = wait(self._futures.values(), min(timeout, threading.TIMEOUT_MAX))
+        results, failures = {}, self.failures()
+        for engine, future in self._futures.items():
+            if future not in done:
+                failures[engine] = EngineError(
+                    f"{engine.name} did not {self._doing} within {timeout:g} s; "
+                    "see whether it is alive, or raise Options.timeout"
+                )
+            elif engine not in failures:
+                results[engine] = future.result()
+        return results, failures

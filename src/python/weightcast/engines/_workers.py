@@ -13,7 +13,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from weightcast import EngineError, UsageError
-from weightcast.engines._engine import Meeting
+from weightcast.engines._engine import Meeting, TakenError
 
 _UNSHARED_OPTIONS = ("gpu", "on_wait")
 
@@ -95,7 +95,8 @@ class Workers:
         meeting.store.delete_key(key)
         if failures := [answer for answer in answers if "error" in answer]:
             first = min(failures, key=lambda answer: answer["worker"])
-            raise EngineError(f"worker {first['worker']}: {first['error']}")
+            kind = TakenError if first["is_taken"] else EngineError
+            raise kind(f"worker {first['worker']}: {first['error']}")
         if silent := sorted(set(self._workers) - {answer["worker"] for answer in answers}):
             raise EngineError(f"workers {silent} did not answer; see the engine's log")
         return answers

@@ -10,10 +10,12 @@ LOADER = "weightcast.engines.sglang.receive"
 
 
 class Job:
-    def __init__(self, engines, weights=None, timeout=60, **arguments):
+    def __init__(self, engines, weights=None, timeout=60, min_engines=None, **arguments):
         self.weights = checkpoint(0) if weights is None else weights
         shards = [wc.Shard.whole(name, tensor) for name, tensor in self.weights.items()]
-        options = wc.Options(timeout=timeout, join_timeout=60, bucket_bytes=1 << 16)
+        options = wc.Options(
+            timeout=timeout, join_timeout=60, bucket_bytes=1 << 16, min_engines=min_engines
+        )
         self.attachment = wc.attach(
             wc.Trainer(shards=shards), engines, options=options, **arguments
         )

@@ -49,6 +49,24 @@ def test_an_unknown_family_goes_through_the_workers_own_loader(serve):
     assert report.bytes_received_max >= MODEL_BYTES
 
 
+def test_min_engines_goes_on_without_a_server_that_has_gone(serve):
+    sound, gone = serve(tp=2), serve()
+    with Job([engine(sound), engine(gone)], timeout=4, min_engines=1) as job:
+        job.update(1)
+        gone.close()
+        (dropped,) = job.update(2).dropped
+        assert job.update(3).engines == 1
+    assert (dropped.engine, gone.url in dropped.reason) == (1, True)
+    assert (sound.holds(3), sound.is_paused) == (True, False)
+
+
+def test_min_engines_is_refused_through_the_gateway(serve):
+    inside, behind = serve(), serve()
+    with pytest.raises(wc.EngineError, match=f"{behind.url}.*min_engines does not work"):
+        Job([engine(inside), wc.SGLang([behind.url], admin_key="secret")], min_engines=1)
+    assert "pause_generation" not in inside.log + behind.log
+
+
 def test_a_list_goes_through_the_gateway_beside_workers_that_receive(serve):
     inside, behind = serve(tp=2), serve()
     with Job([engine(inside), wc.SGLang([behind.url], admin_key="secret")]) as job:

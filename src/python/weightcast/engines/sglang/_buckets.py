@@ -42,6 +42,9 @@ class Buckets(Layout):
             groups.setdefault(_group_of(spec), []).append(whole_tensor(spec))
         return [Parameter(group[0].spec.name, group, [], self) for group in groups.values()]
 
+    def stageable(self) -> bool:
+        return False
+
     def runtime_specs(self, canonical: Sequence[LocalTensor]) -> list[TensorSpec]:
         return []
 

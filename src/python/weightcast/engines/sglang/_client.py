@@ -125,6 +125,12 @@ class SGLang(Engine):
         first = self._servers[0]
         if not self._is_list and LOADER in (first.arguments.get("custom_weight_loader") or ()):
             return Inside(self.name, first, self._meeting, self._frozen)
+        if self._meeting.options.min_engines is not None:
+            raise UsageError(
+                "min_engines does not work through the gateway, which outlives its servers. Leave "
+                f"it out, or start each server with --custom-weight-loader {LOADER} and give each "
+                "its own SGLang(url)"
+            )
         return Gateway(
             self._servers, self._meeting, self._gpu, self._frozen, self._config, self._bucket_bytes
         )

@@ -1,0 +1,82 @@
+"""An update that goes on while the trainer works."""
+
+import logging
+import threading
+import weakref
+from collections.abc import Callable
+from typing import Self
+
+from weightcast import _core
+from weightcast._errors import UsageError
+from weightcast._gate import seconds_of
+from weightcast._roles import Report
+
+_log = logging.getLogger("weightcast")
+
+
+class PendingUpdate:
+    """Made by `Broadcaster.update_async`. Leaving a `with` block is like calling `result`.
+
+    A timeout or Ctrl-C ends only the wait. The update goes on, also if this object is dropped.
+    """
+
+    def __init__(self) -> None:
+        self._source_free, self._ended = threading.Event(), threading.Event()
+        self._outcome: Report | Exception
+        self._unheard: weakref.finalize[..., PendingUpdate] | None = None
+
+    @property
+    def source_free(self) -> bool:
+        """Whether this rank's shards may change again."""
+        return self._source_free.is_set()
+
+    @property
+    def done(self) -> bool:
+        """Whether the update has ended, well or not."""
+        return self._ended.is_set()
+
+    def wait_source_free(self, timeout: float | None = None) -> None:
+        """Waits until the shards may change, whether or not the update succeeds.
+
+        Raises TimeoutError after `timeout` seconds.
+        """
+        _wait(self._source_free, timeout, "still reads the shards")
+
+    def result(self, timeout: float | None = None) -> Report:
+        """Returns or raises what `update` would, or raises TimeoutError after `timeout` seconds."""
+        _wait(self._ended, timeout, "is still running")
+        if isinstance(self._outcome, Report):
+            return self._outcome
+        if self._unheard:
+            self._unheard.detach()
+        raise self._outcome
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
+        if kind is None:
+            self.result()
+        elif not issubclass(kind, KeyboardInterrupt):
+            self._ended.wait()
+
+    def _follow(self, native: _core.PendingUpdate, on_end: Callable[[], None]) -> None:
+        """Has a thread to itself, so that neither a signal nor the collector waits in C++."""
+        try:
+            native.await_source()
+            self._source_free.set()
+            self._outcome = native.finish()
+        except Exception as error:
+            self._outcome = error.with_traceback(None)  # which would keep this object alive
+            message = "an update failed, and nobody asked for its result(): %s"
+            self._unheard = weakref.finalize(self, _log.warning, message, str(error))
+        finally:
+            on_end()
+            self._ended.set()
+
+
+def _wait(event: threading.Event, timeout: float | None, complaint: str) -> None:
+    if _core.is_library_thread() and not event.is_set():
+        raise UsageError("a hook cannot wait for the update that runs it")
+    if not event.wait(min(seconds_of(timeout), threading.TIMEOUT_MAX)):
+        raise TimeoutError(f"the update {complaint} after {timeout} s")

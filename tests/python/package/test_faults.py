@@ -1,0 +1,169 @@
+"""Staged updates, and engines and trainers that come and go."""
+
+import contextlib
+import json
+import signal
+import subprocess
+import sys
+import threading
+from pathlib import Path
+
+import pytest
+import ranks
+import sample
+
+import weightcast as wc
+
+STAGED = wc.Options(mode="staged")
+
+
+class Doubled(wc.Layout):
+    def __init__(self, before=lambda: None, stageable=True):
+        self._before, self._stageable = before, stageable
+
+    def stageable(self):
+        return self._stageable
+
+    def post_process(self, parameter, canonical):
+        self._before()
+        parameter.runtime[0].copy_(2 * canonical[0])
+
+
+def laid_out(held, layout):
+    parameters = [
+        wc.Parameter(it.name, it.canonical, it.runtime, layout) for it in sample.parameters(held)
+    ]
+    return wc.Rollout(parameters=parameters, initial_version=0)
+
+
+def test_a_staged_engine_serves_the_old_version_until_the_commit():
+    held, seen, failures = sample.weights(1), [], [ValueError("once")]
+
+    def generate():
+        with engine.gate.enter(timeout=0) as version:
+            seen.append((version, sample.equal(held, sample.weights(1))))
+        if len(seen) == 2:
+            raise failures.pop()
+
+    with sample.served(sample.trainer(), laid_out(held, Doubled(generate)), STAGED) as pair:
+        source, engine = pair
+        with pytest.raises(wc.HookError, match="once"):
+            source.update(1)
+        source.update(2)
+    assert (seen, engine.gate.version) == ([(0, True)] * 4, 2)
+    assert sample.equal(held, {name: 2 * it for name, it in sample.weights().items()})
+
+
+def test_a_layout_that_cannot_be_staged_is_refused_by_name():
+    [world] = ranks.worlds(engines=())
+    layout = Doubled(stageable=False)
+    assert (wc.fp8_layout().stageable(), wc.transposed_layout(layout).stageable()) == (True, False)
+    with pytest.raises(wc.Error, match=r"\ba\b.*stage"):
+        wc.Broadcaster(world, sample.trainer(), laid_out(sample.weights(), layout), STAGED)
+
+
+def test_the_report_and_the_trace_tell_where_the_time_went(tmp_path):
+    rollout = sample.rollout(invalidate_caches=lambda: threading.Event().wait(0.5))
+    options = wc.Options(trace=tmp_path / "trace.json", checksums=False)
+    with sample.served(sample.trainer(), rollout, options) as (source, _):
+        report = source.update(1)
+    phases = report.phases
+    total = phases.prepare + phases.drain + phases.transfer + phases.resume
+    assert total == pytest.approx(report.seconds, rel=1e-3)
+    assert min(phases.transfer, report.slowest_seconds) >= 0.5
+    assert (report.slowest_rank, report.engines, report.dropped, report.joined) == (1, 1, [], [])
+    events = json.loads(options.trace.read_text())["traceEvents"]
+    assert "update 1" in [event["name"] for event in events]
+
+
+def test_an_engine_may_leave_while_it_serves():
+    with ranks.broadcasters([sample.trainer()], [[sample.rollout()], [sample.rollout()]]) as made:
+        source, staying, leaving = made
+        staying.serve()
+        service = leaving.serve()
+        source.update(1)
+        leaving.leave()
+        service.join(ranks.PATIENCE)
+        with pytest.raises(wc.ClosedError), leaving.gate.enter():
+            pass
+        report = source.update(2)
+        assert (report.engines, [(it.engine, it.ranks) for it in report.dropped]) == (1, [(1, [2])])
+    with pytest.raises(wc.ClosedError, match="in place of close"):
+        staying.leave()
+
+
+def test_a_stuck_engine_is_dropped_and_hears_of_it():
+    latch, errors = threading.Event(), []
+    engines = [[sample.rollout()], [sample.rollout(pause=latch.wait)]]
+    options = wc.Options(min_engines=1, timeout=3)
+    with ranks.broadcasters([sample.trainer()], engines, options) as (source, sound, stuck):
+        sound.serve()
+        service = stuck.serve(on_error=errors.append)
+        try:
+            (dropped,) = source.update(1).dropped
+        finally:
+            latch.set()
+        service.join(ranks.PATIENCE)
+        assert (dropped.engine, "rank 2" in dropped.reason, sound.gate.version) == (1, True, 1)
+        assert [type(error) for error in errors] == [wc.DroppedError]
+
+
+class Member:
+    """A process that runs member.py."""
+
+    def __init__(self, process):
+        self.process = process
+
+    def hear(self):
+        lines = []
+        for line in self.process.stdout:
+            if line.startswith("{"):
+                return json.loads(line)
+            lines.append(line)
+        raise AssertionError("it has ended:\n" + "".join(lines))
+
+    def ask(self, order):
+        print(order, file=self.process.stdin, flush=True)
+        return self.hear()
+
+    def kill(self):
+        self.process.kill()
+        assert self.process.wait() == -signal.SIGKILL
+
+
+def test_an_engine_is_killed_and_replaced_and_then_the_trainer():
+    _store, port = wc.host_store()
+    with contextlib.ExitStack() as stack:
+
+        def start():
+            command = [sys.executable, Path(__file__).with_name("member.py"), port]
+            return Member(stack.enter_context(ranks.started(command, stdin=subprocess.PIPE)))
+
+        trainer, survivor, victim, spare, successor = (start() for _ in range(5))
+        ranks.in_threads(
+            lambda: trainer.ask("train 2"),
+            lambda: survivor.ask("serve 0"),
+            lambda: victim.ask("serve 1"),
+        )
+        assert trainer.ask("update 10")["engines"] == 2
+        assert victim.ask("look") == {"version": 10, "is_right": True}
+
+        victim.kill()
+        report = trainer.ask("update 11")
+        assert (report["engines"], [it["engine"] for it in report["dropped"]]) == (1, [1])
+        assert survivor.ask("look") == {"version": 11, "is_right": True}
+
+        spare.ask("serve 1")
+        assert spare.ask("look") == {"version": None}
+        report = trainer.ask("update 12")
+        assert (report["engines"], report["joined"], report["dropped"]) == (2, [1], [])
+
+        trainer.kill()
+        for engine in (survivor, spare):
+            assert engine.ask("look") == {"version": 12, "is_right": True}
+        successor.ask("train 2")
+        assert successor.ask("update 5")["engines"] == 2
+        successor.ask("leave")
+        for engine in (survivor, spare):
+            engine.ask("join")
+            assert engine.ask("look") == {"version": 5, "is_right": True}
