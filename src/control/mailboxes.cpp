@@ -1,10 +1,11 @@
 #include "control/mailboxes.hpp"
 
 #include <algorithm>
-#include <torch/csrc/distributed/c10d/Store.hpp>
+#include <torch/csrc/distributed/c10d/PrefixStore.hpp>
 
 #include "base/backoff.hpp"
 #include "base/codec.hpp"
+#include "base/log.hpp"
 #include "base/text.hpp"
 
 namespace weightcast::control {
@@ -37,17 +38,18 @@ T from_value(const Value& value) {
 
 }  // namespace
 
-Mailboxes::Mailboxes(c10d::Store& store, std::string name, MemberId own)
-    : name_(std::move(name)), own_(own) {
+Mailboxes::Mailboxes(Clients clients, std::string name, MemberId own)
+    : clients_(std::move(clients)), name_(std::move(name)), own_(own) {
   try {
-    store_ = store.clone();
+    store_ = clients_.take();
     store_->queueLen(key("mail", own_));
   } catch (const c10::NotImplementedError&) {
     throw UsageError("this store has no queues; use a TCPStore, and leave its use_libuv on");
   }
 }
 
-Mailboxes::~Mailboxes() = default;
+// If the store has gone, the next user of this client finds that out at once.
+Mailboxes::~Mailboxes() { clients_.give_back(std::move(store_)); }
 
 void Mailboxes::send(MemberId to, std::uint32_t channel, std::span<const std::byte> bytes) {
   do {
@@ -60,6 +62,8 @@ void Mailboxes::send(MemberId to, std::uint32_t channel, std::span<const std::by
 
 void Mailboxes::say_goodbye(MemberId to) { push(to, {own_, Frame::Kind::goodbye}); }
 
+void Mailboxes::presume_gone(MemberId member) { push(own_, {member, Frame::Kind::goodbye}); }
+
 std::vector<Frame> Mailboxes::collect() {
   const Clock::time_point deadline = Clock::now() + kLongestWait;
   try {
@@ -69,18 +73,27 @@ std::vector<Frame> Mailboxes::collect() {
       throw;
     }
   }
-  silence_bell();  // first, so that whatever comes after the count below rings it again
-  const std::string mailbox = key("mail", own_);
   std::vector<Frame> frames;
-  for (std::int64_t left = store_->queueLen(mailbox); left > 0; --left) {
-    frames.push_back(from_value<Frame>(store_->queuePop(mailbox, /*block=*/false)));
+  for (const Value& value : empty_out(own_)) {
+    try {
+      frames.push_back(from_value<Frame>(value));
+    } catch (const Failure&) {
+      log::warn("something in this rank's mailbox is not mail; check who uses the store");
+    }
   }
   return frames;
 }
 
 void Mailboxes::ring(MemberId member) { store_->set(key("bell", member), Value{1}); }
 
-void Mailboxes::silence_bell() { store_->deleteKey(key("bell", own_)); }
+void Mailboxes::clear(MemberId member) { empty_out(member); }
+
+void Mailboxes::sweep(const std::string& folder) {
+  c10d::PrefixStore keys(text(name_, '/', folder), store_);
+  for (const std::string& key : keys.listKeys()) {
+    keys.deleteKey(key);
+  }
+}
 
 void Mailboxes::put_up_notice() { store_->set(key("notice", kNobody), to_value(own_)); }
 
@@ -88,6 +101,10 @@ void Mailboxes::take_down_notice() {
   if (read_notice() == own_) {
     store_->deleteKey(key("notice", kNobody));
   }
+}
+
+void Mailboxes::blank_notice() {
+  store_->compareSet(key("notice", kNobody), to_value(own_), to_value(kNobody));
 }
 
 std::optional<MemberId> Mailboxes::read_notice() {
@@ -105,6 +122,21 @@ std::string Mailboxes::key(std::string_view kind, MemberId member) const {
 void Mailboxes::push(MemberId to, const Frame& frame) {
   store_->queuePush(key("mail", to), to_value(frame));
   ring(to);
+}
+
+std::vector<Value> Mailboxes::empty_out(MemberId member) {
+  // First, so that whatever comes after the count below rings it again.
+  store_->deleteKey(key("bell", member));
+  const std::string mailbox = key("mail", member);
+  std::vector<Value> values;
+  try {
+    for (std::int64_t left = store_->queueLen(mailbox); left > 0; --left) {
+      values.push_back(store_->queuePop(mailbox, /*block=*/false));
+    }
+  } catch (const c10::DistQueueEmptyError&) {
+    log::debug("another member is clearing the same mailbox");
+  }
+  return values;
 }
 
 }  // namespace weightcast::control

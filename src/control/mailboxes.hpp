@@ -8,7 +8,7 @@
 #include <vector>
 
 #include "base/bytes.hpp"
-#include "control/c10d_call.hpp"
+#include "control/clients.hpp"
 
 namespace weightcast::control {
 
@@ -33,26 +33,36 @@ struct Frame {
 class Mailboxes {
  public:
   /// Throws UsageError if the store has no queues.
-  Mailboxes(c10d::Store& store, std::string name, MemberId own);
+  Mailboxes(Clients clients, std::string name, MemberId own);
+  Mailboxes(const Mailboxes&) = delete;
+  Mailboxes& operator=(const Mailboxes&) = delete;
   ~Mailboxes();
 
   /// In as many frames as it takes.
   void send(MemberId to, std::uint32_t channel, std::span<const std::byte> bytes);
   void say_goodbye(MemberId to);
+  /// Puts a goodbye from that member in this one's mailbox, behind all that it has sent so far.
+  void presume_gone(MemberId member);
 
   /// Waits for this member's bell, and empties its mailbox, which may hold nothing.
   [[nodiscard]] std::vector<Frame> collect();
   void ring(MemberId member);
-  void silence_bell();
+  /// Takes a member's mail and its bell out of the store.
+  void clear(MemberId member);
+  /// Deletes every key in that folder under the name.
+  void sweep(const std::string& folder);
 
   void put_up_notice();
   void take_down_notice();
+  void blank_notice();
   [[nodiscard]] std::optional<MemberId> read_notice();
 
  private:
   [[nodiscard]] std::string key(std::string_view kind, MemberId member) const;
   void push(MemberId to, const Frame& frame);
+  std::vector<std::vector<std::uint8_t>> empty_out(MemberId member);
 
+  Clients clients_;
   c10::intrusive_ptr<c10d::Store> store_;
   std::string name_;
   MemberId own_;

@@ -26,14 +26,13 @@ class PostOffice::Impl : public std::enable_shared_from_this<Impl> {
  public:
   using Task = std::function<void(Mailboxes&)>;
 
-  Impl(std::shared_ptr<c10d::Store> store, std::string name)
-      : store_(std::move(store)), name_(std::move(name)) {}
+  Impl(Clients clients, std::string name) : clients_(std::move(clients)), name_(std::move(name)) {}
 
   /// Runs `body` with a client of its own. What it throws ends the office.
   std::unique_ptr<Errand> start(void (Impl::*body)(Mailboxes&)) {
     return std::make_unique<Errand>([self = shared_from_this(), body] {
       try {
-        Mailboxes mailboxes(*self->store_, self->name_, self->id);
+        Mailboxes mailboxes(self->clients_, self->name_, self->id);
         (*self.*body)(mailboxes);
       } catch (const UsageError&) {
         self->fail(std::current_exception());
@@ -74,7 +73,7 @@ class PostOffice::Impl : public std::enable_shared_from_this<Impl> {
     end(why);
   }
 
-  // The mutex is held for these four.
+  // The mutex is held for these.
 
   void add(Task task) {
     if (!ending) {
@@ -96,35 +95,44 @@ class PostOffice::Impl : public std::enable_shared_from_this<Impl> {
     changed_.notify_all();
   }
 
+  void look_at_notice(Clock::time_point since) {
+    if (notice.seen < since && !std::exchange(is_looking_, true)) {
+      add([this](Mailboxes& mailboxes) { look(mailboxes); });
+    }
+  }
+
+  void throw_if_ended() const {
+    const bool is_outliving = outlives_leader && leader && departed.contains(*leader);
+    if (ending && !is_outliving) {
+      std::rethrow_exception(ending);
+    }
+  }
+
+  void drop_tasks() { tasks_.clear(); }
   [[nodiscard]] bool is_idle() const { return has_failed || (tasks_.empty() && !is_writing_); }
 
   const MemberId id = fresh_id();
   std::mutex mutex;
   std::map<std::uint32_t, std::deque<Mail>> inboxes;
+  std::map<MemberId, Bytes> unfinished;
   std::set<std::uint32_t> retired;
   std::optional<MemberId> leader;
+  bool outlives_leader = false;
+  bool is_abandoned = false;
   std::set<MemberId> followers;
+  std::set<MemberId> awaited;  ///< the followers that are not written off
   std::set<MemberId> departed;
-  std::optional<MemberId> notice;
+  Notice notice;
   std::exception_ptr ending;  ///< why no more mail will come
   bool has_failed = false;
 
  private:
   void read(Mailboxes& mailboxes) {
-    std::map<MemberId, Bytes> unfinished;
     while (true) {
       std::vector<Frame> frames = mailboxes.collect();
       const std::scoped_lock lock(mutex);
       for (Frame& frame : frames) {
-        if (frame.kind == Frame::Kind::goodbye) {
-          note_departure(frame.from);
-          continue;
-        }
-        Bytes& bytes = unfinished[frame.from];
-        bytes.insert(bytes.end(), frame.bytes.begin(), frame.bytes.end());
-        if (frame.kind == Frame::Kind::last_part) {
-          deliver(frame.channel, {frame.from, std::exchange(bytes, {})});
-        }
+        sort(frame);
       }
       if (stop_reading_ || has_failed) {
         return;
@@ -132,48 +140,92 @@ class PostOffice::Impl : public std::enable_shared_from_this<Impl> {
     }
   }
 
+  void sort(Frame& frame) {
+    if (departed.contains(frame.from)) {
+      return;  // it was replaced, and has come back to life
+    }
+    if (frame.kind == Frame::Kind::goodbye) {
+      note_departure(frame.from);
+      return;
+    }
+    Bytes& bytes = unfinished[frame.from];
+    bytes.insert(bytes.end(), frame.bytes.begin(), frame.bytes.end());
+    if (frame.kind == Frame::Kind::last_part) {
+      deliver(frame.channel, {frame.from, std::move(bytes)});
+      unfinished.erase(frame.from);
+    }
+  }
+
   void note_departure(MemberId member) {
     departed.insert(member);
     followers.erase(member);
+    awaited.erase(member);
     changed_.notify_all();
     if (member == leader) {
       tasks_.clear();
       end(std::make_exception_ptr(Failure("trainer rank 0 has left; make a new World everywhere")));
+    } else if (!leader) {
+      add([member](Mailboxes& mailboxes) { mailboxes.clear(member); });  // of what came too late
     }
   }
 
-  /// A follower's goodbye is its last use of the store, which may be gone a moment later.
+  void look(Mailboxes& mailboxes) {
+    const Clock::time_point asked = Clock::now();
+    const std::optional<MemberId> owner = mailboxes.read_notice();
+    std::unique_lock lock(mutex);
+    notice = {owner, asked};
+    is_looking_ = false;
+    if (outlives_leader && leader && owner && owner != leader &&
+        !std::exchange(is_abandoned, true)) {
+      const MemberId replaced = *leader;
+      lock.unlock();
+      mailboxes.presume_gone(replaced);
+    }
+  }
+
+  /// A follower's goodbye is its last use of the store, which may be gone a moment later. Once a
+  /// leader has been replaced, nobody would read a goodbye, and each side clears up after the
+  /// other.
   void sign_off(Mailboxes& mailboxes, const Errand& reader) {
     std::unique_lock lock(mutex);
     const std::set<MemberId> to_tell = followers;
     const std::optional<MemberId> last_to_tell = leader;
+    const auto part_from = is_abandoned ? &Mailboxes::clear : &Mailboxes::say_goodbye;
     lock.unlock();
     for (const MemberId follower : to_tell) {
-      mailboxes.say_goodbye(follower);
+      (mailboxes.*part_from)(follower);
     }
 
     lock.lock();
-    changed_.wait_for(lock, kLinger, [&] { return followers.empty() || has_failed; });
+    changed_.wait_for(lock, kLinger, [&] { return awaited.empty() || is_abandoned || has_failed; });
+    std::vector<MemberId> gone = {id};
+    std::ranges::set_intersection(to_tell, departed, std::back_inserter(gone));
     stop_reading_ = true;
     lock.unlock();
-    mailboxes.ring(id);
-    reader.finish_by(Clock::now() + kLinger);
-    mailboxes.silence_bell();
+    // One who clears this mailbox may take a ring away.
+    const Clock::time_point limit = Clock::now() + kLinger;
+    do {
+      mailboxes.ring(id);
+    } while (!reader.finish_by(Clock::now() + kNoticeInterval) && Clock::now() < limit);
+    for (const MemberId member : gone) {
+      mailboxes.clear(member);
+    }
     if (last_to_tell) {
-      mailboxes.say_goodbye(*last_to_tell);
+      (mailboxes.*part_from)(*last_to_tell);
     }
   }
 
-  std::shared_ptr<c10d::Store> store_;
+  Clients clients_;
   std::string name_;
   std::condition_variable changed_;
   std::deque<Task> tasks_;
   bool is_writing_ = false;
+  bool is_looking_ = false;
   bool stop_reading_ = false;
 };
 
-PostOffice::PostOffice(std::shared_ptr<c10d::Store> store, std::string name)
-    : impl_(std::make_shared<Impl>(std::move(store), std::move(name))) {
+PostOffice::PostOffice(Clients clients, std::string name)
+    : impl_(std::make_shared<Impl>(std::move(clients), std::move(name))) {
   closing_.emplace([impl = impl_, writer = std::shared_ptr(impl_->start(&Impl::write))] {
     std::unique_lock lock(impl->mutex);
     impl->end(std::make_exception_ptr(Failure("this process is exiting")));
@@ -194,7 +246,7 @@ void PostOffice::send(MemberId to, std::uint32_t channel, Bytes bytes) {
     return;
   }
   if (impl_->has_failed) {
-    std::rethrow_exception(impl_->ending);
+    impl_->throw_if_ended();
   }
   impl_->add([to, channel, bytes = std::move(bytes)](Mailboxes& mailboxes) {
     mailboxes.send(to, channel, bytes);
@@ -214,8 +266,9 @@ std::optional<Mail> PostOffice::receive(std::uint32_t channel) {
     inbox.pop_front();
     return mail;
   }
-  if (impl_->ending) {
-    std::rethrow_exception(impl_->ending);
+  impl_->throw_if_ended();
+  if (impl_->outlives_leader) {
+    impl_->look_at_notice(Clock::now() - kNoticeInterval);
   }
   return std::nullopt;
 }
@@ -235,18 +288,64 @@ void PostOffice::follow(MemberId leader) {
   const std::scoped_lock lock(impl_->mutex);
   impl_->leader = leader;
   impl_->followers.clear();
+  impl_->awaited.clear();
+}
+
+void PostOffice::outlive_leader() {
+  const std::scoped_lock lock(impl_->mutex);
+  impl_->outlives_leader = true;
 }
 
 void PostOffice::lead(MemberId follower) {
   const std::scoped_lock lock(impl_->mutex);
   if (!impl_->departed.contains(follower)) {
     impl_->followers.insert(follower);
+    impl_->awaited.insert(follower);
   }
 }
 
-bool PostOffice::has_left(MemberId follower) const {
+void PostOffice::write_off(MemberId follower) {
   const std::scoped_lock lock(impl_->mutex);
-  return impl_->departed.contains(follower);
+  impl_->awaited.erase(follower);
+}
+
+void PostOffice::dismiss(MemberId follower) {
+  std::unique_lock lock(impl_->mutex);
+  if (!impl_->departed.contains(follower)) {
+    impl_->add([follower](Mailboxes& mailboxes) { mailboxes.say_goodbye(follower); });
+  }
+  lock.unlock();
+  forget(follower);
+}
+
+void PostOffice::forget(MemberId follower) {
+  const std::scoped_lock lock(impl_->mutex);
+  impl_->followers.erase(follower);
+  impl_->awaited.erase(follower);
+  impl_->departed.erase(follower);
+  impl_->unfinished.erase(follower);
+}
+
+void PostOffice::abandon(const std::string& why) {
+  const std::scoped_lock lock(impl_->mutex);
+  impl_->is_abandoned = true;
+  impl_->drop_tasks();
+  impl_->end(std::make_exception_ptr(Failure(why)));
+}
+
+bool PostOffice::is_abandoned() const {
+  const std::scoped_lock lock(impl_->mutex);
+  return impl_->is_abandoned;
+}
+
+bool PostOffice::has_left(MemberId member) const {
+  const std::scoped_lock lock(impl_->mutex);
+  return impl_->departed.contains(member);
+}
+
+std::vector<MemberId> PostOffice::departed() const {
+  const std::scoped_lock lock(impl_->mutex);
+  return {impl_->departed.begin(), impl_->departed.end()};
 }
 
 void PostOffice::put_up_notice() {
@@ -259,16 +358,20 @@ void PostOffice::take_down_notice() {
   impl_->add(&Mailboxes::take_down_notice);
 }
 
-std::optional<MemberId> PostOffice::read_notice() {
+void PostOffice::blank_notice() {
   const std::scoped_lock lock(impl_->mutex);
-  if (impl_->is_idle()) {
-    impl_->add([impl = impl_.get()](Mailboxes& mailboxes) {
-      const std::optional<MemberId> seen = mailboxes.read_notice();
-      const std::scoped_lock relock(impl->mutex);
-      impl->notice = seen;
-    });
-  }
+  impl_->add(&Mailboxes::blank_notice);
+}
+
+Notice PostOffice::read_notice(Clock::time_point since) {
+  const std::scoped_lock lock(impl_->mutex);
+  impl_->look_at_notice(since);
   return impl_->notice;
+}
+
+void PostOffice::sweep(std::string folder) {
+  const std::scoped_lock lock(impl_->mutex);
+  impl_->add([folder = std::move(folder)](Mailboxes& mailboxes) { mailboxes.sweep(folder); });
 }
 
 }  // namespace weightcast::control

@@ -5,7 +5,9 @@
 #include <memory>
 #include <optional>
 #include <string>
+#include <vector>
 
+#include "base/backoff.hpp"
 #include "base/bytes.hpp"
 #include "control/exit_hook.hpp"
 #include "control/mailboxes.hpp"
@@ -17,6 +19,15 @@ struct Mail {
   Bytes bytes;
 };
 
+/// Each name has one notice, which shows where to find the leader.
+struct Notice {
+  std::optional<MemberId> owner;
+  Clock::time_point seen = Clock::time_point::min();  ///< or a little later
+};
+
+/// How often those who are already in a World look at the notice.
+inline constexpr std::chrono::milliseconds kNoticeInterval{250};
+
 /// One member's end of the post. A frozen store defeats every timeout of its clients, so threads of
 /// the office's own make all calls to it, and no call here waits. Any thread may call.
 ///
@@ -24,8 +35,8 @@ struct Mail {
 /// lingers until each has had all its mail and stopped using the store.
 class PostOffice {
  public:
-  /// Its keys start with `name`. It keeps `store` alive.
-  PostOffice(std::shared_ptr<c10d::Store> store, std::string name);
+  /// Its keys start with `name`.
+  PostOffice(Clients clients, std::string name);
   /// Sends what is left, and closes in a few seconds at most. A process's exit does the same.
   ~PostOffice();
 
@@ -44,15 +55,35 @@ class PostOffice {
   [[nodiscard]] bool flushed() const;
 
   void follow(MemberId leader);
-  void lead(MemberId follower);
-  [[nodiscard]] bool has_left(MemberId follower) const;
+  /// From now on the leader's departure is no error. It has also left once another's notice is up,
+  /// for which `receive` looks now and then.
+  void outlive_leader();
 
-  /// Each name has one notice, which shows where to find the leader. This replaces it.
+  void lead(MemberId follower);
+  /// It is told of the closing, but not waited for, unless it is led again.
+  void write_off(MemberId follower);
+  /// Says goodbye to it now, and forgets it.
+  void dismiss(MemberId follower);
+  void forget(MemberId follower);
+  /// Ends a leader whose followers have gone over to another. `receive` then throws `why`.
+  void abandon(const std::string& why);
+  /// Whether this member, or its leader, has been replaced.
+  [[nodiscard]] bool is_abandoned() const;
+
+  /// A member that has left has had all its mail delivered here.
+  [[nodiscard]] bool has_left(MemberId member) const;
+  [[nodiscard]] std::vector<MemberId> departed() const;
+
+  /// Replaces any other.
   void put_up_notice();
   /// If it is still this member's. Once that is flushed, all earlier mail is in the store.
   void take_down_notice();
-  /// Whose notice was last seen. Each call asks for a new look.
-  [[nodiscard]] std::optional<MemberId> read_notice();
+  /// The same, but it leaves the key, and so cannot hit a notice that is put up meanwhile.
+  void blank_notice();
+  /// The notice as last seen. Asks for a new look if that was before `since`.
+  [[nodiscard]] Notice read_notice(Clock::time_point since = Clock::now());
+  /// Deletes every key in that folder under the name, before any later mail goes out.
+  void sweep(std::string folder);
 
  private:
   class Impl;

@@ -1,9 +1,12 @@
 #include "control/store_channel.hpp"
 
-#include <unordered_map>
+#include <algorithm>
+#include <deque>
+#include <set>
 #include <utility>
 
-#include "base/failure.hpp"
+#include "base/log.hpp"
+#include "base/text.hpp"
 
 namespace weightcast::control {
 namespace {
@@ -11,52 +14,112 @@ namespace {
 class StoreChannel final : public Channel {
  public:
   StoreChannel(std::shared_ptr<PostOffice> office, std::uint32_t number,
-               std::vector<MemberId> members)
-      : office_(std::move(office)), number_(number), members_(std::move(members)) {
-    for (int rank = 0; rank < std::ssize(members_); ++rank) {
-      ranks_.emplace(members_[rank], rank);
-    }
-  }
+               std::shared_ptr<AddressBook> book)
+      : office_(std::move(office)), number_(number), book_(std::move(book)) {}
   StoreChannel(const StoreChannel&) = delete;
   StoreChannel& operator=(const StoreChannel&) = delete;
   ~StoreChannel() override { office_->retire(number_); }
 
   void send(int to, Bytes bytes) override {
-    // The coordinator ends a stalled update by telling itself so, even if the store is frozen.
-    if (members_.at(to) == office_->id()) {
+    const std::optional<MemberId> member = book_->member_at(to);
+    if (!member) {
+      log::debug(text("a control message to rank ", to, " is dropped, as it has no address here"));
+    } else if (*member == office_->id()) {
+      // The coordinator ends a stalled update by telling itself so, even if the store is frozen.
       office_->keep(number_, std::move(bytes));
     } else {
-      office_->send(members_[to], number_, std::move(bytes));
+      office_->send(*member, number_, std::move(bytes));
     }
   }
 
   std::optional<Envelope> receive() override {
-    std::optional<Mail> mail = office_->receive(number_);
-    if (!mail) {
+    const std::optional<int> lost = find_unmourned();  // first, so that all its mail is here
+    while (std::optional<Mail> mail = next_mail()) {
+      if (const std::optional<int> rank = book_->rank_of(mail->from)) {
+        return Envelope{*rank, std::move(mail->bytes)};
+      }
+      refuse(mail->from);
+    }
+    if (!lost) {
       return std::nullopt;
     }
-    const auto sender = ranks_.find(mail->from);
-    if (sender == ranks_.end()) {
-      throw Failure("a control message came from outside the World; check who uses the store");
-    }
-    return Envelope{sender->second, std::move(mail->bytes)};
+    mourned_.insert(*lost);
+    return Envelope{.from = *lost, .bytes = {}, .is_obituary = true};
   }
 
   bool flushed() override { return office_->flushed(); }
+
+  /// A founder may yet meet the others on a later channel.
+  void write_off(int rank) override {
+    const std::optional<MemberId> member = book_->member_at(rank);
+    if (!member || *member == office_->id()) {
+      return;
+    }
+    if (book_->is_founder(rank)) {
+      office_->write_off(*member);
+    } else {
+      book_->remove(*member);
+      office_->dismiss(*member);
+      mourned_.erase(rank);
+      last_refused_ = *member;  // what it had sent by then is no surprise
+    }
+  }
+
   [[nodiscard]] bool has_hub() const override { return true; }
 
  private:
+  [[nodiscard]] std::optional<int> find_unmourned() const {
+    for (const MemberId member : office_->departed()) {
+      if (const std::optional<int> rank = book_->rank_of(member);
+          rank && !mourned_.contains(*rank)) {
+        return rank;
+      }
+    }
+    return std::nullopt;
+  }
+
+  std::optional<Mail> next_mail() {
+    while (true) {
+      // One sender's mail stays in order, even if the book changes meanwhile.
+      std::set<MemberId> waiting;
+      const auto due = std::ranges::find_if(early_, [&](const Mail& mail) {
+        if (book_->expects(mail.from)) {
+          waiting.insert(mail.from);
+        }
+        return !waiting.contains(mail.from);
+      });
+      if (due != early_.end()) {
+        Mail mail = std::move(*due);
+        early_.erase(due);
+        return mail;
+      }
+      std::optional<Mail> mail = office_->receive(number_);
+      if (!mail) {
+        return std::nullopt;
+      }
+      early_.push_back(std::move(*mail));
+    }
+  }
+
+  void refuse(MemberId sender) {
+    if (std::exchange(last_refused_, sender) != sender) {
+      log::warn("a control message from a process that is not in the World was refused");
+    }
+  }
+
   std::shared_ptr<PostOffice> office_;
   std::uint32_t number_;
-  std::vector<MemberId> members_;
-  std::unordered_map<MemberId, int> ranks_;
+  std::shared_ptr<AddressBook> book_;
+  std::deque<Mail> early_;  ///< from members that the book expects
+  std::set<int> mourned_;
+  MemberId last_refused_ = 0;
 };
 
 }  // namespace
 
 std::unique_ptr<Channel> store_channel(std::shared_ptr<PostOffice> office, std::uint32_t number,
-                                       std::vector<MemberId> members) {
-  return std::make_unique<StoreChannel>(std::move(office), number, std::move(members));
+                                       std::shared_ptr<AddressBook> book) {
+  return std::make_unique<StoreChannel>(std::move(office), number, std::move(book));
 }
 
 }  // namespace weightcast::control

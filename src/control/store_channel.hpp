@@ -2,16 +2,17 @@
 
 #include <cstdint>
 #include <memory>
-#include <vector>
 
+#include "control/address_book.hpp"
 #include "control/channel.hpp"
 #include "control/post_office.hpp"
 
 namespace weightcast::control {
 
-/// The office's channel with that number, among `members`, who are listed by rank.
+/// The office's channel with that number. Mail to or from anyone who is not in the book is dropped.
+/// A member's goodbye gives an obituary, whatever its last message said.
 [[nodiscard]] std::unique_ptr<Channel> store_channel(std::shared_ptr<PostOffice> office,
                                                      std::uint32_t number,
-                                                     std::vector<MemberId> members);
+                                                     std::shared_ptr<AddressBook> book);
 
 }  // namespace weightcast::control

@@ -5,6 +5,7 @@
 
 #include <functional>
 #include <memory>
+#include <vector>
 
 #include "transport/transport.hpp"
 
@@ -28,9 +29,11 @@ class Carrier {
   [[nodiscard]] virtual std::size_t advance() = 0;
 };
 
-/// For a backend like Gloo, which takes host memory and runs many transfers at once.
+/// For a backend like Gloo, which takes host memory and runs many transfers at once. Its errors
+/// name peers as `world_ranks` does, unless that is empty.
 [[nodiscard]] std::unique_ptr<Carrier> direct_carrier(c10d::Backend& backend,
-                                                      const Carrier::Wake& wake);
+                                                      const Carrier::Wake& wake,
+                                                      std::vector<int> world_ranks);
 
 /// For a backend like HCCL, which takes tensors on `device` and runs transfers in order.
 [[nodiscard]] std::unique_ptr<Carrier> staged_carrier(c10d::Backend& backend, c10::Device device,

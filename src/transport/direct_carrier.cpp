@@ -24,12 +24,13 @@ constexpr std::chrono::days kLongestWait{24};
 
 struct Segment {
   Transfer transfer;
+  int world_rank;         ///< of the peer
   std::size_t needs = 0;  ///< receives that must have finished before it is sent
   c10::intrusive_ptr<c10d::Work> work = {};
 
   [[nodiscard]] std::string describe(const std::exception& error) const {
-    return text(transfer.kind == Kind::send ? "sending to" : "receiving from", " rank ",
-                transfer.peer, " failed: ", control::reason_for(error));
+    return text(transfer.kind == Kind::send ? "sending to" : "receiving from", " rank ", world_rank,
+                " failed: ", control::reason_for(error));
   }
 };
 
@@ -126,8 +127,8 @@ class Waiter {
 /// Receives start as soon as they are posted, and sends as soon as their bytes are here.
 class DirectCarrier final : public Carrier {
  public:
-  DirectCarrier(c10d::Backend& backend, const Wake& wake)
-      : backend_(backend), receiving_(wake), sending_(wake) {}
+  DirectCarrier(c10d::Backend& backend, const Wake& wake, std::vector<int> world_ranks)
+      : backend_(backend), world_ranks_(std::move(world_ranks)), receiving_(wake), sending_(wake) {}
 
   void post(Round round) override {
     // Two ranks match all their segments by order, so both must put the broadcasts in one place.
@@ -179,7 +180,8 @@ class DirectCarrier final : public Carrier {
     for (std::span<std::byte> rest = transfer.bytes; !rest.empty();) {
       const std::span<std::byte> bytes = rest.first(std::min(rest.size(), kSegmentBytes));
       rest = rest.subspan(bytes.size());
-      Segment segment{{transfer.kind, transfer.peer, bytes}};
+      Segment segment{{transfer.kind, transfer.peer, bytes},
+                      world_ranks_.empty() ? transfer.peer : world_ranks_.at(transfer.peer)};
       if (transfer.kind == Kind::send) {
         segment.needs = receiving_.clears(bytes);
         sends_.push_back(std::move(segment));
@@ -222,6 +224,7 @@ class DirectCarrier final : public Carrier {
   }
 
   c10d::Backend& backend_;
+  std::vector<int> world_ranks_;
   Count posted_;
   std::deque<Count> round_ends_;
   std::deque<Segment> sends_;  ///< from the first that has not started
@@ -231,8 +234,9 @@ class DirectCarrier final : public Carrier {
 
 }  // namespace
 
-std::unique_ptr<Carrier> direct_carrier(c10d::Backend& backend, const Carrier::Wake& wake) {
-  return std::make_unique<DirectCarrier>(backend, wake);
+std::unique_ptr<Carrier> direct_carrier(c10d::Backend& backend, const Carrier::Wake& wake,
+                                        std::vector<int> world_ranks) {
+  return std::make_unique<DirectCarrier>(backend, wake, std::move(world_ranks));
 }
 
 }  // namespace weightcast::transport

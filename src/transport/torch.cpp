@@ -22,34 +22,8 @@ namespace {
 constexpr std::chrono::minutes kBackendTimeout{30};
 /// A caller waits this long for a teardown, which then goes on in the background.
 constexpr std::chrono::seconds kTeardownLimit{2};
-
-/// Passes a client of the store from one connection to the next. A new one looks up the server's
-/// name, which can take seconds.
-class Clients {
- public:
-  Store take(c10d::Store& original) {
-    std::unique_lock lock(mutex_);
-    Store client = std::move(spare_);
-    lock.unlock();
-    return client ? client : original.clone();
-  }
-
-  void give_back(Store client) {
-    const std::scoped_lock lock(mutex_);
-    spare_ = std::move(client);
-  }
-
- private:
-  std::mutex mutex_;
-  Store spare_;
-};
-
-/// What a connector shares with the threads of its connections.
-struct Group : TorchGroup {
-  explicit Group(TorchGroup group) : TorchGroup(std::move(group)) {}
-
-  Clients clients;
-};
+/// A connection that is still being made holds no buffer, and may be stuck on a frozen peer.
+constexpr std::chrono::milliseconds kUnmadeTeardownLimit{250};
 
 /// What a connection shares with its thread.
 struct Desk {
@@ -82,10 +56,50 @@ struct Desk {
   }
 };
 
+/// A connection's keys. A wait for one ends when the connection is closed, so that a peer which
+/// dies in the rendezvous does not strand this rank's thread there.
+class Rendezvous final : public c10d::PrefixStore {
+ public:
+  Rendezvous(std::string prefix, weightcast::Store client, const std::shared_ptr<Desk>& desk)
+      : PrefixStore(std::move(prefix), std::move(client)), desk_(desk) {}
+
+  /// Returns false if the connection is closed first.
+  [[nodiscard]] bool await(const std::vector<std::string>& keys) {
+    const Backoff backoff(std::chrono::milliseconds(20));
+    for (; !check(keys); backoff.pause()) {
+      if (const std::shared_ptr<Desk> desk = desk_.lock(); !desk || desk->should_close()) {
+        return false;
+      }
+    }
+    return true;
+  }
+
+  void wait(const std::vector<std::string>& keys) override {
+    if (!await(keys)) {
+      throw Failure("the connection was closed before all ranks had come");
+    }
+  }
+  void wait(const std::vector<std::string>& keys,
+            const std::chrono::milliseconds& /*timeout*/) override {
+    wait(keys);
+  }
+  std::vector<std::uint8_t> get(const std::string& key) override {
+    wait({key});
+    return PrefixStore::get(key);
+  }
+  std::vector<std::vector<std::uint8_t>> multiGet(const std::vector<std::string>& keys) override {
+    wait(keys);
+    return PrefixStore::multiGet(keys);
+  }
+
+ private:
+  std::weak_ptr<Desk> desk_;
+};
+
 /// The life of one backend, on a thread that may be left behind: any call to c10d can block.
 class Driver {
  public:
-  Driver(std::shared_ptr<Group> group, std::shared_ptr<Desk> desk)
+  Driver(std::shared_ptr<const TorchGroup> group, std::shared_ptr<Desk> desk)
       : group_(std::move(group)), desk_(std::move(desk)) {}
 
   void run(std::uint64_t invitation, bool is_inviter) {
@@ -93,8 +107,9 @@ class Driver {
       if (group_->device) {
         c10::impl::VirtualGuardImpl(group_->device->type()).setDevice(*group_->device);
       }
-      store_ = c10::make_intrusive<c10d::PrefixStore>(
-          text(group_->name, "/wire/", std::hex, invitation), group_->clients.take(*group_->store));
+      store_ = c10::make_intrusive<Rendezvous>(
+          text(group_->name, '/', control::kWireFolder, '/', std::hex, invitation),
+          group_->clients.take(), desk_);
       if (meet()) {
         connect();
         carry();
@@ -128,19 +143,16 @@ class Driver {
     }
   }
 
-  /// Returns whether all ranks came. Unlike the backend's own wait for them, this one can end.
+  /// Returns whether all ranks came. A backend that waits for them may do so beyond recall.
   bool meet() {
     if (store_->add("arrivals", 1) == group_->size) {
       store_->set("complete", std::string("yes"));
     }
-    const Backoff backoff(std::chrono::milliseconds(20));
-    for (; !store_->check({"complete"}); backoff.pause()) {
-      if (desk_->should_close()) {
-        store_->add("arrivals", -1);  // or a latecomer would wait for this rank in the backend
-        return false;
-      }
+    if (store_->await({"complete"})) {
+      return true;
     }
-    return true;
+    store_->add("arrivals", -1);  // or a latecomer would wait for this rank in the backend
+    return false;
   }
 
   void connect() {
@@ -160,7 +172,7 @@ class Driver {
 
     const auto wake = [desk = desk_] { desk->wake([] {}); };
     carrier_ = group_->device ? staged_carrier(*backend_, *group_->device, wake)
-                              : direct_carrier(*backend_, wake);
+                              : direct_carrier(*backend_, wake, group_->world_ranks);
   }
 
   void carry() {
@@ -198,16 +210,17 @@ class Driver {
     backend_.reset();
   }
 
-  std::shared_ptr<Group> group_;
+  std::shared_ptr<const TorchGroup> group_;
   std::shared_ptr<Desk> desk_;
-  c10::intrusive_ptr<c10d::PrefixStore> store_;
+  c10::intrusive_ptr<Rendezvous> store_;
   c10::intrusive_ptr<c10d::Backend> backend_;
   std::unique_ptr<Carrier> carrier_;
 };
 
 class TorchConnection final : public Connection {
  public:
-  TorchConnection(std::shared_ptr<Group> group, std::uint64_t invitation, bool is_inviter)
+  TorchConnection(std::shared_ptr<const TorchGroup> group, std::uint64_t invitation,
+                  bool is_inviter)
       : driver_([group = std::move(group), desk = desk_, invitation, is_inviter] {
           Driver(group, desk).run(invitation, is_inviter);
         }) {}
@@ -244,12 +257,16 @@ class TorchConnection final : public Connection {
     if (std::exchange(is_closed_, true)) {
       return;
     }
+    Clock::duration limit = kTeardownLimit;
     desk_->wake([&] {
+      if (!desk_->is_established) {
+        limit = kUnmadeTeardownLimit;
+      }
       desk_->is_closing = true;
       desk_->is_aborted = is_aborted;
       desk_->lent = std::move(lent);
     });
-    if (!driver_.finish_by(Clock::now() + kTeardownLimit)) {
+    if (!driver_.finish_by(Clock::now() + limit)) {
       log::warn("torch.distributed is slow to shut down, and is left to finish in the background");
     }
   }
@@ -264,7 +281,8 @@ class TorchConnection final : public Connection {
 /// An invitation is a random number, which names the connection's keys.
 class TorchConnector final : public Connector {
  public:
-  explicit TorchConnector(TorchGroup group) : group_(std::make_shared<Group>(std::move(group))) {}
+  explicit TorchConnector(TorchGroup group)
+      : group_(std::make_shared<TorchGroup>(std::move(group))) {}
 
   [[nodiscard]] device::Memory memory() const override { return device::Memory::host; }
 
@@ -279,7 +297,7 @@ class TorchConnector final : public Connector {
   }
 
  private:
-  std::shared_ptr<Group> group_;
+  std::shared_ptr<const TorchGroup> group_;
   Bytes invited_;
 };
 

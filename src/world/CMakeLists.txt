@@ -2,7 +2,8 @@ if(WEIGHTCAST_HAS_MPI)
   set(mpi_half SOURCES mpi_world.cpp USES MPI::MPI_CXX)
 endif()
 weightcast_add_room(world
-  SOURCES lobby.cpp seating.cpp socket.cpp store_world.cpp world.cpp
+  SOURCES attendance.cpp doorman.cpp lobby.cpp lobby_mail.cpp seating.cpp socket.cpp store_world.cpp
+          waiting_room.cpp world.cpp
   ROOMS control transport
   USES torch
   ${mpi_half})

@@ -10,57 +10,8 @@
 namespace weightcast::world {
 namespace {
 
-using control::Mail;
 using control::MemberId;
 using control::PostOffice;
-
-/// For an answer to arrive, and for those who start together to hear of one conflict together.
-constexpr Seconds kGrace{1};
-
-// Ranks of different releases exchange these to find that out, so only a Roster may change.
-
-struct Application {
-  std::uint32_t protocol = 0;
-  Bytes applicant;
-};
-/// An applicant's time has run out, and it asks who is absent.
-struct Impatience {
-  double waited = 0;
-};
-/// From a member to itself, through the store, so that it comes after any answer that is there. A
-/// new notice may be the next World's.
-struct Reminder {
-  MemberId apply_to = 0;
-};
-struct Refusal {
-  enum class Kind : std::uint8_t { conflict, absence, interruption };
-
-  Kind kind = Kind::conflict;
-  std::string message;
-
-  [[noreturn]] void raise() const {
-    if (kind == Kind::conflict) {
-      throw PlanError(message);
-    }
-    if (kind == Kind::absence) {
-      throw LostRankError(-1, message);
-    }
-    throw HookError(0, message);
-  }
-};
-using Message = std::variant<Application, Impatience, Reminder, Refusal, Roster>;
-
-constexpr Refusal::Kind last_enumerator(Refusal::Kind /*unused*/) {
-  return Refusal::Kind::interruption;
-}
-auto fields(Is<Application> auto& it) { return std::tie(it.protocol, it.applicant); }
-auto fields(Is<Impatience> auto& it) { return std::tie(it.waited); }
-auto fields(Is<Reminder> auto& it) { return std::tie(it.apply_to); }
-auto fields(Is<Refusal> auto& it) { return std::tie(it.kind, it.message); }
-
-void send(PostOffice& office, MemberId to, const Message& message) {
-  office.send(to, kLobbyChannel, encode(message));
-}
 
 /// Trainer rank 0's side.
 class Host {
@@ -69,29 +20,36 @@ class Host {
       : office_(office), joining_(joining), deadline_(deadline), applicants_{joining.self} {}
 
   /// Returns nothing if another trainer rank 0 has put up its notice since.
-  std::optional<Roster> run() {
+  std::optional<Admission> run() {
     office_.put_up_notice();
+    if (joining_.is_elastic) {
+      office_.sweep(control::kWireFolder);  // of a trainer that died
+    }
     Lookout lookout(joining_.on_wait);
     for (Backoff backoff(Lookout::kInterval);; backoff.pause()) {
-      if (office_.read_notice().value_or(office_.id()) != office_.id()) {
+      if (office_.read_notice().owner.value_or(office_.id()) != office_.id()) {
         return std::nullopt;
       }
-      while (const std::optional<Mail> mail = office_.receive(kLobbyChannel)) {
-        hear(mail->from, decode<Message>(mail->bytes));
+      while (const std::optional<Letter> letter = next_letter(office_)) {
+        hear(*letter);
         backoff.reset();
       }
-      std::erase_if(applicants_, [&](const Applicant& it) { return office_.has_left(it.id); });
+      for (const MemberId member : office_.departed()) {
+        std::erase_if(applicants_, [&](const Applicant& it) { return it.id == member; });
+        room_.leave(member);
+      }
 
-      Seating seating = arrange(applicants_);
+      std::vector<Applicant> candidates = room_.pick(joining_.self.seat.engines);
+      candidates.insert(candidates.end(), applicants_.begin(), applicants_.end());
+      Seating seating = arrange(std::move(candidates));
       if (!conflict_) {
         conflict_ = std::move(seating.conflict);
       }
       if (!conflict_ && seating.absent.empty()) {
-        answer(seating.roster);
-        return std::move(seating.roster);
+        return admit(std::move(seating.roster));
       }
       if (const std::optional<Refusal> refusal = find_refusal(seating.absent)) {
-        answer(*refusal);
+        refuse(*refusal);
         refusal->raise();
       }
       look(lookout);
@@ -99,26 +57,31 @@ class Host {
   }
 
  private:
-  void hear(MemberId from, const Message& message) {
-    if (const auto* impatience = std::get_if<Impatience>(&message)) {
+  void hear(const Letter& letter) {
+    if (const auto* impatience = std::get_if<Impatience>(&letter.message)) {
       shortest_timeout_ = impatience->waited;
       deadline_ = Clock::now();
-    } else if (const auto* application = std::get_if<Application>(&message)) {
-      office_.lead(from);
-      callers_.insert(from);
+    } else if (const auto* application = std::get_if<Application>(&letter.message)) {
+      office_.lead(letter.from);
+      callers_.insert(letter.from);
       last_arrival_ = Clock::now();
-      if (application->protocol != joining_.protocol) {
-        conflict_ =
-            text("trainer rank 0 joins by protocol ", joining_.protocol, " and another rank by ",
-                 application->protocol, "; install one release of weightcast everywhere");
-        return;
-      }
-      auto applicant = decode<Applicant>(application->applicant);
-      if (std::optional<std::string> flaw = applicant.seat.flaw()) {
-        conflict_ = std::move(flaw);
+      const auto vetted = vet(*application, letter.from, joining_.protocol);
+      if (const auto* applicant = std::get_if<Applicant>(&vetted)) {
+        consider(*applicant);
       } else {
-        applicants_.push_back(std::move(applicant));
+        conflict_ = std::get<std::string>(vetted);
       }
+    }
+  }
+
+  void consider(const Applicant& applicant) {
+    if (!joining_.is_elastic || !applicant.seat.engine) {
+      applicants_.push_back(applicant);
+      return;
+    }
+    for (WaitingRoom::Eviction& eviction : room_.enter(applicant)) {
+      callers_.erase(eviction.id);
+      turn_away(office_, eviction.id, std::move(eviction.reason));
     }
   }
 
@@ -140,18 +103,36 @@ class Host {
     try {
       lookout.look();
     } catch (const std::exception& error) {
-      answer(Refusal{Refusal::Kind::interruption,
+      refuse(Refusal{Refusal::Kind::interruption,
                      text("trainer rank 0 gave up waiting for the others: ", error.what())});
       throw;
     }
   }
 
-  /// Waits for the store, so that the next World's notice cannot overtake the answers.
-  void answer(const Message& message) {
-    for (const MemberId caller : callers_) {
-      send(office_, caller, message);
+  Admission admit(Roster roster) {
+    Welcome welcome{std::move(roster), joining_.is_elastic};
+    for (const Applicant& founder : welcome.roster) {
+      room_.leave(founder.id);
+      if (founder.id != office_.id()) {
+        send(office_, founder.id, welcome);
+      }
     }
-    office_.take_down_notice();
+    if (!joining_.is_elastic) {
+      withdraw();
+    }
+    return {std::move(welcome), std::move(room_)};
+  }
+
+  void refuse(const Refusal& refusal) {
+    for (const MemberId caller : callers_) {
+      send(office_, caller, refusal);
+    }
+    withdraw();
+  }
+
+  /// Waits for the store, so that the next World's notice cannot overtake the answers.
+  void withdraw() {
+    joining_.is_elastic ? office_.blank_notice() : office_.take_down_notice();
     const Clock::time_point limit = deadline_in(kGrace);
     for (const Backoff backoff; !office_.flushed() && Clock::now() < limit;) {
       backoff.pause();
@@ -164,65 +145,104 @@ class Host {
   double shortest_timeout_ = joining_.timeout.count();
   std::set<MemberId> callers_;
   std::vector<Applicant> applicants_;
+  WaitingRoom room_;  ///< has the engines, if the World is elastic
   Clock::time_point last_arrival_ = Clock::now();
   std::optional<std::string> conflict_;
 };
 
 /// Everyone else's side. A notice may be a dead leader's, so it applies again at each new one.
-Roster apply(PostOffice& office, const Joining& joining, Clock::time_point deadline) {
-  std::optional<MemberId> leader;
-  bool has_asked = false;
-  Lookout lookout(joining.on_wait);
-  for (Backoff backoff(Lookout::kInterval);; backoff.pause()) {
-    while (const std::optional<Mail> mail = office.receive(kLobbyChannel)) {
-      auto message = decode<Message>(mail->bytes);
-      if (auto* roster = std::get_if<Roster>(&message)) {
-        return std::move(*roster);
-      }
-      if (const auto* refusal = std::get_if<Refusal>(&message)) {
-        refusal->raise();
-      }
-      if (const auto* reminder = std::get_if<Reminder>(&message)) {
-        office.follow(reminder->apply_to);
-        send(office, reminder->apply_to, Application{joining.protocol, encode(joining.self)});
-      }
-    }
-    if (const std::optional<MemberId> notice = office.read_notice(); notice && notice != leader) {
-      leader = notice;
-      send(office, office.id(), Reminder{*leader});
-      backoff.reset();
-    }
+class Caller {
+ public:
+  Caller(PostOffice& office, const Joining& joining) : office_(office), joining_(joining) {}
 
-    if (Clock::now() >= deadline) {
-      if (!leader || has_asked) {
-        throw LostRankError(
-            0, text("trainer rank 0 did not answer ", joining.self.seat.name(), " within ",
-                    joining.timeout.count(),
-                    " s; check that it has started with this store and name, that the store is "
-                    "running, and that no other process has taken this seat"));
+  Welcome run(Clock::time_point deadline) {
+    std::optional<MemberId> noticed;
+    bool has_asked = false;
+    Lookout lookout(joining_.on_wait);
+    for (Backoff backoff(Lookout::kInterval);; backoff.pause()) {
+      if (std::optional<Welcome> welcome = read_mail()) {
+        return std::move(*welcome);
       }
-      send(office, *leader, Impatience{joining.timeout.count()});
-      has_asked = true;
-      deadline = deadline_in(kGrace);
+      if (const auto owner = office_.read_notice().owner; owner && owner != noticed) {
+        noticed = owner;
+        send(office_, office_.id(), Reminder{*owner});
+        backoff.reset();
+      }
+
+      if (Clock::now() >= deadline) {
+        if (!noticed || has_asked || has_no_vacancy_) {
+          give_up();
+        }
+        send(office_, *noticed, Impatience{joining_.timeout.count()});
+        has_asked = true;
+        deadline = deadline_in(kGrace);
+      }
+      lookout.look();
     }
-    lookout.look();
   }
-}
+
+ private:
+  std::optional<Welcome> read_mail() {
+    while (std::optional<Letter> letter = next_letter(office_)) {
+      if (const auto* reminder = std::get_if<Reminder>(&letter->message)) {
+        leader_ = reminder->apply_to;
+        has_no_vacancy_ = false;
+        office_.follow(*leader_);
+        send(office_, *leader_, Application{joining_.protocol, encode(joining_.self)});
+      } else if (letter->from == leader_) {  // and not one that was replaced before it answered
+        if (auto* welcome = std::get_if<Welcome>(&letter->message)) {
+          return std::move(*welcome);
+        }
+        if (const auto* refusal = std::get_if<Refusal>(&letter->message)) {
+          refusal->raise();
+        }
+        has_no_vacancy_ = std::holds_alternative<NoVacancy>(letter->message);
+      }
+    }
+    return std::nullopt;
+  }
+
+  [[noreturn]] void give_up() const {
+    const Seat& seat = joining_.self.seat;
+    if (has_no_vacancy_) {
+      throw PlanError(text(seat.name(), " came to a World whose trainer was already complete, and ",
+                           "no new trainer rank 0 started within ", joining_.timeout.count(),
+                           " s; only engines join late, so restart all of the trainer's ranks"));
+    }
+    throw LostRankError(
+        0, text("trainer rank 0 did not answer ", seat.name(), " within ", joining_.timeout.count(),
+                " s; check that it has started with this store and name, that the store is "
+                "running, and that no other process has taken this seat",
+                seat.engine ? ". To join a World that has already formed, its trainer must have "
+                              "set `elastic`"
+                            : ""));
+  }
+
+  PostOffice& office_;
+  const Joining& joining_;
+  std::optional<MemberId> leader_;
+  bool has_no_vacancy_ = false;
+};
 
 }  // namespace
 
-Roster join(PostOffice& office, const Joining& joining) {
+Admission join(PostOffice& office, const Joining& joining) {
   const Clock::time_point deadline = deadline_in(joining.timeout);
-  std::optional<Roster> roster;
   if (joining.self.seat.leads()) {
-    roster = Host(office, joining, deadline).run();
+    if (std::optional<Admission> admission = Host(office, joining, deadline).run()) {
+      return std::move(*admission);
+    }
+    if (joining.is_elastic) {
+      const std::string why =
+          "another trainer rank 0 has taken over this World's name; unless that was a restart, "
+          "give "
+          "each job its own";
+      office.abandon(why);
+      throw PlanError(why);
+    }
   }
   // A leader that was replaced applies to the new one, which so learns that there are two.
-  if (!roster) {
-    roster = apply(office, joining, deadline);
-  }
-  office.retire(kLobbyChannel);
-  return std::move(*roster);
+  return {Caller(office, joining).run(deadline)};
 }
 
 }  // namespace weightcast::world

@@ -7,25 +7,28 @@
 
 #include "control/post_office.hpp"
 #include "weightcast/options.hpp"
-#include "world/seating.hpp"
+#include "world/lobby_mail.hpp"
+#include "world/waiting_room.hpp"
 
 namespace weightcast::world {
-
-/// The office's other channels are free for the World.
-inline constexpr std::uint32_t kLobbyChannel = 0;
-/// Changes with the form of an Applicant.
-inline constexpr std::uint32_t kLobbyProtocol = 1;
 
 struct Joining {
   Applicant self;
   Seconds timeout;
   std::function<void()> on_wait = {};
   std::uint32_t protocol = kLobbyProtocol;
+  bool is_elastic = false;  ///< only trainer rank 0's counts
 };
 
-/// Returns once every seat is taken. Throws PlanError if the seats conflict, LostRankError if time
-/// runs out, HookError if trainer rank 0 gave up, a Failure if the store fails, and what `on_wait`
-/// throws.
-[[nodiscard]] Roster join(control::PostOffice& office, const Joining& joining);
+struct Admission {
+  Welcome welcome;
+  /// On trainer rank 0 of an elastic World, those who have yet to be answered.
+  WaitingRoom others = {};
+};
+
+/// Returns once every seat is taken, or a late one is granted. Throws PlanError if the seats
+/// conflict, LostRankError if time runs out, HookError if trainer rank 0 gave up, a Failure if the
+/// store fails, and what `on_wait` throws.
+[[nodiscard]] Admission join(control::PostOffice& office, const Joining& joining);
 
 }  // namespace weightcast::world

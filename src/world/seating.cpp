@@ -11,23 +11,6 @@ namespace {
 /// Far above any job, and low enough to list who is absent.
 constexpr int kMostSeats = 1 << 20;
 
-std::optional<std::string> conflict_between(const Applicant& first, const Applicant& second) {
-  const auto& [engine, rank, size, engines] = first.seat;
-  if (second.seat.rank == rank) {
-    return text("two processes joined as ", first.seat.name(), ", on ", first.host, " and on ",
-                second.host, "; give each its own rank, and each engine its own number");
-  }
-  if (second.seat.size != size) {
-    return text(first.seat.name(), " gives a size of ", size, ", but ", second.seat.name(),
-                " gives ", second.seat.size);
-  }
-  if (second.seat.engines != engines) {
-    return text(first.seat.name(), " gives engines = ", engines, ", but ", second.seat.name(),
-                " gives ", second.seat.engines);
-  }
-  return std::nullopt;
-}
-
 /// For the ranks of the trainer, or of one engine.
 void inspect_group(std::span<const Applicant> group, Seating& seating) {
   for (std::size_t i = 1; i < group.size() && !seating.conflict; ++i) {
@@ -60,6 +43,23 @@ std::optional<std::string> Seat::flaw() const {
   }
   if (!engine && engines < 0) {
     return text(name(), " gives engines = ", engines, "; it must be 0 or more");
+  }
+  return std::nullopt;
+}
+
+std::optional<std::string> conflict_between(const Applicant& first, const Applicant& second) {
+  const auto& [engine, rank, size, engines] = first.seat;
+  if (second.seat.rank == rank) {
+    return text("two processes joined as ", first.seat.name(), ", on ", first.host, " and on ",
+                second.host, "; give each its own rank, and each engine its own number");
+  }
+  if (second.seat.size != size) {
+    return text(first.seat.name(), " gives a size of ", size, ", but ", second.seat.name(),
+                " gives ", second.seat.size);
+  }
+  if (second.seat.engines != engines) {
+    return text(first.seat.name(), " gives engines = ", engines, ", but ", second.seat.name(),
+                " gives ", second.seat.engines);
   }
   return std::nullopt;
 }

@@ -44,6 +44,10 @@ struct Seating {
   std::vector<std::string> absent = {};
 };
 
+/// Why two ranks of the trainer, or of one engine, cannot both be right, if so.
+[[nodiscard]] std::optional<std::string> conflict_between(const Applicant& first,
+                                                          const Applicant& second);
+
 /// Trainer rank 0 is among the applicants.
 [[nodiscard]] Seating arrange(std::vector<Applicant> applicants);
 

@@ -11,69 +11,59 @@
 #include "base/lookout.hpp"
 #include "base/text.hpp"
 #include "control/errand.hpp"
-#include "control/store_channel.hpp"
 #include "transport/among.hpp"
 #include "transport/torch.hpp"
-#include "world/lobby.hpp"
+#include "world/attendance.hpp"
 #include "world/socket.hpp"
 
 namespace weightcast {
 namespace {
 
-using control::PostOffice;
-
 class StoreBackend final : public World::Backend {
  public:
-  StoreBackend(std::shared_ptr<PostOffice> office, world::Roster roster, const Store& store,
-               const StoreOptions& options)
-      : office_(std::move(office)), roster_(std::move(roster)) {
-    std::ranges::transform(roster_, std::back_inserter(members_), &world::Applicant::id);
-    const auto own = std::ranges::find(members_, office_->id());
-    if (own == members_.end()) {
-      throw Failure("the roster leaves this rank out; check who uses the store");
-    }
-    group_ = {.store = store,
-              .name = options.name,
-              .rank = static_cast<int>(own - members_.begin()),
-              .size = static_cast<int>(members_.size()),
-              .make_backend = options.make_backend ? options.make_backend
-                                                   : transport::gloo_factory(options.address),
-              .device = options.backend_device.is_cpu() ? std::nullopt
-                                                        : std::optional(options.backend_device)};
+  StoreBackend(const Store& store, const world::Applicant& self, const StoreOptions& options)
+      : group_{.clients = control::Clients(store),
+               .name = options.name,
+               .make_backend = options.make_backend ? options.make_backend
+                                                    : transport::gloo_factory(options.address),
+               .device = options.backend_device.is_cpu() ? std::nullopt
+                                                         : std::optional(options.backend_device)},
+        attendance_(group_.clients, options.name,
+                    {.self = self,
+                     .timeout = options.join_timeout,
+                     .on_wait = options.on_wait,
+                     .is_elastic = options.elastic}) {}
+
+  [[nodiscard]] int rank() const override { return attendance_.rank(); }
+  [[nodiscard]] int size() const override { return attendance_.size(); }
+  [[nodiscard]] std::string host() const override { return attendance_.self().host; }
+  [[nodiscard]] std::optional<int> engine() const override {
+    return attendance_.self().seat.engine;
   }
 
-  [[nodiscard]] int rank() const override { return group_.rank; }
-  [[nodiscard]] int size() const override { return group_.size; }
-  [[nodiscard]] std::string host() const override { return roster_[rank()].host; }
-  [[nodiscard]] std::optional<int> engine() const override { return roster_[rank()].seat.engine; }
-
-  std::unique_ptr<control::Channel> open_channel() override {
-    return control::store_channel(office_, ++last_channel_, members_);
-  }
+  std::unique_ptr<control::Channel> open_channel() override { return attendance_.open_channel(); }
   // The addresses are checked only here, since NCCL has no use for them.
   std::unique_ptr<transport::Connector> host_connector(const std::vector<int>& members) override {
-    world::Roster chosen;
-    for (const int member : members) {
-      chosen.push_back(roster_.at(member));
-    }
-    if (const std::optional<std::string> obstacle = obstacle_to_connecting(chosen)) {
+    if (const auto obstacle = obstacle_to_connecting(attendance_.known_among(members))) {
       throw UsageError(*obstacle);
     }
     return transport::connector_among(members, rank(), [&](int number, int count) {
       transport::TorchGroup group = group_;
       group.rank = number;
       group.size = count;
+      group.world_ranks = members;
       return transport::torch_connector(std::move(group));
     });
   }
   [[nodiscard]] Transport host_transport() const override { return Transport::torch; }
 
+  [[nodiscard]] world::Door* door() override {
+    return attendance_.is_elastic() ? &attendance_ : nullptr;
+  }
+
  private:
-  std::shared_ptr<PostOffice> office_;
-  world::Roster roster_;
-  std::vector<control::MemberId> members_;
   transport::TorchGroup group_;
-  std::uint32_t last_channel_ = world::kLobbyChannel;
+  world::Attendance attendance_;
 };
 
 std::string this_host() {
@@ -132,11 +122,8 @@ std::shared_ptr<World::Backend> world::store_backend(const Store& store, const S
   const bool is_local = !options.make_backend && Socket::bind(options.address, 0).is_local();
 
   try {
-    auto office = std::make_shared<PostOffice>(
-        std::shared_ptr<c10d::Store>(std::make_shared<Store>(store), store.get()), options.name);
-    Roster roster = join(
-        *office, {{office->id(), seat, host, is_local}, options.join_timeout, options.on_wait});
-    return std::make_shared<StoreBackend>(std::move(office), std::move(roster), store, options);
+    return std::make_shared<StoreBackend>(
+        store, Applicant{.seat = seat, .host = host, .is_local = is_local}, options);
   } catch (const Failure& failure) {
     throw TransportError(-1, text(seat.name(), " could not join: ", failure.what()));
   }

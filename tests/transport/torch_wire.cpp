@@ -118,7 +118,7 @@ class DeviceDouble final : public c10d::Backend {
 }  // namespace
 
 std::unique_ptr<transport::Connector> torch_connector(int rank, int size) {
-  transport::TorchGroup group{shared_store(), "wire", rank, size,
+  transport::TorchGroup group{control::Clients(shared_store()), "wire", rank, size,
                               transport::gloo_factory("127.0.0.1")};
   if (const char* kind = std::getenv("WEIGHTCAST_TEST_DEVICE_DOUBLE")) {
     group.device = c10::kCPU;

@@ -1,0 +1,103 @@
+#include "world/waiting_room.hpp"
+
+#include <algorithm>
+#include <map>
+#include <ranges>
+
+#include "base/text.hpp"
+
+namespace weightcast::world {
+namespace {
+
+bool is_complete(const std::vector<const Guest*>& engine) {
+  return std::ssize(engine) == engine.front()->applicant.seat.size;
+}
+
+}  // namespace
+
+std::vector<WaitingRoom::Eviction> WaitingRoom::enter(const Applicant& applicant) {
+  const Seat& seat = applicant.seat;
+  Engine mates;
+  for (const Guest& guest : guests_) {
+    if (guest.applicant.seat.engine == seat.engine) {
+      mates.push_back(&guest);
+    }
+  }
+
+  std::optional<std::string> conflict;
+  for (const Guest* mate : mates) {
+    if (!is_complete(mates) && mate->applicant.seat.rank != seat.rank && !conflict) {
+      conflict = conflict_between(mate->applicant, applicant);
+    }
+  }
+  std::vector<Eviction> evictions;
+  for (const Guest* mate : mates) {
+    const Seat& taken = mate->applicant.seat;
+    if (taken.size != seat.size || taken.rank == seat.rank) {
+      evictions.push_back(
+          {mate->applicant.id,
+           conflict.value_or(text(
+               taken.name(), " on ", mate->applicant.host, " has been replaced by a process on ",
+               applicant.host, "; unless that was a restart, give each engine its own number"))});
+    }
+  }
+
+  for (const Eviction& eviction : evictions) {
+    leave(eviction.id);
+  }
+  if (conflict) {
+    evictions.push_back({applicant.id, *conflict});
+  } else {
+    guests_.push_back({applicant});
+  }
+  return evictions;
+}
+
+void WaitingRoom::leave(std::uint64_t id) {
+  std::erase_if(guests_, [&](const Guest& guest) { return guest.applicant.id == id; });
+}
+
+Guest* WaitingRoom::find(std::uint64_t id) {
+  const auto found =
+      std::ranges::find(guests_, id, [](const Guest& guest) { return guest.applicant.id; });
+  return found == guests_.end() ? nullptr : &*found;
+}
+
+std::vector<Applicant> WaitingRoom::pick(int engines) const {
+  std::vector<Engine> all = this->engines();
+  std::ranges::stable_partition(all, is_complete);
+  all.resize(std::min<std::size_t>(all.size(), engines));
+  std::vector<Applicant> picked;
+  for (const Engine& engine : all) {
+    for (const Guest* guest : engine) {
+      picked.push_back(guest->applicant);
+    }
+  }
+  return picked;
+}
+
+std::vector<std::vector<Guest>> WaitingRoom::take_introduced() {
+  const auto is_introduced = [](const Guest* guest) { return guest->introduction.has_value(); };
+  std::vector<std::vector<Guest>> taken;
+  for (const Engine& engine : engines()) {
+    if (is_complete(engine) && std::ranges::all_of(engine, is_introduced)) {
+      std::ranges::transform(engine, std::back_inserter(taken.emplace_back()),
+                             [](const Guest* guest) { return *guest; });
+    }
+  }
+  for (const Guest& guest : std::views::join(taken)) {
+    leave(guest.applicant.id);
+  }
+  return taken;
+}
+
+std::vector<WaitingRoom::Engine> WaitingRoom::engines() const {
+  std::map<std::optional<int>, Engine> by_number;
+  for (const Guest& guest : guests_) {
+    by_number[guest.applicant.seat.engine].push_back(&guest);
+  }
+  const auto engines = std::views::values(by_number);
+  return {engines.begin(), engines.end()};
+}
+
+}  // namespace weightcast::world
