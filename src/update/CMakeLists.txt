@@ -1,6 +1,8 @@
 weightcast_add_room(update
-  SOURCES assembly.cpp binding.cpp broadcaster.cpp courier.cpp digest_sums.cpp engine.cpp
-          forecast.cpp gate.cpp host_pages.cpp inspection.cpp job.cpp neighbours.cpp opening.cpp pipeline.cpp reading.cpp transfer.cpp
-          sleeper.cpp source.cpp stash.cpp target.cpp trace.cpp twins.cpp update.cpp wire.cpp
+  SOURCES admission.cpp assembly.cpp binding.cpp broadcaster.cpp courier.cpp crew.cpp
+          digest_sums.cpp directory.cpp engine.cpp forecast.cpp gate.cpp host_pages.cpp
+          inspection.cpp job.cpp meeting.cpp neighbours.cpp opening.cpp pipeline.cpp reading.cpp
+          report.cpp sleeper.cpp source.cpp stash.cpp target.cpp trace.cpp transfer.cpp twins.cpp
+          update.cpp wire.cpp
   ROOMS plan model protocol device control transport world layout
   USES torch nlohmann_json::nlohmann_json xxhash::xxhash)

@@ -11,14 +11,9 @@
 #include "control/channel.hpp"
 #include "plan/manifest.hpp"
 #include "protocol/messages.hpp"
+#include "update/directory.hpp"
 
 namespace weightcast::update {
-
-/// The ranks that have one manifest.
-struct Replicas {
-  plan::Manifest manifest;
-  std::vector<int> ranks;
-};
 
 class Assembly {
  public:

@@ -3,6 +3,8 @@
 
 #include <algorithm>
 #include <atomic>
+#include <future>
+#include <utility>
 
 #include "base/log.hpp"
 #include "base/text.hpp"
@@ -27,6 +29,26 @@ class Turn {
   std::atomic<bool>& flag_;
 };
 
+/// A promise that one thread may keep any number of times.
+class Signal {
+ public:
+  [[nodiscard]] std::shared_future<void> future() { return promise_.get_future(); }
+  void give() {
+    if (!std::exchange(is_given_, true)) {
+      promise_.set_value();
+    }
+  }
+
+ private:
+  std::promise<void> promise_;
+  bool is_given_ = false;
+};
+
+protocol::Request partial_update(Version version, std::vector<std::string> only) {
+  std::ranges::sort(only);  // ranks may list one subset in different orders
+  return {.version = version, .subset = std::move(only)};
+}
+
 void notify(const auto& callback, const auto& news) {
   try {
     callback(news);
@@ -37,7 +59,7 @@ void notify(const auto& callback, const auto& news) {
 
 }  // namespace
 
-class Broadcaster::Impl {
+class Broadcaster::Impl : public std::enable_shared_from_this<Impl> {
  public:
   Impl(std::shared_ptr<World::Backend> world, std::optional<Trainer> trainer,
        std::optional<Rollout> rollout, const Options& options)
@@ -48,14 +70,42 @@ class Broadcaster::Impl {
 
   [[nodiscard]] update::Job& job() { return job_; }
 
-  Report send(const protocol::Request& request, const std::function<void()>& errand = {}) {
-    if (!job_.source) {
-      throw UsageError(
-          "update(), check() and together() are for trainer ranks; call receive() or serve()");
-    }
-    const std::unique_ptr<Turn> turn = take_turn();
+  Report send(update::Call call) {
+    const std::unique_ptr<Turn> turn = take_turn_to_send();
     ++ticket_;
-    return update::lead(job_, request, errand);
+    return update::lead(job_, std::move(call));
+  }
+
+  PendingUpdate send_async(protocol::Request request) {
+    std::unique_ptr<Turn> turn = take_turn_to_send();
+    check_can_overlap();
+    ++ticket_;
+    const auto source_free = std::make_shared<Signal>();
+    update::Call call{.request = request,
+                      .head_start = update::take_head_start(job_, request.version),
+                      .free_source = std::bind_front(&Signal::give, source_free.get())};
+    PendingUpdate pending{.source_free = source_free->future(), .report = {}};
+    auto run = [self = shared_from_this(), turn = std::move(turn), source_free,
+                call = std::move(call)]() mutable {
+      // The future keeps this function alive, but these must go before the report is ready.
+      const std::shared_ptr<Impl> impl = std::move(self);
+      const std::unique_ptr<Turn> held = std::move(turn);
+      try {
+        const Report report = update::lead(impl->job_, std::move(call));
+        source_free->give();
+        return report;
+      } catch (...) {
+        source_free->give();
+        throw;
+      }
+    };
+    pending.report = std::async(std::launch::async, std::move(run));
+    return pending;
+  }
+
+  void leave() {
+    const std::unique_ptr<Turn> turn = take_turn();
+    job_.leave();
   }
 
   [[nodiscard]] Ticket ticket() const { return ticket_; }
@@ -96,6 +146,25 @@ class Broadcaster::Impl {
   }
 
  private:
+  std::unique_ptr<Turn> take_turn_to_send() {
+    if (!job_.source) {
+      throw UsageError(
+          "update(), check() and together() are for trainer ranks; call receive() or serve()");
+    }
+    return take_turn();
+  }
+
+  void check_can_overlap() const {
+    if (job_.source->streams()) {
+      throw UsageError("a Stream is read on the calling thread, so send it with update()");
+    }
+    if (job_.transport == Transport::nccl && job_.options().transport != Transport::nccl) {
+      throw UsageError(
+          "update_async() would run NCCL beside the trainer's own collectives, which can deadlock; "
+          "use staged mode, or name a transport in the options");
+    }
+  }
+
   std::unique_ptr<Turn> take_turn() {
     return std::make_unique<Turn>(busy_,
                                   "this Broadcaster is already in update(), receive() or serve()");
@@ -123,24 +192,33 @@ Broadcaster::Broadcaster(Broadcaster&&) noexcept = default;
 Broadcaster& Broadcaster::operator=(Broadcaster&&) noexcept = default;
 Broadcaster::~Broadcaster() = default;
 
-Report Broadcaster::update(Version version) { return impl_->send({.version = version}); }
+Report Broadcaster::update(Version version) { return impl_->send({{.version = version}}); }
 
 Report Broadcaster::update(Version version, std::vector<std::string> only) {
-  std::ranges::sort(only);  // ranks may list one subset in different orders
-  return impl_->send({.version = version, .subset = std::move(only)});
+  return impl_->send({partial_update(version, std::move(only))});
 }
 
-void Broadcaster::check() { impl_->send({.kind = protocol::Request::Kind::check}); }
+PendingUpdate Broadcaster::update_async(Version version) {
+  return impl_->send_async({.version = version});
+}
+
+PendingUpdate Broadcaster::update_async(Version version, std::vector<std::string> only) {
+  return impl_->send_async(partial_update(version, std::move(only)));
+}
+
+void Broadcaster::check() { impl_->send({{.kind = protocol::Request::Kind::check}}); }
 
 void Broadcaster::together(const std::function<void()>& work) {
-  impl_->send({.kind = protocol::Request::Kind::errand}, work);
+  impl_->send({{.kind = protocol::Request::Kind::errand}, work});
 }
 
 Ticket Broadcaster::ticket() const { return impl_->ticket(); }
 
 std::optional<Report> Broadcaster::receive(const std::stop_token& stop, Ticket after) {
   const std::unique_ptr<Turn> turn = impl_->take_turn_to_receive();
-  impl_->job().member->pass_over(after);
+  if (const auto& member = impl_->job().member) {
+    member->pass_over(after);
+  }
   return update::follow(impl_->job(), stop);
 }
 
@@ -151,6 +229,8 @@ std::jthread Broadcaster::serve(Observer observer) {
     turn.reset();  // before `impl`, which holds its flag
   });
 }
+
+void Broadcaster::leave() { impl_->leave(); }
 
 void Broadcaster::sleep(int level) { impl_->rollout().sleeper->sleep(level); }
 

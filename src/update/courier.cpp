@@ -3,6 +3,7 @@
 #include <utility>
 
 #include "base/log.hpp"
+#include "base/text.hpp"
 #include "control/all_gather.hpp"
 
 namespace weightcast::update {
@@ -15,6 +16,13 @@ constexpr auto kLongestNapInTransfer = 100us;
 // The last words of an update are small, so only a lost peer can hold them up.
 constexpr Seconds kFlushPatience = 1s;
 
+void send(const protocol::Letter& letter, protocol::JobId job, control::Channel& channel) {
+  channel.send(letter.to, protocol::seal(job, letter.message));
+  if (std::holds_alternative<protocol::Dismissal>(letter.message)) {
+    channel.write_off(letter.to);
+  }
+}
+
 }  // namespace
 
 void dispatch(protocol::Member& member, control::Channel& channel) noexcept {
@@ -26,7 +34,7 @@ void dispatch(protocol::Member& member, control::Channel& channel) noexcept {
     }
   };
   for (const protocol::Letter& letter : member.take_outbox()) {
-    attempt([&] { channel.send(letter.to, encode(letter.message)); });
+    attempt([&] { send(letter, member.rules().job, channel); });
   }
   attempt([&] { control::flush(channel, kFlushPatience); });
 }
@@ -80,7 +88,7 @@ void Courier::look_out() {
 void Courier::check() {
   look_out();
   const std::scoped_lock lock(mutex_);
-  if (over_) {
+  if (over_ || member_.is_cut_short()) {
     throw Interrupted();
   }
   if (wire_failure_) {
@@ -108,6 +116,24 @@ void Courier::carry(Wire& wire) {
   for_courier_.notify_one();
 }
 
+void Courier::set_down() {
+  const std::scoped_lock carrying(carrying_);
+  const std::scoped_lock lock(mutex_);
+  wire_ = nullptr;
+  established_ = false;
+  queued_.clear();
+  posted_ = completed_ = 0;
+  wire_failure_ = nullptr;
+}
+
+void Courier::abort(Wire& wire) {
+  if (wire.connection) {
+    std::jthread aborting([doomed = std::exchange(wire, {})]() mutable { doomed.abort(); });
+    const std::scoped_lock lock(mutex_);
+    aborts_.push_back(std::move(aborting));
+  }
+}
+
 void Courier::post(transport::Round round) {
   const std::scoped_lock lock(mutex_);
   queued_.push_back(std::move(round));
@@ -127,11 +153,13 @@ bool Courier::wire_is_idle() {
 }
 
 void Courier::pause(const Backoff& backoff, std::size_t completed, bool awaits_neighbour) {
+  const Clock::time_point start = Clock::now();
   backoff.pause([&](Clock::duration nap) {
     std::unique_lock lock(mutex_);
     member_.set_starved(awaits_neighbour || has_wire_work());
     for_caller_.wait_for(lock, nap, [&] { return completed_ > completed || over_; });
   });
+  time_starved_ += Clock::now() - start;
 }
 
 bool Courier::has_wire_work() const {
@@ -142,10 +170,10 @@ void Courier::run(const std::stop_token& stop) {
   Backoff backoff;
   while (!stop.stop_requested()) {
     bool progressed = exchange_messages();
+    progressed |= move_rounds();
     if (over_) {
       break;
     }
-    progressed |= move_rounds();
     if (progressed) {
       backoff.reset();
       continue;
@@ -157,14 +185,6 @@ void Courier::run(const std::stop_token& stop) {
       }
       for_courier_.wait_for(lock, nap, [&] { return poked_; });
     });
-  }
-
-  std::unique_lock lock(mutex_);
-  Wire* const stranded = has_wire_work() ? wire_ : nullptr;
-  lock.unlock();
-  // The caller may be stuck behind a kernel that waits for a lost peer, so this cannot wait for it.
-  if (stranded != nullptr) {
-    stranded->abort();
   }
   dispatch(member_, channel_);
 }
@@ -180,7 +200,7 @@ bool Courier::exchange_messages() {
     const bool listening = !member_.has_outcome();
     lock.unlock();
     for (const protocol::Letter& letter : letters) {
-      channel_.send(letter.to, encode(letter.message));
+      send(letter, member_.rules().job, channel_);
     }
     const std::optional<control::Envelope> envelope = listening ? channel_.receive() : std::nullopt;
     progressed = envelope || !letters.empty();
@@ -188,7 +208,7 @@ bool Courier::exchange_messages() {
     lock.lock();
     // The clock comes second: after a freeze, what waits in the channel may clear the others.
     if (envelope) {
-      member_.hear(envelope->from, decode<protocol::Message>(envelope->bytes), Clock::now());
+      hear(*envelope);
     } else {
       member_.tick(Clock::now());
       if (!std::exchange(caught_up_, true)) {
@@ -209,17 +229,40 @@ bool Courier::exchange_messages() {
   return progressed;
 }
 
+void Courier::hear(const control::Envelope& envelope) {
+  if (envelope.is_obituary) {
+    member_.hear_of_death(envelope.from, Clock::now());
+    return;
+  }
+  protocol::Message message;
+  try {
+    message = protocol::unseal(member_.rules().job, envelope.bytes);
+  } catch (const Failure& failure) {
+    log::warn(text("rank ", member_.rank(), " refused a message from rank ", envelope.from, ": ",
+                   failure.what()));
+    return;
+  }
+  member_.hear(envelope.from, message, Clock::now());
+}
+
 /// Returns whether a round was posted or completed.
 bool Courier::move_rounds() {
+  const std::scoped_lock carrying(carrying_);
   std::unique_lock lock(mutex_);
   if (!has_wire_work()) {
     return false;
   }
   Wire& wire = *wire_;
   std::vector<transport::Round> rounds = std::exchange(queued_, {});
+  const bool is_stranded = over_ || member_.is_cut_short();
   lock.unlock();
 
   try {
+    // The caller may be stuck behind a kernel that waits for a lost peer, so this cannot wait for
+    // it.
+    if (is_stranded) {
+      throw Interrupted();
+    }
     for (transport::Round& round : rounds) {
       wire.connection->post(std::move(round));
     }
@@ -234,7 +277,7 @@ bool Courier::move_rounds() {
     }
     return completed > 0 || !rounds.empty();
   } catch (const std::exception&) {
-    wire.abort();
+    abort(wire);
     lock.lock();
     wire_failure_ = std::current_exception();
     return true;

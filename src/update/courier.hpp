@@ -21,7 +21,8 @@
 
 namespace weightcast::update {
 
-/// The update has ended, so the phase in hand is pointless. The next instructions say why.
+/// The update has ended or starts over, so the phase in hand is pointless. The next instructions
+/// say why.
 struct Interrupted : std::exception {};
 
 /// Sends the member's outbox, and gives it a moment to leave. Never throws.
@@ -47,28 +48,36 @@ class Courier {
   /// Tells the coordinator that this rank is getting on with its work.
   void note_progress();
 
-  /// Takes over `wire` until the courier is destroyed, and aborts it if the update strands it.
+  /// Takes over `wire` until `set_down`, and aborts it if the update strands it.
   void carry(Wire& wire);
+  void set_down();
+  /// Empties `wire` at once. The abort may be slow, and goes on until the courier is destroyed.
+  void abort(Wire& wire);
   void post(transport::Round round);
   [[nodiscard]] std::size_t completed_rounds();
   /// Whether the connection is established, and every posted round has completed.
   [[nodiscard]] bool wire_is_idle();
   /// Waits a little, or until more than `completed` rounds have completed.
   void pause(const Backoff& backoff, std::size_t completed, bool awaits_neighbour);
+  /// How long the caller has spent in `pause`.
+  [[nodiscard]] Clock::duration time_starved() const { return time_starved_; }
 
  private:
   /// Between updates, what `on_wait` throws comes out of this. During one, it withdraws the rank.
   void look_out();
   void run(const std::stop_token& stop);
   bool exchange_messages();
+  void hear(const control::Envelope& envelope);
   bool move_rounds();
   [[nodiscard]] bool has_wire_work() const;
 
   protocol::Member& member_;
   control::Channel& channel_;
   Lookout lookout_;
+  Clock::duration time_starved_{};
 
-  std::mutex mutex_;  // for the member and what follows; never held in a call to the network
+  std::mutex carrying_;  // held while the courier's thread uses the wire, and taken first
+  std::mutex mutex_;     // for the member and what follows; never held in a call to the network
   std::condition_variable_any for_caller_;
   std::condition_variable for_courier_;
   bool poked_ = false;
@@ -80,6 +89,7 @@ class Courier {
   std::size_t posted_ = 0;
   std::size_t completed_ = 0;
   std::exception_ptr wire_failure_;
+  std::vector<std::jthread> aborts_;
 
   std::jthread thread_;  // last, so that it is joined first
 };

@@ -6,7 +6,7 @@
 
 namespace weightcast::update {
 
-Engine::Engine(const Rollout& rollout, int rank, std::shared_ptr<device::Device> device)
+Engine::Engine(const Rollout& rollout, const int& rank, std::shared_ptr<device::Device> device)
     : target_ready_(rollout.target_ready),
       pause_(rollout.pause),
       invalidate_caches_(rollout.invalidate_caches),
@@ -20,14 +20,13 @@ void Engine::check_ready() const {
   }
 }
 
-std::uint64_t Engine::hold() {
-  held_since_ = Clock::now();
-  return gate_->hold();
-}
-
 void Engine::pause(std::uint64_t steps, const Wait& wait) {
   gate_->run_on_to(steps);
   wait([&] { return gate_->drained(); });
+  run_pause_hook();
+}
+
+void Engine::run_pause_hook() {
   if (pause_ && !paused_) {
     run_user_code(rank_, pause_, "the pause hook");
   }
@@ -40,11 +39,17 @@ void Engine::drop_caches() const {
   }
 }
 
-Seconds Engine::resume(Version version) {
+void Engine::resume(Version version) {
   gate_->set_version(version);
   weights_lost_ = false;
   back_out();
-  return Clock::now() - held_since_;
+}
+
+void Engine::retire(std::string reason) {
+  shut();
+  gate_->close(std::move(reason));
+  gate_->release();
+  run_pause_hook();
 }
 
 void Engine::lose_weights() {

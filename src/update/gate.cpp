@@ -35,7 +35,7 @@ std::optional<Version> Gate::State::enter(std::optional<Clock::time_point> deadl
     if (!refusal_.empty()) {
       return !limit_;
     }
-    return version_ ? !limit_ || entered_ < *limit_ : closed_;
+    return version_ ? !limit_ || entered_ < *limit_ : closed_.has_value();
   };
   if (!deadline) {
     changed_.wait(lock, is_decided);
@@ -46,7 +46,7 @@ std::optional<Version> Gate::State::enter(std::optional<Clock::time_point> deadl
     throw AsleepError(refusal_);
   }
   if (!version_) {
-    throw ClosedError("the weights are not whole, and no update can come to mend them");
+    throw ClosedError(closed_.value_or(""));
   }
   ++entered_;
   ++inside_;
@@ -109,9 +109,9 @@ void Gate::State::set_refusal(std::string refusal) {
   refusal_ = std::move(refusal);
 }
 
-void Gate::State::close() {
+void Gate::State::close(std::string reason) {
   const std::scoped_lock lock(mutex_);
-  closed_ = true;
+  closed_ = closed_.value_or(std::move(reason));
   changed_.notify_all();
 }
 

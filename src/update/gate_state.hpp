@@ -38,8 +38,9 @@ class Gate::State {
   void set_version(std::optional<Version> version);
   /// Outside a hold, entering throws an AsleepError with these words. Empty words end that.
   void set_refusal(std::string refusal);
-  /// No update will come: waiters are sent away, unless the weights are whole.
-  void close();
+  /// No update will come: waiters are sent away with the first reason given, unless the weights
+  /// are whole.
+  void close(std::string reason);
 
  private:
   void forget_finished_work();
@@ -51,7 +52,7 @@ class Gate::State {
   std::optional<std::uint64_t> limit_;  // of `entered_`, during a hold
   std::uint64_t entered_ = 0;
   int inside_ = 0;
-  bool closed_ = false;
+  std::optional<std::string> closed_;
   std::string refusal_;
   std::vector<std::unique_ptr<device::Event>> work_;  // that steps left on their streams
   std::exception_ptr lost_track_;                     // of such work; the next pause throws it

@@ -3,17 +3,14 @@
 #include <algorithm>
 #include <unordered_set>
 
-#include "base/log.hpp"
 #include "base/text.hpp"
-#include "transport/among.hpp"
-#include "transport/nccl.hpp"
+#include "update/admission.hpp"
 #include "update/courier.hpp"
+#include "update/meeting.hpp"
 #include "update/user_code.hpp"
 
 namespace weightcast::update {
 namespace {
-
-constexpr std::size_t kCachedItineraries = 16;
 
 std::optional<int> find_gpu(const std::vector<Parameter>& parameters) {
   for (const Parameter& parameter : parameters) {
@@ -39,63 +36,26 @@ std::vector<TensorSpec> offered_by(const std::vector<Replicas>& trainers) {
   return offered;
 }
 
-/// The others wait for this rank even if its own join timeout is nonsense, so it has to tell them.
-Seconds patience_of(const Options& options) {
-  const bool is_sane = options.join_timeout > Seconds(0) && options.join_timeout.count() < 1e9;
-  return is_sane ? options.join_timeout : Options().join_timeout;
-}
-
 }  // namespace
 
-Job::Job(World::Backend& world, std::optional<Trainer> trainer, std::optional<Rollout> rollout,
+Job::Job(World::Backend& backend, std::optional<Trainer> trainer, std::optional<Rollout> rollout,
          const Options& options)
-    : rank(world.rank()), channel(world.open_channel()), options_(options) {
+    : world(backend), rank(backend.rank()), options_(options) {
   if (options.on_wait) {
-    options_.on_wait = [rank = rank, hook = options.on_wait] {
+    options_.on_wait = [this, hook = options.on_wait] {
       run_user_code(rank, hook, "the on_wait hook");
     };
   }
-  Assembly assembly(world.open_channel(), rank, world.size(), patience_of(options),
-                    Lookout(on_wait()));
-  const std::vector<Replicas> trainers = assembly.share([&] {
-    plan::check_options(options_);
+  const auto take_trainer = [&] {
     if (trainer) {
       source = std::make_unique<Source>(std::move(*trainer), rank);
     }
-    return source ? std::optional(source->manifest()) : std::nullopt;
-  });
-  const std::vector<Replicas> rollouts = assembly.share([&] {
-    take_rollout(rollout, trainers);
-    return target ? std::optional(target->manifest()) : std::nullopt;
-  });
-
-  const std::vector<protocol::Hello> hellos =
-      meet(world, rollout && rollout->engine ? rollout->engine : world.engine(), assembly);
-  member = std::make_unique<protocol::Member>(form_team(hellos, options.timeout), rank);
-  transport = choose_transport(hellos, options, world.host_transport());
-  if (rank == 0 && transport != Transport::nccl && options.transport == Transport::automatic &&
-      std::ranges::any_of(hellos, [](const auto& hello) { return !hello.gpu.empty(); })) {
-    log::warn(text("weights go over ", protocol::name_of(transport), ", via the host, because ",
-                   obstacle_to_nccl(hellos, options).value()));
-  }
-
-  roster_ =
-      plan::Roster(protocol::number_nodes(hellos), member->team().engines,
-                   {find_neighbourhoods(hellos, options, transport), transport == Transport::nccl});
-  // Tensors travel in the order first named, so the engines' parameters fill one after another.
-  for (const auto& [manifest, ranks] : rollouts) {
-    roster_.add(plan::Side::rollout, manifest, ranks);
-  }
-  for (const auto& [manifest, ranks] : trainers) {
-    roster_.add(plan::Side::trainer, manifest, ranks);
-  }
-  connect(world, assembly);
+  };
+  meet(*this, {take_trainer, std::bind_front(&Job::take_rollout, this, std::ref(rollout))},
+       on_wait());
 }
 
-Job::~Job() {
-  member->say_farewell();
-  dispatch(*member, *channel);
-}
+Job::~Job() { say_farewell(/*on_purpose=*/false); }
 
 /// Also opens the device, which a rollout's tensors decide.
 void Job::take_rollout(std::optional<Rollout>& rollout, const std::vector<Replicas>& trainers) {
@@ -116,96 +76,17 @@ void Job::take_rollout(std::optional<Rollout>& rollout, const std::vector<Replic
   device = device::open(options_.gpu);
   sums = std::make_unique<DigestSums>(device);
   if (rollout) {
-    target = std::make_unique<Target>(*rollout, rank, options_.gpu);
-    engine = std::make_unique<Engine>(*rollout, rank, device);
-    sleeper = std::make_unique<Sleeper>(Sleeper::Rank{rank, options_.gpu, options_.timeout, *device,
-                                                      *target, *engine, source.get(), on_wait()},
-                                        rollout->memory);
-  }
-}
-
-std::vector<protocol::Hello> Job::meet(const World::Backend& world,
-                                       std::optional<int> engine_number, Assembly& assembly) const {
-  const auto greet = [&] {
-    return encode(protocol::Hello{.host = world.host(),
-                                  .memory_domain = device::memory_domain(),
-                                  .gpu = device->identity(),
-                                  .nccl = transport::describe_nccl(),
-                                  .is_trainer = source != nullptr,
-                                  .is_rollout = target != nullptr,
-                                  .engine = target ? engine_number : std::nullopt,
-                                  .settings = protocol::describe_settings(options_)});
-  };
-  std::vector<protocol::Hello> hellos;
-  for (const Bytes& hello : assembly.together("introducing itself", greet)) {
-    hellos.push_back(decode<protocol::Hello>(hello));
-  }
-  return hellos;
-}
-
-std::unique_ptr<transport::Connector> Job::make_connector(World::Backend& world) const {
-  if (transport != Transport::nccl) {
-    return world.host_connector();
-  }
-  std::vector<int> on_wire;
-  for (int other = 0; other < roster_.size(); ++other) {
-    if (roster_.sharing().on_wire(other)) {
-      on_wire.push_back(other);
+    if (world.door() != nullptr && world.door()->came_late()) {
+      rollout->initial_version.reset();  // the job has moved on from whatever it loaded
     }
+    engine_number = rollout->engine ? rollout->engine : world.engine();
+    target = std::make_unique<Target>(*rollout, rank, options_.gpu, options_.mode);
+    engine = std::make_unique<Engine>(*rollout, rank, device);
+    sleeper = std::make_unique<Sleeper>(
+        Sleeper::Rank{rank, options_.gpu, options_.timeout, *device, *target, wire_mutex, *engine,
+                      source.get(), on_wait()},
+        rollout->memory);
   }
-  return transport::connector_among(
-      std::move(on_wire), rank,
-      std::bind_front(transport::nccl_connector, options_.gpu.value_or(0)));
-}
-
-void Job::connect(World::Backend& world, Assembly& assembly) {
-  const std::vector<Bytes> boards = assembly.together("planning", [&] {
-    connector = make_connector(world);
-    neighbours = std::make_unique<Neighbours>(roster_.sharing(), rank);
-    reserve_ring(itinerary(std::nullopt));
-    return neighbours->address();
-  });
-  const int coordinator = member->team().coordinator;
-  const std::vector<Bytes> invitations = assembly.together("meeting its neighbours", [&] {
-    neighbours->meet(boards);
-    return rank == coordinator ? connector->invite() : Bytes();
-  });
-  try {
-    assembly.together("connecting", [&] {
-      wire.connection = connector->connect(invitations[coordinator]);
-      const Clock::time_point deadline = deadline_in(options_.timeout);
-      Lookout lookout(on_wait());
-      for (const Backoff backoff; !wire.connection->established(); backoff.pause()) {
-        lookout.look();
-        if (Clock::now() >= deadline) {
-          throw LostRankError(
-              rank, text("rank ", rank, " got no connection within ", options_.timeout.count(),
-                         " s; check the network, or raise the timeout"));
-        }
-        std::ignore = wire.connection->poll();
-      }
-      return Bytes();
-    });
-  } catch (...) {
-    wire.abort();
-    throw;
-  }
-}
-
-const plan::Itinerary& Job::itinerary(const plan::Subset& subset) {
-  if (const auto cached = itineraries_.find(subset); cached != itineraries_.end()) {
-    return cached->second;
-  }
-  if (itineraries_.size() == kCachedItineraries) {
-    itineraries_.erase(std::next(itineraries_.begin()),
-                       itineraries_.end());  // all but the full one
-  }
-  const plan::Plan plan = make_plan(roster_, options_, subset);
-  if (rank == 0) {
-    log::debug(text("planned ", plan.buckets.size(), " buckets in ", plan.rounds, " rounds and ",
-                    plan.waves, " waves"));
-  }
-  return itineraries_[subset] = make_itinerary(roster_, plan, rank, options_.ring_slots);
 }
 
 void Job::reserve_ring(const plan::Itinerary& itinerary) {
@@ -219,14 +100,95 @@ void Job::reserve_ring(const plan::Itinerary& itinerary) {
   const std::size_t slots = std::max<std::size_t>(ring.slots.size(), itinerary.slots);
   const std::int64_t slot_bytes = std::max(ring.slot_bytes, itinerary.slot_bytes);
   ring = {};  // first, to make room
-  ring = neighbours->any() ? make_shared_ring(*device, slots, slot_bytes)
-                           : make_private_ring(*device, slots, slot_bytes, connector->memory());
+  ring = crew->neighbours.any()
+             ? make_shared_ring(*device, slots, slot_bytes)
+             : make_private_ring(*device, slots, slot_bytes, crew->connector->memory());
 }
 
 void Job::release() {
   const std::scoped_lock lock(wire_mutex);
   wire.connection.reset();  // before the ring that it borrows
   wire.ring.reset();
+  if (target) {
+    target->free_twins();
+  }
+}
+
+void Job::leave() {
+  turn_away_waiting_engines(*this);
+  say_farewell(/*on_purpose=*/true);
+  stop_waiting();
+  release();
+  if (!source) {
+    const std::unique_lock lock = sleeper->keep_still();
+    engine->retire(text("rank ", rank, " has left the job"));
+  }
+}
+
+bool Job::lacks_trainer() const {
+  return !is_over_ && !source && world.door() != nullptr &&
+         (!member || member->may_get_new_trainer());
+}
+
+bool Job::meet_next_trainer(const std::stop_token& stop) {
+  forget_trainer();
+  const bool only_polls = stop.stop_requested();
+  try {
+    if (!world.door()->rejoin(stop, on_wait())) {
+      if (!stop.stop_requested()) {
+        stop_waiting();
+      }
+      return false;
+    }
+  } catch (const TransportError&) {
+    stop_waiting();
+    throw;
+  }
+  {
+    const std::unique_lock lock = sleeper->keep_still();
+    rank = world.rank();
+    target->drop();  // versions may go back, so no partial update may build on these weights
+  }
+  meet(*this, {}, [&] {
+    if (stop.stop_requested() && !only_polls) {
+      throw HookError(rank, text("rank ", rank, " was told to stop while it met the trainer"));
+    }
+    if (on_wait()) {
+      on_wait()();
+    }
+  });
+  return true;
+}
+
+bool Job::keeps_door() const {
+  return rank == 0 && member && member->coordinator() != nullptr && world.door() != nullptr;
+}
+
+void Job::forget_trainer() {
+  const std::scoped_lock lock(wire_mutex);
+  wire.abort();
+  wire = {};
+  crew.reset();
+  member.reset();
+  channel.reset();
+  directory = {};
+}
+
+void Job::say_farewell(bool on_purpose) {
+  if (keeps_door()) {
+    world.door()->close();
+  }
+  if (member) {
+    member->say_farewell(on_purpose);
+    dispatch(*member, *channel);
+  }
+}
+
+void Job::stop_waiting() {
+  is_over_ = true;
+  if (engine) {
+    engine->close();
+  }
 }
 
 }  // namespace weightcast::update

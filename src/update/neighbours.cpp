@@ -41,13 +41,17 @@ Neighbours::Neighbours(const plan::Sharing& sharing, int rank) : rank_(rank) {
   }
 }
 
-void Neighbours::meet(const std::vector<Bytes>& addresses) {
+void Neighbours::meet(const std::map<int, Bytes>& addresses) {
   for (const int other : ranks_) {
+    if (!any() || boards_.contains(other)) {
+      continue;
+    }
     try {
-      boards_[other] = other == rank_ ? own_board_.data : device::map_segment(addresses.at(other));
+      boards_.emplace(other,
+                      other == rank_ ? own_board_.data : device::map_segment(addresses.at(other)));
     } catch (const Failure& failure) {
       throw Failure(text("reaching the memory of rank ", other, ": ", failure.what(),
-                         "; turn share_rings off on every rank"));
+                         "; if it is alive, turn share_rings off on every rank"));
     }
   }
 }

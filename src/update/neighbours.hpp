@@ -18,15 +18,15 @@
 
 namespace weightcast::update {
 
-/// What lasts from update to update.
+/// What lasts for an epoch.
 class Neighbours {
  public:
   Neighbours(const plan::Sharing& sharing, int rank);
 
   [[nodiscard]] bool any() const { return ranks_.size() > 1; }
-  /// All ranks exchange these, and then `meet`.
+  /// All ranks exchange these, and then `meet`, which does nothing a second time.
   [[nodiscard]] const Bytes& address() const { return own_board_.handle; }
-  void meet(const std::vector<Bytes>& addresses);
+  void meet(const std::map<int, Bytes>& addresses);
 
   /// Says that no reader has a ring mapped any more: all have voted, or have begun another update.
   void forget_rings() { lent_rings_.clear(); }

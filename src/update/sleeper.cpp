@@ -93,6 +93,10 @@ void Sleeper::put_away(int level) {
     await_stream();
     release(kv_cache_, own_pages(memory_.kv_cache));
   }
+  {
+    const std::scoped_lock lock(rank_.wire_mutex);
+    rank_.target.free_twins();
+  }
   if (level == 2) {
     contents_.reset();
     if (rank_.target.drop()) {

@@ -21,11 +21,12 @@ class Sleeper {
  public:
   /// What it works with, all of which outlives it.
   struct Rank {
-    int number;
+    const int& number;
     std::optional<int> gpu;
     Seconds timeout;
     device::Device& device;
     Target& target;
+    Exclusion& wire_mutex;  ///< also guards the target's twins
     Engine& engine;
     const Source* source;
     std::function<void()> on_wait;
@@ -36,9 +37,13 @@ class Sleeper {
   void sleep(int level);
   void wake_up(const std::vector<std::string>& tags);
 
-  /// Holds off both calls, and guards the engine and the target. Throws AsleepError unless the
-  /// weights are resident.
+  /// Holds off both calls, and guards the engine and the target.
+  [[nodiscard]] std::unique_lock<Exclusion> keep_still() { return std::unique_lock(mutex_); }
+  /// Likewise, but throws AsleepError unless the weights are resident.
   [[nodiscard]] std::unique_lock<Exclusion> keep_awake();
+
+  /// Waits, for at most the timeout, for GPU work that uses the memory.
+  void await_stream() const;
 
  private:
   struct Tag {
@@ -54,8 +59,6 @@ class Sleeper {
   void check_can_release(const Tensors& tensors) const;
   void release(Tag& tag, Ranges pages) const;
   void regain(Tag& tag) const;
-  /// Hooks and the last step may have left GPU work that uses the memory.
-  void await_stream() const;
   /// Runs `change`, then lets the gate and the hooks follow the tags, even if it threw.
   void settle_after(const std::function<void()>& change);
   [[nodiscard]] Wait waiter() const;

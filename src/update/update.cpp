@@ -1,11 +1,12 @@
 #include "update/update.hpp"
 
-#include <algorithm>
-#include <iterator>
 #include <utility>
 
+#include "base/log.hpp"
 #include "base/text.hpp"
+#include "update/admission.hpp"
 #include "update/inspection.hpp"
+#include "update/report.hpp"
 #include "update/transfer.hpp"
 #include "update/user_code.hpp"
 
@@ -17,155 +18,221 @@ using protocol::Order;
 using protocol::Outcome;
 using protocol::Phase;
 using protocol::Request;
+using protocol::Sequel;
+
+void check_agreement(const Job& job, const Request& own, const Request& announced) {
+  const auto deed = [](const Request& request) -> std::string {
+    if (request.kind == Request::Kind::update) {
+      return text(" sends version ", request.version);
+    }
+    return request.kind == Request::Kind::check ? " calls check()" : " calls together()";
+  };
+  if (deed(own) != deed(announced) || own.subset != announced.subset) {
+    throw PlanError(text("rank ", job.member->rules().coordinator, deed(announced), " but rank ",
+                         job.rank, deed(own),
+                         own.subset == announced.subset ? "" : " of other tensors",
+                         "; make the same calls on every trainer rank"));
+  }
+}
 
 class Update {
  public:
-  Update(Job& job, std::optional<Request> own_request, std::function<void()> errand)
-      : job_(job), own_request_(std::move(own_request)), errand_(std::move(errand)) {}
+  Update(Job& job, std::optional<Call> call)
+      : job_(job),
+        mode_(job.options().mode),
+        call_(std::move(call)),
+        courier_(std::in_place, *job.member, *job.channel, Lookout(job.on_wait())) {}
 
   std::optional<Report> take_part(const std::stop_token& stop) {
-    const std::optional<Outcome> outcome = await_outcome(stop);
-    if (job_.engine && job_.member->orphaned()) {
+    std::optional<Outcome> outcome = await_outcome(stop);
+    if (outcome) {
+      wind_up(*outcome);
+    }
+    courier_.reset();
+    if (job_.engine && job_.member->orphaned() && !job_.lacks_trainer()) {
       job_.engine->close();
     }
     return outcome ? std::optional(conclude(*outcome)) : std::nullopt;
   }
 
  private:
-  [[nodiscard]] bool is_check() const { return request_.kind == Request::Kind::check; }
+  [[nodiscard]] Courier& courier() { return courier_.value(); }
+  [[nodiscard]] bool is(Request::Kind kind) const { return request_.kind == kind; }
 
-  /// Follows orders until there is an outcome.
+  /// Follows orders until there is an outcome that does not start over.
   std::optional<Outcome> await_outcome(const std::stop_token& stop) {
-    Courier courier(*job_.member, *job_.channel, Lookout(job_.on_wait()));
     // Once an update has begun, only its outcome ends it.
-    for (auto next = courier.next(stop); next; next = courier.next()) {
-      if (const auto* outcome = std::get_if<Outcome>(&*next)) {
-        return *outcome;
+    for (auto next = courier().next(stop); next; next = courier().next()) {
+      auto* outcome = std::get_if<Outcome>(&*next);
+      if (outcome == nullptr) {
+        obey(std::get<Order>(*next));
+      } else if (!outcome->starts_over) {
+        return std::move(*outcome);
+      } else {
+        start_over(*outcome);
       }
-      const Order& order = std::get<Order>(*next);
-      Answer answer{.attempt = order.attempt, .phase = order.phase};
-      try {
-        carry_out(order, courier, answer);
-      } catch (const Interrupted&) {
-        continue;
-      } catch (const std::exception&) {
-        answer.fault = protocol::current_fault(job_.rank, doing(order.phase));
-        if (job_.source && is_check()) {
-          job_.source->drain();  // the others cannot answer until it has
-        }
-      }
-      courier.answer(std::move(answer));
     }
     return std::nullopt;
   }
 
-  /// Leaves the rank in the state that the outcome calls for.
-  Report conclude(const Outcome& outcome) {
-    if (wire_lock_ && outcome.strands_transfers()) {
-      job_.wire.abort();
+  void obey(const Order& order) {
+    Answer answer{.stamp = order.stamp, .phase = order.phase};
+    const Clock::time_point start = Clock::now() - courier().time_starved();
+    courier().note_progress();
+    try {
+      const Timeline::Scope span(timeline_, doing(order.phase));
+      carry_out(order, answer);
+    } catch (const Interrupted&) {
+      return;
+    } catch (const std::exception&) {
+      answer.fault = protocol::current_fault(job_.rank, doing(order.phase));
+      if (job_.source && is(Request::Kind::check)) {
+        job_.source->drain();  // the others cannot answer until it has
+      }
     }
-    if (job_.source) {
+    answer.busy_seconds = Seconds(Clock::now() - courier().time_starved() - start).count();
+    answer.spans = timeline_.take();
+    courier().answer(std::move(answer));
+  }
+
+  void start_over(Outcome& outcome) {
+    const std::string reason = outcome.fault.value_or(protocol::Fault()).message;
+    if (job_.rank == job_.member->rules().coordinator) {
+      log::warn(text("starting over without an engine, because ", reason));
+    }
+    wind_up(outcome);
+    if (outcome.fault && outcome.fault->message != reason) {
+      log::warn(outcome.fault->message);
+    }
+  }
+
+  /// Leaves the rank in the state that the outcome calls for. A hook that fails adds to its fault.
+  void wind_up(Outcome& outcome) {
+    courier().set_down();
+    if (wire_lock_ && outcome.strands_transfers) {
+      courier().abort(job_.wire);
+    }
+    if (job_.source && (job_.source->streams() || !outcome.starts_over)) {
       if (others_read_on(outcome)) {
         job_.source->drain();
       }
       job_.source->forget();
+      source_begun_ = false;
     }
-    if (!outcome.fault && request_.kind != Request::Kind::update) {
-      return {.version = job_.engine ? job_.engine->gate().version().value_or(0) : 0,
-              .seconds = outcome.seconds,
-              .changed = false,
-              .is_check = true};
+    if (outcome.fault && job_.engine) {
+      try {
+        settle_engine(sequel_of(outcome, mode_, resumed_), outcome.fault->message);
+      } catch (const HookError& error) {
+        outcome.fault->message += text("\nThen ", error.what());
+      }
     }
-    if (!outcome.fault) {
-      return {.version = request_.version,
-              .seconds = outcome.seconds,
-              .pause_seconds = outcome.highest.pause_seconds,
-              .bytes_sent_max = outcome.highest.bytes_sent,
-              .bytes_received_max = outcome.highest.bytes_received,
-              .buckets = itinerary_->buckets,
-              .changed = outcome.highest.changed};
-    }
+  }
 
-    protocol::Fault fault = *outcome.fault;
-    if (awake_ && !committed_) {
-      if (outcome.reached >= Phase::transfer) {
-        shut();  // even if untouched: others may be, and nobody resumes alone
+  void settle_engine(Sequel sequel, const std::string& reason) {
+    if (sequel == Sequel::retire) {
+      const std::unique_lock lock = awake_ ? std::move(awake_) : job_.sleeper->keep_still();
+      job_.target->abandon();
+      job_.engine->retire(reason);
+    } else if (awake_ && !resumed_) {
+      if (sequel == Sequel::stay_shut) {
+        shut();
+      } else if (!is_shut_) {
+        held_since_.reset();
       }
       job_.target->abandon();
-      try {
-        job_.engine->back_out();
-      } catch (const HookError& error) {
-        fault.message += text("\nThen ", error.what());
-      }
+      job_.engine->back_out();
     }
-    raise(fault);
   }
 
   /// Whether the other trainer ranks may have begun their streams, and can all finish them.
   [[nodiscard]] bool others_read_on(const Outcome& outcome) const {
     const bool trainer_is_lost = outcome.fault &&
                                  outcome.fault->kind >= protocol::Fault::Kind::lost &&
-                                 job_.member->team().trainers[outcome.fault->rank];
-    return !trainer_is_lost && (is_check() || outcome.reached >= Phase::transfer);
+                                 job_.crew->team.trains(outcome.fault->rank);
+    return !trainer_is_lost &&
+           (is(Request::Kind::check) || has_begun(outcome.reached, Phase::transfer, mode_));
   }
 
-  void carry_out(const Order& order, Courier& courier, Answer& answer) {
+  Report conclude(const Outcome& outcome) {
+    if (job_.trace && !is(Request::Kind::errand)) {
+      job_.trace->add(request_, outcome, job_.crew->team);
+    }
+    if (outcome.fault) {
+      raise(*outcome.fault);
+    }
+    if (is(Request::Kind::update)) {
+      return report_of(outcome.account, request_.version, itinerary_->buckets);
+    }
+    return {.version = job_.engine ? job_.engine->gate().version().value_or(0) : 0,
+            .seconds = outcome.account.seconds,
+            .engines = outcome.account.engines,
+            .changed = false,
+            .is_check = true};
+  }
+
+  void carry_out(const Order& order, Answer& answer) {
     switch (order.phase) {
       case Phase::prepare:
-        request_ = order.request;
-        prepare(courier, answer);
+        prepare(order, answer);
         break;
-      case Phase::compare:
-        if (!order.digests.empty()) {
-          compare(order.digests);
+      case Phase::invite:
+        answer.payload = job_.crew->neighbours.address();
+        if (job_.rank == job_.member->rules().coordinator) {
+          answer.invitation = job_.crew->connector->invite();
         }
         break;
       case Phase::hold:
-        job_.neighbours->forget_rings();
+        job_.crew->neighbours.forget_rings();
+        held_since_ = held_since_.value_or(Clock::now());
         answer.steps = job_.engine ? job_.engine->hold() : 0;
         break;
       case Phase::pause:
-        if (job_.engine) {
-          job_.engine->pause(order.steps, courier.waiter());
-          await_stream(courier);
-        }
-        if (order.reconnect && job_.rank == job_.member->team().coordinator) {
-          answer.payload = job_.connector->invite();
-        }
+        pause(order.steps);
         break;
       case Phase::transfer:
-        shut();
-        if (order.reconnect) {
-          reconnect(order.invitation);
-        }
-        transferred_ = transfer(job_, *itinerary_, order.attempt, courier);
+        move_weights(order);
+        answer.checksums = transferred_.checksums;
         break;
       case Phase::resume:
         resume();
         answer.tally = transferred_.tally;
         break;
+      case Phase::compare:
+        compare(order.digests);
+        break;
     }
   }
 
   /// All that can be refused is refused here, while the engines still generate.
-  void prepare(Courier& courier, Answer& answer) {
-    if (own_request_) {
-      prepare_trainer(*own_request_, courier);
+  void prepare(const Order& order, Answer& answer) {
+    request_ = order.request;
+    if (request_.traced) {
+      timeline_.switch_on();
     }
-    if (request_.kind == Request::Kind::errand) {
+    if (call_) {
+      prepare_trainer(*call_);
+    }
+    if (order.charter) {
+      adopt(*order.charter);
+    }
+    if (is(Request::Kind::errand)) {
       return;
     }
     if (job_.sleeper) {
-      awake_ = job_.sleeper->keep_awake();
+      if (!awake_) {
+        awake_ = job_.sleeper->keep_awake();
+      }
       job_.engine->check_ready();
     }
-    if (is_check()) {
-      answer.payload = encode(inspect(job_, audit_.emplace(job_.roster()), courier));
+    if (is(Request::Kind::check)) {
+      answer.payload = encode(inspect(job_, audit_.emplace(job_.roster()), courier()));
       return;
     }
-    wire_lock_ = std::unique_lock(job_.wire_mutex);
+    if (!wire_lock_) {
+      wire_lock_ = std::unique_lock(job_.wire_mutex);
+    }
     answer.disconnected = !job_.wire.connection;
-    itinerary_ = &job_.itinerary(request_.subset);
+    itinerary_ = &job_.crew->itinerary(request_.subset);
     job_.reserve_ring(*itinerary_);
     if (job_.source && !job_.source->streams()) {
       for (const plan::Visit& visit : itinerary_->visits) {
@@ -174,96 +241,175 @@ class Update {
     }
     if (job_.target) {
       job_.target->check(itinerary_->writes);
+      job_.target->stage(itinerary_->writes);
     }
   }
 
-  void prepare_trainer(const Request& own, Courier& courier) {
-    // The hook may be a collective of the trainer's, so it runs whatever else is wrong.
-    if (own.kind == Request::Kind::update) {
-      job_.source->await(own.version);
+  void prepare_trainer(const Call& call) {
+    // The hook may be a collective of the trainer's, so it runs whatever else is wrong, and once.
+    if (call.request.kind == Request::Kind::update && !call.head_start && !source_is_ready_) {
+      try {
+        job_.source->await(call.request.version);
+      } catch (const HookError&) {
+        source_failure_ = std::current_exception();
+      }
+      source_is_ready_ = true;
     }
-    check_agreement(own, request_);
-    if (own.kind == Request::Kind::errand) {
-      run_user_code(job_.rank, errand_, "the work of together()");
+    if (const auto failure = call.head_start ? call.head_start->failure : source_failure_) {
+      std::rethrow_exception(failure);
+    }
+    check_agreement(job_, call.request, request_);
+    if (is(Request::Kind::errand)) {
+      run_user_code(job_.rank, call.errand, "the work of together()");
+    } else if (call.head_start) {
+      for_events(courier().waiter())(*call.head_start->ready);
+    } else {
+      if (!source_begun_) {
+        job_.source->begin();
+        source_begun_ = true;
+      }
+      await_stream();
+    }
+  }
+
+  void adopt(const protocol::Charter& charter) {
+    if (job_.crew && job_.crew->team.epoch == charter.team.epoch) {
       return;
     }
-    job_.source->begin();
-    await_stream(courier);
+    const auto lock =
+        wire_lock_ ? std::unique_lock<Exclusion>() : std::unique_lock(job_.wire_mutex);
+    courier().abort(job_.wire);
+    job_.wire = {};
+    audit_.reset();
+    job_.directory.follow(charter);
+    job_.crew = std::make_unique<Crew>(charter.team, job_.directory, job_.world, job_.options());
+    courier().note_progress();
   }
 
-  void check_agreement(const Request& own, const Request& announced) const {
-    const auto deed = [](const Request& request) -> std::string {
-      if (request.kind == Request::Kind::update) {
-        return text(" sends version ", request.version);
+  void pause(std::uint64_t steps) {
+    if (job_.engine) {
+      job_.engine->pause(steps, courier().waiter());
+      if (mode_ == Mode::staged) {
+        job_.engine->drop_caches();  // now, while a failure can still be a no
       }
-      return request.kind == Request::Kind::check ? " calls check()" : " calls together()";
-    };
-    if (own != announced) {
-      throw PlanError(text("rank ", job_.member->team().coordinator, deed(announced), " but rank ",
-                           job_.rank, deed(own),
-                           own.subset == announced.subset ? "" : " of other tensors",
-                           "; make the same calls on every trainer rank"));
+      await_stream();
     }
   }
 
-  void compare(const std::vector<Bytes>& digests) const {
-    std::vector<plan::Statement> statements;
-    std::ranges::transform(digests, std::back_inserter(statements), decode<plan::Statement>);
-    audit_.value().compare(statements);
+  void move_weights(const Order& order) {
+    if (mode_ == Mode::in_place) {
+      shut();
+    }
+    if (order.reconnect) {
+      courier().abort(job_.wire);
+      job_.reserve_ring(*itinerary_);
+      job_.crew->neighbours.meet(order.addresses);
+      job_.wire.connection = job_.crew->connector->connect(order.invitation);
+    }
+    transferred_ = transfer(job_, *itinerary_, order.stamp.attempt, courier(), timeline_);
+    if (call_ && !order.may_start_over) {
+      call_->free_source();
+    }
+  }
+
+  void resume() {
+    if (call_) {
+      call_->free_source();
+    }
+    job_.crew->neighbours.forget_rings();
+    protocol::Tally& tally = transferred_.tally;
+    const std::pair sent(request_.subset, transferred_.packed.value_or(0));
+    tally.changed = std::exchange(job_.last_sent, sent) != sent && transferred_.packed;
+    if (!job_.engine) {
+      return;
+    }
+    if (mode_ == Mode::staged) {
+      shut();
+      job_.target->install(itinerary_->writes);
+      // Not through the courier: the version is committed, whatever it hears next.
+      job_.sleeper->await_stream();
+    }
+    resumed_ = true;
+    job_.target->commit();
+    job_.engine->resume(request_.version);
+    tally.pause_seconds = Seconds(Clock::now() - held_since_.value_or(Clock::now())).count();
+  }
+
+  void compare(const std::map<int, Bytes>& digests) const {
+    std::vector<plan::Statement> statements(job_.roster().size());
+    for (const auto& [rank, bytes] : digests) {
+      statements.at(rank) = decode<plan::Statement>(bytes);
+    }
+    if (!digests.empty()) {
+      audit_.value().compare(statements);
+    }
   }
 
   /// The stream may still be writing host tensors, or hold collectives that ours must follow.
-  void await_stream(Courier& courier) const {
-    for_events(courier.waiter())(*job_.device->record());
-  }
+  void await_stream() { for_events(courier().waiter())(*job_.device->record()); }
 
   void shut() {
     if (job_.engine) {
       job_.engine->shut();
       job_.target->invalidate(itinerary_->writes);
-    }
-  }
-
-  void reconnect(const Bytes& invitation) {
-    job_.wire.abort();
-    job_.reserve_ring(*itinerary_);
-    job_.wire.connection = job_.connector->connect(invitation);
-  }
-
-  void resume() {
-    committed_ = true;
-    job_.neighbours->forget_rings();
-    protocol::Tally& tally = transferred_.tally;
-    const std::pair sent(request_.subset, transferred_.packed.value_or(0));
-    tally.changed = std::exchange(job_.last_sent, sent) != sent && transferred_.packed;
-    if (job_.engine) {
-      job_.target->commit();
-      tally.pause_seconds = job_.engine->resume(request_.version).count();
+      is_shut_ = true;
     }
   }
 
   Job& job_;
-  std::optional<Request> own_request_;
-  std::function<void()> errand_;
+  Mode mode_;
+  std::optional<Call> call_;
   Request request_;
+  Timeline timeline_;
   // Both from `prepare`; the first on a rank with an engine.
   std::unique_lock<Exclusion> awake_;
   std::unique_lock<Exclusion> wire_lock_;
+
+  // These outlast a start-over.
+  bool source_is_ready_ = false;
+  std::exception_ptr source_failure_;
+  bool source_begun_ = false;
+  std::optional<Clock::time_point> held_since_;
+  bool is_shut_ = false;
+
   std::optional<plan::Audit> audit_;
   const plan::Itinerary* itinerary_ = nullptr;
   Transferred transferred_;
-  bool committed_ = false;
+  bool resumed_ = false;
+
+  std::optional<Courier> courier_;  // last, so that it stops first
 };
 
 }  // namespace
 
-Report lead(Job& job, const Request& request, const std::function<void()>& errand) {
-  job.member->begin(request, Clock::now());
-  return Update(job, request, errand).take_part({}).value_or(Report());
+HeadStart take_head_start(Job& job, Version version) {
+  try {
+    job.source->await(version);
+    job.source->begin();
+    return {nullptr, job.device->record()};
+  } catch (const std::exception&) {
+    return {std::current_exception(), nullptr};
+  }
+}
+
+Report lead(Job& job, Call call) {
+  if (call.request.kind == Request::Kind::update && !call.request.subset) {
+    admit_waiting_engines(job);
+  }
+  call.request.traced = job.trace.has_value();
+  job.member->begin(call.request, Clock::now());
+  return Update(job, std::move(call)).take_part({}).value_or(Report());
 }
 
 std::optional<Report> follow(Job& job, const std::stop_token& stop) {
-  return Update(job, std::nullopt, {}).take_part(stop);
+  std::optional<Report> report;
+  do {
+    if ((job.lacks_trainer() && !job.meet_next_trainer(stop)) || !job.member) {
+      break;
+    }
+    report = Update(job, std::nullopt).take_part(stop);
+  } while (!report && job.lacks_trainer());
+  return report;
 }
 
 }  // namespace weightcast::update

@@ -1,9 +1,9 @@
-// One update or check, as one rank lives it. An update goes:
-//
-//   announce -> pause -> per bucket: restore, copy, post-process -> drop caches -> vote -> resume
+// One update or check, as one rank lives it. `protocol/phase.hpp` lists the steps.
 #pragma once
 
+#include <exception>
 #include <functional>
+#include <memory>
 #include <optional>
 #include <stop_token>
 
@@ -11,11 +11,26 @@
 
 namespace weightcast::update {
 
-/// A trainer rank brings a request, and for an errand its work.
-Report lead(Job& job, const protocol::Request& request, const std::function<void()>& errand = {});
+/// What an update that runs on another thread has to do on the trainer's own.
+struct HeadStart {
+  std::exception_ptr failure;            ///< of a hook; every rank is yet to hear of it
+  std::shared_ptr<device::Event> ready;  ///< the shards hold the version
+};
+[[nodiscard]] HeadStart take_head_start(Job& job, Version version);
 
-/// Any other rank waits to be told, and gets nothing if `stop` is requested first or the trainer
-/// has left.
+/// A trainer rank's call.
+struct Call {
+  protocol::Request request;
+  std::function<void()> errand = {};
+  std::optional<HeadStart> head_start = std::nullopt;
+  /// Runs if this rank is done with its shards before the update ends, perhaps twice.
+  std::function<void()> free_source = [] {};
+};
+
+Report lead(Job& job, Call call);
+
+/// Any other rank waits to be told, and gets nothing if `stop` is requested first or no update can
+/// come.
 std::optional<Report> follow(Job& job, const std::stop_token& stop);
 
 }  // namespace weightcast::update

@@ -1,0 +1,51 @@
+#include "update/crew.hpp"
+
+#include <utility>
+
+#include "base/log.hpp"
+#include "base/text.hpp"
+#include "transport/among.hpp"
+#include "transport/nccl.hpp"
+
+namespace weightcast::update {
+namespace {
+
+constexpr std::size_t kCachedItineraries = 16;
+
+std::unique_ptr<transport::Connector> nccl_among(std::vector<int> ranks, const plan::Roster& roster,
+                                                 int rank, std::optional<int> gpu) {
+  std::erase_if(ranks, [&](int other) { return !roster.sharing().on_wire(other); });
+  return transport::connector_among(std::move(ranks), rank,
+                                    std::bind_front(transport::nccl_connector, gpu.value_or(0)));
+}
+
+}  // namespace
+
+Crew::Crew(protocol::Team members, const Directory& directory, World::Backend& world,
+           const Options& options)
+    : team(std::move(members)),
+      roster(make_roster(directory.hellos, directory.trainers, directory.rollouts, options,
+                         directory.transport)),
+      connector(directory.transport == Transport::nccl
+                    ? nccl_among(team.ranks(), roster, world.rank(), options.gpu)
+                    : world.host_connector(team.ranks())),
+      neighbours(roster.sharing(), world.rank()),
+      rank_(world.rank()),
+      options_(options) {}
+
+const plan::Itinerary& Crew::itinerary(const plan::Subset& subset) {
+  if (const auto cached = itineraries_.find(subset); cached != itineraries_.end()) {
+    return cached->second;
+  }
+  if (itineraries_.size() == kCachedItineraries) {
+    std::erase_if(itineraries_, [](const auto& it) { return it.first.has_value(); });
+  }
+  const plan::Plan plan = make_plan(roster, options_, subset);
+  if (rank_ == 0) {
+    log::debug(text("planned ", plan.buckets.size(), " buckets in ", plan.rounds, " rounds and ",
+                    plan.waves, " waves"));
+  }
+  return itineraries_[subset] = make_itinerary(roster, plan, rank_, options_.ring_slots);
+}
+
+}  // namespace weightcast::update

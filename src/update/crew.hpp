@@ -1,0 +1,36 @@
+// All that one rank derives from an epoch's membership.
+#pragma once
+
+#include <map>
+#include <memory>
+
+#include "plan/itinerary.hpp"
+#include "update/directory.hpp"
+#include "update/neighbours.hpp"
+#include "world/backend.hpp"
+
+namespace weightcast::update {
+
+/// Making one involves no other rank.
+class Crew {
+ public:
+  /// The directory has the team's ranks and no others. `options` must outlive this.
+  Crew(protocol::Team members, const Directory& directory, World::Backend& world,
+       const Options& options);
+
+  /// Plans a subset when it first comes. The result is good until the next call.
+  [[nodiscard]] const plan::Itinerary& itinerary(const plan::Subset& subset);
+
+  const protocol::Team team;
+  const plan::Roster roster;
+  const std::unique_ptr<transport::Connector> connector;
+  /// With a board of their own, which a dropped rank that thaws cannot reach.
+  Neighbours neighbours;
+
+ private:
+  int rank_;
+  const Options& options_;
+  std::map<plan::Subset, plan::Itinerary> itineraries_;
+};
+
+}  // namespace weightcast::update

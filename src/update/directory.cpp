@@ -1,0 +1,110 @@
+#include "update/directory.hpp"
+
+#include <algorithm>
+#include <utility>
+
+#include "base/text.hpp"
+
+namespace weightcast::update {
+namespace {
+
+struct Record {
+  std::vector<plan::Manifest> new_manifests;
+  protocol::Hellos hellos;
+  std::map<int, std::uint32_t> rollouts;  ///< each rank's, with the new ones at the end
+};
+auto fields(Is<Record> auto& it) { return std::tie(it.new_manifests, it.hellos, it.rollouts); }
+
+}  // namespace
+
+Bytes Directory::record(const std::map<int, Introduction>& engine) const {
+  Record record;
+  std::vector<plan::Manifest>& added = record.new_manifests;
+  for (const auto& [rank, introduction] : engine) {
+    const plan::Manifest& manifest = introduction.manifest;
+    auto index = std::ranges::find(rollouts, manifest, &Replicas::manifest) - rollouts.begin();
+    if (index == std::ssize(rollouts)) {
+      index += std::ranges::find(added, manifest) - added.begin();
+    }
+    if (index == std::ssize(rollouts) + std::ssize(added)) {
+      added.push_back(manifest);
+    }
+    record.hellos[rank] = introduction.hello;
+    record.rollouts[rank] = static_cast<std::uint32_t>(index);
+  }
+  return encode(record);
+}
+
+void Directory::apply(const Bytes& record) {
+  auto content = decode<Record>(record);
+  for (plan::Manifest& manifest : content.new_manifests) {
+    rollouts.push_back({std::move(manifest), {}});
+  }
+  for (const auto& [rank, index] : content.rollouts) {
+    std::vector<int>& ranks = rollouts.at(index).ranks;
+    ranks.insert(std::ranges::upper_bound(ranks, rank), rank);
+  }
+  hellos.merge(content.hellos);
+  ++records;
+}
+
+void Directory::follow(const protocol::Charter& charter) {
+  while (records < charter.first_record + charter.records.size()) {
+    apply(charter.records.at(records - charter.first_record));
+  }
+  std::erase_if(hellos, [&](const auto& it) { return !charter.team.has(it.first); });
+  for (Replicas& replicas : rollouts) {
+    std::erase_if(replicas.ranks, [&](int rank) { return !hellos.contains(rank); });
+  }
+}
+
+plan::Roster make_roster(const protocol::Hellos& hellos, const std::vector<Replicas>& trainers,
+                         const std::vector<Replicas>& rollouts, const Options& options,
+                         Transport transport) {
+  std::vector<int> nodes = protocol::number_nodes(hellos);
+  std::vector<int> engines(nodes.size());
+  const protocol::Team team = form_team(hellos);
+  for (const auto& [rank, mate] : team.mates) {
+    engines[rank] = mate.engine.value_or(rank);
+  }
+  plan::Roster roster(
+      std::move(nodes), std::move(engines),
+      {find_neighbourhoods(hellos, options, transport), transport == Transport::nccl});
+  // Tensors travel in the order first named, so the engines' parameters fill one after another.
+  for (const auto& [manifest, ranks] : rollouts) {
+    if (!ranks.empty()) {
+      roster.add(plan::Side::rollout, manifest, ranks);
+    }
+  }
+  for (const auto& [manifest, ranks] : trainers) {
+    roster.add(plan::Side::trainer, manifest, ranks);
+  }
+  return roster;
+}
+
+Bytes write_briefing(const Directory& directory) {
+  Encoder encoder;
+  encoder.put(protocol::kVersion);
+  encoder.put(directory.transport);
+  encoder.put(directory.hellos);
+  encoder.put(directory.trainers);
+  encoder.put(directory.rollouts);
+  return std::move(encoder).take();
+}
+
+Directory read_briefing(const Bytes& briefing) {
+  Decoder decoder(briefing);
+  if (const auto version = decoder.next<std::uint32_t>(); version != protocol::kVersion) {
+    throw PlanError(text("the trainer speaks protocol ", version, " but this rank speaks ",
+                         protocol::kVersion, "; install one release of weightcast everywhere"));
+  }
+  Directory directory;
+  decoder.get(directory.transport);
+  decoder.get(directory.hellos);
+  decoder.get(directory.trainers);
+  decoder.get(directory.rollouts);
+  decoder.finish();
+  return directory;
+}
+
+}  // namespace weightcast::update
