@@ -1,5 +1,5 @@
 weightcast_add_room(update
-  SOURCES admission.cpp assembly.cpp binding.cpp broadcaster.cpp courier.cpp crew.cpp
+  SOURCES admission.cpp assembly.cpp binding.cpp broadcaster.cpp call.cpp courier.cpp crew.cpp
           digest_sums.cpp directory.cpp engine.cpp forecast.cpp gate.cpp host_pages.cpp
           inspection.cpp job.cpp meeting.cpp neighbours.cpp opening.cpp pipeline.cpp reading.cpp
           report.cpp sleeper.cpp source.cpp stash.cpp target.cpp trace.cpp transfer.cpp twins.cpp

@@ -70,10 +70,10 @@ class Broadcaster::Impl : public std::enable_shared_from_this<Impl> {
 
   [[nodiscard]] update::Job& job() { return job_; }
 
-  Report send(update::Call call) {
+  Report send(protocol::Request request, std::function<void()> errand = {}) {
     const std::unique_ptr<Turn> turn = take_turn_to_send();
     ++ticket_;
-    return update::lead(job_, std::move(call));
+    return update::lead(job_, {job_, std::move(request), std::move(errand)});
   }
 
   PendingUpdate send_async(protocol::Request request) {
@@ -81,9 +81,8 @@ class Broadcaster::Impl : public std::enable_shared_from_this<Impl> {
     check_can_overlap();
     ++ticket_;
     const auto source_free = std::make_shared<Signal>();
-    update::Call call{.request = request,
-                      .head_start = update::take_head_start(job_, request.version),
-                      .free_source = std::bind_front(&Signal::give, source_free.get())};
+    update::Call call(job_, std::move(request));
+    call.take_head_start(std::bind_front(&Signal::give, source_free));
     PendingUpdate pending{.source_free = source_free->future(), .report = {}};
     auto run = [self = shared_from_this(), turn = std::move(turn), source_free,
                 call = std::move(call)]() mutable {
@@ -192,10 +191,10 @@ Broadcaster::Broadcaster(Broadcaster&&) noexcept = default;
 Broadcaster& Broadcaster::operator=(Broadcaster&&) noexcept = default;
 Broadcaster::~Broadcaster() = default;
 
-Report Broadcaster::update(Version version) { return impl_->send({{.version = version}}); }
+Report Broadcaster::update(Version version) { return impl_->send({.version = version}); }
 
 Report Broadcaster::update(Version version, std::vector<std::string> only) {
-  return impl_->send({partial_update(version, std::move(only))});
+  return impl_->send(partial_update(version, std::move(only)));
 }
 
 PendingUpdate Broadcaster::update_async(Version version) {
@@ -206,10 +205,10 @@ PendingUpdate Broadcaster::update_async(Version version, std::vector<std::string
   return impl_->send_async(partial_update(version, std::move(only)));
 }
 
-void Broadcaster::check() { impl_->send({{.kind = protocol::Request::Kind::check}}); }
+void Broadcaster::check() { impl_->send({.kind = protocol::Request::Kind::check}); }
 
 void Broadcaster::together(const std::function<void()>& work) {
-  impl_->send({{.kind = protocol::Request::Kind::errand}, work});
+  impl_->send({.kind = protocol::Request::Kind::errand}, work);
 }
 
 Ticket Broadcaster::ticket() const { return impl_->ticket(); }

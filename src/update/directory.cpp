@@ -1,6 +1,7 @@
 #include "update/directory.hpp"
 
 #include <algorithm>
+#include <set>
 #include <utility>
 
 #include "base/text.hpp"
@@ -14,6 +15,37 @@ struct Record {
   std::map<int, std::uint32_t> rollouts;  ///< each rank's, with the new ones at the end
 };
 auto fields(Is<Record> auto& it) { return std::tie(it.new_manifests, it.hellos, it.rollouts); }
+
+/// Lists by rank are as long as the highest one.
+constexpr int kMostRanks = 1 << 22;
+
+void require(bool is_sound) {
+  if (!is_sound) {
+    throw Failure("the list of the job's ranks is malformed; check that all ranks run one release");
+  }
+}
+
+/// Each rank that has the role is in one group, and no other rank is in any.
+void check_groups(const protocol::Hellos& hellos, const std::vector<Replicas>& groups,
+                  bool protocol::Hello::* role) {
+  std::set<int> ranks;
+  for (const Replicas& replicas : groups) {
+    for (const int rank : replicas.ranks) {
+      require(hellos.contains(rank) && hellos.at(rank).*role && ranks.insert(rank).second);
+    }
+  }
+  require(std::ssize(ranks) ==
+          std::ranges::count_if(hellos, [&](const auto& it) { return it.second.*role; }));
+}
+
+/// For what came from another rank, before any of its numbers is used as an index.
+void check_ranks(const Directory& directory) {
+  const protocol::Hellos& hellos = directory.hellos;
+  require(!hellos.empty() && hellos.begin()->first >= 0 && hellos.rbegin()->first < kMostRanks);
+  require(std::ranges::none_of(directory.trainers, [](auto& it) { return it.ranks.empty(); }));
+  check_groups(hellos, directory.trainers, &protocol::Hello::is_trainer);
+  check_groups(hellos, directory.rollouts, &protocol::Hello::is_rollout);
+}
 
 }  // namespace
 
@@ -41,7 +73,8 @@ void Directory::apply(const Bytes& record) {
     rollouts.push_back({std::move(manifest), {}});
   }
   for (const auto& [rank, index] : content.rollouts) {
-    std::vector<int>& ranks = rollouts.at(index).ranks;
+    require(index < rollouts.size());
+    std::vector<int>& ranks = rollouts[index].ranks;
     ranks.insert(std::ranges::upper_bound(ranks, rank), rank);
   }
   hellos.merge(content.hellos);
@@ -49,13 +82,15 @@ void Directory::apply(const Bytes& record) {
 }
 
 void Directory::follow(const protocol::Charter& charter) {
+  require(charter.first_record <= records);
   while (records < charter.first_record + charter.records.size()) {
-    apply(charter.records.at(records - charter.first_record));
+    apply(charter.records[records - charter.first_record]);
   }
   std::erase_if(hellos, [&](const auto& it) { return !charter.team.has(it.first); });
   for (Replicas& replicas : rollouts) {
     std::erase_if(replicas.ranks, [&](int rank) { return !hellos.contains(rank); });
   }
+  check_ranks(*this);
 }
 
 plan::Roster make_roster(const protocol::Hellos& hellos, const std::vector<Replicas>& trainers,
@@ -104,6 +139,7 @@ Directory read_briefing(const Bytes& briefing) {
   decoder.get(directory.trainers);
   decoder.get(directory.rollouts);
   decoder.finish();
+  check_ranks(directory);
   return directory;
 }
 

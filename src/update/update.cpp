@@ -8,7 +8,6 @@
 #include "update/inspection.hpp"
 #include "update/report.hpp"
 #include "update/transfer.hpp"
-#include "update/user_code.hpp"
 
 namespace weightcast::update {
 namespace {
@@ -19,21 +18,6 @@ using protocol::Outcome;
 using protocol::Phase;
 using protocol::Request;
 using protocol::Sequel;
-
-void check_agreement(const Job& job, const Request& own, const Request& announced) {
-  const auto deed = [](const Request& request) -> std::string {
-    if (request.kind == Request::Kind::update) {
-      return text(" sends version ", request.version);
-    }
-    return request.kind == Request::Kind::check ? " calls check()" : " calls together()";
-  };
-  if (deed(own) != deed(announced) || own.subset != announced.subset) {
-    throw PlanError(text("rank ", job.member->rules().coordinator, deed(announced), " but rank ",
-                         job.rank, deed(own),
-                         own.subset == announced.subset ? "" : " of other tensors",
-                         "; make the same calls on every trainer rank"));
-  }
-}
 
 class Update {
  public:
@@ -112,12 +96,8 @@ class Update {
     if (wire_lock_ && outcome.strands_transfers) {
       courier().abort(job_.wire);
     }
-    if (job_.source && (job_.source->streams() || !outcome.starts_over)) {
-      if (others_read_on(outcome)) {
-        job_.source->drain();
-      }
-      job_.source->forget();
-      source_begun_ = false;
+    if (call_) {
+      call_->wind_up(outcome);
     }
     if (outcome.fault && job_.engine) {
       try {
@@ -142,15 +122,6 @@ class Update {
       job_.target->abandon();
       job_.engine->back_out();
     }
-  }
-
-  /// Whether the other trainer ranks may have begun their streams, and can all finish them.
-  [[nodiscard]] bool others_read_on(const Outcome& outcome) const {
-    const bool trainer_is_lost = outcome.fault &&
-                                 outcome.fault->kind >= protocol::Fault::Kind::lost &&
-                                 job_.crew->team.trains(outcome.fault->rank);
-    return !trainer_is_lost &&
-           (is(Request::Kind::check) || has_begun(outcome.reached, Phase::transfer, mode_));
   }
 
   Report conclude(const Outcome& outcome) {
@@ -210,7 +181,7 @@ class Update {
       timeline_.switch_on();
     }
     if (call_) {
-      prepare_trainer(*call_);
+      call_->prepare(request_, courier());
     }
     if (order.charter) {
       adopt(*order.charter);
@@ -245,33 +216,6 @@ class Update {
     }
   }
 
-  void prepare_trainer(const Call& call) {
-    // The hook may be a collective of the trainer's, so it runs whatever else is wrong, and once.
-    if (call.request.kind == Request::Kind::update && !call.head_start && !source_is_ready_) {
-      try {
-        job_.source->await(call.request.version);
-      } catch (const HookError&) {
-        source_failure_ = std::current_exception();
-      }
-      source_is_ready_ = true;
-    }
-    if (const auto failure = call.head_start ? call.head_start->failure : source_failure_) {
-      std::rethrow_exception(failure);
-    }
-    check_agreement(job_, call.request, request_);
-    if (is(Request::Kind::errand)) {
-      run_user_code(job_.rank, call.errand, "the work of together()");
-    } else if (call.head_start) {
-      for_events(courier().waiter())(*call.head_start->ready);
-    } else {
-      if (!source_begun_) {
-        job_.source->begin();
-        source_begun_ = true;
-      }
-      await_stream();
-    }
-  }
-
   void adopt(const protocol::Charter& charter) {
     if (job_.crew && job_.crew->team.epoch == charter.team.epoch) {
       return;
@@ -292,7 +236,8 @@ class Update {
       if (mode_ == Mode::staged) {
         job_.engine->drop_caches();  // now, while a failure can still be a no
       }
-      await_stream();
+      // The stream may hold collectives that ours must follow.
+      for_events(courier().waiter())(*job_.device->record());
     }
   }
 
@@ -345,9 +290,6 @@ class Update {
     }
   }
 
-  /// The stream may still be writing host tensors, or hold collectives that ours must follow.
-  void await_stream() { for_events(courier().waiter())(*job_.device->record()); }
-
   void shut() {
     if (job_.engine) {
       job_.engine->shut();
@@ -366,9 +308,6 @@ class Update {
   std::unique_lock<Exclusion> wire_lock_;
 
   // These outlast a start-over.
-  bool source_is_ready_ = false;
-  std::exception_ptr source_failure_;
-  bool source_begun_ = false;
   std::optional<Clock::time_point> held_since_;
   bool is_shut_ = false;
 
@@ -382,22 +321,11 @@ class Update {
 
 }  // namespace
 
-HeadStart take_head_start(Job& job, Version version) {
-  try {
-    job.source->await(version);
-    job.source->begin();
-    return {nullptr, job.device->record()};
-  } catch (const std::exception&) {
-    return {std::current_exception(), nullptr};
-  }
-}
-
 Report lead(Job& job, Call call) {
-  if (call.request.kind == Request::Kind::update && !call.request.subset) {
+  if (call.request().kind == Request::Kind::update && !call.request().subset) {
     admit_waiting_engines(job);
   }
-  call.request.traced = job.trace.has_value();
-  job.member->begin(call.request, Clock::now());
+  job.member->begin(call.request(), Clock::now());
   return Update(job, std::move(call)).take_part({}).value_or(Report());
 }
 
