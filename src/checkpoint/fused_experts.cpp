@@ -46,6 +46,11 @@ void split(const StoredTensor& fused, const std::string& block,
     throw CheckpointError(
         text("its fused experts make more tensors than the limit of ", kMaxCheckpointTensors));
   }
+  // Otherwise a few bytes of header could stand for a million tensors.
+  if (shape.elements() == 0) {
+    throw CheckpointError(
+        text("its fused experts ", quote(fused.spec.name), " are empty, with the shape ", shape));
+  }
   const std::string_view suffix = fused.spec.name.ends_with(kScaleSuffix) ? kScaleSuffix : "";
   std::int64_t offset = fused.offset;
   for (std::int64_t expert = 0; expert < shape[0]; ++expert) {

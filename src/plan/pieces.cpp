@@ -103,9 +103,17 @@ void cut_tensor(const Roster& roster, const EngineKinds& kinds, Index index, Pla
     boxes.push_back(&roster.box(claim.box));
   }
 
+  // Two ways of sharding cross in fewer cells. A few slabs along each of six dimensions make
+  // billions.
+  const std::size_t most_cells = 4096 + (4 * boxes.size() * boxes.size());
+  std::size_t cells = 0;
   std::string missing;
   std::string lacking;
   overlay(boxes, [&](const Box& cell, std::span<const Index> inside) {
+    if (++cells > most_cells) {
+      throw PlanError(text("the ", boxes.size(), " shards of ", name, " cut it into more than ",
+                           most_cells, " pieces; shard it along fewer dimensions"));
+    }
     const auto first = static_cast<Index>(plan.claims.size());
     const auto offers =
         static_cast<Index>(std::ranges::lower_bound(inside, tensor.offers.size()) - inside.begin());

@@ -9,8 +9,9 @@
 namespace weightcast::plan {
 namespace {
 
-// Keeps every sum of bytes far from overflow.
+// These keep every product of sizes, and every sum of bytes, far from overflow.
 constexpr double kMaxElements = 0x1p42;
+constexpr std::int64_t kMaxTotalBytes = std::int64_t{1} << 61;
 
 void check_entry(const Manifest::Entry& entry, int rank) {
   const TensorSpec& tensor = entry.tensor;
@@ -37,12 +38,14 @@ void Roster::add(Side side, const Manifest& manifest, std::vector<int> ranks) {
   const auto first_parameter = static_cast<Index>(parameters_.size());
   groups_.push_back({side, std::move(ranks), first_parameter});
   for (const Manifest::Parameter& parameter : manifest.parameters) {
+    count_bytes(parameter.open_bytes, parameter.name, rank);
     parameters_.push_back({parameter, group});
   }
 
   for (Index index = 0; index < manifest.entries.size(); ++index) {
     const Manifest::Entry& entry = manifest.entries[index];
     check_entry(entry, rank);
+    count_bytes(entry.tensor.bytes(), entry.tensor.name, rank);
     const Claim claim{group, index, first_parameter + entry.parameter, boxes_.intern(entry.box)};
     if (side == Side::trainer) {
       Tensor& tensor = tensor_for(entry.tensor, rank);
@@ -73,6 +76,14 @@ std::optional<Index> Roster::group_of(Side side, int rank) const {
     }
   }
   return std::nullopt;
+}
+
+void Roster::count_bytes(std::int64_t bytes, const std::string& name, int rank) {
+  if (bytes < 0 || bytes > kMaxTotalBytes - total_bytes_) {
+    throw PlanError(text("rank ", rank, " gives ", name, " a size of ", bytes,
+                         " bytes; no size may be negative, nor may all together pass 2^61"));
+  }
+  total_bytes_ += bytes;
 }
 
 Roster::Tensor& Roster::tensor_for(const TensorSpec& spec, int rank) {

@@ -78,6 +78,7 @@ class Roster {
   [[nodiscard]] std::optional<Index> group_of(Side side, int rank) const;
 
  private:
+  void count_bytes(std::int64_t bytes, const std::string& name, int rank);
   Tensor& tensor_for(const TensorSpec& spec, int rank);
 
   std::vector<int> nodes_;
@@ -88,6 +89,7 @@ class Roster {
   std::vector<Parameter> parameters_;
   std::unordered_map<std::string, Index> by_name_;
   Interner<Box> boxes_;
+  std::int64_t total_bytes_ = 0;  // of every entry's whole tensor, and of every parameter when open
 };
 
 }  // namespace weightcast::plan

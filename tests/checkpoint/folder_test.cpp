@@ -137,6 +137,8 @@ TEST_F(Folders, FusedExpertsAreSplitOnlyWhereTheyAreExpectedOneByOne) {
   EXPECT_THAT(opening(expected), refuses("have the shape [1, 3, 4]"));
   store("1000000000000,0,3", 0);
   EXPECT_THAT(opening(expected), refuses("limit of 1000000"));
+  store("400000,0,3", 0);
+  EXPECT_THAT(opening(expected), refuses("are empty"));
   store("1,4,3", 12, ',' + entry("0.mlp.experts.0.up_proj.weight", "U8", "0", "12,12"));
   EXPECT_THAT(opening(expected), refuses("both fused and by itself"));
 }

@@ -50,6 +50,34 @@ TEST(Coverage, AnUndeclaredCastIsRefused) {
               throws<PlanError>("w is float32 on rank 0 but bfloat16 on rank 1"));
 }
 
+TEST(Coverage, SizesWhoseSumWouldOverflowAreRefused) {
+  for (const std::int64_t bytes : {std::int64_t{-1}, INT64_MAX, std::int64_t{1} << 61}) {
+    Manifest rollout = wanting_both();
+    rollout.parameters.front().open_bytes = bytes;
+    EXPECT_THAT([&] { plan_for(offering({kWeight, kBias}), rollout); },
+                throws<PlanError>("rank 1 gives fused.w a size of", "2^61"));
+  }
+  const std::vector<TensorSpec> huge(1 << 17, {"w", DType::float64, {std::int64_t{1} << 42}});
+  EXPECT_THAT([&] { plan_for(offering(huge), {}); }, throws<PlanError>("rank 0 gives w", "2^61"));
+}
+
+TEST(Coverage, ShardsThatCrossInEveryDimensionAreRefusedBeforeTheyFillMemory) {
+  const TensorSpec cube{"w", DType::uint8, {32, 32, 32, 32, 32, 32}};
+  Manifest trainer;
+  for (std::size_t dim = 0; dim < kMaxDims; ++dim) {
+    for (int slab = 0; slab < 32; ++slab) {
+      Box box = Box::whole(cube.shape);
+      box.offset[dim] = slab;
+      box.extent[dim] = 1;
+      trainer.entries.push_back({cube, box});
+    }
+  }
+  Manifest rollout;
+  want(rollout, {{cube, rows(cube)}});
+  EXPECT_THAT([&] { plan_for(trainer, rollout); },
+              throws<PlanError>("193 shards of w", "fewer dimensions"));
+}
+
 TEST(Coverage, AShardOutsideItsTensorIsRefused) {
   for (const Box& box : {Box{{9, 0}, {8, 8}}, Box{{-1, 0}, {8, 8}}, Box{{0}, {8}},
                          Box{{INT64_MAX, 0}, {INT64_MAX, 8}}}) {
