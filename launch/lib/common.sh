@@ -7,6 +7,7 @@ shopt -s inherit_errexit
 root=$(realpath "$(dirname "${BASH_SOURCE[0]}")/../..")
 state=$root/.launch
 build=$root/build
+variant=() # further CMake settings, from a script that has a build folder of its own
 
 say() { echo "${0##*/}: $*" >&2; }
 die() {
@@ -65,7 +66,7 @@ configure() {
   local settings=(
     -S "$root" -B "$build" -G Ninja
     -DCMAKE_CXX_COMPILER="$environment/bin/g++" -DCMAKE_PREFIX_PATH="$environment"
-    -DWEIGHTCAST_CUDA="$cuda" -DWEIGHTCAST_TESTS=ON
+    -DWEIGHTCAST_CUDA="$cuda" -DWEIGHTCAST_TESTS=ON "${variant[@]}"
   )
   if [[ -f $build/.settings && $(<"$build/.settings") == "${settings[*]}" ]]; then
     return
@@ -84,6 +85,17 @@ build_targets() {
     with_toolchain ninja -C "$build" -j "${CMAKE_BUILD_PARALLEL_LEVEL:-$(cores)}" "$@"
   fi
 }
+
+# Prints the flags with which clang reads the headers and libraries of the environment's g++.
+clang_flags() {
+  local gxx=$environment/bin/g++
+  echo "--gcc-install-dir=$(dirname "$("$gxx" -print-libgcc-file-name)")"
+  echo "--sysroot=$("$gxx" -print-sysroot)"
+  echo "-idirafter$environment/include"
+}
+
+# Prints a regular expression that matches the plain text $1.
+literal() { sed -E 's/[^[:alnum:]_]/\\&/g' <<<"$1"; }
 
 fill_with_pip() {
   "$environment/bin/python" -I -m venv --system-site-packages "$1" &&

@@ -1,0 +1,212 @@
+// Control messages, fed to real members in the midst of their updates. Bytes give a Failure or a
+// message, no message makes a member throw, and none keeps an attempt open past its deadline.
+#include <deque>
+#include <map>
+
+#include "fuzz/fuzzer.hpp"
+#include "protocol/member.hpp"
+
+namespace weightcast::fuzz {
+namespace {
+
+using protocol::Answer;
+using protocol::Member;
+using protocol::Message;
+using protocol::Order;
+using protocol::Phase;
+using protocol::Request;
+
+constexpr protocol::JobId kJob = 7;
+constexpr int kTrainers = 2;
+constexpr int kRanks = 5;
+constexpr std::chrono::seconds kTimeout{8};
+
+/// A message from another rank, whose member never made it.
+struct Forgery {
+  int from = 0;
+  std::uint8_t to = 0;
+  std::variant<Message, Bytes> content = {};  ///< to seal, or as it travels
+};
+auto fields(Is<Forgery> auto& it) { return std::tie(it.from, it.to, it.content); }
+
+/// Each member hears the real messages that were on their way, and answers its orders.
+struct Exchange {
+  std::uint8_t deaf = 0;  ///< a bit for each rank that loses those of other ranks
+};
+auto fields(Is<Exchange> auto& it) { return std::tie(it.deaf); }
+
+struct Wait {
+  std::uint8_t seconds = 0;
+};
+auto fields(Is<Wait> auto& it) { return std::tie(it.seconds); }
+
+struct Obituary {
+  int rank = 0;
+};
+auto fields(Is<Obituary> auto& it) { return std::tie(it.rank); }
+
+using Event = std::variant<Exchange, Forgery, Request, Wait, Obituary>;
+
+struct Script {
+  bool staged = false;
+  bool drops_engines = false;
+  std::vector<Event> events = {};
+};
+auto fields(Is<Script> auto& it) { return std::tie(it.staged, it.drops_engines, it.events); }
+
+/// Two trainer ranks, an engine of two ranks, and an engine of one.
+protocol::Team make_team() {
+  return {.mates = {{0, {"a", true}},
+                    {1, {"a", true}},
+                    {2, {"b", false, 2, 0}},
+                    {3, {"b", false, 2, 0}},
+                    {4, {"c", false, 4, 1}}}};
+}
+
+class Job {
+ public:
+  explicit Job(const Script& script) {
+    const protocol::Rules rules{kJob, 0, kTimeout, script.staged ? Mode::staged : Mode::in_place,
+                                script.drops_engines ? std::optional(1) : std::nullopt};
+    for (int rank = 0; rank < kRanks; ++rank) {
+      members_.emplace_back(rules, make_team(), rank);
+    }
+  }
+
+  void play(const Forgery& forgery) {
+    const auto* message = std::get_if<Message>(&forgery.content);
+    if (const int to = forgery.to % kRanks; to != forgery.from) {
+      deliver(
+          {forgery.from, to, message ? seal(kJob, *message) : std::get<Bytes>(forgery.content)});
+    }
+  }
+  void play(const Exchange& exchange) {
+    for (const Parcel& parcel : std::exchange(on_the_way_, {})) {
+      if (parcel.from == parcel.to || (exchange.deaf >> parcel.to & 1) == 0) {
+        deliver(parcel);
+      }
+    }
+  }
+  void play(const Request& request) {
+    for (int rank = 0; rank < kTrainers; ++rank) {
+      if (!members_[rank].engaged()) {
+        members_[rank].begin(request, now_);
+        follow(members_[rank]);
+      }
+    }
+  }
+  void play(const Wait& wait) {
+    for (int second = 0; second < wait.seconds % 16; ++second) {
+      tick();
+    }
+  }
+  void play(const Obituary& obituary) {
+    for (Member& member : members_) {
+      if (member.rank() != obituary.rank) {
+        member.hear_of_death(obituary.rank, now_);
+        follow(member);
+      }
+    }
+  }
+
+  /// With every message lost from now on, each engine that is dropped may cost a timeout.
+  void require_an_end() {
+    for (auto left = 4 * kTimeout.count(); std::ranges::any_of(members_, &Member::engaged);
+         --left) {
+      require(left > 0);
+      tick();
+      play(Exchange{.deaf = 0xFF});
+    }
+  }
+
+ private:
+  struct Parcel {
+    int from;
+    int to;
+    Bytes bytes;
+  };
+
+  void deliver(const Parcel& parcel) {
+    Message message;
+    try {
+      message = protocol::unseal(kJob, parcel.bytes);
+    } catch (const Failure&) {
+      return;
+    }
+    require(seal(kJob, message) == parcel.bytes);
+    members_[parcel.to].hear(parcel.from, message, now_);
+    follow(members_[parcel.to]);
+  }
+
+  void tick() {
+    now_ += std::chrono::seconds(1);
+    for (Member& member : members_) {
+      member.tick(now_);
+      follow(member);
+    }
+  }
+
+  /// Answers yes to every order, and posts the outbox.
+  void follow(Member& member) {
+    while (const auto instruction = member.next_instruction()) {
+      if (const auto* order = std::get_if<Order>(&*instruction)) {
+        member.answer({.stamp = order->stamp, .phase = order->phase, .disconnected = true});
+      }
+    }
+    for (const protocol::Letter& letter : member.take_outbox()) {
+      require(letter.to >= 0 && letter.to < kRanks);
+      on_the_way_.push_back({member.rank(), letter.to, seal(kJob, letter.message)});
+    }
+  }
+
+  std::deque<Member> members_;
+  std::vector<Parcel> on_the_way_;
+  protocol::Time now_;
+};
+
+bool run(const Script& script) {
+  Job job(script);
+  for (const Event& event : script.events) {
+    std::visit([&](const auto& what) { job.play(what); }, event);
+  }
+  job.require_an_end();
+  return true;
+}
+
+/// One of each message, as it might come in that phase of the first update.
+std::vector<Forgery> forgeries(Phase phase) {
+  const protocol::Stamp stamp{.attempt = 1};
+  const protocol::Fault fault{protocol::Fault::Kind::transport, 4, "cut"};
+  const Answer answer{.stamp = stamp, .phase = phase, .spans = {{"w"}}, .checksums = {{1, 0}}};
+  return {{0, 2, Order{.stamp = stamp, .phase = phase, .charter = protocol::Charter{make_team()}}},
+          {4, 0, answer},
+          {4, 0, Answer{.stamp = stamp, .phase = phase, .fault = fault}},
+          {0, 3, protocol::Outcome{.stamp = stamp, .reached = phase, .fault = fault}},
+          {2, 0, protocol::Heartbeat{stamp}},
+          {0, 2, protocol::Pulse{stamp, true}},
+          {3, 0, protocol::Withdrawal{1, fault}},
+          {0, 4, protocol::Dismissal{fault}},
+          {4, 0, protocol::Farewell{true}},
+          {4, 0, seal(kJob, answer)}};
+}
+
+}  // namespace
+
+Target make_target() {
+  std::vector<Script> seeds;
+  for (const Mode mode : {Mode::in_place, Mode::staged}) {
+    Script script{.staged = mode == Mode::staged, .events = {Request()}};
+    for (const Phase phase : protocol::course_of(mode)) {
+      for (const Forgery& forgery : forgeries(phase)) {
+        Script& seed = seeds.emplace_back(script);
+        seed.drops_engines = seeds.size() % 3 != 0;
+        seed.events.insert(seed.events.end(), {Exchange(), forgery, Exchange(), Wait{1}, Request(),
+                                               Exchange(), Exchange()});
+      }
+      script.events.insert(script.events.end(), 2, Exchange());
+    }
+  }
+  return target_of<Script, run>(seeds);
+}
+
+}  // namespace weightcast::fuzz
