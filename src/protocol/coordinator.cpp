@@ -64,11 +64,7 @@ void Coordinator::hear(int from, const Withdrawal& withdrawal, Time now) {
   if (withdrawal.attempt > stamp_.attempt) {
     doomed_.emplace(withdrawal.attempt, withdrawal.fault);
   } else if (running_ && withdrawal.attempt == stamp_.attempt && takes_part(from)) {
-    if (membership_.is_on_probation(from)) {
-      act_on({withdrawal.fault, {from}}, now);
-    } else {
-      conclude(withdrawal.fault, now);
-    }
+    act_on(judge_withdrawal(from, withdrawal.fault, now), now);
   }
 }
 
@@ -192,6 +188,20 @@ Phase Coordinator::next_phase() const {
   }
   const Phase next = after(phase_, rules_.mode);
   return next == Phase::invite && !reconnects_ ? after(next, rules_.mode) : next;
+}
+
+/// A rank that was cut off gives up on the coordinator at about the time when it would be dropped,
+/// and which comes first must not matter. With the coordinator as culprit, nobody is dropped.
+Verdict Coordinator::judge_withdrawal(int from, const Fault& fault, Time now) const {
+  if (fault.rank == rules_.coordinator) {
+    if (watch_.was_away(rules_.coordinator, now)) {
+      return {fault, {rules_.coordinator}};
+    }
+    if (watch_.was_away(from, now)) {
+      return watch_.blame_those_away(now).value_or(Verdict());
+    }
+  }
+  return {fault, {membership_.is_on_probation(from) ? from : rules_.coordinator}};
 }
 
 void Coordinator::mind_departures(Time now) {

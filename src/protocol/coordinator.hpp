@@ -50,6 +50,7 @@ class Coordinator {
   void advance(Time now);
   [[nodiscard]] Phase next_phase() const;
 
+  [[nodiscard]] Verdict judge_withdrawal(int from, const Fault& fault, Time now) const;
   void mind_departures(Time now);
   /// Drops the culprits and goes on if it may, and otherwise ends the attempt.
   void act_on(Verdict verdict, Time now);

@@ -34,7 +34,8 @@ void Member::begin(Request request, Time now) {
 }
 
 void Member::pass_over(Attempt attempt) {
-  if (attempt > 0 && attempt >= stamp_.attempt) {
+  // An orphan's last outcome may be a dismissal, which has yet to shut the gate.
+  if (attempt > 0 && attempt >= stamp_.attempt && !orphaned_by_) {
     stamp_.attempt = attempt;
     engaged_ = false;
     instructions_.clear();

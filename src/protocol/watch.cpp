@@ -11,9 +11,6 @@ namespace {
 /// A rank whose connection has broken too needs no more than this to say that it is alive.
 constexpr Seconds kLongestRollCall{10};
 
-constexpr const char* kCheckAlive =
-    "check that it is alive, and calls update(), receive() or serve()";
-
 }  // namespace
 
 void Watch::begin(const std::vector<int>& ranks, bool minds_standstill, Time now) {
@@ -44,19 +41,32 @@ void Watch::hear(int rank, const Heartbeat& heartbeat, Time now) {
     last_progress_ = now;
   }
   follower.heartbeat = heartbeat;
-  follower.last_heard = now;
+  note_sign_of_life(follower, now);
 }
 
 void Watch::hear_answer(int rank, Time now) {
   Follower& follower = followers_.at(rank);
   follower.has_answered = true;
-  follower.last_heard = last_progress_ = now;
+  last_progress_ = now;
+  note_sign_of_life(follower, now);
+}
+
+void Watch::note_sign_of_life(Follower& follower, Time now) const {
+  if (now - std::exchange(follower.last_heard, now) >= rules_.timeout / 2) {
+    follower.came_back = now;
+  }
 }
 
 void Watch::overlook(Time::duration gap, Time now) {
   const auto postpone = [&](Time& time) { time = std::min(time + gap, now); };
   for (auto& [rank, follower] : followers_) {
     postpone(follower.last_heard);
+    if (follower.came_back > now - gap) {
+      follower.came_back.reset();  // heard since the thaw, so the silence was not its own
+    }
+  }
+  if (gap >= rules_.timeout / 2) {
+    thawed_ = now;
   }
   postpone(last_progress_);
   if (roll_call_) {
@@ -85,16 +95,44 @@ std::optional<Verdict> Watch::blame(Fault::Kind kind, const auto& is_guilty, con
   return verdict;
 }
 
+std::optional<Verdict> Watch::blame_for_silence(const auto& is_guilty) const {
+  return blame(Fault::Kind::lost, is_guilty, " did not answer",
+               "check that it is alive, and calls update(), receive() or serve()");
+}
+
+bool Watch::was_away(const Follower& follower, Time now) const {
+  return now - follower.last_heard >= rules_.timeout / 2 ||
+         (follower.came_back && now - *follower.came_back < rules_.timeout);
+}
+
+bool Watch::was_away(int rank, Time now) const {
+  return was_away(followers_.at(rank), now) ||
+         (rank == rules_.coordinator && thawed_ && now - *thawed_ < rules_.timeout);
+}
+
+std::optional<Verdict> Watch::blame_those_away(Time now) const {
+  return blame_for_silence([&](const Follower& follower) { return was_away(follower, now); });
+}
+
 std::optional<Verdict> Watch::judge(Time now) const {
-  // Once all is at a standstill, a shorter silence is enough to single a rank out.
+  // Once all is at a standstill, a shorter silence is enough to single a rank out, even one that
+  // has just ended: the rank has had no time to get the others going again.
   const bool standstill = minds_standstill_ && now - last_progress_ >= rules_.timeout;
+  if (auto verdict = standstill ? blame_those_away(now) : std::nullopt) {
+    return verdict;
+  }
+  // Ranks that fall silent together were last heard up to a heartbeat apart. Judged one by one,
+  // they would be dropped down to `min_engines` whenever the coordinator is cut off.
+  const bool time_is_up = std::ranges::any_of(
+      followers_, [&](const auto& it) { return now - it.second.last_heard >= rules_.timeout; });
   const bool roll_is_called =
       roll_call_ && now - roll_call_->since >= std::min(rules_.timeout / 2, kLongestRollCall);
   const auto is_silent = [&](const Follower& follower) {
-    return now - follower.last_heard >= rules_.timeout / (standstill ? 2 : 1) ||
+    return (time_is_up &&
+            now - follower.last_heard >= rules_.timeout - (2 * rules_.heartbeat_interval())) ||
            (roll_is_called && !follower.heartbeat.answers_roll_call);
   };
-  if (auto verdict = blame(Fault::Kind::lost, is_silent, " did not answer", kCheckAlive)) {
+  if (auto verdict = blame_for_silence(is_silent)) {
     return verdict;
   }
   if (roll_call_) {

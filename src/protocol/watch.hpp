@@ -31,9 +31,16 @@ class Watch {
 
   [[nodiscard]] std::optional<Verdict> judge(Time now) const;
 
+  /// Whether that rank is silent, or lately was, for half the timeout. The coordinator's own rank
+  /// is so when it was frozen.
+  [[nodiscard]] bool was_away(int rank, Time now) const;
+  /// Against all such ranks together: if the coordinator was cut off, they are too many to drop.
+  [[nodiscard]] std::optional<Verdict> blame_those_away(Time now) const;
+
  private:
   struct Follower {
     Time last_heard;
+    std::optional<Time> came_back = std::nullopt;  // from a long silence
     Heartbeat heartbeat = {};
     bool has_answered = false;
   };
@@ -44,7 +51,10 @@ class Watch {
 
   [[nodiscard]] std::optional<Verdict> blame(Fault::Kind kind, const auto& is_guilty,
                                              const char* offence, const char* remedy) const;
+  [[nodiscard]] std::optional<Verdict> blame_for_silence(const auto& is_guilty) const;
   [[nodiscard]] std::optional<Verdict> judge_standstill() const;
+  [[nodiscard]] bool was_away(const Follower& follower, Time now) const;
+  void note_sign_of_life(Follower& follower, Time now) const;
 
   const Rules& rules_;
   const Team& team_;
@@ -52,6 +62,7 @@ class Watch {
   bool minds_standstill_ = true;
   Phase phase_ = Phase::prepare;
   Time last_progress_;
+  std::optional<Time> thawed_;  // when the coordinator last did, after a long freeze
   std::optional<RollCall> roll_call_;
 };
 
