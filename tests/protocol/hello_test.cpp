@@ -10,16 +10,15 @@ namespace {
 
 using test::throws;
 
-std::vector<Hello> on_gpus(const std::vector<std::string>& gpus) {
-  std::vector<Hello> hellos;
-  hellos.reserve(gpus.size());
-  for (const std::string& gpu : gpus) {
-    hellos.push_back({.host = "a", .gpu = gpu, .nccl = {"NCCL 2.28.9"}});
+Hellos on_gpus(const std::vector<std::string>& gpus) {
+  Hellos hellos;
+  for (int rank = 0; rank < std::ssize(gpus); ++rank) {
+    hellos[rank] = {.host = "a", .gpu = gpus[rank], .nccl = {"NCCL 2.28.9"}};
   }
   return hellos;
 }
 
-Transport choose(const std::vector<Hello>& hellos, const Options& options = {}) {
+Transport choose(const Hellos& hellos, const Options& options = {}) {
   return choose_transport(hellos, options, Transport::mpi);
 }
 
@@ -34,7 +33,7 @@ TEST(Hello, NcclIsTheDefaultOnlyIfEveryRankHasAGpu) {
 }
 
 TEST(Hello, RanksOnOneGpuAreFedByTheTrainerAmongThem) {
-  std::vector<Hello> hellos = on_gpus({"x", "y", "x", "y", "z"});
+  Hellos hellos = on_gpus({"x", "y", "x", "y", "z"});
   hellos[2].is_trainer = true;
   EXPECT_EQ(choose(hellos), Transport::nccl);
   EXPECT_THAT(find_neighbourhoods(hellos, {}, Transport::nccl),
@@ -50,7 +49,7 @@ TEST(Hello, RanksOnOneGpuAreFedByTheTrainerAmongThem) {
 }
 
 TEST(Hello, RanksWithoutGpusShareRingsIfTheyCanMapOneAnother) {
-  std::vector<Hello> hellos = on_gpus({"", "", "", "x", "", ""});
+  Hellos hellos = on_gpus({"", "", "", "x", "", ""});
   hellos[4].host = "b";
   hellos[5].memory_domain = "another container";
   const auto firsts = [&](const Options& options) {
@@ -61,7 +60,7 @@ TEST(Hello, RanksWithoutGpusShareRingsIfTheyCanMapOneAnother) {
 }
 
 TEST(Hello, NcclsThatDifferAreNamed) {
-  std::vector<Hello> hellos = on_gpus({"x", "y"});
+  Hellos hellos = on_gpus({"x", "y"});
   hellos[1].nccl = {"NCCL 2.27.5"};
   EXPECT_THAT([&] { return choose(hellos); },
               throws<PlanError>("rank 0 has NCCL 2.28.9 but rank 1 has NCCL 2.27.5"));
@@ -71,15 +70,52 @@ TEST(Hello, NcclsThatDifferAreNamed) {
 }
 
 TEST(Hello, TheFirstTrainerLeadsAndUnnumberedEnginesStandAlone) {
-  std::vector<Hello> hellos = on_gpus({"", "", "", "", ""});
-  EXPECT_THAT([&] { return form_team(hellos, {}); }, throws<PlanError>("no rank is a trainer"));
+  Hellos hellos = on_gpus({"", "", "", "", ""});
+  EXPECT_THAT([&] { return form_rules(hellos, {}); }, throws<PlanError>("no rank is a trainer"));
   hellos[2].is_trainer = hellos[3].is_trainer = true;
-  EXPECT_THAT([&] { return form_team(hellos, {}); }, throws<PlanError>("no rank is in an engine"));
+  EXPECT_THAT([&] { return form_rules(hellos, {}); }, throws<PlanError>("no rank is in an engine"));
   hellos[0].is_rollout = hellos[1].is_rollout = hellos[4].is_rollout = true;
   hellos[1].engine = hellos[4].engine = 0;
-  const Team team = form_team(hellos, {});
-  EXPECT_EQ(team.coordinator, 2);
-  EXPECT_THAT(team.engines, testing::ElementsAre(0, 1, 2, 3, 1));
+  hellos[2].nonce = 77;
+  const Rules rules = form_rules(hellos, {.min_engines = 2});
+  EXPECT_EQ(rules.coordinator, 2);
+  EXPECT_EQ(rules.job, 77);
+  EXPECT_THAT([&] { return form_rules(hellos, {.min_engines = 3}); },
+              throws<PlanError>("min_engines is 3", "only 2"));
+
+  const Team team = form_team(hellos);
+  EXPECT_THAT(team.ranks_of(0), testing::ElementsAre(0));
+  EXPECT_THAT(team.ranks_of(1), testing::ElementsAre(1, 4));
+  EXPECT_EQ(team.count_engines(), 2);
+}
+
+TEST(Hello, AStagedUpdateUsesNcclOnlyByName) {
+  const Hellos hellos = on_gpus({"x", "y"});
+  EXPECT_EQ(choose(hellos, {.mode = Mode::staged}), Transport::mpi);
+  EXPECT_EQ(choose(hellos, {.mode = Mode::staged, .transport = Transport::nccl}), Transport::nccl);
+}
+
+TEST(Hello, ListsByRankKeepTheirPlacesAcrossGaps) {
+  Hellos hellos = on_gpus({"", "", "", "", ""});
+  hellos[3].host = hellos[4].host = "b";
+  hellos.erase(1);
+  using testing::_;
+  EXPECT_THAT(number_nodes(hellos), testing::ElementsAre(0, _, 0, 1, 1));
+  EXPECT_THAT(find_neighbourhoods(hellos, {}, Transport::mpi), testing::ElementsAre(0, 1, 0, 3, 3));
+}
+
+TEST(Hello, SettingsThatDifferAreNamed) {
+  const auto compare_with = [](const Options& options) {
+    return [=] {
+      check_settings({{0, {.host = "a", .settings = describe_settings({})}},
+                      {5, {.host = "b", .settings = describe_settings(options)}}});
+    };
+  };
+  EXPECT_NO_THROW(compare_with({.trace = "its own"})());
+  EXPECT_THAT(compare_with({.mode = Mode::staged}),
+              throws<PlanError>("rank 5 has the staged mode"));
+  EXPECT_THAT(compare_with({.checksums = false}), throws<PlanError>("rank 5 has no checksums"));
+  EXPECT_THAT(compare_with({.min_engines = 2}), throws<PlanError>("rank 5 has min_engines = 2"));
 }
 
 }  // namespace

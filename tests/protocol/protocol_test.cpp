@@ -1,253 +1,278 @@
-// Drives the real state machines over a pretend network, with a pretend clock.
-#include <gmock/gmock.h>
-#include <gtest/gtest.h>
+// One update's messages, deadlines, blame and account. Unless a test says otherwise, ranks 0 and 1
+// are the trainer, 2 and 3 one engine, and 4 another.
+#include "base/throws.hpp"
+#include "protocol/examples.hpp"
 
-#include <deque>
-#include <functional>
-#include <map>
-
-#include "base/text.hpp"
-#include "plan/dice.hpp"
-#include "protocol/member.hpp"
-
-namespace weightcast::protocol {
+namespace weightcast::protocol::pretend {
 namespace {
 
 using namespace std::chrono_literals;
+using test::throws;
+using testing::DoubleNear;
 using testing::Each;
+using testing::ElementsAre;
 using testing::HasSubstr;
-
-constexpr auto kTimeout = 8s;
-constexpr auto kTick = 50ms;
-
-/// Ranks 0 and 1 are trainers, 2 and 3 one engine, and 4 another.
-class Cluster {
- public:
-  struct Rank {
-    explicit Rank(int rank) : member({{0, 1, 2, 2, 4}, 0, kTimeout}, rank) {}
-
-    Member member;
-    bool running = true;  ///< otherwise dead or frozen
-    /// Does an order's work. Returning false leaves it to be asked again at the next tick.
-    std::function<bool(const Order&, Answer&)> work = [](auto&, auto&) { return true; };
-    std::optional<Order> in_hand;
-    std::vector<Order> orders;
-    std::vector<Outcome> outcomes;
-
-    [[nodiscard]] bool resumed() const {
-      return !orders.empty() && orders.back().phase == Phase::resume;
-    }
-  };
-
-  explicit Cluster(int seed = 0) : dice_(seed) {
-    for (int rank = 0; rank < 5; ++rank) {
-      ranks.emplace_back(rank);
-    }
-  }
-
-  void begin(const std::vector<int>& trainers = {0, 1}) {
-    for (const int rank : trainers) {
-      ranks[rank].member.begin({.version = 7}, now);
-    }
-  }
-
-  void run_for(std::chrono::seconds span) {
-    for (const Time end = now + span; now < end; now += kTick) {
-      for (int rank = 0; rank < std::ssize(ranks); ++rank) {
-        if (ranks[rank].running) {
-          step(rank);
-        }
-      }
-    }
-  }
-
-  /// Of each running rank's latest outcome; empty where it succeeded.
-  [[nodiscard]] std::vector<std::string> errors() const {
-    std::vector<std::string> messages;
-    for (const Rank& rank : ranks) {
-      if (rank.running) {
-        messages.push_back(rank.outcomes.empty()
-                               ? "no outcome"
-                               : rank.outcomes.back().fault.value_or(Fault()).message);
-      }
-    }
-    return messages;
-  }
-
-  std::deque<Rank> ranks;
-  Time now;
-
- private:
-  void step(int index) {
-    Rank& rank = ranks[index];
-    for (int from = 0; from < std::ssize(ranks); ++from) {
-      std::deque<Bytes>& link = links_[{from, index}];
-      for (; !link.empty() && !rank.member.has_outcome() && !dice_.one_in(3); link.pop_front()) {
-        rank.member.hear(from, decode<Message>(link.front()), now);
-      }
-    }
-    rank.member.tick(now);
-    if (!rank.in_hand || rank.member.has_outcome()) {
-      rank.in_hand.reset();
-      if (const std::optional<Instruction> next = rank.member.next_instruction()) {
-        if (const auto* order = std::get_if<Order>(&*next)) {
-          rank.orders.push_back(rank.in_hand.emplace(*order));
-        } else {
-          rank.outcomes.push_back(std::get<Outcome>(*next));
-        }
-      }
-    }
-    if (rank.in_hand) {
-      Answer answer{.attempt = rank.in_hand->attempt, .phase = rank.in_hand->phase};
-      if (rank.work(*rank.in_hand, answer)) {
-        rank.member.answer(answer);
-        rank.in_hand.reset();
-      }
-    }
-    for (const Letter& letter : rank.member.take_outbox()) {
-      if (rank.running || dice_.one_in(2)) {  // a rank may die halfway through its letters
-        links_[{index, letter.to}].push_back(encode(letter.message));
-      }
-    }
-  }
-
-  test::Dice dice_;
-  std::map<std::pair<int, int>, std::deque<Bytes>> links_;
-};
+using testing::StartsWith;
 
 TEST(Protocol, EachEngineRunsOnToItsOwnHighestStep) {
   Cluster cluster;
   for (const int rank : {2, 3, 4}) {
-    cluster.ranks[rank].work = [rank](const Order& order, Answer& answer) {
-      answer.steps = order.phase == Phase::hold ? 10 * rank : 0;
-      return true;
-    };
+    cluster[rank].engine->steps = 1000L * rank;
   }
-  cluster.begin();
-  cluster.run_for(kTimeout);
-  EXPECT_THAT(cluster.errors(), Each(""));
-  EXPECT_EQ(cluster.ranks[2].orders.at(2).steps, 30);
-  EXPECT_EQ(cluster.ranks[3].orders.at(2).steps, 30);
-  EXPECT_EQ(cluster.ranks[4].orders.at(2).steps, 40);
+  EXPECT_FALSE(cluster.attempt().fault);
+  const auto limit_of = [&](int rank) { return cluster[rank].orders.at(2).steps; };
+  EXPECT_EQ(limit_of(2), limit_of(3));
+  EXPECT_EQ(limit_of(3) / 1000, 3);
+  EXPECT_EQ(limit_of(4) / 1000, 4);
 }
 
 TEST(Protocol, ALongTransferIsNoStallWhileAnybodyMakesProgress) {
   Cluster cluster;
-  cluster.ranks[3].work = [&](const Order& order, Answer&) {
-    cluster.ranks[3].member.note_progress();
-    return order.phase != Phase::transfer || cluster.now > Time() + (5 * kTimeout);
-  };
-  cluster.begin();
-  cluster.run_for(6 * kTimeout);
-  EXPECT_THAT(cluster.errors(), Each(""));
+  when(cluster[3], Phase::transfer, [&](Rank& it) { it.toil(cluster.scene.now + (5 * kTimeout)); });
+  cluster.attempt();
+  EXPECT_THAT(errors(cluster), Each(""));
 }
 
 TEST(Protocol, AStuckRankIsBlamedAndNotThoseThatItStarves) {
   Cluster cluster;
-  for (const int rank : {2, 3, 4}) {
-    cluster.ranks[rank].work = [&, rank](const Order& order, Answer&) {
-      cluster.ranks[rank].member.set_starved(rank != 3);
-      return order.phase != Phase::transfer;
-    };
+  when(cluster[3], Phase::transfer,
+       [&](Rank& it) { it.stick(cluster.scene.now + (2 * kTimeout)); });
+  cluster.attempt();
+  EXPECT_THAT(errors(cluster),
+              Each(StartsWith("rank 3 on host3 made no progress while transferring")));
+}
+
+TEST(Protocol, ASilentRankIsNamedWithItsHostAndThePhase) {
+  for (const Mode mode : {Mode::in_place, Mode::staged}) {
+    for (const Phase phase : course_of(mode)) {
+      for (const int victim : {0, 1, 3}) {
+        Cluster cluster({.mode = mode});
+        cluster[2].release();  // or nobody is invited
+        // Rank 4 holds the phase open, so that the victim falls silent in that one.
+        when(cluster[4], phase, [&](Rank& it) {
+          cluster[victim].freeze(kNever);
+          it.stick(cluster.scene.now + 2s);
+        });
+        cluster.request();
+        cluster.settle();
+        EXPECT_THAT(error_of(cluster[4]),
+                    testing::AllOf(StartsWith(text("rank ", victim, " on host", victim)),
+                                   HasSubstr(text("while ", doing(phase)))));
+      }
+    }
   }
-  cluster.begin();
+}
+
+TEST(Protocol, AnObituaryEndsTheAttemptWithoutWaiting) {
+  Cluster cluster;
+  when(cluster[3], Phase::pause, [](Rank& it) { it.crash(/*with_obituary=*/true); });
+  EXPECT_LT(Seconds(cluster.attempt().account.seconds), kTimeout);
+  EXPECT_THAT(errors(cluster), Each("rank 3 on host3 has died, and was missed while pausing"));
+}
+
+TEST(Protocol, TheRollCallBlamesTheDeadRankAndNotItsNeighbours) {
+  Cluster cluster;
+  when(cluster[3], Phase::transfer, die_unnoticed);
+  const Outcome outcome = cluster.attempt();
+  EXPECT_THAT(errors(cluster),
+              Each(StartsWith("rank 3 on host3 did not answer while transferring")));
+  EXPECT_THAT(outcome.fault->message, HasSubstr("lost its connection"));
+  EXPECT_LT(Seconds(outcome.account.phase_seconds.at(Phase::transfer)), kTimeout);
+}
+
+TEST(Protocol, ABrokenConnectionBetweenLiveRanksDropsNobodyAndIsMadeAgain) {
+  Cluster cluster({.min_engines = 1});
+  when(cluster[4], Phase::transfer, &Rank::break_connection);
+  EXPECT_EQ(kind_of(cluster.attempt()), Fault::Kind::transport);
+  EXPECT_FALSE(cluster.attempt().fault);
+  EXPECT_THAT(served(cluster), Each(2));
+}
+
+TEST(Protocol, ANeighbourGetsTheAddressesOnItsOwnHostAlone) {
+  Cluster cluster;
+  cluster[2].release();
+  cluster.attempt();
+  const Order& transfer = cluster[3].orders.at(4);
+  EXPECT_TRUE(transfer.reconnect);
+  EXPECT_THAT(transfer.addresses, ElementsAre(testing::Pair(3, encode(3))));
+}
+
+TEST(Protocol, ChecksumsThatDifferStopTheCommit) {
+  for (const Mode mode : {Mode::in_place, Mode::staged}) {
+    Cluster cluster({.mode = mode, .min_engines = 1});
+    when(cluster[4], Phase::transfer, &Rank::damage_buckets);
+    EXPECT_EQ(kind_of(cluster.attempt()), Fault::Kind::checksum);
+    EXPECT_THAT(errors(cluster), Each(HasSubstr("rank 4 on host4 from rank 0 on host0")));
+    EXPECT_THAT(served(cluster), Each(mode == Mode::staged ? 0 : kShut));
+  }
+}
+
+TEST(Protocol, AStagedRankThatVotedAndHeardNoDecisionStaysShut) {
+  Cluster cluster({.mode = Mode::staged});
+  when(cluster[4], Phase::pause,
+       [&](Rank&) { cluster.scene.network.delay(0, 4, cluster.scene.now + (2 * kTimeout)); });
+  cluster.attempt();
+  EXPECT_EQ(kind_of(cluster[4].outcomes.back()), Fault::Kind::in_doubt);
+  EXPECT_THAT(served(cluster), ElementsAre(1, 1, kShut));
+
   cluster.run_for(2 * kTimeout);
-  EXPECT_THAT(cluster.errors(),
-              Each(testing::StartsWith("rank 3 made no progress while transferring")));
+  EXPECT_EQ(kind_of(cluster.attempt({.subset = {{"0"}}})), Fault::Kind::plan);
+  cluster.attempt();
+  EXPECT_THAT(served(cluster), Each(3));
 }
 
 TEST(Protocol, IdleTimeHasNoDeadline) {
   Cluster cluster;
   cluster.run_for(10 * kTimeout);
-  EXPECT_THAT(cluster.errors(), Each("no outcome"));
-  cluster.begin();
-  cluster.run_for(kTimeout);
-  EXPECT_THAT(cluster.errors(), Each(""));
+  EXPECT_THAT(errors(cluster), Each("no outcome"));
+  cluster.attempt();
+  EXPECT_THAT(errors(cluster), Each(""));
+}
+
+TEST(Protocol, AnErrandHasNoDeadlineAndTroublesNoEngine) {
+  Cluster cluster;
+  when(cluster[1], Phase::prepare, [&](Rank& it) { it.stick(cluster.scene.now + (3 * kTimeout)); });
+  EXPECT_FALSE(cluster.attempt({.kind = Request::Kind::errand}).fault);
+  EXPECT_THAT(cluster[2].orders, testing::IsEmpty());
 }
 
 TEST(Protocol, TrainersThatMissedEachOtherAreInStepAtTheNextUpdate) {
-  for (const int early : {0, 1}) {
+  for (const int late : {0, 1}) {
     Cluster cluster;
-    cluster.ranks[1 - early].running = false;  // it is still training
-    cluster.begin({early});
-    cluster.run_for(2 * kTimeout);
-    cluster.ranks[1 - early].running = true;
-    cluster.begin({1 - early});
-    cluster.run_for(2s);
-    EXPECT_THAT(cluster.errors(), Each(HasSubstr(text("rank ", 1 - early))));
-    cluster.begin();
-    cluster.run_for(kTimeout);
-    EXPECT_THAT(cluster.errors(), Each(""));
+    cluster[late].train(cluster.scene.now + (2 * kTimeout));
+    cluster.attempt();
+    EXPECT_THAT(errors(cluster), Each(StartsWith(text("rank ", late))));
+    cluster.attempt();
+    EXPECT_THAT(errors(cluster), Each(""));
   }
 }
 
-TEST(Protocol, AStrayResumeIsRefused) {
+TEST(Protocol, TheAccountAddsUpAndNamesTheSlowestRank) {
   Cluster cluster;
-  cluster.begin();
-  cluster.run_for(kTimeout);
-  cluster.ranks[3].work = [](const Order& order, Answer&) {
-    return order.phase != Phase::transfer;
-  };
-  cluster.begin();
-  cluster.run_for(kTimeout / 2);
-  Member& member = cluster.ranks[2].member;
-  member.hear(0, Order{.attempt = 1, .phase = Phase::resume}, cluster.now);  // from the last update
-  member.hear(1, Order{.attempt = 2, .phase = Phase::resume}, cluster.now);  // from another rank
-  EXPECT_EQ(cluster.ranks[2].orders.back().phase, Phase::transfer);
-  EXPECT_FALSE(member.has_instruction());
-}
-
-/// One rank refuses, or dies, in one phase.
-void check_mishap(int seed) {
-  test::Dice dice(seed);
-  Cluster cluster(seed);
-  const int victim = dice.between(0, 4);
-  const auto phase =
-      dice.pick<Phase>({Phase::prepare, Phase::hold, Phase::pause, Phase::transfer, Phase::resume});
-  const bool dies = !dice.one_in(3);
-  const bool in_its_last_words = dies && dice.one_in(2);
-  std::vector<bool> voted(5);
-  for (int rank = 0; rank < 5; ++rank) {
-    cluster.ranks[rank].work = [&, rank](const Order& order, Answer& answer) {
-      if (rank == victim && order.phase == phase) {
-        cluster.ranks[rank].running = !dies;
-        answer.fault = dies ? std::nullopt
-                            : std::optional(Fault{Fault::Kind::hook, rank, text("rank ", rank)});
-        if (dies && !in_its_last_words) {
-          return false;
-        }
-      }
-      voted[rank] = voted[rank] || (order.phase == Phase::transfer && !answer.fault);
-      EXPECT_TRUE(order.phase != Phase::resume || std::ranges::count(voted, true) == 5);
-      return true;
-    };
-  }
-  cluster.begin();
-  cluster.run_for(kTimeout + 4s);
-
-  const bool committed = std::ranges::any_of(cluster.ranks, &Cluster::Rank::resumed);
-  const bool touched = std::ranges::any_of(cluster.ranks, [](const Cluster::Rank& rank) {
-    return !rank.orders.empty() && rank.orders.back().phase >= Phase::transfer;
-  });
-  for (const Cluster::Rank& rank : cluster.ranks) {
-    if (!rank.running) {
-      continue;
+  cluster[3].on_order = [&](const Order& order, Answer& answer) {
+    if (order.phase == Phase::transfer) {
+      cluster[3].toil(cluster.scene.now + 20s);
+      answer.spans = {{"post-process", -20, -1, 64}};
     }
-    ASSERT_EQ(rank.outcomes.size(), 1);
-    const Outcome& outcome = rank.outcomes.front();
-    EXPECT_TRUE(outcome.fault ? outcome.fault->rank == victim : rank.resumed());
-    EXPECT_TRUE(!touched || outcome.reached >= Phase::transfer);
-    EXPECT_TRUE(!committed || rank.resumed() || outcome.fault->kind == Fault::Kind::in_doubt);
-    EXPECT_TRUE(dies || (outcome.fault && outcome.all_answered));
+    answer.busy_seconds = 4;
+    answer.tally.bytes_received = 64;
+  };
+  cluster[4].on_order = [](const Order& order, Answer& answer) {
+    answer.busy_seconds = order.phase == Phase::hold ? 19 : 0;
+    answer.tally.bytes_received = 32;
+  };
+  const Account account = cluster.attempt().account;
+
+  double sum = 0;
+  for (const auto& [phase, seconds] : account.phase_seconds) {
+    EXPECT_EQ(seconds >= 20, phase == Phase::transfer);
+    sum += seconds;
+  }
+  EXPECT_THAT(sum, DoubleNear(account.seconds, 1e-9));
+  EXPECT_EQ(account.slowest_rank, 3);
+  EXPECT_EQ(account.slowest_seconds, 20);
+  EXPECT_EQ(account.highest.bytes_received, 64);
+  EXPECT_EQ(account.engines, 2);
+
+  const Span& span = account.spans.at(3).at(0);
+  EXPECT_THAT(span.end - span.begin, DoubleNear(19, 1e-9));
+  EXPECT_GT(span.begin, 0) << "it counts from the announcement";
+  EXPECT_LT(span.end, account.seconds);
+  EXPECT_THAT(cluster[1].outcomes.back().account.spans, testing::IsEmpty());
+}
+
+TEST(Refusal, AMessageOfAnotherJobOrVersionOrLengthIsNotUnsealed) {
+  const Bytes sound = seal(7, Pulse{});
+  EXPECT_TRUE(std::holds_alternative<Pulse>(unseal(7, sound)));
+  EXPECT_THAT([&] { return unseal(8, sound); }, throws<Failure>("another job"));
+
+  Bytes other = sound;
+  other.front() = static_cast<std::byte>(kVersion + 1);
+  EXPECT_THAT([&] { return unseal(7, other); }, throws<Failure>(text("protocol ", kVersion + 1)));
+
+  for (std::size_t size = 0; size <= sound.size() + 1; ++size) {
+    other = sound;
+    other.resize(size);
+    if (size != sound.size()) {
+      EXPECT_THAT([&] { return unseal(7, other); }, throws<Failure>("malformed"));
+    }
   }
 }
 
-TEST(Protocol, AfterAnyMishapAllEndInTimeAndNobodyResumesWithoutEveryVote) {
-  for (int seed = 0; seed < 1000 && !HasFailure(); ++seed) {
-    SCOPED_TRACE(text("seed ", seed));
-    check_mishap(seed);
+/// In its second attempt, and in epoch 1 after rank 5 was dropped, all wait for rank 4's vote.
+class AtTheVote : public testing::Test {
+ protected:
+  static constexpr Stamp kNow{2, 1};
+
+  void SetUp() override {
+    cluster[5].crash(/*with_obituary=*/true);
+    cluster.attempt();
+    when(cluster[4], Phase::pause,
+         [&](Rank& it) { it.stick(cluster.scene.now + (kTimeout * 3 / 4)); });
+    cluster.request();
+    cluster.run_until([&] {
+      const Order& order = cluster[4].orders.back();
+      return order.stamp == kNow && order.phase == Phase::pause;
+    });
   }
+
+  void post(int from, int to, const Message& message) {
+    cluster.scene.network.send(from, to, seal(cluster.scene.rules.job, message));
+  }
+
+  void expect_no_effect() {
+    cluster.run_for(kTimeout / 2);
+    EXPECT_EQ(cluster[2].orders.back().phase, Phase::pause);
+    EXPECT_THAT(served(cluster), Each(kShut));
+    cluster.settle();
+    EXPECT_THAT(errors(cluster), Each(""));
+    EXPECT_THAT(served(cluster), ElementsAre(2, 2, 2, kShut));
+  }
+
+  Cluster cluster{{.engines = {2, 1, 1}, .mode = Mode::staged, .min_engines = 1}};
+};
+
+TEST_F(AtTheVote, MessagesOfAnOldEpochOrAttemptAreNotApplied) {
+  for (const Stamp old : {Stamp{2, 0}, Stamp{1, 1}}) {
+    post(4, 0, Answer{.stamp = old, .phase = Phase::pause});
+    post(0, 2, Order{.stamp = old, .phase = Phase::resume});
+    post(0, 2, Order{.stamp = old, .phase = Phase::prepare});
+    post(0, 2, Outcome{.stamp = old, .fault = Fault()});
+  }
+  post(4, 0, Withdrawal{.attempt = 1});
+  expect_no_effect();
+}
+
+TEST_F(AtTheVote, MessagesOfAnotherJobOrVersionAreNotApplied) {
+  const Order resume{.stamp = kNow, .phase = Phase::resume};
+  Bytes newer = seal(cluster.scene.rules.job, resume);
+  newer.front() = static_cast<std::byte>(kVersion + 1);
+  cluster.scene.network.send(0, 2, newer);
+  cluster.scene.network.send(0, 2, seal(cluster.scene.rules.job + 1, resume));
+  expect_no_effect();
+  EXPECT_EQ(cluster[2].refused, 2);
+}
+
+TEST_F(AtTheVote, ARankThatIsNoMemberHasNoSay) {
+  for (const int stranger : {5, 40}) {
+    post(stranger, 0, Answer{.stamp = kNow, .phase = Phase::pause});
+    post(stranger, 0, Heartbeat{.stamp = kNow});
+    post(stranger, 0, Withdrawal{.attempt = 2});
+    post(stranger, 0, Withdrawal{.attempt = 3});
+    post(stranger, 0, Farewell{});
+  }
+  expect_no_effect();
+  EXPECT_FALSE(cluster.attempt().fault);
+}
+
+TEST_F(AtTheVote, OnlyTheCoordinatorGivesOrdersAndNobodyVotesTwice) {
+  post(1, 2, Order{.stamp = kNow, .phase = Phase::resume});
+  post(1, 2, Dismissal{});
+  post(1, 2, Farewell{});
+  post(3, 0, Answer{.stamp = kNow, .phase = Phase::pause});
+  post(4, 0, Answer{.stamp = kNow, .phase = Phase::hold});
+  expect_no_effect();
 }
 
 }  // namespace
-}  // namespace weightcast::protocol
+}  // namespace weightcast::protocol::pretend
