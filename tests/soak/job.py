@@ -2,7 +2,6 @@
 
 import contextlib
 import os
-import select
 import signal
 import subprocess
 import time
@@ -41,23 +40,28 @@ class Worker:
     orders: int | None  # a descriptor, until it is told to finish
     rank: int | None = None  # in the World
     host: str = ""
-    pidfd: int | None = None
+    pid: int | None = None
+    stat: int | None = None  # a descriptor in /proc, which no later process of that id revives
     is_victim: bool = False
 
     def order(self, *words):
         os.write(self.orders, " ".join(map(str, words)).encode() + b"\n")
 
     def signal(self, number):
-        with contextlib.suppress(ProcessLookupError):
-            signal.pidfd_send_signal(self.pidfd, number)
+        if self.pid and not self.has_ended():
+            with contextlib.suppress(ProcessLookupError):
+                os.kill(self.pid, number)
 
     def dismiss(self):
         if self.orders is not None:
             os.close(self.orders)
             self.orders = None
 
-    def has_ended(self, patience=0):
-        return bool(select.select([self.pidfd], [], [], patience)[0])
+    def has_ended(self):
+        try:
+            return self.stat is not None and b") Z " in os.pread(self.stat, 100, 0)
+        except ProcessLookupError:
+            return True
 
 
 @dataclass(frozen=True)
@@ -178,7 +182,7 @@ class Job:
     def await_event(self, worker, since, *kinds, **filters):
         deadline = time.monotonic() + PATIENCE
         while True:
-            has_ended = worker.pidfd is not None and worker.has_ended()
+            has_ended = worker.has_ended()
             if event := self.find(worker, since, *kinds, **filters):
                 return event
             assert not has_ended, f"worker {worker.number} ended without {kinds}"
@@ -230,8 +234,9 @@ class Job:
     def _take_in(self, worker, kind, fields):
         assert kind != "wrong", f"worker {worker.number} served wrong words: {fields}"
         if kind == "born":
-            worker.pidfd, worker.host = os.pidfd_open(int(fields[0])), fields[1]
-            self._stack.callback(os.close, worker.pidfd)
+            worker.stat = os.open(f"/proc/{fields[0]}/stat", os.O_RDONLY)
+            worker.pid, worker.host = int(fields[0]), fields[1]
+            self._stack.callback(os.close, worker.stat)
         elif kind == "committed":
             worker.rank = int(fields[1])
 
@@ -290,8 +295,7 @@ class Job:
     def _end(self):
         for worker in self.workers:
             worker.dismiss()
-            if worker.pidfd is not None:
-                worker.signal(signal.SIGKILL)
+            worker.signal(signal.SIGKILL)
         for process in self._processes:
             process.terminate()  # mpirun then tidies up
             try:
