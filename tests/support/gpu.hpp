@@ -2,7 +2,9 @@
 #pragma once
 
 #include <chrono>
+#include <cstddef>
 #include <functional>
+#include <span>
 
 namespace at {
 class Tensor;
@@ -15,9 +17,13 @@ namespace weightcast::test {
 /// Ranks that give one number have one GPU of the double between them, until the test ends.
 void share_device(int number);
 
+/// On the double, `tap` gets the bytes of each transfer that NCCL has brought, until the test ends.
+void tap_gpu_transport(const std::function<void(std::span<std::byte>)>& tap);
+
 /// A tensor on this run's device that shares `host`'s memory, so a test fills and checks `host`.
 /// On the double it reports `cuda:0`, and has an address, a dtype, sizes and strides, but no ATen
-/// operator works on it, not even a view: take views of `host` first. Otherwise it is `host`.
+/// operator except `copy_` works on it, not even a view: take views of `host` first. Otherwise it
+/// is `host`.
 [[nodiscard]] at::Tensor on_device(const at::Tensor& host);
 
 /// Puts `work` on this thread's current stream, to run after `delay`. The host runs it in the call.

@@ -12,6 +12,7 @@ void settle_backend() {}
 
 bool has_gpu_double() { return false; }
 void share_device(int /*number*/) {}
+void tap_gpu_transport(const std::function<void(std::span<std::byte>)>& /*tap*/) {}
 at::Tensor on_device(const at::Tensor& host) { return host; }
 
 void enqueue(std::chrono::milliseconds delay, const std::function<void()>& work) {

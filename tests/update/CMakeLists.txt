@@ -30,6 +30,18 @@ weightcast_add_rank_tests(trainer
   RANKS 4
   GLOO_RANKS 4)
 
+weightcast_add_rank_tests(staging
+  SOURCES staging_test.cpp
+  LINK update_support
+  RANKS 3
+  GLOO_RANKS 3)
+
+weightcast_add_rank_tests(survival
+  SOURCES survival_test.cpp
+  LINK update_support nlohmann_json::nlohmann_json
+  RANKS 6
+  GLOO_RANKS 6)
+
 weightcast_add_rank_tests(colocation
   SOURCES colocation_test.cpp
   LINK update_support

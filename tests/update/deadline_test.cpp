@@ -5,7 +5,6 @@
 
 #include "base/text.hpp"
 #include "base/throws.hpp"
-#include "protocol/messages.hpp"
 #include "update/peer.hpp"
 
 namespace weightcast::test {
@@ -61,7 +60,8 @@ TEST_F(Deadline, ALateRankIsNamedAndTheOthersKeepServing) {
   if (rank() == 1) {
     barrier();
   }
-  EXPECT_THAT([&] { peer.update(2); }, throws<LostRankError>("rank 1 did not answer"));
+  EXPECT_THAT([&] { peer.update(2); },
+              throws<LostRankError>("rank 1 on host did not answer while preparing"));
   if (rank() != 1) {
     barrier();
   }
@@ -76,7 +76,7 @@ TEST_F(Deadline, AStepThatNeverEndsIsNamed) {
   {
     const auto step = rank() == 1 ? peer.broadcaster->gate().try_enter() : std::nullopt;
     EXPECT_THAT([&] { peer.update(2); },
-                throws<LostRankError>("rank 1 made no progress while pausing"));
+                throws<LostRankError>("rank 1 on host made no progress while pausing"));
   }
   EXPECT_TRUE(rank() == 0 || peer.broadcaster->gate().try_enter());
   expect_healing();
@@ -93,7 +93,7 @@ TEST_F(Deadline, AStuckRelayIsNamedAndTheNextUpdateReconnects) {
   }
   peer.connect();
   EXPECT_THAT([&] { peer.update(1); },
-              throws<LostRankError>("rank 1 made no progress while transferring"));
+              throws<LostRankError>("rank 1 on host made no progress while transferring"));
   if (rank() != 1) {
     barrier();
   }
@@ -106,9 +106,7 @@ TEST_F(Deadline, ARankThatMissesTheDecisionStaysShutAndSaysSo) {
   bool deaf = false;
   if (rank() == 1) {
     peer.tap->loses = [&](const Bytes& bytes) {
-      const auto message = decode<protocol::Message>(bytes);
-      const auto* order = std::get_if<protocol::Order>(&message);
-      return deaf = deaf || (order && order->phase == protocol::Phase::resume);
+      return deaf = deaf || orders(bytes, protocol::Phase::resume);
     };
     EXPECT_THROW(peer.update(1), InDoubtError);
     peer.tap->loses = {};
@@ -126,7 +124,7 @@ TEST_F(Deadline, ARankThatHasLeftIsNamed) {
   }
   barrier();
   if (rank() != 1) {
-    EXPECT_THAT([&] { peer.update(1); }, throws<LostRankError>("rank 1 has left"));
+    EXPECT_THAT([&] { peer.update(1); }, throws<LostRankError>("rank 1 on host has left"));
   }
 }
 

@@ -1,5 +1,6 @@
 #include "update/peer.hpp"
 
+#include "protocol/messages.hpp"
 #include "support/gpu.hpp"
 #include "weightcast/layouts.hpp"
 
@@ -60,6 +61,18 @@ LocalTensor fused(const std::vector<std::pair<TensorSpec, Box>>& parts) {
     result.parts.push_back({tensor, box, at});
   }
   return result;
+}
+
+bool orders(const Bytes& message, protocol::Phase phase) {
+  Decoder header(message);
+  std::ignore = header.next<std::uint32_t>();
+  const protocol::Message content = protocol::unseal(header.next<protocol::JobId>(), message);
+  const auto* order = std::get_if<protocol::Order>(&content);
+  return order != nullptr && order->phase == phase;
+}
+
+std::string name_mode(const testing::TestParamInfo<Mode>& info) {
+  return info.param == Mode::staged ? "staged" : "in_place";
 }
 
 at::Tensor Peer::offer(const LocalTensor& local, at::Tensor memory, bool on_gpu) {
@@ -143,6 +156,19 @@ testing::AssertionResult Peer::holds(const VersionOf& version_of) const {
     }
   }
   return testing::AssertionSuccess();
+}
+
+testing::AssertionResult Peer::serves(Version version) const {
+  if (!rollout) {
+    return testing::AssertionSuccess();
+  }
+  const std::optional<Gate::Step> step = broadcaster->gate().try_enter();
+  if (!step) {
+    return testing::AssertionFailure() << "the gate is shut";
+  }
+  return step->version() == version
+             ? holds(version)
+             : testing::AssertionFailure() << "it serves " << step->version();
 }
 
 }  // namespace weightcast::test

@@ -6,6 +6,7 @@
 #include <optional>
 #include <vector>
 
+#include "protocol/phase.hpp"
 #include "support/ranks.hpp"
 #include "update/tapped_world.hpp"
 #include "update/values.hpp"
@@ -32,6 +33,13 @@ LocalTensor local(const TensorSpec& tensor, const std::optional<Box>& box = std:
 /// Boxes of several tensors, one below the other.
 LocalTensor fused(const std::vector<std::pair<TensorSpec, Box>>& parts);
 
+/// Whether a control message, as a tap sees it, is the order to begin that phase.
+bool orders(const Bytes& message, protocol::Phase phase);
+
+/// For a suite that runs in each mode.
+inline const auto kModes = testing::Values(Mode::in_place, Mode::staged);
+std::string name_mode(const testing::TestParamInfo<Mode>& info);
+
 class Peer {
  public:
   using Form = std::function<at::Tensor(const at::Tensor&)>;
@@ -57,6 +65,8 @@ class Peer {
   /// Whether every runtime byte equals a cold load's.
   testing::AssertionResult holds(Version version) const;
   testing::AssertionResult holds(const VersionOf& version_of) const;
+  /// Whether, on a rollout rank, a step can enter at once and finds all of that version.
+  testing::AssertionResult serves(Version version) const;
 
   std::optional<Trainer> trainer;
   std::optional<Rollout> rollout;

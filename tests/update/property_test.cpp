@@ -14,8 +14,9 @@ namespace {
 /// Every rank throws the same dice, and keeps what falls to it.
 class Scenario {
  public:
-  Scenario(int seed, Schedule schedule) : dice_(seed), own_dice_((seed * 100) + rank()) {
+  Scenario(int seed, Schedule schedule, Mode mode) : dice_(seed), own_dice_((seed * 100) + rank()) {
     peer.options.schedule = schedule;
+    peer.options.mode = mode;
     peer.options.bucket_bytes = dice_.pick<int>({24, 37, 64, 200, 4096});
     peer.options.ring_slots = dice_.pick<int>({2, 3, 8, 16});
     peer.options.max_open_bytes = dice_.pick<int>({0, 300, 1 << 30});
@@ -147,9 +148,9 @@ class Scenario {
   std::vector<std::pair<at::Tensor, at::Tensor>> strided_targets_;
 };
 
-void check_scenario(int seed, Schedule schedule) {
+void check_scenario(int seed, Schedule schedule, Mode mode = Mode::in_place) {
   SCOPED_TRACE(text("seed ", seed));
-  Scenario scenario(seed, schedule);
+  Scenario scenario(seed, schedule, mode);
   Peer& peer = scenario.peer;
   peer.connect();
   int updates = 0;
@@ -182,6 +183,12 @@ TEST(Property, RelayedUpdatesEqualColdLoads) {
 TEST(Property, BroadcastUpdatesEqualColdLoads) {
   for (int seed = kSeeds; seed < 2 * kSeeds; ++seed) {
     check_scenario(seed, Schedule::broadcast);
+  }
+}
+
+TEST(Property, StagedUpdatesEqualColdLoads) {
+  for (int seed = 2 * kSeeds; seed < 3 * kSeeds; ++seed) {
+    check_scenario(seed, seed % 4 < 2 ? Schedule::relay : Schedule::broadcast, Mode::staged);
   }
 }
 

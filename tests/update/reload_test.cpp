@@ -69,8 +69,10 @@ class Deriving final : public Layout {
   Derive derive_;
 };
 
-class Reload : public testing::Test {
+class Reload : public testing::TestWithParam<Mode> {
  protected:
+  Reload() { peer.options.mode = GetParam(); }
+
   /// The trainer holds its tensors whole, and every other rank has the parameter.
   Parameter add(const std::vector<LocalTensor>& canonical,
                 const std::shared_ptr<const Layout>& layout) {
@@ -131,7 +133,9 @@ class Reload : public testing::Test {
   Version full_version_ = 0;
 };
 
-TEST_F(Reload, GoingBackToAVersionEqualsItsColdLoadInEveryLayout) {
+INSTANTIATE_TEST_SUITE_P(Modes, Reload, kModes, name_mode);
+
+TEST_P(Reload, GoingBackToAVersionEqualsItsColdLoadInEveryLayout) {
   struct SwappedHalves : Layout {
     void post_process(const Parameter& parameter, const Tensors& canonical) const override {
       parameter.runtime[0].copy_(canonical[0].roll(canonical[0].size(1) / 2, 1));
@@ -149,7 +153,7 @@ TEST_F(Reload, GoingBackToAVersionEqualsItsColdLoadInEveryLayout) {
   }
 }
 
-TEST_F(Reload, OneExpertCanBeRewrittenInsideALayoutThatInverts) {
+TEST_P(Reload, OneExpertCanBeRewrittenInsideALayoutThatInverts) {
   add({w13(2, 20, 64)}, flashinfer_layout());
   add({w13(2, 20, 64)}, transposed_layout());
   peer.connect();
@@ -157,7 +161,7 @@ TEST_F(Reload, OneExpertCanBeRewrittenInsideALayoutThatInverts) {
   update(2, {{"up1"}});
 }
 
-TEST_F(Reload, APartialWriteToALossyParameterIsRefusedWithNothingTouched) {
+TEST_P(Reload, APartialWriteToALossyParameterIsRefusedWithNothingTouched) {
   add({w13(2, 128, 128)}, fp8_layout());
   peer.connect();
   update(1);
@@ -165,7 +169,7 @@ TEST_F(Reload, APartialWriteToALossyParameterIsRefusedWithNothingTouched) {
   update(3, std::vector<std::string>());
 }
 
-TEST_F(Reload, AStoredFp8WeightIsNeverSentWithoutItsScale) {
+TEST_P(Reload, AStoredFp8WeightIsNeverSentWithoutItsScale) {
   add({local({"w", DType::float8_e4m3fn, {256, 256}}),
        local({"w_scale_inv", DType::float32, {2, 2}})},
       stored_fp8_layout());
@@ -176,7 +180,7 @@ TEST_F(Reload, AStoredFp8WeightIsNeverSentWithoutItsScale) {
   peer.check();
 }
 
-TEST_F(Reload, ANanThatReachesAQuantiserFailsTheUpdateByName) {
+TEST_P(Reload, ANanThatReachesAQuantiserFailsTheUpdateByName) {
   add({w13(2, 128, 128)}, fp8_layout());
   bool diverged = true;
   if (rank() == 0) {
@@ -193,7 +197,7 @@ TEST_F(Reload, ANanThatReachesAQuantiserFailsTheUpdateByName) {
   update(2);
 }
 
-TEST_F(Reload, WhatIsNotWrittenIsNeverPostProcessedAgain) {
+TEST_P(Reload, WhatIsNotWrittenIsNeverPostProcessedAgain) {
   const auto sent = std::make_shared<Reversed>();
   const auto left = std::make_shared<Reversed>();
   add({local({"sent", DType::bfloat16, {8, 8}})}, sent);
@@ -209,7 +213,7 @@ TEST_F(Reload, WhatIsNotWrittenIsNeverPostProcessedAgain) {
   EXPECT_EQ(left->restores + left->post_processes, rank() == 0 ? 0 : 2);
 }
 
-TEST_F(Reload, AnAdapterAloneReachesTheMergedWeightExactlyOnce) {
+TEST_P(Reload, AnAdapterAloneReachesTheMergedWeightExactlyOnce) {
   const std::vector lora{local({"w", DType::float32, {16, 16}}),
                          local({"a", DType::float32, {2, 16}}),
                          local({"b", DType::float32, {16, 2}})};
@@ -232,7 +236,7 @@ TEST_F(Reload, AnAdapterAloneReachesTheMergedWeightExactlyOnce) {
   EXPECT_FALSE(send_base().changed);
 }
 
-TEST_F(Reload, OneTransferUpdatesTheTargetAndItsDraftAndTiedWeightsStayTied) {
+TEST_P(Reload, OneTransferUpdatesTheTargetAndItsDraftAndTiedWeightsStayTied) {
   const LocalTensor embedding = local({"embedding", DType::bfloat16, {32, 8}});
   const LocalTensor own = local({"draft.fc", DType::bfloat16, {8, 16}});
   if (rank() == 0) {
@@ -251,7 +255,7 @@ TEST_F(Reload, OneTransferUpdatesTheTargetAndItsDraftAndTiedWeightsStayTied) {
   EXPECT_TRUE(peer.holds([](const Part& part) { return part.tensor.name == "embedding" ? 2 : 1; }));
 }
 
-TEST_F(Reload, DerivedWeightsFollowTheirSourceAtTheSameAddresses) {
+TEST_P(Reload, DerivedWeightsFollowTheirSourceAtTheSameAddresses) {
   const Parameter attention = add({kv_b()}, mla_layout());
   const auto pad = [](const Tensors& it) {
     const at::Tensor padded = it[0].new_zeros({8});
@@ -279,7 +283,7 @@ TEST_F(Reload, DerivedWeightsFollowTheirSourceAtTheSameAddresses) {
               throws<MismatchError>("kv_b_proj.weight (on rank 1)", "sink (on rank 2)"));
 }
 
-TEST_F(Reload, PaddingIsZeroAfterEveryUpdateEvenInWokenMemory) {
+TEST_P(Reload, PaddingIsZeroAfterEveryUpdateEvenInWokenMemory) {
   const Parameter experts = add({w13(2, 20, 64)}, flashinfer_layout());
   peer.connect();
   for (const Version version : {1, 2}) {
@@ -295,7 +299,7 @@ TEST_F(Reload, PaddingIsZeroAfterEveryUpdateEvenInWokenMemory) {
   }
 }
 
-TEST_F(Reload, OnlyTheRouterIsLeftUnquantisedAndEndsThatDisagreeAreRefused) {
+TEST_P(Reload, OnlyTheRouterIsLeftUnquantisedAndEndsThatDisagreeAreRefused) {
   const LocalTensor router = local({"mlp.gate.weight", DType::bfloat16, {4, 128}});
   const LocalTensor mlp =
       as(Role::projection, local({"mlp.gate_up_proj.weight", DType::bfloat16, {256, 128}}));
@@ -313,7 +317,7 @@ TEST_F(Reload, OnlyTheRouterIsLeftUnquantisedAndEndsThatDisagreeAreRefused) {
               throws<PlanError>("mlp.gate_up_proj.weight", "bfloat16", "float8_e4m3fn"));
 }
 
-TEST_F(Reload, EveryReplicaOfAnExpertFollowsThePlacementOfTheDay) {
+TEST_P(Reload, EveryReplicaOfAnExpertFollowsThePlacementOfTheDay) {
   std::vector<int> placement{0, 1, 2, 3, 0, 1};
   const auto place = [&](const Tensors& it) {
     const at::Tensor slots = it[0].new_empty({6, 8, 8});
@@ -336,18 +340,28 @@ TEST_F(Reload, EveryReplicaOfAnExpertFollowsThePlacementOfTheDay) {
   }
 }
 
-TEST_F(Reload, FrozenPartsAreNotTrustedOnceTheirLayoutHasFailedPartWay) {
+TEST_P(Reload, FrozenPartsAreLostToALayoutThatFailsPartWayUnlessItIsStaged) {
   bool fails = true;
   const auto derive = [&](const Tensors& it) {
-    return fails ? throw std::runtime_error("no memory") : it[0];
+    if (fails) {
+      it[1].zero_();
+      throw std::runtime_error("no memory");
+    }
+    return it[0];
   };
   const LocalTensor base = local({"base", DType::float32, {4}});
-  add({local({"tuned", DType::float32, {4}}), base}, std::make_shared<Deriving>(base.spec, derive));
+  const Parameter parameter = add({local({"tuned", DType::float32, {4}}), base},
+                                  std::make_shared<Deriving>(base.spec, derive));
   (rank() == 0 ? peer.trainer->ignore : peer.rollout->frozen) = {"base"};
+  parameter.runtime[1].copy_(cold_load(base, 2));
   peer.connect();
   EXPECT_THROW(peer.update(1), HookError);
   fails = false;
-  EXPECT_THAT([&] { peer.update(2); }, throws<PlanError>("tuned", "load that engine again"));
+  if (GetParam() == Mode::staged) {
+    update(2);
+  } else {
+    EXPECT_THAT([&] { peer.update(2); }, throws<PlanError>("tuned", "load that engine again"));
+  }
 }
 
 }  // namespace

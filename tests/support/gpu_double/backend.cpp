@@ -2,9 +2,13 @@
 #include "support/backend.hpp"
 
 #include <ATen/core/Tensor.h>
+#include <ATen/ops/empty.h>
+#include <ATen/ops/from_blob.h>
 #include <c10/core/impl/DeviceGuardImplInterface.h>
+#include <torch/library.h>
 
 #include <bit>
+#include <cstring>
 #include <thread>
 #include <utility>
 
@@ -70,6 +74,30 @@ c10::Storage adopt(const c10::Storage& host) {
   return {c10::Storage::use_byte_size_t(), host.nbytes(), std::move(data)};
 }
 
+at::Tensor allocate(at::IntArrayRef sizes, std::optional<at::ScalarType> dtype,
+                    std::optional<at::Layout> /*layout*/, std::optional<at::Device> /*device*/,
+                    std::optional<bool> /*pinned*/, std::optional<at::MemoryFormat> /*format*/) {
+  const at::Tensor host = at::empty(sizes, at::TensorOptions().dtype(dtype));
+  std::memset(host.data_ptr(), 0xFF, host.nbytes());
+  return on_device(host);
+}
+
+at::Tensor& copy(at::Tensor& to, const at::Tensor& from, bool /*non_blocking*/) {
+  Stream::find(current_stream)->submit([to, from] {
+    const auto on_host = [](const at::Tensor& it) {
+      return at::from_blob(it.data_ptr(), it.sizes(), it.strides(), it.scalar_type());
+    };
+    on_host(to).copy_(on_host(from));
+  });
+  return to;
+}
+
+// What staged mode asks of LibTorch.
+TORCH_LIBRARY_IMPL(aten, CUDA, library) {
+  library.impl("empty.memory_format", allocate);
+  library.impl("copy_", copy);
+}
+
 }  // namespace
 
 void select_backend(Options& options) {
@@ -85,6 +113,10 @@ void settle_backend() {
 
 bool has_gpu_double() { return true; }
 void share_device(int number) { gpu_double::share_gpu(number); }
+
+void tap_gpu_transport(const std::function<void(std::span<std::byte>)>& tap) {
+  gpu_double::tap_arrivals(tap);
+}
 
 at::Tensor on_device(const at::Tensor& host) {
   at::Tensor tensor = at::detail::make_tensor<c10::TensorImpl>(

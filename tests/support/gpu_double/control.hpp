@@ -8,6 +8,8 @@
 #include <nccl.h>
 
 #include <cstddef>
+#include <functional>
+#include <span>
 #include <string>
 
 namespace weightcast::test::gpu_double {
@@ -25,6 +27,9 @@ void inject_async_error(ncclResult_t code);
 
 /// Cuts every communicator off, as this process's death would. Peers get `ncclRemoteError`.
 void drop_connections();
+
+/// `tap` gets the bytes of each receive or broadcast that has arrived, before its kernel exits.
+void tap_arrivals(const std::function<void(std::span<std::byte>)>& tap);
 
 /// Ranks that call this with the same number have one GPU between them.
 void share_gpu(int number = 0);

@@ -93,7 +93,17 @@ void release(void* data, Memory memory) {
   }
 }
 
-bool table_is_sound(const auto& grid) {
+bool is_input(const kernels::CopyLaunch& /*launch*/, const std::byte* start) {
+  return gpu::on_gpu(start, 1);
+}
+
+/// A digest may also be of a bucket, which may be pinned.
+bool is_input(const kernels::DigestLaunch& /*launch*/, const std::byte* start) {
+  return gpu::find_region(start, 1) != nullptr;
+}
+
+bool table_is_sound(const auto& launch) {
+  const auto& grid = launch.grid;
   if (!require(gpu::on_gpu(grid.copies, grid.size * sizeof(kernels::Copy)),
                "a copy table is not in GPU memory")) {
     return false;
@@ -103,12 +113,12 @@ bool table_is_sound(const auto& grid) {
     const bool twins = a.offset == b.offset && end_of(a) == end_of(b);
     return !twins && end_of(a) > b.offset;
   };
-  const auto on_gpu = [](const auto& copy) {
-    return gpu::on_gpu(copy.origin + kernels::locate(copy, copy.first).bytes, 1);
+  const auto in_reach = [&](const auto& copy) {
+    return is_input(launch, copy.origin + kernels::locate(copy, copy.first).bytes);
   };
   return require(std::ranges::adjacent_find(copies, overlap) == copies.end(),
                  "a copy table is not in bucket order") &&
-         require(std::ranges::all_of(copies, on_gpu),
+         require(std::ranges::all_of(copies, in_reach),
                  "a kernel's tensor is on the host, or has been freed");
 }
 
@@ -127,7 +137,7 @@ bool output_is_sound(const kernels::DigestLaunch& launch) {
 template <typename Launch>
 void submit_kernel(const void* argument, dim3 grid, dim3 block, cudaStream_t stream) {
   Stream::find(stream)->submit([=, launch = *static_cast<const Launch*>(argument)] {
-    if (table_is_sound(launch.grid) && output_is_sound(launch)) {
+    if (table_is_sound(launch) && output_is_sound(launch)) {
       weightcast::test::run_grid(launch, grid.x, block.x);
     }
   });

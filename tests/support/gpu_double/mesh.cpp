@@ -199,8 +199,10 @@ ncclResult_t Mesh::run(const std::vector<Operation>& group) {
     }
     for (const Link& link : links) {
       if (link.to != root) {
+        const bool sends = link.from == rank_;
+        const auto arrived = [bytes = operation.bytes] { return note_arrival(bytes), true; };
         by_link[links.front()].steps.push_back(
-            {sockets_.at(link), link.from == rank_, operation.bytes});
+            {sockets_.at(link), sends, operation.bytes, sends ? std::function<bool()>() : arrived});
       }
     }
   }

@@ -14,6 +14,7 @@ struct State {
   std::map<std::string, int> faults;
   std::map<std::string, std::size_t> calls;
   std::optional<int> shared_gpu;
+  std::function<void(std::span<std::byte>)> tap;
   std::map<std::uintptr_t, std::weak_ptr<Region>> regions;
 };
 
@@ -34,6 +35,18 @@ void fail_next(const std::string& function, int code) {
   state().faults[function] = code;
 }
 
+void tap_arrivals(const std::function<void(std::span<std::byte>)>& tap) {
+  const std::scoped_lock lock(state().mutex);
+  state().tap = tap;
+}
+
+void note_arrival(std::span<std::byte> bytes) {
+  const std::scoped_lock lock(state().mutex);
+  if (state().tap) {
+    state().tap(bytes);
+  }
+}
+
 void share_gpu(int number) {
   const std::scoped_lock lock(state().mutex);
   state().shared_gpu = number;
@@ -49,6 +62,7 @@ void reset_knobs() {
   state().faults.clear();
   state().calls.clear();
   state().shared_gpu.reset();
+  state().tap = {};
 }
 
 std::optional<int> enter(const std::string& function) {

@@ -29,6 +29,9 @@ std::optional<int> enter(const std::string& function);
 /// The same, for a function that acts on the current GPU.
 std::optional<int> enter_on_gpu(const std::string& function);
 
+/// Shows the bytes to the test's tap, if it has one.
+void note_arrival(std::span<std::byte> bytes);
+
 /// This thread's.
 [[nodiscard]] int& current_gpu();
 
