@@ -21,7 +21,7 @@ function(weightcast_add_python_test name path)
   endif()
   add_test(NAME python.${name}
     COMMAND ${CMAKE_COMMAND} -E env PYTHONPATH=${PROJECT_BINARY_DIR}/python
-      LD_PRELOAD=$<TARGET_FILE:no_dns_preload>
+      --modify LD_PRELOAD=path_list_append:$<TARGET_FILE:no_dns_preload>
       ${python} -B -m pytest -q -p no:cacheprovider ${CMAKE_CURRENT_SOURCE_DIR}/${path})
   set_tests_properties(python.${name}
     PROPERTIES TIMEOUT ${ARG_TIMEOUT} PROCESSORS 2 LABELS "${labels}")
