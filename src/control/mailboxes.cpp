@@ -10,11 +10,6 @@
 
 namespace weightcast::control {
 
-// NOLINTBEGIN(misc-use-internal-linkage): the codec finds these by argument-dependent lookup
-constexpr Frame::Kind last_enumerator(Frame::Kind /*unused*/) { return Frame::Kind::goodbye; }
-auto fields(Is<Frame> auto& it) { return std::tie(it.from, it.kind, it.channel, it.bytes); }
-// NOLINTEND(misc-use-internal-linkage)
-
 namespace {
 
 /// A TCPStore drops a client that sends a value of more than 8 MiB.

@@ -7,7 +7,7 @@
 #include <string>
 #include <vector>
 
-#include "base/bytes.hpp"
+#include "base/codec.hpp"
 #include "control/clients.hpp"
 
 namespace weightcast::control {
@@ -24,6 +24,9 @@ struct Frame {
   std::uint32_t channel = 0;
   Bytes bytes = {};
 };
+
+constexpr Frame::Kind last_enumerator(Frame::Kind /*unused*/) { return Frame::Kind::goodbye; }
+auto fields(Is<Frame> auto& it) { return std::tie(it.from, it.kind, it.channel, it.bytes); }
 
 /// One client of the store, for one thread.
 ///

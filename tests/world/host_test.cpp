@@ -110,6 +110,22 @@ TEST(DeadStore, IsAFailureOfTheChannel) {
   }
 }
 
+TEST(DeadStore, EndsTheWaitForAnotherTrainer) {
+  for (const bool says_goodbye : {false, true}) {
+    Host host("wait");
+    std::vector members = join_all(host.store, {trainer(0, 1, 1), engine(0)}, elastic());
+    if (says_goodbye) {
+      members[0].reset();
+    }
+    const auto rejoin = [&] { return members[1]->door()->rejoin({}, [&] { host.kill(); }); };
+    if (says_goodbye) {
+      EXPECT_FALSE(rejoin());
+    } else {
+      EXPECT_THAT(rejoin, throws<TransportError>("another trainer", "the store failed"));
+    }
+  }
+}
+
 TEST(DeadStore, EndsTheWaitToJoin) {
   Host host("wait");
   StoreOptions options = patient();
@@ -135,7 +151,7 @@ TEST(FrozenStore, HoldsUpNoCall) {
     channel->send(member->rank(), encode(7));
     EXPECT_EQ(next_message(*channel).bytes, encode(7));
 
-    const auto connector = member->host_connector();
+    const auto connector = member->host_connector({0, 1});
     const auto connection = connector->connect(connector->invite());
     EXPECT_EQ(connection->poll(), 0);
     connection->abort(nullptr);

@@ -20,8 +20,7 @@ class Joining : public testing::Test {
   }
 
   std::unique_ptr<control::PostOffice> open_office() {
-    return std::make_unique<control::PostOffice>(
-        std::shared_ptr<c10d::Store>(std::make_shared<Store>(store_), store_.get()), "weightcast");
+    return std::make_unique<control::PostOffice>(control::Clients(store_), "weightcast");
   }
 
   Store store_ = host_store().store;
@@ -182,11 +181,17 @@ TEST_F(Joining, ANameServesOneWorldAfterAnother) {
   }
 }
 
+TEST_F(Joining, ALateEngineIsToldOfElasticWorlds) {
+  const std::vector members = join_all(store_, {trainer(0, 1, 1), engine(0)});
+  EXPECT_EQ(members[1]->door(), nullptr);
+  expect_all_throw<LostRankError>({engine(1)}, {.join_timeout = 200ms}, "`elastic`");
+}
+
 TEST_F(Joining, GlooOnLoopbackIsRefusedAcrossHosts) {
   std::future<Member> remote = start(store_, engine(0), patient(), "far");
   const Member local = start(store_, trainer(0, 1, 1), patient(), "near").get();
   for (const Member& member : {local, remote.get()}) {
-    EXPECT_THAT([&] { std::ignore = member->host_connector(); },
+    EXPECT_THAT([&] { std::ignore = member->host_connector({0, 1}); },
                 throws<UsageError>("trainer rank 0 is on near", "is on far", "`address`"));
   }
 }

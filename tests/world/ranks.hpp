@@ -22,6 +22,7 @@ inline Seat trainer(int rank, int size, int engines) { return {std::nullopt, ran
 inline Seat engine(int number, int rank = 0, int size = 1) { return {number, rank, size}; }
 
 inline StoreOptions patient() { return {.join_timeout = 20s}; }
+inline StoreOptions elastic() { return {.elastic = true, .join_timeout = 20s}; }
 
 inline std::future<Member> start(const Store& store, const Seat& seat,
                                  const StoreOptions& options = patient(),

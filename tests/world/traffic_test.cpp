@@ -7,6 +7,10 @@
 #include <torch/csrc/distributed/c10d/HashStore.hpp>
 
 #include "base/failure.hpp"
+#include "base/text.hpp"
+#include "control/post_office.hpp"
+#include "transport/torch.hpp"
+#include "world/freezer.hpp"
 #include "world/ranks.hpp"
 
 namespace weightcast::world {
@@ -33,7 +37,7 @@ class Traffic : public testing::Test {
   /// Connects the first `ranks`.
   std::vector<std::unique_ptr<Connection>> connect(std::size_t ranks = 3) {
     while (connectors_.size() < members_.size()) {
-      connectors_.push_back(members_[connectors_.size()]->host_connector());
+      connectors_.push_back(members_[connectors_.size()]->host_connector({0, 1, 2}));
     }
     const Bytes invitation = connectors_.front()->invite();
     std::vector<std::unique_ptr<Connection>> connections;
@@ -93,6 +97,85 @@ TEST_F(Traffic, AChannelHearsOnlyItsOwnMessagesEvenThoseThatCameEarly) {
   EXPECT_EQ(next_message(*members_[0]->open_channel()).bytes, encode(2));
   EXPECT_EQ(next_message(*first).bytes, encode(1));
   EXPECT_FALSE(first->receive());
+}
+
+TEST_F(Traffic, MailFromOutsideTheWorldIsRefused) {
+  control::PostOffice stranger(control::Clients(store_), "weightcast");
+  std::future<Member> joining = start(store_, trainer(0, 1, 1));
+  ASSERT_TRUE(eventually([&] { return stranger.read_notice().owner.has_value(); }));
+  const control::MemberId leader = stranger.read_notice().owner.value_or(0);
+  stranger.send(leader, 0, encode(255));
+  stranger.send(leader, 1, encode(1));
+  store_->queuePush(text("weightcast/mail/", std::hex, leader), {1, 2, 3});
+  stranger.send(stranger.id(), 1, {});
+  ASSERT_TRUE(eventually([&] { return stranger.receive(1).has_value(); }));
+
+  members_ = {start(store_, engine(0)).get(), joining.get()};
+  const auto channels = open_channels();
+  channels[0]->send(0, encode(2));
+  EXPECT_EQ(next_message(*channels[1]).bytes, encode(2));
+}
+
+TEST_F(Traffic, AGoodbyeIsOneObituaryAfterTheLastMessage) {
+  form();
+  const auto channel = members_[0]->open_channel();
+  std::exchange(members_[2], {})->open_channel()->send(0, encode(7));
+  EXPECT_EQ(next_message(*channel).bytes, encode(7));
+  const control::Envelope obituary = next_message(*channel);
+  EXPECT_TRUE(obituary.is_obituary);
+  EXPECT_EQ(obituary.from, 2);
+  EXPECT_FALSE(channel->receive());
+}
+
+TEST_F(Traffic, TheLeaderDoesNotWaitForARankThatIsWrittenOff) {
+  Freezer freezer(store_);
+  std::future<Member> joining = start(freezer.store(), engine(0));
+  Member leader = start(store_, trainer(0, 1, 1)).get();
+  members_ = {joining.get()};
+  freezer.freeze();
+  leader->open_channel()->write_off(1);
+  const Clock::time_point before = Clock::now();
+  leader.reset();
+  EXPECT_LT(Clock::now() - before, 2s);  // which is how long it would linger
+}
+
+TEST_F(Traffic, SomeRanksConnectWithoutTheRestAndKeepTheirNumbers) {
+  form();
+  const auto leader = members_[0]->host_connector({0, 2});
+  const Bytes invitation = leader->invite();
+  const auto first = leader->connect(invitation);
+  auto last = members_[2]->host_connector({0, 2})->connect(invitation);
+  auto buffers = std::make_shared<std::vector<Bytes>>(std::vector{encode(7), encode(0)});
+  first->post({{Kind::send, 2, (*buffers)[0]}});
+  last->post({{Kind::receive, 0, (*buffers)[1]}});
+  ASSERT_TRUE(completes(*first) && completes(*last));
+  EXPECT_EQ((*buffers)[1], encode(7));
+
+  last.reset();
+  first->post({{Kind::receive, 2, (*buffers)[0]}});
+  EXPECT_THAT([&] { completes(*first); }, throws<Failure>("receiving from rank 2"));
+  first->abort(buffers);
+}
+
+TEST_F(Traffic, APeerThatFailsInTheRendezvousStrandsNoThread) {
+  const auto before = resources();
+  std::atomic<int> arrivals = 0;
+  StoreOptions options = patient();
+  options.make_backend = [&](const Store& store, int rank, int size, Seconds timeout) {
+    ++arrivals;
+    if (rank == 0) {
+      throw std::runtime_error("it never gives its address");
+    }
+    return transport::gloo_factory("127.0.0.1")(store, rank, size, timeout);
+  };
+  form(options);
+  for (const auto& connection : connect()) {
+    ASSERT_TRUE(eventually([&] { return arrivals == 3; }));
+    connection->abort(nullptr);
+  }
+  connectors_.clear();
+  members_.clear();
+  EXPECT_TRUE(eventually([&] { return resources() == before; }));
 }
 
 TEST_F(Traffic, AStoreInThisProcessWillDo) {

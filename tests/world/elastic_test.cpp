@@ -1,0 +1,455 @@
+// Engines that come and go, and trainers that restart, with threads as ranks.
+#include <ATen/ops/arange.h>
+
+#include <latch>
+
+#include "base/text.hpp"
+#include "weightcast/broadcaster.hpp"
+#include "world/freezer.hpp"
+#include "world/ranks.hpp"
+
+namespace weightcast::world {
+namespace {
+
+using testing::ElementsAre;
+using testing::HasSubstr;
+using testing::IsEmpty;
+
+constexpr std::int64_t kRows = 12;
+constexpr std::int64_t kColumns = 48;
+constexpr std::array kNames = {"first", "second", "third"};
+
+at::Tensor truth(std::size_t tensor, Version version) {
+  const auto base = static_cast<double>((version * 10'000) + (tensor * 1000));
+  return at::arange(base, base + (kRows * kColumns), at::kFloat).view({kRows, kColumns});
+}
+
+/// One of `size` equal parts of each tensor, cut along `dim`.
+class Part {
+ public:
+  Part(int dim, int rank, int size) : dim_(dim), rank_(rank), size_(size) {
+    for (std::size_t i = 0; i < kNames.size(); ++i) {
+      Shard& shard = shards.emplace_back(Shard::whole(kNames.at(i), expected(i, -1).clone()));
+      shard.shape = {kRows, kColumns};
+      shard.offset[dim] = shard.view.size(dim) * rank;
+    }
+  }
+
+  void fill(Version version) {
+    for (std::size_t i = 0; i < shards.size(); ++i) {
+      shards[i].view.copy_(expected(i, version));
+    }
+  }
+
+  [[nodiscard]] bool holds(Version version) const {
+    for (std::size_t i = 0; i < shards.size(); ++i) {
+      if (!shards[i].view.equal(expected(i, version))) {
+        return false;
+      }
+    }
+    return true;
+  }
+
+  [[nodiscard]] std::vector<Parameter> parameters() const {
+    std::vector<Parameter> parameters;
+    parameters.reserve(shards.size());
+    for (const Shard& shard : shards) {
+      parameters.push_back(Parameter::from_shards(shard.name, {shard}));
+    }
+    return parameters;
+  }
+
+  std::vector<Shard> shards;
+
+ private:
+  [[nodiscard]] at::Tensor expected(std::size_t tensor, Version version) const {
+    return truth(tensor, version).chunk(size_, dim_)[rank_];
+  }
+
+  int dim_;
+  int rank_;
+  int size_;
+};
+
+/// Runs `work(rank)` on that many threads, and returns what each returned.
+auto on_ranks(int size, const auto& work) {
+  std::vector<std::future<decltype(work(0))>> started;
+  started.reserve(size);
+  for (int rank = 0; rank < size; ++rank) {
+    started.push_back(std::async(std::launch::async, work, rank));
+  }
+  std::vector<decltype(work(0))> results;
+  results.reserve(size);
+  for (auto& result : started) {
+    results.push_back(result.get());
+  }
+  return results;
+}
+
+class Trainers {
+ public:
+  Trainers(const Store& store, int size, int engines, const Options& options)
+      : ranks_(on_ranks(size, [&](int rank) {
+          const Part part(0, rank, size);
+          const World world = store_world(store, TrainerSeat{rank, size, engines}, elastic());
+          return Rank{part, Broadcaster(world, Trainer{.shards = part.shards}, options)};
+        })) {}
+
+  Report update(Version version) {
+    return each([&](Rank& rank) {
+      rank.part.fill(version);
+      return rank.broadcaster.update(version);
+    });
+  }
+  /// Sends one tensor again, unchanged.
+  Report update_partly(Version version) {
+    return each([&](Rank& rank) { return rank.broadcaster.update(version, {kNames[0]}); });
+  }
+  void call(void (Broadcaster::*method)()) {
+    each([&](Rank& rank) { return (rank.broadcaster.*method)(), Report(); });
+  }
+
+ private:
+  struct Rank {
+    Part part;
+    Broadcaster broadcaster;
+  };
+
+  Report each(const std::function<Report(Rank&)>& work) {
+    return on_ranks(static_cast<int>(ranks_.size()), [&](int rank) { return work(ranks_[rank]); })
+        .front();
+  }
+
+  std::vector<Rank> ranks_;
+};
+
+struct EngineSpec {
+  int number = 0;
+  int size = 1;
+  std::function<void(Rollout&, Options&)> adjust = [](Rollout&, Options&) {};
+  bool serves = true;
+};
+
+class Engine {
+ public:
+  struct Rank {
+    Part part;
+    Broadcaster broadcaster;
+    std::jthread service = {};
+  };
+
+  Engine(const Store& store, const EngineSpec& spec, const Options& common)
+      : ranks(on_ranks(spec.size, [&](int rank) {
+          const Part part(1, rank, spec.size);
+          Rollout rollout{.parameters = part.parameters()};
+          Options options = common;
+          spec.adjust(rollout, options);
+          const World world =
+              store_world(store, EngineSeat{spec.number, rank, spec.size}, patient());
+          return Rank{part, Broadcaster(world, rollout, options)};
+        })) {
+    for (Rank& rank : ranks) {
+      if (spec.serves) {
+        rank.service = rank.broadcaster.serve({.on_error = [errors = errors_](const Error& error) {
+          const std::scoped_lock lock(errors->mutex);
+          errors->text += error.what();
+        }});
+      }
+    }
+  }
+
+  /// Whether every gate is open at that version, with the bytes of `content` behind it.
+  [[nodiscard]] bool serves(Version version, std::optional<Version> content = {}) const {
+    return std::ranges::all_of(ranks, [&](const Rank& rank) {
+      const std::optional<Gate::Step> step = rank.broadcaster.gate().try_enter();
+      return step && step->version() == version && rank.part.holds(content.value_or(version));
+    });
+  }
+
+  [[nodiscard]] bool is_shut() const {
+    return std::ranges::none_of(
+        ranks, [](const Rank& rank) { return rank.broadcaster.gate().try_enter().has_value(); });
+  }
+
+  void expect_closed() {
+    for (Rank& rank : ranks) {
+      if (rank.service.joinable()) {
+        rank.service.join();
+      }
+      EXPECT_THROW(std::ignore = rank.broadcaster.gate().try_enter(), ClosedError);
+    }
+  }
+
+  void leave() {
+    for (Rank& rank : ranks) {
+      rank.service = {};
+      rank.broadcaster.leave();
+    }
+  }
+
+  [[nodiscard]] std::string errors() const {
+    const std::scoped_lock lock(errors_->mutex);
+    return errors_->text;
+  }
+
+  std::vector<Rank> ranks;
+
+ private:
+  struct Errors {
+    std::mutex mutex;
+    std::string text;
+  };
+  std::shared_ptr<Errors> errors_ = std::make_shared<Errors>();
+};
+
+auto is_engine(int number) { return testing::Field(&DroppedEngine::engine, number); }
+
+class Elastic : public testing::TestWithParam<std::tuple<Mode, bool>> {
+ protected:
+  /// The trainer and engine 0, at version 1.
+  void found(int trainer_size = 1) {
+    auto joining = std::async(std::launch::async, [&] { return arrive({.size = 2}); });
+    trainers_.emplace(freezer_.store(), trainer_size, 1, options_);
+    veteran_.emplace(joining.get());
+    update(1);
+  }
+
+  Engine arrive(const EngineSpec& spec) { return {store_, spec, options_}; }
+
+  /// The veteran must get every update, whatever becomes of the others.
+  Report update(Version version) {
+    Report report = trainers_->update(version);
+    EXPECT_TRUE(veteran_->serves(version));
+    return report;
+  }
+
+  Options options_{.mode = std::get<0>(GetParam()),
+                   .share_rings = std::get<1>(GetParam()),
+                   .bucket_bytes = 1024,
+                   .timeout = 20s,
+                   .join_timeout = 20s};
+  Store store_ = host_store().store;
+  std::optional<Trainers> trainers_;
+  std::optional<Engine> veteran_;
+  Freezer freezer_{store_};
+};
+
+TEST_P(Elastic, LateEnginesServeNothingUntilTheNextFullUpdate) {
+  found(2);
+  const Engine loaded = arrive(
+      {.number = 7, .size = 3, .adjust = [](Rollout& it, Options&) { it.initial_version = 0; }});
+  const auto learn = [](Rollout& rollout, Options& /*options*/) {
+    rollout.get_parameters = [parameters = std::exchange(rollout.parameters, {})](
+                                 const std::vector<TensorSpec>& offered) {
+      EXPECT_EQ(offered.size(), kNames.size());
+      return parameters;
+    };
+  };
+  const Engine learner = arrive({.number = 3, .adjust = learn});
+
+  trainers_->call(&Broadcaster::check);
+  EXPECT_THAT(trainers_->update_partly(2).joined, IsEmpty());
+  EXPECT_TRUE(veteran_->serves(2, 1));
+  EXPECT_TRUE(loaded.is_shut() && learner.is_shut());
+
+  const Report report = update(3);
+  EXPECT_THAT(report.joined, ElementsAre(3, 7));
+  EXPECT_EQ(report.engines, 3);
+  EXPECT_TRUE(loaded.serves(3) && learner.serves(3));
+  trainers_->call(&Broadcaster::check);
+  EXPECT_THAT(trainers_->update_partly(4).joined, IsEmpty());
+  EXPECT_TRUE(loaded.serves(4, 3) && learner.serves(4, 3));
+  EXPECT_EQ(veteran_->errors() + loaded.errors() + learner.errors(), "");
+}
+
+// https://github.com/radixark/miles/issues/1724
+TEST_P(Elastic, ARestartedEngineNeverServesItsCheckpoint) {
+  found();
+  Engine old = arrive({.number = 1});
+  update(5);
+  const Engine restarted =
+      arrive({.number = 1, .adjust = [](Rollout& it, Options&) { it.initial_version = 0; }});
+  EXPECT_TRUE(restarted.is_shut());
+  EXPECT_TRUE(veteran_->serves(5));
+
+  const Report report = update(6);
+  EXPECT_THAT(report.joined, ElementsAre(1));
+  EXPECT_THAT(report.dropped, ElementsAre(is_engine(1)));
+  EXPECT_EQ(report.engines, 2);
+  EXPECT_TRUE(restarted.serves(6));
+  old.expect_closed();
+  EXPECT_TRUE(old.ranks[0].part.holds(5));
+  EXPECT_EQ(veteran_->errors(), "");
+}
+
+TEST_P(Elastic, ANewcomerThatDoesNotFitIsRefusedAlone) {
+  found();
+  const auto other_options = [](Rollout&, Options& it) { it.bucket_bytes *= 2; };
+  EXPECT_THAT([&] { arrive({.number = 1, .adjust = other_options}); },
+              throws<PlanError>("bucket_bytes"));
+  // It has the veteran's number, and must not displace it.
+  Engine other_model = arrive({.adjust = [](Rollout& it, Options&) { it.parameters.pop_back(); }});
+  Engine failing = arrive({.number = 2, .adjust = [](Rollout& it, Options&) {
+                             it.invalidate_caches = [] { throw std::runtime_error("no cache"); };
+                           }});
+
+  const Report report = update(2);
+  EXPECT_EQ(report.engines, 1);
+  EXPECT_THAT(report.joined, IsEmpty());
+  other_model.expect_closed();
+  EXPECT_THAT(other_model.errors(), HasSubstr("third"));
+  failing.expect_closed();
+  EXPECT_THAT(failing.errors(), HasSubstr("no cache"));
+  update(3);
+}
+
+TEST_P(Elastic, ANewcomerThatNeverReceivesIsDropped) {
+  options_.timeout = 2s;
+  found();
+  Engine idle = arrive({.number = 1, .serves = false});
+  const Report report = update(2);
+  EXPECT_THAT(report.dropped, ElementsAre(is_engine(1)));
+  EXPECT_EQ(report.engines, 1);
+  EXPECT_THROW(idle.ranks[0].broadcaster.receive(), DroppedError);
+  idle.expect_closed();
+}
+
+TEST_P(Elastic, EnginesJoinAfterOthersHaveJoinedAndLeft) {
+  found(2);
+  Engine first = arrive({.number = 1, .size = 2});
+  const Engine second = arrive({.number = 2});
+  update(2);
+  first.leave();
+  first.expect_closed();
+  EXPECT_THAT(update(3).dropped, ElementsAre(is_engine(1)));
+
+  arrive({.number = 4}).leave();  // before it is admitted
+  const Engine third = arrive({.number = 3, .size = 4});
+  const Report report = update(4);
+  EXPECT_THAT(report.joined, ElementsAre(3));
+  EXPECT_EQ(report.engines, 3);
+  EXPECT_TRUE(second.serves(4) && third.serves(4));
+
+  veteran_->leave();
+  EXPECT_EQ(trainers_->update(5).engines, 2);
+  EXPECT_TRUE(second.serves(5) && third.serves(5));
+}
+
+TEST_P(Elastic, ARestartedTrainerMayHaveAnotherSizeAndGoBack) {
+  found();
+  const Engine late = arrive({.number = 1});
+  update(9);
+  const Engine waiting = arrive({.number = 2});
+  trainers_.reset();
+  EXPECT_TRUE(veteran_->serves(9) && late.serves(9));
+
+  trainers_.emplace(store_, 3, 3, options_);
+  EXPECT_THAT([&] { trainers_->update_partly(4); }, throws<Error>("full"));
+  EXPECT_TRUE(veteran_->serves(9) && late.serves(9) && waiting.is_shut());
+  EXPECT_EQ(update(4).engines, 3);
+  EXPECT_TRUE(late.serves(4) && waiting.serves(4));
+}
+
+// https://github.com/huggingface/trl/issues/3408
+TEST_P(Elastic, ATrainerThatFrozeWhileIdleIsReplaced) {
+  found();
+  freezer_.freeze();
+  std::optional<Trainers> zombie = std::exchange(trainers_, Trainers(store_, 2, 1, options_));
+  update(0);
+  freezer_.thaw();
+  EXPECT_THAT([&] { zombie->update(8); }, throws<RankError>("another trainer"));
+  zombie.reset();
+  EXPECT_TRUE(veteran_->serves(0));
+  update(1);
+}
+
+TEST_P(Elastic, ATrainerThatFrozeInMidTransferIsReplaced) {
+  found();
+  trainers_.reset();
+  std::latch frozen(1);
+  std::latch replaced(1);
+  Stream stream{.open = {}, .manifest = std::vector<TensorSpec>()};
+  for (const Shard& shard : Part(0, 0, 1).shards) {
+    stream.manifest->push_back({shard.name, DType::float32, shard.shape});
+  }
+  stream.open = [&]() -> Stream::Reader {
+    return [&, next = 0U]() mutable -> std::optional<Stream::Item> {
+      if (next == 2) {
+        freezer_.freeze();
+        frozen.count_down();
+        replaced.wait();
+      }
+      const std::size_t index = next++;
+      return index < kNames.size() ? std::optional(Stream::Item(kNames.at(index), truth(index, 8)))
+                                   : std::nullopt;
+    };
+  };
+  Broadcaster zombie(store_world(freezer_.store(), TrainerSeat(), elastic()),
+                     Trainer{.stream = stream}, options_);
+  std::future<Report> doomed = std::async(std::launch::async, [&] { return zombie.update(8); });
+  frozen.wait();
+
+  trainers_.emplace(store_, 1, 1, options_);
+  EXPECT_TRUE(options_.mode == Mode::staged ? veteran_->serves(1) : veteran_->is_shut());
+  EXPECT_THAT(veteran_->errors(), HasSubstr("rank 0"));
+  update(2);
+  freezer_.thaw();
+  replaced.count_down();
+  EXPECT_THROW(doomed.get(), RankError);
+  EXPECT_TRUE(veteran_->serves(2));
+}
+
+TEST_P(Elastic, ATrainerThatLeavesEndsEveryService) {
+  found(2);
+  Engine waiting = arrive({.number = 1});
+  trainers_->call(&Broadcaster::leave);
+  waiting.expect_closed();
+  for (Engine::Rank& rank : veteran_->ranks) {
+    rank.service.join();
+  }
+  EXPECT_TRUE(veteran_->serves(1));
+  EXPECT_EQ(veteran_->errors(), "");
+}
+
+INSTANTIATE_TEST_SUITE_P(Modes, Elastic,
+                         testing::Combine(testing::Values(Mode::in_place, Mode::staged),
+                                          testing::Bool()),
+                         [](const auto& way) {
+                           return text(
+                               std::get<0>(way.param) == Mode::staged ? "Staged" : "InPlace",
+                               std::get<1>(way.param) ? "Shared" : "Private");
+                         });
+
+class Churn : public Elastic {};
+
+TEST_P(Churn, LeavesThreadsDescriptorsAndKeysFlat) {
+  found();
+  Version version = 1;
+  const auto cycle = [&] {
+    Engine visitor = arrive({.number = 1});
+    update(++version);
+    EXPECT_TRUE(visitor.serves(version));
+    visitor.leave();
+    EXPECT_EQ(update(++version).engines, 1);
+  };
+  cycle();
+  const auto before = resources();
+  const std::int64_t keys = store_->getNumKeys();
+  for (int step = 0; step < 30; ++step) {
+    cycle();
+  }
+  // A rank keeps a spare client of the store if two of its connections ever overlapped.
+  const int ranks = 3;
+  EXPECT_TRUE(eventually([&] {
+    const auto [threads, descriptors] = resources();
+    return threads <= before.first && descriptors <= before.second + (2 * ranks) &&
+           store_->getNumKeys() <= keys;
+  })) << testing::PrintToString(before)
+      << testing::PrintToString(resources()) << testing::PrintToString(store_->listKeys());
+}
+
+INSTANTIATE_TEST_SUITE_P(Staged, Churn, testing::Values(std::tuple(Mode::staged, true)),
+                         [](const auto& /*info*/) { return "Shared"; });
+
+}  // namespace
+}  // namespace weightcast::world
