@@ -24,7 +24,7 @@ function(weightcast_add_tests name)
     TEST_PREFIX ${name}. DISCOVERY_MODE PRE_TEST DISCOVERY_TIMEOUT 60 PROPERTIES TIMEOUT 120)
 endfunction()
 
-foreach(folder base plan model protocol kernels world layout checkpoint)
+foreach(folder base plan model protocol kernels world layout checkpoint fuzz)
   add_subdirectory(${folder})
 endforeach()
 
@@ -34,7 +34,9 @@ endif()
 
 # These need mpirun or the command.
 if(WEIGHTCAST_HAS_MPI)
-  foreach(folder support device transport update cli launch parity benchmarks)
+  foreach(folder support device transport update cli launch parity benchmarks soak)
     add_subdirectory(${folder})
   endforeach()
 endif()
+
+add_subdirectory(endurance)
