@@ -12,9 +12,12 @@ using world::Applicant;
 struct Mail {
   std::vector<Applicant> applicants;
   std::vector<world::LobbyMessage> messages;  ///< only decoded
+  control::Frame frame = {};                  ///< likewise
   std::uint8_t engines = 1;
 };
-auto fields(Is<Mail> auto& it) { return std::tie(it.applicants, it.messages, it.engines); }
+auto fields(Is<Mail> auto& it) {
+  return std::tie(it.applicants, it.messages, it.frame, it.engines);
+}
 
 /// A seating that lacks nobody has each seat once, in order.
 void check_seating(const std::vector<Applicant>& applicants) {

@@ -150,8 +150,7 @@ TEST(Coverage, ASubsetWritesOnlyWhatItNames) {
 TEST(Coverage, SizesPastTheLimitsAreRefused) {
   const auto plan_one = [](const Shape& shape, std::int64_t bucket_bytes) {
     const TensorSpec huge{"huge", DType::uint8, shape};
-    Manifest rollout;
-    want(rollout, {{huge, rows(huge)}});
+    const Manifest rollout{{{huge, rows(huge)}}, {{"huge"}}};
     plan_for(offering({huge}), rollout, {}, {.bucket_bytes = bucket_bytes});
   };
   EXPECT_THAT([&] { plan_one({1 << 30, 1 << 30, 1 << 30}, 8); }, throws<PlanError>("2^42"));
