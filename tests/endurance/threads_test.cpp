@@ -106,6 +106,7 @@ class Threads : public testing::TestWithParam<Mode> {
                           .join_timeout = 30s,
                           .min_engines = min_engines};
     std::vector<std::jthread> joining;
+    joining.reserve(kEngines);
     for (int rank = 1; Engine& engine : engines) {
       joining.emplace_back(&Engine::join, &engine, job.world(rank++), options);
     }

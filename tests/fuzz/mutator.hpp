@@ -55,7 +55,7 @@ class Mutator {
         number = static_cast<T>(below(9));
     }
   }
-  void walk(bool& flag) { flag ^= is_chosen(); }
+  void walk(bool& flag) { flag = flag != is_chosen(); }
   template <Enumeration T>
   void walk(T& value) {
     if (is_chosen()) {
