@@ -35,6 +35,9 @@ def started(command, **changes):
             yield process
         finally:
             process.terminate()  # mpirun then ends its ranks
+            with contextlib.suppress(subprocess.TimeoutExpired):
+                process.wait(10)
+            process.kill()  # under ULFM it can deadlock once they have gone
 
 
 def finish(process):
