@@ -188,19 +188,14 @@ template <>
 struct Converter<Gate> : Wrapped<Gate> {};
 
 template <class T>
-struct Shared {
+  requires std::same_as<T, Broadcaster> || std::same_as<T, PendingUpdate>
+struct Converter<std::shared_ptr<T>> {
   static std::shared_ptr<T> read(py::handle object) { return object.cast<std::shared_ptr<T>>(); }
   static py::object write(const std::shared_ptr<T>& value) { return py::cast(value); }
 };
 
 using SharedBroadcaster = std::shared_ptr<Broadcaster>;
 using SharedUpdate = std::shared_ptr<PendingUpdate>;
-
-template <>
-struct Converter<SharedBroadcaster> : Shared<Broadcaster> {};
-
-template <>
-struct Converter<SharedUpdate> : Shared<PendingUpdate> {};
 
 namespace {
 

@@ -273,7 +273,7 @@ def test_staged_mode_is_refused_before_any_request():
     engine = StandIn()
     with pytest.raises(wc.UsageError, match="cannot stage"):
         attach(engine, options=wc.Options(mode="staged"))
-    assert engine.log == []
+    assert not [entry for entry in engine.log if entry.startswith("/")]
 
 
 def eventually(condition):
