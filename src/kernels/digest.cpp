@@ -7,7 +7,8 @@
 #include "kernels/digest_keys.hpp"
 #include "kernels/move.hpp"
 
-#ifdef __x86_64__
+// The loader picks a clone before ThreadSanitizer has started, which crashes it.
+#if defined(__x86_64__) && !defined(__SANITIZE_THREAD__)
 #define WEIGHTCAST_ALSO_FOR_AVX2 [[gnu::target_clones("avx2", "default")]]
 #else
 #define WEIGHTCAST_ALSO_FOR_AVX2
