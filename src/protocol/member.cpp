@@ -125,6 +125,10 @@ void Member::break_down(Fault fault, Time now) {
   if (orphaned_by_) {
     return;
   }
+  if (!coordinator_) {  // which often hosts the store, and takes it along when it dies
+    fault.message += text("\nSo ", coordinator_name_, ", which leads the update, was lost",
+                          whereabouts(), ", and may have died.");
+  }
   orphaned_by_ = fault;
   if (coordinator_) {
     coordinator_->hear(rank_, Withdrawal{stamp_.attempt, fault}, now);

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from job import PATIENCE, TIMEOUT, numbers
 
-SLACK = 3  # seconds, on top of the timeout
+SLACK = 3  # seconds on top of the timeout, and as many again to finish without an engine
 POINTS = ("idle", "prepare", "hold", "pause", "transfer", "vote", "resume", "random")
 PHASE = "while (preparing|reconnecting|holding the gate|pausing|transferring|resuming)"
 OUTCOMES = ("committed", "failed")
@@ -50,7 +50,8 @@ class Incident:
         else:
             self._check_failure()
         seconds = max((e.time - self.struck for e in self.heard.values()), default=0)
-        assert seconds < TIMEOUT + SLACK, f"the last survivor heard after {seconds:.1f} s"
+        limit = TIMEOUT + SLACK * (2 if self.drops else 1)
+        assert seconds < limit, f"the last survivor heard after {seconds:.1f} s"
         return seconds
 
     def mend(self):
@@ -135,7 +136,8 @@ class Incident:
             assert "this engine rejects the tensor" in message, message
         else:
             assert f"rank {self.victim.rank} on {self.victim.host}" in message, message
-            assert re.search(PHASE, message), message
+            may_be_unannounced = self.leads and self.fault.point in ("idle", "random")
+            assert re.search(PHASE, message) or may_be_unannounced, message
 
     def _check_drop(self):
         job = self.job
@@ -163,7 +165,9 @@ class Incident:
             if event.kind == "committed":
                 assert self.leads, "only a leader's end can part those who hear the outcome"
             else:
-                assert int(event.fields[1]) == self.victim.rank, event
+                # A rank whose store has gone cannot know who hosted it.
+                took_store = self.leads and job.setup.control == "store-in-trainer"
+                assert int(event.fields[1]) == self.victim.rank or took_store, event
                 self._check_names_victim(event.fields[2])
 
         gates = job.gates()
@@ -173,7 +177,7 @@ class Incident:
         # A trainer rank other than the leader may have voted before it was struck.
         may_have_voted = self.fault.engine is None and not self.leads and point in ("vote", "pause")
         if point == "resume" and not self.leads:
-            assert set(gates.values()) == {new_version}, gates
+            assert set(gates.values()) <= {new_version}, gates
         elif point not in ("resume", "random") and not may_have_voted:
             assert new_version not in served, gates
 

@@ -32,9 +32,9 @@ def test_a_restarted_engine_serves_nothing_until_it_has_the_current_version(tmp_
         suffer(job, Fault("kill", "idle", engine=1))
 
 
-@pytest.mark.parametrize("control", ["mpi-sm", "store"])
+@pytest.mark.parametrize("control", ["mpi-sm", "store-in-trainer"])
 def test_updates_finish_without_lost_engines_but_not_without_their_leader(control, tmp_path):
-    setup = Setup(control, mode="staged", share_rings=control == "store", min_engines=1)
+    setup = Setup(control, mode="staged", share_rings=control != "mpi-sm", min_engines=1)
     with Job(setup, tmp_path) as job:
         suffer(job, Fault("stop", "transfer", engine=0, rank=1))
         suffer(job, Fault("kill", "vote", engine=1))

@@ -68,7 +68,7 @@ def run_job(setup, faults, folder):
     with Job(setup, folder) as job:
         for fault in faults:
             incident = Incident(job, fault)
-            results.append((incident.run(), setup, fault))
+            results.append((incident.run(), incident.drops, setup, fault))
             assert incident.mend() or fault is faults[-1]
     return results
 
@@ -84,11 +84,12 @@ def summarise(results):
         lambda _, fault: victim(fault),
         lambda setup, _: setup.mode,
     ):
-        counts = Counter(describe(setup, fault) for _, setup, fault in results)
+        counts = Counter(describe(setup, fault) for *_, setup, fault in results)
         yield ", ".join(f"{name}: {count}" for name, count in sorted(counts.items()))
-    if results:
-        seconds, setup, fault = max(results, key=lambda result: result[0])
-        yield f"the slowest was known to all after {seconds:.2f} s: {fault} in {setup}"
+    for drops, outcome in ((False, "failed"), (True, "finished without an engine")):
+        if some := [result for result in results if result[1] == drops]:
+            seconds, _, setup, fault = max(some, key=lambda result: result[0])
+            yield f"{len(some)} updates {outcome}, within {seconds:.2f} s: {fault} in {setup}"
 
 
 def test_no_fault_hangs_a_rank_or_serves_a_wrong_byte(tmp_path):
