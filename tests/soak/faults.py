@@ -3,7 +3,7 @@
 import re
 import signal
 import time
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from job import PATIENCE, TIMEOUT, numbers
 
@@ -42,6 +42,7 @@ class Incident:
         self._strike_in_update()
         self._hear_outcomes()
         if self._came_too_late():
+            self.fault = replace(self.fault, point="idle")
             self.old_version = str(self.job.version)
             self.since, self.struck = self.job.begin_update(), time.monotonic()
             self._hear_outcomes()
