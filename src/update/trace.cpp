@@ -82,7 +82,8 @@ std::string attempt_event(const protocol::Request& request, const protocol::Outc
 }
 
 /// A rank's times are off by however long each answer travelled. Perfetto drops a span that
-/// straddles the end of another, so each is cut to fit the one in which it begins.
+/// straddles the end of another, so each is cut to fit the one in which it begins. It also
+/// nests spans that begin together, so each lasts at least a microsecond if there is room.
 std::string rank_events(int rank, std::vector<protocol::Span> spans, std::int64_t announcement,
                         Interval attempt) {
   std::erase_if(spans, [](const protocol::Span& it) { return !std::isfinite(it.end - it.begin); });
@@ -94,15 +95,22 @@ std::string rank_events(int rank, std::vector<protocol::Span> spans, std::int64_
                       latest);
   };
 
+  struct Open {
+    double true_end;
+    Interval rest;  ///< the room left for spans inside it
+  };
   std::string events;
-  std::vector<std::int64_t> ends{attempt.end};  // of the spans that are open
+  std::vector<Open> open{{.true_end = 0, .rest = attempt}};
   for (const protocol::Span& span : spans) {
-    const std::int64_t begin = moment(span.begin, attempt.begin, attempt.end);
-    while (ends.size() > 1 && ends.back() <= begin) {
-      ends.pop_back();
+    while (open.size() > 1 && open.back().true_end <= span.begin) {
+      open.pop_back();
     }
-    ends.push_back(moment(span.end, begin, ends.back()));
-    events += ',' + span_event(process_of(rank), span.name, {begin, ends.back()},
+    Interval& rest = open.back().rest;
+    const std::int64_t begin = moment(span.begin, rest.begin, rest.end);
+    const Interval time{begin, moment(span.end, std::min(begin + 1, rest.end), rest.end)};
+    rest.begin = time.end;
+    open.push_back({span.end, time});
+    events += ',' + span_event(process_of(rank), span.name, time,
                                span.bytes > 0 ? Json{{"bytes", span.bytes}} : Json::object());
   }
   return events;
