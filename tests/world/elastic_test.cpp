@@ -20,7 +20,7 @@ constexpr std::int64_t kColumns = 48;
 constexpr std::array kNames = {"first", "second", "third"};
 
 at::Tensor truth(std::size_t tensor, Version version) {
-  const auto base = static_cast<double>((version * 10'000) + (tensor * 1000));
+  const auto base = static_cast<double>(version * 10'000) + static_cast<double>(tensor * 1000);
   return at::arange(base, base + (kRows * kColumns), at::kFloat).view({kRows, kColumns});
 }
 
