@@ -44,14 +44,19 @@ void Membership::dismiss(const std::vector<int>& ranks, const Fault& fault) {
   }
 }
 
-// A rank that is no member may be waiting to become one.
-void Membership::note_departure(int rank, Departure how) { departed_.emplace(rank, how); }
+/// Obituaries come for dropped ranks too. A rank that waits to be admitted is not heard until it
+/// is.
+void Membership::note_departure(int rank, Departure how) {
+  if (team_.has(rank)) {
+    departed_.emplace(rank, how);
+  }
+}
 
 std::optional<Verdict> Membership::find_departed(Phase phase, bool trainers_only) const {
   Verdict verdict;
   std::vector<std::string> news;
   for (const auto& [rank, how] : departed_) {
-    if (trainers_only ? team_.trains(rank) : team_.has(rank)) {
+    if (!trainers_only || team_.trains(rank)) {
       verdict.culprits.push_back(rank);
       news.push_back(team_.name(rank) + (how == Departure::died ? " has died" : " has left"));
     }

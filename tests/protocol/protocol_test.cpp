@@ -48,11 +48,10 @@ TEST(Protocol, ASilentRankIsNamedWithItsHostAndThePhase) {
       for (const int victim : {0, 1, 3}) {
         Cluster cluster({.mode = mode});
         cluster[2].release();  // or nobody is invited
-        // Rank 4 holds the phase open, so that the victim falls silent in that one.
-        when(cluster[4], phase, [&](Rank& it) {
-          cluster[victim].freeze(kNever);
-          it.stick(cluster.scene.now + 2s);
-        });
+        // The coordinator falls silent once rank 4 has its order, and the others before they
+        // answer.
+        when(cluster[victim == 0 ? 4 : victim], phase,
+             [&](Rank&) { cluster[victim].freeze(kNever); });
         cluster.request();
         cluster.settle();
         EXPECT_THAT(error_of(cluster[4]),
@@ -119,6 +118,25 @@ TEST(Protocol, AStagedRankThatVotedAndHeardNoDecisionStaysShut) {
   EXPECT_EQ(kind_of(cluster.attempt({.subset = {{"0"}}})), Fault::Kind::plan);
   cluster.attempt();
   EXPECT_THAT(served(cluster), Each(3));
+}
+
+TEST(Protocol, ConnectionsAreAbortedOnlyIfATransferIsCutShort) {
+  Cluster cluster;
+  when(cluster[3], Phase::transfer, &Rank::fail);
+  EXPECT_FALSE(cluster.attempt().strands_transfers) << "a rank that votes no has still relayed";
+  when(cluster[3], Phase::transfer, die_unnoticed);
+  EXPECT_TRUE(cluster.attempt().strands_transfers);
+}
+
+TEST(Protocol, NobodyIsBlamedForTheTimeInWhichAllWereFrozen) {
+  Cluster cluster({.min_engines = 1});
+  when(cluster[4], Phase::transfer, [&](Rank&) {
+    for (Rank& rank : cluster.ranks) {
+      rank.freeze(cluster.scene.now + (3 * kTimeout));
+    }
+  });
+  cluster.attempt();
+  EXPECT_THAT(errors(cluster), Each(""));
 }
 
 TEST(Protocol, IdleTimeHasNoDeadline) {

@@ -179,29 +179,41 @@ class Schedule {
     switch (mishap) {
       case Mishap::crash:
       case Mishap::reported_crash:
-        return victim.crash(mishap == Mishap::reported_crash);
+        victim.crash(mishap == Mishap::reported_crash);
+        break;
       case Mishap::freeze:
-        return victim.freeze(draw_end());
+        victim.freeze(draw_end());
+        break;
       case Mishap::final_freeze:
-        return victim.freeze(kNever);
+        victim.freeze(kNever);
+        break;
       case Mishap::cut:
-        return cluster_.scene.network.isolate(victim.id(), draw_end());
+        cluster_.scene.network.isolate(victim.id(), draw_end());
+        break;
       case Mishap::delay:
-        return delay(victim.id() == 0 ? pick_rank() : victim);
+        delay(victim.id() == 0 ? pick_rank() : victim);
+        break;
       case Mishap::withdrawal:
-        return victim.withdraw();
+        victim.withdraw();
+        break;
       case Mishap::breakdown:
-        return victim.break_down();
+        victim.break_down();
+        break;
       case Mishap::leave:
-        return victim.leave(dice_.one_in(2));
+        victim.leave(dice_.one_in(2));
+        break;
       case Mishap::stuck:
-        return victim.stick(draw_end());
+        victim.stick(draw_end());
+        break;
       case Mishap::failure:
-        return victim.fail();
+        victim.fail();
+        break;
       case Mishap::damage:
-        return victim.damage_buckets();
+        victim.damage_buckets();
+        break;
       case Mishap::broken_connection:
-        return victim.break_connection();
+        victim.break_connection();
+        break;
     }
   }
 
