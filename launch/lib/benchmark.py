@@ -1,7 +1,8 @@
 """Times weight updates on a simulated cluster against a plain TCP stream.
 
 On 8 hosts, random weights go from a tp=2 trainer to three tp=2 engines. Each row's time is divided
-by what one stream needs for one receiver's shard. Any other flag goes to `weightcast sync`.
+by what one stream needs for one receiver's shard. The row `pause` updates one such engine in each
+mode, and divides the staged pause by the in-place one. Any other flag goes to `weightcast sync`.
 """
 
 import argparse
@@ -25,7 +26,9 @@ ROWS = {
     "relay": ["--schedule", "relay"],
     "broadcast": ["--schedule", "broadcast"],
 }
-OWN_FLAGS = {"--trainer", "--rollout", "--schedule", "--random", "--dump", "--json"}
+PAUSE_ROW = "pause"
+ENGINE, ENGINE_RANKS = "tp=2", 2  # the first of ROLLOUT's
+OWN_FLAGS = {"--trainer", "--rollout", "--schedule", "--mode", "--random", "--dump", "--json"}
 MIB = 1 << 20
 
 
@@ -53,7 +56,7 @@ class Benchmark:
         self._cluster = cluster
         self._steps = steps
         self._sync = [
-            *["weightcast", "sync", "--model", str(model), "--random", "--rollout", ROLLOUT],
+            *["weightcast", "sync", "--model", str(model), "--random"],
             *["--steps", str(steps), "--json", *flags],
         ]
         self._expected = self._dump_reference()
@@ -62,7 +65,7 @@ class Benchmark:
     def _dump_reference(self) -> list[Path]:
         """The same weights from an unsharded trainer, within one host, so over no shaped link."""
         folder = SCRATCH / "expected"
-        command = [*self._sync, "--trainer", "tp=1", "--dump", str(folder)]
+        command = [*self._sync, "--trainer", "tp=1", "--rollout", ROLLOUT, "--dump", str(folder)]
         output_of(self._cluster.mpirun(self._cluster.hosts[:1], 1 + ROLLOUT_RANKS, command))
         dumps = sorted(folder.glob("*.safetensors"))
         if len(dumps) != ROLLOUT_RANKS:
@@ -91,22 +94,36 @@ class Benchmark:
         return Measurement([float(line) for line in lines], sent, received)
 
     def update(self, row: str) -> Measurement:
+        return self._measure(row, [*ROWS[row], "--rollout", ROLLOUT], ROLLOUT_RANKS, "seconds")
+
+    def pause(self, mode: str) -> Measurement:
+        flags = ["--mode", mode, "--rollout", ENGINE]
+        return self._measure(mode, flags, ENGINE_RANKS, "pause_seconds")
+
+    def _measure(self, name: str, flags: list[str], receivers: int, key: str) -> Measurement:
+        """One `sync` with a host for each rank. It counts only if the dumps are right."""
         folder = SCRATCH / "actual"
-        command = [*self._sync, *ROWS[row], "--trainer", TRAINER, "--dump", str(folder)]
-        lines, sent, received = self._run(self._cluster.mpirun(self._cluster.hosts, 1, command))
-        for expected in self._expected:
+        command = [*self._sync, *flags, "--trainer", TRAINER, "--dump", str(folder)]
+        hosts = self._cluster.hosts[: TRAINER_RANKS + receivers]
+        lines, sent, received = self._run(self._cluster.mpirun(hosts, 1, command))
+        for expected in self._expected[:receivers]:
             actual = folder / expected.name
             if not actual.exists() or not filecmp.cmp(expected, actual, shallow=False):
-                die(f"after the {row} run, {expected.name} differs from the reference")
+                die(f"after the {name} run, {expected.name} differs from the reference")
         shutil.rmtree(folder)
-        return Measurement([json.loads(line)["seconds"] for line in lines], sent, received)
+        return Measurement([json.loads(line)[key] for line in lines], sent, received)
 
 
-def print_row(name: str, measured: Measurement, stream: Measurement) -> None:
+def print_heading(title: str) -> None:
+    print(f"\n{title:<12}{'ratio':>7}{'seconds':>10}{'range':>16}{'MiB out':>10}{'MiB in':>10}")
+
+
+def print_row(name: str, measured: Measurement, yardstick: Measurement) -> None:
     median = statistics.median(measured.seconds)
+    ratio = median / statistics.median(yardstick.seconds)
     spread = f"{min(measured.seconds):.3f}-{max(measured.seconds):.3f}"
     print(
-        f"{name:<12}{median / statistics.median(stream.seconds):>7.2f}{median:>10.3f}{spread:>16}"
+        f"{name:<12}{ratio:>7.3f}{median:>10.3f}{spread:>16}"
         f"{measured.sent / MIB:>10.1f}{measured.received / MIB:>10.1f}",
         flush=True,
     )
@@ -125,7 +142,10 @@ def parse_arguments() -> tuple[argparse.Namespace, list[str]]:
     parser.add_argument("--rate", type=rate, default="400mbit", help="default: %(default)s")
     parser.add_argument("--steps", type=count, default=3, help="default: %(default)s")
     parser.add_argument(
-        "--row", choices=ROWS, action="append", help="may be repeated; default: every row"
+        "--row",
+        choices=[*ROWS, PAUSE_ROW],
+        action="append",
+        help="may be repeated; default: every row",
     )
     arguments, flags = parser.parse_known_args()
     if taken := sorted(OWN_FLAGS & {flag.partition("=")[0] for flag in flags}):
@@ -141,13 +161,20 @@ def main() -> None:
     print(f"{arguments.model.resolve().name}, from {TRAINER} to {ROLLOUT}", *flags)
     print(
         f"{len(cluster.hosts)} hosts at {arguments.rate / 1e6:g} Mbit/s; a receiver's shard is "
-        f"{benchmark.shard_bytes / MIB:.1f} MiB; median of {arguments.steps} steps\n"
+        f"{benchmark.shard_bytes / MIB:.1f} MiB; median of {arguments.steps} steps"
     )
-    print(f"{'':<12}{'ratio':>7}{'seconds':>10}{'range':>16}{'MiB out':>10}{'MiB in':>10}")
-    stream = benchmark.stream()
-    print_row("stream", stream, stream)
-    for row in arguments.row or ROWS:
-        print_row(row, benchmark.update(row), stream)
+    rows = arguments.row or [*ROWS, PAUSE_ROW]
+    if schedules := [row for row in rows if row in ROWS]:
+        print_heading("update")
+        stream = benchmark.stream()
+        print_row("stream", stream, stream)
+        for row in schedules:
+            print_row(row, benchmark.update(row), stream)
+    if PAUSE_ROW in rows:
+        print_heading(f"pause, {ENGINE}")
+        in_place = benchmark.pause("in-place")
+        print_row("in-place", in_place, in_place)
+        print_row("staged", benchmark.pause("staged"), in_place)
     print("\nEvery dump equals the reference, byte for byte.")
 
 

@@ -41,20 +41,22 @@ def test_every_row_is_measured_over_the_links(benchmark):
     assert result.returncode == 0, result.stderr
     assert f"shard is {SHARD_MIB} MiB" in result.stdout
     rows = {words[0]: words[1:] for words in map(str.split, result.stdout.splitlines()) if words}
-    for name in ("stream", "relay", "broadcast"):
+    for name in ("stream", "relay", "broadcast", "in-place", "staged"):
         ratio, *_, received = rows[name]
         assert float(ratio) > 0
         assert float(received) >= SHARD_MIB
 
 
-def test_wrong_weights_fail_the_benchmark(benchmark, tmp_path, monkeypatch):
+@pytest.mark.parametrize(("row", "run"), [("relay", "relay"), ("pause", "staged")])
+def test_wrong_weights_fail_the_benchmark(benchmark, tmp_path, monkeypatch, row, run):
     wrapper = tmp_path / "weightcast"
     wrapper.write_text(
-        '#!/bin/sh\ncase "$*" in *relay*) set -- "$@" --seed 12345 ;; esac\n'
+        f'#!/bin/sh\ncase "$*" in *" {run} "*) set -- "$@" --seed 12345 ;; esac\n'
         f'exec "{shutil.which("weightcast")}" "$@"\n'
     )
     wrapper.chmod(0o755)
     monkeypatch.setenv("PATH", f"{tmp_path}:{os.environ['PATH']}")
-    result = benchmark("--row", "relay")
+    result = benchmark("--row", row)
     assert result.returncode == 1
+    assert f"after the {run} run" in result.stderr
     assert "differs from the reference" in result.stderr
