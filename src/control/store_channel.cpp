@@ -38,7 +38,8 @@ class StoreChannel final : public Channel {
       if (const std::optional<int> rank = book_->rank_of(mail->from)) {
         return Envelope{*rank, std::move(mail->bytes)};
       }
-      refuse(mail->from);
+      const auto report = std::exchange(expects_strays_, true) ? log::debug : log::warn;
+      report("a control message from a process that is not in the World was refused");
     }
     if (!lost) {
       return std::nullopt;
@@ -61,7 +62,7 @@ class StoreChannel final : public Channel {
       book_->remove(*member);
       office_->dismiss(*member);
       mourned_.erase(rank);
-      last_refused_ = *member;  // what it had sent by then is no surprise
+      expects_strays_ = true;
     }
   }
 
@@ -101,18 +102,12 @@ class StoreChannel final : public Channel {
     }
   }
 
-  void refuse(MemberId sender) {
-    if (std::exchange(last_refused_, sender) != sender) {
-      log::warn("a control message from a process that is not in the World was refused");
-    }
-  }
-
   std::shared_ptr<PostOffice> office_;
   std::uint32_t number_;
   std::shared_ptr<AddressBook> book_;
   std::deque<Mail> early_;  ///< from members that the book expects
   std::set<int> mourned_;
-  MemberId last_refused_ = 0;
+  bool expects_strays_ = false;  ///< after the first, or once a rank has been forgotten
 };
 
 }  // namespace

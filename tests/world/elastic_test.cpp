@@ -286,7 +286,7 @@ TEST_P(Elastic, ANewcomerThatDoesNotFitIsRefusedAlone) {
   found();
   const auto other_options = [](Rollout&, Options& it) { it.bucket_bytes *= 2; };
   EXPECT_THAT([&] { arrive({.number = 1, .adjust = other_options}); },
-              throws<PlanError>("bucket_bytes"));
+              throws<PlanError>("bucket size of 2048"));
   // It has the veteran's number, and must not displace it.
   Engine other_model = arrive({.adjust = [](Rollout& it, Options&) { it.parameters.pop_back(); }});
   Engine failing = arrive({.number = 2, .adjust = [](Rollout& it, Options&) {
