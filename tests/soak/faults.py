@@ -75,7 +75,7 @@ class Incident:
         there another rank holds it, until the victim is struck."""
         point = self.fault.point
         engines = [w for w in self.job.members if w.engine is not None]
-        other = next((w for w in engines if w not in self.unit), self.victim)
+        other = next((w for w in reversed(engines) if w not in self.unit), self.victim)
         if point == "hold":
             return other, "last-bucket" if self.job.setup.mode == "staged" else "prepare"
         has_hook = self.fault.engine is not None or point == "prepare"
@@ -176,7 +176,8 @@ class Incident:
         served = set(gates.values()) - {"shut", "closed"}
         assert served in (set(), {self.old_version}, {new_version}), gates
         # A trainer rank other than the leader may have voted before it was struck.
-        may_have_voted = self.fault.engine is None and not self.leads and point in ("vote", "pause")
+        is_helper = self.fault.engine is None and not self.leads
+        may_have_voted = is_helper and point in ("pause", "transfer", "vote")
         if point == "resume" and not self.leads:
             assert set(gates.values()) <= {new_version}, gates
         elif point not in ("resume", "random") and not may_have_voted:
