@@ -117,11 +117,13 @@ void Job::release() {
 void Job::leave() {
   turn_away_waiting_engines(*this);
   say_farewell(/*on_purpose=*/true);
-  stop_waiting();
+  is_over_ = true;
   release();
   if (!source) {
     const std::unique_lock lock = sleeper->keep_still();
     engine->retire(text("rank ", rank, " has left the job"));
+  } else if (engine) {
+    engine->close();
   }
 }
 

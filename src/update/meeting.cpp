@@ -1,6 +1,7 @@
 #include "update/meeting.hpp"
 
 #include <algorithm>
+#include <mutex>
 #include <utility>
 
 #include "base/log.hpp"
@@ -82,6 +83,8 @@ void await_connection(Job& job, Lookout lookout) {
 }
 
 void plan_and_connect(Job& job, int coordinator, Assembly& assembly, const Lookout& lookout) {
+  // When the trainer has restarted, another thread may call `release()` meanwhile.
+  const std::scoped_lock lock(job.wire_mutex);
   const std::map<int, Bytes> boards = by_rank(assembly.together("planning", [&] {
     job.crew = std::make_unique<Crew>(form_team(job.directory.hellos), job.directory, job.world,
                                       job.options());
