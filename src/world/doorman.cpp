@@ -120,7 +120,7 @@ void Doorman::hear(const Letter& letter) {
   Guest* const guest = room_.find(letter.from);
   if (!guest) {
     const auto* application = std::get_if<Application>(&letter.message);
-    if (application && !book_->rank_of(letter.from)) {
+    if (application != nullptr && !book_->rank_of(letter.from)) {
       consider(letter.from, *application);
     }
   } else if (std::holds_alternative<Enquiry>(letter.message)) {

@@ -350,6 +350,62 @@ TEST_P(Elastic, ARestartedTrainerMayHaveAnotherSizeAndGoBack) {
   EXPECT_TRUE(late.serves(4) && waiting.serves(4));
 }
 
+TEST_P(Elastic, AnEngineThatRestartsWithTheTrainerNeverServesItsCheckpoint) {
+  found();
+  trainers_.reset();
+  auto joining = std::async(std::launch::async, [&] {
+    return arrive({.number = 1, .adjust = [](Rollout& it, Options&) { it.initial_version = 0; }});
+  });
+  trainers_.emplace(store_, 1, 2, options_);
+  const Engine restarted = joining.get();
+  EXPECT_TRUE(restarted.is_shut());
+  update(2);
+  EXPECT_TRUE(restarted.serves(2));
+}
+
+TEST_P(Elastic, AnEngineThatWakesUpNeverDisplacesItsReplacement) {
+  found();
+  for (const bool replacement_is_admitted : {false, true}) {
+    const int number = replacement_is_admitted ? 2 : 1;
+    Engine old = arrive({.number = number});
+    update(2);
+    old.ranks.front().service = {};
+    trainers_.reset();
+    trainers_.emplace(store_, 1, 1, options_);
+    Engine fresh = arrive({.number = number});
+    if (replacement_is_admitted) {
+      update(3);
+    }
+
+    Broadcaster& woken = old.ranks.front().broadcaster;
+    auto waking = std::async(std::launch::async, [&] { woken.receive(); });
+    while (waking.wait_for(50ms) != std::future_status::ready) {
+      if (replacement_is_admitted) {
+        update(3);
+      }
+    }
+    EXPECT_THROW(waking.get(), DroppedError);
+    old.expect_closed();
+    update(4);
+    EXPECT_TRUE(fresh.serves(4));
+    fresh.leave();
+  }
+}
+
+TEST_P(Elastic, ReleaseIsSafeWhileAnEngineMeetsItsNextTrainer) {
+  found();
+  const std::jthread releasing([&](const std::stop_token& stop) {
+    for (; !stop.stop_requested(); std::this_thread::sleep_for(1ms)) {
+      veteran_->ranks.front().broadcaster.release();
+    }
+  });
+  for (Version version = 2; version < 5; ++version) {
+    trainers_.reset();
+    trainers_.emplace(store_, 1, 1, options_);
+    update(version);
+  }
+}
+
 // https://github.com/huggingface/trl/issues/3408
 TEST_P(Elastic, ATrainerThatFrozeWhileIdleIsReplaced) {
   found();
