@@ -8,26 +8,18 @@
 #include "base/text.hpp"
 #include "support/footprint.hpp"
 
-#ifdef __SANITIZE_ADDRESS__
-extern "C" std::size_t __sanitizer_get_current_allocated_bytes();
-#endif
-
 namespace weightcast::test {
 namespace {
 
-#ifdef __SANITIZE_ADDRESS__
-constexpr std::int64_t kResidentAllowance = INT64_MAX;  // it holds back what was freed
-
-std::int64_t heap_in_use() { return __sanitizer_get_current_allocated_bytes(); }
-#else
-constexpr std::int64_t kResidentAllowance = 4 << 20;
-
 /// Allocated and not yet freed, by all threads. Unlike resident memory, it shows a few bytes.
 std::int64_t heap_in_use() {
+#ifdef __SANITIZE_ADDRESS__
+  return __sanitizer_get_current_allocated_bytes();
+#else
   const auto heap = mallinfo2();
   return heap.uordblks + heap.hblkhd;
-}
 #endif
+}
 
 struct Gauge {
   const char* name;
@@ -37,7 +29,7 @@ struct Gauge {
 constexpr Version kCompared = kUpdates - 2 * kCycle;
 constexpr auto kGauges = std::to_array<Gauge>({
     {"heap bytes", 64 * kCompared},
-    {"resident bytes", kResidentAllowance},
+    {"resident bytes", 4 << 20},
     {"shared segments", 0},
     {"descriptors", 0},
     {"threads", 0},
