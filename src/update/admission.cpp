@@ -1,5 +1,6 @@
 #include "update/admission.hpp"
 
+#include <algorithm>
 #include <utility>
 
 #include "base/log.hpp"
@@ -28,11 +29,16 @@ std::map<int, protocol::Mate> examine(Job& job, const protocol::Team& team,
                                       const std::map<int, Introduction>& engine) {
   const Directory& directory = job.directory;
   const std::optional<int> number = engine.begin()->second.hello.engine;
+  const bool is_returning =
+      std::ranges::all_of(engine, [](const auto& it) { return it.second.is_returning; });
   protocol::Hellos hellos;
   for (const auto& [rank, mate] : team.mates) {
     const bool is_replaced = number && mate.engine_number == number;
     if (is_replaced && mate.is_trainer) {
       throw PlanError(text("engine ", *number, " is in the trainer's ranks; use another number"));
+    }
+    if (is_replaced && is_returning) {
+      throw PlanError(text(team.name(rank), " has joined as engine ", *number, " in its place"));
     }
     if (!is_replaced) {
       hellos[rank] = directory.hellos.at(rank);

@@ -26,6 +26,7 @@ struct Replicas {
 struct Introduction {
   protocol::Hello hello;
   plan::Manifest manifest;
+  bool is_returning = false;  ///< it was with an earlier trainer
 };
 
 struct Directory {
@@ -53,6 +54,6 @@ struct Directory {
 [[nodiscard]] Directory read_briefing(const Bytes& briefing);
 
 auto fields(Is<Replicas> auto& it) { return std::tie(it.manifest, it.ranks); }
-auto fields(Is<Introduction> auto& it) { return std::tie(it.hello, it.manifest); }
+auto fields(Is<Introduction> auto& it) { return std::tie(it.hello, it.manifest, it.is_returning); }
 
 }  // namespace weightcast::update

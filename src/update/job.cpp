@@ -76,8 +76,8 @@ void Job::take_rollout(std::optional<Rollout>& rollout, const std::vector<Replic
   device = device::open(options_.gpu);
   sums = std::make_unique<DigestSums>(device);
   if (rollout) {
-    if (world.door() != nullptr && world.door()->came_late()) {
-      rollout->initial_version.reset();  // the job has moved on from whatever it loaded
+    if (world.door() != nullptr) {
+      rollout->initial_version.reset();  // the job may have moved on from whatever it loaded
     }
     engine_number = rollout->engine ? rollout->engine : world.engine();
     target = std::make_unique<Target>(*rollout, rank, options_.gpu, options_.mode);
@@ -117,13 +117,11 @@ void Job::release() {
 void Job::leave() {
   turn_away_waiting_engines(*this);
   say_farewell(/*on_purpose=*/true);
-  is_over_ = true;
   release();
-  if (!source) {
-    const std::unique_lock lock = sleeper->keep_still();
-    engine->retire(text("rank ", rank, " has left the job"));
-  } else if (engine) {
-    engine->close();
+  if (source) {
+    stop_waiting();
+  } else {
+    retire(text("rank ", rank, " has left the job"));
   }
 }
 
@@ -132,7 +130,7 @@ bool Job::lacks_trainer() const {
          (!member || member->may_get_new_trainer());
 }
 
-bool Job::meet_next_trainer(const std::stop_token& stop) {
+bool Job::meet_next_trainer(const std::stop_token& stop) try {
   forget_trainer();
   const bool only_polls = stop.stop_requested();
   try {
@@ -160,6 +158,9 @@ bool Job::meet_next_trainer(const std::stop_token& stop) {
     }
   });
   return true;
+} catch (const world::TurnedAway& refusal) {
+  retire(refusal.what());
+  throw DroppedError(rank, refusal.what());
 }
 
 bool Job::keeps_door() const {
@@ -184,6 +185,12 @@ void Job::say_farewell(bool on_purpose) {
     member->say_farewell(on_purpose);
     dispatch(*member, *channel);
   }
+}
+
+void Job::retire(const std::string& reason) {
+  is_over_ = true;
+  const std::unique_lock lock = sleeper->keep_still();
+  engine->retire(reason);
 }
 
 void Job::stop_waiting() {

@@ -76,6 +76,7 @@ class Job {
   void forget_trainer();
   void say_farewell(bool on_purpose);
   void stop_waiting();
+  void retire(const std::string& reason);
 
   Options options_;
   bool is_over_ = false;

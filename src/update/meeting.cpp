@@ -132,6 +132,7 @@ void found(Job& job, const Casting& casting, const Lookout& lookout) {
 void join_late(Job& job, const Casting& casting, world::Door& door, const Lookout& lookout) {
   const Options& options = job.options();
   plan::check_options(options);
+  const bool is_returning = job.target != nullptr;
   casting.take_trainer();
   if (job.source) {
     throw UsageError("a rank that comes late can only be in an engine; give it no Trainer");
@@ -142,7 +143,7 @@ void join_late(Job& job, const Casting& casting, world::Door& door, const Lookou
   casting.take_rollout(job.directory.trainers);
 
   const protocol::Hellos& founders = job.directory.hellos;
-  const Introduction own{hello_of(job), job.target->manifest()};
+  const Introduction own{hello_of(job), job.target->manifest(), is_returning};
   protocol::check_settings({*founders.begin(), {job.rank, own.hello}});
   const protocol::Rules rules = form_rules(founders, options);
   door.introduce(encode(own), options.join_timeout, lookout);

@@ -183,7 +183,9 @@ bool Attendance::approach(const control::Notice& notice) {
     applied_at_ = Clock::now();
     office_->outlive_leader();
     office_->follow(leader_);
-    send(*office_, leader_, Application{kLobbyProtocol, encode(self_)});
+    Applicant self = self_;
+    self.is_returning = true;
+    send(*office_, leader_, Application{kLobbyProtocol, encode(self)});
   }
   return false;
 }

@@ -9,9 +9,16 @@
 #include "base/bytes.hpp"
 #include "base/lookout.hpp"
 #include "control/channel.hpp"
+#include "weightcast/error.hpp"
 #include "weightcast/options.hpp"
 
 namespace weightcast::world {
+
+/// This process alone was refused, and the job goes on without it.
+class TurnedAway : public PlanError {
+ public:
+  using PlanError::PlanError;
+};
 
 /// Briefings and introductions are opaque here. Waits throw LostRankError when time runs out,
 /// TransportError if the store fails, and whatever their lookout throws.

@@ -22,7 +22,7 @@ std::optional<Letter> next_letter(control::PostOffice& office) {
 
 void turn_away(control::PostOffice& office, control::MemberId member, std::string reason) {
   log::warn(text("a process was turned away: ", reason));
-  send(office, member, Refusal{Refusal::Kind::conflict, std::move(reason)});
+  send(office, member, Refusal{Refusal::Kind::eviction, std::move(reason)});
   office.dismiss(member);
 }
 

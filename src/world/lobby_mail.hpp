@@ -10,6 +10,7 @@
 #include "control/post_office.hpp"
 #include "weightcast/error.hpp"
 #include "weightcast/options.hpp"
+#include "world/door.hpp"
 #include "world/seating.hpp"
 
 namespace weightcast::world {
@@ -37,7 +38,7 @@ struct Reminder {
   control::MemberId apply_to = 0;
 };
 struct Refusal {
-  enum class Kind : std::uint8_t { conflict, absence, interruption };
+  enum class Kind : std::uint8_t { conflict, absence, interruption, eviction };
 
   Kind kind = Kind::conflict;
   std::string message;
@@ -45,6 +46,9 @@ struct Refusal {
   [[noreturn]] void raise() const {
     if (kind == Kind::conflict) {
       throw PlanError(message);
+    }
+    if (kind == Kind::eviction) {
+      throw TurnedAway(message);
     }
     if (kind == Kind::absence) {
       throw LostRankError(-1, message);
@@ -75,7 +79,7 @@ using LobbyMessage = std::variant<Application, Impatience, Reminder, Refusal, We
                                   Enquiry, Brief, Introduction, Receipt>;
 
 constexpr Refusal::Kind last_enumerator(Refusal::Kind /*unused*/) {
-  return Refusal::Kind::interruption;
+  return Refusal::Kind::eviction;
 }
 auto fields(Is<Application> auto& it) { return std::tie(it.protocol, it.applicant); }
 auto fields(Is<Impatience> auto& it) { return std::tie(it.waited); }

@@ -28,11 +28,14 @@ struct Applicant {
   std::uint64_t id = 0;
   Seat seat;
   std::string host;
-  bool is_local = false;  ///< its transport listens where no other host can reach it
+  bool is_local = false;      ///< its transport listens where no other host can reach it
+  bool is_returning = false;  ///< it was with an earlier trainer
 };
 
 auto fields(Is<Seat> auto& it) { return std::tie(it.engine, it.rank, it.size, it.engines); }
-auto fields(Is<Applicant> auto& it) { return std::tie(it.id, it.seat, it.host, it.is_local); }
+auto fields(Is<Applicant> auto& it) {
+  return std::tie(it.id, it.seat, it.host, it.is_local, it.is_returning);
+}
 
 /// Applicants in the order of their ranks in the World: the trainer's, and then each engine's.
 using Roster = std::vector<Applicant>;

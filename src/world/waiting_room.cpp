@@ -13,6 +13,16 @@ bool is_complete(const std::vector<const Guest*>& engine) {
   return std::ssize(engine) == engine.front()->applicant.seat.size;
 }
 
+/// For two seats of one engine.
+bool contend(const Seat& first, const Seat& second) {
+  return first.size != second.size || first.rank == second.rank;
+}
+
+std::string replacement_of(const Applicant& loser, const Applicant& winner) {
+  return text(loser.seat.name(), " on ", loser.host, " has been replaced by a process on ",
+              winner.host, "; unless that was a restart, give each engine its own number");
+}
+
 }  // namespace
 
 std::vector<WaitingRoom::Eviction> WaitingRoom::enter(const Applicant& applicant) {
@@ -24,6 +34,14 @@ std::vector<WaitingRoom::Eviction> WaitingRoom::enter(const Applicant& applicant
     }
   }
 
+  // A process that has only just started is the other's replacement, whichever came here first.
+  for (const Guest* mate : mates) {
+    const Applicant& holder = mate->applicant;
+    if (applicant.is_returning && !holder.is_returning && contend(holder.seat, seat)) {
+      return {{applicant.id, replacement_of(applicant, holder)}};
+    }
+  }
+
   std::optional<std::string> conflict;
   for (const Guest* mate : mates) {
     if (!is_complete(mates) && mate->applicant.seat.rank != seat.rank && !conflict) {
@@ -32,13 +50,9 @@ std::vector<WaitingRoom::Eviction> WaitingRoom::enter(const Applicant& applicant
   }
   std::vector<Eviction> evictions;
   for (const Guest* mate : mates) {
-    const Seat& taken = mate->applicant.seat;
-    if (taken.size != seat.size || taken.rank == seat.rank) {
+    if (contend(mate->applicant.seat, seat)) {
       evictions.push_back(
-          {mate->applicant.id,
-           conflict.value_or(text(
-               taken.name(), " on ", mate->applicant.host, " has been replaced by a process on ",
-               applicant.host, "; unless that was a restart, give each engine its own number"))});
+          {mate->applicant.id, conflict.value_or(replacement_of(mate->applicant, applicant))});
     }
   }
 

@@ -370,7 +370,6 @@ TEST_P(Elastic, AnEngineThatWakesUpNeverDisplacesItsReplacement) {
     Engine old = arrive({.number = number});
     update(2);
     old.ranks.front().service = {};
-    trainers_.reset();
     trainers_.emplace(store_, 1, 1, options_);
     Engine fresh = arrive({.number = number});
     if (replacement_is_admitted) {
@@ -400,7 +399,6 @@ TEST_P(Elastic, ReleaseIsSafeWhileAnEngineMeetsItsNextTrainer) {
     }
   });
   for (Version version = 2; version < 5; ++version) {
-    trainers_.reset();
     trainers_.emplace(store_, 1, 1, options_);
     update(version);
   }
