@@ -133,6 +133,7 @@ struct Report {
   std::int64_t bytes_sent_max = 0;
   std::int64_t bytes_received_max = 0;
   std::int64_t buckets = 0;
+  std::int64_t delta_buckets = 0;  ///< of those, the ones that carried only changes
 
   int engines = 0;  ///< that now serve `version`
   /// Since the last update that succeeded.

@@ -52,9 +52,12 @@ struct Options {
   bool share_rings = true;
   /// No update commits unless each bucket arrived with the checksum that its source made.
   bool checksums = true;
+  /// Sends only the elements that differ from the last committed version, where the layouts invert.
+  /// Each trainer rank keeps a copy of what it sends, in host memory.
+  bool delta = false;
 
-  /// The largest message. The result never depends on it.
-  std::int64_t bucket_bytes = std::int64_t{4} << 20;
+  /// The largest message. The result never depends on it. Without it, the plan chooses one.
+  std::optional<std::int64_t> bucket_bytes = std::nullopt;
   /// Buckets that a rank holds at once, being packed, on the wire or being unpacked: 2 to 256.
   int ring_slots = 8;
   /// A rank's memory for parameters that are restored and not yet post-processed. A larger
