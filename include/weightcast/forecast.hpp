@@ -26,16 +26,21 @@ struct Forecast {
   struct Node {
     std::int64_t bytes_sent = 0;
     std::int64_t bytes_received = 0;
+    /// What the busier direction must carry under any routes: all that the node wants and lacks, or
+    /// all that it holds for others. Nodes that hold the same bytes count equal shares of them.
+    std::int64_t unavoidable_bytes = 0;
   };
 
   std::vector<Rank> ranks;  ///< the trainer's, then engine 0's, engine 1's, and so on
   std::vector<Node> nodes;
+  std::int64_t bucket_bytes = 0;  ///< as given, or as chosen
   std::int64_t buckets = 0;
   std::int64_t rounds = 0;
   std::int64_t waves = 0;
 };
 
-/// Consecutive ranks share a node, `ranks_per_node` at a time.
+/// Consecutive ranks share a node, `ranks_per_node` at a time. Buckets are sized for NCCL if
+/// `options.transport` names it, and otherwise for a host transport.
 [[nodiscard]] Forecast forecast(const Model& model, const TrainerSizes& trainer,
                                 const RolloutSizes& rollout, const LayoutRule& layouts,
                                 int ranks_per_node, const Options& options = {});

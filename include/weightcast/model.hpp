@@ -28,6 +28,11 @@ struct TrainerSizes {
   int dp = 1;
   int ep = 1;
   int etp = 1;
+  /// Megatron's `num_layers_in_first_pipeline_stage` and `num_layers_in_last_pipeline_stage`, or 0
+  /// for a share like the others'. With neither, these two stages are short by what does not
+  /// divide.
+  int first_layers = 0;
+  int last_layers = 0;
 
   /// May overflow for sizes that `Model::check` refuses.
   [[nodiscard]] int ranks() const { return tp * dp * pp; }

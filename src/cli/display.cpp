@@ -66,6 +66,7 @@ void Display::add_object(const Report& report) const {
       {"bytes_received_max", report.bytes_received_max},
       {"bytes_sent_max", report.bytes_sent_max},
       {"buckets", report.buckets},
+      {"delta_buckets", report.delta_buckets},
       {"mode", name_of(request_.options.mode)},
       {"schedule", name_of(request_.options.schedule)},
       {"transport", name_of(transport_)},
@@ -88,6 +89,9 @@ void Display::add_object(const Report& report) const {
 
 void Display::add_row(const Report& report) {
   const PhaseTimes& phases = report.phases;
+  const std::string deltas = request_.options.delta
+                                 ? text("  ", report.delta_buckets, '/', report.buckets, " deltas")
+                                 : "";
   print(text(row_of({text(report.version), format_seconds(report.seconds),
                      format_seconds(report.pause_seconds), format_seconds(phases.prepare),
                      format_seconds(phases.drain), format_seconds(phases.transfer),
@@ -95,7 +99,8 @@ void Display::add_row(const Report& report) {
                      format_bytes(report.bytes_received_max),
                      format_rate(static_cast<double>(report.bytes_received_max) / report.seconds),
                      text("rank ", report.slowest_rank), text(report.engines)}),
-             request_.check ? "  checked" : "", report.changed ? "" : "  (changed nothing)"));
+             deltas, request_.check ? "  checked" : "",
+             report.changed ? "" : "  (changed nothing)"));
   for (const DroppedEngine& dropped : report.dropped) {
     print("  " + describe(dropped));
   }

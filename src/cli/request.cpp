@@ -91,12 +91,9 @@ CLI::Option* add_shared_flags(CLI::App& app, Request& request) {
   add(app, "--mode", "NAME",
       "in-place, or staged: engines generate while a second copy arrives [in-place]",
       [&](auto typed) { options.mode = parse_choice<Mode>(typed, kModes); });
-  app.add_flag_callback(
-         "--delta",
-         [] { throw UsageError("--delta is not supported yet; without it, every weight is sent"); })
-      ->group("");
-  add(app, "--bucket-size", "SIZE",
-      text("The largest message [", format_bytes(options.bucket_bytes), ']'),
+  add(app, "--transport", "NAME", "auto, mpi or nccl [auto]",
+      [&](auto typed) { options.transport = parse_choice<Transport>(typed, kTransports); });
+  add(app, "--bucket-size", "SIZE", "The largest message [chosen by the plan]",
       [&](auto typed) { options.bucket_bytes = parse_bucket_size(typed); });
   add(app, "--max-open-size", "SIZE",
       text("A rank's memory for weights that await their layout [",
@@ -113,8 +110,7 @@ void add_sync_flags(CLI::App& app, Request& request) {
       ->description("A Hugging Face folder. Repeat the flag for each next version");
   add(app, "--steps", "N", "Updates to run, cycling through the models [one each]",
       [&](auto typed) { request.steps = parse_integer(typed, 1, kLargest - 1); });
-  add(app, "--transport", "NAME", "auto, mpi or nccl [auto]",
-      [&](auto typed) { options.transport = parse_choice<Transport>(typed, kTransports); });
+  app.add_flag("--delta", options.delta, "Send only the elements that changed since the last step");
   app.add_flag_callback(
       "--private-rings", [&] { options.share_rings = false; },
       "Use the transport even between ranks of one host or GPU");
@@ -206,7 +202,8 @@ std::vector<Setting> settings(const Request& request) {
       {"--schedule", name_of(options.schedule)},
       {"--transport", name_of(options.transport)},
       {"--private-rings", options.share_rings ? "absent" : "given"},
-      {"--bucket-size", text(options.bucket_bytes)},
+      {"--delta", options.delta ? "given" : "absent"},
+      {"--bucket-size", options.bucket_bytes ? text(*options.bucket_bytes) : "absent"},
       {"--max-open-size", text(options.max_open_bytes)},
       {"--timeout", text(std::setprecision(12), options.timeout.count())},
       {"--min-engines", options.min_engines ? text(*options.min_engines) : "absent"},

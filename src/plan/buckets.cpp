@@ -50,6 +50,12 @@ void check_bucket_count(const Roster& roster, const Plan& plan, std::int64_t buc
   }
 }
 
+bool is_patchable(const Roster& roster, const Plan& plan, Index piece) {
+  return std::ranges::all_of(plan.wants(plan.pieces[piece]), [&](const Claim& want) {
+    return roster.parameters()[want.parameter].patchable;
+  });
+}
+
 /// Appends loads that hold `pieces`, which are cut wherever a bucket is full.
 void cut_loads(const Roster& roster, const std::vector<Index>& pieces, std::int64_t bucket_bytes,
                Plan& plan) {
@@ -78,7 +84,7 @@ void cut_loads(const Roster& roster, const std::vector<Index>& pieces, std::int6
 }  // namespace
 
 std::vector<Flow> fill_buckets(const Roster& roster, const Options& options, Plan& plan) {
-  check_bucket_count(roster, plan, options.bucket_bytes);
+  check_bucket_count(roster, plan, plan.bucket_bytes);
 
   using Ends = std::pair<Index, Index>;  // who holds and who wants, in `group_sets`
   Interner<std::vector<Index>> group_sets;
@@ -104,7 +110,16 @@ std::vector<Flow> fill_buckets(const Roster& roster, const Options& options, Pla
       }
     }
     const auto first_load = static_cast<Index>(plan.loads.size());
-    cut_loads(roster, pieces, options.bucket_bytes, plan);
+    std::vector<Index> patchable;
+    std::vector<Index> dense;
+    for (const Index piece : pieces) {
+      (options.delta && is_patchable(roster, plan, piece) ? patchable : dense).push_back(piece);
+    }
+    cut_loads(roster, patchable, plan.bucket_bytes, plan);
+    for (Load& load : std::span(plan.loads).subspan(first_load)) {
+      load.patchable = true;
+    }
+    cut_loads(roster, dense, plan.bucket_bytes, plan);
     for (const Index route : routes) {
       flows.push_back({wave, route, first_load, static_cast<Index>(plan.loads.size())});
     }

@@ -20,7 +20,11 @@ void check_range(const char* option, auto value, auto least, auto most, const ch
 void check_options(const Options& options) {
   constexpr std::int64_t kPiB = std::int64_t{1} << 50;
   constexpr int kMonth = 30 * 24 * 3600;
-  check_range("bucket size", options.bucket_bytes, kMinBucketBytes, kMaxBucketBytes, "bytes");
+  check_range("bucket size", options.bucket_bytes.value_or(kMinBucketBytes), kMinBucketBytes,
+              kMaxBucketBytes, "bytes");
+  if (options.delta && !options.checksums) {
+    throw UsageError("only checksums show that a delta met its base; leave them on, or delta off");
+  }
   check_range("ring size", options.ring_slots, 2, 256, "slots");
   check_range("limit on open parameters", options.max_open_bytes, 0, kPiB, "bytes");
   check_range("least number of engines", options.min_engines.value_or(1), 1, 1 << 20, "engines");
@@ -36,6 +40,7 @@ Plan make_plan(const Roster& roster, const Options& options, const Subset& subse
   if (!follow_streams(roster, options.max_open_bytes, plan)) {
     form_waves(roster, options.max_open_bytes, plan);
   }
+  plan.bucket_bytes = options.bucket_bytes.value_or(std::int64_t{512} << 10);
   const std::vector<Flow> flows = fill_buckets(roster, options, plan);
   schedule_rounds(roster, flows, options.ring_slots, plan);
   return plan;

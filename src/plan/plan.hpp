@@ -44,6 +44,7 @@ struct Load {
   Index end_chunk;
   std::int64_t bytes = 0;
   std::int64_t payload = 0;  ///< without the gaps that align the chunks
+  bool patchable = false;    ///< it may travel as a delta
 };
 
 struct Route {
@@ -97,6 +98,7 @@ struct Plan {
   /// If any trainer rank streams: for each wave from 1, how many items have been read by its start.
   std::vector<Index> stream_ends;
 
+  std::int64_t bucket_bytes = 0;  ///< as given, or as chosen
   std::vector<Chunk> chunks;
   std::vector<Load> loads;
   std::vector<Route> routes;

@@ -56,6 +56,7 @@ Forecast count_traffic(const Roster& roster, const Plan& plan, int ring_slots) {
   const std::vector<int>& nodes = roster.nodes();
   Forecast forecast{.ranks = std::vector<Forecast::Rank>(nodes.size()),
                     .nodes = std::vector<Forecast::Node>(std::ranges::max(nodes) + 1),
+                    .bucket_bytes = plan.bucket_bytes,
                     .buckets = static_cast<std::int64_t>(plan.buckets.size()),
                     .rounds = plan.rounds,
                     .waves = plan.waves};

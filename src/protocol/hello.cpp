@@ -94,7 +94,9 @@ std::vector<std::string> describe_settings(const Options& options) {
           text("the ", options.schedule == Schedule::relay ? "relay" : "broadcast", " schedule"),
           text("the ", name_of(options.transport), " transport"),
           options.share_rings ? "shared rings" : "private rings",
-          text("a bucket size of ", options.bucket_bytes, " bytes"),
+          options.delta ? "deltas" : "no deltas",
+          options.bucket_bytes ? text("a bucket size of ", *options.bucket_bytes, " bytes")
+                               : "an automatic bucket size",
           text("a ring of ", options.ring_slots, " slots"),
           text("at most ", options.max_open_bytes, " open bytes"),
           text("a timeout of ", std::setprecision(12), options.timeout.count(), " s")};

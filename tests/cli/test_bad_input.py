@@ -58,7 +58,6 @@ def test_a_size_that_does_not_divide(models, dump, trainer, rollout):
         ("--mode lazy", "--mode: 'lazy' is not one of in-place, staged"),
         ("--min-engines 2", "--min-engines is 2, but --rollout has replicas=1"),
         ("--trace /dev/null/trace.json", "/dev/null/trace.json"),
-        ("--delta", "--delta is not supported yet"),
         ("--layout fp7-block", "fp7-block"),
     ],
 )

@@ -90,7 +90,6 @@ def test_the_table_for_1280_ranks_fits_a_screen(models):
         ("--layout transposed,transposed", "transposed is given twice"),
         ("--layout int3", "int3"),
         ("--mode lazy", "--mode: 'lazy' is not one of in-place, staged"),
-        ("--delta", "--delta is not supported yet"),
         ("--family gpt2", "gpt2"),
         ("--trainer tp=2 --trainer pp=2", "--trainer"),
         ("--dump here", "--dump"),

@@ -68,10 +68,14 @@ struct Converter<Family> : Mirrored<Family> {
 template <>
 struct Converter<TrainerSizes> : Mirrored<TrainerSizes> {
   static constexpr auto kClass = "TrainerSizes";
-  static constexpr std::tuple kFields{
-      Field{"tp", &TrainerSizes::tp},   Field{"pp", &TrainerSizes::pp},
-      Field{"vpp", &TrainerSizes::vpp}, Field{"dp", &TrainerSizes::dp},
-      Field{"ep", &TrainerSizes::ep},   Field{"etp", &TrainerSizes::etp}};
+  static constexpr std::tuple kFields{Field{"tp", &TrainerSizes::tp},
+                                      Field{"pp", &TrainerSizes::pp},
+                                      Field{"vpp", &TrainerSizes::vpp},
+                                      Field{"dp", &TrainerSizes::dp},
+                                      Field{"ep", &TrainerSizes::ep},
+                                      Field{"etp", &TrainerSizes::etp},
+                                      Field{"first_layers", &TrainerSizes::first_layers},
+                                      Field{"last_layers", &TrainerSizes::last_layers}};
 };
 
 template <>

@@ -18,6 +18,10 @@ class TrainerSizes:
     dp: int = 1
     ep: int = 1
     etp: int = 1
+    first_layers: int = 0
+    """Megatron's `num_layers_in_first_pipeline_stage`, or 0 for a share like the others'."""
+    last_layers: int = 0
+    """The same for the last. With neither, these two are short by what does not divide."""
 
     @property
     def ranks(self) -> int:

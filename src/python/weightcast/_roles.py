@@ -100,8 +100,10 @@ class Options:
     """Ranks that share a GPU, or without NCCL a host, read buckets from one another's rings."""
     checksums: bool = True
     """No update commits unless each bucket arrived with the checksum that its source made."""
-    bucket_bytes: int = 4 << 20
-    """The largest message. The result never depends on it."""
+    delta: bool = False
+    """Sends only what changed. Each trainer rank keeps a copy of what it sends, in host memory."""
+    bucket_bytes: int | None = None
+    """The largest message. The result never depends on it. Without it, the plan chooses one."""
     ring_slots: int = 8
     """Buckets that a rank holds at once: 2 to 256."""
     max_open_bytes: int = 1 << 30
@@ -160,6 +162,8 @@ class Report:
     bytes_sent_max: int
     bytes_received_max: int
     buckets: int
+    delta_buckets: int
+    """Of those, the ones that carried only changes."""
     engines: int
     """How many now serve `version`."""
     dropped: list[DroppedEngine]
