@@ -143,6 +143,9 @@ Order Coordinator::order_for(int rank, const std::map<int, std::uint64_t>& steps
               .phase = phase_,
               .may_start_over = may_start_over_,
               .reconnect = reconnects_};
+  if (phase_ == Phase::transfer) {
+    order.lengths = switchboard_.lengths_for(rank);
+  }
   if (phase_ == Phase::prepare) {
     order.request = request_;
     order.charter = membership_.charter_for(rank);
@@ -180,6 +183,7 @@ void Coordinator::advance(Time now) {
   if (phase_ == Phase::prepare) {
     reconnects_ =
         std::ranges::any_of(answers_, [](const auto& it) { return it.second.disconnected; });
+    switchboard_ = Switchboard(answers_);
   } else if (phase_ == Phase::invite) {
     invitations_ = answers_;
   }

@@ -8,6 +8,7 @@
 #include "protocol/ledger.hpp"
 #include "protocol/membership.hpp"
 #include "protocol/messages.hpp"
+#include "protocol/switchboard.hpp"
 #include "protocol/vote.hpp"
 #include "protocol/watch.hpp"
 
@@ -62,6 +63,7 @@ class Coordinator {
   Membership membership_;
   Watch watch_;
   Ledger ledger_;
+  Switchboard switchboard_;
 
   bool running_ = false;
   Request request_;

@@ -21,7 +21,7 @@ void Ledger::add(int rank, const Answer& answer, Time now) {
   highest = {std::max(highest.pause_seconds, answer.tally.pause_seconds),
              std::max(highest.bytes_sent, answer.tally.bytes_sent),
              std::max(highest.bytes_received, answer.tally.bytes_received),
-             highest.changed || answer.tally.changed};
+             highest.changed || answer.tally.changed, highest.patches + answer.tally.patches};
 }
 
 Account Ledger::close(const Team& team, Time now) {

@@ -57,6 +57,18 @@ struct Charter {
   std::uint32_t first_record = 0;
 };
 
+/// Stands for a route and one of its sources.
+using Way = std::uint64_t;
+/// How long each of a way's patchable buckets is, in their order.
+using Lengths = std::map<Way, std::vector<std::uint32_t>>;
+
+/// A rank's word on sending only changes, which happens if all ranks have the same base.
+struct DeltaOffer {
+  std::optional<Attempt> base = std::nullopt;  ///< whose commit it still holds
+  Lengths packed = {};
+  std::vector<Way> awaited = {};  ///< whose lengths it needs
+};
+
 struct Order {
   Stamp stamp = {};
   Phase phase = Phase::prepare;
@@ -68,6 +80,7 @@ struct Order {
   Bytes invitation = {};                ///< in `transfer`, to reconnect
   std::map<int, Bytes> addresses = {};  ///< likewise: those of the ranks on the same host
   std::map<int, Bytes> digests = {};    ///< in `compare`, each rank's
+  Lengths lengths = {};                 ///< in `transfer`, unless the update is dense
 };
 
 /// Of all the buckets that one source sent along one route, as one rank saw them.
@@ -92,6 +105,7 @@ struct Tally {
   std::int64_t bytes_sent = 0;
   std::int64_t bytes_received = 0;
   bool changed = false;
+  std::int64_t patches = 0;  ///< that it packed; in an account, that all did
 };
 
 struct Answer {
@@ -101,6 +115,7 @@ struct Answer {
   double busy_seconds = 0;                    ///< not waiting for other ranks
   std::vector<Span> spans = {};
   bool disconnected = false;             ///< in `prepare`
+  DeltaOffer delta = {};                 ///< in `prepare`
   Bytes payload = {};                    ///< digests in `prepare`, or an address in `invite`
   Bytes invitation = {};                 ///< in `invite`, from the coordinator's rank
   std::uint64_t steps = 0;               ///< in `hold`
@@ -185,20 +200,21 @@ constexpr Request::Kind last_enumerator(Request::Kind /*unused*/) { return Reque
 auto fields(Is<Stamp> auto& it) { return std::tie(it.attempt, it.epoch); }
 auto fields(Is<Request> auto& it) { return std::tie(it.kind, it.version, it.subset, it.traced); }
 auto fields(Is<Charter> auto& it) { return std::tie(it.team, it.records, it.first_record); }
+auto fields(Is<DeltaOffer> auto& it) { return std::tie(it.base, it.packed, it.awaited); }
 auto fields(Is<Order> auto& it) {
   return std::tie(it.stamp, it.phase, it.request, it.charter, it.may_start_over, it.steps,
-                  it.reconnect, it.invitation, it.addresses, it.digests);
+                  it.reconnect, it.invitation, it.addresses, it.digests, it.lengths);
 }
 auto fields(Is<Checksum> auto& it) {
   return std::tie(it.route, it.source, it.at_source, it.digest);
 }
 auto fields(Is<Span> auto& it) { return std::tie(it.name, it.begin, it.end, it.bytes); }
 auto fields(Is<Tally> auto& it) {
-  return std::tie(it.pause_seconds, it.bytes_sent, it.bytes_received, it.changed);
+  return std::tie(it.pause_seconds, it.bytes_sent, it.bytes_received, it.changed, it.patches);
 }
 auto fields(Is<Answer> auto& it) {
   return std::tie(it.stamp, it.phase, it.fault, it.busy_seconds, it.spans, it.disconnected,
-                  it.payload, it.invitation, it.steps, it.checksums, it.tally);
+                  it.delta, it.payload, it.invitation, it.steps, it.checksums, it.tally);
 }
 auto fields(Is<Drop> auto& it) { return std::tie(it.engine_number, it.ranks, it.reason); }
 auto fields(Is<Account> auto& it) {

@@ -5,6 +5,7 @@
 #include <memory>
 
 #include "plan/itinerary.hpp"
+#include "update/deltas.hpp"
 #include "update/directory.hpp"
 #include "update/neighbours.hpp"
 #include "world/backend.hpp"
@@ -14,7 +15,7 @@ namespace weightcast::update {
 /// Making one involves no other rank.
 class Crew {
  public:
-  /// The directory has the team's ranks and no others. `options` must outlive this.
+  /// The directory has the team's ranks and no others.
   Crew(protocol::Team members, const Directory& directory, World::Backend& world,
        const Options& options);
 
@@ -26,10 +27,11 @@ class Crew {
   const std::unique_ptr<transport::Connector> connector;
   /// With a board of their own, which a dropped rank that thaws cannot reach.
   Neighbours neighbours;
+  Deltas deltas;
 
  private:
   int rank_;
-  const Options& options_;
+  Options options_;  // with the transport that was chosen
   std::map<plan::Subset, plan::Itinerary> itineraries_;
 };
 

@@ -47,6 +47,11 @@ Job::Job(World::Backend& backend, std::optional<Trainer> trainer, std::optional<
     };
   }
   const auto take_trainer = [&] {
+    if (trainer && trainer->stream && options_.delta) {
+      throw UsageError(
+          "a Stream is read only once engines have paused, too late for a delta; "
+          "give shards, or turn delta off");
+    }
     if (trainer) {
       source = std::make_unique<Source>(std::move(*trainer), rank);
     }

@@ -10,10 +10,11 @@ namespace {
 /// borrowed one needs no slot, and is delivered once it has been lent.
 class Pipeline {
  public:
-  Pipeline(const plan::Itinerary& itinerary, Ring& ring, Loans& loans, Courier& courier,
-           const BucketWork& work)
+  Pipeline(const plan::Itinerary& itinerary, std::span<const std::int64_t> lengths, Ring& ring,
+           Loans& loans, Courier& courier, const BucketWork& work)
       : visits_(itinerary.visits),
         rounds_(itinerary.rounds),
+        lengths_(lengths),
         ring_(ring),
         loans_(loans),
         courier_(courier),
@@ -95,8 +96,9 @@ class Pipeline {
     transport::Round round;
     for (const plan::Hop& hop : rounds_[posted_].hops) {
       const plan::Visit& visit = visits_[hop.visit];
-      round.push_back({kind_of(hop), hop.peer,
-                       std::span(slot_of(visit).data(), static_cast<std::size_t>(visit.bytes))});
+      round.push_back(
+          {kind_of(hop), hop.peer,
+           std::span(slot_of(visit).data(), static_cast<std::size_t>(lengths_[hop.visit]))});
     }
     courier_.post(std::move(round));
     ++posted_;
@@ -120,8 +122,9 @@ class Pipeline {
       courier_.note_progress();
       work_.deliver(visit, *slot);
     }
-    tally_.bytes_received += visit.arrives ? visit.payload : 0;
-    tally_.bytes_sent += visit.leaves ? visit.payload : 0;
+    const std::int64_t payload = std::min(visit.payload, lengths_[delivered_]);
+    tally_.bytes_received += visit.arrives ? payload : 0;
+    tally_.bytes_sent += visit.leaves ? payload : 0;
     ++delivered_;
     return true;
   }
@@ -136,6 +139,7 @@ class Pipeline {
 
   const std::vector<plan::Visit>& visits_;
   const std::vector<plan::Itinerary::Round>& rounds_;
+  std::span<const std::int64_t> lengths_;
   Ring& ring_;
   Loans& loans_;
   Courier& courier_;
@@ -153,9 +157,10 @@ class Pipeline {
 
 }  // namespace
 
-protocol::Tally run_pipeline(const plan::Itinerary& itinerary, Ring& ring, Loans& loans,
+protocol::Tally run_pipeline(const plan::Itinerary& itinerary,
+                             std::span<const std::int64_t> lengths, Ring& ring, Loans& loans,
                              Courier& courier, const BucketWork& work) {
-  return Pipeline(itinerary, ring, loans, courier, work).run();
+  return Pipeline(itinerary, lengths, ring, loans, courier, work).run();
 }
 
 }  // namespace weightcast::update

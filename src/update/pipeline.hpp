@@ -19,8 +19,9 @@ struct BucketWork {
 };
 
 /// Takes every bucket through this rank. Returns the bytes moved once the wire is idle, though the
-/// last deliveries may still be on the stream.
-[[nodiscard]] protocol::Tally run_pipeline(const plan::Itinerary& itinerary, Ring& ring,
+/// last deliveries may still be on the stream. `lengths` are the visits' on the wire.
+[[nodiscard]] protocol::Tally run_pipeline(const plan::Itinerary& itinerary,
+                                           std::span<const std::int64_t> lengths, Ring& ring,
                                            Loans& loans, Courier& courier, const BucketWork& work);
 
 }  // namespace weightcast::update

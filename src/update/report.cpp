@@ -17,6 +17,7 @@ Report report_of(const protocol::Account& account, Version version, std::int64_t
                 .bytes_sent_max = account.highest.bytes_sent,
                 .bytes_received_max = account.highest.bytes_received,
                 .buckets = buckets,
+                .delta_buckets = account.highest.patches,
                 .engines = account.engines,
                 .joined = account.joined,
                 .changed = account.highest.changed};

@@ -20,6 +20,8 @@ struct Transferred {
 
 /// Returning is a yes vote, so by then every byte has landed and been post-processed.
 [[nodiscard]] Transferred transfer(Job& job, const plan::Itinerary& itinerary,
-                                   protocol::Attempt attempt, Courier& courier, Timeline& timeline);
+                                   const std::vector<plan::Write>& writes,
+                                   const protocol::Order& order, Courier& courier,
+                                   Timeline& timeline);
 
 }  // namespace weightcast::update

@@ -165,7 +165,7 @@ class Update {
         answer.checksums = transferred_.checksums;
         break;
       case Phase::resume:
-        resume();
+        resume(order.stamp.attempt);
         answer.tally = transferred_.tally;
         break;
       case Phase::compare:
@@ -210,10 +210,31 @@ class Update {
         job_.source->find(visit.packs);
       }
     }
+    writes_ = itinerary_->writes;
     if (job_.target) {
-      job_.target->check(itinerary_->writes);
-      job_.target->stage(itinerary_->writes);
+      job_.target->check(writes_);
     }
+    if (job_.options().delta) {
+      answer.delta = offer_deltas();
+    }
+    if (job_.target) {
+      job_.target->stage(writes_);
+    }
+  }
+
+  protocol::DeltaOffer offer_deltas() {
+    const Timeline::Scope span(timeline_, "compare");
+    Workbench workbench(*job_.device, for_events(courier().waiter()));
+    protocol::DeltaOffer offer =
+        job_.crew->deltas.offer(*itinerary_, request_.subset, job_.source.get(),
+                                !job_.target || job_.target->is_whole(), workbench, [&] {
+                                  courier().check();
+                                  courier().note_progress();
+                                });
+    if (offer.base && job_.target) {
+      job_.target->keep_bases(writes_);
+    }
+    return offer;
   }
 
   void adopt(const protocol::Charter& charter) {
@@ -251,17 +272,18 @@ class Update {
       job_.crew->neighbours.meet(order.addresses);
       job_.wire.connection = job_.crew->connector->connect(order.invitation);
     }
-    transferred_ = transfer(job_, *itinerary_, order.stamp.attempt, courier(), timeline_);
+    transferred_ = transfer(job_, *itinerary_, writes_, order, courier(), timeline_);
     if (call_ && !order.may_start_over) {
       call_->free_source();
     }
   }
 
-  void resume() {
+  void resume(protocol::Attempt attempt) {
     if (call_) {
       call_->free_source();
     }
     job_.crew->neighbours.forget_rings();
+    job_.crew->deltas.commit(attempt);
     protocol::Tally& tally = transferred_.tally;
     const std::pair sent(request_.subset, transferred_.packed.value_or(0));
     tally.changed = std::exchange(job_.last_sent, sent) != sent && transferred_.packed;
@@ -270,7 +292,7 @@ class Update {
     }
     if (mode_ == Mode::staged) {
       shut();
-      job_.target->install(itinerary_->writes);
+      job_.target->install(writes_);
       // Not through the courier: the version is committed, whatever it hears next.
       job_.sleeper->await_stream();
     }
@@ -293,7 +315,7 @@ class Update {
   void shut() {
     if (job_.engine) {
       job_.engine->shut();
-      job_.target->invalidate(itinerary_->writes);
+      job_.target->invalidate(writes_);
       is_shut_ = true;
     }
   }
@@ -313,6 +335,7 @@ class Update {
 
   std::optional<plan::Audit> audit_;
   const plan::Itinerary* itinerary_ = nullptr;
+  std::vector<plan::Write> writes_;
   Transferred transferred_;
   bool resumed_ = false;
 

@@ -17,12 +17,18 @@ weightcast_add_rank_tests(faults
   GLOO_RANKS 6)
 
 weightcast_add_rank_tests(engine
-  SOURCES check_test.cpp reload_test.cpp sleep_test.cpp
+  SOURCES check_test.cpp quantised_test.cpp reload_test.cpp sleep_test.cpp
   LINK update_support
-  SUITES Allocators Check Reload Sleep
+  SUITES Allocators Check Quantised Reload Sleep
   RANKS 4
   GLOO_RANKS 4)
 weightcast_add_rank_run(engine.Sequences.mpi.np1 engine_mpi_test 1 180 "Sequences.*")
+
+weightcast_add_rank_tests(deltas
+  SOURCES delta_test.cpp
+  LINK update_support
+  RANKS 4
+  GLOO_RANKS 4)
 
 weightcast_add_rank_tests(trainer
   SOURCES driving_test.cpp source_test.cpp

@@ -18,13 +18,17 @@ std::span<unsigned char> bytes_of(const at::Tensor& contiguous) {
 }  // namespace
 
 at::Tensor values(const TensorSpec& tensor, const Box& box, Version version) {
-  const at::Tensor whole = poisoned(tensor.shape, tensor.dtype);
+  const bool is_nudged = version >= kNudged;
+  const at::Tensor whole = is_nudged ? values(tensor, Box::whole(tensor.shape), 1)
+                                     : poisoned(tensor.shape, tensor.dtype);
   std::minstd_rand random(std::hash<std::string>()(text(tensor.name, '@', version)));
   // Clearing this bit in every byte clears one in each exponent.
   const unsigned finite = whole.is_floating_point() ? 0xBF : 0xFF;
   const unsigned mask = tensor.dtype == DType::boolean ? 1 : finite;
   for (unsigned char& byte : bytes_of(whole)) {
-    byte = (random() >> 8) & mask;
+    if (!is_nudged || random() % 400 == 0) {
+      byte = (random() >> 8) & mask;
+    }
   }
   return narrowed(whole, box);
 }

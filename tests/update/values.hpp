@@ -11,6 +11,9 @@
 
 namespace weightcast::test {
 
+/// Versions from this one on differ from version 1, and so from one another, in few elements.
+inline constexpr Version kNudged = 1000;
+
 /// A box of a tensor at some version. Floats are finite, so widening them loses nothing.
 [[nodiscard]] at::Tensor values(const TensorSpec& tensor, const Box& box, Version version);
 

@@ -1,0 +1,46 @@
+// A bucket that carries only changes. For each chunk in turn it has a 32-bit length, and then a
+// patch of that length as in `kernels/patch.hpp`. Chunks past its end have not changed.
+#pragma once
+
+#include <cstddef>
+#include <memory>
+#include <optional>
+#include <span>
+
+#include "update/binding.hpp"
+
+namespace weightcast::update {
+
+/// Host memory in which a rank packs a bucket that no transport will see.
+class Workbench {
+ public:
+  Workbench(device::Device& device, device::Await await)
+      : device_(device), await_(std::move(await)) {}
+
+  /// Returns the bucket once it is whole. It lasts until the next call.
+  [[nodiscard]] std::byte* pack(std::span<const BoundCopy> copies, std::int64_t bytes);
+  /// Writes that bucket back.
+  void unpack(std::span<const BoundCopy> copies);
+
+ private:
+  device::Device& device_;
+  device::Await await_;
+  std::unique_ptr<device::Slot> slot_;
+  std::int64_t bytes_ = 0;
+};
+
+/// Brings `base` up to `bucket`. Returns the length of the patch that does so, if it fits in
+/// `room`.
+[[nodiscard]] std::optional<std::size_t> make_patch(std::span<const BoundCopy> copies,
+                                                    const std::byte* bucket, std::byte* base,
+                                                    std::span<std::byte> room);
+
+/// `copies` are all of the bucket's, and those of one chunk are adjacent. GPU tensors are patched
+/// by way of the host.
+void apply_patch(std::span<const std::byte> patch, std::span<const BoundCopy> copies,
+                 Workbench& workbench);
+
+/// Plain bytes, from the start of a slot.
+[[nodiscard]] device::CopyTable table_of(std::span<std::byte> bytes);
+
+}  // namespace weightcast::update
