@@ -76,7 +76,9 @@ CLI::Option* add_shared_flags(CLI::App& app, Request& request) {
   CLI::Option* model = add(app, "--model", "DIR", "A Hugging Face folder", [&](auto typed) {
                          request.models.push_back(parse_path(typed));
                        })->required();
-  add(app, "--trainer", "SIZES", "Any of tp, pp, vpp, dp, ep and etp, as in tp=3,pp=2 [all 1]",
+  add(app, "--trainer", "SIZES",
+      "Any of tp, pp, vpp, dp, ep and etp, as in tp=3,pp=2 [all 1]. first_layers and last_layers "
+      "give the ends of an uneven pipeline",
       [&](auto typed) { request.trainer = parse_trainer(typed); });
   add(app, "--rollout", "SIZES", "Any of tp, pp, ep and replicas [all 1]",
       [&](auto typed) { request.rollout = parse_rollout(typed); });

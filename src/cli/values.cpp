@@ -60,6 +60,8 @@ constexpr auto kTrainerKeys = std::to_array<Key<TrainerSizes>>({
     {"dp", &TrainerSizes::dp},
     {"ep", &TrainerSizes::ep},
     {"etp", &TrainerSizes::etp},
+    {"first_layers", &TrainerSizes::first_layers},
+    {"last_layers", &TrainerSizes::last_layers},
 });
 
 constexpr auto kRolloutKeys = std::to_array<Key<RolloutSizes>>({
@@ -100,7 +102,7 @@ template <typename Sizes>
 std::string format_sizes(const Sizes& sizes, std::span<const Key<Sizes>> keys) {
   std::string list;
   for (const auto& [name, member] : keys) {
-    if (sizes.*member != 1) {
+    if (sizes.*member != Sizes().*member) {
       list += text(list.empty() ? "" : ",", name, '=', sizes.*member);
     }
   }

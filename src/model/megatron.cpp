@@ -1,9 +1,11 @@
 #include <algorithm>
+#include <tuple>
 #include <utility>
 
 #include "base/text.hpp"
 #include "model/rules.hpp"
 #include "model/sides.hpp"
+#include "model/stages.hpp"
 #include "weightcast/error.hpp"
 
 namespace weightcast::model::megatron {
@@ -25,24 +27,6 @@ struct Position {
   Share etp;
   Range experts;
 };
-
-/// The layers of one virtual chunk on one pipeline rank.
-Range layers_of(const Catalog& catalog, const TrainerSizes& sizes, int stage, int chunk) {
-  return Share{(chunk * sizes.pp) + stage, std::int64_t{sizes.pp} * sizes.vpp}.of(
-      catalog.layer_count().value);
-}
-
-/// The counterpart of `layers_of`.
-void check_stages(const Catalog& catalog, const TrainerSizes& sizes) {
-  const Size layers = catalog.layer_count();
-  check_rules(catalog, {kSide, "pp", sizes.pp}, {{layers}});
-  if (sizes.vpp > 1 && sizes.pp == 1) {
-    throw ModelError(text("trainer vpp=", sizes.vpp,
-                          " interleaves pipeline stages, but pp=1; raise pp, or use vpp=1"));
-  }
-  check_rules(catalog, {kSide, "vpp", sizes.vpp},
-              {{{layers.value / sizes.pp, text(layers, " / pp=", sizes.pp)}}});
-}
 
 /// The whole fused tensor is a series of groups, each with an equal slice of every member, and a
 /// rank holds one contiguous share of it. QKV has a group for each key head, so a share may cut
@@ -125,7 +109,7 @@ void check(const Catalog& catalog, const TrainerSizes& sizes) {
   check_rules(catalog, tp, tp_rules);
   check_rules(catalog, etp, etp_rules);
   check_rules(catalog, ep, {{catalog.experts}});
-  check_stages(catalog, sizes);
+  std::ignore = Stages(catalog, sizes);
   if ((sizes.tp * sizes.dp) % (sizes.etp * sizes.ep) != 0) {
     throw ModelError(text("trainer etp=", sizes.etp, " * ep=", sizes.ep,
                           " does not divide tp=", sizes.tp, " * dp=", sizes.dp,
@@ -138,6 +122,7 @@ void check(const Catalog& catalog, const TrainerSizes& sizes) {
 std::vector<LocalTensor> shard(const Catalog& catalog, const TrainerSizes& sizes, int rank) {
   check_rank("the trainer", rank, sizes.ranks());
   const Position position(catalog, sizes, rank);
+  const Stages stages(catalog, sizes);
   const int stage = position.stage;
 
   std::vector<LocalTensor> held;
@@ -149,7 +134,7 @@ std::vector<LocalTensor> shard(const Catalog& catalog, const TrainerSizes& sizes
     if (stage == 0 && chunk == 0) {
       add(catalog.first_stage, prefix);
     }
-    const Range layers = layers_of(catalog, sizes, stage, chunk);
+    const Range layers = stages.layers(stage, chunk);
     for (std::int64_t layer = layers.begin; layer < layers.end; ++layer) {
       add(catalog.layers[static_cast<std::size_t>(layer)],
           prefix + layer_prefix("decoder.layers.", layer - layers.begin));

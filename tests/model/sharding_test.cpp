@@ -43,7 +43,7 @@ std::vector<Model> all_models() {
 TEST(Trainer, RanksTileEveryFamily) {
   for (const Model& model : all_models()) {
     for (const int tp : {1, 2, 4}) {
-      for (const auto& [pp, vpp] : {std::pair{1, 1}, {2, 1}, {2, 2}, {4, 1}}) {
+      for (const auto& [pp, vpp] : {std::pair{1, 1}, {2, 1}, {2, 2}, {3, 1}, {4, 1}}) {
         SCOPED_TRACE(text(model.family(), " tp=", tp, " pp=", pp, " vpp=", vpp));
         auto copies = expect_sound(model, TrainerSizes{.tp = tp, .pp = pp, .vpp = vpp, .dp = 2});
         EXPECT_EQ(copies["model.layers.3.self_attn.o_proj.weight"], 2);
@@ -174,6 +174,45 @@ TEST(Trainer, VirtualChunksAreDealtToTheStagesInTurn) {
   EXPECT_EQ(source(7, "model1.decoder.layers.0.mlp.linear_fc2.weight"),
             "model.layers.8.mlp.down_proj.weight");
   EXPECT_EQ(source(8, "model1.decoder.final_layernorm.weight"), "model.norm.weight");
+}
+
+/// The layers of each stage, in the order in which it holds them.
+std::vector<std::vector<int>> layers_by_stage(int layers, const TrainerSizes& sizes) {
+  const Model model = small("llama", text(R"("num_hidden_layers": )", layers));
+  std::vector<std::vector<int>> held(sizes.pp);
+  for (int stage = 0; stage < sizes.pp; ++stage) {
+    for (const LocalTensor& local : model.trainer_tensors(sizes, stage)) {
+      if (local.spec.name.ends_with("linear_fc2.weight")) {
+        const std::string& name = local.parts.at(0).tensor.name;
+        held[stage].push_back(std::stoi(name.substr(std::string_view("model.layers.").size())));
+      }
+    }
+  }
+  return held;
+}
+
+TEST(Trainer, TheEndsOfAnUnevenPipelineGoShort) {
+  using Layers = std::vector<int>;
+  const auto deepseek = layers_by_stage(61, {.pp = 16});
+  EXPECT_EQ(deepseek, layers_by_stage(61, {.pp = 16, .first_layers = 3, .last_layers = 2}));
+  EXPECT_THAT(deepseek[1], ElementsAre(3, 4, 5, 6));
+  EXPECT_THAT(deepseek[15], ElementsAre(59, 60));
+  EXPECT_THAT(layers_by_stage(3, {.pp = 2}), ElementsAre(Layers{0, 1}, Layers{2}));
+  EXPECT_THAT(layers_by_stage(8, {.pp = 3, .vpp = 2}),
+              ElementsAre(Layers{0, 4}, Layers{1, 2, 5, 6}, Layers{3, 7}));
+  // Two layers in each middle stage would leave the last with none.
+  EXPECT_THAT(layers_by_stage(5, {.pp = 4}),
+              ElementsAre(Layers{0, 1}, Layers{2}, Layers{3}, Layers{4}));
+}
+
+TEST(Trainer, GivenEndsAreCutIntoChunksLikeTheOtherStages) {
+  using Layers = std::vector<int>;
+  EXPECT_THAT(layers_by_stage(10, {.pp = 3, .vpp = 2, .first_layers = 2}),
+              ElementsAre(Layers{0, 5}, Layers{1, 2, 6, 7}, Layers{3, 4, 8, 9}));
+  EXPECT_THAT(layers_by_stage(5, {.pp = 3, .last_layers = 3}),
+              ElementsAre(Layers{0}, Layers{1}, Layers{2, 3, 4}));
+  EXPECT_THAT(layers_by_stage(3, {.pp = 2, .first_layers = 1, .last_layers = 2}),
+              ElementsAre(Layers{0}, Layers{1, 2}));
 }
 
 TEST(Rollout, LeftOverLayersGoBackwardsFromTheSecondLastStage) {

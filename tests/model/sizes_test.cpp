@@ -84,11 +84,31 @@ TEST(Sizes, OnlyVllmNeedsTpToDivideThePaddedVocabulary) {
 
 TEST(Sizes, StagesMustFitTheLayers) {
   const Model model = small("llama");
-  expect_trainer_refused(model, {.pp = 3}, {"pp=3", "num_hidden_layers (4)", "pp can be 1, 2, 4"});
+  expect_trainer_refused(model, {.pp = 5}, {"pp=5 is above num_hidden_layers (4)"});
+  expect_trainer_refused(small("llama", R"("num_hidden_layers": 9)"), {.pp = 2, .vpp = 2},
+                         {"vpp=2 does not divide num_hidden_layers (9)", "vpp can be 1, 3"});
   expect_trainer_refused(model, {.pp = 2, .vpp = 4},
                          {"vpp=4", "num_hidden_layers (4) / pp=2", "vpp can be 1, 2"});
   expect_trainer_refused(model, {.vpp = 2}, {"vpp=2", "pp=1"});
   expect_rollout_refused(model, {.pp = 5}, {"pp=5 is above num_hidden_layers (4)"});
+}
+
+TEST(Sizes, TheEndsOfAPipelineMustLeaveEqualShares) {
+  const Model model = small("llama", R"("num_hidden_layers": 12)");
+  expect_trainer_refused(
+      model, {.pp = 4, .first_layers = 1, .last_layers = 2},
+      {"pp=4,first_layers=1,last_layers=2 leaves 9 of num_hidden_layers (12)", "other 2 stages"});
+  expect_trainer_refused(model, {.pp = 2, .first_layers = 5, .last_layers = 5}, {"leaves 2"});
+  expect_trainer_refused(model, {.pp = 2, .last_layers = 12}, {"leaves 0"});
+  expect_trainer_refused(model, {.pp = 2, .first_layers = 14}, {"leaves -2"});
+  expect_trainer_refused(model, {.first_layers = 12}, {"only one stage"});
+  for (const int value : {-1, kHuge}) {
+    expect_trainer_refused(model, {.pp = 2, .last_layers = value}, {text("last_layers=", value)});
+  }
+  expect_trainer_refused(model, {.pp = 2, .vpp = 2, .first_layers = 3},
+                         {"vpp=2 does not divide first_layers (3)", "vpp can be 1, 3"});
+  expect_trainer_refused(model, {.pp = 3, .vpp = 2, .first_layers = 2},
+                         {"vpp=2 does not divide the layers of each other stage (5)"});
 }
 
 TEST(Sizes, ADenseModelHasNoExpertsToShard) {

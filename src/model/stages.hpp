@@ -1,0 +1,34 @@
+// Which layers each of the trainer's pipeline stages holds.
+#pragma once
+
+#include <cstdint>
+
+#include "model/catalog.hpp"
+#include "model/fusion.hpp"
+#include "weightcast/model.hpp"
+
+namespace weightcast::model::megatron {
+
+/// Megatron lets only the first and the last stage differ from the others, and cuts every stage
+/// into `vpp` equal chunks.
+class Stages {
+ public:
+  /// Throws ModelError unless the layers can be shared out in this way. `pp` and `vpp` are
+  /// positive.
+  Stages(const Catalog& catalog, const TrainerSizes& sizes);
+
+  /// Every stage has its first chunk before any has its second.
+  [[nodiscard]] Range layers(int stage, int chunk) const;
+
+ private:
+  void share_out(const Catalog& catalog);
+  void follow(const Catalog& catalog);
+
+  TrainerSizes sizes_;
+  // The layers in one chunk of a stage. The last stage has the rest of a lap.
+  std::int64_t first_ = 0;
+  std::int64_t middle_ = 0;
+  std::int64_t lap_;  // in one chunk of every stage
+};
+
+}  // namespace weightcast::model::megatron
