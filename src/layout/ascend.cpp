@@ -5,6 +5,7 @@
 #include "base/text.hpp"
 #include "layout/fp8.hpp"
 #include "layout/matrices.hpp"
+#include "layout/quantiser.hpp"
 #include "weightcast/error.hpp"
 #include "weightcast/layouts.hpp"
 
@@ -13,7 +14,7 @@ namespace layouts {
 namespace {
 
 /// The first layout writes through transposed views, so the pair needs no temporary of its own.
-class Transposed final : public Layout {
+class Transposed final : public Splittable {
  public:
   explicit Transposed(std::shared_ptr<const Layout> first) : first_(std::move(first)) {}
 
@@ -52,6 +53,14 @@ class Transposed final : public Layout {
     const Tensors views = first_->restore(inner, Overwrite::whole);
     copy_each(views, canonical);
     first_->post_process(inner, views);
+  }
+
+  [[nodiscard]] std::optional<Split> split() const override {
+    std::optional<Split> split = split_of(*first_);
+    if (split) {
+      split->rest = std::make_shared<const Transposed>(split->rest);
+    }
+    return split;
   }
 
  private:

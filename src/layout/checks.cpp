@@ -48,16 +48,6 @@ void check_span(const LocalTensor& local, const Part& part, std::size_t from_end
 
 }  // namespace
 
-Shape in_blocks(Shape shape, Block block) {
-  shape[shape.size() - 2] = divide_up(rows_of(shape), block.rows);
-  shape[shape.size() - 1] = divide_up(columns_of(shape), block.columns);
-  return shape;
-}
-
-bool is_wide_float(DType dtype) {
-  return dtype == DType::bfloat16 || dtype == DType::float16 || dtype == DType::float32;
-}
-
 void check_matrices(const TensorSpec& spec, std::string_view layout) {
   if (spec.shape.size() < 2 || spec.shape.size() > 3 || spec.shape.elements() <= 0) {
     throw UsageError(text(spec.name, " has the shape ", spec.shape, ", but ", layout,

@@ -6,29 +6,17 @@
 #include <string_view>
 #include <vector>
 
+#include "plan/encoding.hpp"
 #include "weightcast/tensor.hpp"
 
 namespace weightcast::layouts {
 
-/// The elements of a matrix that belong together, such as those with one scale.
-struct Block {
-  std::int64_t rows = 1;
-  std::int64_t columns = 1;
-};
-
-[[nodiscard]] constexpr std::int64_t divide_up(std::int64_t count, std::int64_t step) {
-  return (count + step - 1) / step;
-}
-
-/// Of a matrix, or of each in a stack.
-[[nodiscard]] inline std::int64_t rows_of(const Shape& shape) { return shape[shape.size() - 2]; }
-[[nodiscard]] inline std::int64_t columns_of(const Shape& shape) { return shape[shape.size() - 1]; }
-
-/// `shape` with one element for each block, ragged ones included.
-[[nodiscard]] Shape in_blocks(Shape shape, Block block);
-
-/// bfloat16, float16 or float32.
-[[nodiscard]] bool is_wide_float(DType dtype);
+using plan::Block;
+using plan::columns_of;
+using plan::divide_up;
+using plan::in_blocks;
+using plan::is_wide_float;
+using plan::rows_of;
 
 /// Throws unless `spec` is a matrix or a stack of them, and not empty.
 void check_matrices(const TensorSpec& spec, std::string_view layout);

@@ -2,19 +2,30 @@
 #include "layout/fp8.hpp"
 
 #include <ATen/ops/arange.h>
-#include <ATen/ops/constant_pad_nd.h>
+
+#include <algorithm>
+#include <array>
+#include <utility>
 
 #include "base/text.hpp"
 #include "layout/host.hpp"
 #include "layout/matrices.hpp"
+#include "layout/quantiser.hpp"
 #include "weightcast/error.hpp"
 
 namespace weightcast {
 namespace layouts {
 namespace {
 
+using Format = plan::Encoding::Format;
+
 constexpr float kLargestCode = 448;
-constexpr Block kSquare{128, 128};
+
+/// The kinds that a trainer can make. One scale for a matrix would need all of it for each bucket.
+constexpr std::array<std::pair<Fp8Scales, Format>, 3> kFormats{
+    {{Fp8Scales::block, Format::fp8_block},
+     {Fp8Scales::block_ue8m0, Format::fp8_block_ue8m0},
+     {Fp8Scales::channel, Format::fp8_channel}}};
 
 bool has_blocks(Fp8Scales scales) {
   return scales == Fp8Scales::block || scales == Fp8Scales::block_ue8m0;
@@ -35,34 +46,11 @@ std::string scale_name(const TensorSpec& weight, Fp8Scales scales) {
 TensorSpec scale_spec(const LocalTensor& weight, Fp8Scales scales) {
   const Shape& shape = weight.spec.shape;
   if (has_blocks(scales)) {
-    check_uncut(weight, kSquare, "the FP8 blocks");
+    check_uncut(weight, plan::kFp8Block, "the FP8 blocks");
   }
   const Shape per_matrix{shape.size() == 2 ? 1 : shape[0]};
   return {scale_name(weight.spec, scales), DType::float32,
           scales == Fp8Scales::tensor ? per_matrix : in_blocks(shape, block_of(scales, shape))};
-}
-
-/// [E, N, K] as [E, blocks down, rows, blocks across, columns], with zeros beyond the edges.
-at::Tensor split_into_blocks(at::Tensor stack, Block block) {
-  const std::int64_t below = (block.rows - (stack.size(1) % block.rows)) % block.rows;
-  const std::int64_t right = (block.columns - (stack.size(2) % block.columns)) % block.columns;
-  if (below > 0 || right > 0) {
-    stack = at::constant_pad_nd(stack, {0, right, 0, below});
-  }
-  return stack.unflatten(2, {-1, block.columns}).unflatten(1, {-1, block.rows});
-}
-
-/// The largest magnitude in each block, in float32. It is not finite if an element is not.
-at::Tensor largest_magnitudes(const at::Tensor& weight, Block block) {
-  at::Tensor largest = weight.new_empty(in_blocks(weight.sizes(), block), at::kFloat);
-  if (host::find_largest(weight, block, largest)) {
-    return largest;
-  }
-  for (const Slab& slab : slabs(weight, block.rows)) {
-    const at::Tensor blocks = split_into_blocks(widened(slab.of(weight)), block);
-    slab.of(largest, block.rows).copy_(blocks.abs_().amax({2, 4}));
-  }
-  return largest;
 }
 
 /// A magnitude below this counts as this, so that a block of zeros has a scale above zero.
@@ -113,7 +101,7 @@ void encode(const at::Tensor& weight, const at::Tensor& scales, Block block, Sca
   }
 }
 
-class Fp8 final : public Layout {
+class Fp8 final : public Splittable {
  public:
   explicit Fp8(Fp8Scales kind) : kind_(kind) {}
 
@@ -131,7 +119,7 @@ class Fp8 final : public Layout {
     const Block block = block_of(per_matrix ? Fp8Scales::channel : kind_, local.spec.shape);
 
     const at::Tensor largest = largest_magnitudes(weight, block);
-    if (!largest.max().isfinite().item<bool>()) {  // the only wait for a GPU
+    if (!are_finite(largest)) {  // the only wait for a GPU
       refuse_non_finite(local, canonical[0]);
     }
     const at::Tensor scales =
@@ -139,6 +127,15 @@ class Fp8 final : public Layout {
     encode(weight, scales.expand_as(largest), block, scaling_of(kind_),
            stacked(parameter.runtime.at(0)));
     parameter.runtime.at(1).copy_(scales.view_as(parameter.runtime[1]));
+  }
+
+  [[nodiscard]] std::optional<Split> split() const override {
+    for (const auto& [kind, format] : kFormats) {
+      if (kind == kind_) {
+        return Split{format, stored_fp8_layout()};
+      }
+    }
+    return std::nullopt;
   }
 
  private:
@@ -198,9 +195,24 @@ std::optional<Fp8Scales> stored_scales(const std::vector<LocalTensor>& canonical
 
 Block block_of(Fp8Scales scales, const Shape& shape) {
   if (has_blocks(scales)) {
-    return kSquare;
+    return plan::kFp8Block;
   }
   return {scales == Fp8Scales::channel ? 1 : rows_of(shape), columns_of(shape)};
+}
+
+bool quantise_fp8(plan::Coding coding, const at::Tensor& weight, const at::Tensor& to) {
+  const Fp8Scales kind =
+      std::ranges::find(kFormats, coding.encoding.format, &std::pair<Fp8Scales, Format>::second)
+          ->first;
+  const Block block = block_of(kind, weight.sizes());
+  const at::Tensor largest = largest_magnitudes(weight, block);
+  const at::Tensor scales = scales_from(largest, kind, coding.encoding.dtype);
+  if (coding.output == plan::Coding::Output::scales) {
+    to.copy_(scales);
+    return are_finite(largest);
+  }
+  encode(weight, scales, block, scaling_of(kind), to);
+  return true;
 }
 
 at::Tensor dequantise(const at::Tensor& codes, const at::Tensor& scales, Block block,

@@ -1,5 +1,7 @@
 #include "layout/matrices.hpp"
 
+#include <ATen/ops/constant_pad_nd.h>
+
 #include <algorithm>
 
 #include "base/text.hpp"
@@ -24,9 +26,13 @@ at::Tensor Slab::of(const at::Tensor& stack, std::int64_t row_step) const {
       .narrow(1, first_row / row_step, divide_up(rows, row_step));
 }
 
+std::int64_t slab_rows(at::Device device, std::int64_t columns, std::int64_t row_step) {
+  const std::int64_t most = device.is_cpu() ? kHostSlabElements : kGpuSlabElements;
+  return divide_up(most, row_step * columns) * row_step;
+}
+
 std::vector<Slab> slabs(const at::Tensor& stack, std::int64_t row_step) {
-  const std::int64_t most = stack.is_cpu() ? kHostSlabElements : kGpuSlabElements;
-  const std::int64_t rows = divide_up(most, row_step * stack.size(2)) * row_step;
+  const std::int64_t rows = slab_rows(stack.device(), stack.size(2), row_step);
   const std::int64_t matrices = divide_up(rows, divide_up(stack.size(1), row_step) * row_step);
   std::vector<Slab> all;
   for (std::int64_t matrix = 0; matrix < stack.size(0); matrix += matrices) {
@@ -41,6 +47,29 @@ std::vector<Slab> slabs(const at::Tensor& stack, std::int64_t row_step) {
 at::Tensor widened(const at::Tensor& tensor) {
   return tensor.new_empty(tensor.sizes(), at::kFloat).copy_(tensor);
 }
+
+at::Tensor split_into_blocks(at::Tensor stack, Block block) {
+  const std::int64_t below = (block.rows - (stack.size(1) % block.rows)) % block.rows;
+  const std::int64_t right = (block.columns - (stack.size(2) % block.columns)) % block.columns;
+  if (below > 0 || right > 0) {
+    stack = at::constant_pad_nd(stack, {0, right, 0, below});
+  }
+  return stack.unflatten(2, {-1, block.columns}).unflatten(1, {-1, block.rows});
+}
+
+at::Tensor largest_magnitudes(const at::Tensor& weight, Block block) {
+  at::Tensor largest = weight.new_empty(in_blocks(weight.sizes(), block), at::kFloat);
+  if (host::find_largest(weight, block, largest)) {
+    return largest;
+  }
+  for (const Slab& slab : slabs(weight, block.rows)) {
+    const at::Tensor blocks = split_into_blocks(widened(slab.of(weight)), block);
+    slab.of(largest, block.rows).copy_(blocks.abs_().amax({2, 4}));
+  }
+  return largest;
+}
+
+bool are_finite(const at::Tensor& largest) { return largest.max().isfinite().item<bool>(); }
 
 void copy_matrices(const at::Tensor& to, const at::Tensor& from) {
   if (host::copy_transposed(stacked(to), stacked(from))) {

@@ -23,12 +23,25 @@ struct Slab {
   [[nodiscard]] at::Tensor of(const at::Tensor& stack, std::int64_t row_step = 1) const;
 };
 
+/// The most rows in a slab: a multiple of `row_step`.
+[[nodiscard]] std::int64_t slab_rows(at::Device device, std::int64_t columns,
+                                     std::int64_t row_step);
+
 /// Slabs that cover `stack` in order, each starting at a multiple of `row_step`.
 [[nodiscard]] std::vector<Slab> slabs(const at::Tensor& stack, std::int64_t row_step = 1);
 
 /// A contiguous float32 copy, to work on in place: with several temporaries alive at once, malloc
 /// gives their pages back after every slab.
 [[nodiscard]] at::Tensor widened(const at::Tensor& tensor);
+
+/// [E, N, K] as [E, blocks down, rows, blocks across, columns], with zeros beyond the edges.
+[[nodiscard]] at::Tensor split_into_blocks(at::Tensor stack, Block block);
+
+/// The largest magnitude in each block, in float32. It is not finite if an element is not.
+[[nodiscard]] at::Tensor largest_magnitudes(const at::Tensor& weight, Block block);
+
+/// Whether all of those are finite. It waits for a GPU.
+[[nodiscard]] bool are_finite(const at::Tensor& largest);
 
 /// `to.copy_(from)`, which is quick on the host even if one of them is a transposed view.
 void copy_matrices(const at::Tensor& to, const at::Tensor& from);

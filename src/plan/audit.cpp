@@ -56,7 +56,8 @@ void compare_engines(const Roster& roster, const Roster::Tensor& tensor, const E
 }  // namespace
 
 std::uint64_t key_of(const Copy& copy) {
-  std::uint64_t key = 1;
+  std::uint64_t key =
+      copy.coding && copy.coding->output == Coding::Output::scales ? 1ULL << 48U : 1;
   for (const std::int64_t index : copy.box.offset) {
     key = (key + static_cast<std::uint64_t>(index)) * 0x9E3779B97F4A7C15U;
     key ^= key >> 29U;
@@ -67,7 +68,7 @@ std::uint64_t key_of(const Copy& copy) {
 Audit::Audit(const Roster& roster) : roster_(roster) { find_pieces(roster, std::nullopt, plan_); }
 
 Copy Audit::whole_piece(Index piece, const Claim& claim) const {
-  const std::int64_t elements = plan_.boxes[plan_.pieces[piece].box].extent.elements();
+  const std::int64_t elements = plan_.extent(plan_.pieces[piece]).elements();
   return copy_of(roster_, plan_, {.piece = piece, .first = 0, .count = elements, .offset = 0},
                  claim);
 }

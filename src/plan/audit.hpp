@@ -23,7 +23,7 @@ struct Statement {
 
 auto fields(Is<Statement> auto& it) { return std::tie(it.offers, it.wants, it.altered); }
 
-/// An odd number that stands for where a piece lies in its entry.
+/// An odd number that stands for where a piece lies in its entry, and for whether it is scales.
 [[nodiscard]] std::uint64_t key_of(const Copy& copy);
 
 class Audit {

@@ -34,14 +34,10 @@ std::vector<int> ranks_of(const Roster& roster, const std::vector<Index>& groups
   return ranks;
 }
 
-std::int64_t element_size(const Roster& roster, const Piece& piece) {
-  return size_of(roster.tensors()[piece.tensor].spec.dtype);
-}
-
 void check_bucket_count(const Roster& roster, const Plan& plan, std::int64_t bucket_bytes) {
   std::int64_t bytes = 0;
   for (const Piece& piece : plan.pieces) {
-    bytes += plan.boxes[piece.box].extent.elements() * element_size(roster, piece);
+    bytes += bytes_of(roster, plan, piece);
   }
   if (bytes / bucket_bytes > kMaxBuckets) {
     throw PlanError(text(bytes, " bytes in buckets of ", bucket_bytes, " is past the limit of ",
@@ -61,8 +57,8 @@ void cut_loads(const Roster& roster, const std::vector<Index>& pieces, std::int6
                Plan& plan) {
   std::int64_t offset = bucket_bytes;  // of the next chunk; no bucket is open yet
   for (const Index piece : pieces) {
-    const std::int64_t size = element_size(roster, plan.pieces[piece]);
-    const std::int64_t elements = plan.boxes[plan.pieces[piece].box].extent.elements();
+    const std::int64_t size = size_of(dtype_of(roster, plan.pieces[piece]));
+    const std::int64_t elements = plan.extent(plan.pieces[piece]).elements();
     for (std::int64_t first = 0; first < elements;) {
       if (offset + size > bucket_bytes) {
         const auto next_chunk = static_cast<Index>(plan.chunks.size());

@@ -164,6 +164,7 @@ void list_copies(const Roster& roster, const Plan& plan, const std::vector<Passa
   for (Index index = 0; index < roster.parameters().size(); ++index) {
     if (roster.parameters()[index].group == rollout) {
       itinerary.writes.push_back(plan.writes[index]);
+      itinerary.encoded.push_back(plan.encoded[index]);
     }
   }
 
@@ -177,6 +178,7 @@ void list_copies(const Roster& roster, const Plan& plan, const std::vector<Passa
     visit.source = passage.bucket->source;
     visit.bytes = load.bytes;
     visit.payload = load.payload;
+    visit.patchable = load.patchable;
     visit.lender = passage.lender;
     visit.readers = passage.readers;
     visit.arrives = passage.bucket->source != rank;
@@ -211,7 +213,8 @@ Copy copy_of(const Roster& roster, const Plan& plan, const Chunk& chunk, const C
   for (std::size_t dim = 0; dim < box.offset.size(); ++dim) {
     box.offset[dim] -= roster.box(claim.box).offset[dim];
   }
-  return {claim.entry, box, chunk.first, chunk.count, chunk.offset};
+  return {claim.entry, box,          chunk.first,
+          chunk.count, chunk.offset, plan.pieces[chunk.piece].coding};
 }
 
 std::uint64_t key_of(const Visit& visit, const Copy& copy) {

@@ -17,6 +17,8 @@ struct Copy {
   std::int64_t first;
   std::int64_t count;
   std::int64_t offset;
+  /// With one, the run is of the values or the scales that the box becomes.
+  std::optional<Coding> coding = std::nullopt;
 };
 
 /// The copy of `chunk` for one of its piece's claims.
@@ -32,6 +34,7 @@ struct Visit {
   std::int64_t bytes = 0;
   std::int64_t payload = 0;
   Index wave = 0;
+  bool patchable = false;
   std::vector<Copy> packs;    ///< from the trainer manifest
   std::vector<Copy> unpacks;  ///< into the rollout manifest; those of one chunk are adjacent
   std::vector<Index> opens;   ///< parameters to restore before unpacking
@@ -70,6 +73,7 @@ struct Itinerary {
   std::vector<Visit> visits;  ///< in the order in which they begin, and are unpacked
   std::vector<Round> rounds;  ///< those of the plan in which this rank has a part
   std::vector<Write> writes;  ///< for each parameter of the rollout manifest
+  std::vector<bool> encoded;  ///< likewise
   std::vector<Index> unfed;   ///< written parameters that no bucket touches, being empty or padding
   std::vector<Index> stream_ends;  ///< as in the plan
 

@@ -2,11 +2,13 @@
 #pragma once
 
 #include <cstdint>
+#include <optional>
 #include <string>
 #include <tuple>
 #include <vector>
 
 #include "base/codec.hpp"
+#include "plan/encoding.hpp"
 #include "weightcast/tensor.hpp"
 
 namespace weightcast::plan {
@@ -27,6 +29,10 @@ struct Manifest {
     std::string name;
     std::int64_t open_bytes = 0;  ///< extra memory from restore until post-process
     bool invertible = true;
+    bool patchable = false;  ///< it can give back the very bytes that arrived, for a delta
+    /// If a trainer may quantise it, in blocks that start at each entry's corner.
+    std::optional<Encoding> encoding = std::nullopt;
+    std::int64_t encoded_open_bytes = 0;  ///< in place of `open_bytes`, if one does
 
     bool operator==(const Parameter&) const = default;
   };
@@ -42,7 +48,8 @@ auto fields(Is<Manifest::Entry> auto& entry) {
   return std::tie(entry.tensor, entry.box, entry.parameter, entry.exempt);
 }
 auto fields(Is<Manifest::Parameter> auto& parameter) {
-  return std::tie(parameter.name, parameter.open_bytes, parameter.invertible);
+  return std::tie(parameter.name, parameter.open_bytes, parameter.invertible, parameter.patchable,
+                  parameter.encoding, parameter.encoded_open_bytes);
 }
 auto fields(Is<Manifest> auto& manifest) {
   return std::tie(manifest.entries, manifest.parameters, manifest.streamed);

@@ -193,6 +193,7 @@ void find_pieces(const Roster& roster, const Subset& subset, Plan& plan) {
     plan.writes.push_back(write);
   }
   findings.throw_if_any();
+  encode_pieces(roster, plan);
 }
 
 }  // namespace weightcast::plan

@@ -42,6 +42,7 @@ Plan make_plan(const Roster& roster, const Options& options, const Subset& subse
   }
   plan.bucket_bytes = options.bucket_bytes.value_or(std::int64_t{512} << 10);
   const std::vector<Flow> flows = fill_buckets(roster, options, plan);
+  count_scratch(roster, plan);
   schedule_rounds(roster, flows, options.ring_slots, plan);
   return plan;
 }

@@ -28,9 +28,11 @@ struct Piece {
   Index first_want;
   Index end;
   Index wave = 0;  ///< 0 if it lands in place everywhere, and nothing is streamed
+  /// If its source quantises it. The values and the scales are two pieces, with the same claims.
+  std::optional<Coding> coding = std::nullopt;
 };
 
-/// A run of a piece's elements, in row-major order.
+/// A run of a piece's elements as they travel, in row-major order.
 struct Chunk {
   Index piece;
   std::int64_t first;
@@ -92,9 +94,10 @@ struct Plan {
   std::vector<Claim> claims;
   std::vector<Piece> pieces;
   std::vector<Write> writes;  ///< for each of the roster's parameters
+  std::vector<bool> encoded;  ///< likewise: whether it arrives quantised
 
   Index waves = 0;
-  std::vector<std::int64_t> open_bytes;  ///< for each group, in its largest wave
+  std::vector<std::int64_t> open_bytes;  ///< for each group, in its largest wave or to quantise
   /// If any trainer rank streams: for each wave from 1, how many items have been read by its start.
   std::vector<Index> stream_ends;
 
@@ -111,7 +114,21 @@ struct Plan {
   [[nodiscard]] std::span<const Claim> wants(const Piece& piece) const {
     return std::span(claims).subspan(piece.first_want, piece.end - piece.first_want);
   }
+  /// As it travels.
+  [[nodiscard]] Shape extent(const Piece& piece) const {
+    const Shape& held = boxes[piece.box].extent;
+    return piece.coding ? in_blocks(held, piece.coding->step()) : held;
+  }
 };
+
+/// As it travels.
+[[nodiscard]] inline DType dtype_of(const Roster& roster, const Piece& piece) {
+  return piece.coding ? piece.coding->dtype() : roster.tensors()[piece.tensor].spec.dtype;
+}
+[[nodiscard]] inline std::int64_t bytes_of(const Roster& roster, const Plan& plan,
+                                           const Piece& piece) {
+  return plan.extent(piece).elements() * size_of(dtype_of(roster, piece));
+}
 
 /// Throws UsageError for an option that is out of range.
 void check_options(const Options& options);

@@ -30,6 +30,16 @@ void check_entry(const Manifest::Entry& entry, int rank) {
   }
 }
 
+void check_encodable(const Manifest::Parameter& parameter, const TensorSpec& tensor, int rank) {
+  if (parameter.encoding &&
+      (parameter.invertible || parameter.patchable || !is_wide_float(parameter.encoding->dtype) ||
+       !is_wide_float(tensor.dtype) || tensor.shape.size() < 2 || tensor.shape.size() > 3)) {
+    throw PlanError(
+        text("rank ", rank, " wants ", tensor.name, " quantised for ", parameter.name,
+             ", which takes matrices of wide floats and a layout that does not invert"));
+  }
+}
+
 }  // namespace
 
 void Roster::add(Side side, const Manifest& manifest, std::vector<int> ranks) {
@@ -39,6 +49,7 @@ void Roster::add(Side side, const Manifest& manifest, std::vector<int> ranks) {
   groups_.push_back({side, std::move(ranks), first_parameter});
   for (const Manifest::Parameter& parameter : manifest.parameters) {
     count_bytes(parameter.open_bytes, parameter.name, rank);
+    count_bytes(parameter.encoded_open_bytes, parameter.name, rank);
     parameters_.push_back({parameter, group});
   }
 
@@ -59,6 +70,7 @@ void Roster::add(Side side, const Manifest& manifest, std::vector<int> ranks) {
     if (entry.parameter >= manifest.parameters.size()) {
       throw PlanError(text("rank ", rank, " wants ", entry.tensor.name, " for no parameter"));
     }
+    check_encodable(manifest.parameters[entry.parameter], entry.tensor, rank);
     ++parameters_[claim.parameter].entries;
     if (entry.exempt) {
       ++parameters_[claim.parameter].frozen_entries;

@@ -1,6 +1,7 @@
 // The stages of `make_plan`, in order. Each fills in more of the plan.
 #pragma once
 
+#include <algorithm>
 #include <vector>
 
 #include "plan/plan.hpp"
@@ -15,8 +16,28 @@ struct Flow {
   Index end_load;
 };
 
+/// Leaves `piece` with the wants that `stays` accepts, and returns a piece for the others.
+[[nodiscard]] Piece split_wants(Piece& piece, const auto& stays, Plan& plan) {
+  const auto wants = std::span(plan.claims).subspan(piece.first_want, piece.end - piece.first_want);
+  const auto others = std::ranges::stable_partition(wants, stays);
+
+  std::vector<Claim> claims(plan.offers(piece).begin(), plan.offers(piece).end());
+  Piece again = piece;
+  again.first_offer = static_cast<Index>(plan.claims.size());
+  again.first_want = again.first_offer + static_cast<Index>(claims.size());
+  again.end = again.first_want + static_cast<Index>(others.size());
+  piece.end -= static_cast<Index>(others.size());
+  claims.insert(claims.end(), others.begin(), others.end());
+  plan.claims.insert(plan.claims.end(), claims.begin(), claims.end());
+  return again;
+}
+
 /// Fills in the pieces and the writes, and checks coverage.
 void find_pieces(const Roster& roster, const Subset& subset, Plan& plan);
+
+/// The last step of `find_pieces`: says which parameters arrive quantised, and replaces their
+/// pieces with values and scales. A piece that is wanted in several forms travels once in each.
+void encode_pieces(const Roster& roster, Plan& plan);
 
 /// Gives each piece a wave, such that no wave opens more than `max_open_bytes` on any rank, unless
 /// it opens just one parameter there.
@@ -29,6 +50,9 @@ bool follow_streams(const Roster& roster, std::int64_t max_open_bytes, Plan& pla
 /// Cuts the pieces into loads and routes them. The flows come in the order of their waves.
 [[nodiscard]] std::vector<Flow> fill_buckets(const Roster& roster, const Options& options,
                                              Plan& plan);
+
+/// Adds to `Plan::open_bytes` what trainers need to quantise their loads.
+void count_scratch(const Roster& roster, Plan& plan);
 
 /// The routes that together bring a load from any of `holders` to all of `wanters`. Both are
 /// sorted.

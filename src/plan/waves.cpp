@@ -34,6 +34,11 @@ class DisjointSets {
   std::vector<Index> parents_;
 };
 
+std::int64_t open_bytes_of(const Roster& roster, const Plan& plan, Index index) {
+  const Roster::Parameter& parameter = roster.parameters()[index];
+  return plan.encoded[index] ? parameter.encoded_open_bytes : parameter.open_bytes;
+}
+
 /// The units, with their sources taking turns: pipeline stages then send side by side.
 std::vector<Unit> find_units(const Roster& roster, const Plan& plan) {
   // Parameters and tensors are the items of one forest.
@@ -42,7 +47,7 @@ std::vector<Unit> find_units(const Roster& roster, const Plan& plan) {
   const auto for_each_opening = [&](const auto& action) {
     for (const Piece& piece : plan.pieces) {
       for (const Claim& want : plan.wants(piece)) {
-        if (roster.parameters()[want.parameter].open_bytes > 0) {
+        if (open_bytes_of(roster, plan, want.parameter) > 0) {
           action(piece, want.parameter);
         }
       }
@@ -65,7 +70,7 @@ std::vector<Unit> find_units(const Roster& roster, const Plan& plan) {
       units.push_back({.parameters = {}, .source = plan.offers(piece).front().group});
     }
     units[found->second].parameters.push_back(parameter);
-    units[found->second].bytes += roster.parameters()[parameter].open_bytes;
+    units[found->second].bytes += open_bytes_of(roster, plan, parameter);
   });
 
   std::vector<std::int64_t> queued(roster.groups().size());
@@ -94,7 +99,7 @@ std::vector<Index> assign_waves(const Roster& roster, std::int64_t limit, Plan& 
   for (const Unit& unit : find_units(roster, plan)) {
     std::map<Index, std::int64_t> bytes_by_group;
     for (const Index index : unit.parameters) {
-      bytes_by_group[roster.parameters()[index].group] += roster.parameters()[index].open_bytes;
+      bytes_by_group[roster.parameters()[index].group] += open_bytes_of(roster, plan, index);
     }
     Index common = 0;
     for (const auto& [group, bytes] : bytes_by_group) {
@@ -102,10 +107,10 @@ std::vector<Index> assign_waves(const Roster& roster, std::int64_t limit, Plan& 
     }
     for (const Index index : unit.parameters) {
       const Roster::Parameter& parameter = roster.parameters()[index];
+      const std::int64_t bytes = open_bytes_of(roster, plan, index);
       Filling& filling = fillings[parameter.group];
-      waves[index] = std::max(common, filling.wave_for(parameter.open_bytes, limit));
-      filling = {waves[index],
-                 (waves[index] == filling.wave ? filling.bytes : 0) + parameter.open_bytes};
+      waves[index] = std::max(common, filling.wave_for(bytes, limit));
+      filling = {waves[index], (waves[index] == filling.wave ? filling.bytes : 0) + bytes};
       plan.open_bytes[parameter.group] = std::max(plan.open_bytes[parameter.group], filling.bytes);
     }
   }
@@ -124,21 +129,9 @@ void place_piece(Index index, const std::vector<Index>& waves, Plan& plan) {
     }
   }
   const auto is_now = [&](const Claim& want) { return wave_of(want) <= piece.wave; };
-  if (std::ranges::all_of(plan.wants(piece), is_now)) {
-    return;
+  if (!std::ranges::all_of(plan.wants(piece), is_now)) {
+    plan.pieces.push_back(split_wants(piece, is_now, plan));
   }
-  const auto wants = std::span(plan.claims).subspan(piece.first_want, piece.end - piece.first_want);
-  const auto later = std::ranges::stable_partition(wants, is_now);
-
-  std::vector<Claim> claims(plan.offers(piece).begin(), plan.offers(piece).end());
-  Piece again = piece;
-  again.first_offer = static_cast<Index>(plan.claims.size());
-  again.first_want = again.first_offer + static_cast<Index>(claims.size());
-  again.end = again.first_want + static_cast<Index>(later.size());
-  piece.end -= static_cast<Index>(later.size());
-  claims.insert(claims.end(), later.begin(), later.end());
-  plan.claims.insert(plan.claims.end(), claims.begin(), claims.end());
-  plan.pieces.push_back(again);
 }
 
 }  // namespace

@@ -1,7 +1,7 @@
 weightcast_add_room(update
   SOURCES admission.cpp assembly.cpp binding.cpp broadcaster.cpp call.cpp courier.cpp crew.cpp
-          digest_sums.cpp directory.cpp engine.cpp forecast.cpp gate.cpp host_pages.cpp
-          inspection.cpp job.cpp meeting.cpp neighbours.cpp opening.cpp pipeline.cpp reading.cpp
+          deltas.cpp digest_sums.cpp directory.cpp engine.cpp feed.cpp forecast.cpp gate.cpp host_pages.cpp
+          inspection.cpp job.cpp meeting.cpp neighbours.cpp opening.cpp patch.cpp pipeline.cpp reading.cpp
           report.cpp sleeper.cpp source.cpp stash.cpp target.cpp trace.cpp transfer.cpp twins.cpp
           update.cpp wire.cpp
   ROOMS plan model protocol device control transport world layout

@@ -1,5 +1,7 @@
 #include "update/binding.hpp"
 
+#include <ATen/ops/from_blob.h>
+
 #include "base/text.hpp"
 #include "layout/views.hpp"
 #include "weightcast/error.hpp"
@@ -73,6 +75,13 @@ BoundCopy Binding::whole(std::int64_t offset) const {
   return {
       kernels::make_copy(data_, strides_, dtype_, dtype_, {shape_, 0, shape_.elements(), offset}),
       memory_};
+}
+
+at::Tensor Binding::view(const Box& box) const {
+  const at::Device device = storage_.device();
+  const at::TensorOptions options = at::TensorOptions(device).dtype(to_scalar_type(dtype_));
+  return view_of(
+      at::from_blob(data_, shape_, strides_, [](void* /*data*/) {}, options, device), box);
 }
 
 }  // namespace weightcast::update

@@ -34,6 +34,8 @@ class Binding {
   [[nodiscard]] BoundCopy bind(const Part& part, const plan::Copy& copy) const;
   /// All of a tensor that is not empty, to be packed at `offset`.
   [[nodiscard]] BoundCopy whole(std::int64_t offset = 0) const;
+  /// A box of the tensor, for as long as this lives.
+  [[nodiscard]] at::Tensor view(const Box& box) const;
 
  private:
   at::Storage storage_;

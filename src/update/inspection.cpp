@@ -4,6 +4,7 @@
 #include <numeric>
 
 #include "base/text.hpp"
+#include "update/feed.hpp"
 
 namespace weightcast::update {
 namespace {
@@ -55,13 +56,29 @@ class Inspection {
         source.read(copy.entry + std::size_t{1}, {&copy, 1}, progress);
       }
       source.find({&copy, 1});
-      sums_.add(source.bind({&copy, 1}).front(), 1, statement_.offers[index]);
+      if (copy.coding) {
+        digest_quantised(copy, statement_.offers[index]);
+        progress();
+      } else {
+        sums_.add(source.bind(copy), 1, statement_.offers[index]);
+      }
     }
     sums_.launch();
     if (source.streams()) {
       source.read(Source::kAll, {}, progress);
     }
     progress();
+  }
+
+  /// The engine digested what arrived. A run at a time needs little scratch memory.
+  void digest_quantised(const plan::Copy& whole, std::uint64_t& sum) {
+    constexpr std::int64_t kRun = std::int64_t{1} << 20U;
+    Feed feed(job_.rank);
+    for (plan::Copy run = whole; run.first < whole.count; run.first += kRun) {
+      run.count = std::min(kRun, whole.count - run.first);
+      sums_.add(feed.bind(*job_.source, {&run, 1}).front(), 1, sum);
+      sums_.launch();
+    }
   }
 
   void digest_parameters(const std::vector<plan::Copy>& copies) {

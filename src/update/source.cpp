@@ -97,11 +97,15 @@ void Source::find(std::span<const plan::Copy> copies) {
   }
 }
 
+BoundCopy Source::bind(const plan::Copy& copy) const {
+  return bindings_[copy.entry].value().bind(parts_[copy.entry], copy);
+}
+
 std::vector<BoundCopy> Source::bind(std::span<const plan::Copy> copies) const {
   std::vector<BoundCopy> bound;
   bound.reserve(copies.size());
   for (const plan::Copy& copy : copies) {
-    bound.push_back(bindings_[copy.entry].value().bind(parts_[copy.entry], copy));
+    bound.push_back(bind(copy));
   }
   return bound;
 }

@@ -30,8 +30,13 @@ class Source {
   void begin();
   /// Finds where the shards of these copies are now. The others may be offloaded.
   void find(std::span<const plan::Copy> copies);
-  /// Their shards must have been found.
+  // Their shards must have been found. A copy with a coding needs a Feed.
+  [[nodiscard]] BoundCopy bind(const plan::Copy& copy) const;
   [[nodiscard]] std::vector<BoundCopy> bind(std::span<const plan::Copy> copies) const;
+  [[nodiscard]] at::Tensor view(plan::Index entry, const Box& box) const {
+    return bindings_[entry].value().view(box);
+  }
+  [[nodiscard]] const Part& part(plan::Index entry) const { return parts_[entry]; }
   /// Lets the trainer free what it likes.
   void forget();
 

@@ -4,6 +4,7 @@
 #include <utility>
 
 #include "base/text.hpp"
+#include "layout/quantiser.hpp"
 #include "layout/views.hpp"
 #include "plan/audit.hpp"
 #include "plan/boxes.hpp"
@@ -47,20 +48,46 @@ bool is_opaque(const Layout& layout) {
   return (!layout.invertible() && !layout.in_place()) || !layout.stageable();
 }
 
+bool is_patchable(const Parameter& parameter) {
+  const auto is_cast = [](const LocalTensor& tensor) {
+    return std::ranges::any_of(
+        tensor.parts, [&](const Part& part) { return part.tensor.dtype != tensor.spec.dtype; });
+  };
+  const Layout& layout = *parameter.layout;
+  return layout.invertible() && !is_opaque(layout) &&
+         std::ranges::none_of(parameter.canonical, is_cast);
+}
+
+std::int64_t open_bytes_of(const Parameter& parameter) {
+  std::int64_t bytes = 0;
+  for (const LocalTensor& tensor : parameter.canonical) {
+    bytes += tensor.spec.bytes();
+  }
+  return parameter.layout->in_place() ? 0 : bytes;
+}
+
+/// A copy into the values or the scales that a part becomes.
+BoundCopy bind_coded(const Opening& opening, const Part& part, plan::Copy copy,
+                     plan::Coding coding) {
+  const plan::Block step = coding.step();
+  copy.box = {in_blocks(copy.box.offset, step), in_blocks(copy.box.extent, step)};
+  return opening.binding(static_cast<std::size_t>(coding.output))
+      .bind({{"", coding.dtype(), {}}, {}, in_blocks(part.at, step)}, copy);
+}
+
 }  // namespace
 
 void describe(const Parameter& parameter, const NameSet& frozen, plan::Manifest& manifest) {
   const auto index = static_cast<plan::Index>(manifest.parameters.size());
-  std::int64_t bytes = 0;
   for (const LocalTensor& tensor : parameter.canonical) {
-    bytes += tensor.spec.bytes();
     for (const Part& part : tensor.parts) {
       manifest.entries.push_back({part.tensor, part.box, index, frozen.contains(part.tensor.name)});
     }
   }
-  const Layout& layout = *parameter.layout;
-  manifest.parameters.push_back(
-      {parameter.name, layout.in_place() ? 0 : bytes, layout.invertible()});
+  const std::optional<plan::Encoding> encoding = layouts::encoding_of(parameter);
+  manifest.parameters.push_back({parameter.name, open_bytes_of(parameter),
+                                 parameter.layout->invertible(), is_patchable(parameter), encoding,
+                                 encoding ? open_bytes_of(layouts::prequantised(parameter)) : 0});
 }
 
 bool Target::Held::is_bare() const {
@@ -124,6 +151,16 @@ void Target::check(const std::vector<plan::Write>& writes) const {
     throw PlanError(text("rank ", rank_, " has parameters that were never loaded, were dropped or ",
                          "are half written, and this would leave them so: ", abridged(left_invalid),
                          ". Send a full update."));
+  }
+}
+
+bool Target::is_whole() const { return std::ranges::all_of(held_, &Held::valid); }
+
+void Target::keep_bases(std::vector<plan::Write>& writes) const {
+  for (std::size_t index = 0; index < held_.size(); ++index) {
+    if (is_patchable(held_[index].parameter)) {
+      writes[index] = std::min(writes[index], plan::Write::all_but_frozen);
+    }
   }
 }
 
@@ -203,30 +240,37 @@ void Target::install(const std::vector<plan::Write>& writes) {
 void Target::free_twins() {
   for (Held& held : held_) {
     if (held.twin) {
-      held.opening.reset();
+      held.close();
       held.twin.reset();
     }
   }
   twins_.free();
 }
 
-void Target::restore(plan::Index parameter, plan::Write write) {
+void Target::restore(plan::Index parameter, plan::Write write, bool encoded) {
   Held& held = held_[parameter];
   forget_uncommitted(held);
-  held.opening.emplace(mode_ == Mode::staged ? held.twin.value() : held.parameter,
-                       write == plan::Write::whole ? Overwrite::whole : Overwrite::part, rank_,
-                       gpu_);
+  const Parameter& written = mode_ == Mode::staged ? held.twin.value() : held.parameter;
+  held.opening.emplace(
+      encoded ? held.prequantised.emplace(layouts::prequantised(written)) : written,
+      write == plan::Write::whole ? Overwrite::whole : Overwrite::part, rank_, gpu_);
 }
 
-void Target::unpack(const plan::Visit& visit, device::Slot& slot, const device::Await& await,
-                    DigestSums& sums, std::uint64_t* checksum) {
+std::vector<BoundCopy> Target::bind(const plan::Visit& visit) const {
   std::vector<BoundCopy> copies;
   copies.reserve(visit.unpacks.size());
   for (const plan::Copy& copy : visit.unpacks) {
     const Entry& entry = entries_[copy.entry];
-    copies.push_back(
-        held_[entry.parameter].opening.value().binding(entry.canonical).bind(*entry.part, copy));
+    const Opening& opening = held_[entry.parameter].opening.value();
+    copies.push_back(copy.coding ? bind_coded(opening, *entry.part, copy, *copy.coding)
+                                 : opening.binding(entry.canonical).bind(*entry.part, copy));
   }
+  return copies;
+}
+
+void Target::unpack(const plan::Visit& visit, device::Slot& slot, const device::Await& await,
+                    DigestSums& sums, std::uint64_t* checksum) {
+  const std::vector<BoundCopy> copies = bind(visit);
   const auto digest_arrivals = [&](device::Memory memory) {
     for (std::size_t i = 0; i < copies.size(); ++i) {
       if (copies[i].memory == memory) {
@@ -262,7 +306,7 @@ void Target::post_process(plan::Index parameter, DigestSums& sums) {
   held.half_made = !held.twin;
   held.opening.value().post_process();
   held.half_made = false;
-  held.opening.reset();
+  held.close();
   if (held.lossy) {
     sums.add_tensors(held.parameter.name, held.written().runtime, gpu_,
                      held.coming_digest.emplace(0));
@@ -271,7 +315,7 @@ void Target::post_process(plan::Index parameter, DigestSums& sums) {
 
 void Target::abandon() {
   for (Held& held : held_) {
-    held.opening.reset();
+    held.close();
   }
 }
 

@@ -39,8 +39,13 @@ class Target {
     std::optional<std::uint64_t> runtime_digest = std::nullopt;  ///< if lossy and ever written
     std::optional<std::uint64_t> coming_digest = std::nullopt;   ///< the same, until the commit
     std::optional<Parameter> twin = std::nullopt;                ///< if it is staged
+    std::optional<Parameter> prequantised = std::nullopt;        ///< if it is opened in that form
     std::optional<Opening> opening = std::nullopt;
 
+    void close() {
+      opening.reset();
+      prequantised.reset();
+    }
     /// Whether its runtime tensors hold nothing but its parts.
     [[nodiscard]] bool is_bare() const;
     [[nodiscard]] const Parameter& written() const { return twin ? *twin : parameter; }
@@ -57,6 +62,9 @@ class Target {
 
   /// Throws, with nothing touched, unless these writes can be made and leave every parameter valid.
   void check(const std::vector<plan::Write>& writes) const;
+  [[nodiscard]] bool is_whole() const;
+  /// Has the parameters that a delta may patch restored with their present values.
+  void keep_bases(std::vector<plan::Write>& writes) const;
   /// From now until `commit`, what is written counts as invalid.
   void invalidate(const std::vector<plan::Write>& writes);
   /// Invalidates each parameter that has no frozen part, and says whether there was any.
@@ -71,10 +79,12 @@ class Target {
   void free_twins();
 
   // A parameter goes through these in order. They throw HookError if its layout does.
-  void restore(plan::Index parameter, plan::Write write);
+  void restore(plan::Index parameter, plan::Write write, bool encoded);
   /// `checksum`, unless it is null, gains the digest of each chunk times its `key_of` in the visit.
   void unpack(const plan::Visit& visit, device::Slot& slot, const device::Await& await,
               DigestSums& sums, std::uint64_t* checksum);
+  /// Where the visit's chunks go, for a patch.
+  [[nodiscard]] std::vector<BoundCopy> bind(const plan::Visit& visit) const;
   void post_process(plan::Index parameter, DigestSums& sums);
   /// Frees the parameters that a failure left open.
   void abandon();

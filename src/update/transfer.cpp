@@ -4,6 +4,7 @@
 #include <map>
 #include <utility>
 
+#include "update/feed.hpp"
 #include "update/pipeline.hpp"
 
 namespace weightcast::update {
@@ -19,13 +20,17 @@ std::int64_t bytes_of(const Parameter& parameter) {
 
 class Transfer {
  public:
-  Transfer(Job& job, const plan::Itinerary& itinerary, Courier& courier, Timeline& timeline)
+  Transfer(Job& job, const plan::Itinerary& itinerary, const std::vector<plan::Write>& writes,
+           const protocol::Lengths& lengths, Courier& courier, Timeline& timeline)
       : job_(job),
         itinerary_(itinerary),
+        writes_(writes),
+        lengths_(lengths_on_wire(itinerary, lengths)),
         courier_(courier),
         timeline_(timeline),
         sums_(*job.sums),
-        await_(for_events(courier.waiter())) {}
+        await_(for_events(courier.waiter())),
+        workbench_(*job.device, await_) {}
 
   Transferred run(protocol::Attempt attempt) {
     const bool streams = job_.source && job_.source->streams();
@@ -39,7 +44,7 @@ class Transfer {
     const std::shared_ptr<Ring> ring = job_.wire.ring;  // outlives an abort by the courier
     courier_.carry(job_.wire);
     Loans loans(*job_.neighbours, *job_.device, *ring, attempt);
-    const protocol::Tally tally = run_pipeline(itinerary_, *ring, loans, courier_, work);
+    const protocol::Tally tally = run_pipeline(itinerary_, lengths_, *ring, loans, courier_, work);
     if (streams) {
       read(Source::kAll, {});
     }
@@ -66,6 +71,7 @@ class Transfer {
 
   [[nodiscard]] Transferred summarise(const protocol::Tally& tally) const {
     Transferred result{.tally = tally, .packed = std::nullopt};
+    result.tally.patches = patches_;
     for (const auto& [way, digest] : packed_) {
       result.packed = result.packed.value_or(0) + digest;
       if (job_.options().checksums) {
@@ -86,23 +92,70 @@ class Transfer {
     read(itinerary_.stream_ends.at(visits.front().wave - 1), copies);
   }
 
-  void read(std::size_t end, std::span<const plan::Copy> copies) {
-    const Timeline::Scope scope(timeline_, "read");
+  void or_withdraw(const auto& work) {
     try {
-      job_.source->read(end, copies, [&] {
-        courier_.check();
-        courier_.note_progress();
-      });
+      work();
     } catch (const HookError&) {
       courier_.withdraw();  // a mere no would leave the others waiting for this rank's buckets
       throw Interrupted();
     }
+  }
+
+  void read(std::size_t end, std::span<const plan::Copy> copies) {
+    const Timeline::Scope scope(timeline_, "read");
+    or_withdraw([&] {
+      job_.source->read(end, copies, [&] {
+        courier_.check();
+        courier_.note_progress();
+      });
+    });
     await_(*job_.device->record());  // the stream's collectives come before ours
+  }
+
+  [[nodiscard]] std::size_t index_of(const plan::Visit& visit) const {
+    return &visit - itinerary_.visits.data();
+  }
+  [[nodiscard]] bool is_patch(const plan::Visit& visit) const {
+    return lengths_[index_of(visit)] < visit.bytes;
+  }
+
+  void pack_compared(const plan::Visit& visit, device::Slot& slot) {
+    Deltas::Packed& packed = job_.crew->deltas.packed(index_of(visit));
+    slot.pack(table_of(is_patch(visit) ? std::span(packed.patch) : packed.whole));
+    packed_[{visit.route, visit.source}] += packed.checksum;
+    patches_ += is_patch(visit) ? 1 : 0;
+  }
+
+  /// The checksum is of the patched tensors, so it vouches for the base too.
+  void patch(const Target& target, const plan::Visit& visit, device::Slot& slot) {
+    const Timeline::Scope scope(timeline_, "patch", lengths_[index_of(visit)]);
+    patch_.resize(lengths_[index_of(visit)]);
+    slot.unpack(table_of(patch_), await_);
+    const std::vector<BoundCopy> copies = target.bind(visit);
+    apply_patch(patch_, copies, workbench_);
+    std::uint64_t& sum = arrived_[{visit.route, visit.source}];
+    for (std::size_t i = 0; i < copies.size(); ++i) {
+      const std::uint64_t key = key_of(visit, visit.unpacks[i]);
+      if (i > 0 && visit.unpacks[i - 1].offset == visit.unpacks[i].offset) {
+        // A further place for one chunk adds nothing, unless it differs from the one before.
+        const std::uint64_t own_key = key + (2 * i);
+        sums_.add(copies[i], own_key, sum);
+        sums_.add(copies[i - 1], -own_key, sum);
+      } else {
+        sums_.add(copies[i], key, sum);
+      }
+    }
+    sums_.launch();
   }
 
   void pack(const plan::Visit& visit, device::Slot& slot) {
     const Timeline::Scope scope(timeline_, "pack", visit.payload);
-    const std::vector<BoundCopy> copies = job_.source->bind(visit.packs);
+    if (visit.patchable) {
+      pack_compared(visit, slot);
+      return;
+    }
+    std::vector<BoundCopy> copies;
+    or_withdraw([&] { copies = feed_.bind(*job_.source, visit.packs); });
     slot.pack(table_of(copies));
     std::uint64_t& sum = packed_[{visit.route, visit.source}];
     for (std::size_t i = 0; i < copies.size(); ++i) {
@@ -119,7 +172,11 @@ class Transfer {
       for (const plan::Index parameter : visit.opens) {
         restore(target, parameter);
       }
-      unpack(target, visit, slot);
+      if (is_patch(visit)) {
+        patch(target, visit, slot);
+      } else {
+        unpack(target, visit, slot);
+      }
       for (const plan::Index parameter : visit.closes) {
         post_process(target, parameter);
         courier_.note_progress();
@@ -129,7 +186,7 @@ class Transfer {
 
   void restore(Target& target, plan::Index parameter) {
     const Timeline::Scope scope(timeline_, "restore", bytes_of(target.held()[parameter].parameter));
-    target.restore(parameter, itinerary_.writes[parameter]);
+    target.restore(parameter, writes_[parameter], itinerary_.encoded[parameter]);
   }
 
   void unpack(Target& target, const plan::Visit& visit, device::Slot& slot) {
@@ -157,10 +214,16 @@ class Transfer {
 
   Job& job_;
   const plan::Itinerary& itinerary_;
+  const std::vector<plan::Write>& writes_;
+  std::vector<std::int64_t> lengths_;
   Courier& courier_;
   Timeline& timeline_;
   DigestSums& sums_;
   device::Await await_;
+  Workbench workbench_;
+  Bytes patch_;
+  std::int64_t patches_ = 0;
+  Feed feed_{job_.rank};
   std::exception_ptr refusal_;
   Sums packed_;
   Sums arrived_;
@@ -168,9 +231,11 @@ class Transfer {
 
 }  // namespace
 
-Transferred transfer(Job& job, const plan::Itinerary& itinerary, protocol::Attempt attempt,
+Transferred transfer(Job& job, const plan::Itinerary& itinerary,
+                     const std::vector<plan::Write>& writes, const protocol::Order& order,
                      Courier& courier, Timeline& timeline) {
-  return Transfer(job, itinerary, courier, timeline).run(attempt);
+  return Transfer(job, itinerary, writes, order.lengths, courier, timeline)
+      .run(order.stamp.attempt);
 }
 
 }  // namespace weightcast::update

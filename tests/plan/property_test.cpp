@@ -1,6 +1,7 @@
 // Plays random plans on paper. A bucket holds the identities of elements in place of their values.
 #include <gtest/gtest.h>
 
+#include <array>
 #include <deque>
 #include <map>
 #include <set>
@@ -10,6 +11,7 @@
 #include "plan/dice.hpp"
 #include "plan/itinerary.hpp"
 #include "plan/traffic.hpp"
+#include "weightcast/error.hpp"
 
 namespace weightcast::test {
 namespace {
@@ -65,6 +67,51 @@ Scenario random_scenario(Dice& dice) {
   return scenario;
 }
 
+/// Cuts that fall on the edges of blocks, or not.
+std::vector<Box> halves(const Box& box, Dice& dice) {
+  const int dim = dice.between(0, std::ssize(box.extent) - 1);
+  const int cut = dice.pick<int>({1, 32, 128, 128});
+  if (cut >= box.extent[dim]) {
+    return {box};
+  }
+  std::vector<Box> boxes{box, box};
+  boxes[0].extent[dim] = cut;
+  boxes[1].offset[dim] += cut;
+  boxes[1].extent[dim] -= cut;
+  return boxes;
+}
+
+/// Adds matrices, which most parameters would take quantised, each in its own way.
+void add_matrices(Scenario& scenario, Dice& dice) {
+  std::vector<TensorSpec> tensors;
+  for (int count = dice.between(1, 3); count > 0; --count) {
+    tensors.push_back({text("m", count), DType::bfloat16,
+                       dice.pick<Shape>({{3, 64}, {130, 2}, {2, 260}, {2, 2, 96}})});
+    for (int copies = dice.between(1, 2); copies > 0; --copies) {
+      for (const Box& box : halves(Box::whole(tensors.back().shape), dice)) {
+        scenario.offers[dice.between(0, std::ssize(scenario.offers) - 1)].entries.push_back(
+            {tensors.back(), box, 0, true});
+      }
+    }
+  }
+  for (Manifest& manifest : scenario.wants) {
+    for (int parameters = dice.between(0, 2); parameters > 0; --parameters) {
+      std::vector<std::pair<TensorSpec, Box>> parts;
+      for (int count = dice.between(1, 2); count > 0; --count) {
+        const TensorSpec tensor = dice.pick(tensors);
+        parts.emplace_back(tensor, dice.pick(halves(Box::whole(tensor.shape), dice)));
+      }
+      want(manifest, parts, false, false);
+      if (!dice.one_in(4)) {
+        Manifest::Parameter& parameter = manifest.parameters.back();
+        parameter.encoding = {static_cast<plan::Encoding::Format>(dice.between(0, 3)),
+                              dice.pick<DType>({DType::bfloat16, DType::float32})};
+        parameter.encoded_open_bytes = dice.one_in(2) ? 0 : parameter.open_bytes / 2;
+      }
+    }
+  }
+}
+
 /// Splits each node into neighbourhoods. Under NCCL, only a first rank may be a trainer.
 void share_rings(Scenario& scenario, Dice& dice) {
   plan::Sharing& sharing = scenario.sharing;
@@ -112,6 +159,34 @@ std::pair<Element, std::int64_t> locate(const Manifest::Entry& entry, const plan
     local = (local * entry.box.extent[dim]) + index[dim];
   }
   return {{entry.tensor.name, global}, local};
+}
+
+std::int64_t size_on_wire(const Manifest::Entry& entry, const plan::Copy& copy) {
+  return size_of(copy.coding ? copy.coding->dtype() : entry.tensor.dtype);
+}
+
+/// What element `n` of a quantised copy stands for, in the entry, if the blocks are those of
+/// `grid`. A trainer sees only the piece, and an engine goes by its whole entry.
+Box block_at(const plan::Copy& copy, plan::Block step, std::int64_t n, const Box& grid) {
+  Box block = copy.box;
+  for (std::int64_t rest = copy.first + n, dim = std::ssize(block.offset) - 1; dim >= 0; --dim) {
+    const std::array<std::int64_t, 3> sides{step.columns, step.rows, 1};
+    const std::int64_t side = sides.at(block.offset.size() - 1 - dim);
+    const std::int64_t count = (copy.box.extent[dim] + side - 1) / side;
+    const std::int64_t index = copy.box.offset[dim] + (rest % count * side) - grid.offset[dim];
+    block.offset[dim] = grid.offset[dim] + (index / side * side);
+    block.extent[dim] = std::min(side, grid.extent[dim] - (index / side * side));
+    rest /= count;
+  }
+  return block;
+}
+
+Element identify(const Manifest::Entry& entry, plan::Coding coding, Box block) {
+  for (std::size_t dim = 0; dim < block.offset.size(); ++dim) {
+    block.offset[dim] += entry.box.offset[dim];
+  }
+  return {text(entry.tensor.name, block, coding.encoding.dtype),
+          (2 * static_cast<int>(coding.encoding.format)) + static_cast<int>(coding.output)};
 }
 
 /// One rank. It takes a round at a time and buffers nothing, which is the least that NCCL gives.
@@ -174,6 +249,8 @@ class Player {
     for (Index entry = 0; entry < wants_.entries.size(); ++entry) {
       for (std::int64_t at = 0; at < wants_.entries[entry].box.extent.elements(); ++at) {
         EXPECT_EQ(writes_.count({entry, at}), 1);
+        EXPECT_EQ(scaled_.count({entry, at}),
+                  itinerary.encoded[wants_.entries[entry].parameter] ? 1 : 0);
       }
     }
     EXPECT_EQ(opened_.size() + itinerary.unfed.size(), wants_.parameters.size());
@@ -212,11 +289,8 @@ class Player {
           EXPECT_GE(copy.entry, visit.wave == 1 ? 0 : ends[visit.wave - 2]) << "it was dropped";
         }
         EXPECT_EQ(copy.offset % 16, 0);
-        EXPECT_LE(copy.offset + (copy.count * size_of(entry.tensor.dtype)), visit.bytes);
-        for (std::int64_t n = 0; n < copy.count; ++n) {
-          slots[visit.slot][copy.offset + (n * size_of(entry.tensor.dtype))] =
-              locate(entry, copy, n).first;
-        }
+        EXPECT_LE(copy.offset + (copy.count * size_on_wire(entry, copy)), visit.bytes);
+        pack(entry, copy, slots[visit.slot]);
       }
     }
     pending.assign(itinerary.rounds[round_].hops.begin(), itinerary.rounds[round_].hops.end());
@@ -224,6 +298,29 @@ class Player {
       EXPECT_TRUE(!streamed_ || itinerary.visits[hop.visit].wave == visits.back().wave);
     }
     return true;
+  }
+
+  static void pack(const Manifest::Entry& entry, const plan::Copy& copy, Contents& bucket) {
+    for (std::int64_t n = 0; n < copy.count; ++n) {
+      bucket[copy.offset + (n * size_on_wire(entry, copy))] =
+          copy.coding
+              ? identify(entry, *copy.coding, block_at(copy, copy.coding->step(), n, copy.box))
+              : locate(entry, copy, n).first;
+    }
+  }
+
+  void unpack_quantised(const plan::Copy& copy, plan::Coding coding, Contents& bucket) {
+    const Manifest::Entry& entry = wants_.entries[copy.entry];
+    EXPECT_TRUE(coding.encoding == wants_.parameters[entry.parameter].encoding);
+    for (std::int64_t n = 0; n < copy.count; ++n) {
+      const Box block = block_at(copy, coding.step(), n, Box::whole(entry.box.extent));
+      EXPECT_EQ(bucket[copy.offset + (n * size_on_wire(entry, copy))],
+                identify(entry, coding, block));
+      for (std::int64_t at = 0; at < block.extent.elements(); ++at) {
+        (coding.output == plan::Coding::Output::values ? writes_ : scaled_)
+            .emplace(copy.entry, locate(entry, {copy.entry, block, 0, 0, 0}, at).second);
+      }
+    }
   }
 
   void deliver(const plan::Visit& visit, Contents& bucket) {
@@ -234,8 +331,10 @@ class Player {
     std::int64_t bytes = 0;
     int costly = 0;
     for (const Index parameter : open_) {
-      bytes += wants_.parameters[parameter].open_bytes;
-      costly += wants_.parameters[parameter].open_bytes > 0 ? 1 : 0;
+      const Manifest::Parameter& it = wants_.parameters[parameter];
+      const std::int64_t own = itinerary.encoded[parameter] ? it.encoded_open_bytes : it.open_bytes;
+      bytes += own;
+      costly += own > 0 ? 1 : 0;
     }
     EXPECT_TRUE(streamed_ || bytes <= options_.max_open_bytes || costly == 1) << bytes;
     most_open_bytes = std::max(most_open_bytes, bytes);
@@ -243,6 +342,10 @@ class Player {
     for (const plan::Copy& copy : visit.unpacks) {
       const Manifest::Entry& entry = wants_.entries[copy.entry];
       EXPECT_TRUE(open_.contains(entry.parameter));
+      if (copy.coding) {
+        unpack_quantised(copy, *copy.coding, bucket);
+        continue;
+      }
       for (std::int64_t n = 0; n < copy.count; ++n) {
         const auto [element, local] = locate(entry, copy, n);
         EXPECT_EQ(bucket[copy.offset + (n * size_of(entry.tensor.dtype))], element);
@@ -267,6 +370,7 @@ class Player {
   std::set<Index> open_;
   std::set<Index> opened_;
   std::multiset<std::pair<Index, std::int64_t>> writes_;
+  std::multiset<std::pair<Index, std::int64_t>> scaled_;  // the elements whose scale has come
 };
 
 /// Completes `from`'s first pending transfer to `to`, if its partner is posted.
@@ -372,6 +476,46 @@ TEST(PlanProperty, SoItDoesThroughSharedRingsAndFromStreams) {
     }
   }
   EXPECT_GT(borrowed, 1000);
+}
+
+TEST(PlanProperty, WhatATrainerQuantisesIsWholeBlocksOfEachEngine) {
+  int encoded = 0;
+  int cut = 0;
+  for (int seed = 0; seed < 200 && !HasFailure(); ++seed) {
+    SCOPED_TRACE(text("seed ", seed));
+    Dice dice(seed);
+    Scenario scenario = random_scenario(dice);
+    add_matrices(scenario, dice);
+    share_rings(scenario, dice);
+    scenario.streamed = dice.one_in(3);
+    for (Manifest& manifest : scenario.offers) {
+      manifest.streamed = scenario.streamed;
+    }
+    const plan::Roster roster = roster_of(scenario);
+    const plan::Plan plan = make_plan(roster, scenario.options);
+    play(scenario, roster, plan);
+    for (Index index = 0; index < plan.encoded.size(); ++index) {
+      (plan.encoded[index] ? encoded : cut) += roster.parameters()[index].encoding ? 1 : 0;
+    }
+  }
+  EXPECT_GT(encoded, 100);
+  EXPECT_GT(cut, 100);
+}
+
+TEST(PlanProperty, AnEncodingThatNoLayoutCouldAskForIsRefused) {
+  const auto add = [](const TensorSpec& tensor, DType cast, bool invertible) {
+    Manifest manifest;
+    want(manifest, {{tensor, Box::whole(tensor.shape)}}, false, invertible);
+    manifest.parameters[0].encoding = {plan::Encoding::Format::fp8_block, cast};
+    plan::Roster({0}, {0}).add(plan::Side::rollout, manifest, {0});
+  };
+  const DType wide = DType::bfloat16;
+  EXPECT_NO_THROW(add({"w", wide, {4, 4}}, wide, false));
+  EXPECT_THROW(add({"w", wide, {4, 4}}, wide, true), PlanError);
+  EXPECT_THROW(add({"w", wide, {4, 4}}, DType::int8, false), PlanError);
+  EXPECT_THROW(add({"w", DType::int8, {4, 4}}, wide, false), PlanError);
+  EXPECT_THROW(add({"w", wide, {4}}, wide, false), PlanError);
+  EXPECT_THROW(add({"w", wide, {1, 1, 4, 4}}, wide, false), PlanError);
 }
 
 }  // namespace

@@ -8,41 +8,12 @@
 #include "base/text.hpp"
 #include "base/throws.hpp"
 #include "plan/cluster.hpp"
+#include "update/parameters.hpp"
 #include "update/peer.hpp"
 #include "weightcast/layouts.hpp"
 
 namespace weightcast::test {
 namespace {
-
-LocalTensor as(Role role, LocalTensor tensor) {
-  tensor.role = role;
-  return tensor;
-}
-
-Parameter poisoned_parameter(const std::vector<LocalTensor>& canonical,
-                             const std::shared_ptr<const Layout>& layout) {
-  Parameter parameter{canonical.front().spec.name, canonical, {}, layout};
-  for (const TensorSpec& spec : layout->runtime_specs(canonical)) {
-    parameter.runtime.push_back(poisoned(spec.shape, spec.dtype));
-  }
-  return parameter;
-}
-
-/// Compares with a fresh parameter that is loaded once, with no broadcaster.
-testing::AssertionResult equals_cold_load(const Parameter& hot, const VersionOf& version_of) {
-  const Parameter cold = poisoned_parameter(hot.canonical, hot.layout);
-  const Tensors canonical = cold.layout->restore(cold, Overwrite::whole);
-  for (std::size_t i = 0; i < canonical.size(); ++i) {
-    canonical[i].copy_(cold_load(cold.canonical[i], version_of));
-  }
-  cold.layout->post_process(cold, canonical);
-  for (std::size_t i = 0; i < cold.runtime.size(); ++i) {
-    if (auto same = same_bytes(hot.runtime[i], cold.runtime[i]); !same) {
-      return same << " in runtime tensor " << i << " of " << hot.name;
-    }
-  }
-  return testing::AssertionSuccess();
-}
 
 /// A layout made of a function, whose runtime tensors are the canonical ones and one more.
 class Deriving final : public Layout {
@@ -102,19 +73,6 @@ class Reload : public testing::Test {
         return versions_.try_emplace(part.tensor.name, full_version_).first->second;
       }));
     }
-  }
-
-  /// [experts, 2 * inner, hidden], from a gate and an up for each expert.
-  static LocalTensor w13(int experts, int inner, int hidden) {
-    LocalTensor stack{{"w13", DType::bfloat16, {experts, 2 * inner, hidden}}, {}};
-    for (int expert = 0; expert < experts; ++expert) {
-      for (const int half : {0, 1}) {
-        const TensorSpec tensor{
-            text(half == 0 ? "gate" : "up", expert), DType::bfloat16, {inner, hidden}};
-        stack.parts.push_back({tensor, rows(tensor), {expert, half * inner, 0}});
-      }
-    }
-    return as(Role::experts_gate_up, stack);
   }
 
   static LocalTensor kv_b() {

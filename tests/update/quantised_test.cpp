@@ -1,0 +1,249 @@
+// Trainers that quantise before the wire. Ranks 0 and 1 train, and each other rank is an engine.
+// The oracle is a cold load, which quantises the engine's whole canonical tensor.
+#include <gtest/gtest.h>
+
+#include <atomic>
+#include <limits>
+
+#include "base/throws.hpp"
+#include "plan/dice.hpp"
+#include "update/parameters.hpp"
+#include "update/peer.hpp"
+#include "weightcast/layouts.hpp"
+
+namespace weightcast::test {
+namespace {
+
+bool trains() { return rank() < 2; }
+
+/// What lies before `cut` along `dim`, or else the rest.
+Box side_of(const TensorSpec& tensor, int dim, std::int64_t cut, bool before) {
+  Box box = Box::whole(tensor.shape);
+  box.offset[dim] = before ? 0 : cut;
+  box.extent[dim] = before ? cut : tensor.shape[dim] - cut;
+  return box;
+}
+
+class Job {
+ public:
+  /// The two trainer ranks share the tensor.
+  void offer(const TensorSpec& tensor, int dim, std::int64_t cut) {
+    if (trains()) {
+      peer.offer(local(tensor, side_of(tensor, dim, cut, rank() == 0)));
+      peer.trainer->ignore = {"*"};
+    }
+  }
+
+  void want(LocalTensor tensor, const char* names, Role role = Role::projection) {
+    tensor.role = role;
+    if (!trains()) {
+      (peer.rollout ? *peer.rollout : peer.rollout.emplace())
+          .parameters.push_back(poisoned_parameter({tensor}, layout_rule(names)({tensor})));
+    }
+  }
+
+  Report update(Version version) {
+    const Report report = peer.update(version);
+    expect_to_hold(version);
+    return report;
+  }
+
+  void expect_to_hold(Version version) const {
+    for (const Parameter& parameter : peer.rollout.value_or(Rollout()).parameters) {
+      EXPECT_TRUE(equals_cold_load(parameter, [&](const Part&) { return version; }));
+    }
+  }
+
+  Peer peer;
+};
+
+const TensorSpec kWeight{"w", DType::bfloat16, {256, 512}};
+constexpr std::int64_t kElements = std::int64_t{256} * 512;
+
+TEST(Quantised, TheWireCarriesCodesAndScalesUnlessAShardCutsABlock) {
+  struct Case {
+    const char* layout;
+    int dim;
+    int cut;
+    std::int64_t bytes;
+  };
+  for (const Case& it :
+       {Case{"fp8-block", 0, 128, kElements + 32}, Case{"fp8-block,ue8m0", 1, 384, kElements + 32},
+        Case{"fp8-channel", 0, 100, kElements + 1024}, Case{"int4", 1, 32, kElements * 9 / 16},
+        Case{"fp8-block", 0, 100, 2 * kElements}, Case{"fp8-channel", 1, 128, 2 * kElements},
+        Case{"int4", 1, 40, 2 * kElements}, Case{"fp8-tensor", 0, 128, 2 * kElements}}) {
+    SCOPED_TRACE(text(it.layout, " cut at ", it.cut));
+    std::atomic<std::int64_t> seen = 0;
+    Job job;
+    job.offer(kWeight, it.dim, it.cut);
+    job.want(local(kWeight), it.layout);
+    job.peer.options.share_rings = false;
+    job.peer.tap->damages = [&](std::span<std::byte> bytes) { seen += std::ssize(bytes); };
+    job.peer.connect();
+    EXPECT_EQ(job.update(1).bytes_received_max, it.bytes);
+    if (!trains() && job.peer.tap->transfers > 0) {
+      EXPECT_NEAR(seen, it.bytes, 64);  // chunks are aligned
+    }
+  }
+}
+
+TEST(Quantised, PaddingGetsItsScalesFromTheEngine) {
+  LocalTensor padded = local(kWeight);
+  padded.spec.shape[0] += 128;
+  padded.padding = {{{256, 0}, {128, 512}}};
+  Job job;
+  job.offer(kWeight, 0, 128);
+  job.want(padded, "fp8-block");
+  job.peer.connect();
+  EXPECT_EQ(job.update(1).bytes_received_max, kWeight.bytes());
+}
+
+/// Fused, ragged, stacked and cast weights. Every rank throws the same dice.
+class Scenario : public Job {
+ public:
+  explicit Scenario(int seed) : dice_(seed), own_dice_((seed * 100) + rank()) {
+    peer.options.bucket_bytes = dice_.pick<int>({1001, 20000, 1 << 20});
+    peer.options.max_open_bytes = dice_.pick<int>({0, 1 << 30});
+    peer.options.mode = dice_.pick<Mode>({Mode::in_place, Mode::staged});
+    peer.options.schedule = dice_.pick<Schedule>({Schedule::relay, Schedule::broadcast});
+    peer.options.share_rings = dice_.one_in(2);
+    peer.options.delta = dice_.one_in(3);
+
+    const auto dtype = dice_.pick<DType>({DType::bfloat16, DType::float16, DType::float32});
+    const TensorSpec q{"q", dtype, {256, 288}};
+    const TensorSpec k{"k", dtype, {150, 288}};
+    const TensorSpec down{"down", dtype, {3, 140, 160}};
+    const LocalTensor gate_up = w13(2, 128, 160);
+    for (const TensorSpec& tensor : {q, k, down}) {
+      share(tensor);
+    }
+    for (const Part& part : gate_up.parts) {
+      share(part.tensor);
+    }
+
+    const Box rows = side_of(q, 0, 128, own_dice_.one_in(2));
+    take(fused({{q, rows}, {k, Box::whole(k.shape)}}), Role::projection);
+    take(local(q, side_of(q, 1, 128, own_dice_.one_in(2))), Role::projection);
+    take(local(down), Role::experts_down);
+    take(gate_up, Role::experts_gate_up);
+  }
+
+ private:
+  void share(const TensorSpec& tensor) {
+    const int dim = dice_.between(0, std::ssize(tensor.shape) - 1);
+    const std::int64_t cut =
+        std::min<std::int64_t>(dice_.pick<int>({128, 128, 128, 1, 32}), tensor.shape[dim]);
+    const bool replicated = dice_.one_in(3);
+    if (!trains()) {
+      return;
+    }
+    LocalTensor held = local(
+        tensor, replicated ? Box::whole(tensor.shape) : side_of(tensor, dim, cut, rank() == 0));
+    held.spec.dtype = own_dice_.one_in(3) ? DType::float32 : tensor.dtype;
+    const at::Tensor memory = poisoned(held.spec.shape, held.spec.dtype);
+    // The vectorised path declines a transposed view, so the ATen form runs too.
+    peer.offer(held, own_dice_.one_in(3) ? memory.mT().contiguous().mT() : memory);
+    peer.trainer->ignore = {"*"};
+  }
+
+  void take(LocalTensor tensor, Role role) {
+    if (own_dice_.one_in(4)) {
+      tensor.spec.dtype = own_dice_.pick<DType>({DType::bfloat16, DType::float16, DType::float32});
+    }
+    want(tensor,
+         own_dice_.pick<const char*>({"plain", "fp8-block", "fp8-block,ue8m0", "fp8-channel",
+                                      "int4", "fp8-block,transposed", "fp8-channel,transposed",
+                                      "int4,transposed"}),
+         role);
+  }
+
+  Dice dice_;
+  Dice own_dice_;
+};
+
+TEST(Quantised, UpdatesEqualColdLoads) {
+  for (int seed = 0; seed < 16; ++seed) {
+    SCOPED_TRACE(text("seed ", seed));
+    Scenario scenario(seed);
+    scenario.peer.connect();
+    scenario.update(1);
+    scenario.update(2);
+    EXPECT_NO_THROW(scenario.peer.check());
+  }
+}
+
+TEST(Quantised, AStreamIsQuantisedItemByItem) {
+  const std::vector<TensorSpec> items{kWeight, {"x", DType::float32, {130, 200}}};
+  Version version = 0;
+  Job job;
+  for (const TensorSpec& item : items) {
+    job.want(local(item), "fp8-block");
+  }
+  const auto open = [&] {
+    return [&, next = items.begin()]() mutable -> std::optional<Stream::Item> {
+      if (next == items.end()) {
+        return std::nullopt;
+      }
+      const TensorSpec& item = *next++;
+      return Stream::Item(item.name, cold_load(local(item), version));
+    };
+  };
+  if (trains()) {
+    job.peer.trainer = {.stream = Stream{open, items}};
+  }
+  job.peer.options.max_open_bytes = 0;
+  job.peer.options.bucket_bytes = 10000;
+  job.peer.connect();
+  for (version = 1; version < 3; ++version) {
+    EXPECT_EQ(job.update(version).bytes_received_max, kElements + 32 + 26000 + 16);
+    EXPECT_NO_THROW(job.peer.check());
+  }
+}
+
+TEST(Quantised, ANanOrAnInfinityFailsEveryRankByPositionAndAStagedEngineServesOn) {
+  for (const char* layout : {"fp8-block,ue8m0", "fp8-channel", "int4"}) {
+    SCOPED_TRACE(layout);
+    const bool nan = layout[0] == 'f';
+    Job job;
+    job.offer(kWeight, 0, 128);
+    job.want(local(kWeight), layout);
+    if (rank() == 1) {
+      job.peer.trainer->source_ready = [&](Version version) {
+        if (version == 2) {
+          using Limits = std::numeric_limits<float>;
+          job.peer.trainer->shards[0].view[5][300].fill_(nan ? Limits::quiet_NaN()
+                                                             : -Limits::infinity());
+        }
+      };
+    }
+    job.peer.options.mode = Mode::staged;
+    job.peer.options.bucket_bytes = 4096;
+    job.peer.connect();
+    job.update(1);
+    EXPECT_THAT([&] { job.peer.update(2); },
+                throws<HookError>("rank 1", "w[133, 300]", nan ? "NaN" : "infinite"));
+    job.expect_to_hold(1);
+    EXPECT_TRUE(trains() || job.peer.broadcaster->gate().try_enter());
+    job.update(3);
+  }
+}
+
+TEST(Quantised, ACheckSeesAChangeOnEitherSide) {
+  Job job;
+  job.offer(kWeight, 1, 256);
+  job.want(local(kWeight), "fp8-block");
+  job.peer.connect();
+  job.update(1);
+  if (rank() == 1) {
+    job.peer.trainer->shards[0].view.mul_(2);  // the codes stay, and the scales do not
+  }
+  EXPECT_THAT([&] { job.peer.check(); }, throws<MismatchError>("differ from the trainer", "w ("));
+  job.update(2);
+  if (rank() == 3) {
+    job.peer.rollout->parameters[0].runtime[1][1][2].add_(1);
+  }
+  EXPECT_THAT([&] { job.peer.check(); }, throws<MismatchError>("w (on rank 3)"));
+}
+
+}  // namespace
+}  // namespace weightcast::test
