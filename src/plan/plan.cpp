@@ -40,7 +40,8 @@ Plan make_plan(const Roster& roster, const Options& options, const Subset& subse
   if (!follow_streams(roster, options.max_open_bytes, plan)) {
     form_waves(roster, options.max_open_bytes, plan);
   }
-  plan.bucket_bytes = options.bucket_bytes.value_or(std::int64_t{512} << 10);
+  plan.bucket_bytes =
+      options.bucket_bytes ? *options.bucket_bytes : choose_bucket_size(roster, plan, options);
   const std::vector<Flow> flows = fill_buckets(roster, options, plan);
   count_scratch(roster, plan);
   schedule_rounds(roster, flows, options.ring_slots, plan);

@@ -134,7 +134,8 @@ struct Plan {
 void check_options(const Options& options);
 
 /// Throws PlanError, with names, if a wanted element has no source, an engine lacks an offered one,
-/// or a layout would have to invert and cannot.
+/// or a layout would have to invert and cannot. Buckets are sized for NCCL only if `options` names
+/// it, so the caller settles an automatic transport first.
 [[nodiscard]] Plan make_plan(const Roster& roster, const Options& options,
                              const Subset& subset = std::nullopt);
 

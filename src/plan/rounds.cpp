@@ -1,5 +1,7 @@
 // Puts every bucket in the earliest round that has room for it all along its route.
 #include <algorithm>
+#include <limits>
+#include <optional>
 #include <utility>
 
 #include "plan/stages.hpp"
@@ -11,7 +13,7 @@ namespace {
 class Port {
  public:
   [[nodiscard]] Index first_free(Index round, std::uint8_t capacity) const {
-    while (round < booked_.size() && booked_[round] == capacity) {
+    while (round < booked_.size() && booked_[round] >= capacity) {
       ++round;
     }
     return round;
@@ -27,12 +29,11 @@ class Port {
 
 class Timetable {
  public:
-  // A rank holds what it sends in a round and what it receives, so one round needs twice the
-  // capacity in slots. The other half of the ring is for packing ahead and unpacking behind.
   Timetable(const Roster& roster, int ring_slots, Plan& plan)
       : nodes_(roster.nodes()),
         plan_(plan),
-        capacity_(static_cast<std::uint8_t>(std::max(1, ring_slots / 4))),
+        capacity_(static_cast<std::uint8_t>(buckets_per_round(ring_slots))),
+        has_room_for_extra_(2 * (capacity_ + 1) <= ring_slots),
         ranks_(nodes_.size()),
         node_bytes_(nodes_.size()),
         latest_round_(plan.routes.size()) {}
@@ -46,12 +47,13 @@ class Timetable {
     }
   }
 
-  void place(const Flow& flow, Index load) {
+  /// Gives its round. With `extra_from`, that is no earlier one, and may be full already.
+  Index place(const Flow& flow, Index load, std::optional<Index> extra_from = std::nullopt) {
     const Route& route = plan_.routes[flow.route];
     const int source = choose_source(route, plan_.loads[load].bytes);
     const bool opens_memory = flow.wave > 0;
 
-    Index round = std::max(earliest_round_, latest_round_[flow.route]);
+    Index round = std::max({earliest_round_, latest_round_[flow.route], extra_from.value_or(0)});
     const auto for_each_opener = [&](const auto& action) {
       for (std::size_t at = 0; opens_memory && at < route.receivers.size(); ++at) {
         action(ranks_[route.receivers[at]], route.lag(at));
@@ -64,7 +66,7 @@ class Timetable {
       round = std::max(round + lag, rank.wave_begins) - lag;
     });
     list_uses(route, source);
-    round = first_fit(round);
+    round = first_fit(round, extra_from && has_room_for_extra_ ? capacity_ + 1 : capacity_);
 
     for (const auto& [port, lag] : uses_) {
       port->book(round + lag);
@@ -74,6 +76,7 @@ class Timetable {
         [&](Rank& rank, Index lag) { rank.wave_ends = std::max(rank.wave_ends, round + lag); });
     latest_round_[flow.route] = round;
     plan_.buckets.push_back({load, flow.route, source, round});
+    return round;
   }
 
  private:
@@ -114,11 +117,11 @@ class Timetable {
     }
   }
 
-  [[nodiscard]] Index first_fit(Index round) const {
+  [[nodiscard]] Index first_fit(Index round, std::uint8_t capacity) const {
     for (bool moved = true; moved;) {
       const Index tried = round;
       for (const auto& [port, lag] : uses_) {
-        round = port->first_free(round + lag, capacity_) - lag;
+        round = port->first_free(round + lag, capacity) - lag;
       }
       moved = round != tried;
     }
@@ -128,6 +131,7 @@ class Timetable {
   const std::vector<int>& nodes_;
   Plan& plan_;
   std::uint8_t capacity_;
+  bool has_room_for_extra_;  // in the ring
   Index earliest_round_ = 0;
   std::vector<Rank> ranks_;
   Port everybody_;  // stands for every rank's `in` under the broadcast schedule
@@ -136,13 +140,14 @@ class Timetable {
   std::vector<std::pair<Port*, Index>> uses_;  // of the bucket being placed, with their lags
 };
 
-/// Places one wave. Its flows advance in proportion, so that all its links are busy to the end.
-void place_wave(std::span<const Flow> flows, Timetable& timetable) {
-  struct Turn {
-    double progress;
-    const Flow* flow;
-    Index load;
-  };
+struct Turn {
+  double progress;
+  const Flow* flow;
+  Index load;
+};
+
+/// The flows advance in proportion, so that all their links are busy to the end.
+std::vector<Turn> take_turns(std::span<const Flow> flows) {
   std::vector<Turn> turns;
   for (const Flow& flow : flows) {
     for (Index load = flow.first_load; load < flow.end_load; ++load) {
@@ -151,10 +156,37 @@ void place_wave(std::span<const Flow> flows, Timetable& timetable) {
     }
   }
   std::ranges::stable_sort(turns, {}, &Turn::progress);
+  return turns;
+}
+
+/// A chain that is much longer than the rest, as for a tensor that every rank of every engine
+/// wants, crosses each of them once in each engine, and would cost it a place every time. So its
+/// buckets come last, as extras, and are spread over the rounds that let them arrive in time.
+void place_wave(std::span<const Flow> flows, const Plan& plan, Timetable& timetable) {
+  const auto stops_of = [&](const Turn& turn) {
+    const Route& route = plan.routes[turn.flow->route];
+    return route.kind == Route::Kind::relay ? route.receivers.size() : 1;
+  };
+  std::vector<Turn> turns = take_turns(flows);
+  std::size_t stops = 0;
+  for (const Turn& turn : turns) {
+    stops += stops_of(turn);
+  }
+  const auto extras = std::ranges::stable_partition(
+      turns, [&](const Turn& turn) { return 2 * stops_of(turn) * turns.size() <= 3 * stops; });
 
   timetable.begin_wave();
-  for (const Turn& turn : turns) {
-    timetable.place(*turn.flow, turn.load);
+  Index first = std::numeric_limits<Index>::max();
+  Index last = 0;
+  for (const Turn& turn : std::span(turns.begin(), extras.begin())) {
+    const Index round = timetable.place(*turn.flow, turn.load);
+    first = std::min(first, round);
+    last = std::max(last, round);
+  }
+  const std::size_t rounds = last - first;
+  for (std::size_t placed = 0; const Turn& turn : extras) {
+    const std::size_t leeway = rounds - std::min(rounds, stops_of(turn));
+    timetable.place(*turn.flow, turn.load, first + (leeway * placed++ / extras.size()));
   }
 }
 
@@ -165,7 +197,7 @@ void schedule_rounds(const Roster& roster, const std::vector<Flow>& flows, int r
   Timetable timetable(roster, ring_slots, plan);
   for (auto first = flows.begin(); first != flows.end(); ++plan.waves) {
     const auto end = std::ranges::upper_bound(first, flows.end(), first->wave, {}, &Flow::wave);
-    place_wave({first, end}, timetable);
+    place_wave({first, end}, plan, timetable);
     first = end;
   }
 }

@@ -47,6 +47,10 @@ void form_waves(const Roster& roster, std::int64_t max_open_bytes, Plan& plan);
 /// `max_open_bytes` of them, or their next item. Says whether there is any stream.
 bool follow_streams(const Roster& roster, std::int64_t max_open_bytes, Plan& plan);
 
+/// A power of two that suits the pieces and the transport.
+[[nodiscard]] std::int64_t choose_bucket_size(const Roster& roster, const Plan& plan,
+                                              const Options& options);
+
 /// Cuts the pieces into loads and routes them. The flows come in the order of their waves.
 [[nodiscard]] std::vector<Flow> fill_buckets(const Roster& roster, const Options& options,
                                              Plan& plan);
@@ -59,6 +63,12 @@ void count_scratch(const Roster& roster, Plan& plan);
 [[nodiscard]] std::vector<Route> find_routes(const std::vector<int>& holders,
                                              const std::vector<int>& wanters, const Roster& roster,
                                              Schedule schedule);
+
+/// A rank holds what it sends in a round and what it receives, so a round needs twice this many
+/// slots. The other half of the ring is for packing ahead and unpacking behind.
+[[nodiscard]] constexpr int buckets_per_round(int ring_slots) {
+  return std::max(1, ring_slots / 4);
+}
 
 /// Gives each load of each flow a source and a round.
 void schedule_rounds(const Roster& roster, const std::vector<Flow>& flows, int ring_slots,

@@ -2,6 +2,8 @@
 
 #include <algorithm>
 
+#include "plan/unavoidable.hpp"
+
 namespace weightcast::plan {
 namespace {
 
@@ -60,6 +62,9 @@ Forecast count_traffic(const Roster& roster, const Plan& plan, int ring_slots) {
                     .buckets = static_cast<std::int64_t>(plan.buckets.size()),
                     .rounds = plan.rounds,
                     .waves = plan.waves};
+  for (std::size_t node = 0; const std::int64_t bytes : count_unavoidable(roster)) {
+    forecast.nodes[node++].unavoidable_bytes = bytes;
+  }
   Ledger ledger(nodes, forecast);
 
   std::vector<Tally> visits(nodes.size());

@@ -31,7 +31,9 @@ Crew::Crew(protocol::Team members, const Directory& directory, World::Backend& w
                     : world.host_connector(team.ranks())),
       neighbours(roster.sharing(), world.rank()),
       rank_(world.rank()),
-      options_(options) {}
+      options_(options) {
+  options_.transport = directory.transport;
+}
 
 const plan::Itinerary& Crew::itinerary(const plan::Subset& subset) {
   if (const auto cached = itineraries_.find(subset); cached != itineraries_.end()) {

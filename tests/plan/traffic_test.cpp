@@ -85,6 +85,44 @@ TEST(Traffic, ABroadcastReachesEverybody) {
   EXPECT_THAT(received(costs.ranks), ElementsAre(kBytes / 2, kBytes / 2, kBytes, kBytes));
 }
 
+std::vector<std::int64_t> unavoidable(const Forecast& costs) {
+  std::vector<std::int64_t> bytes;
+  std::ranges::transform(costs.nodes, std::back_inserter(bytes),
+                         &Forecast::Node::unavoidable_bytes);
+  return bytes;
+}
+
+TEST(Traffic, WhatIsUnavoidableDoesNotDependOnTheSchedule) {
+  const std::int64_t half = kBytes / 2;
+  for (const Schedule schedule : {Schedule::relay, Schedule::broadcast}) {
+    EXPECT_THAT(unavoidable(traffic({0, 1, 2, 2, 3, 4}, {{0, 1}}, {{2, 4}, {3, 5}}, schedule)),
+                ElementsAre(half, half, kBytes, half, half));
+    EXPECT_THAT(unavoidable(traffic({0, 1, 0, 2}, {{0}, {1}}, {{2}, {3}}, schedule)),
+                ElementsAre(0, half, half));
+  }
+}
+
+TEST(Rounds, AChainThroughEveryRankLeavesNoGapsInTheOthers) {
+  constexpr int kShards = 8;
+  constexpr int kEngines = 8;
+  const TensorSpec cut{"cut", DType::uint8, {kShards * 200, 1024}};
+  const TensorSpec whole{"whole", DType::uint8, {20, 1024}};
+  const int size = kShards * (1 + kEngines);
+  Roster roster(nodes_of(size, 1), std::vector<int>(size));
+  for (int shard = 0; shard < kShards; ++shard) {
+    Manifest manifest;
+    want(manifest, {{cut, rows(cut, shard, kShards)}, {whole, rows(whole)}});
+    std::vector<int> replicas;
+    for (int rank = kShards + shard; rank < size; rank += kShards) {
+      replicas.push_back(rank);
+    }
+    roster.add(Side::trainer, manifest, {shard});
+    roster.add(Side::rollout, manifest, replicas);
+  }
+  // 220 buckets to a rank, two to a round, and the length of a chain.
+  EXPECT_LE(make_plan(roster, {.bucket_bytes = 1024}).rounds, 110 + kEngines);
+}
+
 /// Two pipeline stages of four layers each, to one engine whose every layer needs memory to open.
 Roster two_stages() {
   Roster roster(nodes_of(3, 1), {0, 1, 2});

@@ -1,0 +1,81 @@
+// Chooses the size of a plan's buckets. Large ones hide what each costs to launch and to answer.
+// Small ones fill a relay sooner, and keep the ring in the cache.
+#include <algorithm>
+#include <bit>
+#include <cmath>
+
+#include "plan/stages.hpp"
+
+namespace weightcast::plan {
+namespace {
+
+constexpr std::int64_t kKiB = 1 << 10;
+constexpr std::int64_t kMiB = 1 << 20;
+
+// A round of two takes 170 us: the least at 50 GB/s, and the most at 400 GB/s. These are reasoned,
+// not measured.
+constexpr std::int64_t kLeastOnNccl = 4 * kMiB;
+constexpr std::int64_t kMostOnNccl = 32 * kMiB;
+constexpr std::int64_t kLeastOnHosts = 64 * kKiB;
+constexpr std::int64_t kMostOnHosts = 512 * kKiB;
+
+/// Filling a relay may add one part in this many to the busiest rank's bytes.
+constexpr std::int64_t kFillParts = 64;
+/// Host transports go below their largest size only for an update with fewer buckets than this, so
+/// that their ring is the same for every large model.
+constexpr std::int64_t kEnoughBuckets = 512;
+/// Every rank plans every bucket, and this many take it about a second.
+constexpr std::int64_t kManyBuckets = std::int64_t{1} << 19;
+
+std::int64_t power_at_least(std::int64_t value) {
+  return static_cast<std::int64_t>(std::bit_ceil(static_cast<std::uint64_t>(value)));
+}
+
+struct Work {
+  std::int64_t bytes = 0;    ///< counted once
+  std::int64_t busiest = 0;  ///< the most that one rank wants
+  /// The ranks that the average byte visits. The longest chains carry only norms and the like.
+  std::int64_t chain = 1;
+};
+
+Work measure(const Roster& roster, const Plan& plan) {
+  Work work;
+  std::vector<std::int64_t> wanted(roster.groups().size());
+  for (const Piece& piece : plan.pieces) {
+    const std::int64_t bytes = bytes_of(roster, plan, piece);
+    work.bytes += bytes;
+    for (const Claim& want : plan.wants(piece)) {
+      wanted[want.group] += bytes;
+    }
+  }
+  double delivered = 0;  // may be past the range of an integer
+  for (std::size_t group = 0; group < wanted.size(); ++group) {
+    work.busiest = std::max(work.busiest, wanted[group]);
+    delivered += static_cast<double>(wanted[group]) *
+                 static_cast<double>(roster.groups()[group].ranks.size());
+  }
+  if (work.bytes > 0) {
+    work.chain = std::llround(delivered / static_cast<double>(work.bytes));
+  }
+  return work;
+}
+
+}  // namespace
+
+std::int64_t choose_bucket_size(const Roster& roster, const Plan& plan, const Options& options) {
+  const Work work = measure(roster, plan);
+  const bool on_nccl = options.transport == Transport::nccl;
+  const std::int64_t most = on_nccl ? kMostOnNccl : kMostOnHosts;
+  const std::int64_t least =
+      on_nccl ? kLeastOnNccl
+              : std::clamp(power_at_least(work.bytes / kEnoughBuckets), kLeastOnHosts, most);
+
+  // Each stop passes on nothing until it has a whole round.
+  const std::int64_t stops = options.schedule == Schedule::relay ? work.chain : 1;
+  const std::int64_t prompt =
+      work.busiest / (kFillParts * stops * buckets_per_round(options.ring_slots));
+  const std::int64_t size = std::clamp(power_at_least(prompt + 1) / 2, least, most);
+  return std::min(std::max(size, power_at_least(work.bytes / kManyBuckets)), kMaxBucketBytes);
+}
+
+}  // namespace weightcast::plan
