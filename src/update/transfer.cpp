@@ -43,7 +43,7 @@ class Transfer {
     sums_.begin();
     const std::shared_ptr<Ring> ring = job_.wire.ring;  // outlives an abort by the courier
     courier_.carry(job_.wire);
-    Loans loans(*job_.neighbours, *job_.device, *ring, attempt);
+    Loans loans(job_.crew->neighbours, *job_.device, *ring, attempt);
     const protocol::Tally tally = run_pipeline(itinerary_, lengths_, *ring, loans, courier_, work);
     if (streams) {
       read(Source::kAll, {});
