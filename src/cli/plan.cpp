@@ -1,5 +1,6 @@
 #include <algorithm>
 #include <array>
+#include <iomanip>
 #include <map>
 #include <nlohmann/json.hpp>
 #include <ranges>
@@ -94,6 +95,17 @@ struct Costs {
   [[nodiscard]] double least_seconds() const {
     return static_cast<double>(most(forecast.nodes, link_bytes)) / request.link;
   }
+  /// The worst ratio of what a node's link carries to what it must.
+  [[nodiscard]] double link_ratio_max() const {
+    double worst = 1;
+    for (const Node& node : forecast.nodes) {
+      if (node.unavoidable_bytes > 0) {
+        worst = std::max(worst, static_cast<double>(link_bytes(node)) /
+                                    static_cast<double>(node.unavoidable_bytes));
+      }
+    }
+    return worst;
+  }
   [[nodiscard]] std::int64_t model_bytes() const {
     std::int64_t bytes = 0;
     for (const TensorSpec& spec : model.tensors()) {
@@ -135,6 +147,7 @@ void print_object(const Costs& costs) {
         {"node", nodes.size()},
         {"bytes_sent", cost.bytes_sent},
         {"bytes_received", cost.bytes_received},
+        {"unavoidable_bytes", cost.unavoidable_bytes},
         {"extra_bytes", extra},
     });
   }
@@ -144,11 +157,13 @@ void print_object(const Costs& costs) {
       {"extra_bytes_max", costs.extra_bytes_max()},
       {"least_seconds", costs.least_seconds()},
       {"link_bytes_per_second", request.link},
+      {"link_ratio_max", costs.link_ratio_max()},
       {"family", costs.model.family()},
       {"model_bytes", costs.model_bytes()},
       {"dtypes_from", costs.stored_dtypes ? "checkpoint" : "config"},
       {"mode", name_of(request.options.mode)},
       {"schedule", name_of(request.options.schedule)},
+      {"bucket_bytes", forecast.bucket_bytes},
       {"buckets", forecast.buckets},
       {"rounds", forecast.rounds},
       {"waves", forecast.waves},
@@ -218,6 +233,14 @@ Table tabulate(const Costs& costs) {
   return table;
 }
 
+const char* origin_of_bucket_size(const Options& options) {
+  if (options.bucket_bytes) {
+    return "as given";
+  }
+  return options.transport == Transport::nccl ? "chosen for NCCL"
+                                              : "chosen for a host transport; see --transport";
+}
+
 void print_text(const Costs& costs) {
   const Request& request = costs.request;
   const Forecast& forecast = costs.forecast;
@@ -227,7 +250,9 @@ void print_text(const Costs& costs) {
   print_line(text("Rollout   ", format_sizes(request.rollout), ", layout ", request.layout, ", ",
                   name_of(request.options.mode)));
   print_line(text("Schedule  ", name_of(request.options.schedule), ": buckets ", forecast.buckets,
-                  ", rounds ", forecast.rounds, ", waves ", forecast.waves, '\n'));
+                  ", rounds ", forecast.rounds, ", waves ", forecast.waves));
+  print_line(text("Buckets   ", format_bytes(forecast.bucket_bytes), ", ",
+                  origin_of_bucket_size(request.options), '\n'));
 
   const Table table = tabulate(costs);
   const auto width = most(table, [](const auto& cells) { return std::ssize(cells.front()); });
@@ -244,6 +269,8 @@ void print_text(const Costs& costs) {
                   busiest - forecast.nodes.begin(),
                   busiest->bytes_sent > busiest->bytes_received ? " sends " : " receives ",
                   format_bytes(link_bytes(*busiest)), " at ", format_rate(request.link), '.'));
+  print_line(text("No link carries more than ", std::fixed, std::setprecision(2),
+                  costs.link_ratio_max(), " times its unavoidable bytes."));
 }
 
 }  // namespace

@@ -8,7 +8,7 @@ add_test(NAME cli.checkpoints
   COMMAND Python3::Interpreter ${CMAKE_CURRENT_SOURCE_DIR}/make_checkpoints.py ${checkpoints})
 set_tests_properties(cli.checkpoints PROPERTIES FIXTURES_SETUP checkpoints TIMEOUT 300)
 
-foreach(group bad_input families faults fp8_checkpoints layouts plan smollm2 sync)
+foreach(group bad_input families faults fp8_checkpoints layouts plan scale smollm2 sync)
   add_test(NAME cli.${group}
     COMMAND ${CMAKE_COMMAND} -E env WEIGHTCAST=$<TARGET_FILE:weightcast_cli>
       MPIRUN=${MPIEXEC_EXECUTABLE} CHECKPOINTS=${checkpoints}

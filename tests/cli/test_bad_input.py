@@ -119,6 +119,8 @@ def test_a_dump_that_one_rank_cannot_write_takes_the_others_with_it(models, dump
         ("--steps 2", "--steps: 1 on ranks 0, 2; 2 on rank 1"),
         ("--layout transposed", "--layout: plain on ranks 0, 2; transposed on rank 1"),
         ("--random", "--random: absent on ranks 0, 2; given on rank 1"),
+        ("--delta", "--delta: absent on ranks 0, 2; given on rank 1"),
+        ("--bucket-size 1k", "--bucket-size: absent on ranks 0, 2; 1024 on rank 1"),
         ("--check", "--check: absent on ranks 0, 2; given on rank 1"),
         ("--schedule sideways", "rank 1: --schedule: 'sideways'"),
     ],

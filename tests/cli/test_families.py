@@ -11,6 +11,9 @@ CASES = [
     ("llama-biased", "tp=2,dp=2", "tp=2,pp=2", "--schedule broadcast"),
     ("qwen2", "tp=4", "tp=2,pp=3", ""),
     ("qwen2", "dp=2", "tp=4", "--schedule broadcast --bucket-size 4093"),
+    ("qwen2", "tp=2,pp=3", "pp=2", ""),
+    ("qwen2", "pp=3,first_layers=3", "tp=2", ""),
+    ("deepseek_v3", "pp=2,dp=2,ep=2,first_layers=1,last_layers=3", "tp=2", ""),
     ("qwen3", "tp=2,pp=2", "tp=2,replicas=2", "--bucket-size 37"),
     ("qwen3", "tp=4", "pp=2", "--mode in-place --transport mpi"),
     ("qwen3_moe", "tp=2,dp=2,ep=2,etp=2", "tp=4,ep=4", ""),
@@ -29,8 +32,7 @@ def test_dumps_are_slices_of_the_checkpoint(models, dump, name, trainer, rollout
     (report,) = sync(models / name, trainer, rollout, "--dump", dump, *flags.split())
     check_dumps(dump, models / name, rollout, "transposed" if "transposed" in flags else "plain")
 
-    planning = flags.replace("--transport mpi", "").split()
-    forecast = plan(models / name, trainer, rollout, "--ranks-per-node", 64, *planning)
+    forecast = plan(models / name, trainer, rollout, "--ranks-per-node", 64, *flags.split())
     for key in ["bytes_sent_max", "bytes_received_max", "buckets"]:
         assert report[key] == forecast[key] > 0, key
 

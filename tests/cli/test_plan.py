@@ -79,6 +79,7 @@ def test_the_table_for_1280_ranks_fits_a_screen(models):
     ("flags", "cause"),
     [
         ("--trainer tp=3", "tp=3"),
+        ("--trainer pp=3,first_layers=1", "leaves 3 of num_hidden_layers (4)"),
         ("--rollout tp=4,ep=2", "ep"),
         ("--trainer tp=2,tp=2", "--trainer: tp is given twice"),
         ("--rollout dp=2", "--rollout: unknown size 'dp'"),

@@ -25,6 +25,17 @@ def test_steps_cycle_through_the_models(models, dump, flags, versions, last):
     check_dumps(dump, models / last, "replicas=2")
 
 
+def test_delta_sends_only_what_changed(models, edited, dump):
+    with edited("llama") as (folder, tensors):
+        for tensor in tensors.values():
+            tensor.array.flat[::100] = 0
+    flags = ["--model", folder, "--delta", "--dump", dump]
+    dense, delta = sync(models / "llama", "tp=2", "replicas=2", *flags)
+    check_dumps(dump, folder, "replicas=2")
+    assert (dense["delta_buckets"], delta["delta_buckets"]) == (0, delta["buckets"])
+    assert 0 < delta["bytes_received_max"] < dense["bytes_received_max"] / 10
+
+
 def test_a_staged_run_reports_its_phases_and_traces_every_rank(models, dump, tmp_path):
     trace = tmp_path / "trace.json"
     flags = ["--model", models / "llama-next", "--dump", dump, "--check", "--no-checksums"]

@@ -30,6 +30,15 @@ def test_an_update_lands_in_the_engines_own_tensors_and_runs_the_hooks_in_order(
             assert sample.equal(sent, held)
 
 
+def test_a_delta_follows_a_dense_update():
+    sent, held = sample.weights(), sample.weights(1)
+    with sample.served(sample.trainer(sent), sample.rollout(held), wc.Options(delta=True)) as pair:
+        assert pair[0].update(1).delta_buckets == 0
+        sent["b"][3, 2] += 1
+        assert pair[0].update(2).delta_buckets == 1
+        assert sample.equal(sent, held)
+
+
 def test_strided_shards_of_two_ranks_are_cast_and_joined():
     whole = sample.weights()["a"]
     halves = [torch.nn.Parameter(half.T.contiguous()) for half in whole.chunk(2)]
