@@ -34,14 +34,10 @@ std::vector<int> ranks_of(const Roster& roster, const std::vector<Index>& groups
   return ranks;
 }
 
-std::int64_t element_size(const Roster& roster, const Piece& piece) {
-  return size_of(roster.tensors()[piece.tensor].spec.dtype);
-}
-
 void check_bucket_count(const Roster& roster, const Plan& plan, std::int64_t bucket_bytes) {
   std::int64_t bytes = 0;
   for (const Piece& piece : plan.pieces) {
-    bytes += plan.boxes[piece.box].extent.elements() * element_size(roster, piece);
+    bytes += bytes_of(roster, plan, piece);
   }
   if (bytes / bucket_bytes > kMaxBuckets) {
     throw PlanError(text(bytes, " bytes in buckets of ", bucket_bytes, " is past the limit of ",
@@ -50,13 +46,19 @@ void check_bucket_count(const Roster& roster, const Plan& plan, std::int64_t buc
   }
 }
 
+bool is_patchable(const Roster& roster, const Plan& plan, Index piece) {
+  return std::ranges::all_of(plan.wants(plan.pieces[piece]), [&](const Claim& want) {
+    return roster.parameters()[want.parameter].patchable;
+  });
+}
+
 /// Appends loads that hold `pieces`, which are cut wherever a bucket is full.
 void cut_loads(const Roster& roster, const std::vector<Index>& pieces, std::int64_t bucket_bytes,
                Plan& plan) {
   std::int64_t offset = bucket_bytes;  // of the next chunk; no bucket is open yet
   for (const Index piece : pieces) {
-    const std::int64_t size = element_size(roster, plan.pieces[piece]);
-    const std::int64_t elements = plan.boxes[plan.pieces[piece].box].extent.elements();
+    const std::int64_t size = size_of(dtype_of(roster, plan.pieces[piece]));
+    const std::int64_t elements = plan.extent(plan.pieces[piece]).elements();
     for (std::int64_t first = 0; first < elements;) {
       if (offset + size > bucket_bytes) {
         const auto next_chunk = static_cast<Index>(plan.chunks.size());
@@ -78,7 +80,7 @@ void cut_loads(const Roster& roster, const std::vector<Index>& pieces, std::int6
 }  // namespace
 
 std::vector<Flow> fill_buckets(const Roster& roster, const Options& options, Plan& plan) {
-  check_bucket_count(roster, plan, options.bucket_bytes);
+  check_bucket_count(roster, plan, plan.bucket_bytes);
 
   using Ends = std::pair<Index, Index>;  // who holds and who wants, in `group_sets`
   Interner<std::vector<Index>> group_sets;
@@ -104,7 +106,16 @@ std::vector<Flow> fill_buckets(const Roster& roster, const Options& options, Pla
       }
     }
     const auto first_load = static_cast<Index>(plan.loads.size());
-    cut_loads(roster, pieces, options.bucket_bytes, plan);
+    std::vector<Index> patchable;
+    std::vector<Index> dense;
+    for (const Index piece : pieces) {
+      (options.delta && is_patchable(roster, plan, piece) ? patchable : dense).push_back(piece);
+    }
+    cut_loads(roster, patchable, plan.bucket_bytes, plan);
+    for (Load& load : std::span(plan.loads).subspan(first_load)) {
+      load.patchable = true;
+    }
+    cut_loads(roster, dense, plan.bucket_bytes, plan);
     for (const Index route : routes) {
       flows.push_back({wave, route, first_load, static_cast<Index>(plan.loads.size())});
     }

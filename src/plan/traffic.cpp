@@ -2,6 +2,8 @@
 
 #include <algorithm>
 
+#include "plan/unavoidable.hpp"
+
 namespace weightcast::plan {
 namespace {
 
@@ -56,9 +58,13 @@ Forecast count_traffic(const Roster& roster, const Plan& plan, int ring_slots) {
   const std::vector<int>& nodes = roster.nodes();
   Forecast forecast{.ranks = std::vector<Forecast::Rank>(nodes.size()),
                     .nodes = std::vector<Forecast::Node>(std::ranges::max(nodes) + 1),
+                    .bucket_bytes = plan.bucket_bytes,
                     .buckets = static_cast<std::int64_t>(plan.buckets.size()),
                     .rounds = plan.rounds,
                     .waves = plan.waves};
+  for (std::size_t node = 0; const std::int64_t bytes : count_unavoidable(roster)) {
+    forecast.nodes[node++].unavoidable_bytes = bytes;
+  }
   Ledger ledger(nodes, forecast);
 
   std::vector<Tally> visits(nodes.size());

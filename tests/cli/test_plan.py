@@ -79,6 +79,7 @@ def test_the_table_for_1280_ranks_fits_a_screen(models):
     ("flags", "cause"),
     [
         ("--trainer tp=3", "tp=3"),
+        ("--trainer pp=3,first_layers=1", "leaves 3 of num_hidden_layers (4)"),
         ("--rollout tp=4,ep=2", "ep"),
         ("--trainer tp=2,tp=2", "--trainer: tp is given twice"),
         ("--rollout dp=2", "--rollout: unknown size 'dp'"),
@@ -90,7 +91,6 @@ def test_the_table_for_1280_ranks_fits_a_screen(models):
         ("--layout transposed,transposed", "transposed is given twice"),
         ("--layout int3", "int3"),
         ("--mode lazy", "--mode: 'lazy' is not one of in-place, staged"),
-        ("--delta", "--delta is not supported yet"),
         ("--family gpt2", "gpt2"),
         ("--trainer tp=2 --trainer pp=2", "--trainer"),
         ("--dump here", "--dump"),
