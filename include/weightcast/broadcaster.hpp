@@ -90,7 +90,7 @@ struct Rollout {
   /// Tensors that keep their present values, named as in `Trainer::ignore`.
   std::vector<std::string> frozen = {};
   /// Says that the parameters are already loaded. Otherwise the first update opens the gate, as it
-  /// always does for an engine that joins late.
+  /// always does in an elastic World.
   std::optional<Version> initial_version = std::nullopt;
 
   /// Runs first in each update and check, while the engine still generates. It throws to refuse,
@@ -99,7 +99,8 @@ struct Rollout {
   /// Stops an engine that does not pass the gate. It alternates with `resume`, which after a
   /// failure in mid-transfer comes only with the update that heals it.
   std::function<void()> pause = {};
-  /// Drops what was computed from the old weights. It runs before the vote, so it can fail it.
+  /// Drops what was computed from the old weights. It runs before the last vote, so it can fail it.
+  /// In staged mode the old weights are then still in place, so compute nothing from them here.
   std::function<void()> invalidate_caches = {};
   std::function<void(Version version)> resume = {};
 
@@ -151,7 +152,8 @@ struct PendingUpdate {
   /// Ready once this rank's shards may change again, whether or not the update succeeds. While it
   /// may yet drop an engine and send again, that is not before the commit.
   std::shared_future<void> source_free;
-  /// Gives what `update()` would return, or throws what it would throw.
+  /// Gives what `update()` would return, or throws what it would throw. Nothing else tells of a
+  /// failure, so always ask.
   std::shared_future<Report> report;
 };
 
@@ -213,8 +215,9 @@ class Broadcaster {
   /// waits until the trainer leaves; destroying the thread stops it between updates.
   [[nodiscard]] std::jthread serve(Observer observer = {});
 
-  /// Leaves the job for good, between updates. On a rollout rank it shuts the gate, and the next
-  /// update goes on without that whole engine. On the trainer's ranks it ends the job.
+  /// Leaves the job for good, once any update or service has ended. On a rollout rank it shuts the
+  /// gate, and the next update goes on without that whole engine. On the trainer's ranks it ends
+  /// the job.
   void leave();
 
   /// Waits for the steps and any update in hand, then releases this rank's weights and cache.

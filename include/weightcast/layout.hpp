@@ -28,7 +28,8 @@ enum class Overwrite : std::uint8_t { whole, part };
 /// off, and leave any GPU work on the current stream. An exception fails the update on every rank.
 ///
 /// `check()` also runs both, on a twin of the parameter and while engines generate, unless the
-/// layout is neither invertible nor in place. So touch no tensor but those of the arguments.
+/// layout is unstageable, or neither invertible nor in place. So touch no tensor but those of the
+/// arguments.
 class Layout {
  public:
   virtual ~Layout() = default;
