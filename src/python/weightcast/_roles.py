@@ -81,7 +81,8 @@ class Rollout:
     pause: Callable[[], object] | None = None
     """Stops an engine that does not pass the gate. It alternates with `resume`."""
     invalidate_caches: Callable[[], object] | None = None
-    """Drops what was computed from the old weights. It runs before the vote, so it can fail it."""
+    """Drops what was computed from the old weights. It runs before the last vote, so it can fail
+    it. In staged mode the old weights are then still in place."""
     resume: Callable[[int], object] | None = None
     memory: Memory = field(default_factory=Memory)
     gpu: int | None = None
