@@ -53,13 +53,21 @@ void Roster::add(Side side, const Manifest& manifest, std::vector<int> ranks) {
     parameters_.push_back({parameter, group});
   }
 
+  // Ranks mostly list their tensors in one order, and a guess is far cheaper than a look-up.
+  std::size_t next = 0;
+  const auto find = [&](const TensorSpec& spec) -> Tensor& {
+    const bool is_next = next < tensors_.size() && tensors_[next].spec == spec;
+    Tensor& tensor = is_next ? tensors_[next] : tensor_for(spec, rank);
+    next = &tensor - tensors_.data() + 1;
+    return tensor;
+  };
   for (Index index = 0; index < manifest.entries.size(); ++index) {
     const Manifest::Entry& entry = manifest.entries[index];
     check_entry(entry, rank);
     count_bytes(entry.tensor.bytes(), entry.tensor.name, rank);
     const Claim claim{group, index, first_parameter + entry.parameter, boxes_.intern(entry.box)};
     if (side == Side::trainer) {
-      Tensor& tensor = tensor_for(entry.tensor, rank);
+      Tensor& tensor = find(entry.tensor);
       tensor.offers.push_back(claim);
       tensor.ignored &= entry.exempt;
       if (manifest.streamed) {
@@ -76,7 +84,7 @@ void Roster::add(Side side, const Manifest& manifest, std::vector<int> ranks) {
       ++parameters_[claim.parameter].frozen_entries;
       groups_.back().frozen.insert(entry.tensor.name);
     } else {
-      tensor_for(entry.tensor, rank).wants.push_back(claim);
+      find(entry.tensor).wants.push_back(claim);
     }
   }
 }
