@@ -284,7 +284,7 @@ TEST_P(Elastic, ARestartedEngineNeverServesItsCheckpoint) {
 
 TEST_P(Elastic, ANewcomerThatDoesNotFitIsRefusedAlone) {
   found();
-  const auto other_options = [](Rollout&, Options& it) { it.bucket_bytes *= 2; };
+  const auto other_options = [](Rollout&, Options& it) { it.bucket_bytes = 2048; };
   EXPECT_THAT([&] { arrive({.number = 1, .adjust = other_options}); },
               throws<PlanError>("bucket size of 2048"));
   // It has the veteran's number, and must not displace it.
