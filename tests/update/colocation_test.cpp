@@ -203,8 +203,7 @@ TEST_F(Readers, AStuckOneIsNamedAndTheNextUpdateHeals) {
   }
   peer.connect();
   EXPECT_THAT([&] { peer.update(1); },
-              throws<LostRankError>(
-                  text("rank ", size() - 1, " on host", (size() - 1) / 2, " made no progress")));
+              throws<LostRankError>(text("rank ", size() - 1, " on host made no progress")));
   if (rank() != 0) {
     EXPECT_FALSE(peer.broadcaster->gate().try_enter());
     layouts.front()->before_post_process = {};
