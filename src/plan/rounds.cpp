@@ -165,7 +165,8 @@ std::vector<Turn> take_turns(std::span<const Flow> flows) {
 void place_wave(std::span<const Flow> flows, const Plan& plan, Timetable& timetable) {
   const auto stops_of = [&](const Turn& turn) {
     const Route& route = plan.routes[turn.flow->route];
-    return route.kind == Route::Kind::relay ? route.receivers.size() : 1;
+    // Readers count, so that a bucket's source does not depend on which ranks share rings.
+    return route.kind == Route::Kind::broadcast ? 1 : route.receivers.size() + route.readers.size();
   };
   std::vector<Turn> turns = take_turns(flows);
   std::size_t stops = 0;
