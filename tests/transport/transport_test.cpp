@@ -279,7 +279,8 @@ class WithoutOneRank : public Wire {
       if (peer != rank_) {
         round.push_back(send(peer, filled(size_ + rank_, 1000)));
         round.push_back(receive(peer, blank(1000)));
-        seeds.insert(seeds.end(), {std::size_t(size_ + rank_), std::size_t(size_ + peer)});
+        seeds.push_back(size_ + rank_);
+        seeds.push_back(size_ + peer);
       }
     }
     connection_->post(round);
