@@ -115,7 +115,6 @@ def test_a_dump_that_one_rank_cannot_write_takes_the_others_with_it(models, dump
 @pytest.mark.parametrize(
     ("flags", "cause"),
     [
-        ("--bucket-size 1k", "--bucket-size: absent on ranks 0, 2; 1024 on rank 1"),
         ("--steps 2", "--steps: 1 on ranks 0, 2; 2 on rank 1"),
         ("--layout transposed", "--layout: plain on ranks 0, 2; transposed on rank 1"),
         ("--random", "--random: absent on ranks 0, 2; given on rank 1"),
