@@ -59,6 +59,34 @@ bool fits(const Box& box, const Shape& shape) {
   return true;
 }
 
+std::optional<Box> intersection(const Box& one, const Box& other) {
+  Box shared = one;
+  for (std::size_t dim = 0; dim < one.extent.size(); ++dim) {
+    const std::int64_t end =
+        std::min(one.offset[dim] + one.extent[dim], other.offset[dim] + other.extent[dim]);
+    shared.offset[dim] = std::max(one.offset[dim], other.offset[dim]);
+    shared.extent[dim] = end - shared.offset[dim];
+    if (shared.extent[dim] <= 0) {
+      return std::nullopt;
+    }
+  }
+  return shared;
+}
+
+Box relative_to(const Box& outer, Box box) {
+  for (std::size_t dim = 0; dim < box.offset.size(); ++dim) {
+    box.offset[dim] -= outer.offset[dim];
+  }
+  return box;
+}
+
+Box placed_in(const Box& outer, Box box) {
+  for (std::size_t dim = 0; dim < box.offset.size(); ++dim) {
+    box.offset[dim] += outer.offset[dim];
+  }
+  return box;
+}
+
 void overlay(std::span<const Box* const> boxes, const CellVisitor& visit) {
   std::vector<Index> solid;
   for (Index box = 0; box < boxes.size(); ++box) {

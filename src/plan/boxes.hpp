@@ -2,6 +2,7 @@
 #pragma once
 
 #include <functional>
+#include <optional>
 #include <span>
 
 #include "plan/manifest.hpp"
@@ -11,6 +12,14 @@ namespace weightcast::plan {
 
 /// Whether `box` has the dimensions of `shape` and lies inside it.
 [[nodiscard]] bool fits(const Box& box, const Shape& shape);
+
+/// What two boxes of one tensor share, unless that is nothing.
+[[nodiscard]] std::optional<Box> intersection(const Box& one, const Box& other);
+
+/// `box`, with its offset counted from the corner of `outer`.
+[[nodiscard]] Box relative_to(const Box& outer, Box box);
+/// The inverse of that.
+[[nodiscard]] Box placed_in(const Box& outer, Box box);
 
 /// Receives a cell, and the ascending indices of the boxes that contain it.
 using CellVisitor = std::function<void(const Box& cell, std::span<const Index> inside)>;

@@ -7,21 +7,81 @@
 namespace weightcast::plan {
 namespace {
 
-std::vector<bool> choose_parameters(const Roster& roster, const Plan& plan) {
-  std::vector<bool> encoded;
-  encoded.reserve(roster.parameters().size());
-  for (const Roster::Parameter& parameter : roster.parameters()) {
-    encoded.push_back(parameter.encoding.has_value());
+std::optional<Encoding> encoding_of(const Roster& roster, const Plan& plan, const Claim& want) {
+  return plan.encoded[want.parameter] ? roster.parameters()[want.parameter].encoding : std::nullopt;
+}
+
+std::int64_t end_row_of(const Box& box) { return rows_of(box.offset) + rows_of(box.extent); }
+
+bool ends_inside_block(const Roster& roster, const Plan& plan, const Piece& piece) {
+  return std::ranges::any_of(plan.wants(piece), [&](const Claim& want) {
+    const std::optional<Encoding> encoding = encoding_of(roster, plan, want);
+    if (!encoding) {
+      return false;
+    }
+    const Box& outer = roster.box(want.box);
+    const std::int64_t rows = end_row_of(plan.boxes[piece.box]) - rows_of(outer.offset);
+    return rows % encoding->block().rows != 0 && rows < rows_of(outer.extent);
+  });
+}
+
+/// The box of both, if `lower` is right below `upper`, on the same ranks and for the same places.
+std::optional<Box> union_of(const Plan& plan, const Piece& upper, const Piece& lower) {
+  const auto place_of = [](const Claim& want) { return std::pair(want.group, want.entry); };
+  const Box& top = plan.boxes[upper.box];
+  const std::size_t dim = top.extent.size() - 2;
+  Box both = plan.boxes[lower.box];
+  both.offset[dim] -= top.extent[dim];
+  const std::int64_t added = std::exchange(both.extent[dim], top.extent[dim]);
+  if (both != top || upper.coding != lower.coding ||
+      !std::ranges::equal(plan.offers(upper), plan.offers(lower), {}, &Claim::group,
+                          &Claim::group) ||
+      !std::ranges::equal(plan.wants(upper), plan.wants(lower), {}, place_of, place_of)) {
+    return std::nullopt;
   }
+  both.extent[dim] += added;
+  return both;
+}
+
+/// The plan's pieces, joined wherever a rank holds one block's rows in several shards, as Megatron
+/// does the heads of `k_proj`. A joined piece keeps the offers of its first rows.
+std::vector<Piece> join_blocks(const Roster& roster, Plan& plan) {
+  std::vector<Piece> pieces;
+  pieces.reserve(plan.pieces.size());
+  std::vector<std::size_t> unfinished;
   for (const Piece& piece : plan.pieces) {
+    // A tensor's pieces come from the top down.
+    std::erase_if(unfinished, [&](std::size_t index) {
+      return pieces[index].tensor != piece.tensor ||
+             end_row_of(plan.boxes[pieces[index].box]) < rows_of(plan.boxes[piece.box].offset);
+    });
+    std::size_t grown = pieces.size();
+    for (const std::size_t index : unfinished) {
+      if (const std::optional<Box> both = union_of(plan, pieces[index], piece)) {
+        pieces[index].box = plan.boxes.intern(*both);
+        grown = index;
+        break;
+      }
+    }
+    if (std::erase(unfinished, grown) == 0) {
+      pieces.push_back(piece);
+    }
+    if (ends_inside_block(roster, plan, pieces[grown])) {
+      unfinished.push_back(grown);
+    }
+  }
+  return pieces;
+}
+
+void rule_out_cut_blocks(const Roster& roster, Plan& plan) {
+  for (const Piece& piece : join_blocks(roster, plan)) {
     for (const Claim& want : plan.wants(piece)) {
-      const std::optional<Encoding>& encoding = roster.parameters()[want.parameter].encoding;
+      const std::optional<Encoding> encoding = encoding_of(roster, plan, want);
       if (encoding && !encoding->is_whole(plan.boxes[piece.box], roster.box(want.box))) {
-        encoded[want.parameter] = false;
+        plan.encoded[want.parameter] = false;
       }
     }
   }
-  return encoded;
 }
 
 /// The scales go first: making them finds a NaN before its block is sent.
@@ -38,13 +98,11 @@ void add_piece(Piece piece, const std::optional<Encoding>& encoding, Plan& plan)
 
 /// Adds the piece once for each encoding in which it is wanted.
 void split_piece(const Roster& roster, Piece piece, Plan& plan) {
-  const auto encoding_of = [&](const Claim& want) {
-    return plan.encoded[want.parameter] ? roster.parameters()[want.parameter].encoding
-                                        : std::nullopt;
-  };
   for (;;) {
-    const std::optional<Encoding> encoding = encoding_of(plan.wants(piece).front());
-    const auto is_alike = [&](const Claim& want) { return encoding_of(want) == encoding; };
+    const std::optional<Encoding> encoding = encoding_of(roster, plan, plan.wants(piece).front());
+    const auto is_alike = [&](const Claim& want) {
+      return encoding_of(roster, plan, want) == encoding;
+    };
     if (std::ranges::all_of(plan.wants(piece), is_alike)) {
       add_piece(piece, encoding, plan);
       return;
@@ -57,15 +115,19 @@ void split_piece(const Roster& roster, Piece piece, Plan& plan) {
 }  // namespace
 
 void encode_pieces(const Roster& roster, Plan& plan) {
-  plan.encoded = choose_parameters(roster, plan);
+  for (const Roster::Parameter& parameter : roster.parameters()) {
+    plan.encoded.push_back(parameter.encoding.has_value());
+  }
   if (std::ranges::count(plan.encoded, true) == 0) {
     return;
   }
+  rule_out_cut_blocks(roster, plan);
   const std::vector<Piece> pieces = std::exchange(plan.pieces, {});
   plan.pieces.reserve(2 * pieces.size());
   for (const Piece& piece : pieces) {
     split_piece(roster, piece, plan);
   }
+  plan.pieces = join_blocks(roster, plan);
 }
 
 void count_scratch(const Roster& roster, Plan& plan) {

@@ -4,6 +4,8 @@
 #include <map>
 #include <utility>
 
+#include "plan/boxes.hpp"
+
 namespace weightcast::plan {
 namespace {
 
@@ -209,12 +211,9 @@ void list_copies(const Roster& roster, const Plan& plan, const std::vector<Passa
 }  // namespace
 
 Copy copy_of(const Roster& roster, const Plan& plan, const Chunk& chunk, const Claim& claim) {
-  Box box = plan.boxes[plan.pieces[chunk.piece].box];
-  for (std::size_t dim = 0; dim < box.offset.size(); ++dim) {
-    box.offset[dim] -= roster.box(claim.box).offset[dim];
-  }
-  return {claim.entry, box,          chunk.first,
-          chunk.count, chunk.offset, plan.pieces[chunk.piece].coding};
+  const Piece& piece = plan.pieces[chunk.piece];
+  const Box box = relative_to(roster.box(claim.box), plan.boxes[piece.box]);
+  return {claim.entry, box, chunk.first, chunk.count, chunk.offset, piece.coding};
 }
 
 std::uint64_t key_of(const Visit& visit, const Copy& copy) {

@@ -17,7 +17,8 @@ struct Copy {
   std::int64_t first;
   std::int64_t count;
   std::int64_t offset;
-  /// With one, the run is of the values or the scales that the box becomes.
+  /// With one, the run is of the values or the scales that the box becomes. A trainer's box may
+  /// then go on below the entry, in its other shards of that tensor.
   std::optional<Coding> coding = std::nullopt;
 };
 

@@ -78,10 +78,9 @@ BoundCopy Binding::whole(std::int64_t offset) const {
 }
 
 at::Tensor Binding::view(const Box& box) const {
-  const at::Device device = storage_.device();
-  const at::TensorOptions options = at::TensorOptions(device).dtype(to_scalar_type(dtype_));
+  const at::TensorOptions options = at::TensorOptions(device()).dtype(to_scalar_type(dtype_));
   return view_of(
-      at::from_blob(data_, shape_, strides_, [](void* /*data*/) {}, options, device), box);
+      at::from_blob(data_, shape_, strides_, [](void* /*data*/) {}, options, device()), box);
 }
 
 }  // namespace weightcast::update

@@ -36,6 +36,7 @@ class Binding {
   [[nodiscard]] BoundCopy whole(std::int64_t offset = 0) const;
   /// A box of the tensor, for as long as this lives.
   [[nodiscard]] at::Tensor view(const Box& box) const;
+  [[nodiscard]] at::Device device() const { return storage_.device(); }
 
  private:
   at::Storage storage_;

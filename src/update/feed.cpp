@@ -8,6 +8,7 @@
 #include "layout/matrices.hpp"
 #include "layout/quantiser.hpp"
 #include "layout/views.hpp"
+#include "plan/boxes.hpp"
 #include "update/user_code.hpp"
 
 namespace weightcast::update {
@@ -34,10 +35,7 @@ Box rows_in(Box box, std::int64_t matrix, std::int64_t first, std::int64_t count
 
 /// `box` of a part, as a local tensor of its own.
 LocalTensor local_of(Part part, const Box& box, DType dtype) {
-  for (std::size_t dim = 0; dim < box.offset.size(); ++dim) {
-    part.box.offset[dim] += box.offset[dim];
-  }
-  part.box.extent = box.extent;
+  part.box = plan::placed_in(part.box, box);
   return {{part.tensor.name, dtype, box.extent}, {part}};
 }
 
@@ -87,7 +85,7 @@ Feed::Rows Feed::cover(const Source& source, const plan::Copy& copy, plan::Codin
   }
   const c10::InferenceMode inference;
   rows.memory = allocate_tensor({"", coding.dtype(), {rows.end - rows.begin, columns_of(extent)}},
-                                source.view(copy.entry, copy.box).device());
+                                source.device(copy.entry));
   if (overlaps) {
     const at::Tensor kept = last_.memory.slice(0, rows.begin - last_.begin);
     rows.memory.narrow(0, 0, kept.size(0)).copy_(kept);
@@ -108,9 +106,8 @@ void Feed::quantise(const Source& source, const Rows& rows, plan::Coding coding,
   for (std::int64_t row = first; row < rows.end;) {
     const std::int64_t count = std::min({most / step, height - (row % height), rows.end - row});
     const Box box = rows_in(copy.box, row / height, row % height * step, count * step);
-    const at::Tensor weight = source.view(copy.entry, box)
-                                  .to(to_scalar_type(part.tensor.dtype))
-                                  .to(to_scalar_type(coding.encoding.dtype));
+    const at::Tensor weight =
+        source.values(copy.entry, box).to(to_scalar_type(coding.encoding.dtype));
     if (!layouts::quantise(coding, weight, rows.memory.narrow(0, row - rows.begin, count))) {
       layouts::refuse_non_finite(local_of(part, box, coding.encoding.dtype), weight);
     }

@@ -8,6 +8,7 @@
 
 #include "base/name_set.hpp"
 #include "layout/views.hpp"
+#include "plan/boxes.hpp"
 #include "update/user_code.hpp"
 
 namespace weightcast::update {
@@ -55,6 +56,9 @@ Source::Source(Trainer trainer, int rank) : trainer_(std::move(trainer)), rank_(
       gpu_ = shard.view.get_device();
     }
   }
+  for (plan::Index entry = 0; entry < parts_.size(); ++entry) {
+    by_tensor_.emplace(parts_[entry].tensor.name, entry);
+  }
 }
 
 plan::Manifest Source::manifest() const {
@@ -85,16 +89,48 @@ void Source::begin() {
 
 void Source::find(std::span<const plan::Copy> copies) {
   for (const plan::Copy& copy : copies) {
-    if (!bindings_[copy.entry]) {
-      const Part& part = parts_[copy.entry];
-      const Shard& shard = (trainer_.get_shards ? gotten_ : trainer_.shards)[copy.entry];
-      // A declared cast holds for whatever the view is now: a host copy may have another dtype.
-      const DType held = shard.dtype ? to_dtype(shard.view.scalar_type()) : part.tensor.dtype;
-      check_cast(part.tensor, held);
-      bindings_[copy.entry].emplace(TensorSpec{shard.name, held, part.box.extent}, shard.view,
-                                    gpu_);
+    find_shard(copy.entry);
+    if (!plan::fits(copy.box, parts_[copy.entry].box.extent)) {
+      for (const auto& [entry, share] : shares_of(copy.entry, copy.box)) {
+        find_shard(entry);
+      }
     }
   }
+}
+
+void Source::find_shard(plan::Index entry) {
+  if (!bindings_[entry]) {
+    const Part& part = parts_[entry];
+    const Shard& shard = (trainer_.get_shards ? gotten_ : trainer_.shards)[entry];
+    // A declared cast holds for whatever the view is now: a host copy may have another dtype.
+    const DType held = shard.dtype ? to_dtype(shard.view.scalar_type()) : part.tensor.dtype;
+    check_cast(part.tensor, held);
+    bindings_[entry].emplace(TensorSpec{shard.name, held, part.box.extent}, shard.view, gpu_);
+  }
+}
+
+std::map<plan::Index, Box> Source::shares_of(plan::Index entry, const Box& box) const {
+  const Box wanted = plan::placed_in(parts_[entry].box, box);
+  std::map<plan::Index, Box> shares;
+  for (auto [it, end] = by_tensor_.equal_range(parts_[entry].tensor.name); it != end; ++it) {
+    if (const std::optional<Box> share = plan::intersection(wanted, parts_[it->second].box)) {
+      shares.emplace(it->second, *share);
+    }
+  }
+  return shares;
+}
+
+at::Tensor Source::values(plan::Index entry, const Box& box) const {
+  const Part& part = parts_[entry];
+  if (plan::fits(box, part.box.extent)) {
+    return bindings_[entry].value().view(box).to(to_scalar_type(part.tensor.dtype));
+  }
+  at::Tensor joined = allocate_tensor({"", part.tensor.dtype, box.extent}, device(entry));
+  for (const auto& [holder, share] : shares_of(entry, box)) {
+    view_of(joined, plan::relative_to(plan::placed_in(part.box, box), share))
+        .copy_(bindings_[holder].value().view(plan::relative_to(parts_[holder].box, share)));
+  }
+  return joined;
 }
 
 BoundCopy Source::bind(const plan::Copy& copy) const {

@@ -2,7 +2,10 @@
 #pragma once
 
 #include <functional>
+#include <map>
 #include <optional>
+#include <string_view>
+#include <unordered_map>
 #include <vector>
 
 #include "update/binding.hpp"
@@ -33,8 +36,10 @@ class Source {
   // Their shards must have been found. A copy with a coding needs a Feed.
   [[nodiscard]] BoundCopy bind(const plan::Copy& copy) const;
   [[nodiscard]] std::vector<BoundCopy> bind(std::span<const plan::Copy> copies) const;
-  [[nodiscard]] at::Tensor view(plan::Index entry, const Box& box) const {
-    return bindings_[entry].value().view(box);
+  /// Those in a box of such a copy, in the declared dtype. They are copied only if they must be.
+  [[nodiscard]] at::Tensor values(plan::Index entry, const Box& box) const;
+  [[nodiscard]] at::Device device(plan::Index entry) const {
+    return bindings_[entry].value().device();
   }
   [[nodiscard]] const Part& part(plan::Index entry) const { return parts_[entry]; }
   /// Lets the trainer free what it likes.
@@ -53,6 +58,9 @@ class Source {
 
  private:
   [[nodiscard]] std::vector<Shard> shards() const;
+  void find_shard(plan::Index entry);
+  /// The shards of the entry's tensor that reach into a box of it, with their shares of the box.
+  [[nodiscard]] std::map<plan::Index, Box> shares_of(plan::Index entry, const Box& box) const;
 
   Trainer trainer_;
   int rank_;
@@ -60,6 +68,7 @@ class Source {
   // For each shard:
   std::vector<Part> parts_;
   std::vector<std::optional<Binding>> bindings_;
+  std::unordered_multimap<std::string_view, plan::Index> by_tensor_;  // the names are in parts_
 
   std::vector<Shard> gotten_;
   std::optional<Reading> reading_;

@@ -82,12 +82,41 @@ std::int64_t choose_bucket_bytes(const Job& job, const plan::Roster& roster) {
   return bytes <= kMaxBucketBytes || job.subset ? bytes : kMinBucketBytes;
 }
 
-void check_copy(const plan::Copy& copy, const Manifest& manifest, const plan::Visit& visit) {
-  const Manifest::Entry& entry = manifest.entries.at(copy.entry);
-  require(plan::fits(copy.box, entry.box.extent));
-  require(copy.first >= 0 && copy.first + copy.count <= copy.box.extent.elements());
-  require(copy.offset >= 0 &&
-          copy.offset + copy.count * size_of(entry.tensor.dtype) <= visit.bytes);
+/// As they travel.
+std::int64_t elements_of(const plan::Copy& copy) {
+  const Shape& extent = copy.box.extent;
+  return (copy.coding ? in_blocks(extent, copy.coding->step()) : extent).elements();
+}
+
+void check_run(const plan::Copy& copy, const Manifest::Entry& entry, const plan::Visit& visit) {
+  const DType dtype = copy.coding ? copy.coding->dtype() : entry.tensor.dtype;
+  require(copy.first >= 0 && copy.first + copy.count <= elements_of(copy));
+  require(copy.offset >= 0 && copy.offset + copy.count * size_of(dtype) <= visit.bytes);
+}
+
+/// Whether the manifest's shards of one tensor cover a box of it.
+bool covers(const Manifest& manifest, const std::string& tensor, const Box& box) {
+  std::vector<const Box*> boxes{&box};
+  for (const Manifest::Entry& entry : manifest.entries) {
+    if (entry.tensor.name == tensor) {
+      boxes.push_back(&entry.box);
+    }
+  }
+  bool covered = true;
+  plan::overlay(boxes, [&](const Box& /*cell*/, std::span<const plan::Index> inside) {
+    covered &= inside.back() != 0;
+  });
+  return covered;
+}
+
+/// A quantised box counts once, with the last of its values.
+std::int64_t elements_delivered(const plan::Copy& copy) {
+  if (!copy.coding) {
+    return copy.count;
+  }
+  const bool completes = copy.coding->output == plan::Coding::Output::values &&
+                         copy.first + copy.count == elements_of(copy);
+  return completes ? copy.box.extent.elements() : 0;
 }
 
 void check_itinerary(const plan::Itinerary& itinerary, const Manifest& offered,
@@ -96,11 +125,16 @@ void check_itinerary(const plan::Itinerary& itinerary, const Manifest& offered,
   for (const plan::Visit& visit : itinerary.visits) {
     require(visit.lender || (visit.slot < itinerary.slots && visit.bytes <= itinerary.slot_bytes));
     for (const plan::Copy& copy : visit.packs) {
-      check_copy(copy, offered, visit);
+      const Manifest::Entry& entry = offered.entries.at(copy.entry);
+      check_run(copy, entry, visit);
+      require(copy.coding ? covers(offered, entry.tensor.name, plan::placed_in(entry.box, copy.box))
+                          : plan::fits(copy.box, entry.box.extent));
     }
     for (const plan::Copy& copy : visit.unpacks) {
-      check_copy(copy, wanted, visit);
-      delivered[copy.entry] += copy.count;
+      const Manifest::Entry& entry = wanted.entries.at(copy.entry);
+      check_run(copy, entry, visit);
+      require(plan::fits(copy.box, entry.box.extent));
+      delivered[copy.entry] += elements_delivered(copy);
     }
   }
   for (std::size_t index = 0; const Manifest::Entry& entry : wanted.entries) {
@@ -164,7 +198,13 @@ Target make_target() {
   Job streamed = resharded;
   streamed.groups[0].manifest.streamed = streamed.groups[1].manifest.streamed = true;
   streamed.relays = false;
-  return target_of<Job, run>({resharded, colocated, streamed});
+  Job quantised = resharded;
+  for (const int holder : {0, 1}) {
+    quantised.groups[holder].manifest = half(0, 0);
+    quantised.groups[holder].manifest.entries.push_back(half(0, 1).entries[0]);
+    quantised.groups[2 + holder].manifest.parameters[0].encoding = plan::Encoding();
+  }
+  return target_of<Job, run>({resharded, colocated, streamed, quantised});
 }
 
 }  // namespace weightcast::fuzz

@@ -87,6 +87,33 @@ TEST(Quantised, TheWireCarriesCodesAndScalesUnlessAShardCutsABlock) {
   }
 }
 
+TEST(Quantised, ABlockMayLieInSeveralShardsOfOneRank) {
+  for (const std::int64_t boundary : {128, 144}) {
+    SCOPED_TRACE(text("the ranks meet at row ", boundary));
+    Job job;
+    std::int64_t row = 0;
+    for (const std::int64_t rows : {48, 48, 32, 16, 64, 48}) {
+      if (rank() == (row < boundary ? 0 : 1)) {
+        LocalTensor held = local(kWeight, Box{{row, 0}, {rows, 512}});
+        held.spec.dtype = rows == 48 ? DType::float32 : DType::bfloat16;
+        job.peer.offer(held);
+        job.peer.trainer->ignore = {"*"};
+      }
+      row += rows;
+    }
+    job.want(local(kWeight), "fp8-block");
+    if (rank() == 3) {
+      job.want(local(kWeight, side_of(kWeight, 1, 128, true)), "plain");
+    }
+    job.peer.options.bucket_bytes = 20000;
+    job.peer.connect();
+    EXPECT_EQ(job.update(1).bytes_received_max,
+              boundary == 128 ? kElements + 32 + (kWeight.bytes() / 4) : kWeight.bytes());
+    job.update(2);
+    EXPECT_NO_THROW(job.peer.check());
+  }
+}
+
 TEST(Quantised, PaddingGetsItsScalesFromTheEngine) {
   LocalTensor padded = local(kWeight);
   padded.spec.shape[0] += 128;
