@@ -31,6 +31,7 @@ class Setup:
     elastic: bool = False
     trainers: int = 2
     engines: tuple[int, ...] = (2, 1, 1)  # their sizes
+    mislabels: bool = False  # the trainer sends another version's words, as a control
 
 
 @dataclass
@@ -247,7 +248,8 @@ class Job:
         self.workers.append(worker)
 
         shared = ("mode", "schedule", "share_rings", "min_engines", "elastic", "trainers")
-        settings |= {key: getattr(self.setup, key) for key in shared} | {"timeout": TIMEOUT}
+        settings |= {key: getattr(self.setup, key) for key in shared}
+        settings |= {"timeout": TIMEOUT, "mislabels": self.setup.mislabels}
         if not self.is_mpi:
             settings |= self._store | {"address": self.place.address(worker)}
             self._run(self.place.alone(worker, [WORKER, str(self.folder), str(number)]))

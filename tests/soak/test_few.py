@@ -19,6 +19,12 @@ def test_a_receiver_that_throws_or_exits_strands_nobody(control, tmp_path):
         Incident(job, Fault("exit", "transfer", engine=1)).run()
 
 
+def test_the_soak_sees_an_engine_that_serves_other_words_than_its_version_has(tmp_path):
+    setup = Setup("store", trainers=1, engines=(1,), mislabels=True)
+    with pytest.raises(AssertionError, match="served wrong words"), Job(setup, tmp_path):
+        pass
+
+
 def test_a_restarted_sender_reattaches_with_a_lower_version(tmp_path):
     with Job(Setup("store", elastic=True, trainers=1, engines=(1, 1)), tmp_path) as job:
         suffer(job, Fault("kill", "idle", engine=None))

@@ -154,7 +154,7 @@ class Worker {
     obey([&](const std::string& argument) {
       updating = {};
       updating = std::jthread([&, version = std::stoll(argument)] {
-        weights.fill(version);
+        weights.fill(settings_.has("mislabels") ? version + 1 : version);
         try {
           note(world, trainer.update(version));
         } catch (const Error& error) {
