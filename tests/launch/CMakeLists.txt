@@ -9,7 +9,6 @@ endfunction()
 
 weightcast_add_script_test(scripts test_scripts.py)
 weightcast_add_script_test(cluster.hosts test_cluster.py LABELS slow)
-weightcast_add_script_test(cluster.benchmark test_benchmark.py LABELS slow)
 
 if(WEIGHTCAST_EXAMPLES)
   weightcast_add_rank_run(examples.train_and_serve train_and_serve 4 120 "*")

@@ -90,7 +90,7 @@ def test_counters_show_which_links_carried_the_bytes():
                  "$0" "$1" send host1 $(cat /run/port) {size} 1 ;;
         esac"""
     result = run(
-        "--hosts", "3", "--counters", "sh", "-c", script, sys.executable, LIB / "stream.py"
+        "--hosts", "3", "--counters", "sh", "-c", script, sys.executable, LIB / "bench/stream.py"
     )
     assert result.returncode == 0, result.stderr
     rows = [line.replace(",", "").split() for line in result.stderr.splitlines()[-3:]]

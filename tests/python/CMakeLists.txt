@@ -28,6 +28,7 @@ function(weightcast_add_python_test name path)
 endfunction()
 
 weightcast_add_python_test(adapters adapters)
+weightcast_add_python_test(benchmark benchmark ENVIRONMENT benchmark TIMEOUT 900)
 weightcast_add_python_test(fsdp_example test_fsdp_example.py SLOW)
 weightcast_add_python_test(package package)
 weightcast_add_python_test(engines engines TIMEOUT 280)

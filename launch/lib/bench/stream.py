@@ -4,6 +4,7 @@
 from the first byte until the receiver had the last, a line for each time.
 """
 
+import json
 import socket
 import sys
 import time
@@ -36,7 +37,7 @@ def send(host: str, port: int, size: int, times: int) -> None:
                 connection.sendall(CHUNK[: size - offset])
             if not connection.recv(1):
                 sys.exit("the receiver left before the stream ended")
-            print(time.perf_counter() - start)
+            print(json.dumps({"seconds": time.perf_counter() - start}))
 
 
 if __name__ == "__main__":

@@ -1,0 +1,59 @@
+"""What the benchmark finds, and the table that shows it."""
+
+import math
+import statistics
+from dataclasses import dataclass
+from pathlib import Path
+
+MIB = 1 << 20
+HEADING = "| Work | Figure | Target | Measured |\n|---|---|---|---|"
+MARKER = "<!-- written by launch/benchmark -->"
+
+
+@dataclass(frozen=True)
+class Times:
+    """The seconds of each step."""
+
+    each: list[float]
+
+    @property
+    def median(self) -> float:
+        return statistics.median(self.each)
+
+    def __str__(self) -> str:
+        return f"{self.median:.3g} s ({min(self.each):.3g}-{max(self.each):.3g})"
+
+
+@dataclass(frozen=True)
+class Figure:
+    work: str
+    value: float
+    unit: str
+    evidence: object
+    at_most: float = math.inf
+    at_least: float = 0
+    bar: str | None = None
+    """Its label in the plot, if it is a time over the dense update's limit."""
+    is_baseline: bool = False
+
+    def target(self) -> str:
+        if not self.at_least and self.at_most == math.inf:
+            return ""
+        bound = f"at least {self.at_least:g}" if self.at_least else f"at most {self.at_most:g}"
+        return bound if self.at_least <= self.value <= self.at_most else f"{bound}: **missed**"
+
+    def __str__(self) -> str:
+        digits = 0 if self.value >= 100 else 1 if self.value >= 10 else 2
+        figure = f"{self.value:.{digits}f} {self.unit}"
+        return f"| {self.work} | {figure} | {self.target()} | {self.evidence} |"
+
+
+def mebibytes(size: float) -> str:
+    return f"{size / MIB:.1f} MiB"
+
+
+def replace_table(page: Path, caption: str, figures: list[Figure]) -> None:
+    before, _, after = page.read_text(encoding="utf-8").split(MARKER)
+    table = "\n".join([HEADING, *map(str, figures)])
+    text = f"{before}{MARKER}\n\n{caption}\n\n{table}\n\n{MARKER}{after}"
+    page.write_text(text, encoding="utf-8")

@@ -1,0 +1,76 @@
+"""The benchmark on tiny models. Nothing here judges a time."""
+
+import os
+import re
+import subprocess
+import sys
+from pathlib import Path
+from xml.etree import ElementTree
+
+import pytest
+
+import weightcast as wc
+
+BENCHMARK = Path(__file__).resolve().parents[3] / "launch/lib/benchmark.py"
+PROGRAMS = Path(wc._core.__file__).parents[2] / "bin"
+MARKER = "<!-- written by launch/benchmark -->"
+SHARD_MIB = 1.7  # half of 2 * (2 * 1024 * 256 + 2 * 256 * (1024 + 1536)) bytes, and the norms
+
+
+def benchmark(*flags, before=()):
+    path = os.pathsep.join(map(str, [*before, PROGRAMS, os.environ["PATH"]]))
+    command = [sys.executable, "-B", BENCHMARK, "--tiny", "--steps", "1", *flags]
+    environment = os.environ | {"PATH": path, "LD_PRELOAD": ""}  # its hosts have names
+    return subprocess.run(command, capture_output=True, text=True, timeout=800, env=environment)
+
+
+def rows_of(text):
+    lines = [line.strip("|").split("|") for line in text.splitlines() if line.startswith("| ")]
+    return [[cell.strip() for cell in line] for line in lines[1:]]
+
+
+def test_the_dense_update_crosses_the_links_and_reaches_the_page_and_the_plot(tmp_path):
+    page = tmp_path / "a page.md"
+    page.write_text(f"before\n{MARKER}\nstale\n{MARKER}\nafter\n")
+    result = benchmark("--row", "dense", "--page", page, "--bucket-size", "256KiB")
+    assert result.returncode == 0, result.stderr
+    text = page.read_text()
+    assert re.fullmatch(r"before\n.*\nafter\n", text, re.DOTALL)
+    assert "stale" not in text
+    assert rows_of(text) == rows_of(result.stdout)
+    relay, broadcast = (float(re.search(r"([\d.]+) MiB", row[3])[1]) for row in rows_of(text))
+    assert SHARD_MIB <= relay < broadcast
+    labels = ElementTree.parse(page.with_suffix(".svg")).getroot().itertext()
+    assert "weightcast" in labels
+
+
+def test_every_other_row_runs():
+    names = ["baselines", "moe", "fan-out", "fp8", "delta", "pause", "host", "memory", "plan"]
+    result = benchmark(*(f"--row={name}" for name in names))
+    assert result.returncode == 0, result.stderr
+    figures = [float(row[1].split()[0]) for row in rows_of(result.stdout)]
+    assert len(figures) == 23
+    assert min(figures) > 0
+
+
+def test_wrong_weights_fail_the_benchmark(tmp_path):
+    wrapper = tmp_path / "weightcast"
+    wrapper.write_text(
+        '#!/bin/sh\ncase "$*" in "sync "*"--trainer tp=2"*) set -- "$@" --random ;; esac\n'
+        f'exec "{PROGRAMS}/weightcast" "$@"\n'
+    )
+    wrapper.chmod(0o755)
+    result = benchmark("--row", "dense", before=[tmp_path])
+    assert result.returncode == 1
+    assert "differs from the reference" in result.stderr
+    assert not rows_of(result.stdout)
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [(["--mode=staged"], "sets --mode itself"), (["--page", __file__], "two lines")],
+)
+def test_bad_flags_are_refused_before_anything_runs(flags, message):
+    result = benchmark(*flags)
+    assert result.returncode == 2
+    assert message in result.stderr
