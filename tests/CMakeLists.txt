@@ -2,6 +2,8 @@ find_package(GTest REQUIRED)
 include(GoogleTest)
 
 set(CMAKE_RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/tests/bin)
+# Optimising the tests further takes longer than it saves. The library keeps its own level.
+add_compile_options(-O1)
 
 # For programs that connect to a store.
 add_library(no_dns INTERFACE)

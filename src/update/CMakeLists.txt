@@ -6,3 +6,4 @@ weightcast_add_room(update
           update.cpp wire.cpp
   ROOMS plan model protocol device control transport world layout
   USES torch nlohmann_json::nlohmann_json xxhash::xxhash)
+target_precompile_headers(weightcast_update PRIVATE <ATen/core/Tensor.h>)
