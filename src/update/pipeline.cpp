@@ -25,13 +25,13 @@ class Pipeline {
     while (delivered_ < visits_.size() || posted_ < rounds_.size() || loans_.has_borrowed() ||
            !courier_.wire_is_idle()) {
       courier_.check();
-      completed_ = courier_.completed_rounds();
+      count_completed();
       // Other ranks wait for the first three, so they come before this rank's own weights.
       awaits_neighbour_ = false;
       if (loans_.give_back() || post_round() || admit_visit() || deliver_visit()) {
         backoff.reset();
       } else {
-        courier_.pause(backoff, completed_, awaits_neighbour_);
+        courier_.pause(backoff, carried_, awaits_neighbour_);
       }
     }
     courier_.note_progress();
@@ -40,6 +40,14 @@ class Pipeline {
 
  private:
   device::Slot& slot_of(const plan::Visit& visit) { return *ring_.slots[visit.slot]; }
+
+  /// A round without hops never reaches the courier, whose polling would take a core from a copy.
+  void count_completed() {
+    const std::size_t carried = courier_.completed_rounds();
+    while (completed_ < posted_ && (rounds_[completed_].hops.empty() || carried_ < carried)) {
+      carried_ += rounds_[completed_++].hops.empty() ? 0 : 1;
+    }
+  }
 
   /// Says whether the next visit's wave has begun.
   bool enter_wave() {
@@ -100,7 +108,9 @@ class Pipeline {
           {kind_of(hop), hop.peer,
            std::span(slot_of(visit).data(), static_cast<std::size_t>(lengths_[hop.visit]))});
     }
-    courier_.post(std::move(round));
+    if (!round.empty()) {
+      courier_.post(std::move(round));
+    }
     ++posted_;
     return true;
   }
@@ -151,6 +161,7 @@ class Pipeline {
   std::size_t delivered_ = 0;
   std::size_t posted_ = 0;  // rounds
   std::size_t completed_ = 0;
+  std::size_t carried_ = 0;  // of those, by the wire
   bool awaits_neighbour_ = false;
   protocol::Tally tally_;
 };
