@@ -34,18 +34,11 @@ class CudaSlot final : public Slot {
 
   std::byte* data() override { return data_.get(); }
 
-  std::byte* host_side() override {
-    if (memory_ == Memory::gpu && !twin_) {
-      twin_ = allocate(gpu_, bytes_, Memory::host);
-    }
-    return twin_ ? twin_.get() : data();
-  }
-
   void pack(const CopyTable& table) override {
     const OnGpu on(gpu_);
     cudaStream_t stream = current_stream(gpu_);
     if (!table.host.empty()) {
-      kernels::pack(table.host, host_side());
+      kernels::pack(table.host, host_side(), table.host_digests);
       // This overwrites the GPU's runs that lie between the host's, so the kernel comes second.
       mirror(table.host, data(), host_side(), stream);
     }
@@ -65,13 +58,21 @@ class CudaSlot final : public Slot {
       if (memory_ == Memory::gpu) {
         await(finished_);
       }
-      kernels::unpack(table.host, host_side());
+      kernels::unpack(table.host, host_side(), table.host_digests);
     }
   }
 
   bool idle() override { return finished_.done(); }
 
  private:
+  /// The bucket as the host sees it.
+  std::byte* host_side() {
+    if (memory_ == Memory::gpu && !twin_) {
+      twin_ = allocate(gpu_, bytes_, Memory::host);
+    }
+    return twin_ ? twin_.get() : data();
+  }
+
   /// Copies the bytes that `copies` span, between the slot and its twin if it has one.
   static void mirror(std::span<const Copy> copies, std::byte* to, const std::byte* from,
                      cudaStream_t stream) {

@@ -21,13 +21,15 @@ class HostEvent final : public Event {
 
 class HostSlot final : public Slot {
  public:
-  explicit HostSlot(std::shared_ptr<std::byte> data) : data_(std::move(data)) {}
+  HostSlot(std::shared_ptr<std::byte> data, kernels::Stores stores)
+      : data_(std::move(data)), stores_(stores) {}
 
   std::byte* data() override { return data_.get(); }
-  std::byte* host_side() override { return data(); }
-  void pack(const CopyTable& table) override { kernels::pack(host_copies(table), data()); }
+  void pack(const CopyTable& table) override {
+    kernels::pack(host_copies(table), data(), table.host_digests, stores_);
+  }
   void unpack(const CopyTable& table, const Await& /*await*/) override {
-    kernels::unpack(host_copies(table), data());
+    kernels::unpack(host_copies(table), data(), table.host_digests);
   }
   bool idle() override { return true; }
 
@@ -40,6 +42,7 @@ class HostSlot final : public Slot {
   }
 
   std::shared_ptr<std::byte> data_;
+  kernels::Stores stores_;
 };
 
 class HostDigester final : public Digester {
@@ -70,13 +73,15 @@ class HostDevice final : public Device {
       throw UsageError(kNoGpu);
     }
     const auto owner = std::make_shared<c10::DataPtr>(c10::GetCPUAllocator()->allocate(bytes));
-    return slot_over({owner, static_cast<std::byte*>(owner->get())}, bytes);
+    return std::make_unique<HostSlot>(
+        std::shared_ptr<std::byte>(owner, static_cast<std::byte*>(owner->get())),
+        kernels::Stores::cached);
   }
 
   Export make_export(std::size_t bytes) override { return make_segment(bytes); }
   std::shared_ptr<std::byte> map(const Bytes& handle) override { return map_segment(handle); }
   std::unique_ptr<Slot> slot_over(std::shared_ptr<std::byte> data, std::size_t /*bytes*/) override {
-    return std::make_unique<HostSlot>(std::move(data));
+    return std::make_unique<HostSlot>(std::move(data), kernels::Stores::streamed);
   }
 
   std::unique_ptr<Digester> make_digester() override { return std::make_unique<HostDigester>(); }

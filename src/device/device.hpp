@@ -32,6 +32,8 @@ using Await = std::function<void(Event&)>;
 struct CopyTable {
   std::vector<kernels::Copy> host;
   std::vector<kernels::Copy> gpu;
+  /// If not empty, gets the digest of each of `host`, which is cheapest to take on the way.
+  std::span<std::uint64_t> host_digests = {};
 };
 
 /// One buffer of the ring. `pack` and `unpack` need it idle, and are done with the table when they
@@ -41,8 +43,6 @@ class Slot {
   virtual ~Slot() = default;
 
   [[nodiscard]] virtual std::byte* data() = 0;
-  /// The bucket as the host sees it, with the runs of the last table's host tensors.
-  [[nodiscard]] virtual std::byte* host_side() = 0;
 
   /// Host tensors have been read when this returns.
   virtual void pack(const CopyTable& table) = 0;

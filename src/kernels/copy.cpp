@@ -4,9 +4,12 @@
 #include <bit>
 #include <cstdlib>
 #include <cstring>
+#include <optional>
 #include <type_traits>
 
 #include "base/text.hpp"
+#include "kernels/digest.hpp"
+#include "kernels/dot.hpp"
 #include "kernels/move.hpp"
 #include "weightcast/error.hpp"
 
@@ -100,14 +103,23 @@ void move_transposed(Direction direction, const Copy& copy, std::byte* bucket) {
   move_part(direction, copy, bucket, begin, copy.count);
 }
 
-void move_all(Direction direction, std::span<const Copy> copies, std::byte* bucket) {
-  for (const Copy& copy : copies) {
-    if (transposed(copy)) {
+void move_all(Direction direction, std::span<const Copy> copies, std::byte* bucket,
+              std::span<std::uint64_t> digests, Stores stores) {
+  for (std::size_t i = 0; i < copies.size(); ++i) {
+    const Copy& copy = copies[i];
+    std::optional<std::uint64_t> taken;
+    if (stores == Stores::streamed && has_long_rows(copy)) {
+      taken = stream_and_digest(direction, copy, bucket);
+    } else if (transposed(copy)) {
       move_transposed(direction, copy, bucket);
     } else {
       move_part(direction, copy, bucket, 0, copy.count);
     }
+    if (!digests.empty()) {
+      digests[i] = taken ? *taken : digest(as_packed(copy, bucket));
+    }
   }
+  finish_streaming();
 }
 
 }  // namespace
@@ -149,13 +161,15 @@ Copy as_packed(const Copy& copy, std::byte* bucket) {
 
 bool convertible(DType from, DType to) { return from == to || (castable(from) && castable(to)); }
 
-void pack(std::span<const Copy> copies, std::byte* bucket) {
-  move_all(Direction::pack, copies, bucket);
+void pack(std::span<const Copy> copies, std::byte* bucket, std::span<std::uint64_t> digests,
+          Stores stores) {
+  move_all(Direction::pack, copies, bucket, digests, stores);
 }
 
-void unpack(std::span<const Copy> copies, const std::byte* bucket) {
+void unpack(std::span<const Copy> copies, const std::byte* bucket,
+            std::span<std::uint64_t> digests) {
   // Unpacking shares its loops with packing, and only reads the bucket.
-  move_all(Direction::unpack, copies, const_cast<std::byte*>(bucket));
+  move_all(Direction::unpack, copies, const_cast<std::byte*>(bucket), digests, Stores::streamed);
 }
 
 }  // namespace weightcast::kernels

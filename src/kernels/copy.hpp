@@ -55,8 +55,19 @@ struct Copy {
   return copy.offset + (copy.count * copy.packed_size);
 }
 
-/// These two run on the host, and touch no byte between runs.
-void pack(std::span<const Copy> copies, std::byte* bucket);
-void unpack(std::span<const Copy> copies, const std::byte* bucket);
+enum class Direction : std::uint8_t { pack, unpack };
+
+/// Where long rows go when the host writes them.
+enum class Stores : std::uint8_t {
+  cached,
+  streamed,  ///< past the caches: another core reads memory sooner than a far core's cache
+};
+
+/// These two run on the host, and touch no byte between runs. Unpacking streams, since a model
+/// fits no cache. `digests` is empty, or gets that of each copy.
+void pack(std::span<const Copy> copies, std::byte* bucket, std::span<std::uint64_t> digests = {},
+          Stores stores = Stores::cached);
+void unpack(std::span<const Copy> copies, const std::byte* bucket,
+            std::span<std::uint64_t> digests = {});
 
 }  // namespace weightcast::kernels

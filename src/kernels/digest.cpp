@@ -5,14 +5,8 @@
 #include <vector>
 
 #include "kernels/digest_keys.hpp"
+#include "kernels/dot.hpp"
 #include "kernels/move.hpp"
-
-// The loader picks a clone before ThreadSanitizer has started, which crashes it.
-#if defined(__x86_64__) && !defined(__SANITIZE_THREAD__)
-#define WEIGHTCAST_ALSO_FOR_AVX2 [[gnu::target_clones("avx2", "default")]]
-#else
-#define WEIGHTCAST_ALSO_FOR_AVX2
-#endif
 
 namespace weightcast::kernels {
 namespace {
@@ -22,9 +16,8 @@ constexpr std::int64_t kLongRowBytes = 256;
 /// Fits a second-level cache, yet holds enough rows of a transposed matrix for `pack` to tile them.
 constexpr std::int64_t kScratchBytes = std::int64_t{512} << 10U;
 
-/// The processor's own prefetching does not keep up with a loop that only reads.
+/// The processor's own prefetching does not keep up with these loops.
 constexpr std::int64_t kLanesAhead = 4 * kLanesPerPage;
-constexpr std::int64_t kLanesPerCacheLine = 64 / kLaneBytes;
 
 constexpr auto kLaneKeys = [] {
   std::array<Lane, kLanesPerPage> keys{};
@@ -34,55 +27,63 @@ constexpr auto kLaneKeys = [] {
   return keys;
 }();
 
+/// Packed bytes to weigh, and where to copy them, if anywhere.
+struct Cursor {
+  const std::byte* from = nullptr;
+  std::byte* to = nullptr;
+
+  Cursor operator+(std::int64_t bytes) const {
+    return {from + bytes, to != nullptr ? to + bytes : nullptr};
+  }
+};
+
 /// Whole lanes, from the box's lane `first`.
-WEIGHTCAST_ALSO_FOR_AVX2 std::uint64_t weigh_lanes(const std::byte* bytes, std::int64_t first,
-                                                   std::int64_t count) {
+std::uint64_t weigh_lanes(Cursor at, std::int64_t first, std::int64_t count) {
   std::uint64_t total = 0;
   for (std::int64_t lane = first; lane < first + count;) {
     const std::int64_t skipped = lane % kLanesPerPage;
     const std::int64_t lanes = std::min(kLanesPerPage - skipped, first + count - lane);
-    const std::int64_t known = std::min(kLanesAhead + lanes, first + count - lane);
-    for (std::int64_t i = kLanesAhead; i < known; i += kLanesPerCacheLine) {
-      __builtin_prefetch(bytes + (i * kLaneBytes));
-    }
-    std::uint64_t in_page = 0;
-    for (std::int64_t i = 0; i < lanes; ++i) {
-      in_page += std::uint64_t{load<Lane>(bytes + (i * kLaneBytes))} * kLaneKeys[skipped + i];
-    }
-    total += in_page * page_key(lane);
+    const std::int64_t ahead = std::min(kLanesAhead, first + count - lane - lanes);
+    total += dot({at.from, &kLaneKeys[skipped], lanes, at.from + (ahead * kLaneBytes)}, at.to) *
+             page_key(lane);
     lane += lanes;
-    bytes += lanes * kLaneBytes;
+    at = at + (lanes * kLaneBytes);
   }
   return total;
 }
 
-std::uint64_t weigh_part_of_lane(const std::byte* bytes, std::int64_t start, std::int64_t count) {
+std::uint64_t weigh_part_of_lane(Cursor at, std::int64_t start, std::int64_t count) {
   if (count == 0) {
     return 0;
   }
   std::array<Lane, 1> padded{};
-  std::memcpy(padded.data(), bytes, count);
+  std::memcpy(padded.data(), at.from, count);
+  if (at.to != nullptr) {
+    std::memcpy(at.to, padded.data(), count);
+  }
   return weigh(padded, start);
 }
 
-/// Packed bytes, from the box's byte `start`.
-std::uint64_t weigh_bytes(const std::byte* bytes, std::int64_t start, std::int64_t count) {
+/// From the box's byte `start`.
+std::uint64_t weigh_bytes(Cursor at, std::int64_t start, std::int64_t count) {
   const std::int64_t head = std::min((kLaneBytes - (start % kLaneBytes)) % kLaneBytes, count);
   const std::int64_t lanes = (count - head) / kLaneBytes;
   const std::int64_t tail = head + (lanes * kLaneBytes);
-  return weigh_part_of_lane(bytes, start, head) +
-         weigh_lanes(bytes + head, (start + head) / kLaneBytes, lanes) +
-         weigh_part_of_lane(bytes + tail, start + tail, count - tail);
+  return weigh_part_of_lane(at, start, head) +
+         weigh_lanes(at + head, (start + head) / kLaneBytes, lanes) +
+         weigh_part_of_lane(at + tail, start + tail, count - tail);
 }
 
-std::uint64_t weigh_in_place(const Copy& copy) {
+/// `cursor_for` is given each row's place in the tensor, and its offset in the bucket.
+std::uint64_t weigh_rows(const Copy& copy, const auto& cursor_for) {
   const std::int64_t size = copy.packed_size;
   const std::int64_t end = copy.first + copy.count;
   std::uint64_t total = 0;
   for (std::int64_t next = copy.first; next < end;) {
     const Place place = locate(copy, next);
     const std::int64_t count = std::min(copy.extent[0] - place.column, end - next);
-    total += weigh_bytes(copy.origin + place.bytes, next * size, count * size);
+    const std::int64_t offset = copy.offset + ((next - copy.first) * size);
+    total += weigh_bytes(cursor_for(copy.origin + place.bytes, offset), next * size, count * size);
     next += count;
   }
   return total;
@@ -99,17 +100,29 @@ std::uint64_t weigh_after_packing(const Copy& copy) {
   for (part.offset = 0; part.first < end; part.first += part.count) {
     part.count = std::min(step - (part.first % step), end - part.first);
     pack({&part, 1}, scratch.data());
-    total += weigh_bytes(scratch.data(), start_in_box(part), end_of(part));
+    total += weigh_bytes({scratch.data()}, start_in_box(part), end_of(part));
   }
   return total;
 }
 
 }  // namespace
 
+bool has_long_rows(const Copy& copy) {
+  return rows_are_packed(copy) &&
+         (copy.dims == 1 || copy.extent[0] * copy.packed_size >= kLongRowBytes);
+}
+
 std::uint64_t digest(const Copy& copy) {
-  const bool long_rows = copy.dims == 1 || copy.extent[0] * copy.packed_size >= kLongRowBytes;
+  const auto in_place = [](const std::byte* row, std::int64_t /*offset*/) { return Cursor{row}; };
   return length_term(copy) +
-         (rows_are_packed(copy) && long_rows ? weigh_in_place(copy) : weigh_after_packing(copy));
+         (has_long_rows(copy) ? weigh_rows(copy, in_place) : weigh_after_packing(copy));
+}
+
+std::uint64_t stream_and_digest(Direction direction, const Copy& copy, std::byte* bucket) {
+  return length_term(copy) + weigh_rows(copy, [&](std::byte* row, std::int64_t offset) {
+           return direction == Direction::pack ? Cursor{row, bucket + offset}
+                                               : Cursor{bucket + offset, row};
+         });
 }
 
 }  // namespace weightcast::kernels

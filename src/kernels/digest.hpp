@@ -17,4 +17,12 @@ namespace weightcast::kernels {
 /// fall towards 2^-63 as it spreads over more KiBs and into the words' low bits.
 [[nodiscard]] std::uint64_t digest(const Copy& copy);
 
+/// Whether the tensor holds the run just as a bucket would, in rows that are worth taking singly.
+[[nodiscard]] bool has_long_rows(const Copy& copy);
+
+/// Moves a run that has long rows, as `dot` does, and digests the very bytes that it stored. The
+/// arithmetic is done while it waits for memory.
+[[nodiscard]] std::uint64_t stream_and_digest(Direction direction, const Copy& copy,
+                                              std::byte* bucket);
+
 }  // namespace weightcast::kernels

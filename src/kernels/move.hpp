@@ -10,8 +10,6 @@
 
 namespace weightcast::kernels {
 
-enum class Direction : std::uint8_t { pack, unpack };
-
 WEIGHTCAST_HOST_DEVICE inline std::int64_t least(std::int64_t a, std::int64_t b) {
   return a < b ? a : b;
 }

@@ -16,11 +16,6 @@ device::CopyTable table_of(std::span<const BoundCopy> copies) {
   return table;
 }
 
-BoundCopy in_bucket(const BoundCopy& copy, device::Slot& slot) {
-  std::byte* bucket = copy.memory == device::Memory::host ? slot.host_side() : slot.data();
-  return {as_packed(copy.copy, bucket), copy.memory};
-}
-
 void check_reachable(const std::string& name, const at::Tensor& tensor, std::optional<int> gpu) {
   if (!tensor.defined() || tensor.layout() != at::kStrided || !tensor.has_storage() ||
       tensor.is_neg()) {

@@ -15,9 +15,6 @@ using BoundCopy = device::Digester::Term;
 
 [[nodiscard]] device::CopyTable table_of(std::span<const BoundCopy> copies);
 
-/// The same bytes as they lie in the slot, where they are dense and uncast.
-[[nodiscard]] BoundCopy in_bucket(const BoundCopy& copy, device::Slot& slot);
-
 /// Throws UsageError unless the tensor's elements are in memory that this rank can reach.
 void check_reachable(const std::string& name, const at::Tensor& tensor, std::optional<int> gpu);
 

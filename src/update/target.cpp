@@ -271,33 +271,45 @@ std::vector<BoundCopy> Target::bind(const plan::Visit& visit) const {
 void Target::unpack(const plan::Visit& visit, device::Slot& slot, const device::Await& await,
                     DigestSums& sums, std::uint64_t* checksum) {
   const std::vector<BoundCopy> copies = bind(visit);
-  const auto digest_arrivals = [&](device::Memory memory) {
-    for (std::size_t i = 0; i < copies.size(); ++i) {
-      if (copies[i].memory == memory) {
-        const bool repeats = i > 0 && visit.unpacks[i - 1].offset == visit.unpacks[i].offset;
-        digest_arrival(visit, visit.unpacks[i], in_bucket(copies[i], slot), sums,
-                       repeats ? nullptr : checksum);
+  // A GPU must read the bucket before the slot counts as idle.
+  bool host_is_counted = false;
+  for (std::size_t i = 0; i < copies.size(); ++i) {
+    bool is_first = true;
+    count_arrival(visit, i, checksum, [&](std::uint64_t key, std::uint64_t& sum) {
+      if (copies[i].memory == device::Memory::host) {
+        host_is_counted = true;
+      } else if (std::exchange(is_first, false)) {
+        sums.add({as_packed(copies[i].copy, slot.data()), device::Memory::gpu}, key, sum);
+      } else {
+        sums.add_again(key, sum);
       }
+    });
+  }
+  sums.launch();
+
+  device::CopyTable table = table_of(copies);
+  std::vector<std::uint64_t> digests(host_is_counted ? table.host.size() : 0);
+  table.host_digests = digests;
+  slot.unpack(table, await);
+  for (std::size_t i = 0, on_host = 0; on_host < digests.size(); ++i) {
+    if (copies[i].memory == device::Memory::host) {
+      const std::uint64_t digest = digests[on_host++];
+      count_arrival(visit, i, checksum,
+                    [&](std::uint64_t key, std::uint64_t& sum) { sum += key * digest; });
     }
-    sums.launch();
-  };
-  // A GPU must read the bucket before the slot counts as idle, and the host can only once it is
-  // unpacked.
-  digest_arrivals(device::Memory::gpu);
-  slot.unpack(table_of(copies), await);
-  digest_arrivals(device::Memory::host);
+  }
 }
 
-void Target::digest_arrival(const plan::Visit& visit, const plan::Copy& copy,
-                            const BoundCopy& bytes, DigestSums& sums, std::uint64_t* checksum) {
+void Target::count_arrival(const plan::Visit& visit, std::size_t index, std::uint64_t* checksum,
+                           const Count& count) {
+  const plan::Copy& copy = visit.unpacks[index];
   Entry& entry = entries_[copy.entry];
   if (held_[entry.parameter].lossy) {
-    sums.add(bytes, key_of(copy), entry.arriving ? *entry.arriving : entry.arriving.emplace(0));
-    if (checksum != nullptr) {
-      sums.add_again(key_of(visit, copy), *checksum);
-    }
-  } else if (checksum != nullptr) {
-    sums.add(bytes, key_of(visit, copy), *checksum);
+    count(key_of(copy), entry.arriving ? *entry.arriving : entry.arriving.emplace(0));
+  }
+  const bool repeats = index > 0 && visit.unpacks[index - 1].offset == copy.offset;
+  if (checksum != nullptr && !repeats) {
+    count(key_of(visit, copy), *checksum);
   }
 }
 

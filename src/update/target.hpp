@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstdint>
+#include <functional>
 #include <optional>
 #include <span>
 #include <vector>
@@ -92,8 +93,10 @@ class Target {
  private:
   [[nodiscard]] std::span<Entry> entries_of(const Held& held);
   void forget_uncommitted(Held& held);
-  void digest_arrival(const plan::Visit& visit, const plan::Copy& copy, const BoundCopy& bytes,
-                      DigestSums& sums, std::uint64_t* checksum);
+  /// Calls `count` for each sum that the digest of one of the visit's unpacks belongs in.
+  using Count = std::function<void(std::uint64_t key, std::uint64_t& sum)>;
+  void count_arrival(const plan::Visit& visit, std::size_t index, std::uint64_t* checksum,
+                     const Count& count);
 
   std::vector<Held> held_;
   std::vector<Entry> entries_;

@@ -156,13 +156,19 @@ class Transfer {
     }
     std::vector<BoundCopy> copies;
     or_withdraw([&] { copies = feed_.bind(*job_.source, visit.packs); });
-    slot.pack(table_of(copies));
+    device::CopyTable table = table_of(copies);
+    std::vector<std::uint64_t> digests(table.host.size());
+    table.host_digests = digests;
+    slot.pack(table);
     std::uint64_t& sum = packed_[{visit.route, visit.source}];
-    for (std::size_t i = 0; i < copies.size(); ++i) {
-      const BoundCopy& copy = copies[i];
-      // A GPU reads later, when the slot may have moved on to another bucket.
-      sums_.add(copy.memory == device::Memory::host ? in_bucket(copy, slot) : copy,
-                key_of(visit, visit.packs[i]), sum);
+    for (std::size_t i = 0, on_host = 0; i < copies.size(); ++i) {
+      const std::uint64_t key = key_of(visit, visit.packs[i]);
+      if (copies[i].memory == device::Memory::host) {
+        sum += key * digests[on_host++];
+      } else {
+        // From the tensor: a GPU reads later, when the slot may have moved on to another bucket.
+        sums_.add(copies[i], key, sum);
+      }
     }
     sums_.launch();
   }

@@ -10,6 +10,7 @@
 
 #include "base/bytes.hpp"
 #include "base/text.hpp"
+#include "kernels/digest.hpp"
 #include "kernels/pieces.hpp"
 #include "support/grid.hpp"
 #include "weightcast/error.hpp"
@@ -125,6 +126,33 @@ TEST_P(Copies, IndicesAndAddressesGoBeyondThirtyTwoBits) {
   EXPECT_TRUE(std::equal(bucket.begin(), bucket.begin() + 20, tensor + kWidth - 20));
   EXPECT_TRUE(std::equal(bucket.begin() + 20, bucket.end(), tensor + kStride));
   munmap(mapped, kBytes);
+}
+
+TEST(Streaming, LongRowsArriveWholeWithTheirDigestAtEveryAlignment) {
+  Dice dice(2);
+  for (std::int64_t shift = 0; shift < 64; ++shift) {
+    const std::int64_t width = 1024 + (16 * dice.below(12)) + (shift % 3);
+    const std::int64_t first = dice.one_in(2) ? 0 : dice.below(width);
+    const kernels::Run run{{3, width}, first, 1 + dice.below((3 * width) - first), 16 * shift};
+    const Piece piece{dice.bytes(4096), shift, {width + 3, 1}, DType::uint8, DType::uint8, run};
+    for (const Direction direction : {Direction::pack, Direction::unpack}) {
+      Piece actual = piece;
+      Piece expected = piece;
+      Bytes bucket = dice.bytes(8192);
+      Bytes expected_bucket = bucket;
+      const std::array copies{actual.copy()};
+      ASSERT_TRUE(has_long_rows(copies[0]));
+      std::array<std::uint64_t, 1> digests{};
+      if (direction == Direction::pack) {
+        pack(copies, bucket.data(), digests, Stores::streamed);
+      } else {
+        unpack(copies, bucket.data(), digests);
+      }
+      expected.move(direction, expected_bucket);
+      EXPECT_TRUE(bucket == expected_bucket && actual.storage == expected.storage) << shift;
+      EXPECT_EQ(digests[0], digest(expected.copy()));
+    }
+  }
 }
 
 TEST(MakeCopy, MergesTheDimensionsThatMemoryAllows) {

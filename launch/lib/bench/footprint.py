@@ -53,7 +53,7 @@ def main(folder: str, layout: str, max_open_bytes: str) -> None:
 
     (PROCESS / "clear_refs").write_text("5")  # forgets the peak
     before = resident_bytes("VmRSS")
-    with wc.Broadcaster(world, role, options) as broadcaster:
+    with wc.Broadcaster(world, role, options=options) as broadcaster:
         for version in (1, 2):
             broadcaster.update(version) if sends else broadcaster.receive()
         extra = MPI.COMM_WORLD.allreduce(resident_bytes("VmHWM") - before, MPI.MAX)

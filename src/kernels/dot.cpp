@@ -1,0 +1,76 @@
+#include "kernels/dot.hpp"
+
+#include <array>
+#include <bit>
+
+#include "kernels/move.hpp"
+
+#ifdef __x86_64__
+#include <immintrin.h>
+#endif
+
+namespace weightcast::kernels {
+namespace {
+
+/// From lane `first` on. `to` may be null.
+std::uint64_t dot_plainly(const Lanes& lanes, std::byte* to, std::int64_t first) {
+  std::uint64_t sum = 0;
+  for (std::int64_t i = first; i < lanes.count; ++i) {
+    const Lane lane = load<Lane>(lanes.bytes + (i * kLaneBytes));
+    sum += std::uint64_t{lane} * lanes.keys[i];
+    if (to != nullptr) {
+      store(to + (i * kLaneBytes), lane);
+    }
+  }
+  return sum;
+}
+
+#ifdef __x86_64__
+/// Multiplies the even lanes and the odd ones where they lie. Compilers would widen them first.
+[[gnu::target("avx2")]] std::uint64_t dot_avx2(const Lanes& lanes, std::byte* to) {
+  constexpr std::int64_t kLanesPerVector = sizeof(__m256i) / kLaneBytes;
+  const auto [bytes, keys, count, later] = lanes;
+  const bool can_stream = std::bit_cast<std::uintptr_t>(to) % sizeof(__m128i) == 0;
+  __m256i sums = _mm256_setzero_si256();
+  std::int64_t i = 0;
+  for (; i + kLanesPerVector <= count; i += kLanesPerVector) {
+    const std::int64_t at = i * kLaneBytes;
+    __builtin_prefetch(later + at);
+    const __m256i value = _mm256_loadu_si256(reinterpret_cast<const __m256i*>(bytes + at));
+    const __m256i key = _mm256_loadu_si256(reinterpret_cast<const __m256i*>(keys + i));
+    const __m256i odd = _mm256_mul_epu32(_mm256_srli_epi64(value, 32), _mm256_srli_epi64(key, 32));
+    sums = _mm256_add_epi64(sums, _mm256_add_epi64(_mm256_mul_epu32(value, key), odd));
+    if (to == nullptr) {
+      continue;
+    }
+    if (can_stream) {
+      auto* halves = reinterpret_cast<__m128i*>(to + at);
+      _mm_stream_si128(halves, _mm256_castsi256_si128(value));
+      _mm_stream_si128(halves + 1, _mm256_extracti128_si256(value, 1));
+    } else {
+      _mm256_storeu_si256(reinterpret_cast<__m256i*>(to + at), value);
+    }
+  }
+  const auto parts = std::bit_cast<std::array<std::uint64_t, 4>>(sums);
+  return parts[0] + parts[1] + parts[2] + parts[3] + dot_plainly(lanes, to, i);
+}
+#endif
+
+}  // namespace
+
+std::uint64_t dot(const Lanes& lanes, std::byte* to) {
+#ifdef __x86_64__
+  if (__builtin_cpu_supports("avx2") != 0) {
+    return dot_avx2(lanes, to);
+  }
+#endif
+  return dot_plainly(lanes, to, 0);
+}
+
+void finish_streaming() {
+#ifdef __x86_64__
+  _mm_sfence();
+#endif
+}
+
+}  // namespace weightcast::kernels

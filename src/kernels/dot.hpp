@@ -1,0 +1,23 @@
+// The inner loop of a digest on the host: lanes within one page, times their keys.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+
+#include "kernels/digest_keys.hpp"
+
+namespace weightcast::kernels {
+
+struct Lanes {
+  const std::byte* bytes;
+  const Lane* keys;
+  std::int64_t count;
+  const std::byte* later;  ///< as many bytes that will be read soon
+};
+
+/// Unless `to` is null, it also copies the lanes there, past the caches where the processor can.
+/// Other threads may read them only after `finish_streaming`: a release does not order such stores.
+[[nodiscard]] std::uint64_t dot(const Lanes& lanes, std::byte* to);
+void finish_streaming();
+
+}  // namespace weightcast::kernels
