@@ -65,7 +65,7 @@ at::Device choose_device(int local_rank) {
 }
 
 void use_on_this_thread(at::Device device, int cores) {
-  at::set_num_threads(cores);
+  at::set_num_threads(std::min(cores, at::get_num_threads()));
   if (!device.is_cpu()) {
     at::accelerator::setDeviceIndex(device.index());
   }

@@ -13,7 +13,7 @@ namespace weightcast::cli {
 
 /// The ranks of a host take its GPUs in turn. Without any, weights stay in host memory.
 [[nodiscard]] at::Device choose_device(int local_rank);
-/// Makes `device` current, and limits ATen to `cores` threads.
+/// Makes `device` current, and limits ATen to `cores` threads, or fewer if OMP_NUM_THREADS does.
 void use_on_this_thread(at::Device device, int cores);
 
 [[nodiscard]] std::vector<Shard> allocate_shards(const std::vector<LocalTensor>& locals,
