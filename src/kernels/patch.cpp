@@ -76,6 +76,7 @@ void apply_patch_of(std::span<const std::byte> patch, const Copy& copy) {
   std::int64_t row_begin = 0;
   std::int64_t row_end = 0;
   std::byte* row = nullptr;
+  std::int64_t fetched = 0;  // bytes from `row`
   std::int64_t element = copy.first;
   for (std::size_t at = 0; at + sizeof(Bits) < patch.size();) {
     const auto gap = static_cast<std::size_t>(patch[at++]);
@@ -90,9 +91,18 @@ void apply_patch_of(std::span<const std::byte> patch, const Copy& copy) {
       const Place place = locate(copy, element);
       row = copy.origin + place.bytes;
       row_begin = element;
-      row_end = element + copy.extent[0] - place.column;
+      row_end = std::min(element + copy.extent[0] - place.column, end);
+      fetched = 0;
     }
-    store(row + ((element++ - row_begin) * copy.stride[0]), load<Bits>(&patch[at]));
+    const std::int64_t offset = (element++ - row_begin) * copy.stride[0];
+    // Scattered stores would each wait for memory, and the digest that follows reads every line.
+    const std::int64_t row_bytes =
+        rows_are_packed(copy) ? (row_end - row_begin) * copy.stride[0] : 0;
+    for (const auto ahead = std::min<std::int64_t>(offset + kBytesAhead, row_bytes);
+         fetched < ahead; fetched += kBlockBytes) {
+      __builtin_prefetch(row + fetched, 1);
+    }
+    store(row + offset, load<Bits>(&patch[at]));
     at += sizeof(Bits);
   }
 }
