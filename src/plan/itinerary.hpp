@@ -57,6 +57,11 @@ struct Visit {
 /// An odd number that stands for one chunk of one bucket, the same on every rank that it visits.
 [[nodiscard]] std::uint64_t key_of(const Visit& visit, const Copy& copy);
 
+/// Whether that unpack is a further place for the chunk of the one before.
+[[nodiscard]] inline bool repeats_chunk(const Visit& visit, std::size_t unpack) {
+  return unpack > 0 && visit.unpacks[unpack - 1].offset == visit.unpacks[unpack].offset;
+}
+
 struct Hop {
   enum class Kind : std::uint8_t { send, receive, broadcast };
 

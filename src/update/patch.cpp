@@ -65,13 +65,13 @@ std::optional<std::size_t> make_patch(std::span<const BoundCopy> copies, const s
   return needed;
 }
 
-void apply_patch(std::span<const std::byte> patch, std::span<const BoundCopy> copies,
-                 Workbench& workbench) {
+void apply_patch(std::span<const std::byte> patch, const plan::Visit& visit,
+                 std::span<const BoundCopy> copies, Workbench& workbench) {
   std::vector<BoundCopy> on_gpu;
   std::vector<std::span<const std::byte>> gpu_sections;
   std::span<const std::byte> section;
   for (std::size_t i = 0; i < copies.size(); ++i) {
-    if (i == 0 || copies[i].copy.offset != copies[i - 1].copy.offset) {
+    if (!repeats_chunk(visit, i)) {
       section = take_section(patch);
     }
     if (copies[i].memory == device::Memory::host) {

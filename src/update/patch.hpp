@@ -35,10 +35,9 @@ class Workbench {
                                                     const std::byte* bucket, std::byte* base,
                                                     std::span<std::byte> room);
 
-/// `copies` are all of the bucket's, and those of one chunk are adjacent. GPU tensors are patched
-/// by way of the host.
-void apply_patch(std::span<const std::byte> patch, std::span<const BoundCopy> copies,
-                 Workbench& workbench);
+/// `copies` are the visit's unpacks. GPU tensors are patched by way of the host.
+void apply_patch(std::span<const std::byte> patch, const plan::Visit& visit,
+                 std::span<const BoundCopy> copies, Workbench& workbench);
 
 /// Plain bytes, from the start of a slot.
 [[nodiscard]] device::CopyTable table_of(std::span<std::byte> bytes);

@@ -307,8 +307,7 @@ void Target::count_arrival(const plan::Visit& visit, std::size_t index, std::uin
   if (held_[entry.parameter].lossy) {
     count(key_of(copy), entry.arriving ? *entry.arriving : entry.arriving.emplace(0));
   }
-  const bool repeats = index > 0 && visit.unpacks[index - 1].offset == copy.offset;
-  if (checksum != nullptr && !repeats) {
+  if (checksum != nullptr && !repeats_chunk(visit, index)) {
     count(key_of(visit, copy), *checksum);
   }
 }

@@ -132,11 +132,11 @@ class Transfer {
     patch_.resize(lengths_[index_of(visit)]);
     slot.unpack(table_of(patch_), await_);
     const std::vector<BoundCopy> copies = target.bind(visit);
-    apply_patch(patch_, copies, workbench_);
+    apply_patch(patch_, visit, copies, workbench_);
     std::uint64_t& sum = arrived_[{visit.route, visit.source}];
     for (std::size_t i = 0; i < copies.size(); ++i) {
       const std::uint64_t key = key_of(visit, visit.unpacks[i]);
-      if (i > 0 && visit.unpacks[i - 1].offset == visit.unpacks[i].offset) {
+      if (repeats_chunk(visit, i)) {
         // A further place for one chunk adds nothing, unless it differs from the one before.
         const std::uint64_t own_key = key + (2 * i);
         sums_.add(copies[i], own_key, sum);
