@@ -1,8 +1,9 @@
 // Chooses the size of a plan's buckets. Large ones hide what each costs to launch and to answer.
-// Small ones fill a relay sooner, and keep the ring in the cache.
+// Small ones fill a relay sooner, and keep its links' queues short.
 #include <algorithm>
 #include <bit>
 #include <cmath>
+#include <functional>
 
 #include "plan/stages.hpp"
 
@@ -17,18 +18,27 @@ constexpr std::int64_t kMiB = 1 << 20;
 constexpr std::int64_t kLeastOnNccl = 4 * kMiB;
 constexpr std::int64_t kMostOnNccl = 32 * kMiB;
 constexpr std::int64_t kLeastOnHosts = 64 * kKiB;
-constexpr std::int64_t kMostOnHosts = 512 * kKiB;
 
 /// Filling a relay may add one part in this many to the busiest rank's bytes.
 constexpr std::int64_t kFillParts = 64;
-/// Host transports go below their largest size only for an update with fewer buckets than this, so
-/// that their ring is the same for every large model.
-constexpr std::int64_t kEnoughBuckets = 512;
+/// Host transports go below their largest size only for a smaller update than this, so that their
+/// ring is the same for every large model.
+constexpr std::int64_t kLargeUpdate = 256 * kMiB;
 /// Every rank plans every bucket, and this many take it about a second.
 constexpr std::int64_t kManyBuckets = std::int64_t{1} << 19;
 
 std::int64_t power_at_least(std::int64_t value) {
   return static_cast<std::int64_t>(std::bit_ceil(static_cast<std::uint64_t>(value)));
+}
+
+/// These are measured.
+std::int64_t most_on_hosts(const Roster& roster, const Options& options) {
+  if (options.delta) {
+    return 2 * kMiB;  // little of it travels
+  }
+  const bool has_links =
+      std::ranges::adjacent_find(roster.nodes(), std::not_equal_to()) != roster.nodes().end();
+  return has_links ? 256 * kKiB : 512 * kKiB;
 }
 
 struct Work {
@@ -65,10 +75,10 @@ Work measure(const Roster& roster, const Plan& plan) {
 std::int64_t choose_bucket_size(const Roster& roster, const Plan& plan, const Options& options) {
   const Work work = measure(roster, plan);
   const bool on_nccl = options.transport == Transport::nccl;
-  const std::int64_t most = on_nccl ? kMostOnNccl : kMostOnHosts;
+  const std::int64_t most = on_nccl ? kMostOnNccl : most_on_hosts(roster, options);
   const std::int64_t least =
       on_nccl ? kLeastOnNccl
-              : std::clamp(power_at_least(work.bytes / kEnoughBuckets), kLeastOnHosts, most);
+              : std::clamp(power_at_least(work.bytes / (kLargeUpdate / most)), kLeastOnHosts, most);
 
   // Each stop passes on nothing until it has a whole round.
   const std::int64_t stops = options.schedule == Schedule::relay ? work.chain : 1;

@@ -75,7 +75,8 @@ def test_a_host_ring_does_not_grow_with_the_model(tmp_path, name, trainer, rollo
     folders = [changed(name, tmp_path / str(n), num_hidden_layers=n * layers) for n in [1, 12, 120]]
     forecasts = [plan(folder, trainer, rollout) for folder in folders]
     assert forecasts[1]["model_bytes"] > 10 * forecasts[0]["model_bytes"]
-    assert [it["extra_bytes_max"] for it in forecasts] == [8 * 512 * KIB] * 3
+    bucket = 256 * KIB if len(forecasts[0]["nodes"]) > 1 else 512 * KIB
+    assert [it["extra_bytes_max"] for it in forecasts] == [8 * bucket] * 3
 
 
 def test_the_table_says_where_the_bucket_size_came_from():

@@ -15,13 +15,14 @@ constexpr std::int64_t kGiB = 1 << 30;
 const Options kNccl{.transport = Transport::nccl};
 
 /// For one trainer rank that sends `bytes` to engines of one rank each.
-std::int64_t chosen(std::int64_t bytes, int engines, const Options& options = {}) {
+std::int64_t chosen(std::int64_t bytes, int engines, const Options& options = {},
+                    int ranks_per_node = 1) {
   const TensorSpec tensor{"w", DType::uint8, {bytes}};
   plan::Manifest manifest;
   want(manifest, {{tensor, rows(tensor)}});
   std::vector<int> receivers(engines);
   std::iota(receivers.begin(), receivers.end(), 1);
-  plan::Roster roster(nodes_of(engines + 1, 1), nodes_of(engines + 1, 1));
+  plan::Roster roster(nodes_of(engines + 1, ranks_per_node), nodes_of(engines + 1, 1));
   roster.add(plan::Side::trainer, manifest, {0});
   roster.add(plan::Side::rollout, manifest, receivers);
   plan::Plan plan;
@@ -30,17 +31,19 @@ std::int64_t chosen(std::int64_t bytes, int engines, const Options& options = {}
 }
 
 TEST(BucketSize, OnHostsItIsTheSameForEveryLargeModel) {
-  for (const std::int64_t bytes : {256 * kMiB, 2560 * kMiB, 256 * kGiB}) {
+  for (const std::int64_t bytes : {256 * kMiB, 2560 * kMiB, 128 * kGiB}) {
     for (const int engines : {1, 7, 100}) {
-      EXPECT_EQ(chosen(bytes, engines), 512 * kKiB);
+      EXPECT_EQ(chosen(bytes, engines), 256 * kKiB);
+      EXPECT_EQ(chosen(bytes, engines, {}, engines + 1), 512 * kKiB);
+      EXPECT_EQ(chosen(bytes, engines, {.delta = true}), 2 * kMiB);
     }
   }
 }
 
 TEST(BucketSize, ASmallUpdateOverALongRelayGetsSmallBuckets) {
-  EXPECT_EQ(chosen(64 * kMiB, 1), 512 * kKiB);
-  EXPECT_EQ(chosen(64 * kMiB, 7), 128 * kKiB);
-  EXPECT_EQ(chosen(64 * kMiB, 7, {.schedule = Schedule::broadcast}), 512 * kKiB);
+  EXPECT_EQ(chosen(64 * kMiB, 1), 256 * kKiB);
+  EXPECT_EQ(chosen(64 * kMiB, 7), 64 * kKiB);
+  EXPECT_EQ(chosen(64 * kMiB, 7, {.schedule = Schedule::broadcast}), 256 * kKiB);
   EXPECT_EQ(chosen(100, 7), 64 * kKiB);
   EXPECT_EQ(chosen(0, 7), 64 * kKiB);
 }
