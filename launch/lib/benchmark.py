@@ -26,7 +26,7 @@ ROWS = {
 }
 OWN_FLAGS = {
     *("--model", "--trainer", "--rollout", "--layout", "--schedule", "--mode"),
-    *("--delta", "--random", "--dump", "--json"),
+    *("--delta", "--random", "--check", "--dump", "--json"),
 }
 
 
@@ -64,7 +64,7 @@ def main() -> None:
         [
             f"Links of {arguments.rate / 1e6:g} Mbit/s, and medians of {arguments.steps} steps.",
             *(["The models are tiny, so the figures mean nothing."] if arguments.tiny else []),
-            *([f"With `{' '.join(flags)}`."] if flags else []),
+            *([f"`weightcast sync` ran with `{' '.join(flags)}`."] if flags else []),
         ]
     )
     print(caption, HEADING, sep="\n\n", flush=True)

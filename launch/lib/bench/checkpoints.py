@@ -1,10 +1,11 @@
 """Writes weights into folders that have a config.json.
 
 random FOLDER...             unrelated weights in each
-change FROM TO SHARE         a copy, with about that share of the elements changed
+change SHARE FROM FOLDER...  each as the one before, with about that share of the elements changed
 adam FOLDER...               successive training steps; prints the share that each changed
 """
 
+import itertools
 import json
 import sys
 from collections.abc import Iterable
@@ -33,8 +34,8 @@ def write_random(folder: Path) -> None:
 def write_changed(source: Path, target: Path, share: float) -> None:
     tensors = safetensors.torch.load_file(source / FILE)
     for name, tensor in tensors.items():
-        last_bits = torch.rand(tensor.shape) < share
-        tensors[name] = (tensor.view(torch.int16) ^ last_bits).view(tensor.dtype)
+        nudges = torch.rand(tensor.shape) < share
+        tensors[name] = (tensor.view(torch.int16) + nudges).view(tensor.dtype)
     wc.write_safetensors(target / FILE, tensors)
 
 
@@ -73,8 +74,9 @@ if __name__ == "__main__":
         case ["random", *names]:
             for name in names:
                 write_random(Path(name))
-        case ["change", source, target, share]:
-            write_changed(Path(source), Path(target), float(share))
+        case ["change", share, *names]:
+            for source, target in itertools.pairwise(names):
+                write_changed(Path(source), Path(target), float(share))
         case ["adam", *names]:
             write_trained([Path(name) for name in names])
         case _:

@@ -82,8 +82,10 @@ def fp8(testbed: Testbed) -> Iterator[Figure]:
 
 
 def send_deltas(testbed: Testbed, versions: list[Path]) -> Run:
-    """Without the first step, which is dense."""
+    """Without the first step, which is dense. It removes the later versions, to save memory."""
     run = testbed.sync(DENSE, "--delta", versions=versions)
+    for folder in versions[1:]:
+        shutil.rmtree(folder)
     steps = run.steps[1:]
     return Run(steps, statistics.median(step["bytes_received_max"] for step in steps))
 
@@ -93,10 +95,9 @@ def delta(testbed: Testbed) -> Iterator[Figure]:
     whole_bytes = whole.steps[-1]["bytes_received_max"]
     base = testbed.versions(LLAMA)[-1]
     for share in (0.0005, 0.01, 0.05, 1):
-        changed = testbed.config(LLAMA)
-        records_of(program("checkpoints", "change", base, changed, share))
-        run = send_deltas(testbed, [[base, changed][step % 2] for step in range(testbed.steps + 1)])
-        shutil.rmtree(changed)
+        changed = [testbed.config(LLAMA) for _ in range(testbed.steps)]
+        records_of(program("checkpoints", "change", share, base, *changed))
+        run = send_deltas(testbed, [base, *changed])
         work, speed = f"`--delta`, {100 * share:g}% changed", ratio(whole, run)
         if share == 1:
             yield Figure(work, 1 / speed, "x as long as dense", run, at_most=1.1)
@@ -111,8 +112,6 @@ def delta(testbed: Testbed) -> Iterator[Figure]:
     changes = records_of(program("checkpoints", "adam", *trained))
     share = statistics.median(step["changed"] for step in changes)
     run = send_deltas(testbed, trained)
-    for folder in trained:
-        shutil.rmtree(folder)
     work = f"`--delta`, Adam's steps: {share:.1%} changed"
     yield Figure(work, ratio(whole, run), "x faster than dense", run)
 

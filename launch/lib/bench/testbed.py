@@ -46,7 +46,7 @@ class Run:
     steps: list[dict[str, Any]]
     """What it printed for each."""
     link_bytes: float
-    """The most that any link carried in one direction, per step. For deltas, only payload."""
+    """Of the busiest link and direction, averaged over the steps. For deltas, only payload."""
 
     def times(self, key: str = "seconds") -> Times:
         return Times([step[key] for step in self.steps])
@@ -94,11 +94,11 @@ class Testbed:
         return folder
 
     def versions(self, model: str) -> list[Path]:
-        """A random checkpoint for each step, which differs from the one before."""
+        """A random checkpoint for each step, unlike the one before. The last is unlike them all."""
         if model not in self._versions:
-            pair = [self.config(model), self.config(model)]
-            records_of(program("checkpoints", "random", *pair))
-            self._versions[model] = [pair[step % 2] for step in range(self.steps)]
+            *pair, last = (self.config(model) for _ in range(3))
+            records_of(program("checkpoints", "random", *pair, last))
+            self._versions[model] = [*(pair[step % 2] for step in range(self.steps - 1)), last]
         return self._versions[model]
 
     def plan(self, work: Work, model: Path | None = None, *flags: str) -> dict[str, Any]:
@@ -118,8 +118,8 @@ class Testbed:
     def sync(self, work: Work, *flags: str, versions: list[Path] | None = None) -> Run:
         versions = versions or self.versions(work.model)
         models = [word for folder in versions for word in ("--model", str(folder))]
-        command = ["weightcast", "sync", *models, *work.flags(), *flags, *self._flags, "--json"]
-        return self._verified(command, work, versions[-1])
+        command = ["weightcast", "sync", *models, *work.flags(), *flags, *self._flags]
+        return self._verified([*command, "--check", "--json"], work, versions[-1])
 
     def baseline(self, name: str, work: Work, *flags: str) -> Run:
         model = self.versions(work.model)[-1]
