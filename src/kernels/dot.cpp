@@ -1,6 +1,5 @@
 #include "kernels/dot.hpp"
 
-#include <array>
 #include <bit>
 
 #include "kernels/move.hpp"
@@ -51,8 +50,11 @@ std::uint64_t dot_plainly(const Lanes& lanes, std::byte* to, std::int64_t first)
       _mm256_storeu_si256(reinterpret_cast<__m256i*>(to + at), value);
     }
   }
-  const auto parts = std::bit_cast<std::array<std::uint64_t, 4>>(sums);
-  return parts[0] + parts[1] + parts[2] + parts[3] + dot_plainly(lanes, to, i);
+  // In registers: given an address, `sums` would be stored at every turn of the loop.
+  const __m128i pair =
+      _mm_add_epi64(_mm256_castsi256_si128(sums), _mm256_extracti128_si256(sums, 1));
+  const __m128i total = _mm_add_epi64(pair, _mm_unpackhi_epi64(pair, pair));
+  return static_cast<std::uint64_t>(_mm_cvtsi128_si64(total)) + dot_plainly(lanes, to, i);
 }
 #endif
 
@@ -60,7 +62,7 @@ std::uint64_t dot_plainly(const Lanes& lanes, std::byte* to, std::int64_t first)
 
 std::uint64_t dot(const Lanes& lanes, std::byte* to) {
 #ifdef __x86_64__
-  if (__builtin_cpu_supports("avx2") != 0) {
+  if (__builtin_cpu_supports("avx2")) {
     return dot_avx2(lanes, to);
   }
 #endif
