@@ -27,6 +27,7 @@ include(cmake/cuda.cmake)
 include(cmake/rooms.cmake)
 
 add_subdirectory(src)
+include(cmake/install.cmake)
 if(WEIGHTCAST_EXAMPLES)
   add_subdirectory(examples)
 endif()

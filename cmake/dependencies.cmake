@@ -1,4 +1,4 @@
-set(WEIGHTCAST_MPI AUTO CACHE STRING "Build the MPI transport and the command: AUTO, ON or OFF")
+set(WEIGHTCAST_MPI AUTO CACHE STRING "Build the MPI transport, sync and doctor: AUTO, ON or OFF")
 set(MPI_CXX_SKIP_MPICXX ON)
 if(WEIGHTCAST_MPI STREQUAL ON)
   find_package(MPI REQUIRED COMPONENTS CXX)
@@ -13,16 +13,20 @@ else()
 endif()
 if(NOT WEIGHTCAST_HAS_MPI)
   message(STATUS "weightcast: building without MPI (WEIGHTCAST_MPI is ${WEIGHTCAST_MPI}), and so "
-    "without the command, and the examples and tests that mpirun launches")
+    "without sync and doctor, and the examples and tests that mpirun launches")
 endif()
 
 find_package(Threads REQUIRED)
+find_package(CLI11 QUIET)
 find_package(nlohmann_json 3.11 QUIET)
 find_package(spdlog QUIET)
 # xxHash ships no CMake package. Its header holds the whole implementation.
 find_path(XXHASH_INCLUDE_DIR xxhash.h)
 
 set(missing)
+if(NOT CLI11_FOUND)
+  list(APPEND missing CLI11)
+endif()
 if(NOT nlohmann_json_FOUND)
   list(APPEND missing "nlohmann_json 3.11")
 endif()
@@ -37,26 +41,14 @@ if(missing)
   message(FATAL_ERROR
     "weightcast needs these C++ libraries, which were not found: ${missing}. Run one of these, or "
     "add the folder that has them to CMAKE_PREFIX_PATH:\n"
-    "  apt-get install nlohmann-json3-dev libspdlog-dev libxxhash-dev\n"
-    "  dnf install json-devel spdlog-devel xxhash-devel\n"
-    "  conda install -c conda-forge nlohmann_json spdlog xxhash\n")
+    "  apt-get install libcli11-dev nlohmann-json3-dev libspdlog-dev libxxhash-dev\n"
+    "  dnf install cli11-devel json-devel spdlog-devel xxhash-devel\n"
+    "  conda install -c conda-forge cli11 nlohmann_json spdlog xxhash\n")
 endif()
 
 add_library(xxhash::xxhash INTERFACE IMPORTED)
 target_include_directories(xxhash::xxhash INTERFACE ${XXHASH_INCLUDE_DIR})
 target_compile_definitions(xxhash::xxhash INTERFACE XXH_INLINE_ALL)
 
-# With no GPU to ask, a CUDA torch picks architectures that new toolkits have dropped.
-if(NOT DEFINED TORCH_CUDA_ARCH_LIST AND NOT DEFINED ENV{TORCH_CUDA_ARCH_LIST})
-  set(TORCH_CUDA_ARCH_LIST "8.0;9.0+PTX")
-endif()
-if(NOT TARGET torch)
-  find_package(Torch 2.11 REQUIRED)
-endif()
-
-# A pip torch needs the NCCL of its own wheel, which the toolkit's older one would shadow.
-find_library(TORCH_NCCL_LIBRARY libnccl.so.2
-  PATHS ${TORCH_INSTALL_PREFIX}/../nvidia/nccl/lib NO_DEFAULT_PATH)
-if(TORCH_NCCL_LIBRARY)
-  set_property(TARGET torch APPEND PROPERTY INTERFACE_LINK_LIBRARIES ${TORCH_NCCL_LIBRARY})
-endif()
+include(${CMAKE_CURRENT_LIST_DIR}/torch.cmake)
+weightcast_find_torch(2.11 REQUIRED)

@@ -1,7 +1,7 @@
 add_library(weightcast SHARED)
 add_library(weightcast::weightcast ALIAS weightcast)
 target_compile_features(weightcast PUBLIC cxx_std_20)
-target_include_directories(weightcast PUBLIC ${PROJECT_SOURCE_DIR}/include)
+target_include_directories(weightcast PUBLIC $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include>)
 target_link_libraries(weightcast PUBLIC torch Threads::Threads)
 if(WEIGHTCAST_HAS_MPI)
   target_link_libraries(weightcast PUBLIC MPI::MPI_CXX)

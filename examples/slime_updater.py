@@ -2,7 +2,7 @@
 
     from slime_updater import UpdateWeightWithWeightcast as update_weight_cls
 
-With `--sglang-custom-weight-loader weightcast.engines.sglang.receive`, each of SGLang's workers
+With `--sglang-custom-weight-loader weightcast.sglang.receive`, each of SGLang's workers
 takes only its shard. Engines that share the trainer's GPUs need that.
 """
 
@@ -51,9 +51,7 @@ class UpdateWeightWithWeightcast:
         """slime calls this on every rank, at first and whenever it has replaced an engine."""
         self.disconnect_rollout_engines()
         urls = [url for url in ray.get([it.get_url.remote() for it in rollout_engines]) if url]
-        has_loader = "weightcast.engines.sglang.receive" in (
-            self._sglang("custom_weight_loader") or ()
-        )
+        has_loader = "weightcast.sglang.receive" in (self._sglang("custom_weight_loader") or ())
         engines = [
             wc.SGLang(it, admin_key=self._sglang("admin_api_key"), api_key=self._sglang("api_key"))
             for it in (urls if has_loader else [urls])

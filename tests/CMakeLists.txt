@@ -41,4 +41,9 @@ if(WEIGHTCAST_HAS_MPI)
   endforeach()
 endif()
 
+if(WEIGHTCAST_HAS_MPI AND WEIGHTCAST_PYTHON)
+  add_subdirectory(docs)
+  add_subdirectory(install)
+endif()
+
 add_subdirectory(endurance)

@@ -15,7 +15,6 @@
 
 #include <cstdint>
 #include <functional>
-#include <future>
 #include <memory>
 #include <optional>
 #include <stop_token>
@@ -74,8 +73,8 @@ struct Memory {
   /// Lie among the weights, but nobody sends them: rotary tables, say. Any sleep keeps them.
   Tensors buffers = {};
   /// The engine's allocator unmaps and maps a tag's GPU memory. Host memory needs neither hook.
-  std::function<void(const std::string& tag)> release = {};
-  std::function<void(const std::string& tag)> regain = {};
+  std::function<void(const std::string& tag)> unmap = {};
+  std::function<void(const std::string& tag)> map = {};
 };
 
 /// What a rank receives.
@@ -147,14 +146,29 @@ struct Report {
   bool is_check = false;
 };
 
-/// An update that goes on while the trainer works. Destroying this waits for it to end.
-struct PendingUpdate {
-  /// Ready once this rank's shards may change again, whether or not the update succeeds. While it
+/// An update that goes on while the trainer works.
+class PendingUpdate {
+ public:
+  struct State;
+  explicit PendingUpdate(std::unique_ptr<State> state);
+
+  PendingUpdate(PendingUpdate&&) noexcept;
+  PendingUpdate& operator=(PendingUpdate&&) noexcept;
+  /// Waits for the update to end, and logs a failure that `result()` never threw.
+  ~PendingUpdate();
+
+  /// Waits until this rank's shards may change again, whether or not the update succeeds. While it
   /// may yet drop an engine and send again, that is not before the commit.
-  std::shared_future<void> source_free;
-  /// Gives what `update()` would return, or throws what it would throw. Nothing else tells of a
-  /// failure, so always ask.
-  std::shared_future<Report> report;
+  void wait_source_free() const;
+  /// Waits, and returns or throws what `update()` would.
+  Report result() const;  // NOLINT(modernize-use-nodiscard): it is also called only to throw
+
+  /// Whether those two would return at once.
+  [[nodiscard]] bool source_free() const;
+  [[nodiscard]] bool done() const;
+
+ private:
+  std::unique_ptr<State> state_;
 };
 
 /// Numbers the trainer's calls of `update()`, `check()` and `together()`, from 1.
@@ -188,7 +202,7 @@ class Broadcaster {
   Report update(Version version, std::vector<std::string> only);
 
   /// Runs `source_ready` and `get_shards`, and leaves the rest of `update()` to a new thread. No
-  /// other update or check may begin until its report is ready. A Stream cannot be sent this way.
+  /// other update or check may begin until it is done. A Stream cannot be sent this way.
   [[nodiscard]] PendingUpdate update_async(Version version);
   [[nodiscard]] PendingUpdate update_async(Version version, std::vector<std::string> only);
 

@@ -53,7 +53,8 @@ class RankError : public Error {
  public:
   RankError(int rank, const std::string& what) : Error(what), rank_(rank) {}
 
-  /// The rank to blame, which need not be the one that throws.
+  /// The rank to blame, which need not be the one that throws. It is -1 if joining fails before
+  /// there are ranks.
   [[nodiscard]] int rank() const noexcept { return rank_; }
 
  private:

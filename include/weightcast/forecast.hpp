@@ -20,7 +20,13 @@ struct Forecast {
     std::int64_t bytes_sent = 0;  ///< as in Report
     std::int64_t bytes_received = 0;
     std::int64_t ring_bytes = 0;
-    std::int64_t open_bytes = 0;  ///< the most that one wave restores
+    std::int64_t open_bytes = 0;    ///< the most that one wave restores
+    std::int64_t staged_bytes = 0;  ///< the second copy of staged mode
+    std::int64_t delta_bytes = 0;   ///< the copy, in host memory, that deltas are taken against
+
+    [[nodiscard]] std::int64_t extra_bytes() const {
+      return ring_bytes + open_bytes + staged_bytes + delta_bytes;
+    }
   };
   /// Only bytes that cross the node's link.
   struct Node {

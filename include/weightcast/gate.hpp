@@ -39,8 +39,8 @@ class Gate {
   /// Waits while the gate is shut: before the first update, during one, and after a failed one.
   /// Throws ClosedError if it is shut and no update can come, and AsleepError after `sleep()`.
   [[nodiscard]] Step enter() const;
-  /// Likewise, but gives up after `patience`.
-  [[nodiscard]] std::optional<Step> try_enter(Seconds patience = Seconds(0)) const;
+  /// Likewise, but gives up after `timeout`.
+  [[nodiscard]] std::optional<Step> try_enter(Seconds timeout = Seconds(0)) const;
 
   /// The last committed version, or nothing while the weights are not whole.
   [[nodiscard]] std::optional<Version> version() const;

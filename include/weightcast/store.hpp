@@ -49,21 +49,21 @@ struct StoreOptions {
   /// alone.
   bool elastic = false;
   /// Takes the place of Gloo, with the device on which that backend wants its tensors.
-  BackendFactory make_backend = {};
+  BackendFactory backend = {};
   c10::Device backend_device = c10::kCPU;
 
   Seconds join_timeout = std::chrono::minutes(30);
   std::function<void()> on_wait = {};  ///< as in Options
 };
 
-/// Returns once every seat is taken. The trainer's ranks come first in the World, then each
+/// Each returns once every seat is taken. The trainer's ranks come first in the World, then each
 /// engine's, by its number. Whoever can reach the store can join, so keep it on a trusted network.
 ///
 /// An engine that comes late to an elastic World gets ranks that nobody has had, and returns at
 /// once. When the trainer restarts, all ranks are numbered afresh.
-[[nodiscard]] World store_world(const Store& store, const TrainerSeat& seat,
-                                const StoreOptions& options = {});
-[[nodiscard]] World store_world(const Store& store, const EngineSeat& seat,
+[[nodiscard]] World join_trainer(const Store& store, const TrainerSeat& seat,
+                                 const StoreOptions& options = {});
+[[nodiscard]] World join_engine(const Store& store, const EngineSeat& seat,
                                 const StoreOptions& options = {});
 
 struct HostedStore {

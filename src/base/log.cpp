@@ -4,6 +4,8 @@
 #include <spdlog/sinks/stdout_color_sinks.h>
 #include <spdlog/spdlog.h>
 
+#include "base/printable.hpp"
+
 namespace weightcast::log {
 namespace {
 
@@ -17,7 +19,7 @@ spdlog::logger& logger() {
 
 }  // namespace
 
-void debug(std::string_view message) { logger().debug(message); }
-void warn(std::string_view message) { logger().warn(message); }
+void debug(std::string_view message) { logger().debug(printable(message)); }
+void warn(std::string_view message) { logger().warn(printable(message)); }
 
 }  // namespace weightcast::log

@@ -1,12 +1,21 @@
-find_package(CLI11 REQUIRED GLOBAL)
-
-# The command uses the public API alone. From src/ it takes its own headers and the inline text().
-add_executable(weightcast_cli
-  display.cpp dumps.cpp job.cpp main.cpp models.cpp output.cpp plan.cpp post.cpp random.cpp
-  request.cpp sync.cpp values.cpp weights.cpp)
-set_target_properties(weightcast_cli PROPERTIES OUTPUT_NAME weightcast)
-target_include_directories(weightcast_cli PRIVATE ${PROJECT_SOURCE_DIR}/src)
-target_link_libraries(weightcast_cli
+# The command uses the public API alone. From src/ it takes its own headers, and two inline
+# functions for text. It is a library, so that the Python package can hold it too.
+add_library(weightcast_command STATIC
+  models.cpp output.cpp plan.cpp request.cpp run.cpp values.cpp)
+if(WEIGHTCAST_HAS_MPI)
+  target_sources(weightcast_command PRIVATE
+    display.cpp dumps.cpp groups.cpp job.cpp mpi.cpp post.cpp random.cpp sync.cpp weights.cpp
+    doctor/chart.cpp doctor/diagnosis.cpp doctor/doctor.cpp doctor/probe.cpp)
+else()
+  target_sources(weightcast_command PRIVATE no_mpi.cpp)
+endif()
+target_include_directories(weightcast_command PUBLIC ${PROJECT_SOURCE_DIR}/src)
+target_link_libraries(weightcast_command
   PRIVATE weightcast CLI11::CLI11 nlohmann_json::nlohmann_json xxhash::xxhash)
-set_property(SOURCE request.cpp PROPERTY COMPILE_DEFINITIONS WEIGHTCAST_VERSION="${PROJECT_VERSION}")
 set_property(SOURCE request.cpp PROPERTY COMPILE_OPTIONS -Og)  # CLI11 takes long to optimise
+
+if(NOT SKBUILD)
+  add_executable(weightcast_cli main.cpp)
+  set_target_properties(weightcast_cli PROPERTIES OUTPUT_NAME weightcast)
+  target_link_libraries(weightcast_cli PRIVATE weightcast_command)
+endif()

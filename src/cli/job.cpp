@@ -9,12 +9,14 @@
 #include <csignal>
 #include <cstdlib>
 #include <future>
+#include <iterator>
 #include <map>
 #include <optional>
 #include <ranges>
 #include <thread>
 
 #include "base/text.hpp"
+#include "cli/groups.hpp"
 #include "cli/output.hpp"
 #include "cli/values.hpp"
 #include "weightcast/error.hpp"
@@ -32,38 +34,17 @@ struct SharedFailure {
   std::string what;
 };
 
-/// The ranks that have each text, in order of the first of them.
-using Groups = std::vector<std::pair<std::string, std::vector<int>>>;
-
-Groups group_ranks(const std::map<int, std::string>& texts) {
-  Groups groups;
-  std::map<std::string_view, std::size_t> places;
-  for (const auto& [rank, what] : texts) {
-    const auto [place, is_new] = places.emplace(what, groups.size());
-    if (is_new) {
-      groups.push_back({what, {}});
-    }
-    groups[place->second].second.push_back(rank);
-  }
-  return groups;
-}
-
 /// Names the first setting on which `values`, each rank's joined by NULs, differ.
 std::optional<std::string> find_disagreement(const std::vector<Setting>& settings,
                                              std::vector<std::string_view> values) {
-  constexpr std::size_t kMostShown = 3;
   for (const Setting& setting : settings) {
-    std::map<int, std::string> texts;
+    TextsByRank texts;
     for (int rank = 0; rank < std::ssize(values); ++rank) {
       texts[rank] = values[rank].substr(0, values[rank].find('\0'));
       values[rank].remove_prefix(std::min(texts[rank].size() + 1, values[rank].size()));
     }
-    if (const Groups groups = group_ranks(texts); groups.size() > 1) {
-      std::vector<std::string> sides;
-      for (const auto& [value, ranks] : groups | std::views::take(kMostShown)) {
-        sides.push_back(text(value, " on ", format_numbers("rank", ranks)));
-      }
-      return text("the ranks disagree on ", setting.flag, ": ", join(sides, "; "));
+    if (const std::optional<std::string> sides = describe_differences(texts)) {
+      return text("the ranks disagree on ", setting.flag, ": ", *sides);
     }
   }
   return std::nullopt;
@@ -77,7 +58,7 @@ std::string first_paragraph(const std::exception& error) {
 
 /// Done if all are, and failed only once none is busy, with the first failure's text.
 Message combine(const std::map<int, Message>& all) {
-  std::map<int, std::string> failures;
+  TextsByRank failures;
   for (const auto& [rank, message] : all) {
     if (message.status == Status::busy) {
       return {Status::busy};
@@ -178,9 +159,11 @@ bool Job::outlives_a_rank() {
   return tolerant != nullptr && std::string_view(tolerant) == "1";
 }
 
-std::string Job::name(int rank) const {
-  return text("rank ", rank, " on ", &hosts_.at(std::size_t{MPI_MAX_PROCESSOR_NAME} * rank));
+std::string Job::host(int rank) const {
+  return &hosts_.at(std::size_t{MPI_MAX_PROCESSOR_NAME} * rank);
 }
+
+std::string Job::name(int rank) const { return text("rank ", rank, " on ", host(rank)); }
 
 void Job::together(const std::function<void()>& work) {
   std::future<void> running;
@@ -206,6 +189,18 @@ void Job::together(const std::function<void()>& work) {
   if (verdict.status == Status::failed) {
     throw SharedFailure{verdict.text};
   }
+}
+
+std::vector<std::string> Job::gather(const std::string& mine) {
+  std::vector<std::string> texts;
+  const Message verdict = consult({Status::done, mine}, [&](const Messages& all) {
+    std::ranges::transform(std::views::values(all), std::back_inserter(texts), &Message::text);
+    return combine(all);
+  });
+  if (verdict.status == Status::failed) {
+    throw SharedFailure{verdict.text};
+  }
+  return texts;
 }
 
 void Job::require_same(const std::vector<Setting>& settings) {

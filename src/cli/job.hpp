@@ -34,6 +34,7 @@ class Job {
   [[nodiscard]] int local_rank() const { return local_rank_; }
   /// This rank's share of the cores that the ranks of its host may use.
   [[nodiscard]] int cores() const { return cores_; }
+  [[nodiscard]] std::string host(int rank) const;
   /// "rank 3 on host7".
   [[nodiscard]] std::string name(int rank) const;
 
@@ -42,7 +43,10 @@ class Job {
   /// if the job goes on without this rank.
   void together(const std::function<void()>& work);
 
-  /// Fails in the same way unless every rank gives the same settings.
+  /// Gives rank 0 every rank's text, and the others nothing.
+  [[nodiscard]] std::vector<std::string> gather(const std::string& mine);
+
+  /// Fails as `together` does unless every rank gives the same settings.
   void require_same(const std::vector<Setting>& settings);
 
   /// From now on only the first `count` ranks have work. The rest look on: they wait for those, and

@@ -8,6 +8,7 @@
 #include <nlohmann/json.hpp>
 #include <tuple>
 
+#include "base/printable.hpp"
 #include "base/text.hpp"
 #include "weightcast/error.hpp"
 
@@ -34,9 +35,13 @@ int open_terminal() {
 
 }  // namespace
 
-void print_error(std::string_view what) { std::cerr << text("weightcast: error: ", what, '\n'); }
+void print_error(std::string_view what) {
+  std::cerr << text("weightcast: error: ", printable(what), '\n');
+}
 
-void print_note(std::string_view what) { std::cerr << text("weightcast: note: ", what, '\n'); }
+void print_note(std::string_view what) {
+  std::cerr << text("weightcast: note: ", printable(what), '\n');
+}
 
 void print_line(std::string_view line) {
   if (!(std::cout << line << '\n' << std::flush)) {
@@ -44,10 +49,12 @@ void print_line(std::string_view line) {
   }
 }
 
-void print_json(const nlohmann::ordered_json& object) {
+std::string to_line(const nlohmann::ordered_json& object) {
   // A path need not be UTF-8.
-  print_line(object.dump(-1, ' ', false, nlohmann::ordered_json::error_handler_t::replace));
+  return object.dump(-1, ' ', false, nlohmann::ordered_json::error_handler_t::replace);
 }
+
+void print_json(const nlohmann::ordered_json& object) { print_line(to_line(object)); }
 
 std::string table_row(const std::vector<std::string>& cells, std::size_t first_width) {
   constexpr int kColumn = 15;

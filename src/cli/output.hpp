@@ -14,6 +14,7 @@ void print_note(std::string_view what);
 /// Flushes, so that a pipe sees each line as it happens. Throws Error if it cannot be written.
 void print_line(std::string_view line);
 void print_json(const nlohmann::ordered_json& object);
+[[nodiscard]] std::string to_line(const nlohmann::ordered_json& object);
 
 /// A line of a table: the first cell to the left, and the rest to the right of even columns.
 [[nodiscard]] std::string table_row(const std::vector<std::string>& cells, std::size_t first_width);

@@ -44,29 +44,6 @@ bool adopt_if_readable(Model& model, const std::filesystem::path& folder) {
   }
 }
 
-/// The second copy that each rank of the job keeps of its runtime tensors.
-std::vector<std::int64_t> staged_bytes(const Request& request, const Model& model,
-                                       const LayoutRule& layouts) {
-  std::vector<std::int64_t> bytes(request.trainer.ranks() + request.rollout.ranks());
-  if (request.options.mode != Mode::staged) {
-    return bytes;
-  }
-  for (int rank = request.trainer.ranks(); rank < std::ssize(bytes); ++rank) {
-    const Seat seat(request, rank);
-    if (seat.engine > 0) {
-      bytes[rank] = bytes[rank - request.rollout.ranks_per_engine()];
-      continue;
-    }
-    for (const Parameter& parameter : allocate_parameters(
-             model.rollout_tensors(request.rollout, seat.rank), layouts, at::kMeta)) {
-      for (const at::Tensor& tensor : parameter.runtime) {
-        bytes[rank] += tensor.numel() * tensor.element_size();
-      }
-    }
-  }
-  return bytes;
-}
-
 std::int64_t link_bytes(const Node& node) { return std::max(node.bytes_sent, node.bytes_received); }
 
 template <typename Item>
@@ -80,18 +57,7 @@ struct Costs {
   const Model& model;
   bool stored_dtypes;
   Forecast forecast;
-  std::vector<std::int64_t> staged;  ///< bytes, by rank
 
-  [[nodiscard]] std::int64_t extra_bytes(std::size_t rank) const {
-    return forecast.ranks[rank].ring_bytes + forecast.ranks[rank].open_bytes + staged[rank];
-  }
-  [[nodiscard]] std::int64_t extra_bytes_max() const {
-    std::int64_t bytes = 0;
-    for (std::size_t rank = 0; rank < forecast.ranks.size(); ++rank) {
-      bytes = std::max(bytes, extra_bytes(rank));
-    }
-    return bytes;
-  }
   [[nodiscard]] double least_seconds() const {
     return static_cast<double>(most(forecast.nodes, link_bytes)) / request.link;
   }
@@ -116,7 +82,7 @@ struct Costs {
   [[nodiscard]] std::vector<std::int64_t> extra_bytes_by_node() const {
     std::vector<std::int64_t> sums(forecast.nodes.size());
     for (std::size_t rank = 0; rank < forecast.ranks.size(); ++rank) {
-      sums[rank / request.ranks_per_node] += extra_bytes(rank);
+      sums[rank / request.ranks_per_node] += forecast.ranks[rank].extra_bytes();
     }
     return sums;
   }
@@ -136,7 +102,8 @@ void print_object(const Costs& costs) {
         {"bytes_received", cost.bytes_received},
         {"ring_bytes", cost.ring_bytes},
         {"open_bytes", cost.open_bytes},
-        {"staged_bytes", costs.staged[rank]},
+        {"staged_bytes", cost.staged_bytes},
+        {"delta_bytes", cost.delta_bytes},
     });
     ++rank;
   }
@@ -154,7 +121,7 @@ void print_object(const Costs& costs) {
   print_json({
       {"bytes_received_max", most(forecast.ranks, &Rank::bytes_received)},
       {"bytes_sent_max", most(forecast.ranks, &Rank::bytes_sent)},
-      {"extra_bytes_max", costs.extra_bytes_max()},
+      {"extra_bytes_max", most(forecast.ranks, &Rank::extra_bytes)},
       {"least_seconds", costs.least_seconds()},
       {"link_bytes_per_second", request.link},
       {"link_ratio_max", costs.link_ratio_max()},
@@ -217,7 +184,7 @@ Table tabulate(const Costs& costs) {
   std::vector<Row> rollouts;
   for (int rank = 0; const Rank& cost : costs.forecast.ranks) {
     (Seat(costs.request, rank).engine ? rollouts : trainers)
-        .push_back({rank, {cost.bytes_sent, cost.bytes_received, costs.extra_bytes(rank)}});
+        .push_back({rank, {cost.bytes_sent, cost.bytes_received, cost.extra_bytes()}});
     ++rank;
   }
   std::vector<Row> nodes;
@@ -281,8 +248,7 @@ void plan(const Request& request) {
   const bool stored_dtypes = adopt_if_readable(model, request.models.front());
   const Costs costs{request, model, stored_dtypes,
                     forecast(model, request.trainer, request.rollout, layouts,
-                             request.ranks_per_node, request.options),
-                    staged_bytes(request, model, layouts)};
+                             request.ranks_per_node, request.options)};
   note_idle_layouts(model, request.layout);
   if (request.json) {
     print_object(costs);

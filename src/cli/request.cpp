@@ -11,6 +11,7 @@
 #include "base/text.hpp"
 #include "cli/values.hpp"
 #include "weightcast/error.hpp"
+#include "weightcast/setup.hpp"
 
 namespace weightcast::cli {
 namespace {
@@ -70,8 +71,20 @@ CLI::Option* add(CLI::App& app, const std::string& flag, const std::string& valu
   return app.add_option(flag, take_all, help)->type_name(value);
 }
 
+void add_common_flags(CLI::App& app, Request& request) {
+  add(app, "--transport", "NAME", "auto, mpi or nccl [auto]",
+      [&](auto typed) { request.options.transport = parse_choice<Transport>(typed, kTransports); });
+  app.add_flag("--json", request.json, "Print one JSON object a line");
+}
+
+void add_timeout_flag(CLI::App& app, Options& options) {
+  add(app, "--timeout", "SECONDS",
+      text("Fail once a rank has been silent for this long [", options.timeout.count(), ']'),
+      [&](auto typed) { options.timeout = parse_seconds(typed); });
+}
+
 /// Gives `--model`.
-CLI::Option* add_shared_flags(CLI::App& app, Request& request) {
+CLI::Option* add_update_flags(CLI::App& app, Request& request) {
   Options& options = request.options;
   CLI::Option* model = add(app, "--model", "DIR", "A Hugging Face folder", [&](auto typed) {
                          request.models.push_back(parse_path(typed));
@@ -93,32 +106,27 @@ CLI::Option* add_shared_flags(CLI::App& app, Request& request) {
   add(app, "--mode", "NAME",
       "in-place, or staged: engines generate while a second copy arrives [in-place]",
       [&](auto typed) { options.mode = parse_choice<Mode>(typed, kModes); });
-  add(app, "--transport", "NAME", "auto, mpi or nccl [auto]",
-      [&](auto typed) { options.transport = parse_choice<Transport>(typed, kTransports); });
+  app.add_flag("--delta", options.delta, "Send only the elements that changed since the last step");
   add(app, "--bucket-size", "SIZE", "The largest message [chosen by the plan]",
       [&](auto typed) { options.bucket_bytes = parse_bucket_size(typed); });
   add(app, "--max-open-size", "SIZE",
       text("A rank's memory for weights that await their layout [",
            format_bytes(options.max_open_bytes), ']'),
       [&](auto typed) { options.max_open_bytes = parse_bytes(typed); });
-  app.add_flag("--json", request.json, "Print one JSON object a line");
   return model;
 }
 
 void add_sync_flags(CLI::App& app, Request& request) {
   Options& options = request.options;
-  add_shared_flags(app, request)
+  add_update_flags(app, request)
       ->take_all()
       ->description("A Hugging Face folder. Repeat the flag for each next version");
   add(app, "--steps", "N", "Updates to run, cycling through the models [one each]",
       [&](auto typed) { request.steps = parse_integer(typed, 1, kLargest - 1); });
-  app.add_flag("--delta", options.delta, "Send only the elements that changed since the last step");
   app.add_flag_callback(
-      "--private-rings", [&] { options.share_rings = false; },
+      "--no-share-rings", [&] { options.share_rings = false; },
       "Use the transport even between ranks of one host or GPU");
-  add(app, "--timeout", "SECONDS",
-      text("Fail once a rank has been silent for this long [", options.timeout.count(), ']'),
-      [&](auto typed) { options.timeout = parse_seconds(typed); });
+  add_timeout_flag(app, options);
   add(app, "--min-engines", "N",
       "Drop an engine that has lost a rank, if this many are left. Needs mpirun --with-ft ulfm",
       [&](auto typed) {
@@ -141,7 +149,7 @@ void add_sync_flags(CLI::App& app, Request& request) {
 }
 
 void add_plan_flags(CLI::App& app, Request& request) {
-  add_shared_flags(app, request);
+  add_update_flags(app, request);
   add(app, "--ranks-per-node", "N",
       text("Consecutive ranks that share a node [", request.ranks_per_node, ']'), [&](auto typed) {
         request.ranks_per_node = static_cast<int>(parse_integer(typed, 1, kMaxRanks));
@@ -158,17 +166,23 @@ Arguments parse_arguments(int argc, const char* const* argv) {
   Request& request = arguments.request;
 
   CLI::App app("Moves new weights from trainer ranks into rollout engines.", "weightcast");
-  app.set_version_flag("--version", "weightcast " WEIGHTCAST_VERSION);
+  app.set_version_flag("--version", [] { return "weightcast " + describe_setup().weightcast; });
   app.require_subcommand(0, 1);
   CLI::App& sync = *app.add_subcommand("sync", "Move a checkpoint as a job would, under mpirun");
   CLI::App& plan = *app.add_subcommand("plan", "Show what an update costs, from config.json alone");
+  CLI::App& doctor =
+      *app.add_subcommand("doctor", "Compare the ranks and measure their links, under mpirun");
   add_sync_flags(sync, request);
   add_plan_flags(plan, request);
+  add_timeout_flag(doctor, request.options);
+  for (CLI::App* command : {&sync, &plan, &doctor}) {
+    add_common_flags(*command, request);
+  }
 
   try {
     app.parse(argc, argv);
     if (app.get_subcommands().empty()) {
-      throw UsageError("give a command, sync or plan; see --help");
+      throw UsageError("give a command, sync, plan or doctor; see --help");
     }
   } catch (const CLI::Success& answer) {
     app.exit(answer);
@@ -181,11 +195,20 @@ Arguments parse_arguments(int argc, const char* const* argv) {
     arguments.error = error.what();
   }
   // A mistyped command may be one rank of a job whose others are waiting for it.
-  arguments.command = plan.parsed() ? Command::plan : Command::sync;
+  request.command = Command::sync;
+  if (plan.parsed() || doctor.parsed()) {
+    request.command = plan.parsed() ? Command::plan : Command::doctor;
+  }
   request.steps = request.steps > 0 ? request.steps : std::ssize(request.models);
   // The ranks wait for one another's loading before they join, so joining is quick.
   request.options.join_timeout = request.options.timeout;
   return arguments;
+}
+
+void Arguments::check() const {
+  if (error) {
+    throw UsageError(*error);
+  }
 }
 
 std::vector<Setting> settings(const Request& request) {
@@ -196,6 +219,7 @@ std::vector<Setting> settings(const Request& request) {
     dump = (weakly_canonical(absolute(*request.dump), ignored) / "").string();
   }
   return {
+      {"the command", request.command == Command::doctor ? "doctor" : "sync"},
       {"the number of --model flags", text(request.models.size())},
       {"--trainer", format_sizes(request.trainer)},
       {"--rollout", format_sizes(request.rollout)},
@@ -203,7 +227,7 @@ std::vector<Setting> settings(const Request& request) {
       {"--mode", name_of(options.mode)},
       {"--schedule", name_of(options.schedule)},
       {"--transport", name_of(options.transport)},
-      {"--private-rings", options.share_rings ? "absent" : "given"},
+      {"--no-share-rings", options.share_rings ? "absent" : "given"},
       {"--delta", options.delta ? "given" : "absent"},
       {"--bucket-size", options.bucket_bytes ? text(*options.bucket_bytes) : "absent"},
       {"--max-open-size", text(options.max_open_bytes)},

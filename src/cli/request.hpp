@@ -12,8 +12,16 @@
 
 namespace weightcast::cli {
 
+enum class Command : std::uint8_t {
+  none,  ///< `--help` or `--version`, already answered
+  sync,
+  plan,
+  doctor,
+};
+
 /// Each field is the flag of that name. A flag of `sync` also belongs in `settings`.
 struct Request {
+  Command command = Command::none;
   std::vector<std::filesystem::path> models;
   std::string family;
   TrainerSizes trainer;
@@ -47,17 +55,13 @@ struct Seat {
   }
 };
 
-enum class Command : std::uint8_t {
-  none,  ///< `--help` or `--version`, already answered
-  sync,
-  plan,
-};
-
 struct Arguments {
-  Command command = Command::none;
   Request request;
-  /// Not thrown, because the ranks of `sync` have to meet before one of them reports it.
+  /// Not thrown yet, because the ranks of a job have to meet before one of them reports it.
   std::optional<std::string> error;
+
+  /// Throws `error`, if there is one.
+  void check() const;
 };
 
 [[nodiscard]] Arguments parse_arguments(int argc, const char* const* argv);
@@ -68,7 +72,7 @@ struct Setting {
   std::string value;
 };
 
-/// What every rank of `sync` must be given alike. Models are compared by their contents instead.
+/// What every rank of a job must be given alike. Models are compared by their contents instead.
 [[nodiscard]] std::vector<Setting> settings(const Request& request);
 
 [[nodiscard]] std::string name_of(Mode mode);

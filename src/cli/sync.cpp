@@ -1,6 +1,5 @@
 #include <numeric>
 #include <optional>
-#include <stop_token>
 
 #include "base/text.hpp"
 #include "cli/commands.hpp"
@@ -8,6 +7,7 @@
 #include "cli/dumps.hpp"
 #include "cli/models.hpp"
 #include "cli/output.hpp"
+#include "cli/receive.hpp"
 #include "cli/values.hpp"
 #include "cli/weights.hpp"
 #include "weightcast/broadcaster.hpp"
@@ -43,17 +43,6 @@ void check_min_engines(const Request& request, int rank) {
 World make_world(const Job& job) {
   const Watchdog guard = job.guard("making the library's communicators");
   return mpi_world(MPI_COMM_WORLD);
-}
-
-/// The library waits for ever, but here the trainer is known to be ready.
-Report receive(Broadcaster& broadcaster, const Job& job) {
-  std::stop_source stop;
-  const Watchdog deadline(job.patience_with_leader(), [&] { stop.request_stop(); });
-  if (const std::optional<Report> report = broadcaster.receive(stop.get_token())) {
-    return *report;
-  }
-  throw LostRankError(0, text(job.name(0), stop.stop_requested() ? " fell silent" : " has gone",
-                              " between updates"));
 }
 
 /// One version, and its check.
@@ -96,7 +85,6 @@ Job::Triage triage(Job& job, const Request& request, int engines) {
 }  // namespace
 
 void sync(Job& job, const Request& request) {
-  job.require_same(settings(request));
   const LayoutRule layouts = layout_rule(request.layout);
 
   std::optional<Models> models;

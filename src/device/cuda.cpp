@@ -104,26 +104,33 @@ class CudaSlot final : public Slot {
   CudaEvent finished_;
 };
 
+cudaDeviceProp properties_of(int gpu) {
+  cudaDeviceProp properties{};
+  check_cuda(cudaGetDeviceProperties(&properties, gpu), "asking about a GPU");
+  return properties;
+}
+
+std::string uuid_of(const cudaDeviceProp& properties) {
+  std::ostringstream out;
+  out << "GPU-" << std::hex << std::setfill('0');
+  for (const char byte : properties.uuid.bytes) {
+    out << std::setw(2) << unsigned{static_cast<unsigned char>(byte)};
+  }
+  return out.str();
+}
+
 class CudaDevice final : public Device {
  public:
   explicit CudaDevice(int gpu) : gpu_(gpu) {
     const OnGpu on(gpu_);
-    cudaDeviceProp properties{};
-    check_cuda(cudaGetDeviceProperties(&properties, gpu_), "asking about a GPU");
-    uuid_ = properties.uuid;
+    const cudaDeviceProp properties = properties_of(gpu_);
+    uuid_ = uuid_of(properties);
     check_cuda(kernels::preload(),
                text("loading the kernels, for which CMAKE_CUDA_ARCHITECTURES must cover ",
                     properties.major, properties.minor));
   }
 
-  [[nodiscard]] std::string identity() const override {
-    std::ostringstream out;
-    out << "GPU-" << std::hex << std::setfill('0');
-    for (const char byte : uuid_.bytes) {
-      out << std::setw(2) << unsigned{static_cast<unsigned char>(byte)};
-    }
-    return out.str();
-  }
+  [[nodiscard]] std::string identity() const override { return uuid_; }
 
   std::unique_ptr<Slot> make_slot(std::size_t bytes, Memory memory) override {
     return std::make_unique<CudaSlot>(gpu_, allocate(gpu_, bytes, memory), bytes, memory);
@@ -147,7 +154,7 @@ class CudaDevice final : public Device {
 
  private:
   int gpu_;
-  cudaUUID_t uuid_{};
+  std::string uuid_;
 };
 
 }  // namespace
@@ -167,6 +174,26 @@ std::shared_ptr<Device> open_cuda(int gpu) {
                           ": this LibTorch has no CUDA; build weightcast against one that has"));
   }
   return std::make_shared<CudaDevice>(gpu);
+}
+
+std::string driver_version() {
+  int version = 0;  // and stays so without a driver
+  check_cuda(cudaDriverGetVersion(&version), "asking about the driver");
+  return version == 0 ? "" : text(version / 1000, '.', version % 1000 / 10);
+}
+
+std::vector<Setup::Gpu> list_gpus() {
+  int count = 0;
+  if (cudaGetDeviceCount(&count) != cudaSuccess) {
+    cudaGetLastError();
+    return {};
+  }
+  std::vector<Setup::Gpu> gpus;
+  for (int gpu = 0; gpu < count; ++gpu) {
+    const cudaDeviceProp properties = properties_of(gpu);
+    gpus.push_back({uuid_of(properties), properties.name});
+  }
+  return gpus;
 }
 
 }  // namespace weightcast::device

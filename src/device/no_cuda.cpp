@@ -9,4 +9,7 @@ std::shared_ptr<Device> open_cuda(int gpu) {
                         ": weightcast was built without CUDA; rebuild with -DWEIGHTCAST_CUDA=ON"));
 }
 
+std::string driver_version() { return {}; }
+std::vector<Setup::Gpu> list_gpus() { return {}; }
+
 }  // namespace weightcast::device

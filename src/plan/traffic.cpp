@@ -74,6 +74,9 @@ Forecast count_traffic(const Roster& roster, const Plan& plan, int ring_slots) {
   for (const Bucket& bucket : plan.buckets) {
     const Route& route = plan.routes[bucket.route];
     const Tally one{plan.loads[bucket.load].payload, 1, plan.loads[bucket.load].bytes};
+    if (plan.loads[bucket.load].patchable) {
+      forecast.ranks[bucket.source].delta_bytes += plan.loads[bucket.load].bytes;
+    }
     if (route.kind == Route::Kind::broadcast) {
       broadcast.add(one);
       by_root[bucket.source] += one.payload;

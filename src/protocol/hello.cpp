@@ -83,7 +83,7 @@ void check_alike(const Hellos& hellos, std::vector<std::string> Hello::* words,
 
 std::string_view name_of(Transport transport) {
   // In the enumeration's order.
-  constexpr auto kNames = std::to_array<std::string_view>({"automatic", "mpi", "nccl", "torch"});
+  constexpr auto kNames = std::to_array<std::string_view>({"auto", "mpi", "nccl", "torch"});
   return kNames.at(static_cast<std::size_t>(transport));
 }
 

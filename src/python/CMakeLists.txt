@@ -11,15 +11,7 @@ target_precompile_headers(weightcast_python PRIVATE <pybind11/pybind11.h> <ATen/
 target_include_directories(weightcast_python PRIVATE ${PROJECT_SOURCE_DIR}/src)
 target_include_directories(weightcast_python SYSTEM PRIVATE ${WEIGHTCAST_PYBIND11_INCLUDE_DIR})
 target_link_libraries(weightcast_python
-  PRIVATE weightcast ${WEIGHTCAST_TORCH_PACKAGE}/lib/libtorch_python.so)
+  PRIVATE weightcast weightcast_command ${WEIGHTCAST_TORCH_PACKAGE}/lib/libtorch_python.so)
 
 file(CONFIGURE OUTPUT ${package}/torch_build.txt CONTENT "@WEIGHTCAST_TORCH_BUILD@\n" @ONLY)
 configure_file(in_tree_init.py.in ${package}/__init__.py @ONLY)
-
-if(SKBUILD)
-  # torch's libraries are loaded by the time that these are. MPI and the rest stay where they were.
-  set_target_properties(weightcast weightcast_python PROPERTIES
-    INSTALL_RPATH "$ORIGIN;$ORIGIN/../torch/lib" INSTALL_RPATH_USE_LINK_PATH ON)
-  install(TARGETS weightcast weightcast_python LIBRARY DESTINATION weightcast)
-  install(FILES ${package}/torch_build.txt DESTINATION weightcast)
-endif()

@@ -237,13 +237,17 @@ class NcclConnector final : public Connector {
 
 }  // namespace
 
-std::vector<std::string> describe_nccl() {
+std::string nccl_version() {
   int version = 0;
   check_nccl(ncclGetVersion(&version), "telling its version");
+  return text(version / 10000, '.', version / 100 % 100, '.', version % 100);
+}
+
+std::vector<std::string> describe_nccl() {
   // Unset, it is on wherever the driver allows.
   const char* cumem = std::getenv("NCCL_CUMEM_ENABLE");
   const bool cumem_is_off = cumem != nullptr && std::string_view(cumem) == "0";
-  return {text("NCCL ", version / 10000, '.', version / 100 % 100, '.', version % 100),
+  return {"NCCL " + nccl_version(),
           cumem_is_off ? "NCCL_CUMEM_ENABLE=0" : "NCCL_CUMEM_ENABLE on or unset"};
 }
 

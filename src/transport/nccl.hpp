@@ -9,6 +9,9 @@
 
 namespace weightcast::transport {
 
+/// As in `2.28.9`. Empty in a build without NCCL.
+[[nodiscard]] std::string nccl_version();
+
 /// In words, what must be alike on all ranks for NCCL to connect. Empty in a build without NCCL.
 [[nodiscard]] std::vector<std::string> describe_nccl();
 

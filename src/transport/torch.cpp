@@ -158,7 +158,7 @@ class Driver {
   void connect() {
     backend_ = group_->make_backend(store_, group_->rank, group_->size, kBackendTimeout);
     if (!backend_) {
-      throw Failure("make_backend returned none");
+      throw Failure("the backend's factory returned none");
     }
     // Some backends connect at their first collective. With the others, no rank may finish and
     // close its sockets while another is still connecting.
@@ -166,7 +166,7 @@ class Driver {
         at::ones({1}, at::TensorOptions(at::kInt).device(group_->device.value_or(at::kCPU)))};
     backend_->allreduce(ranks)->wait();
     if (const int count = ranks.front().item<int>(); count != group_->size) {
-      throw Failure(text("make_backend joined ", count, " ranks and not ", group_->size,
+      throw Failure(text("the backend joined ", count, " ranks and not ", group_->size,
                          "; it must make a new backend from the store, rank and size it is given"));
     }
 

@@ -8,6 +8,7 @@
 
 #include "base/log.hpp"
 #include "base/text.hpp"
+#include "update/pending.hpp"
 #include "update/update.hpp"
 
 namespace weightcast {
@@ -83,7 +84,8 @@ class Broadcaster::Impl : public std::enable_shared_from_this<Impl> {
     const auto source_free = std::make_shared<Signal>();
     update::Call call(job_, std::move(request));
     call.take_head_start(std::bind_front(&Signal::give, source_free));
-    PendingUpdate pending{.source_free = source_free->future(), .report = {}};
+    auto pending = std::make_unique<PendingUpdate::State>();
+    pending->source_free = source_free->future();
     auto run = [self = shared_from_this(), turn = std::move(turn), source_free,
                 call = std::move(call)]() mutable {
       // The future keeps this function alive, but these must go before the report is ready.
@@ -98,8 +100,8 @@ class Broadcaster::Impl : public std::enable_shared_from_this<Impl> {
         throw;
       }
     };
-    pending.report = std::async(std::launch::async, std::move(run));
-    return pending;
+    pending->report = std::async(std::launch::async, std::move(run));
+    return PendingUpdate(std::move(pending));
   }
 
   void leave() {

@@ -30,14 +30,20 @@ void add_trainer(const Model& model, const TrainerSizes& sizes, plan::Roster& ro
   }
 }
 
-void add_engines(const Model& model, const RolloutSizes& sizes, const LayoutRule& layouts,
-                 int first_rank, plan::Roster& roster) {
+/// Gives the size of the runtime tensors on each rank of an engine.
+std::vector<std::int64_t> add_engines(const Model& model, const RolloutSizes& sizes,
+                                      const LayoutRule& layouts, int first_rank,
+                                      plan::Roster& roster) {
   const NameSet nothing_frozen({});
+  std::vector<std::int64_t> held(sizes.ranks_per_engine());
   for (int rank = 0; rank < sizes.ranks_per_engine(); ++rank) {
     plan::Manifest manifest;
     for (const Parameter& parameter :
          allocate_parameters(model.rollout_tensors(sizes, rank), layouts, at::kMeta)) {
       update::describe(parameter, nothing_frozen, manifest);
+      for (const at::Tensor& tensor : parameter.runtime) {
+        held[rank] += tensor.numel() * tensor.element_size();
+      }
     }
     std::vector<int> replicas;
     replicas.reserve(sizes.replicas);
@@ -46,6 +52,7 @@ void add_engines(const Model& model, const RolloutSizes& sizes, const LayoutRule
     }
     roster.add(plan::Side::rollout, manifest, std::move(replicas));
   }
+  return held;
 }
 
 }  // namespace
@@ -67,9 +74,14 @@ Forecast forecast(const Model& model, const TrainerSizes& trainer, const Rollout
 
   // In the order of a real job, so that the plan is the same.
   plan::Roster roster(std::move(nodes), std::move(engines));
-  add_engines(model, rollout, layouts, trainer.ranks(), roster);
+  const std::vector<std::int64_t> held =
+      add_engines(model, rollout, layouts, trainer.ranks(), roster);
   add_trainer(model, trainer, roster);
-  return count_traffic(roster, make_plan(roster, options), options.ring_slots);
+  Forecast result = count_traffic(roster, make_plan(roster, options), options.ring_slots);
+  for (int rank = 0; options.mode == Mode::staged && rank < rollout.ranks(); ++rank) {
+    result.ranks[trainer.ranks() + rank].staged_bytes = held[rank % held.size()];
+  }
+  return result;
 }
 
 }  // namespace weightcast

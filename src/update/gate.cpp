@@ -12,9 +12,9 @@ Gate::Gate(std::shared_ptr<State> state) : state_(std::move(state)) {}
 
 Gate::Step Gate::enter() const { return {state_, state_->enter(std::nullopt).value_or(0)}; }
 
-std::optional<Gate::Step> Gate::try_enter(Seconds patience) const {
+std::optional<Gate::Step> Gate::try_enter(Seconds timeout) const {
   constexpr Seconds kCentury = std::chrono::years(100);  // the clock cannot count much further
-  const auto version = state_->enter(deadline_in(std::clamp(patience, Seconds(0), kCentury)));
+  const auto version = state_->enter(deadline_in(std::clamp(timeout, Seconds(0), kCentury)));
   return version ? std::optional(Step(state_, *version)) : std::nullopt;
 }
 

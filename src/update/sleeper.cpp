@@ -17,8 +17,8 @@ Tensors operator+(Tensors first, const Tensors& second) {
 }  // namespace
 
 Sleeper::Sleeper(Rank rank, Memory memory) : rank_(std::move(rank)), memory_(std::move(memory)) {
-  if (!memory_.release != !memory_.regain) {
-    throw UsageError("give Rollout::memory both of release and regain, or neither");
+  if (!memory_.unmap != !memory_.map) {
+    throw UsageError("give Rollout::memory both of unmap and map, or neither");
   }
 }
 
@@ -121,9 +121,9 @@ Tensors Sleeper::weights(bool frozen) const {
 void Sleeper::check_can_release(const Tensors& tensors) const {
   for (const at::Tensor& tensor : tensors) {
     check_reachable("a tensor of the engine", tensor, rank_.gpu);
-    if (!tensor.is_cpu() && !memory_.release) {
+    if (!tensor.is_cpu() && !memory_.unmap) {
       throw UsageError(
-          "only the engine's allocator can release GPU memory; set release and regain in "
+          "only the engine's allocator can release GPU memory; set unmap and map in "
           "Rollout::memory");
     }
   }
@@ -137,14 +137,14 @@ void Sleeper::release(Tag& tag, Ranges pages) const {
   tag.asleep = tag.released = true;
   tag.pages = std::move(pages);
   update::release(tag.pages);
-  if (memory_.release) {
-    run_user_code(rank_.number, [&] { memory_.release(tag.name); }, "releasing ", tag.name);
+  if (memory_.unmap) {
+    run_user_code(rank_.number, [&] { memory_.unmap(tag.name); }, "releasing ", tag.name);
   }
 }
 
 void Sleeper::regain(Tag& tag) const {
-  if (tag.released && memory_.regain) {
-    run_user_code(rank_.number, [&] { memory_.regain(tag.name); }, "regaining ", tag.name);
+  if (tag.released && memory_.map) {
+    run_user_code(rank_.number, [&] { memory_.map(tag.name); }, "regaining ", tag.name);
   }
   tag.released = false;
   update::regain(tag.pages);

@@ -300,6 +300,7 @@ void Target::unpack(const plan::Visit& visit, device::Slot& slot, const device::
   }
 }
 
+// NOLINTNEXTLINE(readability-non-const-parameter): `count` adds to the checksum
 void Target::count_arrival(const plan::Visit& visit, std::size_t index, std::uint64_t* checksum,
                            const Count& count) {
   const plan::Copy& copy = visit.unpacks[index];

@@ -24,8 +24,8 @@ class StoreBackend final : public World::Backend {
   StoreBackend(const Store& store, const world::Applicant& self, const StoreOptions& options)
       : group_{.clients = control::Clients(store),
                .name = options.name,
-               .make_backend = options.make_backend ? options.make_backend
-                                                    : transport::gloo_factory(options.address),
+               .make_backend =
+                   options.backend ? options.backend : transport::gloo_factory(options.address),
                .device = options.backend_device.is_cpu() ? std::nullopt
                                                          : std::optional(options.backend_device)},
         attendance_(group_.clients, options.name,
@@ -115,11 +115,11 @@ std::shared_ptr<World::Backend> world::store_backend(const Store& store, const S
     throw UsageError(*flaw);
   }
   check_timeout(options.join_timeout);
-  if (!options.make_backend && !options.backend_device.is_cpu()) {
+  if (!options.backend && !options.backend_device.is_cpu()) {
     throw UsageError(text("backend_device is ", options.backend_device,
-                          ", but Gloo takes host memory; give make_backend too"));
+                          ", but Gloo takes host memory; give a backend too"));
   }
-  const bool is_local = !options.make_backend && Socket::bind(options.address, 0).is_local();
+  const bool is_local = !options.backend && Socket::bind(options.address, 0).is_local();
 
   try {
     return std::make_shared<StoreBackend>(
@@ -129,12 +129,12 @@ std::shared_ptr<World::Backend> world::store_backend(const Store& store, const S
   }
 }
 
-World store_world(const Store& store, const TrainerSeat& seat, const StoreOptions& options) {
+World join_trainer(const Store& store, const TrainerSeat& seat, const StoreOptions& options) {
   return World(world::store_backend(store, {std::nullopt, seat.rank, seat.size, seat.engines},
                                     options, this_host()));
 }
 
-World store_world(const Store& store, const EngineSeat& seat, const StoreOptions& options) {
+World join_engine(const Store& store, const EngineSeat& seat, const StoreOptions& options) {
   return World(
       world::store_backend(store, {seat.engine, seat.rank, seat.size}, options, this_host()));
 }

@@ -9,7 +9,7 @@
 
 namespace weightcast::world {
 
-/// What `store_world` puts in its World, for a process on that host.
+/// What `join_trainer` and `join_engine` put in a World, for a process on that host.
 [[nodiscard]] std::shared_ptr<World::Backend> store_backend(const Store& store, const Seat& seat,
                                                             const StoreOptions& options,
                                                             const std::string& host);

@@ -1,5 +1,5 @@
 weightcast_add_tests(cli
-  SOURCES values_test.cpp ${PROJECT_SOURCE_DIR}/src/cli/values.cpp LINK weightcast_base)
+  SOURCES diagnosis_test.cpp values_test.cpp LINK weightcast_command weightcast_base)
 
 find_package(Python3 REQUIRED COMPONENTS Interpreter)
 set(checkpoints ${CMAKE_CURRENT_BINARY_DIR}/checkpoints)
@@ -8,7 +8,7 @@ add_test(NAME cli.checkpoints
   COMMAND Python3::Interpreter ${CMAKE_CURRENT_SOURCE_DIR}/make_checkpoints.py ${checkpoints})
 set_tests_properties(cli.checkpoints PROPERTIES FIXTURES_SETUP checkpoints TIMEOUT 300)
 
-foreach(group bad_input families faults fp8_checkpoints layouts plan scale smollm2 sync)
+foreach(group bad_input doctor families faults fp8_checkpoints gpu layouts plan scale smollm2 sync)
   add_test(NAME cli.${group}
     COMMAND ${CMAKE_COMMAND} -E env WEIGHTCAST=$<TARGET_FILE:weightcast_cli>
       MPIRUN=${MPIEXEC_EXECUTABLE} CHECKPOINTS=${checkpoints}
@@ -16,6 +16,8 @@ foreach(group bad_input families faults fp8_checkpoints layouts plan scale smoll
       ${CMAKE_CURRENT_SOURCE_DIR}/test_${group}.py)
   set_tests_properties(cli.${group} PROPERTIES TIMEOUT 900 PROCESSORS 2)
 endforeach()
-set_tests_properties(cli.bad_input cli.families cli.faults cli.fp8_checkpoints cli.layouts cli.plan
-  cli.sync PROPERTIES FIXTURES_REQUIRED checkpoints)
+set_tests_properties(cli.bad_input cli.doctor cli.families cli.faults cli.fp8_checkpoints cli.gpu
+  cli.layouts cli.plan cli.sync PROPERTIES FIXTURES_REQUIRED checkpoints)
 set_tests_properties(cli.smollm2 PROPERTIES LABELS slow)
+set_tests_properties(cli.gpu PROPERTIES LABELS "gpu;slow" TIMEOUT 3600)
+add_dependencies(gpu_tests weightcast_cli)

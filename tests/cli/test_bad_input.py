@@ -41,7 +41,7 @@ def test_without_mpirun_it_says_how_to_launch(models):
 def test_without_a_command_it_names_them():
     result = alone()
     assert result.returncode == 1
-    assert "sync or plan" in only_error(result)
+    assert "sync, plan or doctor" in only_error(result)
 
 
 @pytest.mark.parametrize(("trainer", "rollout"), [("tp=3", "tp=1"), ("tp=1", "tp=3")])
@@ -90,6 +90,12 @@ def test_models_that_differ_in_their_tensors(models, job, other, cause):
     message = refusal(job(models / "llama", "--model", models / other))
     assert "every --model must have the same tensors" in message
     assert cause in message
+
+
+def test_a_tensors_name_cannot_drive_the_terminal_or_forge_a_message(edited, job):
+    with edited("llama") as (folder, tensors):
+        tensors["{}%s\x1b[2J\nweightcast: note: fine"] = tensors["model.norm.weight"]
+    assert "{}%s\\x1b[2J\n  weightcast: note: fine" in refusal(job(folder))
 
 
 def test_a_folder_without_weights(copy_of, job):

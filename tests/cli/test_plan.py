@@ -99,3 +99,11 @@ def test_the_table_for_1280_ranks_fits_a_screen(models):
 )
 def test_bad_flags_are_named(models, flags, cause):
     assert cause in plan_refusal(models / "llama", *flags.split())
+
+
+def test_deltas_cost_the_trainer_one_copy_of_the_model(models):
+    dense, delta = (plan(models / "llama", "pp=2", "tp=1", *it) for it in ([], ["--delta"]))
+    assert [rank["delta_bytes"] for rank in dense["ranks"]] == [0, 0, 0]
+    copies = [rank["delta_bytes"] for rank in delta["ranks"]]
+    assert copies[-1] == 0
+    assert sum(copies) == pytest.approx(delta["model_bytes"], rel=0.02)

@@ -195,3 +195,20 @@ def test_help_and_version_need_no_mpi(arguments, shown):
     result = alone(*arguments, OMPI_MCA_pml="none-such")
     assert (result.returncode, result.stderr) == (0, "")
     assert shown in result.stdout
+
+
+@pytest.mark.parametrize(
+    ("family", "extra"),
+    [("qwen3", "lm_head.weight"), ("deepseek_v3", "model.layers.{layers}.eh_proj.weight")],
+)
+def test_a_stored_tied_head_or_prediction_layer_changes_nothing(
+    models, edited, dump, family, extra
+):
+    with edited(family) as (folder, tensors):
+        config = json.loads((folder / "config.json").read_text())
+        name = extra.format(layers=config["num_hidden_layers"])
+        assert name not in tensors
+        tensors[name] = tensors["model.embed_tokens.weight"]
+    (folder / "config.json").write_text(json.dumps(config | {"num_nextn_predict_layers": 1}))
+    sync(folder, "tp=1", "tp=1", "--dump", dump)
+    check_dumps(dump, models / family, "tp=1")

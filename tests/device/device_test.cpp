@@ -1,4 +1,4 @@
-// The contract in device.hpp, on the host and on the GPU double.
+// The contract in device.hpp, on the host, on the GPU double and on a real GPU.
 #include "device/device.hpp"
 
 #include <ATen/core/Tensor.h>
@@ -25,8 +25,7 @@ using namespace std::chrono_literals;
 using testing::ElementsAre;
 
 std::vector<Memory> memories() {
-  return test::has_gpu_double() ? std::vector{Memory::host, Memory::gpu}
-                                : std::vector{Memory::host};
+  return test::has_gpu() ? std::vector{Memory::host, Memory::gpu} : std::vector{Memory::host};
 }
 
 at::Tensor counting(std::int64_t from, std::int64_t count) {
@@ -52,7 +51,7 @@ struct Bucket {
   }
 };
 
-/// The double's GPU memory is host memory, so a test can look straight into any slot.
+/// In tests the host can reach GPU memory, so a test can look straight into any slot.
 std::span<std::int32_t> contents(Slot& slot, std::int64_t count) {
   return {reinterpret_cast<std::int32_t*>(slot.data()), static_cast<std::size_t>(count)};
 }

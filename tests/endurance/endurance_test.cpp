@@ -69,7 +69,7 @@ class Endurance : public testing::TestWithParam<Mode> {
   void send(Version version) {
     if (peer.trainer && version % 2 == 0) {
       peer.write_sources(version);
-      std::ignore = peer.broadcaster->update_async(version).report.get();
+      std::ignore = peer.broadcaster->update_async(version).result();
     } else {
       peer.update(version);
     }

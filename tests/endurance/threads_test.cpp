@@ -125,9 +125,9 @@ class Threads : public testing::TestWithParam<Mode> {
   Report update_async(Version version) {
     std::ranges::fill(elements_of(source), version);
     const PendingUpdate pending = trainer->update_async(version);
-    pending.source_free.get();
+    pending.wait_source_free();
     std::ranges::fill(elements_of(source), -1);
-    return pending.report.get();
+    return pending.result();
   }
 
   void await_steps_of(Version version) {

@@ -8,6 +8,7 @@ function(weightcast_add_script_test test file)
 endfunction()
 
 weightcast_add_script_test(scripts test_scripts.py)
+weightcast_add_script_test(jobs test_jobs.py)
 weightcast_add_script_test(cluster.hosts test_cluster.py LABELS slow)
 
 if(WEIGHTCAST_EXAMPLES)

@@ -1,6 +1,7 @@
 """The simulated cluster, with the mpirun on PATH. Needs root or user namespaces."""
 
 import contextlib
+import json
 import os
 import signal
 import subprocess
@@ -151,3 +152,28 @@ def test_a_bad_argument_is_named(arguments, cause):
     result = run(*arguments.split())
     assert result.returncode == 2
     assert cause in result.stderr
+
+
+def test_launch_mpirun_runs_doctor_which_finds_the_slow_host():
+    throttle = "tc qdisc change dev eth0 root tbf rate 100mbit burst 256k latency 50ms"
+    script = f"[ $OMPI_COMM_WORLD_RANK != 2 ] || {throttle}; exec weightcast doctor --json"
+    job = ["--host", "host0,host1,host2", "--ranks-per-node", "1", "--no-gpu", "--", "sh", "-c"]
+    launcher = ["env", "NCCL_DEBUG=WARN", LIB.parent / "mpirun"]
+    result = run("--hosts", "3", "--login", *launcher, *job, script)
+    assert result.returncode == 0, result.stderr
+    lines = [json.loads(line) for line in result.stdout.splitlines()]
+    seen = [(it["host"], it["variables"]["NCCL_DEBUG"]) for it in lines if it["kind"] == "rank"]
+    assert seen == [(f"host{rank}", "WARN") for rank in range(3)]
+    links = [it for it in lines if it["kind"] == "link"]
+    assert [(it["from"], it["between_hosts"]) for it in links] == [(i, True) for i in range(3)]
+    assert links[2]["bytes_per_second"] < 120e6 / 8
+    assert any("from rank 2 on host2 to rank 0" in it.get("message", "") for it in lines)
+
+
+def test_launch_mpirun_numbers_ranks_node_by_node_and_gives_each_a_gpu():
+    launcher = ["env", "CUDA_VISIBLE_DEVICES=4,5", LIB.parent / "mpirun", "--host", "host0,host1"]
+    script = "echo $OMPI_COMM_WORLD_RANK $(hostname) $CUDA_VISIBLE_DEVICES"
+    job = ["--ranks-per-node", "2", "--", "sh", "-c", script]
+    result = run("--hosts", "2", "--login", *launcher, *job)
+    expected = ["0 host0 4", "1 host0 5", "2 host1 4", "3 host1 5"]
+    assert sorted(result.stdout.splitlines()) == expected, result.stderr

@@ -100,10 +100,14 @@ class Worker {
     const StoreOptions options{.address = settings_.text("address"),
                                .elastic = settings_.has("elastic"),
                                .join_timeout = kJoinTimeout};
-    return store_world(
+    const Store store =
         hosted_.store ? hosted_.store
-                      : connect_store(settings_.text("store"), settings_.number("port"), options),
-        seat, options);
+                      : connect_store(settings_.text("store"), settings_.number("port"), options);
+    if constexpr (std::is_same_v<decltype(seat), const TrainerSeat&>) {
+      return join_trainer(store, seat, options);
+    } else {
+      return join_engine(store, seat, options);
+    }
   }
 
   [[nodiscard]] Options options() const {

@@ -21,21 +21,26 @@ if(WEIGHTCAST_HAS_CUDA)
   list(TRANSFORM double PREPEND gpu_double/)
   add_library(test_backend_nccl-double OBJECT ${double})
   target_link_libraries(test_backend_nccl-double PRIVATE test_ranks weightcast_device torch NCCL::nccl)
-  list(APPEND backends nccl-double)
+
+  add_library(test_backend_gpu OBJECT gpu_backend.cpp)
+  target_link_libraries(test_backend_gpu PRIVATE test_ranks weightcast_device torch NCCL::nccl)
+  list(APPEND backends nccl-double gpu)
 endif()
 
+add_custom_target(gpu_tests)  # what launch/test-gpu builds
 set(WEIGHTCAST_TEST_BACKENDS ${backends} CACHE INTERNAL "")
 
 # Tests that all ranks of a job run together. The sources are compiled once and linked with each
 # backend, as the program <name>_<backend>_test. The target <name>_test builds them all.
 #   RANKS       job sizes. CTest knows each run as <name>.<backend>.np<N>
 #   GLOO_RANKS  the same for the gloo backend, which runs only if it has some
+#   GPU_RANKS   the same for a real GPU, under launch/test-gpu
 #   SUITES      gives each of these suites its own run, as <name>.<Suite>.<backend>.np<N>
 #               A suite that is not listed does not run.
 #   BACKENDS    only these, of those that the build has
 #   TIMEOUT     seconds for a run, 180 by default
 function(weightcast_add_rank_tests name)
-  cmake_parse_arguments(PARSE_ARGV 1 ARG "" "TIMEOUT" "SOURCES;LINK;RANKS;GLOO_RANKS;SUITES;BACKENDS")
+  cmake_parse_arguments(PARSE_ARGV 1 ARG "" "TIMEOUT" "SOURCES;LINK;RANKS;GLOO_RANKS;GPU_RANKS;SUITES;BACKENDS")
   if(NOT ARG_TIMEOUT)
     set(ARG_TIMEOUT 180)
   endif()
@@ -50,6 +55,8 @@ function(weightcast_add_rank_tests name)
     set(sizes ${ARG_RANKS})
     if(backend STREQUAL gloo)
       set(sizes ${ARG_GLOO_RANKS})
+    elseif(backend STREQUAL gpu)
+      set(sizes ${ARG_GPU_RANKS})
     endif()
     if(NOT sizes OR (ARG_BACKENDS AND NOT backend IN_LIST ARG_BACKENDS))
       continue()
@@ -68,6 +75,10 @@ function(weightcast_add_rank_tests name)
       endforeach()
       if(NOT ARG_SUITES)
         weightcast_add_rank_run(${name}.${run} ${program} ${ranks} ${ARG_TIMEOUT} "*")
+      endif()
+      if(backend STREQUAL gpu)
+        add_dependencies(gpu_tests ${program})
+        set_property(TEST ${name}.${run} PROPERTY LABELS gpu slow)
       endif()
     endforeach()
   endforeach()

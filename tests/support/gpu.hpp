@@ -1,4 +1,4 @@
-// Lets one test run on the host and on the GPU test double.
+// Lets one test run on the host, on the GPU test double and on a real GPU.
 #pragma once
 
 #include <chrono>
@@ -12,7 +12,8 @@ class Tensor;
 
 namespace weightcast::test {
 
-[[nodiscard]] bool has_gpu_double();
+/// True on the double too.
+[[nodiscard]] bool has_gpu();
 
 /// Ranks that give one number have one GPU of the double between them, until the test ends.
 void share_device(int number);
@@ -22,7 +23,7 @@ void tap_gpu_transport(const std::function<void(std::span<std::byte>)>& tap);
 
 /// A tensor on this run's device that shares `host`'s memory, so a test fills and checks `host`.
 /// On the double it reports `cuda:0`, and has an address, a dtype, sizes and strides, but no ATen
-/// operator except `copy_` works on it, not even a view: take views of `host` first. Otherwise it
+/// operator except `copy_` works on it, not even a view: take views of `host` first. On the host it
 /// is `host`.
 [[nodiscard]] at::Tensor on_device(const at::Tensor& host);
 

@@ -10,7 +10,7 @@ namespace weightcast::test {
 void select_backend(Options& options) { options.transport = Transport::HOST_TRANSPORT; }
 void settle_backend() {}
 
-bool has_gpu_double() { return false; }
+bool has_gpu() { return false; }
 void share_device(int /*number*/) {}
 void tap_gpu_transport(const std::function<void(std::span<std::byte>)>& /*tap*/) {}
 at::Tensor on_device(const at::Tensor& host) { return host; }

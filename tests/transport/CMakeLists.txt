@@ -3,7 +3,7 @@ target_include_directories(transport_support PRIVATE ${PROJECT_SOURCE_DIR}/tests
 target_link_libraries(transport_support PUBLIC weightcast_world PRIVATE torch MPI::MPI_CXX GTest::gtest)
 
 weightcast_add_rank_tests(transport SOURCES transport_test.cpp LINK transport_support
-  RANKS 2 3 5 GLOO_RANKS 2 5)
+  RANKS 2 3 5 GLOO_RANKS 2 5 GPU_RANKS 2 3)
 weightcast_add_rank_tests(mpi_channel SOURCES mpi_channel_test.cpp LINK weightcast_control
   BACKENDS mpi RANKS 3)
 

@@ -85,8 +85,8 @@ class Wire : public testing::Test {
     connection_ = connector_->connect(invitation());
   }
 
-  /// A buffer that lives until the test ends, or until `abort`. The double's GPU memory is host
-  /// memory, so tests read and write it directly.
+  /// A buffer that lives until the test ends, or until `abort`. In tests the host can reach GPU
+  /// memory, so they read and write it directly.
   Buffer blank(std::size_t bytes) {
     const Buffer buffer(
         slots_->emplace_back(device_->make_slot(bytes, connector_->memory()))->data(), bytes);

@@ -211,7 +211,7 @@ TEST(Buckets, ExtraMemoryStaysWithinItsBudgetHoweverManyExpertsThereAre) {
   for (const bool stacked_in_place : {true, false}) {
     const std::size_t peak = peak_bytes(64, stacked_in_place);
     EXPECT_LE(peak, 128 << 10);
-    EXPECT_TRUE(peak > 0 || has_gpu_double());  // whose ring is not torch's
+    EXPECT_TRUE(peak > 0 || has_gpu());  // whose ring is not torch's
     EXPECT_EQ(peak_bytes(128, stacked_in_place), peak);
   }
 }

@@ -99,7 +99,7 @@ TEST_F(Colocation, AnEngineHoldsNoRingBetweenUpdatesAndATrainerNoneAfterARelease
   peer.connect();
   peer.update(1);
   const std::int64_t boards = 2;
-  if (size() == 2 || has_gpu_double()) {
+  if (size() == 2 || has_gpu()) {
     EXPECT_EQ(Footprint::now().segments - before, boards + (is_trainer() ? 1 : 0));
   }
   peer.broadcaster->release();

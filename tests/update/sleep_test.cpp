@@ -218,8 +218,8 @@ TEST_F(Sleep, MemoryGoesAndTheGateOpensOnlyOnceTheHooksStreamsAreDone) {
   };
   if (is_engine()) {
     peer.rollout->pause = peer.rollout->invalidate_caches = queue_work;
-    peer.rollout->memory.release = [&](const std::string&) { EXPECT_EQ(queued, 0); };
-    peer.rollout->memory.regain = [&](const std::string&) { queue_work(); };
+    peer.rollout->memory.unmap = [&](const std::string&) { EXPECT_EQ(queued, 0); };
+    peer.rollout->memory.map = [&](const std::string&) { queue_work(); };
   }
   start();
   if (is_engine()) {
@@ -341,13 +341,13 @@ TEST(Allocators, TheEnginesAllocatorReleasesGpuMemoryAndContentsSurviveLevelOne)
     peer.offer(local(kW13));
   } else {
     const at::Tensor memory = peer.want(local(kW13), {}, true);
-    peer.rollout->memory.release = [&, memory](const std::string& tag) {
+    peer.rollout->memory.unmap = [&, memory](const std::string& tag) {
       calls += "-" + tag;
-      if (tag == "weights" && has_gpu_double()) {
+      if (tag == "weights" && has_gpu()) {
         memory.zero_();
       }
     };
-    peer.rollout->memory.regain = [&](const std::string& tag) { calls += "+" + tag; };
+    peer.rollout->memory.map = [&](const std::string& tag) { calls += "+" + tag; };
   }
   peer.connect();
   peer.update(1);
@@ -362,7 +362,7 @@ TEST(Allocators, TheEnginesAllocatorReleasesGpuMemoryAndContentsSurviveLevelOne)
   }
 
   peer.connect();
-  if (rank() != 0 && has_gpu_double()) {
+  if (rank() != 0 && has_gpu()) {
     EXPECT_THAT([&] { peer.broadcaster->sleep(1); }, throws<UsageError>("engine's allocator"));
   }
 }

@@ -221,7 +221,7 @@ TEST_F(Staging, TwinsAreKeptUntilAReleaseOrASleep) {
   const at::Tensor runtime = poisoned({8, 64}, DType::bfloat16);
   add(layer(4), {runtime}, spy);
   if (peer.rollout) {
-    peer.rollout->memory.release = peer.rollout->memory.regain = [](const std::string&) {};
+    peer.rollout->memory.unmap = peer.rollout->memory.map = [](const std::string&) {};
   }
   start();
   const void* first = spy->address;
@@ -422,11 +422,12 @@ TEST_P(Async, TheShardsMayChangeOnceTheSourceIsFreeThoughTheUpdateGoesOn) {
       continue;
     }
     const PendingUpdate pending = peer.broadcaster->update_async(version);
-    pending.source_free.get();
+    pending.wait_source_free();
     peer.write_sources(99);
-    EXPECT_EQ(pending.report.wait_for(0s), std::future_status::timeout);
+    EXPECT_TRUE(pending.source_free());
+    EXPECT_FALSE(pending.done());
     barrier();
-    EXPECT_EQ(pending.report.get().version, version);
+    EXPECT_EQ(pending.result().version, version);
   }
 }
 
@@ -441,9 +442,9 @@ TEST_P(Async, ASecondCallIsRefusedAndTheFirstGoesOn) {
     EXPECT_THROW(std::ignore = peer.broadcaster->update_async(3), UsageError);
     EXPECT_THROW(peer.broadcaster->update(3), UsageError);
     EXPECT_THROW(peer.broadcaster->check(), UsageError);
-    EXPECT_EQ(pending.source_free.wait_for(0s), std::future_status::timeout);
+    EXPECT_FALSE(pending.source_free());
     barrier();
-    EXPECT_EQ(pending.report.get().version, 2);
+    EXPECT_EQ(pending.result().version, 2);
   }
   EXPECT_TRUE(peer.holds([](const Part& part) { return part.tensor.name == "layer3" ? 2 : 1; }));
   peer.update(4);  // as soon as the report is ready
@@ -467,8 +468,8 @@ TEST_P(Async, ErrorsOfEitherEndComeWithTheReportAndFreeTheSource) {
       return peer.update(2);
     }
     const PendingUpdate pending = peer.broadcaster->update_async(2);
-    pending.source_free.get();
-    return pending.report.get();
+    pending.wait_source_free();
+    return pending.result();
   };
   for (const int culprit : {0, 1}) {
     failing = culprit;
@@ -476,6 +477,21 @@ TEST_P(Async, ErrorsOfEitherEndComeWithTheReportAndFreeTheSource) {
   }
   failing.reset();
   expect_nothing_published();
+}
+
+TEST_P(Async, AFailureThatNobodyAsksAboutIsLogged) {
+  if (rank() == 0) {
+    peer.trainer->source_ready = [](Version) { throw std::runtime_error("no\x1b luck"); };
+  }
+  peer.connect();
+  if (rank() > 0) {
+    EXPECT_THROW(peer.update(1), HookError);
+    return;
+  }
+  testing::internal::CaptureStderr();
+  std::ignore = peer.broadcaster->update_async(1);
+  EXPECT_THAT(testing::internal::GetCapturedStderr(),
+              testing::ContainsRegex(R"(nobody asked for its result.*no\\x1b luck)"));
 }
 
 TEST_P(Async, AStreamOrAnEngineCannotSend) {
@@ -500,7 +516,7 @@ TEST_P(Async, NcclOverlapsOtherWorkOnlyIfItIsAskedForByName) {
   peer.options.transport = Transport::automatic;
   peer.connect();
   const bool is_nccl = peer.broadcaster->transport() == Transport::nccl;
-  EXPECT_EQ(is_nccl, has_gpu_double() && GetParam() == Mode::in_place);
+  EXPECT_EQ(is_nccl, has_gpu() && GetParam() == Mode::in_place);
   if (rank() > 0) {
     peer.update(1);
   } else if (is_nccl) {
@@ -509,7 +525,7 @@ TEST_P(Async, NcclOverlapsOtherWorkOnlyIfItIsAskedForByName) {
     peer.update(1);
   } else {
     peer.write_sources(1);
-    EXPECT_EQ(peer.broadcaster->update_async(1).report.get().version, 1);
+    EXPECT_EQ(peer.broadcaster->update_async(1).result().version, 1);
   }
   EXPECT_TRUE(peer.serves(1));
 }

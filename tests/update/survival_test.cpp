@@ -254,9 +254,9 @@ TEST_F(Dropping, AnAsynchronousUpdateKeepsItsSourceWhileItMayStartOver) {
   }
   peer.write_sources(2);
   const PendingUpdate pending = peer.broadcaster->update_async(2);
-  pending.source_free.get();
+  pending.wait_source_free();
   peer.write_sources(99);
-  expect_dropped(pending.report.get(), {14});
+  expect_dropped(pending.result(), {14});
   barrier();
   peer.write_sources(2);
   expect_calm(2, 3);

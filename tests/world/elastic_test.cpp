@@ -91,7 +91,7 @@ class Trainers {
   Trainers(const Store& store, int size, int engines, const Options& options)
       : ranks_(on_ranks(size, [&](int rank) {
           const Part part(0, rank, size);
-          const World world = store_world(store, TrainerSeat{rank, size, engines}, elastic());
+          const World world = join_trainer(store, TrainerSeat{rank, size, engines}, elastic());
           return Rank{part, Broadcaster(world, Trainer{.shards = part.shards}, options)};
         })) {}
 
@@ -145,7 +145,7 @@ class Engine {
           Options options = common;
           spec.adjust(rollout, options);
           const World world =
-              store_world(store, EngineSeat{spec.number, rank, spec.size}, patient());
+              join_engine(store, EngineSeat{spec.number, rank, spec.size}, patient());
           return Rank{part, Broadcaster(world, rollout, options)};
         })) {
     for (Rank& rank : ranks) {
@@ -438,7 +438,7 @@ TEST_P(Elastic, ATrainerThatFrozeInMidTransferIsReplaced) {
                                    : std::nullopt;
     };
   };
-  Broadcaster zombie(store_world(freezer_.store(), TrainerSeat(), elastic()),
+  Broadcaster zombie(join_trainer(freezer_.store(), TrainerSeat(), elastic()),
                      Trainer{.stream = stream}, options_);
   std::future<Report> doomed = std::async(std::launch::async, [&] { return zombie.update(8); });
   frozen.wait();

@@ -23,7 +23,7 @@ int main(int argc, char** argv) try {
 
   const at::Tensor weight = at::full({1000}, 1.0);
   wc::Broadcaster trainer(
-      wc::store_world(hosted.store, wc::TrainerSeat(), {.join_timeout = std::chrono::seconds(20)}),
+      wc::join_trainer(hosted.store, wc::TrainerSeat(), {.join_timeout = std::chrono::seconds(20)}),
       wc::Trainer{.shards = {wc::Shard::whole("weight", weight)}}, {.share_rings = false});
   trainer.update(1);
   weight.fill_(2.0);

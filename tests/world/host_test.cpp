@@ -79,7 +79,7 @@ TEST_P(Leaving, AnEngineGetsEveryVersionAndEndsQuietly) {
     Host host(GetParam());
     const at::Tensor weight = at::full({1000}, 0.0);
     Broadcaster rollout(
-        store_world(host.store, EngineSeat(), patient()),
+        join_engine(host.store, EngineSeat(), patient()),
         Rollout{.parameters = {Parameter::from_shards("weight", {Shard::whole("weight", weight)})}},
         {.share_rings = false});
     EXPECT_EQ(rollout.transport(), Transport::torch);
@@ -135,7 +135,7 @@ TEST(DeadStore, EndsTheWaitToJoin) {
       is_alive = false;
     }
   };
-  EXPECT_THAT([&] { std::ignore = store_world(host.store, TrainerSeat(), options); },
+  EXPECT_THAT([&] { std::ignore = join_trainer(host.store, TrainerSeat(), options); },
               throws<TransportError>("trainer rank 0 could not join", "the store failed"));
 }
 

@@ -49,9 +49,9 @@ TEST_F(Joining, BadArgumentsAreRefusedAtOnce) {
   EXPECT_THAT(joining(engine(-3)), throws<UsageError>("no engine -3"));
   EXPECT_THAT(joining(engine(0), {.join_timeout = 0s}), throws<UsageError>("join_timeout"));
   EXPECT_THAT(joining(engine(0), {.backend_device = c10::kMeta}),
-              throws<UsageError>("make_backend"));
+              throws<UsageError>("give a backend"));
   EXPECT_THAT(joining(engine(0), {.address = ""}), throws<UsageError>("cannot listen on ''"));
-  EXPECT_THAT([] { std::ignore = store_world({}, EngineSeat()); }, throws<UsageError>("null"));
+  EXPECT_THAT([] { std::ignore = join_engine({}, EngineSeat()); }, throws<UsageError>("null"));
 }
 
 TEST_F(Joining, AStoreWithoutQueuesIsRefused) {

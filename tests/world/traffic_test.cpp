@@ -161,7 +161,7 @@ TEST_F(Traffic, APeerThatFailsInTheRendezvousStrandsNoThread) {
   const auto before = resources();
   std::atomic<int> arrivals = 0;
   StoreOptions options = patient();
-  options.make_backend = [&](const Store& store, int rank, int size, Seconds timeout) {
+  options.backend = [&](const Store& store, int rank, int size, Seconds timeout) {
     ++arrivals;
     if (rank == 0) {
       throw std::runtime_error("it never gives its address");
@@ -272,7 +272,7 @@ TEST_F(Traffic, APeerThatHasGoneIsNamed) {
 
 TEST_F(Traffic, WhatAFactoryThrowsIsAFailure) {
   StoreOptions options = patient();
-  options.make_backend = [](const auto&...) -> decltype(options.make_backend)::result_type {
+  options.backend = [](const auto&...) -> decltype(options.backend)::result_type {
     throw std::runtime_error("no such device");
   };
   form(options);

@@ -80,9 +80,9 @@ struct Converter<Trainer> : Mirrored<Trainer> {
 template <>
 struct Converter<Memory> : Mirrored<Memory> {
   static constexpr auto kClass = "Memory";
-  static constexpr std::tuple kFields{
-      Field{"kv_cache", &Memory::kv_cache}, Field{"buffers", &Memory::buffers},
-      Field{"release", &Memory::release}, Field{"regain", &Memory::regain}};
+  static constexpr std::tuple kFields{Field{"kv_cache", &Memory::kv_cache},
+                                      Field{"buffers", &Memory::buffers},
+                                      Field{"unmap", &Memory::unmap}, Field{"map", &Memory::map}};
 };
 
 template <>
@@ -112,7 +112,7 @@ struct Converter<Schedule> : Named<Schedule> {
 
 template <>
 struct Converter<Transport> : Named<Transport> {
-  static constexpr std::array kNames{"automatic", "mpi", "nccl", "torch"};
+  static constexpr std::array kNames{"auto", "mpi", "nccl", "torch"};
   static py::object write(Transport value) { return py::str(kNames.at(static_cast<int>(value))); }
 };
 
@@ -256,10 +256,10 @@ void bind_broadcaster(py::module_& module) {
   // Its thread may be waiting for the GIL, and destroying it waits for that thread.
   py::class_<PendingUpdate, SharedUpdate>(module, "PendingUpdate",
                                           py::release_gil_before_calling_cpp_dtor())
-      .def("await_source", bridge([](const SharedUpdate& self) { self->source_free.wait(); }))
+      .def("await_source", bridge([](const SharedUpdate& self) { self->wait_source_free(); }))
       .def("finish", bridge([](const SharedUpdate& self) -> Report {
              const PendingUpdate ending = std::move(*self);
-             return ending.report.get();
+             return ending.result();
            }));
   module.def("is_library_thread", &is_library_thread);
 

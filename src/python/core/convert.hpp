@@ -150,7 +150,7 @@ struct Field {
 template <class Struct, class T>
 Field(const char*, T Struct::*) -> Field<Struct, T>;
 
-/// For a struct whose `Converter` has `kFields`, in the order of those of the dataclass `kClass`.
+/// For a struct whose `Converter` has `kFields`, named as those of the dataclass `kClass`.
 template <class Struct>
 struct Mirrored {
   static Struct read(py::handle object) {
@@ -163,9 +163,13 @@ struct Mirrored {
     return value;
   }
   static py::object write(const Struct& value) {
-    return std::apply(
-        [&](const auto&... field) { return dataclass()(python::write(value.*field.member)...); },
+    const py::dict fields;
+    std::apply(
+        [&](const auto&... field) {
+          ((fields[field.name] = python::write(value.*field.member)), ...);
+        },
         Converter<Struct>::kFields);
+    return dataclass()(**fields);
   }
 
  private:

@@ -1,5 +1,28 @@
 #include "python/core/module.hpp"
 
+#include <algorithm>
+#include <string>
+#include <vector>
+
+#include "cli/run.hpp"
+
+namespace weightcast::python {
+namespace {
+
+int run_command(const py::list& arguments) {
+  std::vector<std::string> words;
+  for (const py::handle argument : arguments) {
+    words.push_back(argument.cast<std::string>());
+  }
+  std::vector<const char*> argv(words.size());
+  std::ranges::transform(words, argv.begin(), [](const auto& word) { return word.c_str(); });
+  const py::gil_scoped_release released;
+  return cli::run(static_cast<int>(argv.size()), argv.data());
+}
+
+}  // namespace
+}  // namespace weightcast::python
+
 PYBIND11_MODULE(_core, module) {
   namespace python = weightcast::python;
   pybind11::register_local_exception_translator(python::translate_error);
@@ -8,4 +31,5 @@ PYBIND11_MODULE(_core, module) {
   python::bind_models(module);
   python::bind_worlds(module);
   python::bind_broadcaster(module);
+  module.def("run_command", &python::run_command, pybind11::arg("arguments"));
 }

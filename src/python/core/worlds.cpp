@@ -83,8 +83,8 @@ struct Converter<StoreOptions> {
     take("name", options.name);
     take("address", options.address);
     take("elastic", options.elastic);
-    take("backend", options.make_backend);
-    take("device", options.backend_device);
+    take("backend", options.backend);
+    take("backend_device", options.backend_device);
     take("join_timeout", options.join_timeout);
     take("on_wait", options.on_wait);
     options.on_wait = watching_signals(std::move(options.on_wait));
@@ -139,13 +139,13 @@ void bind_worlds(py::module_& module) {
   module.def(
       "join_trainer",
       bridge([](const Store& store, int rank, int size, int engines, const StoreOptions& options) {
-        return store_world(store, TrainerSeat{rank, size, engines}, options);
+        return join_trainer(store, TrainerSeat{rank, size, engines}, options);
       }),
       "store"_a, "rank"_a, "size"_a, "engines"_a, "options"_a);
   module.def(
       "join_engine",
       bridge([](const Store& store, int engine, int rank, int size, const StoreOptions& options) {
-        return store_world(store, EngineSeat{engine, rank, size}, options);
+        return join_engine(store, EngineSeat{engine, rank, size}, options);
       }),
       "store"_a, "engine"_a, "rank"_a, "size"_a, "options"_a);
 }

@@ -65,19 +65,25 @@ from weightcast._roles import (
     PhaseTimes,
     Report,
     Rollout,
+    Schedule,
     Stream,
     Trainer,
+    Transport,
 )
 from weightcast._service import Service
 from weightcast._store import join_engine, join_trainer
 from weightcast._tensors import Box, LatentHead, LocalTensor, Part, Role, Shape, Shard, TensorSpec
-from weightcast.adapters.loader import into_loader
-from weightcast.adapters.megatron import from_megatron, into_megatron
-from weightcast.adapters.module import from_module
-from weightcast.adapters.receiver import TensorReceiver, TensorUpdate
-from weightcast.adapters.stream import from_stream
-from weightcast.adapters.transformers import into_transformers
-from weightcast.engines import VLLM, Attachment, SGLang, attach
+
+# The rest is built on the names above.
+# isort: split
+from weightcast._adapters.loader import into_loader
+from weightcast._adapters.megatron import from_megatron, into_megatron
+from weightcast._adapters.module import from_module
+from weightcast._adapters.receiver import TensorReceiver, TensorUpdate
+from weightcast._adapters.stream import from_stream
+from weightcast._adapters.transformers import into_transformers
+from weightcast._engines._driver import Attachment, attach
+from weightcast._engines.servers import VLLM, SGLang
 
 __all__ = [
     "VLLM",
@@ -124,6 +130,7 @@ __all__ = [
     "RolloutSizes",
     "Row",
     "SGLang",
+    "Schedule",
     "Service",
     "Shape",
     "Shard",
@@ -136,6 +143,7 @@ __all__ = [
     "TensorUpdate",
     "Trainer",
     "TrainerSizes",
+    "Transport",
     "TransportError",
     "UsageError",
     "World",

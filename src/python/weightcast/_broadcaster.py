@@ -67,6 +67,7 @@ class Broadcaster:
         role: Trainer | Rollout,
         rollout: Rollout | None = None,
         /,
+        *,
         options: Options | None = None,
     ) -> None:
         trainer, rollout = _sort_roles(role, rollout)
@@ -98,7 +99,7 @@ class Broadcaster:
 
     @property
     def transport(self) -> Transport:
-        """The transport that the ranks agreed on; never "automatic"."""
+        """The transport that the ranks agreed on; never "auto"."""
         return self._transport
 
     @property
@@ -107,7 +108,7 @@ class Broadcaster:
         with self._call() as native:
             return native.ticket()
 
-    def update(self, version: int, only: Iterable[str] | None = None) -> Report:
+    def update(self, version: int, *, only: Iterable[str] | None = None) -> Report:
         """Returns once every engine has resumed with `version`, or raises on every rank.
 
         Every trainer rank calls it with the same arguments. `only` names the tensors to send, as
@@ -116,7 +117,7 @@ class Broadcaster:
         with self._call() as native:
             return native.update(version, only)
 
-    def update_async(self, version: int, only: Iterable[str] | None = None) -> PendingUpdate:
+    def update_async(self, version: int, *, only: Iterable[str] | None = None) -> PendingUpdate:
         """Runs `source_ready` and `get_shards`, and leaves the rest of `update` to a new thread.
 
         No other update or check may begin until it is done. A Stream cannot be sent this way.
@@ -149,7 +150,7 @@ class Broadcaster:
         with self._call() as native:
             native.together(work)
 
-    def receive(self, timeout: float | None = None, after: int = 0) -> Report | None:
+    def receive(self, timeout: float | None = None, *, after: int = 0) -> Report | None:
         """Waits for the next update or check, and takes part. For ranks that are rollout alone.
 
         Gives None once the trainer has left, this engine has been dropped, or another thread closes
@@ -173,6 +174,7 @@ class Broadcaster:
 
     def serve(
         self,
+        *,
         on_update: Callable[[Report], object] | None = None,
         on_error: Callable[[Error], object] | None = None,
     ) -> Service:

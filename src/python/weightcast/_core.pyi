@@ -31,8 +31,6 @@ class Checkpoint:
         """In order of name."""
     def read(self, shard: Shard) -> None:
         """Fills the shard's view, converting to its dtype, and reads no byte outside its box."""
-    def fingerprint(self) -> int:
-        """A hash of every name, dtype and shape, and of 64 KiB of values at most."""
 
 def write_safetensors(
     path: _Path, tensors: Mapping[str, torch.Tensor] | Iterable[tuple[str, torch.Tensor]]
@@ -248,3 +246,7 @@ class Broadcaster:
     def gate(self) -> Gate: ...
     def ticket(self) -> int: ...
     def transport(self) -> Transport: ...
+
+# The command
+
+def run_command(arguments: list[bytes]) -> int: ...

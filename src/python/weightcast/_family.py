@@ -2,7 +2,7 @@
 
 import enum
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import KW_ONLY, dataclass, field
 
 from weightcast._core import Config
 from weightcast._tensors import LatentHead, Role, Shape
@@ -76,6 +76,7 @@ class Row:
     shape: Shape
     megatron: str
     """For experts, `{}` is the number within the rank."""
+    _: KW_ONLY
     vllm: str = ""
     """Empty means `name`. Experts are stacked under one name."""
     split: Split = Split.none
@@ -99,6 +100,7 @@ class Place(enum.StrEnum):
 class Block:
     rows: list[Row]
     """In layers, names leave out `model.layers.N.` and `decoder.layers.N.`."""
+    _: KW_ONLY
     place: Place = Place.layers
     in_layer: Callable[[int], bool] | None = None
     """Which layers have it; None means all."""
@@ -109,6 +111,7 @@ class Block:
 @dataclass(slots=True)
 class Table:
     blocks: list[Block]
+    _: KW_ONLY
     ignored_suffixes: list[str] = field(default_factory=lambda: [".rotary_emb.inv_freq"])
     """Endings of the names of tensors that checkpoints may store and nobody needs."""
     ignored_layers: int = 0
@@ -122,6 +125,7 @@ class Family:
     name: str
     """Its `model_type`."""
     table: Callable[[Config], Table]
+    _: KW_ONLY
     architecture: str = ""
     """Its entry in `architectures`."""
     defaults: str = "{}"

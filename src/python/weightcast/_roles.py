@@ -12,7 +12,7 @@ from weightcast._tensors import Shard, TensorSpec
 
 Mode: TypeAlias = Literal["in_place", "staged"]
 Schedule: TypeAlias = Literal["relay", "broadcast"]
-Transport: TypeAlias = Literal["automatic", "mpi", "nccl", "torch"]
+Transport: TypeAlias = Literal["auto", "mpi", "nccl", "torch"]
 
 
 @dataclass
@@ -58,9 +58,9 @@ class Memory:
     """Dropped by any sleep."""
     buffers: Sequence[torch.Tensor] = ()
     """Lie among the weights, but nobody sends them: rotary tables, say. Any sleep keeps them."""
-    release: Callable[[str], object] | None = None
-    """The engine's allocator unmaps a tag's GPU memory. Host memory needs no hook."""
-    regain: Callable[[str], object] | None = None
+    unmap: Callable[[str], object] | None = None
+    """The engine's allocator unmaps and maps a tag's GPU memory. Host memory needs no hook."""
+    map: Callable[[str], object] | None = None
 
 
 @dataclass(kw_only=True)
@@ -96,7 +96,7 @@ class Options:
     mode: Mode = "in_place"
     """With "staged", engines generate while a second copy arrives, and pause for one local copy."""
     schedule: Schedule = "relay"
-    transport: Transport = "automatic"
+    transport: Transport = "auto"
     share_rings: bool = True
     """Ranks that share a GPU, or without NCCL a host, read buckets from one another's rings."""
     checksums: bool = True
@@ -123,7 +123,7 @@ class Options:
     """Runs about ten times a second in any wait. By raising, it makes this rank give up."""
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True, slots=True, kw_only=True)
 class DroppedEngine:
     """An engine that the job went on without."""
 
@@ -133,7 +133,7 @@ class DroppedEngine:
     reason: str
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True, slots=True, kw_only=True)
 class PhaseTimes:
     """Seconds, which add up to those of the update."""
 
@@ -147,7 +147,7 @@ class PhaseTimes:
     """In staged mode, with the local copy."""
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True, slots=True, kw_only=True)
 class Report:
     """The same on every rank. Bytes are payload between ranks, with what a rank relays."""
 

@@ -25,7 +25,7 @@ def join_trainer(
     name: str = "weightcast",
     address: str | None = None,
     backend: str | BackendFactory | None = None,
-    device: torch.device | str | None = None,
+    backend_device: torch.device | str | None = None,
     join_timeout: float = 1800.0,
     on_wait: Callable[[], object] | None = None,
 ) -> _core.World:
@@ -39,13 +39,13 @@ def join_trainer(
 
     `name` keeps this World apart from others in the store. Gloo listens on `address`: by default
     loopback, or for "host:port" the address that leads there. `backend` takes Gloo's place, with
-    its tensors on `device`. `on_wait` is as in Options.
+    its tensors on `backend_device`. `on_wait` is as in Options.
     """
     if rank is None and size is None:
         rank, size = _launched_as()
     elif rank is None or size is None:
         raise UsageError("give both rank and size, or neither")
-    options = _options(store, name, address, backend, device, join_timeout, on_wait)
+    options = _options(store, name, address, backend, backend_device, join_timeout, on_wait)
     options["elastic"] = elastic
     reached = _reach(store, options, is_host=rank == 0)
     return _keeping(store, _core.join_trainer(reached, rank, size, engines, options))
@@ -60,7 +60,7 @@ def join_engine(
     name: str = "weightcast",
     address: str | None = None,
     backend: str | BackendFactory | None = None,
-    device: torch.device | str | None = None,
+    backend_device: torch.device | str | None = None,
     join_timeout: float = 1800.0,
     on_wait: Callable[[], object] | None = None,
 ) -> _core.World:
@@ -68,7 +68,7 @@ def join_engine(
 
     If it comes late to an elastic World, it returns at once. The rest is as in `join_trainer`.
     """
-    options = _options(store, name, address, backend, device, join_timeout, on_wait)
+    options = _options(store, name, address, backend, backend_device, join_timeout, on_wait)
     reached = _reach(store, options, is_host=False)
     return _keeping(store, _core.join_engine(reached, engine, rank, size, options))
 
@@ -128,7 +128,7 @@ def _options(
         "address": address,
         "elastic": False,
         "backend": make_backend,
-        "device": device,
+        "backend_device": device,
         "join_timeout": join_timeout,
         "on_wait": on_wait,
     }

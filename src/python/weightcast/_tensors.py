@@ -3,7 +3,7 @@
 import enum
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import KW_ONLY, dataclass
 from typing import Self, TypeAlias
 
 import torch
@@ -93,6 +93,7 @@ class LocalTensor:
 
     spec: TensorSpec
     parts: Sequence[Part]
+    _: KW_ONLY
     padding: Sequence[Box] = ()
     """Boxes of this tensor that hold zeros. With the parts, they cover it exactly once."""
     role: Role = Role.other
@@ -114,6 +115,7 @@ class Shard:
     """Of the view within it."""
     view: torch.Tensor
     """With any strides, on the host or on this rank's GPU."""
+    _: KW_ONLY
     dtype: torch.dtype | None = None
     """Declares a cast among float32, bfloat16 and float16: the tensor travels as this."""
 

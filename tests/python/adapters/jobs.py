@@ -18,7 +18,7 @@ def options(**changes):
 def alone(trainer, rollout, **changes):
     """A job of one rank, which has both roles."""
     world = wc.join_trainer(dist.HashStore(), rank=0, size=1, engines=0)
-    return wc.Broadcaster(world, trainer, rollout, options(**changes))
+    return wc.Broadcaster(world, trainer, rollout, options=options(**changes))
 
 
 def sending(tensors, **arguments):

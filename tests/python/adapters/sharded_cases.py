@@ -36,7 +36,9 @@ def job(store, trainer, received, **changes):
     name = f"job-{next(_jobs)}"
     seat = {"rank": dist.get_rank(), "size": RANKS, "engines": 0}
     world = wc.join_trainer(store, **seat, name=name, join_timeout=PATIENCE)
-    return wc.Broadcaster(world, trainer, wc.into_loader(received.__setitem__), options(**changes))
+    return wc.Broadcaster(
+        world, trainer, wc.into_loader(received.__setitem__), options=options(**changes)
+    )
 
 
 def assert_sends(store, trainer, expected, **changes):

@@ -11,7 +11,7 @@ from jobs import PATIENCE
 from sharded_cases import CASES, RANKS
 
 import weightcast as wc
-from weightcast.adapters._dtensor import Split, held_indices
+from weightcast._adapters._dtensor import Split, held_indices
 
 
 def serve(rank, port, pipe):

@@ -33,7 +33,7 @@ def test_a_stream_is_cast_and_read_once_an_update(tensors, is_declared):
         yield from tensors.items()
 
     manifest = manifest_of(tensors) if is_declared else None
-    trainer = wc.from_stream(read, manifest, dtype=torch.bfloat16, keep_dtype=["layers.*"])
+    trainer = wc.from_stream(read, manifest=manifest, dtype=torch.bfloat16, keep_dtype=["layers.*"])
     assert_same(sent_by(trainer), tensors | {"nothing": tensors["nothing"].bfloat16()})
     assert len(readings) == (1 if is_declared else 2)
 
@@ -195,7 +195,7 @@ def test_a_failure_elsewhere_reaches_the_consumer(tensors):
         yield from list(tensors.items())[:4]
         raise OSError("the disk has gone")
 
-    trainer = wc.from_stream(read, manifest_of(tensors))
+    trainer = wc.from_stream(read, manifest=manifest_of(tensors))
     small = {"max_open_bytes": 1024, "bucket_bytes": 1024}
     with trainer_thread(trainer, lambda it: attempt(it, 1), **small) as (world, trained):
         with wc.TensorReceiver(world, options=options(**small)) as receiver:

@@ -11,8 +11,8 @@ import torch
 from ranks import in_threads
 from torch import nn
 
-from weightcast.engines._live import LiveModel, like
-from weightcast.engines._receiver import Receiver
+from weightcast._engines._live import LiveModel, like
+from weightcast._engines._receiver import Receiver
 
 ROWS, HIDDEN = 8, 4
 

@@ -412,7 +412,7 @@ def test_a_malformed_secret_is_refused_and_not_quoted(call):
 def test_a_wrong_request_pauses_nobody():
     engine = StandIn()
     with attach(engine) as engines:
-        for arguments in [("1",), (1, "norm"), (2**63,)]:
+        for version, only in [("1", None), (1, "norm"), (2**63, None)]:
             with pytest.raises(wc.UsageError):
-                engines.update(*arguments)
+                engines.update(version, only=only)
     assert "/pause" not in engine.log

@@ -8,7 +8,7 @@ from stand_in import ROWS, StandIn, weights
 from torch import nn
 
 import weightcast as wc
-from weightcast.engines._live import LiveModel
+from weightcast._engines._live import LiveModel
 
 LLAMA = json.dumps(
     {

@@ -143,7 +143,7 @@ def run_case(case, folder, rank):
     if rank < senders:
         with process_group(folder / "trainer", rank, senders):
             chunks = models.build_chunks(case.config, case.trainer)
-            trainer = wc.from_megatron(chunks, case.config, ignore=["mtp.*"])
+            trainer = wc.from_megatron(chunks, case.config, skip=["mtp.*"])
             with wc.Broadcaster(wc.mpi_world(), trainer) as sender:
                 sender.update(1)
                 sender.check()

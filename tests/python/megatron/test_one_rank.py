@@ -23,7 +23,7 @@ from models import Build, config_of
 from te_stand_in import GroupedTensor
 
 import weightcast as wc
-from weightcast.adapters.megatron import _options
+from weightcast._adapters.megatron import _options
 
 QWEN = config_of("qwen3")
 DEEPSEEK = config_of("deepseek_v3", dtype="bfloat16")
@@ -198,9 +198,9 @@ def test_a_hook_that_is_added_comes_before_the_gather_and_not_in_its_place(model
     assert calls == [1, "gather"]
 
 
-def test_a_tensor_that_the_model_gains_later_is_refused_unless_it_is_ignored(model):
+def test_a_tensor_that_the_model_gains_later_is_refused_unless_it_is_skipped(model):
     expected = exported(model)
-    with loading(wc.from_megatron(model, QWEN, ignore=["value_*"])) as update:
+    with loading(wc.from_megatron(model, QWEN, skip=["value_*"])) as update:
         model.value_head = torch.nn.Linear(32, 1, bias=False)
         assert_equal(update(), expected)
         model.lora_a = torch.nn.Parameter(torch.zeros(1))
@@ -208,7 +208,7 @@ def test_a_tensor_that_the_model_gains_later_is_refused_unless_it_is_ignored(mod
             update()
 
 
-def test_a_name_that_no_rule_maps_is_refused_until_it_is_ignored(model):
+def test_a_name_that_no_rule_maps_is_refused_until_it_is_skipped(model):
     expected = exported(model)
     model.value_head = torch.nn.Linear(32, 1, bias=False)
     model.decoder.layers[2].register_buffer("kept", torch.zeros(1))
@@ -216,15 +216,15 @@ def test_a_name_that_no_rule_maps_is_refused_until_it_is_ignored(model):
 
     with pytest.raises(wc.ModelError, match=r"maps: value_head.weight, decoder.layers.2.kept\. "):
         wc.from_megatron(model, QWEN)
-    assert_equal(sent(wc.from_megatron(model, QWEN, ignore=["value_*", "*.kept"])), expected)
+    assert_equal(sent(wc.from_megatron(model, QWEN, skip=["value_*", "*.kept"])), expected)
 
 
-def test_multi_token_prediction_is_refused_until_it_is_ignored():
+def test_multi_token_prediction_is_refused_until_it_is_skipped():
     model = build(mtp_num_layers=1)
-    with pytest.raises(wc.ModelError, match=r'maps: mtp\.layers\.0.*ignore=\["mtp\.\*"\]'):
+    with pytest.raises(wc.ModelError, match=r'maps: mtp\.layers\.0.*skip=\["mtp\.\*"\]'):
         wc.from_megatron(model, QWEN)
 
-    assert_equal(sent(wc.from_megatron(model, QWEN, ignore=["mtp.*"])), exported(model))
+    assert_equal(sent(wc.from_megatron(model, QWEN, skip=["mtp.*"])), exported(model))
 
 
 @pytest.mark.parametrize(
@@ -290,15 +290,15 @@ def test_a_quantised_parameter_is_refused(model):
 
 
 def test_wrong_arguments_are_refused(model):
-    for chunks, config, ignore, message in [
+    for chunks, config, skip, message in [
         ([], QWEN, (), "no model chunks"),
         ([model, model], QWEN, (), "give each of this rank's chunks once"),
         (model.decoder, QWEN, (), "a chunk is a TransformerBlock"),
         (model, model.config, (), "config is a TransformerConfig"),
-        (model, QWEN, "mtp.*", "ignore takes a list"),
+        (model, QWEN, "mtp.*", "skip takes a list"),
     ]:
         with pytest.raises(wc.UsageError, match=message):
-            wc.from_megatron(chunks, config, ignore=ignore)
+            wc.from_megatron(chunks, config, skip=skip)
 
 
 def test_a_missing_virtual_stage_is_refused(model):

@@ -26,7 +26,7 @@ def interrupted(name, after=0.3):
     try:
         yield
     except KeyboardInterrupt:
-        print(f"interrupted {name}", flush=True)
+        os.write(1, f"\ninterrupted {name}\n".encode())  # whole, among other threads' logs
 
 
 def in_background(function):

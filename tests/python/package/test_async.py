@@ -13,7 +13,7 @@ import weightcast as wc
 
 def alone(trainer, rollout, **options):
     [world] = ranks.worlds(engines=())
-    return wc.Broadcaster(world, trainer, rollout, wc.Options(**options))
+    return wc.Broadcaster(world, trainer, rollout, options=wc.Options(**options))
 
 
 def test_the_trainer_works_on_once_its_source_is_free():

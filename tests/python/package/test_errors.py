@@ -110,7 +110,7 @@ def test_a_wrapper_tensor_points_to_from_module():
         ({"source_ready": 1}, {}, "Trainer.source_ready: expected a callable, not int"),
         ({"shards": [torch.ones(1)]}, {}, "expected a weightcast.Shard, not Tensor"),
         ({"shards": [wc.Shard("a", (1.5,), (0,), torch.ones(1))]}, {}, "Shard.shape: .* not float"),
-        ({"shards": [wc.Shard("a", (1,), (0,), torch.ones(1), "half")]}, {}, "Shard.dtype"),
+        ({"shards": [wc.Shard("a", (1,), (0,), torch.ones(1), dtype="half")]}, {}, "Shard.dtype"),
         ({}, {"schedule": "ring"}, "'ring' is not one of relay, broadcast"),
         ({}, {"ring_slots": 1 << 40}, "Options.ring_slots: .* out of range"),
         ({}, {"bucket_bytes": 1 << 70}, "Options.bucket_bytes: .* 64 bits"),

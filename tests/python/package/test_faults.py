@@ -11,6 +11,7 @@ from pathlib import Path
 import pytest
 import ranks
 import sample
+import torch
 
 import weightcast as wc
 
@@ -59,7 +60,7 @@ def test_a_layout_that_cannot_be_staged_is_refused_by_name():
     layout = Doubled(stageable=False)
     assert (wc.fp8_layout().stageable(), wc.transposed_layout(layout).stageable()) == (True, False)
     with pytest.raises(wc.Error, match=r"\ba\b.*stage"):
-        wc.Broadcaster(world, sample.trainer(), laid_out(sample.weights(), layout), STAGED)
+        wc.Broadcaster(world, sample.trainer(), laid_out(sample.weights(), layout), options=STAGED)
 
 
 def test_the_report_and_the_trace_tell_where_the_time_went(tmp_path):
@@ -167,3 +168,15 @@ def test_an_engine_is_killed_and_replaced_and_then_the_trainer():
         for engine in (survivor, spare):
             engine.ask("join")
             assert engine.ask("look") == {"version": 5, "is_right": True}
+
+
+def test_a_tensors_name_stays_text_in_the_error_and_the_trace(tmp_path):
+    name = 'w"}], {}%s\\ \x1b[2J\né'
+    layout = Doubled(sample.raising(ValueError("no")))
+    options = wc.Options(trace=tmp_path / "trace.json")
+    roles = sample.trainer({name: torch.ones(2)}), laid_out({name: torch.ones(2)}, layout)
+    with sample.served(*roles, options) as (source, _), pytest.raises(wc.HookError) as caught:
+        source.update(1)
+    assert name in str(caught.value)
+    events = json.loads(options.trace.read_text(encoding="utf-8"))["traceEvents"]
+    assert any(name in event.get("args", {}).get("fault", "") for event in events)

@@ -90,7 +90,7 @@ def test_an_ipv6_host_is_in_brackets():
         (None, {}, r"a Store of torch\.distributed, not NoneType"),
         (dist.HashStore(), {"backend": "hccl"}, "import the package that registers it"),
         (dist.HashStore(), {"backend": "nccl"}, "leave out backend"),
-        (dist.HashStore(), {"device": "cuda"}, "name a backend"),
+        (dist.HashStore(), {"backend_device": "cuda"}, "name a backend"),
         (dist.HashStore(), {"rank": 0}, "both rank and size"),
         (dist.HashStore(), {"name": 1}, "name: expected a str"),
     ],

@@ -43,7 +43,7 @@ def test_strided_shards_of_two_ranks_are_cast_and_joined():
     whole = sample.weights()["a"]
     halves = [torch.nn.Parameter(half.T.contiguous()) for half in whole.chunk(2)]
     trainers = [
-        wc.Trainer(shards=[wc.Shard("a", [8, 6], [4 * rank, 0], half.T, torch.bfloat16)])
+        wc.Trainer(shards=[wc.Shard("a", [8, 6], [4 * rank, 0], half.T, dtype=torch.bfloat16)])
         for rank, half in enumerate(halves)
     ]
     held = {"a": torch.zeros(8, 6, dtype=torch.bfloat16)}

@@ -10,6 +10,7 @@ dependencies:
   - torchvision
   - uv
   # To build weightcast against that torch
+  - cli11
   - cmake
   - gxx=15
   - ninja

@@ -79,7 +79,7 @@ def test_an_update_that_fails_part_way_leaves_it_paused_for_a_new_trainer_to_hea
         raise OSError("the disk is gone")
 
     options = wc.Options(max_open_bytes=8 << 20)
-    broken = wc.from_stream(break_off, manifest)
+    broken = wc.from_stream(break_off, manifest=manifest)
     with (
         wc.attach(broken, [wc.VLLM(server.url)], options=options) as engines,
         pytest.raises(wc.HookError, match="the disk is gone"),

@@ -111,7 +111,7 @@ void settle_backend() {
   gpu_double::reset_knobs();
 }
 
-bool has_gpu_double() { return true; }
+bool has_gpu() { return true; }
 void share_device(int number) { gpu_double::share_gpu(number); }
 
 void tap_gpu_transport(const std::function<void(std::span<std::byte>)>& tap) {

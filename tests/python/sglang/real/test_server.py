@@ -20,7 +20,7 @@ from ranks import environment, free_port
 from safetensors.torch import save_file
 
 import weightcast as wc
-from weightcast.engines.sglang import _group
+from weightcast._engines.sglang import _group
 
 CONFIG = {
     "architectures": ["Qwen3MoeForCausalLM"],
@@ -86,7 +86,7 @@ class Server:
 @contextlib.contextmanager
 def started(folder, port):
     flags = f"""--model-path {folder} --host 127.0.0.1 --port {port} --admin-api-key {KEY}
-        --custom-weight-loader weightcast.engines.sglang.receive --tp-size 2 --device cpu
+        --custom-weight-loader weightcast.sglang.receive --tp-size 2 --device cpu
         --attention-backend torch_native --sampling-backend pytorch --grammar-backend none
         --max-total-tokens 8192 --skip-tokenizer-init --skip-server-warmup
         --disable-overlap-schedule"""
@@ -142,7 +142,7 @@ def attached(target, **arguments):
     """Gives the attachment, and a function that sends the checkpoint of a seed."""
     weights = checkpoint(0)
     trainer = wc.Trainer(shards=[wc.Shard.whole(name, it) for name, it in weights.items()])
-    engine = wc.SGLang(target, admin_key=KEY, bucket_bytes=200_000)
+    engine = wc.SGLang(target, admin_key=KEY, gateway_bytes=200_000)
 
     def update(seed, **arguments):
         for name, tensor in checkpoint(seed).items():

@@ -6,7 +6,7 @@ from stand_in_model import CONFIG, checkpoint
 
 import weightcast as wc
 
-LOADER = "weightcast.engines.sglang.receive"
+LOADER = "weightcast.sglang.receive"
 
 
 class Job:
@@ -25,7 +25,7 @@ class Job:
         for name, tensor in checkpoint(seed).items():
             if name in self.weights:
                 self.weights[name].copy_(tensor)
-        return self.attachment.update(seed, only, **arguments)
+        return self.attachment.update(seed, only=only, **arguments)
 
     def __enter__(self):
         return self

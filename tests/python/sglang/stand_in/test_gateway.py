@@ -10,7 +10,7 @@ from stand_in import RefusedError
 from stand_in_model import checkpoint
 
 import weightcast as wc
-from weightcast.engines.sglang._buckets import Buckets
+from weightcast._engines.sglang._buckets import Buckets
 
 LOAD = "update_weights_from_distributed"
 
@@ -31,7 +31,7 @@ def experts(server):
 def test_a_bf16_update_leaves_experts_in_the_flashinfer_layout(serve, dialect):
     server = serve(dialect, tp=2)
     address = experts(server).w13_weight.data_ptr()
-    with Job([engine(server, bucket_bytes=100_000)]) as job:
+    with Job([engine(server, gateway_bytes=100_000)]) as job:
         for seed in (1, 2, 1):
             server.has_cache = True
             job.update(seed)
@@ -44,16 +44,16 @@ def test_a_bf16_update_leaves_experts_in_the_flashinfer_layout(serve, dialect):
 
 def test_one_gateway_serves_servers_of_every_dialect_and_size(serve):
     servers = [serve("session", tp=2), serve("slime"), serve("bare", tp=4, blocked=False)]
-    with Job([engine(*servers, bucket_bytes=100_000)]) as job:
+    with Job([engine(*servers, gateway_bytes=100_000)]) as job:
         job.update(1)
     assert all(server.holds(1) for server in servers)
     assert all(50_000 < it.workers[0].model.largest_load <= 100_000 for it in servers)
 
 
-@pytest.mark.parametrize("bucket_bytes", [1, 2000, 1 << 20])
-def test_fused_halves_arrive_in_one_call_at_any_bucket_size(serve, bucket_bytes):
+@pytest.mark.parametrize("gateway_bytes", [1, 2000, 1 << 20])
+def test_fused_halves_arrive_in_one_call_at_any_bucket_size(serve, gateway_bytes):
     server = serve("slime")
-    with Job([engine(server, bucket_bytes=bucket_bytes)]) as job:
+    with Job([engine(server, gateway_bytes=gateway_bytes)]) as job:
         job.update(1)
     assert server.holds(1)
 
@@ -119,7 +119,7 @@ def test_a_refused_bucket_strands_nobody_and_the_next_update_heals(serve, dialec
     refusing, other = serve(dialect, tp=2), serve(dialect, tp=2)
     fail_at(refusing, LOAD, 2, RefusedError("out of memory"))
     # Were anybody to wait for a deadline, the test's own would come first.
-    with Job([engine(refusing, other, bucket_bytes=100_000)], timeout=3600) as job:
+    with Job([engine(refusing, other, gateway_bytes=100_000)], timeout=3600) as job:
         with pytest.raises(wc.EngineError, match=f"{refusing.url}.*400.*out of memory"):
             job.update(1)
         assert refusing.is_paused
@@ -131,7 +131,7 @@ def test_a_refused_bucket_strands_nobody_and_the_next_update_heals(serve, dialec
 def test_a_server_that_dies_in_mid_transfer_is_named(serve):
     server = serve()
     fail_at(server, LOAD, 2, MemoryError())
-    job = Job([engine(server, bucket_bytes=100_000)], timeout=3600)
+    job = Job([engine(server, gateway_bytes=100_000)], timeout=3600)
     with job, pytest.raises(wc.EngineError, match=f"{server.url}.*got no reply"):
         job.update(1)
 
@@ -139,7 +139,7 @@ def test_a_server_that_dies_in_mid_transfer_is_named(serve):
 def test_a_new_trainer_resumes_a_torn_server_only_once_it_is_whole(serve):
     server = serve()
     fail_at(server, LOAD, 2, RefusedError("out of memory"))
-    with Job([engine(server, bucket_bytes=100_000)]) as job, pytest.raises(wc.EngineError):
+    with Job([engine(server, gateway_bytes=100_000)]) as job, pytest.raises(wc.EngineError):
         job.update(1)
     with Job([engine(server)]) as job:
         with pytest.raises(wc.EngineError, match="before resuming"):
@@ -158,7 +158,7 @@ def test_a_harmless_failure_after_a_torn_update_does_not_bring_the_old_label_bac
     server = serve()
     fail_at(server, LOAD, 2, RefusedError("out of memory"))
     fail_at(server, "pause_generation", 2, RefusedError("busy"))
-    with Job([engine(server, bucket_bytes=100_000)]) as job:
+    with Job([engine(server, gateway_bytes=100_000)]) as job:
         for reason in ("out of memory", "busy"):
             with pytest.raises(wc.EngineError, match=reason):
                 job.update(1)
@@ -175,7 +175,8 @@ def test_a_gateway_that_has_sent_nothing_yet_does_not_vouch_for_a_silent_engine(
     refusal = RefusedError("no room")
     experts(torn).quant_method.process_weights_after_loading = fall_silent
     with Job([gateway := engine(behind), engine(torn)]) as job:
-        gateway._members._buckets.flush = lambda: None  # as if the update ended before its bucket
+        # As if the update ended before its bucket.
+        gateway._engine._members._buckets.flush = lambda: None
         with pytest.raises(wc.EngineError, match="no room"):
             job.update(1)
         with pytest.raises(wc.EngineError, match="update again"):

@@ -9,8 +9,8 @@ from jobs import LOADER, Job, engine
 from stand_in_model import CONFIG, checkpoint
 
 import weightcast as wc
-from weightcast.engines.sglang import receive
-from weightcast.engines.sglang._experts import share_of_experts
+from weightcast._engines.sglang._experts import share_of_experts
+from weightcast.sglang import receive
 
 EXPERTS = "model.layers.1.mlp.experts"
 MODEL_BYTES = sum(tensor.nbytes for tensor in checkpoint(0).values())

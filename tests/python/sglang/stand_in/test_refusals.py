@@ -8,7 +8,7 @@ from jobs import Job, engine, folder_with_config
 from stand_in_model import checkpoint
 
 import weightcast as wc
-from weightcast.engines.sglang._checks import check_cumem, check_topology
+from weightcast._engines.sglang._checks import check_cumem, check_topology
 
 
 @pytest.mark.parametrize(
@@ -78,7 +78,7 @@ def test_a_cumem_mismatch_is_refused_if_known_and_warned_of_if_likely(monkeypatc
         {"server": []},
         {"server": "localhost:30000"},
         {"server": ["http://127.0.0.1:1"] * 2},
-        {"server": "http://127.0.0.1:1", "bucket_bytes": 0},
+        {"server": "http://127.0.0.1:1", "gateway_bytes": 0},
         {"server": "http://127.0.0.1:1", "frozen": "lm_head.weight"},
     ],
 )

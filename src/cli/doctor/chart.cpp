@@ -1,0 +1,149 @@
+#include "cli/doctor/chart.hpp"
+
+#include <algorithm>
+#include <iomanip>
+#include <nlohmann/json.hpp>
+
+#include "base/printable.hpp"
+#include "base/text.hpp"
+#include "cli/output.hpp"
+#include "cli/values.hpp"
+
+namespace weightcast::cli {
+namespace {
+
+using Json = nlohmann::ordered_json;
+using Table = std::vector<std::vector<std::string>>;
+
+Json object_of(const View& view) {
+  const Setup& setup = view.setup;
+  Json gpus = Json::array();
+  for (const Setup::Gpu& gpu : setup.gpus) {
+    gpus.push_back({{"uuid", gpu.uuid}, {"model", gpu.model}});
+  }
+  return {
+      {"host", view.host},
+      {"cores", view.cores},
+      {"weightcast", setup.weightcast},
+      {"mpi", view.mpi},
+      {"torch", setup.torch},
+      {"torch_has_cuda", setup.torch_has_cuda},
+      {"torch_sees_gpu", view.torch_sees_gpu},
+      {"nccl", setup.nccl},
+      {"driver", setup.driver},
+      {"gpus", gpus},
+      {"gpu", setup.gpus.empty() ? Json() : Json(view.gpu)},
+      {"variables", view.variables},
+  };
+}
+
+Json object_of(const Link& link) {
+  return {
+      {"from", link.from},
+      {"to", link.to},
+      {"between_hosts", link.between_hosts},
+      {"transport", link.transport},
+      {"bytes_per_second", link.bytes_per_second},
+      {"failure", link.failure},
+  };
+}
+
+void print_object(Json heading, const Json& object) {
+  heading.update(object);
+  print_json(heading);
+}
+
+void print_table(const Table& table) {
+  std::vector<std::size_t> widths(table.front().size());
+  for (const std::vector<std::string>& cells : table) {
+    for (std::size_t column = 0; column + 1 < cells.size(); ++column) {
+      widths[column] = std::max(widths[column], cells[column].size() + 2);
+    }
+  }
+  for (const std::vector<std::string>& cells : table) {
+    std::string row;
+    for (std::size_t column = 0; column < cells.size(); ++column) {
+      row += text(std::left, std::setw(static_cast<int>(widths[column])), cells[column]);
+    }
+    print_line(printable(row));
+  }
+  print_line("");
+}
+
+std::string or_none(const std::string& value) { return value.empty() ? "none" : value; }
+
+}  // namespace
+
+std::string write_report(const View& view) { return to_line(object_of(view)); }
+std::string write_report(const Link& link) { return to_line(object_of(link)); }
+
+View read_view(const std::string& report) {
+  const Json it = Json::parse(report);
+  Setup setup{it.at("weightcast"), it.at("torch"), it.at("torch_has_cuda"), it.at("nccl"),
+              it.at("driver")};
+  for (const Json& gpu : it.at("gpus")) {
+    setup.gpus.push_back({gpu.at("uuid"), gpu.at("model")});
+  }
+  const int gpu = setup.gpus.empty() ? 0 : it.at("gpu").get<int>();
+  return {it.at("host"), it.at("cores"),    it.at("mpi"), setup, it.at("torch_sees_gpu"),
+          gpu,           it.at("variables")};
+}
+
+Link read_link(const std::string& report) {
+  const Json it = Json::parse(report);
+  return {it.at("from"),
+          it.at("to"),
+          it.at("between_hosts"),
+          it.at("transport"),
+          it.at("bytes_per_second"),
+          it.at("failure")};
+}
+
+void show(const std::vector<View>& views, bool json) {
+  Table table = {{"rank", "host", "cores", "GPU", "driver", "NCCL", "MPI", "torch", "weightcast"}};
+  for (int rank = 0; const View& view : views) {
+    const Setup& setup = view.setup;
+    const std::optional<Setup::Gpu> gpu = view.own_gpu();
+    if (json) {
+      print_object({{"kind", "rank"}, {"rank", rank}}, object_of(view));
+    }
+    table.push_back({text(rank++), view.host, text(view.cores),
+                     gpu ? text(gpu->model, ' ', gpu->uuid.substr(0, 12)) : "none",
+                     or_none(setup.driver), or_none(setup.nccl), view.mpi,
+                     text(setup.torch, setup.torch_has_cuda ? " CUDA" : " CPU"), setup.weightcast});
+  }
+  if (!json) {
+    print_table(table);
+  }
+}
+
+void show(const std::vector<Link>& links, bool json) {
+  Table table = {{"link", "hosts", "transport", "rate"}};
+  for (const Link& link : links) {
+    if (json) {
+      print_object({{"kind", "link"}}, object_of(link));
+    }
+    table.push_back({text("rank ", link.from, " to ", link.to), link.between_hosts ? "two" : "one",
+                     or_none(link.transport),
+                     link.failure.empty() ? format_rate(link.bytes_per_second) : "failed"});
+  }
+  if (!json && !links.empty()) {
+    print_table(table);
+  }
+}
+
+void show(const std::vector<Finding>& findings, bool json) {
+  for (const Finding& finding : findings) {
+    const char* severity = finding.severity == Finding::Severity::error ? "error" : "warning";
+    if (json) {
+      print_json({{"kind", severity}, {"message", finding.message}});
+    } else {
+      print_line(printable(text(severity, ": ", finding.message)));
+    }
+  }
+  if (!json && !findings.empty()) {
+    print_line("");
+  }
+}
+
+}  // namespace weightcast::cli

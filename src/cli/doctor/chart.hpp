@@ -1,0 +1,21 @@
+// What rank 0 of `doctor` shows, and the JSON in which the ranks report to it.
+#pragma once
+
+#include <string>
+#include <vector>
+
+#include "cli/doctor/diagnosis.hpp"
+
+namespace weightcast::cli {
+
+[[nodiscard]] std::string write_report(const View& view);
+[[nodiscard]] std::string write_report(const Link& link);
+[[nodiscard]] View read_view(const std::string& report);
+[[nodiscard]] Link read_link(const std::string& report);
+
+/// Each prints a table, or one JSON object for each item.
+void show(const std::vector<View>& views, bool json);
+void show(const std::vector<Link>& links, bool json);
+void show(const std::vector<Finding>& findings, bool json);
+
+}  // namespace weightcast::cli

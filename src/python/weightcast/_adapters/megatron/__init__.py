@@ -1,0 +1,174 @@
+"""Megatron-core models, as trainers and as engines. Megatron itself is never imported."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+from torch import nn
+
+from weightcast import (
+    Family,
+    Parameter,
+    Rollout,
+    Shard,
+    Trainer,
+    UsageError,
+    shards_of,
+)
+from weightcast._adapters._unwrap import gpu_of
+from weightcast._adapters.megatron._options import check_options
+from weightcast._adapters.megatron._slots import Slot, find_slots, names_in
+from weightcast._adapters.megatron._tables import Config, Tables
+from weightcast._adapters.megatron._wrappers import finish_gathers, unwrap
+from weightcast._adapters.module import Getter
+from weightcast._text import abridged
+
+__all__ = ["from_megatron", "into_megatron"]
+
+Chunks = nn.Module | Sequence[nn.Module]
+
+
+def from_megatron(
+    chunks: Chunks,
+    config: Config,
+    *,
+    family: str | Family | None = None,
+    get: Getter | None = None,
+    skip: Sequence[str] = (),
+    ignore: Sequence[str] = (),
+) -> Trainer:
+    """Sends what this rank holds of the model's parameters and persistent buffers.
+
+    They travel under the checkpoint's names, and in its dtype. Each update first finishes an
+    overlapped parameter gather, and then looks every tensor up anew.
+
+    Args:
+        chunks: This rank's model, or one for each of its virtual stages, bare or wrapped.
+        config: The Hugging Face config: its folder, a dict, or a transformers config.
+        family: As for `Model.open`.
+        get: Is given each tensor's name and the live tensor, and returns what to send in its place.
+            It is called when a Broadcaster is made, and at each update and check. Names are the
+            bare model's, after `model0.` or the like where there are several chunks.
+        skip: By those names, tensors that are not sent. `*` matches any text.
+        ignore: As in `Trainer`: by the checkpoint's names, tensors that engines may lack.
+    """
+    wrapped = _listed(chunks)
+    slots = _resolve(wrapped, config, family, skip, receiving=False)
+    models, names = unwrap(wrapped), {slot.name for slot in slots}
+
+    def get_shards() -> list[Shard]:
+        if changed := names ^ names_in(models, skip):
+            raise UsageError(
+                f"the model has gained or lost {abridged(sorted(changed))} since "
+                "from_megatron; call it again, and make new Broadcasters"
+            )
+        shards: list[Shard] = []
+        for slot in slots:
+            data = slot.memory(get)
+            shards += shards_of(slot.local(data.dtype), data)
+        return shards
+
+    return _GatheringTrainer(
+        chunks=wrapped,
+        get_shards=get_shards,
+        ignore=ignore,
+        source_ready=lambda _: None,
+        gpu=gpu_of(tensor for chunk in wrapped for tensor in chunk.parameters()),
+    )
+
+
+def into_megatron(
+    chunks: Chunks,
+    config: Config,
+    *,
+    family: str | Family | None = None,
+    engine: int | None = None,
+    skip: Sequence[str] = (),
+    frozen: Sequence[str] = (),
+    initial_version: int | None = None,
+    pause: Callable[[], object] | None = None,
+    invalidate_caches: Callable[[], object] | None = None,
+    resume: Callable[[int], object] | None = None,
+) -> Rollout:
+    """Writes each update into the model's own parameters and persistent buffers.
+
+    An update is refused if one of them has been rebound to other memory since this call.
+
+    Args:
+        chunks, config, family: As for `from_megatron`.
+        skip: Tensors that are left alone, by Megatron's names. `*` matches any text.
+        engine, frozen, initial_version, pause, invalidate_caches, resume: As in `Rollout`. The
+            ranks of one engine must hold the whole model between them.
+    """
+    wrapped = _listed(chunks)
+    slots = _resolve(wrapped, config, family, skip, receiving=True)
+    for module in (module for chunk in wrapped for module in chunk.modules()):
+        # Float16Module casts a router's bias, which the router rebinds at its next forward pass.
+        if restore_float32 := getattr(module, "_maintain_float32_expert_bias", None):
+            restore_float32()
+    bound = [(slot, slot.memory()) for slot in slots]
+
+    def check_bound() -> None:
+        for slot, data in bound:
+            now = slot.memory()
+            if now.device != data.device or not now.is_set_to(data):
+                raise UsageError(
+                    f"{slot.name} has been rebound to other memory since into_megatron; call that "
+                    "again, and make new Broadcasters. Inference-optimized experts rebind in their "
+                    "first forward pass, so run one beforehand"
+                )
+
+    return Rollout(
+        parameters=[Parameter(slot.name, [slot.local(data.dtype)], [data]) for slot, data in bound],
+        engine=engine,
+        frozen=frozen,
+        initial_version=initial_version,
+        target_ready=check_bound,
+        pause=pause,
+        invalidate_caches=invalidate_caches,
+        resume=resume,
+    )
+
+
+def _listed(chunks: Chunks) -> list[nn.Module]:
+    return list(chunks) if isinstance(chunks, Sequence | nn.ModuleList) else [chunks]
+
+
+def _resolve(
+    chunks: Sequence[nn.Module],
+    config: Config,
+    family: str | Family | None,
+    skip: Sequence[str],
+    *,
+    receiving: bool,
+) -> list[Slot]:
+    if isinstance(skip, str):
+        raise UsageError(f"skip takes a list of names; write [{skip!r}]")
+    models = unwrap(chunks)
+    for model in models:
+        for module in (model, *model.decoder.layers):
+            check_options(module.config, receiving=receiving)
+    return find_slots(models, Tables(config, family, models[0]), skip)
+
+
+@dataclass(kw_only=True)
+class _GatheringTrainer(Trainer):
+    """Gathers after `source_ready`, even after one that `dataclasses.replace` has put there."""
+
+    chunks: Sequence[nn.Module]
+
+    def __post_init__(self) -> None:
+        if self.source_ready is not None and not isinstance(self.source_ready, _ThenGather):
+            self.source_ready = _ThenGather(self.source_ready, self.chunks)
+
+
+@dataclass(frozen=True)
+class _ThenGather:
+    hook: Callable[[int], object]
+    chunks: Sequence[nn.Module]
+
+    def __call__(self, version: int) -> object:
+        result = self.hook(version)  # first, since it may bring the memory back
+        finish_gathers(self.chunks)
+        return result

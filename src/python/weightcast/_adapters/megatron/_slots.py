@@ -1,0 +1,242 @@
+"""Pairs each tensor of a live Megatron model with its entry in the tables."""
+
+from __future__ import annotations
+
+import dataclasses
+import operator
+import re
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import torch
+
+from weightcast import Box, LocalTensor, ModelError, Part, TensorSpec, UsageError
+from weightcast._adapters._cast import name_pattern
+from weightcast._adapters.megatron._tables import EMBEDDING, HEAD, Section, Tables
+from weightcast._adapters.module import Getter
+from weightcast._text import abridged
+
+# Other specs' names, and the tables'. A name that the tables have as it is comes first.
+_ALIASES = {
+    "input_layernorm.weight": "self_attention.linear_qkv.layer_norm_weight",
+    "pre_mlp_layernorm.weight": "mlp.linear_fc1.layer_norm_weight",
+    "self_attention.q_layernorm.weight": "self_attention.linear_q_up_proj.layer_norm_weight",
+    "self_attention.kv_layernorm.weight": "self_attention.linear_kv_up_proj.layer_norm_weight",
+    "decoder.final_norm.weight": "decoder.final_layernorm.weight",
+}
+_SEQUENTIAL_EXPERT = re.compile(r"mlp\.experts\.local_experts\.(\d+)\.(.+)")
+_LAYER = re.compile(r"decoder\.layers\.\d+\.")
+# The local spec cuts these by rows, and Transformer Engine's keeps them whole.
+_DOWN_PROJECTIONS = (
+    "self_attention.linear_q_down_proj.weight",
+    "self_attention.linear_kv_down_proj.weight",
+)
+
+
+@dataclasses.dataclass(frozen=True)
+class Slot:
+    """Where a model keeps one tensor. It holds no tensor, so that it cannot go stale."""
+
+    name: str
+    model: torch.nn.Module
+    path: str
+    expected: LocalTensor
+
+    def memory(self, get: Getter | None = None) -> torch.Tensor:
+        """What the model has there now, or what `get` makes of that."""
+        tensor = operator.attrgetter(self.path)(self.model)
+        if get is not None and not isinstance(tensor := get(self.name, tensor), torch.Tensor):
+            raise UsageError(f"`get` returned {type(tensor).__name__} for {self.name}")
+        data = _memory_of(tensor)
+        if data.is_meta or data.untyped_storage().nbytes() == 0:
+            raise UsageError(
+                f"{self.name} has no memory; if it is offloaded, bring it back, or on a trainer "
+                "return its copy from `get`"
+            )
+        return data
+
+    def local(self, dtype: torch.dtype) -> LocalTensor:
+        """Its parts keep the checkpoint's dtype, so any other declares a cast."""
+        spec = TensorSpec(self.name, dtype, self.expected.spec.shape)
+        return LocalTensor(spec, self.expected.parts, padding=self.expected.padding)
+
+
+def _memory_of(tensor: torch.Tensor) -> torch.Tensor:
+    """Transformer Engine's GroupedTensor only wraps the flat tensor that holds its experts."""
+    flat: torch.Tensor | None = getattr(tensor, "rowwise_data", None)
+    if flat is not None and flat.dtype == tensor.dtype:
+        return flat.detach().view(tensor.shape)
+    return tensor.detach()
+
+
+def find_slots(models: Sequence[Any], tables: Tables, skip: Sequence[str]) -> list[Slot]:
+    """A slot for each tensor that `skip` does not name, or one ModelError with every fault."""
+    patterns = [name_pattern(pattern) for pattern in skip]
+    survey = _Survey(tables, lambda name: any(it.fullmatch(name) for it in patterns))
+    for prefix, model in _prefixed(models):
+        _check_agreement(model, tables)
+        survey.add(model, prefix)
+    survey.refuse_faults()
+    return survey.slots
+
+
+def names_in(models: Sequence[Any], skip: Sequence[str]) -> set[str]:
+    """Those that `find_slots` would give its slots now."""
+    patterns = [name_pattern(pattern) for pattern in skip]
+    names = (prefix + path for prefix, model in _prefixed(models) for path, _ in _state(model))
+    return {name for name in names if not any(it.fullmatch(name) for it in patterns)}
+
+
+def _prefixed(models: Sequence[Any]) -> list[tuple[str, Any]]:
+    return [(f"model{index}." if len(models) > 1 else "", it) for index, it in enumerate(models)]
+
+
+class _Survey:
+    def __init__(self, tables: Tables, is_skipped: Callable[[str], bool]) -> None:
+        self.slots: list[Slot] = []
+        self._tables = tables
+        self._is_skipped = is_skipped
+        self._unknown: list[str] = []
+        self._missing: list[str] = []
+        self._misshapen: list[str] = []
+        self._wrapped: list[str] = []
+
+    def add(self, model: Any, prefix: str) -> None:
+        unclaimed = _sections(model, self._tables)
+        for path, tensor in _state(model):
+            name = prefix + path
+            layer = match[0] if (match := _LAYER.match(path)) else ""
+            expected = self._claim(unclaimed[layer], path.removeprefix(layer), tensor)
+            if self._is_skipped(name):
+                continue
+            if expected is None:
+                self._unknown.append(name)
+            elif type(_memory_of(tensor)) is not torch.Tensor:
+                self._wrapped.append(f"{name} is a {type(tensor).__name__}")
+            elif tuple(tensor.shape) != expected.spec.shape:
+                wanted = list(expected.spec.shape)
+                self._misshapen.append(f"{name} is {list(tensor.shape)} and not {wanted}")
+            else:
+                self.slots.append(Slot(name, model, path, expected))
+        names = (prefix + layer + rest for layer, section in unclaimed.items() for rest in section)
+        self._missing += [name for name in names if not self._is_skipped(name)]
+
+    def _claim(self, section: Section, name: str, tensor: torch.Tensor) -> LocalTensor | None:
+        """Takes a live tensor's entry out of the section, and fits it to the model's choices."""
+        if match := _SEQUENTIAL_EXPERT.fullmatch(name):
+            name = f"mlp.experts.{match[2]}{match[1]}"
+        elif name not in section:
+            name = _ALIASES.get(name, name)
+
+        if name.startswith("mlp.experts.") and f"{name}0" in section:  # a single grouped tensor
+            return _stacked([section.pop(it) for it in list(section) if it.startswith(name)])
+
+        expected = section.pop(name, None)
+        if expected is None or tensor.dim() != 2:
+            return expected
+        is_cut = name in _DOWN_PROJECTIONS and tuple(tensor.shape) != expected.spec.shape
+        if is_cut or name in (EMBEDDING, HEAD):
+            whole = expected.parts[0].tensor
+            least = -(-whole.shape[0] // self._tables.tp)
+            return _rows(whole, least if is_cut else max(least, len(tensor)), self._tables.tp_rank)
+        return expected
+
+    def refuse_faults(self) -> None:
+        faults = {
+            "No rule maps": self._unknown,
+            "Missing": self._missing,
+            "Wrongly shaped": self._misshapen,
+            "Not plain memory": self._wrapped,
+        }
+        if found := [f"{kind}: {abridged(names)}." for kind, names in faults.items() if names]:
+            raise ModelError(
+                f"the Megatron model does not fit the {self._tables.family} config. "
+                f"{' '.join(found)} Check that the two belong together. To leave tensors out, name "
+                'them in skip, as in skip=["mtp.*"] for multi-token prediction'
+            )
+
+
+def _layers_per_block(model: Any) -> int:
+    """HybridModel makes a layer of the attention, and another of the MLP."""
+    return 2 if hasattr(model.decoder, "layer_config_list") else 1
+
+
+def _check_agreement(model: Any, tables: Tables) -> None:
+    """Compares what can differ while every shape on this rank fits."""
+    heads = tables.fields.get("num_attention_heads")
+    blocks = model.config.num_layers / _layers_per_block(model)
+    tied = HEAD not in tables.last_stage
+    for field, stated, built in [
+        ("num_hidden_layers", len(tables.layers), blocks),
+        ("tie_word_embeddings", tied, model.share_embeddings_and_output_weights),
+        *(
+            ("num_attention_heads", heads, it.config.num_attention_heads)
+            for it in model.decoder.layers
+        ),
+    ]:
+        if stated not in (None, built):
+            raise ModelError(
+                f"the config has {field}={stated}, but the Megatron model is built for "
+                f"{str(built).removesuffix('.0')}; give the config that belongs to the model"
+            )
+
+
+def _sections(model: Any, tables: Tables) -> dict[str, Section]:
+    """What a chunk should have, by the prefix of its layer. The rest is under the empty prefix."""
+    ends: Section = {}
+    if model.pre_process or getattr(model, "mtp_process", False):
+        ends |= tables.first_stage
+    if model.post_process:
+        ends |= tables.last_stage
+        if HEAD not in ends and not model.pre_process:
+            ends[HEAD] = tables.first_stage[EMBEDDING]
+
+    sections = {"": ends}
+    halves = _layers_per_block(model)
+    for index, layer in enumerate(model.decoder.layers):
+        number, half = divmod(layer.layer_number - 1, halves)
+        sections[f"decoder.layers.{index}."] = {
+            name: local
+            for name, local in tables.layers[number].items()
+            if halves == 1 or name.startswith(("mlp.", "pre_mlp_")) == (half == 1)
+        }
+
+    if model.config.mtp_num_layers and halves == 1:
+        # The final norm then follows the last layer, which need not be on the last stage.
+        norm = "decoder.final_layernorm.weight"
+        ends.pop(norm, None)
+        if any(layer.layer_number == model.config.num_layers for layer in model.decoder.layers):
+            ends[norm] = tables.last_stage[norm]
+    return sections
+
+
+def _state(model: torch.nn.Module) -> Iterator[tuple[str, torch.Tensor]]:
+    """Parameters and persistent buffers. state_dict() would pickle Transformer Engine's extras."""
+    yield from model.named_parameters(remove_duplicate=False)
+    for path, buffer in model.named_buffers(remove_duplicate=False):
+        owner, _, name = path.rpartition(".")
+        if name not in model.get_submodule(owner)._non_persistent_buffers_set:
+            yield path, buffer
+
+
+def _rows(whole: TensorSpec, rows: int, rank: int) -> LocalTensor:
+    """A rank's slice of a matrix. Rows beyond the matrix's end are padding."""
+    height, width = whole.shape
+    real = max(0, min(rows, height - rank * rows))
+    return LocalTensor(
+        TensorSpec(whole.name, whole.dtype, (rows, width)),
+        [Part(whole, Box((rank * rows, 0), (real, width)), (0, 0))] if real else [],
+        padding=[Box((real, 0), (rows - real, width))] if real < rows else [],
+    )
+
+
+def _stacked(experts: Sequence[LocalTensor]) -> LocalTensor:
+    first = experts[0].spec
+    return LocalTensor(
+        TensorSpec(first.name, first.dtype, (len(experts), *first.shape)),
+        [
+            Part(part.tensor, part.box, (index, *part.at))
+            for index, expert in enumerate(experts)
+            for part in expert.parts
+        ],
+    )

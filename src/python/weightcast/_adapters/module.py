@@ -1,0 +1,186 @@
+"""A trainer from an `nn.Module`, plain or made of DTensors."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Callable, Sequence
+from itertools import chain
+from typing import TYPE_CHECKING, TypeGuard
+
+import torch
+from torch import nn
+
+from weightcast._adapters._cast import Cast, name_pattern
+from weightcast._adapters._conversion import Conversion, is_transformers_model
+from weightcast._adapters._patchwork import Patch, Patchwork
+from weightcast._adapters._unwrap import gpu_of, live_tensors
+from weightcast._errors import UsageError
+from weightcast._roles import Trainer
+from weightcast._tensors import Shard
+from weightcast._text import abridged
+
+if TYPE_CHECKING:
+    from torch.distributed.tensor import DTensor
+
+Getter = Callable[[str, torch.Tensor], torch.Tensor]
+
+
+def from_module(
+    model: nn.Module,
+    *,
+    dtype: torch.dtype | None = None,
+    keep_dtype: Sequence[str] = (),
+    get: Getter | None = None,
+    ignore: Sequence[str] = (),
+) -> Trainer:
+    """Sends what this rank holds of the model's parameters and persistent buffers.
+
+    Call it once the model is sharded. A transformers model's tensors travel as `save_pretrained`
+    would write them, and any other's as its `state_dict` has them, less the wrappers' prefixes.
+
+    Args:
+        dtype: What floating-point parameters travel as. Buffers keep their own dtype, as do the
+            modules that transformers keeps in float32.
+        keep_dtype: Further tensors that `dtype` does not apply to, named as in `ignore`.
+        get: Is given each name of `named_parameters()` or `named_buffers()` with its live tensor,
+            and returns what to send: the like of that tensor, or of its local part. It is called
+            when a Broadcaster is made, and at each update and check.
+        ignore: Tensors that engines may lack, by the checkpoint's names. `*` matches any text.
+    """
+    shards = _ModuleShards(model, dtype, keep_dtype, get, ignore)
+    return Trainer(get_shards=shards, ignore=ignore, gpu=gpu_of(model.parameters()))
+
+
+class _ModuleShards:
+    """Works the boxes out once, and finds the memory anew at each call."""
+
+    def __init__(
+        self,
+        model: nn.Module,
+        dtype: torch.dtype | None,
+        keep_dtype: Sequence[str],
+        get: Getter | None,
+        ignore: Sequence[str],
+    ) -> None:
+        self._model = model
+        self._get = get
+        self._cast = Cast(dtype, keep_dtype)
+
+        live = live_tensors(model)
+        conversion = Conversion(model) if is_transformers_model(model) else None
+        sent = conversion.saved_names(live) if conversion else list(live)
+        held = {name: _held_part(name, live[name]) for name in sent}
+        self._checkpoint = conversion.as_saved(held) if conversion else held
+        self._leave_out_complex(live, ignore)
+
+        self._placements = {name: _placement_of(tensor) for name, tensor in live.items()}
+        self._local_shapes = {name: _local_shape(it) for name, it in held.items() if it.patches}
+        own_names = {
+            id(it): name for name, it in chain(model.named_parameters(), model.named_buffers())
+        }
+        self._own_names = {name: own_names.get(id(live[name]), name) for name in sent}
+        buffers = {id(it) for it in model.buffers()}
+        self._uncast = {name for name in sent if id(live[name]) in buffers}
+        if conversion and dtype:
+            self._uncast |= conversion.kept_in_float32(sent, dtype)
+        self._ties = _ties_of(live, sent)
+
+    def __call__(self) -> list[Shard]:
+        live = live_tensors(self._model)
+        self._check_unchanged(live)
+        local = {name: self._local_tensor(name, live[name]) for name in self._own_names}
+        shards = []
+        for name, whole in self._checkpoint.items():
+            for patch in whole.patches:
+                source = local[patch.source]
+                view = _hollow(patch, source) if _is_freed(source) else patch.view_of(source)
+                uncast = patch.source in self._uncast
+                dtype = view.dtype if uncast else self._cast.dtype_of(name, view.dtype)
+                shards.append(Shard(name, tuple(whole.shape), patch.offset, view, dtype=dtype))
+        return shards
+
+    def _leave_out_complex(self, live: dict[str, torch.Tensor], ignore: Sequence[str]) -> None:
+        """No update carries one, but some models keep their rotary table as such a buffer."""
+        for name, whole in list(self._checkpoint.items()):
+            if any(live[patch.source].is_complex() for patch in whole.patches):
+                if not any(name_pattern(text).fullmatch(name) for text in ignore):
+                    raise UsageError(
+                        f"{name} is complex, and cannot be sent; name it in `ignore`, or send "
+                        "its view_as_real with from_stream"
+                    )
+                del self._checkpoint[name]
+
+    def _check_unchanged(self, live: dict[str, torch.Tensor]) -> None:
+        if changed := live.keys() ^ self._placements.keys():
+            raise _outdated(f"the model has gained or lost {abridged(sorted(changed))}")
+        for name, twin in self._ties.items():
+            if live[name] is not live[twin]:
+                raise _outdated(f"{name} is no longer tied to {twin}, and would not be sent")
+        for name, tensor in live.items():
+            if _placement_of(tensor) != self._placements[name]:
+                raise _outdated(f"{name} has been sharded in another way")
+
+    def _local_tensor(self, name: str, tensor: torch.Tensor) -> torch.Tensor:
+        own_name = self._own_names[name]
+        if self._get is not None:
+            tensor = self._get(own_name, tensor)
+            if not isinstance(tensor, torch.Tensor):
+                raise UsageError(f"`get` returned {type(tensor).__name__} for {own_name}")
+            if _placement_of(tensor) not in (None, self._placements[name]):
+                raise UsageError(f"`get` returned {own_name} with other placements than it has")
+        with torch.no_grad():
+            local: torch.Tensor = tensor.to_local() if _is_dtensor(tensor) else tensor
+        if name not in self._local_shapes or _is_freed(local):
+            return local
+        if local.shape != self._local_shapes[name]:
+            raise UsageError(
+                f"this rank's part of {own_name} should have shape "
+                f"{list(self._local_shapes[name])} but has {list(local.shape)}; "
+                "if it was resized, call from_module again"
+            )
+        return local.detach()
+
+
+def _is_freed(tensor: torch.Tensor) -> bool:
+    return tensor.untyped_storage().nbytes() == 0
+
+
+def _hollow(patch: Patch, freed: torch.Tensor) -> torch.Tensor:
+    """A view with a shape and no memory, which is enough for planning. An update refuses it."""
+    view = torch.empty(patch.extent, dtype=freed.dtype, device="cpu")
+    view.untyped_storage().resize_(0)
+    return view
+
+
+def _is_dtensor(tensor: torch.Tensor) -> TypeGuard[DTensor]:
+    # DTensor is slow to import, and a model that has any has imported it.
+    package = sys.modules.get("torch.distributed.tensor")
+    return package is not None and isinstance(tensor, package.DTensor)
+
+
+def _placement_of(tensor: torch.Tensor) -> object:
+    return (tensor.device_mesh, tensor.placements) if _is_dtensor(tensor) else None
+
+
+def _held_part(name: str, tensor: torch.Tensor) -> Patchwork:
+    if not _is_dtensor(tensor):
+        return Patchwork.whole(name, tensor.shape)
+    from weightcast._adapters._dtensor import held_part
+
+    return held_part(name, tensor)
+
+
+def _local_shape(held: Patchwork) -> torch.Size:
+    last = held.patches[-1]
+    return torch.Size(at + size for at, size in zip(last.source_offset, last.extent, strict=True))
+
+
+def _ties_of(live: dict[str, torch.Tensor], sent: Sequence[str]) -> dict[str, str]:
+    """The names that are left out because another stands for them, with that other."""
+    senders = {id(live[name]): name for name in sent}
+    unsent = live.keys() - set(sent)
+    return {name: senders[id(live[name])] for name in unsent if id(live[name]) in senders}
+
+
+def _outdated(change: str) -> UsageError:
+    return UsageError(f"{change} since from_module; call it again, and make new Broadcasters")

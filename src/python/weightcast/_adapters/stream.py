@@ -1,0 +1,78 @@
+"""A trainer from a stream of whole tensors, for models that no adapter knows."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Iterator, Sequence
+
+import torch
+
+from weightcast._adapters._cast import Cast
+from weightcast._errors import UsageError
+from weightcast._roles import Stream, Trainer
+from weightcast._tensors import TensorSpec
+
+_Item = tuple[str, torch.Tensor]
+
+
+def from_stream(
+    open: Callable[[], Iterable[tuple[str, torch.Tensor]]],
+    *,
+    manifest: Iterable[TensorSpec] | None = None,
+    dtype: torch.dtype | None = None,
+    keep_dtype: Sequence[str] = (),
+    get: Callable[[str, torch.Tensor], torch.Tensor] | None = None,
+    ignore: Sequence[str] = (),
+) -> Trainer:
+    """Sends the `(name, tensor)` pairs that `open()` gives, under the checkpoint's names.
+
+    At each update and check, every trainer rank reads its stream to the end, in order and on the
+    calling thread, so the streams may run collectives. A stream may reuse a tensor's memory for
+    the next.
+
+    Args:
+        manifest: What every reading gives, in order, before `dtype` applies. Without it, making
+            the Broadcaster reads the stream once.
+        dtype: What floating-point tensors travel as.
+        keep_dtype: Tensors that `dtype` does not apply to, named as in `ignore`.
+        get: Is given each pair, and returns the tensor to send in its place.
+        ignore: Tensors that engines may lack. `*` matches any text.
+    """
+    if not callable(open):
+        raise UsageError(
+            f"from_stream was given a {type(open).__name__}, but each update reads the stream "
+            "anew; pass the function that makes it"
+        )
+    cast = Cast(dtype, keep_dtype)
+
+    def convert(name: str, tensor: torch.Tensor) -> _Item:
+        if get is not None:
+            tensor = get(name, tensor)
+        if not isinstance(tensor, torch.Tensor):
+            giver = "the stream" if get is None else "`get`"
+            raise UsageError(f"{giver} gave {type(tensor).__name__} for {name}, and not a tensor")
+        return name, tensor.detach().to(cast.dtype_of(name, tensor.dtype))
+
+    if manifest is not None:
+        manifest = [
+            TensorSpec(it.name, cast.dtype_of(it.name, it.dtype), it.shape) for it in manifest
+        ]
+    stream = Stream(open=lambda: _Reading(open(), convert), manifest=manifest)
+    return Trainer(stream=stream, ignore=ignore)
+
+
+class _Reading(Iterator[_Item]):
+    """Unlike a generator, it outlives a failed conversion: other ranks need its collectives."""
+
+    def __init__(
+        self, items: Iterable[_Item], convert: Callable[[str, torch.Tensor], _Item]
+    ) -> None:
+        self._items = iter(items)
+        self._convert = convert
+
+    def __next__(self) -> _Item:
+        name, tensor = next(self._items)
+        return self._convert(name, tensor)
+
+    def close(self) -> None:
+        if close := getattr(self._items, "close", None):
+            close()

@@ -1,0 +1,1 @@
+"""Inference servers, which the trainer drives through each update."""

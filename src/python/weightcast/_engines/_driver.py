@@ -1,0 +1,370 @@
+"""Drives inference servers through each update, from the trainer."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import json
+import logging
+import operator
+import uuid
+from collections.abc import Callable, Iterator, Sequence
+from typing import Self, TypeVar, get_args
+
+from weightcast import (
+    Broadcaster,
+    ClosedError,
+    DroppedEngine,
+    EngineError,
+    Error,
+    HookError,
+    LostRankError,
+    Options,
+    RankError,
+    Report,
+    Trainer,
+    UsageError,
+    join_trainer,
+)
+from weightcast._engines._engine import Engine, Meeting, Pause
+from weightcast._engines._fleet import Fleet
+from weightcast._engines._rendezvous import LOOPBACK, Rendezvous, raise_if_given_up
+from weightcast._engines._requests import Requests
+from weightcast._engines.servers import VLLM, SGLang
+from weightcast._store import _launched_as, address_towards
+
+Result = TypeVar("Result")
+
+_log = logging.getLogger("weightcast")
+_SIZES = "attach/sizes"
+_DROPPED = "attach/dropped"
+_CLOSE_SECONDS = 10.0
+
+
+def attach(
+    trainer: Trainer,
+    engines: Sequence[VLLM | SGLang],
+    *,
+    pause: Pause = "abort",
+    options: Options | None = None,
+    address: str = LOOPBACK,
+    port: int = 0,
+    rank: int | None = None,
+    size: int | None = None,
+) -> Attachment:
+    """Joins the trainer to running engines. Every trainer rank calls it, and rank 0 talks to them.
+
+    Args:
+        pause: What an update does to running requests: `abort` them, `wait` for them, or `keep`
+            them, to go on with the new weights.
+        options: With `min_engines`, an engine that fails a request or falls silent is left out
+            from then on, and never resumed. Staged mode is refused.
+        address: Where rank 0 hosts the store. Name one of its addresses if any trainer rank or
+            engine is on another host. Whoever can reach it can join.
+        port: The store's. By default the system picks it, and torch.distributed tells the others.
+        rank: With `size`, this rank's place in the trainer. By default that in torch.distributed.
+    """
+    if not isinstance(engines, Sequence) or not all(
+        isinstance(it, VLLM | SGLang) for it in engines
+    ):
+        raise UsageError("engines must be a list such as [weightcast.VLLM('http://host:8000')]")
+    if not engines or len(set(engines)) < len(engines):
+        raise UsageError("engines must list at least one engine, and none twice")
+    if pause not in get_args(Pause):
+        raise UsageError(f"pause is {pause!r}; choose 'abort', 'wait' or 'keep'")
+    if rank is None and size is None:
+        rank, size = _launched_as()
+    if rank is None or size is None or not 0 <= rank < size:
+        raise UsageError(f"rank is {rank} and size is {size}; give both, with 0 <= rank < size")
+    options = options or Options()
+    _check_options(options, len(engines))
+    rendezvous = Rendezvous(rank, size, address, port, options)
+    driven = [it._engine for it in engines]
+    return Attachment(trainer, driven, pause, options, rendezvous, rank, size)
+
+
+class Attachment:
+    """What `attach` returns. Every trainer rank makes the same calls, with the same outcome."""
+
+    def __init__(
+        self,
+        trainer: Trainer,
+        engines: Sequence[Engine],
+        pause: Pause,
+        options: Options,
+        rendezvous: Rendezvous,
+        rank: int,
+        size: int,
+    ) -> None:
+        self._fleet = Fleet(engines if rank == 0 else [])
+        self._pause, self._options, self._rank, self._size = pause, options, rank, size
+        self._source_ready = trainer.source_ready
+        self._rendezvous: Rendezvous | None = rendezvous
+        self._broadcaster: Broadcaster | None = None
+        self._pending: Requests[None] | None = None  # those whose failure ends the call in hand
+        self._seats: list[tuple[str, range]] = []  # each engine's name, and its ranks in the World
+        self._has_updated = False  # until then, an earlier trainer may have left them torn
+        self._is_torn = False
+        self._is_attached = False
+        try:
+            self._join(trainer, len(engines), rendezvous)
+        except BaseException as error:
+            try:
+                rendezvous.give_up(error)
+            finally:
+                self.close()
+            raise
+
+    def update(
+        self, version: int, *, only: Sequence[str] | None = None, resume: bool = True
+    ) -> Report:
+        """Pauses the engines, sends `version`, and resumes them once all of them hold it.
+
+        After a failure that wrote anything, all engines stay paused until an update succeeds.
+
+        Args:
+            only: Sends only these tensors, as in `Broadcaster.update`.
+            resume: If False, the engines stay paused for the caller to wake or `resume`.
+        """
+        broadcaster = self._open()
+        _check_request(version, only)
+        running: list[Engine] = []
+
+        def inspect() -> None:
+            if self._source_ready:
+                self._source_ready(version)
+            statuses = self._ask("get ready", lambda engine: engine.inspect(only is not None))
+            running.extend(engine for engine, status in statuses.items() if not status.paused)
+
+        def pause() -> None:
+            drains = self._pause == "wait"
+            timeout = self._options.join_timeout if drains else self._options.timeout
+            self._ask("pause", lambda engine: engine.pause(self._pause), timeout)
+
+        def finish(receiving: Requests[None]) -> None:
+            self._fleet.follow(report.dropped)
+            self._fleet.results(receiving, self._options.timeout)
+            self._ask("finish the update", lambda engine: engine.finish())
+            self._ask("take the version", lambda engine: engine.label(version))
+
+        broadcaster.together(inspect)
+        receiving = None
+        try:
+            broadcaster.together(pause)
+            after = broadcaster.ticket
+            receiving = self._fleet.start("receive", lambda engine: engine.receive(after))
+            with self._watching(receiving):
+                report = broadcaster.update(version, only=only)
+            broadcaster.together(lambda: finish(receiving))
+        except BaseException as error:
+            self._recover(error, lambda: self._back_out(receiving, running))
+            raise
+        self._is_torn, self._has_updated = False, True
+        if resume:
+            self.resume()
+        return self._with_drops(report)
+
+    def resume(self) -> None:
+        """Resumes the engines after `update(resume=False)`. That update must have succeeded."""
+
+        def work() -> None:
+            if self._is_torn:
+                raise EngineError("the last update failed part-way; update again before resuming")
+            if not self._has_updated:
+                raise EngineError("what the engines hold is unknown; update them before resuming")
+            self._ask("resume", lambda engine: engine.resume())
+
+        self._open().together(work)
+
+    def check(self) -> None:
+        """Proves that the engines hold what the trainer does, as `Broadcaster.check`."""
+        broadcaster = self._open()
+        self._together("get ready", lambda engine: engine.inspect(False))
+        after = broadcaster.ticket
+        checking = self._fleet.start("take part in the check", lambda engine: engine.check(after))
+        try:
+            with self._watching(checking):
+                broadcaster.check()
+        except BaseException as error:
+            self._recover(error, lambda: self._successes(checking))
+            raise
+        broadcaster.together(lambda: self._fleet.results(checking, self._options.timeout))
+
+    def release(self) -> None:
+        """Frees the rings and communicators on both sides. The next update makes them again."""
+        self._together("release its buffers", lambda engine: engine.release())
+        self._open().release()
+
+    def close(self) -> None:
+        """Detaches, and leaves each engine paused or running as it is. Twice is harmless."""
+        if self._broadcaster:
+            self._broadcaster.close()
+        self._fleet.min_engines = None
+        try:
+            self._ask("detach", lambda engine: engine.close(), _CLOSE_SECONDS)
+        except EngineError as error:
+            _log.log(logging.WARNING if self._is_attached else logging.DEBUG, "%s", error)
+        self._fleet, self._broadcaster, self._rendezvous = Fleet([]), None, None
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def _join(self, trainer: Trainer, engines: int, rendezvous: Rendezvous) -> None:
+        store, options = rendezvous.store, self._options
+        rendezvous.await_trainers()
+        gpu = trainer.gpu if options.gpu is None else options.gpu
+        shared = dataclasses.replace(options, on_wait=None, trace=None, gpu=gpu)
+        for number, engine in enumerate(self._fleet.engines):
+            engine.meet(
+                Meeting(
+                    store=store,
+                    host=rendezvous.host,
+                    port=rendezvous.port,
+                    engine=number,
+                    options=shared,
+                    token=uuid.uuid4().hex,
+                )
+            )
+        statuses = self._ask("get ready", lambda engine: engine.inspect(False))
+        if self._rank == 0:
+            store.set(_SIZES, json.dumps([(it.name, statuses[it].members) for it in statuses]))
+
+        joining = self._fleet.start("join", lambda engine: engine.join())
+        with self._watching(joining):
+            world = join_trainer(
+                store,
+                rank=self._rank,
+                size=self._size,
+                engines=engines,
+                address=address_towards(rendezvous.host, rendezvous.port),
+                join_timeout=options.join_timeout,
+                on_wait=self._on_wait,
+            )
+            first = self._size
+            for name, members in json.loads(store.get(_SIZES)):
+                self._seats.append((name, range(first, first + members)))
+                first += members
+            self._broadcaster = Broadcaster(
+                world,
+                dataclasses.replace(trainer, source_ready=None),  # it runs before the pause
+                options=dataclasses.replace(options, on_wait=self._on_wait),
+            )
+        self._broadcaster.together(lambda: self._fleet.results(joining, options.timeout))
+        self._fleet.min_engines = options.min_engines  # only now, since all must join
+        self._is_attached = True
+
+    def _with_drops(self, report: Report) -> Report:
+        """Only rank 0 knows which servers have failed a request, so it tells the others."""
+        if self._options.min_engines is None:
+            return report
+        assert self._rendezvous
+        store = self._rendezvous.store
+
+        def tell() -> None:
+            if self._rank == 0:
+                store.set(_DROPPED, json.dumps([len(self._fleet.engines), self._fleet.take_news()]))
+
+        told: list[bytes] = []
+        self._open().together(tell)
+        self._open().together(lambda: told.append(store.get(_DROPPED)))  # before rank 0 can close
+        left, news = json.loads(told[0])
+        dropped = [
+            DroppedEngine(engine=it, ranks=list(self._seats[it][1]), reason=reason)
+            for it, reason in news
+        ]
+        return dataclasses.replace(report, engines=left, dropped=dropped)
+
+    def _back_out(self, receiving: Requests[None] | None, running: list[Engine]) -> None:
+        """Resumes the engines that this update paused, if it is known to have written nothing."""
+        was_torn, self._is_torn = self._is_torn, True
+        if receiving:
+            self._successes(receiving)
+        intact = self._successes(self._fleet.start("abandon the update", lambda it: it.abandon()))
+        # No rank writes before all have agreed to, so one engine's word covers any that is silent.
+        if intact and all(intact.values()):
+            self._is_torn = was_torn
+            if not was_torn:
+                paused = [engine for engine in running if engine in intact]
+                resuming = Requests(paused, "resume", lambda engine: engine.resume())
+                self._fleet.results(resuming, self._options.timeout)
+
+    def _recover(self, error: BaseException, work: Callable[[], object]) -> None:
+        """Runs `work` on rank 0, while the trainer's other ranks wait if they still can."""
+        undone = [work]
+        try:
+            if not (isinstance(error, LostRankError) and self._owner_of(error) is None):
+                self._open().together(lambda: undone.pop()())
+        except Error as another:
+            error.add_note(f"Then: {another}")
+        try:
+            if undone:
+                work()
+        except Error as another:
+            error.add_note(f"Then: {another}")
+
+    @contextlib.contextmanager
+    def _watching(self, requests: Requests[None]) -> Iterator[None]:
+        """Ends the call inside if a failed request must, and names the engine behind a rank."""
+        self._pending = requests
+        try:
+            yield
+        except Error as error:
+            owner = self._owner_of(error)
+            if owner and isinstance(error, HookError):
+                raise EngineError(f"{owner}: {error}", error.rank) from error
+            for name, ranks in self._seats:
+                error.add_note(f"{name} has ranks {ranks[0]} to {ranks[-1]}.")
+            raise
+        finally:
+            self._pending = None
+
+    def _owner_of(self, error: Error) -> str | None:
+        rank = error.rank if isinstance(error, RankError) else None
+        return next((name for name, ranks in self._seats if rank in ranks), None)
+
+    def _on_wait(self) -> None:
+        if pending := self._pending:
+            self._fleet.look(pending)
+        if self._rendezvous and not self._is_attached:
+            raise_if_given_up(self._rendezvous.store)
+        if self._options.on_wait:
+            self._options.on_wait()
+
+    def _open(self) -> Broadcaster:
+        if self._broadcaster is None:
+            raise ClosedError("this Attachment is closed; attach again")
+        return self._broadcaster
+
+    def _ask(
+        self, doing: str, step: Callable[[Engine], Result], timeout: float | None = None
+    ) -> dict[Engine, Result]:
+        return self._fleet.results(self._fleet.start(doing, step), timeout or self._options.timeout)
+
+    def _successes(self, requests: Requests[Result]) -> dict[Engine, Result]:
+        return requests.among(self._fleet.engines).outcomes(self._options.timeout)[0]
+
+    def _together(self, doing: str, step: Callable[[Engine], object]) -> None:
+        self._open().together(lambda: self._ask(doing, step))
+
+
+def _check_options(options: Options, engines: int) -> None:
+    if options.mode == "staged":
+        raise UsageError(
+            "attach() cannot stage an update: vLLM and SGLang load and post-process weights in "
+            "their live layers, with the server paused. Leave Options.mode at 'in_place'"
+        )
+    least = options.min_engines
+    if least is not None and not (isinstance(least, int) and 1 <= least <= engines):
+        raise UsageError(f"Options.min_engines is {least!r}; give a number from 1 to {engines}")
+
+
+def _check_request(version: int, only: Sequence[str] | None) -> None:
+    """Refuses what the Broadcaster would, before any engine is paused for it."""
+    if not hasattr(version, "__index__") or not -(2**63) <= operator.index(version) < 2**63:
+        raise UsageError(f"version is {version!r}; it must be an integer of 64 bits")
+    is_list = isinstance(only, Sequence) and not isinstance(only, str)
+    if only is not None and not (is_list and all(isinstance(name, str) for name in only)):
+        raise UsageError(f"only is {only!r}; it must be a list of names")

@@ -1,0 +1,187 @@
+"""One worker's end of an attachment. It carries out the orders of `Workers`."""
+
+from __future__ import annotations
+
+import dataclasses
+import json
+import logging
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from weightcast import (
+    AsleepError,
+    Broadcaster,
+    DroppedError,
+    EngineError,
+    Error,
+    Options,
+    Rollout,
+    UsageError,
+    join_engine,
+)
+from weightcast._engines._engine import TakenError
+from weightcast._engines._live import LiveModel
+from weightcast._engines._parameters import Parameters
+from weightcast._engines._rendezvous import connect, give_up, raise_if_given_up
+from weightcast._store import address_towards
+
+_log = logging.getLogger("weightcast")
+_CONNECT_SECONDS = 10.0
+_SAMPLE_ELEMENTS = 256
+
+
+class Receiver:
+    """Lives as long as its worker, and serves one trainer after another."""
+
+    def __init__(self, live: LiveModel, worker: int) -> None:
+        """`worker` is any number that no other worker of this engine has."""
+        self._live, self._worker = live, worker
+        self._store: tuple[str, dist.Store] | None = None  # with its token
+        self._broadcaster: Broadcaster | None = None
+        self._token: str | None = None  # the Broadcaster's
+        self._timeout = 0.0
+        self._is_joining = False
+        self._is_writing = False  # from an update's pause until it, or a later one, commits
+        self._touched: int | None = None  # the last `after` under which weights may have changed
+        self._sample: torch.Tensor | None = None  # of the last whole version
+
+    def carry_out(self, text: str) -> None:
+        """Never raises. What goes wrong is logged, and is sent to the trainer if it can be."""
+        try:
+            order = json.loads(text)
+            if self._store is None or self._store[0] != order["token"]:
+                store = connect(order["host"], order["port"], _CONNECT_SECONDS)
+                self._store = order["token"], store
+            store = self._store[1]
+            line = json.dumps(self._answer(order, store)) + "\n"
+            store.append(order["key"], line)  # type: ignore[attr-defined]
+            store.check([order["key"]])  # `append` alone does not wait for the store
+        except Exception:
+            _log.exception("weightcast could not answer the trainer")
+
+    def close(self) -> None:
+        broadcaster, self._broadcaster, self._token = self._broadcaster, None, None
+        if broadcaster:
+            broadcaster.close()
+
+    def _answer(self, order: dict[str, Any], store: dist.Store) -> dict[str, object]:
+        try:
+            match order["action"]:
+                case "inspect":
+                    self._inspect(order)
+                case "join":
+                    self._join(order, store)
+                case "receive":
+                    self._receive(order)
+                case "release":
+                    self._attached(order).release()
+                case "report":
+                    self._attached(order)  # or it would not know what was touched
+                case "close" if order["token"] == self._token:
+                    self.close()
+                case "close":
+                    pass
+                case unknown:
+                    raise UsageError(f"{unknown!r} is no order; install one weightcast everywhere")
+            return {"worker": self._worker, "touched": self._touched, **self._live.facts()}
+        except Exception as error:
+            _log.exception("weightcast could not carry out %r", order["action"])
+            reason = error if isinstance(error, Error) else f"{type(error).__name__}: {error}"
+            is_taken = isinstance(error, TakenError)
+            return {"worker": self._worker, "error": str(reason), "is_taken": is_taken}
+
+    def _attached(self, order: dict[str, Any]) -> Broadcaster:
+        if self._broadcaster is None:
+            raise EngineError("it has restarted, or was dropped or detached; attach again")
+        if order["token"] != self._token:
+            raise TakenError("another trainer has taken it; attach again")
+        return self._broadcaster
+
+    def _inspect(self, order: dict[str, Any]) -> None:
+        if not order["has_joined"]:
+            return  # a known family can be attached in its sleep
+        self._attached(order)
+        if self._live.is_asleep():
+            raise AsleepError("it is asleep; wake its `weights` first")
+        if order["partial"] and not self._holds_last_version():
+            raise EngineError("it has no whole version to build on; send a full update")
+
+    def _holds_last_version(self) -> bool:
+        """Engines do not say that a deep sleep has dropped their weights, but a sample does."""
+        sample = None if self._is_writing else self._sample
+        return sample is not None and sample.equal(self._take_sample())
+
+    def _take_sample(self) -> torch.Tensor:
+        held = (it.data for it in self._live.module.parameters() if it.numel() and not it.is_meta)
+        first = next((tensor for tensor in held if tensor.is_contiguous()), torch.empty(0))
+        return first.view(-1)[:_SAMPLE_ELEMENTS].view(torch.uint8).to("cpu", copy=True)
+
+    def _join(self, order: dict[str, Any], store: dist.Store) -> None:
+        def on_wait() -> None:
+            if self._is_joining:
+                raise_if_given_up(store)
+
+        self.close()
+        options = Options(**order["options"])
+        self._timeout, self._touched, self._sample = options.timeout, None, None
+        self._is_joining, self._is_writing = True, False
+        try:
+            world = join_engine(
+                store,
+                engine=order["engine"],
+                rank=order["workers"].index(self._worker),
+                size=len(order["workers"]),
+                address=address_towards(order["host"], order["port"]),
+                join_timeout=options.join_timeout,
+                on_wait=on_wait,
+            )
+            try:
+                self._broadcaster = Broadcaster(
+                    world,
+                    self._rollout(order["frozen"]),
+                    options=dataclasses.replace(options, on_wait=on_wait),
+                )
+                self._token = order["token"]
+            except Error as error:  # every rank has it
+                _log.warning("weightcast could not attach: %s", error)
+        except Exception as error:  # the request waits for this engine's other workers
+            give_up(store, EngineError(f"{order['name']}: worker {self._worker}: {error}"))
+            raise
+        finally:
+            self._is_joining = False
+
+    def _rollout(self, frozen: list[str]) -> Rollout:
+        parameters = Parameters(self._live, frozen)
+
+        def pause() -> None:
+            self._is_writing = True
+
+        def resume(_: int) -> None:
+            self._is_writing = False
+            self._sample = self._take_sample()
+
+        device = self._live.device
+        return Rollout(
+            get_parameters=parameters.make,
+            frozen=frozen,
+            pause=pause,
+            invalidate_caches=parameters.finish,
+            resume=resume,
+            gpu=device.index if device.type == "cuda" else None,
+        )
+
+    def _receive(self, order: dict[str, Any]) -> None:
+        broadcaster = self._attached(order)
+        sample = self._sample
+        try:
+            broadcaster.receive(timeout=self._timeout, after=order["after"])
+        except DroppedError as error:
+            _log.warning("weightcast goes on without this engine: %s", error)
+            self.close()  # so that no later order succeeds
+        except (Error, TimeoutError) as error:  # the trainer's call has failed too, and knows why
+            _log.warning("weightcast did not take the update: %s", error)
+        finally:
+            if self._is_writing or self._sample is not sample:
+                self._touched = order["after"]

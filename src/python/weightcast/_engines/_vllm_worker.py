@@ -1,0 +1,188 @@
+"""The weight-transfer engine that runs in each of vLLM's workers."""
+
+from __future__ import annotations
+
+import logging
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import nn
+from vllm.config import set_current_vllm_config
+from vllm.device_allocator import get_mem_allocator_instance
+from vllm.distributed import get_pp_group, get_tp_group
+from vllm.distributed.weight_transfer.base import (
+    WeightTransferEngine,
+    WeightTransferInitInfo,
+    WeightTransferUpdateInfo,
+)
+from vllm.model_executor.layers.attention import is_deferred_attention_layer
+from vllm.model_executor.layers.fused_moe.routed_experts import RoutedExperts
+from vllm.model_executor.layers.fused_moe.unquantized_fused_moe_method import (
+    UnquantizedFusedMoEMethod,
+)
+from vllm.model_executor.layers.quantization.base_config import QuantizeMethodBase
+from vllm.model_executor.layers.quantization.kv_cache import KVCacheScaleParameter
+from vllm.model_executor.model_loader.reload.layerwise import (
+    _get_original_loader,
+    get_layerwise_info,
+)
+from vllm.model_executor.model_loader.reload.meta import SKIP_TENSORS, to_meta_tensor
+from vllm.model_executor.model_loader.reload.sanitize import restore_layer_refs
+from vllm.model_executor.model_loader.reload.utils import get_tensor_load_numel
+from vllm.utils.torch_utils import set_default_torch_dtype
+
+from weightcast import LocalTensor, Model, ModelError, RolloutSizes
+from weightcast._engines._live import LiveModel
+from weightcast._engines._receiver import Receiver
+
+
+@dataclass
+class Order(WeightTransferInitInfo, WeightTransferUpdateInfo):  # type: ignore[misc]
+    order: str
+
+
+class WeightcastEngine(WeightTransferEngine):  # type: ignore[misc]
+    """Carries out the trainer's orders, and never raises.
+
+    After a worker's exception, vLLM leaves the other workers' replies unread, and takes them for
+    the replies to its next calls.
+    """
+
+    init_info_cls = Order
+    update_info_cls = Order
+    supports_draft_weight_update = False
+
+    def __init__(self, config: Any, vllm_config: Any, device: torch.device, model: Any) -> None:
+        super().__init__(config, vllm_config, device, model)
+        _log_as_vllm()
+        self._live = _VLLMModel(model, vllm_config, device)
+        parallel = vllm_config.parallel_config
+        worker = parallel.data_parallel_index * parallel.world_size + parallel.rank
+        self._receiver = Receiver(self._live, worker)
+
+    def init_transfer_engine(self, init_info: Order) -> None:
+        with set_current_vllm_config(self.vllm_config):
+            self._receiver.carry_out(init_info.order)
+
+    def start_weight_update(self) -> None:
+        self._live.is_in_session = True
+
+    def receive_weights(self, update_info: Order) -> None:
+        self._receiver.carry_out(update_info.order)
+
+    def finish_weight_update(self) -> None:
+        """All post-processing came before the vote."""
+        self._live.is_in_session = False
+
+    def shutdown(self) -> None:
+        self._receiver.close()
+
+
+class _VLLMModel(LiveModel):
+    keeps_storage = True
+
+    def __init__(self, module: nn.Module, vllm_config: Any, device: torch.device) -> None:
+        self._model_config, self._parallel = vllm_config.model_config, vllm_config.parallel_config
+        parallel = self._parallel
+        sharers = parallel.world_size_across_dp // parallel.pipeline_parallel_size
+        super().__init__(
+            module, self._model_config.hf_config.to_json_string(False), device, sharers
+        )
+        self.is_in_session = False
+
+    def check(self) -> None:
+        if self._parallel.enable_eplb:
+            raise ModelError("it moves experts between workers; start it without --enable-eplb")
+        if hasattr(self.module, "process_weights_after_loading"):
+            raise ModelError(
+                f"{type(self.module).__name__} post-processes the model as a whole, "
+                "which vLLM does only once"
+            )
+
+    def local_tensors(self, model: Model) -> list[LocalTensor]:
+        def share(width: int, index: int, splits_by_expert: bool) -> list[LocalTensor]:
+            stages = get_pp_group()
+            sizes = RolloutSizes(
+                tp=width, pp=stages.world_size, ep=width if splits_by_expert else 1
+            )
+            return model.rollout_tensors(sizes, stages.rank_in_group * width + index)
+
+        group = get_tp_group()
+        layers = [layer for layer in self.module.modules() if isinstance(layer, RoutedExperts)]
+        if not layers:
+            return share(group.world_size, group.rank_in_group, False)
+
+        # Experts are split over the data-parallel ranks too.
+        moe = layers[0].moe_config.moe_parallel_config
+        if moe.use_ep and self._parallel.expert_placement_strategy != "linear":
+            raise ModelError(f"its experts are placed {self._parallel.expert_placement_strategy}")
+        width, index = (moe.ep_size, moe.ep_rank) if moe.use_ep else (moe.tp_size, moe.tp_rank)
+        dense = share(group.world_size, group.rank_in_group, moe.use_ep)
+        experts = {local.spec.name: local for local in share(width, index, moe.use_ep)}
+        return [experts[it.spec.name] if ".experts." in it.spec.name else it for it in dense]
+
+    def load(self, tensors: Iterable[tuple[str, torch.Tensor]]) -> object:
+        return self.module.load_weights(tensors)  # type: ignore[operator]
+
+    def name_of(self, parameter: str) -> str:
+        return parameter.replace(".routed_experts.", ".").replace(".base_layer.", ".")
+
+    def load_time(self, layer: nn.Module) -> dict[str, torch.Tensor]:
+        recorded, _ = get_layerwise_info(layer).restore_metadata
+        unrecorded = {
+            name: it for name, it in super().load_time(layer).items() if name in SKIP_TENSORS
+        }
+        forms = {name: to_meta_tensor(form) for name, form in (recorded | unrecorded).items()}
+        for form in forms.values():
+            restore_layer_refs(form, layer)
+            if hasattr(form, "weight_loader"):  # online quantisation wraps it, for the first load
+                form.weight_loader = _get_original_loader(form)
+        return forms
+
+    def default_of(self, form: torch.Tensor) -> float | None:
+        return KVCacheScaleParameter().item() if isinstance(form, KVCacheScaleParameter) else None
+
+    def elements_to_load(self, form: torch.Tensor) -> int:
+        return int(get_tensor_load_numel(form))
+
+    def is_processed(self, layer: nn.Module) -> bool:
+        return isinstance(getattr(layer, "quant_method", None), QuantizeMethodBase)
+
+    def is_processed_together(self, layer: nn.Module) -> bool:
+        """Online quantisers, the ones that start on the meta device, agree on their scales."""
+        method = getattr(layer, "quant_method", None)
+        return self.sharers > 1 and getattr(method, "uses_meta_device", False)
+
+    def process(self, layer: Any) -> None:
+        if not self.is_processed(layer):
+            return
+        method = layer.quant_method
+        vars(layer).pop("_already_called_process_weights_after_loading", None)
+        if self.device.type == "cpu" and isinstance(method, UnquantizedFusedMoEMethod):
+            method.moe_kernel = None  # the CPU's experts are packed only along with a new kernel
+        with set_default_torch_dtype(self._model_config.dtype):
+            method.process_weights_after_loading(layer)
+
+    def finish(self) -> None:
+        with torch.no_grad(), set_default_torch_dtype(self._model_config.dtype):
+            for layer in filter(is_deferred_attention_layer, self.module.modules()):
+                layer.process_weights_after_loading(self._model_config.dtype)
+
+    def is_asleep(self) -> bool:
+        if self.device.type == "cpu" or not self._model_config.enable_sleep_mode:
+            return False
+        allocations = get_mem_allocator_instance().pointer_to_data.values()
+        return any(it.tag == "weights" and it.is_asleep for it in allocations)
+
+    def facts(self) -> dict[str, object]:
+        steps_together = self._parallel.data_parallel_size > 1
+        return {"in_session": self.is_in_session, "steps_together": steps_together}
+
+
+def _log_as_vllm() -> None:
+    own, theirs = logging.getLogger("weightcast"), logging.getLogger("vllm")
+    if theirs.handlers and not own.handlers:
+        own.handlers, own.propagate = list(theirs.handlers), False
+        own.setLevel(theirs.level)

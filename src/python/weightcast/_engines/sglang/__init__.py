@@ -1,0 +1,1 @@
+"""SGLang servers. Nothing here imports SGLang."""

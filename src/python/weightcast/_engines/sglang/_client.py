@@ -1,0 +1,118 @@
+"""Trainer rank 0's handle on SGLang servers."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Sequence
+from pathlib import Path
+
+import torch
+
+from weightcast import UsageError
+from weightcast._engines._engine import Engine, Meeting, Pause, Status
+from weightcast._engines._server import Call
+from weightcast._engines._workers import list_of_names
+from weightcast._engines.sglang._checks import check_caches, check_topology
+from weightcast._engines.sglang._gateway import Gateway
+from weightcast._engines.sglang._inside import LOADER, Inside
+from weightcast._engines.sglang._routes import Routes
+from weightcast._engines.sglang._threads import on_each
+
+
+class SGLangEngine(Engine):
+    def __init__(
+        self,
+        server: str | Call | Sequence[str | Call],
+        admin_key: str | None,
+        api_key: str | None,
+        frozen: Sequence[str],
+        config: str | os.PathLike[str] | None,
+        gateway_bytes: int,
+    ) -> None:
+        self._is_list = isinstance(server, Sequence) and not isinstance(server, str)
+        targets = (
+            [server] if isinstance(server, str) or not isinstance(server, Sequence) else server
+        )
+        self._servers = [Routes(target, api_key, admin_key) for target in targets]
+        if not targets or any(targets.count(target) > 1 for target in targets):
+            raise UsageError("SGLang() needs at least one server, and none twice")
+        if not isinstance(gateway_bytes, int) or gateway_bytes < 1:
+            raise UsageError(f"gateway_bytes is {gateway_bytes!r}; it must be a positive integer")
+        first, others = self._servers[0].name, len(self._servers) - 1
+        self.name = f"SGLang at {first}" + (f" and {others} more" if others else "")
+        self._config = None if config is None else Path(config)
+        self._frozen, self._gateway_bytes = list_of_names(frozen), gateway_bytes
+        self._chosen: Gateway | Inside | None = None
+
+    def meet(self, meeting: Meeting) -> None:
+        self._meeting, self._chosen = meeting, None
+        self._gpu = meeting.options.gpu
+        if self._gpu is None and torch.cuda.is_available():
+            self._gpu = torch.cuda.current_device()  # other threads have another
+        for server in self._servers:
+            server.start_over(meeting.options.timeout)
+
+    def inspect(self, partial: bool) -> Status:
+        on_each(self._servers, Routes.survey)
+        if self._chosen is None:
+            on_each(self._servers, lambda server: check_topology(server, self._meeting.host))
+            on_each(self._servers, check_caches)
+            self._chosen = self._choose()
+        self._members.inspect(partial)
+        return Status(
+            members=self._members.members,
+            paused=any(server.is_paused for server in self._servers),
+        )
+
+    def join(self) -> None:
+        self._members.join()
+
+    def pause(self, mode: Pause) -> None:
+        on_each(self._servers, lambda it: it.pause(mode, self._meeting.options.join_timeout))
+        self._members.prepare()
+
+    def receive(self, after: int) -> None:
+        self._members.receive(after)
+
+    def finish(self) -> None:
+        self._members.finish()
+
+    def label(self, version: int) -> None:
+        on_each(self._servers, lambda server: server.label(str(version)))
+
+    def resume(self) -> None:
+        on_each(self._servers, Routes.resume)
+
+    def abandon(self) -> bool:
+        if is_intact := self._members.is_intact():
+            on_each(self._servers, Routes.take_label_back)
+        return is_intact
+
+    def check(self, after: int) -> None:
+        self._members.receive(after)
+
+    def release(self) -> None:
+        self._members.release()
+
+    def close(self) -> None:
+        if self._chosen:
+            self._chosen.close()
+
+    @property
+    def _members(self) -> Gateway | Inside:
+        assert self._chosen
+        return self._chosen
+
+    def _choose(self) -> Gateway | Inside:
+        first = self._servers[0]
+        if not self._is_list and LOADER in (first.arguments.get("custom_weight_loader") or ()):
+            return Inside(self.name, first, self._meeting, self._frozen)
+        if self._meeting.options.min_engines is not None:
+            raise UsageError(
+                "min_engines does not work through the gateway, which outlives its servers. Leave "
+                f"it out, or start each server with --custom-weight-loader {LOADER} and give each "
+                "its own SGLang(url)"
+            )
+        return Gateway(
+            self._servers, self._meeting, self._gpu, self._frozen, self._config, self._gateway_bytes
+        )

@@ -1,0 +1,146 @@
+"""The process group in which an unmodified server receives, with the gateway as its rank 0.
+
+Each server has one of its own. In a shared group, a server that refused a bucket would leave the
+others inside a broadcast, from which no request can recall them.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import threading
+import uuid
+from collections.abc import Callable, Sequence
+from concurrent.futures import FIRST_EXCEPTION, Future, wait
+from datetime import timedelta
+from functools import partial
+from typing import Any, TypeVar
+
+import torch
+import torch.distributed as dist
+
+from weightcast import EngineError, TensorSpec, host_store
+from weightcast._engines._rendezvous import connect
+from weightcast._engines.sglang._routes import Routes
+from weightcast._engines.sglang._threads import spawn
+from weightcast._store import address_towards
+
+Result = TypeVar("Result")
+
+_NCCL_ADVICE = (
+    "The trainer and SGLang need the same NCCL version, GPUs of their own, and the same "
+    "NCCL_CUMEM_ENABLE, which SGLang sets to 0 unless its own environment has it"
+)
+_GRACE_SECONDS = 2.0  # for a server's reason, once our own end has failed
+
+_torch_groups = threading.Lock()
+
+
+class Group:
+    def __init__(self, routes: Routes, host: str, device: torch.device, timeout: float) -> None:
+        self.name = routes.name
+        self._routes, self._host, self._device, self._timeout = routes, host, device, timeout
+        self._key = ""
+        self._store: dist.Store | None = None  # dropping it frees workers that wait at it
+        self._backend: Any = None
+
+    def open(self) -> None:
+        if self._backend is not None:
+            return
+        self._key = f"weightcast-{uuid.uuid4().hex}"
+        self._store, port = host_store(self._host)
+        size = 1 + self._routes.ranks
+        self._backend = self._alongside(
+            lambda: self._make_backend(port, size),
+            "/init_weights_update_group",
+            master_address=self._host,
+            master_port=port,
+            rank_offset=1,
+            world_size=size,
+            group_name=self._key,
+            backend="nccl" if self._device.type == "cuda" else "gloo",
+        )
+
+    def send(self, specs: Sequence[TensorSpec], data: torch.Tensor) -> None:
+        """Returns once the server has loaded the tensors whose bytes `data` holds, end to end."""
+        backend = self._backend
+
+        def broadcast() -> None:
+            backend.broadcast(data, 0).wait()
+            if data.is_cuda:
+                torch.cuda.current_stream(data.device).synchronize()
+
+        self._alongside(
+            broadcast,
+            "/update_weights_from_distributed",
+            names=[spec.name for spec in specs],
+            dtypes=[str(spec.dtype).removeprefix("torch.") for spec in specs],
+            shapes=[list(spec.shape) for spec in specs],
+            group_name=self._key,
+            load_format="flattened_bucket",
+            flush_cache=False,
+        )
+
+    def close(self) -> None:
+        if self._backend is not None:
+            self._dissolve(*self._let_go())
+
+    def _let_go(self) -> tuple[str, Any]:
+        backend, self._backend, self._store = self._backend, None, None
+        return self._key, backend
+
+    def _dissolve(self, key: str, backend: Any) -> None:
+        """A broadcast that the server never joined ends too: Gloo's, when its sockets close."""
+        if backend is not None and self._device.type == "cuda":
+            dist.distributed_c10d._abort_process_group(backend)
+        self._routes.order("/destroy_weights_update_group", group_name=key)
+
+    def _alongside(self, own_half: Callable[[], Result], route: str, **body: Any) -> Result:
+        """Both halves block, and either may fail and leave the other waiting."""
+        theirs = spawn(lambda: self._routes.order(route, **body))
+        ours = spawn(own_half)
+        halves: list[Future[Any]] = [theirs, ours]
+        wait(halves, self._timeout, FIRST_EXCEPTION)
+        wait([theirs], _GRACE_SECONDS)
+        cause = _failure(theirs) or _failure(ours)
+        if theirs.done() and ours.done() and not cause:
+            return ours.result()
+
+        spawn(partial(self._dissolve, *self._let_go()))  # the server may never answer
+        reason = str(cause) if cause else f"{route} took more than {self._timeout:g} s"
+        if self._device.type == "cuda" and ("NCCL" in reason or not _failure(theirs)):
+            reason = f"{reason}\n{_NCCL_ADVICE}"
+        raise EngineError(reason) from cause
+
+    def _make_backend(self, port: int, size: int) -> Any:
+        store = dist.PrefixStore(self._key, connect(self._host, port, self._timeout))
+        timeout = timedelta(seconds=self._timeout)
+        if self._device.type == "cuda":
+            return torch_group("nccl", store, self._key, size, timeout)
+        # As torch would make it, but listening on the address that the user chose.
+        gloo: Any = dist.ProcessGroupGloo
+        options = gloo._Options()
+        options._timeout = timeout
+        options._devices = [gloo.create_device(hostname=address_towards(self._host, port))]
+        return gloo(
+            dist.PrefixStore("cpu/", dist.PrefixStore(f"{self._key}/", store)), 0, size, options
+        )
+
+
+def torch_group(backend: str, store: dist.Store, name: str, size: int, timeout: timedelta) -> Any:
+    """Rank 0 of a group outside the trainer's world, made by the call that SGLang's ranks use."""
+    c10d: Any = dist.distributed_c10d
+    with _torch_groups, contextlib.ExitStack() as stack:
+        # torch would split it from a default group that is bound to a device.
+        default = dist.group.WORLD
+        if default is not None and default.bound_device_id is not None:
+            stack.callback(setattr, default, "bound_device_id", default.bound_device_id)
+            default.bound_device_id = None
+        group, _ = c10d._new_process_group_helper(
+            size, 0, [], backend, store, name, timeout=timeout
+        )
+        c10d._world.pg_group_ranks[group] = {rank: rank for rank in range(size)}
+    return group
+
+
+def _failure(future: Future[Any]) -> BaseException | None:
+    return future.exception() if future.done() else None

@@ -1,0 +1,92 @@
+"""The trainer's side of a server whose workers receive for themselves."""
+
+from __future__ import annotations
+
+import base64
+import json
+import pickle
+from collections.abc import Sequence
+
+import torch
+
+from weightcast import EngineError
+from weightcast._engines._engine import Meeting
+from weightcast._engines._workers import Workers
+from weightcast._engines.sglang._loader import USE_GATEWAY
+from weightcast._engines.sglang._routes import Dialect, Routes
+
+LOADER = "weightcast.sglang.receive"
+
+# Each puts weights where a worker's model does not show them, or moves them between updates.
+_UNSUPPORTED = (
+    "cpu_offload_gb",
+    "elastic_ep_backend",
+    "enable_eplb",
+    "enable_lora",
+    "enable_paged_experts",
+    "ep_num_redundant_experts",
+    "kt_weight_path",
+    "speculative_algorithm",
+)
+
+
+class Inside:
+    """A running server lets its requests finish before each order, so updates send none until
+    they have paused it."""
+
+    def __init__(self, name: str, server: Routes, meeting: Meeting, frozen: Sequence[str]) -> None:
+        if server.dialect is not Dialect.session:
+            raise EngineError(f"it is too old for weightcast's loader; {USE_GATEWAY}")
+        for argument in _UNSUPPORTED:
+            if server.arguments.get(argument):
+                raise EngineError(f"it has --{argument.replace('_', '-')}; {USE_GATEWAY}")
+        if server.arguments.get("init_expert_location", "trivial") != "trivial":
+            raise EngineError(f"it has --init-expert-location; {USE_GATEWAY}")
+        self.members = server.ranks
+        self._server = server
+        self._workers = Workers(name, meeting, self._send, frozen)
+        self._workers.inspect(partial=False)
+        self._is_partial = self._has_received = False
+
+    def inspect(self, partial: bool) -> None:
+        self._is_partial, self._has_received = partial, False
+
+    def join(self) -> None:
+        self._workers.join()
+
+    def prepare(self) -> None:
+        self._workers.inspect(self._is_partial)
+
+    def receive(self, after: int) -> None:
+        self._has_received = True
+        self._workers.receive(after)
+
+    def finish(self) -> None:
+        self._server.flush()
+
+    def is_intact(self) -> bool:
+        return not self._has_received or self._workers.abandon()[0]
+
+    def release(self) -> None:
+        self._workers.release()
+
+    def close(self) -> None:
+        self._workers.close()
+
+    def _send(self, order: str) -> None:
+        payloads = [_payload(order, rank, self.members) for rank in range(self.members)]
+        with self._server.empty_session():
+            self._server.order(
+                "/update_weights_from_tensor",
+                blocks=True,
+                serialized_named_tensors=payloads,
+                load_format=LOADER,
+                selector="target",
+                flush_cache=False,
+            )
+
+
+def _payload(order: str, rank: int, size: int) -> str:
+    """The route demands pickled, named tensors. One that is empty will do, with JSON for a name."""
+    name = json.dumps({"rank": rank, "size": size, "order": order})
+    return base64.b64encode(pickle.dumps([(name, torch.empty(0, dtype=torch.uint8))])).decode()

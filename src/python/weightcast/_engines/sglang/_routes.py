@@ -1,0 +1,167 @@
+"""One SGLang server's routes, in whichever dialect it speaks."""
+
+from __future__ import annotations
+
+import contextlib
+import enum
+import time
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from weightcast import EngineError
+from weightcast._engines._engine import Pause
+from weightcast._engines._server import Call, RefusalError, Server
+
+# A server's weight version from its pause until its update is whole. SGLang does not say whether
+# it is paused, so this is how a later trainer knows not to resume it.
+INCOMPLETE = "incomplete"
+
+_FLUSH_RETRY_SECONDS = 0.05
+
+
+class Dialect(enum.Enum):
+    """How a server is told to restore and to post-process, by a route that only it has."""
+
+    session = "/end_weight_update"  # first, since slime's patch keeps its route beside these
+    slime = "/post_process_weights"
+    bare = None
+
+
+class Routes:
+    def __init__(self, target: str | Call, api_key: str | None, admin_key: str | None) -> None:
+        # With both keys set, SGLang accepts neither in the other's place.
+        self._open = Server(target, _bearer(api_key))
+        self._admin = Server(target, _bearer(admin_key or api_key))
+        self.name = self._open.name
+        self.url = None if callable(target) else target
+        self.arguments: Mapping[str, Any] = {}
+        self.model_info: Mapping[str, Any] = {}
+        self.dialect = Dialect.bare
+        self._is_held = False  # paused from here, and not resumed
+        self._label: str | None = None  # its weight version, as last read or set
+        self._own_label: str | None = None  # of the last update from here
+        self._former_label: str | None = None  # before the update in hand
+
+    def start_over(self, timeout: float) -> None:
+        self._open.timeout = self._admin.timeout = timeout
+        self.arguments, self._own_label, self._is_held = {}, None, False
+
+    def survey(self) -> None:
+        """Reads what the server says of itself, and changes nothing."""
+        self.model_info = self._read("/model_info", "model_path")
+        self._label, self._former_label = self.model_info.get("weight_version"), None
+        if not self.arguments:
+            self.dialect = next(it for it in Dialect if not it.value or self._has(it.value))
+            self.arguments = self._read("/server_info", "tp_size")
+
+    @property
+    def ranks(self) -> int:
+        return int(self.arguments["tp_size"])
+
+    @property
+    def is_paused(self) -> bool:
+        return self._is_held or self._label == INCOMPLETE
+
+    @property
+    def holds_last_version(self) -> bool:
+        """False after a restart, say, or after somebody else's update."""
+        return self._own_label is not None and self._label == self._own_label
+
+    def pause(self, mode: Pause, patience: float) -> None:
+        """Kept requests are retracted: `in_place` would keep their stale cache, and all others'."""
+        if mode == "wait":  # SGLang has no such mode, but it flushes only when idle
+            self.flush(patience)
+        self._admin.post("/pause_generation", {"mode": "abort" if mode == "abort" else "retract"})
+        self._is_held = True
+        self.flush()  # a server that cannot flush should fail now, while its weights are whole
+        self._former_label = self._label
+        self._set_label(INCOMPLETE)
+
+    def resume(self) -> None:
+        self._admin.post("/continue_generation", {})
+        self._is_held = False
+
+    def label(self, version: str) -> None:
+        self._set_label(version)
+        self._own_label, self._former_label = version, None
+
+    def take_label_back(self) -> None:
+        if self._former_label is not None:
+            self._set_label(self._former_label)
+
+    def flush(self, patience: float | None = None) -> None:
+        # Half of the step's time, so that the server's reason is heard before the deadline.
+        deadline = time.monotonic() + (patience or self._admin.timeout) / 2
+        while True:
+            try:
+                self._admin.post("/flush_cache")
+                return
+            except RefusalError as refusal:
+                if refusal.status != 400 or time.monotonic() > deadline:
+                    raise
+            time.sleep(_FLUSH_RETRY_SECONDS)
+
+    def restore(self) -> None:
+        if self.dialect is Dialect.session:
+            self._begin("all")
+        elif self.dialect is Dialect.slime:
+            self.order("/post_process_weights", restore_weights_before_load=True)
+
+    def post_process(self) -> None:
+        if self.dialect is Dialect.session:
+            self.order("/end_weight_update")
+        elif self.dialect is Dialect.slime:
+            self.order("/post_process_weights", post_process_quantization=True)
+
+    @contextlib.contextmanager
+    def empty_session(self) -> Iterator[None]:
+        """A custom loader needs a session. With no draft model, this one touches no weight."""
+        self._begin("draft")
+        yield
+        self.order("/end_weight_update", blocks=True)
+
+    def order(self, route: str, *, blocks: bool = False, **body: object) -> None:
+        """Posts to a route that answers with `success`."""
+        reply = self._admin.post(route, body, blocks=blocks)
+        if not isinstance(reply, Mapping) or reply.get("success") is not True:
+            raise EngineError(f"{route} answered {reply!r}")
+
+    def _set_label(self, label: str) -> None:
+        self.order("/update_weight_version", new_version=label, abort_all_requests=False)
+        self._label = label
+
+    def _begin(self, selector: str) -> None:
+        try:
+            self.order("/begin_weight_update", blocks=selector == "draft", selector=selector)
+        except EngineError as error:
+            if "already open" not in str(error):
+                raise
+            # An update failed in it. Ending it is the only way on, and may well report that.
+            with contextlib.suppress(EngineError):
+                self.order("/end_weight_update")
+            self.order("/begin_weight_update", blocks=selector == "draft", selector=selector)
+
+    def _read(self, route: str, key: str) -> Mapping[str, Any]:
+        reply = self._open.get(route)
+        if not isinstance(reply, Mapping) or key not in reply:
+            raise EngineError(
+                f"{route} answered without {key!r}; give the address of an SGLang server itself, "
+                "and not that of a router"
+            )
+        return reply
+
+    def _has(self, route: str) -> bool:
+        """A server refuses the GET. A callable runs the route, which is harmless with no body."""
+        try:
+            reply = self._open.get(route)
+        except NotImplementedError:
+            return False
+        except RefusalError as refusal:
+            if refusal.status not in (401, 404, 405):
+                raise
+            return refusal.status != 404
+        return isinstance(reply, Mapping) and "success" in reply
+
+
+def _bearer(key: str | None) -> dict[str, str]:
+    return {"Authorization": f"Bearer {key}"} if key else {}

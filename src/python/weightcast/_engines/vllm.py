@@ -1,0 +1,155 @@
+"""vLLM, from the trainer. Its workers run the weight-transfer engine that `register` names."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+from weightcast import EngineError, UsageError
+from weightcast._engines._engine import Engine, Meeting, Pause, Status
+from weightcast._engines._server import Call, RefusalError, Server
+from weightcast._engines._workers import Workers, list_of_names
+
+_BACKEND = "weightcast"
+_HOW_TO_START = (
+    "start vLLM with VLLM_SERVER_DEV_MODE=1 and "
+    f"""--weight-transfer-config '{{"backend": "{_BACKEND}"}}'"""
+)
+
+
+def register() -> None:
+    """The `vllm.general_plugins` entry point."""
+    from vllm.distributed.weight_transfer import WeightTransferEngineFactory
+
+    with contextlib.suppress(ValueError):  # a process may load its plug-ins twice
+        WeightTransferEngineFactory.register_engine(
+            _BACKEND, "weightcast._engines._vllm_worker", "WeightcastEngine"
+        )
+
+
+def answer(llm: Any, route: str, arguments: dict[str, Any]) -> object:
+    """As `VLLM.answer`."""
+    match route:
+        case "/get_world_size":
+            return {"world_size": llm.get_world_size()}
+        case "/is_paused":
+            return {"is_paused": llm.llm_engine.is_sleeping()}
+        case "/pause":
+            llm.sleep(level=0, mode=arguments["mode"])
+        case "/wake_up":
+            llm.wake_up([arguments["tags"]])
+        case "/reset_prefix_cache":
+            return {"success": llm.reset_prefix_cache(True, True)}
+        case "/reset_encoder_cache":
+            llm.llm_engine.reset_encoder_cache()
+        case "/init_weight_transfer_engine" | "/update_weights":
+            getattr(llm, route[1:])(arguments)
+        case "/start_weight_update" | "/finish_weight_update" | "/update_weight_version":
+            getattr(llm, route[1:])(**arguments)
+        case _:
+            raise UsageError(f"{route} is not among the routes that weightcast uses")
+    return {}
+
+
+class VLLMEngine(Engine):
+    def __init__(
+        self, server: str | Call, frozen: Sequence[str], headers: Mapping[str, str] | None
+    ) -> None:
+        self._server = Server(server, headers)
+        self._frozen = list_of_names(frozen)
+        self.name = f"vLLM at {self._server.name}"
+        self._size: int | None = None
+        self._is_paused = False
+        self._is_in_session = False  # between vLLM's start_weight_update and finish_weight_update
+        self._steps_together = False
+
+    def meet(self, meeting: Meeting) -> None:
+        self._server.timeout = meeting.options.timeout
+        self._workers = Workers(self.name, meeting, self._order, self._frozen)
+        self._size = None
+
+    def inspect(self, partial: bool) -> Status:
+        try:
+            self._is_paused = self._server.get("/is_paused")["is_paused"]
+            answers = self._workers.inspect(partial)
+        except RefusalError as error:
+            if self._size is None:
+                raise EngineError(f"{error}; {_HOW_TO_START}") from error
+            raise
+        if self._size is None:
+            self._size = self._server.get("/get_world_size")["world_size"]
+        if len(answers) != self._size:
+            raise EngineError(
+                f"{len(answers)} of its {self._size} workers answered; see the engine's log"
+            )
+        self._is_in_session = answers[0]["in_session"]  # a trainer may have died in one
+        self._steps_together = answers[0]["steps_together"]
+        return Status(members=len(answers), paused=self._is_paused)
+
+    def join(self) -> None:
+        with self._between_steps():
+            self._workers.join()
+
+    def pause(self, mode: Pause) -> None:
+        # `wait` would let the requests that an earlier pause kept run on, perhaps on torn weights.
+        query = {"mode": "keep" if self._is_paused else mode, "clear_cache": False}
+        self._server.post("/pause", query=query, blocks=mode == "wait")
+
+    def receive(self, after: int) -> None:
+        def send(order: str) -> None:
+            self._server.post("/update_weights", {"update_info": {"order": order}}, blocks=True)
+
+        if not self._is_in_session:
+            self._server.post("/start_weight_update")
+        self._workers.receive(after, send)
+
+    def finish(self) -> None:
+        self._server.post("/finish_weight_update")
+        # Requests that were kept go back to the queue, and compute their context again.
+        query = {"reset_running_requests": True, "reset_external": True}
+        reply = self._server.post("/reset_prefix_cache", query=query)
+        if not reply["success"]:
+            raise EngineError(f"/reset_prefix_cache answered {reply}")
+        self._server.post("/reset_encoder_cache")
+
+    def label(self, version: int) -> None:
+        self._server.post("/update_weight_version", {"new_version": str(version)})
+
+    def resume(self) -> None:
+        # Unlike /resume, this waits for a cache that still sleeps.
+        self._server.post("/wake_up", query={"tags": "scheduling"})
+
+    def abandon(self) -> bool:
+        is_intact, answers = self._workers.abandon()
+        if answers[0]["in_session"]:
+            self._server.post("/finish_weight_update")
+        return is_intact
+
+    def check(self, after: int) -> None:
+        with self._between_steps():
+            self._workers.receive(after)
+
+    def release(self) -> None:
+        self._workers.release()
+
+    def close(self) -> None:
+        if self._size is not None:
+            self._workers.close()
+
+    def _order(self, order: str) -> None:
+        """The one request that reaches the plug-in in any state, and changes none of vLLM's."""
+        body = {"init_info": {"order": order}}
+        self._server.post("/init_weight_transfer_engine", body, blocks=True)
+
+    @contextlib.contextmanager
+    def _between_steps(self) -> Iterator[None]:
+        """Data-parallel experts step together, so no rank may wait while another is in a step."""
+        holds = self._steps_together and not self._is_paused
+        try:
+            if holds:
+                self.pause("keep")
+            yield
+        finally:
+            if holds:
+                self.resume()

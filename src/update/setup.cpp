@@ -1,0 +1,20 @@
+#include "weightcast/setup.hpp"
+
+#include <c10/core/impl/DeviceGuardImplInterface.h>
+#include <torch/version.h>
+
+#include "device/cuda.hpp"
+#include "transport/nccl.hpp"
+
+namespace weightcast {
+
+Setup describe_setup() {
+  return {.weightcast = WEIGHTCAST_VERSION,
+          .torch = TORCH_VERSION,
+          .torch_has_cuda = c10::impl::hasDeviceGuardImpl(c10::kCUDA),
+          .nccl = transport::nccl_version(),
+          .driver = device::driver_version(),
+          .gpus = device::list_gpus()};
+}
+
+}  // namespace weightcast

@@ -1,0 +1,42 @@
+"""Uses what was installed as a user would: from another folder, with no path into the checkout."""
+
+import json
+import os
+import subprocess
+from pathlib import Path
+
+ROOT = Path(__file__).resolve().parents[2]
+TINY_LLAMA = {
+    "model_type": "llama",
+    "hidden_size": 64,
+    "intermediate_size": 128,
+    "num_attention_heads": 4,
+    "num_hidden_layers": 2,
+    "vocab_size": 256,
+    "dtype": "bfloat16",
+}
+ENVIRONMENT = {name: value for name, value in os.environ.items() if name != "PYTHONPATH"} | {
+    "OMPI_ALLOW_RUN_AS_ROOT": "1",
+    "OMPI_ALLOW_RUN_AS_ROOT_CONFIRM": "1",
+    "PRTE_MCA_rmaps_default_mapping_policy": ":oversubscribe",
+    "OMPI_MCA_pml": "ob1",
+    "OMPI_MCA_btl": "self,sm",
+}
+
+
+def run(folder, *command, **changes):
+    result = subprocess.run(
+        command, cwd=folder, env=ENVIRONMENT | changes, capture_output=True, text=True, timeout=3000
+    )
+    assert result.returncode == 0, result.stdout + result.stderr
+    return result.stdout
+
+
+def check_command(folder, *weightcast, **changes):
+    (folder / "config.json").write_text(json.dumps(TINY_LLAMA))
+    job = ["--model", ".", "--trainer", "tp=2", "--rollout", "replicas=2", "--json"]
+    forecast = json.loads(run(folder, *weightcast, "plan", *job, **changes))
+    sync = [*weightcast, "sync", *job, "--random", "--check"]
+    report = json.loads(run(folder, "mpirun", "-np", "4", *sync, **changes))
+    assert (report["engines"], report["checked"]) == (2, True)
+    assert report["bytes_received_max"] == forecast["bytes_received_max"] > 0
