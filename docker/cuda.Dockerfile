@@ -1,9 +1,9 @@
 # weightcast with CUDA 13.0, NCCL and a CUDA build of torch. This file has not been built: see
-# docs/building.md.
+# docs/installing.md.
 #
 #   docker build -f docker/cuda.Dockerfile -t weightcast:cuda .
 #   docker run --rm --gpus all --shm-size 1g weightcast:cuda
-FROM nvidia/cuda:13.0.0-devel-ubuntu24.04
+FROM nvidia/cuda:13.0.0-base-ubuntu24.04
 
 RUN apt-get update \
  && apt-get install --yes --no-install-recommends ca-certificates curl iproute2 \
@@ -12,10 +12,9 @@ RUN apt-get update \
 WORKDIR /weightcast
 COPY . .
 # No GPU is visible during the build, so the driver's version and the architectures are named.
-ENV WEIGHTCAST_CUDA=ON CONDA_OVERRIDE_CUDA=13.0 TORCH_CUDA_ARCH_LIST="8.0;9.0;10.0"
-RUN sed -i 's/pytorch=\*=cpu\*/pytorch=*=cuda130*/' environment.yml \
- && launch/env true \
- && rm -rf .launch
+ENV WEIGHTCAST_CUDA=ON WEIGHTCAST_TORCH=cuda CONDA_OVERRIDE_CUDA=13.0 \
+    CUDAARCHS="80-real;90-real;100"
+RUN launch/env true && rm -rf .launch
 
 ENTRYPOINT ["/weightcast/launch/env"]
 CMD ["/weightcast/launch/quickstart"]

@@ -154,20 +154,29 @@ class Cluster:
         """A command line that runs `command` on `host`."""
         return [str(self._agent), host, f"exec {shlex.join(command)}"]
 
+    def mpi_settings(self) -> list[str]:
+        """The variables with which mpirun finds its way among the hosts."""
+        return f"""
+            OMPI_ALLOW_RUN_AS_ROOT=1 OMPI_ALLOW_RUN_AS_ROOT_CONFIRM=1
+            PRTE_MCA_plm=ssh PRTE_MCA_plm_ssh_agent={self._agent}
+            PRTE_MCA_plm_ssh_no_tree_spawn=1 PRTE_MCA_prte_tmpdir_base={SCRATCH}
+            OMPI_MCA_pml=ob1 OMPI_MCA_btl=self,sm,tcp OMPI_MCA_btl_tcp_if_include=eth0
+            OMPI_MCA_btl_sm_backing_directory={SCRATCH} OMPI_MCA_mpi_yield_when_idle=1
+            GLOO_SOCKET_IFNAME=eth0 OMP_NUM_THREADS={os.environ.get("OMP_NUM_THREADS") or 1}
+        """.split()
+
+    def login(self, host: str, command: list[str]) -> list[str]:
+        """Like `on`, for a command that calls mpirun."""
+        return self.on(host, ["env", *self.mpi_settings(), *command])
+
     def mpirun(self, hosts: list[str], ranks_per_host: int, command: list[str]) -> list[str]:
         """A command line that runs `command` on `hosts`, whose ranks are numbered host by host."""
         options = f"""
-            --allow-run-as-root --bind-to none
+            --bind-to none -x GLOO_SOCKET_IFNAME -x OMP_NUM_THREADS
             --host {",".join(f"{host}:{ranks_per_host}" for host in hosts)}
             -np {len(hosts) * ranks_per_host}
-            --prtemca plm ssh --prtemca plm_ssh_agent {self._agent}
-            --prtemca plm_ssh_no_tree_spawn 1 --prtemca prte_tmpdir_base {SCRATCH}
-            --mca pml ob1 --mca btl self,sm,tcp --mca btl_tcp_if_include eth0
-            --mca btl_sm_backing_directory {SCRATCH} --mca mpi_yield_when_idle 1
-            -x GLOO_SOCKET_IFNAME=eth0
-            -x OMP_NUM_THREADS={os.environ.get("OMP_NUM_THREADS") or 1}
         """
-        return self.on(hosts[0], ["mpirun", *options.split(), *command])
+        return self.login(hosts[0], ["mpirun", *options.split(), *command])
 
     def traffic(self, host: str) -> Traffic:
         [link] = json.loads(set_up(f"ip -n {host} -json -statistics link show eth0"))
@@ -184,6 +193,9 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument(
         "--counters", action="store_true", help="show what each link carried, on standard error"
     )
+    parser.add_argument(
+        "--login", action="store_true", help="run COMMAND once, on host0, to call mpirun itself"
+    )
     parser.add_argument("command", nargs=argparse.REMAINDER, metavar="COMMAND...")
     arguments = parser.parse_args()
     if arguments.command[:1] == ["--"]:
@@ -199,7 +211,10 @@ def main() -> int:
     arguments = parse_arguments()
     isolate()
     cluster = Cluster(arguments.hosts, arguments.rate)
-    job = cluster.mpirun(cluster.hosts, arguments.ranks_per_host, arguments.command)
+    if arguments.login:
+        job = cluster.login(cluster.hosts[0], arguments.command)
+    else:
+        job = cluster.mpirun(cluster.hosts, arguments.ranks_per_host, arguments.command)
     status = exit_status(subprocess.call(job))
     if arguments.counters:
         print(f"{'host':<8}{'bytes sent':>16}{'bytes received':>16}", file=sys.stderr)

@@ -1,30 +1,33 @@
 # shellcheck shell=bash
 # What the launch scripts share: the environment, the build, and the lock around both.
 
-set -euo pipefail
-shopt -s inherit_errexit
+# shellcheck source=launch/lib/script.sh
+source "$(dirname "${BASH_SOURCE[0]}")/script.sh"
 
 root=$(realpath "$(dirname "${BASH_SOURCE[0]}")/../..")
 state=$root/.launch
 build=$root/build
+environment_name=.env
 variant=() # further CMake settings, from a script that has a build folder of its own
 
-say() { echo "${0##*/}: $*" >&2; }
-die() {
-  say "$@"
-  exit 1
-}
-has() { type -P "$1" >/dev/null; }
 cores() { env -u OMP_NUM_THREADS -u OMP_THREAD_LIMIT nproc; }
-
-# Prints the comment at the top of the running script.
-show_help() { sed -n '2,/^$/s/^# \?//p' "$0"; }
 
 # shellcheck source=launch/lib/conda.sh
 source "$root/launch/lib/conda.sh"
 
 [[ $root != *[:\;]* ]] || die "PATH and CMake cannot hold '$root'; move it to a path without : or ;"
-environment=$(prefix_of .env)
+environment=$(prefix_of "$environment_name")
+
+use_cuda_torch() {
+  build=$root/build-gpu
+  environment_name=.env-gpu
+  environment=$(prefix_of "$environment_name")
+}
+case ${WEIGHTCAST_TORCH:-cpu} in
+  cpu) ;;
+  cuda) use_cuda_torch ;;
+  *) die "WEIGHTCAST_TORCH is '$WEIGHTCAST_TORCH'; it must be cpu or cuda" ;;
+esac
 
 # Runs a function under the checkout's lock, away from the caller's standard input and output.
 locked() (
@@ -53,7 +56,12 @@ with_toolchain() {
 configure() {
   local cuda=${WEIGHTCAST_CUDA:-AUTO}
   [[ $cuda =~ ^(AUTO|ON|OFF)$ ]] || die "WEIGHTCAST_CUDA is '$cuda'; it must be AUTO, ON or OFF"
-  make_environment .env "$root/environment.yml"
+  local file=$root/environment.yml
+  if [[ $environment_name == .env-gpu ]]; then
+    file=$state/environment-gpu.yml
+    sed --file "$root/launch/lib/cuda-torch.sed" "$root/environment.yml" >"$file"
+  fi
+  make_environment "$environment_name" "$file"
 
   # Packages keep the dates that they were built with, so Ninja cannot see that one has changed.
   local packages
