@@ -12,6 +12,7 @@ endif()
 target_include_directories(weightcast_command PUBLIC ${PROJECT_SOURCE_DIR}/src)
 target_link_libraries(weightcast_command
   PRIVATE weightcast CLI11::CLI11 nlohmann_json::nlohmann_json xxhash::xxhash)
+set_property(SOURCE request.cpp PROPERTY COMPILE_DEFINITIONS WEIGHTCAST_VERSION="${PROJECT_VERSION}")
 set_property(SOURCE request.cpp PROPERTY COMPILE_OPTIONS -Og)  # CLI11 takes long to optimise
 
 if(NOT SKBUILD)

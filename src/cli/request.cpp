@@ -11,7 +11,6 @@
 #include "base/text.hpp"
 #include "cli/values.hpp"
 #include "weightcast/error.hpp"
-#include "weightcast/setup.hpp"
 
 namespace weightcast::cli {
 namespace {
@@ -166,7 +165,7 @@ Arguments parse_arguments(int argc, const char* const* argv) {
   Request& request = arguments.request;
 
   CLI::App app("Moves new weights from trainer ranks into rollout engines.", "weightcast");
-  app.set_version_flag("--version", [] { return "weightcast " + describe_setup().weightcast; });
+  app.set_version_flag("--version", "weightcast " WEIGHTCAST_VERSION);
   app.require_subcommand(0, 1);
   CLI::App& sync = *app.add_subcommand("sync", "Move a checkpoint as a job would, under mpirun");
   CLI::App& plan = *app.add_subcommand("plan", "Show what an update costs, from config.json alone");
