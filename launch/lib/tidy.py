@@ -18,7 +18,7 @@ from pathlib import Path
 
 SETTINGS = Path(__file__).resolve().parents[2] / ".clang-tidy"
 TIDY = ["clang-tidy", "--quiet", f"--config-file={SETTINGS}"]
-# clang cannot read g++'s precompiled headers, and without them a missing #include shows.
+# clang cannot read g++'s precompiled headers.
 UNWANTED = re.compile(r' -Winvalid-pch -include .*cmake_pch[.]hxx"?| -o .* -c .*$')
 
 
