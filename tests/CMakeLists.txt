@@ -1,4 +1,5 @@
 find_package(GTest REQUIRED)
+find_package(Python3 3.11 REQUIRED COMPONENTS Interpreter)
 include(GoogleTest)
 
 set(CMAKE_RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/tests/bin)
@@ -24,6 +25,28 @@ function(weightcast_add_tests name)
   target_link_libraries(${name}_test PRIVATE GTest::gtest_main)
   gtest_discover_tests(${name}_test
     TEST_PREFIX ${name}. DISCOVERY_MODE PRE_TEST DISCOVERY_TIMEOUT 60 PROPERTIES TIMEOUT 120)
+endfunction()
+
+# Lets mpirun run as any user, on any number of cores, over shared memory alone.
+set(mpi_settings
+  OMPI_ALLOW_RUN_AS_ROOT=1 OMPI_ALLOW_RUN_AS_ROOT_CONFIRM=1
+  PRTE_MCA_rmaps_default_mapping_policy=:oversubscribe PRTE_MCA_hwloc_default_binding_policy=none
+  OMPI_MCA_mpi_yield_when_idle=1 OMPI_MCA_pml=ob1 OMPI_MCA_btl=self,sm)
+
+# Runs pytest on a file or a folder, with the built programs on PATH.
+#   PYTHON      another interpreter than the build's
+#   ENV         arguments for `cmake -E env`
+#   OPTIONS     pytest's
+#   PROPERTIES  the test's. TIMEOUT is 600 by default.
+function(weightcast_add_pytest test path)
+  cmake_parse_arguments(PARSE_ARGV 2 ARG "" "PYTHON" "ENV;OPTIONS;PROPERTIES")
+  if(NOT ARG_PYTHON)
+    set(ARG_PYTHON ${Python3_EXECUTABLE})
+  endif()
+  add_test(NAME ${test}
+    COMMAND ${CMAKE_COMMAND} -E env --modify PATH=path_list_prepend:${PROJECT_BINARY_DIR}/bin ${ARG_ENV}
+      ${ARG_PYTHON} -B -m pytest -q -p no:cacheprovider ${ARG_OPTIONS} ${CMAKE_CURRENT_SOURCE_DIR}/${path})
+  set_tests_properties(${test} PROPERTIES TIMEOUT 600 ${ARG_PROPERTIES})
 endfunction()
 
 foreach(folder base plan model protocol kernels world layout checkpoint fuzz)

@@ -1,7 +1,6 @@
 weightcast_add_tests(cli
   SOURCES diagnosis_test.cpp values_test.cpp LINK weightcast_command weightcast_base)
 
-find_package(Python3 REQUIRED COMPONENTS Interpreter)
 set(checkpoints ${CMAKE_CURRENT_BINARY_DIR}/checkpoints)
 
 add_test(NAME cli.checkpoints
@@ -9,12 +8,9 @@ add_test(NAME cli.checkpoints
 set_tests_properties(cli.checkpoints PROPERTIES FIXTURES_SETUP checkpoints TIMEOUT 300)
 
 foreach(group bad_input doctor families faults fp8_checkpoints gpu layouts plan scale smollm2 sync)
-  add_test(NAME cli.${group}
-    COMMAND ${CMAKE_COMMAND} -E env WEIGHTCAST=$<TARGET_FILE:weightcast_cli>
-      MPIRUN=${MPIEXEC_EXECUTABLE} CHECKPOINTS=${checkpoints}
-      ${Python3_EXECUTABLE} -B -m pytest -q -p no:cacheprovider
-      ${CMAKE_CURRENT_SOURCE_DIR}/test_${group}.py)
-  set_tests_properties(cli.${group} PROPERTIES TIMEOUT 900 PROCESSORS 2)
+  weightcast_add_pytest(cli.${group} test_${group}.py
+    ENV ${mpi_settings} MPIRUN=${MPIEXEC_EXECUTABLE} CHECKPOINTS=${checkpoints}
+    PROPERTIES TIMEOUT 900 PROCESSORS 2)
 endforeach()
 set_tests_properties(cli.bad_input cli.doctor cli.families cli.faults cli.fp8_checkpoints cli.gpu
   cli.layouts cli.plan cli.sync PROPERTIES FIXTURES_REQUIRED checkpoints)

@@ -3,23 +3,16 @@
 import contextlib
 import json
 import os
+import shutil
 import subprocess
 import tempfile
 from pathlib import Path
 
 from oracle import parse_sizes
 
-WEIGHTCAST = os.environ.get("WEIGHTCAST", "weightcast")
+WEIGHTCAST = shutil.which("weightcast")
 MPIRUN = os.environ.get("MPIRUN", "mpirun")
 PATIENCE = 240
-ENVIRONMENT = os.environ | {
-    "OMPI_ALLOW_RUN_AS_ROOT": "1",
-    "OMPI_ALLOW_RUN_AS_ROOT_CONFIRM": "1",
-    "PRTE_MCA_rmaps_default_mapping_policy": ":oversubscribe",
-    "OMPI_MCA_mpi_yield_when_idle": "1",
-    "OMPI_MCA_pml": "ob1",
-    "OMPI_MCA_btl": "self,sm",
-}
 ERROR = "weightcast: error: "
 
 
@@ -29,7 +22,7 @@ def started(command, **changes):
     arguments = [str(argument) for argument in command]
     # In a session of its own, it has no terminal to draw on.
     with subprocess.Popen(
-        arguments, env=ENVIRONMENT | changes, text=True, start_new_session=True, **pipes
+        arguments, env=os.environ | changes, text=True, start_new_session=True, **pipes
     ) as process:
         try:
             yield process

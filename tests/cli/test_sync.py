@@ -7,7 +7,7 @@ import subprocess
 
 import numpy as np
 import pytest
-from launching import ENVIRONMENT, PATIENCE, alone, mpirun, ranks_for, refusal, succeed, sync
+from launching import PATIENCE, alone, mpirun, ranks_for, refusal, succeed, sync
 from oracle import check_dumps
 from tensors import read_file, to_floats
 
@@ -173,7 +173,6 @@ def test_a_terminal_gets_a_bar_and_then_the_table(models):
     ours, theirs = pty.openpty()
     subprocess.run(
         mpirun(ranks_for(models / "llama", "tp=1", "tp=1", "--steps", "2")),
-        env=ENVIRONMENT,
         preexec_fn=lambda: os.login_tty(theirs),
         timeout=PATIENCE,
         check=True,

@@ -1,5 +1,3 @@
-find_package(Python3 3.11 REQUIRED COMPONENTS Interpreter)
-
 file(GLOB pages CONFIGURE_DEPENDS ${PROJECT_SOURCE_DIR}/README.md ${PROJECT_SOURCE_DIR}/docs/*.md)
 add_custom_command(OUTPUT samples.cpp DEPENDS samples.py ${pages}
   COMMAND Python3::Interpreter ${CMAKE_CURRENT_SOURCE_DIR}/samples.py samples.cpp VERBATIM)

@@ -1,16 +1,9 @@
-find_package(Python3 3.11 REQUIRED COMPONENTS Interpreter)
+weightcast_add_pytest(install.cmake test_cmake.py
+  ENV ${mpi_settings} BUILD=${PROJECT_BINARY_DIR} PROPERTIES LABELS slow)
 
-function(weightcast_add_install_test name timeout test)
-  add_test(NAME install.${name}
-    COMMAND Python3::Interpreter -B -m pytest -q -p no:cacheprovider ${CMAKE_CURRENT_SOURCE_DIR}/${test})
-  set_tests_properties(install.${name}
-    PROPERTIES TIMEOUT ${timeout} LABELS slow ENVIRONMENT BUILD=${PROJECT_BINARY_DIR})
-endfunction()
-
-weightcast_add_install_test(cmake 600 test_cmake.py)
 foreach(route wheel git)
   foreach(source conda pypi)
-    weightcast_add_install_test(pip.${route}.${source} 3600 "test_pip.py::test_route[${source}-${route}]")
-    set_property(TEST install.pip.${route}.${source} PROPERTY RUN_SERIAL ON)
+    weightcast_add_pytest(install.pip.${route}.${source} "test_pip.py::test_route[${source}-${route}]"
+      ENV ${mpi_settings} PROPERTIES TIMEOUT 3600 LABELS slow RUN_SERIAL ON)
   endforeach()
 endforeach()

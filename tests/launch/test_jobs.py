@@ -23,8 +23,7 @@ def launch(tmp_path):
         (tmp_path / name).write_text(text)
         (tmp_path / name).chmod(0o755)
     base = {name: value for name, value in os.environ.items() if name != "CUDA_VISIBLE_DEVICES"}
-    base |= {"PATH": f"{tmp_path}:{base['PATH']}", "OMPI_ALLOW_RUN_AS_ROOT": "1"}
-    base |= {"OMPI_ALLOW_RUN_AS_ROOT_CONFIRM": "1"}
+    base["PATH"] = f"{tmp_path}:{base['PATH']}"
 
     def run(script, *arguments, **variables):
         command = [LAUNCH / script, *arguments]

@@ -10,9 +10,4 @@ weightcast_add_rank_tests(parity
   BACKENDS mpi
   RANKS 4)
 
-find_package(Python3 3.11 REQUIRED COMPONENTS Interpreter)
-add_test(NAME examples.rl_loop
-  COMMAND Python3::Interpreter -m pytest -q -p no:cacheprovider ${CMAKE_CURRENT_SOURCE_DIR})
-get_test_property(parity.Parity.mpi.np4 ENVIRONMENT environment)
-set_tests_properties(examples.rl_loop PROPERTIES TIMEOUT 600 ENVIRONMENT "${environment}"
-  ENVIRONMENT_MODIFICATION PATH=path_list_prepend:${PROJECT_BINARY_DIR}/bin)
+weightcast_add_pytest(examples.rl_loop test_rl_loop.py ENV ${mpi_settings} OMP_NUM_THREADS=1)

@@ -1,7 +1,7 @@
 add_library(no_dns_preload MODULE)
 target_link_libraries(no_dns_preload PRIVATE no_dns)
 
-# Runs pytest on a file or a folder, as python.<name>.
+# Tests the Python package, as python.<name>.
 #   SLOW         a plain launch/test leaves it out
 #   ENVIRONMENT  it runs in .env-<environment>, which launch/test makes from <environment>/ here
 #   TIMEOUT      in seconds
@@ -19,10 +19,9 @@ function(weightcast_add_python_test name path)
   if(NOT ARG_TIMEOUT)
     set(ARG_TIMEOUT 600)
   endif()
-  add_test(NAME python.${name}
-    COMMAND ${CMAKE_COMMAND} -E env PYTHONPATH=${PROJECT_BINARY_DIR}/python
-      --modify LD_PRELOAD=path_list_append:$<TARGET_FILE:no_dns_preload>
-      ${python} -B -m pytest -q -p no:cacheprovider ${CMAKE_CURRENT_SOURCE_DIR}/${path})
+  weightcast_add_pytest(python.${name} ${path} PYTHON ${python}
+    ENV ${mpi_settings} PYTHONPATH=${PROJECT_BINARY_DIR}/python
+      --modify LD_PRELOAD=path_list_append:$<TARGET_FILE:no_dns_preload>)
   set_tests_properties(python.${name}
     PROPERTIES TIMEOUT ${ARG_TIMEOUT} PROCESSORS 2 LABELS "${labels}")
 endfunction()

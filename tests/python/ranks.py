@@ -18,22 +18,12 @@ PATIENCE = 240
 def environment(**changes):
     """For a child process, which can import the helpers of this folder."""
     paths = [os.environ.get("PYTHONPATH"), str(Path(__file__).parent)]
-    return (
-        os.environ
-        | {
-            "PYTHONPATH": os.pathsep.join(filter(None, paths)),
-            "GLOO_SOCKET_IFNAME": "lo",
-            "OMP_NUM_THREADS": "1",
-            "OMPI_ALLOW_RUN_AS_ROOT": "1",
-            "OMPI_ALLOW_RUN_AS_ROOT_CONFIRM": "1",
-            "OMPI_MCA_btl": "self,sm",
-            "OMPI_MCA_mpi_yield_when_idle": "1",
-            "OMPI_MCA_pml": "ob1",
-            "PRTE_MCA_hwloc_default_binding_policy": "none",
-            "PRTE_MCA_rmaps_default_mapping_policy": ":oversubscribe",
-        }
-        | changes
-    )
+    settings = {
+        "PYTHONPATH": os.pathsep.join(filter(None, paths)),
+        "GLOO_SOCKET_IFNAME": "lo",
+        "OMP_NUM_THREADS": "1",
+    }
+    return os.environ | settings | changes
 
 
 def free_port():

@@ -11,12 +11,7 @@ from pathlib import Path
 WORKER = os.environ.get("SOAK_WORKER", "soak_worker")
 TIMEOUT = 3  # the library's
 PATIENCE = 60  # for whatever has no deadline of the library's
-ENVIRONMENT = os.environ | {
-    "OMPI_ALLOW_RUN_AS_ROOT": "1",
-    "OMPI_ALLOW_RUN_AS_ROOT_CONFIRM": "1",
-    "OMPI_MCA_async_mpi_finalize": "1",
-    "OMP_NUM_THREADS": "1",
-}
+ENVIRONMENT = os.environ | {"OMPI_MCA_async_mpi_finalize": "1", "OMP_NUM_THREADS": "1"}
 ULFM = ["--with-ft", "ulfm"]
 
 
@@ -83,12 +78,8 @@ class ThisMachine:
         return command
 
     def mpirun(self, setup, ranks, command):
-        options = f"""
-            -np {ranks} --map-by :oversubscribe --bind-to none --mca mpi_yield_when_idle 1
-            --mca pml ob1 --mca btl self,{setup.control.removeprefix("mpi-")}
-            --mca btl_tcp_if_include lo
-        """
-        return ["mpirun", *ULFM, *options.split(), *command]
+        links = f"--mca btl self,{setup.control.removeprefix('mpi-')} --mca btl_tcp_if_include lo"
+        return ["mpirun", *ULFM, "-np", str(ranks), *links.split(), *command]
 
 
 class Job:

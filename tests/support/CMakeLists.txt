@@ -88,12 +88,8 @@ function(weightcast_add_rank_run test program ranks timeout filter)
   add_test(NAME ${test}
     COMMAND ${MPIEXEC_EXECUTABLE} ${MPIEXEC_NUMPROC_FLAG} ${ranks} $<TARGET_FILE:${program}>
             --gtest_filter=${filter})
-  # Any user, any number of cores, and shared memory alone.
-  set(environment
-    OMPI_ALLOW_RUN_AS_ROOT=1 OMPI_ALLOW_RUN_AS_ROOT_CONFIRM=1
-    PRTE_MCA_rmaps_default_mapping_policy=:oversubscribe PRTE_MCA_hwloc_default_binding_policy=none
-    OMPI_MCA_mpi_yield_when_idle=1 OMPI_MCA_pml=ob1 OMPI_MCA_btl=self,sm OMP_NUM_THREADS=1)
-  set_tests_properties(${test} PROPERTIES TIMEOUT ${timeout} ENVIRONMENT "${environment}")
+  set_tests_properties(${test} PROPERTIES
+    TIMEOUT ${timeout} ENVIRONMENT "${mpi_settings};OMP_NUM_THREADS=1")
 endfunction()
 
 if(WEIGHTCAST_HAS_CUDA)

@@ -8,6 +8,7 @@ namespace weightcast::test {
 /// In `MPI_COMM_WORLD`.
 [[nodiscard]] int rank();
 [[nodiscard]] int size();
+[[nodiscard]] inline bool is_last() { return rank() == size() - 1; }
 
 /// Returns once every rank has called it. Unlike `MPI_Barrier`, it waits without using a core.
 void barrier();

@@ -38,7 +38,7 @@ weightcast_add_rank_tests(trainer
   GLOO_RANKS 4)
 
 weightcast_add_rank_tests(staging
-  SOURCES staging_test.cpp
+  SOURCES async_test.cpp checksum_test.cpp staging_test.cpp
   LINK update_support
   RANKS 3
   GLOO_RANKS 3)

@@ -35,7 +35,6 @@ class Check : public testing::Test {
   }
 
   static bool is_trainer() { return rank() < 2; }
-  static bool is_last() { return rank() == size() - 1; }
   static std::string on_last(const char* name) { return text(name, " (on rank ", size() - 1, ")"); }
 
   /// After an update, the last rank does something to a parameter's runtime tensor.

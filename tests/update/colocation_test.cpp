@@ -145,7 +145,6 @@ class Readers : public testing::Test {
     }
   }
 
-  static bool is_last() { return rank() == size() - 1; }
 
   Peer peer;
   std::vector<std::shared_ptr<Reversed>> layouts;

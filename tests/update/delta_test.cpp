@@ -12,7 +12,6 @@ namespace {
 constexpr std::int64_t kRows = 96;
 constexpr std::int64_t kColumns = 200;
 
-bool is_last() { return rank() == size() - 1; }
 TensorSpec tensor(const char* name, DType dtype) { return {name, dtype, {kRows, kColumns}}; }
 
 struct Setting {

@@ -22,7 +22,6 @@ using namespace std::chrono_literals;
 const TensorSpec kFirst{"first", DType::float32, {16, 64}};
 const TensorSpec kSecond{"second", DType::bfloat16, {32, 64}};
 
-bool is_last() { return rank() == size() - 1; }
 
 /// All ranks are on one machine, so they share this clock.
 double now() { return Seconds(Clock::now().time_since_epoch()).count(); }
