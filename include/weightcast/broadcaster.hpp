@@ -55,7 +55,7 @@ struct Trainer {
   std::vector<Shard> shards = {};
   /// For a trainer that offloads or rebinds its tensors. The constructor calls it for the shapes
   /// alone, and each update and check calls it again, for the same boxes in the same order. No view
-  /// is kept in between.
+  /// is kept in between. On a rank with both roles, `sleep()` calls it too, on its own thread.
   std::function<std::vector<Shard>()> get_shards = {};
   std::optional<Stream> stream = std::nullopt;
   /// Tensors that engines may lack, wholly or in part, as whole names in which `*` matches
@@ -192,7 +192,8 @@ class Broadcaster {
 
   Broadcaster(Broadcaster&&) noexcept;
   Broadcaster& operator=(Broadcaster&&) noexcept;
-  /// Tells the other ranks that this one has left, and waits for none of them.
+  /// Tells the other ranks that this one has left, which takes at most a few seconds. While a
+  /// `serve()` thread or an asynchronous update goes on, that is put off until it ends.
   ~Broadcaster();
 
   /// Every trainer rank calls this with the same arguments. It returns once every engine has
@@ -226,12 +227,13 @@ class Broadcaster {
   std::optional<Report> receive(const std::stop_token& stop = {}, Ticket after = 0);
 
   /// Calls `receive()` over and over on a new thread, failed updates notwithstanding. `join()`
-  /// waits until the trainer leaves; destroying the thread stops it between updates.
+  /// waits until the trainer leaves; destroying the thread stops it between updates. If the process
+  /// runs out of memory or threads, it ends with a ClosedError to `on_error`.
   [[nodiscard]] std::jthread serve(Observer observer = {});
 
-  /// Leaves the job for good, once any update or service has ended. On a rollout rank it shuts the
-  /// gate, and the next update goes on without that whole engine. On the trainer's ranks it ends
-  /// the job.
+  /// Leaves the job for good. On a rollout rank it shuts the gate, and the next update goes on
+  /// without that whole engine. On the trainer's ranks it ends the job. During an update or a
+  /// service it throws UsageError.
   void leave();
 
   /// Waits for the steps and any update in hand, then releases this rank's weights and cache.

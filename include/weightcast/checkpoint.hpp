@@ -18,10 +18,6 @@ namespace weightcast {
 
 struct Shard;  // weightcast/shard.hpp
 
-/// The most JSON in one file's header, and in an index.
-inline constexpr std::int64_t kMaxHeaderBytes = 100'000'000;
-inline constexpr std::int64_t kMaxCheckpointTensors = 1'000'000;
-
 /// A folder with one safetensors file, or an index and many. It keeps no file open, copies are
 /// cheap, and any number of threads may read. Whatever is wrong with a file is a CheckpointError.
 class Checkpoint {

@@ -14,9 +14,6 @@
 
 namespace weightcast {
 
-/// The largest number that a family may read from a `config.json`.
-inline constexpr std::int64_t kMaxConfigNumber = std::int64_t{1} << 24;
-
 /// A number, and the field that it came from, for messages.
 struct Size {
   std::int64_t value = 0;
@@ -117,7 +114,7 @@ struct Table {
 
 struct Family {
   std::string name;               ///< its `model_type`
-  std::string architecture = {};  ///< its entry in `architectures`
+  std::string architecture = {};  ///< for a built-in one, its entry in `architectures`
   std::string defaults = "{}";    ///< a JSON object: the values of fields that a config leaves out
   std::function<Table(const Config&)> table;
 };

@@ -20,7 +20,7 @@ struct Forecast {
     std::int64_t bytes_sent = 0;  ///< as in Report
     std::int64_t bytes_received = 0;
     std::int64_t ring_bytes = 0;
-    std::int64_t open_bytes = 0;    ///< the most that one wave restores
+    std::int64_t open_bytes = 0;    ///< the most that one wave restores or quantises
     std::int64_t staged_bytes = 0;  ///< the second copy of staged mode
     std::int64_t delta_bytes = 0;   ///< the copy, in host memory, that deltas are taken against
 
@@ -46,7 +46,7 @@ struct Forecast {
 };
 
 /// Consecutive ranks share a node, `ranks_per_node` at a time. Buckets are sized for NCCL if
-/// `options.transport` names it, and otherwise for a host transport.
+/// `options.transport` names it, and otherwise for a host transport. No rings are shared.
 [[nodiscard]] Forecast forecast(const Model& model, const TrainerSizes& trainer,
                                 const RolloutSizes& rollout, const LayoutRule& layouts,
                                 int ranks_per_node, const Options& options = {});

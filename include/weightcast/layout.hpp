@@ -38,8 +38,8 @@ class Layout {
   /// count against `Options::max_open_bytes`.
   [[nodiscard]] virtual bool in_place() const { return false; }
 
-  /// True if `restore` can recover the present values, as it always can in place. Without that,
-  /// an update of only a part of the parameter is refused when it is planned.
+  /// True if `restore` can recover the present values, so that a part of them may be written alone.
+  /// Otherwise such an update is refused when it is planned. Codes and their scales return false.
   [[nodiscard]] virtual bool invertible() const { return in_place(); }
 
   /// False if `post_process` changes anything but its parameter's runtime tensors, as when it calls
@@ -53,7 +53,8 @@ class Layout {
 
   /// Writable tensors, one for each of `parameter.canonical`. For `Overwrite::part` they hold the
   /// present values, and the runtime tensors must keep their bytes: `check()` asks for this while
-  /// engines generate. By default they are new and uninitialised, beside the runtime tensors.
+  /// engines generate. By default they are new and uninitialised, beside the runtime tensors
+  /// or, if there are none, on the host.
   [[nodiscard]] virtual Tensors restore(const Parameter& parameter, Overwrite overwrite) const;
 
   /// Writes `parameter.runtime` from what `restore` gave, into the storage that it already has:

@@ -14,12 +14,6 @@ namespace weightcast {
 
 struct Family;  // weightcast/family.hpp
 
-inline constexpr std::int64_t kMaxConfigBytes = std::int64_t{1} << 20;
-inline constexpr std::int64_t kMaxModelTensors = 1'000'000;
-inline constexpr std::int64_t kMaxModelElements = std::int64_t{1} << 48;
-/// The most ranks on either side.
-inline constexpr int kMaxRanks = 1 << 20;
-
 /// Megatron's parallel sizes. Its `tp * dp * pp` ranks are in Megatron's order.
 struct TrainerSizes {
   int tp = 1;

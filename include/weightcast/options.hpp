@@ -17,7 +17,8 @@ using Seconds = std::chrono::duration<double>;
 enum class Schedule : std::uint8_t {
   /// A bucket passes along the ranks that want it, and enters each node once.
   relay,
-  /// A bucket goes to every rank in a collective. For fabrics with weak point-to-point.
+  /// A bucket goes to every rank: in NCCL's collective, for fabrics with weak point-to-point, and
+  /// over MPI or Gloo along one chain.
   broadcast,
 };
 
@@ -40,15 +41,13 @@ enum class Transport : std::uint8_t {
   torch,
 };
 
-inline constexpr std::int64_t kMinBucketBytes = 8;  ///< the widest element
-inline constexpr std::int64_t kMaxBucketBytes = std::int64_t{1} << 30;
-
 /// Every rank must give the same options, except for `join_timeout`, `gpu`, `trace` and `on_wait`.
 struct Options {
   Mode mode = Mode::in_place;
   Schedule schedule = Schedule::relay;
   Transport transport = Transport::automatic;
-  /// Ranks that share a GPU, or without NCCL a host, read buckets from one another's rings.
+  /// Ranks that share a GPU under NCCL read buckets from one another's rings. Under `relay`, so do
+  /// ranks without GPUs that share a host.
   bool share_rings = true;
   /// No update commits unless each bucket arrived with the checksum that its source made.
   bool checksums = true;
@@ -56,7 +55,8 @@ struct Options {
   /// Each trainer rank keeps a copy of what it sends, in host memory.
   bool delta = false;
 
-  /// The largest message. The result never depends on it. Without it, the plan chooses one.
+  /// The largest message: 8 bytes to 1 GiB. The result never depends on it. Without it, the plan
+  /// chooses one.
   std::optional<std::int64_t> bucket_bytes = std::nullopt;
   /// Buckets that a rank holds at once, being packed, on the wire or being unpacked: 2 to 256.
   int ring_slots = 8;

@@ -1,1 +1,3 @@
-weightcast_add_room(base SOURCES log.cpp name_set.cpp tensor.cpp text.cpp USES spdlog::spdlog)
+weightcast_add_room(base
+  SOURCES log.cpp name_set.cpp options.cpp tensor.cpp text.cpp
+  USES spdlog::spdlog)

@@ -1,4 +1,4 @@
-#include "weightcast/tensor.hpp"
+#include "base/tensor.hpp"
 
 #include <functional>
 #include <numeric>
@@ -38,6 +38,23 @@ const DTypeFacts& facts(DType dtype) { return kDTypes.at(static_cast<std::size_t
 }  // namespace
 
 std::int64_t size_of(DType dtype) { return facts(dtype).size; }
+
+bool is_wide_float(DType dtype) {
+  return dtype == DType::bfloat16 || dtype == DType::float16 || dtype == DType::float32;
+}
+
+bool fits(const Box& box, const Shape& shape) {
+  if (box.offset.size() != shape.size() || box.extent.size() != shape.size()) {
+    return false;
+  }
+  for (std::size_t dim = 0; dim < shape.size(); ++dim) {
+    if (box.offset[dim] < 0 || box.extent[dim] < 0 || box.offset[dim] > shape[dim] ||
+        box.extent[dim] > shape[dim] - box.offset[dim]) {
+      return false;
+    }
+  }
+  return true;
+}
 
 Shape Shape::zeros(std::size_t dims) {
   Shape shape;

@@ -9,6 +9,7 @@
 #include <functional>
 #include <span>
 
+#include "base/tensor.hpp"
 #include "base/text.hpp"
 #include "checkpoint/file.hpp"
 #include "checkpoint/folder.hpp"
@@ -24,18 +25,6 @@ using checkpoint::StoredTensor;
 namespace {
 
 constexpr std::int64_t kStagingBytes = std::int64_t{4} << 20;
-
-bool lies_within(const Box& box, const Shape& shape) {
-  if (box.offset.size() != shape.size() || box.extent.size() != shape.size()) {
-    return false;
-  }
-  for (std::size_t dim = 0; dim < shape.size(); ++dim) {
-    if (box.offset[dim] < 0 || box.offset[dim] > shape[dim] - box.extent[dim]) {
-      return false;
-    }
-  }
-  return true;
-}
 
 /// Halves the view until a piece fits the staging buffer, so that a shard is never held twice.
 void fill(const Folder& folder, const StoredTensor& tensor, Shape offset, const at::Tensor& view) {
@@ -86,7 +75,7 @@ void Checkpoint::read(const Shard& shard) const {
     throw CheckpointError(text(state_->path.string(), " has ", checkpoint::quote(shard.name),
                                " as ", spec->shape, ", but a shard takes it for ", shard.shape));
   }
-  if (!lies_within({shard.offset, shard.view.sizes()}, shard.shape)) {
+  if (!fits({shard.offset, shard.view.sizes()}, shard.shape)) {
     throw UsageError(text("a shard of ", checkpoint::quote(shard.name), " with the shape ",
                           Shape(shard.view.sizes()), " at ", shard.offset, " does not lie within ",
                           shard.shape));

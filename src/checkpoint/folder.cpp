@@ -9,6 +9,7 @@
 #include <system_error>
 #include <utility>
 
+#include "base/limits.hpp"
 #include "base/text.hpp"
 #include "checkpoint/fused_experts.hpp"
 #include "checkpoint/json_walk.hpp"

@@ -7,6 +7,7 @@
 #include <unordered_set>
 #include <utility>
 
+#include "base/limits.hpp"
 #include "base/text.hpp"
 #include "checkpoint/json_walk.hpp"
 #include "weightcast/checkpoint.hpp"

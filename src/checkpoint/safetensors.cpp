@@ -8,6 +8,7 @@
 #include <optional>
 #include <utility>
 
+#include "base/limits.hpp"
 #include "base/text.hpp"
 #include "checkpoint/json_walk.hpp"
 #include "weightcast/checkpoint.hpp"

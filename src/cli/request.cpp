@@ -8,6 +8,7 @@
 #include <span>
 #include <string_view>
 
+#include "base/limits.hpp"
 #include "base/text.hpp"
 #include "cli/values.hpp"
 #include "weightcast/error.hpp"

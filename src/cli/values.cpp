@@ -12,6 +12,7 @@
 #include <span>
 #include <utility>
 
+#include "base/limits.hpp"
 #include "base/text.hpp"
 #include "weightcast/error.hpp"
 

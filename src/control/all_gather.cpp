@@ -24,26 +24,36 @@ struct Objected : std::exception {
   Bytes bytes;
 };
 
-std::optional<Envelope> receive_by(Channel& channel, Clock::time_point deadline,
-                                   const Objection& objection) {
+/// Ranks from `size` on came late to the World, and have no part in this. Only rank 0 minds a death
+/// other than its own: a rank may have ended over news that has yet to reach the rest.
+std::optional<Envelope> receive_by(Channel& channel, Clock::time_point deadline, int rank, int size,
+                                   const Objections& objections) {
+  const int mourned = rank == 0 ? size : 1;
   const Backoff backoff;
   for (;; backoff.pause()) {
-    std::optional<Envelope> envelope = channel.receive();
-    if (envelope || Clock::now() >= deadline) {
-      return envelope;
+    while (std::optional<Envelope> envelope = channel.receive()) {
+      if (envelope->is_obituary && envelope->from < mourned) {
+        throw Objected(objections.to_death(envelope->from));
+      }
+      if (!envelope->is_obituary && envelope->from < size) {
+        return envelope;
+      }
     }
-    if (std::optional<Bytes> bytes = objection ? objection() : std::nullopt) {
+    if (Clock::now() >= deadline) {
+      return std::nullopt;
+    }
+    if (std::optional<Bytes> bytes = objections.own()) {
       throw Objected(std::move(*bytes));
     }
   }
 }
 
 Gathered gather(Channel& channel, int size, Bytes own, Clock::time_point deadline,
-                const Objection& objection) {
+                const Objections& objections) {
   Gathered gathered(size);
   gathered.front() = std::move(own);
   for (int count = 1; count < size; ++count) {
-    std::optional<Envelope> envelope = receive_by(channel, deadline, objection);
+    std::optional<Envelope> envelope = receive_by(channel, deadline, 0, size, objections);
     if (!envelope) {
       break;
     }
@@ -69,7 +79,7 @@ std::vector<Bytes> spread_objection(Channel& channel, int rank, int size, const 
 }  // namespace
 
 std::vector<Bytes> all_gather(Channel& channel, int rank, int size, Bytes own, Seconds patience,
-                              const Objection& objection) {
+                              const Objections& objections) {
   const auto lost = [&](int culprit, const std::string& who) {
     return LostRankError(culprit, text(who, " did not join within ", patience.count(),
                                        " s; check that every rank makes a Broadcaster"));
@@ -78,10 +88,11 @@ std::vector<Bytes> all_gather(Channel& channel, int rank, int size, Bytes own, S
   Gathered gathered;
   try {
     if (rank == 0) {
-      gathered = gather(channel, size, std::move(own), deadline_in(patience), objection);
+      gathered = gather(channel, size, std::move(own), deadline_in(patience), objections);
     } else {
       channel.send(0, std::move(own));
-      const auto envelope = receive_by(channel, deadline_in(patience + kGrace), objection);
+      const auto envelope =
+          receive_by(channel, deadline_in(patience + kGrace), rank, size, objections);
       if (!envelope) {
         throw lost(0, "rank 0, or a rank that it waits for,");
       }

@@ -7,6 +7,8 @@
 #include <optional>
 #include <type_traits>
 
+#include "base/limits.hpp"
+#include "base/tensor.hpp"
 #include "base/text.hpp"
 #include "kernels/digest.hpp"
 #include "kernels/dot.hpp"
@@ -26,10 +28,6 @@ struct Memcpy {
   }
 };
 
-bool castable(DType dtype) {
-  return dtype == DType::float32 || dtype == DType::bfloat16 || dtype == DType::float16;
-}
-
 void check(const Shape& strides, DType held, DType packed, const Run& run) {
   if (!convertible(held, packed)) {
     throw UsageError(text("cannot cast between ", held, " and ", packed,
@@ -37,7 +35,7 @@ void check(const Shape& strides, DType held, DType packed, const Run& run) {
   }
   if (strides.size() != run.extent.size() || run.first < 0 || run.count < 1 ||
       run.count > run.extent.elements() - run.first || run.offset < 0 ||
-      run.offset % kAlignment != 0) {
+      run.offset % kRunAlignment != 0) {
     throw UsageError(text("cannot copy ", run.count, " elements, from element ", run.first,
                           " of a box of ", run.extent, " with strides ", strides, ", to byte ",
                           run.offset, " of a bucket"));
@@ -159,7 +157,9 @@ Copy as_packed(const Copy& copy, std::byte* bucket) {
                    {{copy.first + copy.count}, copy.first, copy.count, copy.offset});
 }
 
-bool convertible(DType from, DType to) { return from == to || (castable(from) && castable(to)); }
+bool convertible(DType from, DType to) {
+  return from == to || (is_wide_float(from) && is_wide_float(to));
+}
 
 void pack(std::span<const Copy> copies, std::byte* bucket, std::span<std::uint64_t> digests,
           Stores stores) {

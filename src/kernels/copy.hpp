@@ -10,22 +10,19 @@
 
 namespace weightcast::kernels {
 
-/// Runs start at multiples of this in a bucket, so that a GPU can use its widest accesses.
-inline constexpr std::int64_t kAlignment = 16;
-
 /// A run of a box's elements, in row-major order, and its place in a bucket.
 struct Run {
   Shape extent;             ///< of the box
   std::int64_t first = 0;   ///< element of the box at which the run starts
   std::int64_t count = 0;   ///< at least 1
-  std::int64_t offset = 0;  ///< in the bucket, in bytes: a multiple of `kAlignment`
+  std::int64_t offset = 0;  ///< in the bucket, in bytes: a multiple of `kRunAlignment`
 };
 
 /// One row of a copy table, bound to an address. Trivially copyable, so that a GPU can read it.
 struct Copy {
   std::byte* origin = nullptr;  ///< the box's first element
 
-  // The rest is private to the kernels, and does not depend on the address.
+  // The rest does not depend on the address. Only the kernels write it.
   std::int64_t first = 0;
   std::int64_t count = 0;
   std::int64_t offset = 0;

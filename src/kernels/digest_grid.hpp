@@ -10,6 +10,7 @@
 #include <cooperative_groups/reduce.h>
 #endif
 
+#include "base/limits.hpp"
 #include "kernels/digest_keys.hpp"
 #include "kernels/grid.hpp"
 
@@ -24,7 +25,7 @@ struct DigestLaunch {
   static DigestLaunch over(std::span<Copy> table, const Copy* on_gpu, std::uint64_t* sums) {
     std::int64_t end = 0;
     for (Copy& copy : table) {
-      copy.offset = (end + kAlignment - 1) / kAlignment * kAlignment;
+      copy.offset = (end + kRunAlignment - 1) / kRunAlignment * kRunAlignment;
       end = end_of(copy);
     }
     return {decltype(grid)::over(table, on_gpu), sums};
@@ -48,13 +49,14 @@ WEIGHTCAST_HOST_DEVICE inline void add_to(std::uint64_t* sums, std::int64_t inde
 }
 
 /// The packed bytes at `position`, padded with zeros where the copy ends.
-WEIGHTCAST_HOST_DEVICE inline Word<kAlignment> read_word(const Copy& copy, std::int64_t position) {
+WEIGHTCAST_HOST_DEVICE inline Word<kRunAlignment> read_word(const Copy& copy,
+                                                            std::int64_t position) {
   const Slice slice = slice_at(copy, position);
-  if (slice.dense != nullptr && slice.bytes == kAlignment &&
-      reinterpret_cast<std::uintptr_t>(slice.dense) % kAlignment == 0) {
-    return *reinterpret_cast<const Word<kAlignment>*>(slice.dense);  // Straight into registers.
+  if (slice.dense != nullptr && slice.bytes == kRunAlignment &&
+      reinterpret_cast<std::uintptr_t>(slice.dense) % kRunAlignment == 0) {
+    return *reinterpret_cast<const Word<kRunAlignment>*>(slice.dense);  // Straight into registers.
   }
-  Word<kAlignment> word{};
+  Word<kRunAlignment> word{};
   move_slice(Direction::pack, copy, slice, word.bytes.data());
   return word;
 }
@@ -75,7 +77,7 @@ WEIGHTCAST_HOST_DEVICE inline void run_thread(const DigestLaunch& launch, unsign
       share = 0;
     }
     const Copy& copy = launch.grid.copies[index];
-    using Lanes = std::array<Lane, kAlignment / kLaneBytes>;
+    using Lanes = std::array<Lane, kRunAlignment / kLaneBytes>;
     const std::int64_t in_run = position - copy.offset;
     share += weigh(same_bits<Lanes>(read_word(copy, position)), start_in_box(copy) + in_run);
     share += in_run == 0 ? length_term(copy) : 0;

@@ -8,12 +8,13 @@
 #include <cstdint>
 #include <span>
 
+#include "base/limits.hpp"
 #include "kernels/move.hpp"
 
 namespace weightcast::kernels {
 
 inline constexpr unsigned kThreadsPerBlock = 256;
-inline constexpr std::int64_t kBytesPerSweep = kThreadsPerBlock * kAlignment;
+inline constexpr std::int64_t kBytesPerSweep = kThreadsPerBlock * kRunAlignment;
 
 /// A copy table as a kernel sees it. Each block of threads makes `Sweeps` sweeps.
 template <std::int64_t Sweeps>
@@ -36,14 +37,14 @@ struct Grid {
   }
 
   /// Calls `visit(index, position)` for each of a thread's words, with the index of each copy
-  /// that has it. In
-  /// each sweep, neighbouring threads take neighbouring words, so that their accesses coalesce.
+  /// that has it. In each sweep, neighbouring threads take neighbouring words, so that their
+  /// accesses coalesce.
   template <typename Visitor>
   WEIGHTCAST_HOST_DEVICE void for_each_word(unsigned block, unsigned thread, Visitor visit) const {
     const std::int64_t start = begin + (block * kBytesPerBlock);
     const std::int64_t stop = least(start + kBytesPerBlock, end);
     std::int64_t index = find_copy(0, start);
-    for (std::int64_t position = start + (thread * kAlignment); position < stop;
+    for (std::int64_t position = start + (thread * kRunAlignment); position < stop;
          position += kBytesPerSweep) {
       if (position >= end_of(copies[index])) {
         index = find_copy(index, position);
@@ -77,7 +78,7 @@ struct alignas(Bytes) [[gnu::may_alias]] Word {
 
 /// Copies with the widest accesses that both addresses and the length allow.
 struct Words {
-  template <std::size_t Bytes = kAlignment>
+  template <std::size_t Bytes = kRunAlignment>
   WEIGHTCAST_HOST_DEVICE static void copy(std::byte* to, const std::byte* from,
                                           std::int64_t bytes) {
     if constexpr (Bytes > 1) {
@@ -103,7 +104,7 @@ struct Slice {
 };
 
 WEIGHTCAST_HOST_DEVICE inline Slice slice_at(const Copy& copy, std::int64_t position) {
-  const std::int64_t bytes = least(kAlignment, end_of(copy) - position);
+  const std::int64_t bytes = least(kRunAlignment, end_of(copy) - position);
   Slice slice{.begin = (position - copy.offset) / copy.packed_size,
               .count = bytes / copy.packed_size,
               .bytes = bytes,
@@ -127,7 +128,7 @@ WEIGHTCAST_HOST_DEVICE inline void move_slice(Direction direction, const Copy& c
   }
 
   // Elements that move singly are gathered first: the bucket may be at the far end of PCIe.
-  Word<kAlignment> gathered{};
+  Word<kRunAlignment> gathered{};
   if (!packing) {
     Words::copy(gathered.bytes.data(), packed, slice.bytes);
   }
@@ -142,7 +143,7 @@ WEIGHTCAST_HOST_DEVICE inline void move_slice(Direction direction, const Copy& c
 struct CopyLaunch {
   Grid<4> grid;
   Direction direction;
-  std::byte* bucket;  ///< aligned to `kAlignment`
+  std::byte* bucket;  ///< aligned to `kRunAlignment`
 
   static CopyLaunch over(Direction direction, std::span<const Copy> table, const Copy* on_gpu,
                          std::byte* bucket) {

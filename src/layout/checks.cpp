@@ -1,5 +1,6 @@
 #include "layout/checks.hpp"
 
+#include "base/tensor.hpp"
 #include "base/text.hpp"
 #include "plan/boxes.hpp"
 #include "weightcast/error.hpp"
@@ -93,7 +94,7 @@ std::string name_element(const LocalTensor& local, const Shape& index) {
       element.offset[dim] = index[dim] - box.offset[dim];
       element.extent[dim] = 1;
     }
-    if (plan::fits(element, box.extent)) {
+    if (fits(element, box.extent)) {
       Shape global = part.box.offset;
       for (std::size_t dim = 0; dim < global.size(); ++dim) {
         global[dim] += element.offset[index.size() - global.size() + dim];

@@ -15,7 +15,6 @@ using plan::Block;
 using plan::columns_of;
 using plan::divide_up;
 using plan::in_blocks;
-using plan::is_wide_float;
 using plan::rows_of;
 
 /// Throws unless `spec` is a matrix or a stack of them, and not empty.

@@ -7,6 +7,7 @@
 #include <array>
 #include <utility>
 
+#include "base/tensor.hpp"
 #include "base/text.hpp"
 #include "layout/host.hpp"
 #include "layout/matrices.hpp"

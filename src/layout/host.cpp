@@ -6,6 +6,7 @@
 #include <atomic>
 
 #include "base/bytes.hpp"
+#include "base/tensor.hpp"
 
 namespace weightcast::layouts {
 namespace {
@@ -229,8 +230,8 @@ std::optional<bool> to_int4(const at::Tensor& weight, const at::Tensor& packed,
                             const at::Tensor& scales) {
   const Kernels* kernels = available_kernels();
   if (kernels == nullptr || !is_quantisable(weight) ||
-      !receives(packed, at::kInt, weight, {1, 8}) ||
-      !receives(scales, weight.scalar_type(), weight, {1, 32})) {
+      !receives(packed, at::kInt, weight, plan::kInt4Word) ||
+      !receives(scales, weight.scalar_type(), weight, plan::kInt4Group)) {
     return std::nullopt;
   }
   const Stack source(weight);

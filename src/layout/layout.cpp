@@ -1,9 +1,6 @@
 // Parameters, and what every layout does unless it says otherwise.
 #include "weightcast/layout.hpp"
 
-#include <ATen/ops/empty.h>
-#include <sys/mman.h>
-
 #include <algorithm>
 #include <iterator>
 #include <memory>
@@ -14,15 +11,6 @@
 
 namespace weightcast {
 namespace {
-
-/// Faulting in fresh memory page by page takes longer than any layout's own work.
-void ask_for_huge_pages(void* data, std::size_t bytes) {
-  constexpr std::size_t kHugePage = std::size_t{2} << 20U;
-  if (std::align(kHugePage, kHugePage, data, bytes)) {
-    // Only advice: where it fails, small pages serve.
-    madvise(data, bytes - (bytes % kHugePage), MADV_HUGEPAGE);
-  }
-}
 
 class Plain final : public Layout {
  public:
@@ -35,15 +23,6 @@ class Plain final : public Layout {
 };
 
 }  // namespace
-
-at::Tensor allocate_tensor(const TensorSpec& spec, at::Device device) {
-  at::Tensor tensor =
-      at::empty(spec.shape, at::TensorOptions(device).dtype(to_scalar_type(spec.dtype)));
-  if (device.is_cpu()) {
-    ask_for_huge_pages(tensor.data_ptr(), tensor.nbytes());
-  }
-  return tensor;
-}
 
 std::shared_ptr<const Layout> plain_layout() {
   static const auto layout = std::make_shared<const Plain>();
@@ -63,9 +42,10 @@ Tensors Layout::restore(const Parameter& parameter, Overwrite overwrite) const {
   if (overwrite == Overwrite::part) {
     throw UsageError("a layout that says it is invertible must override restore()");
   }
+  const at::Device device = parameter.runtime.empty() ? at::kCPU : parameter.runtime[0].device();
   Tensors canonical;
   for (const LocalTensor& tensor : parameter.canonical) {
-    canonical.push_back(allocate_tensor(tensor.spec, parameter.runtime.at(0).device()));
+    canonical.push_back(allocate_tensor(tensor.spec, device));
   }
   return canonical;
 }

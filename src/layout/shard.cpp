@@ -1,7 +1,5 @@
 #include "weightcast/shard.hpp"
 
-#include <ATen/EmptyTensor.h>
-
 #include <algorithm>
 #include <array>
 #include <utility>
@@ -53,43 +51,6 @@ std::vector<Shard> shards_of(const LocalTensor& local, const at::Tensor& data) {
         {part.tensor.name, part.tensor.shape, part.box.offset, view, part.tensor.dtype});
   }
   return shards;
-}
-
-TensorSpec spec_of(const std::string& name, const at::Tensor& tensor) {
-  if (!tensor.defined()) {
-    throw UsageError(text(name, " is an undefined tensor"));
-  }
-  try {
-    return {name, to_dtype(tensor.scalar_type()), tensor.sizes()};
-  } catch (const UsageError& error) {
-    throw UsageError(text(name, ": ", error.what()));
-  }
-}
-
-void check_spec(const TensorSpec& expected, const at::Tensor& tensor) {
-  if (const TensorSpec found = spec_of(expected.name, tensor); found != expected) {
-    throw UsageError(text(expected.name, " should be ", expected.dtype, expected.shape, " but is ",
-                          found.dtype, found.shape));
-  }
-}
-
-Part part_of(const Shard& shard) {
-  const TensorSpec held = spec_of(shard.name, shard.view);
-  return {.tensor = {shard.name, shard.dtype.value_or(held.dtype), shard.shape},
-          .box = {shard.offset, held.shape},
-          .at = Shape::zeros(held.shape.size())};
-}
-
-std::size_t span_bytes(const at::Tensor& tensor) {
-  return at::detail::computeStorageNbytes(tensor.sizes(), tensor.strides(), tensor.itemsize());
-}
-
-at::Tensor view_of(const at::Tensor& tensor, const Box& box) {
-  std::int64_t offset = tensor.storage_offset();
-  for (std::size_t dim = 0; dim < box.offset.size(); ++dim) {
-    offset += box.offset[dim] * tensor.strides()[dim];
-  }
-  return tensor.as_strided(box.extent, tensor.strides(), offset);
 }
 
 }  // namespace weightcast

@@ -4,6 +4,7 @@
 #include <unordered_map>
 #include <utility>
 
+#include "base/tensor.hpp"
 #include "base/text.hpp"
 #include "model/catalog.hpp"
 #include "weightcast/error.hpp"
@@ -65,10 +66,6 @@ std::string mixed_dtypes(const Catalog& catalog, Section section, const Fusion& 
 }
 
 bool is_fp8(DType dtype) { return dtype == DType::float8_e4m3fn || dtype == DType::float8_e5m2; }
-
-bool can_scale(DType dtype) {
-  return dtype == DType::float32 || dtype == DType::bfloat16 || dtype == DType::float16;
-}
 
 /// Matches stored tensors with the catalog's, and gathers every fault.
 class Adoption {
@@ -137,7 +134,7 @@ class Adoption {
       }
     } else if (weight.dtype != kCodes) {
       stray_scales_.push_back(text(scale.name, " with ", describe(weight)));
-    } else if (!can_scale(scale.dtype)) {
+    } else if (!is_wide_float(scale.dtype)) {
       mistyped_scales_.push_back(describe(scale));
     } else {
       catalog_.scales.emplace(weight.name, std::move(scale));

@@ -5,6 +5,7 @@
 #include <set>
 #include <utility>
 
+#include "base/limits.hpp"
 #include "base/text.hpp"
 #include "model/scales.hpp"
 #include "weightcast/error.hpp"

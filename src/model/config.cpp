@@ -2,6 +2,7 @@
 #include <ostream>
 #include <utility>
 
+#include "base/limits.hpp"
 #include "base/text.hpp"
 #include "weightcast/error.hpp"
 #include "weightcast/family.hpp"

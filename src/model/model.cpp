@@ -5,6 +5,7 @@
 #include <system_error>
 #include <utility>
 
+#include "base/limits.hpp"
 #include "base/text.hpp"
 #include "model/catalog.hpp"
 #include "model/scales.hpp"

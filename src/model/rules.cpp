@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <string>
 
+#include "base/limits.hpp"
 #include "base/text.hpp"
 #include "weightcast/error.hpp"
 #include "weightcast/model.hpp"

@@ -1,12 +1,11 @@
 // The fields are those of transformers' FineGrainedFP8Config and CompressedTensorsConfig.
 #include "model/scheme.hpp"
 
+#include "base/limits.hpp"
 #include "base/text.hpp"
 
 namespace weightcast::model {
 namespace {
-
-constexpr std::int64_t kBlock = 128;
 
 void require(bool holds, const Config& config, const auto&... found) {
   if (!holds) {
@@ -34,11 +33,12 @@ Scheme block_scheme(const Config& config) {
   const std::vector<std::int64_t> block = config.counts("weight_block_size");
   require(!block.empty(), config, "per-tensor scales (no weight_block_size)");
   require(block.size() == 2, config, "a weight_block_size of ", block.size(), " numbers");
-  require(block[0] == kBlock && block[1] == kBlock, config, "weight_block_size ", Shape(block));
+  require(block[0] == kFp8BlockSide && block[1] == kFp8BlockSide, config, "weight_block_size ",
+          Shape(block));
 
   Scheme scheme{.suffix = "_scale_inv",
-                .block_rows = kBlock,
-                .block_columns = kBlock,
+                .block_rows = kFp8BlockSide,
+                .block_columns = kFp8BlockSide,
                 .targets = {"*"},
                 .exclusions = config.strings("modules_to_not_convert")};
   append(scheme.exclusions, config.strings("ignored_layers"));  // vLLM's name for the list

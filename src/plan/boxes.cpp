@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <vector>
 
+#include "base/tensor.hpp"
 #include "base/text.hpp"
 #include "weightcast/error.hpp"
 
@@ -45,19 +46,6 @@ void sweep(std::span<const Box* const> boxes, std::vector<Index> waiting, std::s
 }
 
 }  // namespace
-
-bool fits(const Box& box, const Shape& shape) {
-  if (box.offset.size() != shape.size() || box.extent.size() != shape.size()) {
-    return false;
-  }
-  for (std::size_t dim = 0; dim < shape.size(); ++dim) {
-    if (box.offset[dim] < 0 || box.extent[dim] < 0 || box.offset[dim] > shape[dim] ||
-        box.extent[dim] > shape[dim] - box.offset[dim]) {
-      return false;
-    }
-  }
-  return true;
-}
 
 std::optional<Box> intersection(const Box& one, const Box& other) {
   Box shared = one;

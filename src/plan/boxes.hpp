@@ -10,9 +10,6 @@
 
 namespace weightcast::plan {
 
-/// Whether `box` has the dimensions of `shape` and lies inside it.
-[[nodiscard]] bool fits(const Box& box, const Shape& shape);
-
 /// What two boxes of one tensor share, unless that is nothing.
 [[nodiscard]] std::optional<Box> intersection(const Box& one, const Box& other);
 

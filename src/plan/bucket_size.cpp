@@ -5,6 +5,7 @@
 #include <cmath>
 #include <functional>
 
+#include "base/limits.hpp"
 #include "plan/stages.hpp"
 
 namespace weightcast::plan {

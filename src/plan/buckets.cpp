@@ -3,6 +3,7 @@
 #include <map>
 #include <tuple>
 
+#include "base/limits.hpp"
 #include "base/text.hpp"
 #include "plan/stages.hpp"
 #include "weightcast/error.hpp"
@@ -10,8 +11,6 @@
 namespace weightcast::plan {
 namespace {
 
-// Chunks start on the widest access that a copy makes, whatever dtype came before.
-constexpr std::int64_t kAlignment = 16;
 constexpr std::int64_t kMaxBuckets = std::int64_t{1} << 22;
 
 std::vector<Index> groups_of(std::span<const Claim> claims) {
@@ -71,7 +70,7 @@ void cut_loads(const Roster& roster, const std::vector<Index>& pieces, std::int6
       ++load.end_chunk;
       load.bytes = offset + (count * size);
       load.payload += count * size;
-      offset = (load.bytes + kAlignment - 1) / kAlignment * kAlignment;
+      offset = (load.bytes + kRunAlignment - 1) / kRunAlignment * kRunAlignment;
       first += count;
     }
   }

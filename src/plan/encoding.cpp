@@ -8,10 +8,6 @@ Shape in_blocks(Shape shape, Block block) {
   return shape;
 }
 
-bool is_wide_float(DType dtype) {
-  return dtype == DType::bfloat16 || dtype == DType::float16 || dtype == DType::float32;
-}
-
 Block Encoding::block() const {
   if (format == Format::fp8_channel) {
     return {1, std::int64_t{1} << 60};

@@ -6,6 +6,7 @@
 #include <tuple>
 
 #include "base/codec.hpp"
+#include "base/limits.hpp"
 #include "weightcast/tensor.hpp"
 
 namespace weightcast::plan {
@@ -28,10 +29,7 @@ struct Block {
 /// becomes that block's.
 [[nodiscard]] Shape in_blocks(Shape shape, Block block);
 
-/// bfloat16, float16 or float32.
-[[nodiscard]] bool is_wide_float(DType dtype);
-
-inline constexpr Block kFp8Block{128, 128};
+inline constexpr Block kFp8Block{kFp8BlockSide, kFp8BlockSide};
 inline constexpr Block kInt4Group{1, 32};
 inline constexpr Block kInt4Word{1, 8};
 

@@ -4,6 +4,7 @@
 #include <map>
 #include <utility>
 
+#include "base/limits.hpp"
 #include "plan/boxes.hpp"
 
 namespace weightcast::plan {

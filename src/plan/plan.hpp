@@ -130,9 +130,6 @@ struct Plan {
   return plan.extent(piece).elements() * size_of(dtype_of(roster, piece));
 }
 
-/// Throws UsageError for an option that is out of range.
-void check_options(const Options& options);
-
 /// Throws PlanError, with names, if a wanted element has no source, an engine lacks an offered one,
 /// or a layout would have to invert and cannot. Buckets are sized for NCCL only if `options` names
 /// it, so the caller settles an automatic transport first.

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "base/tensor.hpp"
 #include "base/text.hpp"
 #include "plan/boxes.hpp"
 #include "weightcast/error.hpp"

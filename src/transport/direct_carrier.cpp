@@ -11,6 +11,7 @@
 #include "base/text.hpp"
 #include "control/c10d_call.hpp"
 #include "transport/carrier.hpp"
+#include "transport/common.hpp"
 
 namespace weightcast::transport {
 namespace {
@@ -33,12 +34,6 @@ struct Segment {
                 " failed: ", control::reason_for(error));
   }
 };
-
-bool overlap(std::span<const std::byte> one, std::span<const std::byte> other) {
-  const std::less<> before;
-  return before(one.data(), other.data() + other.size()) &&
-         before(other.data(), one.data() + one.size());
-}
 
 /// Waits for segments in turn, on a thread of its own: Gloo shows only a waiter that one is done.
 class Waiter {
@@ -168,11 +163,10 @@ class DirectCarrier final : public Carrier {
   void add_broadcast(int root, std::span<std::byte> bytes) {
     const int rank = backend_.getRank();
     const int size = backend_.getSize();
-    if (rank != root) {
-      add({Kind::receive, (rank + size - 1) % size, bytes});
-    }
-    if (const int next = (rank + 1) % size; next != root) {
-      add({Kind::send, next, bytes});
+    const Transfer broadcast{Kind::broadcast, root, bytes};
+    for (const Transfer& hop :
+         link_of_chain(broadcast, (rank + size - 1) % size, rank, (rank + 1) % size)) {
+      add(hop);
     }
   }
 

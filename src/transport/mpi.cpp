@@ -36,10 +36,7 @@ struct Flow {
   /// Whether this flow has yet to write some of `bytes`.
   [[nodiscard]] bool will_fill(std::span<const std::byte> bytes) const {
     const std::span<const std::byte> rest = transfer.bytes.subspan(finished);
-    const std::less<> before;
-    return transfer.kind == Kind::receive && !rest.empty() &&
-           before(rest.data(), bytes.data() + bytes.size()) &&
-           before(bytes.data(), rest.data() + rest.size());
+    return transfer.kind == Kind::receive && !rest.empty() && overlap(rest, bytes);
   }
 
   [[nodiscard]] std::span<std::byte> next_segment() const {
@@ -164,11 +161,8 @@ class MpiConnection final : public Connection {
         continue;
       }
       // A chain from the root, because MPI's own broadcast needs every rank of the communicator.
-      if (transfer.peer != rank_) {
-        add({Kind::receive, previous_, transfer.bytes}, tag_ + 1);
-      }
-      if (transfer.peer != next_) {
-        add({Kind::send, next_, transfer.bytes}, tag_ + 1);
+      for (const Transfer& hop : link_of_chain(transfer, previous_, rank_, next_)) {
+        add(hop, tag_ + 1);
       }
     }
   }

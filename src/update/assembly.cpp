@@ -57,9 +57,14 @@ std::vector<Bytes> Assembly::together(std::string_view doing, const std::functio
       return stamp(protocol::current_fault(rank_, doing));
     }
   };
+  const auto obituary = [&](int dead) {
+    return stamp(protocol::Fault{protocol::Fault::Kind::lost, dead,
+                                 text("rank ", dead, " has left or died before all had made their ",
+                                      "Broadcasters; see its log, and start the job again")});
+  };
   try {
     std::vector<Bytes> parts =
-        control::all_gather(*channel_, rank_, size_, stamp(own), patience_, objection);
+        control::all_gather(*channel_, rank_, size_, stamp(own), patience_, {objection, obituary});
     const std::uint32_t expected = decode<Stamped>(parts.front()).protocol_version;
     for (int rank = 0; rank < size_; ++rank) {
       auto [version, content] = decode<Stamped>(parts[rank]);

@@ -17,6 +17,7 @@ namespace weightcast::update {
 
 class Assembly {
  public:
+  /// Only tests give another `protocol_version`.
   Assembly(std::unique_ptr<control::Channel> channel, int rank, int size, Seconds patience,
            Lookout lookout = Lookout(), std::uint32_t protocol_version = protocol::kVersion);
 

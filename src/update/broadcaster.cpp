@@ -10,6 +10,7 @@
 #include "base/text.hpp"
 #include "update/pending.hpp"
 #include "update/update.hpp"
+#include "update/user_code.hpp"
 
 namespace weightcast {
 namespace {
@@ -50,11 +51,11 @@ protocol::Request partial_update(Version version, std::vector<std::string> only)
   return {.version = version, .subset = std::move(only)};
 }
 
-void notify(const auto& callback, const auto& news) {
+void notify(int rank, const auto& callback, const auto& news) {
   try {
-    callback(news);
-  } catch (const std::exception& error) {
-    log::warn(text("an observer of serve() threw: ", error.what()));
+    update::run_user_code(rank, [&] { callback(news); }, "an observer of serve()");
+  } catch (const HookError& error) {
+    log::warn(error.what());
   }
 }
 
@@ -127,6 +128,13 @@ class Broadcaster::Impl : public std::enable_shared_from_this<Impl> {
   }
 
   void serve(const Observer& observer, const std::stop_token& stop) {
+    const auto report_error = [&](const Error& error) {
+      if (observer.on_error) {
+        notify(job_.rank, observer.on_error, error);
+      } else {
+        log::warn(text("an update failed: ", error.what()));
+      }
+    };
     while (true) {
       try {
         const std::optional<Report> report = update::follow(job_, stop);
@@ -134,14 +142,14 @@ class Broadcaster::Impl : public std::enable_shared_from_this<Impl> {
           return;
         }
         if (observer.on_update && !report->is_check) {
-          notify(observer.on_update, *report);
+          notify(job_.rank, observer.on_update, *report);
         }
       } catch (const Error& error) {
-        if (observer.on_error) {
-          notify(observer.on_error, error);
-        } else {
-          log::warn(text("an update failed: ", error.what()));
-        }
+        report_error(error);
+      } catch (const std::exception& error) {  // out of memory or threads
+        report_error(
+            ClosedError(text("rank ", job_.rank, " takes no more updates: ", error.what())));
+        return;
       }
     }
   }

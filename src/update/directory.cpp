@@ -4,6 +4,7 @@
 #include <set>
 #include <utility>
 
+#include "base/limits.hpp"
 #include "base/text.hpp"
 
 namespace weightcast::update {
@@ -17,7 +18,7 @@ struct Record {
 auto fields(Is<Record> auto& it) { return std::tie(it.new_manifests, it.hellos, it.rollouts); }
 
 /// Lists by rank are as long as the highest one.
-constexpr int kMostRanks = 1 << 22;
+constexpr int kRankNumbers = 4 * kMaxRanks;  // both sides, and those that came and went
 
 void require(bool is_sound) {
   if (!is_sound) {
@@ -41,7 +42,7 @@ void check_groups(const protocol::Hellos& hellos, const std::vector<Replicas>& g
 /// For what came from another rank, before any of its numbers is used as an index.
 void check_ranks(const Directory& directory) {
   const protocol::Hellos& hellos = directory.hellos;
-  require(!hellos.empty() && hellos.begin()->first >= 0 && hellos.rbegin()->first < kMostRanks);
+  require(!hellos.empty() && hellos.begin()->first >= 0 && hellos.rbegin()->first < kRankNumbers);
   require(std::ranges::none_of(directory.trainers, [](auto& it) { return it.ranks.empty(); }));
   check_groups(hellos, directory.trainers, &protocol::Hello::is_trainer);
   check_groups(hellos, directory.rollouts, &protocol::Hello::is_rollout);

@@ -2,6 +2,7 @@
 
 #include <map>
 
+#include "base/options.hpp"
 #include "base/text.hpp"
 #include "plan/traffic.hpp"
 #include "update/target.hpp"
@@ -59,7 +60,7 @@ std::vector<std::int64_t> add_engines(const Model& model, const RolloutSizes& si
 
 Forecast forecast(const Model& model, const TrainerSizes& trainer, const RolloutSizes& rollout,
                   const LayoutRule& layouts, int ranks_per_node, const Options& options) {
-  plan::check_options(options);
+  check_options(options);
   model.check(trainer);
   model.check(rollout);
   if (ranks_per_node < 1) {

@@ -1,6 +1,7 @@
 #include "update/inspection.hpp"
 
 #include <algorithm>
+#include <map>
 #include <numeric>
 
 #include "base/text.hpp"
@@ -89,7 +90,7 @@ class Inspection {
       by_parameter[target.entries()[copy.entry].parameter].push_back(copy);
     }
     for (const Target::Entry& entry : target.entries()) {
-      statement_.wants.push_back(entry.arrived.value_or(0));
+      statement_.wants.push_back(entry.arrived ? entry.arrived->digest : 0);
     }
 
     runtimes_.resize(target.held().size());
@@ -127,13 +128,20 @@ class Inspection {
   }
 
   void check_recorded(const Target::Held& held, const std::vector<plan::Copy>& copies) const {
-    const auto has_arrived = [&](const plan::Copy& copy) {
-      return job_.target->entries()[copy.entry].arrived.has_value();
+    std::map<plan::Index, std::uint64_t> cuts;
+    for (const plan::Copy& copy : copies) {
+      cuts[copy.entry] += key_of(copy);
+    }
+    const auto has_arrived_so = [&](const auto& cut) {
+      const std::optional<Target::Arrival>& arrived = job_.target->entries()[cut.first].arrived;
+      return arrived && arrived->cut == cut.second;
     };
-    if (!held.runtime_digest || !std::ranges::all_of(copies, has_arrived)) {
-      throw PlanError(text(held.parameter.name, " on rank ", job_.rank, " is cast or has a lossy ",
-                           "layout, so it can be checked only after an update has written it; send "
-                           "it, or declare it frozen"));
+    if (!held.runtime_digest || !std::ranges::all_of(cuts, has_arrived_so)) {
+      throw PlanError(
+          text(held.parameter.name, " on rank ", job_.rank, " is cast or has a lossy ",
+               "layout, so it can be checked only after an update has written it, and ",
+               "until an engine that holds it in another way joins or leaves; send it, ",
+               "or declare it frozen"));
     }
   }
 

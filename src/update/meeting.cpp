@@ -5,6 +5,7 @@
 #include <utility>
 
 #include "base/log.hpp"
+#include "base/options.hpp"
 #include "base/text.hpp"
 #include "control/c10d_call.hpp"
 #include "transport/nccl.hpp"
@@ -15,8 +16,7 @@ namespace {
 
 /// The others wait for this rank even if its own join timeout is nonsense, so it has to tell them.
 Seconds patience_of(const Options& options) {
-  const bool is_sane = options.join_timeout > Seconds(0) && options.join_timeout.count() < 1e9;
-  return is_sane ? options.join_timeout : Options().join_timeout;
+  return is_valid_timeout(options.join_timeout) ? options.join_timeout : Options().join_timeout;
 }
 
 protocol::Hello hello_of(const Job& job) {
@@ -52,7 +52,7 @@ void warn_of_idle_gpus(const Directory& directory, const Options& options) {
 Directory compile_directory(Job& job, const Casting& casting, Assembly& assembly) {
   Directory directory;
   directory.trainers = assembly.share([&] {
-    plan::check_options(job.options());
+    check_options(job.options());
     casting.take_trainer();
     return job.source ? std::optional(job.source->manifest()) : std::nullopt;
   });
@@ -131,7 +131,7 @@ void found(Job& job, const Casting& casting, const Lookout& lookout) {
 
 void join_late(Job& job, const Casting& casting, world::Door& door, const Lookout& lookout) {
   const Options& options = job.options();
-  plan::check_options(options);
+  check_options(options);
   const bool is_returning = job.target != nullptr;
   casting.take_trainer();
   if (job.source) {

@@ -5,13 +5,13 @@
 #include <atomic>
 
 #include "base/failure.hpp"
+#include "base/limits.hpp"
 #include "base/text.hpp"
 
 namespace weightcast::update {
 namespace {
 
 constexpr std::size_t kCacheLine = 64;
-constexpr std::size_t kMostSlots = 256;
 
 static_assert(std::atomic<std::uint64_t>::is_always_lock_free, "a lock would not cross processes");
 
@@ -26,7 +26,7 @@ struct alignas(kCacheLine) Neighbours::Notice {
 
 struct Neighbours::Desk {
   alignas(kCacheLine) std::atomic<std::uint64_t> lent;
-  std::array<std::uint32_t, kMostSlots> slots;  ///< of the latest loans, by their count
+  std::array<std::uint32_t, kMaxRingSlots> slots;  ///< of the latest loans, by their count
   alignas(kCacheLine) std::atomic<std::uint64_t> returned;
 };
 
@@ -85,7 +85,7 @@ void Loans::lend(const plan::Visit& visit) {
   for (const int reader : visit.readers) {
     Neighbours::Desk& desk = neighbours_.desk(neighbours_.rank_, reader);
     std::uint32_t& count = lent_[reader];
-    desk.slots[count % kMostSlots] = visit.slot;
+    desk.slots[count % kMaxRingSlots] = visit.slot;
     desk.lent.store(stamp(++count), std::memory_order_release);
     awaited_[visit.slot][reader] = count;
   }
@@ -104,7 +104,7 @@ device::Slot* Loans::borrow(int lender) {
   if (count_in(desk.lent.load(std::memory_order_acquire)) <= count) {
     return nullptr;
   }
-  device::Slot& slot = slot_of(lender, desk.slots[count++ % kMostSlots]);
+  device::Slot& slot = slot_of(lender, desk.slots[count++ % kMaxRingSlots]);
   return borrowed_.emplace_back(lender, &slot).second;
 }
 

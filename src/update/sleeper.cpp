@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <iomanip>
 
+#include "base/failure.hpp"
 #include "base/lookout.hpp"
 #include "update/user_code.hpp"
 
@@ -76,11 +77,9 @@ void Sleeper::put_away(int level) {
   const Tensors kept = weights(true) + memory_.buffers;
   const Tensors contents = weights(false);
   Ranges weight_pages;
-  if (!kv_cache_.asleep) {
-    check_can_release(memory_.kv_cache);
-  }
+  check_can_release((kv_cache_.asleep ? Tensors() : memory_.kv_cache) +
+                    (weights_.asleep ? Tensors() : kept + contents));
   if (!weights_.asleep) {
-    check_can_release(kept + contents);
     weight_pages = own_pages(kept + contents);
     kept_.emplace(kept, weight_pages, rank_.device, rank_.gpu, for_events(waiter()));
     if (level == 1) {
@@ -127,7 +126,7 @@ void Sleeper::check_can_release(const Tensors& tensors) const {
           "Rollout::memory");
     }
   }
-  if (rank_.source != nullptr && rank_.source->shares_memory_with(tensors)) {
+  if (rank_.source != nullptr && !tensors.empty() && rank_.source->shares_memory_with(tensors)) {
     throw UsageError("the engine shares memory with this rank's trainer, which sleep would erase");
   }
 }
@@ -157,6 +156,9 @@ void Sleeper::settle_after(const std::function<void()>& change) {
   std::exception_ptr failure;
   try {
     change();
+  } catch (const Failure& error) {
+    failure = std::make_exception_ptr(
+        TransportError(rank_.number, text("rank ", rank_.number, ": ", error.what())));
   } catch (...) {
     failure = std::current_exception();
   }

@@ -7,6 +7,7 @@
 #include <unordered_set>
 
 #include "base/name_set.hpp"
+#include "base/tensor.hpp"
 #include "layout/views.hpp"
 #include "plan/boxes.hpp"
 #include "update/user_code.hpp"
@@ -90,7 +91,7 @@ void Source::begin() {
 void Source::find(std::span<const plan::Copy> copies) {
   for (const plan::Copy& copy : copies) {
     find_shard(copy.entry);
-    if (!plan::fits(copy.box, parts_[copy.entry].box.extent)) {
+    if (!fits(copy.box, parts_[copy.entry].box.extent)) {
       for (const auto& [entry, share] : shares_of(copy.entry, copy.box)) {
         find_shard(entry);
       }
@@ -122,7 +123,7 @@ std::map<plan::Index, Box> Source::shares_of(plan::Index entry, const Box& box) 
 
 at::Tensor Source::values(plan::Index entry, const Box& box) const {
   const Part& part = parts_[entry];
-  if (plan::fits(box, part.box.extent)) {
+  if (fits(box, part.box.extent)) {
     return bindings_[entry].value().view(box).to(to_scalar_type(part.tensor.dtype));
   }
   at::Tensor joined = allocate_tensor({"", part.tensor.dtype, box.extent}, device(entry));

@@ -9,6 +9,7 @@
 #include <string>
 #include <system_error>
 
+#include "base/limits.hpp"
 #include "base/text.hpp"
 #include "layout/views.hpp"
 #include "update/binding.hpp"
@@ -85,7 +86,7 @@ std::int64_t Stash::bind(device::CopyTable& table) const {
   for (const at::Tensor& tensor : gpu_tensors_) {
     table.gpu.push_back(Binding(spec_of("a weight", tensor), tensor, gpu_).whole(bytes).copy);
     const std::int64_t end = end_of(table.gpu.back());
-    bytes = (end + kernels::kAlignment - 1) / kernels::kAlignment * kernels::kAlignment;
+    bytes = (end + kRunAlignment - 1) / kRunAlignment * kRunAlignment;
   }
   return bytes;
 }

@@ -59,11 +59,7 @@ bool is_patchable(const Parameter& parameter) {
 }
 
 std::int64_t open_bytes_of(const Parameter& parameter) {
-  std::int64_t bytes = 0;
-  for (const LocalTensor& tensor : parameter.canonical) {
-    bytes += tensor.spec.bytes();
-  }
-  return parameter.layout->in_place() ? 0 : bytes;
+  return parameter.layout->in_place() ? 0 : canonical_bytes(parameter);
 }
 
 /// A copy into the values or the scales that a part becomes.
@@ -76,6 +72,14 @@ BoundCopy bind_coded(const Opening& opening, const Part& part, plan::Copy copy,
 }
 
 }  // namespace
+
+std::int64_t canonical_bytes(const Parameter& parameter) {
+  std::int64_t bytes = 0;
+  for (const LocalTensor& tensor : parameter.canonical) {
+    bytes += tensor.spec.bytes();
+  }
+  return bytes;
+}
 
 void describe(const Parameter& parameter, const NameSet& frozen, plan::Manifest& manifest) {
   const auto index = static_cast<plan::Index>(manifest.parameters.size());
@@ -271,6 +275,7 @@ std::vector<BoundCopy> Target::bind(const plan::Visit& visit) const {
 void Target::unpack(const plan::Visit& visit, device::Slot& slot, const device::Await& await,
                     DigestSums& sums, std::uint64_t* checksum) {
   const std::vector<BoundCopy> copies = bind(visit);
+  note_cuts(visit);
   // A GPU must read the bucket before the slot counts as idle.
   bool host_is_counted = false;
   for (std::size_t i = 0; i < copies.size(); ++i) {
@@ -300,13 +305,22 @@ void Target::unpack(const plan::Visit& visit, device::Slot& slot, const device::
   }
 }
 
+void Target::note_cuts(const plan::Visit& visit) {
+  for (const plan::Copy& copy : visit.unpacks) {
+    if (Entry& entry = entries_[copy.entry]; held_[entry.parameter].lossy) {
+      Arrival& arrival = entry.arriving ? *entry.arriving : entry.arriving.emplace(Arrival{});
+      arrival.cut += copy.first == 0 ? key_of(copy) : 0;
+    }
+  }
+}
+
 // NOLINTNEXTLINE(readability-non-const-parameter): `count` adds to the checksum
 void Target::count_arrival(const plan::Visit& visit, std::size_t index, std::uint64_t* checksum,
                            const Count& count) {
   const plan::Copy& copy = visit.unpacks[index];
   Entry& entry = entries_[copy.entry];
   if (held_[entry.parameter].lossy) {
-    count(key_of(copy), entry.arriving ? *entry.arriving : entry.arriving.emplace(0));
+    count(key_of(copy), entry.arriving.value().digest);
   }
   if (checksum != nullptr && !repeats_chunk(visit, index)) {
     count(key_of(visit, copy), *checksum);

@@ -15,19 +15,26 @@
 
 namespace weightcast::update {
 
+[[nodiscard]] std::int64_t canonical_bytes(const Parameter& parameter);
+
 /// Adds a parameter and its parts to a manifest. Its runtime tensors are not looked at.
 void describe(const Parameter& parameter, const NameSet& frozen, plan::Manifest& manifest);
 
 class Target {
  public:
+  /// What came for one part of a lossy parameter.
+  struct Arrival {
+    std::uint64_t digest = 0;  ///< as in `plan::Statement`
+    /// The sum of its pieces' keys. Other engines decide how it is cut, and so its digest.
+    std::uint64_t cut = 0;
+  };
   /// One part of a parameter. They are numbered as in the manifest.
   struct Entry {
     plan::Index parameter;
     plan::Index canonical;
     const Part* part;
-    /// If its parameter is lossy: its digest as it arrived, as in `plan::Statement`.
-    std::optional<std::uint64_t> arrived = std::nullopt;
-    std::optional<std::uint64_t> arriving = std::nullopt;  ///< the same, until the commit
+    std::optional<Arrival> arrived = std::nullopt;
+    std::optional<Arrival> arriving = std::nullopt;  ///< the same, until the commit
   };
   struct Held {
     Parameter parameter;
@@ -93,6 +100,7 @@ class Target {
  private:
   [[nodiscard]] std::span<Entry> entries_of(const Held& held);
   void forget_uncommitted(Held& held);
+  void note_cuts(const plan::Visit& visit);
   /// Calls `count` for each sum that the digest of one of the visit's unpacks belongs in.
   using Count = std::function<void(std::uint64_t key, std::uint64_t& sum)>;
   void count_arrival(const plan::Visit& visit, std::size_t index, std::uint64_t* checksum,

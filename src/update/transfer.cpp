@@ -10,14 +10,6 @@
 namespace weightcast::update {
 namespace {
 
-std::int64_t bytes_of(const Parameter& parameter) {
-  std::int64_t bytes = 0;
-  for (const LocalTensor& tensor : parameter.canonical) {
-    bytes += tensor.spec.bytes();
-  }
-  return bytes;
-}
-
 class Transfer {
  public:
   Transfer(Job& job, const plan::Itinerary& itinerary, const std::vector<plan::Write>& writes,
@@ -191,7 +183,8 @@ class Transfer {
   }
 
   void restore(Target& target, plan::Index parameter) {
-    const Timeline::Scope scope(timeline_, "restore", bytes_of(target.held()[parameter].parameter));
+    const Timeline::Scope scope(timeline_, "restore",
+                                canonical_bytes(target.held()[parameter].parameter));
     target.restore(parameter, writes_[parameter], itinerary_.encoded[parameter]);
   }
 
@@ -203,7 +196,7 @@ class Transfer {
 
   void post_process(Target& target, plan::Index parameter) {
     const Timeline::Scope scope(timeline_, "post-process",
-                                bytes_of(target.held()[parameter].parameter));
+                                canonical_bytes(target.held()[parameter].parameter));
     target.post_process(parameter, sums_);
   }
 

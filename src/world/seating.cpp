@@ -3,13 +3,13 @@
 #include <algorithm>
 #include <span>
 
+#include "base/limits.hpp"
 #include "base/text.hpp"
 
 namespace weightcast::world {
 namespace {
 
 /// Far above any job, and low enough to list who is absent.
-constexpr int kMostSeats = 1 << 20;
 
 /// For the ranks of the trainer, or of one engine.
 void inspect_group(std::span<const Applicant> group, Seating& seating) {
@@ -32,8 +32,8 @@ std::string Seat::name() const {
 }
 
 std::optional<std::string> Seat::flaw() const {
-  if (size < 1 || size > kMostSeats) {
-    return text(name(), " gives a size of ", size, "; it must be from 1 to ", kMostSeats);
+  if (size < 1 || size > kMaxRanks) {
+    return text(name(), " gives a size of ", size, "; it must be from 1 to ", kMaxRanks);
   }
   if (rank < 0 || rank >= size) {
     return text("there is no ", name(), " at a size of ", size, "; ranks count from 0");

@@ -9,6 +9,7 @@
 #include <torch/csrc/distributed/c10d/TCPStore.hpp>
 
 #include "base/lookout.hpp"
+#include "base/options.hpp"
 #include "base/text.hpp"
 #include "control/errand.hpp"
 #include "transport/among.hpp"
@@ -73,10 +74,9 @@ std::string this_host() {
 }
 
 void check_timeout(Seconds timeout) {
-  const bool is_sane = timeout > Seconds(0) && timeout.count() < 1e9;
-  if (!is_sane) {
+  if (!is_valid_timeout(timeout)) {
     throw UsageError(
-        text("join_timeout is ", timeout.count(), " s; it must be above 0 and below 1e9"));
+        text("join_timeout is ", timeout.count(), " s; it must be from 1 ms to 30 days"));
   }
 }
 

@@ -1,5 +1,6 @@
 #include <sys/stat.h>
 
+#include "base/limits.hpp"
 #include "base/text.hpp"
 #include "checkpoint/files.hpp"
 #include "weightcast/checkpoint.hpp"

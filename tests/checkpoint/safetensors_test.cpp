@@ -2,6 +2,7 @@
 
 #include <random>
 
+#include "base/limits.hpp"
 #include "base/text.hpp"
 #include "checkpoint/files.hpp"
 #include "weightcast/checkpoint.hpp"

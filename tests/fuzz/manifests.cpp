@@ -3,6 +3,9 @@
 #include <array>
 #include <numeric>
 
+#include "base/limits.hpp"
+#include "base/options.hpp"
+#include "base/tensor.hpp"
 #include "fuzz/fuzzer.hpp"
 #include "plan/boxes.hpp"
 #include "plan/itinerary.hpp"
@@ -128,12 +131,12 @@ void check_itinerary(const plan::Itinerary& itinerary, const Manifest& offered,
       const Manifest::Entry& entry = offered.entries.at(copy.entry);
       check_run(copy, entry, visit);
       require(copy.coding ? covers(offered, entry.tensor.name, plan::placed_in(entry.box, copy.box))
-                          : plan::fits(copy.box, entry.box.extent));
+                          : fits(copy.box, entry.box.extent));
     }
     for (const plan::Copy& copy : visit.unpacks) {
       const Manifest::Entry& entry = wanted.entries.at(copy.entry);
       check_run(copy, entry, visit);
-      require(plan::fits(copy.box, entry.box.extent));
+      require(fits(copy.box, entry.box.extent));
       delivered[copy.entry] += elements_delivered(copy);
     }
   }
@@ -152,7 +155,7 @@ bool run(const Job& job) {
                           .ring_slots = job.ring_slots,
                           .max_open_bytes = job.max_open_bytes};
     try {
-      plan::check_options(options);
+      check_options(options);
     } catch (const UsageError&) {
       return false;
     }

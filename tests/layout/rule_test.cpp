@@ -239,5 +239,16 @@ TEST(Refusal, OfAStoredWeightWithoutItsProperScale) {
   EXPECT_THAT(planning("plain", pair), throws<UsageError>("w is bfloat16", "float8_e4m3fn"));
 }
 
+TEST(Restore, AParameterWithNoRuntimeTensorsIsRestoredOnTheHost) {
+  struct Loader : Layout {
+    void post_process(const Parameter& /*unused*/, const Tensors& /*unused*/) const override {}
+  };
+  const LocalTensor tensor{{"w", DType::float32, {2, 3}}, {}};
+  const Tensors restored = Loader().restore({"w", {tensor}, {}}, Overwrite::whole);
+  ASSERT_EQ(restored.size(), 1);
+  EXPECT_TRUE(restored[0].is_cpu());
+  EXPECT_EQ(Shape(restored[0].sizes()), tensor.spec.shape);
+}
+
 }  // namespace
 }  // namespace weightcast::test

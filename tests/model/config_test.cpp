@@ -2,6 +2,7 @@
 
 #include <fstream>
 
+#include "base/limits.hpp"
 #include "model/samples.hpp"
 
 namespace weightcast::samples {

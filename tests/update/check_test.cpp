@@ -48,6 +48,14 @@ class Check : public testing::Test {
     EXPECT_THAT([&] { peer.check(); }, throws<MismatchError>(words...));
   }
 
+  bool stays_when_the_last_leaves() {
+    if (is_last()) {
+      peer.broadcaster.value().leave();
+    }
+    barrier();
+    return !is_last();
+  }
+
   Peer peer;
   Tensors shards;
 };
@@ -121,6 +129,28 @@ TEST_F(Check, SaysSoIfALossyParameterHasNothingToBeComparedWith) {
   }
   peer.connect();
   EXPECT_THAT([&] { peer.check(); }, throws<PlanError>("lossy", "only after an update"));
+}
+
+TEST_F(Check, AnEngineThatLeavesTakesNothingFromTheOthersRecords) {
+  peer.connect();
+  peer.update(1);
+  if (stays_when_the_last_leaves()) {
+    peer.check();
+  }
+}
+
+TEST_F(Check, AnEngineThatCutALossyParameterOtherwiseLeavesNoFalseMismatch) {
+  if (is_last()) {
+    peer.want(local(kLossy, rows(kLossy, 0, 4)));
+  }
+  peer.connect();
+  peer.update(1);
+  peer.check();
+  if (stays_when_the_last_leaves()) {
+    EXPECT_THAT([&] { peer.check(); }, throws<PlanError>("lossy on rank 2", "joins or leaves"));
+    peer.update(1, {{"lossy"}});
+    peer.check();
+  }
 }
 
 TEST_F(Check, CatchesReplicasThatSkippedTheirGather) {

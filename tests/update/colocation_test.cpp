@@ -145,7 +145,6 @@ class Readers : public testing::Test {
     }
   }
 
-
   Peer peer;
   std::vector<std::shared_ptr<Reversed>> layouts;
 };

@@ -22,7 +22,6 @@ using namespace std::chrono_literals;
 const TensorSpec kFirst{"first", DType::float32, {16, 64}};
 const TensorSpec kSecond{"second", DType::bfloat16, {32, 64}};
 
-
 /// All ranks are on one machine, so they share this clock.
 double now() { return Seconds(Clock::now().time_since_epoch()).count(); }
 
@@ -88,6 +87,18 @@ TEST_F(Generation, NoStepSeesTwoVersions) {
   service.join();
   await_step_of(30);
   EXPECT_EQ(updates, 30);
+}
+
+TEST_F(Generation, AServiceOutlivesWhateverItsObserverThrows) {
+  peer.connect();
+  if (rank() == 0) {
+    peer.update(1);
+    peer.update(2);
+    peer.broadcaster.reset();
+    return;
+  }
+  peer.broadcaster->serve({.on_update = [](const Report& report) { throw report.version; }}).join();
+  EXPECT_TRUE(peer.serves(2));
 }
 
 TEST_F(Generation, NoRankResumesBeforeTheSlowestHasPostProcessed) {

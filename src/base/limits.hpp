@@ -1,0 +1,27 @@
+// Limits on input, as the manual states them, and numbers on which rooms must agree.
+#pragma once
+
+#include <cstdint>
+
+namespace weightcast {
+
+inline constexpr std::int64_t kMaxConfigBytes = std::int64_t{1} << 20;
+inline constexpr std::int64_t kMaxConfigNumber = std::int64_t{1} << 24;
+inline constexpr std::int64_t kMaxModelTensors = 1'000'000;
+inline constexpr std::int64_t kMaxModelElements = std::int64_t{1} << 48;
+
+/// The most JSON in one safetensors file's header, and in an index.
+inline constexpr std::int64_t kMaxHeaderBytes = 100'000'000;
+inline constexpr std::int64_t kMaxCheckpointTensors = 1'000'000;
+
+inline constexpr int kMaxRanks = 1 << 20;  ///< on either side
+inline constexpr int kMaxRingSlots = 256;
+inline constexpr std::int64_t kMinBucketBytes = 8;  ///< the widest element
+inline constexpr std::int64_t kMaxBucketBytes = std::int64_t{1} << 30;
+
+/// Runs start at multiples of this in a bucket, so that a GPU can use its widest accesses.
+inline constexpr std::int64_t kRunAlignment = 16;
+/// The side of a square of weights that share one FP8 scale.
+inline constexpr std::int64_t kFp8BlockSide = 128;
+
+}  // namespace weightcast

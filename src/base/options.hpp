@@ -1,0 +1,14 @@
+// Which options are valid.
+#pragma once
+
+#include "weightcast/options.hpp"
+
+namespace weightcast {
+
+/// Throws UsageError for an option that is out of range, or at odds with another.
+void check_options(const Options& options);
+
+/// From a millisecond to 30 days.
+[[nodiscard]] bool is_valid_timeout(Seconds timeout);
+
+}  // namespace weightcast
