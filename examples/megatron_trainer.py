@@ -2,7 +2,7 @@
 
     mpirun -np 4 python -m mpi4py examples/megatron_trainer.py --tp 2    # or --pp 2, or --ep 2
 
-The first tp * pp * ep ranks train. Each of the others is an engine.
+The first tp * pp * ep ranks train. Each of the others is an engine. It needs GPUs.
 """
 
 import argparse

@@ -35,11 +35,17 @@ class UpdateWeightWithWeightcast:
         self._attachment: wc.Attachment | None = None
         self._metrics: dict[str, float] = {}
         if not quantization_config and not args.offload_train:
+            refusal = None
             try:
                 self._trainer = wc.from_megatron(model, args.hf_checkpoint)  # gathers nothing
+            except wc.ModelError as error:
+                refusal = str(error)
+            # Only some pipeline stages may refuse, but slime's gather needs all of them.
+            refusals: list[str | None] = [None] * torch.distributed.get_world_size()
+            torch.distributed.all_gather_object(refusals, refusal)
+            if not any(refusals):
                 return
-            except wc.ModelError as reason:
-                print(f"weightcast sends what slime gathers: {reason}")
+            print(f"weightcast sends what slime gathers: {next(filter(None, refusals))}")
         gather = HfWeightIteratorDirect(
             args=args, model=model, model_name=model_name, quantization_config=quantization_config
         ).get_hf_weight_chunks

@@ -56,20 +56,10 @@ from weightcast._family import (
 from weightcast._gate import Gate
 from weightcast._layout import Layout, LayoutRule, Overwrite, Parameter
 from weightcast._mpi import mpi_world
+from weightcast._options import Mode, Options, Schedule, Transport
 from weightcast._pending import PendingUpdate
-from weightcast._roles import (
-    DroppedEngine,
-    Memory,
-    Mode,
-    Options,
-    PhaseTimes,
-    Report,
-    Rollout,
-    Schedule,
-    Stream,
-    Trainer,
-    Transport,
-)
+from weightcast._report import DroppedEngine, PhaseTimes, Report
+from weightcast._roles import Memory, Rollout, Stream, Trainer
 from weightcast._service import Service
 from weightcast._store import join_engine, join_trainer
 from weightcast._tensors import Box, LatentHead, LocalTensor, Part, Role, Shape, Shard, TensorSpec

@@ -8,6 +8,7 @@ from typing import Any, TypeAlias
 import torch
 import torch.distributed as dist
 
+from weightcast._devices import resolve_device
 from weightcast._errors import UsageError
 
 BackendFactory: TypeAlias = Callable[[dist.Store, int, int, timedelta], object]
@@ -31,7 +32,7 @@ def resolve_backend(
         factory = backend
     else:
         raise UsageError(f"backend must be a name or a callable, not {type(backend).__name__}")
-    place = _with_index(torch.device(device or "cpu"))
+    place = resolve_device(device or "cpu")
     in_python: list[object] = []
 
     def make(store: dist.Store, rank: int, size: int, timeout: float) -> object:
@@ -72,9 +73,3 @@ def _registered(name: str) -> BackendFactory:
 def _device_type(name: str) -> str:
     types = dist.Backend.backend_capability[name.lower()]
     return "cpu" if "cpu" in types else types[0]
-
-
-def _with_index(device: torch.device) -> torch.device:
-    if device.type == "cpu" or device.index is not None:
-        return device
-    return torch.device(device.type, torch.get_device_module(device).current_device())

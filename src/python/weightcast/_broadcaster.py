@@ -13,8 +13,10 @@ from typing import Self
 from weightcast import _core
 from weightcast._errors import ClosedError, Error, UsageError
 from weightcast._gate import Gate, seconds_of
+from weightcast._options import Options, Transport
 from weightcast._pending import PendingUpdate
-from weightcast._roles import Options, Report, Rollout, Trainer, Transport
+from weightcast._report import Report
+from weightcast._roles import Rollout, Trainer
 from weightcast._service import Service
 
 _open: "weakref.WeakSet[Broadcaster]" = weakref.WeakSet()

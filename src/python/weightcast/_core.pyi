@@ -9,7 +9,9 @@ import torch.distributed as dist
 
 from weightcast._family import Block, Family, RolloutSizes, Size, TrainerSizes
 from weightcast._layout import Layout, LayoutRule, Overwrite, Parameter
-from weightcast._roles import Options, Report, Rollout, Trainer, Transport
+from weightcast._options import Options, Transport
+from weightcast._report import Report
+from weightcast._roles import Rollout, Trainer
 from weightcast._tensors import LocalTensor, Shard, TensorSpec
 
 _Path: TypeAlias = str | os.PathLike[str]

@@ -68,3 +68,8 @@ class InDoubtError(LostRankError):
 
 class DroppedError(LostRankError):
     """The job went on without this rank's engine, whose gate is now shut for good."""
+
+
+def reason_for(error: BaseException) -> str:
+    """Its text, after its class if that is not one of weightcast's."""
+    return str(error) if isinstance(error, Error) else f"{type(error).__name__}: {error}"

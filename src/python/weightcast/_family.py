@@ -127,6 +127,6 @@ class Family:
     table: Callable[[Config], Table]
     _: KW_ONLY
     architecture: str = ""
-    """Its entry in `architectures`."""
+    """For a built-in one, its entry in `architectures`."""
     defaults: str = "{}"
     """A JSON object: the values of fields that a config leaves out."""

@@ -9,7 +9,7 @@ from typing import Self
 from weightcast import _core
 from weightcast._errors import UsageError
 from weightcast._gate import seconds_of
-from weightcast._roles import Report
+from weightcast._report import Report
 
 _log = logging.getLogger("weightcast")
 

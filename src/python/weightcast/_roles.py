@@ -1,18 +1,12 @@
-"""What a rank sends or receives, and how an update travels."""
+"""What a rank sends or receives."""
 
-import os
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import KW_ONLY, dataclass, field
-from typing import Literal, TypeAlias
 
 import torch
 
 from weightcast._layout import Parameter
 from weightcast._tensors import Shard, TensorSpec
-
-Mode: TypeAlias = Literal["in_place", "staged"]
-Schedule: TypeAlias = Literal["relay", "broadcast"]
-Transport: TypeAlias = Literal["auto", "mpi", "nccl", "torch"]
 
 
 @dataclass
@@ -87,91 +81,3 @@ class Rollout:
     memory: Memory = field(default_factory=Memory)
     gpu: int | None = None
     """The default for `Options.gpu`."""
-
-
-@dataclass(kw_only=True)
-class Options:
-    """The same on every rank, except for `join_timeout`, `trace`, `gpu` and `on_wait`."""
-
-    mode: Mode = "in_place"
-    """With "staged", engines generate while a second copy arrives, and pause for one local copy."""
-    schedule: Schedule = "relay"
-    transport: Transport = "auto"
-    share_rings: bool = True
-    """Ranks that share a GPU, or without NCCL a host, read buckets from one another's rings."""
-    checksums: bool = True
-    """No update commits unless each bucket arrived with the checksum that its source made."""
-    delta: bool = False
-    """Sends only what changed. Each trainer rank keeps a copy of what it sends, in host memory."""
-    bucket_bytes: int | None = None
-    """The largest message. The result never depends on it. Without it, the plan chooses one."""
-    ring_slots: int = 8
-    """Buckets that a rank holds at once: 2 to 256."""
-    max_open_bytes: int = 1 << 30
-    """A rank's scratch for layouts. It also bounds what a trainer rank holds of a stream."""
-    timeout: float = 120.0
-    """An update fails once a rank has been silent for this long, or none has made progress."""
-    join_timeout: float = 1800.0
-    """How long the constructor waits for the other ranks, which may still be loading."""
-    min_engines: int | None = None
-    """An update drops an engine that has lost a rank if this many are left. Otherwise it fails."""
-    trace: str | os.PathLike[str] | None = None
-    """A file to which the first trainer rank writes a timeline of all ranks, for Perfetto."""
-    gpu: int | None = None
-    """This rank's CUDA device. By default that of its tensors; name it if all are on the host."""
-    on_wait: Callable[[], object] | None = None
-    """Runs about ten times a second in any wait. By raising, it makes this rank give up."""
-
-
-@dataclass(frozen=True, slots=True, kw_only=True)
-class DroppedEngine:
-    """An engine that the job went on without."""
-
-    engine: int | None
-    """Its number, if it had one."""
-    ranks: list[int]
-    reason: str
-
-
-@dataclass(frozen=True, slots=True, kw_only=True)
-class PhaseTimes:
-    """Seconds, which add up to those of the update."""
-
-    prepare: float
-    """Until every rank had come, planned and found its tensors."""
-    drain: float
-    """Until the last generation step had ended."""
-    transfer: float
-    """Until the last rank had post-processed."""
-    resume: float
-    """In staged mode, with the local copy."""
-
-
-@dataclass(frozen=True, slots=True, kw_only=True)
-class Report:
-    """The same on every rank. Bytes are payload between ranks, with what a rank relays."""
-
-    version: int
-    seconds: float
-    """From the announcement until the last rank had resumed."""
-    pause_seconds: float
-    """The longest that this update kept any gate shut."""
-    phases: PhaseTimes
-    slowest_rank: int
-    """The rank that spent longest on its own work, as against waiting for others."""
-    slowest_seconds: float
-    bytes_sent_max: int
-    bytes_received_max: int
-    buckets: int
-    delta_buckets: int
-    """Of those, the ones that carried only changes."""
-    engines: int
-    """How many now serve `version`."""
-    dropped: list[DroppedEngine]
-    """Since the last update that succeeded."""
-    joined: list[int]
-    """The numbers of the engines that this update admitted."""
-    changed: bool
-    """False if it sent no bytes, or the same as the update before."""
-    is_check: bool
-    """`receive()` took part in a `check()`, which passed, and not in an update."""

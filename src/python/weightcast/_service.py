@@ -8,7 +8,7 @@ from typing import Self, TypeVar
 from weightcast import _core
 from weightcast._errors import Error, UsageError
 from weightcast._gate import seconds_of
-from weightcast._roles import Report
+from weightcast._report import Report
 
 _log = logging.getLogger("weightcast")
 _News = TypeVar("_News")

@@ -12,7 +12,7 @@ from weightcast import _core
 from weightcast._backend import BackendFactory, resolve_backend
 from weightcast._errors import UsageError
 
-_LOOPBACK = "127.0.0.1"
+LOOPBACK = "127.0.0.1"
 
 
 def join_trainer(
@@ -42,7 +42,7 @@ def join_trainer(
     its tensors on `backend_device`. `on_wait` is as in Options.
     """
     if rank is None and size is None:
-        rank, size = _launched_as()
+        rank, size = launched_as()
     elif rank is None or size is None:
         raise UsageError("give both rank and size, or neither")
     options = _options(store, name, address, backend, backend_device, join_timeout, on_wait)
@@ -103,7 +103,7 @@ def address_towards(host: str, port: int) -> str:
     raise UsageError(f"found no route to the store's host {host!r}: {reason}")
 
 
-def _launched_as() -> tuple[int, int]:
+def launched_as() -> tuple[int, int]:
     if dist.is_initialized():
         return dist.get_rank(), dist.get_world_size()
     if dist.is_torchelastic_launched():
@@ -121,7 +121,7 @@ def _options(
     on_wait: Callable[[], object] | None,
 ) -> dict[str, object]:
     if address is None:
-        address = address_towards(*split_address(store)) if isinstance(store, str) else _LOOPBACK
+        address = address_towards(*split_address(store)) if isinstance(store, str) else LOOPBACK
     make_backend, device = resolve_backend(backend, device)
     return {
         "name": name,

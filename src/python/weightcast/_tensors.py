@@ -12,6 +12,8 @@ from weightcast import _core
 
 Shape: TypeAlias = tuple[int, ...]
 
+CASTABLE = (torch.float32, torch.bfloat16, torch.float16)
+
 
 def _freeze(value: object, *fields: str) -> None:
     """Makes tuples of lists and `torch.Size`s, so that values compare and hash alike."""
@@ -101,6 +103,11 @@ class LocalTensor:
 
     def __post_init__(self) -> None:
         _freeze(self, "parts", "padding")
+
+
+def whole_tensor(spec: TensorSpec) -> LocalTensor:
+    box = Box.whole(spec.shape)
+    return LocalTensor(spec, [Part(spec, box, box.offset)])
 
 
 @dataclass(frozen=True, slots=True, eq=False)

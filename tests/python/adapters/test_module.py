@@ -63,6 +63,18 @@ def test_dtype_casts_parameters_alone(net):
     assert_same(sent_by(wc.from_module(net, dtype=torch.bfloat16, keep_dtype=["*.bias"])), expected)
 
 
+def test_a_keep_dtype_that_matches_nothing_is_warned_of_once(net, caplog):
+    settings = {"dtype": torch.bfloat16, "keep_dtype": ["*.bias", "nrom.*"]}
+    for make in (
+        lambda: wc.from_module(net, **settings),
+        lambda: wc.from_stream(weights_of(net).items, **settings),
+    ):
+        caplog.clear()
+        sent_by(make())
+        [warning] = caplog.messages
+        assert warning.startswith("keep_dtype has nrom.*, which")
+
+
 def test_a_cast_that_is_not_offered_is_refused(net):
     with pytest.raises(wc.UsageError, match="choose float32, bfloat16 or float16"):
         wc.from_module(net, dtype=torch.int8)

@@ -33,8 +33,6 @@ def layer_of(*shape):
 class Toy(LiveModel):
     """Of no known family. It has a tied head, and a fused matrix that its kernels want flipped."""
 
-    keeps_storage = True
-
     def __init__(self, engine, rank, size):
         module = nn.ModuleDict(
             {

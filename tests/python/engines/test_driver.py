@@ -9,6 +9,7 @@ import time
 from pathlib import Path
 
 import pytest
+import torch
 from ranks import free_port, in_threads, succeed
 from stand_in import StandIn, served, weights
 
@@ -60,6 +61,34 @@ def test_updates_reach_engines_by_url_and_by_callable(monkeypatch):
     assert [it.data_ptr() for it in one.models[0].module.parameters()] == addresses
     with pytest.raises(wc.ClosedError):
         engines.update(3)
+
+
+def test_a_version_may_be_a_tensor_and_only_any_iterable():
+    engine = StandIn()
+    with attach(engine) as engines:
+        engines.update(torch.tensor(3))
+        assert engine.version == "3"
+        engines.update(4, only=(name for name in ["norm"]))
+    assert engine.holds(weights(3) | {"norm": weights(4)["norm"]})
+
+
+def test_a_source_ready_that_would_never_run_fails_the_update():
+    async def source_ready(_):
+        pass
+
+    engine = StandIn()
+    trainer = dataclasses.replace(Source().trainer, source_ready=source_ready)
+    with wc.attach(trainer, [wc.VLLM(engine)], options=OPTIONS) as engines:
+        with pytest.raises(wc.HookError, match="coroutine"):
+            engines.update(1)
+        assert "/pause" not in engine.log
+
+
+def test_one_server_cannot_be_two_engines():
+    engine = StandIn()
+    for targets in [engine, engine], ["http://127.0.0.1:1", "http://127.0.0.1:1/"]:
+        with pytest.raises(wc.UsageError, match="none twice"):
+            attach(*targets)
 
 
 def test_no_engine_takes_a_step_before_all_have_ended_the_last():

@@ -197,6 +197,12 @@ def test_a_hook_that_is_added_comes_before_the_gather_and_not_in_its_place(model
 
     assert calls == [1, "gather"]
 
+    trainer.source_ready = lambda _: calls.append("assigned")
+    sent(trainer)
+    trainer.source_ready = None
+    sent(trainer)
+    assert calls[2:] == ["assigned", "gather", "gather"]
+
 
 def test_a_tensor_that_the_model_gains_later_is_refused_unless_it_is_skipped(model):
     expected = exported(model)

@@ -2,32 +2,39 @@
 
 from __future__ import annotations
 
-import re
+import logging
 from collections.abc import Iterable
 
 import torch
 
 from weightcast._errors import UsageError
+from weightcast._names import Names
+from weightcast._tensors import CASTABLE
+from weightcast._text import abridged
 
-CASTABLE = (torch.float32, torch.bfloat16, torch.float16)
+_log = logging.getLogger("weightcast")
 
 
 class Cast:
     def __init__(self, dtype: torch.dtype | None, keep_dtype: Iterable[str]) -> None:
         if dtype is not None and dtype not in CASTABLE:
             raise UsageError(f"dtype is {dtype}; choose float32, bfloat16 or float16")
-        if isinstance(keep_dtype, str):
-            raise UsageError(f"keep_dtype takes a list of names; write [{keep_dtype!r}]")
         self._dtype = dtype
-        self._kept = [name_pattern(pattern) for pattern in keep_dtype]
+        self._kept = Names("keep_dtype", keep_dtype)
+        self._has_reviewed = False
 
     def dtype_of(self, name: str, held: torch.dtype) -> torch.dtype:
         """What the checkpoint's tensor `name` travels as."""
-        if self._dtype is None or held not in CASTABLE:
+        if self._dtype is None or held not in CASTABLE or name in self._kept:
             return held
-        return held if any(kept.fullmatch(name) for kept in self._kept) else self._dtype
+        return self._dtype
 
-
-def name_pattern(pattern: str) -> re.Pattern[str]:
-    """As in `Trainer.ignore`: `*` matches any text, and nothing else is special."""
-    return re.compile(".*".join(map(re.escape, pattern.split("*"))), re.DOTALL)
+    def review(self, names: Iterable[str]) -> None:
+        """Warns once of a likely typo. It is no error: another pipeline stage may have the name."""
+        if not self._has_reviewed and (unmatched := self._kept.unmatched(names)):
+            _log.warning(
+                "keep_dtype has %s, which matches no tensor on this rank; use the checkpoint's "
+                "names, or the tensor that you meant is cast",
+                abridged(unmatched),
+            )
+        self._has_reviewed = True

@@ -7,10 +7,9 @@ from collections.abc import Mapping, Sequence
 import torch
 
 from weightcast._adapters._conversion import Recipe
-from weightcast._adapters.loader import whole_tensor
 from weightcast._errors import UsageError
 from weightcast._layout import Layout, Overwrite, Parameter
-from weightcast._tensors import LocalTensor, TensorSpec
+from weightcast._tensors import LocalTensor, TensorSpec, whole_tensor
 
 
 class Tied(Layout):

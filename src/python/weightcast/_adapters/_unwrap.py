@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
-
 import torch
 from torch import nn
 
@@ -44,10 +42,6 @@ def live_tensors(model: nn.Module) -> dict[str, torch.Tensor]:
     # module may hold gathered copies instead, which an optimizer step leaves stale.
     state = unwrap(model).state_dict(keep_vars=True)
     return {name: it for name, it in state.items() if name.rpartition(".")[2] != "_extra_state"}
-
-
-def gpu_of(tensors: Iterable[torch.Tensor]) -> int | None:
-    return next((tensor.device.index for tensor in tensors if tensor.is_cuda), None)
 
 
 def _original_class(module: nn.Module) -> type[nn.Module]:

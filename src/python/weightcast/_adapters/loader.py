@@ -7,9 +7,10 @@ from typing import Any
 
 import torch
 
+from weightcast._devices import resolve_device
 from weightcast._layout import Layout, Overwrite, Parameter
 from weightcast._roles import Rollout
-from weightcast._tensors import Box, LocalTensor, Part, TensorSpec
+from weightcast._tensors import LocalTensor, TensorSpec, whole_tensor
 
 
 def into_loader(
@@ -41,19 +42,6 @@ def into_loader(
         initial_version=initial_version,
         gpu=place.index if place.type == "cuda" else None,
     )
-
-
-def resolve_device(device: torch.device | str) -> torch.device:
-    """Gives a GPU its index now, because the current one differs from thread to thread."""
-    place = torch.device(device)
-    if place.type == "cuda" and place.index is None:
-        return torch.device("cuda", torch.cuda.current_device())
-    return place
-
-
-def whole_tensor(spec: TensorSpec) -> LocalTensor:
-    origin = (0,) * len(spec.shape)
-    return LocalTensor(spec, [Part(spec, Box(origin, spec.shape), origin)])
 
 
 class _HandOver(Layout):

@@ -10,11 +10,13 @@ from typing import TYPE_CHECKING, TypeGuard
 import torch
 from torch import nn
 
-from weightcast._adapters._cast import Cast, name_pattern
+from weightcast._adapters._cast import Cast
 from weightcast._adapters._conversion import Conversion, is_transformers_model
 from weightcast._adapters._patchwork import Patch, Patchwork
-from weightcast._adapters._unwrap import gpu_of, live_tensors
+from weightcast._adapters._unwrap import live_tensors
+from weightcast._devices import gpu_of
 from weightcast._errors import UsageError
+from weightcast._names import Names
 from weightcast._roles import Trainer
 from weightcast._tensors import Shard
 from weightcast._text import abridged
@@ -71,7 +73,8 @@ class _ModuleShards:
         sent = conversion.saved_names(live) if conversion else list(live)
         held = {name: _held_part(name, live[name]) for name in sent}
         self._checkpoint = conversion.as_saved(held) if conversion else held
-        self._leave_out_complex(live, ignore)
+        self._leave_out_complex(live, Names("ignore", ignore))
+        self._cast.review(self._checkpoint)
 
         self._placements = {name: _placement_of(tensor) for name, tensor in live.items()}
         self._local_shapes = {name: _local_shape(it) for name, it in held.items() if it.patches}
@@ -99,11 +102,11 @@ class _ModuleShards:
                 shards.append(Shard(name, tuple(whole.shape), patch.offset, view, dtype=dtype))
         return shards
 
-    def _leave_out_complex(self, live: dict[str, torch.Tensor], ignore: Sequence[str]) -> None:
+    def _leave_out_complex(self, live: dict[str, torch.Tensor], ignore: Names) -> None:
         """No update carries one, but some models keep their rotary table as such a buffer."""
         for name, whole in list(self._checkpoint.items()):
             if any(live[patch.source].is_complex() for patch in whole.patches):
-                if not any(name_pattern(text).fullmatch(name) for text in ignore):
+                if name not in ignore:
                     raise UsageError(
                         f"{name} is complex, and cannot be sent; name it in `ignore`, or send "
                         "its view_as_real with from_stream"

@@ -11,11 +11,13 @@ from typing import Self
 
 import torch
 
-from weightcast._adapters.loader import into_loader, resolve_device
+from weightcast._adapters.loader import into_loader
 from weightcast._broadcaster import Broadcaster
 from weightcast._core import World
+from weightcast._devices import resolve_device
 from weightcast._errors import ClosedError, UsageError
-from weightcast._roles import Options, Report
+from weightcast._options import Options
+from weightcast._report import Report
 
 # A tensor, or how the update ended. None means that the trainer has left.
 _Event = tuple[str, torch.Tensor] | Report | BaseException | None

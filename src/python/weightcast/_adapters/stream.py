@@ -56,7 +56,7 @@ def from_stream(
         manifest = [
             TensorSpec(it.name, cast.dtype_of(it.name, it.dtype), it.shape) for it in manifest
         ]
-    stream = Stream(open=lambda: _Reading(open(), convert), manifest=manifest)
+    stream = Stream(open=lambda: _Reading(open(), convert, cast), manifest=manifest)
     return Trainer(stream=stream, ignore=ignore)
 
 
@@ -64,13 +64,19 @@ class _Reading(Iterator[_Item]):
     """Unlike a generator, it outlives a failed conversion: other ranks need its collectives."""
 
     def __init__(
-        self, items: Iterable[_Item], convert: Callable[[str, torch.Tensor], _Item]
+        self, items: Iterable[_Item], convert: Callable[[str, torch.Tensor], _Item], cast: Cast
     ) -> None:
         self._items = iter(items)
-        self._convert = convert
+        self._convert, self._cast = convert, cast
+        self._names: list[str] = []
 
     def __next__(self) -> _Item:
-        name, tensor = next(self._items)
+        try:
+            name, tensor = next(self._items)
+        except StopIteration:
+            self._cast.review(self._names)
+            raise
+        self._names.append(name)
         return self._convert(name, tensor)
 
     def close(self) -> None:

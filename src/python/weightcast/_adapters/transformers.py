@@ -10,15 +10,16 @@ from typing import TypeVar
 import torch
 from torch import nn
 
-from weightcast._adapters._cast import CASTABLE, name_pattern
 from weightcast._adapters._conversion import Conversion, Recipe, is_transformers_model
 from weightcast._adapters._patchwork import Patchwork
 from weightcast._adapters._transformers_layouts import Converted, Tied
-from weightcast._adapters._unwrap import gpu_of, live_tensors
+from weightcast._adapters._unwrap import live_tensors
+from weightcast._devices import gpu_of
 from weightcast._errors import UsageError
 from weightcast._layout import Parameter
+from weightcast._names import Names
 from weightcast._roles import Rollout
-from weightcast._tensors import Shard, TensorSpec
+from weightcast._tensors import CASTABLE, Shard, TensorSpec
 
 T = TypeVar("T", Patchwork, torch.Tensor)
 
@@ -65,7 +66,7 @@ class _Engine:
     def __init__(self, model: nn.Module, frozen: Sequence[str]) -> None:
         self._model = model
         self._conversion = Conversion(model)
-        self._frozen = {text: name_pattern(text) for text in frozen}
+        self._frozen = Names("frozen", frozen)
         self._bound: dict[str, torch.Tensor] = {}
 
         live = live_tensors(model)
@@ -122,12 +123,11 @@ class _Engine:
     def _check_frozen(self, parameters: Sequence[Parameter]) -> None:
         """With several spellings about, a name that freezes nothing is an easy mistake."""
         names = [tensor.spec.name for parameter in parameters for tensor in parameter.canonical]
-        for text, pattern in self._frozen.items():
-            if not any(map(pattern.fullmatch, names)):
-                raise UsageError(
-                    f"`frozen` has {text}, which names no tensor of this model; spell it as the "
-                    f"trainer does, like {names[-1]}"
-                )
+        if unmatched := self._frozen.unmatched(names):
+            raise UsageError(
+                f"`frozen` has {unmatched[0]}, which names no tensor of this model; spell it as "
+                f"the trainer does, like {names[-1]}"
+            )
 
     def _try(self, recipe: Recipe, inputs: Mapping[str, T]) -> dict[str, T]:
         """What the recipe makes, if it works on these stand-ins and that fits the model."""
@@ -168,7 +168,7 @@ class _Engine:
             return first
         canonical = [tensor for twin in twins for tensor in twin.canonical]
         names = [tensor.spec.name for tensor in canonical]
-        frozen = {any(it.fullmatch(name) for it in self._frozen.values()) for name in names}
+        frozen = {name in self._frozen for name in names}
         alike = all(
             len(it.runtime) == 1 and it.runtime[0].is_set_to(first.runtime[0]) for it in twins
         )

@@ -8,7 +8,7 @@ import json
 import logging
 import operator
 import uuid
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Self, TypeVar, get_args
 
 from weightcast import (
@@ -28,10 +28,11 @@ from weightcast import (
 )
 from weightcast._engines._engine import Engine, Meeting, Pause
 from weightcast._engines._fleet import Fleet
-from weightcast._engines._rendezvous import LOOPBACK, Rendezvous, raise_if_given_up
+from weightcast._engines._rendezvous import Rendezvous, raise_if_given_up
 from weightcast._engines._requests import Requests
 from weightcast._engines.servers import VLLM, SGLang
-from weightcast._store import _launched_as, address_towards
+from weightcast._names import list_of_names
+from weightcast._store import LOOPBACK, address_towards, launched_as
 
 Result = TypeVar("Result")
 
@@ -68,18 +69,19 @@ def attach(
         isinstance(it, VLLM | SGLang) for it in engines
     ):
         raise UsageError("engines must be a list such as [weightcast.VLLM('http://host:8000')]")
-    if not engines or len(set(engines)) < len(engines):
+    driven = [it._engine for it in engines]
+    servers = [server for engine in driven for server in engine.servers]
+    if not servers or any(servers.count(server) > 1 for server in servers):
         raise UsageError("engines must list at least one engine, and none twice")
     if pause not in get_args(Pause):
         raise UsageError(f"pause is {pause!r}; choose 'abort', 'wait' or 'keep'")
     if rank is None and size is None:
-        rank, size = _launched_as()
+        rank, size = launched_as()
     if rank is None or size is None or not 0 <= rank < size:
         raise UsageError(f"rank is {rank} and size is {size}; give both, with 0 <= rank < size")
     options = options or Options()
     _check_options(options, len(engines))
     rendezvous = Rendezvous(rank, size, address, port, options)
-    driven = [it._engine for it in engines]
     return Attachment(trainer, driven, pause, options, rendezvous, rank, size)
 
 
@@ -116,7 +118,7 @@ class Attachment:
             raise
 
     def update(
-        self, version: int, *, only: Sequence[str] | None = None, resume: bool = True
+        self, version: int, *, only: Iterable[str] | None = None, resume: bool = True
     ) -> Report:
         """Pauses the engines, sends `version`, and resumes them once all of them hold it.
 
@@ -127,14 +129,16 @@ class Attachment:
             resume: If False, the engines stay paused for the caller to wake or `resume`.
         """
         broadcaster = self._open()
-        _check_request(version, only)
+        # Refused here, before any engine is paused for it.
+        version = _checked_version(version)
+        only = None if only is None else list_of_names("only", only)
         running: list[Engine] = []
 
-        def inspect() -> None:
-            if self._source_ready:
-                self._source_ready(version)
+        def inspect() -> object:
+            result = self._source_ready(version) if self._source_ready else None
             statuses = self._ask("get ready", lambda engine: engine.inspect(only is not None))
             running.extend(engine for engine, status in statuses.items() if not status.paused)
+            return result  # the library refuses a coroutine, which has not run
 
         def pause() -> None:
             drains = self._pause == "wait"
@@ -325,13 +329,12 @@ class Attachment:
         rank = error.rank if isinstance(error, RankError) else None
         return next((name for name, ranks in self._seats if rank in ranks), None)
 
-    def _on_wait(self) -> None:
+    def _on_wait(self) -> object:
         if pending := self._pending:
             self._fleet.look(pending)
         if self._rendezvous and not self._is_attached:
             raise_if_given_up(self._rendezvous.store)
-        if self._options.on_wait:
-            self._options.on_wait()
+        return self._options.on_wait() if self._options.on_wait else None
 
     def _open(self) -> Broadcaster:
         if self._broadcaster is None:
@@ -361,10 +364,7 @@ def _check_options(options: Options, engines: int) -> None:
         raise UsageError(f"Options.min_engines is {least!r}; give a number from 1 to {engines}")
 
 
-def _check_request(version: int, only: Sequence[str] | None) -> None:
-    """Refuses what the Broadcaster would, before any engine is paused for it."""
+def _checked_version(version: int) -> int:
     if not hasattr(version, "__index__") or not -(2**63) <= operator.index(version) < 2**63:
         raise UsageError(f"version is {version!r}; it must be an integer of 64 bits")
-    is_list = isinstance(only, Sequence) and not isinstance(only, str)
-    if only is not None and not (is_list and all(isinstance(name, str) for name in only)):
-        raise UsageError(f"only is {only!r}; it must be a list of names")
+    return operator.index(version)

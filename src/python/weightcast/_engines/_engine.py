@@ -48,6 +48,7 @@ class Engine(ABC):
     """
 
     name: str  # for messages: "vLLM at http://..."
+    servers: list[object]  # the `identity` of each
 
     @abstractmethod
     def meet(self, meeting: Meeting) -> None:

@@ -4,17 +4,15 @@ from __future__ import annotations
 
 import dataclasses
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from weightcast import EngineError, LocalTensor, Model, ModelError, TensorSpec
-from weightcast._adapters._cast import CASTABLE
-from weightcast._adapters.loader import whole_tensor
 from weightcast._engines._live import LiveModel, Slot, Unit
 from weightcast._engines._rehearsal import Rehearsal, rehearse
+from weightcast._names import Names
+from weightcast._tensors import CASTABLE, whole_tensor
 from weightcast._text import abridged
-
-IsFrozen = Callable[[str], bool]
 
 
 @dataclass(eq=False)
@@ -28,7 +26,7 @@ class Intake:
 
 
 def by_shards(
-    live: LiveModel, units: Sequence[Unit], offered: Sequence[TensorSpec], is_frozen: IsFrozen
+    live: LiveModel, units: Sequence[Unit], offered: Sequence[TensorSpec], frozen: Names
 ) -> list[Intake]:
     """Raises ModelError or CheckpointError, with the reason, unless all fits a known family."""
     model = Model.parse(live.config)
@@ -40,8 +38,8 @@ def by_shards(
                 f"it runs another model, whose {spec.name} is {list(own.shape)}, "
                 f"where the trainer's is {list(spec.shape)}"
             )
-    frozen = {name: spec for name, spec in known.items() if is_frozen(name)}
-    model.adopt(list((frozen | {spec.name: spec for spec in offered}).values()))
+    kept = {name: spec for name, spec in known.items() if name in frozen}
+    model.adopt(list((kept | {spec.name: spec for spec in offered}).values()))
 
     unplaced = {local.spec.name: local for local in live.local_tensors(model)}
     intakes = []
@@ -77,13 +75,13 @@ def _fit(local: LocalTensor, slot: Slot) -> LocalTensor:
 
 
 def by_loader(
-    live: LiveModel, units: Sequence[Unit], offered: Sequence[TensorSpec], is_frozen: IsFrozen
+    live: LiveModel, units: Sequence[Unit], offered: Sequence[TensorSpec], frozen: Names
 ) -> list[Intake]:
     """Wants only what the loader uses, so the plan refuses a tensor that every worker ignores."""
     if live.is_asleep():  # a loader may read its buffers, such as the map of experts
         raise EngineError("it is asleep, and its loader cannot be tried; wake its `weights` first")
     rehearsal = rehearse(live, units, offered)
-    _check_all_written(live, units, rehearsal, is_frozen)
+    _check_all_written(live, units, rehearsal, frozen)
     for spec in offered:
         read, end = rehearsal.read(spec.name)
         # The last share of a padded tensor is short, but reaches its end.
@@ -109,13 +107,13 @@ def by_loader(
 
 
 def _check_all_written(
-    live: LiveModel, units: Sequence[Unit], rehearsal: Rehearsal, is_frozen: IsFrozen
+    live: LiveModel, units: Sequence[Unit], rehearsal: Rehearsal, frozen: Names
 ) -> None:
     unwritten = []
     for unit in units:
         for slot in unit.slots:
             written, wanted = rehearsal.written(slot), live.elements_to_load(slot.form)
-            is_kept = not rehearsal.sources[unit] and any(map(is_frozen, slot.names))
+            is_kept = not rehearsal.sources[unit] and any(name in frozen for name in slot.names)
             if written < wanted and not is_kept and live.default_of(slot.form) is None:
                 part = f" (but for {written} of {wanted} elements)" if written else ""
                 unwritten.append(slot.names[0] + part)

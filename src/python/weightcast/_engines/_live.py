@@ -14,14 +14,7 @@ from weightcast import LocalTensor, Model, ModelError
 
 
 class LiveModel(ABC):
-    """What differs between engines.
-
-    The defaults suit one that restores and post-processes by requests of its own, so that the live
-    parameters have their load-time form while it receives.
-    """
-
-    # If True, parameters keep their storage for good, and `check()` watches it too.
-    keeps_storage = False
+    """What differs between engines. Its parameters keep their storage for good."""
 
     def __init__(self, module: nn.Module, config: str, device: torch.device, sharers: int) -> None:
         self.module = module

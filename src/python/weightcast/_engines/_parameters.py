@@ -16,9 +16,9 @@ from weightcast import (
     Parameter,
     TensorSpec,
 )
-from weightcast._adapters._cast import name_pattern
 from weightcast._engines._intake import Intake, by_loader, by_shards
 from weightcast._engines._live import LiveModel, find_units, reloading
+from weightcast._names import Names
 
 _log = logging.getLogger("weightcast")
 
@@ -26,21 +26,18 @@ _log = logging.getLogger("weightcast")
 class Parameters:
     def __init__(self, live: LiveModel, frozen: Sequence[str]) -> None:
         self._live = live
-        self._frozen = [name_pattern(pattern) for pattern in frozen]
+        self._frozen = Names("frozen", frozen)
         self._layouts: list[_Reload] = []
 
     def make(self, offered: Sequence[TensorSpec]) -> list[Parameter]:
-        def is_frozen(name: str) -> bool:
-            return any(pattern.fullmatch(name) for pattern in self._frozen)
-
         self._live.check()
         units = find_units(self._live)
         try:
-            intakes = by_shards(self._live, units, offered, is_frozen)
+            intakes = by_shards(self._live, units, offered, self._frozen)
             _log.info("weightcast: this worker takes its own shards")
         except (ModelError, CheckpointError) as reason:
             _log.warning("weightcast: this worker takes whole tensors by its loader: %s", reason)
-            intakes = by_loader(self._live, units, offered, is_frozen)
+            intakes = by_loader(self._live, units, offered, self._frozen)
         return [parameter for intake in intakes for parameter in self._parameters_of(intake)]
 
     def finish(self) -> None:
@@ -51,13 +48,13 @@ class Parameters:
     def _parameters_of(self, intake: Intake) -> list[Parameter]:
         live = self._live
         layers = [layer for unit in intake.units for layer in unit.layers]
-        if live.keeps_storage and intake.slots and not any(map(live.is_processed, layers)):
+        if intake.slots and not any(map(live.is_processed, layers)):
             tensors = [tensor for slot in intake.slots if (tensor := slot.live()) is not None]
             if len(tensors) == len(intake.slots):
                 pairs = zip(intake.canonical, tensors, strict=True)
                 return [Parameter(local.spec.name, [local], [tensor]) for local, tensor in pairs]
 
-        held = [it for unit in intake.units for it in unit.runtime()] if live.keeps_storage else []
+        held = [it for unit in intake.units for it in unit.runtime()]
         parks = any(map(live.is_processed_together, layers))
         # `check()` records its digest right after `post_process`, too early for a parked layer.
         runtime = [] if parks else [view for it in held if (view := _bytes_of(it)) is not None]

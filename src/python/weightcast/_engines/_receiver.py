@@ -25,6 +25,7 @@ from weightcast._engines._engine import TakenError
 from weightcast._engines._live import LiveModel
 from weightcast._engines._parameters import Parameters
 from weightcast._engines._rendezvous import connect, give_up, raise_if_given_up
+from weightcast._errors import reason_for
 from weightcast._store import address_towards
 
 _log = logging.getLogger("weightcast")
@@ -88,9 +89,8 @@ class Receiver:
             return {"worker": self._worker, "touched": self._touched, **self._live.facts()}
         except Exception as error:
             _log.exception("weightcast could not carry out %r", order["action"])
-            reason = error if isinstance(error, Error) else f"{type(error).__name__}: {error}"
             is_taken = isinstance(error, TakenError)
-            return {"worker": self._worker, "error": str(reason), "is_taken": is_taken}
+            return {"worker": self._worker, "error": reason_for(error), "is_taken": is_taken}
 
     def _attached(self, order: dict[str, Any]) -> Broadcaster:
         if self._broadcaster is None:
@@ -103,10 +103,13 @@ class Receiver:
         if not order["has_joined"]:
             return  # a known family can be attached in its sleep
         self._attached(order)
-        if self._live.is_asleep():
-            raise AsleepError("it is asleep; wake its `weights` first")
+        self._check_awake()
         if order["partial"] and not self._holds_last_version():
             raise EngineError("it has no whole version to build on; send a full update")
+
+    def _check_awake(self) -> None:
+        if self._live.is_asleep():
+            raise AsleepError("it is asleep; wake its `weights` first")
 
     def _holds_last_version(self) -> bool:
         """Engines do not say that a deep sleep has dropped their weights, but a sample does."""
@@ -166,6 +169,7 @@ class Receiver:
         return Rollout(
             get_parameters=parameters.make,
             frozen=frozen,
+            target_ready=self._check_awake,
             pause=pause,
             invalidate_caches=parameters.finish,
             resume=resume,

@@ -14,7 +14,6 @@ import torch.distributed as dist
 import weightcast
 from weightcast import Error, LostRankError, Options, TransportError, UsageError, host_store
 
-LOOPBACK = "127.0.0.1"
 _FAILURE = "attach/failure"
 _FAREWELL_SECONDS = 5.0
 _FOREVER = 1e7

@@ -5,36 +5,33 @@ from __future__ import annotations
 import copy
 import threading
 from collections.abc import Callable, Collection, Sequence
-from concurrent.futures import Future, wait
+from concurrent.futures import wait
+from functools import partial
 from typing import Generic, Self, TypeVar
 
-from weightcast import EngineError, Error
+from weightcast import EngineError
 from weightcast._engines._engine import Engine
+from weightcast._engines._threads import spawn
+from weightcast._errors import reason_for
 
 Result = TypeVar("Result")
 
 
 class Requests(Generic[Result]):
-    """Starts `step` for each engine. The threads are daemons, because a callable may hang."""
+    """Starts `step` for each engine."""
 
     def __init__(
         self, engines: Sequence[Engine], doing: str, step: Callable[[Engine], Result]
     ) -> None:
         self._doing = doing
-        self._futures: dict[Engine, Future[Result]] = {engine: Future() for engine in engines}
-        for engine in engines:
-            threading.Thread(
-                target=self._run, args=(engine, step), name="weightcast request", daemon=True
-            ).start()
+        self._futures = {engine: spawn(partial(self._run, engine, step)) for engine in engines}
 
-    def _run(self, engine: Engine, step: Callable[[Engine], Result]) -> None:
+    def _run(self, engine: Engine, step: Callable[[Engine], Result]) -> Result:
         try:
-            self._futures[engine].set_result(step(engine))
+            return step(engine)
         except Exception as error:
-            reason = error if isinstance(error, Error) else f"{type(error).__name__}: {error}"
-            failure = EngineError(f"{engine.name} failed to {self._doing}: {reason}")
-            failure.__cause__ = error
-            self._futures[engine].set_exception(failure)
+            reason = reason_for(error)
+            raise EngineError(f"{engine.name} failed to {self._doing}: {reason}") from error
 
     def among(self, engines: Collection[Engine]) -> Self:
         """The same requests, without those to other engines."""

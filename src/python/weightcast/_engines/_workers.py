@@ -12,16 +12,10 @@ import json
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from weightcast import EngineError, UsageError
+from weightcast import EngineError
 from weightcast._engines._engine import Meeting, TakenError
 
 _UNSHARED_OPTIONS = ("gpu", "on_wait")
-
-
-def list_of_names(frozen: Sequence[str]) -> list[str]:
-    if isinstance(frozen, str) or not all(isinstance(name, str) for name in frozen):
-        raise UsageError(f"frozen is {frozen!r}; it must be a list of names")
-    return list(frozen)
 
 
 class Workers:

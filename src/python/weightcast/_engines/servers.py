@@ -4,10 +4,10 @@ import os
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from weightcast._engines import vllm
 from weightcast._engines._engine import Engine
-from weightcast._engines._server import Call
+from weightcast._engines._http import Call
 from weightcast._engines.sglang._client import SGLangEngine
+from weightcast._engines.vllm._client import VLLMEngine, answer
 
 
 class VLLM:
@@ -27,12 +27,12 @@ class VLLM:
         frozen: Sequence[str] = (),
         headers: Mapping[str, str] | None = None,
     ) -> None:
-        self._engine: Engine = vllm.VLLMEngine(server, frozen, headers)
+        self._engine: Engine = VLLMEngine(server, frozen, headers)
 
     @staticmethod
     def answer(llm: Any, route: str, arguments: dict[str, Any]) -> object:
         """Does to a `vllm.LLM` what a server would for this request."""
-        return vllm.answer(llm, route, arguments)
+        return answer(llm, route, arguments)
 
 
 class SGLang:

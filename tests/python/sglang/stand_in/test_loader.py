@@ -131,6 +131,17 @@ def test_sleeping_weights_are_refused_and_a_sleeping_cache_is_not(serve):
     assert asleep.holds(2)
 
 
+def test_a_check_never_reads_sleeping_weights(serve):
+    server = serve()
+    with Job([engine(server)]) as job:
+        job.update(1)
+        server.workers[0].offload_tags = {"weights"}
+        with pytest.raises(wc.EngineError, match=f"{server.url}.*asleep"):
+            job.attachment.check()
+        server.workers[0].offload_tags = set()
+        job.attachment.check()
+
+
 def test_another_model_is_refused_with_nothing_touched(serve):
     server = serve()
     weights = checkpoint(1) | {"model.norm.weight": torch.zeros(32, dtype=torch.bfloat16)}

@@ -7,6 +7,7 @@ from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
+import torch
 from jobs import LOADER
 from stand_in_model import checkpoint
 
@@ -70,9 +71,9 @@ def test_it_updates_engines_and_those_that_replace_them(serve, make_updater, dia
     assert ("update_weights_from_tensor" in new.log) == bool(loaders)
 
 
-@pytest.mark.parametrize("is_known", [True, False])
-def test_it_gathers_only_a_model_that_from_megatron_refuses(
-    serve, make_updater, monkeypatch, is_known
+@pytest.mark.parametrize(("is_known", "other_stage"), [(True, None), (False, None), (True, "mtp")])
+def test_it_gathers_only_if_from_megatron_refuses_on_some_rank(
+    serve, make_updater, monkeypatch, is_known, other_stage
 ):
     def stand_in_for_from_megatron(chunks, config):
         assert (chunks, config) == (["chunk"], "folder")
@@ -80,10 +81,15 @@ def test_it_gathers_only_a_model_that_from_megatron_refuses(
             raise wc.ModelError("unknown")
         return wc.Trainer(shards=[wc.Shard.whole(*pair) for pair in checkpoint(1).items()])
 
+    def stand_in_for_all_gather(gathered, own):
+        gathered[:] = [own, other_stage]
+
+    monkeypatch.setattr(torch.distributed, "get_world_size", lambda: 2)
+    monkeypatch.setattr(torch.distributed, "all_gather_object", stand_in_for_all_gather)
     monkeypatch.setattr(wc, "from_megatron", stand_in_for_from_megatron)
     server = serve("slime")
     updater = make_updater(checkpoint(2), offload_train=False, colocate=False)
     connect(updater, server.url)
     updater.update_weights()
     updater.disconnect_rollout_engines()
-    assert server.holds(1 if is_known else 2)
+    assert server.holds(1 if is_known and not other_stage else 2)

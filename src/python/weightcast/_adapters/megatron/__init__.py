@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 from torch import nn
 
@@ -16,12 +17,13 @@ from weightcast import (
     UsageError,
     shards_of,
 )
-from weightcast._adapters._unwrap import gpu_of
 from weightcast._adapters.megatron._options import check_options
 from weightcast._adapters.megatron._slots import Slot, find_slots, names_in
 from weightcast._adapters.megatron._tables import Config, Tables
 from weightcast._adapters.megatron._wrappers import finish_gathers, unwrap
 from weightcast._adapters.module import Getter
+from weightcast._devices import gpu_of
+from weightcast._names import Names
 from weightcast._text import abridged
 
 __all__ = ["from_megatron", "into_megatron"]
@@ -54,11 +56,12 @@ def from_megatron(
         ignore: As in `Trainer`: by the checkpoint's names, tensors that engines may lack.
     """
     wrapped = _listed(chunks)
-    slots = _resolve(wrapped, config, family, skip, receiving=False)
+    skipped = Names("skip", skip)
+    slots = _resolve(wrapped, config, family, skipped, receiving=False)
     models, names = unwrap(wrapped), {slot.name for slot in slots}
 
     def get_shards() -> list[Shard]:
-        if changed := names ^ names_in(models, skip):
+        if changed := names ^ names_in(models, skipped):
             raise UsageError(
                 f"the model has gained or lost {abridged(sorted(changed))} since "
                 "from_megatron; call it again, and make new Broadcasters"
@@ -73,7 +76,6 @@ def from_megatron(
         chunks=wrapped,
         get_shards=get_shards,
         ignore=ignore,
-        source_ready=lambda _: None,
         gpu=gpu_of(tensor for chunk in wrapped for tensor in chunk.parameters()),
     )
 
@@ -102,7 +104,7 @@ def into_megatron(
             ranks of one engine must hold the whole model between them.
     """
     wrapped = _listed(chunks)
-    slots = _resolve(wrapped, config, family, skip, receiving=True)
+    slots = _resolve(wrapped, config, family, Names("skip", skip), receiving=True)
     for module in (module for chunk in wrapped for module in chunk.modules()):
         # Float16Module casts a router's bias, which the router rebinds at its next forward pass.
         if restore_float32 := getattr(module, "_maintain_float32_expert_bias", None):
@@ -139,12 +141,10 @@ def _resolve(
     chunks: Sequence[nn.Module],
     config: Config,
     family: str | Family | None,
-    skip: Sequence[str],
+    skip: Names,
     *,
     receiving: bool,
 ) -> list[Slot]:
-    if isinstance(skip, str):
-        raise UsageError(f"skip takes a list of names; write [{skip!r}]")
     models = unwrap(chunks)
     for model in models:
         for module in (model, *model.decoder.layers):
@@ -154,21 +154,26 @@ def _resolve(
 
 @dataclass(kw_only=True)
 class _GatheringTrainer(Trainer):
-    """Gathers after `source_ready`, even after one that `dataclasses.replace` has put there."""
+    """Gathers after `source_ready`, whichever hook is put there, and even after none."""
 
     chunks: Sequence[nn.Module]
 
     def __post_init__(self) -> None:
-        if self.source_ready is not None and not isinstance(self.source_ready, _ThenGather):
-            self.source_ready = _ThenGather(self.source_ready, self.chunks)
+        self.source_ready = self.source_ready
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        is_bare = name == "source_ready" and not isinstance(value, _ThenGather)
+        if is_bare and "chunks" in vars(self):  # the constructor sets that last
+            value = _ThenGather(value, self.chunks)
+        super().__setattr__(name, value)
 
 
 @dataclass(frozen=True)
 class _ThenGather:
-    hook: Callable[[int], object]
+    hook: Callable[[int], object] | None
     chunks: Sequence[nn.Module]
 
     def __call__(self, version: int) -> object:
-        result = self.hook(version)  # first, since it may bring the memory back
+        result = self.hook(version) if self.hook else None  # first: it may bring the memory back
         finish_gathers(self.chunks)
         return result

@@ -11,9 +11,9 @@ from typing import Any
 import torch
 
 from weightcast import Box, LocalTensor, ModelError, Part, TensorSpec, UsageError
-from weightcast._adapters._cast import name_pattern
 from weightcast._adapters.megatron._tables import EMBEDDING, HEAD, Section, Tables
 from weightcast._adapters.module import Getter
+from weightcast._names import Names
 from weightcast._text import abridged
 
 # Other specs' names, and the tables'. A name that the tables have as it is comes first.
@@ -69,10 +69,9 @@ def _memory_of(tensor: torch.Tensor) -> torch.Tensor:
     return tensor.detach()
 
 
-def find_slots(models: Sequence[Any], tables: Tables, skip: Sequence[str]) -> list[Slot]:
+def find_slots(models: Sequence[Any], tables: Tables, skip: Names) -> list[Slot]:
     """A slot for each tensor that `skip` does not name, or one ModelError with every fault."""
-    patterns = [name_pattern(pattern) for pattern in skip]
-    survey = _Survey(tables, lambda name: any(it.fullmatch(name) for it in patterns))
+    survey = _Survey(tables, skip.__contains__)
     for prefix, model in _prefixed(models):
         _check_agreement(model, tables)
         survey.add(model, prefix)
@@ -80,11 +79,10 @@ def find_slots(models: Sequence[Any], tables: Tables, skip: Sequence[str]) -> li
     return survey.slots
 
 
-def names_in(models: Sequence[Any], skip: Sequence[str]) -> set[str]:
+def names_in(models: Sequence[Any], skip: Names) -> set[str]:
     """Those that `find_slots` would give its slots now."""
-    patterns = [name_pattern(pattern) for pattern in skip]
     names = (prefix + path for prefix, model in _prefixed(models) for path, _ in _state(model))
-    return {name for name in names if not any(it.fullmatch(name) for it in patterns)}
+    return {name for name in names if name not in skip}
 
 
 def _prefixed(models: Sequence[Any]) -> list[tuple[str, Any]]:

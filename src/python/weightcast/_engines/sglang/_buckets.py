@@ -8,7 +8,7 @@ from collections.abc import Callable, Sequence
 import torch
 
 from weightcast import Layout, LocalTensor, Overwrite, Parameter, TensorSpec
-from weightcast._adapters.loader import whole_tensor
+from weightcast._tensors import whole_tensor
 
 Bucket = list[tuple[str, torch.Tensor]]
 

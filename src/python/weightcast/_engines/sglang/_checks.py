@@ -14,9 +14,10 @@ from urllib.parse import urlsplit
 import torch
 
 from weightcast import CheckpointError, EngineError, Model, ModelError, TensorSpec
-from weightcast._adapters._cast import CASTABLE, name_pattern
 from weightcast._engines.sglang._routes import Dialect, Routes
+from weightcast._names import Names
 from weightcast._store import address_towards
+from weightcast._tensors import CASTABLE
 
 _log = logging.getLogger("weightcast")
 
@@ -111,8 +112,8 @@ def check_model(
         if config is None:
             raise ModelError("its config.json is not on this host; name its folder as `config`")
         model = Model.parse(json.dumps(config))
-        patterns = [name_pattern(pattern) for pattern in frozen]
-        kept = [spec for spec in model.tensors() if any(it.fullmatch(spec.name) for it in patterns)]
+        names = Names("frozen", frozen)
+        kept = [spec for spec in model.tensors() if spec.name in names]
         model.adopt({spec.name: spec for spec in (*kept, *offered)}.values())
     except ModelError as error:
         _log.warning("the tensors' names are not checked for SGLang at %s: %s", server.name, error)

@@ -10,13 +10,13 @@ import torch
 
 from weightcast import UsageError
 from weightcast._engines._engine import Engine, Meeting, Pause, Status
-from weightcast._engines._server import Call
-from weightcast._engines._workers import list_of_names
+from weightcast._engines._http import Call
+from weightcast._engines._threads import on_each
 from weightcast._engines.sglang._checks import check_caches, check_topology
 from weightcast._engines.sglang._gateway import Gateway
 from weightcast._engines.sglang._inside import LOADER, Inside
 from weightcast._engines.sglang._routes import Routes
-from weightcast._engines.sglang._threads import on_each
+from weightcast._names import list_of_names
 
 
 class SGLangEngine(Engine):
@@ -34,14 +34,15 @@ class SGLangEngine(Engine):
             [server] if isinstance(server, str) or not isinstance(server, Sequence) else server
         )
         self._servers = [Routes(target, api_key, admin_key) for target in targets]
-        if not targets or any(targets.count(target) > 1 for target in targets):
+        self.servers = [server.identity for server in self._servers]
+        if not targets or any(self.servers.count(it) > 1 for it in self.servers):
             raise UsageError("SGLang() needs at least one server, and none twice")
         if not isinstance(gateway_bytes, int) or gateway_bytes < 1:
             raise UsageError(f"gateway_bytes is {gateway_bytes!r}; it must be a positive integer")
         first, others = self._servers[0].name, len(self._servers) - 1
         self.name = f"SGLang at {first}" + (f" and {others} more" if others else "")
         self._config = None if config is None else Path(config)
-        self._frozen, self._gateway_bytes = list_of_names(frozen), gateway_bytes
+        self._frozen, self._gateway_bytes = list_of_names("frozen", frozen), gateway_bytes
         self._chosen: Gateway | Inside | None = None
 
     def meet(self, meeting: Meeting) -> None:

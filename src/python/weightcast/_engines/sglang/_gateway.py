@@ -20,11 +20,11 @@ from weightcast import (
 )
 from weightcast._engines._engine import Meeting
 from weightcast._engines._rendezvous import connect
+from weightcast._engines._threads import on_each
 from weightcast._engines.sglang._buckets import Bucket, Buckets
 from weightcast._engines.sglang._checks import check_cumem, check_model, check_partial
 from weightcast._engines.sglang._group import Group
 from weightcast._engines.sglang._routes import Routes
-from weightcast._engines.sglang._threads import on_each
 from weightcast._store import address_towards
 
 

@@ -20,8 +20,8 @@ import torch.distributed as dist
 
 from weightcast import EngineError, TensorSpec, host_store
 from weightcast._engines._rendezvous import connect
+from weightcast._engines._threads import spawn
 from weightcast._engines.sglang._routes import Routes
-from weightcast._engines.sglang._threads import spawn
 from weightcast._store import address_towards
 
 Result = TypeVar("Result")

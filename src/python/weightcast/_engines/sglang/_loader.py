@@ -39,8 +39,6 @@ def receive(model: nn.Module, named_tensors: Sequence[tuple[str, torch.Tensor]])
 class _SGLangModel(LiveModel):
     """Each layer is loaded into its load-time form, and post-processed by its `quant_method`."""
 
-    keeps_storage = True
-
     def __init__(self, module: Any, rank: int, size: int) -> None:
         config = json.dumps(module.config.to_dict(), default=str)
         super().__init__(module, config, next(module.parameters()).device, size)

@@ -10,7 +10,7 @@ from typing import Any
 
 from weightcast import EngineError
 from weightcast._engines._engine import Pause
-from weightcast._engines._server import Call, RefusalError, Server
+from weightcast._engines._http import Call, RefusalError, Server
 
 # A server's weight version from its pause until its update is whole. SGLang does not say whether
 # it is paused, so this is how a later trainer knows not to resume it.
@@ -32,7 +32,7 @@ class Routes:
         # With both keys set, SGLang accepts neither in the other's place.
         self._open = Server(target, _bearer(api_key))
         self._admin = Server(target, _bearer(admin_key or api_key))
-        self.name = self._open.name
+        self.name, self.identity = self._open.name, self._open.identity
         self.url = None if callable(target) else target
         self.arguments: Mapping[str, Any] = {}
         self.model_info: Mapping[str, Any] = {}

@@ -1,4 +1,4 @@
-"""vLLM, from the trainer. Its workers run the weight-transfer engine that `register` names."""
+"""vLLM, from the trainer."""
 
 from __future__ import annotations
 
@@ -8,24 +8,15 @@ from typing import Any
 
 from weightcast import EngineError, UsageError
 from weightcast._engines._engine import Engine, Meeting, Pause, Status
-from weightcast._engines._server import Call, RefusalError, Server
-from weightcast._engines._workers import Workers, list_of_names
+from weightcast._engines._http import Call, RefusalError, Server
+from weightcast._engines._workers import Workers
+from weightcast._engines.vllm import BACKEND
+from weightcast._names import list_of_names
 
-_BACKEND = "weightcast"
 _HOW_TO_START = (
     "start vLLM with VLLM_SERVER_DEV_MODE=1 and "
-    f"""--weight-transfer-config '{{"backend": "{_BACKEND}"}}'"""
+    f"""--weight-transfer-config '{{"backend": "{BACKEND}"}}'"""
 )
-
-
-def register() -> None:
-    """The `vllm.general_plugins` entry point."""
-    from vllm.distributed.weight_transfer import WeightTransferEngineFactory
-
-    with contextlib.suppress(ValueError):  # a process may load its plug-ins twice
-        WeightTransferEngineFactory.register_engine(
-            _BACKEND, "weightcast._engines._vllm_worker", "WeightcastEngine"
-        )
 
 
 def answer(llm: Any, route: str, arguments: dict[str, Any]) -> object:
@@ -57,8 +48,9 @@ class VLLMEngine(Engine):
         self, server: str | Call, frozen: Sequence[str], headers: Mapping[str, str] | None
     ) -> None:
         self._server = Server(server, headers)
-        self._frozen = list_of_names(frozen)
+        self._frozen = list_of_names("frozen", frozen)
         self.name = f"vLLM at {self._server.name}"
+        self.servers = [self._server.identity]
         self._size: int | None = None
         self._is_paused = False
         self._is_in_session = False  # between vLLM's start_weight_update and finish_weight_update

@@ -46,6 +46,11 @@ class Server:
             raise UsageError(f"{shown!r} is neither a URL such as http://host:8000 nor a callable")
         self.name = f"{url.scheme}://{url.netloc.rpartition('@')[2]}{url.path.rstrip('/')}"
 
+    @property
+    def identity(self) -> object:
+        """Equal for two handles on one callable or one URL."""
+        return self._target if callable(self._target) else self.name
+
     def get(self, route: str, *, query: Mapping[str, Any] | None = None) -> Any:
         return self._request("GET", route, None, query, blocks=False)
 

@@ -1,4 +1,4 @@
-"""Calls that run side by side. Their threads are daemons, because a collective may never return."""
+"""Calls that run side by side. Their threads are daemons, because a call may never return."""
 
 from __future__ import annotations
 
@@ -8,7 +8,8 @@ from concurrent.futures import Future, wait
 from functools import partial
 from typing import Protocol, TypeVar
 
-from weightcast import EngineError, Error
+from weightcast import EngineError
+from weightcast._errors import reason_for
 
 
 class Named(Protocol):
@@ -28,7 +29,7 @@ def spawn(work: Callable[[], Result]) -> Future[Result]:
         except Exception as error:
             future.set_exception(error)
 
-    threading.Thread(target=run, name="weightcast sglang", daemon=True).start()
+    threading.Thread(target=run, name="weightcast request", daemon=True).start()
     return future
 
 
@@ -45,7 +46,5 @@ def on_each(targets: Sequence[Target], step: Callable[[Target], object]) -> None
         if (error := done.exception())
     ]
     if failures:
-        lines = [
-            f"{name}: {why if isinstance(why, Error) else repr(why)}" for name, why in failures
-        ]
+        lines = [f"{name}: {reason_for(why)}" for name, why in failures]
         raise EngineError("\n".join(lines)) from failures[0][1]

@@ -81,8 +81,6 @@ class WeightcastEngine(WeightTransferEngine):  # type: ignore[misc]
 
 
 class _VLLMModel(LiveModel):
-    keeps_storage = True
-
     def __init__(self, module: nn.Module, vllm_config: Any, device: torch.device) -> None:
         self._model_config, self._parallel = vllm_config.model_config, vllm_config.parallel_config
         parallel = self._parallel

@@ -1,0 +1,57 @@
+"""What an update did."""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class DroppedEngine:
+    """An engine that the job went on without."""
+
+    engine: int | None
+    """Its number, if it had one."""
+    ranks: list[int]
+    reason: str
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class PhaseTimes:
+    """Seconds, which add up to those of the update."""
+
+    prepare: float
+    """Until every rank had come, planned and found its tensors."""
+    drain: float
+    """Until the last generation step had ended."""
+    transfer: float
+    """Until the last rank had post-processed."""
+    resume: float
+    """In staged mode, with the local copy."""
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Report:
+    """The same on every rank. Bytes are payload between ranks, with what a rank relays."""
+
+    version: int
+    seconds: float
+    """From the announcement until the last rank had resumed."""
+    pause_seconds: float
+    """The longest that this update kept any gate shut."""
+    phases: PhaseTimes
+    slowest_rank: int
+    """The rank that spent longest on its own work, as against waiting for others."""
+    slowest_seconds: float
+    bytes_sent_max: int
+    bytes_received_max: int
+    buckets: int
+    delta_buckets: int
+    """Of those, the ones that carried only changes."""
+    engines: int
+    """How many now serve `version`."""
+    dropped: list[DroppedEngine]
+    """Since the last update that succeeded."""
+    joined: list[int]
+    """The numbers of the engines that this update admitted."""
+    changed: bool
+    """False if it sent no bytes, or the same as the update before."""
+    is_check: bool
+    """`receive()` took part in a `check()`, which passed, and not in an update."""
