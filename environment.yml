@@ -4,6 +4,7 @@ channels:
   - nodefaults
 dependencies:
   # Toolchain. nvcc 13.0 refuses g++ 16.
+  - binutils
   - cmake
   - cxx-compiler
   - gxx=15

@@ -76,7 +76,7 @@ elseif(obstacle)
 endif()
 
 # Ampere and Hopper, and PTX for whatever is newer.
-if(NOT CMAKE_CUDA_ARCHITECTURES AND NOT DEFINED ENV{CUDAARCHS})
+if(NOT DEFINED CMAKE_CUDA_ARCHITECTURES AND NOT DEFINED ENV{CUDAARCHS})
   set(CMAKE_CUDA_ARCHITECTURES 80-real 90)
 endif()
 set(CMAKE_CUDA_STANDARD 20)
@@ -93,5 +93,9 @@ set_target_properties(NCCL::nccl PROPERTIES
   INTERFACE_LINK_LIBRARIES CUDA::cudart)
 
 set(WEIGHTCAST_HAS_CUDA ON)
+set(architectures ${CMAKE_CUDA_ARCHITECTURES})
+if(NOT architectures)  # the CMake package of a CUDA torch has put its own list in the flags
+  string(REGEX MATCHALL "sm_[0-9a-z]+" architectures "${CMAKE_CUDA_FLAGS}")
+endif()
 message(STATUS "weightcast: building with CUDA ${CUDAToolkit_VERSION} for architectures "
-  "${CMAKE_CUDA_ARCHITECTURES}, and NCCL from ${NCCL_LIBRARY}")
+  "${architectures}, and NCCL from ${NCCL_LIBRARY}")

@@ -11,10 +11,9 @@ RUN apt-get update \
 
 WORKDIR /weightcast
 COPY . .
-# No GPU is visible during the build, so the driver's version and the architectures are named.
-ENV WEIGHTCAST_CUDA=ON WEIGHTCAST_TORCH=cuda CONDA_OVERRIDE_CUDA=13.0 \
-    CUDAARCHS="80-real;90-real;100"
-RUN launch/env true && rm -rf .launch
+# No GPU is visible during the build, so the architectures are named.
+ENV WEIGHTCAST_CUDA=ON WEIGHTCAST_TORCH=cuda TORCH_CUDA_ARCH_LIST="8.0;9.0;10.0+PTX"
+RUN launch/env true && rm -rf .launch /root/.cache
 
 ENTRYPOINT ["/weightcast/launch/env"]
 CMD ["/weightcast/launch/quickstart"]

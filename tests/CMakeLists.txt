@@ -6,6 +6,14 @@ set(CMAKE_RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/tests/bin)
 # Optimising the tests further takes longer than it saves. The library keeps its own level.
 add_compile_options(-O1)
 
+# Sets `variable` to a test's time limit. Sanitizers make tests several times slower.
+function(weightcast_time_limit variable seconds)
+  if(CMAKE_BUILD_TYPE STREQUAL Sanitize)
+    math(EXPR seconds "5 * ${seconds}")
+  endif()
+  set(${variable} ${seconds} PARENT_SCOPE)
+endfunction()
+
 # For programs that connect to a store.
 add_library(no_dns INTERFACE)
 target_sources(no_dns INTERFACE support/no_dns.cpp)
@@ -23,8 +31,9 @@ endfunction()
 function(weightcast_add_tests name)
   weightcast_add_test_program(${name} ${ARGN})
   target_link_libraries(${name}_test PRIVATE GTest::gtest_main)
+  weightcast_time_limit(limit 120)
   gtest_discover_tests(${name}_test
-    TEST_PREFIX ${name}. DISCOVERY_MODE PRE_TEST DISCOVERY_TIMEOUT 60 PROPERTIES TIMEOUT 120)
+    TEST_PREFIX ${name}. DISCOVERY_MODE PRE_TEST DISCOVERY_TIMEOUT 60 PROPERTIES TIMEOUT ${limit})
 endfunction()
 
 # Lets mpirun run as any user, on any number of cores, over shared memory alone.
@@ -37,16 +46,21 @@ set(mpi_settings
 #   PYTHON      another interpreter than the build's
 #   ENV         arguments for `cmake -E env`
 #   OPTIONS     pytest's
-#   PROPERTIES  the test's. TIMEOUT is 600 by default.
+#   TIMEOUT     in seconds, 600 by default
+#   PROPERTIES  the test's
 function(weightcast_add_pytest test path)
-  cmake_parse_arguments(PARSE_ARGV 2 ARG "" "PYTHON" "ENV;OPTIONS;PROPERTIES")
+  cmake_parse_arguments(PARSE_ARGV 2 ARG "" "PYTHON;TIMEOUT" "ENV;OPTIONS;PROPERTIES")
   if(NOT ARG_PYTHON)
     set(ARG_PYTHON ${Python3_EXECUTABLE})
   endif()
+  if(NOT ARG_TIMEOUT)
+    set(ARG_TIMEOUT 600)
+  endif()
+  weightcast_time_limit(limit ${ARG_TIMEOUT})
   add_test(NAME ${test}
     COMMAND ${CMAKE_COMMAND} -E env --modify PATH=path_list_prepend:${PROJECT_BINARY_DIR}/bin ${ARG_ENV}
       ${ARG_PYTHON} -B -m pytest -q -p no:cacheprovider ${ARG_OPTIONS} ${CMAKE_CURRENT_SOURCE_DIR}/${path})
-  set_tests_properties(${test} PROPERTIES TIMEOUT 600 ${ARG_PROPERTIES})
+  set_tests_properties(${test} PROPERTIES TIMEOUT ${limit} ${ARG_PROPERTIES})
 endfunction()
 
 foreach(folder base plan model protocol kernels world layout checkpoint fuzz)

@@ -85,8 +85,12 @@ make_stamped() {
   if [[ -f $link/.made-from && $(<"$link/.made-from") == "$recipe" ]]; then
     return
   fi
-  [[ ! -f $link ]] || die "the file $link is where the environment goes; move it away"
+  local unfinished=${state:?}/making$2
+  if [[ -e $link && ! -f $link/.made-from && ! -f $unfinished ]]; then
+    die "$link was not made by these scripts, and is where the environment goes; move it away"
+  fi
   say "making the environment $prefix from ${file#"$root/"}"
+  touch "$unfinished"
   [[ -L $link ]] || rm -f "$link/.made-from" # first, in case the rest is cut short
   rm -rf "$link" "$prefix"
   mkdir -p "$(dirname "$prefix")"
@@ -96,10 +100,12 @@ make_stamped() {
   ) || die "could not make the environment; the next run starts it again"
   [[ $prefix == "$link" ]] || ln -s "$prefix" "$link"
   echo "$recipe" >"$link/.made-from"
+  rm "$unfinished"
 }
 
+# With --quiet, micromamba would not even say why it failed.
 fill_with_conda() {
-  CONDA_ALWAYS_YES=true MAMBA_ALWAYS_YES=true install_packages --quiet --prefix "$1" --file "$2"
+  CONDA_ALWAYS_YES=true MAMBA_ALWAYS_YES=true install_packages --prefix "$1" --file "$2"
 }
 
 # Makes the conda environment named $1 from the file $2, if it is stale.

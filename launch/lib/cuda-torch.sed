@@ -1,3 +1,9 @@
-# Turns environment.yml into one with a CUDA torch. That brings an nvcc without headers, which would
-# shadow the machine's, so the whole toolkit comes too.
-s/^  - pytorch=\*=cpu\*$/  - pytorch=*=cuda13*\n  - cuda-libraries-dev\n  - cuda-nvcc\n  - cuda-nvtx-dev\n  - nccl/
+# Turns environment.yml into one with PyPI's torch, which is built for CUDA 13.0, and that toolkit.
+/^  - libtorch/d
+/^  - pytorch=/c\
+  - cuda-libraries-dev\
+  - cuda-nvcc\
+  - cuda-nvtx-dev\
+  - cuda-version=13.0\
+  - pip:\
+      - torch==2.14.*

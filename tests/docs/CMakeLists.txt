@@ -1,4 +1,6 @@
-file(GLOB pages CONFIGURE_DEPENDS ${PROJECT_SOURCE_DIR}/README.md ${PROJECT_SOURCE_DIR}/docs/*.md)
+# With a glob's own CONFIGURE_DEPENDS, Ninja would never find the build up to date.
+set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS ${PROJECT_SOURCE_DIR}/docs)
+file(GLOB pages ${PROJECT_SOURCE_DIR}/README.md ${PROJECT_SOURCE_DIR}/docs/*.md)
 add_custom_command(OUTPUT samples.cpp DEPENDS samples.py ${pages}
   COMMAND Python3::Interpreter ${CMAKE_CURRENT_SOURCE_DIR}/samples.py samples.cpp VERBATIM)
 add_library(docs_samples OBJECT samples.cpp)

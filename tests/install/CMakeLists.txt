@@ -4,6 +4,6 @@ weightcast_add_pytest(install.cmake test_cmake.py
 foreach(route wheel git)
   foreach(source conda pypi)
     weightcast_add_pytest(install.pip.${route}.${source} "test_pip.py::test_route[${source}-${route}]"
-      ENV ${mpi_settings} PROPERTIES TIMEOUT 3600 LABELS slow RUN_SERIAL ON)
+      ENV ${mpi_settings} TIMEOUT 3600 PROPERTIES LABELS slow RUN_SERIAL ON)
   endforeach()
 endforeach()

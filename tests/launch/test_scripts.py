@@ -141,10 +141,12 @@ def test_a_moved_checkout_still_works(checkout):
     assert checkout.installs() == 2
 
 
-def test_a_users_dotenv_file_is_kept(checkout):
-    (checkout.root / ".env").write_text("KEY=value\n")
+@pytest.mark.parametrize("path", [".env", ".env/pyvenv.cfg"])
+def test_a_users_own_dotenv_file_or_folder_is_kept(checkout, path):
+    (checkout.root / path).parent.mkdir(exist_ok=True)
+    (checkout.root / path).write_text("KEY=value\n")
     assert "move it away" in checkout.run("env", "true").stderr
-    assert (checkout.root / ".env").read_text() == "KEY=value\n"
+    assert (checkout.root / path).read_text() == "KEY=value\n"
 
 
 def test_runs_at_once_share_one_installation(checkout):

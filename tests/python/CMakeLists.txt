@@ -6,7 +6,7 @@ target_link_libraries(no_dns_preload PRIVATE no_dns)
 #   ENVIRONMENT  it runs in .env-<environment>, which launch/test makes from <environment>/ here
 #   TIMEOUT      in seconds
 function(weightcast_add_python_test name path)
-  cmake_parse_arguments(PARSE_ARGV 2 ARG "SLOW" "ENVIRONMENT;TIMEOUT" "")
+  cmake_parse_arguments(PARSE_ARGV 2 ARG "SLOW" "ENVIRONMENT" "")
   set(python ${Python3_EXECUTABLE})
   set(labels)
   if(ARG_SLOW OR ARG_ENVIRONMENT)
@@ -16,14 +16,10 @@ function(weightcast_add_python_test name path)
     set(python ${PROJECT_SOURCE_DIR}/.env-${ARG_ENVIRONMENT}/bin/python)
     list(APPEND labels env-${ARG_ENVIRONMENT})
   endif()
-  if(NOT ARG_TIMEOUT)
-    set(ARG_TIMEOUT 600)
-  endif()
-  weightcast_add_pytest(python.${name} ${path} PYTHON ${python}
+  weightcast_add_pytest(python.${name} ${path} PYTHON ${python} ${ARG_UNPARSED_ARGUMENTS}
     ENV ${mpi_settings} PYTHONPATH=${PROJECT_BINARY_DIR}/python
       --modify LD_PRELOAD=path_list_append:$<TARGET_FILE:no_dns_preload>)
-  set_tests_properties(python.${name}
-    PROPERTIES TIMEOUT ${ARG_TIMEOUT} PROCESSORS 2 LABELS "${labels}")
+  set_tests_properties(python.${name} PROPERTIES PROCESSORS 2 LABELS "${labels}")
 endfunction()
 
 weightcast_add_python_test(adapters adapters)

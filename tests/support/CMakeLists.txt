@@ -88,8 +88,9 @@ function(weightcast_add_rank_run test program ranks timeout filter)
   add_test(NAME ${test}
     COMMAND ${MPIEXEC_EXECUTABLE} ${MPIEXEC_NUMPROC_FLAG} ${ranks} $<TARGET_FILE:${program}>
             --gtest_filter=${filter})
+  weightcast_time_limit(limit ${timeout})
   set_tests_properties(${test} PROPERTIES
-    TIMEOUT ${timeout} ENVIRONMENT "${mpi_settings};OMP_NUM_THREADS=1")
+    TIMEOUT ${limit} ENVIRONMENT "${mpi_settings};OMP_NUM_THREADS=1")
 endfunction()
 
 if(WEIGHTCAST_HAS_CUDA)

@@ -10,6 +10,7 @@ dependencies:
   - torchvision
   - uv
   # To build weightcast against that torch
+  - binutils
   - cli11
   - cmake
   - gxx=15
