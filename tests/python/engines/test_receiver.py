@@ -110,11 +110,14 @@ def llama_checkpoint():
     return {spec.name: torch.randn(spec.shape) for spec in wc.Model.parse(LLAMA).tensors()}
 
 
-def test_a_known_family_receives_only_its_shard_wherever_its_tensors_now_are():
+def test_a_known_family_receives_only_its_shard_and_never_into_memory_that_it_has_left():
     engine, checkpoint = StandIn(2, Llama), llama_checkpoint()
     fused = engine.models[1].module.get_parameter("model.layers.0.mlp.gate_up_proj.weight")
     with attach(checkpoint, engine) as engines:
         fused.data = fused.data.clone()
+        with pytest.raises(wc.EngineError, match=r"gate_up_proj\.weight has moved.*attach again"):
+            engines.update(1)
+    with attach(checkpoint, engine) as engines:
         report = engines.update(1)
     halves = [checkpoint[f"model.layers.0.mlp.{it}_proj.weight"][8:] for it in ("gate", "up")]
     assert fused.equal(torch.cat(halves).bfloat16())

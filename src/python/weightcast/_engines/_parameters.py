@@ -9,6 +9,7 @@ import torch
 
 from weightcast import (
     CheckpointError,
+    EngineError,
     Layout,
     LocalTensor,
     ModelError,
@@ -17,7 +18,7 @@ from weightcast import (
     TensorSpec,
 )
 from weightcast._engines._intake import Intake, by_loader, by_shards
-from weightcast._engines._live import LiveModel, find_units, reloading
+from weightcast._engines._live import LiveModel, Slot, find_units, reloading
 from weightcast._names import Names
 
 _log = logging.getLogger("weightcast")
@@ -28,6 +29,7 @@ class Parameters:
         self._live = live
         self._frozen = Names("frozen", frozen)
         self._layouts: list[_Reload] = []
+        self._bound: list[tuple[Slot, torch.Tensor]] = []  # those that are written in place
 
     def make(self, offered: Sequence[TensorSpec]) -> list[Parameter]:
         self._live.check()
@@ -40,6 +42,12 @@ class Parameters:
             intakes = by_loader(self._live, units, offered, self._frozen)
         return [parameter for intake in intakes for parameter in self._parameters_of(intake)]
 
+    def check_bound(self) -> None:
+        for slot, tensor in self._bound:
+            now = slot.live()
+            if now is None or now.device != tensor.device or not now.is_set_to(tensor):
+                raise EngineError(f"its {slot.names[0]} has moved to other memory; attach again")
+
     def finish(self) -> None:
         for layout in self._layouts:
             layout.load_parked()
@@ -51,6 +59,7 @@ class Parameters:
         if intake.slots and not any(map(live.is_processed, layers)):
             tensors = [tensor for slot in intake.slots if (tensor := slot.live()) is not None]
             if len(tensors) == len(intake.slots):
+                self._bound += zip(intake.slots, tensors, strict=True)
                 pairs = zip(intake.canonical, tensors, strict=True)
                 return [Parameter(local.spec.name, [local], [tensor]) for local, tensor in pairs]
 

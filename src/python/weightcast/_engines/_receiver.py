@@ -158,6 +158,10 @@ class Receiver:
     def _rollout(self, frozen: list[str]) -> Rollout:
         parameters = Parameters(self._live, frozen)
 
+        def target_ready() -> None:
+            self._check_awake()
+            parameters.check_bound()
+
         def pause() -> None:
             self._is_writing = True
 
@@ -169,7 +173,7 @@ class Receiver:
         return Rollout(
             get_parameters=parameters.make,
             frozen=frozen,
-            target_ready=self._check_awake,
+            target_ready=target_ready,
             pause=pause,
             invalidate_caches=parameters.finish,
             resume=resume,
