@@ -86,7 +86,7 @@ make_stamped() {
     return
   fi
   local unfinished=${state:?}/making$2
-  if [[ -e $link && ! -f $link/.made-from && ! -f $unfinished ]]; then
+  if [[ -f $link || (-d $link && ! -f $link/.made-from && ! -f $unfinished) ]]; then
     die "$link was not made by these scripts, and is where the environment goes; move it away"
   fi
   say "making the environment $prefix from ${file#"$root/"}"

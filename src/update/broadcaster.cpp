@@ -147,6 +147,7 @@ class Broadcaster::Impl : public std::enable_shared_from_this<Impl> {
       } catch (const Error& error) {
         report_error(error);
       } catch (const std::exception& error) {  // out of memory or threads
+        job_.engine->close();
         report_error(
             ClosedError(text("rank ", job_.rank, " takes no more updates: ", error.what())));
         return;

@@ -9,8 +9,6 @@
 namespace weightcast::world {
 namespace {
 
-/// Far above any job, and low enough to list who is absent.
-
 /// For the ranks of the trainer, or of one engine.
 void inspect_group(std::span<const Applicant> group, Seating& seating) {
   for (std::size_t i = 1; i < group.size() && !seating.conflict; ++i) {

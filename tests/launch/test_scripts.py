@@ -149,6 +149,13 @@ def test_a_users_own_dotenv_file_or_folder_is_kept(checkout, path):
     assert (checkout.root / path).read_text() == "KEY=value\n"
 
 
+def test_a_dotenv_file_is_kept_after_a_failed_installation_too(checkout):
+    checkout.run("env", "true", INSTALL_STATUS="1")
+    shutil.rmtree(checkout.root / ".env")
+    (checkout.root / ".env").write_text("KEY=value\n")
+    assert "move it away" in checkout.run("env", "true").stderr
+
+
 def test_runs_at_once_share_one_installation(checkout):
     command = [checkout.root / "launch/env", "true"]
     runs = [subprocess.Popen(command, env=checkout.variables) for _ in range(4)]

@@ -14,6 +14,7 @@ from ranks import free_port, in_threads, succeed
 from stand_in import StandIn, served, weights
 
 import weightcast as wc
+from weightcast._adapters import megatron
 
 # Long enough that a test which waited for it would fail.
 OPTIONS = wc.Options(timeout=300, join_timeout=300)
@@ -82,6 +83,15 @@ def test_a_source_ready_that_would_never_run_fails_the_update():
         with pytest.raises(wc.HookError, match="coroutine"):
             engines.update(1)
         assert "/pause" not in engine.log
+
+
+def test_megatrons_gather_runs_once_and_before_the_pause(monkeypatch):
+    engine, plain = StandIn(), Source().trainer
+    monkeypatch.setattr(megatron, "finish_gathers", lambda _: engine.log.append("gather"))
+    trainer = megatron._GatheringTrainer(shards=plain.shards, chunks=[])
+    with wc.attach(trainer, [wc.VLLM(engine)], options=OPTIONS) as engines:
+        engines.update(1)
+    assert [it for it in engine.log if it in ("gather", "/pause")] == ["gather", "/pause"]
 
 
 def test_one_server_cannot_be_two_engines():

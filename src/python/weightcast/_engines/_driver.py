@@ -253,7 +253,7 @@ class Attachment:
                 first += members
             self._broadcaster = Broadcaster(
                 world,
-                dataclasses.replace(trainer, source_ready=None),  # it runs before the pause
+                _without_source_ready(trainer),  # which runs before the pause
                 options=dataclasses.replace(options, on_wait=self._on_wait),
             )
         self._broadcaster.together(lambda: self._fleet.results(joining, options.timeout))
@@ -362,6 +362,12 @@ def _check_options(options: Options, engines: int) -> None:
     least = options.min_engines
     if least is not None and not (isinstance(least, int) and 1 <= least <= engines):
         raise UsageError(f"Options.min_engines is {least!r}; give a number from 1 to {engines}")
+
+
+def _without_source_ready(trainer: Trainer) -> Trainer:
+    """A plain Trainer, since an adapter's own class may put its hook back."""
+    fields = {field.name: getattr(trainer, field.name) for field in dataclasses.fields(Trainer)}
+    return Trainer(**fields | {"source_ready": None})
 
 
 def _checked_version(version: int) -> int:
