@@ -10,7 +10,8 @@ JOB = """
 import torch, weightcast as wc
 
 assert "site-packages" in wc.__file__
-world = wc.join_trainer(wc.host_store(), engines=0)
+store, _ = wc.host_store()
+world = wc.join_trainer(store, engines=0)
 sent, held = torch.arange(8.0), torch.zeros(8)
 trainer = wc.Trainer(shards=[wc.Shard.whole("w", sent)])
 rollout = wc.Rollout(parameters=[wc.Parameter.from_shards("w", [wc.Shard.whole("w", held)])])
