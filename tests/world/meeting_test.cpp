@@ -28,7 +28,7 @@ TEST_P(Meeting, ARankThatGoesWithoutABroadcasterIsNamedToAllTheOthers) {
   std::vector<std::shared_future<void>> survivors;
   for (const Member& member : members) {
     if (member->rank() != GetParam()) {
-      survivors.push_back(std::async(std::launch::async, make_broadcaster, member));
+      survivors.emplace_back(std::async(std::launch::async, make_broadcaster, member));
     }
   }
   members[GetParam()].reset();
