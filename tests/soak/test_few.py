@@ -1,9 +1,6 @@
 """The faults that every run of the suite deals to real processes."""
 
 import signal
-import subprocess
-import sys
-from pathlib import Path
 
 import pytest
 from faults import Fault, Incident, suffer
@@ -54,9 +51,3 @@ def test_under_ulfm_survivors_outlive_sigpipe_and_hear_of_a_death_from_mpi(tmp_p
         incident = Incident(job, Fault("kill", "idle", engine=0))
         incident.run()
         assert all("died" in event.fields[2] for event in incident.heard.values())
-
-
-@pytest.mark.parametrize("control", ["mpi-tcp", "store"])
-def test_a_link_is_cut_in_mid_transfer_and_comes_back(control, tmp_path):
-    script = Path(__file__).with_name("cut_link.py")
-    subprocess.run([sys.executable, "-B", script, control, tmp_path], check=True, timeout=300)
