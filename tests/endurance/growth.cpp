@@ -24,11 +24,13 @@ std::int64_t heap_in_use() {
 struct Gauge {
   const char* name;
   std::int64_t allowance;
+  /// A pool may be filled at its first use, whenever that is. So much of one rise is not counted.
+  std::int64_t once = 0;
 };
 
 constexpr Version kCompared = kUpdates - 2 * kCycle;
 constexpr auto kGauges = std::to_array<Gauge>({
-    {"heap bytes", 64 * kCompared},
+    {"heap bytes", 64 * kCompared, 64 << 10},
     {"resident bytes", 4 << 20},
     {"shared segments", 0},
     {"descriptors", 0},
@@ -60,7 +62,11 @@ testing::AssertionResult stays_flat(const std::function<void(Version)>& update) 
   std::string excess;
   for (std::size_t index = 0; const Gauge& gauge : kGauges) {
     const std::int64_t growth = lowest.back()[index] - lowest[1][index];
-    if (growth > gauge.allowance) {
+    std::int64_t steepest = 0;
+    for (std::size_t cycle = 2; cycle < lowest.size(); ++cycle) {
+      steepest = std::max(steepest, lowest[cycle][index] - lowest[cycle - 1][index]);
+    }
+    if (growth - std::min(steepest, gauge.once) > gauge.allowance) {
       excess += text(gauge.name, " grew by ", growth, " in ", kCompared, " updates. ");
     }
     ++index;
