@@ -1,4 +1,4 @@
-# weightcast with CUDA 13.0, NCCL and a CUDA build of torch. This file has not been built: see
+# weightcast with CUDA 13.0, NCCL and a CUDA build of torch. No Docker engine has built this: see
 # docs/installing.md.
 #
 #   docker build -f docker/cuda.Dockerfile -t weightcast:cuda .
