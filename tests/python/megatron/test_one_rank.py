@@ -301,7 +301,7 @@ def test_wrong_arguments_are_refused(model):
         ([model, model], QWEN, (), "give each of this rank's chunks once"),
         (model.decoder, QWEN, (), "a chunk is a TransformerBlock"),
         (model, model.config, (), "config is a TransformerConfig"),
-        (model, QWEN, "mtp.*", "skip takes a list"),
+        (model, QWEN, "mtp.*", "skip is .* must be a list of names"),
     ]:
         with pytest.raises(wc.UsageError, match=message):
             wc.from_megatron(chunks, config, skip=skip)
