@@ -1,4 +1,4 @@
-"""Which device is meant."""
+"""Which device is meant, and where tensors lie."""
 
 from collections.abc import Iterable
 
@@ -15,3 +15,7 @@ def resolve_device(device: torch.device | str) -> torch.device:
 
 def gpu_of(tensors: Iterable[torch.Tensor]) -> int | None:
     return next((tensor.device.index for tensor in tensors if tensor.is_cuda), None)
+
+
+def is_same_memory(one: torch.Tensor, other: torch.Tensor) -> bool:
+    return one.device == other.device and one.is_set_to(other)

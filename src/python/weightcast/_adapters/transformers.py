@@ -14,7 +14,7 @@ from weightcast._adapters._conversion import Conversion, Recipe, is_transformers
 from weightcast._adapters._patchwork import Patchwork
 from weightcast._adapters._transformers_layouts import Converted, Tied
 from weightcast._adapters._unwrap import live_tensors
-from weightcast._devices import gpu_of
+from weightcast._devices import gpu_of, is_same_memory
 from weightcast._errors import UsageError
 from weightcast._layout import Parameter
 from weightcast._names import Names
@@ -114,7 +114,13 @@ class _Engine:
     def check_bound(self) -> None:
         live = live_tensors(self._model)
         for name in sorted(live.keys() | self._bound.keys()):
-            if not _same_memory(live.get(name), self._bound.get(name)):
+            now, then = live.get(name), self._bound.get(name)
+            if (
+                now is None
+                or then is None
+                or now.dtype != then.dtype
+                or not is_same_memory(now, then)
+            ):
                 raise UsageError(
                     f"the model's {name} is not the memory that updates write: it was moved, cast, "
                     "replaced, added or removed. Change it in place, or make new Broadcasters"
@@ -187,9 +193,3 @@ def _blank(spec: TensorSpec) -> torch.Tensor:
 def _sent_as(view: torch.Tensor, offer: TensorSpec | None) -> torch.dtype:
     """Declares the cast where there is one to declare. The plan reports any other difference."""
     return offer.dtype if offer and {offer.dtype, view.dtype} <= set(CASTABLE) else view.dtype
-
-
-def _same_memory(one: torch.Tensor | None, other: torch.Tensor | None) -> bool:
-    if one is None or other is None or (one.device, one.dtype) != (other.device, other.dtype):
-        return False
-    return one.is_set_to(other)

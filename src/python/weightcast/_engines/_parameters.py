@@ -17,6 +17,7 @@ from weightcast import (
     Parameter,
     TensorSpec,
 )
+from weightcast._devices import is_same_memory
 from weightcast._engines._intake import Intake, by_loader, by_shards
 from weightcast._engines._live import LiveModel, Slot, find_units, reloading
 from weightcast._names import Names
@@ -45,7 +46,7 @@ class Parameters:
     def check_bound(self) -> None:
         for slot, tensor in self._bound:
             now = slot.live()
-            if now is None or now.device != tensor.device or not now.is_set_to(tensor):
+            if now is None or not is_same_memory(now, tensor):
                 raise EngineError(f"its {slot.names[0]} has moved to other memory; attach again")
 
     def finish(self) -> None:

@@ -22,7 +22,7 @@ from weightcast._adapters.megatron._slots import Slot, find_slots, names_in
 from weightcast._adapters.megatron._tables import Config, Tables
 from weightcast._adapters.megatron._wrappers import finish_gathers, unwrap
 from weightcast._adapters.module import Getter
-from weightcast._devices import gpu_of
+from weightcast._devices import gpu_of, is_same_memory
 from weightcast._names import Names
 from weightcast._text import abridged
 
@@ -113,8 +113,7 @@ def into_megatron(
 
     def check_bound() -> None:
         for slot, data in bound:
-            now = slot.memory()
-            if now.device != data.device or not now.is_set_to(data):
+            if not is_same_memory(slot.memory(), data):
                 raise UsageError(
                     f"{slot.name} has been rebound to other memory since into_megatron; call that "
                     "again, and make new Broadcasters. Inference-optimized experts rebind in their "
@@ -159,7 +158,7 @@ class _GatheringTrainer(Trainer):
     chunks: Sequence[nn.Module]
 
     def __post_init__(self) -> None:
-        self.source_ready = self.source_ready
+        self.source_ready = self.source_ready  # wraps it, now that `chunks` is set
 
     def __setattr__(self, name: str, value: Any) -> None:
         is_bare = name == "source_ready" and not isinstance(value, _ThenGather)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 import operator
 import re
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
@@ -71,7 +71,7 @@ def _memory_of(tensor: torch.Tensor) -> torch.Tensor:
 
 def find_slots(models: Sequence[Any], tables: Tables, skip: Names) -> list[Slot]:
     """A slot for each tensor that `skip` does not name, or one ModelError with every fault."""
-    survey = _Survey(tables, skip.__contains__)
+    survey = _Survey(tables, skip)
     for prefix, model in _prefixed(models):
         _check_agreement(model, tables)
         survey.add(model, prefix)
@@ -90,10 +90,10 @@ def _prefixed(models: Sequence[Any]) -> list[tuple[str, Any]]:
 
 
 class _Survey:
-    def __init__(self, tables: Tables, is_skipped: Callable[[str], bool]) -> None:
+    def __init__(self, tables: Tables, skip: Names) -> None:
         self.slots: list[Slot] = []
         self._tables = tables
-        self._is_skipped = is_skipped
+        self._skip = skip
         self._unknown: list[str] = []
         self._missing: list[str] = []
         self._misshapen: list[str] = []
@@ -105,7 +105,7 @@ class _Survey:
             name = prefix + path
             layer = match[0] if (match := _LAYER.match(path)) else ""
             expected = self._claim(unclaimed[layer], path.removeprefix(layer), tensor)
-            if self._is_skipped(name):
+            if name in self._skip:
                 continue
             if expected is None:
                 self._unknown.append(name)
@@ -117,7 +117,7 @@ class _Survey:
             else:
                 self.slots.append(Slot(name, model, path, expected))
         names = (prefix + layer + rest for layer, section in unclaimed.items() for rest in section)
-        self._missing += [name for name in names if not self._is_skipped(name)]
+        self._missing += [name for name in names if name not in self._skip]
 
     def _claim(self, section: Section, name: str, tensor: torch.Tensor) -> LocalTensor | None:
         """Takes a live tensor's entry out of the section, and fits it to the model's choices."""
