@@ -1,9 +1,14 @@
 weightcast_add_room(update
-  SOURCES admission.cpp assembly.cpp binding.cpp broadcaster.cpp call.cpp courier.cpp crew.cpp
-          deltas.cpp digest_sums.cpp directory.cpp engine.cpp feed.cpp forecast.cpp gate.cpp host_pages.cpp
-          inspection.cpp job.cpp meeting.cpp neighbours.cpp opening.cpp patch.cpp pending.cpp pipeline.cpp
-          reading.cpp report.cpp setup.cpp sleeper.cpp source.cpp stash.cpp target.cpp trace.cpp
-          transfer.cpp twins.cpp update.cpp wire.cpp
+  SOURCES binding.cpp broadcaster.cpp call.cpp crew.cpp forecast.cpp inspection.cpp job.cpp
+          pending.cpp setup.cpp update.cpp
+          meeting/admission.cpp meeting/assembly.cpp meeting/directory.cpp meeting/meeting.cpp
+          pipeline/courier.cpp pipeline/deltas.cpp pipeline/neighbours.cpp pipeline/patch.cpp
+          pipeline/pipeline.cpp pipeline/transfer.cpp pipeline/wire.cpp
+          reports/report.cpp reports/trace.cpp
+          rollout/digest_sums.cpp rollout/engine.cpp rollout/gate.cpp rollout/host_pages.cpp
+          rollout/opening.cpp rollout/sleeper.cpp rollout/stash.cpp rollout/target.cpp
+          rollout/twins.cpp
+          trainer/feed.cpp trainer/reading.cpp trainer/source.cpp
   ROOMS plan model protocol device control transport world layout
   USES torch nlohmann_json::nlohmann_json xxhash::xxhash)
 set_property(SOURCE setup.cpp PROPERTY COMPILE_DEFINITIONS WEIGHTCAST_VERSION="${PROJECT_VERSION}")

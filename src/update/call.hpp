@@ -6,7 +6,7 @@
 #include <memory>
 #include <optional>
 
-#include "update/courier.hpp"
+#include "update/pipeline/courier.hpp"
 #include "update/job.hpp"
 
 namespace weightcast::update {

@@ -5,9 +5,9 @@
 #include <memory>
 
 #include "plan/itinerary.hpp"
-#include "update/deltas.hpp"
-#include "update/directory.hpp"
-#include "update/neighbours.hpp"
+#include "update/pipeline/deltas.hpp"
+#include "update/meeting/directory.hpp"
+#include "update/pipeline/neighbours.hpp"
 #include "world/backend.hpp"
 
 namespace weightcast::update {

@@ -5,7 +5,7 @@
 #include "base/options.hpp"
 #include "base/text.hpp"
 #include "plan/traffic.hpp"
-#include "update/target.hpp"
+#include "update/rollout/target.hpp"
 
 namespace weightcast {
 namespace {

@@ -5,7 +5,7 @@
 #include <numeric>
 
 #include "base/text.hpp"
-#include "update/feed.hpp"
+#include "update/trainer/feed.hpp"
 
 namespace weightcast::update {
 namespace {

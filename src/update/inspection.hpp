@@ -2,7 +2,7 @@
 #pragma once
 
 #include "plan/audit.hpp"
-#include "update/courier.hpp"
+#include "update/pipeline/courier.hpp"
 #include "update/job.hpp"
 
 namespace weightcast::update {

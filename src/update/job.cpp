@@ -4,9 +4,9 @@
 #include <unordered_set>
 
 #include "base/text.hpp"
-#include "update/admission.hpp"
-#include "update/courier.hpp"
-#include "update/meeting.hpp"
+#include "update/meeting/admission.hpp"
+#include "update/pipeline/courier.hpp"
+#include "update/meeting/meeting.hpp"
 #include "update/user_code.hpp"
 
 namespace weightcast::update {

@@ -8,19 +8,19 @@
 
 #include "protocol/member.hpp"
 #include "update/crew.hpp"
-#include "update/engine.hpp"
-#include "update/sleeper.hpp"
-#include "update/source.hpp"
-#include "update/target.hpp"
-#include "update/trace.hpp"
-#include "update/wire.hpp"
+#include "update/rollout/engine.hpp"
+#include "update/rollout/sleeper.hpp"
+#include "update/trainer/source.hpp"
+#include "update/rollout/target.hpp"
+#include "update/reports/trace.hpp"
+#include "update/pipeline/wire.hpp"
 #include "world/backend.hpp"
 
 namespace weightcast::update {
 
 class Job {
  public:
-  /// Meets the other ranks, as in `update/meeting.hpp`. `backend` must outlive it.
+  /// Meets the other ranks, as in `update/meeting/meeting.hpp`. `backend` must outlive it.
   Job(World::Backend& backend, std::optional<Trainer> trainer, std::optional<Rollout> rollout,
       const Options& options);
   Job(const Job&) = delete;

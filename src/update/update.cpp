@@ -4,10 +4,10 @@
 
 #include "base/log.hpp"
 #include "base/text.hpp"
-#include "update/admission.hpp"
+#include "update/meeting/admission.hpp"
 #include "update/inspection.hpp"
-#include "update/report.hpp"
-#include "update/transfer.hpp"
+#include "update/reports/report.hpp"
+#include "update/pipeline/transfer.hpp"
 
 namespace weightcast::update {
 namespace {

@@ -19,6 +19,6 @@ weightcast_add_fuzzer(messages weightcast_protocol)
 # These take from their rooms only the files that need no LibTorch.
 set(src ${PROJECT_SOURCE_DIR}/src)
 weightcast_add_fuzzer(briefings weightcast_plan weightcast_protocol)
-target_sources(briefings_fuzzer PRIVATE ${src}/update/directory.cpp)
+target_sources(briefings_fuzzer PRIVATE ${src}/update/meeting/directory.cpp)
 weightcast_add_fuzzer(lobby c10)
 target_sources(lobby_fuzzer PRIVATE ${src}/world/seating.cpp ${src}/world/waiting_room.cpp)

@@ -1,7 +1,7 @@
 // What a rank learns of the others: their hellos and manifests, in a briefing and then in a
 // charter. It gives a Failure, a PlanError, or a roster that is consistent.
 #include "fuzz/fuzzer.hpp"
-#include "update/directory.hpp"
+#include "update/meeting/directory.hpp"
 
 namespace weightcast::fuzz {
 namespace {

@@ -6,7 +6,7 @@
 #include "base/text.hpp"
 #include "base/throws.hpp"
 #include "plan/cluster.hpp"
-#include "update/assembly.hpp"
+#include "update/meeting/assembly.hpp"
 #include "update/peer.hpp"
 
 namespace weightcast::test {

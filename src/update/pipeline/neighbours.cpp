@@ -1,0 +1,149 @@
+#include "update/pipeline/neighbours.hpp"
+
+#include <algorithm>
+#include <array>
+#include <atomic>
+
+#include "base/failure.hpp"
+#include "base/limits.hpp"
+#include "base/text.hpp"
+
+namespace weightcast::update {
+namespace {
+
+constexpr std::size_t kCacheLine = 64;
+
+static_assert(std::atomic<std::uint64_t>::is_always_lock_free, "a lock would not cross processes");
+
+}  // namespace
+
+/// Where the lender's ring is. It is written before the first loan of each transfer.
+struct alignas(kCacheLine) Neighbours::Notice {
+  std::int64_t slot_bytes;
+  std::size_t handle_size;
+  std::array<std::byte, 128> handle;
+};
+
+struct Neighbours::Desk {
+  alignas(kCacheLine) std::atomic<std::uint64_t> lent;
+  std::array<std::uint32_t, kMaxRingSlots> slots;  ///< of the latest loans, by their count
+  alignas(kCacheLine) std::atomic<std::uint64_t> returned;
+};
+
+Neighbours::Neighbours(const plan::Sharing& sharing, int rank) : rank_(rank) {
+  for (int other = 0; other < std::ssize(sharing.firsts); ++other) {
+    if (sharing.first(other) == sharing.first(rank)) {
+      ranks_.push_back(other);
+    }
+  }
+  if (any()) {
+    own_board_ = device::make_segment(sizeof(Notice) + (ranks_.size() * sizeof(Desk)));
+  }
+}
+
+void Neighbours::meet(const std::map<int, Bytes>& addresses) {
+  for (const int other : ranks_) {
+    if (!any() || boards_.contains(other)) {
+      continue;
+    }
+    try {
+      boards_.emplace(other,
+                      other == rank_ ? own_board_.data : device::map_segment(addresses.at(other)));
+    } catch (const Failure& failure) {
+      throw Failure(text("reaching the memory of rank ", other, ": ", failure.what(),
+                         "; if it is alive, turn share_rings off on every rank"));
+    }
+  }
+}
+
+Neighbours::Notice& Neighbours::notice_of(int lender) const {
+  return *reinterpret_cast<Notice*>(boards_.at(lender).get());
+}
+
+Neighbours::Desk& Neighbours::desk(int lender, int reader) const {
+  auto* desks = reinterpret_cast<Desk*>(boards_.at(lender).get() + sizeof(Notice));
+  return desks[std::ranges::lower_bound(ranks_, reader) - ranks_.begin()];
+}
+
+Loans::Loans(Neighbours& neighbours, device::Device& device, const Ring& ring,
+             protocol::Attempt attempt)
+    : neighbours_(neighbours), device_(device), attempt_(attempt), awaited_(ring.slots.size()) {
+  const auto& [data, handle] = ring.exported;
+  if (data) {
+    Neighbours::Notice& notice = neighbours_.notice_of(neighbours_.rank_);
+    notice.slot_bytes = ring.slot_bytes;
+    notice.handle_size = std::min(handle.size(), notice.handle.size());
+    std::copy_n(handle.begin(), notice.handle_size, notice.handle.begin());
+    if (std::ranges::count(neighbours_.lent_rings_, data) == 0) {
+      neighbours_.lent_rings_.push_back(data);
+    }
+  }
+}
+
+void Loans::lend(const plan::Visit& visit) {
+  awaited_[visit.slot].clear();
+  for (const int reader : visit.readers) {
+    Neighbours::Desk& desk = neighbours_.desk(neighbours_.rank_, reader);
+    std::uint32_t& count = lent_[reader];
+    desk.slots[count % kMaxRingSlots] = visit.slot;
+    desk.lent.store(stamp(++count), std::memory_order_release);
+    awaited_[visit.slot][reader] = count;
+  }
+}
+
+bool Loans::is_back(plan::Index slot) const {
+  return std::ranges::all_of(awaited_[slot], [&](const auto& loan) {
+    const Neighbours::Desk& desk = neighbours_.desk(neighbours_.rank_, loan.first);
+    return count_in(desk.returned.load(std::memory_order_acquire)) >= loan.second;
+  });
+}
+
+device::Slot* Loans::borrow(int lender) {
+  const Neighbours::Desk& desk = neighbours_.desk(lender, neighbours_.rank_);
+  std::uint32_t& count = lenders_[lender].borrowed;
+  if (count_in(desk.lent.load(std::memory_order_acquire)) <= count) {
+    return nullptr;
+  }
+  device::Slot& slot = slot_of(lender, desk.slots[count++ % kMaxRingSlots]);
+  return borrowed_.emplace_back(lender, &slot).second;
+}
+
+bool Loans::give_back() {
+  const std::size_t before = borrowed_.size();
+  for (; !borrowed_.empty() && borrowed_.front().second->idle(); borrowed_.pop_front()) {
+    const int lender = borrowed_.front().first;
+    neighbours_.desk(lender, neighbours_.rank_)
+        .returned.store(stamp(++lenders_[lender].returned), std::memory_order_release);
+  }
+  return borrowed_.size() < before;
+}
+
+std::uint64_t Loans::stamp(std::uint32_t count) const { return (attempt_ << 32U) | count; }
+
+std::uint32_t Loans::count_in(std::uint64_t stamped) const {
+  const auto count = static_cast<std::uint32_t>(stamped);
+  return stamp(count) == stamped ? count : 0;
+}
+
+device::Slot& Loans::slot_of(int lender, std::uint32_t index) {
+  Lender& known = lenders_[lender];
+  std::unique_ptr<device::Slot>& slot = known.slots[index];
+  if (slot) {
+    return *slot;
+  }
+  const Neighbours::Notice& notice = neighbours_.notice_of(lender);
+  try {
+    if (!known.ring) {
+      const auto handle = std::span(notice.handle).first(notice.handle_size);
+      known.ring = device_.map({handle.begin(), handle.end()});
+    }
+  } catch (const Failure& failure) {
+    throw LostRankError(lender, text("rank ", neighbours_.rank_, " cannot reach the ring of rank ",
+                                     lender, ": ", failure.what(), "; check that it is alive"));
+  }
+  const auto bytes = static_cast<std::size_t>(notice.slot_bytes);
+  slot = device_.slot_over({known.ring, known.ring.get() + (index * bytes)}, bytes);
+  return *slot;
+}
+
+}  // namespace weightcast::update

@@ -1,0 +1,27 @@
+// One rank's part in the transfer phase: from its shards into buckets, and from buckets into its
+// parameters.
+#pragma once
+
+#include <cstdint>
+#include <optional>
+#include <vector>
+
+#include "update/pipeline/courier.hpp"
+#include "update/job.hpp"
+#include "update/reports/timeline.hpp"
+
+namespace weightcast::update {
+
+struct Transferred {
+  protocol::Tally tally;
+  std::optional<std::uint64_t> packed;  ///< a digest of what this rank packed, if anything
+  std::vector<protocol::Checksum> checksums = {};
+};
+
+/// Returning is a yes vote, so by then every byte has landed and been post-processed.
+[[nodiscard]] Transferred transfer(Job& job, const plan::Itinerary& itinerary,
+                                   const std::vector<plan::Write>& writes,
+                                   const protocol::Order& order, Courier& courier,
+                                   Timeline& timeline);
+
+}  // namespace weightcast::update
