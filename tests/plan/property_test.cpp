@@ -1,446 +1,16 @@
-// Plays random plans on paper. A bucket holds the identities of elements in place of their values.
+// What holds for every plan, tried on random ones.
 #include <gtest/gtest.h>
 
-#include <array>
-#include <deque>
-#include <map>
-#include <set>
+#include <algorithm>
 
 #include "base/text.hpp"
 #include "plan/cluster.hpp"
-#include "plan/dice.hpp"
-#include "plan/itinerary.hpp"
+#include "plan/player.hpp"
 #include "plan/traffic.hpp"
 #include "weightcast/error.hpp"
 
 namespace weightcast::test {
 namespace {
-
-using plan::Hop;
-using plan::Index;
-using plan::Manifest;
-
-struct Scenario {
-  std::vector<int> nodes;
-  std::vector<Manifest> offers;  // by rank
-  std::vector<Manifest> wants;
-  Options options;
-  plan::Sharing sharing = {};
-  bool streamed = false;
-};
-
-Scenario random_scenario(Dice& dice) {
-  const int size = dice.between(1, 9);
-  Scenario scenario{{}, std::vector<Manifest>(size), std::vector<Manifest>(size), {}};
-  for (int rank = 0; rank < size; ++rank) {
-    scenario.nodes.push_back(dice.between(0, std::min(rank, 3)));
-  }
-  std::vector<TensorSpec> tensors;
-  const int trainers = dice.between(1, size);
-  for (int count = dice.between(1, 8); count > 0; --count) {
-    tensors.push_back({text("t", count), static_cast<DType>(dice.between(0, 11)), dice.shape()});
-    for (int copies = dice.between(1, 2); copies > 0; --copies) {
-      for (const Box& box : dice.partition(tensors.back().shape)) {
-        scenario.offers[dice.between(0, trainers - 1)].entries.push_back(
-            {tensors.back(), box, 0, true});
-      }
-    }
-  }
-  for (int rank = dice.between(0, size - 1); rank < size; ++rank) {
-    if (rank > 0 && dice.one_in(2)) {
-      scenario.wants[rank] = scenario.wants[rank - 1];
-      continue;
-    }
-    for (int parameters = dice.between(0, 6); parameters > 0; --parameters) {
-      std::vector<std::pair<TensorSpec, Box>> parts;
-      for (int count = dice.between(1, 3); count > 0; --count) {
-        const TensorSpec tensor = dice.pick(tensors);
-        parts.emplace_back(tensor, dice.box_in(tensor.shape));
-      }
-      want(scenario.wants[rank], parts, dice.one_in(3));
-    }
-  }
-  scenario.options = {.schedule = dice.pick<Schedule>({Schedule::relay, Schedule::broadcast}),
-                      .bucket_bytes = dice.pick<int>({8, 37, 64, 200, 4096}),
-                      .ring_slots = dice.pick<int>({2, 3, 8, 13}),
-                      .max_open_bytes = dice.pick<int>({0, 100, 1000, 1 << 30})};
-  return scenario;
-}
-
-/// Cuts that fall on the edges of blocks, or not.
-std::vector<Box> halves(const Box& box, Dice& dice) {
-  const int dim = dice.between(0, std::ssize(box.extent) - 1);
-  const int cut = dice.pick<int>({1, 32, 128, 128});
-  if (cut >= box.extent[dim]) {
-    return {box};
-  }
-  std::vector<Box> boxes{box, box};
-  boxes[0].extent[dim] = cut;
-  boxes[1].offset[dim] += cut;
-  boxes[1].extent[dim] -= cut;
-  return boxes;
-}
-
-/// Adds matrices, which most parameters would take quantised, each in its own way.
-void add_matrices(Scenario& scenario, Dice& dice) {
-  std::vector<TensorSpec> tensors;
-  for (int count = dice.between(1, 3); count > 0; --count) {
-    tensors.push_back({text("m", count), DType::bfloat16,
-                       dice.pick<Shape>({{3, 64}, {130, 2}, {2, 260}, {2, 2, 96}})});
-    for (int copies = dice.between(1, 2); copies > 0; --copies) {
-      for (const Box& box : halves(Box::whole(tensors.back().shape), dice)) {
-        scenario.offers[dice.between(0, std::ssize(scenario.offers) - 1)].entries.push_back(
-            {tensors.back(), box, 0, true});
-      }
-    }
-  }
-  for (Manifest& manifest : scenario.wants) {
-    for (int parameters = dice.between(0, 2); parameters > 0; --parameters) {
-      std::vector<std::pair<TensorSpec, Box>> parts;
-      for (int count = dice.between(1, 2); count > 0; --count) {
-        const TensorSpec tensor = dice.pick(tensors);
-        parts.emplace_back(tensor, dice.pick(halves(Box::whole(tensor.shape), dice)));
-      }
-      want(manifest, parts, false, false);
-      if (!dice.one_in(4)) {
-        Manifest::Parameter& parameter = manifest.parameters.back();
-        parameter.encoding = {static_cast<plan::Encoding::Format>(dice.between(0, 3)),
-                              dice.pick<DType>({DType::bfloat16, DType::float32})};
-        parameter.encoded_open_bytes = dice.one_in(2) ? 0 : parameter.open_bytes / 2;
-      }
-    }
-  }
-}
-
-/// Splits each node into neighbourhoods. Under NCCL, only a first rank may be a trainer.
-void share_rings(Scenario& scenario, Dice& dice) {
-  plan::Sharing& sharing = scenario.sharing;
-  sharing.through_firsts = scenario.options.schedule == Schedule::broadcast || dice.one_in(2);
-  std::map<std::pair<int, int>, int> firsts;
-  for (int rank = 0; rank < std::ssize(scenario.nodes); ++rank) {
-    const std::pair place(scenario.nodes[rank], dice.between(0, 1));
-    if (sharing.through_firsts && !scenario.offers[rank].entries.empty()) {
-      firsts.erase(place);
-    }
-    sharing.firsts.push_back(firsts.emplace(place, rank).first->second);
-  }
-}
-
-plan::Roster roster_of(const Scenario& scenario) {
-  plan::Roster roster(scenario.nodes, std::vector<int>(scenario.nodes.size()), scenario.sharing);
-  for (const plan::Side side : {plan::Side::rollout, plan::Side::trainer}) {
-    const auto& manifests = side == plan::Side::trainer ? scenario.offers : scenario.wants;
-    std::map<Bytes, std::vector<int>> replicas;
-    for (int rank = 0; rank < roster.size(); ++rank) {
-      replicas[encode(manifests[rank])].push_back(rank);
-    }
-    for (const auto& [bytes, ranks] : replicas) {
-      roster.add(side, manifests[ranks.front()], ranks);
-    }
-  }
-  return roster;
-}
-
-/// A tensor's name, and a flat index into it.
-using Element = std::pair<std::string, std::int64_t>;
-
-/// Element `n` of a copy: its identity, and its flat index within the entry.
-std::pair<Element, std::int64_t> locate(const Manifest::Entry& entry, const plan::Copy& copy,
-                                        std::int64_t n) {
-  Shape index = copy.box.offset;
-  for (std::int64_t rest = copy.first + n, dim = std::ssize(index) - 1; dim >= 0; --dim) {
-    index[dim] += rest % copy.box.extent[dim];
-    rest /= copy.box.extent[dim];
-  }
-  std::int64_t global = 0;
-  std::int64_t local = 0;
-  for (std::size_t dim = 0; dim < index.size(); ++dim) {
-    global = (global * entry.tensor.shape[dim]) + entry.box.offset[dim] + index[dim];
-    local = (local * entry.box.extent[dim]) + index[dim];
-  }
-  return {{entry.tensor.name, global}, local};
-}
-
-std::int64_t size_on_wire(const Manifest::Entry& entry, const plan::Copy& copy) {
-  return size_of(copy.coding ? copy.coding->dtype() : entry.tensor.dtype);
-}
-
-/// What element `n` of a quantised copy stands for, in the entry, if the blocks are those of
-/// `grid`. A trainer sees only the piece, and an engine goes by its whole entry.
-Box block_at(const plan::Copy& copy, plan::Block step, std::int64_t n, const Box& grid) {
-  Box block = copy.box;
-  for (std::int64_t rest = copy.first + n, dim = std::ssize(block.offset) - 1; dim >= 0; --dim) {
-    const std::array<std::int64_t, 3> sides{step.columns, step.rows, 1};
-    const std::int64_t side = sides.at(block.offset.size() - 1 - dim);
-    const std::int64_t count = (copy.box.extent[dim] + side - 1) / side;
-    const std::int64_t index = copy.box.offset[dim] + (rest % count * side) - grid.offset[dim];
-    block.offset[dim] = grid.offset[dim] + (index / side * side);
-    block.extent[dim] = std::min(side, grid.extent[dim] - (index / side * side));
-    rest /= count;
-  }
-  return block;
-}
-
-Element identify(const Manifest::Entry& entry, plan::Coding coding, Box block) {
-  for (std::size_t dim = 0; dim < block.offset.size(); ++dim) {
-    block.offset[dim] += entry.box.offset[dim];
-  }
-  return {text(entry.tensor.name, block, coding.encoding.dtype),
-          (2 * static_cast<int>(coding.encoding.format)) + static_cast<int>(coding.output)};
-}
-
-/// One rank. It takes a round at a time and buffers nothing, which is the least that NCCL gives.
-class Player {
- public:
-  using Contents = std::map<std::int64_t, Element>;  // by offset
-
-  Player(const Scenario& scenario, int rank, plan::Itinerary own)
-      : itinerary(std::move(own)),
-        slots(itinerary.slots),
-        offers_(scenario.offers[rank]),
-        wants_(scenario.wants[rank]),
-        options_(scenario.options),
-        streamed_(scenario.streamed),
-        rank_(rank),
-        owners_(itinerary.slots) {}
-
-  [[nodiscard]] bool finished() const { return round_ == itinerary.rounds.size(); }
-
-  /// Takes the next step if it can: fills the round's slots, delivers a visit, or ends the round.
-  bool advance(std::vector<Player>& players) {
-    if (finished() || !pending.empty()) {
-      return false;
-    }
-    if (!begun_) {
-      return begun_ = begin_round();
-    }
-    if (delivered_ == itinerary.rounds[round_].visits_begun) {
-      ++round_;
-      begun_ = false;
-      return true;
-    }
-    const plan::Visit& visit = itinerary.visits[delivered_];
-    if (visit.lender) {
-      Player& lender = players[*visit.lender];
-      std::deque<Index>& loans = lender.loans_[rank_];
-      if (loans.empty()) {
-        return false;
-      }
-      deliver(visit, lender.slots[loans.front()]);
-      loans.pop_front();
-    } else {
-      for (const int reader : visit.readers) {
-        loans_[reader].push_back(visit.slot);
-      }
-      deliver(visit, slots[visit.slot]);
-    }
-    ++delivered_;
-    return true;
-  }
-
-  Contents& contents_of(const Hop& hop) {
-    const plan::Visit& visit = itinerary.visits[hop.visit];
-    EXPECT_EQ(owners_[visit.slot], hop.visit) << "the slot was taken too early";
-    return slots[visit.slot];
-  }
-
-  void expect_complete() const {
-    EXPECT_TRUE(open_.empty());
-    for (Index entry = 0; entry < wants_.entries.size(); ++entry) {
-      for (std::int64_t at = 0; at < wants_.entries[entry].box.extent.elements(); ++at) {
-        EXPECT_EQ(writes_.count({entry, at}), 1);
-        EXPECT_EQ(scaled_.count({entry, at}),
-                  itinerary.encoded[wants_.entries[entry].parameter] ? 1 : 0);
-      }
-    }
-    EXPECT_EQ(opened_.size() + itinerary.unfed.size(), wants_.parameters.size());
-  }
-
-  plan::Itinerary itinerary;
-  std::vector<Contents> slots;
-  std::deque<Hop> pending;
-  std::int64_t most_open_bytes = 0;
-
- private:
-  bool begin_round() {
-    const auto visits = std::span(itinerary.visits).first(itinerary.rounds[round_].visits_begun);
-    const auto is_lent = [&](const plan::Visit& visit) {
-      return !visit.lender && std::ranges::any_of(loans_, [&](const auto& loans) {
-        return std::ranges::count(loans.second, visit.slot) > 0;
-      });
-    };
-    if (std::ranges::any_of(visits.subspan(delivered_), is_lent)) {
-      return false;
-    }
-    for (Index index = delivered_; index < visits.size(); ++index) {
-      const plan::Visit& visit = visits[index];
-      if (visit.lender) {
-        continue;
-      }
-      EXPECT_LE(visit.bytes, options_.bucket_bytes);
-      EXPECT_EQ(std::exchange(owners_[visit.slot], index), visit.follows);
-      EXPECT_TRUE(!visit.follows || itinerary.visits[*visit.follows].last_round < round_);
-      slots[visit.slot].clear();
-      for (const plan::Copy& copy : visit.packs) {
-        const Manifest::Entry& entry = offers_.entries[copy.entry];
-        if (streamed_) {
-          const std::vector<Index>& ends = itinerary.stream_ends;
-          EXPECT_LT(copy.entry, ends.at(visit.wave - 1)) << "it has not been read yet";
-          EXPECT_GE(copy.entry, visit.wave == 1 ? 0 : ends[visit.wave - 2]) << "it was dropped";
-        }
-        EXPECT_EQ(copy.offset % 16, 0);
-        EXPECT_LE(copy.offset + (copy.count * size_on_wire(entry, copy)), visit.bytes);
-        pack(entry, copy, slots[visit.slot]);
-      }
-    }
-    pending.assign(itinerary.rounds[round_].hops.begin(), itinerary.rounds[round_].hops.end());
-    for (const Hop& hop : pending) {
-      EXPECT_TRUE(!streamed_ || itinerary.visits[hop.visit].wave == visits.back().wave);
-    }
-    return true;
-  }
-
-  static void pack(const Manifest::Entry& entry, const plan::Copy& copy, Contents& bucket) {
-    for (std::int64_t n = 0; n < copy.count; ++n) {
-      bucket[copy.offset + (n * size_on_wire(entry, copy))] =
-          copy.coding
-              ? identify(entry, *copy.coding, block_at(copy, copy.coding->step(), n, copy.box))
-              : locate(entry, copy, n).first;
-    }
-  }
-
-  void unpack_quantised(const plan::Copy& copy, plan::Coding coding, Contents& bucket) {
-    const Manifest::Entry& entry = wants_.entries[copy.entry];
-    EXPECT_TRUE(coding.encoding == wants_.parameters[entry.parameter].encoding);
-    for (std::int64_t n = 0; n < copy.count; ++n) {
-      const Box block = block_at(copy, coding.step(), n, Box::whole(entry.box.extent));
-      EXPECT_EQ(bucket[copy.offset + (n * size_on_wire(entry, copy))],
-                identify(entry, coding, block));
-      for (std::int64_t at = 0; at < block.extent.elements(); ++at) {
-        (coding.output == plan::Coding::Output::values ? writes_ : scaled_)
-            .emplace(copy.entry, locate(entry, {copy.entry, block, 0, 0, 0}, at).second);
-      }
-    }
-  }
-
-  void deliver(const plan::Visit& visit, Contents& bucket) {
-    for (const Index parameter : visit.opens) {
-      EXPECT_TRUE(opened_.insert(parameter).second) << "restored twice";
-      open_.insert(parameter);
-    }
-    std::int64_t bytes = 0;
-    int costly = 0;
-    for (const Index parameter : open_) {
-      const Manifest::Parameter& it = wants_.parameters[parameter];
-      const std::int64_t own = itinerary.encoded[parameter] ? it.encoded_open_bytes : it.open_bytes;
-      bytes += own;
-      costly += own > 0 ? 1 : 0;
-    }
-    EXPECT_TRUE(streamed_ || bytes <= options_.max_open_bytes || costly == 1) << bytes;
-    most_open_bytes = std::max(most_open_bytes, bytes);
-
-    for (const plan::Copy& copy : visit.unpacks) {
-      const Manifest::Entry& entry = wants_.entries[copy.entry];
-      EXPECT_TRUE(open_.contains(entry.parameter));
-      if (copy.coding) {
-        unpack_quantised(copy, *copy.coding, bucket);
-        continue;
-      }
-      for (std::int64_t n = 0; n < copy.count; ++n) {
-        const auto [element, local] = locate(entry, copy, n);
-        EXPECT_EQ(bucket[copy.offset + (n * size_of(entry.tensor.dtype))], element);
-        writes_.emplace(copy.entry, local);
-      }
-    }
-    for (const Index parameter : visit.closes) {
-      EXPECT_EQ(open_.erase(parameter), 1);
-    }
-  }
-
-  const Manifest& offers_;
-  const Manifest& wants_;
-  const Options& options_;
-  bool streamed_;
-  int rank_;
-  std::size_t round_ = 0;
-  bool begun_ = false;
-  std::map<int, std::deque<Index>> loans_;  // the slots that each reader has yet to read
-  Index delivered_ = 0;
-  std::vector<std::optional<Index>> owners_;
-  std::set<Index> open_;
-  std::set<Index> opened_;
-  std::multiset<std::pair<Index, std::int64_t>> writes_;
-  std::multiset<std::pair<Index, std::int64_t>> scaled_;  // the elements whose scale has come
-};
-
-/// Completes `from`'s first pending transfer to `to`, if its partner is posted.
-bool match_send(std::vector<Player>& players, int from, int to) {
-  const auto first = [&](int rank, Hop::Kind kind, int peer) {
-    return std::ranges::find_if(players[rank].pending,
-                                [&](const Hop& it) { return it.kind == kind && it.peer == peer; });
-  };
-  const auto send = first(from, Hop::Kind::send, to);
-  const auto receive = first(to, Hop::Kind::receive, from);
-  if (send == players[from].pending.end() || receive == players[to].pending.end()) {
-    return false;
-  }
-  EXPECT_EQ(players[from].itinerary.visits[send->visit].bytes,
-            players[to].itinerary.visits[receive->visit].bytes);
-  players[to].contents_of(*receive) = players[from].contents_of(*send);
-  players[from].pending.erase(send);
-  players[to].pending.erase(receive);
-  return true;
-}
-
-bool match_broadcast(std::vector<Player>& players, const plan::Sharing& sharing) {
-  std::vector<Player*> on_wire;
-  for (int rank = 0; rank < std::ssize(players); ++rank) {
-    if (sharing.on_wire(rank)) {
-      on_wire.push_back(&players[rank]);
-    }
-  }
-  if (std::ranges::any_of(on_wire, [](const Player* it) {
-        return it->pending.empty() || it->pending.front().kind != Hop::Kind::broadcast;
-      })) {
-    return false;
-  }
-  const int root = on_wire.front()->pending.front().peer;
-  const Player::Contents contents = players[root].contents_of(players[root].pending.front());
-  for (Player* player : on_wire) {
-    EXPECT_EQ(player->pending.front().peer, root);
-    player->contents_of(player->pending.front()) = contents;
-    player->pending.pop_front();
-  }
-  return true;
-}
-
-/// Plays a scenario to its end.
-std::vector<Player> play(const Scenario& scenario, const plan::Roster& roster,
-                         const plan::Plan& plan) {
-  std::vector<Player> players;
-  players.reserve(roster.size());
-  for (int rank = 0; rank < roster.size(); ++rank) {
-    players.emplace_back(scenario, rank,
-                         make_itinerary(roster, plan, rank, scenario.options.ring_slots));
-  }
-  for (bool moved = true; moved;) {
-    moved = match_broadcast(players, scenario.sharing);
-    for (int from = 0; from < roster.size(); ++from) {
-      moved |= players[from].advance(players);
-      for (int to = 0; to < roster.size(); ++to) {
-        if (scenario.sharing.on_wire(from) && scenario.sharing.on_wire(to)) {
-          moved |= match_send(players, from, to);
-        }
-      }
-    }
-  }
-  for (int rank = 0; rank < roster.size(); ++rank) {
-    EXPECT_TRUE(players[rank].finished()) << "rank " << rank << " is deadlocked";
-    players[rank].expect_complete();
-    EXPECT_LE(players[rank].itinerary.slots, scenario.options.ring_slots);
-  }
-  return players;
-}
 
 TEST(PlanProperty, EveryWantedElementArrivesOnceWithinTheRingAndTheWave) {
   for (int seed = 0; seed < 1500 && !HasFailure(); ++seed) {
@@ -450,7 +20,7 @@ TEST(PlanProperty, EveryWantedElementArrivesOnceWithinTheRingAndTheWave) {
     const plan::Roster roster = roster_of(scenario);
     const plan::Plan plan = make_plan(roster, scenario.options);
     const Forecast costs = count_traffic(roster, plan, scenario.options.ring_slots);
-    for (int rank = 0; const Player& player : play(scenario, roster, plan)) {
+    for (int rank = 0; const Played& player : play(scenario, roster, plan)) {
       const Forecast::Rank& cost = costs.ranks[rank++];
       EXPECT_EQ(player.itinerary.slots * player.itinerary.slot_bytes, cost.ring_bytes);
       EXPECT_LE(player.most_open_bytes, cost.open_bytes);
@@ -465,12 +35,9 @@ TEST(PlanProperty, SoItDoesThroughSharedRingsAndFromStreams) {
     Dice dice(seed);
     Scenario scenario = random_scenario(dice);
     share_rings(scenario, dice);
-    scenario.streamed = dice.one_in(3);
-    for (Manifest& manifest : scenario.offers) {
-      manifest.streamed = scenario.streamed;
-    }
+    maybe_stream(scenario, dice);
     const plan::Roster roster = roster_of(scenario);
-    for (const Player& player : play(scenario, roster, make_plan(roster, scenario.options))) {
+    for (const Played& player : play(scenario, roster, make_plan(roster, scenario.options))) {
       borrowed += std::ranges::count_if(player.itinerary.visits,
                                         [](const plan::Visit& it) { return !!it.lender; });
     }
@@ -487,14 +54,11 @@ TEST(PlanProperty, WhatATrainerQuantisesIsWholeBlocksOfEachEngine) {
     Scenario scenario = random_scenario(dice);
     add_matrices(scenario, dice);
     share_rings(scenario, dice);
-    scenario.streamed = dice.one_in(3);
-    for (Manifest& manifest : scenario.offers) {
-      manifest.streamed = scenario.streamed;
-    }
+    maybe_stream(scenario, dice);
     const plan::Roster roster = roster_of(scenario);
     const plan::Plan plan = make_plan(roster, scenario.options);
     play(scenario, roster, plan);
-    for (Index index = 0; index < plan.encoded.size(); ++index) {
+    for (plan::Index index = 0; index < plan.encoded.size(); ++index) {
       (plan.encoded[index] ? encoded : cut) += roster.parameters()[index].encoding ? 1 : 0;
     }
   }
@@ -504,7 +68,7 @@ TEST(PlanProperty, WhatATrainerQuantisesIsWholeBlocksOfEachEngine) {
 
 TEST(PlanProperty, AnEncodingThatNoLayoutCouldAskForIsRefused) {
   const auto add = [](const TensorSpec& tensor, DType cast, bool invertible) {
-    Manifest manifest;
+    plan::Manifest manifest;
     want(manifest, {{tensor, Box::whole(tensor.shape)}}, false, invertible);
     manifest.parameters[0].encoding = {plan::Encoding::Format::fp8_block, cast};
     plan::Roster({0}, {0}).add(plan::Side::rollout, manifest, {0});

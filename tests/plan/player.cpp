@@ -1,0 +1,325 @@
+#include "plan/player.hpp"
+
+#include <gtest/gtest.h>
+
+#include <algorithm>
+#include <array>
+#include <deque>
+#include <map>
+#include <set>
+#include <utility>
+
+#include "base/text.hpp"
+
+namespace weightcast::test {
+namespace {
+
+using plan::Hop;
+using plan::Index;
+using plan::Manifest;
+
+/// A tensor's name, and a flat index into it.
+using Element = std::pair<std::string, std::int64_t>;
+
+/// Element `n` of a copy: its identity, and its flat index within the entry.
+std::pair<Element, std::int64_t> locate(const Manifest::Entry& entry, const plan::Copy& copy,
+                                        std::int64_t n) {
+  Shape index = copy.box.offset;
+  for (std::int64_t rest = copy.first + n, dim = std::ssize(index) - 1; dim >= 0; --dim) {
+    index[dim] += rest % copy.box.extent[dim];
+    rest /= copy.box.extent[dim];
+  }
+  std::int64_t global = 0;
+  std::int64_t local = 0;
+  for (std::size_t dim = 0; dim < index.size(); ++dim) {
+    global = (global * entry.tensor.shape[dim]) + entry.box.offset[dim] + index[dim];
+    local = (local * entry.box.extent[dim]) + index[dim];
+  }
+  return {{entry.tensor.name, global}, local};
+}
+
+std::int64_t size_on_wire(const Manifest::Entry& entry, const plan::Copy& copy) {
+  return size_of(copy.coding ? copy.coding->dtype() : entry.tensor.dtype);
+}
+
+/// What element `n` of a quantised copy stands for, in the entry, if the blocks are those of
+/// `grid`. A trainer sees only the piece, and an engine goes by its whole entry.
+Box block_at(const plan::Copy& copy, plan::Block step, std::int64_t n, const Box& grid) {
+  Box block = copy.box;
+  for (std::int64_t rest = copy.first + n, dim = std::ssize(block.offset) - 1; dim >= 0; --dim) {
+    const std::array<std::int64_t, 3> sides{step.columns, step.rows, 1};
+    const std::int64_t side = sides.at(block.offset.size() - 1 - dim);
+    const std::int64_t count = (copy.box.extent[dim] + side - 1) / side;
+    const std::int64_t index = copy.box.offset[dim] + (rest % count * side) - grid.offset[dim];
+    block.offset[dim] = grid.offset[dim] + (index / side * side);
+    block.extent[dim] = std::min(side, grid.extent[dim] - (index / side * side));
+    rest /= count;
+  }
+  return block;
+}
+
+Element identify(const Manifest::Entry& entry, plan::Coding coding, Box block) {
+  for (std::size_t dim = 0; dim < block.offset.size(); ++dim) {
+    block.offset[dim] += entry.box.offset[dim];
+  }
+  return {text(entry.tensor.name, block, coding.encoding.dtype),
+          (2 * static_cast<int>(coding.encoding.format)) + static_cast<int>(coding.output)};
+}
+
+/// One rank. It takes a round at a time and buffers nothing, which is the least that NCCL gives.
+class Player {
+ public:
+  using Contents = std::map<std::int64_t, Element>;  // by offset
+
+  Player(const Scenario& scenario, int rank, plan::Itinerary own)
+      : itinerary(std::move(own)),
+        slots(itinerary.slots),
+        offers_(scenario.offers[rank]),
+        wants_(scenario.wants[rank]),
+        options_(scenario.options),
+        streamed_(scenario.streamed),
+        rank_(rank),
+        owners_(itinerary.slots) {}
+
+  [[nodiscard]] bool finished() const { return round_ == itinerary.rounds.size(); }
+
+  /// Takes the next step if it can: fills the round's slots, delivers a visit, or ends the round.
+  bool advance(std::vector<Player>& players) {
+    if (finished() || !pending.empty()) {
+      return false;
+    }
+    if (!begun_) {
+      return begun_ = begin_round();
+    }
+    if (delivered_ == itinerary.rounds[round_].visits_begun) {
+      ++round_;
+      begun_ = false;
+      return true;
+    }
+    const plan::Visit& visit = itinerary.visits[delivered_];
+    if (visit.lender) {
+      Player& lender = players[*visit.lender];
+      std::deque<Index>& loans = lender.loans_[rank_];
+      if (loans.empty()) {
+        return false;
+      }
+      deliver(visit, lender.slots[loans.front()]);
+      loans.pop_front();
+    } else {
+      for (const int reader : visit.readers) {
+        loans_[reader].push_back(visit.slot);
+      }
+      deliver(visit, slots[visit.slot]);
+    }
+    ++delivered_;
+    return true;
+  }
+
+  Contents& contents_of(const Hop& hop) {
+    const plan::Visit& visit = itinerary.visits[hop.visit];
+    EXPECT_EQ(owners_[visit.slot], hop.visit) << "the slot was taken too early";
+    return slots[visit.slot];
+  }
+
+  void expect_complete() const {
+    EXPECT_TRUE(open_.empty());
+    for (Index entry = 0; entry < wants_.entries.size(); ++entry) {
+      for (std::int64_t at = 0; at < wants_.entries[entry].box.extent.elements(); ++at) {
+        EXPECT_EQ(writes_.count({entry, at}), 1);
+        EXPECT_EQ(scaled_.count({entry, at}),
+                  itinerary.encoded[wants_.entries[entry].parameter] ? 1 : 0);
+      }
+    }
+    EXPECT_EQ(opened_.size() + itinerary.unfed.size(), wants_.parameters.size());
+  }
+
+  plan::Itinerary itinerary;
+  std::vector<Contents> slots;
+  std::deque<Hop> pending;
+  std::int64_t most_open_bytes = 0;
+
+ private:
+  bool begin_round() {
+    const auto visits = std::span(itinerary.visits).first(itinerary.rounds[round_].visits_begun);
+    const auto is_lent = [&](const plan::Visit& visit) {
+      return !visit.lender && std::ranges::any_of(loans_, [&](const auto& loans) {
+        return std::ranges::count(loans.second, visit.slot) > 0;
+      });
+    };
+    if (std::ranges::any_of(visits.subspan(delivered_), is_lent)) {
+      return false;
+    }
+    for (Index index = delivered_; index < visits.size(); ++index) {
+      const plan::Visit& visit = visits[index];
+      if (visit.lender) {
+        continue;
+      }
+      EXPECT_LE(visit.bytes, options_.bucket_bytes);
+      EXPECT_EQ(std::exchange(owners_[visit.slot], index), visit.follows);
+      EXPECT_TRUE(!visit.follows || itinerary.visits[*visit.follows].last_round < round_);
+      slots[visit.slot].clear();
+      for (const plan::Copy& copy : visit.packs) {
+        const Manifest::Entry& entry = offers_.entries[copy.entry];
+        if (streamed_) {
+          const std::vector<Index>& ends = itinerary.stream_ends;
+          EXPECT_LT(copy.entry, ends.at(visit.wave - 1)) << "it has not been read yet";
+          EXPECT_GE(copy.entry, visit.wave == 1 ? 0 : ends[visit.wave - 2]) << "it was dropped";
+        }
+        EXPECT_EQ(copy.offset % 16, 0);
+        EXPECT_LE(copy.offset + (copy.count * size_on_wire(entry, copy)), visit.bytes);
+        pack(entry, copy, slots[visit.slot]);
+      }
+    }
+    pending.assign(itinerary.rounds[round_].hops.begin(), itinerary.rounds[round_].hops.end());
+    for (const Hop& hop : pending) {
+      EXPECT_TRUE(!streamed_ || itinerary.visits[hop.visit].wave == visits.back().wave);
+    }
+    return true;
+  }
+
+  static void pack(const Manifest::Entry& entry, const plan::Copy& copy, Contents& bucket) {
+    for (std::int64_t n = 0; n < copy.count; ++n) {
+      bucket[copy.offset + (n * size_on_wire(entry, copy))] =
+          copy.coding
+              ? identify(entry, *copy.coding, block_at(copy, copy.coding->step(), n, copy.box))
+              : locate(entry, copy, n).first;
+    }
+  }
+
+  void unpack_quantised(const plan::Copy& copy, plan::Coding coding, Contents& bucket) {
+    const Manifest::Entry& entry = wants_.entries[copy.entry];
+    EXPECT_TRUE(coding.encoding == wants_.parameters[entry.parameter].encoding);
+    for (std::int64_t n = 0; n < copy.count; ++n) {
+      const Box block = block_at(copy, coding.step(), n, Box::whole(entry.box.extent));
+      EXPECT_EQ(bucket[copy.offset + (n * size_on_wire(entry, copy))],
+                identify(entry, coding, block));
+      for (std::int64_t at = 0; at < block.extent.elements(); ++at) {
+        (coding.output == plan::Coding::Output::values ? writes_ : scaled_)
+            .emplace(copy.entry, locate(entry, {copy.entry, block, 0, 0, 0}, at).second);
+      }
+    }
+  }
+
+  void deliver(const plan::Visit& visit, Contents& bucket) {
+    for (const Index parameter : visit.opens) {
+      EXPECT_TRUE(opened_.insert(parameter).second) << "restored twice";
+      open_.insert(parameter);
+    }
+    std::int64_t bytes = 0;
+    int costly = 0;
+    for (const Index parameter : open_) {
+      const Manifest::Parameter& it = wants_.parameters[parameter];
+      const std::int64_t own = itinerary.encoded[parameter] ? it.encoded_open_bytes : it.open_bytes;
+      bytes += own;
+      costly += own > 0 ? 1 : 0;
+    }
+    EXPECT_TRUE(streamed_ || bytes <= options_.max_open_bytes || costly == 1) << bytes;
+    most_open_bytes = std::max(most_open_bytes, bytes);
+
+    for (const plan::Copy& copy : visit.unpacks) {
+      const Manifest::Entry& entry = wants_.entries[copy.entry];
+      EXPECT_TRUE(open_.contains(entry.parameter));
+      if (copy.coding) {
+        unpack_quantised(copy, *copy.coding, bucket);
+        continue;
+      }
+      for (std::int64_t n = 0; n < copy.count; ++n) {
+        const auto [element, local] = locate(entry, copy, n);
+        EXPECT_EQ(bucket[copy.offset + (n * size_of(entry.tensor.dtype))], element);
+        writes_.emplace(copy.entry, local);
+      }
+    }
+    for (const Index parameter : visit.closes) {
+      EXPECT_EQ(open_.erase(parameter), 1);
+    }
+  }
+
+  const Manifest& offers_;
+  const Manifest& wants_;
+  const Options& options_;
+  bool streamed_;
+  int rank_;
+  std::size_t round_ = 0;
+  bool begun_ = false;
+  std::map<int, std::deque<Index>> loans_;  // the slots that each reader has yet to read
+  Index delivered_ = 0;
+  std::vector<std::optional<Index>> owners_;
+  std::set<Index> open_;
+  std::set<Index> opened_;
+  std::multiset<std::pair<Index, std::int64_t>> writes_;
+  std::multiset<std::pair<Index, std::int64_t>> scaled_;  // the elements whose scale has come
+};
+
+/// Completes `from`'s first pending transfer to `to`, if its partner is posted.
+bool match_send(std::vector<Player>& players, int from, int to) {
+  const auto first = [&](int rank, Hop::Kind kind, int peer) {
+    return std::ranges::find_if(players[rank].pending,
+                                [&](const Hop& it) { return it.kind == kind && it.peer == peer; });
+  };
+  const auto send = first(from, Hop::Kind::send, to);
+  const auto receive = first(to, Hop::Kind::receive, from);
+  if (send == players[from].pending.end() || receive == players[to].pending.end()) {
+    return false;
+  }
+  EXPECT_EQ(players[from].itinerary.visits[send->visit].bytes,
+            players[to].itinerary.visits[receive->visit].bytes);
+  players[to].contents_of(*receive) = players[from].contents_of(*send);
+  players[from].pending.erase(send);
+  players[to].pending.erase(receive);
+  return true;
+}
+
+bool match_broadcast(std::vector<Player>& players, const plan::Sharing& sharing) {
+  std::vector<Player*> on_wire;
+  for (int rank = 0; rank < std::ssize(players); ++rank) {
+    if (sharing.on_wire(rank)) {
+      on_wire.push_back(&players[rank]);
+    }
+  }
+  if (std::ranges::any_of(on_wire, [](const Player* it) {
+        return it->pending.empty() || it->pending.front().kind != Hop::Kind::broadcast;
+      })) {
+    return false;
+  }
+  const int root = on_wire.front()->pending.front().peer;
+  const Player::Contents contents = players[root].contents_of(players[root].pending.front());
+  for (Player* player : on_wire) {
+    EXPECT_EQ(player->pending.front().peer, root);
+    player->contents_of(player->pending.front()) = contents;
+    player->pending.pop_front();
+  }
+  return true;
+}
+
+}  // namespace
+
+std::vector<Played> play(const Scenario& scenario, const plan::Roster& roster,
+                         const plan::Plan& plan) {
+  std::vector<Player> players;
+  players.reserve(roster.size());
+  for (int rank = 0; rank < roster.size(); ++rank) {
+    players.emplace_back(scenario, rank,
+                         make_itinerary(roster, plan, rank, scenario.options.ring_slots));
+  }
+  for (bool moved = true; moved;) {
+    moved = match_broadcast(players, scenario.sharing);
+    for (int from = 0; from < roster.size(); ++from) {
+      moved |= players[from].advance(players);
+      for (int to = 0; to < roster.size(); ++to) {
+        if (scenario.sharing.on_wire(from) && scenario.sharing.on_wire(to)) {
+          moved |= match_send(players, from, to);
+        }
+      }
+    }
+  }
+  std::vector<Played> played;
+  for (int rank = 0; rank < roster.size(); ++rank) {
+    EXPECT_TRUE(players[rank].finished()) << "rank " << rank << " is deadlocked";
+    players[rank].expect_complete();
+    EXPECT_LE(players[rank].itinerary.slots, scenario.options.ring_slots);
+    played.push_back({players[rank].itinerary, players[rank].most_open_bytes});
+  }
+  return played;
+}
+
+}  // namespace weightcast::test
