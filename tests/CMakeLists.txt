@@ -63,6 +63,10 @@ function(weightcast_add_pytest test path)
   set_tests_properties(${test} PROPERTIES TIMEOUT ${limit} ${ARG_PROPERTIES})
 endfunction()
 
+if(WEIGHTCAST_HAS_MPI)
+  add_subdirectory(support)
+endif()
+
 foreach(folder base plan model protocol kernels world layout checkpoint fuzz)
   add_subdirectory(${folder})
 endforeach()
@@ -73,7 +77,7 @@ endif()
 
 # These need mpirun or the command.
 if(WEIGHTCAST_HAS_MPI)
-  foreach(folder support device transport update cli launch parity benchmarks soak)
+  foreach(folder device transport update cli launch parity benchmarks soak)
     add_subdirectory(${folder})
   endforeach()
 endif()

@@ -1,6 +1,7 @@
 // Updates while engines generate. Rank 0 is the trainer.
 #include <gtest/gtest.h>
 #include <mpi.h>
+#include <pthread.h>
 
 #include <atomic>
 #include <future>
@@ -30,6 +31,28 @@ double highest(double own) {
   MPI_Allreduce(MPI_IN_PLACE, &own, 1, MPI_DOUBLE, MPI_MAX, MPI_COMM_WORLD);
   return own;
 }
+
+/// While it lives, no thread can start in this process: none could map its stack.
+class ThreadFamine {
+ public:
+  ThreadFamine() {
+    pthread_attr_t huge;
+    pthread_attr_init(&huge);
+    pthread_attr_setstacksize(&huge, std::size_t{1} << 60U);
+    pthread_getattr_default_np(&usual_);
+    pthread_setattr_default_np(&huge);
+    pthread_attr_destroy(&huge);
+  }
+  ThreadFamine(const ThreadFamine&) = delete;
+  ThreadFamine& operator=(const ThreadFamine&) = delete;
+  ~ThreadFamine() {
+    pthread_setattr_default_np(&usual_);
+    pthread_attr_destroy(&usual_);
+  }
+
+ private:
+  pthread_attr_t usual_{};
+};
 
 class Generation : public testing::Test {
  protected:
@@ -99,6 +122,25 @@ TEST_F(Generation, AServiceOutlivesWhateverItsObserverThrows) {
   }
   peer.broadcaster->serve({.on_update = [](const Report& report) { throw report.version; }}).join();
   EXPECT_TRUE(peer.serves(2));
+}
+
+TEST_F(Generation, AServiceThatRunsOutOfThreadsSaysSoAndItsWeightsAreStillServed) {
+  peer.connect();
+  if (rank() == 0) {
+    peer.update(1);
+  } else {
+    std::optional<ThreadFamine> famine;
+    std::string last_words;
+    const Observer observer{.on_update = [&](const Report& /*report*/) { famine.emplace(); },
+                            .on_error =
+                                [&](const Error& error) {
+                                  last_words = dynamic_cast<const ClosedError&>(error).what();
+                                }};
+    peer.broadcaster->serve(observer).join();
+    EXPECT_THAT(last_words, testing::HasSubstr("takes no more updates"));
+  }
+  EXPECT_TRUE(peer.serves(1));
+  barrier();
 }
 
 TEST_F(Generation, NoRankResumesBeforeTheSlowestHasPostProcessed) {
