@@ -149,9 +149,6 @@ struct Report {
 /// An update that goes on while the trainer works.
 class PendingUpdate {
  public:
-  struct State;
-  explicit PendingUpdate(std::unique_ptr<State> state);
-
   PendingUpdate(PendingUpdate&&) noexcept;
   PendingUpdate& operator=(PendingUpdate&&) noexcept;
   /// Waits for the update to end, and logs a failure that `result()` never threw.
@@ -168,6 +165,10 @@ class PendingUpdate {
   [[nodiscard]] bool done() const;
 
  private:
+  friend class Broadcaster;
+  struct State;
+  explicit PendingUpdate(std::unique_ptr<State> state);
+
   std::unique_ptr<State> state_;
 };
 

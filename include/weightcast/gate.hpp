@@ -15,6 +15,7 @@ namespace weightcast {
 /// for work outside the gate. A thread that is inside must not enter again.
 class Gate {
  public:
+  /// For the library. A program gets its gate from `Broadcaster::gate()`.
   class State;
   explicit Gate(std::shared_ptr<State> state);
 

@@ -9,6 +9,7 @@ namespace weightcast {
 /// a second World for a second model. `weightcast/mpi.hpp` and `weightcast/store.hpp` make them.
 class World {
  public:
+  /// For the library. A program calls `mpi_world`, `join_trainer` or `join_engine`.
   class Backend;
   explicit World(std::shared_ptr<Backend> backend);
 
