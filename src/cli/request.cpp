@@ -25,7 +25,9 @@ constexpr std::int64_t kLargest = std::numeric_limits<std::int64_t>::max();
 
 template <typename Enum>
 Enum parse_choice(std::string_view typed, std::span<const std::string_view> names) {
-  const auto found = std::ranges::find(names, parse_word(typed));
+  std::string word = parse_word(typed);
+  std::ranges::replace(word, '_', '-');  // as the library spells it
+  const auto found = std::ranges::find(names, word);
   if (found == names.end()) {
     throw UsageError(text("'", typed, "' is not one of ", join(names, ", ")));
   }

@@ -53,6 +53,7 @@ def test_extra_memory_is_the_ring_and_what_a_layout_opens(models):
 def test_staging_adds_a_copy_of_what_each_rollout_rank_holds(models, dump):
     job = [models / "mixtral", "tp=1", "pp=2,replicas=2", "--layout", "fp8-channel"]
     in_place, staged = plan(*job), plan(*job, "--mode", "staged")
+    assert plan(*job, "--mode", "in_place") == in_place
     sync(*job, "--mode", "staged", "--dump", dump)
     held = [sum(x.array.nbytes for x in read_file(it).values()) for it in sorted(dump.iterdir())]
     assert [rank["staged_bytes"] for rank in in_place["ranks"]] == [0] * 5
