@@ -6,6 +6,7 @@
 #include <vector>
 
 #include "base/failure.hpp"
+#include "base/limits.hpp"
 #include "base/text.hpp"
 
 namespace weightcast::transport {
@@ -17,9 +18,9 @@ Round admit(Round round) {
         text("a round has ", round.size(), " transfers, and the limit is ", kMaxTransfersPerRound));
   }
   for (const Transfer& transfer : round) {
-    if (transfer.bytes.size() > std::size_t{1} << 30U) {
-      throw Failure(
-          text("a transfer has ", transfer.bytes.size(), " bytes, and the limit is 1 GiB"));
+    if (std::ssize(transfer.bytes) > kMaxBucketBytes) {
+      throw Failure(text("a transfer has ", transfer.bytes.size(), " bytes, and the limit is ",
+                         kMaxBucketBytes));
     }
   }
   return round;

@@ -6,8 +6,8 @@
 #include <memory>
 #include <optional>
 
-#include "update/pipeline/courier.hpp"
 #include "update/job.hpp"
+#include "update/pipeline/courier.hpp"
 
 namespace weightcast::update {
 

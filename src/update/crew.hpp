@@ -5,8 +5,8 @@
 #include <memory>
 
 #include "plan/itinerary.hpp"
-#include "update/pipeline/deltas.hpp"
 #include "update/meeting/directory.hpp"
+#include "update/pipeline/deltas.hpp"
 #include "update/pipeline/neighbours.hpp"
 #include "world/backend.hpp"
 

@@ -2,8 +2,8 @@
 #pragma once
 
 #include "plan/audit.hpp"
-#include "update/pipeline/courier.hpp"
 #include "update/job.hpp"
+#include "update/pipeline/courier.hpp"
 
 namespace weightcast::update {
 

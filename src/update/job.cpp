@@ -5,8 +5,8 @@
 
 #include "base/text.hpp"
 #include "update/meeting/admission.hpp"
-#include "update/pipeline/courier.hpp"
 #include "update/meeting/meeting.hpp"
+#include "update/pipeline/courier.hpp"
 #include "update/user_code.hpp"
 
 namespace weightcast::update {
@@ -114,6 +114,7 @@ void Job::release() {
   const std::scoped_lock lock(wire_mutex);
   wire.connection.reset();  // before the ring that it borrows
   wire.ring.reset();
+  bench_memory = {};
   if (target) {
     target->free_twins();
   }

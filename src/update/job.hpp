@@ -8,12 +8,12 @@
 
 #include "protocol/member.hpp"
 #include "update/crew.hpp"
+#include "update/pipeline/wire.hpp"
+#include "update/reports/trace.hpp"
 #include "update/rollout/engine.hpp"
 #include "update/rollout/sleeper.hpp"
-#include "update/trainer/source.hpp"
 #include "update/rollout/target.hpp"
-#include "update/reports/trace.hpp"
-#include "update/pipeline/wire.hpp"
+#include "update/trainer/source.hpp"
 #include "world/backend.hpp"
 
 namespace weightcast::update {
@@ -29,7 +29,7 @@ class Job {
 
   /// Makes sure that the wire has a ring large enough.
   void reserve_ring(const plan::Itinerary& itinerary);
-  /// Frees the wire and the twins between updates.
+  /// Frees the wire, the workbench and the twins between updates.
   void release();
   void leave();
 
@@ -69,6 +69,7 @@ class Job {
 
   std::unique_ptr<Crew> crew;  ///< null on a late rank until it is admitted
   Wire wire;  ///< empty after an abort or a release, until the next update reconnects
+  Workbench::Memory bench_memory;  ///< for deltas, under `wire_mutex`
   Exclusion wire_mutex{"release() cannot be called from a rollout's hook, a layout or a stream"};
 
  private:

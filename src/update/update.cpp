@@ -4,10 +4,10 @@
 
 #include "base/log.hpp"
 #include "base/text.hpp"
-#include "update/meeting/admission.hpp"
 #include "update/inspection.hpp"
-#include "update/reports/report.hpp"
+#include "update/meeting/admission.hpp"
 #include "update/pipeline/transfer.hpp"
+#include "update/reports/report.hpp"
 
 namespace weightcast::update {
 namespace {
@@ -224,7 +224,7 @@ class Update {
 
   protocol::DeltaOffer offer_deltas() {
     const Timeline::Scope span(timeline_, "compare");
-    Workbench workbench(*job_.device, for_events(courier().waiter()));
+    Workbench workbench(job_.bench_memory, *job_.device, for_events(courier().waiter()));
     protocol::DeltaOffer offer =
         job_.crew->deltas.offer(*itinerary_, request_.subset, job_.source.get(),
                                 !job_.target || job_.target->is_whole(), workbench, [&] {
@@ -293,8 +293,10 @@ class Update {
     if (mode_ == Mode::staged) {
       shut();
       job_.target->install(writes_);
-      // Not through the courier: the version is committed, whatever it hears next.
-      job_.sleeper->await_stream();
+      // The version is committed, so neither the courier's news nor `on_wait` may end this.
+      const Wait wait = wait_alone(job_.rank, job_.options().timeout,
+                                   "for its GPU to copy the new version; look for a stuck kernel");
+      for_events(wait)(*job_.device->record());
     }
     resumed_ = true;
     job_.target->commit();

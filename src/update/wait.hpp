@@ -3,12 +3,32 @@
 #include <functional>
 #include <utility>
 
+#include "base/lookout.hpp"
+#include "base/text.hpp"
 #include "device/device.hpp"
+#include "weightcast/error.hpp"
 
 namespace weightcast::update {
 
 /// Returns once the condition holds, or throws at the deadline of whoever made it.
 using Wait = std::function<void(const std::function<bool()>& condition)>;
+
+/// For what no other rank can end. At the deadline it throws a LostRankError that ends in
+/// `for_what`.
+[[nodiscard]] inline Wait wait_alone(int rank, Seconds timeout, const char* for_what,
+                                     std::function<void()> on_wait = {}) {
+  return [=, on_wait = std::move(on_wait)](const std::function<bool()>& condition) {
+    const Clock::time_point deadline = deadline_in(timeout);
+    Lookout lookout(on_wait);
+    for (const Backoff backoff; !condition(); backoff.pause()) {
+      lookout.look();
+      if (Clock::now() >= deadline) {
+        throw LostRankError(rank,
+                            text("rank ", rank, " waited ", timeout.count(), " s ", for_what));
+      }
+    }
+  };
+}
 
 [[nodiscard]] inline device::Await for_events(Wait wait) {
   return [wait = std::move(wait)](device::Event& event) { wait([&] { return event.done(); }); };

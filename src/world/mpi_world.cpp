@@ -2,7 +2,6 @@
 
 #include "base/backoff.hpp"
 #include "base/failure.hpp"
-#include "base/text.hpp"
 #include "control/mpi_call.hpp"
 #include "control/mpi_channel.hpp"
 #include "control/mpi_faults.hpp"
@@ -92,11 +91,8 @@ World mpi_world(MPI_Comm comm) {
   if (comm == MPI_COMM_NULL) {
     throw UsageError("the communicator is MPI_COMM_NULL; only its members may make a World");
   }
-  try {
-    return World(std::make_shared<MpiBackend>(comm));
-  } catch (const Failure& failure) {
-    throw TransportError(-1, text("could not make a World: ", failure.what()));
-  }
+  return outside_update(-1, "could not make a World",
+                        [&] { return World(std::make_shared<MpiBackend>(comm)); });
 }
 
 }  // namespace weightcast

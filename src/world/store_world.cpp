@@ -121,12 +121,10 @@ std::shared_ptr<World::Backend> world::store_backend(const Store& store, const S
   }
   const bool is_local = !options.backend && Socket::bind(options.address, 0).is_local();
 
-  try {
+  return outside_update(-1, text(seat.name(), " could not join"), [&] {
     return std::make_shared<StoreBackend>(
         store, Applicant{.seat = seat, .host = host, .is_local = is_local}, options);
-  } catch (const Failure& failure) {
-    throw TransportError(-1, text(seat.name(), " could not join: ", failure.what()));
-  }
+  });
 }
 
 World join_trainer(const Store& store, const TrainerSeat& seat, const StoreOptions& options) {

@@ -37,10 +37,12 @@ set(WEIGHTCAST_TEST_BACKENDS ${backends} CACHE INTERNAL "")
 #   GPU_RANKS   the same for a real GPU, under launch/test-gpu
 #   SUITES      gives each of these suites its own run, as <name>.<Suite>.<backend>.np<N>
 #               A suite that is not listed does not run.
+#   GPU_SUITES  those of them that run on a real GPU
 #   BACKENDS    only these, of those that the build has
 #   TIMEOUT     seconds for a run, 180 by default
 function(weightcast_add_rank_tests name)
-  cmake_parse_arguments(PARSE_ARGV 1 ARG "" "TIMEOUT" "SOURCES;LINK;RANKS;GLOO_RANKS;GPU_RANKS;SUITES;BACKENDS")
+  cmake_parse_arguments(PARSE_ARGV 1 ARG "" "TIMEOUT"
+    "SOURCES;LINK;RANKS;GLOO_RANKS;GPU_RANKS;SUITES;GPU_SUITES;BACKENDS")
   if(NOT ARG_TIMEOUT)
     set(ARG_TIMEOUT 180)
   endif()
@@ -53,10 +55,14 @@ function(weightcast_add_rank_tests name)
 
   foreach(backend IN LISTS WEIGHTCAST_TEST_BACKENDS)
     set(sizes ${ARG_RANKS})
+    set(suites ${ARG_SUITES})
+    set(labels "")
     if(backend STREQUAL gloo)
       set(sizes ${ARG_GLOO_RANKS})
     elseif(backend STREQUAL gpu)
       set(sizes ${ARG_GPU_RANKS})
+      set(suites ${ARG_GPU_SUITES})
+      set(labels gpu slow)
     endif()
     if(NOT sizes OR (ARG_BACKENDS AND NOT backend IN_LIST ARG_BACKENDS))
       continue()
@@ -66,31 +72,31 @@ function(weightcast_add_rank_tests name)
     target_link_libraries(${program} PRIVATE ${name}_cases test_ranks test_backend_${backend})
     set_target_properties(${program} PROPERTIES ENABLE_EXPORTS ON)
     add_dependencies(${name}_test ${program})
+    if(backend STREQUAL gpu)
+      add_dependencies(gpu_tests ${program})
+    endif()
 
     foreach(ranks IN LISTS sizes)
       set(run ${backend}.np${ranks})
-      foreach(suite IN LISTS ARG_SUITES)
+      foreach(suite IN LISTS suites)
         weightcast_add_rank_run(${name}.${suite}.${run} ${program} ${ranks} ${ARG_TIMEOUT}
-          "${suite}.*:*/${suite}.*")
+          "${suite}.*:*/${suite}.*" ${labels})
       endforeach()
-      if(NOT ARG_SUITES)
-        weightcast_add_rank_run(${name}.${run} ${program} ${ranks} ${ARG_TIMEOUT} "*")
-      endif()
-      if(backend STREQUAL gpu)
-        add_dependencies(gpu_tests ${program})
-        set_property(TEST ${name}.${run} PROPERTY LABELS gpu slow)
+      if(NOT suites)
+        weightcast_add_rank_run(${name}.${run} ${program} ${ranks} ${ARG_TIMEOUT} "*" ${labels})
       endif()
     endforeach()
   endforeach()
 endfunction()
 
+# Further arguments are the test's labels.
 function(weightcast_add_rank_run test program ranks timeout filter)
   add_test(NAME ${test}
     COMMAND ${MPIEXEC_EXECUTABLE} ${MPIEXEC_NUMPROC_FLAG} ${ranks} $<TARGET_FILE:${program}>
             --gtest_filter=${filter})
   weightcast_time_limit(limit ${timeout})
   set_tests_properties(${test} PROPERTIES
-    TIMEOUT ${limit} ENVIRONMENT "${mpi_settings};OMP_NUM_THREADS=1")
+    TIMEOUT ${limit} LABELS "${ARGN}" ENVIRONMENT "${mpi_settings};OMP_NUM_THREADS=1")
 endfunction()
 
 if(WEIGHTCAST_HAS_CUDA)

@@ -89,6 +89,10 @@ void settle_backend() { EXPECT_EQ(cudaDeviceSynchronize(), cudaSuccess); }
 
 bool has_gpu() { return true; }
 
+void share_device(int /*number*/) {
+  ADD_FAILURE() << "only the double can move ranks between GPUs";
+}
+
 at::Tensor on_device(const at::Tensor& host) {
   return at::from_blob(
       host.data_ptr(), host.sizes(), host.strides(), [host](void* /*data*/) {},

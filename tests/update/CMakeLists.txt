@@ -8,7 +8,9 @@ weightcast_add_rank_tests(update
   LINK update_support
   SUITES Generation Property
   RANKS 2 3 5
-  GLOO_RANKS 3)
+  GLOO_RANKS 3
+  GPU_SUITES Generation
+  GPU_RANKS 3)
 
 weightcast_add_rank_tests(faults
   SOURCES agreement_test.cpp bucket_test.cpp deadline_test.cpp
@@ -22,7 +24,9 @@ weightcast_add_rank_tests(engine
   LINK update_support
   SUITES Allocators Check Quantised Reload Sleep
   RANKS 4
-  GLOO_RANKS 4)
+  GLOO_RANKS 4
+  GPU_SUITES Allocators Check
+  GPU_RANKS 4)
 weightcast_add_rank_run(engine.Sequences.mpi.np1 engine_mpi_test 1 180 "Sequences.*")
 
 weightcast_add_rank_tests(deltas
@@ -54,3 +58,12 @@ weightcast_add_rank_tests(colocation
   LINK update_support
   BACKENDS mpi nccl-double
   RANKS 2 4)
+
+if(WEIGHTCAST_HAS_CUDA)
+  weightcast_add_rank_tests(gpu_failure
+    SOURCES gpu_failure_test.cpp
+    LINK update_support NCCL::nccl
+    BACKENDS nccl-double
+    RANKS 3)
+  target_link_libraries(gpu_failure_nccl-double_test PRIVATE no_dns)
+endif()

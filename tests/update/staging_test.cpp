@@ -6,6 +6,7 @@
 
 #include "base/throws.hpp"
 #include "support/eventually.hpp"
+#include "support/gpu.hpp"
 #include "update/four_layers.hpp"
 #include "weightcast/layouts.hpp"
 
@@ -29,6 +30,25 @@ class Staging : public FourLayers {
     }
   }
 };
+
+TEST_F(Staging, OnWaitCannotStopTheCopyOfACommittedVersion) {
+  std::atomic<bool> is_committed = false;
+  peer.options.on_wait = [&] {
+    if (is_committed && !gate().version()) {
+      throw std::runtime_error("Ctrl-C");
+    }
+  };
+  start();
+  peer.tap->loses = [&](const Bytes& message) {
+    if (is_last() && orders(message, Phase::resume)) {
+      is_committed = true;
+      enqueue(400ms, [] {});  // which the copy has to follow
+    }
+    return false;
+  };
+  peer.update(2);
+  expect_unharmed(2);
+}
 
 TEST_F(Staging, GenerationGoesOnDuringTheTransferAndSeesOnlyWholeVersions) {
   std::atomic<int> steps = 0;

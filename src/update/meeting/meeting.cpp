@@ -4,6 +4,7 @@
 #include <mutex>
 #include <utility>
 
+#include "base/failure.hpp"
 #include "base/log.hpp"
 #include "base/options.hpp"
 #include "base/text.hpp"
@@ -153,11 +154,13 @@ void join_late(Job& job, const Casting& casting, world::Door& door, const Lookou
 }  // namespace
 
 void meet(Job& job, const Casting& casting, const std::function<void()>& on_wait) {
-  if (world::Door* door = job.world.door(); door != nullptr && door->came_late()) {
-    join_late(job, casting, *door, Lookout(on_wait));
-  } else {
-    found(job, casting, Lookout(on_wait));
-  }
+  outside_update(job.rank, text("rank ", job.rank, " could not join"), [&] {
+    if (world::Door* door = job.world.door(); door != nullptr && door->came_late()) {
+      join_late(job, casting, *door, Lookout(on_wait));
+    } else {
+      found(job, casting, Lookout(on_wait));
+    }
+  });
   job.transport = job.directory.transport;
 }
 

@@ -16,8 +16,8 @@
 #include "base/lookout.hpp"
 #include "control/channel.hpp"
 #include "protocol/member.hpp"
-#include "update/wait.hpp"
 #include "update/pipeline/wire.hpp"
+#include "update/wait.hpp"
 
 namespace weightcast::update {
 

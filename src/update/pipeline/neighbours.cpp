@@ -138,8 +138,7 @@ device::Slot& Loans::slot_of(int lender, std::uint32_t index) {
       known.ring = device_.map({handle.begin(), handle.end()});
     }
   } catch (const Failure& failure) {
-    throw LostRankError(lender, text("rank ", neighbours_.rank_, " cannot reach the ring of rank ",
-                                     lender, ": ", failure.what(), "; check that it is alive"));
+    throw Failure(text("reaching the ring of rank ", lender, ": ", failure.what()));
   }
   const auto bytes = static_cast<std::size_t>(notice.slot_bytes);
   slot = device_.slot_over({known.ring, known.ring.get() + (index * bytes)}, bytes);

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cstring>
+#include <utility>
 #include <vector>
 
 #include "kernels/patch.hpp"
@@ -28,18 +29,22 @@ std::span<const std::byte> take_section(std::span<const std::byte>& patch) {
 }  // namespace
 
 std::byte* Workbench::pack(std::span<const BoundCopy> copies, std::int64_t bytes) {
-  if (bytes > bytes_) {
-    slot_ = device_.make_slot(static_cast<std::size_t>(bytes), device::Memory::host);
-    bytes_ = bytes;
+  if (bytes > memory_.free_bytes) {
+    memory_ = {device_.make_slot(static_cast<std::size_t>(bytes), device::Memory::host), bytes};
   }
-  slot_->pack(table_of(copies));
-  await_(*device_.record());
-  return slot_->data();
+  use_slot([&](device::Slot& slot) { slot.pack(table_of(copies)); });
+  return memory_.slot->data();
 }
 
 void Workbench::unpack(std::span<const BoundCopy> copies) {
-  slot_->unpack(table_of(copies), await_);
+  use_slot([&](device::Slot& slot) { slot.unpack(table_of(copies), await_); });
+}
+
+void Workbench::use_slot(const std::function<void(device::Slot&)>& work) {
+  const std::int64_t bytes = std::exchange(memory_.free_bytes, 0);
+  work(*memory_.slot);
   await_(*device_.record());
+  memory_.free_bytes = bytes;
 }
 
 std::optional<std::size_t> make_patch(std::span<const BoundCopy> copies, const std::byte* bucket,

@@ -3,6 +3,7 @@
 #pragma once
 
 #include <cstddef>
+#include <functional>
 #include <memory>
 #include <optional>
 #include <span>
@@ -14,8 +15,14 @@ namespace weightcast::update {
 /// Host memory in which a rank packs a bucket that no transport will see.
 class Workbench {
  public:
-  Workbench(device::Device& device, device::Await await)
-      : device_(device), await_(std::move(await)) {}
+  /// Kept from update to update, because freeing pinned memory waits for all work on the GPU.
+  struct Memory {
+    std::unique_ptr<device::Slot> slot;
+    std::int64_t free_bytes = 0;  ///< none once a failure may have left kernels at work on it
+  };
+
+  Workbench(Memory& memory, device::Device& device, device::Await await)
+      : memory_(memory), device_(device), await_(std::move(await)) {}
 
   /// Returns the bucket once it is whole. It lasts until the next call.
   [[nodiscard]] std::byte* pack(std::span<const BoundCopy> copies, std::int64_t bytes);
@@ -23,10 +30,11 @@ class Workbench {
   void unpack(std::span<const BoundCopy> copies);
 
  private:
+  void use_slot(const std::function<void(device::Slot&)>& work);
+
+  Memory& memory_;
   device::Device& device_;
   device::Await await_;
-  std::unique_ptr<device::Slot> slot_;
-  std::int64_t bytes_ = 0;
 };
 
 /// Brings `base` up to `bucket`. Returns the length of the patch that does so, if it fits in

@@ -4,8 +4,8 @@
 #include <map>
 #include <utility>
 
-#include "update/trainer/feed.hpp"
 #include "update/pipeline/pipeline.hpp"
+#include "update/trainer/feed.hpp"
 
 namespace weightcast::update {
 namespace {
@@ -22,7 +22,7 @@ class Transfer {
         timeline_(timeline),
         sums_(*job.sums),
         await_(for_events(courier.waiter())),
-        workbench_(*job.device, await_) {}
+        workbench_(job.bench_memory, *job.device, await_) {}
 
   Transferred run(protocol::Attempt attempt) {
     const bool streams = job_.source && job_.source->streams();

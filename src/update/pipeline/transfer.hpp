@@ -6,8 +6,8 @@
 #include <optional>
 #include <vector>
 
-#include "update/pipeline/courier.hpp"
 #include "update/job.hpp"
+#include "update/pipeline/courier.hpp"
 #include "update/reports/timeline.hpp"
 
 namespace weightcast::update {

@@ -4,11 +4,11 @@
 #include <condition_variable>
 #include <cstdint>
 #include <exception>
+#include <list>
 #include <memory>
 #include <mutex>
 #include <optional>
 #include <string>
-#include <vector>
 
 #include "base/backoff.hpp"
 #include "device/device.hpp"
@@ -54,8 +54,9 @@ class Gate::State {
   int inside_ = 0;
   std::optional<std::string> closed_;
   std::string refusal_;
-  std::vector<std::unique_ptr<device::Event>> work_;  // that steps left on their streams
-  std::exception_ptr lost_track_;                     // of such work; the next pause throws it
+  // What steps left on their streams. A list stays whole if asking about an event throws.
+  std::list<std::unique_ptr<device::Event>> work_;
+  std::exception_ptr lost_track_;  // of such work; the next pause throws it
 };
 
 }  // namespace weightcast

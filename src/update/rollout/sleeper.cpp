@@ -4,7 +4,6 @@
 #include <iomanip>
 
 #include "base/failure.hpp"
-#include "base/lookout.hpp"
 #include "update/user_code.hpp"
 
 namespace weightcast::update {
@@ -155,10 +154,7 @@ void Sleeper::await_stream() const { for_events(waiter())(*rank_.device.record()
 void Sleeper::settle_after(const std::function<void()>& change) {
   std::exception_ptr failure;
   try {
-    change();
-  } catch (const Failure& error) {
-    failure = std::make_exception_ptr(
-        TransportError(rank_.number, text("rank ", rank_.number, ": ", error.what())));
+    outside_update(rank_.number, text("rank ", rank_.number), change);
   } catch (...) {
     failure = std::current_exception();
   }
@@ -174,18 +170,8 @@ void Sleeper::settle_after(const std::function<void()>& change) {
 }
 
 Wait Sleeper::waiter() const {
-  return [this](const std::function<bool()>& condition) {
-    const Clock::time_point deadline = deadline_in(rank_.timeout);
-    Lookout lookout(rank_.on_wait);
-    for (const Backoff backoff; !condition(); backoff.pause()) {
-      lookout.look();
-      if (Clock::now() >= deadline) {
-        throw LostRankError(rank_.number,
-                            text("rank ", rank_.number, " waited ", rank_.timeout.count(),
-                                 " s for a step or for its GPU; sleep and wake outside the gate"));
-      }
-    }
-  };
+  return wait_alone(rank_.number, rank_.timeout,
+                    "for a step or for its GPU; sleep and wake outside the gate", rank_.on_wait);
 }
 
 }  // namespace weightcast::update

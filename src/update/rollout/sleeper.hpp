@@ -11,9 +11,9 @@
 
 #include "update/rollout/engine.hpp"
 #include "update/rollout/exclusion.hpp"
-#include "update/trainer/source.hpp"
 #include "update/rollout/stash.hpp"
 #include "update/rollout/target.hpp"
+#include "update/trainer/source.hpp"
 
 namespace weightcast::update {
 
@@ -42,9 +42,6 @@ class Sleeper {
   /// Likewise, but throws AsleepError unless the weights are resident.
   [[nodiscard]] std::unique_lock<Exclusion> keep_awake();
 
-  /// Waits, for at most the timeout, for GPU work that uses the memory.
-  void await_stream() const;
-
  private:
   struct Tag {
     std::string name;
@@ -61,6 +58,8 @@ class Sleeper {
   void regain(Tag& tag) const;
   /// Runs `change`, then lets the gate and the hooks follow the tags, even if it threw.
   void settle_after(const std::function<void()>& change);
+  /// Waits, for at most the timeout, for GPU work that uses the memory.
+  void await_stream() const;
   [[nodiscard]] Wait waiter() const;
 
   Rank rank_;

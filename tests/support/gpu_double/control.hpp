@@ -22,6 +22,12 @@ inline constexpr int kOtherGpu = 1;
 /// "ncclCommFinalize", `ncclInProgress` is a finalization that never ends.
 void fail_next(const std::string& function, int code);
 
+/// Likewise, once `spared` more calls of it have succeeded.
+void fail_later(const std::string& function, int code, std::size_t spared);
+
+/// Withdraws that function's failure, and says whether it was still to come.
+bool call_off(const std::string& function);
+
 /// Every communicator reports this error from now on, and its kernels exit with their work undone.
 void inject_async_error(ncclResult_t code);
 

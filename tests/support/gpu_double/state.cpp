@@ -9,9 +9,14 @@
 namespace weightcast::test::gpu_double {
 namespace {
 
+struct Fault {
+  int code;
+  std::size_t spared;
+};
+
 struct State {
   std::mutex mutex;
-  std::map<std::string, int> faults;
+  std::map<std::string, Fault> faults;
   std::map<std::string, std::size_t> calls;
   std::optional<int> shared_gpu;
   std::function<void(std::span<std::byte>)> tap;
@@ -30,9 +35,16 @@ std::uintptr_t address(const void* pointer) { return reinterpret_cast<std::uintp
 
 void fail_test(const std::string& rule) { ADD_FAILURE() << "the GPU double objects: " << rule; }
 
-void fail_next(const std::string& function, int code) {
+void fail_next(const std::string& function, int code) { fail_later(function, code, 0); }
+
+void fail_later(const std::string& function, int code, std::size_t spared) {
   const std::scoped_lock lock(state().mutex);
-  state().faults[function] = code;
+  state().faults[function] = {code, spared};
+}
+
+bool call_off(const std::string& function) {
+  const std::scoped_lock lock(state().mutex);
+  return state().faults.erase(function) > 0;
 }
 
 void tap_arrivals(const std::function<void(std::span<std::byte>)>& tap) {
@@ -68,8 +80,11 @@ void reset_knobs() {
 std::optional<int> enter(const std::string& function) {
   const std::scoped_lock lock(state().mutex);
   ++state().calls[function];
-  const auto fault = state().faults.extract(function);
-  return fault ? std::optional(fault.mapped()) : std::nullopt;
+  const auto fault = state().faults.find(function);
+  if (fault == state().faults.end() || fault->second.spared-- > 0) {
+    return std::nullopt;
+  }
+  return state().faults.extract(fault).mapped().code;
 }
 
 std::optional<int> enter_on_gpu(const std::string& function) {
