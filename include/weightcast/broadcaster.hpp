@@ -244,8 +244,8 @@ class Broadcaster {
   /// Regains `weights`, `kv_cache`, or with no tags both. An update needs only the weights awake.
   void wake_up(const std::vector<std::string>& tags = {});
 
-  /// Waits for any update in hand, then frees this rank's ring, communicator and staged copy. The
-  /// plan stays, and the next update makes them again.
+  /// Waits for any update in hand, then frees this rank's buffers, communicator and staged copy.
+  /// The plan stays, and the next update makes them again.
   void release();
 
   [[nodiscard]] Gate gate() const;

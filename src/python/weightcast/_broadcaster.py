@@ -206,7 +206,7 @@ class Broadcaster:
             native.wake_up(tags)
 
     def release(self) -> None:
-        """Frees this rank's ring, communicator and staged copy, until the next update."""
+        """Frees this rank's buffers, communicator and staged copy, until the next update."""
         with self._call() as native:
             native.release()
 

@@ -28,10 +28,15 @@ std::span<const std::byte> take_section(std::span<const std::byte>& patch) {
 
 }  // namespace
 
-std::byte* Workbench::pack(std::span<const BoundCopy> copies, std::int64_t bytes) {
+void Workbench::reserve(std::int64_t bytes) {
   if (bytes > memory_.free_bytes) {
+    memory_ = {};  // first, to make room
     memory_ = {device_.make_slot(static_cast<std::size_t>(bytes), device::Memory::host), bytes};
   }
+}
+
+std::byte* Workbench::pack(std::span<const BoundCopy> copies, std::int64_t bytes) {
+  reserve(bytes);
   use_slot([&](device::Slot& slot) { slot.pack(table_of(copies)); });
   return memory_.slot->data();
 }

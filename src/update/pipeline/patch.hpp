@@ -24,6 +24,7 @@ class Workbench {
   Workbench(Memory& memory, device::Device& device, device::Await await)
       : memory_(memory), device_(device), await_(std::move(await)) {}
 
+  void reserve(std::int64_t bytes);
   /// Returns the bucket once it is whole. It lasts until the next call.
   [[nodiscard]] std::byte* pack(std::span<const BoundCopy> copies, std::int64_t bytes);
   /// Writes that bucket back.
