@@ -14,7 +14,14 @@ class Failure : public Error {
   using Error::Error;
 };
 
-/// Runs `work` where no update is there to do that. `rank` is -1 before there are ranks.
+/// A peer closed its end, so the cause is probably on another rank.
+class RemoteFailure : public Failure {
+ public:
+  using Failure::Failure;
+};
+
+/// Runs `work`, and turns a Failure into a TransportError as an update would. `rank` is -1 before
+/// there are ranks.
 auto outside_update(int rank, std::string_view context, const auto& work) {
   try {
     return work();

@@ -188,6 +188,7 @@ void Member::obey(const Order& order, Time now) {
   if (engaged_ && order.stamp == stamp_ && opens_run != phase_.has_value()) {
     phase_ = order.phase;
     answered_yes_ = heartbeat_.starved = heartbeat_.answers_roll_call = false;
+    heartbeat_.wire_fault.reset();
     instructions_.emplace_back(order);
   }
 }

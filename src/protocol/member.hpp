@@ -56,6 +56,8 @@ class Member {
   /// Says that work is going on, so that a long phase is not taken for a stall.
   void note_progress() { ++heartbeat_.progress; }
   void set_starved(bool starved) { heartbeat_.starved = starved; }
+  /// Comes before the abort, so that any roll call which the abort sets off will hear of it.
+  void note_wire_fault(Fault fault) { heartbeat_.wire_fault = std::move(fault); }
 
   /// Asks the coordinator to end the attempt now, and ends it alone if that takes long.
   void withdraw(Fault fault, Time now);

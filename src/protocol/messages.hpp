@@ -158,6 +158,8 @@ struct Heartbeat {
   std::uint64_t progress = 0;  ///< grows while the rank gets anything done
   bool starved = false;        ///< it waits for the wire, and not for its own work
   bool answers_roll_call = false;
+  /// What broke its connection in this phase, unless that is known to have been another rank.
+  std::optional<Fault> wire_fault = std::nullopt;
 };
 
 /// From the coordinator to a rank: it is alive, and keeps the deadline.
@@ -225,7 +227,7 @@ auto fields(Is<Outcome> auto& it) {
   return std::tie(it.stamp, it.reached, it.fault, it.strands_transfers, it.starts_over, it.account);
 }
 auto fields(Is<Heartbeat> auto& it) {
-  return std::tie(it.stamp, it.progress, it.starved, it.answers_roll_call);
+  return std::tie(it.stamp, it.progress, it.starved, it.answers_roll_call, it.wire_fault);
 }
 auto fields(Is<Pulse> auto& it) { return std::tie(it.stamp, it.is_roll_call); }
 auto fields(Is<Withdrawal> auto& it) { return std::tie(it.attempt, it.fault); }

@@ -138,9 +138,20 @@ std::optional<Verdict> Watch::judge(Time now) const {
   if (roll_call_) {
     const bool all_alive = std::ranges::all_of(
         followers_, [](const auto& entry) { return entry.second.heartbeat.answers_roll_call; });
-    return all_alive ? std::optional(Verdict{roll_call_->fault}) : std::nullopt;
+    return all_alive ? std::optional(Verdict{trace_to_cause(roll_call_->fault)}) : std::nullopt;
   }
   return standstill ? judge_standstill() : std::nullopt;
+}
+
+/// A rank whose transport fails aborts it, and its peers may report that before it can.
+Fault Watch::trace_to_cause(const Fault& first_heard) const {
+  std::optional<Fault> cause;
+  for (const auto& [rank, follower] : followers_) {
+    if (follower.heartbeat.wire_fault && (!cause || rank == first_heard.rank)) {
+      cause = follower.heartbeat.wire_fault;
+    }
+  }
+  return cause.value_or(first_heard);
 }
 
 std::optional<Verdict> Watch::judge_standstill() const {

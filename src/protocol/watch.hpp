@@ -52,6 +52,7 @@ class Watch {
   [[nodiscard]] std::optional<Verdict> blame(Fault::Kind kind, const auto& is_guilty,
                                              const char* offence, const char* remedy) const;
   [[nodiscard]] std::optional<Verdict> blame_for_silence(const auto& is_guilty) const;
+  [[nodiscard]] Fault trace_to_cause(const Fault& first_heard) const;
   [[nodiscard]] std::optional<Verdict> judge_standstill() const;
   [[nodiscard]] bool was_away(const Follower& follower, Time now) const;
   void note_sign_of_life(Follower& follower, Time now) const;

@@ -31,9 +31,14 @@ constexpr std::chrono::seconds kFinalizeLimit{2};
 constexpr std::chrono::seconds kTeardownLimit{4};
 
 void check_nccl(ncclResult_t code, std::string_view doing) {
-  if (code != ncclSuccess && code != ncclInProgress) {
-    throw Failure(text("NCCL failed while ", doing, ": ", ncclGetErrorString(code)));
+  if (code == ncclSuccess || code == ncclInProgress) {
+    return;
   }
+  const std::string message = text("NCCL failed while ", doing, ": ", ncclGetErrorString(code));
+  if (code == ncclRemoteError) {
+    throw RemoteFailure(message);
+  }
+  throw Failure(message);
 }
 
 /// Whether the last call has been carried out, which for a group means only that it is enqueued.

@@ -33,6 +33,8 @@ constexpr auto kBreakages = std::to_array<Breakage>({
     {"cudaLaunchKernel", cudaErrorLaunchOutOfResources},
     {"cudaEventRecord", cudaErrorUnknown},
     {"cudaEventQuery", cudaErrorUnknown},
+    {"ncclGetUniqueId", ncclSystemError},
+    {"ncclCommGetAsyncError", ncclSystemError},
     {"ncclCommInitRankConfig", ncclSystemError},
     {"ncclSend", ncclSystemError},
     {"ncclRecv", ncclSystemError},
@@ -76,7 +78,8 @@ class GpuFailure : public EitherMode {
     bool threw = false;
     try {
       peer.update(++version_);
-    } catch (const TransportError&) {
+    } catch (const TransportError& error) {
+      EXPECT_EQ(error.rank(), victim) << error.what();
       threw = true;
     }
     const bool struck = on_any_rank(rank() == victim && !gpu::call_off(breakage.function));
@@ -104,7 +107,7 @@ class GpuFailure : public EitherMode {
 
 INSTANTIATE_TEST_SUITE_P(Modes, GpuFailure, kModes, name_mode);
 
-TEST_P(GpuFailure, AnyFailedCallIsAnErrorEverywhereTearsNothingAndIsHealedByTheNextUpdate) {
+TEST_P(GpuFailure, AFailedCallIsBlamedOnItsRankTearsNothingAndIsHealedByTheNextUpdate) {
   start();
   for (const Breakage& breakage : kBreakages) {
     sweep(breakage);
@@ -156,6 +159,30 @@ TEST_P(GpuFailure, AGateThatLosesTrackOfOverlappingStepsFailsOneUpdate) {
   expect_unharmed(1);
   peer.update(2);
   expect_unharmed(2);
+}
+
+TEST_P(GpuFailure, AfterTheCommitOnlyAStagedCopyCanStillFailAndItShutsThatRankAlone) {
+  start();
+  peer.tap->loses = [](const Bytes& message) {
+    if (is_last() && orders(message, protocol::Phase::resume)) {
+      gpu::fail_next("cudaEventQuery", cudaErrorUnknown);
+    }
+    return false;
+  };
+  if (GetParam() == Mode::staged) {
+    EXPECT_THAT([&] { peer.update(2); }, throws<TransportError>("rank 2 failed while resuming"));
+  } else {
+    peer.update(2);
+  }
+  gpu::call_off("cudaEventQuery");
+  peer.tap->loses = {};
+  if (is_last() && GetParam() == Mode::staged) {
+    expect_shut();
+  } else {
+    EXPECT_TRUE(peer.serves(2));
+  }
+  peer.update(3);
+  expect_unharmed(3);
 }
 
 TEST_P(GpuFailure, ASleepThatCannotWaitForTheGpuIsATransportErrorAndLeavesTheEngineServing) {

@@ -2,6 +2,7 @@
 
 #include <utility>
 
+#include "base/failure.hpp"
 #include "base/log.hpp"
 #include "base/text.hpp"
 #include "control/all_gather.hpp"
@@ -276,7 +277,12 @@ bool Courier::move_rounds() {
       for_caller_.notify_one();
     }
     return completed > 0 || !rounds.empty();
-  } catch (const std::exception&) {
+  } catch (const std::exception& error) {
+    if (!is_stranded && dynamic_cast<const RemoteFailure*>(&error) == nullptr) {
+      const std::scoped_lock noting(mutex_);
+      member_.note_wire_fault(
+          protocol::current_fault(member_.rank(), doing(protocol::Phase::transfer)));
+    }
     abort(wire);
     lock.lock();
     wire_failure_ = std::current_exception();
