@@ -34,6 +34,12 @@ class CudaSlot final : public Slot {
 
   std::byte* data() override { return data_.get(); }
 
+  void reserve_for_host() override {
+    if (memory_ == Memory::gpu && !twin_) {
+      twin_ = allocate(gpu_, bytes_, Memory::host);
+    }
+  }
+
   void pack(const CopyTable& table) override {
     const OnGpu on(gpu_);
     cudaStream_t stream = current_stream(gpu_);
@@ -67,9 +73,7 @@ class CudaSlot final : public Slot {
  private:
   /// The bucket as the host sees it.
   std::byte* host_side() {
-    if (memory_ == Memory::gpu && !twin_) {
-      twin_ = allocate(gpu_, bytes_, Memory::host);
-    }
+    reserve_for_host();
     return twin_ ? twin_.get() : data();
   }
 

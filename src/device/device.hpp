@@ -44,6 +44,9 @@ class Slot {
 
   [[nodiscard]] virtual std::byte* data() = 0;
 
+  /// Allocates now what the first `pack` or `unpack` of a host tensor otherwise would.
+  virtual void reserve_for_host() {}
+
   /// Host tensors have been read when this returns.
   virtual void pack(const CopyTable& table) = 0;
   /// Host tensors have been written when this returns.

@@ -225,10 +225,8 @@ class Update {
   protocol::DeltaOffer offer_deltas() {
     const Timeline::Scope span(timeline_, "compare");
     Workbench workbench(job_.bench_memory, *job_.device, for_events(courier().waiter()));
-    for (const plan::Visit& visit : itinerary_->visits) {
-      if (visit.patchable && job_.gpu()) {
-        workbench.reserve(visit.bytes);  // now, while running out would shut no gate
-      }
+    if (job_.gpu()) {
+      workbench.reserve(*itinerary_, *job_.wire.ring);  // now, while running out shuts no gate
     }
     protocol::DeltaOffer offer =
         job_.crew->deltas.offer(*itinerary_, request_.subset, job_.source.get(),

@@ -198,6 +198,15 @@ TEST_P(GpuFailure, ASleepThatCannotWaitForTheGpuIsATransportErrorAndLeavesTheEng
   expect_unharmed(1);
 }
 
+TEST_P(GpuFailure, TheFirstPatchesPinNoBucketThatCouldRunOutInThePause) {
+  peer.options.delta = true;
+  start();
+  const std::size_t before = gpu::calls("cudaHostAlloc");
+  EXPECT_GT(peer.update(kNudged).delta_buckets, 0);
+  const std::size_t tables_of_copies = rank() == 0 ? 0 : 1;
+  EXPECT_EQ(gpu::calls("cudaHostAlloc"), before + tables_of_copies);
+}
+
 TEST_P(GpuFailure, LaterUpdatesAskForNoMemoryThatCouldRunOut) {
   peer.options.delta = true;
   start();

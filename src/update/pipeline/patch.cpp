@@ -28,7 +28,21 @@ std::span<const std::byte> take_section(std::span<const std::byte>& patch) {
 
 }  // namespace
 
-void Workbench::reserve(std::int64_t bytes) {
+void Workbench::reserve(const plan::Itinerary& itinerary, Ring& ring) {
+  std::int64_t largest = 0;
+  for (const plan::Visit& visit : itinerary.visits) {
+    const bool only_relays = visit.packs.empty() && visit.unpacks.empty();
+    if (visit.patchable && !only_relays) {
+      largest = std::max(largest, visit.bytes);
+      if (!visit.lender) {
+        ring.slots[visit.slot]->reserve_for_host();
+      }
+    }
+  }
+  grow_to(largest);
+}
+
+void Workbench::grow_to(std::int64_t bytes) {
   if (bytes > memory_.free_bytes) {
     memory_ = {};  // first, to make room
     memory_ = {device_.make_slot(static_cast<std::size_t>(bytes), device::Memory::host), bytes};
@@ -36,7 +50,7 @@ void Workbench::reserve(std::int64_t bytes) {
 }
 
 std::byte* Workbench::pack(std::span<const BoundCopy> copies, std::int64_t bytes) {
-  reserve(bytes);
+  grow_to(bytes);
   use_slot([&](device::Slot& slot) { slot.pack(table_of(copies)); });
   return memory_.slot->data();
 }

@@ -9,6 +9,7 @@
 #include <span>
 
 #include "update/binding.hpp"
+#include "update/pipeline/wire.hpp"
 
 namespace weightcast::update {
 
@@ -24,13 +25,15 @@ class Workbench {
   Workbench(Memory& memory, device::Device& device, device::Await await)
       : memory_(memory), device_(device), await_(std::move(await)) {}
 
-  void reserve(std::int64_t bytes);
+  /// Allocates the host memory that this rank's patches pass through, here and in the ring.
+  void reserve(const plan::Itinerary& itinerary, Ring& ring);
   /// Returns the bucket once it is whole. It lasts until the next call.
   [[nodiscard]] std::byte* pack(std::span<const BoundCopy> copies, std::int64_t bytes);
   /// Writes that bucket back.
   void unpack(std::span<const BoundCopy> copies);
 
  private:
+  void grow_to(std::int64_t bytes);
   void use_slot(const std::function<void(device::Slot&)>& work);
 
   Memory& memory_;
