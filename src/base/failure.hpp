@@ -14,7 +14,7 @@ class Failure : public Error {
   using Error::Error;
 };
 
-/// A peer closed its end, so the cause is probably on another rank.
+/// A peer closed its end of the connection.
 class RemoteFailure : public Failure {
  public:
   using Failure::Failure;

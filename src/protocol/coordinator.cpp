@@ -85,7 +85,7 @@ void Coordinator::tick(Time now) {
   if (std::optional<Verdict> verdict = watch_.judge(now)) {
     const std::optional<Verdict> refusal = find_refusal(answers_, membership_);
     if (refusal && refusal->fault.message != verdict->fault.message) {
-      verdict->fault.message += "\nBefore that: " + refusal->fault.message;
+      verdict->fault.message += "\nAlso reported: " + refusal->fault.message;
     }
     act_on(std::move(*verdict), now);
   } else if (now - last_pulse_ >= rules_.heartbeat_interval()) {

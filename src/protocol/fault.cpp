@@ -1,5 +1,6 @@
 #include "protocol/fault.hpp"
 
+#include "base/failure.hpp"
 #include "base/text.hpp"
 #include "weightcast/error.hpp"
 
@@ -24,7 +25,8 @@ Fault current_fault(int rank, std::string_view doing) {
     return {Fault::Kind::usage, rank, text("rank ", rank, ": ", error.what())};
   } catch (const std::exception& error) {
     return {Fault::Kind::transport, rank,
-            text("rank ", rank, " failed while ", doing, ": ", error.what())};
+            text("rank ", rank, " failed while ", doing, ": ", error.what()),
+            dynamic_cast<const RemoteFailure*>(&error) != nullptr};
   }
 }
 

@@ -31,6 +31,7 @@ struct Fault {
   Kind kind = Kind::usage;
   int rank = 0;  ///< to blame
   std::string message;
+  bool is_echo = false;  ///< a peer closed its end, so the cause is probably on another rank
 
   /// Whether the rank has stopped relaying, so that waiting for the others would be in vain.
   [[nodiscard]] bool stalls_others() const { return kind >= Kind::transport; }
@@ -43,7 +44,7 @@ struct Verdict {
 };
 
 constexpr Fault::Kind last_enumerator(Fault::Kind /*unused*/) { return Fault::Kind::dropped; }
-auto fields(Is<Fault> auto& fault) { return std::tie(fault.kind, fault.rank, fault.message); }
+auto fields(Is<Fault> auto& it) { return std::tie(it.kind, it.rank, it.message, it.is_echo); }
 
 /// The exception being handled, which `rank` met while `doing` something.
 [[nodiscard]] Fault current_fault(int rank, std::string_view doing);

@@ -158,8 +158,7 @@ struct Heartbeat {
   std::uint64_t progress = 0;  ///< grows while the rank gets anything done
   bool starved = false;        ///< it waits for the wire, and not for its own work
   bool answers_roll_call = false;
-  /// What broke its connection in this phase, unless that is known to have been another rank.
-  std::optional<Fault> wire_fault = std::nullopt;
+  std::optional<Fault> wire_fault = std::nullopt;  ///< what broke its connection in this phase
 };
 
 /// From the coordinator to a rank: it is alive, and keeps the deadline.

@@ -145,13 +145,13 @@ std::optional<Verdict> Watch::judge(Time now) const {
 
 /// A rank whose transport fails aborts it, and its peers may report that before it can.
 Fault Watch::trace_to_cause(const Fault& first_heard) const {
-  std::optional<Fault> cause;
   for (const auto& [rank, follower] : followers_) {
-    if (follower.heartbeat.wire_fault && (!cause || rank == first_heard.rank)) {
-      cause = follower.heartbeat.wire_fault;
+    const std::optional<Fault>& fault = follower.heartbeat.wire_fault;
+    if (first_heard.is_echo && fault && !fault->is_echo) {
+      return *fault;
     }
   }
-  return cause.value_or(first_heard);
+  return first_heard;
 }
 
 std::optional<Verdict> Watch::judge_standstill() const {

@@ -182,7 +182,7 @@ std::vector<Forgery> forgeries(Phase phase) {
           {4, 0, answer},
           {4, 0, Answer{.stamp = stamp, .phase = phase, .fault = fault}},
           {0, 3, protocol::Outcome{.stamp = stamp, .reached = phase, .fault = fault}},
-          {2, 0, protocol::Heartbeat{stamp}},
+          {2, 0, protocol::Heartbeat{.stamp = stamp, .wire_fault = fault}},
           {0, 2, protocol::Pulse{stamp, true}},
           {3, 0, protocol::Withdrawal{1, fault}},
           {0, 4, protocol::Dismissal{fault}},

@@ -79,6 +79,19 @@ TEST(Protocol, TheRollCallBlamesTheDeadRankAndNotItsNeighbours) {
   EXPECT_LT(Seconds(outcome.account.phase_seconds.at(Phase::transfer)), kTimeout);
 }
 
+TEST(Protocol, TheRollCallBlamesTheRankThatBrokeItsConnectionThoughItsNeighboursSpeakFirst) {
+  Cluster cluster;
+  when(cluster[3], Phase::transfer, &Rank::break_connection);
+  cluster.scene.tamper = [](int from, std::vector<Letter>& letters) {
+    std::erase_if(letters, [&](const Letter& letter) {
+      const auto* answer = std::get_if<Answer>(&letter.message);
+      return from == 3 && answer != nullptr && answer->fault;
+    });
+  };
+  cluster.attempt();
+  EXPECT_THAT(errors(cluster), Each(StartsWith("rank 3 lost its connection\nAlso reported: ")));
+}
+
 TEST(Protocol, ABrokenConnectionBetweenLiveRanksDropsNobodyAndIsMadeAgain) {
   Cluster cluster({.min_engines = 1});
   when(cluster[4], Phase::transfer, &Rank::break_connection);

@@ -277,8 +277,8 @@ bool Courier::move_rounds() {
       for_caller_.notify_one();
     }
     return completed > 0 || !rounds.empty();
-  } catch (const std::exception& error) {
-    if (!is_stranded && dynamic_cast<const RemoteFailure*>(&error) == nullptr) {
+  } catch (const std::exception&) {
+    if (!is_stranded) {
       const std::scoped_lock noting(mutex_);
       member_.note_wire_fault(
           protocol::current_fault(member_.rank(), doing(protocol::Phase::transfer)));

@@ -28,8 +28,13 @@ bool Rank::transfer(Task& task) {
   }
 
   if (task.is_broken || wire_ == nullptr || (task.is_posted && neighbour_has_aborted())) {
+    const Fault fault{.kind = Fault::Kind::transport,
+                      .rank = id(),
+                      .message = text("rank ", id(), " lost its connection"),
+                      .is_echo = !task.is_broken};
+    member.note_wire_fault(fault);
     abort_wire();
-    task.answer.fault = {Fault::Kind::transport, id(), text("rank ", id(), " lost its connection")};
+    task.answer.fault = fault;
     return true;
   }
   if (!task.is_posted && !scene_.network.is_isolated(id())) {
