@@ -64,6 +64,7 @@ if(WEIGHTCAST_HAS_CUDA)
     SOURCES gpu_failure_test.cpp
     LINK update_support NCCL::nccl
     BACKENDS nccl-double
-    RANKS 3)
+    RANKS 3
+    TIMEOUT 600)  # its thousands of short waits take 15 times as long on a busy machine
   target_link_libraries(gpu_failure_nccl-double_test PRIVATE no_dns)
 endif()
