@@ -21,29 +21,31 @@ Bytes mourning(int rank) { return encode(-1 - rank); }
 Envelope from(int rank) { return {rank, greeting(rank)}; }
 Envelope obituary(int rank) { return {rank, {}, true}; }
 
-class AllGather : public testing::Test, private Channel {
- protected:
-  std::vector<Bytes> meet(int rank, std::deque<Envelope> mail) {
-    mail_ = std::move(mail);
-    const Objections objections{[] { return std::nullopt; }, mourning};
-    return all_gather(*this, rank, 3, greeting(rank), Seconds(5), objections);
-  }
-
-  std::multimap<int, Bytes> sent;
-
- private:
+struct ScriptedChannel final : Channel {
   void send(int to, Bytes bytes) override { sent.emplace(to, std::move(bytes)); }
   std::optional<Envelope> receive() override {
-    if (mail_.empty()) {
+    if (mail.empty()) {
       return std::nullopt;
     }
-    const Envelope next = mail_.front();
-    mail_.pop_front();
+    Envelope next = std::move(mail.front());
+    mail.pop_front();
     return next;
   }
   bool flushed() override { return true; }
 
-  std::deque<Envelope> mail_;
+  std::deque<Envelope> mail;
+  std::multimap<int, Bytes> sent;
+};
+
+class AllGather : public testing::Test {
+ protected:
+  std::vector<Bytes> meet(int rank, std::deque<Envelope> mail) {
+    channel.mail = std::move(mail);
+    const Objections objections{[] { return std::nullopt; }, mourning};
+    return all_gather(channel, rank, 3, greeting(rank), Seconds(5), objections);
+  }
+
+  ScriptedChannel channel;
 };
 
 TEST_F(AllGather, MailAndDeathsOfRanksThatCameLateAreNoPartOfIt) {
@@ -54,7 +56,7 @@ TEST_F(AllGather, MailAndDeathsOfRanksThatCameLateAreNoPartOfIt) {
 TEST_F(AllGather, RankZeroTellsEverybodyOfADeath) {
   EXPECT_THAT(meet(0, {from(1), obituary(2)}), Each(mourning(2)));
   const Bytes news = encode(Gathered(3, mourning(2)));
-  EXPECT_THAT(sent, ElementsAre(Pair(1, news), Pair(2, news)));
+  EXPECT_THAT(channel.sent, ElementsAre(Pair(1, news), Pair(2, news)));
 }
 
 TEST_F(AllGather, TheOthersMindTheDeathOfRankZero) {
