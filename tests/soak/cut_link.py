@@ -38,7 +38,8 @@ def main(control, folder):
     setup = Setup(control, mode="staged", min_engines=2, trainers=1, engines=(1, 1, 1))
     with Job(setup, folder, OnTheCluster(hosts=5)) as job:
         suffer(job, Fault("cut", "transfer", engine=0))
-        suffer(job, Fault("cut", "transfer", engine=1))
+        # Just past one of TCP's tries, so that the next is more than a timeout away.
+        suffer(job, Fault("cut", "transfer", engine=1, lingers=4.5))
 
 
 if __name__ == "__main__":

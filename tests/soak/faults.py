@@ -21,6 +21,7 @@ class Fault:
     engine: int | None  # with None, the victim is a trainer rank
     rank: int = 0  # within that
     recovers: bool = True  # a stopped rank is continued, or a link comes back
+    lingers: float = 0  # seconds from the failed update until then
     delay: float = 0  # for the point `random`: seconds from the call of update()
 
 
@@ -207,12 +208,29 @@ class Incident:
             job.update(meanwhile=revive)
             self._await_dismissal(victim)
         else:
+            time.sleep(self.fault.lingers)
             revive()
-            # A trainer rank first ends each call that it was ordered to make. An engine behind a
-            # link hears that the update has failed only when TCP next tries.
+            # A trainer rank first ends each call that it was ordered to make.
             if victim.engine is None:
                 self._await_calls(victim)
+            if self.fault.blow == "cut":
+                self._update_until_tcp_resumes()
         job.update()
+
+    def _update_until_tcp_resumes(self):
+        """TCP doubles its pause at each try, so a socket may stay silent for longer than the
+        timeout after its link is back. Updates must fail cleanly meanwhile."""
+        job = self.job
+        deadline = time.monotonic() + PATIENCE
+        while True:
+            since = job.begin_update()
+            outcome = job.await_event(job.members[0], since, *OUTCOMES)
+            if outcome.kind == "committed":
+                job.expect_served(since)
+                return
+            assert outcome.fields[0].endswith("LostRankError"), outcome
+            assert str(job.version) not in job.gates().values()
+            assert time.monotonic() < deadline, f"the link is back, and still {outcome}"
 
     def _await_calls(self, worker):
         def calls_and_outcomes():
