@@ -24,7 +24,7 @@ std::int64_t heap_in_use() {
 struct Gauge {
   const char* name;
   std::int64_t allowance;
-  /// A pool may be filled at its first use, whenever that is. So much of one rise is not counted.
+  /// So much of one rise is not counted: Open MPI may grow a free list by 56 KiB at any time.
   std::int64_t once = 0;
 };
 
