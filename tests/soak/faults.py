@@ -226,7 +226,7 @@ class Incident:
             since = job.begin_update()
             outcome = job.await_event(job.members[0], since, *OUTCOMES)
             if outcome.kind == "committed":
-                job.expect_served(since)
+                job.expect_committed(since)
                 return
             assert outcome.fields[0].endswith("LostRankError"), outcome
             assert str(job.version) not in job.gates().values()

@@ -194,6 +194,9 @@ class Job:
         """One that must succeed."""
         since = self.begin_update()
         meanwhile()
+        self.expect_committed(since, joined, dropped)
+
+    def expect_committed(self, since, joined=(), dropped=()):
         for worker in self.ranks_of(None):
             outcome = self.await_event(worker, since, "committed", "failed")
             assert outcome.kind == "committed", outcome
