@@ -8,14 +8,43 @@ if(WEIGHTCAST_HAS_MPI)
   target_compile_definitions(weightcast PUBLIC WEIGHTCAST_HAS_MPI)
 endif()
 
+# Compiles a target's C++ sources as one unit, because reading the headers again for each file would
+# be most of the build. Their private names must therefore differ. CMake leaves out any source that
+# has compile options or definitions of its own.
+function(weightcast_compile_as_one target)
+  set_target_properties(${target} PROPERTIES UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 0)
+  # g++ takes an included source for a header, where a member of a private type would be a mistake.
+  target_compile_options(${target} PRIVATE $<$<COMPILE_LANG_AND_ID:CXX,GNU>:-Wno-subobject-linkage>)
+endfunction()
+
+# Makes a second unit of those sources of such a target whose paths match `pattern`.
+function(weightcast_split_unit target pattern)
+  get_target_property(sources ${target} SOURCES)
+  set_target_properties(${target} PROPERTIES UNITY_BUILD_MODE GROUP)
+  set_source_files_properties(${sources} PROPERTIES UNITY_GROUP first)
+  list(FILTER sources INCLUDE REGEX "${pattern}")
+  set_source_files_properties(${sources} PROPERTIES UNITY_GROUP second)
+endfunction()
+
+# Compiles a target with a lower level, such as -O1, than the -O3 of a Release build.
+function(weightcast_optimise_less target level)
+  target_compile_options(${target} PRIVATE $<$<AND:$<CONFIG:Release>,$<COMPILE_LANGUAGE:CXX>>:${level}>)
+endfunction()
+
 # A room is a folder under src/. It goes into the library, and is also a static library of its own,
 # so that its tests build without the rooms that it does not need.
-#   ROOMS  the rooms that it may include
-#   USES   the outside libraries that it may include
+#   ROOMS     the rooms that it may include
+#   USES      the outside libraries that it may include
+#   OPTIMISE  -O2 if it works on each bucket but leaves the bytes to others, and -O1 if it only sets
+#             up or exchanges a few messages. Without this it has the build type's level.
 function(weightcast_add_room name)
-  cmake_parse_arguments(PARSE_ARGV 1 ARG "" "" "SOURCES;ROOMS;USES")
+  cmake_parse_arguments(PARSE_ARGV 1 ARG "" "OPTIMISE" "SOURCES;ROOMS;USES")
   list(TRANSFORM ARG_ROOMS PREPEND weightcast_)
   add_library(weightcast_${name} STATIC ${ARG_SOURCES})
+  weightcast_compile_as_one(weightcast_${name})
+  if(ARG_OPTIMISE)
+    weightcast_optimise_less(weightcast_${name} ${ARG_OPTIMISE})
+  endif()
   target_include_directories(weightcast_${name}
     PUBLIC ${PROJECT_SOURCE_DIR}/include ${PROJECT_SOURCE_DIR}/src)
   target_link_libraries(weightcast_${name} PUBLIC ${ARG_ROOMS} PRIVATE ${ARG_USES})

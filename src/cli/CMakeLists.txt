@@ -12,6 +12,9 @@ endif()
 target_include_directories(weightcast_command PUBLIC ${PROJECT_SOURCE_DIR}/src)
 target_link_libraries(weightcast_command
   PRIVATE weightcast CLI11::CLI11 nlohmann_json::nlohmann_json xxhash::xxhash)
+weightcast_compile_as_one(weightcast_command)
+weightcast_optimise_less(weightcast_command -O1)
+set_property(SOURCE random.cpp PROPERTY COMPILE_OPTIONS $<$<CONFIG:Release>:-O3>)  # it draws each element
 set_property(SOURCE request.cpp PROPERTY COMPILE_DEFINITIONS WEIGHTCAST_VERSION="${PROJECT_VERSION}")
 set_property(SOURCE request.cpp PROPERTY COMPILE_OPTIONS -Og)  # CLI11 takes long to optimise
 

@@ -27,7 +27,7 @@ constexpr auto kSpecialists = std::to_array<Specialist>({
     {"transposed", Role::experts_down, "routed experts"},
 });
 
-std::string describe(const TensorSpec& spec) {
+std::string describe_spec(const TensorSpec& spec) {
   return text(spec.name, " as ", spec.dtype, ' ', spec.shape);
 }
 
@@ -39,15 +39,15 @@ void require_same_tensors(const Model& first, const std::filesystem::path& first
   if (in_a != a.end() || in_b != b.end()) {
     throw CheckpointError(
         text("every --model must have the same tensors, but ", first_folder.string(), " has ",
-             in_a == a.end() ? "no more" : describe(*in_a), " where ", later_folder.string(),
-             " has ", in_b == b.end() ? "no more" : describe(*in_b)));
+             in_a == a.end() ? "no more" : describe_spec(*in_a), " where ", later_folder.string(),
+             " has ", in_b == b.end() ? "no more" : describe_spec(*in_b)));
   }
 }
 
 /// Hosts may keep their copies under different paths, and one path may hold different copies.
 std::string fingerprint(const Model& model, std::uint64_t hash) {
   for (const TensorSpec& spec : model.tensors()) {
-    const std::string described = describe(spec);
+    const std::string described = describe_spec(spec);
     hash = XXH3_64bits_withSeed(described.data(), described.size(), hash);
   }
   return text("contents with the fingerprint ", std::hex, hash);

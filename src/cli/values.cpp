@@ -100,7 +100,7 @@ Sizes parse_sizes(std::string_view typed, std::span<const Key<Sizes>> keys) {
 }
 
 template <typename Sizes>
-std::string format_sizes(const Sizes& sizes, std::span<const Key<Sizes>> keys) {
+std::string format_keys(const Sizes& sizes, std::span<const Key<Sizes>> keys) {
   std::string list;
   for (const auto& [name, member] : keys) {
     if (sizes.*member != Sizes().*member) {
@@ -212,11 +212,11 @@ RolloutSizes parse_rollout(std::string_view typed) {
 }
 
 std::string format_sizes(const TrainerSizes& sizes) {
-  return format_sizes<TrainerSizes>(sizes, kTrainerKeys);
+  return format_keys<TrainerSizes>(sizes, kTrainerKeys);
 }
 
 std::string format_sizes(const RolloutSizes& sizes) {
-  return format_sizes<RolloutSizes>(sizes, kRolloutKeys);
+  return format_keys<RolloutSizes>(sizes, kRolloutKeys);
 }
 
 std::string format_bytes(std::int64_t bytes) {

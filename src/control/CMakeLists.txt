@@ -4,6 +4,7 @@ endif()
 weightcast_add_room(control
   SOURCES address_book.cpp all_gather.cpp clients.cpp errand.cpp exit_hook.cpp mailboxes.cpp
           post_office.cpp store_channel.cpp
+  OPTIMISE -O2
   ROOMS base
   USES torch Threads::Threads
   ${mpi_half})

@@ -3,4 +3,9 @@ if(WEIGHTCAST_HAS_CUDA)
 else()
   set(gpu_half SOURCES no_cuda.cpp)
 endif()
-weightcast_add_room(device SOURCES device.cpp segment.cpp ROOMS base kernels USES c10 ${gpu_half})
+weightcast_add_room(device
+  SOURCES device.cpp segment.cpp
+  OPTIMISE -O2
+  ROOMS base kernels
+  USES c10
+  ${gpu_half})

@@ -75,12 +75,12 @@ std::shared_ptr<std::byte> map_segment(const Bytes& handle) {
   const auto address = decode<Address>(handle);
   const std::string path = text("/proc/", address.process, "/fd/", address.descriptor);
   // Opening some other file could block or have effects, so it is examined first.
-  const Descriptor found(open(path.c_str(), O_PATH | O_CLOEXEC), "finding");
+  const Descriptor found(::open(path.c_str(), O_PATH | O_CLOEXEC), "finding");
   if (found.status().st_ino != address.inode || !S_ISREG(found.status().st_mode)) {
     throw Failure("the shared memory is gone");
   }
   const std::string again = text("/proc/self/fd/", found.number());
-  return map(Descriptor(open(again.c_str(), O_RDWR | O_CLOEXEC), "opening"), nullptr);
+  return map(Descriptor(::open(again.c_str(), O_RDWR | O_CLOEXEC), "opening"), nullptr);
 }
 
 std::string memory_domain() {

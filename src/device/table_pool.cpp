@@ -7,7 +7,7 @@ namespace weightcast::device {
 namespace {
 
 constexpr std::size_t kLeastCapacity = std::size_t{64} << 10U;
-constexpr std::size_t kGranule = alignof(std::max_align_t);
+constexpr std::size_t kAlignment = alignof(std::max_align_t);
 
 }  // namespace
 
@@ -29,7 +29,7 @@ Mirrored<std::byte> TablePool::take_bytes(std::size_t bytes) {
                                    .capacity = capacity});
   }
   const std::size_t start = chunk->used;
-  chunk->used += (bytes + kGranule - 1) / kGranule * kGranule;
+  chunk->used += (bytes + kAlignment - 1) / kAlignment * kAlignment;
   return {{chunk->pinned.get() + start, bytes}, chunk->gpu.get() + start};
 }
 

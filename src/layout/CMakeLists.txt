@@ -10,4 +10,3 @@ weightcast_add_room(layout
           quantiser.cpp rule.cpp shard.cpp transposed.cpp views.cpp
   ROOMS plan host_kernels
   USES torch $<TARGET_NAME_IF_EXISTS:OpenMP::OpenMP_CXX>)
-target_precompile_headers(weightcast_layout PRIVATE <ATen/core/Tensor.h>)

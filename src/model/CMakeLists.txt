@@ -2,5 +2,6 @@ weightcast_add_room(model
   SOURCES
     adopt.cpp blocks.cpp catalog.cpp config.cpp families.cpp fusion.cpp megatron.cpp model.cpp
     pattern.cpp rules.cpp scales.cpp scheme.cpp stages.cpp vllm.cpp
+  OPTIMISE -O2
   ROOMS base
   USES nlohmann_json::nlohmann_json)

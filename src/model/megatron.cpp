@@ -11,7 +11,6 @@
 namespace weightcast::model::megatron {
 namespace {
 
-constexpr std::string_view kSide = "trainer";
 constexpr std::int64_t kVocabularyMultiple = 128;  // on each rank
 
 /// A stage's ranks form two grids: tp by dp for dense tensors, and etp by ep by copies for experts.

@@ -8,11 +8,6 @@
 #include "weightcast/error.hpp"
 
 namespace weightcast::model::megatron {
-namespace {
-
-constexpr std::string_view kSide = "trainer";
-
-}  // namespace
 
 Stages::Stages(const Catalog& catalog, const TrainerSizes& sizes)
     : sizes_(sizes), lap_(catalog.layer_count().value / sizes.vpp) {

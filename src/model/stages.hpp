@@ -2,12 +2,16 @@
 #pragma once
 
 #include <cstdint>
+#include <string_view>
 
 #include "model/catalog.hpp"
 #include "model/fusion.hpp"
 #include "weightcast/model.hpp"
 
 namespace weightcast::model::megatron {
+
+/// How errors name the side whose sizes are wrong.
+inline constexpr std::string_view kSide = "trainer";
 
 /// Megatron lets only the first and the last stage differ from the others, and cuts every stage
 /// into `vpp` equal chunks.

@@ -7,7 +7,7 @@ set_target_properties(weightcast_python PROPERTIES
   OUTPUT_NAME _core LIBRARY_OUTPUT_DIRECTORY ${package}
   CXX_VISIBILITY_PRESET hidden VISIBILITY_INLINES_HIDDEN ON)
 target_compile_options(weightcast_python PRIVATE -Og)  # glue, which takes long to optimise
-target_precompile_headers(weightcast_python PRIVATE <pybind11/pybind11.h> <ATen/core/Tensor.h>)
+weightcast_compile_as_one(weightcast_python)
 target_include_directories(weightcast_python PRIVATE ${PROJECT_SOURCE_DIR}/src)
 target_include_directories(weightcast_python SYSTEM PRIVATE ${WEIGHTCAST_PYBIND11_INCLUDE_DIR})
 target_link_libraries(weightcast_python

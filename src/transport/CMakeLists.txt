@@ -8,6 +8,7 @@ if(WEIGHTCAST_HAS_MPI)
 endif()
 weightcast_add_room(transport
   SOURCES among.cpp common.cpp direct_carrier.cpp gloo.cpp staged_carrier.cpp torch.cpp
+  OPTIMISE -O2
   ROOMS base device control
   USES torch
   ${mpi_half} ${gpu_half})
@@ -17,4 +18,4 @@ set(stand_ins ${CMAKE_CURRENT_BINARY_DIR}/stand_ins)
 foreach(header algorithm common/error context rendezvous/store transport/device)
   file(CONFIGURE OUTPUT ${stand_ins}/gloo/${header}.h CONTENT "")
 endforeach()
-set_property(SOURCE gloo.cpp PROPERTY INCLUDE_DIRECTORIES ${stand_ins})
+target_include_directories(weightcast_transport PRIVATE ${stand_ins})

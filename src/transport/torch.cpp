@@ -21,7 +21,7 @@ namespace {
 /// Deadlines are the caller's, and some backends end the process when their own has passed.
 constexpr std::chrono::minutes kBackendTimeout{30};
 /// A caller waits this long for a teardown, which then goes on in the background.
-constexpr std::chrono::seconds kTeardownLimit{2};
+constexpr std::chrono::seconds kCarrierTeardownLimit{2};
 /// A connection that is still being made holds no buffer, and may be stuck on a frozen peer.
 constexpr std::chrono::milliseconds kUnmadeTeardownLimit{250};
 
@@ -257,7 +257,7 @@ class TorchConnection final : public Connection {
     if (std::exchange(is_closed_, true)) {
       return;
     }
-    Clock::duration limit = kTeardownLimit;
+    Clock::duration limit = kCarrierTeardownLimit;
     desk_->wake([&] {
       if (!desk_->is_established) {
         limit = kUnmadeTeardownLimit;

@@ -9,7 +9,8 @@ weightcast_add_room(update
           rollout/opening.cpp rollout/sleeper.cpp rollout/stash.cpp rollout/target.cpp
           rollout/twins.cpp
           trainer/feed.cpp trainer/reading.cpp trainer/source.cpp
+  OPTIMISE -O2
   ROOMS plan model protocol device control transport world layout
   USES torch nlohmann_json::nlohmann_json xxhash::xxhash)
-set_property(SOURCE setup.cpp PROPERTY COMPILE_DEFINITIONS WEIGHTCAST_VERSION="${PROJECT_VERSION}")
-target_precompile_headers(weightcast_update PRIVATE <ATen/core/Tensor.h>)
+target_compile_definitions(weightcast_update PRIVATE WEIGHTCAST_VERSION="${PROJECT_VERSION}")
+weightcast_split_unit(weightcast_update "^(pipeline|rollout|trainer)/")
