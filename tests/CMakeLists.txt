@@ -15,16 +15,44 @@ function(weightcast_time_limit variable seconds)
 endfunction()
 
 # For programs that connect to a store.
+add_library(no_dns_object OBJECT support/no_dns.cpp)
 add_library(no_dns INTERFACE)
-target_sources(no_dns INTERFACE support/no_dns.cpp)
+target_sources(no_dns INTERFACE $<TARGET_OBJECTS:no_dns_object>)
 target_link_libraries(no_dns INTERFACE ${CMAKE_DL_LIBS})
 
+# The precompiled header that tests with tensors share. g++ accepts it only if these flags match.
+set(header_flags -fPIC -pthread)
+file(CONFIGURE OUTPUT test_headers.cpp CONTENT "")
+add_library(test_headers OBJECT ${CMAKE_CURRENT_BINARY_DIR}/test_headers.cpp)
+target_precompile_headers(test_headers PRIVATE <ATen/core/Tensor.h> <gmock/gmock.h>)
+target_link_libraries(test_headers PRIVATE torch GTest::gmock)
+target_compile_options(test_headers PRIVATE ${header_flags})
+weightcast_optimise_less(test_headers -O0)
+
+# Compiles a target's test code as one unit and without optimisation. Further arguments are what it
+# links, and it gets the precompiled header if they bring torch's headers.
+function(weightcast_compile_quickly target)
+  weightcast_compile_as_one(${target})
+  weightcast_optimise_less(${target} -O0)
+  if(";${ARGN};" MATCHES ";(torch|weightcast|update_support|rl_policy);")
+    target_precompile_headers(${target} REUSE_FROM test_headers)
+    target_link_libraries(${target} PRIVATE GTest::gmock)
+    target_compile_options(${target} PRIVATE ${header_flags})
+  endif()
+endfunction()
+
+#   OPTIMISED  keeps -O1, for tests that spend their time in their own loops
 function(weightcast_add_test_program name)
-  cmake_parse_arguments(PARSE_ARGV 1 ARG "" "" "SOURCES;LINK")
+  cmake_parse_arguments(PARSE_ARGV 1 ARG "OPTIMISED" "" "SOURCES;LINK")
   add_executable(${name}_test ${ARG_SOURCES})
   target_include_directories(${name}_test
     PRIVATE ${PROJECT_SOURCE_DIR}/src ${PROJECT_SOURCE_DIR}/tests)
   target_link_libraries(${name}_test PRIVATE ${ARG_LINK} GTest::gmock GTest::gtest)
+  if(ARG_OPTIMISED)
+    weightcast_compile_as_one(${name}_test)
+  else()
+    weightcast_compile_quickly(${name}_test ${ARG_LINK})
+  endif()
 endfunction()
 
 # Tests that run in one process. Each is known to CTest as <name>.<Suite>.<Case>.

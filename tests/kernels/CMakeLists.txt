@@ -1,1 +1,3 @@
-weightcast_add_tests(kernels SOURCES copy_test.cpp digest_test.cpp patch_test.cpp LINK weightcast_kernels c10)
+weightcast_add_tests(kernels OPTIMISED
+  SOURCES copy_test.cpp digest_test.cpp patch_test.cpp
+  LINK weightcast_kernels c10)

@@ -59,17 +59,17 @@ Strings parts_of(const LocalTensor& local) {
   return parts;
 }
 
-TensorSpec& entry(Stored& stored, std::string_view name) {
+TensorSpec& layer_entry(Stored& stored, std::string_view name) {
   const std::string whole = text(kLayer, name);
   return stored.at(std::ranges::find(stored, whole, &TensorSpec::name) - stored.begin());
 }
 
 void drop(Stored& stored, std::string_view name) {
-  std::erase(stored, TensorSpec(entry(stored, name)));
+  std::erase(stored, TensorSpec(layer_entry(stored, name)));
 }
 
 void dequantise(Stored& stored, std::string_view module) {
-  entry(stored, text(module, ".weight")).dtype = DType::bfloat16;
+  layer_entry(stored, text(module, ".weight")).dtype = DType::bfloat16;
   drop(stored, text(module, ".weight_scale_inv"));
 }
 
@@ -157,7 +157,7 @@ TEST(Scales, OtherQuantisationsAreRefusedWithWhatIsSupported) {
 TEST(Scales, StoredTensorsOutrankTheConfig) {
   Stored stored = wide("llama", in_blocks()).tensors();
   dequantise(stored, "mlp.down_proj");
-  entry(stored, "self_attn.o_proj.weight_scale_inv").dtype = DType::bfloat16;
+  layer_entry(stored, "self_attn.o_proj.weight_scale_inv").dtype = DType::bfloat16;
   Model model = wide("llama", in_blocks(R"("modules_to_not_convert": ["o_proj"])"));
   model.adopt(stored);
   EXPECT_TRUE(model.tensors() == stored);
@@ -182,23 +182,26 @@ TEST(Scales, AWeightAndAScaleThatDoNotMatchAreRefusedByName) {
   const std::string weight = "self_attn.o_proj.weight";
   const std::string scale = weight + "_scale_inv";
   expect_refused([&](Stored& all) { drop(all, scale); }, {"FP8 with no scale", kLayer + scale});
-  expect_refused([&](Stored& all) { entry(all, weight).dtype = DType::bfloat16; },
+  expect_refused([&](Stored& all) { layer_entry(all, weight).dtype = DType::bfloat16; },
                  {text(scale, " with ", kLayer, weight, " (bfloat16)")});
-  expect_refused([&](Stored& all) { entry(all, weight).dtype = DType::float8_e5m2; },
+  expect_refused([&](Stored& all) { layer_entry(all, weight).dtype = DType::float8_e5m2; },
                  {weight + " (float8_e5m2)"});
-  expect_refused([&](Stored& all) { entry(all, scale).shape = {4, 2}; },
+  expect_refused([&](Stored& all) { layer_entry(all, scale).shape = {4, 2}; },
                  {scale + " is [4, 2] and not [2, 4]"});
-  expect_refused([&](Stored& all) { entry(all, scale).dtype = DType::uint8; },
+  expect_refused([&](Stored& all) { layer_entry(all, scale).dtype = DType::uint8; },
                  {scale + " (uint8)"});
   expect_refused([](Stored& all) { dequantise(all, "self_attn.v_proj"); },
                  {"Fused", "v_proj.weight (bfloat16) with", "q_proj.weight (float8_e4m3fn)"});
   expect_refused([](Stored& all) { dequantise(all, "mlp.experts.4.down_proj"); },
                  {"Fused", "experts.4.down_proj.weight (bfloat16)"});
   expect_refused(
-      [](Stored& all) { entry(all, "self_attn.k_proj.weight_scale_inv").dtype = DType::float16; },
+      [](Stored& all) {
+        layer_entry(all, "self_attn.k_proj.weight_scale_inv").dtype = DType::float16;
+      },
       {"Fused", "k_proj.weight_scale_inv (float16)"});
-  expect_refused([](Stored& all) { entry(all, "mlp.gate.weight").dtype = DType::float8_e4m3fn; },
-                 {"only projections and experts may be: model.layers.1.mlp.gate.weight."});
+  expect_refused(
+      [](Stored& all) { layer_entry(all, "mlp.gate.weight").dtype = DType::float8_e4m3fn; },
+      {"only projections and experts may be: model.layers.1.mlp.gate.weight."});
   EXPECT_THAT(
       [&] { wide("qwen3_moe", "null").adopt(model.tensors()); },
       refuses<CheckpointError>({"no quantization_config: model.layers.0.self_attn.q_proj"}));

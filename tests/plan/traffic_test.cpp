@@ -17,8 +17,8 @@ using plan::Side;
 using testing::Each;
 using testing::ElementsAre;
 
-const TensorSpec kWeight{"w", DType::uint8, {64, 1024}};
-const std::int64_t kBytes = kWeight.bytes();
+const TensorSpec kMatrix{"w", DType::uint8, {64, 1024}};
+const std::int64_t kBytes = kMatrix.bytes();
 
 /// Each list of ranks holds, or wants, its share of the rows.
 Forecast traffic(const std::vector<int>& nodes, const std::vector<std::vector<int>>& trainers,
@@ -28,7 +28,7 @@ Forecast traffic(const std::vector<int>& nodes, const std::vector<std::vector<in
   const auto add = [&](Side side, const std::vector<std::vector<int>>& groups) {
     for (int part = 0; part < std::ssize(groups); ++part) {
       Manifest manifest;
-      want(manifest, {{kWeight, rows(kWeight, part, std::ssize(groups))}});
+      want(manifest, {{kMatrix, rows(kMatrix, part, std::ssize(groups))}});
       roster.add(side, manifest, groups[part]);
     }
   };
@@ -129,7 +129,7 @@ Roster two_stages() {
   Manifest rollout;
   std::vector<Manifest> stages(2);
   for (int layer = 0; layer < 8; ++layer) {
-    const TensorSpec tensor{text("layer", layer), kWeight.dtype, kWeight.shape};
+    const TensorSpec tensor{text("layer", layer), kMatrix.dtype, kMatrix.shape};
     stages[layer / 4].entries.push_back({tensor, rows(tensor)});
     want(rollout, {{tensor, rows(tensor)}}, false);
   }

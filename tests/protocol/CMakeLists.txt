@@ -1,4 +1,4 @@
-weightcast_add_tests(protocol
+weightcast_add_tests(protocol OPTIMISED
   SOURCES
     hello_test.cpp membership_test.cpp protocol_test.cpp simulation_test.cpp
     pretend/cluster.cpp pretend/network.cpp pretend/rank.cpp pretend/referee.cpp

@@ -1,7 +1,7 @@
 add_library(update_support STATIC peer.cpp tapped_world.cpp values.cpp)
 target_include_directories(update_support PRIVATE $<TARGET_PROPERTY:test_ranks,INTERFACE_INCLUDE_DIRECTORIES>)
 target_link_libraries(update_support PUBLIC weightcast GTest::gtest)
-target_precompile_headers(update_support PRIVATE <ATen/core/Tensor.h> <gmock/gmock.h>)
+weightcast_compile_as_one(update_support)
 
 weightcast_add_rank_tests(update
   SOURCES generation_test.cpp property_test.cpp

@@ -11,12 +11,12 @@
 namespace weightcast::test {
 namespace {
 
-bool is_trainer() { return rank() < 2; }
+bool is_source() { return rank() < 2; }
 
 class Getters : public testing::Test {
  protected:
   Getters() {
-    if (is_trainer()) {
+    if (is_source()) {
       peer.trainer = {.get_shards = [this] { return shards_of(half, data); }};
     } else {
       peer.want(local(tensor));
@@ -47,7 +47,7 @@ TEST_F(Getters, OtherShardsThanAtFirstAreRefusedWithNothingTouched) {
     half.parts[0].box.offset[0] = 0;
   }
   EXPECT_THAT([&] { peer.update(2); }, throws<HookError>("rank 1", "w[0:4, 0:6]", "w[4:8, 0:6]"));
-  EXPECT_TRUE(is_trainer() || peer.broadcaster->gate().version() == 1);
+  EXPECT_TRUE(is_source() || peer.broadcaster->gate().version() == 1);
 }
 
 /// Both trainer ranks give every tensor, after a collective, and in one buffer that they reuse.
@@ -57,16 +57,16 @@ class Streaming : public testing::Test {
   static constexpr std::int64_t kItemBytes = 4096;
 
   Streaming() {
-    MPI_Comm_split(MPI_COMM_WORLD, is_trainer() ? 0 : 1, 0, &trainers_);
+    MPI_Comm_split(MPI_COMM_WORLD, is_source() ? 0 : 1, 0, &trainers_);
     peer.options.bucket_bytes = 1000;
     peer.options.max_open_bytes = 3 * kItemBytes;
     for (int item = 0; item < kItems; ++item) {
       specs.push_back({text("w", item), DType::float32, {4, kItemBytes / 16}});
     }
-    if (is_trainer()) {
+    if (is_source()) {
       peer.trainer = {.stream = Stream{.open = [this] { return reader(); }}};
     }
-    for (auto spec = specs.rbegin(); !is_trainer() && spec != specs.rend(); ++spec) {
+    for (auto spec = specs.rbegin(); !is_source() && spec != specs.rend(); ++spec) {
       peer.want_reversed(local(*spec))->before_post_process = [this] { before_post_process(); };
     }
   }
@@ -114,12 +114,12 @@ TEST_F(Streaming, TheManifestIsLearntAndEveryReadingGoesToTheEnd) {
   update(2, {{"w1"}});
   EXPECT_TRUE(peer.holds([](const Part& part) { return part.tensor.name == "w1" ? 2 : 1; }));
   EXPECT_THAT([&] { peer.check(); }, throws<MismatchError>("w11 (on rank 2)"));
-  EXPECT_EQ(finished, is_trainer() ? 5 : 0);
+  EXPECT_EQ(finished, is_source() ? 5 : 0);
 }
 
 TEST_F(Streaming, ADeclaredManifestSparesTheFirstPass) {
   peer.options.share_rings = true;
-  if (is_trainer()) {
+  if (is_source()) {
     peer.trainer->stream->manifest = specs;
   }
   peer.connect();
@@ -133,7 +133,7 @@ TEST_F(Streaming, ItIsReadNoFurtherAheadThanAWave) {
   std::vector<std::size_t> transfers;  // that had been posted when each item was read
   tamper = [&](int, Stream::Item&) { transfers.push_back(peer.tap->transfers); };
   update(1);
-  for (int item = 1; is_trainer() && peer.options.transport != Transport::nccl && item < kItems;
+  for (int item = 1; is_source() && peer.options.transport != Transport::nccl && item < kItems;
        ++item) {
     EXPECT_EQ(transfers[item] > transfers[item - 1], item % 3 == 0) << "at item " << item;
   }
@@ -145,8 +145,8 @@ TEST_F(Streaming, OneThatDepartsFromItsManifestFailsTheUpdateAndIsStillDrained) 
   const auto expect_refusal = [&](const char* words) {
     const int before = finished;
     EXPECT_THAT([&] { update(1); }, throws<HookError>(words));
-    EXPECT_EQ(finished - before, is_trainer() ? 1 : 0);
-    EXPECT_TRUE(is_trainer() || !peer.broadcaster->gate().try_enter());
+    EXPECT_EQ(finished - before, is_source() ? 1 : 0);
+    EXPECT_TRUE(is_source() || !peer.broadcaster->gate().try_enter());
   };
   tamper = [](int item, Stream::Item& it) { it.first += item == 5 && rank() == 1 ? "!" : ""; };
   expect_refusal("it gave w5! where its manifest has w5");
@@ -166,7 +166,7 @@ TEST_F(Streaming, AnEnginesFailureLeavesNoTrainerRankInACollective) {
   peer.connect();
   before_post_process = [] { throw std::runtime_error("no room"); };
   EXPECT_THAT([&] { update(1); }, throws<HookError>("no room"));
-  EXPECT_EQ(finished, is_trainer() ? 2 : 0);
+  EXPECT_EQ(finished, is_source() ? 2 : 0);
 }
 
 TEST_F(Streaming, NorDoesOneRanksSlowOrFailedItem) {
@@ -183,7 +183,7 @@ TEST_F(Streaming, NorDoesOneRanksSlowOrFailedItem) {
     }
   };
   EXPECT_THAT([&] { update(1); }, throws<HookError>("no room"));
-  EXPECT_EQ(finished, is_trainer() ? 3 : 0);
+  EXPECT_EQ(finished, is_source() ? 3 : 0);
 }
 
 TEST_F(Streaming, ANameThatComesTwiceIsRefused) {
@@ -195,7 +195,7 @@ TEST(Learning, ARolloutLearnsWhatIsOfferedAndNotIgnored) {
   const std::vector<TensorSpec> specs = {{"a", DType::float16, {3}}, {"b", DType::int64, {2, 2}}};
   Peer peer;
   std::vector<Parameter> learnt;
-  if (is_trainer()) {
+  if (is_source()) {
     peer.offer(local(specs[rank()]));
     peer.offer(local({"value_head", DType::float32, {1}}));
     peer.trainer->ignore = {"value_*"};
@@ -210,7 +210,7 @@ TEST(Learning, ARolloutLearnsWhatIsOfferedAndNotIgnored) {
   }
   peer.connect();
   peer.update(1);
-  EXPECT_EQ(learnt.size(), is_trainer() ? 0 : 2);
+  EXPECT_EQ(learnt.size(), is_source() ? 0 : 2);
   for (const Parameter& parameter : learnt) {
     EXPECT_TRUE(same_bytes(parameter.runtime[0], cold_load(parameter.canonical[0], 1)));
   }

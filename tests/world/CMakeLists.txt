@@ -1,5 +1,6 @@
 add_executable(world_host host.cpp)
 target_link_libraries(world_host PRIVATE weightcast no_dns)
+weightcast_optimise_less(world_host -O0)
 
 weightcast_add_tests(world
   SOURCES all_gather_test.cpp door_test.cpp elastic_test.cpp host_test.cpp joining_test.cpp
