@@ -6,6 +6,12 @@ set(CMAKE_RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/tests/bin)
 # Optimising the tests further takes longer than it saves. The library keeps its own level.
 add_compile_options(-O1)
 
+# conda's torch names protobuf, and protobuf names about 80 Abseil libraries. No program here calls
+# them, and trying each would be two thirds of every link.
+if(TARGET protobuf::libprotobuf)
+  set_property(TARGET protobuf::libprotobuf PROPERTY INTERFACE_LINK_LIBRARIES "")
+endif()
+
 # Sets `variable` to a test's time limit. Sanitizers make tests several times slower.
 function(weightcast_time_limit variable seconds)
   if(CMAKE_BUILD_TYPE STREQUAL Sanitize)
@@ -88,7 +94,8 @@ function(weightcast_add_pytest test path)
   add_test(NAME ${test}
     COMMAND ${CMAKE_COMMAND} -E env --modify PATH=path_list_prepend:${PROJECT_BINARY_DIR}/bin ${ARG_ENV}
       ${ARG_PYTHON} -B -m pytest -q -p no:cacheprovider ${ARG_OPTIONS} ${CMAKE_CURRENT_SOURCE_DIR}/${path})
-  set_tests_properties(${test} PROPERTIES TIMEOUT ${limit} ${ARG_PROPERTIES})
+  # These are the longest tests, and the cost makes CTest start them first.
+  set_tests_properties(${test} PROPERTIES TIMEOUT ${limit} COST 100 ${ARG_PROPERTIES})
 endfunction()
 
 if(WEIGHTCAST_HAS_MPI)

@@ -10,7 +10,7 @@ set_tests_properties(cli.checkpoints PROPERTIES FIXTURES_SETUP checkpoints TIMEO
 foreach(group bad_input doctor families faults fp8_checkpoints gpu layouts plan scale smollm2 sync)
   weightcast_add_pytest(cli.${group} test_${group}.py
     ENV ${mpi_settings} MPIRUN=${MPIEXEC_EXECUTABLE} CHECKPOINTS=${checkpoints}
-    TIMEOUT 900 PROPERTIES PROCESSORS 2)
+    TIMEOUT 900)
 endforeach()
 set_tests_properties(cli.bad_input cli.doctor cli.families cli.faults cli.fp8_checkpoints cli.gpu
   cli.layouts cli.plan cli.sync PROPERTIES FIXTURES_REQUIRED checkpoints)

@@ -19,7 +19,7 @@ function(weightcast_add_python_test name path)
   weightcast_add_pytest(python.${name} ${path} PYTHON ${python} ${ARG_UNPARSED_ARGUMENTS}
     ENV ${mpi_settings} PYTHONPATH=${PROJECT_BINARY_DIR}/python
       --modify LD_PRELOAD=path_list_append:$<TARGET_FILE:no_dns_preload>)
-  set_tests_properties(python.${name} PROPERTIES PROCESSORS 2 LABELS "${labels}")
+  set_tests_properties(python.${name} PROPERTIES LABELS "${labels}")
 endfunction()
 
 weightcast_add_python_test(adapters adapters)
