@@ -233,6 +233,14 @@ def test_a_tests_name_is_plain_text_and_must_match(checkout):
     assert checkout.run("test", "a.*").returncode != 0
 
 
+def test_several_names_run_together_and_each_must_match(checkout):
+    assert "out of 2" in checkout.run("test", "axb2", "scripted").stdout
+    assert "out of 3" in checkout.run("test", "--also", "axb2", "scripted").stdout
+    refused = checkout.run("test", "--also", "axb2", "absent")
+    assert (refused.returncode, refused.stdout) == (1, "")
+    assert "no test's name contains 'absent'" in refused.stderr
+
+
 def test_only_the_selected_tests_get_their_environments(checkout):
     for selection, made in ([], []), (["scripted"], [".env-scripted"]):
         assert checkout.run("test", *selection).returncode == 0
