@@ -115,7 +115,7 @@ struct DroppedEngine {
 
 /// Seconds, which add up to those of the update.
 struct PhaseTimes {
-  double prepare = 0;   ///< until every rank had come, planned and found its tensors
+  double prepare = 0;   ///< until every rank had come, planned, found its tensors and connected
   double drain = 0;     ///< until the last generation step had ended
   double transfer = 0;  ///< until the last rank had post-processed
   double resume = 0;    ///< in staged mode, with the local copy
@@ -245,7 +245,8 @@ class Broadcaster {
   void wake_up(const std::vector<std::string>& tags = {});
 
   /// Waits for any update in hand, then frees this rank's buffers, communicator and staged copy.
-  /// The plan stays, and the next update makes them again.
+  /// The plan stays, and the next update makes them again. NCCL frees its memory only together with
+  /// the other ranks of the node, so call it on all of them at once.
   void release();
 
   [[nodiscard]] Gate gate() const;

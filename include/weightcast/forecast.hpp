@@ -23,9 +23,10 @@ struct Forecast {
     std::int64_t open_bytes = 0;    ///< the most that one wave restores or quantises
     std::int64_t staged_bytes = 0;  ///< the second copy of staged mode
     std::int64_t delta_bytes = 0;   ///< the copy, in host memory, that deltas are taken against
+    std::int64_t nccl_bytes = 0;    ///< NCCL's buffers, if `options.transport` names it
 
     [[nodiscard]] std::int64_t extra_bytes() const {
-      return ring_bytes + open_bytes + staged_bytes + delta_bytes;
+      return ring_bytes + open_bytes + staged_bytes + delta_bytes + nccl_bytes;
     }
   };
   /// Only bytes that cross the node's link.

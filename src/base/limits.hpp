@@ -21,6 +21,11 @@ inline constexpr std::int64_t kMaxBucketBytes = std::int64_t{1} << 30;
 
 /// Runs start at multiples of this in a bucket, so that a GPU can use its widest accesses.
 inline constexpr std::int64_t kRunAlignment = 16;
+/// An NCCL channel is one thread block, and moves about 14 GB/s over a network. So a peer needs
+/// four to fill a NIC of 400 Gbit/s, and more to catch up after a wait.
+inline constexpr int kNcclChannelsPerNetPeer = 8;
+/// Each channel costs GPU memory for every peer on the same node.
+inline constexpr int kMostNcclChannels = 16;
 /// The side of a square of weights that share one FP8 scale.
 inline constexpr std::int64_t kFp8BlockSide = 128;
 

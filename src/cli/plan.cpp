@@ -104,6 +104,7 @@ void print_object(const Costs& costs) {
         {"open_bytes", cost.open_bytes},
         {"staged_bytes", cost.staged_bytes},
         {"delta_bytes", cost.delta_bytes},
+        {"nccl_bytes", cost.nccl_bytes},
     });
     ++rank;
   }

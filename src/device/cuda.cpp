@@ -5,7 +5,10 @@
 #include <algorithm>
 #include <iomanip>
 #include <sstream>
+#include <utility>
 
+#include "base/failure.hpp"
+#include "base/log.hpp"
 #include "base/text.hpp"
 #include "device/cuda_call.hpp"
 #include "device/cuda_digester.hpp"
@@ -34,9 +37,10 @@ class CudaSlot final : public Slot {
 
   std::byte* data() override { return data_.get(); }
 
-  void reserve_for_host() override {
-    if (memory_ == Memory::gpu && !twin_) {
-      twin_ = allocate(gpu_, bytes_, Memory::host);
+  void reserve(const Needs& needs) override {
+    tables_.reserve(needs.copies * sizeof(Copy));
+    if (needs.host_tensors) {
+      host_side();
     }
   }
 
@@ -73,7 +77,9 @@ class CudaSlot final : public Slot {
  private:
   /// The bucket as the host sees it.
   std::byte* host_side() {
-    reserve_for_host();
+    if (memory_ == Memory::gpu && !twin_) {
+      twin_ = allocate(gpu_, bytes_, Memory::host);
+    }
     return twin_ ? twin_.get() : data();
   }
 
@@ -106,6 +112,32 @@ class CudaSlot final : public Slot {
   std::shared_ptr<std::byte> twin_;
   TablePool tables_;
   CudaEvent finished_;
+};
+
+/// What `Device::use_side_stream` returns.
+class OnSideStream {
+ public:
+  OnSideStream(int gpu, c10::Stream side)
+      : gpu_(gpu), on_(gpu), finished_(gpu), previous_(exchange_stream(side)) {}
+  OnSideStream(const OnSideStream&) = delete;
+  OnSideStream& operator=(const OnSideStream&) = delete;
+
+  ~OnSideStream() {
+    try {
+      cudaStream_t side = current_stream(gpu_);
+      exchange_stream(previous_);
+      finished_.record(side);
+      finished_.block(current_stream(gpu_));
+    } catch (const Failure& failure) {
+      log::warn(failure.what());  // the GPU has failed, so the next call on it fails too
+    }
+  }
+
+ private:
+  int gpu_;
+  OnGpu on_;
+  CudaEvent finished_;
+  c10::Stream previous_;
 };
 
 cudaDeviceProp properties_of(int gpu) {
@@ -150,6 +182,23 @@ class CudaDevice final : public Device {
 
   std::unique_ptr<Digester> make_digester() override { return make_cuda_digester(gpu_); }
 
+  void make_room(std::int64_t bytes) override {
+    const OnGpu on(gpu_);
+    std::size_t available = 0;
+    std::size_t total = 0;
+    check_cuda(cudaMemGetInfo(&available, &total), "asking how much memory is free");
+    if (std::cmp_less(available, bytes)) {
+      empty_torch_cache();
+    }
+  }
+
+  std::shared_ptr<void> use_side_stream() override {
+    if (!side_stream_) {
+      side_stream_ = take_side_stream(gpu_);
+    }
+    return std::make_shared<OnSideStream>(gpu_, *side_stream_);
+  }
+
   std::unique_ptr<Event> record() override {
     auto event = std::make_unique<CudaEvent>(gpu_);
     event->record(current_stream(gpu_));
@@ -159,6 +208,7 @@ class CudaDevice final : public Device {
  private:
   int gpu_;
   std::string uuid_;
+  std::optional<c10::Stream> side_stream_;  // always the same, since torch caches memory by stream
 };
 
 }  // namespace

@@ -1,5 +1,6 @@
 #include "device/cuda_call.hpp"
 
+#include <c10/core/CachingDeviceAllocator.h>
 #include <c10/core/impl/VirtualGuardImpl.h>
 
 #include "base/failure.hpp"
@@ -46,9 +47,13 @@ void check_cuda(cudaError_t code, std::string_view doing) {
 OnGpu::OnGpu(int gpu)
     : previous_(ask_torch(gpu, [&](const auto& torch) {
         return torch.exchangeDevice(torch_device(gpu)).index();
-      })) {}
+      })) {
+  // This comes second for the same reason. It fails only if the GPU has, which the next call says.
+  cudaThreadExchangeStreamCaptureMode(&previous_mode_);
+}
 
 OnGpu::~OnGpu() {
+  cudaThreadExchangeStreamCaptureMode(&previous_mode_);
   c10::impl::VirtualGuardImpl(c10::kCUDA).uncheckedSetDevice(torch_device(previous_));
 }
 
@@ -57,22 +62,41 @@ cudaStream_t current_stream(int gpu) {
       gpu, [&](const auto& torch) { return torch.getStream(torch_device(gpu)).native_handle(); }));
 }
 
+void empty_torch_cache() {
+  try {
+    c10::getDeviceAllocator(c10::kCUDA)->emptyCache();
+  } catch (const c10::Error& error) {
+    // A program's own allocator need not have a cache. The allocation then reports the full GPU.
+    log::debug(text("torch did not empty its cache: ", error.what_without_backtrace()));
+  }
+}
+
 std::shared_ptr<std::byte> allocate(int gpu, std::size_t bytes, Memory memory) {
   const OnGpu on(gpu);
   const bool pinned = memory == Memory::host;
   void* data = nullptr;
-  check_cuda(pinned ? cudaHostAlloc(&data, bytes, cudaHostAllocMapped) : cudaMalloc(&data, bytes),
+  cudaError_t code =
+      pinned ? cudaHostAlloc(&data, bytes, cudaHostAllocMapped) : cudaMalloc(&data, bytes);
+  if (!pinned && code == cudaErrorMemoryAllocation) {
+    cudaGetLastError();
+    empty_torch_cache();
+    code = cudaMalloc(&data, bytes);
+  }
+  check_cuda(code,
              text("allocating ", bytes, pinned ? " pinned bytes for GPU " : " bytes on GPU ", gpu));
   return own(gpu, static_cast<std::byte*>(data), pinned ? cudaFreeHost : cudaFree);
 }
 
 std::shared_ptr<std::byte> open_ipc(int gpu, const cudaIpcMemHandle_t& handle) {
   const OnGpu on(gpu);
+  cudaStream_t stream = current_stream(gpu);
   void* data = nullptr;
   check_cuda(cudaIpcOpenMemHandle(&data, handle, cudaIpcMemLazyEnablePeerAccess),
              "mapping another process's GPU memory");
-  return own(gpu, static_cast<std::byte*>(data), [](void* mapped) {
-    cudaDeviceSynchronize();  // a failed update may have left kernels that read it
+  return own(gpu, static_cast<std::byte*>(data), [stream](void* mapped) {
+    // A failed update may have left kernels that read it. Waiting for the whole GPU instead would
+    // invalidate any graph that is being captured, whatever this thread's mode.
+    cudaStreamSynchronize(stream);
     return cudaIpcCloseMemHandle(mapped);
   });
 }
@@ -82,6 +106,18 @@ std::shared_ptr<CUstream_st> make_stream(int gpu) {
   cudaStream_t stream = nullptr;
   check_cuda(cudaStreamCreateWithFlags(&stream, cudaStreamNonBlocking), "making a stream");
   return own(gpu, stream, cudaStreamDestroy);
+}
+
+c10::Stream take_side_stream(int gpu) {
+  const OnGpu on(gpu);
+  return ask_torch(gpu, [&](const auto& torch) {
+    return torch.getStreamFromGlobalPool(torch_device(gpu), /*isHighPriority=*/true);
+  });
+}
+
+c10::Stream exchange_stream(c10::Stream stream) {
+  return ask_torch(stream.device_index(),
+                   [&](const auto& torch) { return torch.exchangeStream(stream); });
 }
 
 CudaEvent::CudaEvent(int gpu) : gpu_(gpu) {
@@ -94,6 +130,12 @@ CudaEvent::CudaEvent(int gpu) : gpu_(gpu) {
 void CudaEvent::record(cudaStream_t stream) {
   const OnGpu on(gpu_);
   check_cuda(cudaEventRecord(event_.get(), stream), "recording an event");
+}
+
+void CudaEvent::block(cudaStream_t stream) {
+  const OnGpu on(gpu_);
+  check_cuda(cudaStreamWaitEvent(stream, event_.get(), cudaEventWaitDefault),
+             "ordering two streams");
 }
 
 bool CudaEvent::done() {

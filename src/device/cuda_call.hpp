@@ -1,6 +1,7 @@
 // The rules for CUDA calls, and owners for what they make.
 #pragma once
 
+#include <c10/core/Stream.h>
 #include <cuda_runtime_api.h>
 
 #include <memory>
@@ -13,7 +14,8 @@ namespace weightcast::device {
 /// Throws a Failure, in CUDA's own words, unless `code` is `cudaSuccess`.
 void check_cuda(cudaError_t code, std::string_view doing);
 
-/// Held around CUDA and NCCL calls: selects a GPU on this thread, and puts the previous one back.
+/// Held around CUDA and NCCL calls. It selects a GPU on this thread, and relaxes the thread's
+/// capture mode, so that its calls do not invalidate a graph that another thread is capturing.
 class OnGpu {
  public:
   explicit OnGpu(int gpu);
@@ -24,20 +26,30 @@ class OnGpu {
 
  private:
   int previous_;
+  cudaStreamCaptureMode previous_mode_ = cudaStreamCaptureModeRelaxed;
 };
 
 /// The stream on which torch would put this thread's work for that GPU. Null is a valid stream.
 [[nodiscard]] cudaStream_t current_stream(int gpu);
 
-/// Freeing either kind waits for all work on the GPU, NCCL's included. Host memory is pinned, and
-/// kernels can use its address.
+/// Gives the blocks that torch has cached, and does not use, back to the driver.
+void empty_torch_cache();
+
+/// If the GPU is full, this empties torch's cache and tries once more. Freeing either kind waits
+/// for all work on the GPU, NCCL's included. Host memory is pinned, and kernels can use its
+/// address.
 [[nodiscard]] std::shared_ptr<std::byte> allocate(int gpu, std::size_t bytes, Memory memory);
 
-/// Memory that another process has exported. Closing it waits for all work on the GPU.
+/// Memory that another process has exported. Closing it waits for the stream that is current now.
 [[nodiscard]] std::shared_ptr<std::byte> open_ipc(int gpu, const cudaIpcMemHandle_t& handle);
 
 /// A stream that neither waits for the default stream nor holds it up.
 [[nodiscard]] std::shared_ptr<CUstream_st> make_stream(int gpu);
+
+/// A stream of high priority from torch's pool, which likewise ignores the default stream.
+[[nodiscard]] c10::Stream take_side_stream(int gpu);
+/// Makes it the calling thread's current stream for its GPU, and returns the one that was.
+c10::Stream exchange_stream(c10::Stream stream);
 
 /// Done until it is first recorded.
 class CudaEvent final : public Event {
@@ -45,6 +57,8 @@ class CudaEvent final : public Event {
   explicit CudaEvent(int gpu);
 
   void record(cudaStream_t stream);
+  /// Makes later work on that stream wait for the event.
+  void block(cudaStream_t stream);
   [[nodiscard]] bool done() override;
 
  private:

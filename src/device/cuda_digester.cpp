@@ -18,6 +18,11 @@ class CudaDigester final : public Digester {
  public:
   explicit CudaDigester(int gpu) : gpu_(gpu), pool_(gpu) {}
 
+  void reserve(std::size_t terms) override {
+    // At worst each term has a launch to itself, which takes a table and a sum.
+    pool_.reserve(terms * (sizeof(Copy) + (2 * TablePool::kGranule)));
+  }
+
   void add(std::span<const Term> terms) override {
     // The GPU works while the host does.
     const std::uint64_t* sum = launch(terms);

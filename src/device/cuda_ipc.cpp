@@ -5,6 +5,7 @@
 #include <mutex>
 
 #include "base/failure.hpp"
+#include "base/text.hpp"
 #include "device/cuda_call.hpp"
 
 namespace weightcast::device {
@@ -44,7 +45,14 @@ Export export_gpu_memory(int gpu, std::size_t bytes) {
   Export exported{allocate(gpu, (bytes + kGranule - 1) / kGranule * kGranule, Memory::gpu), {}};
   const OnGpu on(gpu);
   cudaIpcMemHandle_t handle{};
-  check_cuda(cudaIpcGetMemHandle(&handle, exported.data.get()), "exporting GPU memory");
+  try {
+    check_cuda(cudaIpcGetMemHandle(&handle, exported.data.get()), "exporting GPU memory");
+  } catch (const Failure& failure) {
+    throw Failure(text(failure.what(),
+                       "; a tool that replaces cudaMalloc gives memory that cannot be exported, so "
+                       "under torch_memory_saver call update() inside its disable(), or else turn "
+                       "share_rings off on every rank"));
+  }
   const auto words = std::as_bytes(std::span(&handle, 1));
   exported.handle.assign(words.begin(), words.end());
   own_exports().add(exported);

@@ -40,12 +40,18 @@ struct CopyTable {
 /// return. GPU tensors must live until it is idle again.
 class Slot {
  public:
+  struct Needs {
+    std::size_t copies = 0;     ///< the most in one table
+    bool host_tensors = false;  ///< whether any table has some
+  };
+
   virtual ~Slot() = default;
 
   [[nodiscard]] virtual std::byte* data() = 0;
 
-  /// Allocates now what the first `pack` or `unpack` of a host tensor otherwise would.
-  virtual void reserve_for_host() {}
+  /// Allocates now what `pack` and `unpack` otherwise would. An allocation can fail, and on a GPU
+  /// it holds up other threads' calls until all kernels have ended.
+  virtual void reserve(const Needs& /*needs*/) {}
 
   /// Host tensors have been read when this returns.
   virtual void pack(const CopyTable& table) = 0;
@@ -64,6 +70,9 @@ class Digester {
   };
 
   virtual ~Digester() = default;
+
+  /// Allocates now what `add` otherwise would, for that many terms between two calls of `collect`.
+  virtual void reserve(std::size_t /*terms*/) {}
 
   /// Host tensors have been read when this returns. GPU tensors may be freed in stream order. If it
   /// throws, none of the terms count.
@@ -92,6 +101,14 @@ class Device {
 
   /// The digester may outlive the device.
   [[nodiscard]] virtual std::unique_ptr<Digester> make_digester() = 0;
+
+  /// Empties torch's cache if the GPU has fewer bytes free, for a library that allocates by itself.
+  virtual void make_room(std::int64_t /*bytes*/) {}
+
+  /// While the result lives, the calling thread's current stream is one of high priority that does
+  /// not wait for the program's, and the thread may call CUDA while another captures a graph.
+  /// Afterwards, the stream that was current before waits for what was put on that one.
+  [[nodiscard]] virtual std::shared_ptr<void> use_side_stream() { return nullptr; }
 
   /// Marks the work now on the calling thread's current stream. Safe from any thread.
   [[nodiscard]] virtual std::unique_ptr<Event> record() = 0;

@@ -42,6 +42,11 @@ class TablePool {
     return {{reinterpret_cast<T*>(bytes.pinned.data()), count}, reinterpret_cast<T*>(bytes.gpu)};
   }
 
+  /// Makes sure that, after `reuse`, takes of that many bytes in all need no allocation. Each take
+  /// counts as rounded up to kGranule.
+  void reserve(std::size_t bytes);
+  static constexpr std::size_t kGranule = alignof(std::max_align_t);
+
   /// Takes everything back. The GPU must have finished with it.
   void reuse();
 
@@ -54,6 +59,7 @@ class TablePool {
   };
 
   Mirrored<std::byte> take_bytes(std::size_t bytes);
+  Chunk& add_chunk(std::size_t bytes);
 
   int gpu_;
   std::vector<Chunk> chunks_;  ///< each at least twice the size of the one before

@@ -230,6 +230,7 @@ Itinerary make_itinerary(const Roster& roster, const Plan& plan, int rank, int r
   Itinerary itinerary;
   itinerary.buckets = std::ssize(plan.buckets);
   itinerary.stream_ends = plan.stream_ends;
+  itinerary.links = std::move(find_links(roster, plan).at(rank));
   itinerary.visits.resize(passages.size());
   list_copies(roster, plan, passages, rank, itinerary);
   list_rounds(passages, itinerary);

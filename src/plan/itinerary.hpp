@@ -6,6 +6,7 @@
 #include <optional>
 #include <vector>
 
+#include "plan/links.hpp"
 #include "plan/plan.hpp"
 
 namespace weightcast::plan {
@@ -63,7 +64,7 @@ struct Visit {
 }
 
 struct Hop {
-  enum class Kind : std::uint8_t { send, receive, broadcast };
+  using Kind = Link::Kind;
 
   Kind kind;
   int peer;
@@ -78,6 +79,7 @@ struct Itinerary {
 
   std::vector<Visit> visits;  ///< in the order in which they begin, and are unpacked
   std::vector<Round> rounds;  ///< those of the plan in which this rank has a part
+  Links links;                ///< that those rounds use
   std::vector<Write> writes;  ///< for each parameter of the rollout manifest
   std::vector<bool> encoded;  ///< likewise
   std::vector<Index> unfed;   ///< written parameters that no bucket touches, being empty or padding

@@ -43,7 +43,7 @@ void Coordinator::hear(int from, const Answer& answer, Time now) {
   if (watch_.is_calling_roll()) {
     return;
   }
-  if (answer.fault && answer.fault->stalls_others() && phase_ == Phase::transfer) {
+  if (answer.fault && answer.fault->stalls_others() && uses_transport(phase_)) {
     watch_.call_roll(*answer.fault, now);
     tell_all(Pulse{.stamp = stamp_, .is_roll_call = true});
   } else if (answers_.size() == awaited_) {
@@ -110,7 +110,7 @@ bool Coordinator::is_current(int from, Stamp stamp) const {
 
 void Coordinator::begin_run(Time now) {
   stamp_.epoch = team().epoch;
-  reconnects_ = false;
+  optional_ = {};
   answers_.clear();
   invitations_.clear();
   give_order(Phase::prepare, now);
@@ -135,10 +135,8 @@ void Coordinator::give_order(Phase phase, Time now) {
 
 Order Coordinator::order_for(int rank, const std::map<int, std::uint64_t>& steps) const {
   const Mate& mate = team().mates.at(rank);
-  Order order{.stamp = stamp_,
-              .phase = phase_,
-              .may_start_over = may_start_over_,
-              .reconnect = reconnects_};
+  Order order{
+      .stamp = stamp_, .phase = phase_, .may_start_over = may_start_over_, .optional = optional_};
   if (phase_ == Phase::transfer) {
     order.lengths = switchboard_.lengths_for(rank);
   }
@@ -147,7 +145,7 @@ Order Coordinator::order_for(int rank, const std::map<int, std::uint64_t>& steps
     order.charter = membership_.charter_for(rank);
   } else if (phase_ == Phase::pause) {
     order.steps = steps.at(mate.engine.value_or(rank));
-  } else if (phase_ == Phase::transfer && reconnects_) {
+  } else if (phase_ == Phase::connect) {
     order.invitation = invitations_.at(rules_.coordinator).invitation;
     for (const auto& [other, answer] : invitations_) {
       if (!answer.payload.empty() && team().mates.at(other).host == mate.host) {
@@ -177,8 +175,11 @@ void Coordinator::advance(Time now) {
     return;
   }
   if (phase_ == Phase::prepare) {
-    reconnects_ =
-        std::ranges::any_of(answers_, [](const auto& it) { return it.second.disconnected; });
+    const auto any = [&](bool Answer::* flag) {
+      return std::ranges::any_of(answers_, [&](const auto& it) { return it.second.*flag; });
+    };
+    const bool reconnect = any(&Answer::disconnected);
+    optional_ = {.reconnect = reconnect, .handshake = reconnect || any(&Answer::has_new_links)};
     switchboard_ = Switchboard(answers_);
   } else if (phase_ == Phase::invite) {
     invitations_ = answers_;
@@ -187,11 +188,8 @@ void Coordinator::advance(Time now) {
 }
 
 Phase Coordinator::next_phase() const {
-  if (request_.kind == Request::Kind::check) {
-    return Phase::compare;
-  }
-  const Phase next = after(phase_, rules_.mode);
-  return next == Phase::invite && !reconnects_ ? after(next, rules_.mode) : next;
+  return request_.kind == Request::Kind::check ? Phase::compare
+                                               : after(phase_, rules_.mode, optional_);
 }
 
 /// A rank that was cut off gives up on the coordinator at about the time when it would be dropped,
@@ -260,11 +258,13 @@ void Coordinator::conclude(std::optional<Fault> fault, Time now) {
 }
 
 Outcome Coordinator::outcome_with(std::optional<Fault> fault) const {
-  const bool wire_is_clear = answers_.size() == awaited_ && !watch_.is_calling_roll();
+  // A connection whose set-up has failed is never used, whatever the ranks have answered.
+  const bool wire_is_clear =
+      phase_ == Phase::transfer && answers_.size() == awaited_ && !watch_.is_calling_roll();
   return {.stamp = stamp_,
           .reached = phase_,
           .fault = std::move(fault),
-          .strands_transfers = phase_ == Phase::transfer && !wire_is_clear};
+          .strands_transfers = uses_transport(phase_) && !wire_is_clear};
 }
 
 void Coordinator::tell_all(const Message& message) {

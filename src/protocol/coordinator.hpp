@@ -71,9 +71,9 @@ class Coordinator {
   Stamp stamp_;
   Phase phase_ = Phase::prepare;
   bool may_start_over_ = false;
-  bool reconnects_ = false;
+  OptionalPhases optional_;
   Answers answers_;      // to the present order
-  Answers invitations_;  // to `invite`, until `transfer` passes them on
+  Answers invitations_;  // to `invite`, until `connect` passes them on
   std::size_t awaited_ = 0;
   Time last_pulse_;
 

@@ -177,6 +177,14 @@ Transport choose_transport(const Hellos& hellos, const Options& options, Transpo
   Hellos on_wire = hellos;
   std::erase_if(on_wire, [&](const auto& it) { return firsts[it.first] != it.first; });
   check_alike(on_wire, &Hello::nccl, "make them equal, or NCCL may hang while connecting");
+  std::map<std::string, Hellos> by_host;
+  for (const auto& [rank, hello] : on_wire) {
+    by_host[hello.host].emplace(rank, hello);
+  }
+  for (const auto& [host, together] : by_host) {
+    check_alike(together, &Hello::nccl_on_host,
+                "make them equal, since NCCL shares memory between the ranks of one host");
+  }
   return chosen;
 }
 

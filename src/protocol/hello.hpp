@@ -22,6 +22,7 @@ struct Hello {
   std::string gpu = {};  ///< unique in the cluster, or empty
   /// In words, what must be alike for NCCL to connect. Empty in a build without it.
   std::vector<std::string> nccl = {};
+  std::vector<std::string> nccl_on_host = {};  ///< likewise, but only among the ranks of one host
   bool is_trainer = false;
   bool is_rollout = false;
   std::optional<int> engine = std::nullopt;
@@ -31,8 +32,8 @@ struct Hello {
 };
 
 auto fields(Is<Hello> auto& it) {
-  return std::tie(it.host, it.memory_domain, it.gpu, it.nccl, it.is_trainer, it.is_rollout,
-                  it.engine, it.settings, it.nonce);
+  return std::tie(it.host, it.memory_domain, it.gpu, it.nccl, it.nccl_on_host, it.is_trainer,
+                  it.is_rollout, it.engine, it.settings, it.nonce);
 }
 
 /// By rank, for the members of one epoch.

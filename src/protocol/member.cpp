@@ -187,6 +187,7 @@ void Member::obey(const Order& order, Time now) {
   }
   if (engaged_ && order.stamp == stamp_ && opens_run != phase_.has_value()) {
     phase_ = order.phase;
+    optional_ = order.optional;
     answered_yes_ = heartbeat_.starved = heartbeat_.answers_roll_call = false;
     heartbeat_.wire_fault.reset();
     instructions_.emplace_back(order);
@@ -243,7 +244,7 @@ void Member::end(Outcome outcome) {
 void Member::give_up(Fault fault) {
   outbox_.emplace_back(rules_.coordinator, Withdrawal{stamp_.attempt, fault});
   const Phase phase = phase_.value_or(Phase::prepare);
-  const Phase reached = answered_yes_ && is_update_ ? after(phase, rules_.mode) : phase;
+  const Phase reached = answered_yes_ && is_update_ ? after(phase, rules_.mode, optional_) : phase;
   if (reached == Phase::resume && phase != Phase::resume) {
     fault.kind = Fault::Kind::in_doubt;
     fault.message += text("\nRank ", rank_,
@@ -253,7 +254,7 @@ void Member::give_up(Fault fault) {
   end({.stamp = stamp_,
        .reached = reached,
        .fault = std::move(fault),
-       .strands_transfers = has_begun(reached, Phase::transfer, rules_.mode)});
+       .strands_transfers = has_begun(reached, Phase::connect, rules_.mode)});
 }
 
 std::string Member::whereabouts() const {

@@ -105,6 +105,7 @@ class Member {
   Stamp stamp_;
   bool engaged_ = false;
   std::optional<Phase> phase_;  // nothing until the first order of a run
+  OptionalPhases optional_;
   bool is_update_ = false;
   bool answered_yes_ = false;
   Heartbeat heartbeat_;

@@ -24,7 +24,7 @@
 namespace weightcast::protocol {
 
 /// Raise it with any change to a message, a manifest, or the plan that they lead to.
-inline constexpr std::uint32_t kVersion = 1;
+inline constexpr std::uint32_t kVersion = 2;
 
 using Time = std::chrono::steady_clock::time_point;
 
@@ -76,8 +76,8 @@ struct Order {
   std::optional<Charter> charter = std::nullopt;  ///< in `prepare`
   bool may_start_over = false;                    ///< so the sources are needed until the commit
   std::uint64_t steps = 0;                        ///< in `pause`
-  bool reconnect = false;               ///< some rank has no connection, so all make a new one
-  Bytes invitation = {};                ///< in `transfer`, to reconnect
+  OptionalPhases optional = {};
+  Bytes invitation = {};                ///< in `connect`
   std::map<int, Bytes> addresses = {};  ///< likewise: those of the ranks on the same host
   std::map<int, Bytes> digests = {};    ///< in `compare`, each rank's
   Lengths lengths = {};                 ///< in `transfer`, unless the update is dense
@@ -115,6 +115,7 @@ struct Answer {
   double busy_seconds = 0;                    ///< not waiting for other ranks
   std::vector<Span> spans = {};
   bool disconnected = false;             ///< in `prepare`
+  bool has_new_links = false;            ///< in `prepare`
   DeltaOffer delta = {};                 ///< in `prepare`
   Bytes payload = {};                    ///< digests in `prepare`, or an address in `invite`
   Bytes invitation = {};                 ///< in `invite`, from the coordinator's rank
@@ -198,13 +199,14 @@ struct Letter {
 [[nodiscard]] Message unseal(JobId job, std::span<const std::byte> bytes);
 
 constexpr Request::Kind last_enumerator(Request::Kind /*unused*/) { return Request::Kind::errand; }
+auto fields(Is<OptionalPhases> auto& it) { return std::tie(it.reconnect, it.handshake); }
 auto fields(Is<Stamp> auto& it) { return std::tie(it.attempt, it.epoch); }
 auto fields(Is<Request> auto& it) { return std::tie(it.kind, it.version, it.subset, it.traced); }
 auto fields(Is<Charter> auto& it) { return std::tie(it.team, it.records, it.first_record); }
 auto fields(Is<DeltaOffer> auto& it) { return std::tie(it.base, it.packed, it.awaited); }
 auto fields(Is<Order> auto& it) {
   return std::tie(it.stamp, it.phase, it.request, it.charter, it.may_start_over, it.steps,
-                  it.reconnect, it.invitation, it.addresses, it.digests, it.lengths);
+                  it.optional, it.invitation, it.addresses, it.digests, it.lengths);
 }
 auto fields(Is<Checksum> auto& it) {
   return std::tie(it.route, it.source, it.at_source, it.digest);
@@ -215,7 +217,8 @@ auto fields(Is<Tally> auto& it) {
 }
 auto fields(Is<Answer> auto& it) {
   return std::tie(it.stamp, it.phase, it.fault, it.busy_seconds, it.spans, it.disconnected,
-                  it.delta, it.payload, it.invitation, it.steps, it.checksums, it.tally);
+                  it.has_new_links, it.delta, it.payload, it.invitation, it.steps, it.checksums,
+                  it.tally);
 }
 auto fields(Is<Drop> auto& it) { return std::tie(it.engine_number, it.ranks, it.reason); }
 auto fields(Is<Account> auto& it) {

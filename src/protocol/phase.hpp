@@ -1,10 +1,11 @@
 // The steps of an update, and their order.
 //
-//   in place:  prepare, [invite], hold, pause, transfer | resume
-//   staged:    prepare, [invite], transfer, hold, pause | resume
+//   in place:  prepare, [invite, connect], hold, pause, [handshake], transfer | resume
+//   staged:    prepare, [invite, connect], [handshake], transfer, hold, pause | resume
 //
-// The answers before the bar are the vote, and the order to resume is the commit. A check is
-// `prepare` and `compare`. An errand is a `prepare` among the trainer's ranks alone.
+// The answers before the bar are the vote, and the order to resume is the commit. The phases in
+// brackets run only when the transport needs them, and no weight is invalidated before they end.
+// A check is `prepare` and `compare`. An errand is a `prepare` among the trainer's ranks alone.
 #pragma once
 
 #include <algorithm>
@@ -17,28 +18,48 @@
 namespace weightcast::protocol {
 
 enum class Phase : std::uint8_t {
-  prepare,   ///< plan, and wait for the source; engines are still generating
-  invite,    ///< only if some rank has no connection: say how to be reached
-  hold,      ///< admit no new step, and count the steps so far
-  pause,     ///< run on to the engine's highest count, and drain
-  transfer,  ///< restore, copy and post-process
-  resume,    ///< in staged mode, after the local copy
-  compare,   ///< the coordinator's rank compares digests
+  prepare,    ///< plan, and wait for the source; engines are still generating
+  invite,     ///< say how to be reached
+  connect,    ///< make a new connection, which launches no kernel
+  hold,       ///< admit no new step, and count the steps so far
+  pause,      ///< run on to the engine's highest count, and drain
+  handshake,  ///< pass a byte over each link, since transports connect a pair at its first use
+  transfer,   ///< restore, copy and post-process
+  resume,     ///< in staged mode, after the local copy
+  compare,    ///< the coordinator's rank compares digests
 };
 
 constexpr Phase last_enumerator(Phase /*unused*/) { return Phase::compare; }
 
-[[nodiscard]] constexpr std::array<Phase, 6> course_of(Mode mode) {
+/// Which of the optional phases an update has. Until `prepare` is over, it may have all of them.
+struct OptionalPhases {
+  bool reconnect = true;  ///< some rank has no connection, so all make a new one
+  bool handshake = true;  ///< some rank has a link that its connection has never used
+
+  [[nodiscard]] constexpr bool skips(Phase phase) const {
+    return phase == Phase::handshake
+               ? !handshake
+               : !reconnect && (phase == Phase::invite || phase == Phase::connect);
+  }
+};
+
+[[nodiscard]] constexpr std::array<Phase, 8> course_of(Mode mode) {
   using enum Phase;
-  return mode == Mode::staged ? std::array{prepare, invite, transfer, hold, pause, resume}
-                              : std::array{prepare, invite, hold, pause, transfer, resume};
+  return mode == Mode::staged
+             ? std::array{prepare, invite, connect, handshake, transfer, hold, pause, resume}
+             : std::array{prepare, invite, connect, hold, pause, handshake, transfer, resume};
 }
 
 /// The last phase of an update or a check is followed by itself.
-[[nodiscard]] constexpr Phase after(Phase phase, Mode mode) {
-  const auto course = course_of(mode);
-  const auto* found = std::ranges::find(course, phase);
-  return course.end() - found > 1 ? *(found + 1) : phase;
+[[nodiscard]] constexpr Phase after(Phase phase, Mode mode, OptionalPhases optional = {}) {
+  bool is_past = false;
+  for (const Phase next : course_of(mode)) {
+    if (is_past && !optional.skips(next)) {
+      return next;
+    }
+    is_past |= next == phase;
+  }
+  return phase;
 }
 
 /// Whether an update that has come to `reached` has begun `phase`.
@@ -48,6 +69,11 @@ constexpr Phase last_enumerator(Phase /*unused*/) { return Phase::compare; }
          std::ranges::find(course, reached) >= std::ranges::find(course, phase);
 }
 
+/// Whether ranks wait for one another in the transport, so that one which fails stalls the rest.
+[[nodiscard]] constexpr bool uses_transport(Phase phase) {
+  return phase == Phase::connect || phase == Phase::handshake || phase == Phase::transfer;
+}
+
 /// The phase that overwrites the weights which engines read.
 [[nodiscard]] constexpr Phase overwriting(Mode mode) {
   return mode == Mode::staged ? Phase::resume : Phase::transfer;
@@ -55,9 +81,9 @@ constexpr Phase last_enumerator(Phase /*unused*/) { return Phase::compare; }
 
 /// Completes "while ...".
 [[nodiscard]] constexpr std::string_view doing(Phase phase) {
-  constexpr auto kWords =
-      std::to_array<std::string_view>({"preparing", "reconnecting", "holding the gate", "pausing",
-                                       "transferring", "resuming", "comparing digests"});
+  constexpr auto kWords = std::to_array<std::string_view>(
+      {"preparing", "reconnecting", "connecting", "holding the gate", "pausing",
+       "reaching its peers", "transferring", "resuming", "comparing digests"});
   return kWords.at(static_cast<std::size_t>(phase));
 }
 

@@ -1,5 +1,6 @@
 if(WEIGHTCAST_HAS_CUDA)
-  set(gpu_half SOURCES nccl.cpp USES NCCL::nccl Threads::Threads)
+  set(gpu_half SOURCES nccl.cpp nccl_communicator.cpp nccl_connection.cpp
+    USES NCCL::nccl Threads::Threads)
 else()
   set(gpu_half SOURCES no_nccl.cpp)
 endif()

@@ -12,8 +12,14 @@ namespace weightcast::transport {
 /// As in `2.28.9`. Empty in a build without NCCL.
 [[nodiscard]] std::string nccl_version();
 
-/// In words, what must be alike on all ranks for NCCL to connect. Empty in a build without NCCL.
-[[nodiscard]] std::vector<std::string> describe_nccl();
+/// In words, what must be alike among ranks for NCCL to connect them.
+struct NcclRequirements {
+  std::vector<std::string> everywhere;
+  std::vector<std::string> on_one_host;
+};
+
+/// Empty in a build without NCCL.
+[[nodiscard]] NcclRequirements describe_nccl();
 
 /// No two ranks may share a GPU. Throws UsageError in a build without NCCL.
 [[nodiscard]] std::unique_ptr<Connector> nccl_connector(int gpu, int rank, int size);

@@ -4,7 +4,7 @@
 namespace weightcast::transport {
 
 std::string nccl_version() { return {}; }
-std::vector<std::string> describe_nccl() { return {}; }
+NcclRequirements describe_nccl() { return {}; }
 
 std::unique_ptr<Connector> nccl_connector(int /*gpu*/, int /*rank*/, int /*size*/) {
   throw UsageError(

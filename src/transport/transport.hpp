@@ -29,11 +29,14 @@ inline constexpr std::size_t kMaxTransfersPerRound = 256;
 /// The contract, for every implementation:
 /// - All ranks post their rounds in one global order, and both ends of a transfer are in the same
 ///   round. A rank leaves out the rounds in which it has no part. Every rank has a broadcast.
-/// - Transfers between two ranks match in the order posted, as do broadcasts. Nothing is buffered.
+/// - Transfers between two ranks match in the order posted, as do broadcasts. A send may
+///   wait for its receive, and a small one may also complete before it.
 /// - A buffer is lent from `post` until its round completes. Meanwhile its one other use is that a
 ///   later round may send what an earlier one receives: the transport orders the two.
-/// - No call waits for a peer, and work advances only in `poll`. One thread calls at a time, though
-///   not always the same one.
+/// - `post` and `poll` wait for no peer and make no CUDA call, since the thread that calls them
+/// also
+///   sends the heartbeats. Work need not advance between polls.
+/// - One thread calls at a time, though not always the same one.
 /// - After a Failure is thrown, the only call left is `abort`.
 class Connection {
  public:

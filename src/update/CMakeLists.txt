@@ -1,9 +1,9 @@
 weightcast_add_room(update
-  SOURCES binding.cpp broadcaster.cpp call.cpp crew.cpp forecast.cpp inspection.cpp job.cpp
-          pending.cpp setup.cpp update.cpp
+  SOURCES background.cpp binding.cpp broadcaster.cpp call.cpp crew.cpp forecast.cpp inspection.cpp
+          job.cpp pending.cpp setup.cpp update.cpp
           meeting/admission.cpp meeting/assembly.cpp meeting/directory.cpp meeting/meeting.cpp
           pipeline/courier.cpp pipeline/deltas.cpp pipeline/neighbours.cpp pipeline/patch.cpp
-          pipeline/pipeline.cpp pipeline/transfer.cpp pipeline/wire.cpp
+          pipeline/pipeline.cpp pipeline/readiness.cpp pipeline/transfer.cpp pipeline/wire.cpp
           reports/report.cpp reports/trace.cpp
           rollout/digest_sums.cpp rollout/engine.cpp rollout/gate.cpp rollout/host_pages.cpp
           rollout/opening.cpp rollout/sleeper.cpp rollout/stash.cpp rollout/target.cpp

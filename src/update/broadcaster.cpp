@@ -8,6 +8,7 @@
 
 #include "base/log.hpp"
 #include "base/text.hpp"
+#include "update/background.hpp"
 #include "update/pending.hpp"
 #include "update/update.hpp"
 #include "update/user_code.hpp"
@@ -92,6 +93,7 @@ class Broadcaster::Impl : public std::enable_shared_from_this<Impl> {
       // The future keeps this function alive, but these must go before the report is ready.
       const std::shared_ptr<Impl> impl = std::move(self);
       const std::unique_ptr<Turn> held = std::move(turn);
+      update::mark_background_thread();
       try {
         const Report report = update::lead(impl->job_, std::move(call));
         source_free->give();
@@ -235,6 +237,7 @@ std::optional<Report> Broadcaster::receive(const std::stop_token& stop, Ticket a
 std::jthread Broadcaster::serve(Observer observer) {
   return std::jthread([impl = impl_, turn = impl_->take_turn_to_receive(),
                        observer = std::move(observer)](const std::stop_token& stop) mutable {
+    update::mark_background_thread();
     impl->serve(observer, stop);
     turn.reset();  // before `impl`, which holds its flag
   });

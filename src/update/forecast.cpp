@@ -4,6 +4,7 @@
 
 #include "base/options.hpp"
 #include "base/text.hpp"
+#include "plan/links.hpp"
 #include "plan/traffic.hpp"
 #include "update/rollout/target.hpp"
 
@@ -78,7 +79,14 @@ Forecast forecast(const Model& model, const TrainerSizes& trainer, const Rollout
   const std::vector<std::int64_t> held =
       add_engines(model, rollout, layouts, trainer.ranks(), roster);
   add_trainer(model, trainer, roster);
-  Forecast result = count_traffic(roster, make_plan(roster, options), options.ring_slots);
+  const plan::Plan plan = make_plan(roster, options);
+  Forecast result = count_traffic(roster, plan, options.ring_slots);
+  if (options.transport == Transport::nccl) {
+    for (int rank = 0; const plan::Links& links : find_links(roster, plan)) {
+      result.ranks[rank].nccl_bytes = count_nccl_bytes(roster, links, rank);
+      ++rank;
+    }
+  }
   for (int rank = 0; options.mode == Mode::staged && rank < rollout.ranks(); ++rank) {
     result.ranks[trainer.ranks() + rank].staged_bytes = held[rank % held.size()];
   }

@@ -94,26 +94,10 @@ void Job::take_rollout(std::optional<Rollout>& rollout, const std::vector<Replic
   }
 }
 
-void Job::reserve_ring(const plan::Itinerary& itinerary) {
-  if (!wire.ring) {
-    wire.ring = std::make_shared<Ring>();
-  }
-  Ring& ring = *wire.ring;
-  if (ring.slot_bytes >= itinerary.slot_bytes && ring.slots.size() >= itinerary.slots) {
-    return;
-  }
-  const std::size_t slots = std::max<std::size_t>(ring.slots.size(), itinerary.slots);
-  const std::int64_t slot_bytes = std::max(ring.slot_bytes, itinerary.slot_bytes);
-  ring = {};  // first, to make room
-  ring = crew->neighbours.any()
-             ? make_shared_ring(*device, slots, slot_bytes)
-             : make_private_ring(*device, slots, slot_bytes, crew->connector->memory());
-}
-
 void Job::release() {
   const std::scoped_lock lock(wire_mutex);
   wire.connection.reset();  // before the ring that it borrows
-  wire.ring.reset();
+  wire = {};
   bench_memory = {};
   if (target) {
     target->free_twins();

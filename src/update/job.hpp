@@ -27,8 +27,6 @@ class Job {
   Job& operator=(const Job&) = delete;
   ~Job();
 
-  /// Makes sure that the wire has a ring large enough.
-  void reserve_ring(const plan::Itinerary& itinerary);
   /// Frees the wire, the workbench and the twins between updates.
   void release();
   void leave();

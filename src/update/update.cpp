@@ -1,11 +1,14 @@
 #include "update/update.hpp"
 
+#include <algorithm>
 #include <utility>
 
 #include "base/log.hpp"
 #include "base/text.hpp"
+#include "update/background.hpp"
 #include "update/inspection.hpp"
 #include "update/meeting/admission.hpp"
+#include "update/pipeline/readiness.hpp"
 #include "update/pipeline/transfer.hpp"
 #include "update/reports/report.hpp"
 
@@ -96,6 +99,7 @@ class Update {
     if (wire_lock_ && outcome.strands_transfers) {
       courier().abort(job_.wire);
     }
+    loans_.reset();
     if (call_) {
       call_->wind_up(outcome);
     }
@@ -152,13 +156,17 @@ class Update {
           answer.invitation = job_.crew->connector->invite();
         }
         break;
+      case Phase::connect:
+        reconnect(job_, *itinerary_, order, courier());
+        break;
       case Phase::hold:
-        job_.crew->neighbours.forget_rings();
-        held_since_ = held_since_.value_or(Clock::now());
-        answer.steps = job_.engine ? job_.engine->hold() : 0;
+        answer.steps = hold(order.stamp.attempt);
         break;
       case Phase::pause:
         pause(order.steps);
+        break;
+      case Phase::handshake:
+        shake_hands(job_, *itinerary_, courier());
         break;
       case Phase::transfer:
         move_weights(order);
@@ -194,7 +202,11 @@ class Update {
         awake_ = job_.sleeper->keep_awake();
       }
       job_.engine->check_ready();
+      if (is_background_thread()) {
+        await_stream();  // it may still be loading the weights, which the side stream will read
+      }
     }
+    const std::shared_ptr<void> stream = choose_stream();
     if (is(Request::Kind::check)) {
       answer.payload = encode(inspect(job_, audit_.emplace(job_.roster()), courier()));
       return;
@@ -204,7 +216,7 @@ class Update {
     }
     answer.disconnected = !job_.wire.connection;
     itinerary_ = &job_.crew->itinerary(request_.subset);
-    job_.reserve_ring(*itinerary_);
+    answer.has_new_links = !std::ranges::includes(job_.wire.links, itinerary_->links);
     if (job_.source && !job_.source->streams()) {
       for (const plan::Visit& visit : itinerary_->visits) {
         job_.source->find(visit.packs);
@@ -214,6 +226,7 @@ class Update {
     if (job_.target) {
       job_.target->check(writes_);
     }
+    reserve_buffers(job_, *itinerary_);
     if (job_.options().delta) {
       answer.delta = offer_deltas();
     }
@@ -226,7 +239,7 @@ class Update {
     const Timeline::Scope span(timeline_, "compare");
     Workbench workbench(job_.bench_memory, *job_.device, for_events(courier().waiter()));
     if (job_.gpu()) {
-      workbench.reserve(*itinerary_, *job_.wire.ring);  // now, while running out shuts no gate
+      workbench.reserve(*itinerary_);  // now, while running out shuts no gate
     }
     protocol::DeltaOffer offer =
         job_.crew->deltas.offer(*itinerary_, request_.subset, job_.source.get(),
@@ -254,28 +267,36 @@ class Update {
     courier().note_progress();
   }
 
+  std::uint64_t hold(protocol::Attempt attempt) {
+    job_.crew->neighbours.forget_rings();
+    if (mode_ == Mode::in_place) {
+      const std::shared_ptr<void> stream = choose_stream();
+      loans_ = open_loans(job_, *itinerary_, attempt);  // now, while a failure can still be a no
+    }
+    held_since_ = held_since_.value_or(Clock::now());
+    return job_.engine ? job_.engine->hold() : 0;
+  }
+
   void pause(std::uint64_t steps) {
     if (job_.engine) {
       job_.engine->pause(steps, courier().waiter());
       if (mode_ == Mode::staged) {
         job_.engine->drop_caches();  // now, while a failure can still be a no
       }
-      // The stream may hold collectives that ours must follow.
-      for_events(courier().waiter())(*job_.device->record());
+      await_stream();  // it may hold steps that read the weights, or collectives
     }
   }
 
   void move_weights(const Order& order) {
+    const std::shared_ptr<void> stream = choose_stream();
     if (mode_ == Mode::in_place) {
       shut();
+    } else {
+      loans_ = open_loans(job_, *itinerary_, order.stamp.attempt);
     }
-    if (order.reconnect) {
-      courier().abort(job_.wire);
-      job_.reserve_ring(*itinerary_);
-      job_.crew->neighbours.meet(order.addresses);
-      job_.wire.connection = job_.crew->connector->connect(order.invitation);
-    }
-    transferred_ = transfer(job_, *itinerary_, writes_, order, courier(), timeline_);
+    transferred_ =
+        transfer(job_, *itinerary_, writes_, order.lengths, *loans_, courier(), timeline_);
+    loans_.reset();  // a vote says that no lender's ring is mapped here
     if (call_ && !order.may_start_over) {
       call_->free_source();
     }
@@ -295,6 +316,7 @@ class Update {
     }
     if (mode_ == Mode::staged) {
       shut();
+      const std::shared_ptr<void> stream = choose_stream();
       job_.target->install(writes_);
       // The version is committed, so neither the courier's news nor `on_wait` may end this.
       const Wait wait = wait_alone(job_.rank, job_.options().timeout,
@@ -325,6 +347,14 @@ class Update {
     }
   }
 
+  /// The hooks that stop and restart an engine stay on the thread's own stream, which the engine
+  /// probably shares. Copies, digests and layouts run while the result of this is held.
+  [[nodiscard]] std::shared_ptr<void> choose_stream() const {
+    return is_background_thread() ? job_.device->use_side_stream() : nullptr;
+  }
+
+  void await_stream() { for_events(courier().waiter())(*job_.device->record()); }
+
   Job& job_;
   Mode mode_;
   std::optional<Call> call_;
@@ -341,6 +371,7 @@ class Update {
   std::optional<plan::Audit> audit_;
   const plan::Itinerary* itinerary_ = nullptr;
   std::vector<plan::Write> writes_;
+  std::unique_ptr<Loans> loans_;
   Transferred transferred_;
   bool resumed_ = false;
 

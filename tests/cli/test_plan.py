@@ -50,6 +50,15 @@ def test_extra_memory_is_the_ring_and_what_a_layout_opens(models):
     assert forecast["nodes"][0]["extra_bytes"] == sum(extra)
 
 
+def test_nccls_own_buffers_count_for_each_peer_on_the_node(models):
+    job = [models / "llama", "tp=2", "tp=1"]
+    assert [rank["nccl_bytes"] for rank in plan(*job)["ranks"]] == [0, 0, 0]
+    forecast = plan(*job, "--transport", "nccl")
+    assert [rank["nccl_bytes"] >> 20 for rank in forecast["ranks"]] == [32, 32, 320]
+    engine = forecast["ranks"][2]
+    assert forecast["extra_bytes_max"] == engine["ring_bytes"] + engine["nccl_bytes"]
+
+
 def test_staging_adds_a_copy_of_what_each_rollout_rank_holds(models, dump):
     job = [models / "mixtral", "tp=1", "pp=2,replicas=2", "--layout", "fp8-channel"]
     in_place, staged = plan(*job), plan(*job, "--mode", "staged")

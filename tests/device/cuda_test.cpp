@@ -5,6 +5,7 @@
 
 #include <future>
 #include <numeric>
+#include <thread>
 
 #include "base/failure.hpp"
 #include "device/device.hpp"
@@ -54,6 +55,7 @@ class Cuda : public testing::Test {
 
 // A call that waited for the stream would never return, and the run would time out.
 TEST_F(Cuda, ABucketIsOneLaunchThatDoesNotWaitForTheStream) {
+  slot_->reserve({.copies = 2000});
   slot_->pack(runs(1));
   test::synchronize();
   std::promise<void> release = hold_stream();
@@ -72,6 +74,33 @@ TEST_F(Cuda, ASteadyStateAllocatesNothing) {
   EXPECT_EQ(allocations(), before);
 }
 
+TEST_F(Cuda, AnAllocationEmptiesTorchsCacheOnlyIfItMust) {
+  gpu::fill_gpu(1000, 1 << 20);
+  EXPECT_NO_THROW((void)device_->make_slot(1000, Memory::gpu));
+  device_->make_room(1000);
+  EXPECT_EQ(gpu::calls("emptyCache"), 0);
+  EXPECT_NO_THROW((void)device_->make_slot(1001, Memory::gpu));
+  EXPECT_EQ(gpu::calls("emptyCache"), 1);
+}
+
+TEST_F(Cuda, TheSideStreamOvertakesTheDefaultStream) {
+  const std::promise<void> release = hold_stream();
+  const std::shared_ptr<void> side = device_->use_side_stream();
+  await(*device_->record());
+}
+
+TEST_F(Cuda, TheDefaultStreamWaitsForWhatWasLeftOnTheSideStream) {
+  std::promise<void> release;
+  if (const std::shared_ptr<void> side = device_->use_side_stream()) {
+    release = hold_stream();
+  }
+  const std::unique_ptr<Event> later = device_->record();
+  std::this_thread::sleep_for(std::chrono::milliseconds(20));
+  EXPECT_FALSE(later->done());
+  release.set_value();
+  await(*later);
+}
+
 TEST_F(Cuda, TheCallersGpuIsPutBack) {
   slot_->pack(runs(1));
   EXPECT_EQ(gpu::current_gpu(), gpu::kOtherGpu);
@@ -84,9 +113,14 @@ TEST_F(Cuda, TheIdentityFollowsTheGpu) {
 }
 
 TEST_F(Cuda, ErrorsSayWhatFailed) {
-  gpu::fail_next("cudaMalloc", cudaErrorMemoryAllocation);
-  EXPECT_THAT([&] { (void)device_->make_slot(48, Memory::gpu); },
-              ThrowsMessage<Failure>(HasSubstr("allocating 48 bytes on GPU 0: out of memory")));
+  gpu::fill_gpu(1 << 20, 0);
+  EXPECT_THAT(
+      [&] { (void)device_->make_slot(1 << 21, Memory::gpu); },
+      ThrowsMessage<Failure>(HasSubstr("allocating 2097152 bytes on GPU 0: out of memory")));
+  gpu::fail_next("cudaIpcGetMemHandle", cudaErrorInvalidValue);
+  gpu::fill_gpu(1 << 21, 0);
+  EXPECT_THAT([&] { (void)device_->make_export(48); },
+              ThrowsMessage<Failure>(HasSubstr("torch_memory_saver")));
   gpu::fail_next("cudaLaunchKernel", cudaErrorLaunchFailure);
   EXPECT_THAT([&] { slot_->pack(runs(1)); }, ThrowsMessage<Failure>(HasSubstr("launching")));
   gpu::fail_next("cudaEventQuery", cudaErrorIllegalAddress);
@@ -119,6 +153,7 @@ class CudaDigests : public Cuda {
 };
 
 TEST_F(CudaDigests, AnAddIsOneLaunchThatDoesNotWaitForTheStream) {
+  digester_->reserve(4001);
   std::promise<void> release = hold_stream();
   for (const int count : {1, 2000, 2000}) {
     add(count);
@@ -149,6 +184,7 @@ TEST_F(CudaDigests, ASteadyStateAllocatesAndFreesNothing) {
 TEST_F(CudaDigests, WorkThatACollectGaveUpOnSpoilsNothing) {
   std::promise<void> release;
   std::unique_ptr<Event> abandoned;
+  digester_->reserve(10);
   test::on_new_stream([&] {
     release = hold_stream();
     add(5);
@@ -165,7 +201,7 @@ TEST_F(CudaDigests, WorkThatACollectGaveUpOnSpoilsNothing) {
 
 TEST_F(CudaDigests, AnAddThatFailsCountsForNothing) {
   const auto expected = add(3, 100);
-  gpu::fail_next("cudaMalloc", cudaErrorMemoryAllocation);
+  gpu::fill_gpu(0, 0);
   EXPECT_THAT([&] { add(2000); }, ThrowsMessage<Failure>(HasSubstr("out of memory")));
   gpu::fail_next("cudaLaunchKernel", cudaErrorLaunchFailure);
   EXPECT_THAT([&] { add(5); }, ThrowsMessage<Failure>(HasSubstr("launching the digest kernel")));

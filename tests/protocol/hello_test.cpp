@@ -69,6 +69,17 @@ TEST(Hello, NcclsThatDifferAreNamed) {
   EXPECT_EQ(choose(hellos), Transport::nccl) << "a rank that is fed by another never calls NCCL";
 }
 
+TEST(Hello, HowNcclSharesMemoryMustBeAlikeOnlyWithinAHost) {
+  Hellos hellos = on_gpus({"x", "y", "z"});
+  hellos[0].nccl_on_host = hellos[1].nccl_on_host = {"NCCL_CUMEM_ENABLE on or unset"};
+  hellos[2].nccl_on_host = {"NCCL_CUMEM_ENABLE=0"};
+  hellos[2].host = "b";
+  EXPECT_EQ(choose(hellos), Transport::nccl);
+  hellos[1].host = "b";
+  EXPECT_THAT([&] { return choose(hellos); }, throws<PlanError>("rank 1 has NCCL_CUMEM_ENABLE on",
+                                                                "rank 2 has NCCL_CUMEM_ENABLE=0"));
+}
+
 TEST(Hello, TheFirstTrainerLeadsAndUnnumberedEnginesStandAlone) {
   Hellos hellos = on_gpus({"", "", "", "", ""});
   EXPECT_THAT([&] { return form_rules(hellos, {}); }, throws<PlanError>("no rank is a trainer"));

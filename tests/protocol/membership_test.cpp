@@ -41,7 +41,7 @@ TEST(Dropping, AfterTheCommitNobodyStartsOver) {
   Cluster cluster({.min_engines = 1});
   when(cluster[3], Phase::resume, die_unnoticed);
   EXPECT_FALSE(cluster.attempt().fault);
-  EXPECT_EQ(cluster[4].orders.size(), 5);
+  EXPECT_EQ(std::ranges::count(cluster[4].orders, Phase::prepare, &Order::phase), 1);
 }
 
 TEST(Dropping, TooFewEnginesFailTheUpdateAndDropNobody) {

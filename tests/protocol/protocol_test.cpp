@@ -100,13 +100,41 @@ TEST(Protocol, ABrokenConnectionBetweenLiveRanksDropsNobodyAndIsMadeAgain) {
   EXPECT_THAT(served(cluster), Each(2));
 }
 
+TEST(Protocol, AFailureToSetTheTransportUpShutsNoGateAndIsMadeGoodByTheNextUpdate) {
+  for (const Phase phase : {Phase::connect, Phase::handshake}) {
+    for (const auto mishap : {&Rank::break_connection, &Rank::fail}) {
+      Cluster cluster;
+      cluster[2].release();
+      when(cluster[4], phase, mishap);
+      EXPECT_TRUE(cluster.attempt().strands_transfers);
+      EXPECT_THAT(served(cluster), Each(0));
+      EXPECT_FALSE(cluster.attempt().fault);
+      EXPECT_THAT(served(cluster), Each(2));
+    }
+  }
+}
+
+TEST(Protocol, APausedRankThatLosesTheCoordinatorServesOnOnlyIfAHandshakeWasStillToCome) {
+  for (const bool reconnects : {false, true}) {
+    Cluster cluster;
+    cluster.attempt();
+    if (reconnects) {
+      cluster[2].release();
+    }
+    when(cluster[4], Phase::pause, [&](Rank&) { cluster[0].freeze(kNever); });
+    cluster.request();
+    cluster.settle();
+    EXPECT_EQ(cluster[4].serves(), reconnects ? std::optional<Version>(1) : std::nullopt);
+  }
+}
+
 TEST(Protocol, ANeighbourGetsTheAddressesOnItsOwnHostAlone) {
   Cluster cluster;
   cluster[2].release();
   cluster.attempt();
-  const Order& transfer = cluster[3].orders.at(4);
-  EXPECT_TRUE(transfer.reconnect);
-  EXPECT_THAT(transfer.addresses, ElementsAre(testing::Pair(3, encode(3))));
+  const Order& connect = cluster[3].orders.at(2);
+  EXPECT_EQ(connect.phase, Phase::connect);
+  EXPECT_THAT(connect.addresses, ElementsAre(testing::Pair(3, encode(3))));
 }
 
 TEST(Protocol, ChecksumsThatDifferStopTheCommit) {
@@ -180,6 +208,7 @@ TEST(Protocol, TrainersThatMissedEachOtherAreInStepAtTheNextUpdate) {
 
 TEST(Protocol, TheAccountAddsUpAndNamesTheSlowestRank) {
   Cluster cluster;
+  cluster.attempt();  // so that the next has no optional phase
   cluster[3].on_order = [&](const Order& order, Answer& answer) {
     if (order.phase == Phase::transfer) {
       cluster[3].toil(cluster.scene.now + 20s);

@@ -10,11 +10,12 @@ namespace {
 
 using testing::HasSubstr;
 
-constexpr std::uint64_t kSchedules = 10'000;
+constexpr std::uint64_t kSchedules = 20'000;
 
 /// Only a transfer has buckets, and a newcomer has no weights to compare.
 bool can_happen(Phase phase, Mishap mishap, Role role) {
-  return (mishap < Mishap::damage || phase == Phase::transfer) &&
+  return (mishap != Mishap::damage || phase == Phase::transfer) &&
+         (mishap != Mishap::broken_connection || uses_transport(phase)) &&
          (role != Role::newcomer || phase != Phase::compare);
 }
 
@@ -30,7 +31,7 @@ void expect_every_cell(const Coverage& coverage, Phase phase) {
   }
 }
 
-TEST(Simulation, EveryPromiseHoldsThroughTenThousandSchedules) {
+TEST(Simulation, EveryPromiseHoldsThroughTwentyThousandSchedules) {
   Coverage coverage;
   for (std::uint64_t seed = 0; seed < kSchedules; ++seed) {
     if (const std::optional<std::string> violation = run_schedule(seed, coverage)) {

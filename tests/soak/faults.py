@@ -9,7 +9,10 @@ from job import PATIENCE, TIMEOUT, numbers
 
 SLACK = 3  # seconds on top of the timeout, and as many again to finish without an engine
 POINTS = ("idle", "prepare", "hold", "pause", "transfer", "vote", "resume", "random")
-PHASE = "while (preparing|reconnecting|holding the gate|pausing|transferring|resuming)"
+PHASE = (
+    "while (preparing|reconnecting|connecting|holding the gate|pausing|reaching its peers"
+    "|transferring|resuming)"
+)
 OUTCOMES = ("committed", "failed")
 
 

@@ -10,7 +10,7 @@ namespace weightcast::transport {
 namespace {
 
 TEST(RealNccl, IsLinkedAndAnswers) {
-  EXPECT_FALSE(describe_nccl().empty());
+  EXPECT_FALSE(describe_nccl().everywhere.empty());
   int version = 0;
   ASSERT_EQ(ncclGetVersion(&version), ncclSuccess);
   EXPECT_GE(version, NCCL_VERSION_CODE);

@@ -61,7 +61,7 @@ weightcast_add_rank_tests(colocation
 
 if(WEIGHTCAST_HAS_CUDA)
   weightcast_add_rank_tests(gpu_failure
-    SOURCES gpu_failure_test.cpp
+    SOURCES gpu_failure_test.cpp gpu_hazard_test.cpp
     LINK update_support NCCL::nccl
     BACKENDS nccl-double
     RANKS 3

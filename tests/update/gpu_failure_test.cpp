@@ -25,7 +25,7 @@ struct Breakage {
 };
 
 constexpr auto kBreakages = std::to_array<Breakage>({
-    {"cudaMalloc", cudaErrorMemoryAllocation},
+    {"cudaMalloc", cudaErrorUnknown},  // after running out of memory, it is tried again
     {"cudaHostAlloc", cudaErrorMemoryAllocation},
     {"cudaStreamCreateWithFlags", cudaErrorMemoryAllocation},
     {"cudaEventCreateWithFlags", cudaErrorMemoryAllocation},
@@ -36,6 +36,8 @@ constexpr auto kBreakages = std::to_array<Breakage>({
     {"ncclGetUniqueId", ncclSystemError},
     {"ncclCommGetAsyncError", ncclSystemError},
     {"ncclCommInitRankConfig", ncclSystemError},
+    {"bootstrap", ncclSystemError},
+    {"first contact", ncclSystemError},
     {"ncclSend", ncclSystemError},
     {"ncclRecv", ncclSystemError},
     {"ncclGroupEnd", ncclSystemError},
@@ -131,7 +133,7 @@ TEST_P(GpuFailure, AReaderThatCannotMapARingIsBlamedAndNotItsLender) {
   }
   EXPECT_THAT([&] { peer.update(2); },
               throws<TransportError>("rank 1 failed", "the ring of rank 0", "out of memory"));
-  expect_nothing_published();
+  expect_unharmed(1);
   peer.update(2);
   expect_unharmed(2);
 }
@@ -198,22 +200,12 @@ TEST_P(GpuFailure, ASleepThatCannotWaitForTheGpuIsATransportErrorAndLeavesTheEng
   expect_unharmed(1);
 }
 
-TEST_P(GpuFailure, TheFirstPatchesPinNoBucketThatCouldRunOutInThePause) {
-  peer.options.delta = true;
-  start();
-  const std::size_t before = gpu::calls("cudaHostAlloc");
-  EXPECT_GT(peer.update(kNudged).delta_buckets, 0);
-  const std::size_t tables_of_copies = rank() == 0 ? 0 : 1;
-  EXPECT_EQ(gpu::calls("cudaHostAlloc"), before + tables_of_copies);
-}
-
 TEST_P(GpuFailure, LaterUpdatesAskForNoMemoryThatCouldRunOut) {
   peer.options.delta = true;
   start();
-  peer.update(kNudged);
   const auto allocations = [] { return gpu::calls("cudaMalloc") + gpu::calls("cudaHostAlloc"); };
   const std::size_t before = allocations();
-  EXPECT_GT(peer.update(kNudged + 1).delta_buckets, 0);
+  EXPECT_GT(peer.update(kNudged).delta_buckets, 0);
   EXPECT_EQ(allocations(), before);
 }
 

@@ -70,6 +70,9 @@ struct TappedConnection final : Tapped<transport::Connection> {
   void post(transport::Round round) override {
     auto& incoming = incoming_.emplace_back();
     for (const transport::Transfer& transfer : round) {
+      if (transfer.bytes.size() == 1) {
+        continue;
+      }
       if (transfer.kind != transport::Transfer::Kind::send && transfer.peer != rank_ &&
           !transfer.bytes.empty()) {
         incoming.push_back(transfer.bytes);

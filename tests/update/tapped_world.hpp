@@ -12,6 +12,7 @@
 
 namespace weightcast::test {
 
+/// It does not see the single bytes of a handshake.
 struct Tap {
   std::string host = "host";
   /// Incoming control messages for which this is true are lost. Set it between updates.

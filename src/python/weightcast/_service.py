@@ -38,6 +38,7 @@ class Service:
 
         def run() -> None:
             try:
+                _core.mark_background_thread()
                 self._serve(receive, on_update, on_error)
             except BaseException as error:
                 _log.exception("serve() has ended")

@@ -11,6 +11,7 @@
 #include "control/c10d_call.hpp"
 #include "transport/nccl.hpp"
 #include "update/meeting/assembly.hpp"
+#include "update/pipeline/readiness.hpp"
 
 namespace weightcast::update {
 namespace {
@@ -21,10 +22,12 @@ Seconds patience_of(const Options& options) {
 }
 
 protocol::Hello hello_of(const Job& job) {
+  const transport::NcclRequirements nccl = transport::describe_nccl();
   return {.host = job.world.host(),
           .memory_domain = device::memory_domain(),
           .gpu = job.device->identity(),
-          .nccl = transport::describe_nccl(),
+          .nccl = nccl.everywhere,
+          .nccl_on_host = nccl.on_one_host,
           .is_trainer = job.source != nullptr,
           .is_rollout = job.target != nullptr,
           .engine = job.engine_number,
@@ -89,7 +92,7 @@ void plan_and_connect(Job& job, int coordinator, Assembly& assembly, const Looko
   const std::map<int, Bytes> boards = by_rank(assembly.together("planning", [&] {
     job.crew = std::make_unique<Crew>(form_team(job.directory.hellos), job.directory, job.world,
                                       job.options());
-    job.reserve_ring(job.crew->itinerary(std::nullopt));
+    reserve_ring(job, job.crew->itinerary(std::nullopt));
     if (job.rank == coordinator && !job.options().trace.empty()) {
       job.trace.emplace(job.options().trace);
     }
@@ -101,7 +104,7 @@ void plan_and_connect(Job& job, int coordinator, Assembly& assembly, const Looko
   });
   try {
     assembly.together("connecting", [&] {
-      job.wire.connection = job.crew->connector->connect(invitations[coordinator]);
+      open_connection(job, job.crew->itinerary(std::nullopt), invitations[coordinator]);
       await_connection(job, lookout);
       return Bytes();
     });

@@ -110,9 +110,10 @@ void Courier::note_progress() {
   member_.set_starved(false);
 }
 
-void Courier::carry(Wire& wire) {
+void Courier::carry(Wire& wire, protocol::Phase phase) {
   const std::scoped_lock lock(mutex_);
   wire_ = &wire;
+  phase_ = phase;
   poked_ = true;
   for_courier_.notify_one();
 }
@@ -280,8 +281,7 @@ bool Courier::move_rounds() {
   } catch (const std::exception&) {
     if (!is_stranded) {
       const std::scoped_lock noting(mutex_);
-      member_.note_wire_fault(
-          protocol::current_fault(member_.rank(), doing(protocol::Phase::transfer)));
+      member_.note_wire_fault(protocol::current_fault(member_.rank(), doing(phase_)));
     }
     abort(wire);
     lock.lock();

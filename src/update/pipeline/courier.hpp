@@ -1,5 +1,6 @@
 // The thread that talks to other ranks for the length of one update. It keeps heartbeats going and
-// buckets moving while the caller's thread is in a hook, a layout or a copy.
+// buckets moving while the caller's thread is in a hook, a layout or a copy. It makes no CUDA call,
+// since any of those can block until a kernel that waits for a lost peer has been aborted.
 #pragma once
 
 #include <condition_variable>
@@ -49,7 +50,7 @@ class Courier {
   void note_progress();
 
   /// Takes over `wire` until `set_down`, and aborts it if the update strands it.
-  void carry(Wire& wire);
+  void carry(Wire& wire, protocol::Phase phase);
   void set_down();
   /// Empties `wire` at once. The abort may be slow, and goes on until the courier is destroyed.
   void abort(Wire& wire);
@@ -84,6 +85,7 @@ class Courier {
   bool caught_up_ = false;  // the channel has been found empty
   bool over_ = false;       // the outcome has come, though the caller may have taken it
   Wire* wire_ = nullptr;
+  protocol::Phase phase_ = protocol::Phase::transfer;  // for which it has the wire
   bool established_ = false;
   std::vector<transport::Round> queued_;
   std::size_t posted_ = 0;

@@ -17,8 +17,9 @@ static_assert(std::atomic<std::uint64_t>::is_always_lock_free, "a lock would not
 
 }  // namespace
 
-/// Where the lender's ring is. It is written before the first loan of each transfer.
+/// Where the lender's ring is. It is written in a phase before the one in which readers map it.
 struct alignas(kCacheLine) Neighbours::Notice {
+  std::size_t slots;
   std::int64_t slot_bytes;
   std::size_t handle_size;
   std::array<std::byte, 128> handle;
@@ -56,6 +57,25 @@ void Neighbours::meet(const std::map<int, Bytes>& addresses) {
   }
 }
 
+void Neighbours::publish(const Ring& ring) {
+  if (!ring.exported.data) {
+    return;
+  }
+  const Bytes& handle = ring.exported.handle;
+  Notice& notice = *reinterpret_cast<Notice*>(own_board_.data.get());
+  notice.slots = ring.slots.size();
+  notice.slot_bytes = ring.slot_bytes;
+  notice.handle_size = std::min(handle.size(), notice.handle.size());
+  std::copy_n(handle.begin(), notice.handle_size, notice.handle.begin());
+  keep(ring);
+}
+
+void Neighbours::keep(const Ring& ring) {
+  if (ring.exported.data && std::ranges::count(lent_rings_, ring.exported.data) == 0) {
+    lent_rings_.push_back(ring.exported.data);
+  }
+}
+
 Neighbours::Notice& Neighbours::notice_of(int lender) const {
   return *reinterpret_cast<Notice*>(boards_.at(lender).get());
 }
@@ -65,18 +85,28 @@ Neighbours::Desk& Neighbours::desk(int lender, int reader) const {
   return desks[std::ranges::lower_bound(ranks_, reader) - ranks_.begin()];
 }
 
-Loans::Loans(Neighbours& neighbours, device::Device& device, const Ring& ring,
-             protocol::Attempt attempt)
-    : neighbours_(neighbours), device_(device), attempt_(attempt), awaited_(ring.slots.size()) {
-  const auto& [data, handle] = ring.exported;
-  if (data) {
-    Neighbours::Notice& notice = neighbours_.notice_of(neighbours_.rank_);
-    notice.slot_bytes = ring.slot_bytes;
-    notice.handle_size = std::min(handle.size(), notice.handle.size());
-    std::copy_n(handle.begin(), notice.handle_size, notice.handle.begin());
-    if (std::ranges::count(neighbours_.lent_rings_, data) == 0) {
-      neighbours_.lent_rings_.push_back(data);
-    }
+Loans::Loans(Neighbours& neighbours, const Ring& ring, protocol::Attempt attempt)
+    : neighbours_(neighbours), attempt_(attempt), awaited_(ring.slots.size()) {
+  neighbours_.keep(ring);
+}
+
+void Loans::map_ring(int lender, device::Device& device, const device::Slot::Needs& needs) {
+  const auto [known, is_new] = lenders_.try_emplace(lender);
+  if (!is_new) {
+    return;
+  }
+  const Neighbours::Notice notice = neighbours_.notice_of(lender);
+  std::shared_ptr<std::byte> ring;
+  try {
+    const auto handle = std::span(notice.handle).first(notice.handle_size);
+    ring = device.map({handle.begin(), handle.end()});
+  } catch (const Failure& failure) {
+    throw Failure(text("reaching the ring of rank ", lender, ": ", failure.what()));
+  }
+  const auto bytes = static_cast<std::size_t>(notice.slot_bytes);
+  for (std::size_t index = 0; index < notice.slots; ++index) {
+    known->second.slots.push_back(device.slot_over({ring, ring.get() + (index * bytes)}, bytes));
+    known->second.slots.back()->reserve(needs);
   }
 }
 
@@ -100,11 +130,12 @@ bool Loans::is_back(plan::Index slot) const {
 
 device::Slot* Loans::borrow(int lender) {
   const Neighbours::Desk& desk = neighbours_.desk(lender, neighbours_.rank_);
-  std::uint32_t& count = lenders_[lender].borrowed;
+  Lender& known = lenders_.at(lender);
+  std::uint32_t& count = known.borrowed;
   if (count_in(desk.lent.load(std::memory_order_acquire)) <= count) {
     return nullptr;
   }
-  device::Slot& slot = slot_of(lender, desk.slots[count++ % kMaxRingSlots]);
+  device::Slot& slot = *known.slots.at(desk.slots[count++ % kMaxRingSlots]);
   return borrowed_.emplace_back(lender, &slot).second;
 }
 
@@ -123,26 +154,6 @@ std::uint64_t Loans::stamp(std::uint32_t count) const { return (attempt_ << 32U)
 std::uint32_t Loans::count_in(std::uint64_t stamped) const {
   const auto count = static_cast<std::uint32_t>(stamped);
   return stamp(count) == stamped ? count : 0;
-}
-
-device::Slot& Loans::slot_of(int lender, std::uint32_t index) {
-  Lender& known = lenders_[lender];
-  std::unique_ptr<device::Slot>& slot = known.slots[index];
-  if (slot) {
-    return *slot;
-  }
-  const Neighbours::Notice& notice = neighbours_.notice_of(lender);
-  try {
-    if (!known.ring) {
-      const auto handle = std::span(notice.handle).first(notice.handle_size);
-      known.ring = device_.map({handle.begin(), handle.end()});
-    }
-  } catch (const Failure& failure) {
-    throw Failure(text("reaching the ring of rank ", lender, ": ", failure.what()));
-  }
-  const auto bytes = static_cast<std::size_t>(notice.slot_bytes);
-  slot = device_.slot_over({known.ring, known.ring.get() + (index * bytes)}, bytes);
-  return *slot;
 }
 
 }  // namespace weightcast::update

@@ -28,6 +28,8 @@ class Neighbours {
   [[nodiscard]] const Bytes& address() const { return own_board_.handle; }
   void meet(const std::map<int, Bytes>& addresses);
 
+  /// Tells the neighbours where this rank's ring is, and keeps it alive until `forget_rings`.
+  void publish(const Ring& ring);
   /// Says that no reader has a ring mapped any more: all have voted, or have begun another update.
   void forget_rings() { lent_rings_.clear(); }
 
@@ -36,6 +38,7 @@ class Neighbours {
   struct Notice;
   struct Desk;
 
+  void keep(const Ring& ring);
   [[nodiscard]] Notice& notice_of(int lender) const;
   [[nodiscard]] Desk& desk(int lender, int reader) const;
 
@@ -50,8 +53,11 @@ class Neighbours {
 /// when it ends, so a lender can free its own between updates.
 class Loans {
  public:
-  Loans(Neighbours& neighbours, device::Device& device, const Ring& ring,
-        protocol::Attempt attempt);
+  /// `ring` is this rank's own, which it has published.
+  Loans(Neighbours& neighbours, const Ring& ring, protocol::Attempt attempt);
+
+  /// Maps the ring that a lender has published, unless it is mapped already, for `borrow`.
+  void map_ring(int lender, device::Device& device, const device::Slot::Needs& needs);
 
   /// The visit's bytes must be in its slot.
   void lend(const plan::Visit& visit);
@@ -66,18 +72,15 @@ class Loans {
 
  private:
   struct Lender {
-    std::shared_ptr<std::byte> ring;
-    std::map<std::uint32_t, std::unique_ptr<device::Slot>> slots;
+    std::vector<std::unique_ptr<device::Slot>> slots;
     std::uint32_t borrowed = 0;
     std::uint32_t returned = 0;
   };
 
   [[nodiscard]] std::uint64_t stamp(std::uint32_t count) const;
   [[nodiscard]] std::uint32_t count_in(std::uint64_t stamped) const;
-  device::Slot& slot_of(int lender, std::uint32_t index);
 
   Neighbours& neighbours_;
-  device::Device& device_;
   protocol::Attempt attempt_;
 
   std::map<int, std::uint32_t> lent_;                  // to each reader

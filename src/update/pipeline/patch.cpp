@@ -28,18 +28,20 @@ std::span<const std::byte> take_section(std::span<const std::byte>& patch) {
 
 }  // namespace
 
-void Workbench::reserve(const plan::Itinerary& itinerary, Ring& ring) {
+void Workbench::reserve(const plan::Itinerary& itinerary) {
   std::int64_t largest = 0;
+  std::size_t copies = 0;
   for (const plan::Visit& visit : itinerary.visits) {
     const bool only_relays = visit.packs.empty() && visit.unpacks.empty();
     if (visit.patchable && !only_relays) {
       largest = std::max(largest, visit.bytes);
-      if (!visit.lender) {
-        ring.slots[visit.slot]->reserve_for_host();
-      }
+      copies = std::max({copies, visit.packs.size(), visit.unpacks.size()});
     }
   }
-  grow_to(largest);
+  if (largest > 0) {
+    grow_to(largest);
+    memory_.slot->reserve({.copies = copies});
+  }
 }
 
 void Workbench::grow_to(std::int64_t bytes) {

@@ -9,7 +9,6 @@
 #include <span>
 
 #include "update/binding.hpp"
-#include "update/pipeline/wire.hpp"
 
 namespace weightcast::update {
 
@@ -25,8 +24,8 @@ class Workbench {
   Workbench(Memory& memory, device::Device& device, device::Await await)
       : memory_(memory), device_(device), await_(std::move(await)) {}
 
-  /// Allocates the host memory that this rank's patches pass through, here and in the ring.
-  void reserve(const plan::Itinerary& itinerary, Ring& ring);
+  /// Allocates the memory that this rank's patches pass through.
+  void reserve(const plan::Itinerary& itinerary);
   /// Returns the bucket once it is whole. It lasts until the next call.
   [[nodiscard]] std::byte* pack(std::span<const BoundCopy> copies, std::int64_t bytes);
   /// Writes that bucket back.

@@ -104,9 +104,8 @@ class Pipeline {
     transport::Round round;
     for (const plan::Hop& hop : rounds_[posted_].hops) {
       const plan::Visit& visit = visits_[hop.visit];
-      round.push_back(
-          {kind_of(hop), hop.peer,
-           std::span(slot_of(visit).data(), static_cast<std::size_t>(lengths_[hop.visit]))});
+      const auto length = static_cast<std::size_t>(lengths_[hop.visit]);
+      round.push_back(transfer_over({hop.kind, hop.peer}, {slot_of(visit).data(), length}));
     }
     if (!round.empty()) {
       courier_.post(std::move(round));
@@ -137,14 +136,6 @@ class Pipeline {
     tally_.bytes_sent += visit.leaves ? payload : 0;
     ++delivered_;
     return true;
-  }
-
-  static transport::Transfer::Kind kind_of(const plan::Hop& hop) {
-    using Kind = transport::Transfer::Kind;
-    if (hop.kind == plan::Hop::Kind::broadcast) {
-      return Kind::broadcast;
-    }
-    return hop.kind == plan::Hop::Kind::send ? Kind::send : Kind::receive;
   }
 
   const std::vector<plan::Visit>& visits_;

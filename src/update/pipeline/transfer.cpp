@@ -24,7 +24,7 @@ class Transfer {
         await_(for_events(courier.waiter())),
         workbench_(job.bench_memory, *job.device, await_) {}
 
-  Transferred run(protocol::Attempt attempt) {
+  Transferred run(Loans& loans) {
     const bool streams = job_.source && job_.source->streams();
     BucketWork work{.pack = std::bind_front(&Transfer::pack, this),
                     .deliver = std::bind_front(&Transfer::deliver, this)};
@@ -34,8 +34,7 @@ class Transfer {
 
     sums_.begin();
     const std::shared_ptr<Ring> ring = job_.wire.ring;  // outlives an abort by the courier
-    courier_.carry(job_.wire);
-    Loans loans(job_.crew->neighbours, *job_.device, *ring, attempt);
+    courier_.carry(job_.wire, protocol::Phase::transfer);
     const protocol::Tally tally = run_pipeline(itinerary_, lengths_, *ring, loans, courier_, work);
     if (streams) {
       read(Source::kAll, {});
@@ -231,10 +230,9 @@ class Transfer {
 }  // namespace
 
 Transferred transfer(Job& job, const plan::Itinerary& itinerary,
-                     const std::vector<plan::Write>& writes, const protocol::Order& order,
-                     Courier& courier, Timeline& timeline) {
-  return Transfer(job, itinerary, writes, order.lengths, courier, timeline)
-      .run(order.stamp.attempt);
+                     const std::vector<plan::Write>& writes, const protocol::Lengths& lengths,
+                     Loans& loans, Courier& courier, Timeline& timeline) {
+  return Transfer(job, itinerary, writes, lengths, courier, timeline).run(loans);
 }
 
 }  // namespace weightcast::update

@@ -8,6 +8,7 @@
 
 #include "update/job.hpp"
 #include "update/pipeline/courier.hpp"
+#include "update/pipeline/neighbours.hpp"
 #include "update/reports/timeline.hpp"
 
 namespace weightcast::update {
@@ -21,7 +22,7 @@ struct Transferred {
 /// Returning is a yes vote, so by then every byte has landed and been post-processed.
 [[nodiscard]] Transferred transfer(Job& job, const plan::Itinerary& itinerary,
                                    const std::vector<plan::Write>& writes,
-                                   const protocol::Order& order, Courier& courier,
+                                   const protocol::Lengths& lengths, Loans& loans, Courier& courier,
                                    Timeline& timeline);
 
 }  // namespace weightcast::update

@@ -23,4 +23,12 @@ Ring make_shared_ring(device::Device& device, std::size_t slots, std::int64_t sl
   return ring;
 }
 
+transport::Transfer transfer_over(const plan::Link& link, std::span<std::byte> bytes) {
+  using Kind = transport::Transfer::Kind;
+  if (link.kind == plan::Link::Kind::broadcast) {
+    return {Kind::broadcast, link.peer, bytes};
+  }
+  return {link.kind == plan::Link::Kind::send ? Kind::send : Kind::receive, link.peer, bytes};
+}
+
 }  // namespace weightcast::update

@@ -1,9 +1,11 @@
 #pragma once
 
 #include <memory>
+#include <span>
 #include <vector>
 
 #include "device/device.hpp"
+#include "plan/links.hpp"
 #include "transport/transport.hpp"
 
 namespace weightcast::update {
@@ -13,6 +15,7 @@ struct Ring {
   std::vector<std::unique_ptr<device::Slot>> slots;
   std::int64_t slot_bytes = 0;
   device::Export exported = {};  ///< on a rank that has neighbours, all the slots in a row
+  std::unique_ptr<device::Slot> handshake = {};  ///< the bytes of that phase
 };
 
 [[nodiscard]] Ring make_private_ring(device::Device& device, std::size_t slots,
@@ -21,10 +24,13 @@ struct Ring {
 [[nodiscard]] Ring make_shared_ring(device::Device& device, std::size_t slots,
                                     std::int64_t slot_bytes);
 
+[[nodiscard]] transport::Transfer transfer_over(const plan::Link& link, std::span<std::byte> bytes);
+
 /// A connection, and the ring that it borrows.
 struct Wire {
   std::unique_ptr<transport::Connection> connection;
   std::shared_ptr<Ring> ring;
+  plan::Links links = {};  ///< that a handshake has used on this connection
 
   /// A frozen peer that thaws may still read and write the ring, so it goes with the connection.
   void abort() noexcept {

@@ -14,6 +14,11 @@ void DigestSums::begin() {
   shares_.clear();
 }
 
+void DigestSums::reserve(std::size_t digests) {
+  begin();
+  digester_->reserve(digests);
+}
+
 void DigestSums::add(const BoundCopy& copy, std::uint64_t key, std::uint64_t& sum) {
   unlaunched_.push_back(copy);
   shares_.push_back({shares_.empty() ? 0 : shares_.back().term + 1, key, &sum});

@@ -16,6 +16,8 @@ class DigestSums {
 
   /// Forgets whatever a failure left unsettled.
   void begin();
+  /// Does the same, and allocates for that many calls of `add`.
+  void reserve(std::size_t digests);
 
   /// `sum` gains the digest times `key`, which is odd. Nothing is read until `launch`.
   void add(const BoundCopy& copy, std::uint64_t key, std::uint64_t& sum);

@@ -22,7 +22,8 @@ enum class Mishap : std::uint8_t {
   withdrawal,
   breakdown,  ///< of its channel
   leave,
-  // These befall an order in hand, and the last two only a transfer.
+  // These befall an order in hand, `damage` only a transfer, and the last only a phase
+  // that uses the transport.
   stuck,
   failure,
   damage,

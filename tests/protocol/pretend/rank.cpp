@@ -215,6 +215,9 @@ bool Rank::carry_out(Task& task) {
     case Phase::invite:
       invite(task.answer);
       break;
+    case Phase::connect:
+    case Phase::handshake:
+      return set_up_wire(task);
     case Phase::hold:
       if (engine) {
         engine->limit = task.answer.steps = engine->steps;
@@ -245,6 +248,7 @@ void Rank::prepare(const Order& order, Answer& answer) {
   require(team_.epoch == order.stamp.epoch, "rank ", id(), " was not told of epoch ",
           order.stamp.epoch);
   answer.disconnected = wire_ == nullptr;
+  answer.has_new_links = (writes_ & ~linked_).any();
   if (engine && request_.kind != Request::Kind::errand && !(engine->valid | writes_).all()) {
     answer.fault = {Fault::Kind::plan, id(), text("rank ", id(), " needs a full update")};
   }

@@ -67,7 +67,7 @@ class Rank {
     Answer answer;
     bool is_damaged = false;
     bool is_broken = false;
-    // In a transfer:
+    // In a phase that uses the transport:
     bool has_begun = false;
     std::size_t parameter = 0;
     bool is_posted = false;
@@ -97,8 +97,12 @@ class Rank {
   void resume();
 
   // In transfer.cpp.
+  /// Carries out `connect` or `handshake`.
+  [[nodiscard]] bool set_up_wire(Task& task);
   [[nodiscard]] bool transfer(Task& task);
-  void begin_transfer(const Order& order);
+  void begin_transfer();
+  /// If the connection is broken, this aborts it and makes the answer a no.
+  [[nodiscard]] bool loses_wire(Task& task);
   void post(Task& task);
   void deliver(Task& task);
   [[nodiscard]] bool round_is_complete() const;
@@ -125,6 +129,7 @@ class Rank {
   bool resumed_ = false;
   std::optional<Task> task_;
   Wire* wire_ = nullptr;
+  Writes linked_;  // each parameter has a link of its own, which a handshake must have used
 };
 
 }  // namespace weightcast::protocol::pretend

@@ -133,13 +133,22 @@ class Schedule {
     return *dice_.pick(candidates);
   }
 
+  /// The last phase comes up twice as often as the others, since the fewest updates reach it.
+  Phase draw_phase() {
+    const auto course = course_of(blueprint_.mode);
+    const auto last = static_cast<int>(course.size()) - 1;
+    return course.at(std::min<int>(dice_.between(0, last + 1), last));
+  }
+
   Plot draw_plot(const Request& request) {
     Plot plot{.mishap = static_cast<Mishap>(dice_.between(0, kMishaps - 1)),
               .victim = pick_rank().id(),
-              .phase = course_of(blueprint_.mode).at(dice_.between(0, 5)),
+              .phase = draw_phase(),
               .ticks = std::nullopt};
-    if (plot.mishap >= Mishap::damage) {
+    if (plot.mishap == Mishap::damage) {
       plot.phase = Phase::transfer;
+    } else if (plot.mishap == Mishap::broken_connection) {
+      plot.phase = dice_.pick<Phase>({Phase::connect, Phase::handshake, Phase::transfer});
     } else if (request.kind != Request::Kind::update) {
       plot.phase = request.kind == Request::Kind::errand || dice_.one_in(4) ? Phase::prepare
                                                                             : Phase::compare;

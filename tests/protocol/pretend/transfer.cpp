@@ -1,4 +1,5 @@
-// A pretend rank's transfer: a round for each parameter, which every member must have posted.
+// A pretend rank's transport. Connecting, a handshake and each parameter are a round, which every
+// member must have posted.
 #include <algorithm>
 #include <utility>
 
@@ -6,9 +7,30 @@
 
 namespace weightcast::protocol::pretend {
 
+bool Rank::set_up_wire(Task& task) {
+  if (!std::exchange(task.has_begun, true) && task.order.phase == Phase::connect) {
+    abort_wire();
+    wire_ = &scene_.wires.at(decode<std::size_t>(task.order.invitation));
+    linked_.reset();
+  }
+  if (task.is_posted && wire_ != nullptr && round_is_complete()) {
+    linked_ |= task.order.phase == Phase::handshake ? writes_ : Writes();
+    member.set_starved(false);
+    return true;
+  }
+  if (loses_wire(task)) {
+    return true;
+  }
+  if (!task.is_posted && !scene_.network.is_isolated(id())) {
+    post(task);
+  }
+  member.set_starved(true);
+  return false;
+}
+
 bool Rank::transfer(Task& task) {
   if (!std::exchange(task.has_begun, true)) {
-    begin_transfer(task.order);
+    begin_transfer();
   }
   if (task.is_posted && wire_ != nullptr && round_is_complete()) {
     deliver(task);
@@ -27,32 +49,40 @@ bool Rank::transfer(Task& task) {
     return true;
   }
 
-  if (task.is_broken || wire_ == nullptr || (task.is_posted && neighbour_has_aborted())) {
-    const Fault fault{.kind = Fault::Kind::transport,
-                      .rank = id(),
-                      .message = text("rank ", id(), " lost its connection"),
-                      .is_echo = !task.is_broken};
-    member.note_wire_fault(fault);
-    abort_wire();
-    task.answer.fault = fault;
+  if (loses_wire(task)) {
     return true;
   }
   if (!task.is_posted && !scene_.network.is_isolated(id())) {
     post(task);
+    task.sent += request_.version;
+    if (engine) {
+      (is_staged() ? engine->twins : engine->weights)[task.parameter] = kGarbage;
+    }
   }
   member.set_starved(true);
   return false;
 }
 
-void Rank::begin_transfer(const Order& order) {
+void Rank::begin_transfer() {
   if (engine && !is_staged()) {
     engine->shut(writes_);
   }
-  if (order.reconnect) {
-    abort_wire();
-    wire_ = &scene_.wires.at(decode<std::size_t>(order.invitation));
-  }
   require(wire_ != nullptr, "rank ", id(), " is to transfer without a connection");
+  require((writes_ & ~linked_).none(), "rank ", id(), " is to transfer without a handshake");
+}
+
+bool Rank::loses_wire(Task& task) {
+  if (!task.is_broken && wire_ != nullptr && !(task.is_posted && neighbour_has_aborted())) {
+    return false;
+  }
+  const Fault fault{.kind = Fault::Kind::transport,
+                    .rank = id(),
+                    .message = text("rank ", id(), " lost its connection"),
+                    .is_echo = !task.is_broken};
+  member.note_wire_fault(fault);
+  abort_wire();
+  task.answer.fault = fault;
+  return true;
 }
 
 void Rank::post(Task& task) {
@@ -61,10 +91,6 @@ void Rank::post(Task& task) {
   member.note_progress();
   if (is_coordinator()) {
     wire_->buckets.push_back(request_.version);
-    task.sent += request_.version;
-  }
-  if (engine) {
-    (is_staged() ? engine->twins : engine->weights)[task.parameter] = kGarbage;
   }
 }
 

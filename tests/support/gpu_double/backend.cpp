@@ -7,12 +7,14 @@
 #include <c10/core/impl/DeviceGuardImplInterface.h>
 #include <torch/library.h>
 
+#include <array>
 #include <bit>
 #include <cstring>
 #include <thread>
 #include <utility>
 
 #include "support/gpu.hpp"
+#include "support/gpu_double/context.hpp"
 #include "support/gpu_double/state.hpp"
 #include "support/gpu_double/stream.hpp"
 
@@ -39,6 +41,7 @@ class Guard final : public c10::impl::DeviceGuardImplInterface {
     current_gpu() = static_cast<unsigned char>(device.index());
   }
   c10::Device exchangeDevice(c10::Device device) const override {
+    gpu_double::pass_context_lock();
     const c10::Device previous = getDevice();
     setDevice(device);
     return previous;
@@ -46,6 +49,11 @@ class Guard final : public c10::impl::DeviceGuardImplInterface {
 
   c10::Stream getStream(c10::Device device) const override {
     return c10::Stream(c10::Stream::UNSAFE, device, std::bit_cast<c10::StreamId>(current_stream));
+  }
+  c10::Stream getStreamFromGlobalPool(c10::Device device, bool is_high_priority) const override {
+    static const std::array pool{Stream::create(), Stream::create()};
+    return c10::Stream(c10::Stream::UNSAFE, device,
+                       std::bit_cast<c10::StreamId>(pool.at(is_high_priority ? 1 : 0)));
   }
   c10::Stream exchangeStream(c10::Stream stream) const override {
     const c10::Stream previous = getStream(stream.device());
@@ -77,6 +85,7 @@ c10::Storage adopt(const c10::Storage& host) {
 at::Tensor allocate(at::IntArrayRef sizes, std::optional<at::ScalarType> dtype,
                     std::optional<at::Layout> /*layout*/, std::optional<at::Device> /*device*/,
                     std::optional<bool> /*pinned*/, std::optional<at::MemoryFormat> /*format*/) {
+  gpu_double::check_capture_mode("torch's allocator");
   const at::Tensor host = at::empty(sizes, at::TensorOptions().dtype(dtype));
   std::memset(host.data_ptr(), 0xFF, host.nbytes());
   return on_device(host);
@@ -109,6 +118,7 @@ void settle_backend() {
   gpu_double::settle_nccl();
   Stream::synchronize_all();
   gpu_double::reset_knobs();
+  gpu_double::reset_context();
 }
 
 bool has_gpu() { return true; }

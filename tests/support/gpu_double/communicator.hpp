@@ -13,6 +13,9 @@
 
 namespace weightcast::test::gpu_double {
 
+/// What `ncclGetLastError` gives.
+[[nodiscard]] std::atomic<const char*>& last_warning();
+
 /// A non-blocking communicator. Each call starts a job on another thread, and its caller must see
 /// that job end, through `poll`, before the next.
 class Communicator {
@@ -27,7 +30,7 @@ class Communicator {
 
   void launch(std::vector<Operation> group, const std::shared_ptr<Stream>& stream);
   void finalize(bool for_ever);
-  /// The first error stays.
+  /// Tells the job and the kernels to stop. The first error stays.
   void fail(ncclResult_t code);
   void drop();
 
@@ -39,10 +42,14 @@ class Communicator {
 
  private:
   void start(std::function<ncclResult_t()> job);
+  void note_error(ncclResult_t code);
+  [[nodiscard]] ncclResult_t make_contact(const std::vector<Operation>& group);
+  void run_kernel(const std::vector<Operation>& group);
 
   Mesh mesh_;
   std::atomic<bool> connected_ = false;
   std::atomic<ncclResult_t> error_ = ncclSuccess;
+  std::atomic<bool> stopped_ = false;
   bool error_seen_ = false;
   std::atomic<bool> working_ = false;
   std::thread job_;                 ///< joined once the caller has seen it end

@@ -8,6 +8,7 @@
 #include <nccl.h>
 
 #include <cstddef>
+#include <cstdint>
 #include <functional>
 #include <span>
 #include <string>
@@ -19,7 +20,9 @@ inline constexpr int kGpu = 0;
 inline constexpr int kOtherGpu = 1;
 
 /// The next call of that function, such as "ncclSend" or "cudaMalloc", returns `code`. For
-/// "ncclCommFinalize", `ncclInProgress` is a finalization that never ends.
+/// "ncclCommFinalize", `ncclInProgress` is a finalization that never ends. Two names stand for
+/// work that NCCL does on a thread of its own: "bootstrap" makes a communicator, and "first
+/// contact" connects the links that a group is the first to use.
 void fail_next(const std::string& function, int code);
 
 /// Likewise, once `spared` more calls of it have succeeded.
@@ -31,14 +34,34 @@ bool call_off(const std::string& function);
 /// Every communicator reports this error from now on, and its kernels exit with their work undone.
 void inject_async_error(ncclResult_t code);
 
-/// Cuts every communicator off, as this process's death would. Peers get `ncclRemoteError`.
+/// Cuts every communicator off, as this process's death would. Peers get `ncclRemoteError`, and
+/// their kernels spin until they abort.
 void drop_connections();
 
 /// `tap` gets the bytes of each receive or broadcast that has arrived, before its kernel exits.
+/// It does not get the single bytes of a handshake.
 void tap_arrivals(const std::function<void(std::span<std::byte>)>& tap);
 
 /// Ranks that call this with the same number have one GPU between them.
 void share_gpu(int number = 0);
+
+/// Does what the first launch of any kernel does: it holds the context's lock, and so every other
+/// thread's CUDA calls, until all streams have drained. It counts as a call of "first launch".
+void launch_for_the_first_time();
+
+/// After `spared` more calls of that function, `action` runs inside the next one, before the call
+/// takes the context's lock.
+void during_later(const std::string& function, std::size_t spared, std::function<void()> action);
+
+/// Says whether some other thread is capturing a graph in global mode, as `torch.cuda.graph` does.
+void set_capturing(bool is_capturing);
+
+/// Leaves the driver that much memory to give out, and more once torch's cache is emptied. Any
+/// number of allocations fit if each of them does.
+void fill_gpu(std::int64_t free_bytes, std::int64_t cached_bytes);
+
+/// What the latest communicator was made with.
+[[nodiscard]] ncclConfig_t last_config();
 
 /// How often the running test has called that function.
 [[nodiscard]] std::size_t calls(const std::string& function);

@@ -10,6 +10,7 @@
 #include "base/codec.hpp"
 #include "device/segment.hpp"
 #include "kernels/launch.hpp"
+#include "support/gpu_double/context.hpp"
 #include "support/gpu_double/state.hpp"
 #include "support/gpu_double/stream.hpp"
 #include "support/grid.hpp"
@@ -52,11 +53,19 @@ cudaError_t call(const char* function, auto body) {
   if (const auto fault = gpu::enter_on_gpu(function)) {
     return static_cast<cudaError_t>(*fault);
   }
+  gpu::pass_context_lock();
   body();
   return cudaSuccess;
 }
 
+/// The same, for a function that CUDA does not allow beside a capture.
+cudaError_t unsafe_call(const char* function, auto body) {
+  gpu::check_capture_mode(function);
+  return call(function, body);
+}
+
 void* adopt(const std::shared_ptr<std::byte>& data, std::size_t bytes, Memory memory) {
+  gpu::drain_under_context_lock();
   auto region = gpu::add_region({data.get(), bytes, memory, data});
   const std::scoped_lock lock(allocations().mutex);
   allocations().live[data.get()] = std::move(region);
@@ -89,7 +98,7 @@ void release(void* data, Memory memory) {
   if (require(entry && entry.mapped()->memory == memory, "memory was freed twice, or wrongly") &&
       require(entry.mapped()->loan.use_count() == 1,
               "memory was freed while NCCL could still touch it")) {
-    Stream::synchronize_all();
+    gpu::drain_under_context_lock();
   }
 }
 
@@ -169,19 +178,22 @@ cudaError_t cudaFuncGetAttributes(cudaFuncAttributes* /*attributes*/, const void
 }
 
 cudaError_t cudaMalloc(void** data, std::size_t bytes) {
-  return call(__func__, [&] { *data = allocate(bytes, Memory::gpu); });
+  if (!gpu::has_room_for(static_cast<std::int64_t>(bytes))) {
+    return cudaErrorMemoryAllocation;
+  }
+  return unsafe_call(__func__, [&] { *data = allocate(bytes, Memory::gpu); });
 }
 
 cudaError_t cudaHostAlloc(void** data, std::size_t bytes, unsigned /*flags*/) {
-  return call(__func__, [&] { *data = allocate(bytes, Memory::host); });
+  return unsafe_call(__func__, [&] { *data = allocate(bytes, Memory::host); });
 }
 
 cudaError_t cudaFree(void* data) {
-  return call(__func__, [&] { release(data, Memory::gpu); });
+  return unsafe_call(__func__, [&] { release(data, Memory::gpu); });
 }
 
 cudaError_t cudaFreeHost(void* data) {
-  return call(__func__, [&] { release(data, Memory::host); });
+  return unsafe_call(__func__, [&] { release(data, Memory::host); });
 }
 
 // A handle is its length, and then its bytes.
@@ -197,7 +209,7 @@ cudaError_t cudaIpcGetMemHandle(cudaIpcMemHandle_t* handle, void* data) {
 }
 
 cudaError_t cudaIpcOpenMemHandle(void** data, cudaIpcMemHandle_t handle, unsigned /*flags*/) {
-  return call(__func__, [&] {
+  return unsafe_call(__func__, [&] {
     const auto bytes = std::as_bytes(std::span(handle.reserved)).subspan(1, handle.reserved[0]);
     const auto found = weightcast::decode<Handle>(weightcast::Bytes(bytes.begin(), bytes.end()));
     require(found.process != getpid(), "a process opened a handle of its own");
@@ -206,7 +218,7 @@ cudaError_t cudaIpcOpenMemHandle(void** data, cudaIpcMemHandle_t handle, unsigne
 }
 
 cudaError_t cudaIpcCloseMemHandle(void* data) {
-  return call(__func__, [&] { release(data, Memory::gpu); });
+  return unsafe_call(__func__, [&] { release(data, Memory::gpu); });
 }
 
 cudaError_t cudaStreamCreateWithFlags(cudaStream_t* stream, unsigned flags) {
@@ -218,12 +230,16 @@ cudaError_t cudaStreamDestroy(cudaStream_t stream) {
   return call(__func__, [&] { Stream::destroy(stream); });
 }
 
-cudaError_t cudaDeviceSynchronize() {
-  return call(__func__, [] { Stream::synchronize_all(); });
+cudaError_t cudaStreamSynchronize(cudaStream_t stream) {
+  return unsafe_call(__func__, [&] { Stream::find(stream)->synchronize(); });
 }
 
-cudaError_t cudaStreamSynchronize(cudaStream_t stream) {
-  return call(__func__, [&] { Stream::find(stream)->synchronize(); });
+cudaError_t cudaStreamWaitEvent(cudaStream_t stream, cudaEvent_t event, unsigned /*flags*/) {
+  return call(__func__, [&] {
+    if (const auto source = event->stream.lock()) {
+      Stream::find(stream)->submit([source, mark = event->mark] { source->await(mark); });
+    }
+  });
 }
 
 cudaError_t cudaEventCreateWithFlags(cudaEvent_t* event, unsigned /*flags*/) {
@@ -243,10 +259,12 @@ cudaError_t cudaEventRecord(cudaEvent_t event, cudaStream_t handle) {
 }
 
 cudaError_t cudaEventQuery(cudaEvent_t event) {
-  const auto stream = event->stream.lock();
-  const cudaError_t state =
-      !stream || stream->reached(event->mark) ? cudaSuccess : cudaErrorNotReady;
-  return static_cast<cudaError_t>(gpu::enter_on_gpu(__func__).value_or(state));
+  bool is_done = true;
+  const cudaError_t code = unsafe_call(__func__, [&] {
+    const auto stream = event->stream.lock();
+    is_done = !stream || stream->reached(event->mark);
+  });
+  return is_done ? code : cudaErrorNotReady;
 }
 
 cudaError_t cudaMemcpyAsync(void* to, const void* from, std::size_t bytes, cudaMemcpyKind /*kind*/,

@@ -5,11 +5,13 @@
 
 #include <algorithm>
 #include <cstdlib>
+#include <future>
 #include <thread>
 
 #include "base/bytes.hpp"
 #include "kernels/launch.hpp"
 #include "support/eventually.hpp"
+#include "support/gpu_double/mesh.hpp"
 #include "support/gpu_double/state.hpp"
 #include "support/ranks.hpp"
 
@@ -47,7 +49,7 @@ void expect_objection_somewhere(const std::string& words, const std::function<vo
 
 class Double : public testing::Test {
  protected:
-  static constexpr std::size_t kBytes = 1024;
+  static constexpr std::size_t kBytes = 4 * kBufferedBytes;
 
   Double() {
     current_gpu() = kGpu;
@@ -211,11 +213,17 @@ TEST_F(Double, ACallMustBeSeenToFinishBeforeTheNext) {
   expect_objection("in progress", [&] { ncclCommDestroy(comm_); });
 }
 
-TEST_F(Double, SendsAreUnbufferedSoMutualOnesNeedOneGroup) {
+TEST_F(Double, ASmallSendOnAConnectedLinkNeedsNoReceive) {
   warm_up();
-  send();
+  send(kBufferedBytes);
+  EXPECT_EQ(finished(), ncclSuccess);
+}
+
+TEST_F(Double, LargeSendsWaitSoMutualOnesNeedOneGroup) {
+  warm_up();
+  send(kBufferedBytes + 1);
   ASSERT_EQ(settled(), ncclSuccess);
-  receive();
+  receive(kBufferedBytes + 1, kBytes / 2);
   ASSERT_EQ(settled(), ncclSuccess);
   cudaEventRecord(event_, stream_);
   std::this_thread::sleep_for(50ms);
@@ -229,12 +237,9 @@ TEST_F(Double, SendsMatchByOrderAndMustAgreeInSize) {
     rank() == 0 ? send(8, 0) : receive(16, 0);
     rank() == 0 ? send(16, 64) : receive(8, 64);
     ncclGroupEnd();
-    if (rank() == 0) {
-      finished();
-    }
-    barrier();
+    finished();
   });
-  EXPECT_EQ(settled(), rank() == 0 ? ncclInvalidUsage : ncclSuccess);
+  EXPECT_EQ(settled(), rank() == 1 ? ncclInvalidUsage : ncclSuccess);
 }
 
 TEST_F(Double, BroadcastsMustAgreeOnTheRoot) {
@@ -334,13 +339,51 @@ TEST_F(Double, AfterAnErrorKernelsExitWithTheirWorkUndone) {
   EXPECT_EQ(finished(), ncclSystemError);
 }
 
-TEST_F(Double, ADeadPeerIsARemoteError) {
+TEST_F(Double, AnAllocationHoldsUpOtherThreadsCallsUntilAnAbortEndsTheKernel) {
+  warm_up();
+  receive();
+  ASSERT_EQ(settled(), ncclSuccess);
+  const auto on_thread = [](auto call) {
+    return std::async(std::launch::async, [call] {
+      current_gpu() = kGpu;
+      call();
+    });
+  };
+  void* buffer = nullptr;
+  const std::future<void> allocation = on_thread([&] { cudaMalloc(&buffer, 8); });
+  std::future<void> query;
+  EXPECT_TRUE(eventually([&] {
+    query = on_thread([&] { cudaEventQuery(event_); });
+    return query.wait_for(100ms) == std::future_status::timeout;
+  }));
+  EXPECT_EQ(allocation.wait_for(0s), std::future_status::timeout);
+  barrier();
+  ncclCommAbort(std::exchange(comm_, nullptr));
+  query.wait();
+  allocation.wait();
+  cudaFree(buffer);
+}
+
+TEST_F(Double, OnlyARelaxedThreadMayCallBesideACapture) {
+  set_capturing(true);
+  expect_objection("invalidated a graph", [&] { cudaEventQuery(event_); });
+  cudaStreamCaptureMode mode = cudaStreamCaptureModeRelaxed;
+  cudaThreadExchangeStreamCaptureMode(&mode);
+  EXPECT_EQ(objections([&] { cudaEventQuery(event_); }), "");
+  cudaThreadExchangeStreamCaptureMode(&mode);
+  set_capturing(false);
+}
+
+TEST_F(Double, ADeadPeerIsARemoteErrorThatLeavesTheKernelSpinning) {
   warm_up();
   if (rank() == 0) {
     drop_connections();
   } else {
     receive();
-    EXPECT_EQ(finished(), ncclRemoteError);
+    EXPECT_TRUE(eventually([&] { return state() == ncclRemoteError; }));
+    cudaEventRecord(event_, stream_);
+    std::this_thread::sleep_for(50ms);
+    EXPECT_EQ(cudaEventQuery(event_), cudaErrorNotReady);
   }
 }
 

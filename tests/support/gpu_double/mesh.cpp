@@ -5,6 +5,7 @@
 #include <sys/un.h>
 #include <unistd.h>
 
+#include <algorithm>
 #include <cerrno>
 #include <deque>
 #include <functional>
@@ -26,12 +27,6 @@ struct Hello {
   std::int64_t gpu;
 };
 
-/// What a receiver tells its sender that it is ready for.
-struct Request {
-  std::int64_t bytes = 0;
-  std::int64_t root = 0;
-};
-
 template <typename T>
 std::span<std::byte> bytes_of(T& value) {
   return std::as_writable_bytes(std::span(&value, 1));
@@ -51,11 +46,30 @@ int open_socket(const std::string& name, int rank, auto attach) {
 
 }  // namespace
 
+/// What one end of a link tells the other about its next operation.
+struct Mesh::Request {
+  std::int64_t bytes = 0;
+  std::int64_t root = 0;
+
+  /// Fails the test unless a send of this fits that receive.
+  [[nodiscard]] bool fits(const Request& receive) const {
+    return require(receive.root == root, "a broadcast has root ", root, " here, and ", receive.root,
+                   " on the next rank") &&
+           require(receive.bytes == bytes, bytes, " bytes were sent to a receive of ",
+                   receive.bytes);
+  }
+};
+
 struct Mesh::Step {
   int socket;
   bool writes;
   std::span<std::byte> bytes;
   std::function<bool()> check = {};  ///< once the bytes have moved
+
+  static Step of_data(int socket, bool writes, std::span<std::byte> bytes) {
+    const auto arrived = [bytes] { return note_arrival(bytes), true; };
+    return {socket, writes, bytes, writes ? std::function<bool()>() : arrived};
+  }
 };
 
 /// Steps that happen in order.
@@ -162,6 +176,13 @@ std::vector<Mesh::Link> Mesh::links_of(const Operation& operation) const {
   return {{(rank_ + size_ - 1) % size_, rank_, true}, {rank_, (rank_ + 1) % size_, true}};
 }
 
+bool Mesh::is_first_contact(const std::vector<Operation>& group) const {
+  return std::ranges::any_of(group, [&](const Operation& operation) {
+    return std::ranges::any_of(links_of(operation),
+                               [&](const Link& link) { return !contacted_.contains(link); });
+  });
+}
+
 ncclResult_t Mesh::make_contact(const std::vector<Operation>& group) {
   std::byte token{};
   std::vector<Lane> lanes;
@@ -176,34 +197,49 @@ ncclResult_t Mesh::make_contact(const std::vector<Operation>& group) {
   return advance(std::move(lanes));
 }
 
+/// The sender announces its size. A large send then waits for the receiver's word.
+void Mesh::add_steps_of_pair(const Operation& operation, Request& own, Request& other,
+                             Lane& lane) const {
+  const int socket = sockets_.at(links_of(operation).front());
+  const bool sends = operation.kind == Kind::send;
+  lane.steps.push_back(sends
+                           ? Step{socket, true, bytes_of(own)}
+                           : Step{socket, false, bytes_of(other), [&] { return other.fits(own); }});
+  if (operation.bytes.size() > kBufferedBytes) {
+    lane.steps.push_back({socket, !sends, bytes_of(other)});
+  }
+  lane.steps.push_back(Step::of_data(socket, sends, operation.bytes));
+}
+
+/// Requests go against the data, even into the root, so that any disagreement is seen.
+void Mesh::add_steps_of_ring(const Operation& operation, Request& own, Request& other,
+                             Lane& lane) const {
+  const std::vector<Link> links = links_of(operation);
+  for (const Link& link : links) {
+    const int socket = sockets_.at(link);
+    lane.steps.push_back(link.from == rank_
+                             ? Step{socket, false, bytes_of(other), [&] { return own.fits(other); }}
+                             : Step{socket, true, bytes_of(own)});
+  }
+  for (const Link& link : links) {
+    if (link.to != operation.peer) {
+      lane.steps.push_back(Step::of_data(sockets_.at(link), link.from == rank_, operation.bytes));
+    }
+  }
+}
+
 ncclResult_t Mesh::run(const std::vector<Operation>& group) {
   std::deque<Request> requests;
   std::map<Link, Lane> by_link;
   for (const Operation& operation : group) {
-    const std::vector<Link> links = links_of(operation);
-    const int root = operation.kind == Kind::broadcast ? operation.peer : -1;
-    Request& own = requests.emplace_back(Request{std::ssize(operation.bytes), root});
-    Request& asked = requests.emplace_back();
-    const auto matches = [&own, &asked] {
-      return require(asked.root == own.root, "a broadcast has root ", own.root, " here, and ",
-                     asked.root, " on the next rank") &&
-             require(asked.bytes == own.bytes, own.bytes, " bytes were sent to a receive of ",
-                     asked.bytes);
-    };
-    // Requests go against the data, even into the root, so that any disagreement is seen.
-    for (const Link& link : links) {
-      const bool sends = link.from == rank_;
-      by_link[links.front()].steps.push_back(
-          sends ? Step{sockets_.at(link), false, bytes_of(asked), matches}
-                : Step{sockets_.at(link), true, bytes_of(own)});
-    }
-    for (const Link& link : links) {
-      if (link.to != root) {
-        const bool sends = link.from == rank_;
-        const auto arrived = [bytes = operation.bytes] { return note_arrival(bytes), true; };
-        by_link[links.front()].steps.push_back(
-            {sockets_.at(link), sends, operation.bytes, sends ? std::function<bool()>() : arrived});
-      }
+    const bool is_broadcast = operation.kind == Kind::broadcast;
+    Request& own = requests.emplace_back(
+        Request{std::ssize(operation.bytes), is_broadcast ? operation.peer : -1});
+    Request& other = requests.emplace_back();
+    if (!is_broadcast) {
+      add_steps_of_pair(operation, own, other, by_link[links_of(operation).front()]);
+    } else if (size_ > 1) {
+      add_steps_of_ring(operation, own, other, by_link[links_of(operation).front()]);
     }
   }
   std::vector<Lane> lanes;

@@ -24,6 +24,9 @@ struct Operation {
   std::shared_ptr<void> loan;
 };
 
+/// A send of up to this many bytes fits into the buffers of a link that is connected.
+inline constexpr std::size_t kBufferedBytes = 4096;
+
 /// The three calls that return a result block until they are done, or `stop` is called.
 class Mesh {
  public:
@@ -35,9 +38,10 @@ class Mesh {
 
   /// Needs every rank.
   ncclResult_t connect();
+  [[nodiscard]] bool is_first_contact(const std::vector<Operation>& group) const;
   /// Needs the other end of each link that the group is the first to use.
   ncclResult_t make_contact(const std::vector<Operation>& group);
-  /// Advances all of the group at once. No byte is sent until its receive is running.
+  /// Advances all of the group at once. Only a small send completes before its receive is running.
   ncclResult_t run(const std::vector<Operation>& group);
 
   void stop() { stopped_ = true; }
@@ -52,10 +56,15 @@ class Mesh {
     bool collective;
     auto operator<=>(const Link&) const = default;
   };
+  struct Request;
   struct Step;
   struct Lane;
 
   [[nodiscard]] std::vector<Link> links_of(const Operation& operation) const;
+  void add_steps_of_pair(const Operation& operation, Request& own, Request& other,
+                         Lane& lane) const;
+  void add_steps_of_ring(const Operation& operation, Request& own, Request& other,
+                         Lane& lane) const;
   bool dial(const Link& link);
   ncclResult_t answer(int listener);
   ncclResult_t advance(std::vector<Lane> lanes);

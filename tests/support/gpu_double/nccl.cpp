@@ -10,6 +10,7 @@
 #include <utility>
 
 #include "support/gpu_double/communicator.hpp"
+#include "support/gpu_double/context.hpp"
 #include "support/gpu_double/state.hpp"
 
 namespace weightcast::test::gpu_double {
@@ -25,6 +26,7 @@ struct Registry {
   std::map<ncclComm_t, std::shared_ptr<Communicator>> live;
   std::set<std::string> used_ids;
   std::atomic<int> open_groups = 0;
+  ncclConfig_t last_config = NCCL_CONFIG_INITIALIZER;
 };
 
 Registry& registry() {
@@ -111,6 +113,7 @@ ncclResult_t add(const char* function, Kind kind, const void* data, std::size_t 
                  ncclDataType_t type, int peer, ncclComm_t handle, cudaStream_t stream) {
   ncclGroupStart();
   auto result = static_cast<ncclResult_t>(enter_on_gpu(function).value_or(ncclSuccess));
+  pass_context_lock();  // NCCL asks CUDA whether the stream is capturing
   const std::span bytes(static_cast<std::byte*>(const_cast<void*>(data)), count);
   if (result == ncclSuccess && !(require(type == ncclUint8, "the double moves only ncclUint8") &&
                                  join_group(function, {kind, peer, bytes, {}}, handle, stream))) {
@@ -158,7 +161,13 @@ void drop_connections() {
   for_each_communicator([](Communicator& comm) { comm.drop(); });
 }
 
+ncclConfig_t last_config() {
+  const std::scoped_lock lock(registry().mutex);
+  return registry().last_config;
+}
+
 void settle_nccl() {
+  last_warning() = "";
   require(registry().open_groups.exchange(0) == 0, "a group was left open");
   open_group().claimed.lock = {};
   open_group() = {};
@@ -179,6 +188,8 @@ using gpu::require;
 const char* ncclGetErrorString(ncclResult_t result) {
   return result == ncclRemoteError ? "remote process exited" : "an error of the double";
 }
+
+const char* ncclGetLastError(ncclComm_t /*comm*/) { return gpu::last_warning(); }
 
 ncclResult_t ncclGetUniqueId(ncclUniqueId* id) {
   *id = {};
@@ -202,6 +213,7 @@ ncclResult_t ncclCommInitRankConfig(ncclComm_t* handle, int size, ncclUniqueId i
       !require(gpu::registry().used_ids.insert(name).second, "an id was used twice")) {
     return ncclInvalidArgument;
   }
+  gpu::registry().last_config = *config;
   auto comm = std::make_shared<gpu::Communicator>(name, rank, size);
   *handle = reinterpret_cast<ncclComm_t>(comm.get());
   gpu::registry().live[*handle] = std::move(comm);
@@ -274,6 +286,18 @@ ncclResult_t ncclCommFinalize(ncclComm_t handle) {
   }
   claimed.comm->finalize(fault.has_value());
   return static_cast<ncclResult_t>(fault.value_or(ncclInProgress));
+}
+
+// Unlike an abort, this frees nothing, so another thread may be inside NCCL.
+ncclResult_t ncclCommRevoke(ncclComm_t handle, int /*flags*/) {
+  gpu::enter_on_gpu(__func__);
+  const std::scoped_lock lock(gpu::registry().mutex);
+  const auto found = gpu::registry().live.find(handle);
+  if (!require(found != gpu::registry().live.end(), __func__, " got a communicator that is gone")) {
+    return ncclInvalidArgument;
+  }
+  found->second->fail(ncclInternalError);
+  return ncclInProgress;
 }
 
 ncclResult_t ncclCommDestroy(ncclComm_t comm) { return gpu::end(__func__, comm, true); }

@@ -14,10 +14,16 @@ struct Fault {
   std::size_t spared;
 };
 
+struct Action {
+  std::function<void()> run;
+  std::size_t spared;
+};
+
 struct State {
   std::mutex mutex;
   std::map<std::string, Fault> faults;
   std::map<std::string, std::size_t> calls;
+  std::map<std::string, Action> actions;
   std::optional<int> shared_gpu;
   std::function<void(std::span<std::byte>)> tap;
   std::map<std::uintptr_t, std::weak_ptr<Region>> regions;
@@ -47,6 +53,11 @@ bool call_off(const std::string& function) {
   return state().faults.erase(function) > 0;
 }
 
+void during_later(const std::string& function, std::size_t spared, std::function<void()> action) {
+  const std::scoped_lock lock(state().mutex);
+  state().actions[function] = {std::move(action), spared};
+}
+
 void tap_arrivals(const std::function<void(std::span<std::byte>)>& tap) {
   const std::scoped_lock lock(state().mutex);
   state().tap = tap;
@@ -54,7 +65,7 @@ void tap_arrivals(const std::function<void(std::span<std::byte>)>& tap) {
 
 void note_arrival(std::span<std::byte> bytes) {
   const std::scoped_lock lock(state().mutex);
-  if (state().tap) {
+  if (state().tap && bytes.size() > 1) {
     state().tap(bytes);
   }
 }
@@ -73,13 +84,21 @@ void reset_knobs() {
   const std::scoped_lock lock(state().mutex);
   state().faults.clear();
   state().calls.clear();
+  state().actions.clear();
   state().shared_gpu.reset();
   state().tap = {};
 }
 
 std::optional<int> enter(const std::string& function) {
-  const std::scoped_lock lock(state().mutex);
+  std::unique_lock lock(state().mutex);
   ++state().calls[function];
+  const auto action = state().actions.find(function);
+  if (action != state().actions.end() && action->second.spared-- == 0) {
+    const Action due = state().actions.extract(action).mapped();
+    lock.unlock();
+    due.run();
+    lock.lock();
+  }
   const auto fault = state().faults.find(function);
   if (fault == state().faults.end() || fault->second.spared-- > 0) {
     return std::nullopt;

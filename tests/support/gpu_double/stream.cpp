@@ -87,9 +87,9 @@ bool Stream::reached(std::uint64_t mark) {
   return finished_ >= mark;
 }
 
-void Stream::synchronize() {
+void Stream::await(std::uint64_t mark) {
   std::unique_lock lock(mutex_);
-  changed_.wait(lock, [this, mark = enqueued_] { return finished_ >= mark; });
+  changed_.wait(lock, [&] { return finished_ >= mark; });
 }
 
 void Stream::work() {

@@ -34,7 +34,8 @@ class Stream {
   /// Stands for the work enqueued so far.
   [[nodiscard]] std::uint64_t mark();
   [[nodiscard]] bool reached(std::uint64_t mark);
-  void synchronize();
+  void await(std::uint64_t mark);
+  void synchronize() { await(mark()); }
 
   /// From `ncclGroupEnd` until its caller has seen the outcome.
   std::atomic<bool> launching = false;

@@ -1,0 +1,241 @@
+// Any CUDA call can block for as long as an NCCL kernel spins: a thread that allocates, or launches
+// a kernel for the first time, holds the context's lock until the GPU is idle. Only an abort ends a
+// kernel whose peer is lost, so nothing on the way to the abort may call CUDA.
+//
+// A connection therefore has two threads. The progress thread launches rounds and polls events. The
+// owner thread selects the GPU and makes the communicator before any kernel exists, and then sleeps
+// until it is told to destroy or abort it.
+#include "transport/nccl_connection.hpp"
+
+#include <algorithm>
+#include <condition_variable>
+#include <deque>
+#include <exception>
+#include <mutex>
+#include <optional>
+#include <thread>
+#include <utility>
+
+#include "base/backoff.hpp"
+#include "base/failure.hpp"
+#include "base/log.hpp"
+#include "base/text.hpp"
+#include "control/errand.hpp"
+#include "device/cuda_call.hpp"
+#include "transport/common.hpp"
+#include "transport/nccl_communicator.hpp"
+
+namespace weightcast::transport {
+namespace {
+
+/// A caller waits this long for a teardown, which then goes on in the background.
+constexpr std::chrono::seconds kNcclTeardownLimit{4};
+/// A round takes about this long, and the next one should be on the stream by then.
+constexpr std::chrono::microseconds kLongestNapInRound{100};
+
+/// What a connection shares with its threads. The mutex is never held in a CUDA or NCCL call.
+struct NcclSharedState {
+  std::mutex mutex;
+  std::condition_variable for_progress;
+  std::condition_variable for_owner;
+
+  // From the connection.
+  std::deque<Round> posted;
+  bool is_closing = false;
+  bool is_orderly = false;
+  std::shared_ptr<void> lent;
+
+  // From the threads.
+  bool is_established = false;
+  std::size_t completed = 0;
+  std::exception_ptr failure;
+
+  /// Runs `work`, and leaves what it throws for the next `poll`.
+  void attempt(const auto& work) {
+    try {
+      work();
+    } catch (const std::exception&) {
+      const std::scoped_lock lock(mutex);
+      failure = std::current_exception();
+    }
+  }
+};
+
+/// A round is one group. All go on one stream, which orders a send after the receive that feeds it.
+class NcclProgress {
+ public:
+  NcclProgress(int gpu, NcclCommunicator& communicator, NcclSharedState& shared)
+      : gpu_(gpu), communicator_(communicator), shared_(shared) {}
+
+  /// Returns when the connection closes.
+  void run() {
+    const device::OnGpu on(gpu_);
+    for (const Backoff backoff; !communicator_.ready("connecting"); backoff.pause()) {
+      if (const std::scoped_lock lock(shared_.mutex); shared_.is_closing) {
+        return;
+      }
+    }
+    report([&] { shared_.is_established = true; });
+
+    for (Backoff backoff(kLongestNapInRound); await_work();) {
+      if (advance()) {
+        backoff.reset();
+      } else {
+        backoff.pause([&](Clock::duration nap) {
+          std::unique_lock lock(shared_.mutex);
+          shared_.for_progress.wait_for(lock, nap);
+        });
+      }
+    }
+  }
+
+ private:
+  void report(const auto& change) {
+    const std::scoped_lock lock(shared_.mutex);
+    change();
+  }
+
+  /// Takes the next round if there is room for it. Returns false if the connection is closing.
+  bool await_work() {
+    std::unique_lock lock(shared_.mutex);
+    shared_.for_progress.wait(lock, [&] {
+      return shared_.is_closing || !shared_.posted.empty() || next_ || is_launching_ ||
+             !running_.empty();
+    });
+    if (!next_ && !shared_.posted.empty()) {
+      next_ = std::move(shared_.posted.front());
+      shared_.posted.pop_front();
+    }
+    return !shared_.is_closing;
+  }
+
+  /// Returns whether any round has moved on.
+  bool advance() {
+    // Kernels may also exit on an error, so an event counts only if NCCL reports none *after* it.
+    const auto unfinished = std::ranges::find_if_not(running_, &device::CudaEvent::done);
+    const auto completed = static_cast<std::size_t>(unfinished - running_.begin());
+    if (!communicator_.ready("running a round")) {
+      return false;
+    }
+    const bool moves = completed > 0 || is_launching_ || next_;
+    running_.erase(running_.begin(), unfinished);
+    report([&] { shared_.completed += completed; });
+
+    // NCCL launches the group from a thread of its own, so an earlier event could precede it.
+    if (std::exchange(is_launching_, false)) {
+      running_.emplace_back(gpu_).record(communicator_.stream());
+    }
+    if (const std::optional<Round> round = std::exchange(next_, std::nullopt)) {
+      is_launching_ = true;
+      if (!round->empty()) {  // NCCL leaks a little memory for an empty group
+        communicator_.launch(*round);
+      }
+    }
+    return moves;
+  }
+
+  int gpu_;
+  NcclCommunicator& communicator_;
+  NcclSharedState& shared_;
+  // A round passes through these three.
+  std::optional<Round> next_;
+  bool is_launching_ = false;
+  std::deque<device::CudaEvent> running_;
+};
+
+/// The body of the owner thread.
+void own_communicator(NcclSharedState& shared, int gpu, int rank, int size,
+                      const ncclUniqueId& id) {
+  std::optional<device::OnGpu> on;
+  std::optional<NcclCommunicator> communicator;
+  std::jthread progress;
+  shared.attempt([&] {
+    on.emplace(gpu);
+    communicator.emplace(gpu).start(rank, size, id);
+    progress = std::jthread(
+        [&] { shared.attempt([&] { NcclProgress(gpu, *communicator, shared).run(); }); });
+  });
+
+  // After a failure too, the communicator lives until the caller has heard of it. Peers would
+  // otherwise fail as well, and might be the first to be blamed.
+  std::unique_lock lock(shared.mutex);
+  shared.for_owner.wait(lock, [&] { return shared.is_closing; });
+  const bool is_orderly = shared.is_orderly;
+  std::shared_ptr<void> lent = std::move(shared.lent);
+  lock.unlock();
+  if (!communicator) {
+    return;
+  }
+  try {
+    if (!is_orderly || !communicator->destroy()) {
+      communicator->abort();
+    }
+    progress = {};
+    device::check_cuda(cudaStreamSynchronize(communicator->stream()),
+                       "waiting for NCCL's kernels to stop");
+  } catch (const Failure& failure) {
+    log::warn(text("NCCL did not shut down, so its buffers are kept: ", failure.what()));
+    keep_for_ever(std::move(lent));
+  }
+}
+
+class NcclConnection final : public Connection {
+ public:
+  NcclConnection(int gpu, int rank, int size, const ncclUniqueId& id)
+      : owner_([=, shared = shared_] { own_communicator(*shared, gpu, rank, size, id); }) {}
+  NcclConnection(const NcclConnection&) = delete;
+  NcclConnection& operator=(const NcclConnection&) = delete;
+
+  ~NcclConnection() override { close(is_established_ && in_flight_ == 0, nullptr); }
+
+  void post(Round round) override {
+    round = admit(std::move(round));
+    const std::scoped_lock lock(shared_->mutex);
+    shared_->posted.push_back(std::move(round));
+    ++in_flight_;
+    shared_->for_progress.notify_one();
+  }
+
+  std::size_t poll() override {
+    const std::scoped_lock lock(shared_->mutex);
+    if (shared_->failure) {
+      std::rethrow_exception(shared_->failure);
+    }
+    is_established_ = shared_->is_established;
+    in_flight_ -= shared_->completed;
+    return std::exchange(shared_->completed, 0);
+  }
+
+  [[nodiscard]] bool established() const override { return is_established_; }
+
+  void abort(std::shared_ptr<void> lent) noexcept override { close(false, std::move(lent)); }
+
+ private:
+  void close(bool is_orderly, std::shared_ptr<void> lent) noexcept {
+    std::unique_lock lock(shared_->mutex);
+    if (std::exchange(shared_->is_closing, true)) {
+      return;
+    }
+    shared_->is_orderly = is_orderly;
+    shared_->lent = std::move(lent);
+    shared_->for_progress.notify_one();
+    shared_->for_owner.notify_one();
+    lock.unlock();
+    if (!owner_.finish_by(Clock::now() + kNcclTeardownLimit)) {
+      log::warn("NCCL is slow to shut down, and is left to finish in the background");
+    }
+  }
+
+  std::shared_ptr<NcclSharedState> shared_ = std::make_shared<NcclSharedState>();
+  control::Errand owner_;
+  std::size_t in_flight_ = 0;
+  bool is_established_ = false;
+};
+
+}  // namespace
+
+std::unique_ptr<Connection> nccl_connection(int gpu, int rank, int size, const ncclUniqueId& id) {
+  return std::make_unique<NcclConnection>(gpu, rank, size, id);
+}
+
+}  // namespace weightcast::transport
