@@ -1,6 +1,7 @@
 #include "control/mailboxes.hpp"
 
 #include <algorithm>
+#include <set>
 #include <torch/csrc/distributed/c10d/PrefixStore.hpp>
 
 #include "base/backoff.hpp"
@@ -17,6 +18,10 @@ constexpr std::size_t kFrameBytes = std::size_t{4} << 20U;
 /// A TCPStore cannot wait for ever, or for more milliseconds than an `int` holds.
 constexpr std::chrono::days kLongestWait{24};
 constexpr MemberId kNobody = 0;
+/// A goodbye on this channel follows the real one and its ring, and has no ring of its own.
+constexpr std::uint32_t kGoodbyeIsRung = 1;
+/// Only a member that dies or freezes in the middle of its goodbye takes this long to finish it.
+constexpr std::chrono::seconds kLongestGoodbye{1};
 
 using Value = std::vector<std::uint8_t>;
 
@@ -55,9 +60,9 @@ void Mailboxes::send(MemberId to, std::uint32_t channel, std::span<const std::by
   } while (!bytes.empty());
 }
 
-void Mailboxes::say_goodbye(MemberId to) { push(to, {own_, Frame::Kind::goodbye}); }
+void Mailboxes::say_goodbye(MemberId to) { push_goodbye(own_, to); }
 
-void Mailboxes::presume_gone(MemberId member) { push(own_, {member, Frame::Kind::goodbye}); }
+void Mailboxes::presume_gone(MemberId member) { push_goodbye(member, own_); }
 
 std::vector<Frame> Mailboxes::collect() {
   const Clock::time_point deadline = Clock::now() + kLongestWait;
@@ -68,6 +73,28 @@ std::vector<Frame> Mailboxes::collect() {
       throw;
     }
   }
+  std::vector<Frame> frames;
+  std::set<MemberId> leaving;
+  const Clock::time_point limit = Clock::now() + kLongestGoodbye;
+  for (const Backoff backoff;; backoff.pause()) {
+    for (Frame& frame : take_frames()) {
+      const bool is_goodbye = frame.kind == Frame::Kind::goodbye;
+      if (is_goodbye && frame.channel == kGoodbyeIsRung) {
+        leaving.erase(frame.from);
+        continue;
+      }
+      if (is_goodbye) {
+        leaving.insert(frame.from);
+      }
+      frames.push_back(std::move(frame));
+    }
+    if (leaving.empty() || Clock::now() >= limit) {
+      return frames;
+    }
+  }
+}
+
+std::vector<Frame> Mailboxes::take_frames() {
   std::vector<Frame> frames;
   for (const Value& value : empty_out(own_)) {
     try {
@@ -117,6 +144,11 @@ std::string Mailboxes::key(std::string_view kind, MemberId member) const {
 void Mailboxes::push(MemberId to, const Frame& frame) {
   store_->queuePush(key("mail", to), to_value(frame));
   ring(to);
+}
+
+void Mailboxes::push_goodbye(MemberId from, MemberId to) {
+  push(to, {from, Frame::Kind::goodbye});
+  store_->queuePush(key("mail", to), to_value(Frame{from, Frame::Kind::goodbye, kGoodbyeIsRung}));
 }
 
 std::vector<Value> Mailboxes::empty_out(MemberId member) {

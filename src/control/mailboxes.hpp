@@ -43,6 +43,8 @@ class Mailboxes {
 
   /// In as many frames as it takes.
   void send(MemberId to, std::uint32_t channel, std::span<const std::byte> bytes);
+  /// The last use of that mailbox by this member. Its owner collects the goodbye only once the bell
+  /// has been rung for it, so no ring can come after the owner has cleared the mailbox.
   void say_goodbye(MemberId to);
   /// Puts a goodbye from that member in this one's mailbox, behind all that it has sent so far.
   void presume_gone(MemberId member);
@@ -63,6 +65,8 @@ class Mailboxes {
  private:
   [[nodiscard]] std::string key(std::string_view kind, MemberId member) const;
   void push(MemberId to, const Frame& frame);
+  void push_goodbye(MemberId from, MemberId to);
+  std::vector<Frame> take_frames();
   std::vector<std::vector<std::uint8_t>> empty_out(MemberId member);
 
   Clients clients_;

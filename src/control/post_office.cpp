@@ -1,6 +1,5 @@
 #include "control/post_office.hpp"
 
-#include <algorithm>
 #include <condition_variable>
 #include <deque>
 #include <map>
@@ -164,6 +163,8 @@ class PostOffice::Impl : public std::enable_shared_from_this<Impl> {
     if (member == leader) {
       tasks_.clear();
       end(std::make_exception_ptr(Failure("trainer rank 0 has left; make a new World everywhere")));
+    } else if (!leader && ending) {
+      left_while_closing_.push_back(member);
     } else if (!leader) {
       add([member](Mailboxes& mailboxes) { mailboxes.clear(member); });  // of what came too late
     }
@@ -198,8 +199,6 @@ class PostOffice::Impl : public std::enable_shared_from_this<Impl> {
 
     lock.lock();
     changed_.wait_for(lock, kLinger, [&] { return awaited.empty() || is_abandoned || has_failed; });
-    std::vector<MemberId> gone = {id};
-    std::ranges::set_intersection(to_tell, departed, std::back_inserter(gone));
     stop_reading_ = true;
     lock.unlock();
     // One who clears this mailbox may take a ring away.
@@ -207,6 +206,10 @@ class PostOffice::Impl : public std::enable_shared_from_this<Impl> {
     do {
       mailboxes.ring(id);
     } while (!reader.finish_by(Clock::now() + kNoticeInterval) && Clock::now() < limit);
+    lock.lock();
+    const std::vector<MemberId> gone = left_while_closing_;
+    lock.unlock();
+    mailboxes.clear(id);
     for (const MemberId member : gone) {
       mailboxes.clear(member);
     }
@@ -219,6 +222,7 @@ class PostOffice::Impl : public std::enable_shared_from_this<Impl> {
   std::string name_;
   std::condition_variable changed_;
   std::deque<Task> tasks_;
+  std::vector<MemberId> left_while_closing_;  ///< whose mailboxes no task could clear any more
   bool is_writing_ = false;
   bool is_looking_ = false;
   bool stop_reading_ = false;

@@ -2,7 +2,9 @@
 #pragma once
 
 #include <atomic>
+#include <chrono>
 #include <memory>
+#include <thread>
 
 #include "weightcast/store.hpp"
 
@@ -12,12 +14,16 @@ namespace weightcast::world {
 /// no notice. It thaws when it is destroyed.
 class Freezer {
  public:
-  explicit Freezer(Store store) : store_(std::move(store)) {}
+  /// Each `set`, such as the ring of a bell, comes `set_delay` late.
+  explicit Freezer(Store store, std::chrono::milliseconds set_delay = {})
+      : store_(std::move(store)), set_delay_(set_delay) {}
   Freezer(const Freezer&) = delete;
   Freezer& operator=(const Freezer&) = delete;
   ~Freezer() { thaw(); }
 
-  [[nodiscard]] Store store() const { return c10::make_intrusive<Client>(store_, is_frozen_); }
+  [[nodiscard]] Store store() const {
+    return c10::make_intrusive<Client>(store_, is_frozen_, set_delay_);
+  }
   void freeze() { *is_frozen_ = true; }
   void thaw() {
     *is_frozen_ = false;
@@ -31,13 +37,16 @@ class Freezer {
 
   class Client final : public c10d::Store {
    public:
-    Client(weightcast::Store real, Flag is_frozen)
-        : real_(std::move(real)), is_frozen_(std::move(is_frozen)) {}
+    Client(weightcast::Store real, Flag is_frozen, std::chrono::milliseconds set_delay)
+        : real_(std::move(real)), is_frozen_(std::move(is_frozen)), set_delay_(set_delay) {}
 
     weightcast::Store clone() override {
-      return c10::make_intrusive<Client>(real_->clone(), is_frozen_);
+      return c10::make_intrusive<Client>(real_->clone(), is_frozen_, set_delay_);
     }
-    void set(const std::string& key, const Value& value) override { real().set(key, value); }
+    void set(const std::string& key, const Value& value) override {
+      std::this_thread::sleep_for(set_delay_);
+      real().set(key, value);
+    }
     Value compareSet(const std::string& key, const Value& old, const Value& next) override {
       return real().compareSet(key, old, next);
     }
@@ -67,9 +76,11 @@ class Freezer {
 
     weightcast::Store real_;
     Flag is_frozen_;
+    std::chrono::milliseconds set_delay_;
   };
 
   Store store_;
+  std::chrono::milliseconds set_delay_;
   Flag is_frozen_ = std::make_shared<std::atomic<bool>>(false);
 };
 

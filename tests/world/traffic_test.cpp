@@ -127,6 +127,20 @@ TEST_F(Traffic, AGoodbyeIsOneObituaryAfterTheLastMessage) {
   EXPECT_FALSE(channel->receive());
 }
 
+TEST_F(Traffic, AGoodbyeWhoseRingComesLateLeavesNoBellBehind) {
+  const Freezer slow(store_, 200ms);
+  control::Mailboxes leader(control::Clients(store_), "post", 1);
+  std::future<void> goodbye = std::async(std::launch::async, [&] {
+    control::Mailboxes(control::Clients(slow.store()), "post", 2).say_goodbye(1);
+  });
+  ASSERT_TRUE(eventually([&] { return store_->queueLen("post/mail/1") > 0; }));
+  leader.ring(1);  // as for other mail
+  EXPECT_EQ(leader.collect().size(), 1);
+  leader.clear(1);
+  goodbye.get();
+  EXPECT_THAT(store_->listKeys(), testing::IsEmpty());
+}
+
 TEST_F(Traffic, TheLeaderDoesNotWaitForARankThatIsWrittenOff) {
   Freezer freezer(store_);
   std::future<Member> joining = start(freezer.store(), engine(0));
