@@ -1,5 +1,6 @@
 """`attach` and its updates, against a stand-in engine."""
 
+import contextlib
 import dataclasses
 import functools
 import json
@@ -35,6 +36,24 @@ def test_updates_reach_engines_by_url_and_by_callable(monkeypatch):
     assert [it.data_ptr() for it in one.models[0].module.parameters()] == addresses
     with pytest.raises(wc.ClosedError):
         engines.update(3)
+
+
+@pytest.mark.parametrize("call", ["release", "close"])
+def test_the_trainer_and_the_workers_give_up_their_communicators_at_once(call, monkeypatch):
+    """The barrier stands in for NCCL, whose destroy waits for the node's other ranks."""
+    node, met = threading.Barrier(3), []
+    original = getattr(wc.Broadcaster, call)
+
+    def give_up(broadcaster):
+        with contextlib.suppress(threading.BrokenBarrierError):
+            met.append(node.wait(8))
+        original(broadcaster)
+
+    with attach(StandIn(2)) as engines, monkeypatch.context() as patch:
+        engines.update(1)
+        patch.setattr(wc.Broadcaster, call, give_up)
+        getattr(engines, call)()
+    assert len(met) == 3
 
 
 def test_a_version_may_be_a_tensor_and_only_any_iterable():

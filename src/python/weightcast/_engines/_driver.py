@@ -196,16 +196,21 @@ class Attachment:
 
     def release(self) -> None:
         """Frees the rings and communicators on both sides. The next update makes them again."""
-        self._together("release its buffers", lambda engine: engine.release())
-        self._open().release()
+        broadcaster = self._open()
+        # Destroying an NCCL communicator waits for the node's other ranks, so all begin together.
+        broadcaster.together(lambda: None)
+        releasing = self._fleet.start("release its buffers", lambda engine: engine.release())
+        broadcaster.release()
+        broadcaster.together(lambda: self._fleet.results(releasing, self._options.timeout))
 
     def close(self) -> None:
         """Detaches, and leaves each engine paused or running as it is. Twice is harmless."""
+        closing = self._fleet.start("detach", lambda engine: engine.close())  # as in `release`
         if self._broadcaster:
             self._broadcaster.close()
         self._fleet.min_engines = None
         try:
-            self._ask("detach", lambda engine: engine.close(), _CLOSE_SECONDS)
+            self._fleet.results(closing, _CLOSE_SECONDS)
         except EngineError as error:
             _log.log(logging.WARNING if self._is_attached else logging.DEBUG, "%s", error)
         self._fleet, self._broadcaster, self._rendezvous = Fleet([]), None, None
