@@ -10,7 +10,7 @@ import pytest
 import torch
 import torch.distributed as dist
 from jobs import PATIENCE, assert_same, options, scramble
-from tiny_models import checkpoint_of, tiny
+from tiny_models import TEXT, checkpoint_of, tiny
 from torch import nn
 from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
@@ -18,7 +18,8 @@ from torch.distributed.fsdp import FullyShardedDataParallel, fully_shard
 from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distribute_tensor
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 from torch.distributed.tensor.placement_types import _StridedShard
-from transformers.integrations.tensor_parallel import distribute_model
+from transformers import LlamaConfig, LlamaForCausalLM
+from transformers.distributed import DistributedConfig
 
 import weightcast as wc
 
@@ -148,10 +149,11 @@ def sharded_transformers_models_send_their_checkpoints(store):
         ("qwen2-vl", None),
     ]:
         model = tiny(architecture)
-        with tempfile.TemporaryDirectory() as folder:
-            expected = checkpoint_of(model, Path(folder))
+        with tempfile.TemporaryDirectory() as folder:  # Newer releases save only on rank 0.
+            saved = [checkpoint_of(model, Path(folder)) if dist.get_rank() == 0 else None]
+        dist.broadcast_object_list(saved)
         fully_shard(model, mesh=line(), shard_placement_fn=placement)
-        assert_sends(store, wc.from_module(model), expected)
+        assert_sends(store, wc.from_module(model), saved[0])
 
 
 @case
@@ -182,7 +184,16 @@ def what_has_no_boxes_is_refused(_):
 
 @case
 def the_tensor_parallelism_of_transformers_is_refused(_):
-    model = distribute_model(tiny("llama"), "auto", None, square()["inner"], 2)
+    sizes = {"vocab_size": 40, "num_attention_heads": RANKS, "num_key_value_heads": RANKS}
+    model = LlamaForCausalLM(LlamaConfig(**TEXT | sizes))
+    # This is the step of from_pretrained that distributes. The whole of it would need accelerate.
+    if hasattr(model, "maybe_distribute_model"):
+        config, _, mesh = model.prepare_distribute_model(DistributedConfig(tp_size=RANKS))
+        model = model.maybe_distribute_model(model, config, mesh)
+    else:
+        from transformers.integrations.tensor_parallel import distribute_model
+
+        model = distribute_model(model, "auto", None, line(), RANKS)
     with pytest.raises(wc.UsageError, match="tp_plan slices parameters"):
         wc.from_module(model)
 

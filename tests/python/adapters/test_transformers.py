@@ -1,6 +1,7 @@
 """transformers models on both sides, with save_pretrained and from_pretrained as the oracle."""
 
 import dataclasses
+import sys
 
 import pytest
 import torch
@@ -8,7 +9,7 @@ from jobs import alone, assert_same, options, scramble, sending, sent_by
 from ranks import broadcasters
 from safetensors.torch import save_file
 from tiny_models import ARCHITECTURES, checkpoint_of, tiny
-from transformers import conversion_mapping
+from transformers import PreTrainedModel, conversion_mapping, core_model_loading
 from transformers.core_model_loading import ConversionOps, WeightConverter
 
 import weightcast as wc
@@ -253,13 +254,19 @@ class AddOne(ConversionOps):
         return AddOne(-self.amount)
 
 
+def give_llama(converter, monkeypatch):
+    conversion_mapping.get_checkpoint_conversion_mapping("llama")  # fills the table
+    monkeypatch.setitem(
+        conversion_mapping._checkpoint_conversion_mapping_cache, "llama", [converter]
+    )
+
+
 @pytest.fixture
 def arithmetic_converter(monkeypatch):
     """Makes Llama's checkpoint hold its last norm less one."""
-    conversion_mapping.get_checkpoint_conversion_mapping("llama")  # fills the table
-    converter = WeightConverter("model.norm.offset", "model.norm.weight", [AddOne()])
-    monkeypatch.setitem(
-        conversion_mapping._checkpoint_conversion_mapping_cache, "llama", [converter]
+    give_llama(
+        WeightConverter("model.norm.offset", "model.norm.weight", operations=[AddOne()]),
+        monkeypatch,
     )
 
 
@@ -278,6 +285,57 @@ def test_an_engine_runs_a_converter_that_is_not_a_view(tmp_path):
 def test_a_trainer_refuses_a_converter_that_is_not_a_view():
     with pytest.raises(wc.UsageError, match=r"not views .* from_stream"):
         wc.from_module(tiny("llama"))
+
+
+class Rotate(ConversionOps):
+    def __init__(self, first):
+        self.first = first
+
+    def convert(self, input_dict, target_patterns, **_):
+        ((tensor,),) = input_dict.values()
+        return {
+            target_patterns[0]: torch.cat(torch.split(tensor, [self.first, 16 - self.first])[::-1])
+        }
+
+    @property
+    def reverse_op(self):
+        return Rotate(16 - self.first)
+
+
+def test_a_converter_that_splits_unevenly_is_a_view(monkeypatch, tmp_path):
+    give_llama(
+        WeightConverter("model.norm.turned", "model.norm.weight", operations=[Rotate(5)]),
+        monkeypatch,
+    )
+    model, engine = tiny("llama"), tiny("llama", seed=1)
+    assert_same(sent_by(wc.from_module(model)), checkpoint_of(model, tmp_path))
+    with alone(wc.from_module(model), wc.into_transformers(engine), mode="staged") as job:
+        job.update(1)
+    assert_same(engine.state_dict(), model.state_dict())
+
+
+@pytest.mark.parametrize(
+    ("owner", "name", "changed", "reason"),
+    [
+        ("transformers", "__version__", "4.57.6", "it is older than"),
+        (core_model_loading, "rename_source_key", lambda key: key, "TypeError"),
+        (core_model_loading, "revert_weight_conversion", lambda model: model, "TypeError"),
+        (core_model_loading, "WeightRenaming", None, "TypeError"),
+        (WeightConverter, "add_tensor", lambda self, tensor: None, "TypeError"),
+        (PreTrainedModel, "get_expanded_tied_weights_keys", lambda self: {}, "TypeError"),
+        # With this order, expert 10 would be loaded in the place of expert 2.
+        (core_model_loading, "dot_natural_key", str, "experts.* the place that it is saved from"),
+    ],
+)
+def test_a_release_whose_loading_code_differs_is_refused(
+    owner, name, changed, reason, monkeypatch, tmp_path
+):
+    checkpoint, engine = checkpoint_of(tiny("qwen3-moe"), tmp_path), tiny("qwen3-moe", seed=1)
+    before = copy_of(engine)
+    monkeypatch.setattr(sys.modules.get(owner, owner), name, changed)
+    with pytest.raises(wc.Error, match=rf"does not support transformers \d.*{reason}"):
+        load(checkpoint, engine)
+    assert_same(engine.state_dict(), before)
 
 
 def test_models_that_cannot_be_written_in_place_are_refused():

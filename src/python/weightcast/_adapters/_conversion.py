@@ -2,30 +2,55 @@
 
 transformers renames, fuses and splits tensors as it loads them, and undoes that as it saves. Both
 directions run here on patchworks. Every use of its private interfaces is in this file.
+
+Those interfaces change between releases. One that is missing or takes other arguments is refused by
+`_private_interfaces`, and one whose meaning has changed by `Conversion.check_against_saving`.
 """
 
 from __future__ import annotations
 
+import contextlib
 import copy
 import re
 import sys
-from collections.abc import Collection, Mapping
+from collections import defaultdict
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
 import torch
 from torch import nn
 
-from weightcast._adapters._patchwork import Patchwork
+from weightcast._adapters._patchwork import Patch, Patchwork
 from weightcast._adapters._unwrap import twin_of, unwrap
 from weightcast._errors import UsageError
 
 T = TypeVar("T", Patchwork, torch.Tensor)
 
+_OLDEST_RELEASE = (5, 0)
+
 
 def is_transformers_model(model: nn.Module) -> bool:
     modeling = sys.modules.get("transformers.modeling_utils")
     return modeling is not None and isinstance(unwrap(model), modeling.PreTrainedModel)
+
+
+def _unsupported(reason: str) -> UsageError:
+    import transformers
+
+    return UsageError(
+        f"this adapter does not support transformers {transformers.__version__}: {reason}. Install "
+        "a release that docs/adapters.md lists as tested, or use from_stream and into_loader"
+    )
+
+
+@contextlib.contextmanager
+def _private_interfaces() -> Iterator[None]:
+    try:
+        yield
+    except (ImportError, AttributeError, LookupError, TypeError, ValueError) as error:
+        reason = f"its loading code is not as expected ({type(error).__name__}: {error})"
+        raise _unsupported(reason) from error
 
 
 @dataclass
@@ -42,8 +67,9 @@ class Recipe:
             (name,) = self.inputs
             return {self.target: tensors[name]}
         converter = copy.deepcopy(self.converter)  # it collects its inputs
-        for name, pattern in self.inputs.items():
-            converter.add_tensor(self.target, name, pattern, tensors[name])
+        with _private_interfaces():
+            for name, pattern in self.inputs.items():
+                converter.add_tensor(self.target, name, pattern, tensors[name])
         made = converter.convert(self.target, model=self.model, config=self.model.config)
         return {name: it[0] if isinstance(it, list) else it for name, it in made.items()}
 
@@ -52,18 +78,18 @@ class Conversion:
     def __init__(self, model: nn.Module) -> None:
         import transformers
 
-        if int(transformers.__version__.partition(".")[0]) < 5:
-            raise UsageError(
-                f"this adapter needs transformers 5, not {transformers.__version__}; upgrade it, "
-                "or use from_stream and into_loader"
-            )
+        if tuple(map(int, re.findall(r"\d+", transformers.__version__)[:2])) < _OLDEST_RELEASE:
+            raise _unsupported("it is older than {}.{}".format(*_OLDEST_RELEASE))
         self._model: Any = unwrap(model)
-        if self._model._tp_size not in (None, 1):
+        with _private_interfaces():
+            is_sliced = self._model.tp_size not in (None, 1)
+        if is_sliced:
             raise UsageError(
                 "transformers' tp_plan slices parameters without recording where they lie; shard "
                 "the model with DTensor, or use from_stream and into_loader"
             )
 
+    @_private_interfaces()
     def saved_names(self, live: Mapping[str, torch.Tensor]) -> list[str]:
         """The live tensors that a checkpoint has: not the second name of a tie, nor constants."""
         ties = self._model.get_expanded_tied_weights_keys(all_submodels=True)
@@ -75,6 +101,7 @@ class Conversion:
             and not (name in constants and not tensor.requires_grad)
         ]
 
+    @_private_interfaces()
     def kept_in_float32(self, names: Collection[str], dtype: torch.dtype) -> set[str]:
         """The live tensors that `from_pretrained(dtype=dtype)` would not round."""
         patterns = [it.replace("*", ".*") for it in self._model._get_dtype_plan(dtype)]
@@ -82,13 +109,10 @@ class Conversion:
 
     def as_saved(self, live: Mapping[str, Patchwork]) -> dict[str, Patchwork]:
         """What `save_pretrained` would make of these live tensors."""
-        from transformers.core_model_loading import revert_weight_conversion
-
-        # Reversing a converter edits its patterns, so the model's own are kept out of reach.
-        converters = copy.deepcopy(getattr(self._model, "_weight_conversions", None))
-        revert: Any = revert_weight_conversion
+        with _private_interfaces():
+            self._revert({})  # With no tensors, a failure is not a converter's.
         try:
-            return dict(revert(twin_of(self._model, _weight_conversions=converters), dict(live)))
+            return self._revert(live)
         except (TypeError, AttributeError, NotImplementedError) as error:
             raise UsageError(
                 f"the checkpoint of {type(self._model).__name__} has tensors that are not views "
@@ -96,6 +120,50 @@ class Conversion:
                 "trainer, and send them with from_stream"
             ) from error
 
+    def check_against_saving(
+        self,
+        loaded: Mapping[str, Patchwork],
+        shapes: Mapping[str, Sequence[int]],
+        live: Mapping[str, torch.Tensor],
+    ) -> None:
+        """Refuses recipes that put an element elsewhere than `save_pretrained` takes it from.
+
+        `recipes` imitates a part of transformers' loader, but saving runs wholly in its own code.
+        `loaded` has what the recipes make of each live tensor, and `shapes` those of their inputs.
+        """
+        wholes = {name: Patchwork.whole(name, live[name].shape) for name in self.saved_names(live)}
+        with _private_interfaces():
+            self._revert({})
+        try:
+            saved = self._revert(wholes)
+        except Exception:
+            return  # Saving does more than cut and join, so it gives no boxes to compare.
+
+        def place(patch: Patch) -> object:
+            steps = [it for it in zip(patch.extent, patch.source_dims, strict=True) if it[0] > 1]
+            return id(live[patch.source]), patch.source_offset, patch.offset, tuple(steps)
+
+        places: defaultdict[str, set[object]] = defaultdict(set)
+        for target, whole in loaded.items():
+            for patch in whole.patches:
+                if patch.source in saved and saved[patch.source].shape == shapes[patch.source]:
+                    places[patch.source].add(place(patch.reversed(target)))
+        for name, found in places.items():
+            if found != {place(patch) for patch in saved[name].patches}:
+                raise _unsupported(
+                    f"{name} of {type(self._model).__name__} would not be loaded to the place that "
+                    "it is saved from"
+                )
+
+    def _revert(self, live: Mapping[str, Patchwork]) -> dict[str, Patchwork]:
+        from transformers.core_model_loading import revert_weight_conversion
+
+        # Reversing a converter edits its patterns, so the model's own are kept out of reach.
+        converters = copy.deepcopy(getattr(self._model, "_weight_conversions", None))
+        revert: Any = revert_weight_conversion
+        return dict(revert(twin_of(self._model, _weight_conversions=converters), dict(live)))
+
+    @_private_interfaces()
     def recipes(self, offered: Collection[str], live: Mapping[str, torch.Tensor]) -> list[Recipe]:
         """How `from_pretrained` would load these names. Those that it has no use for are left."""
         from transformers import core_model_loading as loading
@@ -105,14 +173,14 @@ class Conversion:
         renamings = [it for it in rules if isinstance(it, loading.WeightRenaming)]
         converters = [it for it in rules if isinstance(it, loading.WeightConverter)]
         by_pattern = {pattern: it for it in converters for pattern in it.source_patterns}
-        scope: dict[str, Any] = {"prefix": self._model.base_model_prefix, "meta_state_dict": live}
+        scope: Any = self._model.base_model_prefix, live  # Releases differ in the keywords.
 
         fused: dict[str, Recipe] = {}
         renamed: list[Recipe] = []
         for name in sorted(offered, key=loading.dot_natural_key):  # expert 2 before expert 10
-            target, pattern = loading.rename_source_key(name, renamings, converters, **scope)
+            target, pattern = loading.rename_source_key(name, renamings, converters, *scope)
             if target not in live:  # perhaps it is spelt as the live tensor is
-                target, pattern = loading.rename_source_key(name, [], [], **scope)
+                target, pattern = loading.rename_source_key(name, [], [], *scope)
             if target not in live:
                 continue
             if pattern is None:

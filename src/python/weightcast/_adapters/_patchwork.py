@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
-from itertools import accumulate
+from itertools import accumulate, pairwise
 from typing import Any, TypeVar
 
 import torch
@@ -113,9 +113,16 @@ class Patchwork:
         return self._with_dims(dims)
 
     def chunk(self, chunks: int, dim: int = 0) -> tuple[Patchwork, ...]:
+        return self.split(-(-self.shape[dim] // chunks), dim)
+
+    def split(self, sizes: int | Sequence[int], dim: int = 0) -> tuple[Patchwork, ...]:
         size = self.shape[dim]
-        step = -(-size // chunks)
-        return tuple(self._slice(dim, at, min(at + step, size)) for at in range(0, size, step))
+        bounds = (
+            [*range(0, size, sizes), size] if isinstance(sizes, int) else [0, *accumulate(sizes)]
+        )
+        if bounds[-1] != size:
+            raise ValueError(f"cannot split {self.shape} into {sizes} along {dim}")
+        return tuple(self._slice(dim, start, stop) for start, stop in pairwise(bounds))
 
     def unbind(self, dim: int = 0) -> tuple[Patchwork, ...]:
         return tuple(piece.squeeze(dim) for piece in self.chunk(self.shape[dim], dim))

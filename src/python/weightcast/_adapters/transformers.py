@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import suppress
 from typing import TypeVar
 
 import torch
@@ -99,6 +98,9 @@ class _Engine:
                 parameters.append(Converted(recipe, runtime).parameter(inputs))
                 fed |= blanks.keys()
 
+        shapes = {name: spec.shape for name, spec in specs.items()}
+        self._conversion.check_against_saving(views, shapes, live)
+
         ties: defaultdict[int, list[Parameter]] = defaultdict(list)
         for name, made_of in views.items():
             ties[id(live[name])].append(self._in_place(name, made_of, specs))
@@ -137,11 +139,14 @@ class _Engine:
 
     def _try(self, recipe: Recipe, inputs: Mapping[str, T]) -> dict[str, T]:
         """What the recipe makes, if it works on these stand-ins and that fits the model."""
-        with suppress(Exception):
+        try:
             made = recipe.apply(inputs)
-            if all(tensor.shape == self._bound[name].shape for name, tensor in made.items()):
-                return made
-        return {}
+            fits = all(tensor.shape == self._bound[name].shape for name, tensor in made.items())
+        except UsageError:
+            raise
+        except Exception:
+            return {}
+        return made if fits else {}
 
     def _in_place(
         self, name: str, made_of: Patchwork, specs: Mapping[str, TensorSpec]
