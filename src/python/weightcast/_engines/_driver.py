@@ -9,6 +9,7 @@ import logging
 import operator
 import uuid
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import partial
 from typing import Self, TypeVar, get_args
 
 from weightcast import (
@@ -22,6 +23,7 @@ from weightcast import (
     Options,
     RankError,
     Report,
+    Stream,
     Trainer,
     UsageError,
     join_trainer,
@@ -30,6 +32,7 @@ from weightcast._engines._engine import Engine, Meeting, Pause
 from weightcast._engines._fleet import Fleet
 from weightcast._engines._rendezvous import Rendezvous, raise_if_given_up
 from weightcast._engines._requests import Requests
+from weightcast._engines._turns import Turns
 from weightcast._engines.servers import VLLM, SGLang
 from weightcast._names import list_of_names
 from weightcast._store import LOOPBACK, address_towards, launched_as
@@ -226,6 +229,7 @@ class Attachment:
         rendezvous.await_trainers()
         gpu = trainer.gpu if options.gpu is None else options.gpu
         shared = dataclasses.replace(options, on_wait=None, trace=None, gpu=gpu)
+        turns = Turns()
         for number, engine in enumerate(self._fleet.engines):
             engine.meet(
                 Meeting(
@@ -235,6 +239,7 @@ class Attachment:
                     engine=number,
                     options=shared,
                     token=uuid.uuid4().hex,
+                    turns=turns,
                 )
             )
         statuses = self._ask("get ready", lambda engine: engine.inspect(False))
@@ -258,7 +263,7 @@ class Attachment:
                 first += members
             self._broadcaster = Broadcaster(
                 world,
-                _without_source_ready(trainer),  # which runs before the pause
+                _driven(trainer, turns),
                 options=dataclasses.replace(options, on_wait=self._on_wait),
             )
         self._broadcaster.together(lambda: self._fleet.results(joining, options.timeout))
@@ -369,9 +374,12 @@ def _check_options(options: Options, engines: int) -> None:
         raise UsageError(f"Options.min_engines is {least!r}; give a number from 1 to {engines}")
 
 
-def _without_source_ready(trainer: Trainer) -> Trainer:
-    """A plain Trainer, since an adapter's own class may put its hook back."""
+def _driven(trainer: Trainer, turns: Turns) -> Trainer:
+    """The trainer without `source_ready`, which runs before the pause, and with a stream that takes
+    turns. It is a plain Trainer, since an adapter's own class may put its hook back."""
     fields = {field.name: getattr(trainer, field.name) for field in dataclasses.fields(Trainer)}
+    if isinstance(stream := trainer.stream, Stream):
+        fields["stream"] = dataclasses.replace(stream, open=partial(turns.read, stream.open))
     return Trainer(**fields | {"source_ready": None})
 
 

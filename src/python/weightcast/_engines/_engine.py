@@ -9,6 +9,7 @@ from typing import Literal
 import torch.distributed as dist
 
 from weightcast import EngineError, Options
+from weightcast._engines._turns import Turns
 
 Pause = Literal["abort", "wait", "keep"]
 
@@ -27,6 +28,7 @@ class Meeting:
     engine: int  # this engine's number
     options: Options  # without `on_wait` and `trace`; `gpu` is trainer rank 0's, if it named one
     token: str  # tells this attachment from all others
+    turns: Turns  # for collectives in trainer rank 0's process; all engines share it
 
 
 @dataclass(frozen=True, kw_only=True)

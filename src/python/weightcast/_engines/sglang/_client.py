@@ -115,5 +115,11 @@ class SGLangEngine(Engine):
                 "its own SGLang(url)"
             )
         return Gateway(
-            self._servers, self._meeting, self._gpu, self._frozen, self._config, self._gateway_bytes
+            self.name,
+            self._servers,
+            self._meeting,
+            self._gpu,
+            self._frozen,
+            self._config,
+            self._gateway_bytes,
         )

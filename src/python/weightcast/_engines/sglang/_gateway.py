@@ -1,10 +1,16 @@
-"""The member that stands for unmodified servers. It lives in trainer rank 0's process."""
+"""The member that stands for unmodified servers. It lives in trainer rank 0's process.
+
+It receives into host memory, as a rank without a GPU. That keeps the library's own transfer off
+NCCL, which must not be active on this GPU during a broadcast to a server.
+"""
 
 from __future__ import annotations
 
 import contextlib
 import dataclasses
 from collections.abc import Sequence
+from concurrent.futures import Future, wait
+from functools import partial
 from pathlib import Path
 
 import torch
@@ -16,6 +22,7 @@ from weightcast import (
     Parameter,
     Rollout,
     TensorSpec,
+    UsageError,
     join_engine,
 )
 from weightcast._engines._engine import Meeting
@@ -33,6 +40,7 @@ class Gateway:
 
     def __init__(
         self,
+        name: str,
         servers: Sequence[Routes],
         meeting: Meeting,
         gpu: int | None,
@@ -41,17 +49,25 @@ class Gateway:
         bucket_bytes: int,
     ) -> None:
         self._servers, self._meeting, self._config = servers, meeting, config
-        self._frozen = frozen
+        self._name, self._frozen = name, frozen
         kinds = {server.arguments.get("device") for server in servers}
         if not kinds <= {"cuda", "cpu"}:
             raise EngineError(f"the gateway serves CUDA and CPU servers, but the device is {kinds}")
-        self._gpu = gpu if kinds == {"cuda"} else None
-        device = torch.device("cpu") if self._gpu is None else torch.device("cuda", self._gpu)
-        if self._gpu is not None:
+        if meeting.options.transport == "nccl":
+            raise UsageError(
+                "the gateway's broadcasts could deadlock beside the nccl transport. Leave "
+                "Options.transport out, or use weightcast's loader"
+            )
+        is_on_gpu = kinds == {"cuda"} and gpu is not None
+        device = torch.device("cuda", gpu) if is_on_gpu else torch.device("cpu")
+        if is_on_gpu:
             on_each(servers, check_cumem)
+        self._device = device
+        meeting.turns.expect_broadcasts(device)
         timeout = meeting.options.timeout / 2  # so that a silent server is named, not the gateway
         self._groups = [Group(server, meeting.host, device, timeout) for server in servers]
-        self._buckets = Buckets(self._send, device, bucket_bytes)
+        self._buckets = Buckets(self._send, torch.device("cpu"), bucket_bytes)
+        self._sending: list[Future[None]] = []  # buckets that may still wait for their turns
         self._broadcaster: Broadcaster | None = None
         self._is_closed = False
         self._offered: Sequence[TensorSpec] = ()
@@ -60,6 +76,7 @@ class Gateway:
 
     def inspect(self, partial: bool) -> None:
         self._has_begun = self._is_written = False
+        self._meeting.turns.begin_update()
         if partial:
             on_each(self._servers, lambda server: check_partial(server, self._offered))
 
@@ -79,7 +96,7 @@ class Gateway:
             pause=self._begin,
             invalidate_caches=self._post_process,
         )
-        options = dataclasses.replace(meeting.options, gpu=self._gpu)
+        options = dataclasses.replace(meeting.options, gpu=None)
         self._broadcaster = Broadcaster(world, rollout, options=options)
         if self._is_closed:
             self._broadcaster.close()
@@ -95,6 +112,8 @@ class Gateway:
                 self._broadcaster.receive(self._meeting.options.timeout, after=after)
         finally:
             self._buckets.take()
+            sending, self._sending = self._sending, []
+            wait(sending)
 
     def finish(self) -> None:
         """All was done before the vote."""
@@ -136,12 +155,23 @@ class Gateway:
         pieces = [tensor.reshape(-1).view(torch.uint8) for _, tensor in bucket]
         data = torch.cat(pieces) if len(pieces) > 1 else pieces[0]
         del bucket[:], pieces
-        if data.is_cuda:
-            torch.cuda.current_stream(data.device).synchronize()  # other threads send it
-        on_each(self._groups, lambda group: group.send(specs, data))
+        work = partial(self._broadcast, specs, data)
+        self._sending.append(self._meeting.turns.broadcast(self._name, work))
+
+    def _broadcast(self, specs: Sequence[TensorSpec], data: torch.Tensor) -> None:
+        """Sends to one server at a time. Each loads the bucket while the next ones receive it."""
+        data = data.to(self._device)
+        loading: dict[Group, Future[None]] = {}
+        for group in self._groups:
+            if any(load.done() and load.exception() for load in loading.values()):
+                break
+            loading[group] = group.send(specs, data)
+        on_each(self._groups, lambda group: group in loading and loading[group].result())
 
     def _post_process(self) -> None:
         self._buckets.flush()
+        for bucket in self._sending:
+            bucket.result()
         if self._is_written:
             on_each(self._servers, Routes.post_process)
         on_each(self._servers, Routes.flush)

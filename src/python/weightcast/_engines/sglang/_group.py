@@ -10,7 +10,7 @@ import contextlib
 import threading
 import uuid
 from collections.abc import Callable, Sequence
-from concurrent.futures import FIRST_EXCEPTION, Future, wait
+from concurrent.futures import FIRST_COMPLETED, FIRST_EXCEPTION, Future, wait
 from datetime import timedelta
 from functools import partial
 from typing import Any, TypeVar
@@ -60,16 +60,23 @@ class Group:
             backend="nccl" if self._device.type == "cuda" else "gloo",
         )
 
-    def send(self, specs: Sequence[TensorSpec], data: torch.Tensor) -> None:
-        """Returns once the server has loaded the tensors whose bytes `data` holds, end to end."""
+    def send(self, specs: Sequence[TensorSpec], data: torch.Tensor) -> Future[None]:
+        """Broadcasts the tensors whose bytes `data` holds, end to end.
+
+        Returns once the broadcast has ended or failed. The future ends when the server has loaded
+        them, and has the reason for any failure.
+        """
         backend = self._backend
+        sent: Future[None] = Future()
 
         def broadcast() -> None:
             backend.broadcast(data, 0).wait()
             if data.is_cuda:
                 torch.cuda.current_stream(data.device).synchronize()
+            sent.set_result(None)
 
-        self._alongside(
+        load = partial(
+            self._alongside,
             broadcast,
             "/update_weights_from_distributed",
             names=[spec.name for spec in specs],
@@ -79,6 +86,9 @@ class Group:
             load_format="flattened_bucket",
             flush_cache=False,
         )
+        loaded: Future[None] = spawn(load)
+        wait([sent, loaded], return_when=FIRST_COMPLETED)
+        return loaded
 
     def close(self) -> None:
         if self._backend is not None:
