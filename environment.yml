@@ -26,7 +26,9 @@ dependencies:
   # Tests and examples
   - gmock
   - gtest
+  - libnuma # vLLM's CPU kernels link to it
   - numpy
   - pytest
   - safetensors
   - transformers>=5
+  - uv

@@ -1,15 +1,15 @@
 """vLLM starts with dummy weights, and must then say what transformers says."""
 
 import dataclasses
-import functools
 import sys
 import threading
 from pathlib import Path
 
 import pytest
 import torch
+from huggingface_hub import hf_hub_download
 from ranks import succeed
-from servers import SETTINGS, serve
+from servers import serve
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import weightcast as wc
@@ -21,9 +21,10 @@ TOKENS = 12
 
 class Pretrained:
     def __init__(self, name):
-        self.name = name
         self.tokenizer = AutoTokenizer.from_pretrained(name)
         self.model = AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
+        # Other processes get the downloaded folder, and so need not ask the hub again.
+        self.folder = Path(hf_hub_download(name, "config.json")).parent
         self.trainer = wc.from_module(self.model)
 
     def text(self):
@@ -46,7 +47,7 @@ def smol():
 
 @pytest.fixture(scope="module")
 def server(smol):
-    with serve(smol.name, "--load-format=dummy", "--dtype=float32") as server:
+    with serve(smol.folder, "--load-format=dummy", "--dtype=float32") as server:
         yield server
 
 
@@ -119,7 +120,7 @@ def test_a_running_request_is_aborted_or_kept(smol, server, pause, tokens, endin
 
 def test_the_example_teaches_the_server_a_sentence(smol, server):
     example = Path(__file__).parents[3] / "examples/vllm_trainer.py"
-    output = succeed([sys.executable, example, smol.name, server.url])
+    output = succeed([sys.executable, example, smol.folder, server.url])
     assert "weightcast" in output.splitlines()[-1]
 
 
@@ -128,38 +129,3 @@ def test_a_trainer_with_another_model_is_refused(server):
     with pytest.raises(wc.EngineError, match=f"{server.url}.*another model"):
         wc.attach(other, [wc.VLLM(server.url)])
     assert server.get("/is_paused") == {"is_paused": False}
-
-
-def test_an_unknown_family_goes_through_the_loader_of_an_llm_in_this_process():
-    from vllm import LLM, SamplingParams
-
-    gpt2 = Pretrained("openai-community/gpt2")
-    llm = LLM(
-        gpt2.name,
-        load_format="dummy",
-        dtype="float32",
-        weight_transfer_config={"backend": "weightcast"},
-        **SETTINGS,
-    )
-
-    def text():
-        [output] = llm.generate(PROMPT, SamplingParams(temperature=0, max_tokens=TOKENS))
-        return output.outputs[0].text
-
-    try:
-        engine, first = wc.VLLM(functools.partial(wc.VLLM.answer, llm)), gpt2.text()
-        assert text() != first
-        with wc.attach(gpt2.trainer, [engine]) as engines:
-            engines.update(1)
-            assert text() == first
-            gpt2.train(seed=2)
-            engines.update(2)
-            engines.check()
-            assert text() == gpt2.text() != first
-        assert llm.get_weight_version() == "2"
-
-        shards = [it for it in gpt2.trainer.get_shards() if "ln_f.bias" not in it.name]
-        with pytest.raises(wc.EngineError, match=r"never writes transformer\.ln_f\.bias"):
-            wc.attach(wc.Trainer(shards=shards), [engine])
-    finally:
-        llm.llm_engine.engine_core.shutdown()

@@ -7,6 +7,7 @@ import importlib.machinery
 import runpy
 import sys
 import types
+from unittest import mock
 
 import torch
 
@@ -29,6 +30,19 @@ kernels.__getattr__ = missing_kernel
 # torchvision's operators need CUDA's libraries, and importing it needs these two to be declared.
 for operator in ("nms", "qnms"):
     torch.library.define(f"torchvision::{operator}", "(Tensor a, Tensor b, float c) -> Tensor")
+
+# Triton's wheel is a gigabyte of GPU compilers, and torch_native launches none of its kernels.
+# SGLang has a stand-in for it, which it installs only on a Mac, and which cannot launch one either.
+importlib.import_module("torch._dynamo")  # first, so that torch knows that Triton is missing
+stubs = importlib.import_module("sglang._platform_stubs")
+with (
+    mock.patch("sys.platform", "darwin"),
+    mock.patch("platform.machine", return_value="arm64"),
+    mock.patch("torch.backends.mps.is_available", return_value=True),
+    mock.patch("torch.mps", types.SimpleNamespace()),
+    mock.patch.object(stubs, "_patch_non_blocking"),
+):
+    stubs.install_platform_stubs()
 
 if __name__ == "__main__":
     runpy.run_module("sglang.launch_server", run_name="__main__")

@@ -66,7 +66,7 @@ class Server:
             trust_env=False,
         )
         assert reply.is_success, reply.text
-        return reply.json()
+        return reply.json() if reply.content else None
 
     def generate(self, tokens=8):
         sampling = {"temperature": 0, "max_new_tokens": tokens, "ignore_eos": True}
@@ -102,6 +102,7 @@ def started(folder, port):
         SGLANG_HOST_IP="127.0.0.1",
         TORCHDYNAMO_DISABLE="1",
         HF_HUB_OFFLINE="1",
+        PYTHONDONTWRITEBYTECODE="",  # so that the first process compiles each file for the others
     )
     command = [sys.executable, Path(__file__).with_name("launch.py"), *flags.split()]
     with (folder / "log").open("w") as log:
@@ -176,12 +177,18 @@ def test_an_update_gives_what_loading_the_checkpoint_does(server, target):
 def test_a_running_request_is_aborted_kept_or_awaited(server, target, pause):
     with attached(target, pause=pause) as (_, update), ThreadPoolExecutor() as pool:
         update(1)
-        request = pool.submit(server.generate, 100)
+        # Only an awaited request is short. The others must outlast the update on any machine.
+        request = pool.submit(server.generate, 100 if pause == "wait" else 4000)
         while not request.done() and not is_busy(server):
             time.sleep(0.005)
+        server.generate(3)  # Meanwhile the request gains a token too.
         update(2)
+        if pause == "keep":
+            server.generate(3)
+            assert not request.done()
+            server.ask("/abort_request", abort_all=True)
         outcome = request.result()["meta_info"]
-    assert outcome["finish_reason"]["type"] == ("abort" if pause == "abort" else "length")
+    assert outcome["finish_reason"]["type"] == ("length" if pause == "wait" else "abort")
     if pause != "abort":
         versions = [span["version"] for span in outcome["weight_versions"]]
         assert versions == (["1", "2"] if pause == "keep" else ["1"])
