@@ -9,6 +9,7 @@ import logging
 import operator
 import uuid
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import partial
 from typing import Self, TypeVar, get_args
 
 from weightcast import (
@@ -22,6 +23,7 @@ from weightcast import (
     Options,
     RankError,
     Report,
+    Stream,
     Trainer,
     UsageError,
     join_trainer,
@@ -30,6 +32,7 @@ from weightcast._engines._engine import Engine, Meeting, Pause
 from weightcast._engines._fleet import Fleet
 from weightcast._engines._rendezvous import Rendezvous, raise_if_given_up
 from weightcast._engines._requests import Requests
+from weightcast._engines._turns import Turns
 from weightcast._engines.servers import VLLM, SGLang
 from weightcast._names import list_of_names
 from weightcast._store import LOOPBACK, address_towards, launched_as
@@ -196,16 +199,21 @@ class Attachment:
 
     def release(self) -> None:
         """Frees the rings and communicators on both sides. The next update makes them again."""
-        self._together("release its buffers", lambda engine: engine.release())
-        self._open().release()
+        broadcaster = self._open()
+        # Destroying an NCCL communicator waits for the node's other ranks, so all begin together.
+        broadcaster.together(lambda: None)
+        releasing = self._fleet.start("release its buffers", lambda engine: engine.release())
+        broadcaster.release()
+        broadcaster.together(lambda: self._fleet.results(releasing, self._options.timeout))
 
     def close(self) -> None:
         """Detaches, and leaves each engine paused or running as it is. Twice is harmless."""
+        closing = self._fleet.start("detach", lambda engine: engine.close())  # as in `release`
         if self._broadcaster:
             self._broadcaster.close()
         self._fleet.min_engines = None
         try:
-            self._ask("detach", lambda engine: engine.close(), _CLOSE_SECONDS)
+            self._fleet.results(closing, _CLOSE_SECONDS)
         except EngineError as error:
             _log.log(logging.WARNING if self._is_attached else logging.DEBUG, "%s", error)
         self._fleet, self._broadcaster, self._rendezvous = Fleet([]), None, None
@@ -221,6 +229,7 @@ class Attachment:
         rendezvous.await_trainers()
         gpu = trainer.gpu if options.gpu is None else options.gpu
         shared = dataclasses.replace(options, on_wait=None, trace=None, gpu=gpu)
+        turns = Turns()
         for number, engine in enumerate(self._fleet.engines):
             engine.meet(
                 Meeting(
@@ -230,6 +239,7 @@ class Attachment:
                     engine=number,
                     options=shared,
                     token=uuid.uuid4().hex,
+                    turns=turns,
                 )
             )
         statuses = self._ask("get ready", lambda engine: engine.inspect(False))
@@ -253,7 +263,7 @@ class Attachment:
                 first += members
             self._broadcaster = Broadcaster(
                 world,
-                _without_source_ready(trainer),  # which runs before the pause
+                _driven(trainer, turns),
                 options=dataclasses.replace(options, on_wait=self._on_wait),
             )
         self._broadcaster.together(lambda: self._fleet.results(joining, options.timeout))
@@ -364,9 +374,12 @@ def _check_options(options: Options, engines: int) -> None:
         raise UsageError(f"Options.min_engines is {least!r}; give a number from 1 to {engines}")
 
 
-def _without_source_ready(trainer: Trainer) -> Trainer:
-    """A plain Trainer, since an adapter's own class may put its hook back."""
+def _driven(trainer: Trainer, turns: Turns) -> Trainer:
+    """The trainer without `source_ready`, which runs before the pause, and with a stream that takes
+    turns. It is a plain Trainer, since an adapter's own class may put its hook back."""
     fields = {field.name: getattr(trainer, field.name) for field in dataclasses.fields(Trainer)}
+    if isinstance(stream := trainer.stream, Stream):
+        fields["stream"] = dataclasses.replace(stream, open=partial(turns.read, stream.open))
     return Trainer(**fields | {"source_ready": None})
 
 
