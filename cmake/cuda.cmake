@@ -21,6 +21,17 @@ function(weightcast_find_cuda obstacle)
     return()
   endif()
 
+  # The library and torch share one CUDA runtime. Of two, the newer may find no GPU under the driver.
+  execute_process(COMMAND ${nvcc} --version OUTPUT_VARIABLE banner ERROR_QUIET)
+  if(WEIGHTCAST_TORCH_CUDA AND banner MATCHES "release ([0-9]+)[.][0-9]+")
+    if(NOT CMAKE_MATCH_1 EQUAL WEIGHTCAST_TORCH_CUDA)
+      message(FATAL_ERROR "${nvcc} is of CUDA ${CMAKE_MATCH_1}, but torch was built for CUDA "
+        "${WEIGHTCAST_TORCH_CUDA}. Set CUDAToolkit_ROOT to a toolkit of CUDA "
+        "${WEIGHTCAST_TORCH_CUDA}, install a torch for CUDA ${CMAKE_MATCH_1}, or set "
+        "WEIGHTCAST_CUDA to OFF.")
+    endif()
+  endif()
+
   # A pip torch brings its own NCCL, which is the one to use: a process can load only one. Its
   # wheel has no unversioned library.
   cmake_path(GET nvcc PARENT_PATH toolkit)
@@ -94,7 +105,7 @@ set_target_properties(NCCL::nccl PROPERTIES
 
 set(WEIGHTCAST_HAS_CUDA ON)
 set(architectures ${CMAKE_CUDA_ARCHITECTURES})
-if(NOT architectures)  # the CMake package of a CUDA torch has put its own list in the flags
+if(NOT architectures)  # a parent project has loaded a CUDA torch's package, which sets the flags
   string(REGEX MATCHALL "sm_[0-9a-z]+" architectures "${CMAKE_CUDA_FLAGS}")
 endif()
 message(STATUS "weightcast: building with CUDA ${CUDAToolkit_VERSION} for architectures "

@@ -50,5 +50,4 @@ add_library(xxhash::xxhash INTERFACE IMPORTED)
 target_include_directories(xxhash::xxhash INTERFACE ${XXHASH_INCLUDE_DIR})
 target_compile_definitions(xxhash::xxhash INTERFACE XXH_INLINE_ALL)
 
-include(${CMAKE_CURRENT_LIST_DIR}/torch.cmake)
-weightcast_find_torch(2.11 REQUIRED)
+include(${CMAKE_CURRENT_LIST_DIR}/torch_targets.cmake)

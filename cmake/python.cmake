@@ -25,6 +25,7 @@ file(REAL_PATH ${WEIGHTCAST_TORCH_PACKAGE}/lib/libtorch_cpu.so torch_prefix)
 cmake_path(GET torch_prefix PARENT_PATH torch_prefix)
 cmake_path(GET torch_prefix PARENT_PATH torch_prefix)
 list(APPEND CMAKE_PREFIX_PATH ${torch_prefix})
+set(Torch_DIR ${torch_prefix}/share/cmake/Torch)
 
 set(torch_version_file ${WEIGHTCAST_TORCH_PACKAGE}/version.py)
 set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS ${torch_version_file})
@@ -47,21 +48,6 @@ if(NOT WEIGHTCAST_PYBIND11_INCLUDE_DIR)
   message(FATAL_ERROR "The Python package needs pybind11 3; run: pip install pybind11")
 endif()
 
-# A wheel does without torch's CMake package, which for a CUDA torch demands the very toolkit that
-# built it. The library reaches torch's CUDA half only through c10's registries.
-if(SKBUILD)
-  set(TORCH_INSTALL_PREFIX ${torch_prefix})
-  add_library(c10 SHARED IMPORTED)
-  set_target_properties(c10 PROPERTIES
-    IMPORTED_LOCATION ${torch_prefix}/lib/libc10.so
-    INTERFACE_INCLUDE_DIRECTORIES "${torch_prefix}/include;${torch_prefix}/include/torch/csrc/api/include")
-  add_library(torch SHARED IMPORTED)
-  set_target_properties(torch PROPERTIES
-    IMPORTED_LOCATION ${torch_prefix}/lib/libtorch_cpu.so
-    INTERFACE_COMPILE_DEFINITIONS "USE_DISTRIBUTED;USE_C10D_GLOO"
-    INTERFACE_LINK_LIBRARIES c10)
-
-  if(WEIGHTCAST_CUDA STREQUAL AUTO AND NOT WEIGHTCAST_TORCH_BUILD MATCHES "CUDA")
-    set(WEIGHTCAST_CUDA OFF)
-  endif()
+if(SKBUILD AND WEIGHTCAST_CUDA STREQUAL AUTO AND NOT WEIGHTCAST_TORCH_BUILD MATCHES "CUDA")
+  set(WEIGHTCAST_CUDA OFF)
 endif()

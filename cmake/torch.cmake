@@ -1,5 +1,5 @@
-# Finds LibTorch, for the build and for projects that use the installed package. The arguments go
-# to find_package.
+# Finds LibTorch, for the build and for projects that use the installed package. Unless there is a
+# target `torch` already, the arguments go to find_package.
 macro(weightcast_find_torch)
   # With no GPU to ask, a CUDA torch picks architectures that new toolkits have dropped.
   if(NOT DEFINED TORCH_CUDA_ARCH_LIST AND NOT DEFINED ENV{TORCH_CUDA_ARCH_LIST})

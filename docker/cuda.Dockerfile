@@ -12,7 +12,7 @@ RUN apt-get update \
 WORKDIR /weightcast
 COPY . .
 # No GPU is visible during the build, so the architectures are named.
-ENV WEIGHTCAST_CUDA=ON WEIGHTCAST_TORCH=cuda TORCH_CUDA_ARCH_LIST="8.0;9.0;10.0+PTX"
+ENV WEIGHTCAST_CUDA=ON WEIGHTCAST_TORCH=cuda CUDAARCHS="80-real;90-real;100"
 RUN launch/env true && rm -rf .launch /root/.cache
 
 ENTRYPOINT ["/weightcast/launch/env"]
