@@ -1,32 +1,15 @@
 """Whole jobs in GPU memory, against the same oracle as on the host. Run by launch/test-gpu."""
 
-import json
-
 import pytest
-from launching import finish, mpirun, ranks_for, started
+from gpu_jobs import AS_HOSTS, NCCL, lines_of, require_gpus
+from launching import ranks_for
 from oracle import check_dumps
 from test_layouts import CASES
-
-LOOPBACK = {"NCCL_SOCKET_IFNAME": "lo", "NCCL_IB_DISABLE": "1"}
-# NCCL refuses two ranks on one GPU, unless it takes them for two hosts.
-AS_HOSTS = 'NCCL_HOSTID=rank$OMPI_COMM_WORLD_RANK exec "$@"'
-NCCL = ["--transport", "nccl", "--no-share-rings"]
-
-
-def lines_of(ranks, script=AS_HOSTS):
-    with started(mpirun(ranks, script), **LOOPBACK) as process:
-        result = finish(process)
-    assert result.returncode == 0, result.stderr
-    return [json.loads(line) for line in result.stdout.splitlines() if line.startswith("{")]
 
 
 @pytest.fixture(scope="module", autouse=True)
 def gpus():
-    """Without this, a job that found no GPU could pass on the host."""
-    [view, *_] = lines_of([["doctor", "--json"]])
-    assert view["torch_has_cuda"]
-    assert view["gpus"]
-    return view["gpus"]
+    return require_gpus()
 
 
 @pytest.fixture
