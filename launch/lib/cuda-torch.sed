@@ -5,5 +5,7 @@
   - cuda-nvcc\
   - cuda-nvtx-dev\
   - cuda-version=13.0\
+  - pytest-xdist\
   - pip:\
+      - nvidia-cuda-sanitizer-api==13.0.*\
       - torch==2.14.*
