@@ -194,6 +194,25 @@ def test_a_command_that_is_ended_leaves_its_logs_and_no_process(toy, number):
     wait_until(lambda: not escaped_process_lives(toy))
 
 
+@pytest.mark.parametrize(("gibibytes", "workers"), [(79, 4), (40, 2), (8, None)])
+def test_pytest_gets_the_workers_that_the_gpus_memory_allows(toy, gibibytes, workers):
+    site = toy.home / "site"
+    (site / "sitecustomize.py").write_text("import os\nos.sched_getaffinity = lambda _: range(16)")
+    (site / "xdist.py").touch()
+    toy.write(
+        """
+        foreach(name wide alone)
+          gpu_test(${name} echo -m pytest ${name})
+        endforeach()
+        set_tests_properties(alone PROPERTIES RUN_SERIAL ON)
+        """
+    )
+    assert toy.offline(GPU=f"9.0, {gibibytes << 10}").returncode == 0
+    flags = f" -p xdist.plugin -n {workers}" if workers else ""
+    assert f"run_pytest.py{flags} wide\n" in toy.log("suites")
+    assert "run_pytest.py alone\n" in toy.log("suites")
+
+
 def test_a_name_is_plain_text_and_must_match(toy):
     toy.write("script(a.b true)\nscript(axb false)")
     refused = toy.offline("a.*")

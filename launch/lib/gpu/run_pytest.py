@@ -25,7 +25,8 @@ class Reporter:
         if report.when == "call" or not report.passed:
             mark = {"passed": "       OK ", "failed": "  FAILED  ", "skipped": "  SKIPPED "}
             result = f"[{mark[report.outcome]}] {report.nodeid} ({report.duration * 1000:.0f} ms)"
-            show(report.capstdout, report.capstderr, report.longreprtext, result)
+            cause = "" if report.passed else report.longreprtext
+            show(report.capstdout, report.capstderr, cause, result)
 
     def pytest_report_teststatus(self, report: pytest.TestReport) -> tuple[str, str, str] | None:
         """Leaves out pytest's own letter for a case that passes."""

@@ -27,7 +27,7 @@ PART_FOR_A_SETUP = 1 / 3  # a fixture's setup runs beside the build
 
 # Tests provoke failing CUDA calls on purpose, which the sanitizer would count as errors.
 SANITIZER_FLAGS = ["--tool", "memcheck", "--report-api-errors", "no", "--error-exitcode", "99"]
-RANKS_OF_A_PYTEST_WORKER = 3  # on average
+RANKS_OF_A_PYTEST_WORKER = 2  # on the GPU, on average: its ranks spend much of their time starting
 MOST_PYTEST_WORKERS = 4
 VARIABLES = {
     "NCCL_DEBUG": "WARN",
@@ -117,7 +117,7 @@ class Planner:
             del job.variables["OMP_NUM_THREADS"]
         if (at := pytest_position(job.command)) is not None:
             runner = ["-P", str(Path(__file__).with_name("run_pytest.py"))]
-            workers = min(MOST_PYTEST_WORKERS, self.ranks // (2 * RANKS_OF_A_PYTEST_WORKER))
+            workers = min(MOST_PYTEST_WORKERS, self.ranks // (3 * RANKS_OF_A_PYTEST_WORKER))
             if workers > 1 and not alone and importlib.util.find_spec("xdist"):
                 runner += ["-p", "xdist.plugin", "-n", str(workers)]
                 job.ranks = workers * RANKS_OF_A_PYTEST_WORKER
@@ -157,10 +157,9 @@ class Planner:
             one_rank = stage == "kernels" or (stage == "suites" and test.name.endswith(".np1"))
             if one_rank and name in f"sanitizer.{test.name}":
                 sanitized.append(self.sanitized(test))
-        # The widest take longest, so they start first. One that runs alone would delay the rest.
-        groups["suites"].sort(key=lambda job: (job.ranks >= self.ranks, -job.ranks))
-        groups["suites"] += sanitized
-        return list(groups.values())
+        # The narrow ones are short, and must not wait for a wide one whose every case hangs.
+        groups["suites"].sort(key=lambda job: job.ranks)
+        return [*groups.values(), sanitized]
 
     def on_the_host(self) -> list[list[Job]]:
         [test] = (test for test in self.tests if test.name == MAIN_JOB_ON_THE_HOST)
