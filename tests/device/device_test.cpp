@@ -12,16 +12,20 @@
 #include <atomic>
 #include <thread>
 
+#include "device/await.hpp"
 #include "kernels/digest.hpp"
 #include "support/eventually.hpp"
 #include "support/gpu.hpp"
 #include "support/ranks.hpp"
+#include "support/tensors.hpp"
 #include "weightcast/error.hpp"
 
 namespace weightcast::device {
 namespace {
 
 using namespace std::chrono_literals;
+using test::to_device;
+using test::to_host;
 using testing::ElementsAre;
 
 std::vector<Memory> memories() {
@@ -51,21 +55,19 @@ struct Bucket {
   }
 };
 
-/// In tests the host can reach GPU memory, so a test can look straight into any slot.
-std::span<std::int32_t> contents(Slot& slot, std::int64_t count) {
-  return {reinterpret_cast<std::int32_t*>(slot.data()), static_cast<std::size_t>(count)};
+/// Puts those values at the start of the slot.
+void fill(Slot& slot, const at::Tensor& values) {
+  test::copy_now(slot.data(), values.data_ptr(), values.nbytes());
 }
 
-bool counts_from_zero(std::span<const std::int32_t> values) {
-  return std::ranges::equal(values, std::views::iota(0, static_cast<int>(values.size())));
+bool counts_from_zero(Slot& slot, std::int64_t count) {
+  const at::Tensor contents = at::empty({count}, at::kInt);
+  test::copy_now(contents.data_ptr(), slot.data(), contents.nbytes());
+  return at::equal(contents, counting(0, count));
 }
 
 void finish(Slot& slot) {
   ASSERT_TRUE(test::eventually([&] { return slot.idle(); }));
-}
-
-void await(Event& event) {
-  ASSERT_TRUE(test::eventually([&] { return event.done(); }));
 }
 
 class Slots : public testing::Test {
@@ -75,47 +77,50 @@ class Slots : public testing::Test {
 
 TEST_F(Slots, PackWaitsForTheStreamThatProducesTheWeights) {
   for (const Memory memory : memories()) {
-    const at::Tensor weights = at::zeros(1024, at::kInt);
+    const at::Tensor weights = to_device(at::zeros(1024, at::kInt));
+    const at::Tensor values = to_device(counting(0, 1024));
     Bucket bucket;
-    bucket.add(test::on_device(weights));
+    bucket.add(weights);
     const auto slot = device_->make_slot(bucket.bytes, memory);
     EXPECT_TRUE(slot->idle());
     test::on_new_stream([&] {
-      test::enqueue(30ms, [&] { weights.copy_(counting(0, 1024)); });
+      test::enqueue(30ms, [] {});
+      weights.copy_(values);
       slot->pack(bucket.table);
     });
     finish(*slot);
-    EXPECT_TRUE(counts_from_zero(contents(*slot, 1024)));
+    EXPECT_TRUE(counts_from_zero(*slot, 1024));
   }
 }
 
 TEST_F(Slots, UnpackFallsBetweenTheStreamsEarlierAndLaterWork) {
   for (const Memory memory : memories()) {
-    const at::Tensor weights = at::zeros({32, 32}, at::kInt).t();
+    const at::Tensor weights = to_device(at::zeros({32, 32}, at::kInt).t());
+    const at::Tensor before = to_device(counting(1, 1024).view({32, 32}).t());
+    const at::Tensor after = to_device(counting(1, 1024).view({32, 32}).t());
     Bucket bucket;
-    bucket.add(test::on_device(weights));
+    bucket.add(weights);
     const auto slot = device_->make_slot(bucket.bytes, memory);
-    std::ranges::copy(std::views::iota(0, 1024), contents(*slot, 1024).begin());
-    at::Tensor before;
-    at::Tensor after;
+    fill(*slot, counting(0, 1024));
     test::on_new_stream([&] {
-      test::enqueue(30ms, [&] { before = weights.clone(); });
+      test::enqueue(30ms, [] {});
+      before.copy_(weights);
       slot->unpack(bucket.table, await);
-      test::enqueue(0ms, [&] { after = weights.clone(); });
+      after.copy_(weights);
       test::synchronize();
     });
-    EXPECT_TRUE(at::equal(before, at::zeros({32, 32}, at::kInt)));
-    EXPECT_TRUE(at::equal(after, counting(0, 1024).view({32, 32})));
+    EXPECT_TRUE(at::equal(to_host(before), at::zeros({32, 32}, at::kInt)));
+    EXPECT_TRUE(at::equal(to_host(after), counting(0, 1024).view({32, 32})));
   }
 }
 
 TEST_F(Slots, HostTensorsAreDoneWithOnReturnEvenAmongGpuTensors) {
   for (const Memory memory : memories()) {
     Bucket bucket;
-    std::vector<at::Tensor> views;
+    const std::vector<at::Tensor>& views = bucket.tensors;
     for (int i = 0; i < 6; ++i) {
-      views.push_back(counting(i * 100, 100));
-      bucket.add(i % 2 == 0 ? views.back() : test::on_device(views.back()));
+      const at::Tensor values = counting(i * 100, 100);
+      bucket.add(i % 2 == 0 ? values : to_device(values));
     }
     const auto slot = device_->make_slot(bucket.bytes, memory);
 
@@ -125,9 +130,9 @@ TEST_F(Slots, HostTensorsAreDoneWithOnReturnEvenAmongGpuTensors) {
       views[i].zero_();
     }
     finish(*slot);
-    EXPECT_TRUE(counts_from_zero(contents(*slot, 600)));
+    EXPECT_TRUE(counts_from_zero(*slot, 600));
 
-    std::ranges::copy(std::views::iota(7, 607), contents(*slot, 600).begin());
+    fill(*slot, counting(7, 600));
     test::enqueue(20ms, [] {});
     slot->unpack(bucket.table, await);
     for (int i = 0; i < 6; i += 2) {
@@ -135,7 +140,7 @@ TEST_F(Slots, HostTensorsAreDoneWithOnReturnEvenAmongGpuTensors) {
     }
     finish(*slot);
     for (int i = 1; i < 6; i += 2) {
-      EXPECT_TRUE(at::equal(views[i], counting(7 + (i * 100), 100)));
+      EXPECT_TRUE(at::equal(to_host(views[i]), counting(7 + (i * 100), 100)));
     }
   }
 }
@@ -143,30 +148,30 @@ TEST_F(Slots, HostTensorsAreDoneWithOnReturnEvenAmongGpuTensors) {
 TEST_F(Slots, ATableMayGrowAndNeedNotOutliveTheCall) {
   for (const Memory memory : memories()) {
     const auto slot = device_->make_slot(3000 * 16, memory);
-    const at::Tensor weights = counting(0, 3000 * 4);
+    const at::Tensor weights = to_device(counting(0, 3000 * 4));
     for (const int runs : {0, 1, 3000, 2}) {
       Bucket bucket;
       for (int i = 0; i < runs; ++i) {
-        bucket.add(test::on_device(weights.narrow(0, i * 4, 4)));
+        bucket.add(weights.narrow(0, i * 4, 4));
       }
-      std::ranges::fill(contents(*slot, 3000 * 4), -1);
+      fill(*slot, counting(-3000 * 4, 3000 * 4));
       test::enqueue(5ms, [] {});
       slot->pack(bucket.table);
       std::ranges::fill(bucket.table.gpu, kernels::Copy{});
       finish(*slot);
-      EXPECT_TRUE(counts_from_zero(contents(*slot, runs * 4))) << runs << " runs";
+      EXPECT_TRUE(counts_from_zero(*slot, runs * 4)) << runs << " runs";
     }
   }
 }
 
 TEST_F(Slots, ASlotOutlivesItsDeviceAndWorksFromAnyThread) {
   Bucket bucket;
-  bucket.add(test::on_device(counting(0, 64)));
+  bucket.add(to_device(counting(0, 64)));
   auto slot = device_->make_slot(bucket.bytes, memories().back());
   device_.reset();
   std::thread([&] { slot->pack(bucket.table); }).join();
   std::thread([&] { finish(*slot); }).join();
-  EXPECT_TRUE(counts_from_zero(contents(*slot, 64)));
+  EXPECT_TRUE(counts_from_zero(*slot, 64));
   std::thread([&] { slot.reset(); }).join();
 }
 
@@ -179,7 +184,9 @@ class Digesters : public testing::Test {
 
   void add(const at::Tensor& tensor) { digester_->add(std::array{term(tensor)}); }
 
-  static std::uint64_t digest(const at::Tensor& tensor) { return kernels::digest(whole(tensor)); }
+  static std::uint64_t digest(const at::Tensor& tensor) {
+    return kernels::digest(whole(to_host(tensor)));
+  }
 
   std::vector<at::Tensor> kept_;
   std::unique_ptr<Digester> digester_ = open(test::options().gpu)->make_digester();
@@ -192,7 +199,7 @@ TEST_F(Digesters, DigestsComeInOrderWhereverTheTensorsAre) {
       std::vector<Digester::Term> terms;
       for (int i = 0; i < count; ++i) {
         const at::Tensor tensor = counting(round + count + i, 3 * (1 + (i % 9))).view({3, -1}).t();
-        terms.push_back(term(i % 3 == 0 ? tensor : test::on_device(tensor)));
+        terms.push_back(term(i % 3 == 0 ? tensor : to_device(tensor)));
         expected.push_back(digest(tensor));
       }
       digester_->add(terms);
@@ -203,11 +210,14 @@ TEST_F(Digesters, DigestsComeInOrderWhereverTheTensorsAre) {
 }
 
 TEST_F(Digesters, ADigestFallsBetweenTheStreamsEarlierAndLaterWork) {
-  const at::Tensor weights = at::zeros(1024, at::kInt);
+  const at::Tensor weights = to_device(at::zeros(1024, at::kInt));
+  const at::Tensor earlier = to_device(counting(0, 1024));
+  const at::Tensor later = to_device(counting(1, 1024));
   test::on_new_stream([&] {
-    test::enqueue(30ms, [&] { weights.copy_(counting(0, 1024)); });
-    add(test::on_device(weights));
-    test::enqueue(0ms, [&] { weights.zero_(); });
+    test::enqueue(30ms, [] {});
+    weights.copy_(earlier);
+    add(weights);
+    weights.copy_(later);
     EXPECT_THAT(digester_->collect(await), ElementsAre(digest(counting(0, 1024))));
     test::synchronize();
   });
@@ -215,9 +225,10 @@ TEST_F(Digesters, ADigestFallsBetweenTheStreamsEarlierAndLaterWork) {
 
 TEST_F(Digesters, CollectWaitsForEveryStreamThatWasUsed) {
   for (const int delay : {40, 0}) {
+    const at::Tensor weights = to_device(counting(delay, 64));
     test::on_new_stream([&] {
       test::enqueue(std::chrono::milliseconds(delay), [] {});
-      add(test::on_device(counting(delay, 64)));
+      add(weights);
     });
   }
   EXPECT_THAT(digester_->collect(await),
@@ -226,8 +237,9 @@ TEST_F(Digesters, CollectWaitsForEveryStreamThatWasUsed) {
 
 TEST_F(Digesters, HostTensorsAreDoneWithOnReturnEvenAmongGpuTensors) {
   const at::Tensor weights = counting(0, 64);
+  const std::array terms{term(to_device(counting(1, 64))), term(weights)};
   test::enqueue(20ms, [] {});
-  digester_->add(std::array{term(test::on_device(counting(1, 64))), term(weights)});
+  digester_->add(terms);
   weights.zero_();
   EXPECT_THAT(digester_->collect(await),
               ElementsAre(digest(counting(1, 64)), digest(counting(0, 64))));

@@ -3,6 +3,7 @@
 
 #include <chrono>
 #include <cstddef>
+#include <cstdint>
 #include <functional>
 #include <span>
 
@@ -21,13 +22,16 @@ void share_device(int number);
 /// On the double, `tap` gets the bytes of each transfer that NCCL has brought, until the test ends.
 void tap_gpu_transport(const std::function<void(std::span<std::byte>)>& tap);
 
-/// A tensor on this run's device that shares `host`'s memory, so a test fills and checks `host`.
-/// On the double it reports `cuda:0`, and has an address, a dtype, sizes and strides, but no ATen
-/// operator except `copy_` works on it, not even a view: take views of `host` first. On the host it
-/// is `host`.
-[[nodiscard]] at::Tensor on_device(const at::Tensor& host);
+/// Uninitialised bytes on this run's device, which only `copy_now` and the GPU may touch.
+/// support/tensors.hpp makes other tensors from them.
+[[nodiscard]] at::Tensor device_bytes(std::int64_t count);
+
+/// Copies between any two kinds of memory, and has finished when it returns. It waits for no
+/// stream, so a test that reads too early sees the old bytes.
+void copy_now(void* to, const void* from, std::size_t bytes);
 
 /// Puts `work` on this thread's current stream, to run after `delay`. The host runs it in the call.
+/// CUDA forbids `work` to use the GPU: to touch a device tensor in stream order, call its `copy_`.
 void enqueue(std::chrono::milliseconds delay, const std::function<void()>& work);
 
 /// Waits for this thread's current stream.

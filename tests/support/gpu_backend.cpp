@@ -1,73 +1,48 @@
-// Runs the suites of the double on a real GPU, with the real NCCL. They look straight into GPU
-// memory, so here it is managed memory, which the host can reach too.
+// Runs the suites of the double on a real GPU, with the real NCCL.
+#include <ATen/Context.h>
 #include <ATen/core/Tensor.h>
 #include <ATen/ops/from_blob.h>
-#include <c10/core/CPUAllocator.h>
 #include <c10/core/StreamGuard.h>
 #include <c10/core/impl/VirtualGuardImpl.h>
 #include <gtest/gtest.h>
 
-#include <atomic>
-#include <cstdlib>
-#include <stdexcept>
+#include <algorithm>
+#include <mutex>
 #include <thread>
+#include <vector>
 
-#include "base/text.hpp"
 #include "device/cuda_call.hpp"
 #include "support/backend.hpp"
 #include "support/gpu.hpp"
+#include "support/loopback.hpp"
 #include "support/ranks.hpp"
-
-// The program's own definition wins over the runtime's. NCCL has a private copy of that.
-// NOLINTNEXTLINE(readability-identifier-naming): the names are CUDA's
-extern "C" cudaError_t cudaMalloc(void** devPtr, std::size_t size) {
-  return cudaMallocManaged(devPtr, size, cudaMemAttachGlobal);
-}
 
 namespace weightcast::test {
 namespace {
 
 using device::check_cuda;
 
-/// Gives host tensors managed memory too. It makes no CUDA call, which work on a stream may not.
-class Arena final : public c10::Allocator {
- public:
-  Arena() {
-    check_cuda(cudaMallocManaged(&start_, kBytes, cudaMemAttachGlobal), "making the arena");
-  }
-
-  c10::DataPtr allocate(std::size_t bytes) override {
-    const std::size_t taken = ((bytes / kAlignment) + 1) * kAlignment;
-    const std::size_t offset = used_.fetch_add(taken);
-    if (offset + taken > kBytes) {
-      throw std::length_error("the tests have outgrown their arena");
-    }
-    return {static_cast<std::byte*>(start_) + offset, c10::kCPU};
-  }
-  void copy_data(void* to, const void* from, std::size_t bytes) const override {
-    default_copy_data(to, from, bytes);
-  }
-
- private:
-  static constexpr std::size_t kBytes = std::size_t{256} << 20U;
-  static constexpr std::size_t kAlignment = 256;
-
-  void* start_ = nullptr;
-  std::atomic<std::size_t> used_ = 0;
+/// What `device_bytes` has made in this test. Freeing it sooner would wait for every stream, and
+/// torch's allocator would hand it out again while a stream had yet to read it.
+struct Allocations {
+  std::mutex mutex;
+  std::vector<std::shared_ptr<std::byte>> blocks;
 };
+
+Allocations& allocations() {
+  static Allocations instance;
+  return instance;
+}
 
 int set_up() {
   int count = 0;
   check_cuda(cudaGetDeviceCount(&count), "counting the GPUs that these tests need");
+  keep_nccl_on_loopback();
   if (size() > count) {
-    // NCCL refuses two ranks on one GPU, unless it takes them for two hosts.
-    setenv("NCCL_HOSTID", text("rank", rank()).c_str(), 1);
+    let_nccl_share_a_gpu(rank());
   }
-  setenv("NCCL_SOCKET_IFNAME", "lo", 1);
-  setenv("NCCL_IB_DISABLE", "1", 1);
   check_cuda(cudaSetDevice(rank() % count), "selecting a GPU");
-  static Arena arena;
-  c10::SetCPUAllocator(&arena, 1);
+  at::globalContext().lazyInitDevice(c10::kCUDA);
   return rank() % count;
 }
 
@@ -85,7 +60,11 @@ void select_backend(Options& options) {
   options.gpu = gpu();
 }
 
-void settle_backend() { EXPECT_EQ(cudaDeviceSynchronize(), cudaSuccess); }
+void settle_backend() {
+  EXPECT_EQ(cudaDeviceSynchronize(), cudaSuccess);
+  const std::scoped_lock lock(allocations().mutex);
+  allocations().blocks.clear();
+}
 
 bool has_gpu() { return true; }
 
@@ -93,10 +72,22 @@ void share_device(int /*number*/) {
   ADD_FAILURE() << "only the double can move ranks between GPUs";
 }
 
-at::Tensor on_device(const at::Tensor& host) {
+at::Tensor device_bytes(std::int64_t count) {
+  const auto block = device::allocate(gpu(), std::max<std::int64_t>(count, 1), device::Memory::gpu);
+  const std::scoped_lock lock(allocations().mutex);
+  allocations().blocks.push_back(block);
   return at::from_blob(
-      host.data_ptr(), host.sizes(), host.strides(), [host](void* /*data*/) {},
-      host.options().device(own_device()), own_device());
+      block.get(), {count}, [block](void* /*data*/) {},
+      at::TensorOptions(own_device()).dtype(at::kByte), own_device());
+}
+
+void copy_now(void* to, const void* from, std::size_t bytes) {
+  static const auto* const stream = new auto(device::make_stream(gpu()));  // outlives the runtime
+  if (bytes > 0) {
+    const device::OnGpu on(gpu());
+    check_cuda(cudaMemcpyAsync(to, from, bytes, cudaMemcpyDefault, stream->get()), "copying");
+    check_cuda(cudaStreamSynchronize(stream->get()), "waiting for a copy");
+  }
 }
 
 void enqueue(std::chrono::milliseconds delay, const std::function<void()>& work) {

@@ -56,10 +56,10 @@ TEST_F(Wire, APartOfAnArrivingBufferCanBeSentOn) {
   const Buffer whole = blank(kLarge);
   const Buffer tail = blank(kLarge - kSkipped);
   connection_->post({send(next_, filled(7, kLarge)), receive(previous_, whole)});
-  connection_->post({send(previous_, whole.subspan(kSkipped)), receive(next_, tail)});
+  connection_->post({send(previous_, whole.from(kSkipped)), receive(next_, tail)});
   ASSERT_EQ(poll(2), 2);
-  EXPECT_TRUE(
-      std::ranges::equal(tail, std::span<const std::byte>(noise(7, kLarge)).subspan(kSkipped)));
+  EXPECT_TRUE(std::ranges::equal(tail.read(),
+                                 std::span<const std::byte>(noise(7, kLarge)).subspan(kSkipped)));
 }
 
 TEST_F(Wire, EveryPairExchangesInOneRound) {
@@ -90,7 +90,7 @@ TEST_F(Wire, ARoundHoldsBroadcastsFromEveryRoot) {
   connection_->post(round);
   ASSERT_EQ(poll(1), 1);
   for (const Transfer& transfer : round) {
-    EXPECT_TRUE(holds(transfer.bytes, transfer.peer)) << "root " << transfer.peer;
+    EXPECT_TRUE(holds(transfer, transfer.peer)) << "root " << transfer.peer;
   }
 }
 
@@ -162,12 +162,12 @@ TEST_F(RandomRounds, DeliverEveryByteWhenPostedFarAhead) {
 
 TEST_F(Wire, EvenATinySendWaitsForItsReceive) {
   establish();
+  const Buffer buffer = blank(1);
   if (rank_ == 0) {
     connection_->post({send(1, filled(3, 1))});
     EXPECT_EQ(poll(1, 50ms), 0);
   }
   test::barrier();
-  const Buffer buffer = blank(1);
   if (rank_ == 1) {
     connection_->post({receive(0, buffer)});
   }
@@ -201,7 +201,7 @@ TEST_F(Wire, ARoundMayBeAsLargeAsTheLimitAndNoLarger) {
   connection_->post(round);
   ASSERT_EQ(poll(1), 1);
   for (std::size_t i = 0; i < round.size(); ++i) {
-    EXPECT_TRUE(holds(round[i].bytes, i / 2));
+    EXPECT_TRUE(holds(round[i], i / 2));
   }
   round.push_back(round.front());
   EXPECT_THROW(connection_->post(round), Failure);
@@ -286,7 +286,7 @@ class WithoutOneRank : public Wire {
     connection_->post(round);
     ASSERT_EQ(poll(1), 1);
     for (std::size_t i = 0; i < round.size(); ++i) {
-      EXPECT_TRUE(holds(round[i].bytes, seeds[i])) << "transfer " << i;
+      EXPECT_TRUE(holds(round[i], seeds[i])) << "transfer " << i;
     }
   }
 

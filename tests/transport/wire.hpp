@@ -10,6 +10,7 @@
 #include <random>
 
 #include "base/backoff.hpp"
+#include "support/gpu.hpp"
 #include "support/ranks.hpp"
 #include "transport/among.hpp"
 #include "transport/mpi.hpp"
@@ -18,12 +19,31 @@
 
 namespace weightcast::transport {
 
-using Buffer = std::span<std::byte>;
+/// Memory that may be on a GPU. It has no elements to index, so that a test must copy them.
+class Buffer {
+ public:
+  Buffer() = default;
+  explicit Buffer(std::span<std::byte> bytes) : bytes_(bytes) {}
 
-inline Transfer send(int to, Buffer bytes) { return {Transfer::Kind::send, to, bytes}; }
-inline Transfer receive(int from, Buffer bytes) { return {Transfer::Kind::receive, from, bytes}; }
-inline Transfer broadcast(int root, Buffer bytes) {
-  return {Transfer::Kind::broadcast, root, bytes};
+  [[nodiscard]] Buffer from(std::size_t offset) const { return Buffer(bytes_.subspan(offset)); }
+  [[nodiscard]] Transfer as(Transfer::Kind kind, int peer) const { return {kind, peer, bytes_}; }
+
+  [[nodiscard]] Bytes read() const {
+    Bytes contents(bytes_.size());
+    test::copy_now(contents.data(), bytes_.data(), contents.size());
+    return contents;
+  }
+
+ private:
+  std::span<std::byte> bytes_;
+};
+
+inline Transfer send(int to, Buffer buffer) { return buffer.as(Transfer::Kind::send, to); }
+inline Transfer receive(int from, Buffer buffer) {
+  return buffer.as(Transfer::Kind::receive, from);
+}
+inline Transfer broadcast(int root, Buffer buffer) {
+  return buffer.as(Transfer::Kind::broadcast, root);
 }
 
 inline Bytes noise(std::size_t seed, std::size_t bytes) {
@@ -34,7 +54,12 @@ inline Bytes noise(std::size_t seed, std::size_t bytes) {
 }
 
 inline bool holds(Buffer buffer, std::size_t seed) {
-  return std::ranges::equal(buffer, noise(seed, buffer.size()));
+  const Bytes contents = buffer.read();
+  return contents == noise(seed, contents.size());
+}
+
+inline bool holds(const Transfer& transfer, std::size_t seed) {
+  return holds(Buffer(transfer.bytes), seed);
 }
 
 /// One for all tests, so each also shows that what the earlier ones abandoned does no harm.
@@ -85,20 +110,16 @@ class Wire : public testing::Test {
     connection_ = connector_->connect(invitation());
   }
 
-  /// A buffer that lives until the test ends, or until `abort`. In tests the host can reach GPU
-  /// memory, so they read and write it directly.
-  Buffer blank(std::size_t bytes) {
-    const Buffer buffer(
-        slots_->emplace_back(device_->make_slot(bytes, connector_->memory()))->data(), bytes);
-    std::ranges::fill(buffer, std::byte{0xFF});
-    return buffer;
+  /// A buffer that lives until the test ends, or until `abort`.
+  Buffer holding(const Bytes& contents) {
+    const std::size_t bytes = contents.size();
+    std::byte* data = slots_->emplace_back(device_->make_slot(bytes, connector_->memory()))->data();
+    test::copy_now(data, contents.data(), bytes);
+    return Buffer({data, bytes});
   }
 
-  Buffer filled(std::size_t seed, std::size_t bytes) {
-    const Buffer buffer = blank(bytes);
-    std::ranges::copy(noise(seed, bytes), buffer.begin());
-    return buffer;
-  }
+  Buffer blank(std::size_t bytes) { return holding(Bytes(bytes, std::byte{0xFF})); }
+  Buffer filled(std::size_t seed, std::size_t bytes) { return holding(noise(seed, bytes)); }
 
   /// Polls until that many rounds have completed or time is up, and returns how many did.
   std::size_t poll(std::size_t rounds, Seconds limit = test::options().timeout) {

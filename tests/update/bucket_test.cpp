@@ -68,17 +68,17 @@ TEST(Buckets, StridesAreFollowedOnBothSidesAndNeighboursAreLeftAlone) {
   const TensorSpec transposed{"transposed", DType::float32, {6, 4}};
   const TensorSpec stepped{"stepped", DType::float32, {4, 6}};
   const TensorSpec shifted{"shifted", DType::float32, {5}};
-  const at::Tensor columns = poisoned({4, 12}, DType::float32);
-  const at::Tensor line = poisoned({8}, DType::float32);
+  const at::Tensor columns = to_device(poisoned({4, 12}, DType::float32));
+  const at::Tensor line = to_device(poisoned({8}, DType::float32));
   Peer peer;
   for (const auto& [tensor, view] :
-       {std::pair(transposed, poisoned({4, 6}, DType::float32).t()),
+       {std::pair(transposed, to_device(poisoned({4, 6}, DType::float32)).t()),
         std::pair(stepped, columns.slice(1, 0, 12, 2)), std::pair(shifted, line.slice(0, 3))}) {
     rank() == 0 ? peer.offer(local(tensor), view, true) : peer.want(local(tensor), view, true);
   }
   connect_and_check(peer);
-  EXPECT_TRUE(same_bytes(columns.slice(1, 1, 12, 2), poisoned({4, 6}, DType::float32)));
-  EXPECT_TRUE(same_bytes(line.slice(0, 0, 3), poisoned({3}, DType::float32)));
+  EXPECT_TRUE(same_bytes(to_host(columns).slice(1, 1, 12, 2), poisoned({4, 6}, DType::float32)));
+  EXPECT_TRUE(same_bytes(to_host(line).slice(0, 0, 3), poisoned({3}, DType::float32)));
 }
 
 TEST(Buckets, APieceThatARankWantsTwiceReachesBothPlaces) {
@@ -219,11 +219,19 @@ TEST(Buckets, ExtraMemoryStaysWithinItsBudgetHoweverManyExpertsThereAre) {
 TEST(Streams, PackingWaitsForTheWorkThatWritesTheWeights) {
   for (const bool on_gpu : {true, false}) {  // a stream also writes pinned host copies
     Peer peer;
-    share(peer, {{"w", DType::float32, {1024}}}, on_gpu);
+    const LocalTensor w = local({"w", DType::float32, {1024}});
     if (rank() == 0) {
-      peer.trainer->source_ready = [&](Version version) {
-        enqueue(200ms, [&, version] { peer.write_sources(version); });
+      const at::Tensor memory = peer.offer(w, {}, on_gpu);
+      peer.trainer->source_ready = [&, memory](Version version) {
+        if (on_gpu) {
+          enqueue(200ms, [] {});
+          memory.copy_(to_device(cold_load(w, version)));
+        } else {
+          enqueue(200ms, [&, version] { peer.write_sources(version); });
+        }
       };
+    } else {
+      peer.want(w, {}, on_gpu);
     }
     peer.connect();
     on_new_stream([&] { rank() == 0 ? peer.broadcaster->update(1) : peer.broadcaster->receive(); });
@@ -234,22 +242,19 @@ TEST(Streams, PackingWaitsForTheWorkThatWritesTheWeights) {
 /// In place, but its post-process only queues the work that makes the weights right.
 class Deferred final : public Layout {
  public:
-  explicit Deferred(at::Tensor memory) : memory_(std::move(memory)) {}
-
   bool in_place() const override { return true; }
   Tensors restore(const Parameter& parameter, Overwrite /*overwrite*/) const override {
     enqueue(100ms, [] {});  // holds up the copy that follows
     return parameter.runtime;
   }
-  void post_process(const Parameter& /*parameter*/, const Tensors& /*canonical*/) const override {
-    const at::Tensor memory = memory_;
-    const auto landed = std::make_shared<at::Tensor>();
-    enqueue(0ms, [=] { *landed = memory.clone(), memory.zero_(); });
-    enqueue(100ms, [=] { memory.copy_(*landed); });
+  void post_process(const Parameter& parameter, const Tensors& /*canonical*/) const override {
+    const TensorSpec& spec = parameter.canonical[0].spec;
+    const at::Tensor landed = to_device(poisoned(spec.shape, spec.dtype));
+    landed.copy_(parameter.runtime[0]);
+    parameter.runtime[0].copy_(to_device(poisoned(spec.shape, spec.dtype)));
+    enqueue(100ms, [] {});
+    parameter.runtime[0].copy_(landed);
   }
-
- private:
-  at::Tensor memory_;
 };
 
 TEST(Streams, NothingResumesWhileTheLastCopyIsStillQueued) {
@@ -262,8 +267,8 @@ TEST(Streams, NothingResumesWhileTheLastCopyIsStillQueued) {
   if (rank() == 0) {
     peer.offer(last);
   } else {
-    const at::Tensor memory = peer.want(last, {}, true);
-    peer.rollout->parameters.back().layout = std::make_shared<Deferred>(memory);
+    peer.want(last, {}, true);
+    peer.rollout->parameters.back().layout = std::make_shared<Deferred>();
     peer.rollout->resume = [&](Version version) { resumed = peer.holds(version); };
   }
   EXPECT_EQ(connect_and_check(peer).buckets, 3);

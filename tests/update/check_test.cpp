@@ -43,7 +43,7 @@ class Check : public testing::Test {
     peer.update(1);
     peer.check();
     if (is_last()) {
-      damage(peer.memory(parameter));
+      modify(peer.memory(parameter), damage);
     }
     EXPECT_THAT([&] { peer.check(); }, throws<MismatchError>(words...));
   }
@@ -195,7 +195,7 @@ TEST_F(Check, AnUpdateThatChangesNothingIsReported) {
   const auto again = [&] { return is_trainer() ? peer.broadcaster->update(2) : peer.update(2); };
   EXPECT_FALSE(again().changed);
   if (rank() == 1) {
-    flip_a_bit(shards.front());
+    modify(shards.front(), flip_a_bit);
   }
   EXPECT_TRUE(again().changed);
   EXPECT_FALSE(peer.update(3, std::vector<std::string>()).changed);

@@ -149,7 +149,7 @@ TEST_P(Deltas, AWrongBaseIsNeverServed) {
   // Among them, each of the two places for one chunk.
   for (const auto& [parameter, column] : {std::pair(0, 5), {2, 110}, {3, 10}, {8, 3}}) {
     if (is_last()) {
-      peer.memory(parameter).select(1, column).fill_(3);
+      modify(peer.memory(parameter).select(1, column), [](const auto& it) { it.fill_(3); });
     }
     expect_never_served();
     EXPECT_EQ(expect_update(1).delta_buckets, 0);

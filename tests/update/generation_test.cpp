@@ -253,18 +253,21 @@ TEST_F(Generation, AnUpdateWaitsForTheStepInHandButNotForItsRequest) {
 TEST_F(Generation, AnUpdateWaitsForWorkThatAStepLeftOnItsStream) {
   peer.connect();
   peer.update(1);
+  const at::Tensor seen = to_device(poisoned(kFirst.shape, kFirst.dtype));
   std::atomic<bool> read = false;
   if (peer.rollout) {
     on_new_stream([&] {
       const Gate::Step step = gate().enter();
-      enqueue(200ms, [&] {
-        EXPECT_TRUE(peer.holds(1));
-        read = true;
-      });
+      enqueue(200ms, [] {});
+      seen.copy_(peer.memory(0));
+      enqueue(0ms, [&] { read = true; });
     });
   }
   peer.update(2);
-  EXPECT_EQ(read, rank() != 0);
+  if (peer.rollout) {
+    EXPECT_TRUE(read);
+    EXPECT_TRUE(same_bytes(to_host(seen), cold_load(local(kFirst), 1)));
+  }
 }
 
 TEST_F(Generation, StaleCachesAreDroppedBeforeAnybodyResumes) {

@@ -1,7 +1,6 @@
 #include "update/peer.hpp"
 
 #include "protocol/messages.hpp"
-#include "support/gpu.hpp"
 #include "weightcast/layouts.hpp"
 
 namespace weightcast::test {
@@ -12,8 +11,14 @@ Role& take_role(std::optional<Role>& role) {
   return role ? *role : role.emplace();
 }
 
-at::Tensor or_new(const at::Tensor& memory, const TensorSpec& spec) {
-  return memory.defined() ? memory : poisoned(spec.shape, spec.dtype);
+at::Tensor or_new(const at::Tensor& memory, const TensorSpec& spec, bool on_gpu) {
+  if (!memory.defined()) {
+    const at::Tensor host = poisoned(spec.shape, spec.dtype);
+    return on_gpu ? to_device(host) : host;
+  }
+  EXPECT_EQ(memory.is_cuda(), on_gpu && has_gpu())
+      << "the memory of " << spec.name << " is misplaced";
+  return memory;
 }
 
 }  // namespace
@@ -76,9 +81,8 @@ std::string name_mode(const testing::TestParamInfo<Mode>& info) {
 }
 
 at::Tensor Peer::offer(const LocalTensor& local, at::Tensor memory, bool on_gpu) {
-  memory = or_new(memory, local.spec);
+  memory = or_new(memory, local.spec, on_gpu);
   for (Shard& shard : shards_of(local, memory)) {
-    shard.view = on_gpu ? on_device(shard.view) : shard.view;
     take_role(trainer).shards.push_back(std::move(shard));
   }
   sources_.push_back({local, memory, {}});
@@ -86,9 +90,8 @@ at::Tensor Peer::offer(const LocalTensor& local, at::Tensor memory, bool on_gpu)
 }
 
 at::Tensor Peer::want(const LocalTensor& local, at::Tensor memory, bool on_gpu) {
-  memory = or_new(memory, local.spec);
-  take_role(rollout).parameters.push_back(
-      {local.spec.name, {local}, {on_gpu ? on_device(memory) : memory}});
+  memory = or_new(memory, local.spec, on_gpu);
+  take_role(rollout).parameters.push_back({local.spec.name, {local}, {memory}});
   targets_.push_back({local, memory, std::identity()});
   return memory;
 }
@@ -140,7 +143,8 @@ void Peer::check() {
 
 void Peer::write_sources(Version version) const {
   for (const Held& source : sources_) {
-    source.memory.copy_(cold_load(source.local, version));
+    modify(source.memory,
+           [&](const at::Tensor& it) { it.copy_(cold_load(source.local, version)); });
   }
 }
 
@@ -150,8 +154,8 @@ testing::AssertionResult Peer::holds(Version version) const {
 
 testing::AssertionResult Peer::holds(const VersionOf& version_of) const {
   for (const Held& target : targets_) {
-    if (auto same = same_bytes(target.memory, target.form(cold_load(target.local, version_of)));
-        !same) {
+    const at::Tensor found = to_host(target.memory);
+    if (auto same = same_bytes(found, target.form(cold_load(target.local, version_of))); !same) {
       return same << " in " << target.local.spec.name;
     }
   }

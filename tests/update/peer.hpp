@@ -8,6 +8,7 @@
 
 #include "protocol/phase.hpp"
 #include "support/ranks.hpp"
+#include "support/tensors.hpp"
 #include "update/tapped_world.hpp"
 #include "update/values.hpp"
 #include "weightcast/broadcaster.hpp"
@@ -44,7 +45,8 @@ class Peer {
  public:
   using Form = std::function<at::Tensor(const at::Tensor&)>;
 
-  /// Makes this rank a trainer that holds `local`, in `memory` if given. Returns the memory.
+  /// Makes this rank a trainer that holds `local`, in `memory` if given. Returns the memory,
+  /// which with `on_gpu` is on this run's device: use `to_device`, `to_host` and `modify` for it.
   at::Tensor offer(const LocalTensor& local, at::Tensor memory = {}, bool on_gpu = false);
   /// Makes this rank a rollout with a plain parameter.
   at::Tensor want(const LocalTensor& local, at::Tensor memory = {}, bool on_gpu = false);
@@ -60,9 +62,9 @@ class Peer {
   void check();
 
   void write_sources(Version version) const;
-  /// A parameter's runtime tensor, as the host sees it.
+  /// A parameter's runtime tensor, which may be on the GPU.
   at::Tensor memory(std::size_t parameter) const { return targets_[parameter].memory; }
-  /// Whether every runtime byte equals a cold load's.
+  /// Whether every runtime byte equals a cold load's at this moment. It waits for no stream.
   testing::AssertionResult holds(Version version) const;
   testing::AssertionResult holds(const VersionOf& version_of) const;
   /// Whether, on a rollout rank, a step can enter at once and finds all of that version.

@@ -47,7 +47,7 @@ class Scenario {
   /// Whether the bytes between the elements of strided parameters are still poison.
   testing::AssertionResult neighbours_are_untouched() const {
     for (const auto& [view, storage] : strided_targets_) {
-      const at::Tensor rest = storage.view(at::kByte).clone().view(storage.scalar_type());
+      const at::Tensor rest = to_host(storage).view(at::kByte).clone().view(storage.scalar_type());
       const auto width = static_cast<std::int64_t>(view.itemsize());
       const at::Tensor bytes = rest.view(at::kByte).view({-1, width});
       for (std::int64_t byte = 0; byte < width; ++byte) {
@@ -76,7 +76,8 @@ class Scenario {
         const int holder = dice_.between(-1, trainers - 1);  // -1 for all of them
         if (place < trainers && (holder == place || holder < 0)) {
           const LocalTensor held = perhaps_wider(local(tensor, box), own_dice_);
-          peer.offer(held, strided(held.spec, own_dice_).first, own_dice_.one_in(2));
+          const bool on_gpu = own_dice_.one_in(2);
+          peer.offer(held, strided(held.spec, own_dice_, on_gpu).first, on_gpu);
         }
       }
     }
@@ -86,10 +87,12 @@ class Scenario {
     const TensorSpec tensor = dice.pick(tensors_);
     LocalTensor held = perhaps_wider(local(tensor, dice.box_in(tensor.shape)), dice);
     switch (dice.between(0, 2)) {
-      case 0:
-        strided_targets_.push_back(strided(held.spec, dice));
-        peer.want(held, strided_targets_.back().first, dice.one_in(2));
+      case 0: {
+        const bool on_gpu = dice.one_in(2);
+        strided_targets_.push_back(strided(held.spec, dice, on_gpu));
+        peer.want(held, strided_targets_.back().first, on_gpu);
         break;
+      }
       case 1:
         counted.push_back(peer.want_reversed(held));
         break;
@@ -125,7 +128,8 @@ class Scenario {
   }
 
   /// A view with its dimensions in any order, steps and an offset; and all of its storage.
-  static std::pair<at::Tensor, at::Tensor> strided(const TensorSpec& spec, Dice& dice) {
+  static std::pair<at::Tensor, at::Tensor> strided(const TensorSpec& spec, Dice& dice,
+                                                   bool on_gpu) {
     std::vector<std::size_t> order(spec.shape.size());
     std::iota(order.begin(), order.end(), 0);
     for (std::size_t i = 1; i < order.size() && dice.one_in(2); ++i) {
@@ -138,7 +142,8 @@ class Scenario {
       span *= std::max<std::int64_t>(spec.shape[dim], 1) + dice.pick<int>({0, 0, 1});
     }
     const int offset = dice.between(0, 3);
-    const at::Tensor storage = poisoned({offset + span}, spec.dtype);
+    const at::Tensor host = poisoned({offset + span}, spec.dtype);
+    const at::Tensor storage = on_gpu ? to_device(host) : host;
     return {storage.as_strided(spec.shape, strides, offset), storage};
   }
 

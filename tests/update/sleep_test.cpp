@@ -344,7 +344,7 @@ TEST(Allocators, TheEnginesAllocatorReleasesGpuMemoryAndContentsSurviveLevelOne)
     peer.rollout->memory.unmap = [&, memory](const std::string& tag) {
       calls += "-" + tag;
       if (tag == "weights" && has_gpu()) {
-        memory.zero_();
+        modify(memory, [](const at::Tensor& it) { it.zero_(); });
       }
     };
     peer.rollout->memory.map = [&](const std::string& tag) { calls += "+" + tag; };

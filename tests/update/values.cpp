@@ -65,6 +65,9 @@ at::Tensor poisoned(const Shape& shape, DType dtype) {
 }
 
 testing::AssertionResult same_bytes(const at::Tensor& found, const at::Tensor& expected) {
+  if (!found.is_cpu() || !expected.is_cpu()) {
+    return testing::AssertionFailure() << "a GPU tensor must go through to_host() to be compared";
+  }
   if (found.sizes() != expected.sizes() || found.dtype() != expected.dtype()) {
     return testing::AssertionFailure()
            << found.dtype() << found.sizes() << " is not " << expected.dtype() << expected.sizes();

@@ -2,11 +2,13 @@
 #include "support/backend.hpp"
 
 #include <ATen/core/Tensor.h>
+#include <ATen/ops/as_strided_native.h>
 #include <ATen/ops/empty.h>
 #include <ATen/ops/from_blob.h>
 #include <c10/core/impl/DeviceGuardImplInterface.h>
 #include <torch/library.h>
 
+#include <algorithm>
 #include <bit>
 #include <cstring>
 #include <thread>
@@ -74,6 +76,20 @@ c10::Storage adopt(const c10::Storage& host) {
   return {c10::Storage::use_byte_size_t(), host.nbytes(), std::move(data)};
 }
 
+/// A GPU tensor that takes over the memory of `host`.
+at::Tensor on_device(const at::Tensor& host) {
+  at::Tensor tensor = at::detail::make_tensor<c10::TensorImpl>(
+      adopt(host.storage()), c10::DispatchKeySet(c10::DispatchKey::CUDA), host.dtype());
+  tensor.unsafeGetTensorImpl()->set_sizes_and_strides(host.sizes(), host.strides());
+  return tensor;
+}
+
+thread_local bool is_stream_thread = false;
+
+void require_outside_stream() {
+  gpu_double::require(!is_stream_thread, "a host function on a stream used the GPU");
+}
+
 at::Tensor allocate(at::IntArrayRef sizes, std::optional<at::ScalarType> dtype,
                     std::optional<at::Layout> /*layout*/, std::optional<at::Device> /*device*/,
                     std::optional<bool> /*pinned*/, std::optional<at::MemoryFormat> /*format*/) {
@@ -83,6 +99,7 @@ at::Tensor allocate(at::IntArrayRef sizes, std::optional<at::ScalarType> dtype,
 }
 
 at::Tensor& copy(at::Tensor& to, const at::Tensor& from, bool /*non_blocking*/) {
+  require_outside_stream();
   Stream::find(current_stream)->submit([to, from] {
     const auto on_host = [](const at::Tensor& it) {
       return at::from_blob(it.data_ptr(), it.sizes(), it.strides(), it.scalar_type());
@@ -92,10 +109,11 @@ at::Tensor& copy(at::Tensor& to, const at::Tensor& from, bool /*non_blocking*/) 
   return to;
 }
 
-// What staged mode asks of LibTorch.
+// What staged mode asks of LibTorch, and views for the tests.
 TORCH_LIBRARY_IMPL(aten, CUDA, library) {
   library.impl("empty.memory_format", allocate);
   library.impl("copy_", copy);
+  library.impl("as_strided", at::native::as_strided_tensorimpl);
 }
 
 }  // namespace
@@ -118,16 +136,16 @@ void tap_gpu_transport(const std::function<void(std::span<std::byte>)>& tap) {
   gpu_double::tap_arrivals(tap);
 }
 
-at::Tensor on_device(const at::Tensor& host) {
-  at::Tensor tensor = at::detail::make_tensor<c10::TensorImpl>(
-      adopt(host.storage()), c10::DispatchKeySet(c10::DispatchKey::CUDA), host.dtype());
-  tensor.unsafeGetTensorImpl()->set_sizes_and_strides(host.sizes(), host.strides(),
-                                                      host.storage_offset());
-  return tensor;
+at::Tensor device_bytes(std::int64_t count) { return on_device(at::empty({count}, at::kByte)); }
+
+void copy_now(void* to, const void* from, std::size_t bytes) {
+  require_outside_stream();
+  std::copy_n(static_cast<const std::byte*>(from), bytes, static_cast<std::byte*>(to));
 }
 
 void enqueue(std::chrono::milliseconds delay, const std::function<void()>& work) {
   Stream::find(current_stream)->submit([delay, work] {
+    is_stream_thread = true;
     std::this_thread::sleep_for(delay);
     work();
   });
