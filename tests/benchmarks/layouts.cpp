@@ -3,21 +3,14 @@
 #include <ATen/ops/empty.h>
 
 #include <CLI/CLI.hpp>
-#include <algorithm>
-#include <chrono>
 #include <cstring>
-#include <functional>
-#include <iomanip>
 #include <iostream>
 
-#include "base/text.hpp"
+#include "benchmarks/measuring.hpp"
 #include "layout/host.hpp"
-#include "weightcast/layouts.hpp"
 
-namespace weightcast {
+namespace weightcast::benchmark {
 namespace {
-
-constexpr LatentHead kHead{128, 128};  // DeepSeek-V3's
 
 struct Settings {
   std::int64_t experts = 32;
@@ -26,32 +19,6 @@ struct Settings {
   int repeats = 7;
   int threads = 1;
 };
-
-using Work = std::function<void()>;
-
-double seconds(const Work& work) {
-  const auto start = std::chrono::steady_clock::now();
-  work();
-  return std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count();
-}
-
-double median(std::vector<double> values) {
-  std::ranges::sort(values);
-  return values[values.size() / 2];
-}
-
-void print_row(std::string_view name, const auto&... cells) {
-  std::cout << std::left << std::setw(26) << name << std::right << std::fixed
-            << std::setprecision(2);
-  ((std::cout << std::setw(12) << cells), ...);
-  std::cout << '\n' << std::flush;
-}
-
-void check_same(std::string_view name, const at::Tensor& a, const at::Tensor& b) {
-  if (std::memcmp(a.const_data_ptr(), b.const_data_ptr(), a.nbytes()) != 0) {
-    throw std::runtime_error(text(name, " gave the wrong bytes"));
-  }
-}
 
 class Benchmark {
  public:
@@ -71,18 +38,10 @@ class Benchmark {
     if (!kernels::host::find_kernels()) {
       std::cout << "This CPU has no host path, so both columns show the ATen form.\n";
     }
-    print_row("layout", "host path", "ATen", "memcpy GB/s");
-    for (const char* names :
-         {"transposed", "flashinfer", "fp8-block", "fp8-block,ue8m0", "fp8-channel", "fp8-tensor",
-          "int4", "fp8-block,transposed", "int4,transposed"}) {
-      time_layout(names, w13_);
+    print_row(std::cout, "layout", "host path", "ATen", "memcpy GB/s");
+    for (const test::LayoutCase& layout : test::kLayoutCases) {
+      time_layout(layout);
     }
-    const Shape& shape = w13_.spec.shape;
-    time_layout("mla", {{"kv_b_proj.weight", DType::bfloat16, {shape[0] * shape[1], shape[2]}},
-                        {},
-                        {},
-                        Role::latent_up,
-                        kHead});
     time_scratch();
   }
 
@@ -109,35 +68,25 @@ class Benchmark {
       return median(ratios);
     };
     const std::array ratios{ratio(first), ratio(second)};
-    print_row(name, ratios[0], ratios[1], median(rates));
+    print_row(std::cout, name, ratios[0], ratios[1], median(rates));
   }
 
-  void time_layout(std::string_view names, const LocalTensor& local) const {
-    const Parameter host = allocate(names, local);
-    const Parameter aten = allocate(names, local);
-    for (std::size_t i = 0; i < host.runtime.size(); ++i) {
-      host.runtime[i].view(at::kByte).fill_(0x55);  // so that a byte left unwritten differs
-      aten.runtime[i].view(at::kByte).fill_(0xAA);
-    }
-    const auto post_process = [&](const Parameter& parameter) -> Work {
-      Tensors canonical = parameter.layout->restore(parameter, Overwrite::whole);
-      copy_to(canonical[0]);
-      return [&parameter, canonical] { parameter.layout->post_process(parameter, canonical); };
-    };
-    compare(names, post_process(host), [work = post_process(aten)] {
+  void time_layout(const test::LayoutCase& layout) const {
+    const LocalTensor weight = layout.weight(w13_.spec.shape);
+    const Parameter host = layout.allocate({weight}, at::kCPU, 0x55);
+    const Parameter aten = layout.allocate({weight}, at::kCPU, 0xAA);
+    compare(layout.names, post_processing(host, input_), [work = post_processing(aten, input_)] {
       const layouts::AtenOnly aten_only;
       work();
     });
-    for (std::size_t i = 0; i < host.runtime.size(); ++i) {
-      check_same(names, host.runtime[i], aten.runtime[i]);
-    }
+    check_same(layout.names, aten, host);
   }
 
   /// What it costs to get scratch, fill it and free it.
   void time_scratch() const {
     const Parameter parameter = allocate("transposed", w13_);
     std::cout << '\n';
-    print_row("", "restore()", "at::empty", "memcpy GB/s");
+    print_row(std::cout, "", "restore()", "at::empty", "memcpy GB/s");
     compare(
         "filling fresh scratch",
         [&] { copy_to(parameter.layout->restore(parameter, Overwrite::whole)[0]); },
@@ -151,10 +100,10 @@ class Benchmark {
 };
 
 }  // namespace
-}  // namespace weightcast
+}  // namespace weightcast::benchmark
 
 int main(int argc, char** argv) try {
-  weightcast::Settings settings;
+  weightcast::benchmark::Settings settings;
   CLI::App app("Times each layout on a stack of bfloat16 experts, in eight times their memory.");
   app.option_defaults()->always_capture_default();
   app.add_option("--experts", settings.experts)->check(CLI::Range(1, 1024));
@@ -165,7 +114,7 @@ int main(int argc, char** argv) try {
   CLI11_PARSE(app, argc, argv);
 
   at::set_num_threads(settings.threads);
-  weightcast::Benchmark(settings).run();
+  weightcast::benchmark::Benchmark(settings).run();
 } catch (const std::exception& error) {
   std::cerr << "benchmark_layouts: " << error.what() << '\n';
   return 1;

@@ -18,7 +18,7 @@ target_link_libraries(test_backend_gloo INTERFACE no_dns)
 # The double's functions are in the program itself, which exports them, so they win over the real
 # libraries' even for calls from libweightcast.so.
 if(WEIGHTCAST_HAS_CUDA)
-  set(double backend.cpp communicator.cpp cuda.cpp mesh.cpp nccl.cpp state.cpp stream.cpp)
+  set(double backend.cpp communicator.cpp cuda.cpp mesh.cpp nccl.cpp state.cpp stream.cpp timing.cpp)
   list(TRANSFORM double PREPEND gpu_double/)
   add_library(test_backend_nccl-double OBJECT ${double})
   target_link_libraries(test_backend_nccl-double PRIVATE test_ranks weightcast_device torch NCCL::nccl)
