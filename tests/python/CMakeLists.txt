@@ -32,3 +32,16 @@ weightcast_add_python_test(sglang_stand_in sglang/stand_in TIMEOUT 280)
 weightcast_add_python_test(sglang sglang/real ENVIRONMENT sglang TIMEOUT 900)
 weightcast_add_python_test(verl verl ENVIRONMENT verl TIMEOUT 280)
 weightcast_add_python_test(vllm vllm ENVIRONMENT vllm TIMEOUT 1500)
+
+# The GPU's tests. Those that make sense without one also run on the host.
+set(full_cache gpu/test_full_cache.py)
+set(all_but_full_cache --ignore=${CMAKE_CURRENT_SOURCE_DIR}/${full_cache})
+weightcast_add_python_test(gpu_on_host gpu ENV WEIGHTCAST_TEST_DEVICE=cpu
+  OPTIONS ${all_but_full_cache} --ignore=${CMAKE_CURRENT_SOURCE_DIR}/gpu/test_cuda.py)
+if(WEIGHTCAST_HAS_CUDA AND WEIGHTCAST_HAS_MPI)
+  weightcast_add_python_test(gpu gpu ENV WEIGHTCAST_TEST_DEVICE=cuda OPTIONS ${all_but_full_cache})
+  weightcast_add_python_test(gpu_full_cache ${full_cache} ENV WEIGHTCAST_TEST_DEVICE=cuda
+    PROPERTIES RUN_SERIAL ON)
+  set_tests_properties(python.gpu python.gpu_full_cache PROPERTIES LABELS "gpu;slow")
+  add_dependencies(gpu_tests weightcast_python no_dns_preload)
+endif()
