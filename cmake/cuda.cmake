@@ -47,6 +47,16 @@ function(weightcast_find_cuda obstacle)
     set(${obstacle} "${nvcc} was found, but not NCCL; set NCCL_ROOT" PARENT_SCOPE)
     return()
   endif()
+  file(STRINGS ${NCCL_INCLUDE_DIR}/nccl.h nccl_version REGEX "^#define NCCL_(MAJOR|MINOR|PATCH) ")
+  list(TRANSFORM nccl_version REPLACE "[^0-9]" "")
+  list(JOIN nccl_version . nccl_version)
+  if(nccl_version VERSION_LESS 2.28.7)
+    set(${obstacle} "${NCCL_INCLUDE_DIR} has NCCL ${nccl_version}; set NCCL_ROOT to 2.28.7 or later"
+      PARENT_SCOPE)
+    unset(NCCL_INCLUDE_DIR CACHE)  # so that the next attempt looks again
+    unset(NCCL_LIBRARY CACHE)
+    return()
+  endif()
 
   # Enabling the language cannot be undone, so try the two compilers together first.
   if(NOT CMAKE_CUDA_HOST_COMPILER)

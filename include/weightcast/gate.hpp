@@ -1,6 +1,7 @@
 // What a generation step passes to read the weights.
 #pragma once
 
+#include <cstdint>
 #include <memory>
 #include <optional>
 
@@ -45,6 +46,9 @@ class Gate {
 
   /// The last committed version, or nothing while the weights are not whole.
   [[nodiscard]] std::optional<Version> version() const;
+  /// How often the weights have been given up, as each update does just before it overwrites them.
+  /// If a failed update has left this as it was, it wrote nothing, on this rank or any other.
+  [[nodiscard]] std::uint64_t invalidations() const;
 
  private:
   std::shared_ptr<State> state_;

@@ -24,6 +24,8 @@ inline constexpr std::int64_t kRunAlignment = 16;
 /// An NCCL channel is one thread block, and moves about 14 GB/s over a network. So a peer needs
 /// four to fill a NIC of 400 Gbit/s, and more to catch up after a wait.
 inline constexpr int kNcclChannelsPerNetPeer = 8;
+/// What NCCL gives a peer on the same node that no NVLink reaches. Each NVLink is worth as many.
+inline constexpr int kNcclChannelsOverPcie = 2;
 /// Each channel costs GPU memory for every peer on the same node.
 inline constexpr int kMostNcclChannels = 16;
 /// The side of a square of weights that share one FP8 scale.

@@ -1,5 +1,6 @@
 if(WEIGHTCAST_HAS_CUDA)
-  set(gpu_half SOURCES cuda.cpp cuda_call.cpp cuda_digester.cpp cuda_ipc.cpp table_pool.cpp USES CUDA::cudart)
+  set(gpu_half SOURCES cuda.cpp cuda_call.cpp cuda_digester.cpp cuda_ipc.cpp nvlink.cpp table_pool.cpp
+    USES CUDA::cudart ${CMAKE_DL_LIBS})
 else()
   set(gpu_half SOURCES no_cuda.cpp)
 endif()

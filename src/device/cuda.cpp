@@ -13,6 +13,7 @@
 #include "device/cuda_call.hpp"
 #include "device/cuda_digester.hpp"
 #include "device/cuda_ipc.hpp"
+#include "device/nvlink.hpp"
 #include "device/table_pool.hpp"
 #include "kernels/launch.hpp"
 #include "weightcast/error.hpp"
@@ -155,18 +156,25 @@ std::string uuid_of(const cudaDeviceProp& properties) {
   return out.str();
 }
 
+std::string pci_address_of(const cudaDeviceProp& properties) {
+  return text(std::hex, std::setfill('0'), std::setw(4), properties.pciDomainID, ':', std::setw(2),
+              properties.pciBusID, ':', std::setw(2), properties.pciDeviceID, ".0");
+}
+
 class CudaDevice final : public Device {
  public:
   explicit CudaDevice(int gpu) : gpu_(gpu) {
     const OnGpu on(gpu_);
     const cudaDeviceProp properties = properties_of(gpu_);
     uuid_ = uuid_of(properties);
+    pci_address_ = pci_address_of(properties);
     check_cuda(kernels::preload(),
                text("loading the kernels, for which CMAKE_CUDA_ARCHITECTURES must cover ",
                     properties.major, properties.minor));
   }
 
   [[nodiscard]] std::string identity() const override { return uuid_; }
+  [[nodiscard]] int switch_links() const override { return count_switch_links(pci_address_); }
 
   std::unique_ptr<Slot> make_slot(std::size_t bytes, Memory memory) override {
     return std::make_unique<CudaSlot>(gpu_, allocate(gpu_, bytes, memory), bytes, memory);
@@ -208,6 +216,7 @@ class CudaDevice final : public Device {
  private:
   int gpu_;
   std::string uuid_;
+  std::string pci_address_;
   std::optional<c10::Stream> side_stream_;  // always the same, since torch caches memory by stream
 };
 

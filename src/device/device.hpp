@@ -89,6 +89,9 @@ class Device {
   /// Tells this GPU from every other in the cluster. Empty for the host.
   [[nodiscard]] virtual std::string identity() const = 0;
 
+  /// How many NVLinks join this GPU to an NVSwitch, and so to every other GPU of its node.
+  [[nodiscard]] virtual int switch_links() const { return 0; }
+
   /// `memory` is where the transport wants its buffers. The slot may outlive the device.
   [[nodiscard]] virtual std::unique_ptr<Slot> make_slot(std::size_t bytes, Memory memory) = 0;
 

@@ -31,7 +31,7 @@ using Links = std::set<Link>;
 [[nodiscard]] std::vector<std::vector<Link>> handshake_rounds(const Links& links, int rank,
                                                               std::size_t largest);
 
-/// The GPU memory of the buffers that NCCL makes for a rank's links.
+/// The GPU memory of the buffers that NCCL makes for a rank's links, at the most channels.
 [[nodiscard]] std::int64_t count_nccl_bytes(const Roster& roster, const Links& links, int rank);
 
 }  // namespace weightcast::plan

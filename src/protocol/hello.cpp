@@ -7,6 +7,7 @@
 #include <map>
 #include <numeric>
 
+#include "base/limits.hpp"
 #include "base/text.hpp"
 #include "weightcast/error.hpp"
 
@@ -186,6 +187,19 @@ Transport choose_transport(const Hellos& hellos, const Options& options, Transpo
                 "make them equal, since NCCL shares memory between the ranks of one host");
   }
   return chosen;
+}
+
+int choose_nccl_channels(const Hellos& hellos, const std::vector<int>& on_wire) {
+  std::map<std::string, int> ranks_on;
+  for (const int rank : on_wire) {
+    ++ranks_on[hellos.at(rank).host];
+  }
+  const auto allows_all = [&](int rank) {
+    const Hello& hello = hellos.at(rank);
+    return ranks_on[hello.host] == 1 ||
+           hello.switch_links * kNcclChannelsOverPcie >= kNcclChannelsPerNetPeer;
+  };
+  return std::ranges::all_of(on_wire, allows_all) ? kNcclChannelsPerNetPeer : kNcclChannelsOverPcie;
 }
 
 std::vector<int> find_neighbourhoods(const Hellos& hellos, const Options& options,

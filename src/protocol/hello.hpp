@@ -23,6 +23,7 @@ struct Hello {
   /// In words, what must be alike for NCCL to connect. Empty in a build without it.
   std::vector<std::string> nccl = {};
   std::vector<std::string> nccl_on_host = {};  ///< likewise, but only among the ranks of one host
+  int switch_links = 0;                        ///< the NVLinks to an NVSwitch that NCCL may use
   bool is_trainer = false;
   bool is_rollout = false;
   std::optional<int> engine = std::nullopt;
@@ -32,8 +33,8 @@ struct Hello {
 };
 
 auto fields(Is<Hello> auto& it) {
-  return std::tie(it.host, it.memory_domain, it.gpu, it.nccl, it.nccl_on_host, it.is_trainer,
-                  it.is_rollout, it.engine, it.settings, it.nonce);
+  return std::tie(it.host, it.memory_domain, it.gpu, it.nccl, it.nccl_on_host, it.switch_links,
+                  it.is_trainer, it.is_rollout, it.engine, it.settings, it.nonce);
 }
 
 /// By rank, for the members of one epoch.
@@ -60,6 +61,11 @@ void check_settings(const Hellos& hellos);
 /// cannot use the one that is asked for, or if their NCCLs differ.
 [[nodiscard]] Transport choose_transport(const Hellos& hellos, const Options& options,
                                          Transport own);
+
+/// The channels that NCCL should give a peer on another node, for the ranks on the wire. NCCL gives
+/// all peers of a rank as many as the worst path within its own node allows, and never compares
+/// that between nodes. So the two ends of a link agree only on a number that every node allows.
+[[nodiscard]] int choose_nccl_channels(const Hellos& hellos, const std::vector<int>& on_wire);
 
 /// For each rank, the first of those whose rings it may read. Under NCCL, they share a GPU, and
 /// that one alone is on the wire: the trainer among them, if there is one.

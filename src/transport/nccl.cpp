@@ -22,12 +22,12 @@ namespace {
 /// An invitation is a unique id. Its maker's process must live until all ranks have connected.
 class NcclConnector final : public Connector {
  public:
-  NcclConnector(int gpu, int rank, int size) : gpu_(gpu), rank_(rank), size_(size) {}
+  explicit NcclConnector(const NcclRank& self) : self_(self) {}
 
   [[nodiscard]] device::Memory memory() const override { return device::Memory::gpu; }
 
   Bytes invite() override {
-    const device::OnGpu on(gpu_);
+    const device::OnGpu on(self_.gpu);
     ncclUniqueId id{};
     check_nccl(ncclGetUniqueId(&id), "making an id");
     const auto bytes = std::as_bytes(std::span(&id, 1));
@@ -40,13 +40,11 @@ class NcclConnector final : public Connector {
       throw Failure("the invitation is not one from the NCCL transport");
     }
     std::memcpy(&id, invitation.data(), sizeof id);
-    return nccl_connection(gpu_, rank_, size_, id);
+    return nccl_connection(self_, id);
   }
 
  private:
-  int gpu_;
-  int rank_;
-  int size_;
+  NcclRank self_;
 };
 
 /// NCCL takes the home folder from the user's account, and not from HOME.
@@ -89,21 +87,24 @@ std::string nccl_version() {
   return text(version / 10000, '.', version / 100 % 100, '.', version % 100);
 }
 
-NcclRequirements describe_nccl() {
+NcclSetup describe_nccl() {
   // Unset, it is on wherever the driver allows.
   const bool cumem_is_off = nccl_setting("NCCL_CUMEM_ENABLE") == 0;
   return {.everywhere = {"NCCL " + nccl_version()},
-          .on_one_host = {cumem_is_off ? "NCCL_CUMEM_ENABLE=0" : "NCCL_CUMEM_ENABLE on or unset"}};
+          .on_one_host = {cumem_is_off ? "NCCL_CUMEM_ENABLE=0" : "NCCL_CUMEM_ENABLE on or unset"},
+          // A level may be LOC or 0, which turns NVLink off, so any level counts as that.
+          .may_use_nvlink =
+              nccl_setting("NCCL_P2P_DISABLE").value_or(0) == 0 && !nccl_setting("NCCL_P2P_LEVEL")};
 }
 
-std::unique_ptr<Connector> nccl_connector(int gpu, int rank, int size) {
+std::unique_ptr<Connector> nccl_connector(int gpu, int rank, int size, int channels) {
   // The variable overrides a communicator's own setting.
   if (const std::int64_t blocking = nccl_setting("NCCL_COMM_BLOCKING").value_or(0); blocking != 0) {
     throw UsageError(text("NCCL_COMM_BLOCKING=", blocking,
                           " would let a lost rank hang the others; unset it, in nccl.conf too, or "
                           "use the MPI transport"));
   }
-  return std::make_unique<NcclConnector>(gpu, rank, size);
+  return std::make_unique<NcclConnector>(NcclRank{gpu, rank, size, channels});
 }
 
 }  // namespace weightcast::transport

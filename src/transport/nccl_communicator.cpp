@@ -1,5 +1,6 @@
 #include "transport/nccl_communicator.hpp"
 
+#include <tuple>
 #include <utility>
 
 #include "base/backoff.hpp"
@@ -11,8 +12,6 @@
 
 namespace weightcast::transport {
 namespace {
-
-static_assert(NCCL_VERSION_CODE >= NCCL_VERSION(2, 28, 7), "weightcast needs NCCL 2.28.7 or later");
 
 /// Peers have this long to finalize, after which the communicator is aborted instead.
 constexpr std::chrono::seconds kFinalizeLimit{2};
@@ -38,14 +37,14 @@ void check_nccl(ncclResult_t code, std::string_view doing) {
 
 NcclCommunicator::NcclCommunicator(int gpu) : stream_(device::make_stream(gpu)) {}
 
-void NcclCommunicator::start(int rank, int size, const ncclUniqueId& id) {
+void NcclCommunicator::start(const NcclRank& self, const ncclUniqueId& id) {
   ncclConfig_t config = NCCL_CONFIG_INITIALIZER;
   config.blocking = 0;
   // NCCL's defaults suit an all-to-all, and leave each peer of a large job a single channel.
-  config.nChannelsPerNetPeer = kNcclChannelsPerNetPeer;
+  config.nChannelsPerNetPeer = self.channels;
   config.minCTAs = kNcclChannelsPerNetPeer;  // a peer has at most the communicator's channels
   config.maxCTAs = kMostNcclChannels;
-  check_nccl(ncclCommInitRankConfig(&comm_, size, id, rank, &config), "connecting");
+  check_nccl(ncclCommInitRankConfig(&comm_, self.size, id, self.rank, &config), "connecting");
 }
 
 bool NcclCommunicator::ready(std::string_view doing) {
@@ -68,6 +67,12 @@ void NcclCommunicator::launch(const Round& round) {
     ncclGroupEnd();
     throw;
   }
+  const std::scoped_lock revoking(revoking_);
+  if (is_revoked_) {
+    // NCCL would launch the group from a thread that no abort waits for. It refuses this further
+    // transfer, and so discards the group.
+    std::ignore = add(round.front());
+  }
   check_nccl(ncclGroupEnd(), "launching a round");
 }
 
@@ -87,7 +92,7 @@ void NcclCommunicator::abort() {
   // CUDA call that waits for the kernels. Revoking tells them to exit, and frees nothing.
   std::unique_lock lock(calling_, kLongestCall);
   if (!lock) {
-    check_nccl(ncclCommRevoke(comm_, NCCL_REVOKE_DEFAULT), "stopping its kernels");
+    revoke();
     lock.lock();
   }
   ncclComm_t doomed = std::exchange(comm_, nullptr);
@@ -112,6 +117,14 @@ ncclResult_t NcclCommunicator::add(const Transfer& transfer) {
     return ncclRecv(bytes.data(), bytes.size(), ncclUint8, peer, comm_, stream());
   }
   return ncclBroadcast(bytes.data(), bytes.data(), bytes.size(), ncclUint8, peer, comm_, stream());
+}
+
+void NcclCommunicator::revoke() {
+  const std::scoped_lock revoking(revoking_);
+  is_revoked_ = true;
+  // The result may be an earlier error of the communicator's, and the abort follows in any case.
+  const ncclResult_t code = ncclCommRevoke(comm_, NCCL_REVOKE_DEFAULT);
+  log::debug(text("revoking the NCCL communicator gave: ", ncclGetErrorString(code)));
 }
 
 /// Destroy frees nothing unless this has succeeded.

@@ -23,7 +23,6 @@
 #include "control/errand.hpp"
 #include "device/cuda_call.hpp"
 #include "transport/common.hpp"
-#include "transport/nccl_communicator.hpp"
 
 namespace weightcast::transport {
 namespace {
@@ -144,16 +143,15 @@ class NcclProgress {
 };
 
 /// The body of the owner thread.
-void own_communicator(NcclSharedState& shared, int gpu, int rank, int size,
-                      const ncclUniqueId& id) {
+void own_communicator(NcclSharedState& shared, const NcclRank& self, const ncclUniqueId& id) {
   std::optional<device::OnGpu> on;
   std::optional<NcclCommunicator> communicator;
   std::jthread progress;
   shared.attempt([&] {
-    on.emplace(gpu);
-    communicator.emplace(gpu).start(rank, size, id);
+    on.emplace(self.gpu);
+    communicator.emplace(self.gpu).start(self, id);
     progress = std::jthread(
-        [&] { shared.attempt([&] { NcclProgress(gpu, *communicator, shared).run(); }); });
+        [&] { shared.attempt([&] { NcclProgress(self.gpu, *communicator, shared).run(); }); });
   });
 
   // After a failure too, the communicator lives until the caller has heard of it. Peers would
@@ -181,8 +179,8 @@ void own_communicator(NcclSharedState& shared, int gpu, int rank, int size,
 
 class NcclConnection final : public Connection {
  public:
-  NcclConnection(int gpu, int rank, int size, const ncclUniqueId& id)
-      : owner_([=, shared = shared_] { own_communicator(*shared, gpu, rank, size, id); }) {}
+  NcclConnection(const NcclRank& self, const ncclUniqueId& id)
+      : owner_([=, shared = shared_] { own_communicator(*shared, self, id); }) {}
   NcclConnection(const NcclConnection&) = delete;
   NcclConnection& operator=(const NcclConnection&) = delete;
 
@@ -234,8 +232,8 @@ class NcclConnection final : public Connection {
 
 }  // namespace
 
-std::unique_ptr<Connection> nccl_connection(int gpu, int rank, int size, const ncclUniqueId& id) {
-  return std::make_unique<NcclConnection>(gpu, rank, size, id);
+std::unique_ptr<Connection> nccl_connection(const NcclRank& self, const ncclUniqueId& id) {
+  return std::make_unique<NcclConnection>(self, id);
 }
 
 }  // namespace weightcast::transport

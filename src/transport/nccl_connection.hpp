@@ -4,12 +4,13 @@
 
 #include <memory>
 
+#include "transport/nccl_communicator.hpp"
 #include "transport/transport.hpp"
 
 namespace weightcast::transport {
 
 /// Begins to connect. Threads of the connection's own make all of its CUDA and NCCL calls.
-[[nodiscard]] std::unique_ptr<Connection> nccl_connection(int gpu, int rank, int size,
+[[nodiscard]] std::unique_ptr<Connection> nccl_connection(const NcclRank& self,
                                                           const ncclUniqueId& id);
 
 }  // namespace weightcast::transport

@@ -33,9 +33,8 @@ inline constexpr std::size_t kMaxTransfersPerRound = 256;
 ///   wait for its receive, and a small one may also complete before it.
 /// - A buffer is lent from `post` until its round completes. Meanwhile its one other use is that a
 ///   later round may send what an earlier one receives: the transport orders the two.
-/// - `post` and `poll` wait for no peer and make no CUDA call, since the thread that calls them
-/// also
-///   sends the heartbeats. Work need not advance between polls.
+/// - `post` and `poll` wait for no peer and make no CUDA call, since their thread also sends the
+///   heartbeats. Work need not advance between polls.
 /// - One thread calls at a time, though not always the same one.
 /// - After a Failure is thrown, the only call left is `abort`.
 class Connection {

@@ -13,10 +13,13 @@ namespace {
 constexpr std::size_t kCachedItineraries = 16;
 
 std::unique_ptr<transport::Connector> nccl_among(std::vector<int> ranks, const plan::Roster& roster,
-                                                 int rank, std::optional<int> gpu) {
+                                                 const protocol::Hellos& hellos, int rank,
+                                                 std::optional<int> gpu) {
   std::erase_if(ranks, [&](int other) { return !roster.sharing().on_wire(other); });
-  return transport::connector_among(std::move(ranks), rank,
-                                    std::bind_front(transport::nccl_connector, gpu.value_or(0)));
+  const int channels = protocol::choose_nccl_channels(hellos, ranks);
+  return transport::connector_among(std::move(ranks), rank, [&](int number, int size) {
+    return transport::nccl_connector(gpu.value_or(0), number, size, channels);
+  });
 }
 
 }  // namespace
@@ -27,7 +30,7 @@ Crew::Crew(protocol::Team members, const Directory& directory, World::Backend& w
       roster(make_roster(directory.hellos, directory.trainers, directory.rollouts, options,
                          directory.transport)),
       connector(directory.transport == Transport::nccl
-                    ? nccl_among(team.ranks(), roster, world.rank(), options.gpu)
+                    ? nccl_among(team.ranks(), roster, directory.hellos, world.rank(), options.gpu)
                     : world.host_connector(team.ranks())),
       neighbours(roster.sharing(), world.rank()),
       rank_(world.rank()),

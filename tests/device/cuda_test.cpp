@@ -9,6 +9,7 @@
 
 #include "base/failure.hpp"
 #include "device/device.hpp"
+#include "device/nvlink.hpp"
 #include "kernels/digest.hpp"
 #include "support/eventually.hpp"
 #include "support/gpu.hpp"
@@ -104,6 +105,13 @@ TEST_F(Cuda, TheDefaultStreamWaitsForWhatWasLeftOnTheSideStream) {
 TEST_F(Cuda, TheCallersGpuIsPutBack) {
   slot_->pack(runs(1));
   EXPECT_EQ(gpu::current_gpu(), gpu::kOtherGpu);
+}
+
+TEST_F(Cuda, OnlyLinksToAnNvSwitchAreCounted) {
+  EXPECT_EQ(device_->switch_links(), 12);
+  EXPECT_EQ(count_switch_links("0000:1c:00.0"), 0);
+  EXPECT_EQ(count_switch_links("0000:1d:00.0"), 0);
+  EXPECT_EQ(device_->switch_links(), 12) << "each call must have shut NVML down again";
 }
 
 TEST_F(Cuda, TheIdentityFollowsTheGpu) {

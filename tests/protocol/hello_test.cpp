@@ -80,6 +80,18 @@ TEST(Hello, HowNcclSharesMemoryMustBeAlikeOnlyWithinAHost) {
                                                                 "rank 2 has NCCL_CUMEM_ENABLE=0"));
 }
 
+TEST(Hello, PeersGetEightChannelsOnlyIfEveryNodeAllowsThem) {
+  Hellos hellos = on_gpus({"w", "x", "y", "z"});
+  hellos[0].switch_links = hellos[1].switch_links = 18;
+  hellos[2].host = hellos[3].host = "b";
+  EXPECT_EQ(choose_nccl_channels(hellos, {0, 1, 2, 3}), 2) << "PCIe joins ranks 2 and 3";
+  EXPECT_EQ(choose_nccl_channels(hellos, {0, 1, 2}), 8) << "rank 2 is alone on its node";
+  hellos[2].switch_links = hellos[3].switch_links = 3;
+  EXPECT_EQ(choose_nccl_channels(hellos, {0, 1, 2, 3}), 2);
+  hellos[2].switch_links = hellos[3].switch_links = 4;
+  EXPECT_EQ(choose_nccl_channels(hellos, {0, 1, 2, 3}), 8);
+}
+
 TEST(Hello, TheFirstTrainerLeadsAndUnnumberedEnginesStandAlone) {
   Hellos hellos = on_gpus({"", "", "", "", ""});
   EXPECT_THAT([&] { return form_rules(hellos, {}); }, throws<PlanError>("no rank is a trainer"));

@@ -125,7 +125,8 @@ TEST_F(Nccl, AFailureQuotesNcclsWarning) {
   expect_failure("no socket interface found");
 }
 
-TEST_F(Nccl, EachPeerGetsEnoughChannelsForANicAndTheirNumberIsBounded) {
+TEST_F(Nccl, EachPeerGetsTheChannelsThatWereChosenAndTheirNumberIsBounded) {
+  connector_ = nccl_connector(gpu::kGpu, rank_, size_, 8);
   warm_up();
   const ncclConfig_t config = gpu::last_config();
   EXPECT_EQ(config.nChannelsPerNetPeer, 8);
@@ -202,6 +203,9 @@ TEST_F(Nccl, SettingsInNcclsOwnFileCountUnlessTheEnvironmentHasThem) {
   setenv("NCCL_CUMEM_ENABLE", "1", 1);
   EXPECT_THAT(describe_nccl().on_one_host, testing::ElementsAre("NCCL_CUMEM_ENABLE on or unset"));
   unsetenv("NCCL_CUMEM_ENABLE");
+  EXPECT_TRUE(describe_nccl().may_use_nvlink);
+  std::ofstream(file) << "NCCL_P2P_DISABLE=1\n";
+  EXPECT_FALSE(describe_nccl().may_use_nvlink);
   unsetenv("NCCL_CONF_FILE");
   std::filesystem::remove(file);
 }

@@ -116,6 +116,7 @@ TEST_P(GpuHazard, AFailureToConnectLeavesEveryEngineServingTheOldVersion) {
         EXPECT_THAT([&] { peer.update(2); },
                     throws<TransportError>(text("rank ", victim, " failed"), obstacle.words));
         EXPECT_TRUE(peer.serves(1));
+        EXPECT_TRUE(rank() == 0 || gate().invalidations() == 1);
         gpu::fill_gpu(10'000 * kMebibyte, 0);
       }
     }
@@ -151,6 +152,31 @@ TEST_P(GpuHazard, AnUpdateOnKnownLinksNeitherConnectsNorShakesHands) {
   });
   peer.update(2);
   expect_unharmed(2);
+}
+
+TEST_P(GpuHazard, RanksOnNodesOfTheirOwnGetEightChannelsForEachPeer) {
+  peer.tap->host = text("host", rank());
+  start();
+  EXPECT_EQ(gpu::last_config().nChannelsPerNetPeer, 8);
+}
+
+TEST_P(GpuHazard, FailuresToConnectAndRefusalsLeaveNoSharedRingBehind) {
+  peer.options.share_rings = true;
+  share_device(rank() / 2);
+  start();
+  const auto live_blocks = [] {
+    return static_cast<std::int64_t>(gpu::calls("cudaMalloc") - gpu::calls("cudaFree"));
+  };
+  peer.broadcaster->release();
+  const std::int64_t before = live_blocks();
+  for (int attempt = 0; attempt < 3; ++attempt) {
+    if (rank() == 0) {
+      gpu::fail_next(attempt == 0 ? "ncclGetUniqueId" : "bootstrap", ncclInternalError);
+    }
+    EXPECT_THROW(peer.update(2), TransportError);
+    peer.broadcaster->release();
+    EXPECT_EQ(live_blocks(), before);
+  }
 }
 
 TEST_P(GpuHazard, MemoryThatTorchHasCachedServesTheRingAndNccl) {

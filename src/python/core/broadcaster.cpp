@@ -252,6 +252,7 @@ void bind_broadcaster(py::module_& module) {
       .def("leave", [](Gate::Step& step) { const Gate::Step left = std::move(step); });
   py::class_<Gate>(module, "Gate")
       .def("try_enter", &try_enter, "patience"_a)
+      .def_property_readonly("invalidations", &Gate::invalidations)
       .def_property_readonly("version", [](const Gate& gate) { return write(gate.version()); });
 
   // Its thread may be waiting for the GIL, and destroying it waits for that thread.

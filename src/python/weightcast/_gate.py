@@ -35,6 +35,14 @@ class Gate:
         """The last committed version, or None while the weights are not whole."""
         return self._native.version
 
+    @property
+    def invalidations(self) -> int:
+        """How often the weights have been given up, as each update does before it overwrites them.
+
+        If a failed update has left this as it was, it wrote nothing, on this rank or any other.
+        """
+        return self._native.invalidations
+
     @contextlib.contextmanager
     def enter(self, timeout: float | None = None) -> Iterator[int]:
         """Waits while the gate is shut, and gives the version. No weight changes inside.

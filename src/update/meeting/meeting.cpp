@@ -22,12 +22,13 @@ Seconds patience_of(const Options& options) {
 }
 
 protocol::Hello hello_of(const Job& job) {
-  const transport::NcclRequirements nccl = transport::describe_nccl();
+  const transport::NcclSetup nccl = transport::describe_nccl();
   return {.host = job.world.host(),
           .memory_domain = device::memory_domain(),
           .gpu = job.device->identity(),
           .nccl = nccl.everywhere,
           .nccl_on_host = nccl.on_one_host,
+          .switch_links = nccl.may_use_nvlink ? job.device->switch_links() : 0,
           .is_trainer = job.source != nullptr,
           .is_rollout = job.target != nullptr,
           .engine = job.engine_number,

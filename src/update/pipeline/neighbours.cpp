@@ -67,13 +67,6 @@ void Neighbours::publish(const Ring& ring) {
   notice.slot_bytes = ring.slot_bytes;
   notice.handle_size = std::min(handle.size(), notice.handle.size());
   std::copy_n(handle.begin(), notice.handle_size, notice.handle.begin());
-  keep(ring);
-}
-
-void Neighbours::keep(const Ring& ring) {
-  if (ring.exported.data && std::ranges::count(lent_rings_, ring.exported.data) == 0) {
-    lent_rings_.push_back(ring.exported.data);
-  }
 }
 
 Neighbours::Notice& Neighbours::notice_of(int lender) const {
@@ -87,7 +80,10 @@ Neighbours::Desk& Neighbours::desk(int lender, int reader) const {
 
 Loans::Loans(Neighbours& neighbours, const Ring& ring, protocol::Attempt attempt)
     : neighbours_(neighbours), attempt_(attempt), awaited_(ring.slots.size()) {
-  neighbours_.keep(ring);
+  const std::shared_ptr<std::byte>& data = ring.exported.data;
+  if (data && std::ranges::count(neighbours_.lent_rings_, data) == 0) {
+    neighbours_.lent_rings_.push_back(data);
+  }
 }
 
 void Loans::map_ring(int lender, device::Device& device, const device::Slot::Needs& needs) {

@@ -28,7 +28,7 @@ class Neighbours {
   [[nodiscard]] const Bytes& address() const { return own_board_.handle; }
   void meet(const std::map<int, Bytes>& addresses);
 
-  /// Tells the neighbours where this rank's ring is, and keeps it alive until `forget_rings`.
+  /// Tells the neighbours where this rank's ring is.
   void publish(const Ring& ring);
   /// Says that no reader has a ring mapped any more: all have voted, or have begun another update.
   void forget_rings() { lent_rings_.clear(); }
@@ -38,7 +38,6 @@ class Neighbours {
   struct Notice;
   struct Desk;
 
-  void keep(const Ring& ring);
   [[nodiscard]] Notice& notice_of(int lender) const;
   [[nodiscard]] Desk& desk(int lender, int reader) const;
 
@@ -53,7 +52,7 @@ class Neighbours {
 /// when it ends, so a lender can free its own between updates.
 class Loans {
  public:
-  /// `ring` is this rank's own, which it has published.
+  /// `ring` is this rank's own, which it has published. It lives at least until `forget_rings`.
   Loans(Neighbours& neighbours, const Ring& ring, protocol::Attempt attempt);
 
   /// Maps the ring that a lender has published, unless it is mapped already, for `borrow`.

@@ -118,6 +118,7 @@ void open_connection(Job& job, const plan::Itinerary& itinerary, const Bytes& in
 
 void reconnect(Job& job, const plan::Itinerary& itinerary, const protocol::Order& order,
                Courier& courier) {
+  job.crew->neighbours.forget_rings();
   courier.abort(job.wire);
   reserve_buffers(job, itinerary);
   job.crew->neighbours.meet(order.addresses);

@@ -20,6 +20,8 @@ std::optional<Gate::Step> Gate::try_enter(Seconds timeout) const {
 
 std::optional<Version> Gate::version() const { return state_->version(); }
 
+std::uint64_t Gate::invalidations() const { return state_->invalidations(); }
+
 Gate::Step::Step(std::shared_ptr<State> state, Version version)
     : state_(std::move(state)), version_(version) {}
 
@@ -69,6 +71,11 @@ std::optional<Version> Gate::State::version() const {
   return version_;
 }
 
+std::uint64_t Gate::State::invalidations() const {
+  const std::scoped_lock lock(mutex_);
+  return invalidations_;
+}
+
 std::uint64_t Gate::State::hold() {
   const std::scoped_lock lock(mutex_);
   limit_ = entered_;
@@ -102,6 +109,7 @@ void Gate::State::release() {
 void Gate::State::set_version(std::optional<Version> version) {
   const std::scoped_lock lock(mutex_);
   version_ = version;
+  invalidations_ += version ? 0 : 1;
 }
 
 void Gate::State::set_refusal(std::string refusal) {

@@ -25,6 +25,7 @@ class Gate::State {
   std::optional<Version> enter(std::optional<Clock::time_point> deadline);
   void leave() noexcept;
   [[nodiscard]] std::optional<Version> version() const;
+  [[nodiscard]] std::uint64_t invalidations() const;
 
   /// Admits no further step, and returns how many have entered so far.
   std::uint64_t hold();
@@ -50,6 +51,7 @@ class Gate::State {
   std::condition_variable changed_;
   std::optional<Version> version_;
   std::optional<std::uint64_t> limit_;  // of `entered_`, during a hold
+  std::uint64_t invalidations_ = 0;
   std::uint64_t entered_ = 0;
   int inside_ = 0;
   std::optional<std::string> closed_;

@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import functools
+import itertools
 import json
 import sys
 import threading
@@ -190,6 +191,32 @@ def test_resuming_can_be_left_to_the_caller():
         assert (engine.is_paused, engine.version) == (True, "1")
         engines.resume()
         assert not engine.is_paused
+
+
+@pytest.mark.parametrize("served_version", [None, 1])
+def test_engines_resume_after_a_failure_between_the_pause_and_the_first_write(
+    monkeypatch, served_version
+):
+    """That is when a handshake fails. Here the second worker's pause hook does."""
+    mishaps, workers = [], itertools.count()
+
+    def rollout(**fields):
+        if next(workers) == 1:
+            fields["pause"] = lambda: mishaps and mishaps.pop()()
+        return wc.Rollout(**fields)
+
+    monkeypatch.setattr("weightcast._engines._receiver.Rollout", rollout)
+    servers = StandIn(), StandIn()
+    with attach(*servers) as engines:
+        if served_version:
+            engines.update(served_version)
+        mishaps.append(fail("no route to host"))
+        with pytest.raises(wc.HookError, match="no route to host"):
+            engines.update(2)
+        assert [it.is_paused for it in servers] == [False, False]
+        assert not served_version or all(it.holds(weights(1)) for it in servers)
+        engines.update(3)
+    assert all(it.holds(weights(3)) for it in servers)
 
 
 def test_a_new_trainer_does_not_resume_what_an_earlier_one_tore():

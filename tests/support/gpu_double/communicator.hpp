@@ -37,6 +37,7 @@ class Communicator {
   const int rank;
   const int size;
   bool finalized = false;
+  std::atomic<bool> revoked = false;
   /// Held by whichever thread is inside a call, or has the communicator in an open group.
   std::recursive_mutex caller;
 

@@ -168,6 +168,7 @@ cudaError_t cudaGetDeviceCount(int* count) {
 cudaError_t cudaGetDeviceProperties(cudaDeviceProp* properties, int /*device*/) {
   return call(__func__, [&] {
     *properties = {};
+    properties->pciBusID = 0x1b;
     const std::int64_t serial = gpu::gpu_serial();
     std::memcpy(&properties->uuid, &serial, sizeof serial);
   });

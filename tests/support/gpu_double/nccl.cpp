@@ -108,11 +108,20 @@ bool join_group(const char* function, Operation operation, ncclComm_t handle, cu
   return allowed;
 }
 
+bool is_revoked(ncclComm_t handle) {
+  const std::scoped_lock lock(registry().mutex);
+  const auto found = registry().live.find(handle);
+  return found != registry().live.end() && found->second->revoked;
+}
+
 /// A call outside any group is a group of one. A failed call fails its group.
 ncclResult_t add(const char* function, Kind kind, const void* data, std::size_t count,
                  ncclDataType_t type, int peer, ncclComm_t handle, cudaStream_t stream) {
   ncclGroupStart();
   auto result = static_cast<ncclResult_t>(enter_on_gpu(function).value_or(ncclSuccess));
+  if (is_revoked(handle)) {
+    result = ncclInvalidUsage;
+  }
   pass_context_lock();  // NCCL asks CUDA whether the stream is capturing
   const std::span bytes(static_cast<std::byte*>(const_cast<void*>(data)), count);
   if (result == ncclSuccess && !(require(type == ncclUint8, "the double moves only ncclUint8") &&
@@ -257,6 +266,7 @@ ncclResult_t ncclGroupEnd() {
     group.claimed.comm->fail(error);
     return error;
   }
+  require(!group.claimed.comm->revoked, "a group was launched on a revoked communicator");
   group.claimed.comm->launch(std::move(group.operations), gpu::Stream::find(group.stream));
   return ncclInProgress;
 }
@@ -296,6 +306,7 @@ ncclResult_t ncclCommRevoke(ncclComm_t handle, int /*flags*/) {
   if (!require(found != gpu::registry().live.end(), __func__, " got a communicator that is gone")) {
     return ncclInvalidArgument;
   }
+  found->second->revoked = true;
   found->second->fail(ncclInternalError);
   return ncclInProgress;
 }

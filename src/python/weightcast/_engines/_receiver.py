@@ -44,9 +44,8 @@ class Receiver:
         self._token: str | None = None  # the Broadcaster's
         self._timeout = 0.0
         self._is_joining = False
-        self._is_writing = False  # from an update's pause until it, or a later one, commits
         self._touched: int | None = None  # the last `after` under which weights may have changed
-        self._sample: torch.Tensor | None = None  # of the last whole version
+        self._sample: torch.Tensor | None = None  # of the weights, if they are a whole version
 
     def carry_out(self, text: str) -> None:
         """Never raises. What goes wrong is logged, and is sent to the trainer if it can be."""
@@ -113,8 +112,7 @@ class Receiver:
 
     def _holds_last_version(self) -> bool:
         """Engines do not say that a deep sleep has dropped their weights, but a sample does."""
-        sample = None if self._is_writing else self._sample
-        return sample is not None and sample.equal(self._take_sample())
+        return self._sample is not None and self._sample.equal(self._take_sample())
 
     def _take_sample(self) -> torch.Tensor:
         held = (it.data for it in self._live.module.parameters() if it.numel() and not it.is_meta)
@@ -129,7 +127,7 @@ class Receiver:
         self.close()
         options = Options(**order["options"])
         self._timeout, self._touched, self._sample = options.timeout, None, None
-        self._is_joining, self._is_writing = True, False
+        self._is_joining = True
         try:
             world = join_engine(
                 store,
@@ -162,27 +160,19 @@ class Receiver:
             self._check_awake()
             parameters.check_bound()
 
-        def pause() -> None:
-            self._is_writing = True
-
-        def resume(_: int) -> None:
-            self._is_writing = False
-            self._sample = self._take_sample()
-
         device = self._live.device
         return Rollout(
             get_parameters=parameters.make,
             frozen=frozen,
             target_ready=target_ready,
-            pause=pause,
             invalidate_caches=parameters.finish,
-            resume=resume,
             gpu=device.index if device.type == "cuda" else None,
         )
 
     def _receive(self, order: dict[str, Any]) -> None:
         broadcaster = self._attached(order)
-        sample = self._sample
+        gate = broadcaster.gate
+        invalidations = gate.invalidations
         try:
             broadcaster.receive(timeout=self._timeout, after=order["after"])
         except DroppedError as error:
@@ -191,5 +181,7 @@ class Receiver:
         except (Error, TimeoutError) as error:  # the trainer's call has failed too, and knows why
             _log.warning("weightcast did not take the update: %s", error)
         finally:
-            if self._is_writing or self._sample is not sample:
-                self._touched = order["after"]
+            if gate.invalidations != invalidations:
+                self._touched, self._sample = order["after"], None
+                if gate.version is not None:
+                    self._sample = self._take_sample()

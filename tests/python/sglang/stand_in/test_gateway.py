@@ -11,6 +11,7 @@ from stand_in_model import checkpoint
 
 import weightcast as wc
 from weightcast._engines.sglang._buckets import Buckets
+from weightcast._engines.sglang._gateway import Gateway
 
 LOAD = "update_weights_from_distributed"
 
@@ -134,6 +135,22 @@ def test_a_server_that_dies_in_mid_transfer_is_named(serve):
     job = Job([engine(server, gateway_bytes=100_000)], timeout=3600)
     with job, pytest.raises(wc.EngineError, match=f"{server.url}.*got no reply"):
         job.update(1)
+
+
+def test_a_server_resumes_after_a_failure_between_the_pause_and_the_first_write(serve, monkeypatch):
+    """That is when a handshake fails."""
+
+    def begin_and_fail(gateway):
+        begin(gateway)
+        raise OSError("no route to host")
+
+    begin = Gateway._begin
+    monkeypatch.setattr(Gateway, "_begin", begin_and_fail)
+    server = serve()
+    with Job([engine(server)]) as job, pytest.raises(wc.HookError, match="no route to host"):
+        job.update(1)
+    assert server.holds(0)
+    assert not server.is_paused
 
 
 def test_a_new_trainer_resumes_a_torn_server_only_once_it_is_whole(serve):

@@ -106,10 +106,14 @@ class Gateway:
 
     def receive(self, after: int) -> None:
         assert self._broadcaster
+        gate = self._broadcaster.gate
+        invalidations = gate.invalidations
         try:
             # The trainer hears of a failure by itself.
             with contextlib.suppress(Error, TimeoutError):
                 self._broadcaster.receive(self._meeting.options.timeout, after=after)
+            if gate.invalidations == invalidations:
+                self._has_begun = False  # the update ended between its pause and its transfer
         finally:
             self._buckets.take()
             sending, self._sending = self._sending, []
