@@ -58,9 +58,9 @@ class Gateway:
                 "the gateway's broadcasts could deadlock beside the nccl transport. Leave "
                 "Options.transport out, or use weightcast's loader"
             )
-        is_on_gpu = kinds == {"cuda"} and gpu is not None
-        device = torch.device("cuda", gpu) if is_on_gpu else torch.device("cpu")
-        if is_on_gpu:
+        device = torch.device("cpu")
+        if kinds == {"cuda"} and gpu is not None:
+            device = torch.device("cuda", gpu)
             on_each(servers, check_cumem)
         self._device = device
         meeting.turns.expect_broadcasts(device)
