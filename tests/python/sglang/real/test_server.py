@@ -192,6 +192,13 @@ def test_a_running_request_is_aborted_kept_or_awaited(server, target, pause):
     if pause != "abort":
         versions = [span["version"] for span in outcome["weight_versions"]]
         assert versions == (["1", "2"] if pause == "keep" else ["1"])
+    if pause == "keep":
+        # The cache has the kept request's context, whose longer prefill may have rounded otherwise.
+        [[found, *_]] = server.generate(1)["meta_info"]["output_token_logprobs"]
+        old, new = (server.from_disk[seed][1][0][0] for seed in (1, 2))
+        assert abs(found - new) < abs(old - new) / 4
+        while is_busy(server):  # which flushes the cache
+            time.sleep(0.005)
     assert server.state() == server.from_disk[2]
 
 
