@@ -22,6 +22,7 @@ foreach(place gpu host)
   weightcast_add_pytest(cli.main_job.${place} test_main_job.py::test_on_the_${place}
     ENV ${mpi_settings} MPIRUN=${MPIEXEC_EXECUTABLE} PROPERTIES PROCESSORS 2)
 endforeach()
+set_tests_properties(cli.main_job.host PROPERTIES LABELS slow)
 set_tests_properties(cli.main_job.gpu PROPERTIES LABELS "gpu;slow")
 set_tests_properties(cli.gpu cli.main_job.gpu cli.main_job.host
   PROPERTIES REQUIRED_FILES $<TARGET_FILE:weightcast_cli>)

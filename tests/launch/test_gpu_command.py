@@ -235,6 +235,21 @@ def test_without_a_gpu_it_builds_and_runs_the_main_job_on_the_host(toy):
     assert "there is no GPU: nvidia-smi says 'No devices" in result.stderr.splitlines()[-1]
 
 
+def test_with_a_network_the_same_runner_works_in_an_environment_of_its_own(toy):
+    shutil.rmtree(toy.root / ".offline")
+    shutil.copy(ROOT / "environment.yml", toy.root)
+    toy.write("script(a.good true)\nscript(b.bad false)")
+    result = toy.run("--out", "out", "good")
+    assert result.returncode == 0, result.stdout + result.stderr
+    assert toy.results() == dict.fromkeys(["build", "machine", "a.good"], "passed")
+    assert ".env-gpu/bin/python" in toy.log("build")
+
+    broken = "add_custom_target(broken COMMAND false)\nadd_dependencies(gpu_tests broken)"
+    toy.write(f"script(a.good true)\n{broken}")
+    assert toy.run("--out", "out").returncode == 1
+    assert toy.results() == {"build": "FAILED", "machine": "passed", "a.good": "passed"}
+
+
 def test_a_failed_configuration_runs_nothing(toy):
     toy.write('message(FATAL_ERROR "the cause")')
     assert toy.offline().returncode == 1

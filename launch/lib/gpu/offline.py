@@ -77,10 +77,11 @@ def prepare(gpus: list[machine.Gpu]) -> list[str]:
         stamp.write_text(recipe)
     date_sources_no_later_than_now()
 
-    # The machine may have another Open MPI, or an older NCCL than torch's, on these paths.
+    # These paths may lead to another Open MPI, or to another NCCL or CUDA runtime than torch's.
     for variable in "OPAL_PREFIX", "PMIX_PREFIX", "PRTE_PREFIX":
         os.environ.pop(variable, None)
     prepend("PATH", PREFIX / "bin")
-    prepend("LD_LIBRARY_PATH", PREFIX / "lib", torch / "lib", torch.parent / "nvidia/nccl/lib")
+    wheels = sorted(torch.parent.glob("nvidia/*/lib"))
+    prepend("LD_LIBRARY_PATH", PREFIX / "lib", torch / "lib", *wheels)
     os.environ.setdefault("HOME", str(BUILD))  # Open MPI does not start without one
     return command
