@@ -59,7 +59,7 @@ def test_stages_run_in_order_on_a_build_for_this_gpu(toy):
         set_tests_properties(benchmarks.gpu PROPERTIES ENVIRONMENT OWN=a=b)
         add_test(NAME setup COMMAND touch fixture)
         set_tests_properties(setup PROPERTIES FIXTURES_SETUP files)
-        set_tests_properties(other PROPERTIES FIXTURES_REQUIRED files)
+        set_tests_properties(other PROPERTIES FIXTURES_REQUIRED files COST 100)
         add_test(NAME needs_no_gpu COMMAND false)
         """
     )
@@ -87,8 +87,6 @@ def test_only_a_test_that_ran_in_full_has_passed(toy):
         script(is_empty "echo '[==========] Running 0 tests from 0 test suites.'")
         script(exits_early "echo '[ RUN      ] A.b'")
         gpu_test(has_no_program no-such-program)
-        script(inverted true)
-        set_tests_properties(inverted PROPERTIES WILL_FAIL ON)
         add_test(NAME setup COMMAND false)
         set_tests_properties(setup PROPERTIES FIXTURES_SETUP files)
         script(lacks_its_fixture true)
@@ -104,7 +102,7 @@ def test_only_a_test_that_ran_in_full_has_passed(toy):
     )
     result = toy.offline(FINDINGS="99")
     assert result.returncode == 1
-    failed = "kernels.fails crashes exits_early inverted setup absent bad sanitizer.kernels.fails"
+    failed = "kernels.fails crashes exits_early setup absent bad sanitizer.kernels.fails"
     assert toy.results() == {
         **STEPS,
         **dict.fromkeys(failed.split(), "FAILED"),
@@ -116,7 +114,13 @@ def test_only_a_test_that_ran_in_full_has_passed(toy):
     assert "the cause" in result.stdout
     assert "good: passed (2 passed)" in result.stdout
     assert "assert 41 == 42" in toy.log("suites")  # although pytest never reached its summary
-    assert "14 of 18 steps did not pass" in result.stderr
+    assert "13 of 17 steps did not pass" in result.stderr
+
+
+def test_a_property_that_would_change_a_verdict_is_refused_even_without_a_gpu(toy):
+    toy.write("script(a true)\nset_tests_properties(a PROPERTIES WILL_FAIL ON)")
+    result = toy.offline(GPU="")
+    assert (result.returncode, "a has the property WILL_FAIL" in result.stderr) == (1, True)
 
 
 def test_a_skip_alone_fails_the_command(toy):

@@ -8,7 +8,7 @@ import sys
 from dataclasses import dataclass
 from pathlib import Path
 
-from . import machine
+from . import RefusalError, machine
 from .build import Test
 from .jobs import Job, Outcome
 
@@ -37,18 +37,13 @@ VARIABLES = {
     "PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1",
     "OMP_NUM_THREADS": "2",
 }
-HONOURED_PROPERTIES = {
-    "DEPENDS",  # CTest derives it from the fixtures
-    "ENVIRONMENT",
-    "FIXTURES_REQUIRED",
-    "FIXTURES_SETUP",
-    "LABELS",
-    "PROCESSORS",
-    "REQUIRED_FILES",
-    "RUN_SERIAL",
-    "SKIP_REGULAR_EXPRESSION",  # gtest_discover_tests sets it, to the mark that jobs.py reads
-    "TIMEOUT",
-    "WORKING_DIRECTORY",
+# The runner starts commands itself, and could pass a test wrongly if it ignored one of these.
+UNSUPPORTED_PROPERTIES = {
+    "DISABLED",
+    "ENVIRONMENT_MODIFICATION",
+    "FAIL_REGULAR_EXPRESSION",
+    "PASS_REGULAR_EXPRESSION",
+    "WILL_FAIL",
 }
 
 
@@ -123,11 +118,14 @@ class Planner:
                 job.ranks = workers * RANKS_OF_A_PYTEST_WORKER
             job.command[at : at + 2] = runner
 
+        if unsupported := UNSUPPORTED_PROPERTIES & test.properties.keys():
+            raise RefusalError(
+                f"{test.name} has the property {min(unsupported)}, which this command does not "
+                "support. Let the test's own command do that work."
+            )
         missing = [file.name for file in self.files_of(test) if not file.exists()]
         if missing or not test.command:
             job.rule_out(Outcome.NOT_BUILT, f"it lacks {' and '.join(missing) or 'its program'}")
-        elif unknown := sorted(test.properties.keys() - HONOURED_PROPERTIES):
-            job.rule_out(Outcome.FAILED, f"stages.py must be taught the property {unknown[0]}")
         return job
 
     def sanitized(self, test: Test) -> Job:
