@@ -80,7 +80,7 @@ def test_stages_run_in_order_on_a_build_for_this_gpu(toy):
 def test_only_a_test_that_ran_in_full_has_passed(toy):
     toy.write(
         """
-        script(kernels.fails "echo the cause && exit 3")
+        script(kernels.fails "echo a.cpp:1: Failure && echo the cause && seq 50 && exit 3")
         script(crashes "kill -SEGV $$")
         script(skips "echo '[  SKIPPED ] A.b (0 ms)'")
         script(disables "echo '  YOU HAVE 1 DISABLED TEST'")

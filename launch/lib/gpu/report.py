@@ -15,7 +15,7 @@ BYTES_OF_A_LOG = 12 << 20
 LONGEST_LINE = 2000
 LAST_LINES_KEPT = 40
 LINES_SHOWN = 6  # of a job that does not pass: its first errors, or else its last lines
-ERROR = re.compile(r"error:|Error\b|FAILED|Failure|NCCL WARN")
+ERROR = re.compile(r"[Ee]rror:|FAILED|Failure$|NCCL WARN")
 
 
 class Report:
@@ -55,8 +55,10 @@ class Report:
     def printed(self, job: Job, line: str) -> None:
         line = line[:LONGEST_LINE]
         self.last_lines[job].append(line)
-        if len(self.errors[job]) < LINES_SHOWN and ERROR.search(line):
-            self.errors[job].append(line)
+        errors = self.errors[job]
+        explains = errors and errors[-1].endswith("Failure")  # GoogleTest says why on the next line
+        if len(errors) < LINES_SHOWN and (explains or ERROR.search(line)):
+            errors.append(line)
         if self.sizes[job] > BYTES_OF_A_JOB or self.sizes[job.log] > BYTES_OF_A_LOG:
             self.left_out[job] += 1
             return
