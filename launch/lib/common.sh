@@ -76,10 +76,6 @@ configure() {
     -DCMAKE_CXX_COMPILER="$environment/bin/g++" -DCMAKE_PREFIX_PATH="$environment"
     -DWEIGHTCAST_CUDA="$cuda" -DWEIGHTCAST_TESTS=ON "${variant[@]}"
   )
-  if [[ $environment_name == .env-gpu ]]; then
-    # torch's CMake package does not look where conda keeps the toolkit's headers.
-    settings+=(-DCUDA_TOOLKIT_ROOT_DIR="$(echo "$environment"/targets/*-linux)")
-  fi
   if [[ -f $build/.settings && $(<"$build/.settings") == "${settings[*]}" ]]; then
     return
   fi

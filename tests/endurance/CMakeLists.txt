@@ -8,6 +8,7 @@ if(WEIGHTCAST_HAS_MPI)
     BACKENDS mpi gloo
     RANKS 3
     GLOO_RANKS 3
+    THOROUGH .
     TIMEOUT 600)
   # Two caches that fill slowly up to a bound, and so look like a leak: malloc's for each thread,
   # and torch's record of the last collectives.

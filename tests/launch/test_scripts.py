@@ -41,6 +41,8 @@ PROJECT = {
         enable_testing()
         add_test(NAME "a.b[2]" COMMAND true)
         add_test(NAME axb2 COMMAND true)
+        add_test(NAME sweep COMMAND true)
+        set_tests_properties(sweep PROPERTIES LABELS thorough)
         add_test(NAME broken COMMAND false)
         set_tests_properties(broken PROPERTIES LABELS slow)
         foreach(name piped scripted)
@@ -235,8 +237,10 @@ def test_a_tests_name_is_plain_text_and_must_match(checkout):
 
 def test_several_names_run_together_and_each_must_match(checkout):
     assert "out of 2" in checkout.run("test", "axb2", "scripted").stdout
-    assert "out of 3" in checkout.run("test", "--also", "axb2", "scripted").stdout
-    refused = checkout.run("test", "--also", "axb2", "absent")
+    assert "out of 2" in checkout.run("test").stdout
+    assert "out of 3" in checkout.run("test", "--thorough").stdout
+    assert "out of 4" in checkout.run("test", "--thorough", "axb2", "scripted").stdout
+    refused = checkout.run("test", "--thorough", "axb2", "absent")
     assert (refused.returncode, refused.stdout) == (1, "")
     assert "no test's name contains 'absent'" in refused.stderr
 

@@ -8,6 +8,7 @@ weightcast_add_rank_tests(parity
   LINK rl_policy
   SUITES Parity Control RawWrite
   BACKENDS mpi
-  RANKS 4)
+  RANKS 4
+  THOROUGH Control)
 
 weightcast_add_pytest(examples.rl_loop test_rl_loop.py ENV ${mpi_settings} OMP_NUM_THREADS=1)

@@ -39,6 +39,7 @@ set(full_cache gpu/test_full_cache.py)
 set(all_but_full_cache --ignore=${CMAKE_CURRENT_SOURCE_DIR}/${full_cache})
 weightcast_add_python_test(gpu_on_host gpu ENV WEIGHTCAST_TEST_DEVICE=cpu
   OPTIONS ${all_but_full_cache} --ignore=${CMAKE_CURRENT_SOURCE_DIR}/gpu/test_cuda.py)
+set_tests_properties(python.gpu_on_host PROPERTIES LABELS thorough)
 if(WEIGHTCAST_HAS_CUDA AND WEIGHTCAST_HAS_MPI)
   weightcast_add_python_test(gpu gpu ENV WEIGHTCAST_TEST_DEVICE=cuda OPTIONS ${all_but_full_cache})
   weightcast_add_python_test(gpu_full_cache ${full_cache} ENV WEIGHTCAST_TEST_DEVICE=cuda

@@ -43,9 +43,10 @@ set(WEIGHTCAST_TEST_BACKENDS ${backends} CACHE INTERNAL "")
 #               A suite that is not listed does not run.
 #   GPU_SUITES  those of them that run on a real GPU
 #   BACKENDS    only these, of those that the build has
+#   THOROUGH    a regular expression for the names of the runs that get that label
 #   TIMEOUT     seconds for a run, 180 by default
 function(weightcast_add_rank_tests name)
-  cmake_parse_arguments(PARSE_ARGV 1 ARG "" "TIMEOUT"
+  cmake_parse_arguments(PARSE_ARGV 1 ARG "" "THOROUGH;TIMEOUT"
     "SOURCES;LINK;RANKS;GLOO_RANKS;GPU_RANKS;SUITES;GPU_SUITES;BACKENDS")
   if(NOT ARG_TIMEOUT)
     set(ARG_TIMEOUT 180)
@@ -79,14 +80,18 @@ function(weightcast_add_rank_tests name)
     endif()
 
     foreach(ranks IN LISTS sizes)
-      set(run ${backend}.np${ranks})
-      foreach(suite IN LISTS suites)
-        weightcast_add_rank_run(${name}.${suite}.${run} ${program} ${ranks} ${ARG_TIMEOUT}
-          "${suite}.*:*/${suite}.*" ${labels})
-      endforeach()
-      if(NOT suites)
-        weightcast_add_rank_run(${name}.${run} ${program} ${ranks} ${ARG_TIMEOUT} "*" ${labels})
+      set(tests ${name}.${backend}.np${ranks})
+      set(filters *)
+      if(suites)
+        list(TRANSFORM suites REPLACE .+ "${name}.\\0.${backend}.np${ranks}" OUTPUT_VARIABLE tests)
+        list(TRANSFORM suites REPLACE .+ "\\0.*:*/\\0.*" OUTPUT_VARIABLE filters)
       endif()
+      foreach(test filter IN ZIP_LISTS tests filters)
+        weightcast_add_rank_run(${test} ${program} ${ranks} ${ARG_TIMEOUT} ${filter} ${labels})
+        if(ARG_THOROUGH AND test MATCHES "${ARG_THOROUGH}" AND NOT labels)
+          set_tests_properties(${test} PROPERTIES LABELS thorough)
+        endif()
+      endforeach()
     endforeach()
   endforeach()
 endfunction()

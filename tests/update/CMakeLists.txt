@@ -10,14 +10,16 @@ weightcast_add_rank_tests(update
   RANKS 2 3 5
   GLOO_RANKS 3
   GPU_SUITES Generation
-  GPU_RANKS 3)
+  GPU_RANKS 3
+  THOROUGH "Property.(gloo|nccl-double.np[35]|mpi.np5)")
 
 weightcast_add_rank_tests(faults
   SOURCES agreement_test.cpp bucket_test.cpp deadline_test.cpp
   LINK update_support
   SUITES Agreement Buckets Deadline Sharding Streams
   RANKS 6
-  GLOO_RANKS 6)
+  GLOO_RANKS 6
+  THOROUGH "(Buckets|Deadline).(gloo|nccl-double)")
 
 weightcast_add_rank_tests(engine
   SOURCES check_test.cpp quantised_test.cpp reload_test.cpp sleep_test.cpp
@@ -27,7 +29,7 @@ weightcast_add_rank_tests(engine
   GLOO_RANKS 4
   GPU_SUITES Allocators Check
   GPU_RANKS 4)
-weightcast_add_rank_run(engine.Sequences.mpi.np1 engine_mpi_test 1 180 "Sequences.*")
+weightcast_add_rank_run(engine.Sequences.mpi.np1 engine_mpi_test 1 180 "Sequences.*" thorough)
 
 weightcast_add_rank_tests(deltas
   SOURCES delta_test.cpp
@@ -51,7 +53,8 @@ weightcast_add_rank_tests(survival
   SOURCES survival_test.cpp
   LINK update_support nlohmann_json::nlohmann_json
   RANKS 6
-  GLOO_RANKS 6)
+  GLOO_RANKS 6
+  THOROUGH "gloo|nccl-double")
 
 weightcast_add_rank_tests(colocation
   SOURCES colocation_test.cpp
@@ -60,11 +63,18 @@ weightcast_add_rank_tests(colocation
   RANKS 2 4)
 
 if(WEIGHTCAST_HAS_CUDA)
+  weightcast_add_rank_tests(gpu_hazard
+    SOURCES gpu_hazard_test.cpp
+    LINK update_support NCCL::nccl
+    BACKENDS nccl-double
+    RANKS 3)
+
   weightcast_add_rank_tests(gpu_failure
-    SOURCES gpu_failure_test.cpp gpu_hazard_test.cpp
+    SOURCES gpu_failure_test.cpp
     LINK update_support NCCL::nccl
     BACKENDS nccl-double
     RANKS 3
+    THOROUGH .
     TIMEOUT 600)  # its thousands of short waits take 15 times as long on a busy machine
   target_link_libraries(gpu_failure_nccl-double_test PRIVATE no_dns)
 endif()
