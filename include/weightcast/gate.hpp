@@ -47,7 +47,8 @@ class Gate {
   /// The last committed version, or nothing while the weights are not whole.
   [[nodiscard]] std::optional<Version> version() const;
   /// How often the weights have been given up, as each update does just before it overwrites them.
-  /// If a failed update has left this as it was, it wrote nothing, on this rank or any other.
+  /// If a failed update has left this as it was, it wrote nothing on this rank. Nor did it on any
+  /// other, unless `min_engines` let it go on without this one.
   [[nodiscard]] std::uint64_t invalidations() const;
 
  private:

@@ -39,7 +39,8 @@ class Gate:
     def invalidations(self) -> int:
         """How often the weights have been given up, as each update does before it overwrites them.
 
-        If a failed update has left this as it was, it wrote nothing, on this rank or any other.
+        If a failed update has left this as it was, it wrote nothing on this rank. Nor did it on
+        any other, unless `min_engines` let it go on without this one.
         """
         return self._native.invalidations
 

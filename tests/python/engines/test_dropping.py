@@ -79,6 +79,24 @@ def test_min_engines_goes_on_without_a_server_that_is_unreachable():
     assert (sound.holds(weights(1)), sound.is_paused) == (True, False)
 
 
+def test_under_min_engines_one_servers_word_does_not_vouch_for_a_silent_one():
+    sound, silent = StandIn(), StandIn()
+
+    def fall_silent():
+        silent.hooks["/init_weight_transfer_engine"] = fail("gone")
+        raise RuntimeError("gone")
+
+    with attach(sound, silent, options=dataclasses.replace(OPTIONS, min_engines=2)) as engines:
+        engines.update(1)
+        silent.hooks["/update_weights"] = fall_silent
+        with pytest.raises(wc.EngineError, match="gone"):
+            engines.update(2)
+        silent.hooks.clear()
+        with pytest.raises(wc.EngineError, match="update again before resuming"):
+            engines.resume()
+    assert (sound.is_paused, silent.is_paused) == (False, True)
+
+
 def test_min_engines_is_a_floor_and_spares_another_trainers_engine():
     one, other = StandIn(), StandIn()
     with attach(one, other, options=dataclasses.replace(OPTIONS, min_engines=1)) as engines:

@@ -297,9 +297,11 @@ class Attachment:
         if receiving:
             self._successes(receiving)
         intact = self._successes(self._fleet.start("abandon the update", lambda it: it.abandon()))
-        # No rank writes before all have agreed to, so one engine's word covers any that is silent.
         if intact and all(intact.values()):
-            self._is_torn = was_torn
+            # No rank writes before all have agreed to, so one engine's word covers any that is
+            # silent. With min_engines it may not, since the update can go on without that engine.
+            is_sure = self._options.min_engines is None or len(intact) == len(self._fleet.engines)
+            self._is_torn = was_torn or not is_sure
             if not was_torn:
                 paused = [engine for engine in running if engine in intact]
                 resuming = Requests(paused, "resume", lambda engine: engine.resume())
