@@ -17,6 +17,9 @@ std::unique_ptr<transport::Connector> nccl_among(std::vector<int> ranks, const p
                                                  std::optional<int> gpu) {
   std::erase_if(ranks, [&](int other) { return !roster.sharing().on_wire(other); });
   const int channels = protocol::choose_nccl_channels(hellos, ranks);
+  if (rank == ranks.front()) {
+    log::debug(text("NCCL gets ", channels, " channels for each peer on another node"));
+  }
   return transport::connector_among(std::move(ranks), rank, [&](int number, int size) {
     return transport::nccl_connector(gpu.value_or(0), number, size, channels);
   });

@@ -17,8 +17,8 @@ LOOPBACK = {
 }
 NCCL = ["--transport", "nccl", "--no-share-rings"]
 # Both are within launch/test-gpu's limits, so that a hang fails one case, and ranks name its cause.
-RANK_TIMEOUT = 45
-PATIENCE = 100
+RANK_TIMEOUT = 40
+PATIENCE = 70
 
 
 def output_of(ranks, script):

@@ -208,6 +208,7 @@ def test_pytest_gets_the_workers_that_the_gpus_memory_allows(toy, gibibytes, wor
         foreach(name wide alone)
           gpu_test(${name} echo -m pytest ${name})
         endforeach()
+        set_tests_properties(wide PROPERTIES PROCESSORS 3)
         set_tests_properties(alone PROPERTIES RUN_SERIAL ON)
         """
     )

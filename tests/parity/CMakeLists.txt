@@ -11,4 +11,5 @@ weightcast_add_rank_tests(parity
   RANKS 4
   THOROUGH Control)
 
-weightcast_add_pytest(examples.rl_loop test_rl_loop.py ENV ${mpi_settings} OMP_NUM_THREADS=1)
+weightcast_add_pytest(examples.rl_loop test_rl_loop.py ENV ${mpi_settings} OMP_NUM_THREADS=1
+  PROPERTIES LABELS thorough)

@@ -39,9 +39,10 @@ set(full_cache gpu/test_full_cache.py)
 set(all_but_full_cache --ignore=${CMAKE_CURRENT_SOURCE_DIR}/${full_cache})
 weightcast_add_python_test(gpu_on_host gpu ENV WEIGHTCAST_TEST_DEVICE=cpu
   OPTIONS ${all_but_full_cache} --ignore=${CMAKE_CURRENT_SOURCE_DIR}/gpu/test_cuda.py)
-set_tests_properties(python.gpu_on_host PROPERTIES LABELS thorough)
+set_tests_properties(python.gpu_on_host python.sglang_stand_in PROPERTIES LABELS thorough)
 if(WEIGHTCAST_HAS_CUDA AND WEIGHTCAST_HAS_MPI)
-  weightcast_add_python_test(gpu gpu ENV WEIGHTCAST_TEST_DEVICE=cuda OPTIONS ${all_but_full_cache})
+  weightcast_add_python_test(gpu gpu ENV WEIGHTCAST_TEST_DEVICE=cuda OPTIONS ${all_but_full_cache}
+    PROPERTIES PROCESSORS 3)
   weightcast_add_python_test(gpu_full_cache ${full_cache} ENV WEIGHTCAST_TEST_DEVICE=cuda
     PROPERTIES RUN_SERIAL ON)
   set_tests_properties(python.gpu python.gpu_full_cache PROPERTIES LABELS "gpu;slow")

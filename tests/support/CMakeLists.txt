@@ -43,7 +43,8 @@ set(WEIGHTCAST_TEST_BACKENDS ${backends} CACHE INTERNAL "")
 #               A suite that is not listed does not run.
 #   GPU_SUITES  those of them that run on a real GPU
 #   BACKENDS    only these, of those that the build has
-#   THOROUGH    a regular expression for the names of the runs that get that label
+#   THOROUGH    a regular expression for the names of the runs that get that label. All runs on a
+#               backend after the first get it too.
 #   TIMEOUT     seconds for a run, 180 by default
 function(weightcast_add_rank_tests name)
   cmake_parse_arguments(PARSE_ARGV 1 ARG "" "THOROUGH;TIMEOUT"
@@ -55,6 +56,7 @@ function(weightcast_add_rank_tests name)
   target_link_libraries(${name}_cases PUBLIC test_ranks ${ARG_LINK})
   weightcast_compile_quickly(${name}_cases ${ARG_LINK})
   add_custom_target(${name}_test)
+  set(thorough "${ARG_THOROUGH}")
 
   foreach(backend IN LISTS WEIGHTCAST_TEST_BACKENDS)
     set(sizes ${ARG_RANKS})
@@ -88,11 +90,12 @@ function(weightcast_add_rank_tests name)
       endif()
       foreach(test filter IN ZIP_LISTS tests filters)
         weightcast_add_rank_run(${test} ${program} ${ranks} ${ARG_TIMEOUT} ${filter} ${labels})
-        if(ARG_THOROUGH AND test MATCHES "${ARG_THOROUGH}" AND NOT labels)
+        if(thorough AND test MATCHES "${thorough}" AND NOT labels)
           set_tests_properties(${test} PROPERTIES LABELS thorough)
         endif()
       endforeach()
     endforeach()
+    set(thorough .)
   endforeach()
 endfunction()
 

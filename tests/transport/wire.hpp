@@ -5,6 +5,7 @@
 #include <mpi.h>
 
 #include <algorithm>
+#include <cstdlib>
 #include <deque>
 #include <numeric>
 #include <random>
@@ -89,8 +90,11 @@ class Wire : public testing::Test {
     if (options.transport == Transport::mpi) {
       return mpi_connector(fabric(), members);
     }
+    // Ranks that share a GPU each count as a node, which allows the most channels.
+    const int channels =
+        std::getenv("NCCL_HOSTID") != nullptr ? kNcclChannelsPerNetPeer : kNcclChannelsOverPcie;
     return connector_among(members, rank_, [&](int rank, int size) {
-      return options.gpu ? nccl_connector(*options.gpu, rank, size)
+      return options.gpu ? nccl_connector(*options.gpu, rank, size, channels)
                          : test::torch_connector(rank, size);
     });
   }

@@ -11,15 +11,14 @@ weightcast_add_rank_tests(update
   GLOO_RANKS 3
   GPU_SUITES Generation
   GPU_RANKS 3
-  THOROUGH "Property.(gloo|nccl-double.np[35]|mpi.np5)")
+  THOROUGH Property.mpi.np5)
 
 weightcast_add_rank_tests(faults
   SOURCES agreement_test.cpp bucket_test.cpp deadline_test.cpp
   LINK update_support
   SUITES Agreement Buckets Deadline Sharding Streams
   RANKS 6
-  GLOO_RANKS 6
-  THOROUGH "(Buckets|Deadline).(gloo|nccl-double)")
+  GLOO_RANKS 6)
 
 weightcast_add_rank_tests(engine
   SOURCES check_test.cpp quantised_test.cpp reload_test.cpp sleep_test.cpp
@@ -53,8 +52,7 @@ weightcast_add_rank_tests(survival
   SOURCES survival_test.cpp
   LINK update_support nlohmann_json::nlohmann_json
   RANKS 6
-  GLOO_RANKS 6
-  THOROUGH "gloo|nccl-double")
+  GLOO_RANKS 6)
 
 weightcast_add_rank_tests(colocation
   SOURCES colocation_test.cpp

@@ -15,4 +15,5 @@ if __name__ == "__main__":
         if name.startswith(("CUDA", "LD_", "NCCL_", "OMPI_", "PYTORCH_")):
             print(f"{name}={value}")
     subprocess.run(["nvidia-smi"], check=False)
+    subprocess.run(["nvidia-smi", "nvlink", "--status"], check=False)
     print(f"{torch.ones(3, device='cuda').sum().item():.0f} ones were summed on the GPU.")

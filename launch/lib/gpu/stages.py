@@ -27,7 +27,6 @@ PART_FOR_A_SETUP = 1 / 3  # a fixture's setup runs beside the build
 
 # Tests provoke failing CUDA calls on purpose, which the sanitizer would count as errors.
 SANITIZER_FLAGS = ["--tool", "memcheck", "--report-api-errors", "no", "--error-exitcode", "99"]
-RANKS_OF_A_PYTEST_WORKER = 2  # on the GPU, on average: its ranks spend much of their time starting
 MOST_PYTEST_WORKERS = 4
 VARIABLES = {
     "NCCL_DEBUG": "WARN",
@@ -112,10 +111,10 @@ class Planner:
             del job.variables["OMP_NUM_THREADS"]
         if (at := pytest_position(job.command)) is not None:
             runner = ["-P", str(Path(__file__).with_name("run_pytest.py"))]
-            workers = min(MOST_PYTEST_WORKERS, self.ranks // (3 * RANKS_OF_A_PYTEST_WORKER))
+            workers = min(MOST_PYTEST_WORKERS, self.ranks // 2 // ranks_of(test))
             if workers > 1 and not alone and importlib.util.find_spec("xdist"):
                 runner += ["-p", "xdist.plugin", "-n", str(workers)]
-                job.ranks = workers * RANKS_OF_A_PYTEST_WORKER
+                job.ranks = workers * ranks_of(test)
             job.command[at : at + 2] = runner
 
         if unsupported := UNSUPPORTED_PROPERTIES & test.properties.keys():

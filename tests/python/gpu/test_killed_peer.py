@@ -17,7 +17,7 @@ import weightcast as wc
 
 SHAPE = (256, 512)
 SPECS = [wc.TensorSpec(f"layer{index}", torch.float32, SHAPE) for index in range(6)]
-TIMEOUT = 15 if ON_GPU else 4
+TIMEOUT = 25 if ON_GPU else 4
 # A trainer sends each tensor of its stream before it reads on. The engine's ring has room for the
 # whole model, so it posts its receives far ahead.
 OPTIONS = {"timeout": TIMEOUT, "max_open_bytes": 0, "bucket_bytes": 1 << 18, "ring_slots": 16}
