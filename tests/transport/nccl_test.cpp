@@ -149,6 +149,7 @@ TEST_F(Nccl, PollingAndAbortingGoOnWhileAnotherThreadHoldsTheContextsLock) {
   const std::future<void> launch = lock_context();
   EXPECT_EQ(poll(1, std::chrono::milliseconds(20)), 0);
   abort_and_recover();
+  launch.wait();
 }
 
 TEST_F(Nccl, AThreadThatIsStuckInsideNcclIsFreedByARevokeBeforeTheAbort) {
@@ -161,6 +162,7 @@ TEST_F(Nccl, AThreadThatIsStuckInsideNcclIsFreedByARevokeBeforeTheAbort) {
   const std::future<void> launched = launch.get_future().get();
   test::barrier();
   const std::weak_ptr<void> lent = abort();
+  launched.wait();
   EXPECT_TRUE(test::eventually([&] { return lent.expired(); }));
   EXPECT_EQ(gpu::calls("ncclCommRevoke"), 1);
   EXPECT_EQ(gpu::calls("ncclCommAbort"), 1);
