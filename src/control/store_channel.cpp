@@ -59,8 +59,10 @@ class StoreChannel final : public Channel {
     if (book_->is_founder(rank)) {
       office_->write_off(*member);
     } else {
-      book_->remove(*member);
+      // Once a member has no rank, another thread may make the office forget that it has left. A
+      // dismissal after that would leave a goodbye in the store that nobody collects.
       office_->dismiss(*member);
+      book_->remove(*member);
       mourned_.erase(rank);
       expects_strays_ = true;
     }
