@@ -120,10 +120,10 @@ c10::Stream exchange_stream(c10::Stream stream) {
                    [&](const auto& torch) { return torch.exchangeStream(stream); });
 }
 
-CudaEvent::CudaEvent(int gpu) : gpu_(gpu) {
+CudaEvent::CudaEvent(int gpu, unsigned flags) : gpu_(gpu) {
   const OnGpu on(gpu_);
   cudaEvent_t event = nullptr;
-  check_cuda(cudaEventCreateWithFlags(&event, cudaEventDisableTiming), "making an event");
+  check_cuda(cudaEventCreateWithFlags(&event, flags), "making an event");
   event_ = own(gpu_, event, cudaEventDestroy);
 }
 

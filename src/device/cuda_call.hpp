@@ -54,12 +54,13 @@ c10::Stream exchange_stream(c10::Stream stream);
 /// Done until it is first recorded.
 class CudaEvent final : public Event {
  public:
-  explicit CudaEvent(int gpu);
+  explicit CudaEvent(int gpu, unsigned flags = cudaEventDisableTiming);
 
   void record(cudaStream_t stream);
   /// Makes later work on that stream wait for the event.
   void block(cudaStream_t stream);
   [[nodiscard]] bool done() override;
+  [[nodiscard]] cudaEvent_t handle() const { return event_.get(); }
 
  private:
   int gpu_;

@@ -15,33 +15,22 @@ constexpr int kWarmUps = 2;
 /// An event that takes the time, recorded on the current stream.
 class Timestamp final : public device::Event {
  public:
-  explicit Timestamp(int gpu) {
-    cudaEvent_t event = nullptr;
-    check_cuda(cudaEventCreateWithFlags(&event, cudaEventDefault), "making an event");
-    event_.reset(event, cudaEventDestroy);
-    check_cuda(cudaEventRecord(event, device::current_stream(gpu)), "recording an event");
+  explicit Timestamp(int gpu) : event_(gpu, cudaEventDefault) {
+    event_.record(device::current_stream(gpu));
   }
 
-  bool done() override {
-    const cudaError_t code = cudaEventQuery(event_.get());
-    if (code == cudaErrorNotReady) {
-      cudaGetLastError();
-      return false;
-    }
-    check_cuda(code, "waiting for a stream");
-    return true;
-  }
+  bool done() override { return event_.done(); }
 
   [[nodiscard]] double seconds_since(const Timestamp& start) {
-    await(*this);
+    await(event_);
     float milliseconds = 0;
-    check_cuda(cudaEventElapsedTime(&milliseconds, start.event_.get(), event_.get()),
+    check_cuda(cudaEventElapsedTime(&milliseconds, start.event_.handle(), event_.handle()),
                "reading two events");
     return milliseconds / 1e3;
   }
 
  private:
-  std::shared_ptr<CUevent_st> event_;
+  device::CudaEvent event_;
 };
 
 /// Stops the current stream until the result is set or destroyed. A call that loads a kernel or
