@@ -327,6 +327,55 @@ def test_every_trainer_rank_gets_the_same_result_or_error():
     assert f"vLLM at {nobody} failed to get ready: /is_paused got no reply" in first
 
 
+def on_two_ranks(engines, work):
+    """What `work(attachment, rank)` gives on each rank of a trainer."""
+    port = free_port()
+
+    def train(rank):
+        trainer = Source([("embed", "gate"), ("up", "norm")][rank]).trainer
+        targets = [wc.VLLM(it) for it in engines]
+        with wc.attach(trainer, targets, options=OPTIONS, rank=rank, size=2, port=port) as attached:
+            return work(attached, rank)
+
+    return in_threads(*(functools.partial(train, rank) for rank in (0, 1)))
+
+
+def test_every_rank_may_resume_after_a_failure_that_wrote_nothing():
+    engine = StandIn()
+
+    def work(engines, rank):
+        engines.update(1, resume=False)
+        if rank == 0:
+            engine.hooks["/pause"] = fail("busy")
+        with pytest.raises(wc.EngineError, match="busy"):
+            engines.update(2)
+        engines.resume()
+
+    on_two_ranks([engine], work)
+    assert (engine.holds(weights(1)), engine.is_paused) == (True, False)
+
+
+@pytest.mark.parametrize("resume", [True, False])
+def test_the_report_counts_all_the_time_that_a_server_refuses_work(resume):
+    quick, slow, delay = StandIn(), StandIn(), 0.1
+    routes = ["/is_paused", "/pause", "/start_weight_update", "/reset_prefix_cache", "/wake_up"]
+
+    def work(engines, rank):
+        if rank == 0:
+            slow.hooks = dict.fromkeys(routes, lambda: time.sleep(delay))
+        began = time.perf_counter()
+        return engines.update(1, resume=resume), time.perf_counter() - began
+
+    (report, whole_call), (other, _) = on_two_ranks([quick, slow], work)
+    phases = report.phases
+    assert report == other
+    assert min(phases.prepare, phases.drain, phases.transfer / 2) >= delay
+    assert phases.resume >= delay * resume
+    assert report.pause_seconds == pytest.approx(phases.drain + phases.transfer + phases.resume)
+    assert report.seconds == pytest.approx(phases.prepare + report.pause_seconds)
+    assert report.seconds <= whole_call
+
+
 def test_staged_mode_is_refused_before_any_request():
     engine = StandIn()
     with pytest.raises(wc.UsageError, match="cannot stage"):

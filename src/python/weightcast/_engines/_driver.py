@@ -6,16 +6,14 @@ import contextlib
 import dataclasses
 import json
 import logging
-import operator
 import uuid
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import partial
-from typing import Self, TypeVar, get_args
+from typing import Self, TypeVar
 
 from weightcast import (
     Broadcaster,
     ClosedError,
-    DroppedEngine,
     EngineError,
     Error,
     HookError,
@@ -25,23 +23,29 @@ from weightcast import (
     Report,
     Stream,
     Trainer,
-    UsageError,
     join_trainer,
+)
+from weightcast._engines._arguments import (
+    check_options,
+    check_pause,
+    checked_engines,
+    checked_place,
+    checked_version,
 )
 from weightcast._engines._engine import Engine, Meeting, Pause
 from weightcast._engines._fleet import Fleet
+from weightcast._engines._outcome import Outcome
 from weightcast._engines._rendezvous import Rendezvous, raise_if_given_up
 from weightcast._engines._requests import Requests
 from weightcast._engines._turns import Turns
 from weightcast._engines.servers import VLLM, SGLang
 from weightcast._names import list_of_names
-from weightcast._store import LOOPBACK, address_towards, launched_as
+from weightcast._store import LOOPBACK, address_towards
 
 Result = TypeVar("Result")
 
 _log = logging.getLogger("weightcast")
 _SIZES = "attach/sizes"
-_DROPPED = "attach/dropped"
 _CLOSE_SECONDS = 10.0
 
 
@@ -68,22 +72,11 @@ def attach(
         port: The store's. By default the system picks it, and torch.distributed tells the others.
         rank: With `size`, this rank's place in the trainer. By default that in torch.distributed.
     """
-    if not isinstance(engines, Sequence) or not all(
-        isinstance(it, VLLM | SGLang) for it in engines
-    ):
-        raise UsageError("engines must be a list such as [weightcast.VLLM('http://host:8000')]")
-    driven = [it._engine for it in engines]
-    servers = [server for engine in driven for server in engine.servers]
-    if not servers or any(servers.count(server) > 1 for server in servers):
-        raise UsageError("engines must list at least one engine, and none twice")
-    if pause not in get_args(Pause):
-        raise UsageError(f"pause is {pause!r}; choose 'abort', 'wait' or 'keep'")
-    if rank is None and size is None:
-        rank, size = launched_as()
-    if rank is None or size is None or not 0 <= rank < size:
-        raise UsageError(f"rank is {rank} and size is {size}; give both, with 0 <= rank < size")
+    driven = checked_engines(engines)
+    check_pause(pause)
+    rank, size = checked_place(rank, size)
     options = options or Options()
-    _check_options(options, len(engines))
+    check_options(options, len(engines))
     rendezvous = Rendezvous(rank, size, address, port, options)
     return Attachment(trainer, driven, pause, options, rendezvous, rank, size)
 
@@ -127,13 +120,18 @@ class Attachment:
 
         After a failure that wrote anything, all engines stay paused until an update succeeds.
 
+        The report's `seconds` are those of this call on rank 0. Its `pause_seconds` run from the
+        first request to pause until the last engine has resumed, or else until the call ends.
+
         Args:
             only: Sends only these tensors, as in `Broadcaster.update`.
             resume: If False, the engines stay paused for the caller to wake or `resume`.
         """
         broadcaster = self._open()
+        assert self._rendezvous
+        outcome = Outcome(self._rendezvous.store)
         # Refused here, before any engine is paused for it.
-        version = _checked_version(version)
+        version = checked_version(version)
         only = None if only is None else list_of_names("only", only)
         running: list[Engine] = []
 
@@ -146,13 +144,16 @@ class Attachment:
         def pause() -> None:
             drains = self._pause == "wait"
             timeout = self._options.join_timeout if drains else self._options.timeout
+            outcome.end("prepare")
             self._ask("pause", lambda engine: engine.pause(self._pause), timeout)
+            outcome.end("drain")
 
         def finish(receiving: Requests[None]) -> None:
             self._fleet.follow(report.dropped)
             self._fleet.results(receiving, self._options.timeout)
             self._ask("finish the update", lambda engine: engine.finish())
             self._ask("take the version", lambda engine: engine.label(version))
+            outcome.end("transfer")
 
         broadcaster.together(inspect)
         receiving = None
@@ -167,21 +168,11 @@ class Attachment:
             self._recover(error, lambda: self._back_out(receiving, running))
             raise
         self._is_torn, self._has_updated = False, True
-        if resume:
-            self.resume()
-        return self._with_drops(report)
+        return self._conclude(report, outcome, resume)
 
     def resume(self) -> None:
         """Resumes the engines after `update(resume=False)`. That update must have succeeded."""
-
-        def work() -> None:
-            if self._is_torn:
-                raise EngineError("the last update failed part-way; update again before resuming")
-            if not self._has_updated:
-                raise EngineError("what the engines hold is unknown; update them before resuming")
-            self._ask("resume", lambda engine: engine.resume())
-
-        self._open().together(work)
+        self._open().together(self._resume)
 
     def check(self) -> None:
         """Proves that the engines hold what the trainer does, as `Broadcaster.check`."""
@@ -270,26 +261,31 @@ class Attachment:
         self._fleet.min_engines = options.min_engines  # only now, since all must join
         self._is_attached = True
 
-    def _with_drops(self, report: Report) -> Report:
-        """Only rank 0 knows which servers have failed a request, so it tells the others."""
-        if self._options.min_engines is None:
-            return report
-        assert self._rendezvous
-        store = self._rendezvous.store
+    def _conclude(self, report: Report, outcome: Outcome, resume: bool) -> Report:
+        """Resumes the engines if asked to, and gives every rank the same report."""
 
-        def tell() -> None:
+        def conclude() -> None:
+            if resume:
+                self._resume()
+            outcome.end("resume")
             if self._rank == 0:
-                store.set(_DROPPED, json.dumps([len(self._fleet.engines), self._fleet.take_news()]))
+                outcome.publish(self._fleet)
 
-        told: list[bytes] = []
-        self._open().together(tell)
-        self._open().together(lambda: told.append(store.get(_DROPPED)))  # before rank 0 can close
-        left, news = json.loads(told[0])
-        dropped = [
-            DroppedEngine(engine=it, ranks=list(self._seats[it][1]), reason=reason)
-            for it, reason in news
-        ]
-        return dataclasses.replace(report, engines=left, dropped=dropped)
+        amended: list[Report] = []
+        ranks = [ranks for _, ranks in self._seats]
+        self._open().together(conclude)
+        # Together, so that rank 0 neither closes the store nor publishes again too early.
+        self._open().together(lambda: amended.append(outcome.amend(report, ranks)))
+        return amended[0]
+
+    def _resume(self) -> None:
+        if self._rank != 0:  # only rank 0 hears from the engines what a failure has left
+            return
+        if self._is_torn:
+            raise EngineError("the last update failed part-way; update again before resuming")
+        if not self._has_updated:
+            raise EngineError("what the engines hold is unknown; update them before resuming")
+        self._ask("resume", lambda engine: engine.resume())
 
     def _back_out(self, receiving: Requests[None] | None, running: list[Engine]) -> None:
         """Resumes the engines that this update paused, if it is known to have written nothing."""
@@ -365,17 +361,6 @@ class Attachment:
         self._open().together(lambda: self._ask(doing, step))
 
 
-def _check_options(options: Options, engines: int) -> None:
-    if options.mode == "staged":
-        raise UsageError(
-            "attach() cannot stage an update: vLLM and SGLang load and post-process weights in "
-            "their live layers, with the server paused. Leave Options.mode at 'in_place'"
-        )
-    least = options.min_engines
-    if least is not None and not (isinstance(least, int) and 1 <= least <= engines):
-        raise UsageError(f"Options.min_engines is {least!r}; give a number from 1 to {engines}")
-
-
 def _driven(trainer: Trainer, turns: Turns) -> Trainer:
     """The trainer without `source_ready`, which runs before the pause, and with a stream that takes
     turns. It is a plain Trainer, since an adapter's own class may put its hook back."""
@@ -383,9 +368,3 @@ def _driven(trainer: Trainer, turns: Turns) -> Trainer:
     if isinstance(stream := trainer.stream, Stream):
         fields["stream"] = dataclasses.replace(stream, open=partial(turns.read, stream.open))
     return Trainer(**fields | {"source_ready": None})
-
-
-def _checked_version(version: int) -> int:
-    if not hasattr(version, "__index__") or not -(2**63) <= operator.index(version) < 2**63:
-        raise UsageError(f"version is {version!r}; it must be an integer of 64 bits")
-    return operator.index(version)
