@@ -6,6 +6,7 @@
 #include "base/name_set.hpp"
 #include "base/text.hpp"
 #include "plan/boxes.hpp"
+#include "plan/names.hpp"
 #include "plan/stages.hpp"
 #include "weightcast/error.hpp"
 
@@ -14,26 +15,60 @@ namespace {
 
 using Names = std::vector<std::string>;
 
+std::optional<std::string> explain_roster(const Roster& roster) {
+  Names offered;
+  Names wanted;
+  for (const Roster::Tensor& tensor : roster.tensors()) {
+    const std::string& name = tensor.spec.name;
+    const auto freezes = [&](const Roster::Group& group) { return group.frozen.contains(name); };
+    const bool has_place = !tensor.wants.empty() || std::ranges::any_of(roster.groups(), freezes);
+    if (has_place) {
+      wanted.push_back(name);
+    }
+    if (!tensor.offers.empty() && (has_place || !tensor.ignored)) {
+      offered.push_back(name);
+    }
+  }
+  return explain_names(offered, wanted);
+}
+
 /// Everything that is wrong, so that one message can show a renamed tensor from both sides.
 struct Findings {
   Names unmatched;
   Names missing;
   Names unwanted;
+  Names gaps;
   Names lacking;
   Names lossy;
 
-  void throw_if_any() const {
-    std::string message;
-    const auto add = [&](const Names& names, const char* problem, const char* remedy) {
+  void throw_if_any(const Roster& roster) const {
+    const std::optional<std::string> cause =
+        missing.empty() && unwanted.empty() ? std::nullopt : explain_roster(roster);
+    std::string message = cause ? *cause + "." : "";
+    const auto add = [&](const Names& names, const char* problem, std::string_view remedy) {
       if (!names.empty()) {
-        message += text(message.empty() ? "" : "\n", problem, ": ", abridged(names), ". ", remedy);
+        message += text(message.empty() ? "" : "\n", problem, ": ", abridged(names, cause ? 1 : 4),
+                        remedy.empty() ? "." : ". ", remedy);
       }
     };
     add(unmatched, "the update names tensors that nobody has", "Use the checkpoint's names.");
-    add(missing, "no trainer rank holds", "Add them to a trainer's shards, or to `frozen`.");
-    add(unwanted, "no engine wants", "Use the checkpoint's names, or add them to `ignore`.");
+    // To exempt a tensor that has merely another name on the other side would leave it stale.
+    if (cause || (!missing.empty() && !unwanted.empty())) {
+      add(missing, "no trainer rank holds", "");
+      add(unwanted, "no engine wants", cause ? "" : "Use the checkpoint's names on both sides.");
+    } else {
+      add(missing, "no trainer rank holds",
+          "Send them. Only a tensor that never trains, and that the engine has loaded from the "
+          "checkpoint, may be `frozen` instead.");
+      add(unwanted, "no engine wants",
+          "Check that the engines serve this model. Only a tensor that they do not compute with "
+          "may be named in `ignore`.");
+    }
+    add(gaps, "no trainer rank holds",
+        "Check the shards' offsets, and that every rank gives its own.");
     add(lacking, "an engine has no place for",
-        "Check its offsets, give its ranks one `engine` number, or add them to `ignore`.");
+        "Check that it serves the same model, its offsets, and that its ranks have one `engine` "
+        "number.");
     add(lossy, "the update writes only a part of parameters whose layout cannot be inverted",
         "Send all their tensors together.");
     if (!message.empty()) {
@@ -140,7 +175,7 @@ void cut_tensor(const Roster& roster, const EngineKinds& kinds, Index index, Pla
   });
 
   if (!missing.empty()) {
-    findings.missing.push_back(missing);
+    (tensor.offers.empty() ? findings.missing : findings.gaps).push_back(missing);
   } else if (!lacking.empty()) {
     findings.lacking.push_back(lacking);
   }
@@ -192,7 +227,7 @@ void find_pieces(const Roster& roster, const Subset& subset, Plan& plan) {
     }
     plan.writes.push_back(write);
   }
-  findings.throw_if_any();
+  findings.throw_if_any(roster);
   encode_pieces(roster, plan);
 }
 

@@ -94,6 +94,38 @@ TEST(Coverage, ATensorThatNobodyWantsMustBeIgnored) {
   EXPECT_EQ(plan_for(trainer, wanting_both()).pieces.size(), 2);
 }
 
+std::string refusal_of(const std::vector<std::string>& offered,
+                       const std::vector<std::string>& wanted, const plan::Subset& subset = {}) {
+  Manifest trainer;
+  Manifest rollout{{}, {{"all"}}};
+  for (const auto& [manifest, names] : {std::pair(&trainer, &offered), {&rollout, &wanted}}) {
+    for (const std::string& name : *names) {
+      manifest->entries.push_back({{name, DType::float32, {4}}, Box::whole({4})});
+    }
+  }
+  try {
+    plan_for(trainer, rollout, subset);
+  } catch (const PlanError& error) {
+    return error.what();
+  }
+  return "accepted";
+}
+
+TEST(Coverage, NoExemptionIsAdvisedWhereItWouldLeaveStaleWeights) {
+  using testing::HasSubstr;
+  const auto safely_says = [](const char* words) {
+    return AllOf(HasSubstr(words), Not(HasSubstr("frozen")), Not(HasSubstr("ignore")));
+  };
+  EXPECT_THAT(refusal_of({"q.weight", "q.lora_A.weight"}, {"q.weight"}), safely_says("merge"));
+  EXPECT_THAT(refusal_of({"module.a", "module.b"}, {"a", "b"}, {{"a"}}), safely_says("`module.`"));
+  EXPECT_THAT(refusal_of({"a", "b"}, {"a", "c"}), safely_says("on both sides"));
+  EXPECT_THAT(refusal_of({"a"}, {"a", "b"}), HasSubstr("never trains"));
+  EXPECT_THAT(refusal_of({"a", "b"}, {"a"}), HasSubstr("do not compute with"));
+  const Manifest half{{{kWeight, rows(kWeight, 0, 2)}, {kBias, rows(kBias)}}};
+  EXPECT_THAT([&] { plan_for(half, wanting_both()); },
+              testing::ThrowsMessage<PlanError>(safely_says("offsets")));
+}
+
 /// Rank 0 offers both tensors, and ranks 1 and 2 are in those engines.
 void plan_for_two(const Manifest& first, const Manifest& second, int second_engine) {
   plan::Roster roster({0, 0, 0}, {0, 1, second_engine});

@@ -1,4 +1,5 @@
 // Models, and the tables that make a family.
+#include "plan/names.hpp"
 #include "python/core/descriptions.hpp"
 #include "python/core/module.hpp"
 #include "weightcast/family.hpp"
@@ -159,6 +160,12 @@ void bind_models(py::module_& module) {
   bind_config(module);
   bind_blocks(module);
   module.def("built_in_families", bridge(&built_in_families));
+  module.def(
+      "explain_names",
+      bridge([](const std::vector<std::string>& offered, const std::vector<std::string>& wanted) {
+        return plan::explain_names(offered, wanted);
+      }),
+      "offered"_a, "wanted"_a);
 
   py::class_<Model>(module, "Model")
       .def_static("open",

@@ -141,6 +141,8 @@ def experts(
     """A router, routed and shared experts, and the norm before them, by the checkpoint's names."""
 
 def built_in_families() -> list[Family]: ...
+def explain_names(offered: list[str], wanted: list[str]) -> str | None:
+    """Why a trainer's and an engine's whole lists of names differ and what to do, if it is known."""
 
 @final
 class Model:
