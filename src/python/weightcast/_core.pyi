@@ -142,7 +142,7 @@ def experts(
 
 def built_in_families() -> list[Family]: ...
 def explain_names(offered: list[str], wanted: list[str]) -> str | None:
-    """Why a trainer's and an engine's whole lists of names differ and what to do, if it is known."""
+    """Why the two sides' whole lists of names differ and what to do, if the cause is known."""
 
 @final
 class Model:
