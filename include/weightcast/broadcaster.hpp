@@ -44,14 +44,16 @@ struct Stream {
   std::function<Reader()> open;
   /// What every reading gives, in order. Without it, the constructor reads the stream once.
   std::optional<std::vector<TensorSpec>> manifest = std::nullopt;
+  /// Declares casts, as `Shard::dtype` does. It is asked once for each tensor of the manifest.
+  std::function<DType(const TensorSpec& held)> dtype_of = {};
 };
 
 /// What a rank sends: `shards`, `get_shards` or `stream`. Hooks, here and in Rollout, run on the
 /// thread that takes the update.
 struct Trainer {
-  /// Ranks that hold the same elements must hold the same values, and share the sending. A
-  /// view's storage may be reallocated between updates, but a view does not follow a tensor that is
-  /// rebound to another storage.
+  /// Ranks that hold the same elements share the sending while their values agree, and otherwise
+  /// the lowest of them sends. A view's storage may be reallocated between updates, but a view does
+  /// not follow a tensor that is rebound to another storage.
   std::vector<Shard> shards = {};
   /// For a trainer that offloads or rebinds its tensors. The constructor calls it for the shapes
   /// alone, and each update and check calls it again, for the same boxes in the same order. No view
@@ -64,6 +66,10 @@ struct Trainer {
   /// Returns when the shards hold `version`, or the work that writes them is on the current
   /// stream. Engines are still generating.
   std::function<void(Version version)> source_ready = {};
+  /// Tensors that may hold NaNs, or gain infinities, on purpose. They are named as in `ignore`.
+  std::vector<std::string> non_finite = {};
+  /// The text of the model's `config.json`, if it has one, for `Rollout::check_config`.
+  std::string config = {};
 };
 
 /// What an engine gives up while it sleeps, under the tags `weights` and `kv_cache`.
@@ -104,6 +110,10 @@ struct Rollout {
   std::function<void(Version version)> resume = {};
 
   Memory memory = {};  ///< for `sleep`
+
+  /// Is given `Trainer::config` whenever this rank meets a trainer that has one, before
+  /// `get_parameters`. A ModelError from it refuses that trainer, as a PlanError on every rank.
+  std::function<void(const std::string& config)> check_config = {};
 };
 
 /// An engine that the job went on without.
@@ -144,6 +154,8 @@ struct Report {
   bool changed = true;
   /// `receive()` took part in a `check()`, which passed, and not in an update.
   bool is_check = false;
+  /// Tensors whose replicas on the trainer differ. Engines got the values of the lowest rank.
+  std::vector<std::string> diverged = {};
 };
 
 /// An update that goes on while the trainer works.
@@ -208,14 +220,18 @@ class Broadcaster {
   [[nodiscard]] PendingUpdate update_async(Version version);
   [[nodiscard]] PendingUpdate update_async(Version version, std::vector<std::string> only);
 
-  /// Proves that every engine holds what the trainer's shards do, and that trainer replicas agree,
-  /// or throws MismatchError on every rank. Only digests travel, and generation goes on. Every
+  /// Proves that every engine holds the bytes of the trainer's shards, and that trainer replicas
+  /// agree, or throws MismatchError on every rank. It cannot tell whether the shards and parameters
+  /// are what the two models compute with. Only digests travel, and generation goes on. Every
   /// trainer rank calls it, after an update and before its weights change again.
   void check();
 
   /// Every trainer rank calls this, and no other rank takes part. Each runs its own `work`, which
   /// has no deadline. If that throws on any of them, a HookError is thrown on all.
   void together(const std::function<void()>& work);
+  /// For the library's own driver of servers, which must pause them before they can receive. Among
+  /// the trainer's ranks alone, it runs the hooks and the guards of the update that comes next.
+  void validate(Version version, std::optional<std::vector<std::string>> only);
   /// That of this trainer rank's latest call, which may be under way.
   [[nodiscard]] Ticket ticket() const;
 

@@ -79,6 +79,25 @@ class MismatchError : public RankError {
   using RankError::RankError;
 };
 
+/// The trainer's weights must not be served: they hold a NaN, a new infinity or a value that a cast
+/// would overflow, they differ where an engine ties them, or they changed while they were sent.
+class WeightsError : public RankError {
+ public:
+  using RankError::RankError;
+};
+
+/// A rank ran out of host memory, GPU memory or threads.
+class OutOfMemoryError : public RankError {
+ public:
+  using RankError::RankError;
+};
+
+/// An invariant of the library does not hold. It is a bug, which another update will not cure.
+class InternalError : public RankError {
+ public:
+  using RankError::RankError;
+};
+
 /// MPI, NCCL, CUDA, a store or a torch backend reported a failure.
 class TransportError : public RankError {
  public:

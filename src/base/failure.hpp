@@ -20,6 +20,12 @@ class RemoteFailure : public Failure {
   using Failure::Failure;
 };
 
+/// An allocation failed on this rank. The update throws it everywhere as an OutOfMemoryError.
+class AllocationFailure : public Failure {
+ public:
+  using Failure::Failure;
+};
+
 /// Runs `work`, and turns a Failure into a TransportError as an update would. `rank` is -1 before
 /// there are ranks.
 auto outside_update(int rank, std::string_view context, const auto& work) {

@@ -142,6 +142,10 @@ int Job::run(Seconds timeout, const std::function<void(Job&)>& body) {
     lose(error);
   } catch (const TransportError& error) {
     lose(error);
+  } catch (const OutOfMemoryError& error) {
+    lose(error);
+  } catch (const InternalError& error) {
+    lose(error);
   } catch (const std::exception& error) {
     failure = job.share_failure(first_paragraph(error));
   }

@@ -38,7 +38,11 @@ std::shared_ptr<T> own(int gpu, T* handle, auto release) {
 void check_cuda(cudaError_t code, std::string_view doing) {
   if (code != cudaSuccess) {
     cudaGetLastError();  // Or torch would blame its next kernel.
-    throw Failure(text("CUDA failed while ", doing, ": ", cudaGetErrorString(code)));
+    const std::string message = text("CUDA failed while ", doing, ": ", cudaGetErrorString(code));
+    if (code == cudaErrorMemoryAllocation) {
+      throw AllocationFailure(message);
+    }
+    throw Failure(message);
   }
 }
 

@@ -5,6 +5,7 @@
 #include <algorithm>
 #include <utility>
 
+#include "base/failure.hpp"
 #include "device/cuda.hpp"
 #include "kernels/digest.hpp"
 #include "weightcast/error.hpp"
@@ -13,6 +14,14 @@ namespace weightcast::device {
 namespace {
 
 constexpr const char* kNoGpu = "GPU memory was used on a rank that has no GPU; set Options::gpu";
+
+c10::DataPtr allocate_on_host(std::size_t bytes) {
+  try {
+    return c10::GetCPUAllocator()->allocate(bytes);
+  } catch (const c10::Error& error) {
+    throw AllocationFailure(error.what_without_backtrace());
+  }
+}
 
 class HostEvent final : public Event {
  public:
@@ -72,7 +81,7 @@ class HostDevice final : public Device {
     if (memory == Memory::gpu) {
       throw UsageError(kNoGpu);
     }
-    const auto owner = std::make_shared<c10::DataPtr>(c10::GetCPUAllocator()->allocate(bytes));
+    const auto owner = std::make_shared<c10::DataPtr>(allocate_on_host(bytes));
     return std::make_unique<HostSlot>(
         std::shared_ptr<std::byte>(owner, static_cast<std::byte*>(owner->get())),
         kernels::Stores::cached);

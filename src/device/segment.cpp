@@ -29,7 +29,13 @@ auto fields(Is<Address> auto& it) { return std::tie(it.process, it.descriptor, i
 
 void check(bool succeeded, const char* doing) {
   if (!succeeded) {
-    throw Failure(text(doing, " shared memory failed: ", std::generic_category().message(errno)));
+    const int code = errno;
+    const std::string message =
+        text(doing, " shared memory failed: ", std::generic_category().message(code));
+    if (code == ENOMEM || code == ENOSPC) {
+      throw AllocationFailure(message);
+    }
+    throw Failure(message);
   }
 }
 

@@ -6,6 +6,7 @@
 
 #include <memory>
 
+#include "base/failure.hpp"
 #include "base/text.hpp"
 #include "weightcast/error.hpp"
 
@@ -24,8 +25,16 @@ void ask_for_huge_pages(void* data, std::size_t bytes) {
 }  // namespace
 
 at::Tensor allocate_tensor(const TensorSpec& spec, at::Device device) {
-  at::Tensor tensor =
-      at::empty(spec.shape, at::TensorOptions(device).dtype(to_scalar_type(spec.dtype)));
+  at::Tensor tensor;
+  try {
+    tensor = at::empty(spec.shape, at::TensorOptions(device).dtype(to_scalar_type(spec.dtype)));
+  } catch (const c10::Error& error) {
+    // Only the GPU's allocator has an exception of its own.
+    if (!device.is_cpu() && dynamic_cast<const c10::OutOfMemoryError*>(&error) == nullptr) {
+      throw;
+    }
+    throw AllocationFailure(error.what_without_backtrace());
+  }
   if (device.is_cpu()) {
     ask_for_huge_pages(tensor.data_ptr(), tensor.nbytes());
   }

@@ -40,6 +40,7 @@ struct Manifest {
   std::vector<Entry> entries;
   std::vector<Parameter> parameters = {};
   bool streamed = false;  ///< the trainer makes the entries one after another, and cannot keep all
+  std::string config = {};  ///< a trainer's
 
   bool operator==(const Manifest&) const = default;
 };
@@ -52,7 +53,7 @@ auto fields(Is<Manifest::Parameter> auto& parameter) {
                   parameter.encoding, parameter.encoded_open_bytes);
 }
 auto fields(Is<Manifest> auto& manifest) {
-  return std::tie(manifest.entries, manifest.parameters, manifest.streamed);
+  return std::tie(manifest.entries, manifest.parameters, manifest.streamed, manifest.config);
 }
 
 }  // namespace weightcast::plan

@@ -20,7 +20,10 @@ struct Fault {
     hook,
     engine,
     mismatch,
+    weights,
     checksum,
+    memory,
+    internal,
     transport,
     stalled,
     lost,
@@ -34,7 +37,7 @@ struct Fault {
   bool is_echo = false;  ///< a peer closed its end, so the cause is probably on another rank
 
   /// Whether the rank has stopped relaying, so that waiting for the others would be in vain.
-  [[nodiscard]] bool stalls_others() const { return kind >= Kind::transport; }
+  [[nodiscard]] bool stalls_others() const { return kind >= Kind::memory; }
 };
 
 /// A fault, and the ranks without which it would not have happened, if any are known.

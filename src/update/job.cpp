@@ -64,6 +64,10 @@ Job::~Job() { say_farewell(/*on_purpose=*/false); }
 
 /// Also opens the device, which a rollout's tensors decide.
 void Job::take_rollout(std::optional<Rollout>& rollout, const std::vector<Replicas>& trainers) {
+  if (rollout) {
+    check_config_ = rollout->check_config;
+    check_configs(trainers);
+  }
   if (rollout && rollout->get_parameters) {
     const auto learn = [&] {
       std::ranges::move(rollout->get_parameters(offered_by(trainers)),
@@ -91,6 +95,27 @@ void Job::take_rollout(std::optional<Rollout>& rollout, const std::vector<Replic
         Sleeper::Rank{rank, options_.gpu, options_.timeout, *device, *target, wire_mutex, *engine,
                       source.get(), on_wait()},
         rollout->memory);
+  }
+}
+
+void Job::check_configs(const std::vector<Replicas>& trainers) const {
+  std::unordered_set<std::string_view> seen{""};
+  for (const Replicas& replicas : trainers) {
+    const std::string& config = replicas.manifest.config;
+    std::optional<std::string> refusal;
+    const auto check = [&] {
+      try {
+        check_config_(config);
+      } catch (const ModelError& error) {
+        refusal = error.what();
+      }
+    };
+    if (check_config_ && seen.insert(config).second) {
+      run_user_code(rank, check, "the check_config hook");
+    }
+    if (refusal) {
+      throw PlanError(text("rank ", rank, ": ", *refusal));
+    }
   }
 }
 
@@ -139,7 +164,7 @@ bool Job::meet_next_trainer(const std::stop_token& stop) try {
     rank = world.rank();
     target->drop();  // versions may go back, so no partial update may build on these weights
   }
-  meet(*this, {}, [&] {
+  meet(*this, {.take_rollout = std::bind_front(&Job::check_configs, this)}, [&] {
     if (stop.stop_requested() && !only_polls) {
       throw HookError(rank, text("rank ", rank, " was told to stop while it met the trainer"));
     }

@@ -72,12 +72,14 @@ class Job {
 
  private:
   void take_rollout(std::optional<Rollout>& rollout, const std::vector<Replicas>& trainers);
+  void check_configs(const std::vector<Replicas>& trainers) const;
   void forget_trainer();
   void say_farewell(bool on_purpose);
   void stop_waiting();
   void retire(const std::string& reason);
 
   Options options_;
+  std::function<void(const std::string&)> check_config_;
   bool is_over_ = false;
 };
 

@@ -66,16 +66,20 @@ template <>
 struct Converter<Stream> : Mirrored<Stream> {
   static constexpr auto kClass = "Stream";
   static constexpr std::tuple kFields{Field{"open", &Stream::open},
-                                      Field{"manifest", &Stream::manifest}};
+                                      Field{"manifest", &Stream::manifest},
+                                      Field{"dtype_of", &Stream::dtype_of}};
 };
 
 template <>
 struct Converter<Trainer> : Mirrored<Trainer> {
   static constexpr auto kClass = "Trainer";
-  static constexpr std::tuple kFields{
-      Field{"shards", &Trainer::shards}, Field{"get_shards", &Trainer::get_shards},
-      Field{"stream", &Trainer::stream}, Field{"ignore", &Trainer::ignore},
-      Field{"source_ready", &Trainer::source_ready}};
+  static constexpr std::tuple kFields{Field{"shards", &Trainer::shards},
+                                      Field{"get_shards", &Trainer::get_shards},
+                                      Field{"stream", &Trainer::stream},
+                                      Field{"ignore", &Trainer::ignore},
+                                      Field{"source_ready", &Trainer::source_ready},
+                                      Field{"non_finite", &Trainer::non_finite},
+                                      Field{"config", &Trainer::config}};
 };
 
 template <>
@@ -98,7 +102,8 @@ struct Converter<Rollout> : Mirrored<Rollout> {
                                       Field{"pause", &Rollout::pause},
                                       Field{"invalidate_caches", &Rollout::invalidate_caches},
                                       Field{"resume", &Rollout::resume},
-                                      Field{"memory", &Rollout::memory}};
+                                      Field{"memory", &Rollout::memory},
+                                      Field{"check_config", &Rollout::check_config}};
 };
 
 template <>
@@ -181,7 +186,8 @@ struct Converter<Report> : Mirrored<Report> {
                                       Field{"dropped", &Report::dropped},
                                       Field{"joined", &Report::joined},
                                       Field{"changed", &Report::changed},
-                                      Field{"is_check", &Report::is_check}};
+                                      Field{"is_check", &Report::is_check},
+                                      Field{"diverged", &Report::diverged}};
 };
 
 template <>

@@ -182,12 +182,13 @@ class Broadcaster:
     ) -> Service:
         """Receives on a new thread until the trainer leaves, failed updates notwithstanding.
 
-        The observers run on that thread. Without `on_error`, errors are logged.
+        The observers run on that thread. Without `on_error`, errors are logged. An exception that
+        is not weightcast's closes this Broadcaster, and `on_error` is given a ClosedError.
         """
         stop = _core.Stop()
         held = contextlib.ExitStack()  # until the service ends, so that `close` waits for it
         receive = functools.partial(self._native.receive, stop, 0)
-        service = Service(receive, stop, on_update, on_error, held.close)
+        service = Service(receive, stop, on_update, on_error, self.close, held.close)
         with contextlib.ExitStack() as stack:
             stack.enter_context(self._call(service._thread))
             stack.enter_context(self._turn_to_receive(stop))

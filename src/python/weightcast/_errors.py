@@ -50,6 +50,19 @@ class MismatchError(RankError):
     """`check()` found weights that differ. The message names each tensor and rank."""
 
 
+class WeightsError(RankError):
+    """The trainer's weights must not be served: they hold a NaN, a new infinity or a value that a
+    cast would overflow, they differ where an engine ties them, or they changed while being sent."""
+
+
+class OutOfMemoryError(RankError):
+    """A rank ran out of host memory, GPU memory or threads."""
+
+
+class InternalError(RankError):
+    """An invariant of the library does not hold. It is a bug, which no update will cure."""
+
+
 class TransportError(RankError):
     """MPI, NCCL, CUDA, a store or a torch backend reported a failure."""
 

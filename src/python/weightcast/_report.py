@@ -1,6 +1,6 @@
 """What an update did."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -55,3 +55,5 @@ class Report:
     """False if it sent no bytes, or the same as the update before."""
     is_check: bool
     """`receive()` took part in a `check()`, which passed, and not in an update."""
+    diverged: list[str] = field(default_factory=list)
+    """Tensors whose replicas on the trainer differ. Engines got the values of the lowest rank."""

@@ -22,6 +22,8 @@ class Stream:
     _: KW_ONLY
     manifest: Sequence[TensorSpec] | None = None
     """What every reading gives, in order. Without it, the Broadcaster first reads it once."""
+    dtype_of: Callable[[TensorSpec], torch.dtype] | None = None
+    """Declares casts, as `Shard.dtype` does. It is asked once for each tensor of the manifest."""
 
 
 @dataclass(kw_only=True)
@@ -32,7 +34,7 @@ class Trainer:
     """
 
     shards: Sequence[Shard] = ()
-    """Ranks that hold the same elements must hold the same values, and share the sending."""
+    """Ranks that hold the same elements share the sending. If they differ, the lowest sends."""
     get_shards: Callable[[], Iterable[Shard]] | None = None
     """For tensors that are offloaded or rebound. It gives the same boxes at every update."""
     stream: Stream | None = None
@@ -40,6 +42,10 @@ class Trainer:
     """Tensors that engines may lack, as whole names in which `*` matches anything."""
     source_ready: Callable[[int], object] | None = None
     """Returns when the shards hold the version. Engines are still generating."""
+    non_finite: Sequence[str] = ()
+    """Tensors that may hold NaNs, or gain infinities, on purpose. They are named as in `ignore`."""
+    config: str = ""
+    """The text of the model's `config.json`, if it has one, for `Rollout.check_config`."""
     gpu: int | None = None
     """The default for `Options.gpu`."""
 
@@ -79,5 +85,8 @@ class Rollout:
     it. In staged mode the old weights are then still in place."""
     resume: Callable[[int], object] | None = None
     memory: Memory = field(default_factory=Memory)
+    check_config: Callable[[str], object] | None = None
+    """Is given `Trainer.config` whenever this rank meets a trainer that has one, before
+    `get_parameters`. A ModelError from it refuses that trainer, as a PlanError on every rank."""
     gpu: int | None = None
     """The default for `Options.gpu`."""

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from typing import Self, TypeVar
 
 from weightcast import _core
-from weightcast._errors import Error, UsageError
+from weightcast._errors import ClosedError, Error, UsageError, reason_for
 from weightcast._gate import seconds_of
 from weightcast._report import Report
 
@@ -30,6 +30,7 @@ class Service:
         stop: _core.Stop,
         on_update: Callable[[Report], object] | None,
         on_error: Callable[[Error], object] | None,
+        on_crash: Callable[[], None],
         on_end: Callable[[], None],
     ) -> None:
         self._stop = stop
@@ -43,6 +44,10 @@ class Service:
             except BaseException as error:
                 _log.exception("serve() has ended")
                 self._crash = error
+                on_crash()
+                if on_error is not None:
+                    reason = f"this rank takes no more updates: {reason_for(error)}"
+                    _notify(on_error, ClosedError(reason))
             finally:
                 on_end()
                 self._ended.set()

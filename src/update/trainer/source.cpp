@@ -64,7 +64,7 @@ Source::Source(Trainer trainer, int rank) : trainer_(std::move(trainer)), rank_(
 
 plan::Manifest Source::manifest() const {
   const NameSet ignored(trainer_.ignore);
-  plan::Manifest manifest{.entries = {}, .streamed = streams()};
+  plan::Manifest manifest{.entries = {}, .streamed = streams(), .config = trainer_.config};
   for (const Part& part : parts_) {
     manifest.entries.push_back(
         {.tensor = part.tensor, .box = part.box, .exempt = ignored.contains(part.tensor.name)});
