@@ -23,6 +23,7 @@ from torch import nn
 
 from weightcast._adapters._patchwork import Patch, Patchwork
 from weightcast._adapters._unwrap import twin_of, unwrap
+from weightcast._config import config_text
 from weightcast._errors import UsageError
 
 T = TypeVar("T", Patchwork, torch.Tensor)
@@ -33,6 +34,22 @@ _OLDEST_RELEASE = (5, 0)
 def is_transformers_model(model: nn.Module) -> bool:
     modeling = sys.modules.get("transformers.modeling_utils")
     return modeling is not None and isinstance(unwrap(model), modeling.PreTrainedModel)
+
+
+def transformers_models_in(model: nn.Module) -> list[Any]:
+    """The model if it is one of transformers', or else the outermost such models inside it."""
+    modeling = sys.modules.get("transformers.modeling_utils")
+    if modeling is None:
+        return []
+    if isinstance(model, modeling.PreTrainedModel):
+        return [model]
+    return [it for child in model.children() for it in transformers_models_in(child)]
+
+
+def config_of(model: nn.Module) -> str:
+    """The config of the transformers model that this is or wraps, or "" unless there is one."""
+    texts = {config_text(it.config) for it in transformers_models_in(model)}
+    return texts.pop() if len(texts) == 1 else ""
 
 
 def _unsupported(reason: str) -> UsageError:

@@ -11,7 +11,7 @@ import torch
 from torch import nn
 
 from weightcast._adapters._cast import Cast
-from weightcast._adapters._conversion import Conversion, is_transformers_model
+from weightcast._adapters._conversion import Conversion, config_of, is_transformers_model
 from weightcast._adapters._patchwork import Patch, Patchwork
 from weightcast._adapters._unwrap import live_tensors
 from weightcast._devices import gpu_of
@@ -50,7 +50,9 @@ def from_module(
         ignore: Tensors that engines may lack, by the checkpoint's names. `*` matches any text.
     """
     shards = _ModuleShards(model, dtype, keep_dtype, get, ignore)
-    return Trainer(get_shards=shards, ignore=ignore, gpu=gpu_of(model.parameters()))
+    return Trainer(
+        get_shards=shards, ignore=ignore, config=config_of(model), gpu=gpu_of(model.parameters())
+    )
 
 
 class _ModuleShards:
