@@ -1,14 +1,15 @@
 """What a worker takes, and what it refuses, in a stand-in engine."""
 
 import json
+from types import SimpleNamespace
 
 import pytest
 import torch
-from stand_in import ROWS, StandIn, weights
+from stand_in import ROWS, StandIn, Toy, weights
 from torch import nn
 
 import weightcast as wc
-from weightcast._engines._live import LiveModel
+from weightcast._engines._live import LiveModel, like
 
 LLAMA = json.dumps(
     {
@@ -41,7 +42,8 @@ def without(checkpoint, missing):
         (weights(1, rows=2 * ROWS), wc.EngineError, "takes only 32 elements of gate"),
         (weights(1, rows=ROWS // 2), wc.EngineError, r"loader failed at gate, \[4, 4\]"),
         (weights(1) | {"norm": torch.ones(5)}, wc.EngineError, r"loader failed at norm, \[5\]"),
-        (weights(1) | {"head": torch.ones(6, 4)}, wc.EngineError, "embed, head in one tensor"),
+        (without(weights(1), "norm") | {"nrom": torch.ones(4)}, wc.EngineError, "skips.*nrom; see"),
+        (weights(1) | {"norm": torch.ones(4, dtype=torch.int8)}, wc.EngineError, "dequantised"),
     ],
 )
 def test_what_the_loader_would_skip_is_refused_with_nothing_touched(checkpoint, kind, reason):
@@ -68,6 +70,155 @@ def test_frozen_layers_keep_their_values_and_ignored_tensors_stay_away():
     with attach(checkpoint, engine, ignore=["value"], frozen=["norm*"]) as engines:
         engines.update(1)
     assert engine.holds(weights(1) | {"norm": torch.zeros(4)})
+
+
+def wipe(engine):
+    """What a sleep that drops the weights leaves, in an engine that says nothing of it."""
+    for model in engine.models:
+        for layer in model.module.values():
+            layer.weight.data.zero_()
+
+
+@pytest.mark.parametrize("layer", ["embed", "gate_up", "norm"])
+def test_a_partial_update_is_refused_if_any_tensor_of_any_engine_has_changed(layer):
+    sound, changed = StandIn(), StandIn(2)
+    shards = [wc.Shard.whole(*item) for item in weights(1).items()]
+    with wc.attach(wc.Trainer(shards=shards), [wc.VLLM(sound), wc.VLLM(changed)]) as engines:
+        engines.update(1)
+        changed.models[1].module[layer].weight.data.mul_(1.01)
+        sound.log.clear()
+        changed.log.clear()
+        with pytest.raises(wc.EngineError, match=r"changed outside any update.*full update"):
+            engines.update(2, only=["norm"])
+        assert "/pause" not in sound.log + changed.log
+        engines.update(2)
+        engines.update(3, only=["norm"])
+    assert changed.holds(weights(1))
+
+
+def test_a_partial_update_is_refused_after_one_worker_failed_part_way():
+    sound, failing = StandIn(), StandIn()
+    shards = [wc.Shard.whole(*item) for item in weights(1).items()]
+    with wc.attach(wc.Trainer(shards=shards), [wc.VLLM(sound), wc.VLLM(failing)]) as engines:
+        engines.update(1)
+        failing.hooks["process"] = lambda: 1 / 0
+        with pytest.raises(wc.EngineError, match="ZeroDivisionError"):
+            engines.update(2)
+        failing.hooks.clear()
+        sound.log.clear()
+        with pytest.raises(wc.EngineError, match=r"failed part-way; send a full update"):
+            engines.update(3, only=["norm"])
+        assert "/pause" not in sound.log
+
+    # Nor can a new trainer freeze what that update was writing.
+    with pytest.raises(wc.EngineError, match=r"failed part-way.*restore norm\.weight"):
+        attach(without(weights(1), "norm"), failing, frozen=["norm*"])
+
+
+@pytest.mark.parametrize("norm", [torch.ones(4), torch.zeros(4)])
+def test_a_full_update_is_refused_once_a_frozen_tensor_is_lost(norm):
+    """Even one whose sampled bytes were zeros before."""
+    engine = StandIn()
+    engine.models[0].module.norm.weight.data.copy_(norm)
+    checkpoint = without(weights(1), "norm")
+    with attach(checkpoint, engine, frozen=["norm*"]) as engines:
+        engines.update(1)
+        wipe(engine)
+        engine.log.clear()
+        with pytest.raises(wc.EngineError, match=r"no update would restore norm\.weight"):
+            engines.update(2)
+    with pytest.raises(wc.EngineError, match=r"no update would restore norm\.weight"):
+        attach(checkpoint, engine, frozen=["norm*"])
+    assert "/pause" not in engine.log
+
+    with attach(weights(1), engine) as engines:
+        engines.update(2)
+    with attach(checkpoint, engine, frozen=["norm*"]) as engines:
+        engines.update(3)
+    assert engine.holds(weights(1))
+
+
+def test_a_post_processed_parameter_that_has_moved_is_refused():
+    engine = StandIn()
+    with attach(weights(1), engine) as engines:
+        fused = engine.models[0].module.gate_up.weight
+        fused.data = fused.data.clone()
+        with pytest.raises(wc.EngineError, match=r"gate_up\.weight has moved.*attach again"):
+            engines.update(1)
+    assert "/pause" not in engine.log
+
+
+def with_norm(dtype, convert=lambda tensor: tensor):
+    """A Toy whose norm has this dtype, and whose loader passes it through `convert`."""
+
+    class Changed(Toy):
+        def __init__(self, *arguments):
+            super().__init__(*arguments)
+            norm = self.module.norm
+            norm.weight = nn.Parameter(norm.weight.to(dtype), requires_grad=False)
+            self.forms[norm] = like(norm.weight, norm.weight.data.to("meta"))
+
+        def load(self, tensors):
+            super().load((name, convert(it) if name == "norm" else it) for name, it in tensors)
+
+    return StandIn(1, Changed)
+
+
+@pytest.mark.parametrize(
+    ("sent", "kept", "convert"),
+    [
+        (torch.float32, torch.int8, lambda it: it),
+        (torch.bfloat16, torch.float8_e4m3fn, lambda it: it.to(torch.float8_e4m3fn).clone()),
+        (torch.float32, torch.int32, lambda it: torch.cat(it.chunk(2))),
+        (torch.float8_e4m3fn, torch.bfloat16, lambda it: it.float()),
+        (torch.int8, torch.float8_e4m3fn, lambda it: it),
+        (torch.float8_e5m2, torch.float8_e4m3fn, lambda it: it),
+    ],
+)
+def test_no_cast_crosses_between_floats_and_codes(sent, kept, convert):
+    with pytest.raises(wc.EngineError, match=f"norm is {sent}, which it would cast to {kept}"):
+        attach(weights(1) | {"norm": torch.ones(4).to(sent)}, with_norm(kept, convert))
+
+
+@pytest.mark.parametrize(
+    ("sent", "kept", "convert"),
+    [
+        (torch.float32, torch.int8, lambda it: (it * 2).to(torch.int8)),
+        (torch.int8, torch.bfloat16, lambda it: it.float() * 2),
+    ],
+)
+def test_a_loader_may_quantise_or_dequantise(sent, kept, convert):
+    engine = with_norm(kept, convert)
+    with attach(weights(1) | {"norm": torch.arange(4).to(sent)}, engine) as engines:
+        engines.update(1)
+    assert engine.models[0].module.norm.weight.tolist() == [0, 2, 4, 6]
+
+
+def test_tensors_that_a_kernel_owns_keep_their_addresses():
+    """A stand-in for a quantised layer, whose post-processing builds a new kernel."""
+
+    class WithKernel(Toy):
+        def process(self, layer):
+            super().process(layer)
+            if layer is self.module.gate_up:
+                scale = 1 / layer.weight.abs().max().clamp(min=0.1)
+                kernel = SimpleNamespace(scales=(scale.expand(3), {"rows": layer.weight.sum(1)}))
+                layer.quant_method = getattr(layer, "quant_method", SimpleNamespace(layer=layer))
+                layer.quant_method.kernel = kernel
+
+    def owned():
+        scale, more = layer.quant_method.kernel.scales
+        return scale, more["rows"]
+
+    engine = StandIn(1, WithKernel)
+    layer = engine.models[0].module.gate_up
+    captured = owned()  # as by a graph
+    for version in (1, 2):
+        with attach(weights(version), engine) as engines:
+            engines.update(version)
+        assert captured[0].equal((1 / layer.weight.abs().max()).expand(3))
+        assert captured[1].equal(layer.weight.sum(1))
+        assert [it.data_ptr() for it in owned()] == [it.data_ptr() for it in captured]
 
 
 def test_layers_that_call_collectives_are_processed_in_the_models_order():

@@ -2,17 +2,26 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
-from weightcast import EngineError, LocalTensor, Model, ModelError, TensorSpec
+import torch
+
+from weightcast import EngineError, LocalTensor, Model, ModelError, TensorSpec, _core
+from weightcast._engines._contents import Place
 from weightcast._engines._live import LiveModel, Slot, Unit
-from weightcast._engines._rehearsal import Rehearsal, rehearse
+from weightcast._engines._rehearsal import Rehearsal, Write, is_code, rehearse
 from weightcast._names import Names
 from weightcast._tensors import CASTABLE, whole_tensor
 from weightcast._text import abridged
+
+_SEND_CODES = (
+    "send the quantised checkpoint's own tensors, or start it from an unquantised checkpoint, "
+    "which it may quantise itself"
+)
 
 
 @dataclass(eq=False)
@@ -23,6 +32,9 @@ class Intake:
     canonical: list[LocalTensor]
     slots: list[Slot] | None  # which each canonical tensor is; None if they go through the loader
     blanks: dict[Slot, float]  # what to fill those with that are not wholly written
+    buffers: list[Place] = field(default_factory=list)  # which the loader writes too
+    # Offered tensors that the engine keeps in one with a canonical tensor, whose index they have.
+    ties: list[tuple[int, TensorSpec]] = field(default_factory=list)
 
 
 def by_shards(
@@ -42,6 +54,7 @@ def by_shards(
     model.adopt(list((kept | {spec.name: spec for spec in offered}).values()))
 
     unplaced = {local.spec.name: local for local in live.local_tensors(model)}
+    spare = {spec.name: spec for spec in offered if spec.name not in known}
     intakes = []
     for unit in units:
         canonical, slots, blanks = [], [], {}
@@ -57,7 +70,13 @@ def by_shards(
             else:
                 raise ModelError(f"it has {slot.names[0]}, which {model.family} lacks")
         if slots:
-            intakes.append(Intake([unit], canonical, slots, blanks))
+            ties = [
+                (index, spare[name])
+                for index, (slot, local) in enumerate(zip(slots, canonical, strict=True))
+                for name in dict.fromkeys(slot.names)
+                if name in spare and spare[name].shape == local.parts[0].tensor.shape
+            ]
+            intakes.append(Intake([unit], canonical, slots, blanks, ties=ties))
     if unplaced:
         raise ModelError(f"it lacks {abridged(list(unplaced))}, which {model.family} has")
     return intakes
@@ -80,8 +99,7 @@ def by_loader(
     """Wants only what the loader uses, so the plan refuses a tensor that every worker ignores."""
     if live.is_asleep():  # a loader may read its buffers, such as the map of experts
         raise EngineError("it is asleep, and its loader cannot be tried; wake its `weights` first")
-    rehearsal = rehearse(live, units, offered)
-    _check_all_written(live, units, rehearsal, frozen)
+    rehearsal = _rehearse_all(live, units, offered, frozen)
     for spec in offered:
         read, end = rehearsal.read(spec.name)
         # The last share of a padded tensor is short, but reaches its end.
@@ -94,21 +112,148 @@ def by_loader(
     position = {spec.name: index for index, spec in enumerate(offered)}
     intakes = []
     for group in _groups(units, rehearsal):
+        slots = [slot for unit in group for slot in unit.slots]
+        tied = {spec: own for slot in slots for spec, own in _ties(slot, offered, rehearsal)}
         names = set().union(*(rehearsal.sources[unit] for unit in group))
-        canonical = [whole_tensor(offered[at]) for at in sorted(map(position.__getitem__, names))]
-        blanks = {
-            slot: live.default_of(slot.form) or 0.0
-            for unit in group
-            for slot in unit.slots
-            if rehearsal.written(slot) < slot.form.numel()
-        }
-        intakes.append(Intake(group, canonical, None, blanks))
+        specs = [offered[at] for at in sorted(map(position.__getitem__, names))]
+        specs = [spec for spec in specs if spec not in tied]
+        layers = {layer for unit in group for layer in unit.layers}
+        intakes.append(
+            Intake(
+                group,
+                [_as_kept(spec, rehearsal.arrivals[spec.name]) for spec in specs],
+                None,
+                {
+                    slot: live.default_of(slot.form) or 0.0
+                    for slot in slots
+                    if rehearsal.written(slot) < slot.form.numel()
+                },
+                [place for place in rehearsal.buffers if place[0] in layers],
+                [(specs.index(own), spec) for spec, own in tied.items()],
+            )
+        )
     return intakes
 
 
-def _check_all_written(
+def _rehearse_all(
+    live: LiveModel, units: Sequence[Unit], offered: Sequence[TensorSpec], frozen: Names
+) -> Rehearsal:
+    """Raises ModelError, with the deepest cause that it finds, unless every slot is loaded."""
+    try:
+        rehearsal = rehearse(live, units, offered)
+    except ModelError as error:
+        is_about_names = isinstance(error.__cause__, KeyError | ValueError | AttributeError)
+        if cause := _find_cause(live, units, offered, frozen, is_about_names):
+            raise ModelError(cause) from error
+        raise
+    _check_casts(offered, rehearsal)
+    if not (unwritten := _unwritten(live, units, rehearsal, frozen)):
+        return rehearsal
+    problem = f"its loader never writes {abridged(unwritten)}"
+    skipped = [spec.name for spec in offered if not rehearsal.arrivals[spec.name]]
+    if cause := _find_cause(live, units, offered, frozen, bool(skipped)):
+        raise ModelError(f"its loader never writes {abridged(unwritten, 1)}: {cause}")
+    if skipped:
+        raise ModelError(
+            f"{problem}, and skips the trainer's {abridged(skipped)}; see that it runs the "
+            "trainer's model, and that the trainer uses the checkpoint's names"
+        )
+    raise ModelError(
+        f"{problem}; have the trainer send them, or name layers that are not trained in `frozen`"
+    )
+
+
+def _find_cause(
+    live: LiveModel,
+    units: Sequence[Unit],
+    offered: Sequence[TensorSpec],
+    frozen: Names,
+    has_strangers: bool,
+) -> str | None:
+    """Why the offer does not fit. `has_strangers` says that the loader did not know some name."""
+    slots = [it for unit in units for it in unit.slots if live.default_of(it.form) is None]
+    coded = [it for it in slots if is_code(it.form.dtype) and it.names[0] not in frozen]
+    if coded and not any(is_code(spec.dtype) for spec in offered):
+        return (
+            f"it keeps {coded[0].names[0]} as quantised codes ({coded[0].form.dtype}), but the "
+            f"trainer sends only floats; {_SEND_CODES}"
+        )
+    names = [spec.name for spec in offered if spec.name not in frozen]
+    with contextlib.suppress(ModelError):
+        if not coded:
+            wanted = (spec.name for spec in Model.parse(live.config).tensors())
+            return _core.explain_names(names, [name for name in wanted if name not in frozen])
+    # The engine's own names differ from the checkpoint's in other ways too, but show a wrapper.
+    own = [slot.names[0] for slot in slots]
+    if has_strangers and any(_wraps(name, it) for name in names[:200] for it in own):
+        return _core.explain_names(names, own)
+    return None
+
+
+def _wraps(name: str, inner: str) -> bool:
+    """Whether `name` is `inner` with further components."""
+    components = iter(name.split("."))
+    return name != inner and all(it in components for it in inner.split("."))
+
+
+def _check_casts(offered: Sequence[TensorSpec], rehearsal: Rehearsal) -> None:
+    for spec in offered:
+        for write in rehearsal.arrivals[spec.name]:
+            if write.crosses:
+                remedy = _SEND_CODES if is_code(write.dtype) else "send it dequantised"
+                raise ModelError(
+                    f"the trainer's {spec.name} is {spec.dtype}, which it would cast to "
+                    f"{write.dtype} with no regard to the quantised scales; {remedy}"
+                )
+
+
+def _as_kept(spec: TensorSpec, writes: set[Write]) -> LocalTensor:
+    """The tensor in the dtype that the engine keeps, so that the core sees the loader's cast.
+
+    It then sends float32 unrounded, and refuses what float16 cannot hold.
+    """
+    whole, kept = whole_tensor(spec), {write.dtype for write in writes}
+    if spec.dtype not in CASTABLE or any(write.is_mixed for write in writes):
+        return whole
+    if torch.float32 in kept:
+        dtype = torch.float32
+    elif kept == {torch.float16}:
+        dtype = torch.float16
+    elif kept == {torch.bfloat16} and all(write.is_plain for write in writes):
+        dtype = torch.bfloat16
+    else:
+        return whole
+    return dataclasses.replace(whole, spec=dataclasses.replace(spec, dtype=dtype))
+
+
+def _ties(
+    slot: Slot, offered: Sequence[TensorSpec], rehearsal: Rehearsal
+) -> list[tuple[TensorSpec, TensorSpec]]:
+    """Each further tensor that is offered for a tied slot, with the one that is loaded into it."""
+    if len(slot.places) == 1:
+        return []
+
+    def is_skipped(name: str) -> bool:
+        """Engines put their own prefixes before a checkpoint's names, or take some away."""
+        is_named = (f".{it}".endswith(f".{name}") or name.endswith(f".{it}") for it in slot.names)
+        return not rehearsal.arrivals[name] and any(is_named)
+
+    rivals = max(rehearsal.writes[slot].values(), key=len, default=set())
+    loaded = [spec for spec in offered if spec.name in rivals]
+    if not loaded or any(it.is_mixed for spec in loaded for it in rehearsal.arrivals[spec.name]):
+        return []
+    own, *others = loaded + [spec for spec in offered if is_skipped(spec.name)]
+    if any(spec.shape != own.shape for spec in others):
+        raise ModelError(
+            f"it keeps {abridged([it.name for it in (own, *others)])} in one tensor, but they "
+            "differ in shape; see that it runs the trainer's model"
+        )
+    return [(spec, own) for spec in others]
+
+
+def _unwritten(
     live: LiveModel, units: Sequence[Unit], rehearsal: Rehearsal, frozen: Names
-) -> None:
+) -> list[str]:
     unwritten = []
     for unit in units:
         for slot in unit.slots:
@@ -117,17 +262,7 @@ def _check_all_written(
             if written < wanted and not is_kept and live.default_of(slot.form) is None:
                 part = f" (but for {written} of {wanted} elements)" if written else ""
                 unwritten.append(slot.names[0] + part)
-            rivals = max(rehearsal.writes[slot].values(), key=len, default=set())
-            if len(slot.places) > 1 and len(rivals) > 1:
-                raise ModelError(
-                    f"it keeps {abridged(sorted(rivals))} in one tensor; "
-                    "if the trainer ties them too, have it ignore all but one"
-                )
-    if unwritten:
-        raise ModelError(
-            f"its loader never writes {abridged(unwritten)}; see that it runs the trainer's "
-            "model, or name whole layers in `frozen`"
-        )
+    return unwritten
 
 
 def _groups(units: Sequence[Unit], rehearsal: Rehearsal) -> list[list[Unit]]:

@@ -11,6 +11,8 @@ import torch
 from torch import nn
 
 from weightcast import LocalTensor, Model, ModelError
+from weightcast._engines._contents import Contents, Place
+from weightcast._engines._kernel_tensors import KernelTensors
 
 
 class LiveModel(ABC):
@@ -19,8 +21,13 @@ class LiveModel(ABC):
     def __init__(self, module: nn.Module, config: str, device: torch.device, sharers: int) -> None:
         self.module = module
         self.config = config  # the text of its `config.json`
+        self.config_differences: list[str] = []  # fields that may differ from the trainer's
         self.device = device  # a GPU has its index
         self.sharers = sharers  # the most workers among which it may split one tensor
+        # The adapter calls `lose` for dummy weights and for each sleep that drops the weights, and
+        # `reload` when the engine loads weights for somebody else.
+        self.contents = Contents(module)
+        self.kernel_tensors = KernelTensors()
 
     @abstractmethod
     def local_tensors(self, model: Model) -> Sequence[LocalTensor]:
@@ -32,6 +39,10 @@ class LiveModel(ABC):
 
     def check(self) -> None:  # noqa: B027
         """Raises ModelError if no update of this engine can be trusted."""
+
+    def unsent(self) -> dict[Place, str]:
+        """Parameters that no update can reach, such as a draft model's, with their names."""
+        return {}
 
     def name_of(self, parameter: str) -> str:
         """What `local_tensors` calls a live parameter."""
@@ -78,7 +89,7 @@ class Slot:
 
     form: torch.Tensor  # without data, but with the loader's attributes
     names: list[str] = field(default_factory=list)
-    places: list[tuple[nn.Module, str]] = field(default_factory=list)
+    places: list[Place] = field(default_factory=list)
 
     def live(self) -> torch.Tensor | None:
         """The live tensor, if it can stand in for the load-time one."""
@@ -182,6 +193,7 @@ def reloading(
                 live.process(layer)
         for layer, (parameters, buffers, attributes) in zip(layers, before, strict=True):
             _copy_back(layer, parameters, buffers | attributes)
+            live.kernel_tensors.copy_back(layer)
     finally:
         for layer, (parameters, _, _) in zip(layers, before, strict=True):
             layer._parameters.clear()

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import logging
 from collections.abc import Sequence
 
@@ -18,8 +19,9 @@ from weightcast import (
     TensorSpec,
 )
 from weightcast._devices import is_same_memory
+from weightcast._engines._contents import Place, bytes_of
 from weightcast._engines._intake import Intake, by_loader, by_shards
-from weightcast._engines._live import LiveModel, Slot, find_units, reloading
+from weightcast._engines._live import LiveModel, Slot, Unit, find_units, reloading
 from weightcast._names import Names
 
 _log = logging.getLogger("weightcast")
@@ -30,7 +32,7 @@ class Parameters:
         self._live = live
         self._frozen = Names("frozen", frozen)
         self._layouts: list[_Reload] = []
-        self._bound: list[tuple[Slot, torch.Tensor]] = []  # those that are written in place
+        self._bound: list[tuple[str, Place, torch.Tensor]] = []  # what the core was given
 
     def make(self, offered: Sequence[TensorSpec]) -> list[Parameter]:
         self._live.check()
@@ -41,36 +43,107 @@ class Parameters:
         except (ModelError, CheckpointError) as reason:
             _log.warning("weightcast: this worker takes whole tensors by its loader: %s", reason)
             intakes = by_loader(self._live, units, offered, self._frozen)
+        self._account_for(units, intakes)
         return [parameter for intake in intakes for parameter in self._parameters_of(intake)]
 
     def check_bound(self) -> None:
-        for slot, tensor in self._bound:
-            now = slot.live()
-            if now is None or not is_same_memory(now, tensor):
-                raise EngineError(f"its {slot.names[0]} has moved to other memory; attach again")
+        for name, (layer, attribute), tensor in self._bound:
+            now = layer._parameters.get(attribute)
+            if now is None or not is_same_memory(now.data, tensor):
+                raise EngineError(f"its {name} has moved to other memory; attach again")
 
     def finish(self) -> None:
         for layout in self._layouts:
             layout.load_parked()
         self._live.finish()
 
-    def _parameters_of(self, intake: Intake) -> list[Parameter]:
+    def _account_for(self, units: Sequence[Unit], intakes: Sequence[Intake]) -> None:
+        """Tells the engine's Contents which tensors updates write, and which they leave."""
         live = self._live
+        sent = {slot for intake in intakes for slot in self._sent_slots(intake)}
+        buffers = {
+            place for intake in intakes if not self._frozen_in(intake) for place in intake.buffers
+        }
+        paths = {layer: path for path, layer in live.module.named_modules()}
+        kept: list[Place] = []
+        written = list(buffers)
+        for unit in units:
+            own = [(it, name) for it in unit.layers for name in it._parameters]
+            left = [slot for slot in unit.slots if slot not in sent and slot.form.numel()]
+            kept += [place for slot in left for place in slot.places]
+            is_remade = all(live.default_of(slot.form) is not None for slot in left)
+            if not is_remade and any(map(live.is_processed, unit.layers)):
+                kept += own
+            if not sent.isdisjoint(unit.slots):
+                written += own
+            kept += [(it, n) for it in unit.layers for n in it._buffers if (it, n) not in buffers]
+        names = {(it, name): live.name_of(f"{paths[it]}.{name}".lstrip(".")) for it, name in kept}
+        live.contents.attach(names | live.unsent(), written, live.is_asleep())
+
+        live.kernel_tensors.find(filter(live.is_processed, paths))
+        self._bound = [
+            (slot.names[0], (layer, name), tensor.data)
+            for intake in intakes
+            for unit in intake.units
+            for slot in unit.slots
+            for layer, name in slot.places
+            if (tensor := layer._parameters.get(name)) is not None and bytes_of(tensor) is not None
+        ]
+
+    def _frozen_in(self, intake: Intake) -> list[int]:
+        """The indices of the canonical tensors that have a frozen part."""
+        return [
+            index
+            for index, local in enumerate(intake.canonical)
+            if any(part.tensor.name in self._frozen for part in local.parts)
+        ]
+
+    def _sent_slots(self, intake: Intake) -> list[Slot]:
+        frozen = self._frozen_in(intake)
+        if not frozen:
+            return [slot for unit in intake.units for slot in unit.slots]
+        return [slot for index, slot in enumerate(intake.slots or ()) if index not in frozen]
+
+    def _parameters_of(self, intake: Intake) -> list[Parameter]:
+        """Each tie adds a Parameter over the same memory, whose tensors the core compares."""
+        live, canonical = self._live, intake.canonical
+        twins = [(index, self._tied(canonical[index], spec)) for index, spec in intake.ties]
         layers = [layer for unit in intake.units for layer in unit.layers]
         if intake.slots and not any(map(live.is_processed, layers)):
             tensors = [tensor for slot in intake.slots if (tensor := slot.live()) is not None]
             if len(tensors) == len(intake.slots):
-                self._bound += zip(intake.slots, tensors, strict=True)
-                pairs = zip(intake.canonical, tensors, strict=True)
-                return [Parameter(local.spec.name, [local], [tensor]) for local, tensor in pairs]
+                return [
+                    Parameter(local.spec.name, [local], [tensors[index]])
+                    for index, local in (*enumerate(canonical), *twins)
+                ]
 
         held = [it for unit in intake.units for it in unit.runtime()]
         parks = any(map(live.is_processed_together, layers))
         # `check()` records its digest right after `post_process`, too early for a parked layer.
-        runtime = [] if parks else [view for it in held if (view := _bytes_of(it)) is not None]
+        runtime = [] if parks else [view for it in held if (view := bytes_of(it)) is not None]
+        if twins and not runtime:  # shared memory is how the core knows a tie
+            with torch.inference_mode(False):
+                runtime = [torch.zeros(1, dtype=torch.uint8, device=live.device)]
         layout = _Reload(live, intake, runtime, parks)
         self._layouts.append(layout)
-        return [Parameter(intake.units[0].name, intake.canonical, runtime, layout)]
+        return [Parameter(intake.units[0].name, canonical, runtime, layout)] + [
+            Parameter(it.spec.name, [*canonical[:at], it, *canonical[at + 1 :]], runtime, layout)
+            for at, it in twins
+        ]
+
+    def _tied(self, local: LocalTensor, spec: TensorSpec) -> LocalTensor:
+        """The same share of another tensor."""
+        own = local.parts[0].tensor.name
+        if (own in self._frozen) != (spec.name in self._frozen):
+            raise ModelError(
+                f"it keeps {own} and {spec.name} in one tensor, and only one of them is `frozen`; "
+                "send both, or freeze both if neither is trained"
+            )
+        return dataclasses.replace(
+            local,
+            spec=dataclasses.replace(local.spec, name=spec.name),
+            parts=[dataclasses.replace(part, tensor=spec) for part in local.parts],
+        )
 
 
 class _Reload(Layout):
@@ -94,7 +167,7 @@ class _Reload(Layout):
 
     def restore(self, parameter: Parameter, overwrite: Overwrite) -> list[torch.Tensor]:
         device = self._live.device
-        if self._intake.slots:
+        if self._intake.slots and not self._intake.ties:  # whose twins are open at one time
             return [slot.writable(device) for slot in self._intake.slots]
         with torch.inference_mode(False):
             specs = (local.spec for local in self._intake.canonical)
@@ -123,11 +196,3 @@ class _Reload(Layout):
             if not intake.slots:
                 names = (local.spec.name for local in intake.canonical)
                 live.load(zip(names, canonical, strict=True))
-
-
-def _bytes_of(tensor: torch.Tensor) -> torch.Tensor | None:
-    """A view that `check()` can digest whatever the dtype, if the tensor is dense."""
-    dense = tensor.permute(sorted(range(tensor.dim()), key=tensor.stride, reverse=True))
-    if tensor.is_meta or not tensor.numel() or not dense.is_contiguous():
-        return None
-    return dense.view(-1).view(torch.uint8)

@@ -7,7 +7,6 @@ import json
 import logging
 from typing import Any
 
-import torch
 import torch.distributed as dist
 
 from weightcast import (
@@ -21,6 +20,7 @@ from weightcast import (
     UsageError,
     join_engine,
 )
+from weightcast._config import check_config
 from weightcast._engines._engine import TakenError
 from weightcast._engines._live import LiveModel
 from weightcast._engines._parameters import Parameters
@@ -30,7 +30,6 @@ from weightcast._store import address_towards
 
 _log = logging.getLogger("weightcast")
 _CONNECT_SECONDS = 10.0
-_SAMPLE_ELEMENTS = 256
 
 
 class Receiver:
@@ -45,7 +44,8 @@ class Receiver:
         self._timeout = 0.0
         self._is_joining = False
         self._touched: int | None = None  # the last `after` under which weights may have changed
-        self._sample: torch.Tensor | None = None  # of the weights, if they are a whole version
+        self._parameters: Parameters | None = None
+        self._is_inspected = False  # for the next update or check
 
     def carry_out(self, text: str) -> None:
         """Never raises. What goes wrong is logged, and is sent to the trainer if it can be."""
@@ -63,6 +63,7 @@ class Receiver:
 
     def close(self) -> None:
         broadcaster, self._broadcaster, self._token = self._broadcaster, None, None
+        self._parameters = None
         if broadcaster:
             broadcaster.close()
 
@@ -102,22 +103,16 @@ class Receiver:
         if not order["has_joined"]:
             return  # a known family can be attached in its sleep
         self._attached(order)
-        self._check_awake()
-        if order["partial"] and not self._holds_last_version():
-            raise EngineError("it has no whole version to build on; send a full update")
+        self._is_inspected = False
+        self._check_ready(order["partial"])
+        self._is_inspected = True
 
-    def _check_awake(self) -> None:
+    def _check_ready(self, partial: bool) -> None:
         if self._live.is_asleep():
             raise AsleepError("it is asleep; wake its `weights` first")
-
-    def _holds_last_version(self) -> bool:
-        """Engines do not say that a deep sleep has dropped their weights, but a sample does."""
-        return self._sample is not None and self._sample.equal(self._take_sample())
-
-    def _take_sample(self) -> torch.Tensor:
-        held = (it.data for it in self._live.module.parameters() if it.numel() and not it.is_meta)
-        first = next((tensor for tensor in held if tensor.is_contiguous()), torch.empty(0))
-        return first.view(-1)[:_SAMPLE_ELEMENTS].view(torch.uint8).to("cpu", copy=True)
+        if self._parameters and not self._is_inspected:  # which spares the pause this work
+            self._parameters.check_bound()
+            self._live.contents.check(partial)
 
     def _join(self, order: dict[str, Any], store: dist.Store) -> None:
         def on_wait() -> None:
@@ -126,7 +121,7 @@ class Receiver:
 
         self.close()
         options = Options(**order["options"])
-        self._timeout, self._touched, self._sample = options.timeout, None, None
+        self._timeout, self._touched, self._is_inspected = options.timeout, None, False
         self._is_joining = True
         try:
             world = join_engine(
@@ -141,7 +136,7 @@ class Receiver:
             try:
                 self._broadcaster = Broadcaster(
                     world,
-                    self._rollout(order["frozen"]),
+                    self._rollout(order["frozen"], order["config_differences"]),
                     options=dataclasses.replace(options, on_wait=on_wait),
                 )
                 self._token = order["token"]
@@ -153,19 +148,15 @@ class Receiver:
         finally:
             self._is_joining = False
 
-    def _rollout(self, frozen: list[str]) -> Rollout:
-        parameters = Parameters(self._live, frozen)
-
-        def target_ready() -> None:
-            self._check_awake()
-            parameters.check_bound()
-
-        device = self._live.device
+    def _rollout(self, frozen: list[str], config_differences: list[str]) -> Rollout:
+        parameters = self._parameters = Parameters(self._live, frozen)
+        device, differences = self._live.device, config_differences + self._live.config_differences
         return Rollout(
             get_parameters=parameters.make,
             frozen=frozen,
-            target_ready=target_ready,
+            target_ready=lambda: self._check_ready(partial=False),
             invalidate_caches=parameters.finish,
+            check_config=lambda text: check_config(text, self._live.config, differences),
             gpu=device.index if device.type == "cuda" else None,
         )
 
@@ -181,7 +172,10 @@ class Receiver:
         except (Error, TimeoutError) as error:  # the trainer's call has failed too, and knows why
             _log.warning("weightcast did not take the update: %s", error)
         finally:
+            self._is_inspected = False
             if gate.invalidations != invalidations:
-                self._touched, self._sample = order["after"], None
-                if gate.version is not None:
-                    self._sample = self._take_sample()
+                self._touched = order["after"]
+                if gate.version is None:
+                    self._live.contents.tear()
+                else:
+                    self._live.contents.commit()

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import math
+import textwrap
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
@@ -15,10 +16,37 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from weightcast import ModelError, TensorSpec
+from weightcast._engines._contents import Place
 from weightcast._engines._live import LiveModel, Slot, Unit, install
 
 _aten = torch.ops.aten
 _Region = tuple[int, tuple[int, ...], tuple[int, ...]]  # offset, shape and strides
+
+# Operations that give their inputs' values, at most in another dtype. Views need no listing.
+_MOVES = {
+    _aten._to_copy,
+    _aten._unsafe_view,
+    _aten.cat,
+    _aten.clone,
+    _aten.constant_pad_nd,
+    _aten.copy_,
+    _aten.flip,
+    _aten.index,
+    _aten.index_select,
+    _aten.repeat,
+    _aten.stack,
+}
+_REASON_LETTERS = 160
+
+
+@dataclass(frozen=True)
+class Write:
+    """How the values of one offered tensor reach a parameter or a buffer."""
+
+    dtype: torch.dtype  # of that parameter or buffer
+    is_plain: bool  # no arithmetic is done on the way
+    is_mixed: bool  # with those of other tensors, as in dequantising
+    crosses: bool  # a mere cast makes codes of floats, floats of codes, or other codes
 
 
 @dataclass
@@ -28,6 +56,8 @@ class Rehearsal:
     writes: dict[Slot, dict[_Region, set[str]]] = field(default_factory=lambda: defaultdict(dict))
     # What was copied straight out of each tensor.
     reads: dict[str, set[_Region]] = field(default_factory=lambda: defaultdict(set))
+    arrivals: dict[str, set[Write]] = field(default_factory=lambda: defaultdict(set))
+    buffers: set[Place] = field(default_factory=set)  # those that offered tensors are written to
 
     def written(self, slot: Slot) -> int:
         return sum(math.prod(shape) for _, shape, _ in self.writes[slot])
@@ -44,11 +74,12 @@ class Rehearsal:
 
 def rehearse(live: LiveModel, units: Sequence[Unit], offered: Sequence[TensorSpec]) -> Rehearsal:
     """Changes nothing in the model, and reads no weight."""
-    recorder = _Recorder()
+    recorder = _Recorder(live)
     blanks = {slot: torch.empty_like(slot.form.data) for unit in units for slot in unit.slots}
     for unit in units:
-        for tensor in (it for layer in unit.layers for it in layer.buffers(recurse=False)):
-            recorder.watch(tensor, unit, None)
+        for layer in unit.layers:
+            for name, tensor in layer.named_buffers(recurse=False):
+                recorder.watch(tensor, unit, (layer, name))
         for slot in unit.slots:
             recorder.watch(blanks[slot], unit, slot)
             if (held := slot.live()) is not None:  # a loader may have cached its parameters
@@ -68,11 +99,29 @@ def rehearse(live: LiveModel, units: Sequence[Unit], offered: Sequence[TensorSpe
             with recorder:
                 live.load(tensors())
     except Exception as error:
+        reason = textwrap.shorten(f"{type(error).__name__}: {error}", _REASON_LETTERS)
         raise ModelError(
-            f"its loader failed at {last} ({type(error).__name__}: {error}); "
-            "see that it runs the trainer's model"
+            f"its loader failed at {last} ({reason}); see that it runs the trainer's model"
         ) from error
     return recorder.rehearsal
+
+
+def is_code(dtype: torch.dtype) -> bool:
+    """Whether its values stand for weights only along with scales."""
+    return _kind(dtype) not in (None, torch.float32)
+
+
+def _kind(dtype: torch.dtype) -> torch.dtype | None:
+    """A dtype that stands for all among which a cast keeps the meaning. None goes with any."""
+    if dtype in (torch.bool, torch.int64, torch.float8_e8m0fnu):  # masks, sizes and exponents
+        return None
+    if not dtype.is_floating_point:
+        return torch.int32
+    return dtype if dtype.itemsize == 1 else torch.float32
+
+
+def _crosses(source: torch.dtype, target: torch.dtype) -> bool:
+    return len({_kind(source), _kind(target)} - {None}) > 1
 
 
 @contextlib.contextmanager
@@ -93,19 +142,21 @@ def _restoring(model: nn.Module) -> Iterator[None]:
 class _Recorder(TorchDispatchMode):
     """Follows each offered tensor through all operations, and only notes the writes."""
 
-    def __init__(self) -> None:
+    def __init__(self, live: LiveModel) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
         self.rehearsal = Rehearsal()
-        # All three are keyed on storage, which views share.
-        self._targets: dict[torch.UntypedStorage, tuple[Unit, Slot | None]] = {}
+        self._live = live
+        # These are keyed on storage, which views share.
+        self._targets: dict[torch.UntypedStorage, tuple[Unit, Slot | Place]] = {}
         self._offered: dict[torch.UntypedStorage, str] = {}
         self._origins: dict[torch.UntypedStorage, set[str]] = {}
-        self._scalars: set[str] = (
-            set()
-        )  # origins of what became Python numbers since the last write
+        self._computed: set[torch.UntypedStorage] = set()
+        self._crossed: set[torch.UntypedStorage] = set()
+        # The origins of what became Python numbers since the last write.
+        self._scalars: set[str] = set()
 
-    def watch(self, tensor: torch.Tensor, unit: Unit, slot: Slot | None) -> None:
-        self._targets[tensor.untyped_storage()] = unit, slot
+    def watch(self, tensor: torch.Tensor, unit: Unit, target: Slot | Place) -> None:
+        self._targets[tensor.untyped_storage()] = unit, target
 
     def offer(self, spec: TensorSpec) -> torch.Tensor:
         tensor = torch.empty(spec.shape, dtype=spec.dtype, device="meta")
@@ -129,20 +180,46 @@ class _Recorder(TorchDispatchMode):
             if func is _aten._to_copy.default:
                 kwargs = {"dtype": kwargs.get("dtype")}
         result = func(*args, **kwargs)
-        for storage in _storages(result) if origins else ():
-            self._origins.setdefault(storage, set()).update(origins)
+        if origins:
+            self._follow(func, (args, kwargs), result, origins)
         return result
 
+    def _follow(self, func: Any, arguments: object, result: object, origins: set[str]) -> None:
+        inputs = [it for it in _tensors(arguments) if it.untyped_storage() in self._origins]
+        read = set(_storages(inputs))
+        for output in _tensors(result):
+            storage = output.untyped_storage()
+            self._origins.setdefault(storage, set()).update(origins)
+            if storage in read and not _writes_first(func):
+                continue  # a view
+            if func.overloadpacket not in _MOVES or read & self._computed:
+                self._computed.add(storage)
+                self._crossed.discard(storage)
+            elif read & self._crossed or any(_crosses(it.dtype, output.dtype) for it in inputs):
+                self._crossed.add(storage)
+
     def _note_write(self, view: torch.Tensor, origins: set[str], copied: object) -> None:
-        unit, slot = self._targets[view.untyped_storage()]
+        unit, target = self._targets[view.untyped_storage()]
         origins, self._scalars = origins | self._scalars, set()
         self.rehearsal.sources[unit] |= origins
-        if slot:
-            self.rehearsal.writes[slot].setdefault(_region(view), set()).update(origins)
+        if isinstance(target, Slot):
+            self.rehearsal.writes[target].setdefault(_region(view), set()).update(origins)
+        elif origins:
+            self.rehearsal.buffers.add(target)
+
+        is_plain = crosses = False
         if isinstance(copied, torch.Tensor):
             copied.expand(view.shape)  # raises as the copy would
-            if name := self._offered.get(copied.untyped_storage()):
+            storage = copied.untyped_storage()
+            if name := self._offered.get(storage):
                 self.rehearsal.reads[name].add(_region(copied))
+            is_plain = storage in self._origins and storage not in self._computed
+            crosses = is_plain and (storage in self._crossed or _crosses(copied.dtype, view.dtype))
+        if isinstance(target, Slot) and self._live.default_of(target.form) is not None:
+            crosses = False  # a zero point, say, which the engine keeps as a float
+        write = Write(view.dtype, is_plain, len(origins) > 1 and not is_plain, crosses)
+        for name in origins:
+            self.rehearsal.arrivals[name].add(write)
 
 
 def _writes_first(func: Any) -> bool:
@@ -150,8 +227,12 @@ def _writes_first(func: Any) -> bool:
     return alias is not None and alias.is_write and torch.Tag.inplace_view not in func.tags
 
 
+def _tensors(tree: object) -> list[torch.Tensor]:
+    return [it for it in tree_leaves(tree) if isinstance(it, torch.Tensor)]
+
+
 def _storages(tree: object) -> list[torch.UntypedStorage]:
-    return [it.untyped_storage() for it in tree_leaves(tree) if isinstance(it, torch.Tensor)]
+    return [it.untyped_storage() for it in _tensors(tree)]
 
 
 def _region(view: torch.Tensor) -> _Region:

@@ -22,9 +22,15 @@ class Workers:
     """`send` hands an order to every worker, and returns when all have carried it out."""
 
     def __init__(
-        self, name: str, meeting: Meeting, send: Callable[[str], object], frozen: Sequence[str] = ()
+        self,
+        name: str,
+        meeting: Meeting,
+        send: Callable[[str], object],
+        frozen: Sequence[str] = (),
+        config_differences: Sequence[str] = (),
     ) -> None:
-        self._name, self._meeting, self._send, self._frozen = name, meeting, send, list(frozen)
+        self._name, self._meeting, self._send = name, meeting, send
+        self._frozen, self._config_differences = list(frozen), list(config_differences)
         self._orders = itertools.count()
         self._workers: list[int] = []
         self._has_joined = False
@@ -52,6 +58,7 @@ class Workers:
             workers=self._workers,
             options=options,
             frozen=self._frozen,
+            config_differences=self._config_differences,
         )
         self._has_joined = True
 

@@ -17,6 +17,8 @@ class VLLM:
         server: Its URL, or a callable that takes a route and a dict of arguments, such as one that
             ends in `VLLM.answer`.
         frozen: Tensors that the trainer does not send. `*` matches any text.
+        config_differences: Fields of `config.json` in which the server differs from the trainer on
+            purpose. Any other difference that changes what the model computes is refused.
         headers: Go with each request: an API key, say.
     """
 
@@ -25,9 +27,10 @@ class VLLM:
         server: str | Call,
         *,
         frozen: Sequence[str] = (),
+        config_differences: Sequence[str] = (),
         headers: Mapping[str, str] | None = None,
     ) -> None:
-        self._engine: Engine = VLLMEngine(server, frozen, headers)
+        self._engine: Engine = VLLMEngine(server, frozen, config_differences, headers)
 
     @staticmethod
     def answer(llm: Any, route: str, arguments: dict[str, Any]) -> object:

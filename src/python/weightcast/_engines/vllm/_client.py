@@ -45,10 +45,15 @@ def answer(llm: Any, route: str, arguments: dict[str, Any]) -> object:
 
 class VLLMEngine(Engine):
     def __init__(
-        self, server: str | Call, frozen: Sequence[str], headers: Mapping[str, str] | None
+        self,
+        server: str | Call,
+        frozen: Sequence[str],
+        config_differences: Sequence[str],
+        headers: Mapping[str, str] | None,
     ) -> None:
         self._server = Server(server, headers)
         self._frozen = list_of_names("frozen", frozen)
+        self._config_differences = list_of_names("config_differences", config_differences)
         self.name = f"vLLM at {self._server.name}"
         self.servers = [self._server.identity]
         self._size: int | None = None
@@ -58,7 +63,9 @@ class VLLMEngine(Engine):
 
     def meet(self, meeting: Meeting) -> None:
         self._server.timeout = meeting.options.timeout
-        self._workers = Workers(self.name, meeting, self._order, self._frozen)
+        self._workers = Workers(
+            self.name, meeting, self._order, self._frozen, self._config_differences
+        )
         self._size = None
 
     def inspect(self, partial: bool) -> Status:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 import logging
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -23,19 +24,23 @@ from vllm.model_executor.layers.fused_moe.unquantized_fused_moe_method import (
     UnquantizedFusedMoEMethod,
 )
 from vllm.model_executor.layers.quantization.base_config import QuantizeMethodBase
-from vllm.model_executor.layers.quantization.kv_cache import KVCacheScaleParameter
-from vllm.model_executor.model_loader.reload.layerwise import (
-    _get_original_loader,
-    get_layerwise_info,
+from vllm.model_executor.layers.quantization.kv_cache import (
+    BaseKVCacheMethod,
+    KVCacheScaleParameter,
 )
+from vllm.model_executor.model_loader.reload.layerwise import get_layerwise_info
 from vllm.model_executor.model_loader.reload.meta import SKIP_TENSORS, to_meta_tensor
 from vllm.model_executor.model_loader.reload.sanitize import restore_layer_refs
 from vllm.model_executor.model_loader.reload.utils import get_tensor_load_numel
 from vllm.utils.torch_utils import set_default_torch_dtype
 
 from weightcast import LocalTensor, Model, ModelError, RolloutSizes
+from weightcast._engines._contents import Place, parameters_of
 from weightcast._engines._live import LiveModel
 from weightcast._engines._receiver import Receiver
+from weightcast._engines.vllm._losses import calling_worker, unsent_parameters, watch
+
+_DEFAULT = "weightcast_default"  # an attribute of load-time parameters that checkpoints may lack
 
 
 @dataclass
@@ -57,7 +62,10 @@ class WeightcastEngine(WeightTransferEngine):  # type: ignore[misc]
     def __init__(self, config: Any, vllm_config: Any, device: torch.device, model: Any) -> None:
         super().__init__(config, vllm_config, device, model)
         _log_as_vllm()
-        self._live = _VLLMModel(model, vllm_config, device)
+        vllm_worker = calling_worker()
+        self._live = _VLLMModel(model, vllm_config, device, unsent_parameters(vllm_worker, model))
+        with set_current_vllm_config(vllm_config):
+            watch(vllm_worker, self._live)
         parallel = vllm_config.parallel_config
         worker = parallel.data_parallel_index * parallel.world_size + parallel.rank
         self._receiver = Receiver(self._live, worker)
@@ -81,16 +89,26 @@ class WeightcastEngine(WeightTransferEngine):  # type: ignore[misc]
 
 
 class _VLLMModel(LiveModel):
-    def __init__(self, module: nn.Module, vllm_config: Any, device: torch.device) -> None:
+    def __init__(
+        self, module: Any, vllm_config: Any, device: torch.device, unsent: dict[Place, str]
+    ) -> None:
         self._model_config, self._parallel = vllm_config.model_config, vllm_config.parallel_config
         parallel = self._parallel
         sharers = parallel.world_size_across_dp // parallel.pipeline_parallel_size
-        super().__init__(
-            module, self._model_config.hf_config.to_json_string(False), device, sharers
-        )
+        super().__init__(module, _config_of(self._model_config, module), device, sharers)
         self.is_in_session = False
+        if self._model_config.word_embeddings_untied_by_checkpoint:
+            self.config_differences = ["tie_word_embeddings"]  # the tensors decide
+        self._offload, self._unsent = vllm_config.offload_config, unsent
+        self._load_weights = module.load_weights  # before `watch` wraps it
 
     def check(self) -> None:
+        offload = self._offload
+        if offload.offload_backend != "uva" and offload.prefetch.offload_group_size > 0:
+            raise ModelError(
+                "its offloaded layers share buffers, which it refills from copies that no update "
+                "reaches; start it without --offload-group-size"
+            )
         if self._parallel.enable_eplb:
             raise ModelError("it moves experts between workers; start it without --enable-eplb")
         if hasattr(self.module, "process_weights_after_loading"):
@@ -122,7 +140,10 @@ class _VLLMModel(LiveModel):
         return [experts[it.spec.name] if ".experts." in it.spec.name else it for it in dense]
 
     def load(self, tensors: Iterable[tuple[str, torch.Tensor]]) -> object:
-        return self.module.load_weights(tensors)  # type: ignore[operator]
+        return self._load_weights(tensors)
+
+    def unsent(self) -> dict[Place, str]:
+        return self._unsent
 
     def name_of(self, parameter: str) -> str:
         return parameter.replace(".routed_experts.", ".").replace(".base_layer.", ".")
@@ -133,14 +154,17 @@ class _VLLMModel(LiveModel):
             name: it for name, it in super().load_time(layer).items() if name in SKIP_TENSORS
         }
         forms = {name: to_meta_tensor(form) for name, form in (recorded | unrecorded).items()}
-        for form in forms.values():
+        for name, form in forms.items():
             restore_layer_refs(form, layer)
-            if hasattr(form, "weight_loader"):  # online quantisation wraps it, for the first load
-                form.weight_loader = _get_original_loader(form)
+            # Online quantisation wraps the loader, for the first load. A `partial` has no name.
+            loader: Any = getattr(form, "weight_loader", None)
+            while getattr(loader, "__name__", "") == "online_process_loader":
+                form.weight_loader = loader = loader.__wrapped__
+            vars(form)[_DEFAULT] = _default_of(layer, name, form)
         return forms
 
     def default_of(self, form: torch.Tensor) -> float | None:
-        return KVCacheScaleParameter().item() if isinstance(form, KVCacheScaleParameter) else None
+        return vars(form).get(_DEFAULT)
 
     def elements_to_load(self, form: torch.Tensor) -> int:
         return int(get_tensor_load_numel(form))
@@ -158,6 +182,8 @@ class _VLLMModel(LiveModel):
             return
         method = layer.quant_method
         vars(layer).pop("_already_called_process_weights_after_loading", None)
+        if getattr(method, "processed", False):  # Humming's experts would skip all later passes
+            method.processed = False
         if self.device.type == "cpu" and isinstance(method, UnquantizedFusedMoEMethod):
             method.moe_kernel = None  # the CPU's experts are packed only along with a new kernel
         with set_default_torch_dtype(self._model_config.dtype):
@@ -177,6 +203,29 @@ class _VLLMModel(LiveModel):
     def facts(self) -> dict[str, object]:
         steps_together = self._parallel.data_parallel_size > 1
         return {"in_session": self.is_in_session, "steps_together": steps_together}
+
+
+def _config_of(model_config: Any, module: nn.Module) -> str:
+    """What vLLM runs, with `--hf-overrides`."""
+    config = json.loads(model_config.hf_config.to_json_string(False))
+    # vLLM unties a head that the checkpoint stores, and ties it again if it equals the embedding.
+    parameters = [id(getattr(*place)) for place in parameters_of(module) if place[1] == "weight"]
+    if model_config.word_embeddings_untied_by_checkpoint and len(set(parameters)) < len(parameters):
+        for section in (config, config.get("text_config") or {}):
+            section["tie_word_embeddings"] = True
+    return json.dumps(config)
+
+
+def _default_of(layer: nn.Module, name: str, form: torch.Tensor) -> float | None:
+    """What vLLM's own load leaves in a parameter if the checkpoint has nothing for it."""
+    method: Any = getattr(layer, "quant_method", None)
+    if isinstance(form, KVCacheScaleParameter):
+        return float(KVCacheScaleParameter())
+    if isinstance(method, BaseKVCacheMethod) and name.endswith(("_scale", "_zero_point")):
+        return float(name.endswith("_scale"))
+    if name == "input_scale_ub":
+        return float(method.quant_config.input_scale_ub)
+    return None
 
 
 def _log_as_vllm() -> None:

@@ -1,0 +1,138 @@
+"""What a worker's tensors are known to hold: a whole version, true values, or nothing of use."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+
+import torch
+from torch import nn
+
+from weightcast import EngineError
+from weightcast._text import abridged
+
+Place = tuple[nn.Module, str]  # a layer, and its name for one of its parameters or buffers
+
+_SAMPLE_BYTES = 32
+
+
+@dataclass(frozen=True)
+class Loss:
+    """Why tensors do not hold their true values."""
+
+    cause: str
+    remedy: str = "have the trainer send them, or start the server again from the checkpoint"
+
+
+_TORN = Loss("an update failed part-way")
+_CHANGED = Loss("its weights changed outside any update, as in a sleep that drops them")
+
+
+class Contents:
+    """It outlives each attachment. An engine's adapter tells it of `lose` and `reload`.
+
+    For what no adapter hears of, it also compares a few bytes of every parameter.
+    """
+
+    def __init__(self, module: nn.Module) -> None:
+        self.kept: Mapping[Place, str] = {}
+        """What the latest trainer's updates leave as it is, with names for messages."""
+        self._module = module
+        self._written: list[Place] = []
+        self._lost: dict[Place, Loss] = {}
+        self._no_version: str | None = "this trainer has sent it none"
+        self._windows: dict[Place, torch.Tensor] = {}
+        self._sample: torch.Tensor | None = None
+
+    def lose(self, loss: Loss, places: Iterable[Place] | None = None) -> None:
+        """These tensors, or else all parameters, are of no use until an update writes them."""
+        places = parameters_of(self._module) if places is None else places
+        self._lost = dict.fromkeys(places, loss) | self._lost
+        self._no_version, self._sample = loss.cause, None
+
+    def reload(self, places: Iterable[Place] = ()) -> None:
+        """The engine has loaded weights for somebody else, and those are true in `places`."""
+        for place in places:
+            self._lost.pop(place, None)
+        self._no_version, self._sample = "something else has loaded weights into it", None
+
+    def attach(self, kept: Mapping[Place, str], written: Iterable[Place], is_asleep: bool) -> None:
+        """Raises unless a full update of a new trainer would leave every tensor true."""
+        if not is_asleep:
+            self._look()
+        self._check_kept(kept)
+        self.kept, self._written = kept, [place for place in written if place not in kept]
+        self._no_version = "this trainer has sent it none"
+        if not is_asleep:
+            self._windows, self._sample = {}, None  # parameters may have moved
+            self._look()
+
+    def check(self, partial: bool) -> None:
+        """Raises unless the next update would leave every tensor true. The engine is awake."""
+        self._look()
+        self._check_kept(self.kept)
+        if partial and self._no_version:
+            raise EngineError(
+                f"it has no whole version to build on, since {self._no_version}; send a full update"
+            )
+
+    def commit(self) -> None:
+        self._lost = {place: loss for place, loss in self._lost.items() if place in self.kept}
+        self._no_version, self._sample = None, self._take_sample()
+
+    def tear(self) -> None:
+        self.lose(_TORN, self._written)
+
+    def _check_kept(self, kept: Mapping[Place, str]) -> None:
+        lost = {name: self._lost[it] for it, name in kept.items() if it in self._lost}
+        if loss := next(iter(lost.values()), None):
+            names = [name for name, it in lost.items() if it == loss]
+            raise EngineError(
+                f"{loss.cause}, and no update would restore {abridged(names)}; {loss.remedy}"
+            )
+
+    def _look(self) -> None:
+        if not self._windows:
+            self._windows = _windows_of(self._module)
+        before, now = self._sample, self._take_sample()
+        if before is not None and not before.equal(now):
+            sizes = [len(window) for window in self._windows.values()]
+            pairs = zip(*(torch.split(it.cpu(), sizes) for it in (before, now)), strict=True)
+            changed, zeros = set(), set()
+            for place, (old, new) in zip(self._windows, pairs, strict=True):
+                changed |= set() if old.equal(new) else {place}
+                zeros |= set() if new.any() else {place}
+            # Dropped memory comes back as zeros, which hides the loss of what was mostly zeros.
+            self.lose(_CHANGED, changed | zeros if changed & zeros else changed)
+        self._sample = now
+
+    def _take_sample(self) -> torch.Tensor:
+        """One call, which does not wait for a GPU."""
+        return torch.cat(list(self._windows.values())) if self._windows else torch.empty(0)
+
+
+def parameters_of(module: nn.Module) -> dict[Place, str]:
+    return {
+        (layer, name): f"{path}.{name}".lstrip(".")
+        for path, layer in module.named_modules()
+        for name, _ in layer.named_parameters(recurse=False, remove_duplicate=False)
+    }
+
+
+def bytes_of(tensor: torch.Tensor) -> torch.Tensor | None:
+    """A view that can be read whatever the dtype, if the tensor is dense."""
+    dense = tensor.permute(sorted(range(tensor.dim()), key=tensor.stride, reverse=True))
+    if tensor.is_meta or not tensor.numel() or not dense.is_contiguous():
+        return None
+    return dense.view(-1).view(torch.uint8)
+
+
+def _windows_of(module: nn.Module) -> dict[Place, torch.Tensor]:
+    """Bytes from all over each parameter. The step is odd, to meet every byte of an element."""
+    views = {(layer, name): getattr(layer, name).data for layer, name in parameters_of(module)}
+    is_on_gpu = any(not (view.is_cpu or view.is_meta) for view in views.values())
+    return {
+        place: flat[:: len(flat) // _SAMPLE_BYTES | 1][:_SAMPLE_BYTES]
+        for place, view in views.items()
+        if view.is_cpu != is_on_gpu and (flat := bytes_of(view)) is not None
+    }

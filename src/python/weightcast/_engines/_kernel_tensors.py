@@ -1,0 +1,98 @@
+"""Tensors that a layer's kernels own, such as derived scales, whose addresses graphs hold.
+
+Post-processing builds new kernel objects with new tensors. Their values go into the old tensors,
+which then take their places.
+"""
+
+from __future__ import annotations
+
+import types
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import torch
+from torch import nn
+
+_Path = tuple[Any, ...]  # of attributes, keys and indices
+
+_ROOTS = ("quant_method", "scheme")
+_OPAQUE = (type, types.ModuleType, types.FunctionType, types.MethodType)
+_DEPTH = 10
+
+
+class KernelTensors:
+    def __init__(self) -> None:
+        # Never let go, since a graph may still use what a later kernel has no place for.
+        self._held: dict[nn.Module, dict[_Path, torch.Tensor]] = {}
+
+    def find(self, layers: Iterable[nn.Module]) -> None:
+        """Searches now, so that an update only follows the paths that were found."""
+        barren: dict[int, object] = {}
+        for layer in layers:
+            roots = {root: getattr(layer, root, None) for root in _ROOTS}
+            found = dict(_search(roots, (), {id(layer)}, barren))
+            self._held[layer] = self._held.get(layer, {}) | found
+
+    def of(self, layer: nn.Module) -> list[torch.Tensor]:
+        return list(self._held.get(layer, {}).values())
+
+    def copy_back(self, layer: nn.Module) -> None:
+        for (root, *path), old in self._held.get(layer, {}).items():
+            _put_back(getattr(layer, root, None), tuple(path), old)
+
+
+def _items(value: object) -> dict[Any, object]:
+    if isinstance(value, dict):
+        return value
+    if isinstance(value, list | tuple):
+        return dict(enumerate(value))
+    return {} if isinstance(value, _OPAQUE) else getattr(value, "__dict__", {})
+
+
+def _search(
+    value: object, path: _Path, above: set[int], barren: dict[int, object]
+) -> Iterator[tuple[_Path, torch.Tensor]]:
+    if isinstance(value, torch.Tensor):
+        if not value.is_meta and value.layout == torch.strided:
+            yield path, value.data
+        return
+    is_layer = isinstance(value, nn.Module) and next(value.parameters(), None) is not None
+    if id(value) in above or id(value) in barren or len(path) > _DEPTH:
+        return
+    if (is_layer and len(path) > 1) or not (items := _items(value)):
+        return
+    inside = above | {id(value)}
+    found = [
+        it for key, item in items.items() for it in _search(item, (*path, key), inside, barren)
+    ]
+    if not found:
+        barren[id(value)] = value
+    yield from found
+
+
+def _put_back(value: Any, path: _Path, old: torch.Tensor) -> object:
+    """Gives what is to stand in the place of `value`."""
+    if not path:
+        # One of another form is scratch, which kernels allocate and grow as they run.
+        if not isinstance(value, torch.Tensor) or _form(value) != _form(old):
+            return value
+        if old.is_set_to(value.data):
+            return value
+        distinct = tuple(slice(None) if step else slice(1) for step in old.stride())
+        with torch.inference_mode():  # in which `old` may have been made
+            old[distinct].copy_(value.data[distinct])
+        return old
+    items = _items(value)
+    if path[0] not in items:
+        return value
+    item = _put_back(items[path[0]], path[1:], old)
+    if item is items[path[0]]:
+        return value
+    if isinstance(value, tuple):
+        return getattr(value, "_make", type(value))((items | {path[0]: item}).values())
+    (value if isinstance(value, list) else items)[path[0]] = item
+    return value
+
+
+def _form(tensor: torch.Tensor) -> object:
+    return tensor.shape, tensor.dtype, tensor.device
