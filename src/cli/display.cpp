@@ -80,6 +80,7 @@ void Display::add_object(const Report& report) const {
       {"slowest_seconds", report.slowest_seconds},
       {"engines", report.engines},
       {"dropped", dropped},
+      {"diverged", report.diverged},
   };
   if (request_.check) {
     line["checked"] = true;

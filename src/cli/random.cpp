@@ -4,6 +4,7 @@
 
 #include <string>
 
+#include "base/mix.hpp"
 #include "base/text.hpp"
 
 namespace weightcast::cli {
@@ -13,10 +14,7 @@ std::uint64_t hash(const std::string& bytes) { return XXH3_64bits(bytes.data(), 
 
 /// Output number `index` of SplitMix64.
 std::uint64_t split_mix(std::uint64_t key, std::uint64_t index) {
-  std::uint64_t bits = key + index * 0x9e3779b97f4a7c15;
-  bits = (bits ^ (bits >> 30)) * 0xbf58476d1ce4e5b9;
-  bits = (bits ^ (bits >> 27)) * 0x94d049bb133111eb;
-  return bits ^ (bits >> 31);
+  return mix(key + (index * 0x9e3779b97f4a7c15));
 }
 
 }  // namespace

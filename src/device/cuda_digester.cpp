@@ -19,51 +19,53 @@ class CudaDigester final : public Digester {
   explicit CudaDigester(int gpu) : gpu_(gpu), pool_(gpu) {}
 
   void reserve(std::size_t terms) override {
-    // At worst each term has a launch to itself, which takes a table and a sum.
+    // At worst each term has a launch to itself, which takes a table and a scan.
     pool_.reserve(terms * (sizeof(Copy) + (2 * TablePool::kGranule)));
   }
 
   void add(std::span<const Term> terms) override {
     // The GPU works while the host does.
-    const std::uint64_t* sum = launch(terms);
+    Late late = launch(terms);
     for (const Term& term : terms) {
       if (term.memory == Memory::gpu) {
-        batch_.late.push_back({.term = batch_.digests.size(), .sum = sum++});
+        batch_.late.push_back({batch_.scans.size(), late.sum++, late.flaws++});
       }
-      batch_.digests.push_back(term.memory == Memory::host ? kernels::digest(term.copy) : 0);
+      batch_.scans.push_back(term.memory == Memory::host ? kernels::scan(term.copy)
+                                                         : kernels::Scan());
     }
   }
 
-  std::vector<std::uint64_t> collect(const Await& await) override {
+  std::vector<kernels::Scan> collect_scans(const Await& await) override {
     Batch batch = std::exchange(batch_, {});
     for (const std::size_t event : batch.events) {
       await(events_[event]);
     }
     for (const Late& late : batch.late) {
-      batch.digests[late.term] = *late.sum;
+      batch.scans[late.term] = {*late.sum, *late.flaws};
     }
-    return std::move(batch.digests);
+    return std::move(batch.scans);
   }
 
  private:
-  /// A digest that the GPU has yet to deliver.
+  /// A scan that the GPU has yet to deliver.
   struct Late {
-    std::size_t term;
-    const std::uint64_t* sum;
+    std::size_t term = 0;
+    const std::uint64_t* sum = nullptr;
+    const kernels::Flaws* flaws = nullptr;
   };
 
   /// What has been added since the last `collect`.
   struct Batch {
-    std::vector<std::uint64_t> digests;
+    std::vector<kernels::Scan> scans;
     std::vector<Late> late;
     std::vector<std::size_t> events;  ///< one for each launch, since their streams may differ
   };
 
-  /// Returns where the digests of the terms on the GPU will arrive.
-  const std::uint64_t* launch(std::span<const Term> terms) {
+  /// Returns where the scans of the terms on the GPU will arrive, one after another.
+  Late launch(std::span<const Term> terms) {
     const auto count = std::ranges::count(terms, Memory::gpu, &Term::memory);
     if (count == 0) {
-      return nullptr;
+      return {};
     }
     const OnGpu on(gpu_);
     cudaStream_t stream = current_stream(gpu_);
@@ -73,15 +75,20 @@ class CudaDigester final : public Digester {
     }
 
     const Mirrored<Copy> table = pool_.take<Copy>(count);
-    const Mirrored<std::uint64_t> sums = pool_.take<std::uint64_t>(count);
+    // The flaws follow the sums, so that one copy clears both and one fetches both.
+    const Mirrored<std::uint64_t> sums = pool_.take<std::uint64_t>(count + ((count + 1) / 2));
+    const auto flaws_in = [&](std::uint64_t* it) {
+      return reinterpret_cast<kernels::Flaws*>(it + count);
+    };
     auto row = table.pinned.begin();
     for (const Term& term : terms) {
       if (term.memory == Memory::gpu) {
         *row++ = term.copy;
       }
     }
-    std::ranges::fill(sums.pinned, 0);
-    const auto argument = kernels::DigestLaunch::over(table.pinned, table.gpu, sums.gpu);
+    std::ranges::fill(std::as_writable_bytes(sums.pinned), std::byte{});
+    const auto argument =
+        kernels::DigestLaunch::over(table.pinned, table.gpu, sums.gpu, flaws_in(sums.gpu));
 
     const std::size_t event = recorded_++;
     try {
@@ -95,7 +102,7 @@ class CudaDigester final : public Digester {
     }
     events_[event].record(stream);
     batch_.events.push_back(event);
-    return sums.pinned.data();
+    return {0, sums.pinned.data(), flaws_in(sums.pinned.data())};
   }
 
   /// After a `collect` that threw, the GPU may still be at work in the pool.

@@ -61,16 +61,16 @@ class HostDigester final : public Digester {
       throw UsageError(kNoGpu);
     }
     for (const Term& term : terms) {
-      digests_.push_back(kernels::digest(term.copy));
+      scans_.push_back(kernels::scan(term.copy));
     }
   }
 
-  std::vector<std::uint64_t> collect(const Await& /*await*/) override {
-    return std::exchange(digests_, {});
+  std::vector<kernels::Scan> collect_scans(const Await& /*await*/) override {
+    return std::exchange(scans_, {});
   }
 
  private:
-  std::vector<std::uint64_t> digests_;
+  std::vector<kernels::Scan> scans_;
 };
 
 class HostDevice final : public Device {
@@ -99,6 +99,12 @@ class HostDevice final : public Device {
 };
 
 }  // namespace
+
+std::vector<std::uint64_t> Digester::collect(const Await& await) {
+  std::vector<std::uint64_t> digests;
+  std::ranges::transform(collect_scans(await), std::back_inserter(digests), &kernels::Scan::digest);
+  return digests;
+}
 
 std::shared_ptr<Device> open(std::optional<int> gpu) {
   return gpu ? open_cuda(*gpu) : std::make_shared<HostDevice>();

@@ -61,7 +61,7 @@ class Slot {
   [[nodiscard]] virtual bool idle() = 0;
 };
 
-/// Computes `kernels::digest` of runs of tensors, in order with the current stream's other work.
+/// Computes `kernels::scan` of runs of tensors, in order with the current stream's other work.
 class Digester {
  public:
   struct Term {
@@ -77,9 +77,11 @@ class Digester {
   /// Host tensors have been read when this returns. GPU tensors may be freed in stream order. If it
   /// throws, none of the terms count.
   virtual void add(std::span<const Term> terms) = 0;
-  /// One digest for each term since the last call, in order. Afterwards it is as good as new, even
+  /// One scan for each term since the last call, in order. Afterwards it is as good as new, even
   /// if `await` threw.
-  [[nodiscard]] virtual std::vector<std::uint64_t> collect(const Await& await) = 0;
+  [[nodiscard]] virtual std::vector<kernels::Scan> collect_scans(const Await& await) = 0;
+  /// The same, for terms whose flaws are of no interest.
+  [[nodiscard]] std::vector<std::uint64_t> collect(const Await& await);
 };
 
 class Device {

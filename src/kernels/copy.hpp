@@ -33,6 +33,21 @@ struct Copy {
   std::uint8_t packed_size = 0;
   DType held{};
   DType packed{};
+
+  // Whoever takes a digest sets these, to have the run's flaws found on the way.
+  bool is_scanned = false;
+  DType kept{};  ///< to which receivers cast the packed elements
+};
+
+/// The kinds of value that a run holds and that must not be served.
+using Flaws = std::uint32_t;
+inline constexpr Flaws kNan = 1;
+inline constexpr Flaws kInfinite = 2;
+inline constexpr Flaws kOverflow = 4;  ///< finite as it is held, but not once it is packed or kept
+
+struct Scan {
+  std::uint64_t digest = 0;
+  Flaws flaws = 0;
 };
 
 /// `strides` are in elements of `held`, the tensor's dtype. The bucket holds `packed`. Throws

@@ -27,13 +27,14 @@ constexpr auto kLaneKeys = [] {
   return keys;
 }();
 
-/// Packed bytes to weigh, and where to copy them, if anywhere.
+/// Packed bytes to weigh, and either where to copy them or where to mark them, if anywhere.
 struct Cursor {
   const std::byte* from = nullptr;
   std::byte* to = nullptr;
+  Marking* marking = nullptr;
 
   Cursor operator+(std::int64_t bytes) const {
-    return {from + bytes, to != nullptr ? to + bytes : nullptr};
+    return {from + bytes, to != nullptr ? to + bytes : nullptr, marking};
   }
 };
 
@@ -44,7 +45,8 @@ std::uint64_t weigh_lanes(Cursor at, std::int64_t first, std::int64_t count) {
     const std::int64_t skipped = lane % kLanesPerPage;
     const std::int64_t lanes = std::min(kLanesPerPage - skipped, first + count - lane);
     const std::int64_t ahead = std::min(kLanesAhead, first + count - lane - lanes);
-    total += dot({at.from, &kLaneKeys[skipped], lanes, at.from + (ahead * kLaneBytes)}, at.to) *
+    const Lanes page{at.from, &kLaneKeys[skipped], lanes, at.from + (ahead * kLaneBytes)};
+    total += (at.marking != nullptr ? dot_and_mark(page, *at.marking) : dot(page, at.to)) *
              page_key(lane);
     lane += lanes;
     at = at + (lanes * kLaneBytes);
@@ -60,6 +62,9 @@ std::uint64_t weigh_part_of_lane(Cursor at, std::int64_t start, std::int64_t cou
   std::memcpy(padded.data(), at.from, count);
   if (at.to != nullptr) {
     std::memcpy(at.to, padded.data(), count);
+  }
+  if (at.marking != nullptr) {
+    at.marking->marks |= at.marking->filter.mark(padded[0]);
   }
   return weigh(padded, start);
 }
@@ -89,7 +94,7 @@ std::uint64_t weigh_rows(const Copy& copy, const auto& cursor_for) {
   return total;
 }
 
-std::uint64_t weigh_after_packing(const Copy& copy) {
+std::uint64_t weigh_after_packing(const Copy& copy, Marking* marking) {
   thread_local std::vector<std::byte> scratch(kScratchBytes);
   const std::int64_t end = copy.first + copy.count;
   // Whole rows if they fit, since only those are tiled.
@@ -100,9 +105,17 @@ std::uint64_t weigh_after_packing(const Copy& copy) {
   for (part.offset = 0; part.first < end; part.first += part.count) {
     part.count = std::min(step - (part.first % step), end - part.first);
     pack({&part, 1}, scratch.data());
-    total += weigh_bytes({scratch.data()}, start_in_box(part), end_of(part));
+    total += weigh_bytes({scratch.data(), nullptr, marking}, start_in_box(part), end_of(part));
   }
   return total;
+}
+
+std::uint64_t digest_and_mark(const Copy& copy, Marking* marking) {
+  const auto in_place = [&](const std::byte* row, std::int64_t /*offset*/) {
+    return Cursor{row, nullptr, marking};
+  };
+  return length_term(copy) +
+         (has_long_rows(copy) ? weigh_rows(copy, in_place) : weigh_after_packing(copy, marking));
 }
 
 }  // namespace
@@ -112,10 +125,12 @@ bool has_long_rows(const Copy& copy) {
          (copy.dims == 1 || copy.extent[0] * copy.packed_size >= kLongRowBytes);
 }
 
-std::uint64_t digest(const Copy& copy) {
-  const auto in_place = [](const std::byte* row, std::int64_t /*offset*/) { return Cursor{row}; };
-  return length_term(copy) +
-         (has_long_rows(copy) ? weigh_rows(copy, in_place) : weigh_after_packing(copy));
+std::uint64_t digest(const Copy& copy) { return digest_and_mark(copy, nullptr); }
+
+Scan scan(const Copy& copy) {
+  Marking marking{filter_of(copy)};
+  const std::uint64_t sum = digest_and_mark(copy, marking.filter.is_on() ? &marking : nullptr);
+  return {sum, marking.filter.suspects(marking.marks) ? classify(copy, 0, copy.count) : 0};
 }
 
 std::uint64_t stream_and_digest(Direction direction, const Copy& copy, std::byte* bucket) {

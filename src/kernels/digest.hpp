@@ -17,6 +17,9 @@ namespace weightcast::kernels {
 /// fall towards 2^-63 as it spreads over more KiBs and into the words' low bits.
 [[nodiscard]] std::uint64_t digest(const Copy& copy);
 
+/// The digest and, if the copy `is_scanned`, its flaws, in one pass over its memory.
+[[nodiscard]] Scan scan(const Copy& copy);
+
 /// Whether the tensor holds the run just as a bucket would, in rows that are worth taking singly.
 [[nodiscard]] bool has_long_rows(const Copy& copy);
 

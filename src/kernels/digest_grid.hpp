@@ -12,6 +12,7 @@
 
 #include "base/limits.hpp"
 #include "kernels/digest_keys.hpp"
+#include "kernels/flaws.hpp"
 #include "kernels/grid.hpp"
 
 namespace weightcast::kernels {
@@ -20,15 +21,17 @@ namespace weightcast::kernels {
 struct DigestLaunch {
   Grid<16> grid;        ///< more sweeps than a copy makes, for fewer atomic additions
   std::uint64_t* sums;  ///< the kernel adds each copy's digest to its own
+  Flaws* flaws;         ///< likewise, for the copies that are scanned
 
   /// Gives `table` the offsets that the kernel needs, so it is uploaded to `on_gpu` afterwards.
-  static DigestLaunch over(std::span<Copy> table, const Copy* on_gpu, std::uint64_t* sums) {
+  static DigestLaunch over(std::span<Copy> table, const Copy* on_gpu, std::uint64_t* sums,
+                           Flaws* flaws = nullptr) {
     std::int64_t end = 0;
     for (Copy& copy : table) {
       copy.offset = (end + kRunAlignment - 1) / kRunAlignment * kRunAlignment;
       end = end_of(copy);
     }
-    return {decltype(grid)::over(table, on_gpu), sums};
+    return {decltype(grid)::over(table, on_gpu), sums, flaws};
   }
 };
 
@@ -48,6 +51,17 @@ WEIGHTCAST_HOST_DEVICE inline void add_to(std::uint64_t* sums, std::int64_t inde
 #endif
 }
 
+/// Few words have a flaw unless nearly all do, so a flaw that is known already is not written.
+WEIGHTCAST_HOST_DEVICE inline void note_flaws(Flaws& known, Flaws found) {
+  if ((found & ~known) != 0) {
+#ifdef __CUDA_ARCH__
+    atomicOr(&known, found);
+#else
+    known |= found;
+#endif
+  }
+}
+
 /// The packed bytes at `position`, padded with zeros where the copy ends.
 WEIGHTCAST_HOST_DEVICE inline Word<kRunAlignment> read_word(const Copy& copy,
                                                             std::int64_t position) {
@@ -65,6 +79,7 @@ WEIGHTCAST_HOST_DEVICE inline void run_thread(const DigestLaunch& launch, unsign
                                               unsigned thread) {
   std::int64_t owner = 0;
   std::uint64_t share = 0;
+  LaneFilter filter = filter_of(launch.grid.copies[owner]);
   const auto hand_in = [&] {
     if (share != 0) {
       add_to(launch.sums, owner, share);
@@ -75,12 +90,23 @@ WEIGHTCAST_HOST_DEVICE inline void run_thread(const DigestLaunch& launch, unsign
       hand_in();
       owner = index;
       share = 0;
+      filter = filter_of(launch.grid.copies[owner]);
     }
     const Copy& copy = launch.grid.copies[index];
     using Lanes = std::array<Lane, kRunAlignment / kLaneBytes>;
     const std::int64_t in_run = position - copy.offset;
-    share += weigh(same_bits<Lanes>(read_word(copy, position)), start_in_box(copy) + in_run);
+    const auto lanes = same_bits<Lanes>(read_word(copy, position));
+    share += weigh(lanes, start_in_box(copy) + in_run);
     share += in_run == 0 ? length_term(copy) : 0;
+
+    Lane marks = 0;
+    for (const Lane lane : lanes) {
+      marks |= filter.mark(lane);
+    }
+    if (filter.suspects(marks)) {
+      const Slice slice = slice_at(copy, position);
+      note_flaws(launch.flaws[index], classify(copy, slice.begin, slice.begin + slice.count));
+    }
   });
   hand_in();
 }

@@ -10,6 +10,7 @@
 #include <cstddef>
 #include <cstdint>
 
+#include "base/mix.hpp"
 #include "kernels/copy.hpp"
 #include "kernels/floats.hpp"
 
@@ -20,13 +21,6 @@ static_assert(std::endian::native == std::endian::little);
 using Lane = std::uint32_t;
 inline constexpr std::int64_t kLaneBytes = sizeof(Lane);
 inline constexpr std::int64_t kLanesPerPage = 256;
-
-/// SplitMix64's finaliser: a bijection that maps zero to zero.
-WEIGHTCAST_HOST_DEVICE constexpr std::uint64_t mix(std::uint64_t bits) {
-  bits = (bits ^ (bits >> 30U)) * 0xBF58'476D'1CE4'E5B9;
-  bits = (bits ^ (bits >> 27U)) * 0x94D0'49BB'1331'11EB;
-  return bits ^ (bits >> 31U);
-}
 
 /// Odd, and different for each lane of a page. A GPU computes it afresh, so it stays in 32 bits.
 WEIGHTCAST_HOST_DEVICE constexpr Lane lane_key(std::uint64_t lane) {

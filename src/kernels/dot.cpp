@@ -11,8 +11,8 @@
 namespace weightcast::kernels {
 namespace {
 
-/// From lane `first` on. `to` may be null.
-std::uint64_t dot_plainly(const Lanes& lanes, std::byte* to, std::int64_t first) {
+/// From lane `first` on. `to` and `marking` may be null.
+std::uint64_t dot_plainly(const Lanes& lanes, std::byte* to, Marking* marking, std::int64_t first) {
   std::uint64_t sum = 0;
   for (std::int64_t i = first; i < lanes.count; ++i) {
     const Lane lane = load<Lane>(lanes.bytes + (i * kLaneBytes));
@@ -20,16 +20,25 @@ std::uint64_t dot_plainly(const Lanes& lanes, std::byte* to, std::int64_t first)
     if (to != nullptr) {
       store(to + (i * kLaneBytes), lane);
     }
+    if (marking != nullptr) {
+      marking->marks |= marking->filter.mark(lane);
+    }
   }
   return sum;
 }
 
 #ifdef __x86_64__
 /// Multiplies the even lanes and the odd ones where they lie. Compilers would widen them first.
-[[gnu::target("avx2")]] std::uint64_t dot_avx2(const Lanes& lanes, std::byte* to) {
+template <bool Marks>
+[[gnu::target("avx2")]] std::uint64_t dot_avx2(const Lanes& lanes, std::byte* to,
+                                               Marking* marking) {
   constexpr std::int64_t kLanesPerVector = sizeof(__m256i) / kLaneBytes;
   const auto [bytes, keys, count, later] = lanes;
   const bool can_stream = std::bit_cast<std::uintptr_t>(to) % sizeof(__m128i) == 0;
+  const LaneFilter filter = Marks ? marking->filter : LaneFilter();
+  const __m256i magnitudes = _mm256_set1_epi32(static_cast<int>(filter.magnitudes));
+  const __m256i addend = _mm256_set1_epi32(static_cast<int>(filter.addend));
+  __m256i marks = _mm256_setzero_si256();
   __m256i sums = _mm256_setzero_si256();
   std::int64_t i = 0;
   for (; i + kLanesPerVector <= count; i += kLanesPerVector) {
@@ -39,22 +48,24 @@ std::uint64_t dot_plainly(const Lanes& lanes, std::byte* to, std::int64_t first)
     const __m256i key = _mm256_loadu_si256(reinterpret_cast<const __m256i*>(keys + i));
     const __m256i odd = _mm256_mul_epu32(_mm256_srli_epi64(value, 32), _mm256_srli_epi64(key, 32));
     sums = _mm256_add_epi64(sums, _mm256_add_epi64(_mm256_mul_epu32(value, key), odd));
-    if (to == nullptr) {
-      continue;
-    }
-    if (can_stream) {
+    if constexpr (Marks) {
+      marks = _mm256_or_si256(marks, _mm256_add_epi32(_mm256_and_si256(value, magnitudes), addend));
+    } else if (to != nullptr && can_stream) {
       auto* halves = reinterpret_cast<__m128i*>(to + at);
       _mm_stream_si128(halves, _mm256_castsi256_si128(value));
       _mm_stream_si128(halves + 1, _mm256_extracti128_si256(value, 1));
-    } else {
+    } else if (to != nullptr) {
       _mm256_storeu_si256(reinterpret_cast<__m256i*>(to + at), value);
     }
+  }
+  if (Marks && _mm256_testc_si256(magnitudes, marks) == 0) {
+    marking->marks = ~Lane{0};
   }
   // In registers: given an address, `sums` would be stored at every turn of the loop.
   const __m128i pair =
       _mm_add_epi64(_mm256_castsi256_si128(sums), _mm256_extracti128_si256(sums, 1));
   const __m128i total = _mm_add_epi64(pair, _mm_unpackhi_epi64(pair, pair));
-  return static_cast<std::uint64_t>(_mm_cvtsi128_si64(total)) + dot_plainly(lanes, to, i);
+  return static_cast<std::uint64_t>(_mm_cvtsi128_si64(total)) + dot_plainly(lanes, to, marking, i);
 }
 #endif
 
@@ -63,10 +74,19 @@ std::uint64_t dot_plainly(const Lanes& lanes, std::byte* to, std::int64_t first)
 std::uint64_t dot(const Lanes& lanes, std::byte* to) {
 #ifdef __x86_64__
   if (__builtin_cpu_supports("avx2")) {
-    return dot_avx2(lanes, to);
+    return dot_avx2<false>(lanes, to, nullptr);
   }
 #endif
-  return dot_plainly(lanes, to, 0);
+  return dot_plainly(lanes, to, nullptr, 0);
+}
+
+std::uint64_t dot_and_mark(const Lanes& lanes, Marking& marking) {
+#ifdef __x86_64__
+  if (__builtin_cpu_supports("avx2")) {
+    return dot_avx2<true>(lanes, nullptr, &marking);
+  }
+#endif
+  return dot_plainly(lanes, nullptr, &marking, 0);
 }
 
 void finish_streaming() {

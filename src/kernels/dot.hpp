@@ -5,6 +5,7 @@
 #include <cstdint>
 
 #include "kernels/digest_keys.hpp"
+#include "kernels/flaws.hpp"
 
 namespace weightcast::kernels {
 
@@ -19,5 +20,12 @@ struct Lanes {
 /// Other threads may read them only after `finish_streaming`: a release does not order such stores.
 [[nodiscard]] std::uint64_t dot(const Lanes& lanes, std::byte* to);
 void finish_streaming();
+
+/// Gathers the marks of all lanes that it is given.
+struct Marking {
+  LaneFilter filter;
+  Lane marks = 0;
+};
+[[nodiscard]] std::uint64_t dot_and_mark(const Lanes& lanes, Marking& marking);
 
 }  // namespace weightcast::kernels

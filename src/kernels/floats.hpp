@@ -5,11 +5,7 @@
 #include <cstdint>
 #include <cstring>
 
-#ifdef __CUDACC__
-#define WEIGHTCAST_HOST_DEVICE __host__ __device__
-#else
-#define WEIGHTCAST_HOST_DEVICE
-#endif
+#include "base/host_device.hpp"
 
 namespace weightcast::kernels {
 

@@ -7,6 +7,6 @@ find_package(OpenMP COMPONENTS CXX GLOBAL)
 
 weightcast_add_room(layout
   SOURCES checks.cpp flashinfer.cpp fp8.cpp host.cpp int4.cpp layout.cpp matrices.cpp mla.cpp
-          quantiser.cpp rule.cpp shard.cpp transposed.cpp views.cpp
+          overlap.cpp quantiser.cpp rule.cpp shard.cpp transposed.cpp views.cpp
   ROOMS plan host_kernels
   USES torch $<TARGET_NAME_IF_EXISTS:OpenMP::OpenMP_CXX>)

@@ -81,13 +81,16 @@ void cut_loads(const Roster& roster, const std::vector<Index>& pieces, std::int6
 std::vector<Flow> fill_buckets(const Roster& roster, const Options& options, Plan& plan) {
   check_bucket_count(roster, plan, plan.bucket_bytes);
 
-  using Ends = std::pair<Index, Index>;  // who holds and who wants, in `group_sets`
+  // Who holds and who wants, in `group_sets`, and whether only the first holder may send.
+  using Ends = std::tuple<Index, Index, bool>;
   Interner<std::vector<Index>> group_sets;
   std::map<std::pair<Index, Ends>, std::vector<Index>> pieces_by_wave_and_ends;
   for (Index index = 0; index < plan.pieces.size(); ++index) {
     const Piece& piece = plan.pieces[index];
+    const std::optional<ReplicaSet> replicas = replicas_of(roster, plan, piece);
     const Ends ends{group_sets.intern(groups_of(plan.offers(piece))),
-                    group_sets.intern(groups_of(plan.wants(piece)))};
+                    group_sets.intern(groups_of(plan.wants(piece))),
+                    replicas && roster.is_pinned(*replicas)};
     pieces_by_wave_and_ends[{piece.wave, ends}].push_back(index);
   }
 
@@ -97,9 +100,11 @@ std::vector<Flow> fill_buckets(const Roster& roster, const Options& options, Pla
     const auto& [wave, ends] = key;
     std::vector<Index>& routes = routes_by_ends[ends];
     if (routes.empty()) {
+      const auto [holding, wanting, is_pinned] = ends;
+      std::vector<int> holders = ranks_of(roster, group_sets[holding]);
+      holders.resize(is_pinned ? 1 : holders.size());
       for (Route& route :
-           find_routes(ranks_of(roster, group_sets[ends.first]),
-                       ranks_of(roster, group_sets[ends.second]), roster, options.schedule)) {
+           find_routes(holders, ranks_of(roster, group_sets[wanting]), roster, options.schedule)) {
         routes.push_back(static_cast<Index>(plan.routes.size()));
         plan.routes.push_back(std::move(route));
       }

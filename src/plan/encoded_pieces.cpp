@@ -1,4 +1,5 @@
-// Leaves quantising to the trainer, for each parameter whose pieces are all whole blocks.
+// Chooses the forms in which pieces travel. It leaves quantising to the trainer, for each parameter
+// whose pieces are all whole blocks.
 #include <algorithm>
 #include <utility>
 
@@ -112,9 +113,31 @@ void split_piece(const Roster& roster, Piece piece, Plan& plan) {
   }
 }
 
+/// A piece that some engines want unrounded, and others not, travels once in each form.
+void split_unrounded(const Roster& roster, Plan& plan) {
+  const auto is_rounded = [](const Roster::Tensor& it) { return it.unrounded.empty(); };
+  if (std::ranges::all_of(roster.tensors(), is_rounded)) {
+    return;
+  }
+  for (Piece piece : std::exchange(plan.pieces, {})) {
+    const auto wants_it_so = [&](const Claim& want) {
+      return std::ranges::any_of(roster.tensors()[piece.tensor].unrounded, [&](const Claim& it) {
+        return it.group == want.group && it.entry == want.entry;
+      });
+    };
+    const auto count = std::ranges::count_if(plan.wants(piece), wants_it_so);
+    if (count > 0 && count < std::ssize(plan.wants(piece))) {
+      plan.pieces.push_back(split_wants(piece, wants_it_so, plan));
+    }
+    piece.unrounded = count > 0;
+    plan.pieces.push_back(piece);
+  }
+}
+
 }  // namespace
 
 void encode_pieces(const Roster& roster, Plan& plan) {
+  split_unrounded(roster, plan);
   for (const Roster::Parameter& parameter : roster.parameters()) {
     plan.encoded.push_back(parameter.encoding.has_value());
   }

@@ -5,7 +5,9 @@
 #include <utility>
 
 #include "base/limits.hpp"
+#include "base/mix.hpp"
 #include "plan/boxes.hpp"
+#include "plan/probes.hpp"
 
 namespace weightcast::plan {
 namespace {
@@ -214,15 +216,12 @@ void list_copies(const Roster& roster, const Plan& plan, const std::vector<Passa
 Copy copy_of(const Roster& roster, const Plan& plan, const Chunk& chunk, const Claim& claim) {
   const Piece& piece = plan.pieces[chunk.piece];
   const Box box = relative_to(roster.box(claim.box), plan.boxes[piece.box]);
-  return {claim.entry, box, chunk.first, chunk.count, chunk.offset, piece.coding};
+  return {claim.entry, box, chunk.first, chunk.count, chunk.offset, piece.coding, piece.unrounded};
 }
 
 std::uint64_t key_of(const Visit& visit, const Copy& copy) {
-  // SplitMix64's finaliser. Keys in arithmetic progression would let two exchanges cancel.
-  std::uint64_t key = ((std::uint64_t{visit.bucket} + 1) * kMaxBucketBytes) + copy.offset;
-  key = (key ^ (key >> 30U)) * 0xBF58476D1CE4E5B9U;
-  key = (key ^ (key >> 27U)) * 0x94D049BB133111EBU;
-  return (key ^ (key >> 31U)) | 1U;
+  // Keys in arithmetic progression would let two exchanges cancel.
+  return mix(((std::uint64_t{visit.bucket} + 1) * kMaxBucketBytes) + copy.offset) | 1U;
 }
 
 Itinerary make_itinerary(const Roster& roster, const Plan& plan, int rank, int ring_slots) {
@@ -235,6 +234,9 @@ Itinerary make_itinerary(const Roster& roster, const Plan& plan, int rank, int r
   list_copies(roster, plan, passages, rank, itinerary);
   list_rounds(passages, itinerary);
   assign_slots(ring_slots, itinerary);
+  itinerary.probes =
+      std::make_shared<const std::vector<Probe>>(find_probes(roster, plan, itinerary, rank));
+  itinerary.plan_digest = digest_of(roster, plan);
   return itinerary;
 }
 

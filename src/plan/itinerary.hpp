@@ -3,6 +3,7 @@
 #pragma once
 
 #include <cstdint>
+#include <memory>
 #include <optional>
 #include <vector>
 
@@ -21,7 +22,10 @@ struct Copy {
   /// With one, the run is of the values or the scales that the box becomes. A trainer's box may
   /// then go on below the entry, in its other shards of that tensor.
   std::optional<Coding> coding = std::nullopt;
+  bool unrounded = false;  ///< as in Piece
 };
+
+struct Probe;
 
 /// The copy of `chunk` for one of its piece's claims.
 [[nodiscard]] Copy copy_of(const Roster& roster, const Plan& plan, const Chunk& chunk,
@@ -84,6 +88,9 @@ struct Itinerary {
   std::vector<bool> encoded;  ///< likewise
   std::vector<Index> unfed;   ///< written parameters that no bucket touches, being empty or padding
   std::vector<Index> stream_ends;  ///< as in the plan
+  /// As in `plan/probes.hpp`. A snapshot of the weights keeps them, and may outlive the plan.
+  std::shared_ptr<const std::vector<Probe>> probes;
+  std::uint64_t plan_digest = 0;
 
   Index slots = 0;
   std::int64_t slot_bytes = 0;

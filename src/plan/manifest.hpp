@@ -1,6 +1,7 @@
 // What one rank offers or wants. Replicas have equal manifests.
 #pragma once
 
+#include <array>
 #include <cstdint>
 #include <optional>
 #include <string>
@@ -20,8 +21,10 @@ struct Manifest {
   struct Entry {
     TensorSpec tensor;
     Box box;
-    Index parameter = 0;  ///< on the rollout side
-    bool exempt = false;  ///< ignored by a trainer, or frozen by an engine
+    Index parameter = 0;                       ///< on the rollout side
+    bool exempt = false;                       ///< ignored by a trainer, or frozen by an engine
+    std::optional<DType> held = std::nullopt;  ///< the rank's own dtype, if it casts
+    bool unrounded = false;  ///< an engine wants it as float32, whatever the trainer declares
 
     bool operator==(const Entry&) const = default;
   };
@@ -37,23 +40,43 @@ struct Manifest {
     bool operator==(const Parameter&) const = default;
   };
 
+  /// Two boxes of one extent that land in the same memory of an engine.
+  struct Tie {
+    struct End {
+      std::string name;
+      Shape shape;  ///< of the whole tensor
+      Box box;
+
+      bool operator==(const End&) const = default;
+    };
+
+    std::array<End, 2> ends;
+
+    bool operator==(const Tie&) const = default;
+  };
+
   std::vector<Entry> entries;
   std::vector<Parameter> parameters = {};
   bool streamed = false;  ///< the trainer makes the entries one after another, and cannot keep all
+  std::vector<Tie> ties = {};
   std::string config = {};  ///< a trainer's
 
   bool operator==(const Manifest&) const = default;
 };
 
 auto fields(Is<Manifest::Entry> auto& entry) {
-  return std::tie(entry.tensor, entry.box, entry.parameter, entry.exempt);
+  return std::tie(entry.tensor, entry.box, entry.parameter, entry.exempt, entry.held,
+                  entry.unrounded);
 }
 auto fields(Is<Manifest::Parameter> auto& parameter) {
   return std::tie(parameter.name, parameter.open_bytes, parameter.invertible, parameter.patchable,
                   parameter.encoding, parameter.encoded_open_bytes);
 }
+auto fields(Is<Manifest::Tie::End> auto& end) { return std::tie(end.name, end.shape, end.box); }
+auto fields(Is<Manifest::Tie> auto& tie) { return std::tie(tie.ends[0], tie.ends[1]); }
 auto fields(Is<Manifest> auto& manifest) {
-  return std::tie(manifest.entries, manifest.parameters, manifest.streamed, manifest.config);
+  return std::tie(manifest.entries, manifest.parameters, manifest.streamed, manifest.ties,
+                  manifest.config);
 }
 
 }  // namespace weightcast::plan

@@ -77,8 +77,6 @@ struct Findings {
   }
 };
 
-int first_rank(const Roster& roster, Index group) { return roster.groups()[group].ranks.front(); }
-
 /// Engines that are made of the same groups: those groups, and one of their ranks.
 using EngineKinds = std::map<std::set<Index>, int>;
 
@@ -162,7 +160,7 @@ void cut_tensor(const Roster& roster, const EngineKinds& kinds, Index index, Pla
                       .end = static_cast<Index>(plan.claims.size())};
     if (offers == 0 && missing.empty()) {
       missing = text(name, tensor.offers.empty() ? "" : text(cell), " (for rank ",
-                     first_rank(roster, plan.wants(piece).front().group), ")");
+                     roster.first_rank(plan.wants(piece).front().group), ")");
     }
     if (!tensor.ignored && lacking.empty()) {
       if (const auto rank = find_lacking_engine(roster, kinds, name, plan.wants(piece))) {
@@ -223,7 +221,7 @@ void find_pieces(const Roster& roster, const Subset& subset, Plan& plan) {
     const Write write = write_of(parameter, written_entries[index], !subset);
     if (write != Write::none && write != Write::whole && !parameter.invertible) {
       findings.lossy.push_back(
-          text(parameter.name, " (on rank ", first_rank(roster, parameter.group), ")"));
+          text(parameter.name, " (on rank ", roster.first_rank(parameter.group), ")"));
     }
     plan.writes.push_back(write);
   }

@@ -30,6 +30,7 @@ struct Piece {
   Index wave = 0;  ///< 0 if it lands in place everywhere, and nothing is streamed
   /// If its source quantises it. The values and the scales are two pieces, with the same claims.
   std::optional<Coding> coding = std::nullopt;
+  bool unrounded = false;  ///< it travels as float32, whatever its tensor's dtype
 };
 
 /// A run of a piece's elements as they travel, in row-major order.
@@ -123,16 +124,26 @@ struct Plan {
 
 /// As it travels.
 [[nodiscard]] inline DType dtype_of(const Roster& roster, const Piece& piece) {
-  return piece.coding ? piece.coding->dtype() : roster.tensors()[piece.tensor].spec.dtype;
+  if (piece.coding) {
+    return piece.coding->dtype();
+  }
+  return piece.unrounded ? DType::float32 : roster.tensors()[piece.tensor].spec.dtype;
 }
 [[nodiscard]] inline std::int64_t bytes_of(const Roster& roster, const Plan& plan,
                                            const Piece& piece) {
   return plan.extent(piece).elements() * size_of(dtype_of(roster, piece));
 }
 
+/// The ranks that hold a piece, if there are several.
+[[nodiscard]] std::optional<ReplicaSet> replicas_of(const Roster& roster, const Plan& plan,
+                                                    const Piece& piece);
+
+/// Tells this plan from any that moves other bytes, or moves them in another order.
+[[nodiscard]] std::uint64_t digest_of(const Roster& roster, const Plan& plan);
+
 /// Throws PlanError, with names, if a wanted element has no source, an engine lacks an offered one,
-/// or a layout would have to invert and cannot. Buckets are sized for NCCL only if `options` names
-/// it, so the caller settles an automatic transport first.
+/// a layout would have to invert and cannot, or a new version would hold nothing new. Buckets are
+/// sized for NCCL only if `options` names it, so the caller settles an automatic transport first.
 [[nodiscard]] Plan make_plan(const Roster& roster, const Options& options,
                              const Subset& subset = std::nullopt);
 

@@ -41,6 +41,30 @@ void check_encodable(const Manifest::Parameter& parameter, const TensorSpec& ten
   }
 }
 
+void check_tie(const Manifest::Tie& tie, int rank) {
+  for (const auto& [name, shape, box] : tie.ends) {
+    check_entry({{name, DType::uint8, shape}, box}, rank);
+  }
+  if (tie.ends[0].box.extent != tie.ends[1].box.extent) {
+    throw PlanError(text("rank ", rank, " ties boxes of different extents in ", tie.ends[0].name,
+                         " and ", tie.ends[1].name));
+  }
+}
+
+void add_want(Roster::Tensor& tensor, const Manifest::Entry& entry, const Claim& claim) {
+  tensor.wants.push_back(claim);
+  if (!is_wide_float(tensor.spec.dtype)) {
+    return;
+  }
+  if (entry.unrounded) {
+    tensor.unrounded.push_back(claim);
+  }
+  // Float16 has the least range, and bfloat16 a little less than float32.
+  if (entry.held == DType::float16 || (entry.held == DType::bfloat16 && !tensor.narrowest)) {
+    tensor.narrowest = entry.held;
+  }
+}
+
 }  // namespace
 
 void Roster::add(Side side, const Manifest& manifest, std::vector<int> ranks) {
@@ -52,6 +76,11 @@ void Roster::add(Side side, const Manifest& manifest, std::vector<int> ranks) {
     count_bytes(parameter.open_bytes, parameter.name, rank);
     count_bytes(parameter.encoded_open_bytes, parameter.name, rank);
     parameters_.push_back({parameter, group});
+  }
+
+  for (const Manifest::Tie& tie : manifest.ties) {
+    check_tie(tie, rank);
+    ties_.push_back({tie, rank});
   }
 
   // Ranks mostly list their tensors in one order, and a guess is far cheaper than a look-up.
@@ -72,7 +101,8 @@ void Roster::add(Side side, const Manifest& manifest, std::vector<int> ranks) {
       tensor.offers.push_back(claim);
       tensor.ignored &= entry.exempt;
       if (manifest.streamed) {
-        groups_.back().stream.push_back(entry.tensor.bytes());
+        groups_.back().stream.push_back(entry.tensor.shape.elements() *
+                                        size_of(entry.held.value_or(entry.tensor.dtype)));
       }
       continue;
     }
@@ -85,9 +115,14 @@ void Roster::add(Side side, const Manifest& manifest, std::vector<int> ranks) {
       ++parameters_[claim.parameter].frozen_entries;
       groups_.back().frozen.insert(entry.tensor.name);
     } else {
-      find(entry.tensor).wants.push_back(claim);
+      add_want(find(entry.tensor), entry, claim);
     }
   }
+}
+
+std::optional<Index> Roster::find_tensor(const std::string& name) const {
+  const auto found = by_name_.find(name);
+  return found == by_name_.end() ? std::nullopt : std::optional(found->second);
 }
 
 std::optional<Index> Roster::group_of(Side side, int rank) const {

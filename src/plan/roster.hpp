@@ -3,6 +3,7 @@
 
 #include <cstdint>
 #include <optional>
+#include <set>
 #include <string>
 #include <unordered_map>
 #include <unordered_set>
@@ -22,6 +23,9 @@ struct Claim {
   Index parameter;  ///< in `Roster::parameters()`, on the rollout side
   Index box;        ///< for `Roster::box()`
 };
+
+/// Stands for the ranks that hold some pieces alike, and for whether those are of small tensors.
+using ReplicaSet = std::uint64_t;
 
 /// Which ranks read buckets straight from one another's rings.
 struct Sharing {
@@ -48,13 +52,21 @@ class Roster {
     TensorSpec spec;
     int described_by;  ///< the first rank to name it
     std::vector<Claim> offers = {};
-    std::vector<Claim> wants = {};  ///< without the frozen ones
-    bool ignored = true;            ///< by every rank that offers it
+    std::vector<Claim> wants = {};                  ///< without the frozen ones
+    bool ignored = true;                            ///< by every rank that offers it
+    std::optional<DType> narrowest = std::nullopt;  ///< of the dtypes to which engines cast it
+    std::vector<Claim> unrounded = {};              ///< the wants that take it as float32
+
+    [[nodiscard]] DType kept() const { return narrowest.value_or(spec.dtype); }
   };
   struct Parameter : Manifest::Parameter {
     Index group = 0;
     Index entries = 0;
     Index frozen_entries = 0;
+  };
+
+  struct Tie : Manifest::Tie {
+    int rank = 0;  ///< the first that has it
   };
 
   Roster() = default;
@@ -65,6 +77,8 @@ class Roster {
   /// Every rank must add the same manifests in the same order, and a rank is in at most one group
   /// of each side. Throws PlanError if an entry is unsound or contradicts an earlier one.
   void add(Side side, const Manifest& manifest, std::vector<int> ranks);
+  /// Only the lowest rank of each of these sets sends, because the others differ from it.
+  void pin(const std::vector<ReplicaSet>& sets) { pinned_.insert(sets.begin(), sets.end()); }
 
   [[nodiscard]] int size() const { return static_cast<int>(nodes_.size()); }
   [[nodiscard]] const std::vector<int>& nodes() const { return nodes_; }
@@ -75,6 +89,10 @@ class Roster {
   [[nodiscard]] const std::vector<Parameter>& parameters() const { return parameters_; }
   [[nodiscard]] const Box& box(Index index) const { return boxes_[index]; }
   [[nodiscard]] bool has_tensor(const std::string& name) const { return by_name_.contains(name); }
+  [[nodiscard]] std::optional<Index> find_tensor(const std::string& name) const;
+  [[nodiscard]] const std::vector<Tie>& ties() const { return ties_; }
+  [[nodiscard]] bool is_pinned(ReplicaSet set) const { return pinned_.contains(set); }
+  [[nodiscard]] int first_rank(Index group) const { return groups_[group].ranks.front(); }
   [[nodiscard]] std::optional<Index> group_of(Side side, int rank) const;
 
  private:
@@ -88,6 +106,8 @@ class Roster {
   std::vector<Tensor> tensors_;
   std::vector<Parameter> parameters_;
   std::unordered_map<std::string, Index> by_name_;
+  std::vector<Tie> ties_;
+  std::set<ReplicaSet> pinned_;
   Interner<Box> boxes_;
   std::int64_t total_bytes_ = 0;  // of every entry's whole tensor, and of every parameter when open
 };

@@ -3,6 +3,9 @@
 #include <algorithm>
 #include <utility>
 
+#include "base/text.hpp"
+#include "protocol/guards.hpp"
+
 namespace weightcast::protocol {
 
 Coordinator::Coordinator(const Rules& rules, Team team, std::vector<Letter>& outbox)
@@ -16,11 +19,11 @@ void Coordinator::announce(Attempt attempt, Request request, Time now) {
   stamp_.attempt = attempt;
   ledger_ = Ledger(now);
   last_pulse_ = now;
-  if (const auto departed = membership_.find_departed(Phase::prepare, is_errand())) {
+  if (const auto departed = membership_.find_departed(Phase::prepare, is_among_trainers())) {
     membership_.try_to_drop(*departed);
   }
-  may_start_over_ = !is_errand() && membership_.may_drop_any();
-  watch_.begin(participants(), !is_errand(), now);
+  may_start_over_ = !is_among_trainers() && membership_.may_drop_any();
+  watch_.begin(participants(), request_.kind != Request::Kind::errand, now);
   running_ = true;
   begin_run(now);
 
@@ -95,7 +98,7 @@ void Coordinator::tick(Time now) {
 }
 
 bool Coordinator::takes_part(int rank) const {
-  return is_errand() ? team().trains(rank) : team().has(rank);
+  return is_among_trainers() ? team().trains(rank) : team().has(rank);
 }
 
 std::vector<int> Coordinator::participants() const {
@@ -113,6 +116,7 @@ void Coordinator::begin_run(Time now) {
   optional_ = {};
   answers_.clear();
   invitations_.clear();
+  diverged_.clear();
   give_order(Phase::prepare, now);
 }
 
@@ -162,15 +166,14 @@ Order Coordinator::order_for(int rank, const std::map<int, std::uint64_t>& steps
 
 /// Every rank has answered. Ordering `resume` from here is the commit, and the only one.
 void Coordinator::advance(Time now) {
-  std::optional<Verdict> verdict = find_refusal(answers_, membership_);
-  if (!verdict) {
-    verdict = find_damage(answers_, team());
-  }
-  if (verdict) {
+  if (std::optional<Verdict> verdict = find_objection()) {
     act_on(std::move(*verdict), now);
     return;
   }
-  if (is_errand() || phase_ == Phase::resume || phase_ == Phase::compare) {
+  if (mind_replicas(now)) {
+    return;
+  }
+  if (is_among_trainers() || phase_ == Phase::resume || phase_ == Phase::compare) {
     conclude(std::nullopt, now);
     return;
   }
@@ -185,6 +188,41 @@ void Coordinator::advance(Time now) {
     invitations_ = answers_;
   }
   give_order(next_phase(), now);
+}
+
+std::optional<Verdict> Coordinator::find_objection() const {
+  for (std::optional<Verdict> verdict :
+       {find_refusal(answers_, membership_), find_other_plan(answers_, team(), rules_.coordinator),
+        find_mixed_bases(answers_, team()), find_damage(answers_, team()),
+        find_broken_ties(answers_, team())}) {
+    if (verdict) {
+      return verdict;
+    }
+  }
+  return std::nullopt;
+}
+
+bool Coordinator::mind_replicas(Time now) {
+  const Divergence divergence = find_divergence(answers_);
+  diverged_.insert(diverged_.end(), divergence.tensors.begin(), divergence.tensors.end());
+  if (divergence.unpinned.empty()) {
+    return false;
+  }
+  const auto [first, other] = divergence.ranks;
+  Outcome interim = outcome_with(Fault{
+      Fault::Kind::weights, other,
+      text("the replicas on ", team().name(first), " and ", team().name(other),
+           " differ, so from now on only the lowest rank sends what they share; each report's "
+           "`diverged` names the tensors")});
+  membership_.pin(divergence.unpinned);
+  start_over(std::move(interim), now);
+  return true;
+}
+
+void Coordinator::start_over(Outcome interim, Time now) {
+  interim.starts_over = true;
+  tell_all(interim);
+  begin_run(now);
 }
 
 Phase Coordinator::next_phase() const {
@@ -207,7 +245,7 @@ Verdict Coordinator::judge_withdrawal(int from, const Fault& fault, Time now) co
 }
 
 void Coordinator::mind_departures(Time now) {
-  if (std::optional<Verdict> verdict = membership_.find_departed(phase_, is_errand());
+  if (std::optional<Verdict> verdict = membership_.find_departed(phase_, is_among_trainers());
       verdict && running_) {
     act_on(std::move(*verdict), now);
   }
@@ -217,15 +255,13 @@ void Coordinator::act_on(Verdict verdict, Time now) {
   const bool is_committed = phase_ == Phase::resume;
   const bool has_sources = may_start_over_ || phase_ == Phase::prepare;
   Outcome interim = outcome_with(verdict.fault);
-  if (is_errand() || !(is_committed || has_sources) || !membership_.try_to_drop(verdict)) {
+  if (is_among_trainers() || !(is_committed || has_sources) || !membership_.try_to_drop(verdict)) {
     conclude(std::move(verdict.fault), now);
     return;
   }
   watch_.forget_dropped();
   if (!is_committed) {
-    interim.starts_over = true;
-    tell_all(interim);
-    begin_run(now);
+    start_over(std::move(interim), now);
     return;
   }
   // The others hold the new version already, and hear of the new epoch with the next attempt.
@@ -239,6 +275,7 @@ void Coordinator::act_on(Verdict verdict, Time now) {
 void Coordinator::conclude(std::optional<Fault> fault, Time now) {
   Outcome outcome = outcome_with(std::move(fault));
   outcome.account = ledger_.close(team(), now);
+  outcome.account.diverged = std::move(diverged_);
   if (phase_ == Phase::resume) {
     membership_.end_probation();
     if (!outcome.fault) {

@@ -39,7 +39,7 @@ class Coordinator {
 
  private:
   [[nodiscard]] const Team& team() const { return membership_.team(); }
-  [[nodiscard]] bool is_errand() const { return request_.kind == Request::Kind::errand; }
+  [[nodiscard]] bool is_among_trainers() const { return request_.is_among_trainers(); }
   [[nodiscard]] bool takes_part(int rank) const;
   [[nodiscard]] std::vector<int> participants() const;
   [[nodiscard]] bool is_current(int from, Stamp stamp) const;
@@ -49,6 +49,11 @@ class Coordinator {
   /// With what that rank needs of the answers to earlier ones.
   [[nodiscard]] Order order_for(int rank, const std::map<int, std::uint64_t>& steps) const;
   void advance(Time now);
+  [[nodiscard]] std::optional<Verdict> find_objection() const;
+  /// Notes the tensors whose replicas differ. Says whether it had to start over, so that one
+  /// replica alone sends them.
+  bool mind_replicas(Time now);
+  void start_over(Outcome interim, Time now);
   [[nodiscard]] Phase next_phase() const;
 
   [[nodiscard]] Verdict judge_withdrawal(int from, const Fault& fault, Time now) const;
@@ -74,6 +79,7 @@ class Coordinator {
   OptionalPhases optional_;
   Answers answers_;      // to the present order
   Answers invitations_;  // to `invite`, until `connect` passes them on
+  std::vector<std::string> diverged_;
   std::size_t awaited_ = 0;
   Time last_pulse_;
 

@@ -44,6 +44,11 @@ void Membership::dismiss(const std::vector<int>& ranks, const Fault& fault) {
   }
 }
 
+void Membership::pin(const std::set<ReplicaSet>& sets) {
+  team_.pinned.insert(team_.pinned.end(), sets.begin(), sets.end());
+  ++team_.epoch;
+}
+
 /// Obituaries come for dropped ranks too. A rank that waits to be admitted is not heard until it
 /// is.
 void Membership::note_departure(int rank, Departure how) {

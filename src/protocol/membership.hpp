@@ -28,6 +28,9 @@ class Membership {
   /// Tells ranks, which need not be members, that the job goes on without them.
   void dismiss(const std::vector<int>& ranks, const Fault& fault);
 
+  /// Begins an epoch in which only the lowest rank of each of these sets sends.
+  void pin(const std::set<ReplicaSet>& sets);
+
   void note_departure(int rank, Departure how);
   /// Against the members, or only the trainer's, that have gone.
   [[nodiscard]] std::optional<Verdict> find_departed(Phase phase, bool trainers_only) const;

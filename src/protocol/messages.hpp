@@ -1,8 +1,8 @@
 // What ranks say to one another during an update.
 //
 // One trainer rank is also the coordinator. It orders each phase in turn, and orders the next once
-// every rank has answered yes. An attempt that drops an engine starts over in a new epoch. Each
-// attempt ends with one outcome.
+// every rank has answered yes. An attempt that drops an engine, or finds that replicas differ,
+// starts over in a new epoch. Each attempt ends with one outcome.
 #pragma once
 
 #include <chrono>
@@ -39,14 +39,18 @@ struct Stamp {
   bool operator==(const Stamp&) const = default;
 };
 
-/// A call of `update()`, `check()` or `together()`.
+/// A call of `update()`, `check()`, `validate()` or `together()`.
 struct Request {
-  enum class Kind : std::uint8_t { update, check, errand };
+  enum class Kind : std::uint8_t { update, check, validation, errand };
 
   Kind kind = Kind::update;
   Version version = 0;
   std::optional<std::vector<std::string>> subset = std::nullopt;
   bool traced = false;  ///< answers should bring their spans; the coordinator's alone counts
+
+  [[nodiscard]] bool is_among_trainers() const {
+    return kind == Kind::validation || kind == Kind::errand;
+  }
 };
 
 /// Brings a rank into the present epoch.
@@ -91,6 +95,25 @@ struct Checksum {
   std::uint64_t digest = 0;
 };
 
+/// Of what a trainer rank holds in common with the other ranks of a set.
+struct ReplicaDigest {
+  ReplicaSet set = 0;
+  std::string tensor;  ///< in a pinned set; otherwise it is empty, and the digest is of all
+  std::uint64_t digest = 0;
+};
+
+/// A trainer rank's share of a sum that is zero if two tensors are equal.
+struct TieDigest {
+  int rank = 0;  ///< that ties them
+  std::string tensors;
+  std::uint64_t digest = 0;
+};
+
+struct Comparisons {
+  std::vector<ReplicaDigest> replicas = {};
+  std::vector<TieDigest> ties = {};
+};
+
 /// A stretch of a rank's work. In an answer, times are relative to that answer, so hosts need no
 /// common clock. In an outcome they are relative to the announcement.
 struct Span {
@@ -122,6 +145,10 @@ struct Answer {
   std::uint64_t steps = 0;               ///< in `hold`
   std::vector<Checksum> checksums = {};  ///< in `transfer`
   Tally tally = {};                      ///< in `resume`
+  std::uint64_t plan = 0;                ///< in `prepare`: its digest
+  /// In `prepare`: the versions of which this rank holds what the update leaves, if it leaves any.
+  std::vector<Version> bases = {};
+  Comparisons comparisons = {};  ///< in `prepare`, or in `transfer` if any rank streams
 };
 
 struct Drop {
@@ -140,6 +167,7 @@ struct Account {
   int engines = 0;
   std::vector<Drop> dropped = {};
   std::vector<int> joined = {};
+  std::vector<std::string> diverged = {};
   std::map<int, std::vector<Span>> spans = {};  ///< for the coordinator's rank alone
 };
 
@@ -148,7 +176,7 @@ struct Outcome {
   Phase reached = Phase::prepare;  ///< the last phase that any rank may have begun
   std::optional<Fault> fault = std::nullopt;
   bool strands_transfers = false;  ///< so every rank must abort its connection
-  bool starts_over = false;        ///< the attempt goes on, without the engine at fault
+  bool starts_over = false;        ///< the attempt goes on, in an epoch that avoids the fault
   Account account = {};
 };
 
@@ -211,6 +239,9 @@ auto fields(Is<Order> auto& it) {
 auto fields(Is<Checksum> auto& it) {
   return std::tie(it.route, it.source, it.at_source, it.digest);
 }
+auto fields(Is<ReplicaDigest> auto& it) { return std::tie(it.set, it.tensor, it.digest); }
+auto fields(Is<TieDigest> auto& it) { return std::tie(it.rank, it.tensors, it.digest); }
+auto fields(Is<Comparisons> auto& it) { return std::tie(it.replicas, it.ties); }
 auto fields(Is<Span> auto& it) { return std::tie(it.name, it.begin, it.end, it.bytes); }
 auto fields(Is<Tally> auto& it) {
   return std::tie(it.pause_seconds, it.bytes_sent, it.bytes_received, it.changed, it.patches);
@@ -218,12 +249,12 @@ auto fields(Is<Tally> auto& it) {
 auto fields(Is<Answer> auto& it) {
   return std::tie(it.stamp, it.phase, it.fault, it.busy_seconds, it.spans, it.disconnected,
                   it.has_new_links, it.delta, it.payload, it.invitation, it.steps, it.checksums,
-                  it.tally);
+                  it.tally, it.plan, it.bases, it.comparisons);
 }
 auto fields(Is<Drop> auto& it) { return std::tie(it.engine_number, it.ranks, it.reason); }
 auto fields(Is<Account> auto& it) {
   return std::tie(it.seconds, it.phase_seconds, it.highest, it.slowest_rank, it.slowest_seconds,
-                  it.engines, it.dropped, it.joined, it.spans);
+                  it.engines, it.dropped, it.joined, it.diverged, it.spans);
 }
 auto fields(Is<Outcome> auto& it) {
   return std::tie(it.stamp, it.reached, it.fault, it.strands_transfers, it.starts_over, it.account);

@@ -5,7 +5,8 @@
 //
 // The answers before the bar are the vote, and the order to resume is the commit. The phases in
 // brackets run only when the transport needs them, and no weight is invalidated before they end.
-// A check is `prepare` and `compare`. An errand is a `prepare` among the trainer's ranks alone.
+// A check is `prepare` and `compare`. A validation or an errand is a `prepare` among the trainer's
+// ranks alone.
 #pragma once
 
 #include <algorithm>
@@ -18,7 +19,7 @@
 namespace weightcast::protocol {
 
 enum class Phase : std::uint8_t {
-  prepare,    ///< plan, and wait for the source; engines are still generating
+  prepare,    ///< plan, and scan the source; engines are still generating
   invite,     ///< say how to be reached
   connect,    ///< make a new connection, which launches no kernel
   hold,       ///< admit no new step, and count the steps so far

@@ -18,6 +18,9 @@ using JobId = std::uint64_t;
 /// Counts a job's changes of membership, from 0.
 using Epoch = std::uint64_t;
 
+/// As in the plan: trainer ranks that hold some pieces alike.
+using ReplicaSet = std::uint64_t;
+
 /// What never changes in a job.
 struct Rules {
   JobId job = 0;
@@ -41,6 +44,7 @@ struct Mate {
 struct Team {
   Epoch epoch = 0;
   std::map<int, Mate> mates = {};
+  std::vector<ReplicaSet> pinned = {};  ///< their ranks have differed, so only the lowest sends
 
   [[nodiscard]] bool has(int rank) const { return mates.contains(rank); }
   [[nodiscard]] bool trains(int rank) const { return has(rank) && mates.at(rank).is_trainer; }
@@ -54,6 +58,6 @@ struct Team {
 auto fields(Is<Mate> auto& it) {
   return std::tie(it.host, it.is_trainer, it.engine, it.engine_number);
 }
-auto fields(Is<Team> auto& it) { return std::tie(it.epoch, it.mates); }
+auto fields(Is<Team> auto& it) { return std::tie(it.epoch, it.mates, it.pinned); }
 
 }  // namespace weightcast::protocol

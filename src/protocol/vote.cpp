@@ -47,10 +47,11 @@ std::optional<Verdict> find_damage(const Answers& answers, const Team& team) {
   if (findings.empty()) {
     return std::nullopt;
   }
-  verdict.fault = {Fault::Kind::checksum, verdict.culprits.front(),
-                   text("damaged buckets reached ", abridged(findings),
-                        "; update again, and if it recurs check those hosts, the ones that relay "
-                        "between them, and that the trainer leaves its shards alone meanwhile")};
+  verdict.fault = {
+      Fault::Kind::checksum, verdict.culprits.front(),
+      text("damaged buckets reached ", abridged(findings),
+           "; update again, and if it recurs check those hosts, and the ones that relay "
+           "between them")};
   return verdict;
 }
 

@@ -5,10 +5,11 @@ weightcast_add_room(update
           pipeline/courier.cpp pipeline/deltas.cpp pipeline/neighbours.cpp pipeline/patch.cpp
           pipeline/pipeline.cpp pipeline/readiness.cpp pipeline/transfer.cpp pipeline/wire.cpp
           reports/report.cpp reports/trace.cpp
-          rollout/digest_sums.cpp rollout/engine.cpp rollout/gate.cpp rollout/host_pages.cpp
-          rollout/opening.cpp rollout/sleeper.cpp rollout/stash.cpp rollout/target.cpp
-          rollout/twins.cpp
-          trainer/feed.cpp trainer/reading.cpp trainer/source.cpp
+          rollout/aliases.cpp rollout/digest_sums.cpp rollout/engine.cpp rollout/gate.cpp
+          rollout/host_pages.cpp rollout/opening.cpp rollout/sleeper.cpp rollout/stash.cpp
+          rollout/target.cpp rollout/twins.cpp rollout/unrounded.cpp
+          trainer/feed.cpp trainer/reading.cpp trainer/scanner.cpp trainer/snapshot.cpp
+          trainer/source.cpp
   OPTIMISE -O2
   ROOMS plan model protocol device control transport world layout
   USES torch nlohmann_json::nlohmann_json xxhash::xxhash)

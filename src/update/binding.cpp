@@ -61,7 +61,8 @@ BoundCopy Binding::bind(const Part& part, const plan::Copy& copy) const {
       strides.push_back(strides_[dim]);
     }
   }
-  return {kernels::make_copy(data_ + (origin * size_of(dtype_)), strides, dtype_, part.tensor.dtype,
+  const DType packed = copy.unrounded ? DType::float32 : part.tensor.dtype;
+  return {kernels::make_copy(data_ + (origin * size_of(dtype_)), strides, dtype_, packed,
                              {copy.box.extent, copy.first, copy.count, copy.offset}),
           memory_};
 }

@@ -16,6 +16,8 @@
 namespace weightcast {
 namespace {
 
+using Kind = protocol::Request::Kind;
+
 /// Holds a flag that only one may hold.
 class Turn {
  public:
@@ -76,7 +78,23 @@ class Broadcaster::Impl : public std::enable_shared_from_this<Impl> {
   Report send(protocol::Request request, std::function<void()> errand = {}) {
     const std::unique_ptr<Turn> turn = take_turn_to_send();
     ++ticket_;
-    return update::lead(job_, {job_, std::move(request), std::move(errand)});
+    std::unique_ptr<update::Call> validated = std::move(validated_);
+    std::unique_ptr<update::Call> call;
+    if (validated && request.kind == Kind::update &&
+        validated->request().version == request.version &&
+        validated->request().subset == request.subset) {
+      call.swap(validated);
+      call->become_update();
+    } else {
+      call = std::make_unique<update::Call>(job_, std::move(request), std::move(errand));
+    }
+    // Only `together()`, if it succeeds, may come between a validation and its update.
+    if (validated && call->request().kind != Kind::errand) {
+      validated.reset();
+    }
+    const Report report = update::lead(job_, *call);
+    validated_ = std::move(call->request().kind == Kind::validation ? call : validated);
+    return report;
   }
 
   PendingUpdate send_async(protocol::Request request) {
@@ -84,8 +102,9 @@ class Broadcaster::Impl : public std::enable_shared_from_this<Impl> {
     check_can_overlap();
     ++ticket_;
     const auto source_free = std::make_shared<Signal>();
-    update::Call call(job_, std::move(request));
-    call.take_head_start(std::bind_front(&Signal::give, source_free));
+    validated_.reset();
+    auto call = std::make_unique<update::Call>(job_, std::move(request));
+    call->take_head_start(std::bind_front(&Signal::give, source_free));
     auto pending = std::make_unique<PendingUpdate::State>();
     pending->source_free = source_free->future();
     auto run = [self = shared_from_this(), turn = std::move(turn), source_free,
@@ -93,9 +112,10 @@ class Broadcaster::Impl : public std::enable_shared_from_this<Impl> {
       // The future keeps this function alive, but these must go before the report is ready.
       const std::shared_ptr<Impl> impl = std::move(self);
       const std::unique_ptr<Turn> held = std::move(turn);
+      const std::unique_ptr<update::Call> own = std::move(call);
       update::mark_background_thread();
       try {
-        const Report report = update::lead(impl->job_, std::move(call));
+        const Report report = update::lead(impl->job_, *own);
         source_free->give();
         return report;
       } catch (...) {
@@ -185,6 +205,7 @@ class Broadcaster::Impl : public std::enable_shared_from_this<Impl> {
   std::shared_ptr<World::Backend> world_;
   Turn world_turn_;
   update::Job job_;
+  std::unique_ptr<update::Call> validated_;
   std::atomic<bool> busy_ = false;
   std::atomic<Ticket> ticket_ = 0;  // counts as the member does, for any thread to read
 };
@@ -218,10 +239,17 @@ PendingUpdate Broadcaster::update_async(Version version, std::vector<std::string
   return impl_->send_async(partial_update(version, std::move(only)));
 }
 
-void Broadcaster::check() { impl_->send({.kind = protocol::Request::Kind::check}); }
+void Broadcaster::check() { impl_->send({.kind = Kind::check}); }
 
 void Broadcaster::together(const std::function<void()>& work) {
-  impl_->send({.kind = protocol::Request::Kind::errand}, work);
+  impl_->send({.kind = Kind::errand}, work);
+}
+
+void Broadcaster::validate(Version version, std::optional<std::vector<std::string>> only) {
+  protocol::Request request =
+      only ? partial_update(version, std::move(*only)) : protocol::Request{.version = version};
+  request.kind = Kind::validation;
+  impl_->send(std::move(request));
 }
 
 Ticket Broadcaster::ticket() const { return impl_->ticket(); }

@@ -16,14 +16,21 @@ Call::Call(Job& job, Request request, std::function<void()> errand)
 
 void Call::take_head_start(std::function<void()> free_source) {
   free_source_ = std::move(free_source);
+  overlaps_trainer_ = true;
   await_source();
   try {
     if (!failure_) {
       begin_source();
+      begin_snapshot();
     }
   } catch (const std::exception&) {
     failure_ = std::current_exception();
   }
+}
+
+void Call::become_update() {
+  request_.kind = Request::Kind::update;
+  overlaps_trainer_ = true;
 }
 
 void Call::prepare(const Request& announced, Courier& courier) {
@@ -41,21 +48,61 @@ void Call::prepare(const Request& announced, Courier& courier) {
   for_events(courier.waiter())(*source_written_);
 }
 
+Snapshot& Call::take_snapshot(const plan::Itinerary& itinerary, Courier& courier) {
+  if (snapshot_) {
+    // An update that starts over must not cut this short, since the head start cannot be repeated.
+    snapshot_->settle(await_own_gpu());
+    if (snapshot_->is_of(itinerary.probes)) {
+      return *snapshot_;
+    }
+  }
+  auto fresh = std::make_unique<Snapshot>(itinerary.probes, *job_.scanner, *job_.source, job_.rank);
+  if (!job_.source->streams()) {
+    const device::Await await = for_events(courier.waiter());
+    fresh->launch(Source::kAll, progress_of(courier));
+    fresh->settle(await);
+    if (snapshot_ && overlaps_trainer_) {
+      // The plan has changed, and the new snapshot must be of the weights that the call was given.
+      snapshot_->confirm_unchanged(/*only_quantised=*/false, await, progress_of(courier));
+    }
+  }
+  snapshot_ = std::move(fresh);
+  return *snapshot_;
+}
+
+void Call::confirm(std::uint64_t packed, Courier& courier) {
+  const device::Await await = for_events(courier.waiter());
+  snapshot_->confirm_packed(packed, await, progress_of(courier));
+  if (overlaps_trainer_ && !job_.source->streams()) {
+    snapshot_->confirm_unchanged(/*only_quantised=*/true, await, progress_of(courier));
+  }
+}
+
 void Call::wind_up(const protocol::Outcome& outcome) {
-  if (outcome.starts_over && !job_.source->streams()) {
+  const bool is_validated = request_.kind == Request::Kind::validation && !outcome.fault;
+  if (is_validated || (outcome.starts_over && !job_.source->streams())) {
     return;
   }
   if (others_read_on(outcome)) {
     job_.source->drain();
   }
-  job_.source->forget();
+  forget_source();
+}
+
+void Call::forget_source() {
+  if (std::exchange(has_begun_, false)) {
+    job_.source->forget();
+  }
   source_written_.reset();
+  snapshot_.reset();
 }
 
 /// The hook may be a collective of the trainer's, so it runs whatever else is wrong, and once.
 void Call::await_source() {
   try {
-    if (request_.kind == Request::Kind::update && !std::exchange(has_awaited_, true)) {
+    const bool sends =
+        request_.kind == Request::Kind::update || request_.kind == Request::Kind::validation;
+    if (sends && !std::exchange(has_awaited_, true)) {
       job_.source->await(request_.version);
     }
   } catch (const HookError&) {
@@ -65,14 +112,37 @@ void Call::await_source() {
 
 void Call::begin_source() {
   if (!source_written_) {
+    has_begun_ = true;
     job_.source->begin();
     source_written_ = job_.device->record();
   }
 }
 
+/// A GPU reads its shards in the order of the trainer's stream, so only host shards keep it
+/// waiting.
+void Call::begin_snapshot() {
+  const Probes probes = job_.crew->itinerary(request_.subset).probes;
+  bool has_host_shards = false;
+  for (const plan::Probe& probe : *probes) {
+    job_.source->find({&probe.copy, 1});
+    has_host_shards |= job_.source->device(probe.copy.entry).is_cpu();
+  }
+  if (has_host_shards) {
+    await_own_gpu()(*source_written_);
+  }
+  snapshot_ = std::make_unique<Snapshot>(probes, *job_.scanner, *job_.source, job_.rank);
+  snapshot_->launch(Source::kAll, [] {});
+}
+
+device::Await Call::await_own_gpu() const {
+  return for_events(
+      wait_alone(job_.rank, job_.options().timeout,
+                 "for its GPU to write and scan the shards; look for a stuck kernel"));
+}
+
 void Call::check_agreement(const Request& announced) const {
   const auto deed = [](const Request& request) -> std::string {
-    if (request.kind == Request::Kind::update) {
+    if (request.kind == Request::Kind::update || request.kind == Request::Kind::validation) {
       return text(" sends version ", request.version);
     }
     return request.kind == Request::Kind::check ? " calls check()" : " calls together()";

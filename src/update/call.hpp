@@ -8,6 +8,7 @@
 
 #include "update/job.hpp"
 #include "update/pipeline/courier.hpp"
+#include "update/trainer/snapshot.hpp"
 
 namespace weightcast::update {
 
@@ -15,22 +16,35 @@ class Call {
  public:
   /// `errand` is the work of `together()`. `job` must outlive this.
   Call(Job& job, protocol::Request request, std::function<void()> errand = {});
+  Call(const Call&) = delete;
+  Call& operator=(const Call&) = delete;
+  ~Call() { forget_source(); }
 
   [[nodiscard]] const protocol::Request& request() const { return request_; }
 
-  /// Runs the trainer's hooks on this thread, for an update that goes on on another. What they
-  /// throw comes out of `prepare`, from where it reaches every rank. `free_source` runs if the
-  /// shards are done with before the update ends, perhaps twice.
+  /// Runs the trainer's hooks and takes the snapshot on this thread, for an update that goes on on
+  /// another. What they throw comes out of `prepare`, from where it reaches every rank.
+  /// `free_source` runs if the shards are done with before the update ends, perhaps twice.
   void take_head_start(std::function<void()> free_source);
+  /// A validation that has succeeded keeps its source and snapshot, for the update that it becomes.
+  void become_update();
 
   /// Returns once the source can be read. An update that starts over calls it again.
   void prepare(const protocol::Request& announced, Courier& courier);
+  /// Makes sure of a snapshot for this plan, and throws WeightsError for what it shows. That of a
+  /// stream is left for the transfer to fill.
+  Snapshot& take_snapshot(const plan::Itinerary& itinerary, Courier& courier);
+  /// After the transfer, throws WeightsError unless what was sent is what the snapshot shows.
+  void confirm(std::uint64_t packed, Courier& courier);
   void free_source() const { free_source_(); }
   void wind_up(const protocol::Outcome& outcome);
 
  private:
   void await_source();
   void begin_source();
+  void begin_snapshot();
+  void forget_source();
+  [[nodiscard]] device::Await await_own_gpu() const;
   void check_agreement(const protocol::Request& announced) const;
   [[nodiscard]] bool others_read_on(const protocol::Outcome& outcome) const;
 
@@ -39,8 +53,12 @@ class Call {
   std::function<void()> errand_;
   std::function<void()> free_source_ = [] {};
   bool has_awaited_ = false;
+  bool has_begun_ = false;
+  bool overlaps_trainer_ = false;  // which may then change its weights at any time
   std::exception_ptr failure_;
-  std::shared_ptr<device::Event> source_written_;  // from when it is begun until it is forgotten
+  // Both from when the source is begun until it is forgotten.
+  std::shared_ptr<device::Event> source_written_;
+  std::unique_ptr<Snapshot> snapshot_;
 };
 
 }  // namespace weightcast::update

@@ -25,13 +25,20 @@ std::unique_ptr<transport::Connector> nccl_among(std::vector<int> ranks, const p
   });
 }
 
+plan::Roster roster_of(const protocol::Team& team, const Directory& directory,
+                       const Options& options) {
+  plan::Roster roster = make_roster(directory.hellos, directory.trainers, directory.rollouts,
+                                    options, directory.transport);
+  roster.pin(team.pinned);
+  return roster;
+}
+
 }  // namespace
 
 Crew::Crew(protocol::Team members, const Directory& directory, World::Backend& world,
            const Options& options)
     : team(std::move(members)),
-      roster(make_roster(directory.hellos, directory.trainers, directory.rollouts, options,
-                         directory.transport)),
+      roster(roster_of(team, directory, options)),
       connector(directory.transport == Transport::nccl
                     ? nccl_among(team.ranks(), roster, directory.hellos, world.rank(), options.gpu)
                     : world.host_connector(team.ranks())),

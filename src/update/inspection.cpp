@@ -41,10 +41,8 @@ class Inspection {
   void digest_shards(const std::vector<plan::Copy>& copies) {
     statement_.offers.resize(copies.size());
     Source& source = *job_.source;
-    const auto progress = [&] {
-      courier_.check();
-      courier_.note_progress();
-    };
+    const std::function<void()> progress = progress_of(courier_);
+    const auto look = [&](plan::Index /*item*/) { progress(); };
     std::vector<std::size_t> order(copies.size());
     std::iota(order.begin(), order.end(), std::size_t{0});
     std::ranges::sort(order, {}, [&](std::size_t index) { return copies[index].entry; });
@@ -54,7 +52,7 @@ class Inspection {
       const plan::Copy& copy = copies[index];
       if (source.streams() && std::exchange(in_hand, copy.entry) != copy.entry) {
         sums_.launch();  // before the last item goes
-        source.read(copy.entry + std::size_t{1}, {&copy, 1}, progress);
+        source.read(copy.entry + std::size_t{1}, {&copy, 1}, look);
       }
       source.find({&copy, 1});
       if (copy.coding) {
@@ -66,7 +64,7 @@ class Inspection {
     }
     sums_.launch();
     if (source.streams()) {
-      source.read(Source::kAll, {}, progress);
+      source.read(Source::kAll, {}, look);
     }
     progress();
   }

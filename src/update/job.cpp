@@ -84,12 +84,16 @@ void Job::take_rollout(std::optional<Rollout>& rollout, const std::vector<Replic
   }
   device = device::open(options_.gpu);
   sums = std::make_unique<DigestSums>(device);
+  if (source) {
+    scanner = std::make_unique<Scanner>(*source, device, rank);
+  }
   if (rollout) {
     if (world.door() != nullptr) {
       rollout->initial_version.reset();  // the job may have moved on from whatever it loaded
     }
     engine_number = rollout->engine ? rollout->engine : world.engine();
     target = std::make_unique<Target>(*rollout, rank, options_.gpu, options_.mode);
+    avoid_rounding(trainers);
     engine = std::make_unique<Engine>(*rollout, rank, device);
     sleeper = std::make_unique<Sleeper>(
         Sleeper::Rank{rank, options_.gpu, options_.timeout, *device, *target, wire_mutex, *engine,
@@ -117,6 +121,14 @@ void Job::check_configs(const std::vector<Replicas>& trainers) const {
       throw PlanError(text("rank ", rank, ": ", *refusal));
     }
   }
+}
+
+void Job::avoid_rounding(const std::vector<Replicas>& trainers) const {
+  Rounded rounded;
+  for (const Replicas& replicas : trainers) {
+    add_rounded(replicas.manifest, rounded);
+  }
+  target->avoid_rounding(rounded);
 }
 
 void Job::release() {
@@ -164,7 +176,12 @@ bool Job::meet_next_trainer(const std::stop_token& stop) try {
     rank = world.rank();
     target->drop();  // versions may go back, so no partial update may build on these weights
   }
-  meet(*this, {.take_rollout = std::bind_front(&Job::check_configs, this)}, [&] {
+  const auto follow = [&](const std::vector<Replicas>& trainers) {
+    check_configs(trainers);
+    const std::unique_lock lock = sleeper->keep_still();
+    avoid_rounding(trainers);
+  };
+  meet(*this, {.take_rollout = follow}, [&] {
     if (stop.stop_requested() && !only_polls) {
       throw HookError(rank, text("rank ", rank, " was told to stop while it met the trainer"));
     }

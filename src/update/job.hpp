@@ -13,6 +13,7 @@
 #include "update/rollout/engine.hpp"
 #include "update/rollout/sleeper.hpp"
 #include "update/rollout/target.hpp"
+#include "update/trainer/scanner.hpp"
 #include "update/trainer/source.hpp"
 #include "world/backend.hpp"
 
@@ -50,6 +51,7 @@ class Job {
 
   // Those of the roles that this rank has.
   std::unique_ptr<Source> source;
+  std::unique_ptr<Scanner> scanner;
   std::unique_ptr<Target> target;
   std::unique_ptr<Engine> engine;
   std::unique_ptr<Sleeper> sleeper;
@@ -73,6 +75,7 @@ class Job {
  private:
   void take_rollout(std::optional<Rollout>& rollout, const std::vector<Replicas>& trainers);
   void check_configs(const std::vector<Replicas>& trainers) const;
+  void avoid_rounding(const std::vector<Replicas>& trainers) const;
   void forget_trainer();
   void say_farewell(bool on_purpose);
   void stop_waiting();

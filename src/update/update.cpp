@@ -24,10 +24,11 @@ using protocol::Sequel;
 
 class Update {
  public:
-  Update(Job& job, std::optional<Call> call)
+  /// `call` is null on a rank that does not train.
+  Update(Job& job, Call* call)
       : job_(job),
         mode_(job.options().mode),
-        call_(std::move(call)),
+        call_(call),
         courier_(std::in_place, *job.member, *job.channel, Lookout(job.on_wait())) {}
 
   std::optional<Report> take_part(const std::stop_token& stop) {
@@ -85,7 +86,7 @@ class Update {
   void start_over(Outcome& outcome) {
     const std::string reason = outcome.fault.value_or(protocol::Fault()).message;
     if (job_.rank == job_.member->rules().coordinator) {
-      log::warn(text("starting over without an engine, because ", reason));
+      log::warn(text("starting over, because ", reason));
     }
     wind_up(outcome);
     if (outcome.fault && outcome.fault->message != reason) {
@@ -100,7 +101,7 @@ class Update {
       courier().abort(job_.wire);
     }
     loans_.reset();
-    if (call_) {
+    if (call_ != nullptr) {
       call_->wind_up(outcome);
     }
     if (outcome.fault && job_.engine) {
@@ -129,7 +130,7 @@ class Update {
   }
 
   Report conclude(const Outcome& outcome) {
-    if (job_.trace && !is(Request::Kind::errand)) {
+    if (job_.trace && !request_.is_among_trainers()) {
       job_.trace->add(request_, outcome, job_.crew->team);
     }
     if (outcome.fault) {
@@ -169,8 +170,7 @@ class Update {
         shake_hands(job_, *itinerary_, courier());
         break;
       case Phase::transfer:
-        move_weights(order);
-        answer.checksums = transferred_.checksums;
+        move_weights(order, answer);
         break;
       case Phase::resume:
         resume(order.stamp.attempt);
@@ -188,13 +188,17 @@ class Update {
     if (request_.traced) {
       timeline_.switch_on();
     }
-    if (call_) {
+    if (call_ != nullptr) {
       call_->prepare(request_, courier());
     }
     if (order.charter) {
       adopt(*order.charter);
     }
     if (is(Request::Kind::errand)) {
+      return;
+    }
+    if (is(Request::Kind::validation)) {
+      plan_and_scan(answer);
       return;
     }
     if (job_.sleeper) {
@@ -215,7 +219,7 @@ class Update {
       wire_lock_ = std::unique_lock(job_.wire_mutex);
     }
     answer.disconnected = !job_.wire.connection;
-    itinerary_ = &job_.crew->itinerary(request_.subset);
+    plan_and_scan(answer);
     answer.has_new_links = !std::ranges::includes(job_.wire.links, itinerary_->links);
     if (job_.source && !job_.source->streams()) {
       for (const plan::Visit& visit : itinerary_->visits) {
@@ -225,6 +229,7 @@ class Update {
     writes_ = itinerary_->writes;
     if (job_.target) {
       job_.target->check(writes_);
+      answer.bases = job_.target->bases(writes_);
     }
     reserve_buffers(job_, *itinerary_);
     if (job_.options().delta) {
@@ -235,18 +240,27 @@ class Update {
     }
   }
 
+  void plan_and_scan(Answer& answer) {
+    itinerary_ = &job_.crew->itinerary(request_.subset);
+    answer.plan = itinerary_->plan_digest;
+    if (call_ != nullptr) {
+      const Timeline::Scope span(timeline_, "scan");
+      snapshot_ = &call_->take_snapshot(*itinerary_, courier());
+      if (itinerary_->stream_ends.empty()) {
+        answer.comparisons = snapshot_->comparisons(job_.roster());
+      }
+    }
+  }
+
   protocol::DeltaOffer offer_deltas() {
     const Timeline::Scope span(timeline_, "compare");
     Workbench workbench(job_.bench_memory, *job_.device, for_events(courier().waiter()));
     if (job_.gpu()) {
       workbench.reserve(*itinerary_);  // now, while running out shuts no gate
     }
-    protocol::DeltaOffer offer =
-        job_.crew->deltas.offer(*itinerary_, request_.subset, job_.source.get(),
-                                !job_.target || job_.target->is_whole(), workbench, [&] {
-                                  courier().check();
-                                  courier().note_progress();
-                                });
+    protocol::DeltaOffer offer = job_.crew->deltas.offer(
+        *itinerary_, request_.subset, job_.source.get(), !job_.target || job_.target->is_whole(),
+        workbench, progress_of(courier()));
     if (offer.base && job_.target) {
       job_.target->keep_bases(writes_);
     }
@@ -287,23 +301,30 @@ class Update {
     }
   }
 
-  void move_weights(const Order& order) {
+  void move_weights(const Order& order, Answer& answer) {
     const std::shared_ptr<void> stream = choose_stream();
     if (mode_ == Mode::in_place) {
       shut();
     } else {
       loans_ = open_loans(job_, *itinerary_, order.stamp.attempt);
     }
-    transferred_ =
-        transfer(job_, *itinerary_, writes_, order.lengths, *loans_, courier(), timeline_);
+    transferred_ = transfer(job_, *itinerary_, writes_, order.lengths, snapshot_, *loans_,
+                            courier(), timeline_);
     loans_.reset();  // a vote says that no lender's ring is mapped here
-    if (call_ && !order.may_start_over) {
+    answer.checksums = transferred_.checksums;
+    if (call_ == nullptr) {
+      return;
+    }
+    call_->confirm(transferred_.packed.value_or(0) - transferred_.quantised, courier());
+    if (!itinerary_->stream_ends.empty()) {
+      answer.comparisons = snapshot_->comparisons(job_.roster());
+    } else if (!order.may_start_over) {
       call_->free_source();
     }
   }
 
   void resume(protocol::Attempt attempt) {
-    if (call_) {
+    if (call_ != nullptr) {
       call_->free_source();
     }
     job_.crew->neighbours.forget_rings();
@@ -324,7 +345,7 @@ class Update {
       for_events(wait)(*job_.device->record());
     }
     resumed_ = true;
-    job_.target->commit();
+    job_.target->commit(request_.version);
     job_.engine->resume(request_.version);
     tally.pause_seconds = Seconds(Clock::now() - held_since_.value_or(Clock::now())).count();
   }
@@ -342,7 +363,7 @@ class Update {
   void shut() {
     if (job_.engine) {
       job_.engine->shut();
-      job_.target->invalidate(writes_);
+      job_.target->invalidate(writes_, request_.version);
       is_shut_ = true;
     }
   }
@@ -357,7 +378,7 @@ class Update {
 
   Job& job_;
   Mode mode_;
-  std::optional<Call> call_;
+  Call* call_;
   Request request_;
   Timeline timeline_;
   // Both from `prepare`; the first on a rank with an engine.
@@ -370,6 +391,7 @@ class Update {
 
   std::optional<plan::Audit> audit_;
   const plan::Itinerary* itinerary_ = nullptr;
+  Snapshot* snapshot_ = nullptr;  // the call's
   std::vector<plan::Write> writes_;
   std::unique_ptr<Loans> loans_;
   Transferred transferred_;
@@ -380,12 +402,12 @@ class Update {
 
 }  // namespace
 
-Report lead(Job& job, Call call) {
+Report lead(Job& job, Call& call) {
   if (call.request().kind == Request::Kind::update && !call.request().subset) {
     admit_waiting_engines(job);
   }
   job.member->begin(call.request(), Clock::now());
-  return Update(job, std::move(call)).take_part({}).value_or(Report());
+  return Update(job, &call).take_part({}).value_or(Report());
 }
 
 std::optional<Report> follow(Job& job, const std::stop_token& stop) {
@@ -394,7 +416,7 @@ std::optional<Report> follow(Job& job, const std::stop_token& stop) {
     if ((job.lacks_trainer() && !job.meet_next_trainer(stop)) || !job.member) {
       break;
     }
-    report = Update(job, std::nullopt).take_part(stop);
+    report = Update(job, nullptr).take_part(stop);
   } while (!report && job.lacks_trainer());
   return report;
 }

@@ -10,7 +10,7 @@
 namespace weightcast::update {
 
 /// A trainer rank brings a call.
-Report lead(Job& job, Call call);
+Report lead(Job& job, Call& call);
 
 /// Any other rank waits to be told, and gets nothing if `stop` is requested first or no update can
 /// come.

@@ -295,6 +295,7 @@ void bind_broadcaster(py::module_& module) {
       .def("leave", forward(&Broadcaster::leave))
       .def("check", forward(&Broadcaster::check))
       .def("together", forward(&Broadcaster::together), "work"_a)
+      .def("validate", forward(&Broadcaster::validate), "version"_a, "only"_a)
       .def("receive",
            bridge([](const SharedBroadcaster& self, const std::stop_source& stop, Ticket after) {
              return self->receive(stop.get_token(), after);

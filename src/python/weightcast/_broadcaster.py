@@ -250,6 +250,11 @@ class Broadcaster:
             self._give_up.request()
         self.close()
 
+    def _validate(self, version: int, only: Iterable[str] | None) -> None:
+        """Runs the hooks and guards of the next `update` now, among the trainer's ranks alone."""
+        with self._call() as native:
+            native.validate(version, only)
+
     @contextlib.contextmanager
     def _call(self, thread: threading.Thread | None = None) -> Iterator[_core.Broadcaster]:
         """Keeps `close` from destroying what `thread`, by default this one, is using."""

@@ -96,4 +96,12 @@ class Courier {
   std::jthread thread_;  // last, so that it is joined first
 };
 
+/// For long work to call now and then. It throws as `Courier::check` does.
+[[nodiscard]] inline std::function<void()> progress_of(Courier& courier) {
+  return [&courier] {
+    courier.check();
+    courier.note_progress();
+  };
+}
+
 }  // namespace weightcast::update

@@ -13,11 +13,13 @@ namespace {
 class Transfer {
  public:
   Transfer(Job& job, const plan::Itinerary& itinerary, const std::vector<plan::Write>& writes,
-           const protocol::Lengths& lengths, Courier& courier, Timeline& timeline)
+           const protocol::Lengths& lengths, Snapshot* snapshot, Courier& courier,
+           Timeline& timeline)
       : job_(job),
         itinerary_(itinerary),
         writes_(writes),
         lengths_(lengths_on_wire(itinerary, lengths)),
+        snapshot_(snapshot),
         courier_(courier),
         timeline_(timeline),
         sums_(*job.sums),
@@ -61,7 +63,7 @@ class Transfer {
   using Sums = std::map<std::pair<plan::Index, int>, std::uint64_t>;
 
   [[nodiscard]] Transferred summarise(const protocol::Tally& tally) const {
-    Transferred result{.tally = tally, .packed = std::nullopt};
+    Transferred result{.tally = tally, .packed = std::nullopt, .quantised = quantised_};
     result.tally.patches = patches_;
     for (const auto& [way, digest] : packed_) {
       result.packed = result.packed.value_or(0) + digest;
@@ -83,22 +85,31 @@ class Transfer {
     read(itinerary_.stream_ends.at(visits.front().wave - 1), copies);
   }
 
+  /// A mere no would leave the others waiting for this rank's buckets.
+  [[noreturn]] void withdraw() {
+    courier_.withdraw();
+    throw Interrupted();
+  }
+
   void or_withdraw(const auto& work) {
     try {
       work();
     } catch (const HookError&) {
-      courier_.withdraw();  // a mere no would leave the others waiting for this rank's buckets
-      throw Interrupted();
+      withdraw();
+    } catch (const WeightsError&) {
+      withdraw();
     }
   }
 
   void read(std::size_t end, std::span<const plan::Copy> copies) {
     const Timeline::Scope scope(timeline_, "read");
+    const std::function<void()> progress = progress_of(courier_);
     or_withdraw([&] {
-      job_.source->read(end, copies, [&] {
-        courier_.check();
-        courier_.note_progress();
+      job_.source->read(end, copies, [&](plan::Index item) {
+        snapshot_->launch(item + std::size_t{1}, [] {});
+        progress();
       });
+      snapshot_->settle(await_);  // before any of these items is sent
     });
     await_(*job_.device->record());  // the stream's collectives come before ours
   }
@@ -154,11 +165,17 @@ class Transfer {
     std::uint64_t& sum = packed_[{visit.route, visit.source}];
     for (std::size_t i = 0, on_host = 0; i < copies.size(); ++i) {
       const std::uint64_t key = key_of(visit, visit.packs[i]);
+      const bool is_quantised = visit.packs[i].coding.has_value();
       if (copies[i].memory == device::Memory::host) {
-        sum += key * digests[on_host++];
+        const std::uint64_t share = key * digests[on_host++];
+        sum += share;
+        quantised_ += is_quantised ? share : 0;
       } else {
         // From the tensor: a GPU reads later, when the slot may have moved on to another bucket.
         sums_.add(copies[i], key, sum);
+        if (is_quantised) {
+          sums_.add_again(key, quantised_);
+        }
       }
     }
     sums_.launch();
@@ -214,6 +231,7 @@ class Transfer {
   const plan::Itinerary& itinerary_;
   const std::vector<plan::Write>& writes_;
   std::vector<std::int64_t> lengths_;
+  Snapshot* snapshot_;
   Courier& courier_;
   Timeline& timeline_;
   DigestSums& sums_;
@@ -224,6 +242,7 @@ class Transfer {
   Feed feed_{job_.rank};
   std::exception_ptr refusal_;
   Sums packed_;
+  std::uint64_t quantised_ = 0;
   Sums arrived_;
 };
 
@@ -231,8 +250,8 @@ class Transfer {
 
 Transferred transfer(Job& job, const plan::Itinerary& itinerary,
                      const std::vector<plan::Write>& writes, const protocol::Lengths& lengths,
-                     Loans& loans, Courier& courier, Timeline& timeline) {
-  return Transfer(job, itinerary, writes, lengths, courier, timeline).run(loans);
+                     Snapshot* snapshot, Loans& loans, Courier& courier, Timeline& timeline) {
+  return Transfer(job, itinerary, writes, lengths, snapshot, courier, timeline).run(loans);
 }
 
 }  // namespace weightcast::update

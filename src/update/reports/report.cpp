@@ -20,7 +20,8 @@ Report report_of(const protocol::Account& account, Version version, std::int64_t
                 .delta_buckets = account.highest.patches,
                 .engines = account.engines,
                 .joined = account.joined,
-                .changed = account.highest.changed};
+                .changed = account.highest.changed,
+                .diverged = account.diverged};
   for (const protocol::Drop& drop : account.dropped) {
     report.dropped.push_back({drop.engine_number, drop.ranks, drop.reason});
   }

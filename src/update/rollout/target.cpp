@@ -8,6 +8,7 @@
 #include "layout/views.hpp"
 #include "plan/audit.hpp"
 #include "plan/boxes.hpp"
+#include "update/rollout/aliases.hpp"
 
 namespace weightcast::update {
 namespace {
@@ -48,14 +49,16 @@ bool is_opaque(const Layout& layout) {
   return (!layout.invertible() && !layout.in_place()) || !layout.stageable();
 }
 
-bool is_patchable(const Parameter& parameter) {
+bool is_lossy(const Parameter& parameter) {
   const auto is_cast = [](const LocalTensor& tensor) {
     return std::ranges::any_of(
         tensor.parts, [&](const Part& part) { return part.tensor.dtype != tensor.spec.dtype; });
   };
-  const Layout& layout = *parameter.layout;
-  return layout.invertible() && !is_opaque(layout) &&
-         std::ranges::none_of(parameter.canonical, is_cast);
+  return is_opaque(*parameter.layout) || std::ranges::any_of(parameter.canonical, is_cast);
+}
+
+bool is_patchable(const Parameter& parameter) {
+  return parameter.layout->invertible() && !is_lossy(parameter);
 }
 
 std::int64_t open_bytes_of(const Parameter& parameter) {
@@ -85,7 +88,9 @@ void describe(const Parameter& parameter, const NameSet& frozen, plan::Manifest&
   const auto index = static_cast<plan::Index>(manifest.parameters.size());
   for (const LocalTensor& tensor : parameter.canonical) {
     for (const Part& part : tensor.parts) {
-      manifest.entries.push_back({part.tensor, part.box, index, frozen.contains(part.tensor.name)});
+      const DType held = tensor.spec.dtype;
+      manifest.entries.push_back({part.tensor, part.box, index, frozen.contains(part.tensor.name),
+                                  held == part.tensor.dtype ? std::nullopt : std::optional(held)});
     }
   }
   const std::optional<plan::Encoding> encoding = layouts::encoding_of(parameter);
@@ -100,27 +105,48 @@ bool Target::Held::is_bare() const {
 }
 
 Target::Target(const Rollout& rollout, const int& rank, std::optional<int> gpu, Mode mode)
-    : frozen_(rollout.frozen), rank_(rank), gpu_(gpu), mode_(mode) {
+    : frozen_(rollout.frozen),
+      has_narrow_floats_(has_narrow_floats(rollout.parameters)),
+      rank_(rank),
+      gpu_(gpu),
+      mode_(mode) {
   held_.reserve(rollout.parameters.size());  // entries point into it
   for (const Parameter& parameter : rollout.parameters) {
     check_parameter(parameter);
     const auto index = static_cast<plan::Index>(held_.size());
     Held& held = held_.emplace_back(Held{.parameter = parameter,
                                          .first_entry = static_cast<plan::Index>(entries_.size()),
-                                         .lossy = is_opaque(*parameter.layout)});
+                                         .lossy = is_lossy(parameter)});
     for (plan::Index canonical = 0; canonical < parameter.canonical.size(); ++canonical) {
-      const LocalTensor& tensor = held.parameter.canonical[canonical];
-      for (const Part& part : tensor.parts) {
-        entries_.push_back({index, canonical, &part});
+      for (Part& part : held.parameter.canonical[canonical].parts) {
+        entries_.push_back({index, canonical, &part, part.tensor.dtype});
         ++held.entries;
         held.frozen_entries += frozen_.contains(part.tensor.name) ? 1 : 0;
-        held.lossy |= tensor.spec.dtype != part.tensor.dtype;
       }
     }
     held.valid = held.wholly_frozen() || rollout.initial_version.has_value();
     if (mode == Mode::staged && !held.wholly_frozen()) {
       check_stageable(parameter);
     }
+  }
+  ties_ = present_ties();
+  addresses_ = addresses();
+  if (rollout.initial_version) {
+    bases_.push_back(*rollout.initial_version);
+  }
+}
+
+void Target::avoid_rounding(const Rounded& rounded) {
+  for (Held& held : held_) {
+    const bool may_widen = has_narrow_floats_ && !layouts::encoding_of(held.parameter);
+    for (Entry& entry : entries_of(held)) {
+      const auto declared = rounded.find(entry.part->tensor.name);
+      const bool is_wide = held.parameter.canonical[entry.canonical].spec.dtype == DType::float32;
+      const bool widens = may_widen && is_wide && declared != rounded.end();
+      entry.unrounded_from = widens ? std::optional(declared->second) : std::nullopt;
+      entry.part->tensor.dtype = widens ? DType::float32 : entry.given;
+    }
+    held.lossy = is_lossy(held.parameter);
   }
 }
 
@@ -129,10 +155,21 @@ plan::Manifest Target::manifest() const {
   for (const Held& held : held_) {
     describe(held.parameter, frozen_, manifest);
   }
+  for (std::size_t index = 0; index < entries_.size(); ++index) {
+    if (const std::optional<DType> declared = entries_[index].unrounded_from) {
+      manifest.entries[index].tensor.dtype = *declared;
+      manifest.entries[index].unrounded = true;
+    }
+  }
+  manifest.ties = ties_;
   return manifest;
 }
 
 void Target::check(const std::vector<plan::Write>& writes) const {
+  if (addresses() != addresses_ && !std::ranges::is_permutation(present_ties(), ties_)) {
+    throw PlanError(text("the parameters of rank ", rank_, " have been tied or untied since its ",
+                         "Broadcaster was made; make new Broadcasters"));
+  }
   std::vector<std::string> left_invalid;
   for (std::size_t index = 0; index < held_.size(); ++index) {
     const Parameter& parameter = held_[index].parameter;
@@ -160,6 +197,16 @@ void Target::check(const std::vector<plan::Write>& writes) const {
 
 bool Target::is_whole() const { return std::ranges::all_of(held_, &Held::valid); }
 
+std::vector<Version> Target::bases(const std::vector<plan::Write>& writes) const {
+  for (std::size_t index = 0; index < held_.size(); ++index) {
+    const bool trains = held_[index].frozen_entries < held_[index].entries;
+    if (trains && writes[index] < plan::Write::all_but_frozen) {
+      return bases_;
+    }
+  }
+  return {};
+}
+
 void Target::keep_bases(std::vector<plan::Write>& writes) const {
   for (std::size_t index = 0; index < held_.size(); ++index) {
     if (is_patchable(held_[index].parameter)) {
@@ -168,7 +215,10 @@ void Target::keep_bases(std::vector<plan::Write>& writes) const {
   }
 }
 
-void Target::invalidate(const std::vector<plan::Write>& writes) {
+void Target::invalidate(const std::vector<plan::Write>& writes, Version version) {
+  if (std::ranges::count(bases_, version) == 0) {
+    bases_.push_back(version);
+  }
   for (std::size_t index = 0; index < held_.size(); ++index) {
     held_[index].valid &= writes[index] == plan::Write::none;
   }
@@ -185,7 +235,8 @@ bool Target::drop() {
   return any;
 }
 
-void Target::commit() {
+void Target::commit(Version version) {
+  bases_ = {version};
   for (Held& held : held_) {
     held.valid = true;
     if (held.coming_digest) {
@@ -347,6 +398,25 @@ void Target::abandon() {
 
 std::span<Target::Entry> Target::entries_of(const Held& held) {
   return std::span(entries_).subspan(held.first_entry, held.entries);
+}
+
+std::vector<const void*> Target::addresses() const {
+  std::vector<const void*> addresses;
+  for (const Held& held : held_) {
+    for (const at::Tensor& tensor : held.parameter.runtime) {
+      addresses.push_back(tensor.has_storage() ? tensor.storage().data() : nullptr);
+    }
+  }
+  return addresses;
+}
+
+std::vector<plan::Manifest::Tie> Target::present_ties() const {
+  std::vector<Resident> residents;
+  residents.reserve(held_.size());
+  for (const Held& held : held_) {
+    residents.push_back({&held.parameter, held.wholly_frozen()});
+  }
+  return find_ties(residents);
 }
 
 void Target::forget_uncommitted(Held& held) {

@@ -11,6 +11,7 @@
 #include "update/rollout/digest_sums.hpp"
 #include "update/rollout/opening.hpp"
 #include "update/rollout/twins.hpp"
+#include "update/rollout/unrounded.hpp"
 #include "weightcast/broadcaster.hpp"
 
 namespace weightcast::update {
@@ -32,7 +33,9 @@ class Target {
   struct Entry {
     plan::Index parameter;
     plan::Index canonical;
-    const Part* part;
+    Part* part;   ///< with the dtype in which it arrives
+    DType given;  ///< the part's dtype as the program gave it
+    std::optional<DType> unrounded_from = std::nullopt;  ///< what the trainer declares instead
     std::optional<Arrival> arrived = std::nullopt;
     std::optional<Arrival> arriving = std::nullopt;  ///< the same, until the commit
   };
@@ -64,6 +67,10 @@ class Target {
   /// `rank` outlives it, and changes when the trainer restarts.
   Target(const Rollout& rollout, const int& rank, std::optional<int> gpu, Mode mode);
 
+  /// Runs whenever the rank meets a trainer. What that one would round, and this rank keeps wider
+  /// than its other weights, arrives as float32 from now on.
+  void avoid_rounding(const Rounded& rounded);
+
   [[nodiscard]] plan::Manifest manifest() const;
   [[nodiscard]] const std::vector<Held>& held() const { return held_; }
   [[nodiscard]] const std::vector<Entry>& entries() const { return entries_; }
@@ -71,13 +78,15 @@ class Target {
   /// Throws, with nothing touched, unless these writes can be made and leave every parameter valid.
   void check(const std::vector<plan::Write>& writes) const;
   [[nodiscard]] bool is_whole() const;
+  /// The versions of which it holds what these writes leave, or none if they leave nothing.
+  [[nodiscard]] std::vector<Version> bases(const std::vector<plan::Write>& writes) const;
   /// Has the parameters that a delta may patch restored with their present values.
   void keep_bases(std::vector<plan::Write>& writes) const;
   /// From now until `commit`, what is written counts as invalid.
-  void invalidate(const std::vector<plan::Write>& writes);
+  void invalidate(const std::vector<plan::Write>& writes, Version version);
   /// Invalidates each parameter that has no frozen part, and says whether there was any.
   bool drop();
-  void commit();
+  void commit(Version version);
 
   // Staged mode writes a twin of each parameter. In place, these three do nothing.
   /// Readies the twins for these writes, while the engine generates. It writes no runtime tensor.
@@ -99,6 +108,8 @@ class Target {
 
  private:
   [[nodiscard]] std::span<Entry> entries_of(const Held& held);
+  [[nodiscard]] std::vector<const void*> addresses() const;
+  [[nodiscard]] std::vector<plan::Manifest::Tie> present_ties() const;
   void forget_uncommitted(Held& held);
   void note_cuts(const plan::Visit& visit);
   /// Calls `count` for each sum that the digest of one of the visit's unpacks belongs in.
@@ -109,6 +120,11 @@ class Target {
   std::vector<Held> held_;
   std::vector<Entry> entries_;
   NameSet frozen_;
+  bool has_narrow_floats_;
+  std::vector<plan::Manifest::Tie> ties_;
+  std::vector<const void*> addresses_;  // of the runtime tensors, when the ties were found
+  // The last commit, and the updates that have failed since. Those left the valid parameters alone.
+  std::vector<Version> bases_;
   const int& rank_;
   std::optional<int> gpu_;
   Mode mode_;

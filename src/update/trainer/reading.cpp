@@ -11,6 +11,10 @@ constexpr const char* kRemedy = "; it must give the same tensors in the same ord
 
 }  // namespace
 
+DType dtype_of(const Stream& stream, const TensorSpec& held) {
+  return stream.dtype_of ? stream.dtype_of(held) : held.dtype;
+}
+
 std::vector<TensorSpec> Reading::learn() {
   std::vector<TensorSpec> manifest;
   try {
@@ -32,7 +36,13 @@ at::Tensor Reading::next() {
       throw UsageError(text(item ? "it gave " + item->first : "it ended",
                             " where its manifest has ", expected.name, kRemedy));
     }
-    check_spec(expected, item->second);
+    // A declared cast holds for whatever the tensor is now, as it does for a shard.
+    const TensorSpec found = spec_of(expected.name, item->second);
+    const bool is_cast_alike = found.dtype != expected.dtype && found.shape == expected.shape &&
+                               dtype_of(stream_, found) == dtype_of(stream_, expected);
+    if (!is_cast_alike) {
+      check_spec(expected, item->second);
+    }
   };
   run_user_code(rank_, check, "reading the stream");
   return std::move(item.value().second);

@@ -8,6 +8,9 @@
 
 namespace weightcast::update {
 
+/// What one of the stream's tensors travels as.
+[[nodiscard]] DType dtype_of(const Stream& stream, const TensorSpec& held);
+
 /// Whatever the stream throws, or gives against its manifest, is a HookError.
 class Reading {
  public:

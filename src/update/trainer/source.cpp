@@ -47,12 +47,17 @@ Source::Source(Trainer trainer, int rank) : trainer_(std::move(trainer)), rank_(
         throw UsageError(
             text("the stream has ", spec.name, " twice; give each tensor once, whole"));
       }
-      parts_.push_back({spec, Box::whole(spec.shape), Shape::zeros(spec.shape.size())});
+      TensorSpec declared = spec;
+      run_user_code(rank_, [&] { declared.dtype = dtype_of(*stream, spec); }, "the dtype_of hook");
+      check_cast(declared, spec.dtype);
+      parts_.push_back({declared, Box::whole(spec.shape), Shape::zeros(spec.shape.size())});
+      held_.push_back(spec.dtype);
     }
   }
   for (const Shard& shard : shards()) {
     parts_.push_back(part_of(shard));
-    check_cast(parts_.back().tensor, to_dtype(shard.view.scalar_type()));
+    held_.push_back(to_dtype(shard.view.scalar_type()));
+    check_cast(parts_.back().tensor, held_.back());
     if (!gpu_ && shard.view.is_cuda()) {
       gpu_ = shard.view.get_device();
     }
@@ -65,9 +70,13 @@ Source::Source(Trainer trainer, int rank) : trainer_(std::move(trainer)), rank_(
 plan::Manifest Source::manifest() const {
   const NameSet ignored(trainer_.ignore);
   plan::Manifest manifest{.entries = {}, .streamed = streams(), .config = trainer_.config};
-  for (const Part& part : parts_) {
+  for (std::size_t entry = 0; const Part& part : parts_) {
+    const DType held = held_[entry++];
     manifest.entries.push_back(
-        {.tensor = part.tensor, .box = part.box, .exempt = ignored.contains(part.tensor.name)});
+        {.tensor = part.tensor,
+         .box = part.box,
+         .exempt = ignored.contains(part.tensor.name),
+         .held = held == part.tensor.dtype ? std::nullopt : std::optional(held)});
   }
   return manifest;
 }
@@ -100,7 +109,11 @@ void Source::find(std::span<const plan::Copy> copies) {
 }
 
 void Source::find_shard(plan::Index entry) {
-  if (!bindings_[entry]) {
+  if (!bindings_[entry] && streams()) {
+    const std::string& name = parts_[entry].tensor.name;
+    const auto bind_item = [&] { bindings_[entry].emplace(spec_of(name, item_), item_, gpu_); };
+    run_user_code(rank_, bind_item, "reading the stream");
+  } else if (!bindings_[entry]) {
     const Part& part = parts_[entry];
     const Shard& shard = (trainer_.get_shards ? gotten_ : trainer_.shards)[entry];
     // A declared cast holds for whatever the view is now: a host copy may have another dtype.
@@ -152,10 +165,11 @@ void Source::forget() {
   gotten_.clear();
   reading_.reset();
   in_hand_.clear();
+  item_.reset();
 }
 
 void Source::read(std::size_t end, std::span<const plan::Copy> copies,
-                  const std::function<void()>& progress) {
+                  const std::function<void(plan::Index item)>& look) {
   for (const plan::Index entry : std::exchange(in_hand_, {})) {
     bindings_[entry].reset();
   }
@@ -166,17 +180,21 @@ void Source::read(std::size_t end, std::span<const plan::Copy> copies,
   Reading& reading = reading_.value();
   while (reading.position() < std::min(end, parts_.size())) {
     const auto entry = static_cast<plan::Index>(reading.position());
-    const at::Tensor tensor = reading.next();
+    item_ = reading.next();
     if (wanted.contains(entry)) {
-      const TensorSpec& spec = parts_[entry].tensor;
       const auto keep = [&] {
-        check_reachable(spec.name, tensor, gpu_);
-        bindings_[entry].emplace(spec, tensor.detach().clone(), gpu_);  // the stream may reuse it
+        check_reachable(parts_[entry].tensor.name, item_, gpu_);
+        item_ = item_.detach().clone();  // the stream may reuse its own
       };
       run_user_code(rank_, keep, "reading the stream");
+      find_shard(entry);
       in_hand_.push_back(entry);
     }
-    progress();
+    look(entry);
+    item_.reset();
+    if (!wanted.contains(entry)) {
+      bindings_[entry].reset();
+    }
   }
   if (end > parts_.size()) {
     reading.expect_end();

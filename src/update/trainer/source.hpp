@@ -23,6 +23,9 @@ class Source {
   ~Source() = default;
 
   [[nodiscard]] plan::Manifest manifest() const;
+  /// How many shards it has, or items in its stream.
+  [[nodiscard]] std::size_t size() const { return parts_.size(); }
+  [[nodiscard]] const std::vector<std::string>& non_finite() const { return trainer_.non_finite; }
   /// That of its first shard on one.
   [[nodiscard]] std::optional<int> gpu() const { return gpu_; }
   void work_with(std::optional<int> gpu) { gpu_ = gpu; }
@@ -48,9 +51,9 @@ class Source {
   [[nodiscard]] bool streams() const { return trainer_.stream.has_value(); }
   static constexpr std::size_t kAll = SIZE_MAX;
   /// Drops the stream's earlier items, and reads on until `end` have been read, or `kAll`. It
-  /// finds the shards of `copies` among them. `progress` runs after each item.
+  /// finds the shards of `copies` among them. `look` runs after each item, and may `find` that one.
   void read(std::size_t end, std::span<const plan::Copy> copies,
-            const std::function<void()>& progress);
+            const std::function<void(plan::Index item)>& look);
   /// As in Reading. It does nothing without a stream, or before `begin`.
   void drain() noexcept;
 
@@ -67,12 +70,14 @@ class Source {
   std::optional<int> gpu_;
   // For each shard:
   std::vector<Part> parts_;
+  std::vector<DType> held_;  // as it was at first
   std::vector<std::optional<Binding>> bindings_;
   std::unordered_multimap<std::string_view, plan::Index> by_tensor_;  // the names are in parts_
 
   std::vector<Shard> gotten_;
   std::optional<Reading> reading_;
   std::vector<plan::Index> in_hand_;  // of the stream's items
+  at::Tensor item_;                   // the latest, while `look` runs
 };
 
 }  // namespace weightcast::update

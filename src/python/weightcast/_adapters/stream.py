@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 import torch
 
 from weightcast._adapters._cast import Cast
+from weightcast._config import ConfigSource, config_text
 from weightcast._errors import UsageError
 from weightcast._roles import Stream, Trainer
 from weightcast._tensors import TensorSpec
@@ -22,6 +23,7 @@ def from_stream(
     keep_dtype: Sequence[str] = (),
     get: Callable[[str, torch.Tensor], torch.Tensor] | None = None,
     ignore: Sequence[str] = (),
+    config: ConfigSource | None = None,
 ) -> Trainer:
     """Sends the `(name, tensor)` pairs that `open()` gives, under the checkpoint's names.
 
@@ -36,6 +38,8 @@ def from_stream(
         keep_dtype: Tensors that `dtype` does not apply to, named as in `ignore`.
         get: Is given each pair, and returns the tensor to send in its place.
         ignore: Tensors that engines may lack. `*` matches any text.
+        config: The model's Hugging Face config, as `from_megatron` takes it. Engines that have one
+            of their own refuse the trainer if the two describe different models.
     """
     if not callable(open):
         raise UsageError(
@@ -50,14 +54,16 @@ def from_stream(
         if not isinstance(tensor, torch.Tensor):
             giver = "the stream" if get is None else "`get`"
             raise UsageError(f"{giver} gave {type(tensor).__name__} for {name}, and not a tensor")
-        return name, tensor.detach().to(cast.dtype_of(name, tensor.dtype))
+        return name, tensor.detach()
 
-    if manifest is not None:
-        manifest = [
-            TensorSpec(it.name, cast.dtype_of(it.name, it.dtype), it.shape) for it in manifest
-        ]
-    stream = Stream(open=lambda: _Reading(open(), convert, cast), manifest=manifest)
-    return Trainer(stream=stream, ignore=ignore)
+    stream = Stream(
+        open=lambda: _Reading(open(), convert, cast),
+        manifest=None if manifest is None else list(manifest),
+        dtype_of=lambda held: cast.dtype_of(held.name, held.dtype),
+    )
+    return Trainer(
+        stream=stream, ignore=ignore, config="" if config is None else config_text(config)
+    )
 
 
 class _Reading(Iterator[_Item]):

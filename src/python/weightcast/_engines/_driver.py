@@ -156,6 +156,8 @@ class Attachment:
             outcome.end("transfer")
 
         broadcaster.together(inspect)
+        with self._watching(None):
+            broadcaster._validate(version, only)
         receiving = None
         try:
             broadcaster.together(pause)
@@ -318,7 +320,7 @@ class Attachment:
             error.add_note(f"Then: {another}")
 
     @contextlib.contextmanager
-    def _watching(self, requests: Requests[None]) -> Iterator[None]:
+    def _watching(self, requests: Requests[None] | None) -> Iterator[None]:
         """Ends the call inside if a failed request must, and names the engine behind a rank."""
         self._pending = requests
         try:

@@ -1,0 +1,169 @@
+#include "plan/probes.hpp"
+
+#include <algorithm>
+#include <map>
+#include <utility>
+
+#include "base/mix.hpp"
+#include "base/tensor.hpp"
+#include "plan/boxes.hpp"
+
+namespace weightcast::plan {
+namespace {
+
+/// What the trainer holds of a box of one tensor.
+struct Region {
+  const Roster::Tensor* tensor;
+  Box box;
+};
+
+/// Cuts regions of one extent alike, into cells that no shard's edge crosses. `visit` is given each
+/// cell, counted from the regions' corners, and for each region the offers that hold it.
+void cut_by_offers(const Roster& roster, const std::vector<Region>& regions, const auto& visit) {
+  std::vector<Box> shares;
+  std::vector<std::pair<std::size_t, Claim>> owners;
+  for (std::size_t index = 0; index < regions.size(); ++index) {
+    const auto& [tensor, box] = regions[index];
+    for (const Claim& offer : tensor->offers) {
+      if (const std::optional<Box> share = intersection(box, roster.box(offer.box))) {
+        shares.push_back(relative_to(box, *share));
+        owners.emplace_back(index, offer);
+      }
+    }
+  }
+  std::vector<const Box*> boxes;
+  boxes.reserve(shares.size());
+  for (const Box& share : shares) {
+    boxes.push_back(&share);
+  }
+  overlay(boxes, [&](const Box& cell, std::span<const Index> inside) {
+    std::vector<std::vector<Claim>> offers(regions.size());
+    for (const Index share : inside) {
+      offers[owners[share].first].push_back(owners[share].second);
+    }
+    visit(cell, offers);
+  });
+}
+
+class Probing {
+ public:
+  Probing(const Roster& roster, const Plan& plan, Index group, int rank)
+      : roster_(roster), plan_(plan), group_(group), rank_(rank) {}
+
+  std::vector<Probe> run(const Itinerary& itinerary) && {
+    for (const Visit& visit : itinerary.visits) {
+      Index chunk = plan_.loads[plan_.buckets[visit.bucket].load].first_chunk;
+      for (const Copy& copy : visit.packs) {
+        packed_keys_[chunk++] += key_of(visit, copy);
+      }
+    }
+    std::vector<bool> is_sent(roster_.tensors().size());
+    for (Index chunk = 0; chunk < plan_.chunks.size(); ++chunk) {
+      is_sent[plan_.pieces[plan_.chunks[chunk].piece].tensor] = true;
+      probe_chunk(chunk);
+    }
+    for (Index tie = 0; tie < roster_.ties().size(); ++tie) {
+      probe_tie(tie, is_sent);
+    }
+    std::ranges::stable_sort(probes_, {}, [](const Probe& it) { return it.copy.entry; });
+    return std::move(probes_);
+  }
+
+ private:
+  void probe_chunk(Index index) {
+    const Chunk& chunk = plan_.chunks[index];
+    const Piece& piece = plan_.pieces[chunk.piece];
+    const auto offers = plan_.offers(piece);
+    const auto own = std::ranges::find(offers, group_, &Claim::group);
+    if (own == offers.end()) {
+      return;
+    }
+    if (!piece.coding) {
+      Probe& probe = add_sent(copy_of(roster_, plan_, chunk, *own), piece, chunk.piece);
+      const auto packed = packed_keys_.find(index);
+      probe.packed_key = packed == packed_keys_.end() ? 0 : packed->second;
+    } else if (piece.coding->output == Coding::Output::values && chunk.first == 0) {
+      probe_quantised(piece, chunk.piece);
+    }
+  }
+
+  /// Such a piece may span several of a rank's shards.
+  void probe_quantised(const Piece& piece, std::uint64_t place) {
+    const Region region{&roster_.tensors()[piece.tensor], plan_.boxes[piece.box]};
+    cut_by_offers(roster_, {region}, [&](const Box& cell, const auto& offers) {
+      const Claim& own = *std::ranges::find(offers.front(), group_, &Claim::group);
+      place = mix(place + 1);
+      add_sent(whole_copy(region, cell, own), piece, place).is_quantised = true;
+    });
+  }
+
+  /// `place` tells the copy's box from the others, and is the same on all replicas.
+  Probe& add_sent(const Copy& copy, const Piece& piece, std::uint64_t place) {
+    Probe& probe = probes_.emplace_back(Probe{copy, roster_.tensors()[piece.tensor].kept()});
+    if (const std::optional<ReplicaSet> replicas = replicas_of(roster_, plan_, piece)) {
+      probe.replicas = *replicas;
+      probe.replica_key = mix(place + 1) | 1U;
+      probe.is_pinned = roster_.is_pinned(*replicas);
+    }
+    return probe;
+  }
+
+  /// The lowest holder of each cell speaks for it, since that is whose values engines get.
+  void probe_tie(Index index, const std::vector<bool>& is_sent) {
+    std::vector<Region> regions;
+    bool is_written = false;
+    for (const Manifest::Tie::End& end : roster_.ties()[index].ends) {
+      const std::optional<Index> tensor = roster_.find_tensor(end.name);
+      if (!tensor || roster_.tensors()[*tensor].spec.shape != end.shape) {
+        return;  // the engine has frozen a name that the trainer lacks
+      }
+      regions.push_back({&roster_.tensors()[*tensor], end.box});
+      is_written |= is_sent[*tensor];
+    }
+    if (!is_written) {
+      return;
+    }
+    const Roster::Tensor& one = *regions[0].tensor;
+    const Roster::Tensor& other = *regions[1].tensor;
+    const bool unrounded =
+        is_wide_float(one.spec.dtype) && is_wide_float(other.spec.dtype) &&
+        (one.spec.dtype != other.spec.dtype || !one.unrounded.empty() || !other.unrounded.empty());
+    std::uint64_t cells = std::uint64_t{index} << 32U;
+    cut_by_offers(roster_, regions, [&](const Box& cell, const auto& offers) {
+      const std::uint64_t key = mix(++cells) | 1U;
+      for (std::size_t end = 0; end < 2 && !offers[0].empty() && !offers[1].empty(); ++end) {
+        const Claim first = std::ranges::min(
+            offers[end], {}, [&](const Claim& it) { return roster_.first_rank(it.group); });
+        if (roster_.first_rank(first.group) == rank_) {
+          Probe probe{whole_copy(regions[end], cell, first), regions[end].tensor->kept()};
+          probe.copy.unrounded = unrounded;
+          probe.tie = index;
+          probe.tie_key = end == 0 ? key : -key;
+          probes_.push_back(probe);
+        }
+      }
+    });
+  }
+
+  [[nodiscard]] Copy whole_copy(const Region& region, const Box& cell, const Claim& offer) const {
+    const Box box = relative_to(roster_.box(offer.box), placed_in(region.box, cell));
+    return {offer.entry, box, 0, cell.extent.elements(), 0};
+  }
+
+  const Roster& roster_;
+  const Plan& plan_;
+  Index group_;
+  int rank_;
+  std::map<Index, std::uint64_t> packed_keys_;  // by chunk
+  std::vector<Probe> probes_;
+};
+
+}  // namespace
+
+std::vector<Probe> find_probes(const Roster& roster, const Plan& plan, const Itinerary& itinerary,
+                               int rank) {
+  const std::optional<Index> group = roster.group_of(Side::trainer, rank);
+  return group ? Probing(roster, plan, *group, rank).run(itinerary) : std::vector<Probe>();
+}
+
+}  // namespace weightcast::plan
