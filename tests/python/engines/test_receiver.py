@@ -148,6 +148,21 @@ def test_a_post_processed_parameter_that_has_moved_is_refused():
     assert "/pause" not in engine.log
 
 
+def test_tied_tensors_that_a_loader_would_both_write_must_be_equal():
+    engine, checkpoint = StandIn(2), weights(1) | {"head": weights(1)["embed"]}
+    with attach(checkpoint, engine) as engines:
+        engines.update(1)
+        engines.check()
+        checkpoint["head"][-1, -1] += 1
+        engine.log.clear()
+        with pytest.raises(wc.WeightsError, match="head"):
+            engines.update(2)
+    assert "/pause" not in engine.log
+    assert engine.holds(weights(1))
+    with pytest.raises(wc.EngineError, match="only one of them is `frozen`"):
+        attach(checkpoint, engine, frozen=["head"])
+
+
 def with_norm(dtype, convert=lambda tensor: tensor):
     """A Toy whose norm has this dtype, and whose loader passes it through `convert`."""
 
@@ -192,6 +207,17 @@ def test_a_loader_may_quantise_or_dequantise(sent, kept, convert):
     with attach(weights(1) | {"norm": torch.arange(4).to(sent)}, engine) as engines:
         engines.update(1)
     assert engine.models[0].module.norm.weight.tolist() == [0, 2, 4, 6]
+
+
+@pytest.mark.parametrize("convert", [lambda it: it, lambda it: it + 1])
+def test_what_a_loader_would_overflow_is_refused(convert):
+    engine = with_norm(torch.float16, convert)
+    with (
+        attach(weights(1) | {"norm": torch.full([4], 1e5)}, engine) as engines,
+        pytest.raises(wc.WeightsError, match="norm"),
+    ):
+        engines.update(1)
+    assert "/pause" not in engine.log
 
 
 def test_tensors_that_a_kernel_owns_keep_their_addresses():

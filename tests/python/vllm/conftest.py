@@ -1,18 +1,13 @@
 """Keeps vLLM on loopback, silent towards the outside and quick to start, with the plug-in."""
 
+import inspect
 import os
 import sys
 import tomllib
 from pathlib import Path
 
 import pytest
-
-ARCHITECTURES = [
-    "GPT2LMHeadModel",
-    "LlamaForCausalLM",
-    "Qwen2MoeForCausalLM",
-    "Qwen3MoeForCausalLM",
-]
+from in_process import in_a_fork, inspect_models
 
 # The environment comes without bytecode. The first process to import a file compiles it for all.
 sys.dont_write_bytecode = False
@@ -49,11 +44,17 @@ def plug_in(tmp_path_factory):
 @pytest.fixture(scope="session", autouse=True)
 def inspected_models(plug_in, tmp_path_factory):
     """Fills vLLM's cache of model classes. For each class that it lacks, vLLM starts a process."""
-    from vllm.model_executor.models import registry
-
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("VLLM_CACHE_ROOT", str(tmp_path_factory.mktemp("cache")))
-        patch.setattr(registry, "_run_in_subprocess", lambda inspect: inspect())
-        for name in ARCHITECTURES:
-            registry.ModelRegistry.models[name].inspect_model_cls()
+        in_a_fork(inspect_models)
         yield
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_pyfunc_call(pyfuncitem):
+    """Runs each test of a module that sets FORKED in a process of its own."""
+    if not getattr(pyfuncitem.module, "FORKED", False):
+        return None
+    names = inspect.signature(pyfuncitem.function).parameters
+    in_a_fork(pyfuncitem.function, **{name: pyfuncitem.funcargs[name] for name in names})
+    return True

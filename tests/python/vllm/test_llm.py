@@ -1,16 +1,15 @@
 """A `vllm.LLM` in the trainer's process, with a tiny random model of no known family."""
 
-import functools
-
 import pytest
 import torch
-from servers import SETTINGS
+from in_process import attach, launch, sending
 from transformers import GPT2Config, GPT2LMHeadModel
 
 import weightcast as wc
 
 PROMPT = list(range(3, 203))  # longer than a block of the prefix cache
 TOKENS = 12
+FORKED = True
 
 
 @torch.no_grad()
@@ -21,20 +20,13 @@ def train(model, seed):
 
 
 def test_an_unknown_family_goes_through_the_loader(tmp_path):
-    from vllm import LLM, SamplingParams
+    from vllm import SamplingParams
 
     sizes = {"vocab_size": 300, "n_embd": 128, "n_layer": 2, "n_head": 2}
     model = GPT2LMHeadModel(GPT2Config(**sizes, bos_token_id=None, eos_token_id=None)).eval()
     model.save_pretrained(tmp_path)
     trainer = wc.from_module(model)
-    llm = LLM(
-        str(tmp_path),
-        load_format="dummy",
-        dtype="float32",
-        skip_tokenizer_init=True,
-        weight_transfer_config={"backend": "weightcast"},
-        **SETTINGS,
-    )
+    llm = launch(tmp_path, load_format="dummy", dtype="float32")
 
     @torch.no_grad()
     def error():
@@ -46,19 +38,19 @@ def test_an_unknown_family_goes_through_the_loader(tmp_path):
         scores = model(torch.tensor([PROMPT + tokens])).logits[0, -TOKENS - 1 : -1].log_softmax(-1)
         return (scores[range(TOKENS), tokens] - torch.tensor(found)).abs().max()
 
-    try:
-        engine = wc.VLLM(functools.partial(wc.VLLM.answer, llm))
-        with wc.attach(trainer, [engine]) as engines:
-            for version in (1, 2):
-                train(model, seed=version)
-                assert error() > 0.1
-                engines.update(version)
-                assert error() < 1e-4
-            engines.check()
-        assert llm.get_weight_version() == "2"
+    with attach(trainer, llm) as engines:
+        for version in (1, 2):
+            train(model, seed=version)
+            assert error() > 0.1
+            engines.update(version)
+            assert error() < 1e-4
+        engines.check()
+    assert llm.get_weight_version() == "2"
 
-        shards = [it for it in trainer.get_shards() if "ln_f.bias" not in it.name]
-        with pytest.raises(wc.EngineError, match=r"never writes transformer\.ln_f\.bias"):
-            wc.attach(wc.Trainer(shards=shards), [engine])
-    finally:
-        llm.llm_engine.engine_core.shutdown()
+    shards = [it for it in trainer.get_shards() if "ln_f.bias" not in it.name]
+    with pytest.raises(wc.EngineError, match=r"never writes transformer\.ln_f\.bias"):
+        attach(wc.Trainer(shards=shards), llm)
+
+    wrapped = {f"module.{it.name}": it.view for it in trainer.get_shards()}
+    with pytest.raises(wc.EngineError, match=r"the prefix `module\.`"):
+        attach(sending(wrapped), llm)

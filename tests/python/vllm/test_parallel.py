@@ -2,23 +2,13 @@
 
 import pytest
 import torch
+from in_process import PROMPT, tiny
 from safetensors.torch import load_file
 from servers import serve
-from transformers import AutoConfig, AutoModelForCausalLM
+from transformers import AutoModelForCausalLM
 
 import weightcast as wc
 
-PROMPT = list(range(3, 43))
-SIZES = {
-    "vocab_size": 300,  # which vLLM pads
-    "hidden_size": 128,
-    "intermediate_size": 128,
-    "num_hidden_layers": 2,
-    "num_attention_heads": 4,
-    "num_key_value_heads": 2,
-    "max_position_embeddings": 512,
-    "initializer_range": 0.1,
-}
 EXPERTS = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 128}
 MODELS = {
     "qwen3_moe": EXPERTS | {"head_dim": 32},
@@ -27,13 +17,7 @@ MODELS = {
 
 
 def save(folder, model_type, seed):
-    torch.manual_seed(seed)
-    config = AutoConfig.for_model(model_type, **SIZES | MODELS[model_type])
-    model = AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
-    with torch.no_grad():
-        for parameter in model.parameters():  # norms and biases start alike for every seed
-            parameter += 0.05 * torch.randn_like(parameter)
-    model.save_pretrained(folder)
+    tiny(model_type, seed, torch.bfloat16, **MODELS[model_type]).save_pretrained(folder)
     return load_file(folder / "model.safetensors")
 
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import json
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -18,6 +19,7 @@ from weightcast._names import Names
 from weightcast._tensors import CASTABLE, whole_tensor
 from weightcast._text import abridged
 
+_EMBEDDINGS = ("embed_tokens.weight", "wte.weight", "word_embeddings.weight")
 _SEND_CODES = (
     "send the quantised checkpoint's own tensors, or start it from an unquantised checkpoint, "
     "which it may quantise itself"
@@ -110,10 +112,11 @@ def by_loader(
             )
 
     position = {spec.name: index for index, spec in enumerate(offered)}
+    ties = _find_ties(live, units, offered, rehearsal)
     intakes = []
     for group in _groups(units, rehearsal):
         slots = [slot for unit in group for slot in unit.slots]
-        tied = {spec: own for slot in slots for spec, own in _ties(slot, offered, rehearsal)}
+        tied = {spec: ties[slot][0] for slot in slots for spec in ties.get(slot, ())[1:]}
         names = set().union(*(rehearsal.sources[unit] for unit in group))
         specs = [offered[at] for at in sorted(map(position.__getitem__, names))]
         specs = [spec for spec in specs if spec not in tied]
@@ -226,29 +229,37 @@ def _as_kept(spec: TensorSpec, writes: set[Write]) -> LocalTensor:
     return dataclasses.replace(whole, spec=dataclasses.replace(spec, dtype=dtype))
 
 
-def _ties(
-    slot: Slot, offered: Sequence[TensorSpec], rehearsal: Rehearsal
-) -> list[tuple[TensorSpec, TensorSpec]]:
-    """Each further tensor that is offered for a tied slot, with the one that is loaded into it."""
-    if len(slot.places) == 1:
-        return []
-
-    def is_skipped(name: str) -> bool:
-        """Engines put their own prefixes before a checkpoint's names, or take some away."""
-        is_named = (f".{it}".endswith(f".{name}") or name.endswith(f".{it}") for it in slot.names)
-        return not rehearsal.arrivals[name] and any(is_named)
-
-    rivals = max(rehearsal.writes[slot].values(), key=len, default=set())
-    loaded = [spec for spec in offered if spec.name in rivals]
-    if not loaded or any(it.is_mixed for spec in loaded for it in rehearsal.arrivals[spec.name]):
-        return []
-    own, *others = loaded + [spec for spec in offered if is_skipped(spec.name)]
-    if any(spec.shape != own.shape for spec in others):
-        raise ModelError(
-            f"it keeps {abridged([it.name for it in (own, *others)])} in one tensor, but they "
-            "differ in shape; see that it runs the trainer's model"
-        )
-    return [(spec, own) for spec in others]
+def _find_ties(
+    live: LiveModel, units: Sequence[Unit], offered: Sequence[TensorSpec], rehearsal: Rehearsal
+) -> dict[Slot, list[TensorSpec]]:
+    """The offered tensors that each slot which may be tied stands for. The first is loaded."""
+    skipped = [spec for spec in offered if not rehearsal.arrivals[spec.name]]
+    # Some models have no head at all, and compute their logits with the embedding.
+    is_head_tied = json.loads(live.config).get("tie_word_embeddings")
+    heads = [spec for spec in skipped if is_head_tied and spec.name.endswith("lm_head.weight")]
+    ties = {}
+    for slot in (slot for unit in units for slot in unit.slots):
+        rivals = max(rehearsal.writes[slot].values(), key=len, default=set())
+        is_embedding = any(name.endswith(_EMBEDDINGS) for name in rivals)
+        if not (len(slot.places) > 1 or is_embedding):
+            continue
+        loaded = [spec for spec in offered if spec.name in rivals]
+        if not loaded or any(it.is_mixed for name in rivals for it in rehearsal.arrivals[name]):
+            continue
+        # An engine may put a prefix of its own before the checkpoint's names.
+        specs = loaded + [
+            spec
+            for spec in skipped
+            if any(f".{name}".endswith(f".{spec.name}") for name in slot.names)
+            or (is_embedding and spec in heads and spec.shape == loaded[0].shape)
+        ]
+        if any(spec.shape != specs[0].shape for spec in specs):
+            raise ModelError(
+                f"it keeps {abridged([spec.name for spec in specs])} in one tensor, but they "
+                "differ in shape; see that it runs the trainer's model"
+            )
+        ties[slot] = specs
+    return ties
 
 
 def _unwritten(
