@@ -1,12 +1,12 @@
 #include "protocol/messages.hpp"
 
-#include "base/text.hpp"
+#include "base/build_id.hpp"
 
 namespace weightcast::protocol {
 
 Bytes seal(JobId job, const Message& message) {
   Encoder encoder;
-  encoder.put(kVersion);
+  encoder.put(build_id());
   encoder.put(job);
   encoder.put(message);
   return std::move(encoder).take();
@@ -14,9 +14,8 @@ Bytes seal(JobId job, const Message& message) {
 
 Message unseal(JobId job, std::span<const std::byte> bytes) {
   Decoder decoder(bytes);
-  if (const auto version = decoder.next<std::uint32_t>(); version != kVersion) {
-    throw Failure(text("it speaks protocol ", version, " and this rank ", kVersion,
-                       "; install one release of weightcast everywhere"));
+  if (const auto build = decoder.next<BuildId>(); build != build_id()) {
+    throw Failure(different_builds("it", build, "this rank", build_id()));
   }
   if (decoder.next<JobId>() != job) {
     throw Failure("it belongs to another job");

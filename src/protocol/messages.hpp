@@ -23,9 +23,6 @@
 
 namespace weightcast::protocol {
 
-/// Raise it with any change to a message, a manifest, or the plan that they lead to.
-inline constexpr std::uint32_t kVersion = 2;
-
 using Time = std::chrono::steady_clock::time_point;
 
 /// Counts a trainer rank's requests, from 1, so that all mean the same one.

@@ -5,6 +5,6 @@ weightcast_add_room(world
   SOURCES attendance.cpp doorman.cpp lobby.cpp lobby_mail.cpp seating.cpp socket.cpp store_world.cpp
           waiting_room.cpp world.cpp
   OPTIMISE -O1
-  ROOMS control transport
+  ROOMS build_id control transport
   USES torch
   ${mpi_half})

@@ -185,7 +185,7 @@ bool Attendance::approach(const control::Notice& notice) {
     office_->follow(leader_);
     Applicant self = self_;
     self.is_returning = true;
-    send(*office_, leader_, Application{kLobbyProtocol, encode(self)});
+    send(*office_, leader_, Application{build_id(), encode(self)});
   }
   return false;
 }

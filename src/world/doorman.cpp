@@ -132,7 +132,7 @@ void Doorman::hear(const Letter& letter) {
 }
 
 void Doorman::consider(MemberId from, const Application& application) {
-  const std::variant<Applicant, std::string> vetted = vet(application, from, kLobbyProtocol);
+  const std::variant<Applicant, std::string> vetted = vet(application, from, build_id());
   const auto* applicant = std::get_if<Applicant>(&vetted);
   if (!applicant) {
     evict(from, std::get<std::string>(vetted));

@@ -65,7 +65,7 @@ class Host {
       office_.lead(letter.from);
       callers_.insert(letter.from);
       last_arrival_ = Clock::now();
-      const auto vetted = vet(*application, letter.from, joining_.protocol);
+      const auto vetted = vet(*application, letter.from, joining_.build);
       if (const auto* applicant = std::get_if<Applicant>(&vetted)) {
         consider(*applicant);
       } else {
@@ -188,7 +188,7 @@ class Caller {
         leader_ = reminder->apply_to;
         has_no_vacancy_ = false;
         office_.follow(*leader_);
-        send(office_, *leader_, Application{joining_.protocol, encode(joining_.self)});
+        send(office_, *leader_, Application{joining_.build, encode(joining_.self)});
       } else if (letter->from == leader_) {  // and not one that was replaced before it answered
         if (auto* welcome = std::get_if<Welcome>(&letter->message)) {
           return std::move(*welcome);

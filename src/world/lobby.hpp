@@ -16,8 +16,8 @@ struct Joining {
   Applicant self;
   Seconds timeout;
   std::function<void()> on_wait = {};
-  std::uint32_t protocol = kLobbyProtocol;  ///< tests give another
-  bool is_elastic = false;                  ///< only trainer rank 0's counts
+  BuildId build = build_id();  ///< tests give another
+  bool is_elastic = false;     ///< only trainer rank 0's counts
 };
 
 struct Admission {

@@ -27,10 +27,10 @@ void turn_away(control::PostOffice& office, control::MemberId member, std::strin
 }
 
 std::variant<Applicant, std::string> vet(const Application& application, control::MemberId from,
-                                         std::uint32_t protocol) {
-  if (application.protocol != protocol) {
-    return text("trainer rank 0 joins by protocol ", protocol, " and another rank by ",
-                application.protocol, "; install one release of weightcast everywhere");
+                                         BuildId build) {
+  if (application.build != build) {
+    return different_builds("trainer rank 0", build, "a rank that wants to join",
+                            application.build);
   }
   try {
     auto applicant = decode<Applicant>(application.applicant);

@@ -6,6 +6,7 @@
 #include <string>
 #include <variant>
 
+#include "base/build_id.hpp"
 #include "base/codec.hpp"
 #include "control/post_office.hpp"
 #include "weightcast/error.hpp"
@@ -17,15 +18,13 @@ namespace weightcast::world {
 
 /// The office's other channels are free for the World.
 inline constexpr std::uint32_t kLobbyChannel = 0;
-/// Changes with the form of an Applicant, or of any message after Refusal.
-inline constexpr std::uint32_t kLobbyProtocol = 2;
 /// For an answer to arrive, and for those who start together to hear of one conflict together.
 inline constexpr Seconds kGrace{1};
 
-// Ranks of different releases exchange the first four to find that out, so they must not change.
+// Ranks of different builds exchange the first four to find that out, so they must not change.
 
 struct Application {
-  std::uint32_t protocol = 0;
+  BuildId build = 0;
   Bytes applicant;
 };
 /// An applicant's time has run out, and it asks who is absent.
@@ -81,7 +80,7 @@ using LobbyMessage = std::variant<Application, Impatience, Reminder, Refusal, We
 constexpr Refusal::Kind last_enumerator(Refusal::Kind /*unused*/) {
   return Refusal::Kind::eviction;
 }
-auto fields(Is<Application> auto& it) { return std::tie(it.protocol, it.applicant); }
+auto fields(Is<Application> auto& it) { return std::tie(it.build, it.applicant); }
 auto fields(Is<Impatience> auto& it) { return std::tie(it.waited); }
 auto fields(Is<Reminder> auto& it) { return std::tie(it.apply_to); }
 auto fields(Is<Refusal> auto& it) { return std::tie(it.kind, it.message); }
@@ -105,7 +104,6 @@ void turn_away(control::PostOffice& office, control::MemberId member, std::strin
 
 /// Who applies, or else why it cannot be seated.
 [[nodiscard]] std::variant<Applicant, std::string> vet(const Application& application,
-                                                       control::MemberId from,
-                                                       std::uint32_t protocol);
+                                                       control::MemberId from, BuildId build);
 
 }  // namespace weightcast::world

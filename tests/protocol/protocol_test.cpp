@@ -241,14 +241,14 @@ TEST(Protocol, TheAccountAddsUpAndNamesTheSlowestRank) {
   EXPECT_THAT(cluster[1].outcomes.back().account.spans, testing::IsEmpty());
 }
 
-TEST(Refusal, AMessageOfAnotherJobOrVersionOrLengthIsNotUnsealed) {
+TEST(Refusal, AMessageOfAnotherJobOrBuildOrLengthIsNotUnsealed) {
   const Bytes sound = seal(7, Pulse{});
   EXPECT_TRUE(std::holds_alternative<Pulse>(unseal(7, sound)));
   EXPECT_THAT([&] { return unseal(8, sound); }, throws<Failure>("another job"));
 
   Bytes other = sound;
-  other.front() = static_cast<std::byte>(kVersion + 1);
-  EXPECT_THAT([&] { return unseal(7, other); }, throws<Failure>(text("protocol ", kVersion + 1)));
+  other.front() ^= std::byte{1};
+  EXPECT_THAT([&] { return unseal(7, other); }, throws<Failure>("this rank runs build"));
 
   for (std::size_t size = 0; size <= sound.size() + 1; ++size) {
     other = sound;
@@ -303,10 +303,10 @@ TEST_F(AtTheVote, MessagesOfAnOldEpochOrAttemptAreNotApplied) {
   expect_no_effect();
 }
 
-TEST_F(AtTheVote, MessagesOfAnotherJobOrVersionAreNotApplied) {
+TEST_F(AtTheVote, MessagesOfAnotherJobOrBuildAreNotApplied) {
   const Order resume{.stamp = kNow, .phase = Phase::resume};
   Bytes newer = seal(cluster.scene.rules.job, resume);
-  newer.front() = static_cast<std::byte>(kVersion + 1);
+  newer.front() ^= std::byte{1};
   cluster.scene.network.send(0, 2, newer);
   cluster.scene.network.send(0, 2, seal(cluster.scene.rules.job + 1, resume));
   expect_no_effect();

@@ -43,10 +43,10 @@ TEST_F(Agreement, DifferingBucketSizesAreRefused) {
   expect_refusal<PlanError>("rank 0 has a bucket size of 4096", "rank 2 has a bucket size of 8192");
 }
 
-TEST_F(Agreement, DifferingProtocolVersionsAreRefused) {
+TEST_F(Agreement, DifferingBuildsAreRefused) {
   update::Assembly assembly(fresh_channel(), rank(), size(), 20s, Lookout(), rank() == 2 ? 99 : 1);
   EXPECT_THAT([&] { assembly.together("testing", [] { return Bytes(); }); },
-              throws<PlanError>("rank 0 speaks protocol 1 but rank 2 speaks 99"));
+              throws<PlanError>("rank 0 runs build 00000001", "rank 2 runs build 00000063"));
 }
 
 TEST_F(Agreement, OneRanksBadArgumentIsEverybodysError) {

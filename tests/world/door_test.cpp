@@ -163,12 +163,12 @@ TEST_F(Doors, SizesThatDisagreeAreRefusedInThatEngineAlone) {
 
 TEST_F(Doors, AnotherReleaseOrAnImpossibleSeatIsRefused) {
   found();
-  const auto apply = [&](const Seat& seat, std::uint32_t protocol) {
+  const auto apply = [&](const Seat& seat, BuildId build) {
     control::PostOffice office(control::Clients(store_), "weightcast");
-    std::ignore = join(office, {{office.id(), seat, "host"}, 20s, {}, protocol});
+    std::ignore = join(office, {{office.id(), seat, "host"}, 20s, {}, build});
   };
-  EXPECT_THAT([&] { apply(engine(1), 99); }, throws<PlanError>("by 99", "one release"));
-  EXPECT_THAT([&] { apply(engine(1, 2, 2), kLobbyProtocol); }, throws<PlanError>("no rank 2"));
+  EXPECT_THAT([&] { apply(engine(1), 99); }, throws<PlanError>("build 00000063", "same release"));
+  EXPECT_THAT([&] { apply(engine(1, 2, 2), build_id()); }, throws<PlanError>("no rank 2"));
   EXPECT_EQ(arrive(engine(1)).member->rank(), 2);
 }
 

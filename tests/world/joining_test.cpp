@@ -96,10 +96,10 @@ TEST_F(Joining, AnotherReleaseIsRefusedEverywhere) {
   const std::shared_future<Member> leader = start(store_, trainer(0, 1, 1));
   const auto stranger = [&] {
     const auto office = open_office();
-    std::ignore = join(*office, {{office->id(), engine(0), "host"}, 20s, {}, /*protocol=*/99});
+    std::ignore = join(*office, {{office->id(), engine(0), "host"}, 20s, {}, /*build=*/99});
   };
-  EXPECT_THAT(stranger, throws<PlanError>("by 99", "one release"));
-  EXPECT_THAT([&] { leader.get(); }, throws<PlanError>("by 99", "one release"));
+  EXPECT_THAT(stranger, throws<PlanError>("build 00000063", "same release"));
+  EXPECT_THAT([&] { leader.get(); }, throws<PlanError>("build 00000063", "same release"));
 }
 
 TEST_F(Joining, EveryoneHearsWhoIsAbsent) {

@@ -13,12 +13,12 @@
 namespace weightcast::update {
 namespace {
 
-/// The only form that all releases must share: the version says how to read the rest.
+/// The only form that all builds must share: only equal ones can read the rest.
 struct Stamped {
-  std::uint32_t protocol_version = 0;
+  BuildId build = 0;
   Bytes content;
 };
-auto fields(Is<Stamped> auto& it) { return std::tie(it.protocol_version, it.content); }
+auto fields(Is<Stamped> auto& it) { return std::tie(it.build, it.content); }
 
 using Result = std::variant<Bytes, protocol::Fault>;
 
@@ -30,13 +30,13 @@ Bytes digest_of(const Bytes& bytes) {
 }  // namespace
 
 Assembly::Assembly(std::unique_ptr<control::Channel> channel, int rank, int size, Seconds patience,
-                   Lookout lookout, std::uint32_t protocol_version)
+                   Lookout lookout, BuildId build)
     : channel_(std::move(channel)),
       rank_(rank),
       size_(size),
       patience_(patience),
       lookout_(std::move(lookout)),
-      protocol_version_(protocol_version) {}
+      build_(build) {}
 
 std::vector<Bytes> Assembly::together(std::string_view doing, const std::function<Bytes()>& work) {
   Result own;
@@ -46,9 +46,7 @@ std::vector<Bytes> Assembly::together(std::string_view doing, const std::functio
     own = protocol::current_fault(rank_, doing);
   }
 
-  const auto stamp = [&](const Result& result) {
-    return encode(Stamped{protocol_version_, encode(result)});
-  };
+  const auto stamp = [&](const Result& result) { return encode(Stamped{build_, encode(result)}); };
   const auto objection = [&]() -> std::optional<Bytes> {
     try {
       lookout_.look();
@@ -65,12 +63,11 @@ std::vector<Bytes> Assembly::together(std::string_view doing, const std::functio
   try {
     std::vector<Bytes> parts =
         control::all_gather(*channel_, rank_, size_, stamp(own), patience_, {objection, obituary});
-    const std::uint32_t expected = decode<Stamped>(parts.front()).protocol_version;
+    const BuildId expected = decode<Stamped>(parts.front()).build;
     for (int rank = 0; rank < size_; ++rank) {
-      auto [version, content] = decode<Stamped>(parts[rank]);
-      if (version != expected) {
-        throw PlanError(text("rank 0 speaks protocol ", expected, " but rank ", rank, " speaks ",
-                             version, "; install one release of weightcast everywhere"));
+      auto [build, content] = decode<Stamped>(parts[rank]);
+      if (build != expected) {
+        throw PlanError(different_builds("rank 0", expected, text("rank ", rank), build));
       }
       parts[rank] = std::move(content);
     }

@@ -7,6 +7,7 @@
 #include <string_view>
 #include <vector>
 
+#include "base/build_id.hpp"
 #include "base/lookout.hpp"
 #include "control/channel.hpp"
 #include "plan/manifest.hpp"
@@ -17,9 +18,9 @@ namespace weightcast::update {
 
 class Assembly {
  public:
-  /// Only tests give another `protocol_version`.
+  /// Only tests give another `build`.
   Assembly(std::unique_ptr<control::Channel> channel, int rank, int size, Seconds patience,
-           Lookout lookout = Lookout(), std::uint32_t protocol_version = protocol::kVersion);
+           Lookout lookout = Lookout(), BuildId build = build_id());
 
   /// Runs `work` on every rank, and returns all their results. If it throws on any, one
   /// error is thrown on all.
@@ -36,7 +37,7 @@ class Assembly {
   int size_;
   Seconds patience_;
   Lookout lookout_;
-  std::uint32_t protocol_version_;
+  BuildId build_;
 };
 
 }  // namespace weightcast::update

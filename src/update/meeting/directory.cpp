@@ -4,6 +4,7 @@
 #include <set>
 #include <utility>
 
+#include "base/build_id.hpp"
 #include "base/limits.hpp"
 #include "base/text.hpp"
 
@@ -120,7 +121,7 @@ plan::Roster make_roster(const protocol::Hellos& hellos, const std::vector<Repli
 
 Bytes write_briefing(const Directory& directory) {
   Encoder encoder;
-  encoder.put(protocol::kVersion);
+  encoder.put(build_id());
   encoder.put(directory.transport);
   encoder.put(directory.hellos);
   encoder.put(directory.trainers);
@@ -130,9 +131,8 @@ Bytes write_briefing(const Directory& directory) {
 
 Directory read_briefing(const Bytes& briefing) {
   Decoder decoder(briefing);
-  if (const auto version = decoder.next<std::uint32_t>(); version != protocol::kVersion) {
-    throw PlanError(text("the trainer speaks protocol ", version, " but this rank speaks ",
-                         protocol::kVersion, "; install one release of weightcast everywhere"));
+  if (const auto build = decoder.next<BuildId>(); build != build_id()) {
+    throw PlanError(different_builds("the trainer", build, "this rank", build_id()));
   }
   Directory directory;
   decoder.get(directory.transport);

@@ -49,7 +49,7 @@ struct Directory {
                                        const std::vector<Replicas>& rollouts,
                                        const Options& options, Transport transport);
 
-/// A directory as late ranks get it. Throws PlanError if it is of another protocol version.
+/// A directory as late ranks get it. Throws PlanError if it comes from another build.
 [[nodiscard]] Bytes write_briefing(const Directory& directory);
 [[nodiscard]] Directory read_briefing(const Bytes& briefing);
 
