@@ -6,7 +6,7 @@
 // spdlog stays behind these functions: some LibTorch builds bundle a clashing copy of {fmt}.
 namespace weightcast::log {
 
-void debug(std::string_view message);
-void warn(std::string_view message);
+void debug(std::string_view message) noexcept;
+void warn(std::string_view message) noexcept;
 
 }  // namespace weightcast::log

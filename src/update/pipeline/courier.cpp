@@ -1,5 +1,6 @@
 #include "update/pipeline/courier.hpp"
 
+#include <memory>
 #include <utility>
 
 #include "base/failure.hpp"
@@ -129,10 +130,15 @@ void Courier::set_down() {
 }
 
 void Courier::abort(Wire& wire) {
-  if (wire.connection) {
-    std::jthread aborting([doomed = std::exchange(wire, {})]() mutable { doomed.abort(); });
+  if (!wire.connection) {
+    return;
+  }
+  const auto doomed = std::make_shared<Wire>(std::exchange(wire, {}));
+  try {
     const std::scoped_lock lock(mutex_);
-    aborts_.push_back(std::move(aborting));
+    aborts_.emplace_back([doomed] { doomed->abort(); });
+  } catch (const std::exception&) {
+    doomed->abort();  // no thread is to be had, so this one waits
   }
 }
 
@@ -279,6 +285,9 @@ bool Courier::move_rounds() {
     }
     return completed > 0 || !rounds.empty();
   } catch (const std::exception&) {
+    if (lock) {
+      lock.unlock();
+    }
     if (!is_stranded) {
       const std::scoped_lock noting(mutex_);
       member_.note_wire_fault(protocol::current_fault(member_.rank(), doing(phase_)));
