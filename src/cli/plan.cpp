@@ -23,7 +23,8 @@ using Json = nlohmann::ordered_json;
 using Rank = Forecast::Rank;
 using Node = Forecast::Node;
 
-/// Returns whether the model took the dtypes of weights in the folder.
+/// Returns whether the model took the dtypes of weights in the folder. Weights that can be read and
+/// do not fit are refused, since the plan would be that of another model.
 bool adopt_if_readable(Model& model, const std::filesystem::path& folder) {
   std::error_code unlistable;
   const auto is_weights = [](const auto& entry) {
@@ -33,15 +34,14 @@ bool adopt_if_readable(Model& model, const std::filesystem::path& folder) {
     return false;
   }
   try {
-    std::ignore = adopt_checkpoint(model, folder);
-    return true;
+    std::ignore = Checkpoint::open(folder);
   } catch (const CheckpointError& error) {
     print_note(
-        text("planning with the dtype in config.json, because sync would refuse these "
-             "weights: ",
-             error.what()));
+        text("planning from config.json, because the weights cannot be read: ", error.what()));
     return false;
   }
+  std::ignore = adopt_checkpoint(model, folder);
+  return true;
 }
 
 std::int64_t link_bytes(const Node& node) { return std::max(node.bytes_sent, node.bytes_received); }

@@ -97,7 +97,7 @@ CLI::Option* add_update_flags(CLI::App& app, Request& request) {
       [&](auto typed) { request.trainer = parse_trainer(typed); });
   add(app, "--rollout", "SIZES", "Any of tp, pp, ep and replicas [all 1]",
       [&](auto typed) { request.rollout = parse_rollout(typed); });
-  add(app, "--family", "NAME", "Treat the model as this family, whatever its model_type",
+  add(app, "--family", "NAME", "The family that a model of another type is built like",
       [&](auto typed) { request.family = parse_word(typed); });
   add(app, "--layout", "NAME,...",
       "How engines keep weights: any of fp8-block, fp8-channel, fp8-tensor, int4, ue8m0, "

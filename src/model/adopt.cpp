@@ -7,6 +7,7 @@
 #include "base/tensor.hpp"
 #include "base/text.hpp"
 #include "model/catalog.hpp"
+#include "plan/names.hpp"
 #include "weightcast/error.hpp"
 
 namespace weightcast::model {
@@ -82,6 +83,7 @@ class Adoption {
   Names run() && {
     catalog_.scales.clear();
     catalog_.doubt.clear();
+    catalog_.refusal.clear();
     for (std::size_t index = 0; index < catalog_.tensors.size(); ++index) {
       TensorSpec& tensor = catalog_.tensors[index];
       if (claim(tensor)) {
@@ -158,9 +160,23 @@ class Adoption {
     report("Fused, but of different dtypes", mixed_fusions(catalog_, missing_));
     if (!faults.empty()) {
       throw CheckpointError(text("the checkpoint does not fit the ", catalog_.family, " model in ",
-                                 catalog_.config, ".", faults,
-                                 " Check that the weights and the config belong together"));
+                                 catalog_.config, ".", faults, ' ', remedy()));
     }
+  }
+
+  [[nodiscard]] std::string remedy() const {
+    Names offered = unknown_;
+    Names wanted;
+    const std::set<std::string_view> missing(missing_.begin(), missing_.end());
+    for (const TensorSpec& tensor : catalog_.tensors) {
+      wanted.push_back(tensor.name);
+      if (!missing.contains(tensor.name)) {
+        offered.push_back(tensor.name);
+      }
+    }
+    const auto cause = plan::explain_names(offered, wanted, {"the checkpoint", "the model"});
+    return cause ? "It seems that " + *cause
+                 : "Check that the weights and the config belong together";
   }
 
   Catalog& catalog_;

@@ -28,6 +28,8 @@ struct Catalog {
   std::string config;  ///< the file's name, for messages
   Size experts;        ///< 0 if no layer has any
   std::optional<Size> max_rollout_tp;
+  /// Why the config alone does not show that the family is right. A checkpoint settles it.
+  std::string refusal;
 
   std::vector<TensorSpec> tensors;  ///< without scales
   std::vector<Pattern> patterns;

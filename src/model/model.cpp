@@ -1,13 +1,13 @@
 #include "weightcast/model.hpp"
 
 #include <algorithm>
-#include <fstream>
-#include <system_error>
+#include <optional>
 #include <utility>
 
-#include "base/limits.hpp"
 #include "base/text.hpp"
 #include "model/catalog.hpp"
+#include "model/folder.hpp"
+#include "model/likeness.hpp"
 #include "model/scales.hpp"
 #include "model/sides.hpp"
 #include "weightcast/error.hpp"
@@ -16,22 +16,7 @@
 namespace weightcast {
 namespace {
 
-constexpr const char* kConfigName = "config.json";
-
-/// Reads one byte past the limit at most, which is enough for Config to refuse the file.
-std::string read_config(const std::filesystem::path& path) {
-  std::error_code error;
-  const std::uintmax_t size = std::filesystem::file_size(path, error);
-  if (error) {
-    throw ModelError(text("cannot read ", path.string(), ": ", error.message(),
-                          "; give a Hugging Face folder that has a ", kConfigName));
-  }
-  std::string json(std::min<std::uintmax_t>(size, kMaxConfigBytes + 1), '\0');
-  if (!std::ifstream(path, std::ios::binary).read(json.data(), std::ssize(json))) {
-    throw ModelError(text("cannot read ", path.string(), "; check its permissions"));
-  }
-  return json;
-}
+using model::kConfigName;
 
 std::string known_families() {
   std::vector<std::string> names;
@@ -53,6 +38,13 @@ const Family& family_named(std::string_view name) {
 }
 
 /// Both fields must agree where both are given: a classifier has its base model's `model_type`.
+bool is_of(const Config& config, const Family& family) {
+  const std::string type = config.string("model_type");
+  const std::vector<std::string> architectures = config.strings("architectures");
+  return (type.empty() ? !architectures.empty() : type == family.name) &&
+         (architectures.empty() || std::ranges::count(architectures, family.architecture) > 0);
+}
+
 const Family& family_of(const Config& config) {
   const std::string type = config.string("model_type");
   const std::vector<std::string> architectures = config.strings("architectures");
@@ -60,8 +52,7 @@ const Family& family_of(const Config& config) {
     config.refuse(text("has neither model_type nor architectures. ", known_families()));
   }
   for (const Family& family : built_in_families()) {
-    if ((type.empty() || type == family.name) &&
-        (architectures.empty() || std::ranges::count(architectures, family.architecture) > 0)) {
+    if (is_of(config, family)) {
       return family;
     }
   }
@@ -73,12 +64,45 @@ model::Catalog expand(std::string_view json, const std::string& origin, const Fa
   return model::expand(family, Config(json, origin, family.defaults));
 }
 
-model::Catalog expand(std::string_view json, const std::string& origin, std::string_view family) {
-  return expand(json, origin,
-                family.empty() ? family_of(Config(json, origin)) : family_named(family));
+/// Where weights will be adopted, they settle whether the model is built like the family.
+model::Catalog expand(std::string_view json, const std::string& origin, std::string_view name,
+                      bool has_weights = false) {
+  const Config bare(json, origin);
+  const Family& family = name.empty() ? family_of(bare) : family_named(name);
+  const Config config(json, origin, model::defaults_for(bare, family));
+  const std::optional<std::string> unlikeness = is_of(config, family)
+                                                    ? model::find_extension(config, family)
+                                                    : model::find_unlikeness(json, config, family);
+  if (!unlikeness) {
+    return model::expand(family, config);
+  }
+  const std::string refusal =
+      text(origin, ": cannot take this model for a ", family.name, ", because ", *unlikeness,
+           ". If it has just that family's tensors, give its weights, which then decide; otherwise "
+           "name the right family, or add one as docs/models.md shows");
+  if (!has_weights) {
+    throw ModelError(refusal);
+  }
+  try {
+    model::Catalog catalog = model::expand(family, config);
+    catalog.refusal = refusal;
+    return catalog;
+  } catch (const ModelError& error) {
+    throw ModelError(text(error.what(), ". The family may be wrong, because ", *unlikeness));
+  }
+}
+
+model::Catalog expand_folder(const std::filesystem::path& folder, const auto&... family) {
+  const std::filesystem::path path = folder / kConfigName;
+  const std::string json = model::read_config(path);
+  model::check_side_files(folder, Config(json, path.string()));
+  return expand(json, path.string(), family...);
 }
 
 void check_certain(const model::Catalog& catalog) {
+  if (!catalog.refusal.empty()) {
+    throw ModelError(catalog.refusal);
+  }
   if (!catalog.doubt.empty()) {
     throw ModelError(text(catalog.config, ": its quantization_config ", catalog.doubt,
                           "; mend its lists of modules, or give the weights, which then decide"));
@@ -96,13 +120,11 @@ struct Model::State {
 Model::Model(State state) : state_(std::make_shared<const State>(std::move(state))) {}
 
 Model Model::open(const std::filesystem::path& folder, std::string_view family) {
-  const std::filesystem::path path = folder / kConfigName;
-  return Model(State{expand(read_config(path), path.string(), family)});
+  return Model(State{expand_folder(folder, family, model::has_weights(folder))});
 }
 
 Model Model::open(const std::filesystem::path& folder, const Family& family) {
-  const std::filesystem::path path = folder / kConfigName;
-  return Model(State{expand(read_config(path), path.string(), family)});
+  return Model(State{expand_folder(folder, family)});
 }
 
 Model Model::parse(std::string_view json, std::string_view family) {

@@ -9,11 +9,7 @@ namespace {
 
 void require(bool holds, const Config& config, const auto&... found) {
   if (!holds) {
-    config.refuse(
-        text("its quantization_config has ", found...,
-             ", which is not supported. Use the model's unquantised weights, or FP8 e4m3 with "
-             "dynamic activations: in blocks (quant_method fp8, weight_block_size [128, 128]) or "
-             "per channel (quant_method compressed-tensors, strategy channel)"));
+    refuse_quantisation(config, text("its quantization_config has ", found...));
   }
 }
 
@@ -30,6 +26,11 @@ void append(std::vector<std::string>& list, const std::vector<std::string>& more
 Scheme block_scheme(const Config& config) {
   require_word(config, "fmt", "e4m3");
   require_word(config, "activation_scheme", "dynamic");
+  require_word(config, "store_dtype", "fp8");
+  for (const char* field : {"kv_cache_scheme", "kv_cache_quant_algo"}) {
+    require(!config.has(field), config, "a ", field);
+  }
+  require(config.strings("modules_to_convert").empty(), config, "modules_to_convert");
   const std::vector<std::int64_t> block = config.counts("weight_block_size");
   require(!block.empty(), config, "per-tensor scales (no weight_block_size)");
   require(block.size() == 2, config, "a weight_block_size of ", block.size(), " numbers");
@@ -61,6 +62,11 @@ void check_channel_group(const Config& group) {
 
 Scheme channel_scheme(const Config& config, DType model_dtype) {
   require(!config.has("kv_cache_scheme"), config, "a kv_cache_scheme");
+  if (config.has("sparsity_config")) {
+    require_word(config.object("sparsity_config"), "format", "dense");
+  }
+  require(!config.has("transform_config") || config.object("transform_config").fields().empty(),
+          config, "a transform_config");
   Scheme scheme{
       .suffix = "_scale", .scale_dtype = model_dtype, .exclusions = config.strings("ignore")};
   const Config groups = config.object("config_groups");
@@ -74,7 +80,28 @@ Scheme channel_scheme(const Config& config, DType model_dtype) {
   return scheme;
 }
 
+/// Older tools, MLX and composite models declare a quantisation elsewhere.
+void check_unquantised(const Config& config) {
+  for (const char* field :
+       {"compression_config", "quantization", "quantize_config", "quant_config"}) {
+    if (config.has(field)) {
+      refuse_quantisation(config, text("declares a quantisation in the field ", field));
+    }
+  }
+  if (config.has("text_config") && config.object("text_config").has("quantization_config")) {
+    refuse_quantisation(config, "declares a quantisation in text_config");
+  }
+}
+
 }  // namespace
+
+void refuse_quantisation(const Config& config, std::string_view finding) {
+  config.refuse(
+      text(finding,
+           ", which is not supported. Use the model's unquantised weights, or FP8 e4m3 with "
+           "dynamic activations: in blocks (quant_method fp8, weight_block_size [128, 128]) or "
+           "per channel (quant_method compressed-tensors, strategy channel)"));
+}
 
 Shape Scheme::block(const TensorSpec& weight) const {
   return {block_rows, block_columns.value_or(weight.shape[1])};
@@ -98,6 +125,7 @@ TensorSpec Scheme::scale_of(const TensorSpec& weight) const {
 
 std::optional<Scheme> read_scheme(const Config& config, DType model_dtype) {
   if (!config.has("quantization_config")) {
+    check_unquantised(config);
     return std::nullopt;
   }
   const Config quantisation = config.object("quantization_config");

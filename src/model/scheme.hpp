@@ -4,6 +4,7 @@
 #include <cstdint>
 #include <optional>
 #include <string>
+#include <string_view>
 #include <vector>
 
 #include "weightcast/family.hpp"
@@ -28,6 +29,9 @@ struct Scheme {
   [[nodiscard]] Box blocks_of(const TensorSpec& weight, const Box& box) const;
   [[nodiscard]] TensorSpec scale_of(const TensorSpec& weight) const;
 };
+
+/// Throws ModelError with `finding`, and names the schemes that are supported.
+[[noreturn]] void refuse_quantisation(const Config& config, std::string_view finding);
 
 /// Nothing for a model that is not quantised, and ModelError for a scheme that is not supported.
 [[nodiscard]] std::optional<Scheme> read_scheme(const Config& config, DType model_dtype);

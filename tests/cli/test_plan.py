@@ -27,6 +27,33 @@ def test_stored_dtypes_outrank_the_config(models, copy_of):
     assert json.loads(result.stdout)["bytes_sent_max"] == 2 * stored["bytes_sent_max"]
 
 
+def test_modelopts_folder_is_not_taken_for_bfloat16(copy_of):
+    folder = copy_of("llama", weights=False)
+    (folder / "hf_quant_config.json").write_text('{"quantization": {"quant_algo": "NVFP4"}}')
+    assert "hf_quant_config.json: declares ModelOpt's NVFP4 weights" in plan_refusal(folder)
+
+
+def test_a_family_that_would_drop_tensors_is_refused(models, copy_of):
+    assert "its family is qwen3" in plan_refusal(
+        copy_of("qwen3", weights=False), "--family", "llama"
+    )
+    assert "k_norm.weight" in plan_refusal(models / "qwen3", "--family", "llama")
+
+
+def test_weights_decide_where_the_config_leaves_a_doubt(models, copy_of):
+    config = copy_of("llama") / "config.json"
+    strange = {"model_type": "alpaca", "architectures": None, "memory_slots": 16}
+    config.write_text(json.dumps(json.loads(config.read_text()) | strange))
+    forecast = plan(config.parent, "tp=1", "tp=1", "--family", "llama")
+    assert forecast == plan(models / "llama", "tp=1", "tp=1")
+
+
+def test_weights_that_do_not_fit_their_config_are_refused(edited):
+    with edited("llama") as (folder, tensors):
+        tensors["model.layers.0.self_attn.sinks"] = tensors["model.norm.weight"]
+    assert "Unknown: model.layers.0.self_attn.sinks" in plan_refusal(folder)
+
+
 @pytest.mark.parametrize(("link", "bytes_a_second"), [("400mbit", 50e6), ("50GB/s", 50e9)])
 def test_the_least_time_is_that_of_the_busiest_link(models, link, bytes_a_second):
     flags = ["--ranks-per-node", 2, "--link", link]

@@ -11,7 +11,15 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, Protocol, TypeAlias
 
-from weightcast import Family, LocalTensor, Model, ModelError, TrainerSizes, UsageError
+from weightcast import (
+    Family,
+    LocalTensor,
+    Model,
+    ModelError,
+    TrainerSizes,
+    UsageError,
+    built_in_families,
+)
 
 EMBEDDING = "embedding.word_embeddings.weight"
 HEAD = "output_layer.weight"
@@ -64,6 +72,8 @@ def _coordinate(group: Any) -> tuple[int, int]:
 
 
 def _open(config: Config, family: str | Family | None) -> tuple[Model, Mapping[str, Any]]:
+    # The live model is compared with the tables, so its config need not prove the likeness.
+    family = next((known for known in built_in_families() if known.name == family), family)
     if isinstance(config, str | os.PathLike):
         checkpoint = Model.open(config, family)
         fields = json.loads(Path(config, "config.json").read_bytes())

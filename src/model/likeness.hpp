@@ -1,0 +1,25 @@
+// Whether a config describes just the tensors of a built-in family.
+#pragma once
+
+#include <optional>
+#include <string>
+#include <string_view>
+
+#include "weightcast/family.hpp"
+
+namespace weightcast::model {
+
+/// The family's defaults, and over them those of the config's type, if that is a known relative.
+[[nodiscard]] std::string defaults_for(const Config& config, const Family& family);
+
+/// Why the config does not show that the model is built like the family, if it does not. `json` is
+/// the text that `config` was made from.
+[[nodiscard]] std::optional<std::string> find_unlikeness(std::string_view json,
+                                                         const Config& config,
+                                                         const Family& family);
+
+/// For a config of the family's own type: a field for which vLLM builds tensors that neither
+/// transformers nor the family has.
+[[nodiscard]] std::optional<std::string> find_extension(const Config& config, const Family& family);
+
+}  // namespace weightcast::model
