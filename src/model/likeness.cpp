@@ -124,8 +124,8 @@ constexpr auto kMeanings = std::to_array<std::array<std::string_view, 2>>({
 });
 
 const Relative* find_relative(std::string_view type) {
-  const auto found = std::ranges::find(kRelatives, type, &Relative::type);
-  return found == kRelatives.end() ? nullptr : &*found;
+  const auto* const found = std::ranges::find(kRelatives, type, &Relative::type);
+  return found == kRelatives.end() ? nullptr : found;
 }
 
 /// The family that the config's type or class is known to be built like, or else an empty name.
@@ -171,7 +171,8 @@ bool asks_for_nothing(const std::string& field, const Json& value, const Config&
     return name.empty() || name == "silu" || name.starts_with("swi") || name.starts_with("gelu");
   }
   // A fraction is neither a size nor a switch. Null counts as empty.
-  return value.is_number_float() || value.empty() || value == false || value == 0 || value == "";
+  return value.is_number_float() || value.empty() || value == false || value == 0 ||
+         (value.is_string() && config.string(field).empty());
 }
 
 /// The fields that neither the family nor the list of harmless ones accounts for.

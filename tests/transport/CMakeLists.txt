@@ -20,3 +20,5 @@ if(WEIGHTCAST_HAS_CUDA)
   weightcast_add_tests(real_nccl SOURCES real_nccl_test.cpp
     LINK weightcast_transport NCCL::nccl ${CMAKE_DL_LIBS})
 endif()
+
+weightcast_add_tests(courier SOURCES courier_test.cpp LINK weightcast)

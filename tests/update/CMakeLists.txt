@@ -3,8 +3,6 @@ target_include_directories(update_support PRIVATE $<TARGET_PROPERTY:test_ranks,I
 target_link_libraries(update_support PUBLIC weightcast GTest::gtest)
 weightcast_compile_as_one(update_support)
 
-weightcast_add_tests(courier SOURCES courier_test.cpp LINK weightcast)
-
 weightcast_add_rank_tests(update
   SOURCES generation_test.cpp property_test.cpp
   LINK update_support
