@@ -4,7 +4,8 @@
     actor_rollout_ref.rollout.checkpoint_engine.custom_backend_module=verl_engine
 
 verl's stream can be read only once, so each actor rank keeps its share of it until the update ends.
-All of them then send at once.
+All of them then send at once. Workers get the tensors in the stream's order, since an engine's
+loader may drop a tensor whose neighbour comes in another call.
 """
 
 import uuid
@@ -25,7 +26,7 @@ PerRank = dict[str, list[Any]]
 class WeightcastCheckpointEngine(CheckpointEngine):  # type: ignore[misc]
     def __init__(self, bucket_size: int, is_master: bool = False, **options: Any) -> None:
         """verl's `engine_kwargs` are those of `wc.Options`."""
-        # verl pairs up its workers' tensors by position, and a broadcast gives all the same order.
+        # verl's workers wait for each other at each bucket, so all must get a tensor at one time.
         self._options = wc.Options(schedule="broadcast", max_open_bytes=bucket_size, **options)
         self._address = ray.util.get_node_ip_address().strip("[]")
         self._store: object = None
@@ -70,11 +71,13 @@ class WeightcastCheckpointEngine(CheckpointEngine):  # type: ignore[misc]
     async def send_weights(
         self, weights: Iterable[Weight], global_steps: int | None = None
     ) -> dict[str, float]:
-        self._shards = [
-            wc.Shard.whole(name, tensor.detach().clone())
-            for index, (name, tensor) in enumerate(weights)
-            if index % self._actors == self._rank
-        ]
+        # Each tensor goes to the rank that has least so far, so they arrive nearly in order.
+        self._shards, loads = [], [0] * self._actors
+        for index, (name, tensor) in enumerate(weights):
+            sender = loads.index(min(loads))
+            loads[sender] += tensor.nbytes
+            if sender == self._rank:
+                self._shards.append(wc.Shard.whole(f"{index:08}:{name}", tensor.detach().clone()))
         if self._member is None:
             trainer = wc.Trainer(get_shards=lambda: self._shards)
             self._member = wc.Broadcaster(self._world, trainer, options=self._options)
@@ -84,5 +87,11 @@ class WeightcastCheckpointEngine(CheckpointEngine):  # type: ignore[misc]
         if self._member is None:
             device = "cuda" if torch.cuda.is_available() else "cpu"
             self._member = wc.TensorReceiver(self._world, device, options=self._options)
-        for weight in next(self._member):
-            yield weight
+        early: dict[int, Weight] = {}
+        due = 0
+        for label, tensor in next(self._member):
+            index, _, name = label.partition(":")
+            early[int(index)] = name, tensor
+            while due in early:
+                yield early.pop(due)
+                due += 1

@@ -26,6 +26,8 @@ def weights(step):
     for index in range(40):
         tensor = buffer[: 1 + (index * 7919) % 20_000].normal_(generator=generator)
         yield f"layers.{index}.weight", tensor.bfloat16() if index % 3 else tensor
+        if index == 20:
+            yield "empty", buffer[:0]
 
 
 class WorkerGroup:
@@ -112,11 +114,11 @@ def check_update(manager, rollout, step):
     assert all(it["weightcast/seconds"] > 0 for it in metrics), metrics
     sent = {name: tensor.clone() for name, tensor in weights(step)}
     for pairs in received:
-        assert [name for name, _ in pairs] == [name for name, _ in received[0]]
+        assert [name for name, _ in pairs] == list(sent)
         torch.testing.assert_close(dict(pairs), sent, rtol=0, atol=0)
 
 
-def test_every_worker_gets_every_version_in_one_order_as_replicas_come_and_go(job):
+def test_every_worker_gets_every_version_in_the_sources_order_as_replicas_come_and_go(job):
     manager, rollout = job
     for step in (0, 1):
         check_update(manager, rollout, step)
@@ -131,3 +133,19 @@ def test_a_failed_load_fails_the_actors_and_the_next_update_works(job):
     outcomes, _ = update(manager, rollout, 1, breaks=True)
     assert all(isinstance(it, wc.HookError) for it in outcomes), outcomes
     check_update(manager, rollout, 2)
+
+
+def test_a_worker_holds_back_little_to_restore_the_order(job, monkeypatch):
+    manager, rollout = job
+    arrivals, hand_over = {}, wc.TensorReceiver._load
+
+    def record(receiver, label, tensor):
+        arrivals.setdefault(receiver, []).append((label, tensor.nbytes))
+        hand_over(receiver, label, tensor)
+
+    monkeypatch.setattr(wc.TensorReceiver, "_load", record)
+    check_update(manager, rollout, 1)
+    for pairs in arrivals.values():
+        arrived = [it for it in pairs if it[1]]  # A tensor without bytes has no turn.
+        for at, (label, _) in enumerate(arrived):
+            assert sum(size for other, size in arrived[:at] if other > label) <= 1 << 17
