@@ -51,8 +51,10 @@ class SGLang:
         admin_key: The server's `--admin-api-key`, without which SGLang 1.0 takes no update.
         api_key: The server's `--api-key`.
         frozen: Tensors that the trainer does not send. `*` matches any text.
-        config: A folder with the server's `config.json`, against which the gateway checks the
-            trainer's tensors. By default the server's `--model-path`, if this host has it.
+        config: For the gateway, a folder with the server's `config.json`, and its checkpoint if
+            possible. It is needed if this host lacks the server's `--model-path`.
+        config_differences: Fields in which the server's config differs from the trainer's on
+            purpose.
         gateway_bytes: What the gateway sends at a time. Larger tensors go alone.
     """
 
@@ -64,8 +66,9 @@ class SGLang:
         api_key: str | None = None,
         frozen: Sequence[str] = (),
         config: str | os.PathLike[str] | None = None,
+        config_differences: Sequence[str] = (),
         gateway_bytes: int = 256 << 20,
     ) -> None:
         self._engine: Engine = SGLangEngine(
-            server, admin_key, api_key, frozen, config, gateway_bytes
+            server, admin_key, api_key, frozen, config, config_differences, gateway_bytes
         )

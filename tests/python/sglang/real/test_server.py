@@ -89,7 +89,7 @@ def started(folder, port):
         --custom-weight-loader weightcast.sglang.receive --tp-size 2 --device cpu
         --attention-backend torch_native --sampling-backend pytorch --grammar-backend none
         --max-total-tokens 8192 --skip-tokenizer-init --skip-server-warmup
-        --disable-overlap-schedule"""
+        --disable-overlap-schedule --load-format dummy"""
     cores = os.sched_getaffinity(0)
     models = Path(importlib.util.find_spec("sglang").origin).parent / "srt" / "models"
     others = [path.stem for path in models.glob("*.py") if path.stem != "qwen3_moe"]
@@ -130,8 +130,12 @@ def server(tmp_path_factory):
         save_file(checkpoint(seed), folder / "model.safetensors")
     server = Server(port := free_port())
     with started(folders[0], port):
+        with attached([server.url]) as (_, update):
+            update(1)
+        server.after_dummy = server.state()
         for seed in (1, 2, 0):
-            server.ask("/update_weights_from_disk", model_path=str(folders[seed]))
+            path = str(folders[seed])
+            server.ask("/update_weights_from_disk", model_path=path, load_format="auto")
             server.from_disk[seed] = server.state()
         for part in zip(*server.from_disk.values(), strict=True):
             assert len(set(map(str, part))) == 3
@@ -157,6 +161,27 @@ def attached(target, **arguments):
 @pytest.fixture(params=["gateway", "loader"])
 def target(request, server):
     return [server.url] if request.param == "gateway" else server.url
+
+
+def test_nothing_of_a_dummy_load_is_left_or_may_be(server, target):
+    """It comes first, since the loader's workers know when an update has written a tensor."""
+    assert server.after_dummy == server.from_disk[1]
+    frozen = wc.SGLang(target, admin_key=KEY, frozen=["model.embed_tokens.weight"])
+    with pytest.raises(wc.Error, match=r"dummy.*embed_tokens"):
+        wc.attach(wc.from_stream(checkpoint(0).items), [frozen], options=OPTIONS)
+
+
+def test_another_rotary_base_is_refused_and_the_same_config_is_not(server, target):
+    def attach(config):
+        trainer = wc.from_stream(checkpoint(1).items, config=config)
+        return wc.attach(trainer, [wc.SGLang(target, admin_key=KEY)], options=OPTIONS)
+
+    with pytest.raises(wc.Error, match="rope_theta"):
+        attach(CONFIG | {"rope_theta": 10.0})
+    with attach(CONFIG) as attachment:
+        attachment.update(1)
+        attachment.update(2, only=["model.norm.weight"])
+    assert server.state() == server.from_disk[1]
 
 
 def test_an_update_gives_what_loading_the_checkpoint_does(server, target):

@@ -18,6 +18,7 @@ import pickle
 import threading
 from datetime import timedelta
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from types import SimpleNamespace
 
 import torch
 import torch.distributed as dist
@@ -78,6 +79,7 @@ class Worker:
         self.rank, self.model = rank, model
         self.groups = {}
         self.offload_tags = set()
+        self.memory_saver_adapter = SimpleNamespace(pause=lambda tag: None)
 
     def init_group(self, master_address, master_port, rank_offset, world_size, group_name, backend):
         assert backend == "gloo"
@@ -115,7 +117,10 @@ class StandIn:
         self.dialect = dialect
         self.arguments = {
             "version": "1.0.1" if dialect == "session" else "0.5.15.post1",
-            "model_path": "no/such-folder",
+            "load_format": "auto",
+            "dtype": "auto",
+            "offload_group_size": -1,
+            "random_seed": 1,
             "device": "cpu",
             "tp_size": tp,
             "moe_runner_backend": "flashinfer_trtllm_routed" if blocked else "auto",
@@ -139,6 +144,19 @@ class StandIn:
     def close(self):
         self._http.shutdown()
         self._http.server_close()
+
+    def restart(self, **arguments):
+        """It comes back with its first checkpoint, and with the version that `--weight-version`
+        gives."""
+        size = len(self.workers)
+        self.workers = [Worker(rank, Model(rank, size, **self._kind)) for rank in range(size)]
+        self.arguments |= {"random_seed": self.arguments["random_seed"] + 1} | arguments
+        self.version = arguments.get("weight_version", "default")
+
+    def release_and_resume(self, tag):
+        """The memory keeps its bytes, so that only hearing of the release can tell."""
+        for worker in self.workers:
+            worker.memory_saver_adapter.pause(tag)
 
     def holds(self, seed):
         """Whether each rank has the bytes and shapes that a cold load of that checkpoint gives."""
@@ -176,8 +194,13 @@ class StandIn:
             return 400, {"success": False, "message": str(refusal)}
 
     def model_info(self):
-        path = self.arguments["model_path"]
-        return {"model_path": path, "model_type": "deepseek_v3", "weight_version": self.version}
+        config = self._kind["config"]
+        return {
+            "model_path": self.arguments["model_path"],
+            "model_type": config["model_type"],
+            "has_image_understanding": "vision_config" in config,
+            "weight_version": self.version,
+        }
 
     def server_info(self):
         return {name: value for name, value in self.arguments.items() if "key" not in name}

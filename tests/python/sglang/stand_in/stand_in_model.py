@@ -5,6 +5,7 @@ nothing of weightcast's.
 """
 
 import re
+from itertools import chain
 from types import SimpleNamespace
 
 import torch
@@ -137,7 +138,10 @@ class Model(nn.Module):
 
     def runtime(self):
         """All that kernels would read."""
-        return {name: tensor.clone() for name, tensor in self.state_dict().items()}
+        return {
+            name: it.detach().clone()
+            for name, it in chain(self.named_parameters(), self.named_buffers())
+        }
 
     def _load(self, name, tensor):
         if tensor.shape != _TENSORS[name][0]:
@@ -192,7 +196,7 @@ class Model(nn.Module):
             experts.moe_ep_rank, experts.moe_ep_size = 0, 1
             experts.use_padded_loading = self._blocked
             derived = torch.zeros(4 // self._size, 4, 6, dtype=torch.bfloat16)
-            self.get_submodule(f"{layer}.self_attn").register_buffer("w_kc", derived)
+            self.get_submodule(f"{layer}.self_attn").register_buffer("w_kc", derived, False)
 
     def _add(self, name, shape):
         *path, leaf = name.split(".")

@@ -7,10 +7,10 @@ import pytest
 import torch
 from jobs import LOADER, Job, engine
 from stand_in import RefusedError
-from stand_in_model import checkpoint
+from stand_in_model import CONFIG, checkpoint
 
 import weightcast as wc
-from weightcast._engines.sglang._buckets import Buckets
+from weightcast._engines.sglang._buckets import groups_of
 from weightcast._engines.sglang._gateway import Gateway
 
 LOAD = "update_weights_from_distributed"
@@ -68,14 +68,13 @@ def test_a_weight_stays_with_its_scales_and_its_partners():
         ["a.attn.compressor.wkv.weight", "a.attn.compressor.wgate.weight"],
     ]
     offered = [wc.TensorSpec(name, torch.uint8, (4, 4)) for name in sorted(chain(*groups))]
-    parameters = Buckets(None, torch.device("cpu"), 1).parameters(offered)
-    found = [sorted(local.spec.name for local in it.canonical) for it in parameters]
+    found = [sorted(spec.name for spec in group) for group in groups_of(offered)]
     assert sorted(found) == sorted(map(sorted, groups))
 
 
 def test_odd_sizes_and_dtypes_stay_aligned_in_a_bucket(serve):
-    server = serve()
-    dtypes = {"a": torch.float8_e4m3fn, "b": torch.int64, "c": torch.float16, "d": torch.float32}
+    server = serve(config=CONFIG | {"model_type": "novel"})
+    dtypes = {"a": torch.float8_e4m3fn, "b": torch.int64, "c": torch.int16, "d": torch.float32}
     weights = {name: torch.arange(3).to(dtype) for name, dtype in dtypes.items()}
     weights["scalar"] = torch.tensor(7.0)
     loaded = {}

@@ -18,7 +18,7 @@ from weightcast._engines.sglang._checks import check_cumem, check_topology
         ({"dialect": "bare", "blocked": False, "quantization": "fp8"}, None, "quantised.*no route"),
         ({"quantization": "fp8"}, None, "quantised, but the trainer's are not"),
         ({}, {"quantization_config": {"quant_method": "fp8"}}, "but the trainer's are not"),
-        ({}, {"num_hidden_layers": 3}, r"not the trainer's model(.|\n)*layers\.2"),
+        ({}, {"num_hidden_layers": 3}, r"not the trainer's model.*layers.*has 2.*has 3"),
         ({}, {"hidden_size": 128}, "not the trainer's model"),
         ({"admin_api_key": None}, None, "403.*--admin-api-key"),
         ({"admin_api_key": "other"}, None, "401"),

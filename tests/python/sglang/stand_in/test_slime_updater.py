@@ -8,13 +8,14 @@ from types import SimpleNamespace
 
 import pytest
 import torch
-from jobs import LOADER
+from jobs import LOADER, folder_with_config
 from stand_in_model import checkpoint
 
 import weightcast as wc
 
 EXAMPLE = Path(__file__).parents[4] / "examples" / "slime_updater.py"
-GATHERER = "slime.backends.megatron_utils.update_weight.hf_weight_iterator_direct"
+PACKAGE = "slime.backends.megatron_utils.update_weight"
+LIVE = checkpoint(7)  # The reference model, which slime has loaded into the same modules.
 
 
 class StandInGatherer:
@@ -27,16 +28,18 @@ class StandInGatherer:
 
 
 @pytest.fixture
-def make_updater(monkeypatch):
+def make_updater(monkeypatch, tmp_path):
     util = SimpleNamespace(get_node_ip_address=lambda: "127.0.0.1")
     monkeypatch.setitem(sys.modules, "ray", SimpleNamespace(get=list, util=util))
-    monkeypatch.setitem(
-        sys.modules, GATHERER, SimpleNamespace(HfWeightIteratorDirect=StandInGatherer)
-    )
+    gatherer = SimpleNamespace(HfWeightIteratorDirect=StandInGatherer)
+    common = SimpleNamespace(named_params_and_buffers=lambda args, model: LIVE.items())
+    monkeypatch.setitem(sys.modules, f"{PACKAGE}.hf_weight_iterator_direct", gatherer)
+    monkeypatch.setitem(sys.modules, f"{PACKAGE}.common", common)
     updater = runpy.run_path(EXAMPLE)["UpdateWeightWithWeightcast"]
 
-    def make(weights, **flags):
-        args = Namespace(hf_checkpoint="folder", sglang_admin_api_key="secret", **flags)
+    def make(weights, config=None, **flags):
+        folder = folder_with_config(tmp_path, **config or {})
+        args = Namespace(hf_checkpoint=folder, sglang_admin_api_key="secret", **flags)
         return updater(args, ["chunk"], lambda: weights, model_name="m", quantization_config=None)
 
     return make
@@ -72,14 +75,21 @@ def test_it_updates_engines_and_those_that_replace_them(serve, make_updater, dia
 
 
 @pytest.mark.parametrize(("is_known", "other_stage"), [(True, None), (False, None), (True, "mtp")])
-def test_it_gathers_only_if_from_megatron_refuses_on_some_rank(
-    serve, make_updater, monkeypatch, is_known, other_stage
+def test_it_sends_the_actor_and_gathers_only_if_from_megatron_refuses_on_some_rank(
+    serve, make_updater, monkeypatch, tmp_path, is_known, other_stage
 ):
-    def stand_in_for_from_megatron(chunks, config):
-        assert (chunks, config) == (["chunk"], "folder")
+    looked_up = []
+
+    def stand_in_for_from_megatron(chunks, config, get):
+        assert (chunks, config) == (["chunk"], str(tmp_path))
         if not is_known:
             raise wc.ModelError("unknown")
-        return wc.Trainer(shards=[wc.Shard.whole(*pair) for pair in checkpoint(1).items()])
+
+        def get_shards():
+            looked_up.append(True)
+            return [wc.Shard.whole(name, get("local name", it)) for name, it in LIVE.items()]
+
+        return wc.Trainer(get_shards=get_shards)
 
     def stand_in_for_all_gather(gathered, own):
         gathered[:] = [own, other_stage]
@@ -92,4 +102,11 @@ def test_it_gathers_only_if_from_megatron_refuses_on_some_rank(
     connect(updater, server.url)
     updater.update_weights()
     updater.disconnect_rollout_engines()
-    assert server.holds(1 if is_known and not other_stage else 2)
+    assert server.holds(2)
+    assert bool(looked_up) == (is_known and not other_stage)
+
+
+def test_it_refuses_servers_whose_config_differs(serve, make_updater):
+    updater = make_updater(checkpoint(1), {"rope_theta": 5e5}, offload_train=True)
+    with pytest.raises(wc.Error, match="rope_theta"):
+        connect(updater, serve("slime").url)

@@ -8,7 +8,6 @@ from collections.abc import Callable, Sequence
 import torch
 
 from weightcast import Layout, LocalTensor, Overwrite, Parameter, TensorSpec
-from weightcast._tensors import whole_tensor
 
 Bucket = list[tuple[str, torch.Tensor]]
 
@@ -21,26 +20,8 @@ _PARTNERS = [
 ]
 
 
-class Buckets(Layout):
-    """Gives `load` about `capacity` bytes at a time, and the rest at `flush`.
-
-    A module's tensors (a weight and its scale, say) and its partner's are one Parameter. So they
-    arrive together, and a partial update that would part them is refused when it is planned.
-    """
-
-    def __init__(
-        self, load: Callable[[Bucket], object], device: torch.device, capacity: int
-    ) -> None:
-        super().__init__()
-        self._load, self._device, self._capacity = load, device, capacity
-        self._held: Bucket = []
-        self._bytes = 0
-
-    def parameters(self, offered: Sequence[TensorSpec]) -> list[Parameter]:
-        groups: dict[str, list[LocalTensor]] = {}
-        for spec in offered:
-            groups.setdefault(_group_of(spec), []).append(whole_tensor(spec))
-        return [Parameter(group[0].spec.name, group, [], self) for group in groups.values()]
+class OnHost(Layout):
+    """Takes whole tensors into host memory, and lets them go."""
 
     def stageable(self) -> bool:
         return False
@@ -50,13 +31,29 @@ class Buckets(Layout):
 
     def restore(self, parameter: Parameter, overwrite: Overwrite) -> list[torch.Tensor]:
         specs = [local.spec for local in parameter.canonical]
-        return [torch.empty(spec.shape, dtype=spec.dtype, device=self._device) for spec in specs]
+        return [torch.empty(spec.shape, dtype=spec.dtype, device="cpu") for spec in specs]
 
     def post_process(self, parameter: Parameter, canonical: Sequence[torch.Tensor]) -> None:
-        size = sum(tensor.nbytes for tensor in canonical)
+        pass
+
+
+class Buckets(OnHost):
+    """Gives `load` about `capacity` bytes at a time, and the rest at `flush`."""
+
+    def __init__(self, load: Callable[[Bucket], object], capacity: int) -> None:
+        super().__init__()
+        self._load, self._capacity = load, capacity
+        self._held: Bucket = []
+        self._bytes = 0
+
+    def post_process(self, parameter: Parameter, canonical: Sequence[torch.Tensor]) -> None:
+        self.add(list(zip((it.spec.name for it in parameter.canonical), canonical, strict=True)))
+
+    def add(self, tensors: Bucket) -> None:
+        size = sum(tensor.nbytes for _, tensor in tensors)
         if self._bytes + size > self._capacity:
             self.flush()
-        self._held += zip((it.spec.name for it in parameter.canonical), canonical, strict=True)
+        self._held += tensors
         self._bytes += size
 
     def flush(self) -> None:
@@ -66,6 +63,36 @@ class Buckets(Layout):
     def take(self) -> Bucket:
         bucket, self._held, self._bytes = self._held, [], 0
         return bucket
+
+
+class Tied(OnHost):
+    """For tensors that a server keeps as one, and loads only under `name`.
+
+    Their Parameters all have `memory`, by which the core knows to compare the trainer's tensors.
+    """
+
+    def __init__(self, buckets: Buckets, name: str) -> None:
+        super().__init__()
+        self._buckets, self._name = buckets, name
+        self.memory = torch.zeros(1, dtype=torch.uint8, device="cpu")
+
+    def runtime_specs(self, canonical: Sequence[LocalTensor]) -> list[TensorSpec]:
+        return [TensorSpec(self._name, self.memory.dtype, self.memory.shape)]
+
+    def post_process(self, parameter: Parameter, canonical: Sequence[torch.Tensor]) -> None:
+        self._buckets.add([(self._name, canonical[0])])
+
+
+def groups_of(offered: Sequence[TensorSpec]) -> list[list[TensorSpec]]:
+    """A module's tensors (a weight and its scale, say) with its partner's.
+
+    Each group is one Parameter. So they arrive together, and a partial update that would part them
+    is refused when it is planned.
+    """
+    groups: dict[str, list[TensorSpec]] = {}
+    for spec in offered:
+        groups.setdefault(_group_of(spec), []).append(spec)
+    return list(groups.values())
 
 
 def _group_of(spec: TensorSpec) -> str:

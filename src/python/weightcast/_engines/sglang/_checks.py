@@ -1,23 +1,15 @@
-"""What is refused before any weight moves. SGLang's loader would take most of it in silence."""
+"""The servers that are refused for how they were started."""
 
 from __future__ import annotations
 
-import json
 import logging
 import os
 import socket
-from collections.abc import Sequence
-from pathlib import Path
-from typing import Any
 from urllib.parse import urlsplit
 
-import torch
-
-from weightcast import CheckpointError, EngineError, Model, ModelError, TensorSpec
-from weightcast._engines.sglang._routes import Dialect, Routes
-from weightcast._names import Names
+from weightcast import EngineError
+from weightcast._engines.sglang._routes import Routes
 from weightcast._store import address_towards
-from weightcast._tensors import CASTABLE
 
 _log = logging.getLogger("weightcast")
 
@@ -30,6 +22,9 @@ _OUTER_CACHES = (
     "hicache_storage_backend",
     "radix_cache_backend",
 )
+
+# With each, the server computes with copies of its weights that its loader does not write.
+_OUT_OF_REACH = ("kt_weight_path", "offload_group_size", "weight_cache_mode")
 
 
 def check_topology(server: Routes, host: str) -> None:
@@ -72,89 +67,19 @@ def check_cumem(server: Routes) -> None:
         )
 
 
-def check_partial(server: Routes, offered: Sequence[TensorSpec]) -> None:
-    _check_checkpoint_form(server, offered)
+def check_storage(server: Routes) -> None:
+    for argument in _OUT_OF_REACH:
+        if server.arguments.get(argument) not in (None, False, -1, "", "off"):
+            raise EngineError(
+                f"its --{argument.replace('_', '-')} keeps weights where no update reaches them; "
+                "start it without"
+            )
+
+
+def check_base(server: Routes) -> None:
+    """For a partial update."""
     if not server.holds_last_version:
         raise EngineError("it has no whole version to build on; send a full update")
-
-
-def _check_checkpoint_form(server: Routes, offered: Sequence[TensorSpec]) -> None:
-    if reason := _runtime_layout(server, offered):
-        raise EngineError(f"{reason}, and SGLang post-processes all weights or none; send them all")
-
-
-def _runtime_layout(server: Routes, offered: Sequence[TensorSpec]) -> str | None:
-    """Why the server may keep weights in another form than the checkpoint's, if it may."""
-    arguments = server.arguments
-    if arguments.get("quantization") or _first_quantised(offered):
-        return "its weights are quantised"
-    if arguments.get("moe_runner_backend", "auto") not in ("auto", "triton"):
-        return f"its experts run on {arguments['moe_runner_backend']}"
-    if arguments.get("attention_backend") in ("aiter", "intel_amx"):
-        return f"it runs on {arguments['attention_backend']}"
-    return None
-
-
-def check_model(
-    server: Routes, offered: Sequence[TensorSpec], frozen: Sequence[str], folder: Path | None
-) -> None:
-    """For the gateway, which sees nothing of the server's model but its `config.json`."""
-    if server.dialect is Dialect.bare and (reason := _runtime_layout(server, offered)):
-        raise EngineError(
-            f"{reason}, and SGLang {server.arguments.get('version')} has no route that makes their "
-            "layout again after an update; use a release that has /end_weight_update"
-        )
-    if frozen:
-        _check_checkpoint_form(server, offered)
-    config = _read_config(server, folder)
-    _check_quantisation(server.arguments.get("quantization"), config, offered)
-    try:
-        if config is None:
-            raise ModelError("its config.json is not on this host; name its folder as `config`")
-        model = Model.parse(json.dumps(config))
-        names = Names("frozen", frozen)
-        kept = [spec for spec in model.tensors() if spec.name in names]
-        model.adopt({spec.name: spec for spec in (*kept, *offered)}.values())
-    except ModelError as error:
-        _log.warning("the tensors' names are not checked for SGLang at %s: %s", server.name, error)
-    except CheckpointError as error:
-        path = server.model_info["model_path"]
-        raise EngineError(f"it runs {path}, which is not the trainer's model: {error}") from error
-
-
-def _check_quantisation(
-    flag: str | None, config: dict[str, Any] | None, offered: Sequence[TensorSpec]
-) -> None:
-    """SGLang's loader casts what it is given, and keeps the old scales."""
-    is_quantised = bool(flag or (config or {}).get("quantization_config"))
-    sent = _first_quantised(offered)
-    if is_quantised and not sent:
-        raise EngineError(
-            "its weights are quantised, but the trainer's are not; send them as its checkpoint "
-            "stores them, with their scales"
-        )
-    if sent and config is not None and not is_quantised:
-        raise EngineError(f"its weights are not quantised, but {sent.name} comes as {sent.dtype}")
-
-
-def _first_quantised(offered: Sequence[TensorSpec]) -> TensorSpec | None:
-    matrices = (spec for spec in offered if len(spec.shape) > 1 and spec.dtype != torch.int64)
-    return next((spec for spec in matrices if spec.dtype not in CASTABLE), None)
-
-
-def _read_config(server: Routes, folder: Path | None) -> dict[str, Any] | None:
-    path = (folder or Path(server.model_info["model_path"])) / "config.json"
-    try:
-        config: dict[str, Any] = json.loads(path.read_bytes())
-        config |= json.loads(server.arguments.get("json_model_override_args") or "{}")
-    except (OSError, ValueError, TypeError) as error:
-        if folder is None:
-            return None
-        raise ModelError(f"cannot read {path}: {error}") from error
-    ours, theirs = config.get("model_type"), server.model_info.get("model_type")
-    if folder and theirs and theirs != ours:
-        raise EngineError(f"it runs a model of type {theirs}, but {path} is of type {ours}")
-    return config
 
 
 def _is_loopback(address: str) -> bool:

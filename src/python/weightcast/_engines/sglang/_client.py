@@ -12,10 +12,15 @@ from weightcast import UsageError
 from weightcast._engines._engine import Engine, Meeting, Pause, Status
 from weightcast._engines._http import Call
 from weightcast._engines._threads import on_each
-from weightcast._engines.sglang._checks import check_caches, check_topology
+from weightcast._engines.sglang._checks import (
+    check_base,
+    check_caches,
+    check_storage,
+    check_topology,
+)
 from weightcast._engines.sglang._gateway import Gateway
-from weightcast._engines.sglang._inside import LOADER, Inside
-from weightcast._engines.sglang._routes import Routes
+from weightcast._engines.sglang._inside import Inside
+from weightcast._engines.sglang._routes import LOADER, Routes
 from weightcast._names import list_of_names
 
 
@@ -27,6 +32,7 @@ class SGLangEngine(Engine):
         api_key: str | None,
         frozen: Sequence[str],
         config: str | os.PathLike[str] | None,
+        config_differences: Sequence[str],
         gateway_bytes: int,
     ) -> None:
         self._is_list = isinstance(server, Sequence) and not isinstance(server, str)
@@ -43,6 +49,7 @@ class SGLangEngine(Engine):
         self.name = f"SGLang at {first}" + (f" and {others} more" if others else "")
         self._config = None if config is None else Path(config)
         self._frozen, self._gateway_bytes = list_of_names("frozen", frozen), gateway_bytes
+        self._differences = list_of_names("config_differences", config_differences)
         self._chosen: Gateway | Inside | None = None
 
     def meet(self, meeting: Meeting) -> None:
@@ -55,11 +62,14 @@ class SGLangEngine(Engine):
 
     def inspect(self, partial: bool) -> Status:
         on_each(self._servers, Routes.survey)
+        on_each(self._servers, check_caches)
+        on_each(self._servers, check_storage)
         if self._chosen is None:
             on_each(self._servers, lambda server: check_topology(server, self._meeting.host))
-            on_each(self._servers, check_caches)
             self._chosen = self._choose()
         self._members.inspect(partial)
+        if partial:
+            on_each(self._servers, check_base)
         return Status(
             members=self._members.members,
             paused=any(server.is_paused for server in self._servers),
@@ -107,7 +117,7 @@ class SGLangEngine(Engine):
     def _choose(self) -> Gateway | Inside:
         first = self._servers[0]
         if not self._is_list and LOADER in (first.arguments.get("custom_weight_loader") or ()):
-            return Inside(self.name, first, self._meeting, self._frozen)
+            return Inside(self.name, first, self._meeting, self._frozen, self._differences)
         if self._meeting.options.min_engines is not None:
             raise UsageError(
                 "min_engines does not work through the gateway, which outlives its servers. Leave "
@@ -121,5 +131,6 @@ class SGLangEngine(Engine):
             self._gpu,
             self._frozen,
             self._config,
+            self._differences,
             self._gateway_bytes,
         )

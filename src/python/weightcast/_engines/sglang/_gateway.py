@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import json
 from collections.abc import Sequence
 from concurrent.futures import Future, wait
 from functools import partial
@@ -19,19 +20,26 @@ from weightcast import (
     Broadcaster,
     EngineError,
     Error,
+    ModelError,
     Parameter,
     Rollout,
     TensorSpec,
     UsageError,
     join_engine,
 )
+from weightcast._config import check_config
 from weightcast._engines._engine import Meeting
+from weightcast._engines._http import RefusalError
 from weightcast._engines._rendezvous import connect
 from weightcast._engines._threads import on_each
 from weightcast._engines.sglang._buckets import Bucket, Buckets
-from weightcast._engines.sglang._checks import check_cumem, check_model, check_partial
+from weightcast._engines.sglang._checks import check_cumem
+from weightcast._engines.sglang._fit import check_checkpoint_form, check_fit
 from weightcast._engines.sglang._group import Group
 from weightcast._engines.sglang._routes import Routes
+from weightcast._engines.sglang._served import Served
+from weightcast._engines.sglang._wanted import parameters_for
+from weightcast._names import Names
 from weightcast._store import address_towards
 
 
@@ -46,10 +54,11 @@ class Gateway:
         gpu: int | None,
         frozen: Sequence[str],
         config: Path | None,
+        differences: Sequence[str],
         bucket_bytes: int,
     ) -> None:
         self._servers, self._meeting, self._config = servers, meeting, config
-        self._name, self._frozen = name, frozen
+        self._name, self._frozen, self._differences = name, frozen, differences
         kinds = {server.arguments.get("device") for server in servers}
         if not kinds <= {"cuda", "cpu"}:
             raise EngineError(f"the gateway serves CUDA and CPU servers, but the device is {kinds}")
@@ -66,19 +75,23 @@ class Gateway:
         meeting.turns.expect_broadcasts(device)
         timeout = meeting.options.timeout / 2  # so that a silent server is named, not the gateway
         self._groups = [Group(server, meeting.host, device, timeout) for server in servers]
-        self._buckets = Buckets(self._send, torch.device("cpu"), bucket_bytes)
+        self._buckets = Buckets(self._send, bucket_bytes)
         self._sending: list[Future[None]] = []  # buckets that may still wait for their turns
         self._broadcaster: Broadcaster | None = None
         self._is_closed = False
-        self._offered: Sequence[TensorSpec] = ()
+        self._taken: Sequence[TensorSpec] = ()  # what the trainer offers, less what is frozen
+        self._models: dict[Routes, Served] = {}
+        on_each(servers, lambda server: self._models.update({server: Served(server, config)}))
+        self._eras = {server: server.era for server in servers}
         # Of the update in hand: whether any rank may have written, and whether this one has.
         self._has_begun = self._is_written = False
 
     def inspect(self, partial: bool) -> None:
         self._has_begun = self._is_written = False
         self._meeting.turns.begin_update()
+        on_each(self._groups, self._follow_restart)
         if partial:
-            on_each(self._servers, lambda server: check_partial(server, self._offered))
+            on_each(self._servers, self._check_partial)
 
     def join(self) -> None:
         meeting = self._meeting
@@ -93,6 +106,7 @@ class Gateway:
         rollout = Rollout(
             get_parameters=self._parameters,
             frozen=self._frozen,
+            check_config=self._check_config,
             pause=self._begin,
             invalidate_caches=self._post_process,
         )
@@ -141,10 +155,38 @@ class Gateway:
         if self._is_closed:
             raise EngineError("the trainer has detached")
 
+    def _check_config(self, trainer: str) -> None:
+        for server in self._servers:
+            try:
+                check_config(trainer, json.dumps(self._models[server].config), self._differences)
+            except ModelError as error:
+                raise ModelError(f"SGLang at {server.name}: {error}") from error
+
     def _parameters(self, offered: Sequence[TensorSpec]) -> list[Parameter]:
-        self._offered = offered
-        on_each(self._servers, lambda it: check_model(it, offered, self._frozen, self._config))
-        return self._buckets.parameters(offered)
+        frozen = Names("frozen", self._frozen)
+        self._taken = [spec for spec in offered if spec.name not in frozen]
+        models = [self._models[server] for server in self._servers]
+        on_each(models, lambda served: check_fit(served, self._taken, frozen))
+        return parameters_for(models, offered, self._taken, self._buckets)
+
+    def _follow_restart(self, group: Group) -> None:
+        """A server that has restarted has lost its group, and may have come back as another."""
+        server = group.routes
+        if self._eras[server] == server.era:
+            return
+        if Served(server, self._config).traits != self._models[server].traits:
+            raise EngineError("it now has another model or other flags; attach again")
+        with contextlib.suppress(RefusalError):
+            group.close()
+        self._eras[server] = server.era
+
+    def _check_partial(self, server: Routes) -> None:
+        check_checkpoint_form(self._models[server], self._taken)
+        if server.may_lose_weights:
+            raise EngineError(
+                "it does not say whether it has released its weights, which loses them; send a "
+                "full update, or start it with --enable-weights-cpu-backup"
+            )
 
     def _begin(self) -> None:
         self._has_begun = True

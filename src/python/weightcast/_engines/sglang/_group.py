@@ -38,7 +38,7 @@ _torch_groups = threading.Lock()
 class Group:
     def __init__(self, routes: Routes, host: str, device: torch.device, timeout: float) -> None:
         self.name = routes.name
-        self._routes, self._host, self._device, self._timeout = routes, host, device, timeout
+        self.routes, self._host, self._device, self._timeout = routes, host, device, timeout
         self._key = ""
         self._store: dist.Store | None = None  # dropping it frees workers that wait at it
         self._backend: Any = None
@@ -48,7 +48,7 @@ class Group:
             return
         self._key = f"weightcast-{uuid.uuid4().hex}"
         self._store, port = host_store(self._host)
-        size = 1 + self._routes.ranks
+        size = 1 + self.routes.ranks
         self._backend = self._alongside(
             lambda: self._make_backend(port, size),
             "/init_weights_update_group",
@@ -102,11 +102,11 @@ class Group:
         """A broadcast that the server never joined ends too: Gloo's, when its sockets close."""
         if backend is not None and self._device.type == "cuda":
             dist.distributed_c10d._abort_process_group(backend)
-        self._routes.order("/destroy_weights_update_group", group_name=key)
+        self.routes.order("/destroy_weights_update_group", group_name=key)
 
     def _alongside(self, own_half: Callable[[], Result], route: str, **body: Any) -> Result:
         """Both halves block, and either may fail and leave the other waiting."""
-        theirs = spawn(lambda: self._routes.order(route, **body))
+        theirs = spawn(lambda: self.routes.order(route, **body))
         ours = spawn(own_half)
         halves: list[Future[Any]] = [theirs, ours]
         wait(halves, self._timeout, FIRST_EXCEPTION)

@@ -13,9 +13,7 @@ from weightcast import EngineError
 from weightcast._engines._engine import Meeting
 from weightcast._engines._workers import Workers
 from weightcast._engines.sglang._loader import USE_GATEWAY
-from weightcast._engines.sglang._routes import Dialect, Routes
-
-LOADER = "weightcast.sglang.receive"
+from weightcast._engines.sglang._routes import LOADER, Dialect, Routes
 
 # Each puts weights where a worker's model does not show them, or moves them between updates.
 _UNSUPPORTED = (
@@ -25,7 +23,6 @@ _UNSUPPORTED = (
     "enable_lora",
     "enable_paged_experts",
     "ep_num_redundant_experts",
-    "kt_weight_path",
     "speculative_algorithm",
 )
 
@@ -34,7 +31,14 @@ class Inside:
     """A running server lets its requests finish before each order, so updates send none until
     they have paused it."""
 
-    def __init__(self, name: str, server: Routes, meeting: Meeting, frozen: Sequence[str]) -> None:
+    def __init__(
+        self,
+        name: str,
+        server: Routes,
+        meeting: Meeting,
+        frozen: Sequence[str],
+        differences: Sequence[str],
+    ) -> None:
         if server.dialect is not Dialect.session:
             raise EngineError(f"it is too old for weightcast's loader; {USE_GATEWAY}")
         for argument in _UNSUPPORTED:
@@ -44,7 +48,7 @@ class Inside:
             raise EngineError(f"it has --init-expert-location; {USE_GATEWAY}")
         self.members = server.ranks
         self._server = server
-        self._workers = Workers(name, meeting, self._send, frozen)
+        self._workers = Workers(name, meeting, self._send, frozen, differences)
         self._workers.inspect(partial=False)
         self._is_partial = self._has_received = False
 
@@ -74,7 +78,13 @@ class Inside:
         self._workers.close()
 
     def _send(self, order: str) -> None:
-        payloads = [_payload(order, rank, self.members) for rank in range(self.members)]
+        message = {
+            "order": order,
+            "size": self.members,
+            "is_dummy": self._server.has_dummy_weights,
+            "may_lose": self._server.may_lose_weights,
+        }
+        payloads = [_payload(message | {"rank": rank}) for rank in range(self.members)]
         with self._server.empty_session():
             self._server.order(
                 "/update_weights_from_tensor",
@@ -86,7 +96,7 @@ class Inside:
             )
 
 
-def _payload(order: str, rank: int, size: int) -> str:
+def _payload(message: dict[str, object]) -> str:
     """The route demands pickled, named tensors. One that is empty will do, with JSON for a name."""
-    name = json.dumps({"rank": rank, "size": size, "order": order})
+    name = json.dumps(message)
     return base64.b64encode(pickle.dumps([(name, torch.empty(0, dtype=torch.uint8))])).decode()

@@ -5,8 +5,6 @@ from __future__ import annotations
 import contextlib
 import json
 import logging
-import sys
-import traceback
 from collections.abc import Iterable, Sequence
 from typing import Any
 
@@ -17,6 +15,7 @@ from weightcast import LocalTensor, Model, ModelError, Role, RolloutSizes
 from weightcast._engines._live import LiveModel, like
 from weightcast._engines._receiver import Receiver
 from weightcast._engines.sglang._experts import expert_shape, share_of_experts
+from weightcast._engines.sglang._losses import calling_updater, watch
 
 USE_GATEWAY = "put its URL in a list, SGLang([url]), to update it through the gateway"
 
@@ -29,7 +28,9 @@ def receive(model: nn.Module, named_tensors: Sequence[tuple[str, torch.Tensor]])
     try:
         message = json.loads(named_tensors[0][0])
         if _RECEIVER not in vars(model):
-            live = _SGLangModel(model, message["rank"], message["size"])
+            updater = calling_updater()
+            live = _SGLangModel(model, updater, message["rank"], message["size"])
+            watch(updater, live, is_dummy=message["is_dummy"], may_lose=message["may_lose"])
             vars(model)[_RECEIVER] = Receiver(live, message["rank"])
         vars(model)[_RECEIVER].carry_out(message["order"])
     except Exception:
@@ -39,10 +40,10 @@ def receive(model: nn.Module, named_tensors: Sequence[tuple[str, torch.Tensor]])
 class _SGLangModel(LiveModel):
     """Each layer is loaded into its load-time form, and post-processed by its `quant_method`."""
 
-    def __init__(self, module: Any, rank: int, size: int) -> None:
+    def __init__(self, module: Any, updater: Any, rank: int, size: int) -> None:
         config = json.dumps(module.config.to_dict(), default=str)
         super().__init__(module, config, next(module.parameters()).device, size)
-        self._rank = rank
+        self._updater, self._rank = updater, rank
 
     def check(self) -> None:
         # SGLang keeps no record of a quantised layer's load-time form.
@@ -104,6 +105,4 @@ class _SGLangModel(LiveModel):
             derive()
 
     def is_asleep(self) -> bool:
-        """Only the scheduler knows, and it is among the loader's callers."""
-        callers = (frame.f_locals.get("self") for frame, _ in traceback.walk_stack(sys._getframe()))
-        return any("weights" in getattr(caller, "offload_tags", ()) for caller in callers)
+        return "weights" in self._updater.offload_tags

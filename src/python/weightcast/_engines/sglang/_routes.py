@@ -16,7 +16,11 @@ from weightcast._engines._http import Call, RefusalError, Server
 # it is paused, so this is how a later trainer knows not to resume it.
 INCOMPLETE = "incomplete"
 
+LOADER = "weightcast.sglang.receive"
+
 _FLUSH_RETRY_SECONDS = 0.05
+# What differs from one start of a server to the next, even with the same flags.
+_MARKS_OF_A_START = ("random_seed", "startup_time")
 
 
 class Dialect(enum.Enum):
@@ -37,6 +41,8 @@ class Routes:
         self.arguments: Mapping[str, Any] = {}
         self.model_info: Mapping[str, Any] = {}
         self.dialect = Dialect.bare
+        self.era = 0  # rises when it is seen to have restarted, or to have another's weights
+        self._marks: list[object] | None = None
         self._is_held = False  # paused from here, and not resumed
         self._label: str | None = None  # its weight version, as last read or set
         self._own_label: str | None = None  # of the last update from here
@@ -44,19 +50,35 @@ class Routes:
 
     def start_over(self, timeout: float) -> None:
         self._open.timeout = self._admin.timeout = timeout
-        self.arguments, self._own_label, self._is_held = {}, None, False
+        self._marks, self._own_label, self._is_held = None, None, False
 
     def survey(self) -> None:
         """Reads what the server says of itself, and changes nothing."""
         self.model_info = self._read("/model_info", "model_path")
-        self._label, self._former_label = self.model_info.get("weight_version"), None
-        if not self.arguments:
+        self.arguments = self._read("/server_info", "tp_size")
+        label = self.model_info.get("weight_version")
+        marks = [self.model_info["model_path"], *map(self.arguments.get, _MARKS_OF_A_START)]
+        if (marks, label) != (self._marks, self._label):
             self.dialect = next(it for it in Dialect if not it.value or self._has(it.value))
-            self.arguments = self._read("/server_info", "tp_size")
+            self.era += 1
+            self._own_label = None
+        self._marks, self._label, self._former_label = marks, label, None
 
     @property
     def ranks(self) -> int:
         return int(self.arguments["tp_size"])
+
+    @property
+    def has_dummy_weights(self) -> bool:
+        return self.arguments.get("load_format") == "dummy"
+
+    @property
+    def may_lose_weights(self) -> bool:
+        """Whether releasing its weights loses them. It does not say whether that has happened."""
+        arguments = self.arguments
+        return bool(
+            arguments.get("enable_memory_saver") and not arguments.get("enable_weights_cpu_backup")
+        )
 
     @property
     def is_paused(self) -> bool:

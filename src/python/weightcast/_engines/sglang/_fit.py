@@ -1,0 +1,209 @@
+"""Whether the trainer's tensors are those of the model behind the gateway.
+
+SGLang's loader skips names that it does not know, and casts whatever it is given.
+"""
+
+from __future__ import annotations
+
+import json
+import logging
+import re
+from collections.abc import Mapping, Sequence
+
+import torch
+
+from weightcast import CheckpointError, EngineError, Model, ModelError, TensorSpec
+from weightcast._core import explain_names
+from weightcast._engines.sglang._routes import LOADER, Dialect, Routes
+from weightcast._engines.sglang._served import Served
+from weightcast._names import Names
+from weightcast._tensors import CASTABLE
+from weightcast._text import abridged
+
+_log = logging.getLogger("weightcast")
+
+ENCODER = re.compile(r"(^|\.)(\w*(visual|vision|audio)\w*|(multi_modal|mm)_projector|mlp1)\.")
+HEAD = re.compile(r"(^|\.)lm_head\.weight$")
+
+# Checkpoints hold these, but only a draft model reads them, or nothing does.
+_UNUSED = re.compile(r"(^|\.)mtp[._]|\.inv_freq$|\.attn\.(masked_)?bias$")
+# What PEFT, DDP, FSDP, activation checkpointing and torch.compile put into names.
+_WRAPPERS = re.compile(
+    r"(?:^|(?<=\.))(base_model\.model|base_layer|_orig_mod|_\w+_wrapped_module)\.|^(module\.)+"
+)
+_ADAPTERS = re.compile(r"\.(lora_\w+|modules_to_save)\.")
+# A checkpoint with one of these was saved from the base model, without its prefix.
+_BASE_EMBEDDINGS = ("wte.weight", "embed_tokens.weight", "decoder.embed_tokens.weight")
+
+
+def check_fit(served: Served, offered: Sequence[TensorSpec], frozen: Names) -> None:
+    server = served.server
+    if server.dialect is Dialect.bare and (reason := _runtime_layout(served, offered)):
+        raise EngineError(
+            f"{reason}, and SGLang {server.arguments.get('version')} has no route that makes their "
+            "layout again after an update; use a release that has /end_weight_update"
+        )
+    _check_quantised_alike(served, offered)
+    try:
+        model = Model.parse(json.dumps(served.config))
+    except ModelError:
+        unsent = _fit_checkpoint(served, offered, frozen)
+    else:
+        unsent = _fit_family(served, model, offered, frozen)
+    _check_codes(offered, served.stored)
+    if unsent:
+        _check_kept(server, unsent)
+    if any(name in frozen for name in unsent):
+        check_checkpoint_form(served, offered)
+
+
+def check_checkpoint_form(served: Served, offered: Sequence[TensorSpec]) -> None:
+    """For an update that leaves some tensors as they are."""
+    if reason := _runtime_layout(served, offered):
+        raise EngineError(f"{reason}, and SGLang post-processes all weights or none; send them all")
+
+
+def key_of(served: Served, name: str) -> str:
+    """A name without what SGLang's loaders take in several spellings."""
+    if "text_config" in served.config or "vision_config" in served.config:
+        return re.sub(r"^(model\.|language_model\.){1,2}", "", name)
+    if any(it in served.stored for it in _BASE_EMBEDDINGS):
+        return re.sub(r"^(model|transformer)\.", "", name)
+    return name
+
+
+def _fit_family(
+    served: Served, model: Model, offered: Sequence[TensorSpec], frozen: Names
+) -> list[str]:
+    """Gives the names of the tensors that the server is left to keep."""
+    known = model.tensors()
+    kept = [spec for spec in known if spec.name in frozen]
+    try:
+        model.adopt([*kept, *offered])
+    except CheckpointError as error:
+        cause = explain_names([it.name for it in (*offered, *kept)], [it.name for it in known])
+        raise _another_model(served, cause or error) from error
+    if not served.stored:
+        _check_codes(offered, {spec.name: spec for spec in known})
+    return [spec.name for spec in kept]
+
+
+def _fit_checkpoint(served: Served, offered: Sequence[TensorSpec], frozen: Names) -> list[str]:
+    """The same for a model of no known family, whose checkpoint is all that lists its tensors."""
+    server, names = served.server, [spec.name for spec in offered]
+    if server.has_dummy_weights:  # That scrambles buffers too, which no checkpoint holds.
+        raise EngineError(
+            "it was started with --load-format dummy, and the gateway cannot tell what would stay "
+            f"random in a model of type {served.config.get('model_type')}; start it from its "
+            f"checkpoint, or with --custom-weight-loader {LOADER}"
+        )
+    if not served.stored:
+        plain = [_WRAPPERS.sub("", name) for name in names if not _ADAPTERS.search(name)]
+        if plain != names:
+            odd = abridged(sorted(set(names) - set(plain)))
+            raise _another_model(served, explain_names(names, plain) or f"it lacks {odd}")
+        _check_kept(server, [f"whatever the trainer lacks ({served.folder} has no safetensors)"])
+        _log.warning(
+            "the tensors' names are not checked for SGLang at %s, as %s has no safetensors",
+            server.name,
+            served.folder,
+        )
+        return []
+
+    ours, theirs = _by_key(served, names), _by_key(served, list(served.stored))
+    unknown = [name for key, name in ours.items() if key not in theirs]
+    unsent = [name for key, name in theirs.items() if key not in ours]
+    lacking = [name for name in unsent if name not in frozen and not ENCODER.search(name)]
+    if unknown or lacking:
+        wanted = [name for key, name in ours.items() if key in theirs] + lacking
+        if cause := explain_names(list(ours.values()), wanted):
+            raise _another_model(served, cause)
+        if unknown:
+            raise _another_model(served, f"its checkpoint lacks {abridged(unknown)}")
+        _log.warning("SGLang at %s keeps its checkpoint's %s", server.name, abridged(lacking))
+    for spec in offered:
+        stored = served.stored.get(spec.name, spec)
+        if stored.shape != spec.shape:
+            shapes = f"{list(stored.shape)}, where the trainer's is {list(spec.shape)}"
+            raise _another_model(served, f"its {spec.name} is {shapes}")
+    return unsent
+
+
+def _by_key(served: Served, names: Sequence[str]) -> dict[str, str]:
+    """The names that the server computes with. Experts count as one, stacked or not."""
+    layers = served.field("num_hidden_layers")
+    found = {}
+    for name in names:
+        layer = re.match(r"model\.(?:language_model\.)?layers\.(\d+)\.", name)
+        is_draft = layer and isinstance(layers, int) and int(layer[1]) >= layers
+        if _UNUSED.search(name) or is_draft or (HEAD.search(name) and served.ties_embeddings):
+            continue
+        key = key_of(served, name)
+        if not _ADAPTERS.search(key) and not _WRAPPERS.search(key):
+            key = re.sub(r"(?<=\.experts)\..*", "", key)
+        found[key] = name
+    return found
+
+
+def _check_kept(server: Routes, names: Sequence[str]) -> None:
+    if server.has_dummy_weights:
+        raise EngineError(
+            f"it was started with --load-format dummy, so {abridged(names)} would stay random; "
+            "send every tensor, or start it from its checkpoint"
+        )
+    if server.may_lose_weights:
+        raise EngineError(
+            f"releasing its weights would lose {abridged(names)}; send every tensor, or start it "
+            "with --enable-weights-cpu-backup"
+        )
+
+
+def _check_quantised_alike(served: Served, offered: Sequence[TensorSpec]) -> None:
+    sent = first_codes(offered)
+    if served.is_quantised and not sent:
+        raise EngineError(
+            "its weights are quantised, but the trainer's are not; send them as its checkpoint "
+            "stores them, with their scales"
+        )
+    if sent and not served.is_quantised:
+        raise EngineError(f"its weights are not quantised, but {sent.name} comes as {sent.dtype}")
+    names = {spec.name for spec in offered}
+    for spec in offered:
+        scales = names & {f"{spec.name}_scale", f"{spec.name}_scale_inv"}
+        if scales and spec.dtype in CASTABLE and spec.name.endswith(".weight"):
+            raise EngineError(
+                f"{spec.name} comes as {spec.dtype} beside {min(scales)}, which is for quantised "
+                "codes; send the codes that belong to that scale"
+            )
+
+
+def _check_codes(offered: Sequence[TensorSpec], kept: Mapping[str, TensorSpec]) -> None:
+    for spec in offered:
+        dtype = kept.get(spec.name, spec).dtype
+        casts = dtype in CASTABLE and spec.dtype in CASTABLE
+        if dtype != spec.dtype and not casts and len(spec.shape) > 1:
+            raise EngineError(
+                f"its checkpoint has {spec.name} as {dtype}, but it comes as {spec.dtype}, and "
+                "quantised codes cannot be cast; send it as the checkpoint stores it"
+            )
+
+
+def _runtime_layout(served: Served, offered: Sequence[TensorSpec]) -> str | None:
+    """Why the server may keep weights in another form than the checkpoint's, if it may."""
+    arguments = served.server.arguments
+    if served.is_quantised or first_codes(offered):
+        return "its weights are quantised"
+    if arguments.get("moe_runner_backend", "auto") not in ("auto", "triton"):
+        return f"its experts run on {arguments['moe_runner_backend']}"
+    if arguments.get("attention_backend") in ("aiter", "intel_amx"):
+        return f"it runs on {arguments['attention_backend']}"
+    return None
+
+
+def first_codes(offered: Sequence[TensorSpec]) -> TensorSpec | None:
+    matrices = (spec for spec in offered if len(spec.shape) > 1 and spec.dtype != torch.int64)
+    return next((spec for spec in matrices if spec.dtype not in CASTABLE), None)
+
+
+def _another_model(served: Served, cause: object) -> EngineError:
+    return EngineError(f"it runs {served.path}, which is not the trainer's model: {cause}")

@@ -1,0 +1,54 @@
+"""Tells a worker's Contents what SGLang does to its weights: dummy loads and releases."""
+
+from __future__ import annotations
+
+import sys
+import traceback
+from typing import Any
+
+from weightcast import EngineError
+from weightcast._engines._contents import Loss
+from weightcast._engines._live import LiveModel
+
+_DUMMY = Loss(
+    "it was started with dummy weights",
+    "have the trainer send them, or start it without --load-format dummy",
+)
+_RELEASE = Loss(
+    "a release may have dropped its weights",
+    "have the trainer send them, or start it with --enable-weights-cpu-backup",
+)
+
+
+def calling_updater() -> Any:
+    """The scheduler's part that releases memory. A loader is not given it, but is called by it."""
+    for frame, _ in traceback.walk_stack(sys._getframe()):
+        if hasattr(caller := frame.f_locals.get("self"), "offload_tags"):
+            return caller
+    raise EngineError("weightcast cannot find SGLang's scheduler; use a release that it supports")
+
+
+def watch(updater: Any, live: LiveModel, *, is_dummy: bool, may_lose: bool) -> None:
+    """It runs at the first order, which may come after any number of releases."""
+    contents = live.contents
+    if is_dummy:
+        contents.lose(_DUMMY)
+        # The dummy loader fills all floats in the state dict, and so persistent buffers too.
+        scrambled = (
+            (layer, name)
+            for layer in live.module.modules()
+            for name, buffer in layer.named_buffers(recurse=False)
+            if buffer.is_floating_point() and name not in layer._non_persistent_buffers_set
+        )
+        contents.lose(_DUMMY, scrambled)
+    if may_lose:
+        contents.lose(_RELEASE)  # SGLang itself saves the buffers
+        saver = updater.memory_saver_adapter
+        release = saver.pause
+
+        def pause(tag: str) -> object:
+            if tag == "weights":
+                contents.lose(_RELEASE)
+            return release(tag)
+
+        saver.pause = pause
