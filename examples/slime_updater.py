@@ -13,6 +13,7 @@ from typing import Any
 
 import ray
 import torch
+from slime.backends.megatron_utils.update_weight.common import named_params_and_buffers
 from slime.backends.megatron_utils.update_weight.hf_weight_iterator_direct import (
     HfWeightIteratorDirect,
 )
@@ -30,14 +31,17 @@ class UpdateWeightWithWeightcast:
         model_name: str,
         quantization_config: dict[str, Any] | None,
     ) -> None:
-        self.args = args
+        self.args, self._model, self._weights_getter = args, model, weights_getter
+        self._names: dict[torch.Tensor, str] = {}  # slime's, for the live model's tensors
+        self._actor: Mapping[str, torch.Tensor] = {}
         self.weight_version = 0
         self._attachment: wc.Attachment | None = None
         self._metrics: dict[str, float] = {}
         if not quantization_config and not args.offload_train:
             refusal = None
             try:
-                self._trainer = wc.from_megatron(model, args.hf_checkpoint)  # gathers nothing
+                # This gathers nothing. The live model may be the reference's or the teacher's.
+                self._trainer = wc.from_megatron(model, args.hf_checkpoint, get=self._of_actor)
             except wc.ModelError as error:
                 refusal = str(error)
             # Only some pipeline stages may refuse, but slime's gather needs all of them.
@@ -49,7 +53,9 @@ class UpdateWeightWithWeightcast:
         gather = HfWeightIteratorDirect(
             args=args, model=model, model_name=model_name, quantization_config=quantization_config
         ).get_hf_weight_chunks
-        self._trainer = wc.from_stream(lambda: chain.from_iterable(gather(weights_getter())))
+        self._trainer = wc.from_stream(
+            lambda: chain.from_iterable(gather(weights_getter())), config=args.hf_checkpoint
+        )
 
     def connect_rollout_engines(
         self, rollout_engines: Sequence[Any], rollout_engine_lock: object, **_: object
@@ -62,6 +68,7 @@ class UpdateWeightWithWeightcast:
             wc.SGLang(it, admin_key=self._sglang("admin_api_key"), api_key=self._sglang("api_key"))
             for it in (urls if has_loader else [urls])
         ]
+        self._find_actor()
         address = ray.util.get_node_ip_address()
         self._attachment = wc.attach(self._trainer, engines, address=address)
 
@@ -71,6 +78,7 @@ class UpdateWeightWithWeightcast:
 
     def update_weights(self) -> None:
         assert self._attachment, "connect_rollout_engines comes first"
+        self._find_actor()
         report = self._attachment.update(self.weight_version + 1)
         self.weight_version = report.version
         self._metrics = {"weightcast/seconds": report.seconds, "weightcast/changed": report.changed}
@@ -80,6 +88,14 @@ class UpdateWeightWithWeightcast:
     def pop_metrics(self) -> dict[str, float]:
         metrics, self._metrics = self._metrics, {}
         return metrics
+
+    def _find_actor(self) -> None:
+        self._names = {it: name for name, it in named_params_and_buffers(self.args, self._model)}
+        self._actor = self._weights_getter()
+
+    def _of_actor(self, _: str, live: torch.Tensor) -> torch.Tensor:
+        """slime keeps no copy of a buffer that is the same in all of its models."""
+        return self._actor[self._names[live]] if live in self._names else live
 
     def _sglang(self, argument: str) -> Any:
         return getattr(self.args, f"sglang_{argument}", None)
