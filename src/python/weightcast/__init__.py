@@ -69,12 +69,12 @@ from weightcast._tensors import Box, LatentHead, LocalTensor, Part, Role, Shape,
 
 # The rest is built on the names above.
 # isort: split
+from weightcast._adapters.in_place import into_module, into_transformers
 from weightcast._adapters.loader import into_loader
 from weightcast._adapters.megatron import from_megatron, into_megatron
 from weightcast._adapters.module import from_module
 from weightcast._adapters.receiver import TensorReceiver, TensorUpdate
 from weightcast._adapters.stream import from_stream
-from weightcast._adapters.transformers import into_transformers
 from weightcast._engines._driver import Attachment, attach
 from weightcast._engines.servers import VLLM, SGLang
 
@@ -156,6 +156,7 @@ __all__ = [
     "int4_layout",
     "into_loader",
     "into_megatron",
+    "into_module",
     "into_transformers",
     "join_engine",
     "join_trainer",

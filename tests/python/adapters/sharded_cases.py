@@ -176,9 +176,15 @@ def what_has_no_boxes_is_refused(_):
     model.register_buffer("sum", DTensor.from_local(torch.ones(2), line(), [Partial()]))
     with pytest.raises(wc.UsageError, match=r"sum is placed as Partial.*redistribute"):
         wc.from_module(model)
-    with pytest.raises(wc.UsageError, match="use fully_shard"):
-        wc.from_module(FullyShardedDataParallel(mlp(4, 4), device_id=torch.device("cpu")))
-    with pytest.raises(wc.UsageError, match="is offloaded, sharded or packed"):
+    for keeps_parameters in False, True:
+        inner, cpu = mlp(4, 4), torch.device("cpu")
+        wrapper = FullyShardedDataParallel(inner, device_id=cpu, use_orig_params=keeps_parameters)
+        for module, adapter in itertools.product(
+            (wrapper, inner, inner[0]), (wc.from_module, wc.into_module)
+        ):
+            with pytest.raises(wc.UsageError, match="partitioned by FullyShardedDataParallel"):
+                adapter(module)
+    with pytest.raises(wc.UsageError, match="is sharded or packed inside a DTensor"):
         wc.into_transformers(fully_shard(tiny("llama"), mesh=line()))
 
 

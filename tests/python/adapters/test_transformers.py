@@ -1,5 +1,6 @@
 """transformers models on both sides, with save_pretrained and from_pretrained as the oracle."""
 
+import copy
 import dataclasses
 import sys
 
@@ -100,6 +101,16 @@ def test_a_cast_leaves_alone_what_transformers_keeps_in_float32(tmp_path):
     assert_same(sent_by(wc.from_module(model, dtype=torch.float16)), expected)
 
 
+def test_what_the_engine_keeps_in_float32_arrives_unrounded():
+    model, engine = tiny("llama"), tiny("llama", seed=1).bfloat16()
+    engine.model.norm.float()
+    expected = {name: model.state_dict()[name].to(it.dtype) for name, it in copy_of(engine).items()}
+    with alone(wc.from_module(model, dtype=torch.bfloat16), wc.into_transformers(engine)) as job:
+        job.update(1)
+        job.check()
+    assert_same(engine.state_dict(), expected)
+
+
 def test_every_update_reaches_a_generating_model():
     model, engine = tiny("qwen3-moe"), tiny("qwen3-moe", seed=1)
     tokens = torch.tensor([[3, 1, 4, 1, 5]])
@@ -166,9 +177,89 @@ def test_tied_weights_stay_tied_under_either_name_or_both(left_out):
 
 def test_a_tied_engine_refuses_a_head_that_differs():
     with alone(wc.from_module(tiny("llama")), wc.into_transformers(tiny("llama-tied"))) as job:
-        with pytest.raises(wc.HookError, match=r"ties .* leaves them different"):
+        with pytest.raises(wc.WeightsError, match=HEAD):
             job.update(1)
         assert job.gate.version is None
+
+
+def test_a_tied_engine_takes_an_untied_trainer_whose_tensors_are_equal():
+    model, engine = tiny("llama"), tiny("llama-tied", seed=1)
+    model.lm_head.weight.data.copy_(model.model.embed_tokens.weight)
+    with alone(wc.from_module(model), wc.into_transformers(engine)) as job:
+        job.update(1)
+        job.check()
+    assert_same(engine.state_dict(), model.state_dict())
+
+
+def test_leaving_the_head_out_does_not_get_round_a_difference_in_tying():
+    for trainer, rollout in [
+        (wc.from_module(tiny("llama"), ignore=[HEAD]), wc.into_transformers(tiny("llama-tied"))),
+        (wc.from_module(tiny("llama-tied")), wc.into_transformers(tiny("llama"), frozen=[HEAD])),
+    ]:
+        with pytest.raises(wc.Error, match="differ in tie_word_embeddings"):
+            alone(trainer, rollout)
+
+
+@pytest.mark.parametrize("wrap", [lambda it: it, torch.nn.DataParallel, torch.nn.Sequential])
+def test_another_rotary_base_is_refused_unless_it_is_named(wrap):
+    model = tiny("llama")
+    config = copy.deepcopy(model.config)
+    config.rope_parameters["rope_theta"] = 10.0
+    engine = type(model)(config)
+    with pytest.raises(wc.PlanError, match=r"rope_theta \(10000.0 in the trainer, 10.0 in"):
+        alone(wc.from_module(wrap(model)), wc.into_module(wrap(engine)))
+    rollout = wc.into_module(wrap(engine), config_differences=["rope_theta"])
+    with alone(wc.from_module(wrap(model)), rollout) as job:
+        job.update(1)
+    assert_same(engine.state_dict(), model.state_dict())
+
+
+def emptied(model):
+    """Built with no weights. Zeros stand for whatever `to_empty` would leave."""
+    with torch.device("meta"):
+        engine = type(model)(model.config)
+    for buffer in engine.to_empty(device="cpu").buffers():
+        buffer.zero_()
+    return engine
+
+
+def test_a_rotary_table_that_to_empty_left_is_not_served():
+    model = tiny("llama")
+    engine = emptied(model)
+    engine.load_state_dict(model.state_dict())
+    with pytest.raises(wc.Error, match=r"no update writes model.rotary_emb.inv_freq.*to_empty"):
+        load(model.state_dict(), engine, initial_version=0)
+    engine.model.rotary_emb = copy.deepcopy(model.model.rotary_emb)
+    state = torch.get_rng_state()
+    load(model.state_dict(), engine.half())
+    assert torch.equal(torch.get_rng_state(), state)
+
+    engine.model.rotary_emb.inv_freq /= 2
+    load(model.state_dict(), engine, config_differences=["*.inv_freq"])
+
+
+def test_a_frozen_tensor_that_was_never_loaded_is_not_served(tmp_path):
+    model = tiny("llama")
+    offered = {k: v for k, v in checkpoint_of(model, tmp_path / "whole").items() if k != HEAD}
+    model.save_pretrained(tmp_path / "headless", state_dict=dict(offered))
+    built, empty = type(model)(model.config), emptied(model)
+    empty.model.rotary_emb = model.model.rotary_emb
+    for engine in built, empty, type(model).from_pretrained(tmp_path / "headless"):
+        with pytest.raises(wc.Error, match=f"would keep {HEAD} at random values"):
+            load(offered, engine, frozen=[HEAD])
+
+    built.load_state_dict(model.state_dict())
+    pretrained = type(model).from_pretrained(tmp_path / "whole")
+    for engine in built, copy.deepcopy(pretrained), pretrained:
+        assert_same(load(offered, engine, frozen=[HEAD]).state_dict(), model.state_dict())
+
+
+def test_a_wrappers_prefix_is_named_and_nothing_harmful_is_advised():
+    wrapper = torch.nn.ModuleDict({"policy": tiny("llama")})
+    for frozen in [], ["policy.lm_head.weight"]:
+        with pytest.raises(wc.Error, match=r"the prefix `policy\.`") as raised:
+            alone(wc.from_module(wrapper), wc.into_transformers(tiny("llama"), frozen=frozen))
+        assert "ignore" not in str(raised.value)
 
 
 def test_half_of_a_tie_cannot_be_frozen():
@@ -279,6 +370,26 @@ def test_an_engine_runs_a_converter_that_is_not_a_view(tmp_path):
     assert_same(engine.state_dict(), type(model).from_pretrained(tmp_path).state_dict())
     with pytest.raises(wc.Error, match=r"model\.norm\.weight.*stage"):
         alone(sending(checkpoint), wc.into_transformers(engine), mode="staged")
+
+
+@pytest.mark.usefixtures("arithmetic_converter")
+@pytest.mark.parametrize("codes", [torch.int8, torch.float8_e4m3fn])
+def test_a_converter_casts_nothing_between_floats_and_codes(codes, tmp_path):
+    checkpoint, engine = checkpoint_of(tiny("llama"), tmp_path), tiny("llama")
+    name = "model.norm.offset"
+    with pytest.raises(wc.PlanError, match=name):
+        load(checkpoint | {name: checkpoint[name].to(codes)}, engine)
+    engine.model.norm.weight = torch.nn.Parameter(torch.ones(16).to(codes), requires_grad=False)
+    with pytest.raises(wc.PlanError, match=name):
+        load(checkpoint, engine)
+
+
+@pytest.mark.usefixtures("arithmetic_converter")
+def test_a_cast_before_a_converter_cannot_overflow(tmp_path):
+    checkpoint = checkpoint_of(tiny("llama"), tmp_path)
+    checkpoint["model.norm.offset"][3] = 7e4
+    with pytest.raises(wc.WeightsError, match=r"model\.norm\.offset"):
+        load(checkpoint, tiny("llama").half())
 
 
 @pytest.mark.usefixtures("arithmetic_converter")

@@ -4,7 +4,7 @@ transformers renames, fuses and splits tensors as it loads them, and undoes that
 directions run here on patchworks. Every use of its private interfaces is in this file.
 
 Those interfaces change between releases. One that is missing or takes other arguments is refused by
-`_private_interfaces`, and one whose meaning has changed by `Conversion.check_against_saving`.
+`_private_interfaces`, and one whose meaning has changed by `check_against_saving`.
 """
 
 from __future__ import annotations
@@ -31,17 +31,18 @@ T = TypeVar("T", Patchwork, torch.Tensor)
 _OLDEST_RELEASE = (5, 0)
 
 
-def is_transformers_model(model: nn.Module) -> bool:
+def _is_pretrained_model(module: nn.Module) -> bool:
     modeling = sys.modules.get("transformers.modeling_utils")
-    return modeling is not None and isinstance(unwrap(model), modeling.PreTrainedModel)
+    return modeling is not None and isinstance(module, modeling.PreTrainedModel)
+
+
+def is_transformers_model(model: nn.Module) -> bool:
+    return _is_pretrained_model(unwrap(model))
 
 
 def transformers_models_in(model: nn.Module) -> list[Any]:
     """The model if it is one of transformers', or else the outermost such models inside it."""
-    modeling = sys.modules.get("transformers.modeling_utils")
-    if modeling is None:
-        return []
-    if isinstance(model, modeling.PreTrainedModel):
+    if _is_pretrained_model(model):
         return [model]
     return [it for child in model.children() for it in transformers_models_in(child)]
 
@@ -50,6 +51,21 @@ def config_of(model: nn.Module) -> str:
     """The config of the transformers model that this is or wraps, or "" unless there is one."""
     texts = {config_text(it.config) for it in transformers_models_in(model)}
     return texts.pop() if len(texts) == 1 else ""
+
+
+def initialiser_of(module: nn.Module) -> Any:
+    """The function that initialises each module inside a transformers model, or None."""
+    return getattr(module, "_init_weights", None) if _is_pretrained_model(module) else None
+
+
+def was_loaded(model: nn.Module, parameter: torch.Tensor) -> bool:
+    """Whether `from_pretrained` took the parameter from a checkpoint."""
+    if vars(parameter).get("_is_hf_initialized"):
+        return True
+    # A deep copy keeps the mark on the model, and loses those on its parameters.
+    is_marked = any("_is_hf_initialized" in vars(it) for it in model.parameters())
+    is_pretrained = any("_weight_conversions" in vars(it) for it in transformers_models_in(model))
+    return is_pretrained and not is_marked
 
 
 def _unsupported(reason: str) -> UsageError:
@@ -92,6 +108,43 @@ class Recipe:
 
 
 class Conversion:
+    """That of a plain module, whose checkpoint is its `state_dict`."""
+
+    def saved_names(self, live: Mapping[str, torch.Tensor]) -> list[str]:
+        """The live tensors that a checkpoint has."""
+        return list(live)
+
+    def kept_in_float32(self, names: Collection[str], dtype: torch.dtype) -> set[str]:
+        """The live tensors that loading the model as `dtype` would not round."""
+        return set()
+
+    def as_saved(self, live: Mapping[str, Patchwork]) -> dict[str, Patchwork]:
+        """What saving would make of these live tensors."""
+        return dict(live)
+
+    def recipes(self, offered: Collection[str], live: Mapping[str, torch.Tensor]) -> list[Recipe]:
+        """How these names would be loaded. Those that the model has no use for are left."""
+        return [Recipe(None, name, None, {name: None}) for name in offered if name in live]
+
+    def check_against_saving(
+        self,
+        loaded: Mapping[str, Patchwork],
+        shapes: Mapping[str, Sequence[int]],
+        live: Mapping[str, torch.Tensor],
+    ) -> None:
+        """Refuses recipes that put an element elsewhere than saving takes it from.
+
+        `loaded` has what the recipes make of each live tensor, and `shapes` those of their inputs.
+        """
+
+
+def conversion_of(model: nn.Module) -> Conversion:
+    return _TransformersConversion(model) if is_transformers_model(model) else Conversion()
+
+
+class _TransformersConversion(Conversion):
+    """As `save_pretrained` and `from_pretrained` do it."""
+
     def __init__(self, model: nn.Module) -> None:
         import transformers
 
@@ -108,7 +161,7 @@ class Conversion:
 
     @_private_interfaces()
     def saved_names(self, live: Mapping[str, torch.Tensor]) -> list[str]:
-        """The live tensors that a checkpoint has: not the second name of a tie, nor constants."""
+        """Neither the second name of a tie, nor constants."""
         ties = self._model.get_expanded_tied_weights_keys(all_submodels=True)
         constants = self._model._keys_to_ignore_on_save or ()
         return [
@@ -120,12 +173,10 @@ class Conversion:
 
     @_private_interfaces()
     def kept_in_float32(self, names: Collection[str], dtype: torch.dtype) -> set[str]:
-        """The live tensors that `from_pretrained(dtype=dtype)` would not round."""
         patterns = [it.replace("*", ".*") for it in self._model._get_dtype_plan(dtype)]
         return {name for name in names if any(re.search(it, name) for it in patterns)}
 
     def as_saved(self, live: Mapping[str, Patchwork]) -> dict[str, Patchwork]:
-        """What `save_pretrained` would make of these live tensors."""
         with _private_interfaces():
             self._revert({})  # With no tensors, a failure is not a converter's.
         try:
@@ -143,11 +194,7 @@ class Conversion:
         shapes: Mapping[str, Sequence[int]],
         live: Mapping[str, torch.Tensor],
     ) -> None:
-        """Refuses recipes that put an element elsewhere than `save_pretrained` takes it from.
-
-        `recipes` imitates a part of transformers' loader, but saving runs wholly in its own code.
-        `loaded` has what the recipes make of each live tensor, and `shapes` those of their inputs.
-        """
+        """`recipes` imitates a part of transformers' loader, but saving is wholly its own code."""
         wholes = {name: Patchwork.whole(name, live[name].shape) for name in self.saved_names(live)}
         with _private_interfaces():
             self._revert({})
@@ -182,7 +229,6 @@ class Conversion:
 
     @_private_interfaces()
     def recipes(self, offered: Collection[str], live: Mapping[str, torch.Tensor]) -> list[Recipe]:
-        """How `from_pretrained` would load these names. Those that it has no use for are left."""
         from transformers import core_model_loading as loading
         from transformers.conversion_mapping import get_model_conversion_mapping
 

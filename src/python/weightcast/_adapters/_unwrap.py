@@ -5,18 +5,11 @@ from __future__ import annotations
 import torch
 from torch import nn
 
-from weightcast._errors import UsageError
-
 _WRAPPED_CHILDREN = ("_orig_mod", "_checkpoint_wrapped_module")
 
 
 def unwrap(module: nn.Module) -> nn.Module:
     """A module tree with the original names and classes, which shares all tensors and hooks."""
-    if "_fsdp_wrapped_module" in module._modules:
-        raise UsageError(
-            "FullyShardedDataParallel flattens parameters, so its shards are not boxes of them; "
-            "use fully_shard, or gather each tensor and send it with from_stream"
-        )
     if isinstance(module, nn.parallel.DistributedDataParallel | nn.DataParallel):
         return unwrap(module.module)
     for name in _WRAPPED_CHILDREN:

@@ -2,27 +2,23 @@
 
 from __future__ import annotations
 
-import sys
 from collections.abc import Callable, Sequence
 from itertools import chain
-from typing import TYPE_CHECKING, TypeGuard
 
 import torch
 from torch import nn
 
 from weightcast._adapters._cast import Cast
-from weightcast._adapters._conversion import Conversion, config_of, is_transformers_model
+from weightcast._adapters._conversion import config_of, conversion_of
 from weightcast._adapters._patchwork import Patch, Patchwork
 from weightcast._adapters._unwrap import live_tensors
+from weightcast._adapters._whole import is_dtensor, why_partial, why_unreadable
 from weightcast._devices import gpu_of
 from weightcast._errors import UsageError
 from weightcast._names import Names
 from weightcast._roles import Trainer
 from weightcast._tensors import Shard
 from weightcast._text import abridged
-
-if TYPE_CHECKING:
-    from torch.distributed.tensor import DTensor
 
 Getter = Callable[[str, torch.Tensor], torch.Tensor]
 
@@ -70,11 +66,11 @@ class _ModuleShards:
         self._get = get
         self._cast = Cast(dtype, keep_dtype)
 
-        live = live_tensors(model)
-        conversion = Conversion(model) if is_transformers_model(model) else None
-        sent = conversion.saved_names(live) if conversion else list(live)
+        live = _whole_tensors(model)
+        conversion = conversion_of(model)
+        sent = conversion.saved_names(live)
         held = {name: _held_part(name, live[name]) for name in sent}
-        self._checkpoint = conversion.as_saved(held) if conversion else held
+        self._checkpoint = conversion.as_saved(held)
         self._leave_out_complex(live, Names("ignore", ignore))
         self._cast.review(self._checkpoint)
 
@@ -86,12 +82,12 @@ class _ModuleShards:
         self._own_names = {name: own_names.get(id(live[name]), name) for name in sent}
         buffers = {id(it) for it in model.buffers()}
         self._uncast = {name for name in sent if id(live[name]) in buffers}
-        if conversion and dtype:
+        if dtype:
             self._uncast |= conversion.kept_in_float32(sent, dtype)
         self._ties = _ties_of(live, sent)
 
     def __call__(self) -> list[Shard]:
-        live = live_tensors(self._model)
+        live = _whole_tensors(self._model)
         self._check_unchanged(live)
         local = {name: self._local_tensor(name, live[name]) for name in self._own_names}
         shards = []
@@ -110,8 +106,8 @@ class _ModuleShards:
             if any(live[patch.source].is_complex() for patch in whole.patches):
                 if name not in ignore:
                     raise UsageError(
-                        f"{name} is complex, and cannot be sent; name it in `ignore`, or send "
-                        "its view_as_real with from_stream"
+                        f"{name} is complex, and cannot be sent; send its view_as_real with "
+                        "from_stream, or if training never changes it, name it in `ignore`"
                     )
                 del self._checkpoint[name]
 
@@ -134,7 +130,12 @@ class _ModuleShards:
             if _placement_of(tensor) not in (None, self._placements[name]):
                 raise UsageError(f"`get` returned {own_name} with other placements than it has")
         with torch.no_grad():
-            local: torch.Tensor = tensor.to_local() if _is_dtensor(tensor) else tensor
+            local: torch.Tensor = tensor.to_local() if is_dtensor(tensor) else tensor
+        if cause := why_unreadable(local):
+            raise UsageError(
+                f"{own_name} {cause}, so it cannot be sent; return its values as a plain tensor "
+                "from `get`, or send whole tensors with from_stream"
+            )
         if name not in self._local_shapes or _is_freed(local):
             return local
         if local.shape != self._local_shapes[name]:
@@ -144,6 +145,15 @@ class _ModuleShards:
                 "if it was resized, call from_module again"
             )
         return local.detach()
+
+
+def _whole_tensors(model: nn.Module) -> dict[str, torch.Tensor]:
+    if cause := why_partial(model, for_writing=False):
+        raise UsageError(
+            f"{cause}, so from_module cannot send it; make each whole weight, and send it with "
+            "from_stream"
+        )
+    return live_tensors(model)
 
 
 def _is_freed(tensor: torch.Tensor) -> bool:
@@ -157,18 +167,12 @@ def _hollow(patch: Patch, freed: torch.Tensor) -> torch.Tensor:
     return view
 
 
-def _is_dtensor(tensor: torch.Tensor) -> TypeGuard[DTensor]:
-    # DTensor is slow to import, and a model that has any has imported it.
-    package = sys.modules.get("torch.distributed.tensor")
-    return package is not None and isinstance(tensor, package.DTensor)
-
-
 def _placement_of(tensor: torch.Tensor) -> object:
-    return (tensor.device_mesh, tensor.placements) if _is_dtensor(tensor) else None
+    return (tensor.device_mesh, tensor.placements) if is_dtensor(tensor) else None
 
 
 def _held_part(name: str, tensor: torch.Tensor) -> Patchwork:
-    if not _is_dtensor(tensor):
+    if not is_dtensor(tensor):
         return Patchwork.whole(name, tensor.shape)
     from weightcast._adapters._dtensor import held_part
 

@@ -15,15 +15,18 @@ from weightcast import (
     Shard,
     Trainer,
     UsageError,
+    built_in_families,
     shards_of,
 )
 from weightcast._adapters.megatron._options import check_options
+from weightcast._adapters.megatron._settings import check_settings
 from weightcast._adapters.megatron._slots import Slot, find_slots, names_in
-from weightcast._adapters.megatron._tables import Config, Tables
+from weightcast._adapters.megatron._tables import Tables
 from weightcast._adapters.megatron._wrappers import finish_gathers, unwrap
 from weightcast._adapters.module import Getter
+from weightcast._config import ConfigSource, check_config, config_text, settings_of
 from weightcast._devices import gpu_of, is_same_memory
-from weightcast._names import Names
+from weightcast._names import Names, list_of_names
 from weightcast._text import abridged
 
 __all__ = ["from_megatron", "into_megatron"]
@@ -33,7 +36,7 @@ Chunks = nn.Module | Sequence[nn.Module]
 
 def from_megatron(
     chunks: Chunks,
-    config: Config,
+    config: ConfigSource,
     *,
     family: str | Family | None = None,
     get: Getter | None = None,
@@ -47,7 +50,8 @@ def from_megatron(
 
     Args:
         chunks: This rank's model, or one for each of its virtual stages, bare or wrapped.
-        config: The Hugging Face config: its folder, a dict, or a transformers config.
+        config: The Hugging Face config: its folder, a dict, or a transformers config. The
+            model must compute as it says, and engines compare it with their own.
         family: As for `Model.open`.
         get: Is given each tensor's name and the live tensor, and returns what to send in its place.
             It is called when a Broadcaster is made, and at each update and check. Names are the
@@ -57,7 +61,7 @@ def from_megatron(
     """
     wrapped = _listed(chunks)
     skipped = Names("skip", skip)
-    slots = _resolve(wrapped, config, family, skipped, receiving=False)
+    slots = _resolve(wrapped, config, family, skipped, receiving=False, has_memory=get is None)
     models, names = unwrap(wrapped), {slot.name for slot in slots}
 
     def get_shards() -> list[Shard]:
@@ -76,19 +80,21 @@ def from_megatron(
         chunks=wrapped,
         get_shards=get_shards,
         ignore=ignore,
+        config=config_text(config),
         gpu=gpu_of(tensor for chunk in wrapped for tensor in chunk.parameters()),
     )
 
 
 def into_megatron(
     chunks: Chunks,
-    config: Config,
+    config: ConfigSource,
     *,
     family: str | Family | None = None,
     engine: int | None = None,
     skip: Sequence[str] = (),
     frozen: Sequence[str] = (),
     initial_version: int | None = None,
+    config_differences: Sequence[str] = (),
     pause: Callable[[], object] | None = None,
     invalidate_caches: Callable[[], object] | None = None,
     resume: Callable[[int], object] | None = None,
@@ -100,11 +106,14 @@ def into_megatron(
     Args:
         chunks, config, family: As for `from_megatron`.
         skip: Tensors that are left alone, by Megatron's names. `*` matches any text.
+        config_differences: As for `into_module`.
         engine, frozen, initial_version, pause, invalidate_caches, resume: As in `Rollout`. The
             ranks of one engine must hold the whole model between them.
     """
     wrapped = _listed(chunks)
-    slots = _resolve(wrapped, config, family, Names("skip", skip), receiving=True)
+    slots = _resolve(wrapped, config, family, Names("skip", skip), receiving=True, has_memory=True)
+    own_config = config_text(config)
+    differences = list_of_names("config_differences", config_differences)
     for module in (module for chunk in wrapped for module in chunk.modules()):
         # Float16Module casts a router's bias, which the router rebinds at its next forward pass.
         if restore_float32 := getattr(module, "_maintain_float32_expert_bias", None):
@@ -125,6 +134,7 @@ def into_megatron(
         engine=engine,
         frozen=frozen,
         initial_version=initial_version,
+        check_config=lambda trainer: check_config(trainer, own_config, differences),
         target_ready=check_bound,
         pause=pause,
         invalidate_caches=invalidate_caches,
@@ -138,17 +148,24 @@ def _listed(chunks: Chunks) -> list[nn.Module]:
 
 def _resolve(
     chunks: Sequence[nn.Module],
-    config: Config,
+    config: ConfigSource,
     family: str | Family | None,
     skip: Names,
     *,
     receiving: bool,
+    has_memory: bool,
 ) -> list[Slot]:
     models = unwrap(chunks)
     for model in models:
         for module in (model, *model.decoder.layers):
             check_options(module.config, receiving=receiving)
-    return find_slots(models, Tables(config, family, models[0]), skip)
+    tables = Tables(config, family, models[0])
+    slots = find_slots(models, tables, skip)
+    is_built_in = tables.family in (it.name for it in built_in_families())
+    fields = settings_of(tables.config)
+    for model in models:
+        check_settings(model, fields, tables.family if is_built_in else None, has_memory=has_memory)
+    return slots
 
 
 @dataclass(kw_only=True)

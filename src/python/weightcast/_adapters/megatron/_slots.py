@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from weightcast import Box, LocalTensor, ModelError, Part, TensorSpec, UsageError
+from weightcast import Box, LocalTensor, ModelError, Part, TensorSpec, UsageError, _core
 from weightcast._adapters.megatron._tables import EMBEDDING, HEAD, Section, Tables
 from weightcast._adapters.module import Getter
 from weightcast._names import Names
@@ -149,9 +149,20 @@ class _Survey:
         if found := [f"{kind}: {abridged(names)}." for kind, names in faults.items() if names]:
             raise ModelError(
                 f"the Megatron model does not fit the {self._tables.family} config. "
-                f"{' '.join(found)} Check that the two belong together. To leave tensors out, name "
-                'them in skip, as in skip=["mtp.*"] for multi-token prediction'
+                f"{' '.join(found)} {self._advice()}"
             )
+
+    def _advice(self) -> str:
+        """`skip` is advised only for tensors that are beside a model which otherwise fits."""
+        fitting = [slot.name for slot in self.slots]
+        if cause := _core.explain_names(fitting + self._unknown, fitting + self._missing):
+            return f"The cause is that {cause}"
+        if self._missing or self._misshapen or self._wrapped:
+            return "Give the config that belongs to the model, and keep its parameters unquantised"
+        return (
+            "If engines do not compute with these tensors, name them in skip, as in "
+            'skip=["mtp.*"] for multi-token prediction'
+        )
 
 
 def _layers_per_block(model: Any) -> int:

@@ -8,18 +8,10 @@ import os
 import re
 from collections import defaultdict
 from collections.abc import Mapping
-from pathlib import Path
-from typing import Any, Protocol, TypeAlias
+from typing import Any, TypeAlias
 
-from weightcast import (
-    Family,
-    LocalTensor,
-    Model,
-    ModelError,
-    TrainerSizes,
-    UsageError,
-    built_in_families,
-)
+from weightcast import Family, LocalTensor, Model, ModelError, TrainerSizes, built_in_families
+from weightcast._config import ConfigSource, config_text
 
 EMBEDDING = "embedding.word_embeddings.weight"
 HEAD = "output_layer.weight"
@@ -27,19 +19,15 @@ HEAD = "output_layer.weight"
 _LAYER = re.compile(r"decoder\.layers\.(\d+)\.(.+)")
 
 
-class TransformersConfig(Protocol):
-    def to_dict(self) -> dict[str, Any]: ...
-
-
-Config: TypeAlias = str | os.PathLike[str] | Mapping[str, Any] | TransformersConfig
 Section: TypeAlias = dict[str, LocalTensor]
 
 
 class Tables:
     """One rank's tensors, under the names of Transformer Engine's spec with grouped experts."""
 
-    def __init__(self, config: Config, family: str | Family | None, model: Any) -> None:
-        checkpoint, self.fields = _open(config, family)
+    def __init__(self, config: ConfigSource, family: str | Family | None, model: Any) -> None:
+        self.config = config_text(config)
+        checkpoint, self.fields = _open(config, self.config, family)
         self.family = checkpoint.family
         self.tp_rank, self.tp = _coordinate(model.pg_collection.tp)
         etp_rank, etp, ep_rank, ep = 0, 1, 0, 1
@@ -71,21 +59,16 @@ def _coordinate(group: Any) -> tuple[int, int]:
     return (0, 1) if group is None else (group.rank(), group.size())
 
 
-def _open(config: Config, family: str | Family | None) -> tuple[Model, Mapping[str, Any]]:
+def _open(
+    config: ConfigSource, text: str, family: str | Family | None
+) -> tuple[Model, Mapping[str, Any]]:
     # The live model is compared with the tables, so its config need not prove the likeness.
     family = next((known for known in built_in_families() if known.name == family), family)
     if isinstance(config, str | os.PathLike):
         checkpoint = Model.open(config, family)
-        fields = json.loads(Path(config, "config.json").read_bytes())
-    elif isinstance(config, Mapping) or hasattr(config, "to_dict"):
-        fields = dict(config) if isinstance(config, Mapping) else config.to_dict()
-        text = json.dumps(fields, default=lambda value: str(value).removeprefix("torch."))
-        checkpoint = Model.parse(text, family)
     else:
-        raise UsageError(
-            f"config is a {type(config).__name__}; give the Hugging Face config, as a folder, a "
-            "dict or a transformers config"
-        )
+        checkpoint = Model.parse(text, family)
+    fields = json.loads(text)
     if fields.get("quantization_config"):
         raise ModelError(
             "the config has a quantization_config, but Megatron's weights are not quantised; give "

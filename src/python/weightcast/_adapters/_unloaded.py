@@ -1,0 +1,132 @@
+"""Finds tensors of a model that hold no true value, and that no update would write.
+
+It runs the model's own initialisation on a twin that has no memory. Where that says nothing, as
+for a module that initialises itself only in its constructor, nothing is found.
+"""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Collection, Iterator
+from typing import Any
+
+import torch
+from torch import nn
+
+from weightcast._adapters._conversion import initialiser_of, was_loaded
+from weightcast._adapters._unwrap import twin_of
+
+
+def never_loaded(model: nn.Module, parameters: Collection[torch.Tensor]) -> list[str]:
+    """The names of those of `parameters` that nothing has written since they were initialised.
+
+    torch counts the in-place writes to each tensor, and loading is one more of them.
+    """
+    asked = {id(it) for it in parameters}
+    found = []
+    for path, module, initialise in _modules(model, "", None):
+        suspects = {
+            name: tensor
+            for name, tensor in module._parameters.items()
+            if tensor is not None and id(tensor) in asked and not tensor.is_inference()
+        }
+        if not suspects:
+            continue
+        twin = _hollow(module)
+        _try(getattr(twin, "reset_parameters", None))
+        _try(initialise, twin)
+        for name, tensor in suspects.items():
+            writes = getattr(twin._parameters.get(name), "_version", 0)
+            if writes and tensor._version <= writes and not was_loaded(model, tensor):
+                found.append(path + name)
+    return found
+
+
+def wrong_constants(model: nn.Module) -> list[str]:
+    """The buffers that no checkpoint holds, and that are not what the model would compute.
+
+    `to_empty` leaves them so, and `load_state_dict` does not mend them.
+    """
+    found = []
+    for path, module, initialise in _modules(model, "", None):
+        constants = {
+            name: buffer
+            for name, buffer in module._buffers.items()
+            if buffer is not None and name in module._non_persistent_buffers_set
+        }
+        if not constants:
+            continue
+        # What comes out the same from two different fillings has been computed.
+        first, second = (_computed(module, initialise, constants, filling) for filling in (0, 1))
+        for name, buffer in constants.items():
+            is_known = name in first and name in second and torch.equal(first[name], second[name])
+            if buffer.is_meta or (is_known and not _is_rounded(buffer, first[name])):
+                found.append(path + name)
+    return found
+
+
+def _modules(module: nn.Module, path: str, initialise: Any) -> Iterator[tuple[str, nn.Module, Any]]:
+    """Each module, with the function by which transformers initialises it, or None."""
+    initialise = initialiser_of(module) or initialise
+    yield path, module, initialise
+    for name, child in module.named_children():
+        yield from _modules(child, f"{path}{name}.", initialise)
+
+
+def _computed(
+    module: nn.Module, initialise: Any, constants: dict[str, torch.Tensor], filling: int
+) -> dict[str, torch.Tensor]:
+    if initialise is None:
+        return {}
+    twin = _hollow(module)
+    for name, buffer in constants.items():
+        twin._buffers[name] = torch.full(buffer.shape, filling, dtype=buffer.dtype, device="cpu")
+    with torch.device("cpu"):
+        _try(initialise, twin)
+    made = {name: twin._buffers[name] for name in constants}
+    if any(kind in str(vars(module).get("rope_type")) for kind in ("dynamic", "longrope")):
+        # These change with the length of the input, and their originals are kept beside them.
+        made = {name: it for name, it in made.items() if "original" in name}
+    return {
+        name: it
+        for name, it in made.items()
+        if it is not None and it.is_cpu and it.shape == constants[name].shape
+    }
+
+
+def _is_rounded(held: torch.Tensor, true: torch.Tensor) -> bool:
+    """The model may have been cast to 16 bits, and back."""
+    if not held.is_floating_point():
+        return torch.equal(held.cpu(), true)
+    return torch.allclose(held.cpu().double(), true.double(), rtol=2**-6, atol=2**-23)
+
+
+def _hollow(module: nn.Module) -> nn.Module:
+    def blank(tensor: torch.Tensor) -> torch.Tensor:
+        return torch.empty(tensor.shape, dtype=tensor.dtype, device="meta")
+
+    with torch.inference_mode(False):
+        return twin_of(
+            module,
+            _parameters={
+                name: it if it is None else nn.Parameter(blank(it), requires_grad=False)
+                for name, it in module._parameters.items()
+            },
+            _buffers={
+                name: it if it is None else blank(it) for name, it in module._buffers.items()
+            },
+            _modules={
+                name: it if it is None else _hollow(it) for name, it in module._modules.items()
+            },
+            _non_persistent_buffers_set=set(module._non_persistent_buffers_set),
+            **{
+                name: blank(it) for name, it in vars(module).items() if isinstance(it, torch.Tensor)
+            },
+        )
+
+
+def _try(initialise: Any, *arguments: nn.Module) -> None:
+    """Code that cannot run without memory tells us nothing. The random stream is left as it was."""
+    if initialise is not None:
+        with contextlib.suppress(Exception), torch.random.fork_rng([]), torch.no_grad():
+            initialise(*arguments)

@@ -1,0 +1,125 @@
+"""Refuses parameters that are only a part of what their names say, or a packed form of it.
+
+Each library is known by the attributes that it sets, so none of them is imported.
+"""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Iterator, Mapping
+from typing import TYPE_CHECKING, Any, TypeGuard
+
+import torch
+from torch import nn
+
+if TYPE_CHECKING:
+    from torch.distributed.tensor import DTensor
+
+_FLATTENED = "is flattened and partitioned by FullyShardedDataParallel (unlike fully_shard)"
+# What modules call the number of ranks that share their weights.
+_RANK_COUNTS = ("tp_size", "tp_world_size")
+_MEGATRON_RANK_COUNTS = (
+    "tensor_model_parallel_size",
+    "expert_tensor_parallel_size",
+    "expert_model_parallel_size",
+    "pipeline_model_parallel_size",
+)
+# The size of a layer, and that of this rank's slice, in Megatron and the libraries derived from it.
+_SLICED_SIZES = (
+    ("output_size", "output_size_per_partition"),
+    ("out_features", "output_size_per_partition"),
+    ("input_size", "input_size_per_partition"),
+    ("in_features", "input_size_per_partition"),
+    ("num_embeddings", "num_embeddings_per_partition"),
+)
+
+
+def is_dtensor(tensor: torch.Tensor) -> TypeGuard[DTensor]:
+    # DTensor is slow to import, and a model that has any has imported it.
+    package = sys.modules.get("torch.distributed.tensor")
+    return package is not None and isinstance(tensor, package.DTensor)
+
+
+def why_partial(model: nn.Module, *, for_writing: bool) -> str | None:
+    """Names a parameter whose shape or elements are not those of the weight, with the cause."""
+    return next(_faults(model, "", for_writing, is_one_rank=False), None)
+
+
+def why_unreadable(tensor: torch.Tensor) -> str | None:
+    """The cause, if the tensor's values do not lie in its own memory."""
+    if tensor.is_meta:
+        return "is offloaded, or has not been loaded from the meta device"
+    if type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__:
+        return f"is sharded or packed inside a {type(tensor).__name__}"
+    if tensor.is_quantized or tensor.layout != torch.strided:
+        return f"is packed as {tensor.dtype if tensor.is_quantized else tensor.layout}"
+    return None
+
+
+def _faults(module: nn.Module, path: str, for_writing: bool, is_one_rank: bool) -> Iterator[str]:
+    own = vars(module)
+    is_megatron, counts = _rank_counts(own)
+    is_one_rank = all(it == 1 for it in counts) if counts else is_one_rank
+    tensors = {name: it for name, it in module._parameters.items() if it is not None}
+    is_sliced = any(own[part] < own[whole] for whole, part in _sizes_in(own))
+
+    for name, tensor in tensors.items():
+        if cause := _fault_of(tensor, for_writing, is_one_rank):
+            yield f"{path}{name} {cause}"
+        elif is_sliced and not is_dtensor(tensor):
+            yield f"{path}{name} is one rank's slice of a tensor-parallel layer"
+    where = path.removesuffix(".") or "the model"
+    if is_megatron and not is_one_rank:
+        yield f"{where} is one rank's part of a Megatron model (see docs/megatron.md)"
+    if "bucket_groups" in own and getattr(own.get("ddp_config"), "overlap_param_gather", False):
+        yield f"{where} overlaps Megatron's parameter gathers (see docs/megatron.md)"
+    if "_packed_params" in module._modules:
+        yield f"{where} is quantised and packed by torch.ao"
+    if "_fsdp_wrapped_module" in module._modules or _has_lost_parameters(own):
+        yield f"{where} {_FLATTENED}"
+
+    for name, child in module._modules.items():
+        if child is not None:
+            yield from _faults(child, f"{path}{name}.", for_writing, is_one_rank)
+
+
+def _rank_counts(own: Mapping[str, Any]) -> tuple[bool, list[int]]:
+    """Whether the module is Megatron's, and over how many ranks it says that it is spread."""
+    settings = getattr(own.get("config"), "__dict__", {})
+    if all(name in settings for name in _MEGATRON_RANK_COUNTS):
+        return True, [settings[name] or 1 for name in _MEGATRON_RANK_COUNTS]
+    return False, [own[name] for name in _RANK_COUNTS if isinstance(own.get(name), int)]
+
+
+def _sizes_in(own: Mapping[str, Any]) -> list[tuple[str, str]]:
+    return [pair for pair in _SLICED_SIZES if all(isinstance(own.get(it), int) for it in pair)]
+
+
+def _has_lost_parameters(own: Mapping[str, Any]) -> bool:
+    """FSDP leaves views of its flat parameter as plain attributes, which no state_dict lists."""
+    return any(
+        isinstance(it, torch.Tensor) and getattr(it._base, "_is_flat_param", False)
+        for it in own.values()
+    )
+
+
+def _fault_of(tensor: torch.Tensor, for_writing: bool, is_one_rank: bool) -> str | None:
+    marks = vars(tensor)
+    if isinstance(tensor, nn.UninitializedParameter):
+        return "belongs to a lazy module that has not run yet"
+    if not marks or is_dtensor(tensor):
+        return None
+    if "ds_id" in marks:
+        is_gathered = getattr(marks.get("ds_status"), "name", None) == "AVAILABLE"
+        if for_writing or not is_gathered or tensor.shape != marks.get("ds_shape"):
+            return "is partitioned by DeepSpeed ZeRO-3"
+    if marks.get("_is_flat_param") or marks.get("_fsdp_flattened"):
+        return _FLATTENED
+    has_scales = marks.get("quant_state") is not None or marks.get("SCB") is not None
+    if has_scales or ("SCB" in marks and not tensor.is_floating_point()):
+        return "is quantised and packed by bitsandbytes"
+    if marks.get("tensor_model_parallel") and not is_one_rank:
+        return "is one rank's slice of a tensor-parallel layer"
+    if marks.get("allreduce") is False and marks.get("group_name", "ep_size_1") != "ep_size_1":
+        return "belongs to experts that DeepSpeed numbers anew on each rank"
+    return None
