@@ -118,3 +118,16 @@ def test_a_derived_weight_goes_only_to_an_engine_that_derives_it_too(derive):
     with alone(wc.from_module(model), wc.into_module(engine)) as job:
         job.update(1)
     assert torch.equal(engine.layer(tokens), model.layer(tokens))
+
+
+@pytest.mark.parametrize("side", [0, 1], ids=["trainer", "engine"])
+def test_an_adapter_that_is_merged_on_one_side_is_refused(side):
+    """It would be applied twice, or never. The layers stand in for PEFT's."""
+    models = net(), net()
+    for model in models:
+        model.layer.lora_A, model.layer.merged_adapters = nn.Linear(4, 1), []
+    with alone(wc.from_module(models[0]), wc.into_module(models[1])) as job:
+        job.update(1)
+        models[side].layer.merged_adapters.append("default")
+        with pytest.raises(wc.HookError, match="unmerge_adapter"):
+            job.update(2)

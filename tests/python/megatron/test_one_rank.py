@@ -17,6 +17,7 @@ from megatron.core.distributed import (
     DistributedDataParallelConfig,
     TorchFullyShardedDataParallel,
 )
+from megatron.core.models.common.embeddings import RotaryEmbedding
 from megatron.core.transformer import MLATransformerConfig
 from megatron.core.transformer.module import Float16Module
 from models import Build, config_of
@@ -257,6 +258,90 @@ def test_multi_token_prediction_is_refused_until_it_is_skipped():
 def test_another_models_config_is_refused(family, changes, message):
     with pytest.raises(wc.ModelError, match=message):
         wc.from_megatron(build(config_of(family)), config_of(family, **changes))
+
+
+MOE = config_of("qwen3_moe")
+YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 64}
+LLAMA3 = YARN | {"rope_type": "llama3", "factor": 32.0, "low_freq_factor": 1, "high_freq_factor": 4}
+LLAMA3["original_max_position_embeddings"] = 8192
+
+
+@pytest.mark.parametrize(
+    ("config", "settings", "message"),
+    [
+        (QWEN, {"layernorm_epsilon": 1e-5}, "rms_norm_eps=1e-06 in .* layernorm_epsilon=1e-05 in"),
+        (QWEN, {"activation_func": torch.nn.functional.gelu}, "hidden_act=silu .*=gelu"),
+        (QWEN, {"window_size": (4, 0)}, "sliding_window=None"),
+        (QWEN, {"softmax_scale": 0.25}, "softmax_scale"),
+        (QWEN, {"attn_logit_softcapping": 30.0}, "attn_logit_softcapping=30"),
+        (QWEN, {"apply_residual_connection_post_layernorm": True}, "post_layernorm=True"),
+        (config_of("qwen3", rope_theta=1e6), {}, "rope_theta=1000000.0 .* rotary_base=10000.0"),
+        (config_of("qwen3", rope_scaling=dict(YARN)), {}, "rope_scaling=.*yarn"),
+        (config_of("qwen3", partial_rotary_factor=0.5), {}, "partial_rotary_factor=4"),
+        (MOE, {"moe_router_topk": 3}, "num_experts_per_tok=2 .* moe_router_topk=3"),
+        (MOE, {"moe_router_pre_softmax": True}, "norm_topk_prob=True"),
+        (MOE, {"moe_router_score_function": "sigmoid"}, "scoring_func=softmax"),
+        (DEEPSEEK, {"moe_router_topk_scaling_factor": None}, "routed_scaling_factor=2.5"),
+        (DEEPSEEK, {"moe_router_num_groups": 2, "moe_router_group_topk": 1}, "topk_group"),
+        (DEEPSEEK, {"rotary_base": 500}, "rotary_base=500"),
+        (DEEPSEEK, {"mscale_all_dim": 1.0}, "mscale_all_dim=1.0"),
+    ],
+    ids=lambda it: it if isinstance(it, str) else "",
+)
+def test_a_model_that_computes_otherwise_than_its_config_is_refused(config, settings, message):
+    model = build(config, **settings)
+    for adapter in wc.from_megatron, wc.into_megatron:
+        with pytest.raises(wc.ModelError, match=message):
+            adapter(model, config)
+
+
+def test_llama_3s_scaling_must_have_the_configs_factor():
+    config = config_of("llama", head_dim=64, rope_scaling=dict(LLAMA3))
+    model = build(config)
+    model.rotary_pos_emb = RotaryEmbedding(64, 1.0, rope_scaling=True)  # whose factor is 8
+    with pytest.raises(wc.ModelError, match=r"'factor': 32.0.* divisor=8 in"):
+        wc.from_megatron(model, config)
+    model.rotary_pos_emb = RotaryEmbedding(64, 1.0, rope_scaling=True, rope_scaling_factor=32)
+    wc.from_megatron(model, config)
+
+
+def test_deepseeks_yarn_must_be_the_configs(monkeypatch):
+    monkeypatch.setattr(torch.cuda, "current_device", lambda: "cpu")  # YaRN makes a device of it
+    with pytest.raises(wc.ModelError, match="YaRN's factor=40"):
+        wc.from_megatron(build(DEEPSEEK, rope_type="yarn"), DEEPSEEK)
+
+    scaling = YARN | {"mscale": 1.0, "mscale_all_dim": 1.0}
+    config = config_of("deepseek_v3", rope_scaling=dict(scaling))
+    settings = scaling | {"rotary_scaling_factor": 4}
+    del settings["factor"]
+    wc.from_megatron(build(config, **settings), config)
+    for option, value in ("beta_fast", 1), ("mscale", 0.5), ("mscale_all_dim", 0.0):
+        with pytest.raises(wc.ModelError, match=option):
+            wc.from_megatron(build(config, **settings | {option: value}), config)
+
+
+def test_an_engine_compares_the_config_with_its_own(model):
+    other = config_of("qwen3", rms_norm_eps=1e-5)
+    trainer, engine = wc.from_megatron(model, QWEN), build(other)
+    with pytest.raises(wc.ModelError, match="rms_norm_eps"):
+        wc.into_megatron(engine, other).check_config(trainer.config)
+    wc.into_megatron(engine, other, config_differences=["rms_*"]).check_config(trainer.config)
+
+
+def test_skip_is_not_advised_for_a_lora_adapter(model):
+    model.decoder.layers[0].mlp.linear_fc1.adapter = torch.nn.Linear(2, 2)
+    with pytest.raises(wc.ModelError, match="merge the adapter") as raised:
+        wc.from_megatron(model, QWEN)
+    assert "skip" not in str(raised.value)
+
+
+def test_from_module_takes_a_megatron_model_only_if_it_is_whole(model):
+    assert NORM in sent(wc.from_module(model))
+    for size in "tensor", "expert", "pipeline":
+        with pytest.MonkeyPatch.context() as patch:
+            patch.setattr(model.config, f"{size}_model_parallel_size", 2)
+            with pytest.raises(wc.UsageError, match="one rank's part of a Megatron model"):
+                wc.from_module(model)
 
 
 def test_an_option_that_reorders_rows_is_refused_though_every_shape_fits():

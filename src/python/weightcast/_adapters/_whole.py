@@ -56,6 +56,11 @@ def why_unreadable(tensor: torch.Tensor) -> str | None:
     return None
 
 
+def merged_adapters(model: nn.Module) -> list[str]:
+    """The PEFT layers whose base weights now include their adapters, which they do not apply."""
+    return [name for name, it in model.named_modules() if vars(it).get("merged_adapters")]
+
+
 def _faults(module: nn.Module, path: str, for_writing: bool, is_one_rank: bool) -> Iterator[str]:
     own = vars(module)
     is_megatron, counts = _rank_counts(own)

@@ -22,7 +22,7 @@ from weightcast._adapters._converted import Converted, sent_as
 from weightcast._adapters._patchwork import Patchwork
 from weightcast._adapters._unloaded import never_loaded, wrong_constants
 from weightcast._adapters._unwrap import live_tensors, unwrap
-from weightcast._adapters._whole import why_partial, why_unreadable
+from weightcast._adapters._whole import merged_adapters, why_partial, why_unreadable
 from weightcast._config import check_config
 from weightcast._devices import gpu_of, is_same_memory
 from weightcast._errors import UsageError
@@ -171,6 +171,11 @@ class _Engine:
         return parameters
 
     def check_bound(self) -> None:
+        if merged := merged_adapters(self._model):
+            raise UsageError(
+                f"{merged[0]} has its adapter merged, so it would not apply the one that an update "
+                "writes; call unmerge_adapter() first"
+            )
         live = live_tensors(self._model)
         for name in sorted(live.keys() | self._bound.keys()):
             now, then = live.get(name), self._bound.get(name)

@@ -11,8 +11,8 @@ from torch import nn
 from weightcast._adapters._cast import Cast
 from weightcast._adapters._conversion import config_of, conversion_of
 from weightcast._adapters._patchwork import Patch, Patchwork
-from weightcast._adapters._unwrap import live_tensors
-from weightcast._adapters._whole import is_dtensor, why_partial, why_unreadable
+from weightcast._adapters._unwrap import live_tensors, unwrap
+from weightcast._adapters._whole import is_dtensor, merged_adapters, why_partial, why_unreadable
 from weightcast._devices import gpu_of
 from weightcast._errors import UsageError
 from weightcast._names import Names
@@ -64,6 +64,7 @@ class _ModuleShards:
     ) -> None:
         self._model = model
         self._get = get
+        self._ignore = Names("ignore", ignore)
         self._cast = Cast(dtype, keep_dtype)
 
         live = _whole_tensors(model)
@@ -71,7 +72,7 @@ class _ModuleShards:
         sent = conversion.saved_names(live)
         held = {name: _held_part(name, live[name]) for name in sent}
         self._checkpoint = conversion.as_saved(held)
-        self._leave_out_complex(live, Names("ignore", ignore))
+        self._leave_out_complex(live)
         self._cast.review(self._checkpoint)
 
         self._placements = {name: _placement_of(tensor) for name, tensor in live.items()}
@@ -89,6 +90,7 @@ class _ModuleShards:
     def __call__(self) -> list[Shard]:
         live = _whole_tensors(self._model)
         self._check_unchanged(live)
+        self._check_unmerged()
         local = {name: self._local_tensor(name, live[name]) for name in self._own_names}
         shards = []
         for name, whole in self._checkpoint.items():
@@ -100,11 +102,11 @@ class _ModuleShards:
                 shards.append(Shard(name, tuple(whole.shape), patch.offset, view, dtype=dtype))
         return shards
 
-    def _leave_out_complex(self, live: dict[str, torch.Tensor], ignore: Names) -> None:
+    def _leave_out_complex(self, live: dict[str, torch.Tensor]) -> None:
         """No update carries one, but some models keep their rotary table as such a buffer."""
         for name, whole in list(self._checkpoint.items()):
             if any(live[patch.source].is_complex() for patch in whole.patches):
-                if name not in ignore:
+                if name not in self._ignore:
                     raise UsageError(
                         f"{name} is complex, and cannot be sent; send its view_as_real with "
                         "from_stream, or if training never changes it, name it in `ignore`"
@@ -120,6 +122,16 @@ class _ModuleShards:
         for name, tensor in live.items():
             if _placement_of(tensor) != self._placements[name]:
                 raise _outdated(f"{name} has been sharded in another way")
+
+    def _check_unmerged(self) -> None:
+        layers = set(merged_adapters(unwrap(self._model)))
+        for name in self._checkpoint if layers else ():
+            layer, is_adapter, _ = name.partition(".lora_")
+            if is_adapter and layer in layers and name not in self._ignore:
+                raise UsageError(
+                    f"{name} is also merged into its base weight, so an engine could apply it "
+                    "twice; call unmerge_adapter() first, or send what merge_and_unload() gives"
+                )
 
     def _local_tensor(self, name: str, tensor: torch.Tensor) -> torch.Tensor:
         own_name = self._own_names[name]
