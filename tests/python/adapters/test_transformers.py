@@ -254,6 +254,16 @@ def test_a_frozen_tensor_that_was_never_loaded_is_not_served(tmp_path):
         assert_same(load(offered, engine, frozen=[HEAD]).state_dict(), model.state_dict())
 
 
+def test_looking_for_unloaded_tensors_changes_none(monkeypatch):
+    """xLSTM, for one, initialises its embedding through `self`."""
+    engine = tiny("llama", seed=1)
+    before = copy_of(engine)
+    for model in engine, engine.model:
+        monkeypatch.setattr(model, "_init_weights", lambda _: engine.lm_head.weight.data.zero_())
+    alone(sending(before), wc.into_transformers(engine)).close()
+    assert_same(engine.state_dict(), before)
+
+
 def test_a_wrappers_prefix_is_named_and_nothing_harmful_is_advised():
     wrapper = torch.nn.ModuleDict({"policy": tiny("llama")})
     for frozen in [], ["policy.lm_head.weight"]:

@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import functools
 import gc
 import json
 import weakref
@@ -17,8 +18,8 @@ from megatron.core.distributed import (
     DistributedDataParallelConfig,
     TorchFullyShardedDataParallel,
 )
-from megatron.core.models.common.embeddings import RotaryEmbedding
-from megatron.core.transformer import MLATransformerConfig
+from megatron.core.models.common.embeddings import RotaryEmbedding, YarnRotaryEmbedding
+from megatron.core.transformer import MLATransformerConfig, multi_latent_attention
 from megatron.core.transformer.module import Float16Module
 from models import Build, config_of
 from te_stand_in import GroupedTensor
@@ -278,6 +279,7 @@ LLAMA3["original_max_position_embeddings"] = 8192
         (config_of("qwen3", rope_theta=1e6), {}, "rope_theta=1000000.0 .* rotary_base=10000.0"),
         (config_of("qwen3", rope_scaling=dict(YARN)), {}, "rope_scaling=.*yarn"),
         (config_of("qwen3", partial_rotary_factor=0.5), {}, "partial_rotary_factor=4"),
+        (config_of("qwen3", residual_multiplier=0.2), {}, "residual_multiplier=0.2"),
         (MOE, {"moe_router_topk": 3}, "num_experts_per_tok=2 .* moe_router_topk=3"),
         (MOE, {"moe_router_pre_softmax": True}, "norm_topk_prob=True"),
         (MOE, {"moe_router_score_function": "sigmoid"}, "scoring_func=softmax"),
@@ -306,7 +308,9 @@ def test_llama_3s_scaling_must_have_the_configs_factor():
 
 
 def test_deepseeks_yarn_must_be_the_configs(monkeypatch):
-    monkeypatch.setattr(torch.cuda, "current_device", lambda: "cpu")  # YaRN makes a device of it
+    on_cpu = functools.partial(YarnRotaryEmbedding, use_cpu_initialization=True)
+    monkeypatch.setattr(YarnRotaryEmbedding, "_set_cos_sin_cache", lambda *_, **__: None)
+    monkeypatch.setattr(multi_latent_attention, "YarnRotaryEmbedding", on_cpu)
     with pytest.raises(wc.ModelError, match="YaRN's factor=40"):
         wc.from_megatron(build(DEEPSEEK, rope_type="yarn"), DEEPSEEK)
 

@@ -8,10 +8,12 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Collection, Iterator
+from itertools import chain
 from typing import Any
 
 import torch
 from torch import nn
+from torch.overrides import TorchFunctionMode
 
 from weightcast._adapters._conversion import initialiser_of, was_loaded
 from weightcast._adapters._unwrap import twin_of
@@ -23,7 +25,7 @@ def never_loaded(model: nn.Module, parameters: Collection[torch.Tensor]) -> list
     torch counts the in-place writes to each tensor, and loading is one more of them.
     """
     asked = {id(it) for it in parameters}
-    found = []
+    found, trial = [], _Trial(model)
     for path, module, initialise in _modules(model, "", None):
         suspects = {
             name: tensor
@@ -33,8 +35,8 @@ def never_loaded(model: nn.Module, parameters: Collection[torch.Tensor]) -> list
         if not suspects:
             continue
         twin = _hollow(module)
-        _try(getattr(twin, "reset_parameters", None))
-        _try(initialise, twin)
+        trial.run(getattr(twin, "reset_parameters", None))
+        trial.run(initialise, twin)
         for name, tensor in suspects.items():
             writes = getattr(twin._parameters.get(name), "_version", 0)
             if writes and tensor._version <= writes and not was_loaded(model, tensor):
@@ -47,7 +49,7 @@ def wrong_constants(model: nn.Module) -> list[str]:
 
     `to_empty` leaves them so, and `load_state_dict` does not mend them.
     """
-    found = []
+    found, trial = [], _Trial(model)
     for path, module, initialise in _modules(model, "", None):
         constants = {
             name: buffer
@@ -57,7 +59,7 @@ def wrong_constants(model: nn.Module) -> list[str]:
         if not constants:
             continue
         # What comes out the same from two different fillings has been computed.
-        first, second = (_computed(module, initialise, constants, filling) for filling in (0, 1))
+        first, second = (_computed(module, initialise, constants, it, trial) for it in (0, 1))
         for name, buffer in constants.items():
             is_known = name in first and name in second and torch.equal(first[name], second[name])
             if buffer.is_meta or (is_known and not _is_rounded(buffer, first[name])):
@@ -74,7 +76,11 @@ def _modules(module: nn.Module, path: str, initialise: Any) -> Iterator[tuple[st
 
 
 def _computed(
-    module: nn.Module, initialise: Any, constants: dict[str, torch.Tensor], filling: int
+    module: nn.Module,
+    initialise: Any,
+    constants: dict[str, torch.Tensor],
+    filling: int,
+    trial: _Trial,
 ) -> dict[str, torch.Tensor]:
     if initialise is None:
         return {}
@@ -82,7 +88,7 @@ def _computed(
     for name, buffer in constants.items():
         twin._buffers[name] = torch.full(buffer.shape, filling, dtype=buffer.dtype, device="cpu")
     with torch.device("cpu"):
-        _try(initialise, twin)
+        trial.run(initialise, twin)
     made = {name: twin._buffers[name] for name in constants}
     if any(kind in str(vars(module).get("rope_type")) for kind in ("dynamic", "longrope")):
         # These change with the length of the input, and their originals are kept beside them.
@@ -125,8 +131,21 @@ def _hollow(module: nn.Module) -> nn.Module:
         )
 
 
-def _try(initialise: Any, *arguments: nn.Module) -> None:
-    """Code that cannot run without memory tells us nothing. The random stream is left as it was."""
-    if initialise is not None:
-        with contextlib.suppress(Exception), torch.random.fork_rng([]), torch.no_grad():
-            initialise(*arguments)
+class _Trial(TorchFunctionMode):
+    """Runs initialisation on a twin, and stops any that reaches for the model's own tensors."""
+
+    def __init__(self, model: nn.Module) -> None:
+        self._real = {id(it) for it in chain(model.parameters(), model.buffers())}
+
+    def run(self, initialise: Any, *arguments: nn.Module) -> None:
+        """Code that fails tells us nothing more. The random stream is left as it was."""
+        if initialise is not None:
+            with contextlib.suppress(Exception), torch.random.fork_rng([]), torch.no_grad(), self:
+                initialise(*arguments)
+
+    def __torch_function__(
+        self, func: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        if any(id(it) in self._real for it in chain(args, (kwargs or {}).values())):
+            raise RuntimeError("this initialisation is not confined to the module that it is given")
+        return func(*args, **(kwargs or {}))

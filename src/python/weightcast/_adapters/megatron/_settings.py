@@ -35,6 +35,7 @@ _OFF_IN_BUILT_IN_FAMILIES = (
     "activation_func_tanh_clamp_scale_linear",
     "moe_apply_probs_on_input",
 )
+_MULTIPLIERS = ("embedding_multiplier", "residual_multiplier", "logits_scaling", "logit_scale")
 # What these models do whether or not their configs say so.
 _IMPLIED: dict[str | None, dict[str, Any]] = {
     "mixtral": {"scoring_func": "softmax", "norm_topk_prob": True},
@@ -100,9 +101,14 @@ def _layer_pairs(settings: Any, fields: Fields, family: str | None) -> Iterator[
                 yield _Pair("model_type", family, option, built)
         if settings.softmax_type != "vanilla":
             yield _Pair("model_type", family, "softmax_type", settings.softmax_type)
-        if settings.softmax_scale is not None and not settings.multi_latent_attention:
-            size = round(settings.softmax_scale**-2, 3)
-            yield _Pair("head_dim", settings.kv_channels, "softmax_scale**-2", size)
+        for field in _MULTIPLIERS:  # as when Llama's family is given for Granite
+            yield from _stated(fields, field, "the multiplier", 1)
+        yield from _stated(fields, "final_logit_softcapping", "the soft cap", None)
+        if not settings.multi_latent_attention:
+            usual = settings.kv_channels**-0.5
+            stated = fields.get("attention_multiplier") or usual
+            built = settings.softmax_scale or usual
+            yield _Pair("attention's scale", f"{stated:.4g}", "softmax_scale", f"{built:.4g}")
 
 
 def _attention_pairs(layer: Any, fields: Fields, longest: int) -> Iterator[_Pair]:
