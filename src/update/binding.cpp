@@ -26,6 +26,12 @@ void check_reachable(const std::string& name, const at::Tensor& tensor, std::opt
                           gpu ? text(" and cuda:", *gpu) : " alone",
                           "; move it, or set Options::gpu"));
   }
+  if (tensor.is_view() && tensor._base().has_storage() &&
+      !tensor._base().storage().is_alias_of(tensor.storage())) {
+    throw UsageError(text(name, " is a view of a tensor that has since moved to other memory, as ",
+                          "`model.to()` moves it; use from_module and into_module, or get_shards, ",
+                          "or make new Broadcasters"));
+  }
   const std::size_t needed = (tensor.storage_offset() * tensor.itemsize()) + span_bytes(tensor);
   if (tensor.numel() > 0 && (tensor.storage().nbytes() < needed || !tensor.storage().data())) {
     throw UsageError(text(name, " needs ", needed, " bytes but its storage has ",

@@ -15,7 +15,8 @@ using BoundCopy = device::Digester::Term;
 
 [[nodiscard]] device::CopyTable table_of(std::span<const BoundCopy> copies);
 
-/// Throws UsageError unless the tensor's elements are in memory that this rank can reach.
+/// Throws UsageError unless the tensor's elements are in memory that this rank can reach, and that
+/// the tensor of which it is a view still has.
 void check_reachable(const std::string& name, const at::Tensor& tensor, std::optional<int> gpu);
 
 /// Throws UsageError unless a tensor of the one dtype can travel as the other.

@@ -48,6 +48,12 @@ weightcast_add_rank_tests(staging
   RANKS 3
   GLOO_RANKS 3)
 
+weightcast_add_rank_tests(guards
+  SOURCES guard_test.cpp
+  LINK update_support
+  RANKS 3
+  GPU_RANKS 3)
+
 weightcast_add_rank_tests(survival
   SOURCES survival_test.cpp
   LINK update_support nlohmann_json::nlohmann_json

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
 
-from bench.figures import Figure, mebibytes
+from bench.figures import Figure, Times, mebibytes
 from bench.testbed import Run, Testbed, Work, program, records_of
 
 LLAMA = "llama-256mib"
@@ -41,6 +41,9 @@ def dense(testbed: Testbed) -> Iterator[Figure]:
     work = f"`{DENSE.trainer}` to `{DENSE.rollout}`"
     evidence = f"{run}; the limit is {least}"
     yield Figure(work, ratio(run, least), OF_LIMIT, evidence, at_most=1.05, bar="weightcast")
+    prepare = Times([step["phases"]["prepare"] for step in run.steps])
+    share = 100 * prepare.median / run.times().median
+    yield Figure("Preparing, with the guards", share, "% of that update", prepare, at_most=2)
     run = testbed.sync(DENSE, "--schedule", "broadcast")
     yield Figure("The same, `--schedule broadcast`", ratio(run, least), OF_LIMIT, run)
 

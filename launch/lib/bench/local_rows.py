@@ -13,17 +13,27 @@ from bench.link_rows import LLAMA
 from bench.testbed import MODELS, Testbed, Work, program
 
 WAVE_BYTES = 64 * MIB
+OF_MEMCPY = "x one `memcpy`"
 
 
 def host(testbed: Testbed) -> Iterator[Figure]:
     size, count = (4 * MIB, 200) if testbed.is_tiny else (1024 * MIB, 20_000)
     # These steps are short, and the machine's other work shows in them.
     steps = testbed.within_host(2, program("memcpys", size, count, 5 * testbed.steps))
-    memcpy, few, many = (Times([step[key] for step in steps]) for key in ("memcpy", "few", "many"))
-    work, evidence = f"2 ranks on one host, {size // MIB} MiB", f"{few}; `memcpy`, {memcpy}"
-    yield Figure(work, few.median / memcpy.median, "x one `memcpy`", evidence, at_most=1.5)
+    times = {key: Times([step[key] for step in steps]) for key in steps[0]}
+    memcpy, few, many = times["memcpy"], times["few pause"], times["many pause"]
+    work = f"The pause for 2 ranks on one host, {size // MIB} MiB"
+    evidence = f"{few}; `memcpy`, {memcpy}"
+    yield Figure(work, few.median / memcpy.median, OF_MEMCPY, evidence, at_most=1.5)
     work = f"The same as {count:,} tensors"
     yield Figure(work, many.median / few.median, "x as long", many, at_most=1.25)
+    for job, work in {
+        "few": "Preparing, with the guards, before that pause",
+        "many": f"The same as {count:,} tensors",
+        "cast": "The same bytes as float32, sent as bfloat16",
+    }.items():
+        prepare = times[f"{job} prepare"]
+        yield Figure(work, prepare.median / memcpy.median, OF_MEMCPY, prepare, at_most=0.6)
 
 
 def memory(testbed: Testbed) -> Iterator[Figure]:

@@ -46,6 +46,12 @@ class Bucket {
   void pack() const { slot_->pack(table_); }
   void unpack() const { slot_->unpack(table_, await); }
   void add_to(device::Digester& digester) const { digester.add({&term_, 1}); }
+  void scan_in(device::Digester& digester) const {
+    device::Digester::Term term = term_;
+    term.copy.is_scanned = true;
+    term.copy.kept = term.copy.packed;
+    digester.add({&term, 1});
+  }
 
   // The references are ATen's copies of the first values, and the host's digest.
   void check_packed() const { check_same("a bucket", bench_.operand(packed_), as_packed()); }
@@ -124,11 +130,12 @@ Measurement time_unpack(const Sweep& sweep) {
   return measurement;
 }
 
+template <auto Add>
 Measurement time_digest(const Sweep& sweep) {
   const auto digester = sweep.device->make_digester();
   std::vector<std::uint64_t> digests;
   const Measurement measurement =
-      sweep.time([&](const Bucket& bucket) { bucket.add_to(*digester); },
+      sweep.time([&](const Bucket& bucket) { (bucket.*Add)(*digester); },
                  [&] { digests = digester->collect(await); });
   for (std::size_t i = 0; i < sweep.buckets.size(); ++i) {
     sweep.buckets[i].check_digest(digests.at(i));
@@ -144,7 +151,8 @@ struct Operation {
 constexpr auto kOperations = std::to_array<Operation>({
     {"pack", time_pack},
     {"unpack", time_unpack},
-    {"digest", time_digest},
+    {"digest", time_digest<&Bucket::add_to>},
+{"scan", time_digest<&Bucket::scan_in>},
 });
 
 }  // namespace

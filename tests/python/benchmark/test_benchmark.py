@@ -38,7 +38,7 @@ def test_the_dense_update_crosses_the_links_and_reaches_the_page_and_the_plot(tm
     assert re.fullmatch(r"before\n.*\nafter\n", text, re.DOTALL)
     assert "stale" not in text
     assert rows_of(text) == rows_of(result.stdout)
-    relay, broadcast = (float(re.search(r"([\d.]+) MiB", row[3])[1]) for row in rows_of(text))
+    relay, broadcast = (float(re.search(r"([\d.]+) MiB", row[3])[1]) for row in rows_of(text)[::2])
     assert SHARD_MIB <= relay < broadcast
     labels = ElementTree.parse(page.with_suffix(".svg")).getroot().itertext()
     assert "weightcast" in labels
@@ -49,7 +49,7 @@ def test_every_other_row_runs():
     result = benchmark(*(f"--row={name}" for name in names))
     assert result.returncode == 0, result.stderr
     figures = [float(row[1].split()[0]) for row in rows_of(result.stdout)]
-    assert len(figures) == 23
+    assert len(figures) == 26
     assert min(figures) > 0
 
 

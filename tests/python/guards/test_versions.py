@@ -58,3 +58,16 @@ def test_engines_that_freeze_everything_are_refused():
     trainer, rollout = sending(tensors(1), ignore=["*"]), taking(tensors(0), frozen=["*"])
     with pytest.raises(wc.PlanError, match="frozen all"), job([trainer], [rollout]):
         pass
+
+
+@pytest.mark.parametrize("side", ["trainer", "engine"])
+def test_views_that_a_model_has_left_behind_are_refused(side):
+    models = {"trainer": torch.nn.Linear(4, 4), "engine": torch.nn.Linear(4, 4)}
+    source, target = ({"a": it.weight[:2], "b": it.weight[2:]} for it in models.values())
+    with job([sending(source)], [taking(target)]) as it:
+        it.update(1)
+        models[side].double().float()
+        for call in (lambda: it.update(2), it.check):
+            with pytest.raises(wc.Error, match="has since moved to other memory"):
+                call()
+        assert it.versions() == [1]

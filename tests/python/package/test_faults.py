@@ -180,3 +180,17 @@ def test_a_tensors_name_stays_text_in_the_error_and_the_trace(tmp_path):
     assert name in str(caught.value)
     events = json.loads(options.trace.read_text(encoding="utf-8"))["traceEvents"]
     assert any(name in event.get("args", {}).get("fault", "") for event in events)
+
+
+def test_a_service_that_ends_on_a_foreign_exception_closes_the_gate_and_says_so():
+    errors = []
+    rollout = sample.rollout(target_ready=sample.raising(SystemExit(3)))
+    with sample.pair(sample.trainer(), rollout) as (source, engine):
+        service = engine.serve(on_error=errors.append)
+        with pytest.raises(wc.HookError):
+            source.update(1)
+        with pytest.raises(wc.ClosedError), engine.gate.enter(ranks.PATIENCE):
+            pass
+        with pytest.raises(SystemExit):
+            service.join()
+    assert [type(it) for it in errors] == [wc.ClosedError]

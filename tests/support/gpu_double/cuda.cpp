@@ -139,7 +139,10 @@ bool output_is_sound(const kernels::CopyLaunch& launch) {
 /// Atomic additions need the GPU's own memory.
 bool output_is_sound(const kernels::DigestLaunch& launch) {
   return require(gpu::on_gpu(launch.sums, launch.grid.size * sizeof(std::uint64_t)),
-                 "a kernel's sums are not in GPU memory");
+                 "a kernel's sums are not in GPU memory") &&
+         require(launch.flaws == nullptr ||
+                     gpu::on_gpu(launch.flaws, launch.grid.size * sizeof(kernels::Flaws)),
+                 "a kernel's flaws are not in GPU memory");
 }
 
 /// Looks when the kernel runs, not when it is launched, to catch what was freed in between.
