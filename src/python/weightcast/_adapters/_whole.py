@@ -66,12 +66,11 @@ def _faults(module: nn.Module, path: str, for_writing: bool, is_one_rank: bool) 
     is_megatron, counts = _rank_counts(own)
     is_one_rank = all(it == 1 for it in counts) if counts else is_one_rank
     tensors = {name: it for name, it in module._parameters.items() if it is not None}
-    is_sliced = any(own[part] < own[whole] for whole, part in _sizes_in(own))
 
     for name, tensor in tensors.items():
         if cause := _fault_of(tensor, for_writing, is_one_rank):
             yield f"{path}{name} {cause}"
-        elif is_sliced and not is_dtensor(tensor):
+        elif _is_sliced(own) and not is_dtensor(tensor):
             yield f"{path}{name} is one rank's slice of a tensor-parallel layer"
     where = path.removesuffix(".") or "the model"
     if is_megatron and not is_one_rank:
@@ -96,16 +95,15 @@ def _rank_counts(own: Mapping[str, Any]) -> tuple[bool, list[int]]:
     return False, [own[name] for name in _RANK_COUNTS if isinstance(own.get(name), int)]
 
 
-def _sizes_in(own: Mapping[str, Any]) -> list[tuple[str, str]]:
-    return [pair for pair in _SLICED_SIZES if all(isinstance(own.get(it), int) for it in pair)]
+def _is_sliced(own: Mapping[str, Any]) -> bool:
+    sizes = [(own[part], own.get(whole)) for whole, part in _SLICED_SIZES if part in own]
+    return any(isinstance(a, int) and isinstance(b, int) and a < b for a, b in sizes)
 
 
 def _has_lost_parameters(own: Mapping[str, Any]) -> bool:
     """FSDP leaves views of its flat parameter as plain attributes, which no state_dict lists."""
-    return any(
-        isinstance(it, torch.Tensor) and getattr(it._base, "_is_flat_param", False)
-        for it in own.values()
-    )
+    views = [it for it in own.values() if type(it) is torch.Tensor]
+    return any(getattr(it._base, "_is_flat_param", False) for it in views)
 
 
 def _fault_of(tensor: torch.Tensor, for_writing: bool, is_one_rank: bool) -> str | None:

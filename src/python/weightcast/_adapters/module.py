@@ -73,6 +73,9 @@ class _ModuleShards:
         held = {name: _held_part(name, live[name]) for name in sent}
         self._checkpoint = conversion.as_saved(held)
         self._leave_out_complex(live)
+        self._adapters = [
+            it for it in self._checkpoint if ".lora_" in it and it not in self._ignore
+        ]
         self._cast.review(self._checkpoint)
 
         self._placements = {name: _placement_of(tensor) for name, tensor in live.items()}
@@ -124,10 +127,11 @@ class _ModuleShards:
                 raise _outdated(f"{name} has been sharded in another way")
 
     def _check_unmerged(self) -> None:
+        if not self._adapters:
+            return
         layers = set(merged_adapters(unwrap(self._model)))
-        for name in self._checkpoint if layers else ():
-            layer, is_adapter, _ = name.partition(".lora_")
-            if is_adapter and layer in layers and name not in self._ignore:
+        for name in self._adapters:
+            if name.partition(".lora_")[0] in layers:
                 raise UsageError(
                     f"{name} is also merged into its base weight, so an engine could apply it "
                     "twice; call unmerge_adapter() first, or send what merge_and_unload() gives"
