@@ -173,21 +173,24 @@ void Coordinator::advance(Time now) {
   if (mind_replicas(now)) {
     return;
   }
-  if (is_among_trainers() || phase_ == Phase::resume || phase_ == Phase::compare) {
-    conclude(std::nullopt, now);
-    return;
-  }
   if (phase_ == Phase::prepare) {
     const auto any = [&](bool Answer::* flag) {
       return std::ranges::any_of(answers_, [&](const auto& it) { return it.second.*flag; });
     };
     const bool reconnect = any(&Answer::disconnected);
-    optional_ = {.reconnect = reconnect, .handshake = reconnect || any(&Answer::has_new_links)};
+    optional_ = {.read = any(&Answer::has_streams),
+                 .reconnect = reconnect,
+                 .handshake = reconnect || any(&Answer::has_new_links)};
     switchboard_ = Switchboard(answers_);
   } else if (phase_ == Phase::invite) {
     invitations_ = answers_;
   }
-  give_order(next_phase(), now);
+  const Phase next = next_phase();
+  if (next == phase_ || (is_among_trainers() && next != Phase::read)) {
+    conclude(std::nullopt, now);
+  } else {
+    give_order(next, now);
+  }
 }
 
 std::optional<Verdict> Coordinator::find_objection() const {

@@ -143,9 +143,10 @@ struct Answer {
   std::vector<Checksum> checksums = {};  ///< in `transfer`
   Tally tally = {};                      ///< in `resume`
   std::uint64_t plan = 0;                ///< in `prepare`: its digest
+  bool has_streams = false;              ///< in `prepare`
   /// In `prepare`: the versions of which this rank holds what the update leaves, if it leaves any.
   std::vector<Version> bases = {};
-  Comparisons comparisons = {};  ///< in `prepare`, or in `transfer` if any rank streams
+  Comparisons comparisons = {};  ///< in the phase in which the last shard or item is read
 };
 
 struct Drop {
@@ -224,7 +225,7 @@ struct Letter {
 [[nodiscard]] Message unseal(JobId job, std::span<const std::byte> bytes);
 
 constexpr Request::Kind last_enumerator(Request::Kind /*unused*/) { return Request::Kind::errand; }
-auto fields(Is<OptionalPhases> auto& it) { return std::tie(it.reconnect, it.handshake); }
+auto fields(Is<OptionalPhases> auto& it) { return std::tie(it.read, it.reconnect, it.handshake); }
 auto fields(Is<Stamp> auto& it) { return std::tie(it.attempt, it.epoch); }
 auto fields(Is<Request> auto& it) { return std::tie(it.kind, it.version, it.subset, it.traced); }
 auto fields(Is<Charter> auto& it) { return std::tie(it.team, it.records, it.first_record); }
@@ -246,7 +247,7 @@ auto fields(Is<Tally> auto& it) {
 auto fields(Is<Answer> auto& it) {
   return std::tie(it.stamp, it.phase, it.fault, it.busy_seconds, it.spans, it.disconnected,
                   it.has_new_links, it.delta, it.payload, it.invitation, it.steps, it.checksums,
-                  it.tally, it.plan, it.bases, it.comparisons);
+                  it.tally, it.plan, it.has_streams, it.bases, it.comparisons);
 }
 auto fields(Is<Drop> auto& it) { return std::tie(it.engine_number, it.ranks, it.reason); }
 auto fields(Is<Account> auto& it) {

@@ -1,12 +1,12 @@
 // The steps of an update, and their order.
 //
-//   in place:  prepare, [invite, connect], hold, pause, [handshake], transfer | resume
-//   staged:    prepare, [invite, connect], [handshake], transfer, hold, pause | resume
+//   in place:  prepare, [read], [invite, connect], hold, pause, [handshake], transfer | resume
+//   staged:    prepare, [read], [invite, connect], [handshake], transfer, hold, pause | resume
 //
 // The answers before the bar are the vote, and the order to resume is the commit. The phases in
-// brackets run only when the transport needs them, and no weight is invalidated before they end.
-// A check is `prepare` and `compare`. A validation or an errand is a `prepare` among the trainer's
-// ranks alone.
+// brackets run only when a stream or the transport needs them, and no weight is invalidated before
+// they end. A check is `prepare` and `compare`. A validation is `prepare` and `[read]` among the
+// trainer's ranks alone, and an errand is their `prepare`.
 #pragma once
 
 #include <algorithm>
@@ -20,6 +20,7 @@ namespace weightcast::protocol {
 
 enum class Phase : std::uint8_t {
   prepare,    ///< plan, and scan the source; engines are still generating
+  read,       ///< read and scan the first wave of each stream
   invite,     ///< say how to be reached
   connect,    ///< make a new connection, which launches no kernel
   hold,       ///< admit no new step, and count the steps so far
@@ -34,21 +35,21 @@ constexpr Phase last_enumerator(Phase /*unused*/) { return Phase::compare; }
 
 /// Which of the optional phases an update has. Until `prepare` is over, it may have all of them.
 struct OptionalPhases {
+  bool read = true;       ///< some trainer rank streams
   bool reconnect = true;  ///< some rank has no connection, so all make a new one
   bool handshake = true;  ///< some rank has a link that its connection has never used
 
   [[nodiscard]] constexpr bool skips(Phase phase) const {
-    return phase == Phase::handshake
-               ? !handshake
-               : !reconnect && (phase == Phase::invite || phase == Phase::connect);
+    return (phase == Phase::read && !read) || (phase == Phase::handshake && !handshake) ||
+           ((phase == Phase::invite || phase == Phase::connect) && !reconnect);
   }
 };
 
-[[nodiscard]] constexpr std::array<Phase, 8> course_of(Mode mode) {
+[[nodiscard]] constexpr std::array<Phase, 9> course_of(Mode mode) {
   using enum Phase;
   return mode == Mode::staged
-             ? std::array{prepare, invite, connect, handshake, transfer, hold, pause, resume}
-             : std::array{prepare, invite, connect, hold, pause, handshake, transfer, resume};
+             ? std::array{prepare, read, invite, connect, handshake, transfer, hold, pause, resume}
+             : std::array{prepare, read, invite, connect, hold, pause, handshake, transfer, resume};
 }
 
 /// The last phase of an update or a check is followed by itself.
@@ -83,7 +84,7 @@ struct OptionalPhases {
 /// Completes "while ...".
 [[nodiscard]] constexpr std::string_view doing(Phase phase) {
   constexpr auto kWords = std::to_array<std::string_view>(
-      {"preparing", "reconnecting", "connecting", "holding the gate", "pausing",
+      {"preparing", "reading ahead", "reconnecting", "connecting", "holding the gate", "pausing",
        "reaching its peers", "transferring", "resuming", "comparing digests"});
   return kWords.at(static_cast<std::size_t>(phase));
 }

@@ -3,8 +3,8 @@ weightcast_add_room(update
           job.cpp pending.cpp setup.cpp update.cpp
           meeting/admission.cpp meeting/assembly.cpp meeting/directory.cpp meeting/meeting.cpp
           pipeline/courier.cpp pipeline/deltas.cpp pipeline/neighbours.cpp pipeline/patch.cpp
-          pipeline/pipeline.cpp pipeline/readiness.cpp pipeline/transfer.cpp pipeline/wire.cpp
-          reports/report.cpp reports/trace.cpp
+          pipeline/pipeline.cpp pipeline/readiness.cpp pipeline/transfer.cpp pipeline/waves.cpp
+          pipeline/wire.cpp reports/report.cpp reports/trace.cpp
           rollout/aliases.cpp rollout/digest_sums.cpp rollout/engine.cpp rollout/gate.cpp
           rollout/host_pages.cpp rollout/opening.cpp rollout/sleeper.cpp rollout/stash.cpp
           rollout/target.cpp rollout/twins.cpp rollout/unrounded.cpp

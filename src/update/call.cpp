@@ -3,6 +3,7 @@
 #include <utility>
 
 #include "base/text.hpp"
+#include "update/pipeline/waves.hpp"
 #include "update/user_code.hpp"
 
 namespace weightcast::update {
@@ -56,6 +57,10 @@ Snapshot& Call::take_snapshot(const plan::Itinerary& itinerary, Courier& courier
       return *snapshot_;
     }
   }
+  if (has_read_ahead_) {
+    forget_source();  // it kept the items that another plan sends
+    begin_source();
+  }
   auto fresh = std::make_unique<Snapshot>(itinerary.probes, *job_.scanner, *job_.source, job_.rank);
   if (!job_.source->streams()) {
     const device::Await await = for_events(courier.waiter());
@@ -68,6 +73,12 @@ Snapshot& Call::take_snapshot(const plan::Itinerary& itinerary, Courier& courier
   }
   snapshot_ = std::move(fresh);
   return *snapshot_;
+}
+
+void Call::read_ahead(const plan::Itinerary& itinerary, Courier& courier) {
+  if (job_.source->streams() && !std::exchange(has_read_ahead_, true)) {
+    read_wave(job_, itinerary, 1, *snapshot_, courier);
+  }
 }
 
 void Call::confirm(std::uint64_t packed, Courier& courier) {
@@ -93,6 +104,7 @@ void Call::forget_source() {
   if (std::exchange(has_begun_, false)) {
     job_.source->forget();
   }
+  has_read_ahead_ = false;
   source_written_.reset();
   snapshot_.reset();
 }
@@ -162,7 +174,7 @@ bool Call::others_read_on(const protocol::Outcome& outcome) const {
                                job_.crew->team.trains(outcome.fault->rank);
   return !trainer_is_lost &&
          (request_.kind == Request::Kind::check ||
-          has_begun(outcome.reached, protocol::Phase::transfer, job_.options().mode));
+          has_begun(outcome.reached, protocol::Phase::read, job_.options().mode));
 }
 
 }  // namespace weightcast::update

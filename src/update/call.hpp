@@ -32,8 +32,10 @@ class Call {
   /// Returns once the source can be read. An update that starts over calls it again.
   void prepare(const protocol::Request& announced, Courier& courier);
   /// Makes sure of a snapshot for this plan, and throws WeightsError for what it shows. That of a
-  /// stream is left for the transfer to fill.
+  /// stream is filled as it is read.
   Snapshot& take_snapshot(const plan::Itinerary& itinerary, Courier& courier);
+  /// Reads a stream's first wave, unless a validation has. A run that has diverged shows there.
+  void read_ahead(const plan::Itinerary& itinerary, Courier& courier);
   /// After the transfer, throws WeightsError unless what was sent is what the snapshot shows.
   void confirm(std::uint64_t packed, Courier& courier);
   void free_source() const { free_source_(); }
@@ -54,6 +56,7 @@ class Call {
   std::function<void()> free_source_ = [] {};
   bool has_awaited_ = false;
   bool has_begun_ = false;
+  bool has_read_ahead_ = false;
   bool overlaps_trainer_ = false;  // which may then change its weights at any time
   std::exception_ptr failure_;
   // Both from when the source is begun until it is forgotten.

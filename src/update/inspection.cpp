@@ -138,8 +138,7 @@ class Inspection {
       throw PlanError(
           text(held.parameter.name, " on rank ", job_.rank, " is cast or has a lossy ",
                "layout, so it can be checked only after an update has written it, and ",
-               "until an engine that holds it in another way joins or leaves; send it, ",
-               "or declare it frozen"));
+               "until an engine that holds it in another way joins or leaves; send it first"));
     }
   }
 

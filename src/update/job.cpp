@@ -49,7 +49,7 @@ Job::Job(World::Backend& backend, std::optional<Trainer> trainer, std::optional<
   const auto take_trainer = [&] {
     if (trainer && trainer->stream && options_.delta) {
       throw UsageError(
-          "a Stream is read only once engines have paused, too late for a delta; "
+          "most of a Stream is read once engines have paused, too late for a delta; "
           "give shards, or turn delta off");
     }
     if (trainer) {

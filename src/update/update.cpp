@@ -151,6 +151,9 @@ class Update {
       case Phase::prepare:
         prepare(order, answer);
         break;
+      case Phase::read:
+        read_ahead(answer);
+        break;
       case Phase::invite:
         answer.payload = job_.crew->neighbours.address();
         if (job_.rank == job_.member->rules().coordinator) {
@@ -243,12 +246,23 @@ class Update {
   void plan_and_scan(Answer& answer) {
     itinerary_ = &job_.crew->itinerary(request_.subset);
     answer.plan = itinerary_->plan_digest;
+    answer.has_streams = !itinerary_->stream_ends.empty();
     if (call_ != nullptr) {
       const Timeline::Scope span(timeline_, "scan");
       snapshot_ = &call_->take_snapshot(*itinerary_, courier());
       if (itinerary_->stream_ends.empty()) {
         answer.comparisons = snapshot_->comparisons(job_.roster());
       }
+    }
+  }
+
+  void read_ahead(Answer& answer) {
+    if (call_ == nullptr) {
+      return;
+    }
+    call_->read_ahead(*itinerary_, courier());
+    if (itinerary_->stream_ends.size() == 1) {
+      answer.comparisons = snapshot_->comparisons(job_.roster());
     }
   }
 
@@ -316,7 +330,7 @@ class Update {
       return;
     }
     call_->confirm(transferred_.packed.value_or(0) - transferred_.quantised, courier());
-    if (!itinerary_->stream_ends.empty()) {
+    if (itinerary_->stream_ends.size() > 1) {
       answer.comparisons = snapshot_->comparisons(job_.roster());
     } else if (!order.may_start_over) {
       call_->free_source();

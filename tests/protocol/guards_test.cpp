@@ -46,8 +46,8 @@ TEST(Guards, AnEngineThatMissedACommitStillHoldsTheRestOfThatVersion) {
 
 TEST(Guards, ReplicasThatDifferStartOverOnceAndAreNamedFromThenOn) {
   for (const Mode mode : {Mode::in_place, Mode::staged}) {
-    for (const Phase phase : {Phase::prepare, Phase::transfer}) {
-      Cluster cluster({.mode = mode});
+    for (const Phase phase : {Phase::prepare, Phase::read, Phase::transfer}) {
+      Cluster cluster({.mode = mode, .streams = true});
       for (const std::uint64_t rank : {0, 1}) {
         answer_with(cluster[static_cast<int>(rank)], phase, [=](const Order& order, Answer& it) {
           it.comparisons.replicas = {{5, order.stamp.epoch == 0 ? "" : "norm", rank}, {6, "", 9}};

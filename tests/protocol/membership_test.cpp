@@ -20,7 +20,7 @@ auto drop_of(int number, const std::vector<int>& ranks, const std::string& reaso
 TEST(Dropping, TheWholeEngineGoesAndTheOthersFinish) {
   for (const Mode mode : {Mode::in_place, Mode::staged}) {
     for (const Phase phase : course_of(mode)) {
-      Cluster cluster({.mode = mode, .min_engines = 1});
+      Cluster cluster({.mode = mode, .min_engines = 1, .streams = true});
       cluster[4].release();  // or nobody is invited
       when(cluster[3], phase, [&](Rank& it) { it.freeze(cluster.scene.now + (4 * kTimeout)); });
       const Account account = cluster.attempt().account;

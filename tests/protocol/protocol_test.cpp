@@ -46,7 +46,7 @@ TEST(Protocol, ASilentRankIsNamedWithItsHostAndThePhase) {
   for (const Mode mode : {Mode::in_place, Mode::staged}) {
     for (const Phase phase : course_of(mode)) {
       for (const int victim : {0, 1, 3}) {
-        Cluster cluster({.mode = mode});
+        Cluster cluster({.mode = mode, .streams = true});
         cluster[2].release();  // or nobody is invited
         // The coordinator falls silent once rank 4 has its order, and the others before they
         // answer.

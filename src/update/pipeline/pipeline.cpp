@@ -60,7 +60,7 @@ class Pipeline {
       return false;
     }
     wave_ = visit.wave;
-    work_.begin_wave(std::ranges::equal_range(visits_, wave_, {}, &plan::Visit::wave));
+    work_.begin_wave(wave_);
     return true;
   }
 

@@ -15,7 +15,7 @@ struct BucketWork {
   std::function<void(const plan::Visit&, device::Slot&)> pack;     ///< those that start here
   std::function<void(const plan::Visit&, device::Slot&)> deliver;  ///< those that it keeps
   /// If given, runs before each wave's visits, once the earlier ones are over and the wire is idle.
-  std::function<void(std::span<const plan::Visit>)> begin_wave = {};
+  std::function<void(plan::Index wave)> begin_wave = {};
 };
 
 /// Takes every bucket through this rank. Returns the bytes moved once the wire is idle, though the

@@ -5,6 +5,7 @@
 #include <utility>
 
 #include "update/pipeline/pipeline.hpp"
+#include "update/pipeline/waves.hpp"
 #include "update/trainer/feed.hpp"
 
 namespace weightcast::update {
@@ -31,7 +32,7 @@ class Transfer {
     BucketWork work{.pack = std::bind_front(&Transfer::pack, this),
                     .deliver = std::bind_front(&Transfer::deliver, this)};
     if (streams) {
-      work.begin_wave = std::bind_front(&Transfer::read_wave, this);
+      work.begin_wave = std::bind_front(&Transfer::read, this);
     }
 
     sums_.begin();
@@ -39,7 +40,7 @@ class Transfer {
     courier_.carry(job_.wire, protocol::Phase::transfer);
     const protocol::Tally tally = run_pipeline(itinerary_, lengths_, *ring, loans, courier_, work);
     if (streams) {
-      read(Source::kAll, {});
+      read(static_cast<plan::Index>(itinerary_.stream_ends.size() + 1));
     }
     unless_refused([&](Target& target) {
       for (const plan::Index parameter : itinerary_.unfed) {
@@ -77,41 +78,11 @@ class Transfer {
     return result;
   }
 
-  void read_wave(std::span<const plan::Visit> visits) {
-    std::vector<plan::Copy> copies;
-    for (const plan::Visit& visit : visits) {
-      copies.insert(copies.end(), visit.packs.begin(), visit.packs.end());
+  void read(plan::Index wave) {
+    if (wave > 1) {  // the first was read before the pause
+      const Timeline::Scope scope(timeline_, "read");
+      read_wave(job_, itinerary_, wave, *snapshot_, courier_);
     }
-    read(itinerary_.stream_ends.at(visits.front().wave - 1), copies);
-  }
-
-  /// A mere no would leave the others waiting for this rank's buckets.
-  [[noreturn]] void withdraw() {
-    courier_.withdraw();
-    throw Interrupted();
-  }
-
-  void or_withdraw(const auto& work) {
-    try {
-      work();
-    } catch (const HookError&) {
-      withdraw();
-    } catch (const WeightsError&) {
-      withdraw();
-    }
-  }
-
-  void read(std::size_t end, std::span<const plan::Copy> copies) {
-    const Timeline::Scope scope(timeline_, "read");
-    const std::function<void()> progress = progress_of(courier_);
-    or_withdraw([&] {
-      job_.source->read(end, copies, [&](plan::Index item) {
-        snapshot_->launch(item + std::size_t{1}, [] {});
-        progress();
-      });
-      snapshot_->settle(await_);  // before any of these items is sent
-    });
-    await_(*job_.device->record());  // the stream's collectives come before ours
   }
 
   [[nodiscard]] std::size_t index_of(const plan::Visit& visit) const {
@@ -157,7 +128,7 @@ class Transfer {
       return;
     }
     std::vector<BoundCopy> copies;
-    or_withdraw([&] { copies = feed_.bind(*job_.source, visit.packs); });
+    or_withdraw(courier_, [&] { copies = feed_.bind(*job_.source, visit.packs); });
     device::CopyTable table = table_of(copies);
     std::vector<std::uint64_t> digests(table.host.size());
     table.host_digests = digests;

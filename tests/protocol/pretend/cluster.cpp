@@ -38,6 +38,7 @@ Cluster::Cluster(const Blueprint& blueprint) : Cluster(blueprint, make_team(blue
 Cluster::Cluster(const Blueprint& blueprint, const Team& team)
     : scene({kJob, 0, kTimeout, blueprint.mode, blueprint.min_engines}, blueprint.seed),
       referee(scene, team) {
+  scene.streams = blueprint.streams;
   for (const auto& [rank, mate] : team.mates) {
     ranks.emplace_back(scene, referee, team, rank, mate);
   }

@@ -18,6 +18,7 @@ struct Blueprint {
   bool colocated = false;             ///< the trainer's ranks are also one more engine
   Mode mode = Mode::in_place;
   std::optional<int> min_engines = std::nullopt;
+  bool streams = false;
   std::uint64_t seed = 0;
 };
 

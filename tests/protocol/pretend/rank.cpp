@@ -230,6 +230,7 @@ bool Rank::carry_out(Task& task) {
     case Phase::resume:
       resume();  // the hook that may fail comes last
       break;
+    case Phase::read:
     case Phase::compare:
       break;
   }
@@ -247,6 +248,7 @@ void Rank::prepare(const Order& order, Answer& answer) {
   }
   require(team_.epoch == order.stamp.epoch, "rank ", id(), " was not told of epoch ",
           order.stamp.epoch);
+  answer.has_streams = scene_.streams && request_.kind == Request::Kind::update;
   answer.disconnected = wire_ == nullptr;
   answer.has_new_links = (writes_ & ~linked_).any();
   if (engine && request_.kind != Request::Kind::errand && !(engine->valid | writes_).all()) {

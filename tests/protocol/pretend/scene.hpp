@@ -39,6 +39,7 @@ struct Scene {
   /// May change or add to what a rank sends, after the referee has seen it.
   std::function<void(int from, std::vector<Letter>&)> tamper;
 
+  bool streams = false;  ///< so an update has the phase `read`
   std::deque<Wire> wires{1};
   bool wires_break = true;  ///< as Gloo's do; otherwise the neighbours of a lost rank only starve
 

@@ -21,6 +21,7 @@ Blueprint draw_blueprint(std::uint64_t seed) {
   if (!dice.one_in(3)) {
     blueprint.min_engines = dice.one_in(2) ? 1 : dice.between(1, engines);
   }
+  blueprint.streams = !dice.one_in(4);
   return blueprint;
 }
 

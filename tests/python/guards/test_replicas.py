@@ -18,6 +18,7 @@ LARGE = 1 << 19
         (sending, {"delta": True}),
         (sending, {"mode": "staged", "schedule": "broadcast"}),
         (streaming, {}),
+        (streaming, {"max_open_bytes": LARGE}),
     ],
 )
 def test_engines_get_the_first_replica_and_the_report_names_what_differs(offer, options):

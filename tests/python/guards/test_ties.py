@@ -31,9 +31,10 @@ def test_a_tie_works_for_as_long_as_the_trainers_tensors_are_equal(options):
         assert torch.equal(tied, head)
 
 
-def test_a_tie_that_a_stream_breaks_is_never_served():
+@pytest.mark.parametrize("options", [{}, {"mode": "staged", "max_open_bytes": 32}])
+def test_a_tie_that_a_stream_breaks_is_never_served(options):
     source, tied = {"embed": torch.ones(8), "head": torch.ones(8)}, torch.zeros(8)
-    with job([streaming(source)], [taking({"embed": tied, "head": tied})], mode="staged") as it:
+    with job([streaming(source)], [taking({"embed": tied, "head": tied})], **options) as it:
         it.update(1)
         source["head"] += 1
         with pytest.raises(wc.WeightsError, match="embed and head"):

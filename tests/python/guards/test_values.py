@@ -86,17 +86,19 @@ def test_what_is_named_or_not_sent_may_hold_anything():
 
 @pytest.mark.parametrize(("value", "words"), [(math.nan, "a NaN in b"), (7e4, "overflows")])
 @pytest.mark.parametrize("mode", ["in_place", "staged"])
-def test_a_streams_bad_value_is_never_written(mode, value, words):
+@pytest.mark.parametrize("waves", [1, 2])
+def test_a_streams_bad_value_is_never_written(waves, mode, value, words):
     source = {"a": torch.ones(64), "b": torch.ones(64)}
     target = {name: torch.zeros(64, dtype=F16) for name in source}
     trainers = [streaming(source, dtype=F16) for _ in range(2)]
-    with job(trainers, [taking(target)], mode=mode, max_open_bytes=256) as it:
+    with job(trainers, [taking(target)], mode=mode, max_open_bytes=512 // waves) as it:
         it.update(1)
         source["b"][5] = value
         with pytest.raises(wc.WeightsError, match=words):
             it.update(2)
         assert target["b"].eq(1).all()
-        assert mode == "in_place" or it.versions() == [1]
+        is_shut = mode == "in_place" and waves > 1
+        assert it.engines[0].gate.version is None if is_shut else it.versions() == [1]
         source["b"][5] = 2
         it.update(3)
         it.check()

@@ -3,6 +3,7 @@
 import dataclasses
 import sys
 import threading
+import time
 from pathlib import Path
 
 import pytest
@@ -96,10 +97,11 @@ def test_an_update_that_fails_part_way_leaves_it_paused_for_a_new_trainer_to_hea
 
 
 @pytest.mark.parametrize(
-    ("pause", "tokens", "ending"), [("abort", 500, "abort"), ("keep", 40, "length")]
+    ("pause", "tokens", "ending"),
+    [("abort", 500, "abort"), ("keep", 40, "length"), ("wait", 40, "length")],
 )
-def test_a_running_request_is_aborted_or_kept(smol, server, pause, tokens, ending):
-    has_begun, lines = threading.Event(), []
+def test_a_running_request_is_aborted_kept_or_awaited(smol, server, pause, tokens, ending):
+    has_begun, lines, arrivals = threading.Event(), [], []
     body = {"prompt": "Once", "max_tokens": tokens, "ignore_eos": True, "stream": True}
 
     def generate():
@@ -107,14 +109,18 @@ def test_a_running_request_is_aborted_or_kept(smol, server, pause, tokens, endin
             for line in reply.iter_lines():
                 lines.append(line)
                 has_begun.set()
+                arrivals.append(time.monotonic())
 
     request = threading.Thread(target=generate, daemon=True)
     trainer = dataclasses.replace(
         smol.trainer, source_ready=lambda _: (request.start(), has_begun.wait(100))
     )
     with wc.attach(trainer, [wc.VLLM(server.url)], pause=pause) as engines:
-        engines.update(5)
+        report = engines.update(5)
+        ended = time.monotonic()
     request.join(200)
+    if pause == "wait":  # The request was still generating in the time that counts as paused.
+        assert sum(at > ended - report.pause_seconds for at in arrivals) > len(arrivals) / 4
     assert f'"finish_reason":"{ending}"' in "".join(lines)
 
 
