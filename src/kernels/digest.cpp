@@ -7,6 +7,7 @@
 #include "kernels/digest_keys.hpp"
 #include "kernels/dot.hpp"
 #include "kernels/move.hpp"
+#include "kernels/scan_pages.hpp"
 
 namespace weightcast::kernels {
 namespace {
@@ -15,6 +16,9 @@ namespace {
 constexpr std::int64_t kLongRowBytes = 256;
 /// Fits a second-level cache, yet holds enough rows of a transposed matrix for `pack` to tile them.
 constexpr std::int64_t kScratchBytes = std::int64_t{512} << 10U;
+
+/// Shorter rows would leave too much of themselves to the exact loops.
+constexpr std::int64_t kLeastPagesPerRow = 2;
 
 /// The processor's own prefetching does not keep up with these loops.
 constexpr std::int64_t kLanesAhead = 4 * kLanesPerPage;
@@ -118,6 +122,12 @@ std::uint64_t digest_and_mark(const Copy& copy, Marking* marking) {
          (has_long_rows(copy) ? weigh_rows(copy, in_place) : weigh_after_packing(copy, marking));
 }
 
+Scan scan_exactly(const Copy& copy) {
+  Marking marking{filter_of(copy)};
+  const std::uint64_t sum = digest_and_mark(copy, marking.filter.is_on() ? &marking : nullptr);
+  return {sum, marking.filter.suspects(marking.marks) ? classify(copy, 0, copy.count) : 0};
+}
+
 }  // namespace
 
 bool has_long_rows(const Copy& copy) {
@@ -128,9 +138,37 @@ bool has_long_rows(const Copy& copy) {
 std::uint64_t digest(const Copy& copy) { return digest_and_mark(copy, nullptr); }
 
 Scan scan(const Copy& copy) {
-  Marking marking{filter_of(copy)};
-  const std::uint64_t sum = digest_and_mark(copy, marking.filter.is_on() ? &marking : nullptr);
-  return {sum, marking.filter.suspects(marking.marks) ? classify(copy, 0, copy.count) : 0};
+  const std::int64_t per_page = kLanesPerPage * kLaneBytes / copy.packed_size;
+  if (copy.extent[0] < kLeastPagesPerRow * per_page || !can_scan_pages(copy)) {
+    return scan_exactly(copy);
+  }
+  Scan total;
+  Copy rest = copy;  // what `scan_pages` has not taken, which begins at its `first`
+  const auto take_rest = [&](std::int64_t end) {
+    rest.count = end - rest.first;
+    const Scan part = rest.count > 0 ? scan_exactly(rest) : Scan();
+    total = {total.digest + part.digest, total.flaws | part.flaws};
+  };
+  const std::int64_t end = copy.first + copy.count;
+  for (std::int64_t next = copy.first; next < end;) {
+    const std::int64_t row_end = std::min(next + copy.extent[0] - locate(copy, next).column, end);
+    const std::int64_t page = (next + per_page - 1) / per_page;
+    Copy pages = copy;
+    pages.first = page * per_page;
+    pages.count = (row_end / per_page * per_page) - pages.first;
+    next = row_end;
+    if (pages.count <= 0) {
+      continue;
+    }
+    const std::byte* from = copy.origin + locate(copy, pages.first).bytes;
+    if (const auto sum = scan_pages(copy, from, page, pages.count / per_page)) {
+      take_rest(pages.first);
+      total.digest += *sum + length_term(pages);
+      rest.first = pages.first + pages.count;
+    }
+  }
+  take_rest(end);
+  return total;
 }
 
 std::uint64_t stream_and_digest(Direction direction, const Copy& copy, std::byte* bucket) {

@@ -51,9 +51,9 @@ class Scans : public testing::TestWithParam<Runner> {
     return found;
   }
 
-  /// Of a row of zeros with that element in it, at a place that the vectorised loop reads.
+  /// Of a row of zeros with that element in it. The row is long enough for the host's fastest loop.
   static Flaws flaws_of(std::uint64_t bits, DType held, DType packed, DType kept) {
-    constexpr std::int64_t kCount = 64;
+    constexpr std::int64_t kCount = 2048;
     alignas(kRunAlignment) std::array<std::byte, kCount * sizeof bits> row{};
     std::memcpy(&row.at((bits % 7) * size_of(held)), &bits, size_of(held));
     return scan_of(make_copy(row.data(), {1}, held, packed, {{kCount}, 0, kCount, 0}), kept).flaws;
@@ -96,6 +96,30 @@ TEST_P(Scans, TheDtypesThatAreNeverCastHaveTheirOwnLimits) {
   EXPECT_EQ(flaws(0x7FF0'0000'0000'0001, DType::float64), kNan);
   EXPECT_EQ(flaws(UINT64_MAX, DType::int64), 0);
   EXPECT_EQ(flaws(0xFF, DType::uint8), 0);
+}
+
+TEST_P(Scans, LongRowsHaveTheirUsualDigestWithOrWithoutANanAmongThem) {
+  for (unsigned seed = 0; seed < 120 && !HasFailure(); ++seed) {
+    SCOPED_TRACE(text("seed ", seed));
+    Dice dice(seed);
+    const std::int64_t columns = 1024 + dice.below(2000);
+    Piece piece{.storage = {},
+                .strides = {columns + dice.below(3), 1},
+                .held = kFloats.at(dice.below(2)),
+                .packed = kFloats.at(dice.below(2)),
+                .run = {{4, columns}, dice.below(columns), (2 * columns) + dice.below(columns), 0}};
+    piece.storage = dice.bytes(4 * piece.strides[0] * size_of(piece.held));
+    for (std::byte& byte : piece.storage) {
+      byte &= std::byte{0xBF};  // which clears a bit of each exponent
+    }
+    const bool has_nan = dice.one_in(2);
+    const std::int64_t place = piece.strides[0] + dice.below(columns);
+    std::fill_n(&piece.storage[place * size_of(piece.held)], has_nan ? size_of(piece.held) : 0,
+                std::byte{0xFF});
+    const Scan found = scan_of(piece.copy(), piece.packed);
+    EXPECT_EQ(found.digest, digest(piece.copy()));
+    EXPECT_EQ(found.flaws, has_nan ? kNan : 0);
+  }
 }
 
 TEST_P(Scans, ANanIsFoundAnywhereInARunAndNowhereOutsideIt) {
