@@ -25,7 +25,9 @@ std::optional<std::string> explain_roster(const Roster& roster) {
     if (has_place) {
       wanted.push_back(name);
     }
-    if (!tensor.offers.empty() && (has_place || !tensor.ignored)) {
+    // An adapter is the cause even if it is ignored: renaming would send only its base.
+    const bool is_adapter = name.find("lora_") != std::string::npos;
+    if (!tensor.offers.empty() && (has_place || !tensor.ignored || is_adapter)) {
       offered.push_back(name);
     }
   }

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <map>
+#include <set>
 #include <utility>
 
 #include "base/mix.hpp"
@@ -54,6 +55,9 @@ class Probing {
     for (const Visit& visit : itinerary.visits) {
       Index chunk = plan_.loads[plan_.buckets[visit.bucket].load].first_chunk;
       for (const Copy& copy : visit.packs) {
+        if (copy.coding) {
+          quantised_.insert(plan_.pieces[plan_.chunks[chunk].piece].tensor);
+        }
         packed_keys_[chunk++] += key_of(visit, copy);
       }
     }
@@ -93,13 +97,20 @@ class Probing {
     cut_by_offers(roster_, {region}, [&](const Box& cell, const auto& offers) {
       const Claim& own = *std::ranges::find(offers.front(), group_, &Claim::group);
       place = mix(place + 1);
-      add_sent(whole_copy(region, cell, own), piece, place).is_quantised = true;
+      add_sent(whole_copy(region, cell, own), piece, place).is_quantised =
+          quantised_.contains(piece.tensor);
     });
   }
 
   /// `place` tells the copy's box from the others, and is the same on all replicas.
   Probe& add_sent(const Copy& copy, const Piece& piece, std::uint64_t place) {
-    Probe& probe = probes_.emplace_back(Probe{copy, roster_.tensors()[piece.tensor].kept()});
+    const Roster::Tensor& tensor = roster_.tensors()[piece.tensor];
+    Probe& probe =
+        probes_.emplace_back(Probe{copy, piece.unrounded ? DType::float32 : tensor.spec.dtype});
+    if (tensor.narrowest && !piece.unrounded) {
+      probe.kept = tensor.narrowest;
+      probe.narrowed_by = tensor.narrowed_by;
+    }
     if (const std::optional<ReplicaSet> replicas = replicas_of(roster_, plan_, piece)) {
       probe.replicas = *replicas;
       probe.replica_key = mix(place + 1) | 1U;
@@ -135,7 +146,7 @@ class Probing {
         const Claim first = std::ranges::min(
             offers[end], {}, [&](const Claim& it) { return roster_.first_rank(it.group); });
         if (roster_.first_rank(first.group) == rank_) {
-          Probe probe{whole_copy(regions[end], cell, first), regions[end].tensor->kept()};
+          Probe probe{whole_copy(regions[end], cell, first)};
           probe.copy.unrounded = unrounded;
           probe.tie = index;
           probe.tie_key = end == 0 ? key : -key;
@@ -155,6 +166,7 @@ class Probing {
   Index group_;
   int rank_;
   std::map<Index, std::uint64_t> packed_keys_;  // by chunk
+  std::set<Index> quantised_;                   // tensors, by this rank
   std::vector<Probe> probes_;
 };
 

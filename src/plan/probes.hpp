@@ -11,12 +11,14 @@ namespace weightcast::plan {
 
 /// Each key is a factor for the digest of the run, and is zero where that serves no purpose.
 struct Probe {
-  Copy copy;   ///< never with a coding
-  DType kept;  ///< the narrowest dtype in which an engine keeps the tensor
+  Copy copy;  ///< never with a coding
+  /// The narrowest dtype that it takes on its way. A tie's probes have none, and are not judged.
+  std::optional<DType> kept = std::nullopt;
+  std::optional<int> narrowed_by = std::nullopt;  ///< an engine's rank, if that casts it to this
 
   /// The sum of its `key_of` in the visits that pack it on this rank.
   std::uint64_t packed_key = 0;
-  /// It is quantised on its way into a bucket, so the digests of packing say nothing of it.
+  /// This rank quantises some of it into a bucket, so the digests of packing say nothing of it.
   bool is_quantised = false;
 
   /// The sum over a set's probes is the same on all of its ranks.

@@ -51,7 +51,7 @@ void check_tie(const Manifest::Tie& tie, int rank) {
   }
 }
 
-void add_want(Roster::Tensor& tensor, const Manifest::Entry& entry, const Claim& claim) {
+void add_want(Roster::Tensor& tensor, const Manifest::Entry& entry, const Claim& claim, int rank) {
   tensor.wants.push_back(claim);
   if (!is_wide_float(tensor.spec.dtype)) {
     return;
@@ -60,8 +60,11 @@ void add_want(Roster::Tensor& tensor, const Manifest::Entry& entry, const Claim&
     tensor.unrounded.push_back(claim);
   }
   // Float16 has the least range, and bfloat16 a little less than float32.
-  if (entry.held == DType::float16 || (entry.held == DType::bfloat16 && !tensor.narrowest)) {
+  const DType least = tensor.narrowest.value_or(tensor.spec.dtype);
+  if ((entry.held == DType::float16 && least != DType::float16) ||
+      (entry.held == DType::bfloat16 && least == DType::float32)) {
     tensor.narrowest = entry.held;
+    tensor.narrowed_by = rank;
   }
 }
 
@@ -115,7 +118,7 @@ void Roster::add(Side side, const Manifest& manifest, std::vector<int> ranks) {
       ++parameters_[claim.parameter].frozen_entries;
       groups_.back().frozen.insert(entry.tensor.name);
     } else {
-      add_want(find(entry.tensor), entry, claim);
+      add_want(find(entry.tensor), entry, claim, rank);
     }
   }
 }

@@ -55,9 +55,8 @@ class Roster {
     std::vector<Claim> wants = {};                  ///< without the frozen ones
     bool ignored = true;                            ///< by every rank that offers it
     std::optional<DType> narrowest = std::nullopt;  ///< of the dtypes to which engines cast it
+    int narrowed_by = 0;                            ///< the first rank that casts it to that
     std::vector<Claim> unrounded = {};              ///< the wants that take it as float32
-
-    [[nodiscard]] DType kept() const { return narrowest.value_or(spec.dtype); }
   };
   struct Parameter : Manifest::Parameter {
     Index group = 0;

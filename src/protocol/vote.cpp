@@ -13,11 +13,15 @@ std::optional<Verdict> find_refusal(const Answers& answers, const Membership& me
     if (!answer.fault) {
       continue;
     }
-    if (!membership.is_on_probation(rank)) {
-      return Verdict{*answer.fault, {rank}};
+    // A trainer rank finds the values that an engine's dtype cannot hold.
+    const bool is_for_another =
+        answer.fault->kind == Fault::Kind::weights && membership.team().has(answer.fault->rank);
+    const int culprit = is_for_another ? answer.fault->rank : rank;
+    if (!membership.is_on_probation(culprit)) {
+      return Verdict{*answer.fault, {culprit}};
     }
     verdict = verdict.value_or(Verdict{*answer.fault});
-    verdict->culprits.push_back(rank);
+    verdict->culprits.push_back(culprit);
   }
   return verdict;
 }

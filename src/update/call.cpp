@@ -29,10 +29,7 @@ void Call::take_head_start(std::function<void()> free_source) {
   }
 }
 
-void Call::become_update() {
-  request_.kind = Request::Kind::update;
-  overlaps_trainer_ = true;
-}
+void Call::become_update() { request_.kind = Request::Kind::update; }
 
 void Call::prepare(const Request& announced, Courier& courier) {
   await_source();
@@ -84,7 +81,7 @@ void Call::read_ahead(const plan::Itinerary& itinerary, Courier& courier) {
 void Call::confirm(std::uint64_t packed, Courier& courier) {
   const device::Await await = for_events(courier.waiter());
   snapshot_->confirm_packed(packed, await, progress_of(courier));
-  if (overlaps_trainer_ && !job_.source->streams()) {
+  if (overlaps_trainer_) {
     snapshot_->confirm_unchanged(/*only_quantised=*/true, await, progress_of(courier));
   }
 }

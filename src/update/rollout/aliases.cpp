@@ -79,7 +79,9 @@ bool are_alike(const Parameter& one, const Parameter& other) {
   };
   const Layout& layout = *one.layout;
   const Layout& other_layout = *other.layout;
-  return typeid(layout) == typeid(other_layout) &&
+  // Such a layout would post-process its own result.
+  const bool cannot_repeat = layout.in_place() && !layout.invertible();
+  return !cannot_repeat && typeid(layout) == typeid(other_layout) &&
          std::ranges::equal(one.runtime, other.runtime, is_same_view) &&
          std::ranges::equal(one.canonical, other.canonical, {}, form_of, form_of);
 }
@@ -97,6 +99,13 @@ bool tie_together(const Occupant& outer, const Occupant& inner, Ties& ties) {
     is_tied = tie_parts(outside[i], inside[i], Shape::zeros(inside[i].spec.shape.size()), ties);
   }
   return is_tied;
+}
+
+/// Whether one is frozen because it is the other in another form, as a transposed head is, or
+/// nothing ever writes either.
+bool is_frozen_alias(const Occupant& earlier, const Occupant& later) {
+  const int frozen = int{earlier.resident.is_frozen} + int{later.resident.is_frozen};
+  return frozen == 2 || (frozen == 1 && !earlier.occupancy.comes_before(later.occupancy));
 }
 
 std::vector<Occupant> list_occupants(std::span<const Resident> residents) {
@@ -132,7 +141,7 @@ Ties find_ties(std::span<const Resident> residents) {
       }
       if (tie_together(*earlier, next, ties)) {
         is_stood_for |= !earlier->resident.is_frozen;
-      } else if (!earlier->resident.is_frozen && !next.resident.is_frozen) {
+      } else if (!is_frozen_alias(*earlier, next)) {
         throw UsageError(text(earlier->name(), " and ", next.name(),
                               " overlap in memory, so writing one would damage the other; give "
                               "each its own memory, as an engine that offloads nothing does"));

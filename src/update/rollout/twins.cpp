@@ -9,6 +9,7 @@
 #include <set>
 #include <tuple>
 
+#include "base/failure.hpp"
 #include "base/text.hpp"
 #include "layout/views.hpp"
 #include "weightcast/error.hpp"
@@ -105,11 +106,10 @@ void Twins::provide(const std::vector<Stretch>& stretches) {
         stretch.gpu < 0 ? at::Device(at::kCPU) : at::Device(at::kCUDA, stretch.gpu);
     try {
       memory_.emplace(stretch, allocate_tensor({"", DType::uint8, {bytes}}, device));
-    } catch (const c10::Error& error) {
+    } catch (const AllocationFailure& error) {
       free();
-      throw UsageError(
-          text("staged mode has no room on ", device, " for a second copy of the ",
-               "weights; make room, or update in place: ", error.what_without_backtrace()));
+      throw UsageError(text("staged mode has no room on ", device, " for a second copy of the ",
+                            "weights; make room, or update in place: ", error.what()));
     }
   }
 }

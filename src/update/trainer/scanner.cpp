@@ -17,6 +17,17 @@ std::string listed(const std::set<std::string>& names) {
   return abridged({names.begin(), names.end()}, 4);
 }
 
+std::string refusal_of(const std::map<std::string, std::set<std::string>>& refused, int rank) {
+  std::string findings;
+  for (const auto& [flaw, names] : refused) {
+    findings += text(findings.empty() ? "" : ", and ", flaw, " in ", listed(names));
+  }
+  return text("rank ", rank, " of the trainer has ", findings,
+              "; if training has diverged, go back to a checkpoint, and if a dtype is too narrow, "
+              "use a wider one. Only a tensor that is meant to hold such values belongs in the "
+              "Trainer's `non_finite`");
+}
+
 }  // namespace
 
 Scanner::Scanner(Source& source, std::shared_ptr<device::Device> device, int rank)
@@ -24,7 +35,7 @@ Scanner::Scanner(Source& source, std::shared_ptr<device::Device> device, int ran
       device_(std::move(device)),
       rank_(rank),
       exempt_(source.non_finite()),
-      has_been_finite_(source.size()) {}
+      infinities_(source.size()) {}
 
 void Scanner::begin(std::size_t probes) {
   if (!digester_ || is_unsettled_) {
@@ -41,8 +52,8 @@ void Scanner::launch(std::span<const plan::Probe> probes, const std::function<vo
   for (const plan::Probe& probe : probes) {
     source_.find({&probe.copy, 1});
     kernels::Copy& copy = batch.emplace_back(source_.bind(probe.copy)).copy;
-    copy.kept = probe.kept;
-    copy.is_scanned = true;
+    copy.kept = probe.kept.value_or(copy.packed);
+    copy.is_scanned = probe.kept.has_value();
     bytes += copy.count * copy.packed_size;
     if (bytes >= kBytesPerScan || &probe == &probes.back()) {
       digester_->add(std::exchange(batch, {}));
@@ -60,39 +71,43 @@ std::vector<kernels::Scan> Scanner::settle(const device::Await& await) {
 
 void Scanner::judge(std::span<const plan::Probe> probes, std::span<const kernels::Scan> scans) {
   std::map<std::string, std::set<std::string>> refused;  // tensors, by what they hold
-  std::set<std::string> accepted;
-  std::set<plan::Index> not_finite;
+  std::map<plan::Index, kernels::Flaws> firsts;          // shards that are seen for the first time
+  std::set<int> blamed;
   for (std::size_t i = 0; i < probes.size(); ++i) {
+    const plan::Probe& probe = probes[i];
     const kernels::Flaws flaws = scans[i].flaws;
-    const plan::Index entry = probes[i].copy.entry;
-    const TensorSpec& tensor = source_.part(entry).tensor;
-    if (flaws == 0 || exempt_.contains(tensor.name)) {
+    const plan::Index entry = probe.copy.entry;
+    const std::string& name = source_.part(entry).tensor.name;
+    if (!probe.kept || (flaws != 0 && exempt_.contains(name))) {
       continue;
     }
-    not_finite.insert(entry);
-    if ((flaws & kernels::kNan) != 0) {
-      refused["a NaN"].insert(tensor.name);
-    } else if ((flaws & kernels::kOverflow) != 0) {
-      refused[text("a value that overflows ", probes[i].kept)].insert(tensor.name);
-    } else {
-      (has_been_finite_[entry] ? refused["a new infinity"] : accepted).insert(tensor.name);
+    if (infinities_[entry] == Infinities::unknown) {
+      firsts[entry] |= flaws;
     }
-  }
-  for (const plan::Probe& probe : probes) {
-    if (!not_finite.contains(probe.copy.entry)) {
-      has_been_finite_[probe.copy.entry] = true;
+    if ((flaws & kernels::kNan) != 0) {
+      refused["a NaN"].insert(name);
+      blamed.insert(rank_);
+    } else if ((flaws & kernels::kOverflow) != 0) {
+      refused[text("a value that overflows ", *probe.kept)].insert(name);
+      blamed.insert(probe.narrowed_by.value_or(rank_));
+    } else if (flaws != 0 && infinities_[entry] == Infinities::none) {
+      refused["a new infinity"].insert(name);
+      blamed.insert(rank_);
     }
   }
 
-  if (!refused.empty()) {
-    std::string findings;
-    for (const auto& [flaw, names] : refused) {
-      findings += text(findings.empty() ? "" : ", and ", flaw, " in ", listed(names));
+  std::set<std::string> accepted;
+  for (const auto& [entry, flaws] : firsts) {
+    if (flaws != kernels::kInfinite) {
+      infinities_[entry] = Infinities::none;
+    } else if (refused.empty()) {
+      infinities_[entry] = Infinities::intended;
+      accepted.insert(source_.part(entry).tensor.name);
     }
-    throw WeightsError(rank_, text("rank ", rank_, " of the trainer has ", findings,
-                                   "; if training has diverged, go back to a checkpoint. Only a "
-                                   "tensor that is meant to hold such values belongs in the "
-                                   "Trainer's `non_finite`"));
+  }
+  if (!refused.empty()) {
+    // An engine that has only just joined, and alone keeps too narrow a dtype, is dropped for it.
+    throw WeightsError(blamed.size() == 1 ? *blamed.begin() : rank_, refusal_of(refused, rank_));
   }
   if (!accepted.empty() && !std::exchange(has_warned_, true)) {
     log::warn(text("rank ", rank_, " sends the infinities in ", listed(accepted),

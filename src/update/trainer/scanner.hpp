@@ -13,7 +13,7 @@
 
 namespace weightcast::update {
 
-/// It lasts as long as its source, and remembers which shards have been finite. A checkpoint may
+/// It lasts as long as its source, and remembers what each shard held at first. A checkpoint may
 /// hold infinities on purpose, as bounds or masks, so only one that appears later is refused.
 class Scanner {
  public:
@@ -32,13 +32,15 @@ class Scanner {
   void judge(std::span<const plan::Probe> probes, std::span<const kernels::Scan> scans);
 
  private:
+  enum class Infinities : std::uint8_t { unknown, none, intended };
+
   Source& source_;
   std::shared_ptr<device::Device> device_;
   int rank_;
   NameSet exempt_;
   std::unique_ptr<device::Digester> digester_;
   bool is_unsettled_ = false;
-  std::vector<bool> has_been_finite_;  // for each shard
+  std::vector<Infinities> infinities_;  // for each shard
   bool has_warned_ = false;
 };
 

@@ -100,3 +100,14 @@ def test_a_tie_that_is_made_later_is_refused():
         target["b"].data = target["a"].data
         with pytest.raises(wc.PlanError, match="tied or untied"):
             it.update(2)
+
+
+def test_a_frozen_parameter_may_be_another_in_a_second_form_but_not_merely_overlap_it():
+    memory, trainer = torch.zeros(6, 4), sending({"embed": torch.ones(4, 4)})
+    with job(
+        [trainer], [taking({"embed": memory[:4], "head": memory[:4].T}, frozen=["head"])]
+    ) as it:
+        it.update(1)
+    rollout = taking({"embed": memory[:4], "head": memory[2:]}, frozen=["head"])
+    with pytest.raises(wc.UsageError, match="overlap in memory"), job([trainer], [rollout]):
+        pass

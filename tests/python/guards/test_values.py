@@ -1,8 +1,10 @@
 """NaNs, infinities, casts that overflow, and casts that must not round."""
 
 import math
+import mmap
 
 import pytest
+import ranks
 import torch
 from guarded import job, sending, streaming, taking
 
@@ -139,3 +141,56 @@ def test_no_cast_crosses_between_floats_and_codes(codes):
             job([trainer], [rollout]),
         ):
             pass
+
+
+def test_a_tensor_that_arrives_unrounded_is_not_judged_by_the_cast_that_it_skips():
+    source = {"w": torch.ones(4), "mask": torch.full((4,), -1e9)}
+    target = {"w": torch.zeros(4, dtype=F16), "mask": torch.zeros(4)}
+    with job([sending(source, F16)], [taking(target)]) as it:
+        it.update(1)
+    assert target["mask"].eq(-1e9).all()
+
+
+def test_an_infinity_that_follows_a_refused_nan_was_not_there_from_the_start():
+    source = torch.tensor([1, math.nan])
+    with job([sending({"w": source})], [taking({"w": torch.zeros(2)})]) as it:
+        for words in ("a NaN", "a new infinity"):
+            with pytest.raises(wc.WeightsError, match=words):
+                it.update(1)
+            source[1] = math.inf
+
+
+def test_a_late_engine_whose_dtype_is_too_narrow_is_dropped_and_the_others_go_on():
+    store, source = torch.distributed.HashStore(), {"w": torch.full((4,), 7e4)}
+    first, narrow = {"w": torch.zeros(4)}, {"w": torch.zeros(4, dtype=F16)}
+    trainer, engine = ranks.in_threads(
+        lambda: wc.Broadcaster(
+            wc.join_trainer(store, rank=0, size=1, engines=1, elastic=True), sending(source)
+        ),
+        lambda: wc.Broadcaster(wc.join_engine(store, engine=0), taking(first)),
+    )
+    with (
+        trainer,
+        engine,
+        engine.serve(),
+        wc.Broadcaster(wc.join_engine(store, engine=1), taking(narrow, F32)) as late,
+        late.serve(on_error=lambda _: None),
+    ):
+        report = trainer.update(1)
+        assert (report.engines, [it.engine for it in report.dropped]) == (1, [1])
+        assert "overflows float16" in report.dropped[0].reason
+        trainer.leave()
+
+
+def test_a_staged_engine_without_room_for_a_second_copy_is_told_to_update_in_place():
+    """The two rows of this view are further apart than any address space reaches."""
+    with mmap.mmap(-1, 4096) as page:
+        storage = torch._C._construct_storage_from_data_pointer(
+            torch.frombuffer(page, dtype=torch.uint8).data_ptr(), torch.device("cpu"), 1 << 59
+        )
+        target = torch.empty(0).set_(storage, 0, (2,), (1 << 55,))
+        with (
+            job([sending({"w": torch.ones(2)})], [taking({"w": target})], mode="staged") as it,
+            pytest.raises(wc.UsageError, match="update in place"),
+        ):
+            it.update(1)

@@ -71,3 +71,13 @@ def test_views_that_a_model_has_left_behind_are_refused(side):
             with pytest.raises(wc.Error, match="has since moved to other memory"):
                 call()
         assert it.versions() == [1]
+
+
+def test_an_adapter_that_is_ignored_is_still_named_as_the_cause_of_a_mismatch():
+    names = ["peft.q.base_layer.weight", "peft.q.lora_A.default.weight"]
+    trainer = sending({name: torch.ones(2) for name in names}, ignore=["*lora_*"])
+    with (
+        pytest.raises(wc.PlanError, match="LoRA adapter"),
+        job([trainer], [taking({"q.weight": torch.zeros(2)})]),
+    ):
+        pass
