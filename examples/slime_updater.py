@@ -21,7 +21,22 @@ from slime.backends.megatron_utils.update_weight.hf_weight_iterator_direct impor
 import weightcast as wc
 
 
+def refusal_on_any_rank(call: Callable[[], object]) -> str | None:
+    """Only some pipeline stages may refuse, but all ranks must take the same way."""
+    refusal = None
+    try:
+        call()
+    except wc.ModelError as error:
+        refusal = str(error)
+    refusals: list[str | None] = [None] * torch.distributed.get_world_size()
+    torch.distributed.all_gather_object(refusals, refusal)
+    return next(filter(None, refusals), None)
+
+
 class UpdateWeightWithWeightcast:
+    config_differences: Sequence[str] = ()
+    """The config's fields from which Megatron's arguments differ on purpose."""
+
     def __init__(
         self,
         args: Namespace,
@@ -37,24 +52,29 @@ class UpdateWeightWithWeightcast:
         self.weight_version = 0
         self._attachment: wc.Attachment | None = None
         self._metrics: dict[str, float] = {}
+        config, differences = args.hf_checkpoint, self.config_differences
+
+        def check() -> None:
+            wc.check_megatron(model, config, config_differences=differences)
+
+        def send_shards() -> None:
+            # This gathers nothing. The live model may be the reference's or the teacher's.
+            self._trainer = wc.from_megatron(
+                model, config, get=self._of_actor, config_differences=differences
+            )
+
+        # However its weights are sent, engines would serve another model than the one that trains.
+        if refusal := refusal_on_any_rank(check):
+            raise wc.ModelError(refusal)
         if not quantization_config and not args.offload_train:
-            refusal = None
-            try:
-                # This gathers nothing. The live model may be the reference's or the teacher's.
-                self._trainer = wc.from_megatron(model, args.hf_checkpoint, get=self._of_actor)
-            except wc.ModelError as error:
-                refusal = str(error)
-            # Only some pipeline stages may refuse, but slime's gather needs all of them.
-            refusals: list[str | None] = [None] * torch.distributed.get_world_size()
-            torch.distributed.all_gather_object(refusals, refusal)
-            if not any(refusals):
+            if not (refusal := refusal_on_any_rank(send_shards)):
                 return
-            print(f"weightcast sends what slime gathers: {next(filter(None, refusals))}")
+            print(f"weightcast sends what slime gathers: {refusal}")
         gather = HfWeightIteratorDirect(
             args=args, model=model, model_name=model_name, quantization_config=quantization_config
         ).get_hf_weight_chunks
         self._trainer = wc.from_stream(
-            lambda: chain.from_iterable(gather(weights_getter())), config=args.hf_checkpoint
+            lambda: chain.from_iterable(gather(weights_getter())), config=config
         )
 
     def connect_rollout_engines(

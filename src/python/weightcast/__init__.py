@@ -71,7 +71,7 @@ from weightcast._tensors import Box, LatentHead, LocalTensor, Part, Role, Shape,
 # isort: split
 from weightcast._adapters.in_place import into_module, into_transformers
 from weightcast._adapters.loader import into_loader
-from weightcast._adapters.megatron import from_megatron, into_megatron
+from weightcast._adapters.megatron import check_megatron, from_megatron, into_megatron
 from weightcast._adapters.module import from_module
 from weightcast._adapters.receiver import TensorReceiver, TensorUpdate
 from weightcast._adapters.stream import from_stream
@@ -147,6 +147,7 @@ __all__ = [
     "attach",
     "blocks",
     "built_in_families",
+    "check_megatron",
     "flashinfer_layout",
     "fp8_layout",
     "from_megatron",

@@ -125,7 +125,7 @@ def check_config(trainer: str, engine: str, differences: Sequence[str] = ()) -> 
     found = [
         (name, ours, theirs)
         for name, ours, theirs in _differences(*_with_defaults(configs))
-        if not any(it in allowed for it in _spellings(name))
+        if not is_named(name, allowed)
     ]
     if found:
         told = [
@@ -250,6 +250,8 @@ def _canonical(config: _Fields) -> _Fields:
     fields = {name: it for name, it in (config | text).items() if name not in _TEXT_SECTIONS}
     if "tie_word_embeddings" in config:  # The head belongs to the outer model.
         fields["tie_word_embeddings"] = config["tie_word_embeddings"]
+    if "ffn_hidden_size" in fields and "moe_num_experts" in fields:
+        fields.pop("hidden_size", None)  # Only some releases copy DBRX's into its ffn_config.
     _settle_heads(fields)
     _settle_windows(fields)
     rope = _rope_fields(fields)
@@ -313,13 +315,13 @@ def _one_rope(rope: _Fields, fields: _Fields) -> _Fields:
     return made | {"rope_scaling": None if kind == "default" else scaling}
 
 
-def _spellings(name: str) -> list[str]:
-    """What a user may call the field, or a section that holds it."""
-    parts = name.split(".")
-    names = [name, f"text_config.{name}", *parts[:-1]]
+def is_named(field: str, differences: Names) -> bool:
+    """By anything that a user may call the field, or a section that holds it."""
+    parts = field.split(".")
+    names = [field, f"text_config.{field}", *parts[:-1]]
     if parts[-1] in _ROPE_FIELDS:
-        names += [parts[-1], "rope_parameters", f"rope_parameters.{name}"]
-    return names
+        names += [parts[-1], "rope_parameters", f"rope_parameters.{field}"]
+    return any(it in differences for it in names)
 
 
 def _shown(value: Any) -> str:

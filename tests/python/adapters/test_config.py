@@ -191,3 +191,13 @@ def test_every_form_of_a_config(tmp_path):
     for text in "a path", "[]":
         with pytest.raises(wc.ModelError, match="the trainer's config"):
             check_config(text, config_text(config))
+
+
+def test_dbrx_agrees_whether_or_not_a_release_copies_its_hidden_size(either_way):
+    def dbrx(**changes):
+        ffn = {"ffn_hidden_size": 8, "moe_num_experts": 4, "moe_top_k": 2} | changes
+        return json.dumps({"model_type": "dbrx", "d_model": 64, "n_heads": 4, "ffn_config": ffn})
+
+    check_config(dbrx(hidden_size=64), dbrx(hidden_size=6144))
+    with pytest.raises(wc.ModelError, match="moe_top_k"):
+        check_config(dbrx(), dbrx(moe_top_k=1))

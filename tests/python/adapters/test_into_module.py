@@ -101,16 +101,28 @@ def test_nothing_is_cast_between_floats_and_codes(codes):
             alone(wc.from_module(model, dtype=torch.bfloat16), wc.into_module(engine))
 
 
-def test_a_frozen_layer_must_have_been_loaded():
-    offered = {k: v for k, v in net(1).state_dict().items() if not k.startswith("1.")}
-    engine = net(2)
-    push(sending(offered), wc.into_module(engine, frozen=["1.*"]))
-    for layer in nn.Linear(4, 4), nn.Linear(4, 4, device="meta").to_empty(device="cpu"):
+def copy_data(layer, state):
+    for name, parameter in layer.named_parameters():
+        parameter.data.copy_(state[name])
+
+
+@pytest.mark.parametrize(
+    "load",
+    [
+        nn.Module.load_state_dict,
+        lambda it, state: it.load_state_dict(state, assign=True),
+        copy_data,
+    ],
+    ids=["loaded", "assigned", "copied"],
+)
+def test_a_frozen_layer_is_kept_however_it_was_built_and_loaded(load):
+    model, engine = net(1), net(2)
+    offered = {k: v for k, v in model.state_dict().items() if not k.startswith("1.")}
+    for layer in nn.Linear(4, 4), nn.utils.skip_init(nn.Linear, 4, 4):
         engine[1] = layer
-        with pytest.raises(wc.Error, match=r"would keep 1\.weight, 1\.bias at random"):
-            push(sending(offered), wc.into_module(engine, frozen=["1.*"]))
-    engine[1].load_state_dict(net(1)[1].state_dict(), assign=True)
-    push(sending(offered), wc.into_module(engine, frozen=["1.*"], initial_version=0))
+        load(layer, net(1)[1].state_dict())
+        push(sending(offered), wc.into_module(engine, frozen=["1.*"]))
+        assert_same(engine.state_dict(), model.state_dict())
 
 
 def test_a_buffer_that_is_still_on_the_meta_device_is_refused():

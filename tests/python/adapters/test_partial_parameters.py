@@ -3,6 +3,8 @@
 The stand-ins set the attributes that DeepSpeed 0.20, bitsandbytes 0.51 and Megatron-core 0.21 do.
 """
 
+import dataclasses
+import sys
 import types
 
 import pytest
@@ -87,11 +89,31 @@ def test_a_trainer_that_changes_later_is_refused_too(cause):
     assert not received
 
 
+@pytest.mark.parametrize("cause", [it for it in CHANGES if "ZeRO" in it or "bitsandbytes" in it])
+def test_a_stream_is_refused_too_unless_the_getter_gives_the_values(cause):
+    model = net()
+    values = {name: it.clone() for name, it in model.state_dict().items()}
+    CHANGES[cause](model.layer)
+    with pytest.raises(wc.Error, match=rf"layer\.weight .*{cause}"):
+        sent_by(wc.from_stream(model.named_parameters))
+    trainer = wc.from_stream(model.named_parameters, get=lambda name, _: values[name])
+    assert_same(sent_by(trainer), values)
+
+
+def test_a_stream_of_zero_3s_state_dict_is_refused_though_it_has_no_marks(monkeypatch):
+    monkeypatch.setitem(sys.modules, "deepspeed", types.ModuleType("stand_in"))
+    model = net()
+    zero_3_stand_in(model.layer)
+    with pytest.raises(wc.Error, match=r"layer\.weight is partitioned"):
+        sent_by(wc.from_stream(model.state_dict().items))
+
+
 def test_what_only_looks_partial_is_sent():
     model = net()
     zero_3_stand_in(model.layer, "AVAILABLE")  # as inside GatheredParameters
     model.layer.bias.tensor_model_parallel, model.layer.tp_size = True, 1
     assert_same(sent_by(wc.from_module(model)), model.state_dict())
+    assert_same(sent_by(wc.from_stream(model.named_parameters)), model.state_dict())
     with pytest.raises(wc.UsageError, match="ZeRO-3"):
         wc.into_module(model)
 
@@ -131,3 +153,29 @@ def test_an_adapter_that_is_merged_on_one_side_is_refused(side):
         models[side].layer.merged_adapters.append("default")
         with pytest.raises(wc.HookError, match="unmerge_adapter"):
             job.update(2)
+
+
+def peft_stand_in():
+    model = net().requires_grad_(False)
+    model.layer.lora_A, model.layer.merged_adapters = nn.Linear(4, 1), []
+    return model
+
+
+def test_an_ignored_adapter_reaches_no_engine_that_would_apply_it_again():
+    model = peft_stand_in()
+    model.layer.merged_adapters.append("default")
+    with pytest.raises(wc.PlanError, match="lora_A"):
+        alone(wc.from_module(model, ignore=["*lora_*"]), wc.into_module(peft_stand_in()))
+
+
+def test_ignoring_all_that_trains_is_refused_unless_it_is_merged_for_the_update():
+    model, engine = peft_stand_in(), net()
+    trainer = wc.from_module(model, ignore=["*lora_*"])
+    trainer = dataclasses.replace(trainer, source_ready=lambda _: None)
+    with alone(trainer, wc.into_module(engine)) as job:
+        with pytest.raises(wc.HookError, match="`ignore` names every parameter that trains"):
+            job.update(1)
+        assert job.gate.version is None
+        model.layer.merged_adapters.append("default")
+        job.update(2)
+    assert torch.equal(engine.layer.weight, model.layer.weight)

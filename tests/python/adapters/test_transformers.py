@@ -242,15 +242,21 @@ def test_a_frozen_tensor_that_was_never_loaded_is_not_served(tmp_path):
     model = tiny("llama")
     offered = {k: v for k, v in checkpoint_of(model, tmp_path / "whole").items() if k != HEAD}
     model.save_pretrained(tmp_path / "headless", state_dict=dict(offered))
-    built, empty = type(model)(model.config), emptied(model)
-    empty.model.rotary_emb = model.model.rotary_emb
-    for engine in built, empty, type(model).from_pretrained(tmp_path / "headless"):
+    headless = type(model).from_pretrained(tmp_path / "headless")
+    for version in None, 0:
         with pytest.raises(wc.Error, match=f"would keep {HEAD} at random values"):
-            load(offered, engine, frozen=[HEAD])
+            load(offered, headless, frozen=[HEAD], initial_version=version)
 
-    built.load_state_dict(model.state_dict())
+    built, empty, copied = type(model)(model.config), emptied(model), type(model)(model.config)
+    empty.model.rotary_emb = model.model.rotary_emb
+    for engine in built, empty, headless:
+        engine.load_state_dict(model.state_dict())
+    copied.lm_head.weight.data.copy_(model.lm_head.weight)
     pretrained = type(model).from_pretrained(tmp_path / "whole")
-    for engine in built, copy.deepcopy(pretrained), pretrained:
+    resized = type(model).from_pretrained(tmp_path / "whole")
+    for size in 40, 37:
+        resized.resize_token_embeddings(size, mean_resizing=False)
+    for engine in built, empty, headless, copied, copy.deepcopy(pretrained), pretrained, resized:
         assert_same(load(offered, engine, frozen=[HEAD]).state_dict(), model.state_dict())
 
 

@@ -5,6 +5,7 @@ import dataclasses
 import functools
 import gc
 import json
+import types
 import weakref
 
 import export
@@ -12,6 +13,7 @@ import models
 import pytest
 import ranks
 import torch
+import transformers
 from megatron.core import parallel_state
 from megatron.core.distributed import (
     DistributedDataParallel,
@@ -25,7 +27,7 @@ from models import Build, config_of
 from te_stand_in import GroupedTensor
 
 import weightcast as wc
-from weightcast._adapters.megatron import _options
+from weightcast._adapters.megatron import _options, _settings
 
 QWEN = config_of("qwen3")
 DEEPSEEK = config_of("deepseek_v3", dtype="bfloat16")
@@ -292,9 +294,48 @@ LLAMA3["original_max_position_embeddings"] = 8192
 )
 def test_a_model_that_computes_otherwise_than_its_config_is_refused(config, settings, message):
     model = build(config, **settings)
-    for adapter in wc.from_megatron, wc.into_megatron:
+    for adapter in wc.from_megatron, wc.into_megatron, wc.check_megatron:
         with pytest.raises(wc.ModelError, match=message):
             adapter(model, config)
+
+
+def test_a_model_that_is_exported_another_way_is_checked_too(model):
+    model.value_head = torch.nn.Linear(32, 1)
+    wrapped = [Float16Module(dataclasses.replace(model.config, bf16=True), model)]
+    for change in {"model_type": "unheard_of"}, {"quantization_config": FP8}:
+        config = QWEN.to_dict() | change
+        wc.check_megatron(wrapped, config)
+        for wrong in {"rms_norm_eps": 0.1}, {"tie_word_embeddings": True}:
+            with pytest.raises(wc.ModelError, match=next(iter(wrong))):
+                wc.check_megatron(wrapped, config | wrong)
+    with pytest.raises(wc.UsageError, match="no GPTModel"):
+        wc.check_megatron(model.decoder, QWEN)
+
+
+@pytest.mark.parametrize("adapter", [wc.from_megatron, wc.into_megatron, wc.check_megatron])
+def test_a_difference_on_purpose_excuses_only_itself(adapter):
+    config = config_of("mixtral", sliding_window=4)
+    model = build(config, moe_router_pre_softmax=True)
+    for routing in "norm_topk_prob", "moe_router_pre_softmax":
+        adapter(model, config, config_differences=["sliding_window", routing])
+    with pytest.raises(wc.ModelError, match=r"says: sliding_window=4 [^.]*\. Build"):
+        adapter(model, config, config_differences=["norm_topk_prob"])
+
+    model = build()
+    adapter(model, config_of("qwen3", rope_theta=1e6), config_differences=["rope_theta"])
+    config = config_of("qwen3", rope_theta=1e6, rope_scaling=dict(YARN))
+    with pytest.raises(wc.ModelError, match="says: rope_scaling"):
+        adapter(model, config, config_differences=["rope_theta"])
+
+
+def test_layers_without_a_rotary_embedding_must_be_the_configs():
+    smol = transformers.SmolLM3Config(**models.SIZES, pad_token_id=0, tie_word_embeddings=False)
+    llama = config_of("llama", attention_bias=False, mlp_bias=False)
+    wc.from_megatron(build(llama, add_bias_linear=False, no_rope_freq=4), smol, family="llama")
+    for config, frequency in (smol, None), (smol, 2), (llama, 4):
+        model = build(llama, add_bias_linear=False, no_rope_freq=frequency)
+        with pytest.raises(wc.ModelError, match="no_rope_layers"):
+            wc.from_megatron(model, config, family="llama")
 
 
 def test_llama_3s_scaling_must_have_the_configs_factor():
@@ -305,6 +346,37 @@ def test_llama_3s_scaling_must_have_the_configs_factor():
         wc.from_megatron(model, config)
     model.rotary_pos_emb = RotaryEmbedding(64, 1.0, rope_scaling=True, rope_scaling_factor=32)
     wc.from_megatron(model, config)
+
+
+class OnGpuStandIn(torch.Tensor):
+    is_cpu, is_cuda = False, True
+
+
+@pytest.mark.parametrize("is_mapped", [True, False])
+def test_a_rotary_table_on_a_gpu_is_read_only_while_it_is_mapped(monkeypatch, is_mapped):
+    def stand_in_for_the_driver(result, attribute, address):
+        result._obj.value = is_mapped
+        return 0
+
+    def send(config, **scaling):
+        model = build(config)
+        model.rotary_pos_emb = RotaryEmbedding(64, 1.0, **scaling)
+        model.rotary_scaling = bool(scaling)
+        table = model.rotary_pos_emb.inv_freq
+        model.rotary_pos_emb.inv_freq = (table * is_mapped).as_subclass(OnGpuStandIn)
+        wc.from_megatron(model, config, get=lambda _, live: live)
+
+    driver = types.SimpleNamespace(cuPointerGetAttribute=stand_in_for_the_driver)
+    monkeypatch.setattr(_settings.ctypes, "CDLL", lambda _: driver)
+    send(config_of("llama", head_dim=64))
+    for wrong in {"rope_theta": 1e6}, {"partial_rotary_factor": 0.5}, {"rope_scaling": dict(YARN)}:
+        with pytest.raises(wc.ModelError, match=next(iter(wrong))):
+            send(config_of("llama", head_dim=64, **wrong))
+    llama3 = config_of("llama", head_dim=64, rope_scaling=dict(LLAMA3))
+    with pytest.raises(wc.Error, match="divisor=8" if is_mapped else "before you offload"):
+        send(llama3, rope_scaling=True)
+    if is_mapped:
+        send(llama3, rope_scaling=True, rope_scaling_factor=32)
 
 
 def test_deepseeks_yarn_must_be_the_configs(monkeypatch):
@@ -346,6 +418,20 @@ def test_from_module_takes_a_megatron_model_only_if_it_is_whole(model):
             patch.setattr(model.config, f"{size}_model_parallel_size", 2)
             with pytest.raises(wc.UsageError, match="one rank's part of a Megatron model"):
                 wc.from_module(model)
+
+
+def test_a_stream_takes_a_parameter_only_if_it_is_whole(model, monkeypatch):
+    def gathered():
+        for name, parameter in model.named_parameters():
+            whole = parameter.detach().clone()
+            vars(whole).update(vars(parameter))
+            yield name, whole
+
+    assert NORM in sent(wc.from_stream(model.named_parameters))
+    monkeypatch.setattr(parallel_state, "get_tensor_model_parallel_world_size", lambda: 2)
+    assert NORM in sent(wc.from_stream(gathered))
+    with pytest.raises(wc.Error, match=r"word_embeddings\.weight is one rank's slice"):
+        sent(wc.from_stream(model.named_parameters))
 
 
 def test_an_option_that_reorders_rows_is_refused_though_every_shape_fits():

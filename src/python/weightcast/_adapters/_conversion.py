@@ -58,14 +58,35 @@ def initialiser_of(module: nn.Module) -> Any:
     return getattr(module, "_init_weights", None) if _is_pretrained_model(module) else None
 
 
-def was_loaded(model: nn.Module, parameter: torch.Tensor) -> bool:
-    """Whether `from_pretrained` took the parameter from a checkpoint."""
-    if vars(parameter).get("_is_hf_initialized"):
+def missing_from_checkpoint(model: nn.Module) -> set[int]:
+    """The ids of the parameters that `from_pretrained` did not find, and so initialised.
+
+    It marks each parameter that it loads, and each module that it has seen. A deep copy loses the
+    marks on parameters, and so tells nothing. The program may have loaded or resized one since, so
+    it counts only if it was written just once and its values are still like initial ones.
+    """
+
+    def is_marked(it: object) -> bool:
+        return bool(vars(it).get("_is_hf_initialized"))
+
+    return {
+        id(parameter)
+        for pretrained in transformers_models_in(model)
+        if any(map(is_marked, pretrained.parameters()))
+        for module in filter(is_marked, pretrained.modules())
+        for parameter in module.parameters(recurse=False)
+        if not is_marked(parameter) and not parameter.is_inference() and parameter._version == 1
+        if _is_like_initial(parameter, pretrained.config.get_text_config())
+    }
+
+
+def _is_like_initial(parameter: torch.Tensor, config: Any) -> bool:
+    """It is constant, or has the config's deviation but for sampling and rounding."""
+    sample = parameter.detach().flatten()[: 2**20].float()
+    if len(sample) < 2 or not (deviation := sample.std().item()):
         return True
-    # A deep copy keeps the mark on the model, and loses those on its parameters.
-    is_marked = any("_is_hf_initialized" in vars(it) for it in model.parameters())
-    is_pretrained = any("_weight_conversions" in vars(it) for it in transformers_models_in(model))
-    return is_pretrained and not is_marked
+    initial = getattr(config, "initializer_range", None) or 0.02
+    return bool(abs(deviation / initial - 1) < 4 / len(sample) ** 0.5 + 2**-8)
 
 
 def _unsupported(reason: str) -> UsageError:

@@ -16,6 +16,8 @@ if TYPE_CHECKING:
     from torch.distributed.tensor import DTensor
 
 _FLATTENED = "is flattened and partitioned by FullyShardedDataParallel (unlike fully_shard)"
+_ZERO_3 = "is partitioned by DeepSpeed ZeRO-3"
+_SLICED = "is one rank's slice of a tensor-parallel layer"
 # What modules call the number of ranks that share their weights.
 _RANK_COUNTS = ("tp_size", "tp_world_size")
 _MEGATRON_RANK_COUNTS = (
@@ -45,6 +47,36 @@ def why_partial(model: nn.Module, *, for_writing: bool) -> str | None:
     return next(_faults(model, "", for_writing, is_one_rank=False), None)
 
 
+def why_not_gathered(name: str, tensor: torch.Tensor) -> str | None:
+    """The cause, if a tensor that is met without its module is surely a part or a packed form.
+
+    A gathered tensor may still carry the marks of the parameter that it was made from.
+    """
+    marks = vars(tensor)
+    if is_dtensor(tensor):
+        return None
+    if cause := _why_marked(tensor, for_writing=False):
+        return cause
+    is_empty = tensor.shape == (0,)
+    if marks.get("_is_flat_param") or (marks.get("_fsdp_flattened") and is_empty):
+        return _FLATTENED
+    if is_empty and name.endswith("weight") and "deepspeed" in sys.modules:
+        return _ZERO_3  # `state_dict` drops the marks
+    is_sliced = marks.get("tensor_model_parallel") and marks.get("parallel_mode") != "duplicated"
+    if is_sliced and isinstance(tensor, nn.Parameter) and _megatron_slices(name) > 1:
+        return _SLICED
+    return None
+
+
+def _megatron_slices(name: str) -> int:
+    state = sys.modules.get("megatron.core.parallel_state")
+    if state is None or not state.model_parallel_is_initialized():
+        return 1
+    if ".experts." in name:
+        return int(state.get_expert_tensor_parallel_world_size())
+    return int(state.get_tensor_model_parallel_world_size())
+
+
 def why_unreadable(tensor: torch.Tensor) -> str | None:
     """The cause, if the tensor's values do not lie in its own memory."""
     if tensor.is_meta:
@@ -71,7 +103,7 @@ def _faults(module: nn.Module, path: str, for_writing: bool, is_one_rank: bool) 
         if cause := _fault_of(tensor, for_writing, is_one_rank):
             yield f"{path}{name} {cause}"
         elif _is_sliced(own) and not is_dtensor(tensor):
-            yield f"{path}{name} is one rank's slice of a tensor-parallel layer"
+            yield f"{path}{name} {_SLICED}"
     where = path.removesuffix(".") or "the model"
     if is_megatron and not is_one_rank:
         yield f"{where} is one rank's part of a Megatron model (see docs/megatron.md)"
@@ -112,17 +144,25 @@ def _fault_of(tensor: torch.Tensor, for_writing: bool, is_one_rank: bool) -> str
         return "belongs to a lazy module that has not run yet"
     if not marks or is_dtensor(tensor):
         return None
+    if cause := _why_marked(tensor, for_writing):
+        return cause
+    if marks.get("_is_flat_param") or marks.get("_fsdp_flattened"):
+        return _FLATTENED
+    if marks.get("tensor_model_parallel") and not is_one_rank:
+        return _SLICED
+    if marks.get("allreduce") is False and marks.get("group_name", "ep_size_1") != "ep_size_1":
+        return "belongs to experts that DeepSpeed numbers anew on each rank"
+    return None
+
+
+def _why_marked(tensor: torch.Tensor, for_writing: bool) -> str | None:
+    """These libraries' marks tell the tensor's present state, and not only its origin."""
+    marks = vars(tensor)
     if "ds_id" in marks:
         is_gathered = getattr(marks.get("ds_status"), "name", None) == "AVAILABLE"
         if for_writing or not is_gathered or tensor.shape != marks.get("ds_shape"):
-            return "is partitioned by DeepSpeed ZeRO-3"
-    if marks.get("_is_flat_param") or marks.get("_fsdp_flattened"):
-        return _FLATTENED
+            return _ZERO_3
     has_scales = marks.get("quant_state") is not None or marks.get("SCB") is not None
     if has_scales or ("SCB" in marks and not tensor.is_floating_point()):
         return "is quantised and packed by bitsandbytes"
-    if marks.get("tensor_model_parallel") and not is_one_rank:
-        return "is one rank's slice of a tensor-parallel layer"
-    if marks.get("allreduce") is False and marks.get("group_name", "ep_size_1") != "ep_size_1":
-        return "belongs to experts that DeepSpeed numbers anew on each rank"
     return None

@@ -11,16 +11,17 @@ import torch
 from torch import nn
 
 from weightcast import _core
+from weightcast._adapters._constants import wrong_constants
 from weightcast._adapters._conversion import (
     Recipe,
     config_of,
     conversion_of,
     is_transformers_model,
+    missing_from_checkpoint,
     transformers_models_in,
 )
 from weightcast._adapters._converted import Converted, sent_as
 from weightcast._adapters._patchwork import Patchwork
-from weightcast._adapters._unloaded import never_loaded, wrong_constants
 from weightcast._adapters._unwrap import live_tensors, unwrap
 from weightcast._adapters._whole import merged_adapters, why_partial, why_unreadable
 from weightcast._config import check_config
@@ -53,12 +54,13 @@ def into_module(
 
     Args:
         frozen: Tensors that keep their values, by the checkpoint's names. `*` matches any text.
+            By naming one, the program vouches that it has loaded it.
         initial_version: Says that the model is loaded. Otherwise the first update opens the gate.
         config_differences: Fields of a transformers model's config that differ from the trainer's
             on purpose.
         pause, invalidate_caches, resume: As in `Rollout`.
     """
-    engine = _Engine(model, frozen, config_differences, is_loaded=initial_version is not None)
+    engine = _Engine(model, frozen, config_differences)
     return Rollout(
         get_parameters=engine.bind,
         frozen=frozen,
@@ -104,19 +106,13 @@ def into_transformers(
 
 class _Engine:
     def __init__(
-        self,
-        model: nn.Module,
-        frozen: Sequence[str],
-        config_differences: Sequence[str],
-        *,
-        is_loaded: bool,
+        self, model: nn.Module, frozen: Sequence[str], config_differences: Sequence[str]
     ) -> None:
         self.gpu = gpu_of(_writable_tensors(model).values())
         self._model = model
         self._conversion = conversion_of(model)
         self._frozen = Names("frozen", frozen)
         self._differences = list_of_names("config_differences", config_differences)
-        self._is_loaded = is_loaded
         self._bound: dict[str, torch.Tensor] = {}
         self._trainer_config = ""
         # It does not if the trainer sends both tensors, which only `bind` can tell.
@@ -219,16 +215,17 @@ class _Engine:
                 f"`frozen` has {unmatched[0]}, which names no tensor of this model; "
                 f"{_core.explain_names(offered, names) or advice}"
             )
-        kept = [
-            live[parameter.name]
+        missing = missing_from_checkpoint(unwrap(self._model))
+        random = [
+            tensor.spec.name
             for parameter in parameters
-            if any(tensor.spec.name in self._frozen for tensor in parameter.canonical)
+            for tensor in parameter.canonical
+            if tensor.spec.name in self._frozen and id(live[parameter.name]) in missing
         ]
-        if not self._is_loaded and (random := never_loaded(unwrap(self._model), kept)):
+        if random:
             raise UsageError(
-                f"`frozen` would keep {abridged(random)} at random values, because nothing has "
-                "been loaded there; load the model, or let the trainer send them. If it was "
-                "loaded by assignment or copied, which leaves no trace, give `initial_version`"
+                f"`frozen` would keep {abridged(random)} at random values, because from_pretrained "
+                "did not load them; load them with load_state_dict, or let the trainer send them"
             )
 
     def _try(self, recipe: Recipe, inputs: Mapping[str, T]) -> dict[str, T]:

@@ -11,6 +11,7 @@ from torch import nn
 from weightcast._adapters._cast import Cast
 from weightcast._adapters._conversion import config_of, conversion_of
 from weightcast._adapters._patchwork import Patch, Patchwork
+from weightcast._adapters._trainer import AdapterTrainer
 from weightcast._adapters._unwrap import live_tensors, unwrap
 from weightcast._adapters._whole import is_dtensor, merged_adapters, why_partial, why_unreadable
 from weightcast._devices import gpu_of
@@ -46,8 +47,12 @@ def from_module(
         ignore: Tensors that engines may lack, by the checkpoint's names. `*` matches any text.
     """
     shards = _ModuleShards(model, dtype, keep_dtype, get, ignore)
-    return Trainer(
-        get_shards=shards, ignore=ignore, config=config_of(model), gpu=gpu_of(model.parameters())
+    return AdapterTrainer(
+        get_shards=shards,
+        after_ready=shards.check_training_is_sent,
+        ignore=ignore,
+        config=config_of(model),
+        gpu=gpu_of(model.parameters()),
     )
 
 
@@ -73,9 +78,8 @@ class _ModuleShards:
         held = {name: _held_part(name, live[name]) for name in sent}
         self._checkpoint = conversion.as_saved(held)
         self._leave_out_complex(live)
-        self._adapters = [
-            it for it in self._checkpoint if ".lora_" in it and it not in self._ignore
-        ]
+        self._left_out = self._leave_out_adapters()
+        self._adapters = [it for it in self._checkpoint if ".lora_" in it]
         self._cast.review(self._checkpoint)
 
         self._placements = {name: _placement_of(tensor) for name, tensor in live.items()}
@@ -104,6 +108,37 @@ class _ModuleShards:
                 dtype = view.dtype if uncast else self._cast.dtype_of(name, view.dtype)
                 shards.append(Shard(name, tuple(whole.shape), patch.offset, view, dtype=dtype))
         return shards
+
+    def check_training_is_sent(self) -> None:
+        """It waits for an update, because a program may merge its adapters only around those."""
+        if not self._left_out or self._get is not None or merged_adapters(self._model):
+            return
+        live = live_tensors(self._model)
+        trained = [name for name in self._left_out if live[name].requires_grad]
+        if trained and not any(
+            live[patch.source].requires_grad
+            for name, whole in self._checkpoint.items()
+            if name not in self._ignore
+            for patch in whole.patches
+        ):
+            raise UsageError(
+                f"`ignore` names every parameter that trains, such as {trained[0]}, so engines "
+                "would get only the untrained base weights; call merge_adapter() before each "
+                "update, or send the adapters to engines that apply them"
+            )
+
+    def _leave_out_adapters(self) -> list[str]:
+        """Ignored ones reach no engine, which could apply what is also merged into the base.
+
+        Returns their live names.
+        """
+        left_out = []
+        for name, whole in list(self._checkpoint.items()):
+            base = f"{name.partition('.lora_')[0]}.base_layer.weight"
+            if ".lora_" in name and name in self._ignore and base not in self._ignore:
+                left_out += [patch.source for patch in whole.patches]
+                del self._checkpoint[name]
+        return left_out
 
     def _leave_out_complex(self, live: dict[str, torch.Tensor]) -> None:
         """No update carries one, but some models keep their rotary table as such a buffer."""

@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 import torch
 
 from weightcast._adapters._cast import Cast
+from weightcast._adapters._whole import why_not_gathered
 from weightcast._config import ConfigSource, config_text
 from weightcast._errors import UsageError
 from weightcast._roles import Stream, Trainer
@@ -54,6 +55,10 @@ def from_stream(
         if not isinstance(tensor, torch.Tensor):
             giver = "the stream" if get is None else "`get`"
             raise UsageError(f"{giver} gave {type(tensor).__name__} for {name}, and not a tensor")
+        if cause := why_not_gathered(name, tensor):
+            raise UsageError(
+                f"{name} {cause}; gather or dequantise it in the stream, and give the whole weight"
+            )
         return name, tensor.detach()
 
     stream = Stream(

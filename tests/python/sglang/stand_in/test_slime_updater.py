@@ -27,6 +27,17 @@ class StandInGatherer:
         return (pairs[at : at + 5] for at in range(0, len(pairs), 5))
 
 
+def beside_a_stage(monkeypatch, *refusals):
+    """Stands in for a second rank, which has these refusals in turn."""
+    refusals = iter(refusals)
+
+    def all_gather_object(gathered, own):
+        gathered[:] = [own, next(refusals, None)]
+
+    monkeypatch.setattr(torch.distributed, "get_world_size", lambda: 2)
+    monkeypatch.setattr(torch.distributed, "all_gather_object", all_gather_object)
+
+
 @pytest.fixture
 def make_updater(monkeypatch, tmp_path):
     util = SimpleNamespace(get_node_ip_address=lambda: "127.0.0.1")
@@ -35,6 +46,8 @@ def make_updater(monkeypatch, tmp_path):
     common = SimpleNamespace(named_params_and_buffers=lambda args, model: LIVE.items())
     monkeypatch.setitem(sys.modules, f"{PACKAGE}.hf_weight_iterator_direct", gatherer)
     monkeypatch.setitem(sys.modules, f"{PACKAGE}.common", common)
+    monkeypatch.setattr(wc, "check_megatron", lambda chunks, config, config_differences: None)
+    beside_a_stage(monkeypatch)
     updater = runpy.run_path(EXAMPLE)["UpdateWeightWithWeightcast"]
 
     def make(weights, config=None, **flags):
@@ -80,7 +93,7 @@ def test_it_sends_the_actor_and_gathers_only_if_from_megatron_refuses_on_some_ra
 ):
     looked_up = []
 
-    def stand_in_for_from_megatron(chunks, config, get):
+    def stand_in_for_from_megatron(chunks, config, get, config_differences):
         assert (chunks, config) == (["chunk"], str(tmp_path))
         if not is_known:
             raise wc.ModelError("unknown")
@@ -91,11 +104,7 @@ def test_it_sends_the_actor_and_gathers_only_if_from_megatron_refuses_on_some_ra
 
         return wc.Trainer(get_shards=get_shards)
 
-    def stand_in_for_all_gather(gathered, own):
-        gathered[:] = [own, other_stage]
-
-    monkeypatch.setattr(torch.distributed, "get_world_size", lambda: 2)
-    monkeypatch.setattr(torch.distributed, "all_gather_object", stand_in_for_all_gather)
+    beside_a_stage(monkeypatch, None, other_stage)
     monkeypatch.setattr(wc, "from_megatron", stand_in_for_from_megatron)
     server = serve("slime")
     updater = make_updater(checkpoint(2), offload_train=False, colocate=False)
@@ -110,3 +119,18 @@ def test_it_refuses_servers_whose_config_differs(serve, make_updater):
     updater = make_updater(checkpoint(1), {"rope_theta": 5e5}, offload_train=True)
     with pytest.raises(wc.Error, match="rope_theta"):
         connect(updater, serve("slime").url)
+
+
+@pytest.mark.parametrize("offload_train", [False, True])
+def test_a_model_that_differs_from_its_config_ends_the_job_on_every_rank(
+    make_updater, monkeypatch, offload_train
+):
+    def stand_in_for_check_megatron(*_, **__):
+        raise wc.ModelError("rotary_base")
+
+    beside_a_stage(monkeypatch, "moe_router_topk")
+    with pytest.raises(wc.ModelError, match="moe_router_topk"):
+        make_updater(checkpoint(1), offload_train=offload_train)
+    monkeypatch.setattr(wc, "check_megatron", stand_in_for_check_megatron)
+    with pytest.raises(wc.ModelError, match="rotary_base"):
+        make_updater(checkpoint(1), offload_train=offload_train)

@@ -2,14 +2,15 @@
 
 from __future__ import annotations
 
+import json
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
-from typing import Any
 
 from torch import nn
 
 from weightcast import (
     Family,
+    Model,
+    ModelError,
     Parameter,
     Rollout,
     Shard,
@@ -18,6 +19,7 @@ from weightcast import (
     built_in_families,
     shards_of,
 )
+from weightcast._adapters._trainer import AdapterTrainer
 from weightcast._adapters.megatron._options import check_options
 from weightcast._adapters.megatron._settings import check_settings
 from weightcast._adapters.megatron._slots import Slot, find_slots, names_in
@@ -29,7 +31,7 @@ from weightcast._devices import gpu_of, is_same_memory
 from weightcast._names import Names, list_of_names
 from weightcast._text import abridged
 
-__all__ = ["from_megatron", "into_megatron"]
+__all__ = ["check_megatron", "from_megatron", "into_megatron"]
 
 Chunks = nn.Module | Sequence[nn.Module]
 
@@ -42,6 +44,7 @@ def from_megatron(
     get: Getter | None = None,
     skip: Sequence[str] = (),
     ignore: Sequence[str] = (),
+    config_differences: Sequence[str] = (),
 ) -> Trainer:
     """Sends what this rank holds of the model's parameters and persistent buffers.
 
@@ -58,10 +61,12 @@ def from_megatron(
             bare model's, after `model0.` or the like where there are several chunks.
         skip: By those names, tensors that are not sent. `*` matches any text.
         ignore: As in `Trainer`: by the checkpoint's names, tensors that engines may lack.
+        config_differences: Fields of the config, or options of Megatron, in which the model differs
+            from the config on purpose.
     """
     wrapped = _listed(chunks)
     skipped = Names("skip", skip)
-    slots = _resolve(wrapped, config, family, skipped, receiving=False, has_memory=get is None)
+    slots = _resolve(wrapped, config, family, skipped, config_differences, receiving=False)
     models, names = unwrap(wrapped), {slot.name for slot in slots}
 
     def get_shards() -> list[Shard]:
@@ -76,8 +81,8 @@ def from_megatron(
             shards += shards_of(slot.local(data.dtype), data)
         return shards
 
-    return _GatheringTrainer(
-        chunks=wrapped,
+    return AdapterTrainer(
+        after_ready=lambda: finish_gathers(wrapped),
         get_shards=get_shards,
         ignore=ignore,
         config=config_text(config),
@@ -106,14 +111,14 @@ def into_megatron(
     Args:
         chunks, config, family: As for `from_megatron`.
         skip: Tensors that are left alone, by Megatron's names. `*` matches any text.
-        config_differences: As for `into_module`.
+        config_differences: As for `from_megatron`. It also excuses the trainer's config.
         engine, frozen, initial_version, pause, invalidate_caches, resume: As in `Rollout`. The
             ranks of one engine must hold the whole model between them.
     """
     wrapped = _listed(chunks)
-    slots = _resolve(wrapped, config, family, Names("skip", skip), receiving=True, has_memory=True)
     own_config = config_text(config)
     differences = list_of_names("config_differences", config_differences)
+    slots = _resolve(wrapped, config, family, Names("skip", skip), differences, receiving=True)
     for module in (module for chunk in wrapped for module in chunk.modules()):
         # Float16Module casts a router's bias, which the router rebinds at its next forward pass.
         if restore_float32 := getattr(module, "_maintain_float32_expert_bias", None):
@@ -142,6 +147,33 @@ def into_megatron(
     )
 
 
+def check_megatron(
+    chunks: Chunks, config: ConfigSource, *, config_differences: Sequence[str] = ()
+) -> None:
+    """Raises ModelError if the model does not compute as its config says, and for nothing else.
+
+    `from_megatron` does this by itself. Call it for a model that you export with `from_stream`,
+    which may be of any family. The arguments are those of `from_megatron`.
+    """
+    models = [
+        module
+        for chunk in _listed(chunks)
+        for module in chunk.modules()
+        if hasattr(module, "decoder") and hasattr(module, "max_sequence_length")
+    ]
+    if not models:
+        raise UsageError("the chunks hold no GPTModel or HybridModel of megatron-core")
+    text = config_text(config)
+    fields = settings_of(text)
+    try:
+        unquantised = {k: v for k, v in json.loads(text).items() if k != "quantization_config"}
+        family = Model.parse(json.dumps(unquantised)).family
+    except ModelError:
+        family = None
+    for model in models:
+        check_settings(model, fields, family, config_differences)
+
+
 def _listed(chunks: Chunks) -> list[nn.Module]:
     return list(chunks) if isinstance(chunks, Sequence | nn.ModuleList) else [chunks]
 
@@ -151,9 +183,9 @@ def _resolve(
     config: ConfigSource,
     family: str | Family | None,
     skip: Names,
+    differences: Sequence[str],
     *,
     receiving: bool,
-    has_memory: bool,
 ) -> list[Slot]:
     models = unwrap(chunks)
     for model in models:
@@ -164,32 +196,5 @@ def _resolve(
     is_built_in = tables.family in (it.name for it in built_in_families())
     fields = settings_of(tables.config)
     for model in models:
-        check_settings(model, fields, tables.family if is_built_in else None, has_memory=has_memory)
+        check_settings(model, fields, tables.family if is_built_in else None, differences)
     return slots
-
-
-@dataclass(kw_only=True)
-class _GatheringTrainer(Trainer):
-    """Gathers after `source_ready`, whichever hook is put there, and even after none."""
-
-    chunks: Sequence[nn.Module]
-
-    def __post_init__(self) -> None:
-        self.source_ready = self.source_ready  # wraps it, now that `chunks` is set
-
-    def __setattr__(self, name: str, value: Any) -> None:
-        is_bare = name == "source_ready" and not isinstance(value, _ThenGather)
-        if is_bare and "chunks" in vars(self):  # the constructor sets that last
-            value = _ThenGather(value, self.chunks)
-        super().__setattr__(name, value)
-
-
-@dataclass(frozen=True)
-class _ThenGather:
-    hook: Callable[[int], object] | None
-    chunks: Sequence[nn.Module]
-
-    def __call__(self, version: int) -> object:
-        result = self.hook(version) if self.hook else None  # first: it may bring the memory back
-        finish_gathers(self.chunks)
-        return result

@@ -5,14 +5,17 @@ Engines are given that config, so a setting that differs here would make them se
 
 from __future__ import annotations
 
+import ctypes
 import math
-from collections.abc import Iterator, Mapping
+import re
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
 
-from weightcast import ModelError
-from weightcast._config import is_same_value
+from weightcast import ModelError, UsageError
+from weightcast._config import is_named, is_same_value
+from weightcast._names import Names
 from weightcast._text import abridged
 
 Fields = Mapping[str, Any]
@@ -29,7 +32,6 @@ _ACTIVATIONS = {
 _OFF_IN_BUILT_IN_FAMILIES = (
     "apply_residual_connection_post_layernorm",
     "qk_l2_norm",
-    "no_rope_freq",
     "glu_linear_offset",
     "activation_func_tanh_clamp_scale",
     "activation_func_tanh_clamp_scale_linear",
@@ -42,6 +44,7 @@ _IMPLIED: dict[str | None, dict[str, Any]] = {
     "qwen3_moe": {"scoring_func": "softmax"},
     "deepseek_v3": {"scoring_func": "sigmoid"},
 }
+_CU_POINTER_ATTRIBUTE_MAPPED = 13
 
 
 class _Pair(NamedTuple):
@@ -51,32 +54,42 @@ class _Pair(NamedTuple):
     built: Any
 
 
-def check_settings(model: Any, fields: Fields, family: str | None, *, has_memory: bool) -> None:
+def check_settings(
+    model: Any, fields: Fields, family: str | None, differences: Sequence[str]
+) -> None:
     """Raises ModelError, naming each setting that differs.
 
     Args:
         fields: What `settings_of` makes of the config.
         family: The name of the built-in family, or None for a user's own.
-        has_memory: False if the model's GPU memory may be unmapped.
+        differences: The user's `config_differences`.
     """
-    pairs = list(_position_pairs(model, fields, family, has_memory))
+    on_purpose = Names("config_differences", differences)
+    pairs = [*_position_pairs(model, fields, family), *_shape_pairs(model, fields)]
     for layer in model.decoder.layers:
         pairs += _layer_pairs(layer.config, fields, family)
         if hasattr(getattr(layer, "self_attention", None), "core_attention"):
             pairs += _attention_pairs(layer, fields, model.max_sequence_length)
+            pairs += _no_rope_pairs(layer, fields, family)
         if hasattr(getattr(layer, "mlp", None), "router"):
             pairs += _routing_pairs(layer.config, fields, family)
     found = {
         f"{it.field}={it.stated} in the config, but {it.option}={it.built} in the model": None
         for it in pairs
         if not is_same_value(it.stated, it.built)
+        and not any(is_named(name, on_purpose) for name in _names_in(it))
     }
     if found:
         raise ModelError(
             "the Megatron model does not compute what its config says: "
             f"{abridged(list(found), 8)}. Build the model as the config says, or give the config "
-            "that describes it"
+            "that describes it. Only if a difference is made on purpose, name its field in "
+            "`config_differences`"
         )
+
+
+def _names_in(pair: _Pair) -> list[str]:
+    return re.findall(r"\w+", f"{pair.field} {pair.option}")
 
 
 def _stated(fields: Fields, field: str, option: str, built: Any) -> Iterator[_Pair]:
@@ -85,10 +98,24 @@ def _stated(fields: Fields, field: str, option: str, built: Any) -> Iterator[_Pa
         yield _Pair(field, fields[field], option, built)
 
 
+def _shape_pairs(model: Any, fields: Fields) -> Iterator[_Pair]:
+    """These may differ although every tensor has the shape that the config gives it."""
+    settings = model.config
+    yield from _stated(
+        fields, "num_attention_heads", "num_attention_heads", settings.num_attention_heads
+    )
+    is_tied = model.share_embeddings_and_output_weights
+    yield from _stated(
+        fields, "tie_word_embeddings", "share_embeddings_and_output_weights", is_tied
+    )
+
+
 def _layer_pairs(settings: Any, fields: Fields, family: str | None) -> Iterator[_Pair]:
     for field in ("rms_norm_eps", "layer_norm_eps", "layer_norm_epsilon"):
         yield from _stated(fields, field, "layernorm_epsilon", settings.layernorm_epsilon)
-    if activation := _ACTIVATIONS.get(getattr(settings.activation_func, "__name__", "")):
+    activation = _ACTIVATIONS.get(getattr(settings.activation_func, "__name__", ""))
+    # The config of gpt-oss says silu, for an activation of its own that has an offset.
+    if activation and not getattr(settings, "glu_linear_offset", None):
         yield from _stated(fields, "hidden_act", "activation_func", activation)
     for field, option in [
         ("swiglu_limit", "activation_func_clamp_value"),
@@ -134,6 +161,24 @@ def _attention_pairs(layer: Any, fields: Fields, longest: int) -> Iterator[_Pair
         )
 
 
+def _no_rope_pairs(layer: Any, fields: Fields, family: str | None) -> Iterator[_Pair]:
+    """The config lists 1 for a layer that has the rotary embedding, and Megatron 1 for none."""
+    settings, number = layer.config, layer.layer_number
+    stated, interval = fields.get("no_rope_layers"), fields.get("no_rope_layer_interval")
+    if stated and len(stated) == settings.num_layers:
+        has_rope = bool(stated[number - 1])
+    elif interval:
+        has_rope = number % interval != 0
+    elif family is not None:
+        has_rope = True
+    else:
+        return
+    built = getattr(settings, "no_rope_freq", None)
+    if has_rope == bool(built and built[number - 1]):
+        told = f"{stated} (0 for no rotary embedding)"
+        yield _Pair("no_rope_layers", told, "no_rope_freq", built and f"{built} (1 for none)")
+
+
 def _routing_pairs(settings: Any, fields: Fields, family: str | None) -> Iterator[_Pair]:
     chosen, scoring = settings.moe_router_topk, settings.moe_router_score_function
     fields = {**_IMPLIED.get(family, {}), **fields}
@@ -162,9 +207,7 @@ def _group_limit(groups: int | None, chosen: int | None) -> list[int] | None:
     return [groups, chosen] if groups and chosen and chosen < groups else None
 
 
-def _position_pairs(
-    model: Any, fields: Fields, family: str | None, has_memory: bool
-) -> Iterator[_Pair]:
+def _position_pairs(model: Any, fields: Fields, family: str | None) -> Iterator[_Pair]:
     if "rope_theta" not in fields:
         return
     owners = [model, *(getattr(it, "self_attention", None) for it in model.decoder.layers)]
@@ -176,33 +219,63 @@ def _position_pairs(
     for embedding in embeddings[:1]:  # Those of latent attention's layers are all made alike.
         if hasattr(embedding, "beta_fast"):
             yield from _yarn_pairs(embedding, fields, scaling)
-        elif has_memory or embedding.inv_freq.is_cpu:
-            yield from _frequency_pairs(embedding, fields, scaling)
-        elif hasattr(model, "rotary_base"):
-            yield _Pair("rope_theta", fields["rope_theta"], "rotary_base", model.rotary_base)
-            is_scaled = model.rotary_scaling or embedding.seq_len_interpolation_factor
-            if bool(is_scaled) != bool(scaling):
-                yield _Pair("rope_scaling", scaling or None, "rope_scaling", bool(is_scaled))
+        else:
+            yield from _frequency_pairs(embedding, _frequencies(model, embedding), fields, scaling)
 
 
-def _frequency_pairs(embedding: Any, fields: Fields, scaling: Fields) -> Iterator[_Pair]:
-    """Megatron keeps the frequencies, and not all of the arguments that it made them from."""
-    built = embedding.inv_freq.cpu().double()
+def _frequencies(model: Any, embedding: Any) -> torch.Tensor:
+    """Megatron keeps them, and not all of the arguments that it made them from."""
+    table: torch.Tensor = embedding.inv_freq
+    if _is_mapped(table):
+        return table.cpu().double()
+    if getattr(model, "rotary_scaling", True):
+        raise UsageError(
+            "the model's rotary table is offloaded, and only that tells how it is scaled; make "
+            "this call before you offload the model"
+        )
+    return _unscaled(model.rotary_base, len(table))
+
+
+def _is_mapped(tensor: torch.Tensor) -> bool:
+    """A trainer may unmap its GPU memory and keep the addresses. Reading those would crash it."""
+    if tensor.is_meta or tensor.untyped_storage().nbytes() == 0:
+        return False
+    if not tensor.is_cuda or torch.version.hip:
+        return True
+    mapped = ctypes.c_uint64()
+    status = ctypes.CDLL("libcuda.so.1").cuPointerGetAttribute(
+        ctypes.byref(mapped), _CU_POINTER_ATTRIBUTE_MAPPED, ctypes.c_uint64(tensor.data_ptr())
+    )
+    return bool(status == 0 and mapped.value)
+
+
+def _unscaled(base: float, count: int) -> torch.Tensor:
+    return torch.pow(base, -torch.arange(count, dtype=torch.float64, device="cpu") / count)
+
+
+def _frequency_pairs(
+    embedding: Any, built: torch.Tensor, fields: Fields, scaling: Fields
+) -> Iterator[_Pair]:
     if "head_dim" in fields:
         stated = int(fields["head_dim"] * fields["partial_rotary_factor"])
         yield _Pair("head_dim * partial_rotary_factor", stated, "rotary size", 2 * len(built))
-    steps = torch.arange(len(built), dtype=torch.float64, device="cpu") / len(built)
-    plain = fields["rope_theta"] ** -steps
-    expected = _scaled(plain, scaling)
     slowed = built / (embedding.seq_len_interpolation_factor or 1)
-    if expected is not None and torch.allclose(slowed, expected, rtol=1e-5, atol=0):
+
+    def fits(plain: torch.Tensor, tolerance: float) -> bool:
+        expected = _scaled(plain, scaling)
+        return expected is not None and torch.allclose(slowed, expected, rtol=tolerance, atol=0)
+
+    plain = _unscaled(fields["rope_theta"], len(built))
+    if fits(plain, 1e-5):
         return
     # Scaling leaves the high frequencies as they are, so the second gives the base.
-    base = float(f"{built[1].item() ** -len(built):.4g}") if len(built) > 1 else None
-    if base is not None and not math.isclose(base, fields["rope_theta"], rel_tol=1e-3):
-        yield _Pair("rope_theta", fields["rope_theta"], "rotary_base", base)
-    else:
-        divisor = f"{plain[-1] / slowed[-1]:.6g}"
+    base = built[1].item() ** -len(built) if len(built) > 1 else fields["rope_theta"]
+    has_other_base = not math.isclose(base, fields["rope_theta"], rel_tol=1e-3)
+    if has_other_base:
+        yield _Pair("rope_theta", fields["rope_theta"], "rotary_base", float(f"{base:.4g}"))
+        plain = _unscaled(base, len(built))
+    if not has_other_base or not fits(plain, 1e-3):
+        divisor = f"{(plain[-1] / slowed[-1]).item():.6g}"
         yield _Pair("rope_scaling", scaling or None, "the lowest frequency's divisor", divisor)
 
 

@@ -1,13 +1,12 @@
-"""Finds tensors of a model that hold no true value, and that no update would write.
+"""Finds the buffers of a model that hold no true value, and that no update would write.
 
-It runs the model's own initialisation on a twin that has no memory. Where that says nothing, as
-for a module that initialises itself only in its constructor, nothing is found.
+It runs transformers' initialisation on a twin of each module, whose parameters have no memory.
 """
 
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Collection, Iterator
+from collections.abc import Iterator
 from itertools import chain
 from typing import Any
 
@@ -15,33 +14,8 @@ import torch
 from torch import nn
 from torch.overrides import TorchFunctionMode
 
-from weightcast._adapters._conversion import initialiser_of, was_loaded
+from weightcast._adapters._conversion import initialiser_of
 from weightcast._adapters._unwrap import twin_of
-
-
-def never_loaded(model: nn.Module, parameters: Collection[torch.Tensor]) -> list[str]:
-    """The names of those of `parameters` that nothing has written since they were initialised.
-
-    torch counts the in-place writes to each tensor, and loading is one more of them.
-    """
-    asked = {id(it) for it in parameters}
-    found, trial = [], _Trial(model)
-    for path, module, initialise in _modules(model, "", None):
-        suspects = {
-            name: tensor
-            for name, tensor in module._parameters.items()
-            if tensor is not None and id(tensor) in asked and not tensor.is_inference()
-        }
-        if not suspects:
-            continue
-        twin = _hollow(module)
-        trial.run(getattr(twin, "reset_parameters", None))
-        trial.run(initialise, twin)
-        for name, tensor in suspects.items():
-            writes = getattr(twin._parameters.get(name), "_version", 0)
-            if writes and tensor._version <= writes and not was_loaded(model, tensor):
-                found.append(path + name)
-    return found
 
 
 def wrong_constants(model: nn.Module) -> list[str]:

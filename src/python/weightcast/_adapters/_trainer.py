@@ -1,0 +1,36 @@
+"""A trainer whose adapter has work of its own at the start of each update."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from weightcast._roles import Trainer
+
+
+@dataclass(kw_only=True)
+class AdapterTrainer(Trainer):
+    """Calls `after_ready` after whichever `source_ready` is put there, and even after none."""
+
+    after_ready: Callable[[], None]
+
+    def __post_init__(self) -> None:
+        self.source_ready = self.source_ready  # wraps it, now that `after_ready` is set
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        is_bare = name == "source_ready" and not isinstance(value, _InTurn)
+        if is_bare and "after_ready" in vars(self):  # the constructor sets that last
+            value = _InTurn(value, self.after_ready)
+        super().__setattr__(name, value)
+
+
+@dataclass(frozen=True)
+class _InTurn:
+    hook: Callable[[int], object] | None
+    after: Callable[[], None]
+
+    def __call__(self, version: int) -> object:
+        result = self.hook(version) if self.hook else None  # first: it may bring the memory back
+        self.after()
+        return result
