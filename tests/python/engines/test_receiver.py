@@ -133,9 +133,56 @@ def test_a_full_update_is_refused_once_a_frozen_tensor_is_lost(norm):
 
     with attach(weights(1), engine) as engines:
         engines.update(2)
-    with attach(checkpoint, engine, frozen=["norm*"]) as engines:
-        engines.update(3)
     assert engine.holds(weights(1))
+
+
+def test_a_new_trainer_cannot_freeze_what_an_earlier_one_has_written():
+    engine, checkpoint = StandIn(), without(weights(1), "norm")
+    attach(weights(2), engine).close()  # which writes nothing
+    for version in (1, 2):
+        with attach(checkpoint, engine, frozen=["norm*"]) as engines:
+            engines.update(version)
+    with attach(weights(2), engine) as engines:
+        engines.update(3)
+    for frozen in ("norm*", "norm.weight"):  # the second is only the engine's name for it
+        with pytest.raises(wc.EngineError, match=r"earlier trainer has written norm.*send them"):
+            attach(checkpoint, engine, frozen=[frozen])
+
+
+def test_nor_can_it_freeze_another_part_of_a_fused_parameter():
+    engine, keys, queries = StandIn(1, Llama), ["*.k_proj.weight"], ["*.q_proj.weight"]
+    for version in (1, 2):
+        with attach(llama_checkpoint(), engine, ignore=keys, frozen=keys) as engines:
+            engines.update(version)
+    with pytest.raises(wc.EngineError, match=r"earlier trainer has written \S*q_proj"):
+        attach(llama_checkpoint(), engine, ignore=queries, frozen=queries)
+
+
+@pytest.mark.parametrize("fault", ["partial", "NaN", "after the pause", "none", "asleep"])
+def test_an_engine_that_has_lost_its_weights_is_not_resumed(fault):
+    sound, lost, checkpoint = StandIn(), StandIn(2), weights(1)
+    shards = [wc.Shard.whole(*item) for item in checkpoint.items()]
+    with wc.attach(wc.Trainer(shards=shards), [wc.VLLM(sound), wc.VLLM(lost)]) as engines:
+        engines.update(1, resume=fault == "after the pause")
+        if fault == "asleep":
+            lost.is_asleep = True
+        else:
+            wipe(lost)
+        if fault == "NaN":
+            checkpoint["norm"][0] = torch.nan
+        sound.hooks["/start_weight_update"] = lambda: 1 / 0
+        if fault != "none":
+            with pytest.raises(wc.Error):
+                engines.update(2, only=["norm"] if fault == "partial" else None, resume=False)
+        with pytest.raises(wc.EngineError, match=r"resume: its weights.*send a full update"):
+            engines.resume()
+        assert (sound.is_paused, lost.is_paused) == (fault != "after the pause", True)
+
+        sound.hooks, lost.is_asleep = {}, False
+        checkpoint["norm"].copy_(weights(1)["norm"])
+        engines.update(2, resume=False)
+        engines.resume()
+    assert (lost.holds(weights(1)), lost.is_paused) == (True, False)
 
 
 def test_a_post_processed_parameter_that_has_moved_is_refused():

@@ -20,6 +20,7 @@ from in_process import (
     worker_of,
 )
 from safetensors.torch import save_file
+from servers import SETTINGS
 
 import weightcast as wc
 
@@ -63,8 +64,8 @@ def test_dummy_weights_are_never_frozen(tmp_path):
 
     with attach(wc.from_module(model), llm) as engines:
         engines.update(1)
-    with attach_frozen(model, llm, EMBEDDING) as engines:  # which is true by now
-        engines.update(2)
+    with refused(llm, wc.EngineError, f"earlier trainer has written {EMBEDDING}"):
+        attach_frozen(model, llm, EMBEDDING)
     assert distance(llm, model) < CLOSE
 
 
@@ -99,16 +100,24 @@ def test_sleeps_and_reloads(tmp_path):
     with refused(llm, wc.EngineError, f"level-2 sleep.*restore {EMBEDDING}"):
         attach_frozen(model, llm, EMBEDDING)
 
-    llm.collective_rpc("reload_weights")
+    with attach(wc.from_module(model), llm) as engines:
+        engines.update(0)
+    llm.collective_rpc("reload_weights")  # which undoes that trainer's writes too
     with attach_frozen(model, llm, EMBEDDING) as engines:
         engines.update(1)
         nap(llm, 1)
         engines.update(2, only=[NORM])
 
-        nap(llm, 2)
+        llm.sleep(2)
+        llm.wake_up(["weights"])
         with refused(llm, wc.EngineError, "level-2 sleep.*full update"):
-            engines.update(3, only=[NORM])
-        engines.update(3)
+            engines.update(3, only=[NORM], resume=False)
+        with refused(llm, wc.EngineError, "resume: a level-2 sleep"):
+            engines.resume()
+        engines.update(3, resume=False)
+        assert llm.llm_engine.is_sleeping()
+        engines.resume()
+        assert not llm.llm_engine.is_sleeping()
         assert distance(llm, model) < CLOSE  # so the frozen embedding was saved
         assert worker_of(llm).get_draft_model().get_parameter(NORM).equal(model.get_parameter(NORM))
 
@@ -344,6 +353,22 @@ def test_another_config_other_names_and_offloading_are_refused(tmp_path):
         attach(wc.from_module(other), llm)
 
 
+def test_fields_that_vllm_overwrites_may_differ_where_no_position_reaches_them(tmp_path):
+    """Llama 4's fields stand in a Llama's config, with the value that vLLM would give them."""
+    length = SETTINGS["max_model_len"]
+    model = tiny("llama", sliding_window=length, attn_temperature_tuning=False)
+    llm = launch(saved(model, tmp_path), disable_sliding_window=True)
+
+    def trainer(**fields):
+        config = model.config.to_dict() | {"attn_temperature_tuning": True, "floor_scale": length}
+        return wc.from_stream(model.state_dict().items, config=config | fields)
+
+    attach(trainer(), llm).close()
+    for field, named in [("sliding_window",) * 2, ("floor_scale", "attn_temperature_tuning")]:
+        with refused(llm, wc.PlanError, f"differ in {named}"):
+            attach(trainer(**{field: length - 1}), llm)
+
+
 @pytest.mark.parametrize("model_type", ["llama", "granite"])
 def test_nans_and_overflows_never_reach_the_server(tmp_path, model_type):
     """The first goes by shards, and the second by the loader."""
@@ -360,6 +385,14 @@ def test_nans_and_overflows_never_reach_the_server(tmp_path, model_type):
             assert scores(llm).equal(before)
         model.get_parameter(name).data[-1, -1] = 0
         engines.update(2)
+        with refused(llm, wc.PlanError, None):
+            engines.update(3, only=[])
+
+    tensors = {name: it.clone() for name, it in model.state_dict().items()}
+    with attach(wc.from_stream(tensors.items), llm) as engines:
+        tensors[HEAD][-1, -1] = torch.nan
+        with refused(llm, wc.WeightsError, HEAD):
+            engines.update(3)
     assert distance(llm, model) < 0.1
 
 

@@ -9,6 +9,7 @@ import torch
 from torch import nn
 
 from weightcast import EngineError
+from weightcast._names import Names
 from weightcast._text import abridged
 
 Place = tuple[nn.Module, str]  # a layer, and its name for one of its parameters or buffers
@@ -22,6 +23,7 @@ class Loss:
 
     cause: str
     remedy: str = "have the trainer send them, or start the server again from the checkpoint"
+    is_by_design: bool = False  # the server was started so, and runs like that until an update
 
 
 _TORN = Loss("an update failed part-way")
@@ -39,6 +41,10 @@ class Contents:
         """What the latest trainer's updates leave as it is, with names for messages."""
         self._module = module
         self._written: list[Place] = []
+        self._sent: list[str] = []  # the checkpoint's names for what is written
+        # The same two, of all trainers' updates since the engine last loaded its checkpoint.
+        self._ever_written: set[Place] = set()
+        self._ever_sent: set[str] = set()
         self._lost: dict[Place, Loss] = {}
         self._no_version: str | None = "this trainer has sent it none"
         self._windows: dict[Place, torch.Tensor] = {}
@@ -51,17 +57,34 @@ class Contents:
         self._no_version, self._sample = loss.cause, None
 
     def reload(self, places: Iterable[Place] = ()) -> None:
-        """The engine has loaded weights for somebody else, and those are true in `places`."""
+        """The engine has loaded weights for somebody else, and its checkpoint's into `places`."""
         for place in places:
             self._lost.pop(place, None)
+            self._ever_written.discard(place)
+            self._ever_sent.clear()
         self._no_version, self._sample = "something else has loaded weights into it", None
 
-    def attach(self, kept: Mapping[Place, str], written: Iterable[Place], is_asleep: bool) -> None:
+    def attach(
+        self,
+        kept: Mapping[Place, str],
+        written: Iterable[Place],
+        sent: Iterable[str],
+        frozen: Names,
+        is_asleep: bool,
+    ) -> None:
         """Raises unless a full update of a new trainer would leave every tensor true."""
         if not is_asleep:
             self._look()
         self._check_kept(kept)
+        # Names tell apart the parts of a fused parameter, which share a place.
+        stale = sorted(name for name in self._ever_sent if name in frozen)
+        if stale := stale or [name for it, name in kept.items() if it in self._ever_written]:
+            raise EngineError(
+                f"an earlier trainer has written {abridged(stale)}, which this one would leave as "
+                "it is; have this trainer send them, or start the server again from the checkpoint"
+            )
         self.kept, self._written = kept, [place for place in written if place not in kept]
+        self._sent = list(sent)
         self._no_version = "this trainer has sent it none"
         if not is_asleep:
             self._windows, self._sample = {}, None  # parameters may have moved
@@ -76,12 +99,23 @@ class Contents:
                 f"it has no whole version to build on, since {self._no_version}; send a full update"
             )
 
+    def loss(self) -> str | None:
+        """Why the weights must not be served, if they must not. The engine is awake."""
+        self._look()
+        return next((it.cause for it in self._lost.values() if not it.is_by_design), None)
+
     def commit(self) -> None:
+        self._note_writes()
         self._lost = {place: loss for place, loss in self._lost.items() if place in self.kept}
         self._no_version, self._sample = None, self._take_sample()
 
     def tear(self) -> None:
+        self._note_writes()
         self.lose(_TORN, self._written)
+
+    def _note_writes(self) -> None:
+        self._ever_written.update(self._written)
+        self._ever_sent.update(self._sent)
 
     def _check_kept(self, kept: Mapping[Place, str]) -> None:
         lost = {name: self._lost[it] for it, name in kept.items() if it in self._lost}

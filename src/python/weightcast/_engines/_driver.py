@@ -32,7 +32,7 @@ from weightcast._engines._arguments import (
     checked_place,
     checked_version,
 )
-from weightcast._engines._engine import Engine, Meeting, Pause
+from weightcast._engines._engine import Aftermath, Engine, Meeting, Pause
 from weightcast._engines._fleet import Fleet
 from weightcast._engines._outcome import Outcome
 from weightcast._engines._rendezvous import Rendezvous, raise_if_given_up
@@ -102,6 +102,7 @@ class Attachment:
         self._pending: Requests[None] | None = None  # those whose failure ends the call in hand
         self._seats: list[tuple[str, range]] = []  # each engine's name, and its ranks in the World
         self._has_updated = False  # until then, an earlier trainer may have left them torn
+        self._has_failed = False  # the latest update, at whichever step
         self._is_torn = False
         self._is_attached = False
         try:
@@ -130,6 +131,7 @@ class Attachment:
         broadcaster = self._open()
         assert self._rendezvous
         outcome = Outcome(self._rendezvous.store)
+        self._has_failed = True
         # Refused here, before any engine is paused for it.
         version = checked_version(version)
         only = None if only is None else list_of_names("only", only)
@@ -169,11 +171,14 @@ class Attachment:
         except BaseException as error:
             self._recover(error, lambda: self._back_out(receiving, running))
             raise
-        self._is_torn, self._has_updated = False, True
+        self._is_torn, self._has_failed, self._has_updated = False, False, True
         return self._conclude(report, outcome, resume)
 
     def resume(self) -> None:
-        """Resumes the engines after `update(resume=False)`. That update must have succeeded."""
+        """Resumes the engines after `update(resume=False)`, and wakes vLLM's KV cache.
+
+        It refuses unless all of them still hold a whole version.
+        """
         self._open().together(self._resume)
 
     def check(self) -> None:
@@ -268,7 +273,7 @@ class Attachment:
 
         def conclude() -> None:
             if resume:
-                self._resume()
+                self._ask("resume", lambda engine: engine.resume())
             outcome.end("resume")
             if self._rank == 0:
                 outcome.publish(self._fleet)
@@ -287,21 +292,30 @@ class Attachment:
             raise EngineError("the last update failed part-way; update again before resuming")
         if not self._has_updated:
             raise EngineError("what the engines hold is unknown; update them before resuming")
-        self._ask("resume", lambda engine: engine.resume())
+
+        def check_whole(engine: Engine) -> None:
+            if loss := engine.find_loss(self._has_failed):
+                raise EngineError(f"{loss}; send a full update, with its weights awake")
+
+        self._ask("resume", check_whole)
+        self._ask("resume", lambda engine: engine.wake())
 
     def _back_out(self, receiving: Requests[None] | None, running: list[Engine]) -> None:
-        """Resumes the engines that this update paused, if it is known to have written nothing."""
+        """Resumes the engines that this update paused, if it is known to have written nothing.
+
+        One whose weights were asleep or lost before stays paused.
+        """
         was_torn, self._is_torn = self._is_torn, True
         if receiving:
             self._successes(receiving)
-        intact = self._successes(self._fleet.start("abandon the update", lambda it: it.abandon()))
-        if intact and all(intact.values()):
+        left = self._successes(self._fleet.start("abandon the update", lambda it: it.abandon()))
+        if left and Aftermath.written not in left.values():
             # No rank writes before all have agreed to, so one engine's word covers any that is
             # silent. With min_engines it may not, since the update can go on without that engine.
-            is_sure = self._options.min_engines is None or len(intact) == len(self._fleet.engines)
+            is_sure = self._options.min_engines is None or len(left) == len(self._fleet.engines)
             self._is_torn = was_torn or not is_sure
             if not was_torn:
-                paused = [engine for engine in running if engine in intact]
+                paused = [engine for engine in running if left.get(engine) is Aftermath.intact]
                 resuming = Requests(paused, "resume", lambda engine: engine.resume())
                 self._fleet.results(resuming, self._options.timeout)
 

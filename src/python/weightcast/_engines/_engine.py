@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import enum
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
 from typing import Literal
@@ -37,6 +38,14 @@ class Status:
     paused: bool  # as far as is known; a failed update leaves such an engine paused
 
 
+class Aftermath(enum.Enum):
+    """What a failed update has left in an engine."""
+
+    intact = enum.auto()  # it is certain that nothing was written
+    unfit = enum.auto()  # the same, but its weights were already asleep or lost
+    written = enum.auto()  # something may have been
+
+
 class Engine(ABC):
     """Trainer rank 0's handle on one engine.
 
@@ -45,7 +54,8 @@ class Engine(ABC):
 
         attach    meet, inspect, join
         update    inspect, pause, receive, finish, label, resume
-        failure   abandon, and resume only if nothing was written
+        resume    find_loss, wake
+        failure   abandon, and resume only if it is intact and nothing was written to any
         drop      pause and close, while an earlier step may still be under way
     """
 
@@ -89,11 +99,16 @@ class Engine(ABC):
         """Undoes `pause`. An engine whose cache sleeps must go on waiting for it."""
 
     @abstractmethod
-    def abandon(self) -> bool:
-        """Tidies up after a failure in any step from `pause` on, and never resumes.
+    def find_loss(self, has_failed: bool) -> str | None:
+        """Why the last whole version may be gone. `has_failed` is true of the latest update."""
 
-        Returns True only if it is certain that the weights are as they were before `pause`.
-        """
+    def wake(self) -> None:
+        """Like `resume`, and also wakes the cache if waking it is what resumes this engine."""
+        self.resume()
+
+    @abstractmethod
+    def abandon(self) -> Aftermath:
+        """Tidies up after a failure in any step from `pause` on, and never resumes."""
 
     @abstractmethod
     def check(self, after: int) -> None:

@@ -21,7 +21,6 @@ class LiveModel(ABC):
     def __init__(self, module: nn.Module, config: str, device: torch.device, sharers: int) -> None:
         self.module = module
         self.config = config  # the text of its `config.json`
-        self.config_differences: list[str] = []  # fields that may differ from the trainer's
         self.device = device  # a GPU has its index
         self.sharers = sharers  # the most workers among which it may split one tensor
         # The adapter calls `lose` for dummy weights and for each sleep that drops the weights, and
@@ -39,6 +38,10 @@ class LiveModel(ABC):
 
     def check(self) -> None:  # noqa: B027
         """Raises ModelError if no update of this engine can be trusted."""
+
+    def config_differences(self, trainer: str) -> list[str]:
+        """Fields in which the engine may differ from this `config.json`, and compute the same."""
+        return []
 
     def unsent(self) -> dict[Place, str]:
         """Parameters that no update can reach, such as a draft model's, with their names."""

@@ -78,7 +78,11 @@ class Parameters:
                 written += own
             kept += [(it, n) for it in unit.layers for n in it._buffers if (it, n) not in buffers]
         names = {(it, name): live.name_of(f"{paths[it]}.{name}".lstrip(".")) for it, name in kept}
-        live.contents.attach(names | live.unsent(), written, live.is_asleep())
+        parts = (part for intake in intakes for local in intake.canonical for part in local.parts)
+        sources = {part.tensor.name for part in parts if part.tensor.name not in self._frozen}
+        live.contents.attach(
+            names | live.unsent(), written, sources, self._frozen, live.is_asleep()
+        )
 
         live.kernel_tensors.find(filter(live.is_processed, paths))
         self._bound = [

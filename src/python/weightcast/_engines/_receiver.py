@@ -80,6 +80,8 @@ class Receiver:
                     self._attached(order).release()
                 case "report":
                     self._attached(order)  # or it would not know what was touched
+                case "find_loss":
+                    return {"worker": self._worker, "loss": self._find_loss(order)}
                 case "close" if order["token"] == self._token:
                     self.close()
                 case "close":
@@ -98,6 +100,11 @@ class Receiver:
         if order["token"] != self._token:
             raise TakenError("another trainer has taken it; attach again")
         return self._broadcaster
+
+    def _find_loss(self, order: dict[str, Any]) -> str | None:
+        if order["must_be_attached"]:
+            self._attached(order)
+        return "its weights are asleep" if self._live.is_asleep() else self._live.contents.loss()
 
     def _inspect(self, order: dict[str, Any]) -> None:
         if not order["has_joined"]:
@@ -150,13 +157,15 @@ class Receiver:
 
     def _rollout(self, frozen: list[str], config_differences: list[str]) -> Rollout:
         parameters = self._parameters = Parameters(self._live, frozen)
-        device, differences = self._live.device, config_differences + self._live.config_differences
+        live, device = self._live, self._live.device
         return Rollout(
             get_parameters=parameters.make,
             frozen=frozen,
             target_ready=lambda: self._check_ready(partial=False),
             invalidate_caches=parameters.finish,
-            check_config=lambda text: check_config(text, self._live.config, differences),
+            check_config=lambda text: check_config(
+                text, live.config, config_differences + live.config_differences(text)
+            ),
             gpu=device.index if device.type == "cuda" else None,
         )
 

@@ -72,6 +72,11 @@ class Workers:
         answers = self._ask("report")
         return all(self._after is None or it["touched"] != self._after for it in answers), answers
 
+    def find_loss(self, *, must_be_attached: bool) -> str | None:
+        """Why some worker's weights must not be served, if they must not."""
+        answers = self._ask("find_loss", must_be_attached=must_be_attached)
+        return next((answer["loss"] for answer in answers if answer["loss"]), None)
+
     def release(self) -> None:
         self._ask("release")
 

@@ -3,20 +3,26 @@ import json
 
 import pytest
 from stand_in import StandIn
-from stand_in_model import CONFIG
+from stand_in_model import CONFIG, checkpoint
 
 import weightcast as wc
+
+NAMES = tuple(checkpoint(0))
 
 
 @pytest.fixture
 def serve(tmp_path_factory):
-    """Starts stand-ins, which end with the test. Each has a folder with its config."""
+    """Starts stand-ins, which end with the test. Each has a folder with its config, and
+    with the tensors that are `stored` or else an index of those that are `listed`."""
 
-    def start(*args, config=CONFIG, stored=None, **kwargs):
+    def start(*args, config=CONFIG, stored=None, listed=NAMES, **kwargs):
         folder = tmp_path_factory.mktemp("model")
         (folder / "config.json").write_text(json.dumps(config))
         if stored:
             wc.write_safetensors(folder / "model.safetensors", stored)
+        elif listed:
+            index = {"weight_map": dict.fromkeys(listed, "absent.safetensors")}
+            (folder / "model.safetensors.index.json").write_text(json.dumps(index))
         server = StandIn(*args, config=config, **{"model_path": str(folder)} | kwargs)
         return stack.enter_context(contextlib.closing(server))
 

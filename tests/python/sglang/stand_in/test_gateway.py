@@ -73,11 +73,10 @@ def test_a_weight_stays_with_its_scales_and_its_partners():
 
 
 def test_odd_sizes_and_dtypes_stay_aligned_in_a_bucket(serve):
-    server = serve(config=CONFIG | {"model_type": "novel"})
     dtypes = {"a": torch.float8_e4m3fn, "b": torch.int64, "c": torch.int16, "d": torch.float32}
     weights = {name: torch.arange(3).to(dtype) for name, dtype in dtypes.items()}
     weights["scalar"] = torch.tensor(7.0)
-    loaded = {}
+    server, loaded = serve(config=CONFIG | {"model_type": "novel"}, listed=weights), {}
     server.workers[0].model.load_weights = loaded.update
     with Job([engine(server)], weights) as job:
         job.update(1)

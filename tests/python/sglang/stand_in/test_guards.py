@@ -2,10 +2,12 @@
 
 import dataclasses
 import json
+from pathlib import Path
 
 import pytest
 import torch
 from jobs import LOADER, Job, engine
+from stand_in import RefusedError
 from stand_in_model import CONFIG, checkpoint
 
 import weightcast as wc
@@ -93,9 +95,52 @@ def test_a_release_without_a_backup_needs_a_full_update(either):
         server.release_and_resume("weights")
         with pytest.raises(wc.EngineError, match="send a full update"):
             job.update(2, [NORM])
-        assert (server.version, server.is_paused) == ("1", False)
-        job.update(2)
-    assert server.holds(2)
+        # The gateway refuses before the pause.
+        was_paused = server.log.count("pause_generation") == 2
+        assert (server.version, server.is_paused) == (
+            "incomplete" if was_paused else "1",
+            was_paused,
+        )
+        with pytest.raises(wc.EngineError, match=r"release.*dropped its weights; send a full"):
+            job.attachment.resume()
+        assert server.log.count("continue_generation") == 1
+        job.update(2, resume=False)
+        job.attachment.resume()
+    assert (server.holds(2), server.version, server.is_paused) == (True, "2", False)
+
+
+@pytest.mark.parametrize("memory_saver", [False, True])
+def test_a_failed_first_update_leaves_a_dummy_server_as_it_was(either, memory_saver):
+    def refuse():
+        raise RefusedError("busy")
+
+    server, busy = either(load_format="dummy", enable_memory_saver=memory_saver), either()
+    busy.before["pause_generation"] = refuse
+    with Job([engine(server), engine(busy)]) as job:
+        with pytest.raises(wc.EngineError, match="busy"):
+            job.update(1)
+        assert (server.version, server.is_paused) == ("default", False)
+        busy.before.clear()
+        job.update(1)
+
+        server.release_and_resume("weights")
+        busy.before["pause_generation"] = refuse
+        with pytest.raises(wc.EngineError, match="busy"):
+            job.update(2)
+    assert (server.version, server.is_paused) == (
+        "incomplete" if memory_saver else "1",
+        memory_saver,
+    )
+
+
+def test_a_server_that_has_restarted_since_its_update_is_not_resumed(either):
+    server = either()
+    with Job([engine(server)]) as job:
+        job.update(1, resume=False)
+        server.restart(load_format="dummy")
+        with pytest.raises(wc.EngineError, match=r"restarted|no longer reports"):
+            job.attachment.resume()
+    assert "continue_generation" not in server.log
 
 
 def test_the_loader_takes_a_partial_update_after_a_release_of_the_cache_alone(serve):
@@ -109,7 +154,6 @@ def test_the_loader_takes_a_partial_update_after_a_release_of_the_cache_alone(se
 def test_a_tower_that_the_trainer_lacks_must_outlast_a_release(serve):
     settings = {"config": NOVEL, "stored": checkpoint(0) | {"visual.w": torch.ones(2)}}
     refused(serve(enable_memory_saver=True, **settings), r"would lose visual\.w")
-    refused(serve(enable_memory_saver=True, config=NOVEL), "would lose whatever the trainer lacks")
     with Job([engine(serve(**settings))]) as job:
         job.update(1)
 
@@ -242,6 +286,34 @@ def test_the_gateway_casts_nothing_into_codes(serve, settings, weights, message)
     refused(serve(**settings), message, weights)
 
 
+BLOCKS = {"quantization_config": {"quant_method": "fp8", "weight_block_size": [128, 128]}}
+
+
+def in_blocks():
+    specs = wc.Model.parse(json.dumps(CONFIG | BLOCKS)).tensors()
+    return {spec.name: torch.ones(spec.shape).to(spec.dtype) for spec in specs}
+
+
+def test_a_scheme_from_the_servers_flags_outranks_its_folder(serve):
+    flags = {"load_format": "dummy", "json_model_override_args": json.dumps(BLOCKS)}
+    server, weights = serve(stored=checkpoint(0), **flags), in_blocks()
+    mixed = {name: it for name, it in weights.items() if name != f"{OUTPUT}_scale_inv"}
+    refused(server, "o_proj.*codes cannot be cast", mixed | {OUTPUT: checkpoint(0)[OUTPUT]})
+    loaded = record_loads(server)
+    with Job([engine(server)], trainer=sending(weights)) as job:
+        job.update(1)
+    assert (loaded.keys(), loaded[OUTPUT].dtype) == (weights.keys(), FP8)
+
+
+def test_calibrated_cache_scales_must_outlast_dummy_weights_if_the_cache_uses_them(serve):
+    stored = in_blocks() | {"model.layers.0.self_attn.k_scale": torch.ones(1)}
+    settings = {"config": CONFIG | BLOCKS, "stored": stored, "load_format": "dummy"}
+    server = serve(kv_cache_dtype="fp8_e4m3", **settings)
+    refused(server, "dummy.*k_scale", in_blocks())
+    Job([engine(server)], stored).attachment.close()
+    Job([engine(serve(**settings))], in_blocks()).attachment.close()
+
+
 def test_the_gateway_passes_on_codes_and_their_unrounded_scales(serve):
     weights = quantised() | {f"{OUTPUT}_scale": torch.full((64, 1), 1.0001)}
     server = serve(config=NOVEL | SCHEME, stored=weights)
@@ -362,16 +434,64 @@ def test_an_unknown_family_is_held_against_its_checkpoint(serve, weights, messag
     refused(serve(config=NOVEL, stored=checkpoint(0)), message, weights)
 
 
+def stacked(gate_up="gate_up_proj", experts=2):
+    weights = {name: it for name, it in checkpoint(0).items() if ".experts." not in name}
+    for path in (f"model.layers.{layer}.mlp.experts" for layer in (0, 1)):
+        weights[f"{path}.{gate_up}"] = torch.ones(experts, 512, 64)
+        weights[f"{path}.down_proj"] = torch.ones(experts, 64, 256)
+    return weights
+
+
+ONE_RANK = {name: it for name, it in checkpoint(0).items() if ".experts.1." not in name}
+STACKING = CONFIG | {"model_type": "qwen3_vl_moe"}
+
+
+@pytest.mark.parametrize(
+    ("config", "stored", "weights", "message"),
+    [
+        (NOVEL, checkpoint(0), ONE_RANK, r"experts"),
+        (NOVEL, stacked(), checkpoint(0), "experts"),
+        (STACKING, stacked(), ONE_RANK, "65536 elements, where the trainer sends 32768"),
+        (STACKING, checkpoint(0), stacked(experts=1), "experts of every rank"),
+        (STACKING, checkpoint(0), stacked("w13_weight"), "w13_weight"),
+        (NOVEL, checkpoint(0), stacked(), "experts"),
+        (NOVEL, checkpoint(0), renamed(lambda it: it.replace("1.up_proj", "1.w3")), "w3"),
+        (STACKING, None, stacked(), "folder with its safetensors"),
+    ],
+)
+def test_every_expert_must_come_in_a_spelling_that_sglang_loads(
+    serve, config, stored, weights, message
+):
+    refused(serve(config=config, stored=stored), message, weights)
+
+
+def test_stacked_experts_are_sent_to_a_loader_that_takes_them(serve):
+    Job([engine(serve(config=STACKING, stored=checkpoint(0)))], stacked()).attachment.close()
+
+
+@pytest.mark.parametrize("source", ["safetensors", "index", "bin"])
+def test_what_the_trainer_omits_must_be_frozen_or_untrained(serve, source):
+    untrained = ["a.k_scale", "a.input_scale", "a.rotary_emb.inv_freq", "mtp.w", "audio_tower.w"]
+    held = checkpoint(0) | {it: torch.ones(1) for it in [*untrained, "visual.a", "visual.b"]}
+    server = serve(
+        blocked=False, config=NOVEL, stored=held if source == "safetensors" else None, listed=held
+    )
+    if source == "bin":
+        [index] = Path(server.arguments["model_path"]).glob("*.index.json")
+        index.rename(index.with_name("pytorch_model.bin.index.json"))
+    refused(server, r"has model\.norm\.weight, which.*`frozen`", without(NORM))
+    refused(server, r"visual\.b", checkpoint(0) | {"visual.a": torch.ones(1)})
+    Job([engine(server, frozen=[NORM])], without(NORM)).attachment.close()
+
+
+def test_an_unknown_family_needs_a_list_of_its_tensors(serve):
+    refused(serve(config=NOVEL, listed=()), "safetensors or their index")
+
+
 def test_a_checkpoint_may_differ_in_what_sglang_spells_two_ways_or_never_reads(serve):
-    stored = {
-        f"language_model.{name}": it
-        for name, it in checkpoint(0).items()
-        if ".experts." not in name
-    }
-    for layer in (0, 1):
-        stored[f"language_model.model.layers.{layer}.mlp.experts.down_proj"] = torch.ones(2, 2, 2)
+    stored = {f"language_model.{name}": it for name, it in stacked().items()}
     stored |= {"mtp.fc.weight": torch.ones(2), "model.layers.2.eh_proj.weight": torch.ones(2)}
-    server = serve(config=NOVEL | {"text_config": {}}, stored=stored, enable_memory_saver=True)
+    server = serve(config=STACKING | {"text_config": {}}, stored=stored, enable_memory_saver=True)
     with Job([engine(server)]) as job:
         job.update(1)
     assert server.holds(1)
@@ -411,4 +531,4 @@ def test_an_encoder_may_change_only_where_the_server_follows(serve, settings, re
 
 def test_an_encoder_that_cannot_be_compared_is_refused_by_an_older_server(serve):
     weights = checkpoint(1) | {TOWER: torch.ones(2)}
-    refused(serve("slime", config=SEEING), "cannot flush the embeddings", weights)
+    refused(serve("slime", config=SEEING, listed=weights), "cannot flush the embeddings", weights)

@@ -124,6 +124,7 @@ def test_sleeping_weights_are_refused_and_a_sleeping_cache_is_not(serve):
         asleep.workers[0].offload_tags = {"weights", "kv_cache"}
         with pytest.raises(wc.EngineError, match=f"{asleep.url}.*asleep"):
             job.update(1)
+        assert (asleep.is_paused, asleep.version) == (True, "incomplete")
         assert other.holds(0)
         assert (other.is_paused, other.version) == (False, "default")
         asleep.workers[0].offload_tags = {"kv_cache"}

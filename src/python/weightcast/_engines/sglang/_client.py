@@ -9,7 +9,7 @@ from pathlib import Path
 import torch
 
 from weightcast import UsageError
-from weightcast._engines._engine import Engine, Meeting, Pause, Status
+from weightcast._engines._engine import Aftermath, Engine, Meeting, Pause, Status
 from weightcast._engines._http import Call
 from weightcast._engines._threads import on_each
 from weightcast._engines.sglang._checks import (
@@ -94,10 +94,18 @@ class SGLangEngine(Engine):
     def resume(self) -> None:
         on_each(self._servers, Routes.resume)
 
-    def abandon(self) -> bool:
-        if is_intact := self._members.is_intact():
+    def find_loss(self, has_failed: bool) -> str | None:
+        on_each(self._servers, Routes.survey)
+        if loss := self._members.find_loss(has_failed):
+            return loss
+        is_whole = all(server.holds_last_version for server in self._servers)
+        return None if is_whole else "it no longer reports the last version that it was sent"
+
+    def abandon(self) -> Aftermath:
+        aftermath = self._members.aftermath()
+        if aftermath is Aftermath.intact:
             on_each(self._servers, Routes.take_label_back)
-        return is_intact
+        return aftermath
 
     def check(self, after: int) -> None:
         self._members.receive(after)

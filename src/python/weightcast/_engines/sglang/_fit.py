@@ -6,9 +6,9 @@ SGLang's loader skips names that it does not know, and casts whatever it is give
 from __future__ import annotations
 
 import json
-import logging
+import math
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 
 import torch
 
@@ -20,18 +20,19 @@ from weightcast._names import Names
 from weightcast._tensors import CASTABLE
 from weightcast._text import abridged
 
-_log = logging.getLogger("weightcast")
-
 ENCODER = re.compile(r"(^|\.)(\w*(visual|vision|audio)\w*|(multi_modal|mm)_projector|mlp1)\.")
 HEAD = re.compile(r"(^|\.)lm_head\.weight$")
 
 # Checkpoints hold these, but only a draft model reads them, or nothing does.
-_UNUSED = re.compile(r"(^|\.)mtp[._]|\.inv_freq$|\.attn\.(masked_)?bias$")
-# What PEFT, DDP, FSDP, activation checkpointing and torch.compile put into names.
-_WRAPPERS = re.compile(
-    r"(?:^|(?<=\.))(base_model\.model|base_layer|_orig_mod|_\w+_wrapped_module)\.|^(module\.)+"
+_UNUSED = re.compile(
+    r"(^|\.)mtp[._]|\.(inv_freq|(cos|sin)_cached|position_ids|(attn|attention)\.(masked_)?bias)$"
 )
-_ADAPTERS = re.compile(r"\.(lora_\w+|modules_to_save)\.")
+# Calibration finds these, and nobody trains them.
+_CACHE_SCALE = re.compile(r"\.(k|v|kv|q|prob|output)_(scale|zero_point)$")
+_INPUT_SCALE = re.compile(r"[._](input|activation)_(global_)?(scale(_ub)?|zero_point)$")
+_ONE_EXPERT = re.compile(r"(.*\.experts)\.\d+\.(gate|up|down)_proj\.weight(_scale_inv)?")
+# The types whose loaders take experts both stacked and one by one. The others skip one spelling.
+_TAKES_BOTH = ("gemma4", "lfm2_moe", "qwen3_5_moe", "qwen3_omni_moe", "qwen3_vl_moe", "qwen4_exp")
 # A checkpoint with one of these was saved from the base model, without its prefix.
 _BASE_EMBEDDINGS = ("wte.weight", "embed_tokens.weight", "decoder.embed_tokens.weight")
 
@@ -50,9 +51,8 @@ def check_fit(served: Served, offered: Sequence[TensorSpec], frozen: Names) -> N
         unsent = _fit_checkpoint(served, offered, frozen)
     else:
         unsent = _fit_family(served, model, offered, frozen)
-    _check_codes(offered, served.stored)
-    if unsent:
-        _check_kept(server, unsent)
+    if kept := unsent + _unsent_cache_scales(served, offered):
+        _check_kept(server, kept)
     if any(name in frozen for name in unsent):
         check_checkpoint_form(served, offered)
 
@@ -67,7 +67,7 @@ def key_of(served: Served, name: str) -> str:
     """A name without what SGLang's loaders take in several spellings."""
     if "text_config" in served.config or "vision_config" in served.config:
         return re.sub(r"^(model\.|language_model\.){1,2}", "", name)
-    if any(it in served.stored for it in _BASE_EMBEDDINGS):
+    if any(it in served.names for it in _BASE_EMBEDDINGS):
         return re.sub(r"^(model|transformer)\.", "", name)
     return name
 
@@ -78,13 +78,17 @@ def _fit_family(
     """Gives the names of the tensors that the server is left to keep."""
     known = model.tensors()
     kept = [spec for spec in known if spec.name in frozen]
+    # No family lists the cache's scales, so the checkpoint vouches for those.
+    offered = [
+        it for it in offered if not (_CACHE_SCALE.search(it.name) and it.name in served.names)
+    ]
     try:
         model.adopt([*kept, *offered])
     except CheckpointError as error:
         cause = explain_names([it.name for it in (*offered, *kept)], [it.name for it in known])
         raise _another_model(served, cause or error) from error
-    if not served.stored:
-        _check_codes(offered, {spec.name: spec for spec in known})
+    is_as_stored = served.stored and not served.overrides_scheme
+    _check_codes(offered, served.stored if is_as_stored else {spec.name: spec for spec in known})
     return [spec.name for spec in kept]
 
 
@@ -97,40 +101,48 @@ def _fit_checkpoint(served: Served, offered: Sequence[TensorSpec], frozen: Names
             f"random in a model of type {served.config.get('model_type')}; start it from its "
             f"checkpoint, or with --custom-weight-loader {LOADER}"
         )
-    if not served.stored:
-        plain = [_WRAPPERS.sub("", name) for name in names if not _ADAPTERS.search(name)]
-        if plain != names:
-            odd = abridged(sorted(set(names) - set(plain)))
-            raise _another_model(served, explain_names(names, plain) or f"it lacks {odd}")
-        _check_kept(server, [f"whatever the trainer lacks ({served.folder} has no safetensors)"])
-        _log.warning(
-            "the tensors' names are not checked for SGLang at %s, as %s has no safetensors",
-            server.name,
-            served.folder,
+    if not served.names:
+        raise EngineError(
+            f"SGLang skips names that it does not know, and nothing in {served.folder} lists those "
+            f"of a model of type {served.config.get('model_type')}; give as `config` a folder with "
+            f"its config.json and its safetensors or their index, or start it with "
+            f"--custom-weight-loader {LOADER}"
         )
-        return []
 
-    ours, theirs = _by_key(served, names), _by_key(served, list(served.stored))
+    ours, theirs = _by_key(served, names), _by_key(served, served.names)
+    _match_experts(served, offered, ours, theirs)
     unknown = [name for key, name in ours.items() if key not in theirs]
     unsent = [name for key, name in theirs.items() if key not in ours]
-    lacking = [name for name in unsent if name not in frozen and not ENCODER.search(name)]
+    unsent = [name for name in unsent if not _CACHE_SCALE.search(name)]
+    encoders = {found[0].lstrip(".") for name in names if (found := ENCODER.search(name))}
+
+    def is_untrained(name: str) -> bool:
+        """A trainer of the language model alone has no part of an encoder."""
+        is_apart = (found := ENCODER.search(name)) and found[0].lstrip(".") not in encoders
+        return bool(is_apart or name in frozen or _INPUT_SCALE.search(name))
+
+    lacking = [name for name in unsent if not is_untrained(name)]
     if unknown or lacking:
         wanted = [name for key, name in ours.items() if key in theirs] + lacking
         if cause := explain_names(list(ours.values()), wanted):
             raise _another_model(served, cause)
         if unknown:
             raise _another_model(served, f"its checkpoint lacks {abridged(unknown)}")
-        _log.warning("SGLang at %s keeps its checkpoint's %s", server.name, abridged(lacking))
+        raise EngineError(
+            f"its checkpoint has {abridged(lacking)}, which the trainer does not send; send them, "
+            "or name those that are not trained in `frozen`"
+        )
     for spec in offered:
         stored = served.stored.get(spec.name, spec)
         if stored.shape != spec.shape:
             shapes = f"{list(stored.shape)}, where the trainer's is {list(spec.shape)}"
             raise _another_model(served, f"its {spec.name} is {shapes}")
+    _check_codes(offered, served.stored)
     return unsent
 
 
 def _by_key(served: Served, names: Sequence[str]) -> dict[str, str]:
-    """The names that the server computes with. Experts count as one, stacked or not."""
+    """The names that the server computes with."""
     layers = served.field("num_hidden_layers")
     found = {}
     for name in names:
@@ -138,11 +150,53 @@ def _by_key(served: Served, names: Sequence[str]) -> dict[str, str]:
         is_draft = layer and isinstance(layers, int) and int(layer[1]) >= layers
         if _UNUSED.search(name) or is_draft or (HEAD.search(name) and served.ties_embeddings):
             continue
-        key = key_of(served, name)
-        if not _ADAPTERS.search(key) and not _WRAPPERS.search(key):
-            key = re.sub(r"(?<=\.experts)\..*", "", key)
-        found[key] = name
+        found[key_of(served, name)] = name
     return found
+
+
+def _match_experts(
+    served: Served, offered: Sequence[TensorSpec], ours: dict[str, str], theirs: dict[str, str]
+) -> None:
+    """Takes out the experts that one side has stacked and the other has one by one."""
+    if not str(served.config.get("model_type")).startswith(_TAKES_BOTH):
+        return
+    sent = {spec.name: spec for spec in offered}
+    pairs = [(key, keys, [key]) for key, keys in _stacks(ours).items() if key in theirs]
+    pairs += [(key, [key], keys) for key, keys in _stacks(theirs).items() if key in ours]
+    for stack, our_keys, their_keys in pairs:
+        if stack in ours and stack in theirs:
+            continue
+        if not served.stored:
+            raise EngineError(
+                f"only one of it and the trainer stacks {stack}, and an index cannot show that "
+                "every expert is sent; give as `config` a folder with its safetensors"
+            )
+        given = sum(math.prod(sent[ours.pop(key)].shape) for key in our_keys)
+        held = sum(math.prod(served.stored[theirs.pop(key)].shape) for key in their_keys)
+        if given != held:
+            raise _another_model(
+                served,
+                f"its {stack} has {held} elements, where the trainer sends {given}; send the "
+                "experts of every rank",
+            )
+
+
+def _stacks(keys: Iterable[str]) -> dict[str, list[str]]:
+    """Single experts' tensors, by the name that they have when stacked."""
+    stacks: dict[str, list[str]] = {}
+    for key in keys:
+        if found := _ONE_EXPERT.fullmatch(key):
+            matrix = "down_proj" if found[2] == "down" else "gate_up_proj"
+            stacks.setdefault(f"{found[1]}.{matrix}{found[3] or ''}", []).append(key)
+    return stacks
+
+
+def _unsent_cache_scales(served: Served, offered: Sequence[TensorSpec]) -> list[str]:
+    """The calibrated ones. Where a checkpoint has none, post-processing sets them to 1."""
+    if not served.quantises_cache:
+        return []
+    sent = {key_of(served, spec.name) for spec in offered}
+    return [it for it in served.names if _CACHE_SCALE.search(it) and key_of(served, it) not in sent]
 
 
 def _check_kept(server: Routes, names: Sequence[str]) -> None:

@@ -28,7 +28,7 @@ from weightcast import (
     join_engine,
 )
 from weightcast._config import check_config
-from weightcast._engines._engine import Meeting
+from weightcast._engines._engine import Aftermath, Meeting
 from weightcast._engines._http import RefusalError
 from weightcast._engines._rendezvous import connect
 from weightcast._engines._threads import on_each
@@ -136,9 +136,18 @@ class Gateway:
     def finish(self) -> None:
         """All was done before the vote."""
 
-    def is_intact(self) -> bool:
+    def find_loss(self, has_failed: bool) -> str | None:
+        """A release comes before an update, so only one that failed can have left its loss."""
+        if has_failed and any(server.may_lose_weights for server in self._servers):
+            return "the last update failed, and a release before it may have dropped its weights"
+        return None
+
+    def aftermath(self) -> Aftermath:
         """The driver takes this word for silent engines too, whose bytes are not held back."""
-        return not (self._has_begun or self._is_written)
+        if self._has_begun or self._is_written:
+            return Aftermath.written
+        is_unfit = any(it.may_lose_weights and not it.is_still_dummy for it in self._servers)
+        return Aftermath.unfit if is_unfit else Aftermath.intact
 
     def release(self) -> None:
         assert self._broadcaster

@@ -10,7 +10,7 @@ from collections.abc import Sequence
 import torch
 
 from weightcast import EngineError
-from weightcast._engines._engine import Meeting
+from weightcast._engines._engine import Aftermath, Meeting
 from weightcast._engines._workers import Workers
 from weightcast._engines.sglang._loader import USE_GATEWAY
 from weightcast._engines.sglang._routes import LOADER, Dialect, Routes
@@ -68,8 +68,15 @@ class Inside:
     def finish(self) -> None:
         self._server.flush()
 
-    def is_intact(self) -> bool:
-        return not self._has_received or self._workers.abandon()[0]
+    def find_loss(self, has_failed: bool) -> str | None:
+        return self._workers.find_loss(must_be_attached=True)
+
+    def aftermath(self) -> Aftermath:
+        if self._has_received and not self._workers.abandon()[0]:
+            return Aftermath.written
+        # One that has restarted is not attached, but holds what it was started with.
+        is_unfit = self._server.is_paused and self._workers.find_loss(must_be_attached=False)
+        return Aftermath.unfit if is_unfit else Aftermath.intact
 
     def release(self) -> None:
         self._workers.release()

@@ -13,6 +13,7 @@ from weightcast._engines._live import LiveModel
 _DUMMY = Loss(
     "it was started with dummy weights",
     "have the trainer send them, or start it without --load-format dummy",
+    is_by_design=True,
 )
 _RELEASE = Loss(
     "a release may have dropped its weights",

@@ -73,6 +73,11 @@ class Routes:
         return self.arguments.get("load_format") == "dummy"
 
     @property
+    def is_still_dummy(self) -> bool:
+        """Whether it has dummy weights that no update has replaced."""
+        return self.has_dummy_weights and (self._former_label or self._label) == "default"
+
+    @property
     def may_lose_weights(self) -> bool:
         """Whether releasing its weights loses them. It does not say whether that has happened."""
         arguments = self.arguments

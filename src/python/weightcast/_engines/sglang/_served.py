@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import json
 from pathlib import Path
 from typing import Any
@@ -11,10 +12,11 @@ from weightcast._config import settings_of
 from weightcast._engines.sglang._routes import Routes
 
 _QUANTISING_FLAGS = ("quantization", "modelopt_quant", "torchao_config")
+_INDEXES = ("model.safetensors.index.json", "pytorch_model.bin.index.json")
 _TELLING_FLAGS = (
     *("attention_backend", "device", "dp_size", "dtype", "enable_memory_saver", "language_only"),
     *("enable_weights_cpu_backup", "load_format", "moe_runner_backend", "pp_size"),
-    "rl_on_policy_target",
+    *("kv_cache_dtype", "rl_on_policy_target"),
 )
 
 
@@ -23,15 +25,17 @@ class Served:
         self.server, self.name = server, server.name
         self.path: str = server.model_info["model_path"]
         self.folder = folder or _find_folder(self.path, server.arguments.get("revision"))
+        self._overrides = json.loads(server.arguments.get("json_model_override_args") or "{}")
         self.config = self._read_config()
         self.checkpoint = self._open_checkpoint()
         # By name. It is empty if the folder holds only a config.
         self.stored: dict[str, TensorSpec] = {
             spec.name: spec for spec in (self.checkpoint.tensors() if self.checkpoint else ())
         }
+        self.names = list(self.stored) or self._read_index()  # of the checkpoint's tensors
         # What the checks and the plan rest on, which a restart must not change.
         flags = [server.arguments.get(flag) for flag in (*_QUANTISING_FLAGS, *_TELLING_FLAGS)]
-        self.traits = self.config, self.stored, server.dialect, flags
+        self.traits = self.config, self.stored, self.names, server.dialect, flags
 
     def field(self, name: str) -> Any:
         """A field of the config, which a multimodal model may keep with its language model's."""
@@ -44,6 +48,21 @@ class Served:
             or bool(self.field("quantization_config") or self.field("compression_config"))
             or (self.folder / "hf_quant_config.json").is_file()
         )
+
+    @property
+    def overrides_scheme(self) -> bool:
+        """Whether its flags say how it is quantised, so that its folder's dtypes may not."""
+        sections = (self._overrides, self._overrides.get("text_config") or {})
+        return any("quantization_config" in it for it in sections)
+
+    @property
+    def quantises_cache(self) -> bool:
+        chosen = self.server.arguments.get("kv_cache_dtype", "auto")
+        if chosen != "auto":
+            return "fp8" in chosen or "fp4" in chosen
+        scheme = self.field("quantization_config") or {}
+        is_declared = any(scheme.get(it) for it in ("kv_cache_quant_algo", "kv_cache_scheme"))
+        return is_declared or (self.folder / "hf_quant_config.json").is_file()
 
     @property
     def is_float16(self) -> bool:
@@ -75,11 +94,16 @@ class Served:
             ) from error
         if str(self.folder) != self.path and theirs and not _is_same_type(ours, theirs):
             raise EngineError(f"it runs a model of type {theirs}, but {path} is of type {ours}")
-        overrides = json.loads(self.server.arguments.get("json_model_override_args") or "{}")
-        for name, value in overrides.items():
+        for name, value in self._overrides.items():
             is_section = name in ("text_config", "vision_config", "audio_config", "llm_config")
             config[name] = (config.get(name) or {}) | value if is_section else value
         return config
+
+    def _read_index(self) -> list[str]:
+        for path in (self.folder / name for name in _INDEXES):
+            with contextlib.suppress(OSError, ValueError, LookupError, TypeError):
+                return list(json.loads(path.read_bytes())["weight_map"])
+        return []
 
     def _open_checkpoint(self) -> Checkpoint | None:
         try:

@@ -7,7 +7,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from weightcast import EngineError, UsageError
-from weightcast._engines._engine import Engine, Meeting, Pause, Status
+from weightcast._engines._engine import Aftermath, Engine, Meeting, Pause, Status
 from weightcast._engines._http import Call, RefusalError, Server
 from weightcast._engines._workers import Workers
 from weightcast._engines.vllm import BACKEND
@@ -119,11 +119,21 @@ class VLLMEngine(Engine):
         # Unlike /resume, this waits for a cache that still sleeps.
         self._server.post("/wake_up", query={"tags": "scheduling"})
 
-    def abandon(self) -> bool:
+    def find_loss(self, has_failed: bool) -> str | None:
+        return self._workers.find_loss(must_be_attached=True)
+
+    def wake(self) -> None:
+        # vLLM resumes once all of it is awake, even if this tag was not asleep.
+        self._server.post("/wake_up", query={"tags": "kv_cache"})
+
+    def abandon(self) -> Aftermath:
         is_intact, answers = self._workers.abandon()
         if answers[0]["in_session"]:
             self._server.post("/finish_weight_update")
-        return is_intact
+        if not is_intact:
+            return Aftermath.written
+        loss = self._workers.find_loss(must_be_attached=True)
+        return Aftermath.unfit if loss else Aftermath.intact
 
     def check(self, after: int) -> None:
         with self._between_steps():

@@ -30,6 +30,7 @@ _CACHE_SCALES = ("_q_scale", "_k_scale", "_v_scale", "_prob_scale")
 _DUMMY = Loss(
     "it was started with dummy weights",
     "have the trainer send them, or start it without --load-format dummy",
+    is_by_design=True,
 )
 _DUMMY_DRAFT = Loss(
     "its draft model was started with dummy weights", "start it without --load-format dummy"

@@ -35,6 +35,7 @@ from vllm.model_executor.model_loader.reload.utils import get_tensor_load_numel
 from vllm.utils.torch_utils import set_default_torch_dtype
 
 from weightcast import LocalTensor, Model, ModelError, RolloutSizes
+from weightcast._config import settings_of
 from weightcast._engines._contents import Place, parameters_of
 from weightcast._engines._live import LiveModel
 from weightcast._engines._receiver import Receiver
@@ -97,8 +98,6 @@ class _VLLMModel(LiveModel):
         sharers = parallel.world_size_across_dp // parallel.pipeline_parallel_size
         super().__init__(module, _config_of(self._model_config, module), device, sharers)
         self.is_in_session = False
-        if self._model_config.word_embeddings_untied_by_checkpoint:
-            self.config_differences = ["tie_word_embeddings"]  # the tensors decide
         self._offload, self._unsent = vllm_config.offload_config, unsent
         self._load_weights = module.load_weights  # before `watch` wraps it
 
@@ -116,6 +115,22 @@ class _VLLMModel(LiveModel):
                 f"{type(self.module).__name__} post-processes the model as a whole, "
                 "which vLLM does only once"
             )
+
+    def config_differences(self, trainer: str) -> list[str]:
+        own, theirs = self._model_config, settings_of(trainer)
+
+        def is_out_of_reach(field: str) -> bool:
+            return (
+                isinstance(length := theirs.get(field), int | float) and own.max_model_len <= length
+            )
+
+        harmless = {
+            "tie_word_embeddings": own.word_embeddings_untied_by_checkpoint,  # the tensors decide
+            # vLLM overwrites these two, which act only on positions beyond a certain length.
+            "attn_temperature_tuning": is_out_of_reach("floor_scale"),
+            "sliding_window": own.disable_sliding_window and is_out_of_reach("sliding_window"),
+        }
+        return [field for field, is_harmless in harmless.items() if is_harmless]
 
     def local_tensors(self, model: Model) -> list[LocalTensor]:
         def share(width: int, index: int, splits_by_expert: bool) -> list[LocalTensor]:
