@@ -5,6 +5,7 @@
 #include <iomanip>
 #include <nlohmann/json.hpp>
 
+#include "base/printable.hpp"
 #include "base/text.hpp"
 #include "cli/values.hpp"
 
@@ -104,6 +105,9 @@ void Display::add_row(const Report& report) {
              report.changed ? "" : "  (changed nothing)"));
   for (const DroppedEngine& dropped : report.dropped) {
     print("  " + describe(dropped));
+  }
+  if (!report.diverged.empty()) {
+    print("  the trainer's replicas differ in " + printable(abridged(report.diverged)));
   }
 }
 

@@ -107,6 +107,7 @@ class Probing {
     const Roster::Tensor& tensor = roster_.tensors()[piece.tensor];
     Probe& probe =
         probes_.emplace_back(Probe{copy, piece.unrounded ? DType::float32 : tensor.spec.dtype});
+    probe.must_be_finite = tensor.is_quantised;
     if (tensor.narrowest && !piece.unrounded) {
       probe.kept = tensor.narrowest;
       probe.narrowed_by = tensor.narrowed_by;

@@ -15,6 +15,7 @@ struct Probe {
   /// The narrowest dtype that it takes on its way. A tie's probes have none, and are not judged.
   std::optional<DType> kept = std::nullopt;
   std::optional<int> narrowed_by = std::nullopt;  ///< an engine's rank, if that casts it to this
+  bool must_be_finite = false;  ///< even from the start, since no quantiser takes an infinity
 
   /// The sum of its `key_of` in the visits that pack it on this rank.
   std::uint64_t packed_key = 0;

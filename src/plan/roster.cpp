@@ -118,7 +118,9 @@ void Roster::add(Side side, const Manifest& manifest, std::vector<int> ranks) {
       ++parameters_[claim.parameter].frozen_entries;
       groups_.back().frozen.insert(entry.tensor.name);
     } else {
-      add_want(find(entry.tensor), entry, claim, rank);
+      Tensor& tensor = find(entry.tensor);
+      add_want(tensor, entry, claim, rank);
+      tensor.is_quantised |= manifest.parameters[entry.parameter].encoding.has_value();
     }
   }
 }

@@ -56,7 +56,8 @@ class Roster {
     bool ignored = true;                            ///< by every rank that offers it
     std::optional<DType> narrowest = std::nullopt;  ///< of the dtypes to which engines cast it
     int narrowed_by = 0;                            ///< the first rank that casts it to that
-    std::vector<Claim> unrounded = {};              ///< the wants that take it as float32
+    bool is_quantised = false;          ///< for some engine, by a quantiser that the plan knows
+    std::vector<Claim> unrounded = {};  ///< the wants that take it as float32
   };
   struct Parameter : Manifest::Parameter {
     Index group = 0;

@@ -95,7 +95,7 @@ def plan_refusal(model, *flags):
     return only_error(result)
 
 
-def refusal(ranks, meanwhile=None):
+def refusal(ranks, meanwhile=None, warnings=0):
     """The one message of a job whose every rank exits by itself with a failure."""
     with tempfile.TemporaryDirectory() as folder:
         # The shell exits with 0, so that mpirun ends no rank on another's account.
@@ -106,6 +106,6 @@ def refusal(ranks, meanwhile=None):
             result = finish(process)
         statuses = [int(path.read_text()) for path in Path(folder).iterdir()]
     assert statuses == [1] * len(ranks), result.stderr
-    assert result.stderr.startswith(ERROR), result.stderr
+    assert result.stderr.split("\n", warnings)[-1].startswith(ERROR), result.stderr
     assert meanwhile or result.stdout == ""
     return only_error(result)

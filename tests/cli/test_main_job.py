@@ -43,10 +43,12 @@ SHAPES = {"embed_tokens": [VOCABULARY, HIDDEN], "norm": [HIDDEN]} | {
 
 
 def save(folder, seed):
-    """Every bit is random. Nothing is cast, so even a NaN must arrive as it left."""
+    """Every bit is random, but for one of the exponent, which keeps the values finite."""
     generator = np.random.default_rng(seed)
     tensors = {
-        f"model.{name}.weight": Tensor("BF16", generator.integers(1 << 16, size=shape, dtype="u2"))
+        f"model.{name}.weight": Tensor(
+            "BF16", generator.integers(1 << 16, size=shape, dtype="u2") & 0xBFFF
+        )
         for name, shape in SHAPES.items()
     }
     folder.mkdir()

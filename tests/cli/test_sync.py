@@ -72,7 +72,7 @@ def test_check_finds_a_replica_whose_copy_differs_in_one_bit(models, edited, dum
     flags = ["--check", "--json", "--dump", dump]
     ranks = ranks_for(models / "llama-wide", "dp=2", "tp=1", *flags)
     ranks[1] = ranks_for(folder, "dp=2", "tp=1", *flags)[0]
-    assert name in refusal(ranks)
+    assert name in refusal(ranks, warnings=1)
     assert not list(dump.iterdir())
 
 

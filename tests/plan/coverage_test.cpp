@@ -172,7 +172,7 @@ TEST(Coverage, AFrozenPartNeedsNoSourceButAnInverse) {
 TEST(Coverage, ASubsetWritesOnlyWhatItNames) {
   const Manifest trainer = offering({kWeight, kBias});
   using Names = std::vector<std::string>;
-  EXPECT_EQ(plan_for(trainer, wanting_both(), Names{}).writes, std::vector{Write::none});
+  EXPECT_THAT([&] { plan_for(trainer, wanting_both(), Names{}); }, throws<PlanError>("no tensor"));
   EXPECT_EQ(plan_for(trainer, wanting_both(), Names{"b"}).writes, std::vector{Write::some});
   EXPECT_EQ(plan_for(trainer, wanting_both(), Names{"*"}).writes, std::vector{Write::whole});
   EXPECT_THAT([&] { plan_for(trainer, wanting_both(), Names{"b", "lora_*"}); },

@@ -91,7 +91,7 @@ TEST(Buckets, APieceThatARankWantsTwiceReachesBothPlaces) {
   EXPECT_EQ(connect_and_check(peer).bytes_received_max, 1280 + 20);
 }
 
-TEST(Buckets, IdleSendersEmptyTensorsAndEmptyUpdatesFinishWithTheRest) {
+TEST(Buckets, IdleSendersAndEmptyTensorsFinishWithTheRest) {
   for (const Schedule schedule : {Schedule::relay, Schedule::broadcast}) {
     Peer peer;
     peer.options.schedule = schedule;
@@ -104,10 +104,8 @@ TEST(Buckets, IdleSendersEmptyTensorsAndEmptyUpdatesFinishWithTheRest) {
                    {"c", DType::bfloat16, {2, 8}}});
     }
     connect_and_check(peer);
-    const Report report = peer.update(2, std::vector<std::string>());
-    EXPECT_EQ(report.buckets, 0);
-    EXPECT_TRUE(peer.holds(1));
-    EXPECT_TRUE(!peer.rollout || peer.broadcaster->gate().version() == 2);
+    EXPECT_THROW(peer.update(2, {{"empty"}}), PlanError);
+    EXPECT_TRUE(peer.serves(1));
   }
 }
 

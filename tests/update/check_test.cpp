@@ -198,7 +198,6 @@ TEST_F(Check, AnUpdateThatChangesNothingIsReported) {
     modify(shards.front(), flip_a_bit);
   }
   EXPECT_TRUE(again().changed);
-  EXPECT_FALSE(peer.update(3, std::vector<std::string>()).changed);
 }
 
 }  // namespace

@@ -80,7 +80,11 @@ class GpuFailure : public EitherMode {
     bool threw = false;
     try {
       peer.update(++version_);
-    } catch (const TransportError& error) {
+    } catch (const RankError& error) {
+      const bool is_full = breakage.code == cudaErrorMemoryAllocation &&
+                           std::string_view(breakage.function).starts_with("cuda");
+      EXPECT_EQ(typeid(error), is_full ? typeid(OutOfMemoryError) : typeid(TransportError))
+          << error.what();
       EXPECT_EQ(error.rank(), victim) << error.what();
       threw = true;
     }

@@ -1,4 +1,5 @@
 // Random shardings, strides, dtypes, layouts, hosts and sizes, through the public API.
+#include <gmock/gmock.h>
 #include <gtest/gtest.h>
 
 #include <numeric>
@@ -168,7 +169,12 @@ void check_scenario(int seed, Schedule schedule, Mode mode = Mode::in_place) {
       EXPECT_EQ(layout->post_processes, updates);
     }
   }
-  peer.update(3, {{scenario.partial}});
+  try {
+    peer.update(3, {{scenario.partial}});
+  } catch (const PlanError& error) {
+    // If an engine did want an element of it, the next check fails.
+    EXPECT_THAT(error.what(), testing::HasSubstr("names no tensor that an engine takes"));
+  }
   EXPECT_TRUE(
       peer.holds([&](const Part& part) { return part.tensor.name == scenario.partial ? 3 : 1; }));
   peer.update(3);

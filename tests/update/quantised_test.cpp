@@ -235,6 +235,7 @@ TEST(Quantised, ANanOrAnInfinityFailsEveryRankByPositionAndAStagedEngineServesOn
     job.offer(kWeight, 0, 128);
     job.want(local(kWeight), layout);
     if (rank() == 1) {
+      job.peer.trainer->non_finite = {"w"};  // or it would never reach the quantiser
       job.peer.trainer->source_ready = [&](Version version) {
         if (version == 2) {
           using Limits = std::numeric_limits<float>;

@@ -124,7 +124,7 @@ TEST_P(Reload, APartialWriteToALossyParameterIsRefusedWithNothingTouched) {
   peer.connect();
   update(1);
   EXPECT_THAT([&] { peer.update(2, {{"up1"}}); }, throws<PlanError>("cannot be inverted", "w13"));
-  update(3, std::vector<std::string>());
+  EXPECT_TRUE(peer.serves(1));
 }
 
 TEST_P(Reload, AStoredFp8WeightIsNeverSentWithoutItsScale) {
@@ -142,6 +142,7 @@ TEST_P(Reload, ANanThatReachesAQuantiserFailsTheUpdateByName) {
   add({w13(2, 128, 128)}, fp8_layout());
   bool diverged = true;
   if (rank() == 0) {
+    peer.trainer->non_finite = {"up1"};
     peer.trainer->source_ready = [&](Version) {
       if (diverged) {
         peer.trainer->shards[3].view[5][7].fill_(std::numeric_limits<float>::quiet_NaN());

@@ -230,6 +230,7 @@ TEST_P(Elastic, ATrainerThatFrozeWhileIdleIsReplaced) {
 }
 
 TEST_P(Elastic, ATrainerThatFrozeInMidTransferIsReplaced) {
+  options_.max_open_bytes = 1;  // so that only the stream's first item is read before the pause
   found();
   trainers_.reset();
   std::latch frozen(1);

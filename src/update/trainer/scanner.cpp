@@ -90,8 +90,9 @@ void Scanner::judge(std::span<const plan::Probe> probes, std::span<const kernels
     } else if ((flaws & kernels::kOverflow) != 0) {
       refused[text("a value that overflows ", *probe.kept)].insert(name);
       blamed.insert(probe.narrowed_by.value_or(rank_));
-    } else if (flaws != 0 && infinities_[entry] == Infinities::none) {
-      refused["a new infinity"].insert(name);
+    } else if (flaws != 0 && (probe.must_be_finite || infinities_[entry] == Infinities::none)) {
+      refused[probe.must_be_finite ? "an infinity, which cannot be quantised," : "a new infinity"]
+          .insert(name);
       blamed.insert(rank_);
     }
   }
