@@ -26,6 +26,20 @@ endforeach()
 string(SHA256 hash "${summary}")
 string(SUBSTRING ${hash} 0 8 id)
 
+# The build runs this again when any of them changes. A new file counts once another includes it.
+set(rule "")
+list(TRANSFORM sources PREPEND "${ROOT}/")
+foreach(path IN LISTS OUTPUT sources)
+  string(REGEX REPLACE "([ #])" "\\\\\\1" path "${path}")
+  string(REPLACE "$" "$$" path "${path}")
+  if(rule)
+    string(APPEND rule " ${path}")
+  else()
+    set(rule "${path}:")
+  endif()
+endforeach()
+file(WRITE "${OUTPUT}.d" "${rule}\n")
+
 # This leaves the file alone if it is right, so that nothing is compiled again.
 file(CONFIGURE OUTPUT "${OUTPUT}" @ONLY CONTENT [[
 #include "base/build_id.hpp"

@@ -3,14 +3,13 @@ weightcast_add_room(base
   OPTIMISE -O2
   USES spdlog::spdlog)
 
-# The script runs at every build, and also now, for tools that read sources without building. The id
+# The script runs in the build, and also now, for tools that read sources without building. The id
 # has a library of its own, so that a new one does not link the tests of every room again.
 set(id_source ${CMAKE_CURRENT_BINARY_DIR}/build_id.cpp)
 set(write_id ${CMAKE_COMMAND} -DROOT=${PROJECT_SOURCE_DIR} -DOUTPUT=${id_source}
   -P ${PROJECT_SOURCE_DIR}/cmake/build_id.cmake)
 execute_process(COMMAND ${write_id} COMMAND_ERROR_IS_FATAL ANY)
-add_custom_target(weightcast_write_build_id COMMAND ${write_id} BYPRODUCTS ${id_source}
-  COMMENT "Checking the build id" VERBATIM)
+add_custom_command(OUTPUT ${id_source} COMMAND ${write_id} DEPFILE ${id_source}.d
+  DEPENDS ${PROJECT_SOURCE_DIR}/cmake/build_id.cmake COMMENT "Checking the build id" VERBATIM)
 weightcast_add_room(build_id SOURCES ${id_source} ROOMS base)
 set_target_properties(weightcast_build_id PROPERTIES UNITY_BUILD OFF)
-add_dependencies(weightcast_build_id weightcast_write_build_id)
