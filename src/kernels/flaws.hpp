@@ -71,7 +71,7 @@ WEIGHTCAST_HOST_DEVICE inline Flaws flaws_of_castable(const Copy& copy, const st
   bool is_largest = false;
   with_format(copy.held, [&](auto format) {
     using Format = decltype(format);
-    using Bits = typename Format::Bits;
+    using Bits = Format::Bits;
     const Bits bits = load<Bits>(element);
     magnitude = Format::widen(bits) & ~Float32::kSign;
     is_largest =

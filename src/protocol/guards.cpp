@@ -39,7 +39,7 @@ std::optional<Verdict> find_mixed_bases(const Answers& answers, const Team& team
       common = answer.bases;
     }
     const Version theirs = common.front();
-    std::erase_if(common, [&](Version it) { return std::ranges::count(answer.bases, it) == 0; });
+    std::erase_if(common, [&](Version it) { return std::ranges::find(answer.bases, it) == answer.bases.end(); });
     if (common.empty()) {
       return Verdict{{Fault::Kind::plan, rank,
                       text(team.name(*first), " holds version ", theirs, " but ", team.name(rank),

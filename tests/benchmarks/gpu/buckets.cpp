@@ -152,7 +152,7 @@ constexpr auto kOperations = std::to_array<Operation>({
     {"pack", time_pack},
     {"unpack", time_unpack},
     {"digest", time_digest<&Bucket::add_to>},
-{"scan", time_digest<&Bucket::scan_in>},
+    {"scan", time_digest<&Bucket::scan_in>},
 });
 
 }  // namespace
