@@ -17,7 +17,7 @@ from ranks import free_port, in_threads, succeed
 from stand_in import StandIn, served, weights
 
 import weightcast as wc
-from weightcast._adapters import megatron
+from weightcast._adapters._trainer import AdapterTrainer
 
 
 def test_updates_reach_engines_by_url_and_by_callable(monkeypatch):
@@ -78,10 +78,9 @@ def test_a_source_ready_that_would_never_run_fails_the_update():
         assert "/pause" not in engine.log
 
 
-def test_megatrons_gather_runs_once_and_before_the_pause(monkeypatch):
+def test_an_adapters_gather_runs_once_and_before_the_pause():
     engine, plain = StandIn(), Source().trainer
-    monkeypatch.setattr(megatron, "finish_gathers", lambda _: engine.log.append("gather"))
-    trainer = megatron._GatheringTrainer(shards=plain.shards, chunks=[])
+    trainer = AdapterTrainer(shards=plain.shards, after_ready=lambda: engine.log.append("gather"))
     with wc.attach(trainer, [wc.VLLM(engine)], options=OPTIONS) as engines:
         engines.update(1)
     assert [it for it in engine.log if it in ("gather", "/pause")] == ["gather", "/pause"]
