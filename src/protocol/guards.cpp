@@ -31,19 +31,20 @@ std::optional<Verdict> find_mixed_bases(const Answers& answers, const Team& team
   std::optional<int> first;
   std::vector<Version> common;
   for (const auto& [rank, answer] : answers) {
-    if (answer.bases.empty()) {
+    const std::vector<Version>& held = answer.bases;
+    if (held.empty()) {
       continue;
     }
     if (!first) {
       first = rank;
-      common = answer.bases;
+      common = held;
     }
     const Version theirs = common.front();
-    std::erase_if(common, [&](Version it) { return std::ranges::find(answer.bases, it) == answer.bases.end(); });
+    std::erase_if(common, [&](Version it) { return std::ranges::count(held, it) == 0; });
     if (common.empty()) {
       return Verdict{{Fault::Kind::plan, rank,
                       text(team.name(*first), " holds version ", theirs, " but ", team.name(rank),
-                           " holds version ", answer.bases.front(),
+                           " holds version ", held.front(),
                            ", and a partial update would leave them different; send a full one")}};
     }
   }
