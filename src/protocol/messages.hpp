@@ -45,6 +45,9 @@ struct Request {
   std::optional<std::vector<std::string>> subset = std::nullopt;
   bool traced = false;  ///< answers should bring their spans; the coordinator's alone counts
 
+  [[nodiscard]] bool names_version() const {
+    return kind == Kind::update || kind == Kind::validation;
+  }
   [[nodiscard]] bool is_among_trainers() const {
     return kind == Kind::validation || kind == Kind::errand;
   }
@@ -219,9 +222,9 @@ struct Letter {
   Message message;
 };
 
-/// A message as it travels, headed by the protocol's version and its job.
+/// A message as it travels, headed by the build id and its job.
 [[nodiscard]] Bytes seal(JobId job, const Message& message);
-/// Throws a Failure that says why, unless the bytes are a sound message of this version and job.
+/// Throws a Failure that says why, unless the bytes are a sound message of this build and job.
 [[nodiscard]] Message unseal(JobId job, std::span<const std::byte> bytes);
 
 constexpr Request::Kind last_enumerator(Request::Kind /*unused*/) { return Request::Kind::errand; }

@@ -109,9 +109,7 @@ void Call::forget_source() {
 /// The hook may be a collective of the trainer's, so it runs whatever else is wrong, and once.
 void Call::await_source() {
   try {
-    const bool sends =
-        request_.kind == Request::Kind::update || request_.kind == Request::Kind::validation;
-    if (sends && !std::exchange(has_awaited_, true)) {
+    if (request_.names_version() && !std::exchange(has_awaited_, true)) {
       job_.source->await(request_.version);
     }
   } catch (const HookError&) {
@@ -151,7 +149,7 @@ device::Await Call::await_own_gpu() const {
 
 void Call::check_agreement(const Request& announced) const {
   const auto deed = [](const Request& request) -> std::string {
-    if (request.kind == Request::Kind::update || request.kind == Request::Kind::validation) {
+    if (request.names_version()) {
       return text(" sends version ", request.version);
     }
     return request.kind == Request::Kind::check ? " calls check()" : " calls together()";

@@ -26,6 +26,11 @@ class Loss:
     is_by_design: bool = False  # the server was started so, and runs like that until an update
 
 
+DUMMY = Loss(
+    "it was started with dummy weights",
+    "have the trainer send them, or start it without --load-format dummy",
+    is_by_design=True,
+)
 _TORN = Loss("an update failed part-way")
 _CHANGED = Loss("its weights changed outside any update, as in a sleep that drops them")
 

@@ -2,19 +2,12 @@
 
 from __future__ import annotations
 
-import sys
-import traceback
 from typing import Any
 
-from weightcast import EngineError
-from weightcast._engines._contents import Loss
+from weightcast._engines._callers import find_caller
+from weightcast._engines._contents import DUMMY, Loss
 from weightcast._engines._live import LiveModel
 
-_DUMMY = Loss(
-    "it was started with dummy weights",
-    "have the trainer send them, or start it without --load-format dummy",
-    is_by_design=True,
-)
 _RELEASE = Loss(
     "a release may have dropped its weights",
     "have the trainer send them, or start it with --enable-weights-cpu-backup",
@@ -23,17 +16,14 @@ _RELEASE = Loss(
 
 def calling_updater() -> Any:
     """The scheduler's part that releases memory. A loader is not given it, but is called by it."""
-    for frame, _ in traceback.walk_stack(sys._getframe()):
-        if hasattr(caller := frame.f_locals.get("self"), "offload_tags"):
-            return caller
-    raise EngineError("weightcast cannot find SGLang's scheduler; use a release that it supports")
+    return find_caller("offload_tags", "SGLang's scheduler")
 
 
 def watch(updater: Any, live: LiveModel, *, is_dummy: bool, may_lose: bool) -> None:
     """It runs at the first order, which may come after any number of releases."""
     contents = live.contents
     if is_dummy:
-        contents.lose(_DUMMY)
+        contents.lose(DUMMY)
         # The dummy loader fills all floats in the state dict, and so persistent buffers too.
         scrambled = (
             (layer, name)
@@ -41,7 +31,7 @@ def watch(updater: Any, live: LiveModel, *, is_dummy: bool, may_lose: bool) -> N
             for name, buffer in layer.named_buffers(recurse=False)
             if buffer.is_floating_point() and name not in layer._non_persistent_buffers_set
         )
-        contents.lose(_DUMMY, scrambled)
+        contents.lose(DUMMY, scrambled)
     if may_lose:
         contents.lose(_RELEASE)  # SGLang itself saves the buffers
         saver = updater.memory_saver_adapter

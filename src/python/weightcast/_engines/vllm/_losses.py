@@ -5,8 +5,6 @@ from __future__ import annotations
 import contextlib
 import functools
 import glob
-import sys
-import traceback
 from collections.abc import Callable, Iterable, Iterator
 from fnmatch import fnmatch
 from typing import Any
@@ -20,18 +18,13 @@ from vllm.model_executor.model_loader.reload.meta import SKIP_MODULES, SKIP_TENS
 from vllm.model_executor.model_loader.utils import get_draft_load_config
 from vllm.platforms import current_platform
 
-from weightcast import EngineError
-from weightcast._engines._contents import Loss, Place, parameters_of
+from weightcast._engines._callers import find_caller
+from weightcast._engines._contents import DUMMY, Loss, Place, parameters_of
 from weightcast._engines._live import LiveModel
 
 _DRAFT = "draft."  # vLLM's prefix for the draft model's parameters
 _CACHE_SCALES = ("_q_scale", "_k_scale", "_v_scale", "_prob_scale")
 
-_DUMMY = Loss(
-    "it was started with dummy weights",
-    "have the trainer send them, or start it without --load-format dummy",
-    is_by_design=True,
-)
 _DUMMY_DRAFT = Loss(
     "its draft model was started with dummy weights", "start it without --load-format dummy"
 )
@@ -43,10 +36,7 @@ _SLEEP = Loss(
 
 def calling_worker() -> Any:
     """vLLM does not hand a weight-transfer engine the worker that makes it."""
-    for frame, _ in traceback.walk_stack(sys._getframe()):
-        if hasattr(caller := frame.f_locals.get("self"), "weight_transfer_engine"):
-            return caller
-    raise EngineError("weightcast cannot find vLLM's worker; use a release that it supports")
+    return find_caller("weight_transfer_engine", "vLLM's worker")
 
 
 def unsent_parameters(worker: Any, model: nn.Module) -> dict[Place, str]:
@@ -68,10 +58,10 @@ def watch(worker: Any, live: LiveModel) -> None:
     """It runs when the model has been loaded, and before any graph is captured."""
     config, contents = worker.vllm_config, live.contents
     if config.load_config.load_format == "dummy":
-        contents.lose(_DUMMY)
+        contents.lose(DUMMY)
         for layer in live.module.modules():
             restored = _restore_constants(layer, live.module, config)
-            contents.lose(_DUMMY, ((layer, it) for it in _scrambled(layer) if it not in restored))
+            contents.lose(DUMMY, ((layer, it) for it in _scrambled(layer) if it not in restored))
     # The other kinds of draft model are loaded like the target, whatever `draft_load_config` says.
     has_own_loader = config.speculative_config and config.speculative_config.use_eagle()
     draft_loading = get_draft_load_config(config) if has_own_loader else config.load_config
