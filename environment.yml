@@ -10,13 +10,16 @@ dependencies:
   - gxx=15
   - ninja
   # The library and the command
+  - asio
   - cli11
+  - libsodium
   - libtorch>=2.13
   - nlohmann_json
   - openmpi=5
   - pytorch=*=cpu*
   - spdlog
   - xxhash
+  - zstd
   # The Python package
   - httpx
   - mpi4py

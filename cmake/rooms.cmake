@@ -17,15 +17,6 @@ function(weightcast_compile_as_one target)
   target_compile_options(${target} PRIVATE $<$<COMPILE_LANG_AND_ID:CXX,GNU>:-Wno-subobject-linkage>)
 endfunction()
 
-# Makes a second unit of those sources of such a target whose paths match `pattern`.
-function(weightcast_split_unit target pattern)
-  get_target_property(sources ${target} SOURCES)
-  set_target_properties(${target} PROPERTIES UNITY_BUILD_MODE GROUP)
-  set_source_files_properties(${sources} PROPERTIES UNITY_GROUP first)
-  list(FILTER sources INCLUDE REGEX "${pattern}")
-  set_source_files_properties(${sources} PROPERTIES UNITY_GROUP second)
-endfunction()
-
 # Compiles a target with a lower level, such as -O1, than the -O3 of a Release build.
 function(weightcast_optimise_less target level)
   target_compile_options(${target} PRIVATE $<$<AND:$<CONFIG:Release>,$<COMPILE_LANGUAGE:CXX>>:${level}>)

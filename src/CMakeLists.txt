@@ -1,5 +1,5 @@
 # Each room depends only on those before it.
-foreach(room base plan model protocol kernels kernels/host device control transport world layout update checkpoint cli)
+foreach(room base plan model commit kernels kernels/host device control transport world layout binding sender receiver runtime checkpoint cli)
   add_subdirectory(${room})
 endforeach()
 

@@ -1,7 +1,7 @@
 weightcast_add_room(base
-  SOURCES log.cpp name_set.cpp options.cpp tensor.cpp text.cpp
+  SOURCES detachable_thread.cpp log.cpp name_set.cpp options.cpp tensor.cpp text.cpp
   OPTIMISE -O2
-  USES spdlog::spdlog)
+  USES spdlog::spdlog Threads::Threads)
 
 # The script runs in the build, and also now, for tools that read sources without building. The id
 # has a library of its own, so that a new one does not link the tests of every room again.

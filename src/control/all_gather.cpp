@@ -32,10 +32,10 @@ std::optional<Envelope> receive_by(Channel& channel, Clock::time_point deadline,
   const Backoff backoff;
   for (;; backoff.pause()) {
     while (std::optional<Envelope> envelope = channel.receive()) {
-      if (envelope->is_obituary && envelope->from < mourned) {
+      if (envelope->is_peer_down && envelope->from < mourned) {
         throw Objected(objections.to_death(envelope->from));
       }
-      if (!envelope->is_obituary && envelope->from < size) {
+      if (!envelope->is_peer_down && envelope->from < size) {
         return envelope;
       }
     }

@@ -11,7 +11,7 @@ struct Envelope {
   int from;
   Bytes bytes;
   /// In place of a message, and after that rank's last: it is known to have died or been replaced.
-  bool is_obituary = false;
+  bool is_peer_down = false;
 };
 
 /// Messages from one rank to another, or to itself, arrive in order. No call waits for a peer, and

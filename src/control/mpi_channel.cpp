@@ -112,7 +112,7 @@ class Peer {
       return std::nullopt;
     }
     is_buried_ = is_mute_ = true;
-    return Envelope{.from = rank_, .bytes = {}, .is_obituary = true};
+    return Envelope{.from = rank_, .bytes = {}, .is_peer_down = true};
   }
 
   void note_death() { died_ = died_.value_or(Clock::now()); }

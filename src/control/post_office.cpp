@@ -7,9 +7,9 @@
 #include <set>
 #include <utility>
 
+#include "base/detachable_thread.hpp"
 #include "base/failure.hpp"
 #include "base/text.hpp"
-#include "control/errand.hpp"
 
 namespace weightcast::control {
 namespace {
@@ -28,8 +28,8 @@ class PostOffice::Impl : public std::enable_shared_from_this<Impl> {
   Impl(Clients clients, std::string name) : clients_(std::move(clients)), name_(std::move(name)) {}
 
   /// Runs `body` with a client of its own. What it throws ends the office.
-  std::unique_ptr<Errand> start(void (Impl::*body)(Mailboxes&)) {
-    return std::make_unique<Errand>([self = shared_from_this(), body] {
+  std::unique_ptr<DetachableThread> start(void (Impl::*body)(Mailboxes&)) {
+    return std::make_unique<DetachableThread>([self = shared_from_this(), body] {
       try {
         Mailboxes mailboxes(self->clients_, self->name_, self->id);
         (*self.*body)(mailboxes);
@@ -44,7 +44,7 @@ class PostOffice::Impl : public std::enable_shared_from_this<Impl> {
   }
 
   void write(Mailboxes& mailboxes) {
-    const std::unique_ptr<Errand> reader = start(&Impl::read);
+    const std::unique_ptr<DetachableThread> reader = start(&Impl::read);
     std::unique_lock lock(mutex);
     while (true) {
       changed_.wait(lock, [&] { return !tasks_.empty() || ending; });
@@ -187,7 +187,7 @@ class PostOffice::Impl : public std::enable_shared_from_this<Impl> {
   /// A follower's goodbye is its last use of the store, which may be gone a moment later. Once a
   /// leader has been replaced, nobody would read a goodbye, and each side clears up after the
   /// other.
-  void sign_off(Mailboxes& mailboxes, const Errand& reader) {
+  void sign_off(Mailboxes& mailboxes, const DetachableThread& reader) {
     std::unique_lock lock(mutex);
     const std::set<MemberId> to_tell = followers;
     const std::optional<MemberId> last_to_tell = leader;

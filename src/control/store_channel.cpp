@@ -45,7 +45,7 @@ class StoreChannel final : public Channel {
       return std::nullopt;
     }
     mourned_.insert(*lost);
-    return Envelope{.from = *lost, .bytes = {}, .is_obituary = true};
+    return Envelope{.from = *lost, .bytes = {}, .is_peer_down = true};
   }
 
   bool flushed() override { return office_->flushed(); }

@@ -22,7 +22,7 @@ namespace weightcast::plan {
 using CellVisitor = std::function<void(const Box& cell, std::span<const Index> inside)>;
 
 /// Cuts the union of `boxes` into disjoint cells, none of which straddles the edge of a box.
-void overlay(std::span<const Box* const> boxes, const CellVisitor& visit);
+void overlay(std::span<const Box* const> boxes, const CellVisitor& op);
 
 /// Where in its local tensor a part lies.
 [[nodiscard]] Box local_box(const Part& part);

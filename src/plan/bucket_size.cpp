@@ -55,7 +55,7 @@ Work measure(const Roster& roster, const Plan& plan) {
   for (const Piece& piece : plan.pieces) {
     const std::int64_t bytes = bytes_of(roster, plan, piece);
     work.bytes += bytes;
-    for (const Claim& want : plan.wants(piece)) {
+    for (const ShardRef& want : plan.wants(piece)) {
       wanted[want.group] += bytes;
     }
   }

@@ -13,11 +13,11 @@ namespace {
 
 constexpr std::int64_t kMaxBuckets = std::int64_t{1} << 22;
 
-std::vector<Index> groups_of(std::span<const Claim> claims) {
+std::vector<Index> groups_of(std::span<const ShardRef> refs) {
   std::vector<Index> groups;
-  for (const Claim& claim : claims) {
-    if (groups.empty() || groups.back() != claim.group) {  // claims are in the order of groups
-      groups.push_back(claim.group);
+  for (const ShardRef& ref : refs) {
+    if (groups.empty() || groups.back() != ref.group) {  // claims are in the order of groups
+      groups.push_back(ref.group);
     }
   }
   return groups;
@@ -46,7 +46,7 @@ void check_bucket_count(const Roster& roster, const Plan& plan, std::int64_t buc
 }
 
 bool is_patchable(const Roster& roster, const Plan& plan, Index piece) {
-  return std::ranges::all_of(plan.wants(plan.pieces[piece]), [&](const Claim& want) {
+  return std::ranges::all_of(plan.wants(plan.pieces[piece]), [&](const ShardRef& want) {
     return roster.parameters()[want.parameter].patchable;
   });
 }
@@ -66,7 +66,7 @@ void cut_loads(const Roster& roster, const std::vector<Index>& pieces, std::int6
       }
       const std::int64_t count = std::min(elements - first, (bucket_bytes - offset) / size);
       plan.chunks.push_back({piece, first, count, offset});
-      Load& load = plan.loads.back();
+      BucketContents& load = plan.loads.back();
       ++load.end_chunk;
       load.bytes = offset + (count * size);
       load.payload += count * size;
@@ -116,7 +116,7 @@ std::vector<Flow> fill_buckets(const Roster& roster, const Options& options, Pla
       (options.delta && is_patchable(roster, plan, piece) ? patchable : dense).push_back(piece);
     }
     cut_loads(roster, patchable, plan.bucket_bytes, plan);
-    for (Load& load : std::span(plan.loads).subspan(first_load)) {
+    for (BucketContents& load : std::span(plan.loads).subspan(first_load)) {
       load.patchable = true;
     }
     cut_loads(roster, dense, plan.bucket_bytes, plan);

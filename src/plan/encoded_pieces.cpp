@@ -8,14 +8,14 @@
 namespace weightcast::plan {
 namespace {
 
-std::optional<Encoding> encoding_of(const Roster& roster, const Plan& plan, const Claim& want) {
+std::optional<Encoding> encoding_of(const Roster& roster, const Plan& plan, const ShardRef& want) {
   return plan.encoded[want.parameter] ? roster.parameters()[want.parameter].encoding : std::nullopt;
 }
 
 std::int64_t end_row_of(const Box& box) { return rows_of(box.offset) + rows_of(box.extent); }
 
 bool ends_inside_block(const Roster& roster, const Plan& plan, const Piece& piece) {
-  return std::ranges::any_of(plan.wants(piece), [&](const Claim& want) {
+  return std::ranges::any_of(plan.wants(piece), [&](const ShardRef& want) {
     const std::optional<Encoding> encoding = encoding_of(roster, plan, want);
     if (!encoding) {
       return false;
@@ -28,15 +28,15 @@ bool ends_inside_block(const Roster& roster, const Plan& plan, const Piece& piec
 
 /// The box of both, if `lower` is right below `upper`, on the same ranks and for the same places.
 std::optional<Box> union_of(const Plan& plan, const Piece& upper, const Piece& lower) {
-  const auto place_of = [](const Claim& want) { return std::pair(want.group, want.entry); };
+  const auto place_of = [](const ShardRef& want) { return std::pair(want.group, want.entry); };
   const Box& top = plan.boxes[upper.box];
   const std::size_t dim = top.extent.size() - 2;
   Box both = plan.boxes[lower.box];
   both.offset[dim] -= top.extent[dim];
   const std::int64_t added = std::exchange(both.extent[dim], top.extent[dim]);
   if (both != top || upper.coding != lower.coding ||
-      !std::ranges::equal(plan.offers(upper), plan.offers(lower), {}, &Claim::group,
-                          &Claim::group) ||
+      !std::ranges::equal(plan.offers(upper), plan.offers(lower), {}, &ShardRef::group,
+                          &ShardRef::group) ||
       !std::ranges::equal(plan.wants(upper), plan.wants(lower), {}, place_of, place_of)) {
     return std::nullopt;
   }
@@ -76,7 +76,7 @@ std::vector<Piece> join_blocks(const Roster& roster, Plan& plan) {
 
 void rule_out_cut_blocks(const Roster& roster, Plan& plan) {
   for (const Piece& piece : join_blocks(roster, plan)) {
-    for (const Claim& want : plan.wants(piece)) {
+    for (const ShardRef& want : plan.wants(piece)) {
       const std::optional<Encoding> encoding = encoding_of(roster, plan, want);
       if (encoding && !encoding->is_whole(plan.boxes[piece.box], roster.box(want.box))) {
         plan.encoded[want.parameter] = false;
@@ -101,7 +101,7 @@ void add_piece(Piece piece, const std::optional<Encoding>& encoding, Plan& plan)
 void split_piece(const Roster& roster, Piece piece, Plan& plan) {
   for (;;) {
     const std::optional<Encoding> encoding = encoding_of(roster, plan, plan.wants(piece).front());
-    const auto is_alike = [&](const Claim& want) {
+    const auto is_alike = [&](const ShardRef& want) {
       return encoding_of(roster, plan, want) == encoding;
     };
     if (std::ranges::all_of(plan.wants(piece), is_alike)) {
@@ -120,8 +120,8 @@ void split_unrounded(const Roster& roster, Plan& plan) {
     return;
   }
   for (Piece piece : std::exchange(plan.pieces, {})) {
-    const auto wants_it_so = [&](const Claim& want) {
-      return std::ranges::any_of(roster.tensors()[piece.tensor].unrounded, [&](const Claim& it) {
+    const auto wants_it_so = [&](const ShardRef& want) {
+      return std::ranges::any_of(roster.tensors()[piece.tensor].unrounded, [&](const ShardRef& it) {
         return it.group == want.group && it.entry == want.entry;
       });
     };
@@ -154,7 +154,7 @@ void encode_pieces(const Roster& roster, Plan& plan) {
 }
 
 void count_scratch(const Roster& roster, Plan& plan) {
-  for (const Load& load : plan.loads) {
+  for (const BucketContents& load : plan.loads) {
     // A load's first and last chunk may each end inside a row of blocks, which is made whole.
     std::int64_t coded = 0;
     std::int64_t band = 0;
@@ -167,7 +167,7 @@ void count_scratch(const Roster& roster, Plan& plan) {
         band = std::max(band, coding->band_rows() * columns_of(plan.extent(piece)) * size);
       }
     }
-    for (const Claim& offer : plan.offers(plan.pieces[plan.chunks[load.first_chunk].piece])) {
+    for (const ShardRef& offer : plan.offers(plan.pieces[plan.chunks[load.first_chunk].piece])) {
       // The last chunk of the load before is still there.
       plan.open_bytes[offer.group] = std::max(plan.open_bytes[offer.group], 2 * (coded + 2 * band));
     }

@@ -101,10 +101,10 @@ EngineKinds find_engine_kinds(const Roster& roster) {
 
 /// A rank of some engine that neither wants a cell of the tensor nor freezes it.
 std::optional<int> find_lacking_engine(const Roster& roster, const EngineKinds& kinds,
-                                       const std::string& tensor, std::span<const Claim> wants) {
+                                       const std::string& tensor, std::span<const ShardRef> wants) {
   for (const auto& kind : kinds) {
     const std::set<Index>& groups = kind.first;
-    const auto is_inside = [&](const Claim& it) { return groups.contains(it.group); };
+    const auto is_inside = [&](const ShardRef& it) { return groups.contains(it.group); };
     const auto freezes = [&](Index group) {
       return roster.groups()[group].frozen.contains(tensor);
     };
@@ -130,12 +130,12 @@ void cut_tensor(const Roster& roster, const EngineKinds& kinds, Index index, Pla
                 Findings& findings) {
   const Roster::Tensor& tensor = roster.tensors()[index];
   const std::string& name = tensor.spec.name;
-  std::vector<Claim> claims = tensor.offers;
-  claims.insert(claims.end(), tensor.wants.begin(), tensor.wants.end());
+  std::vector<ShardRef> refs = tensor.offers;
+  refs.insert(refs.end(), tensor.wants.begin(), tensor.wants.end());
   std::vector<const Box*> boxes;
-  boxes.reserve(claims.size());
-  for (const Claim& claim : claims) {
-    boxes.push_back(&roster.box(claim.box));
+  boxes.reserve(refs.size());
+  for (const ShardRef& ref : refs) {
+    boxes.push_back(&roster.box(ref.box));
   }
 
   // Two ways of sharding cross in fewer cells. A few slabs along each of six dimensions make
@@ -149,17 +149,17 @@ void cut_tensor(const Roster& roster, const EngineKinds& kinds, Index index, Pla
       throw PlanError(text("the ", boxes.size(), " shards of ", name, " cut it into more than ",
                            most_cells, " pieces; shard it along fewer dimensions"));
     }
-    const auto first = static_cast<Index>(plan.claims.size());
+    const auto first = static_cast<Index>(plan.refs.size());
     const auto offers =
         static_cast<Index>(std::ranges::lower_bound(inside, tensor.offers.size()) - inside.begin());
-    for (const Index claim : inside) {
-      plan.claims.push_back(claims[claim]);
+    for (const Index ref : inside) {
+      plan.refs.push_back(refs[ref]);
     }
     const Piece piece{.tensor = index,
                       .box = plan.boxes.intern(cell),
                       .first_offer = first,
                       .first_want = first + offers,
-                      .end = static_cast<Index>(plan.claims.size())};
+                      .end = static_cast<Index>(plan.refs.size())};
     if (offers == 0 && missing.empty()) {
       missing = text(name, tensor.offers.empty() ? "" : text(cell), " (for rank ",
                      roster.first_rank(plan.wants(piece).front().group), ")");
@@ -213,7 +213,7 @@ void find_pieces(const Roster& roster, const Subset& subset, Plan& plan) {
       continue;
     }
     cut_tensor(roster, kinds, index, plan, findings);
-    for (const Claim& want : tensor.wants) {
+    for (const ShardRef& want : tensor.wants) {
       ++written_entries[want.parameter];
     }
   }

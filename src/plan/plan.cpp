@@ -37,7 +37,7 @@ std::optional<ReplicaSet> replicas_of(const Roster& roster, const Plan& plan, co
   ReplicaSet set = roster.tensors()[piece.tensor].spec.bytes() < kSmallTensorBytes ? 1 : 2;
   std::size_t ranks = 0;
   std::optional<Index> last;
-  for (const Claim& offer : plan.offers(piece)) {
+  for (const ShardRef& offer : plan.offers(piece)) {
     if (std::exchange(last, offer.group) != offer.group) {
       ranks += roster.groups()[offer.group].ranks.size();
       set = mix(mix(set) + roster.first_rank(offer.group));
@@ -67,7 +67,7 @@ std::uint64_t digest_of(const Roster& roster, const Plan& plan) {
     }
   }
   for (const Bucket& bucket : plan.buckets) {
-    const Load& load = plan.loads[bucket.load];
+    const BucketContents& load = plan.loads[bucket.load];
     add(load.first_chunk, load.end_chunk, bucket.route, bucket.source, bucket.round);
   }
   return digest;

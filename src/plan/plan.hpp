@@ -42,7 +42,7 @@ struct Chunk {
 };
 
 /// The contents of a bucket: [first_chunk, end_chunk) of `Plan::chunks`.
-struct Load {
+struct BucketContents {
   Index first_chunk;
   Index end_chunk;
   std::int64_t bytes = 0;
@@ -92,7 +92,7 @@ enum class Write : std::uint8_t {
 
 struct Plan {
   Interner<Box> boxes;
-  std::vector<Claim> claims;
+  std::vector<ShardRef> refs;
   std::vector<Piece> pieces;
   std::vector<Write> writes;  ///< for each of the roster's parameters
   std::vector<bool> encoded;  ///< likewise: whether it arrives quantised
@@ -104,16 +104,16 @@ struct Plan {
 
   std::int64_t bucket_bytes = 0;  ///< as given, or as chosen
   std::vector<Chunk> chunks;
-  std::vector<Load> loads;
+  std::vector<BucketContents> loads;
   std::vector<Route> routes;
   std::vector<Bucket> buckets;  ///< within a round, transfers and unpacking keep this order
   Index rounds = 0;
 
-  [[nodiscard]] std::span<const Claim> offers(const Piece& piece) const {
-    return std::span(claims).subspan(piece.first_offer, piece.first_want - piece.first_offer);
+  [[nodiscard]] std::span<const ShardRef> offers(const Piece& piece) const {
+    return std::span(refs).subspan(piece.first_offer, piece.first_want - piece.first_offer);
   }
-  [[nodiscard]] std::span<const Claim> wants(const Piece& piece) const {
-    return std::span(claims).subspan(piece.first_want, piece.end - piece.first_want);
+  [[nodiscard]] std::span<const ShardRef> wants(const Piece& piece) const {
+    return std::span(refs).subspan(piece.first_want, piece.end - piece.first_want);
   }
   /// As it travels.
   [[nodiscard]] Shape extent(const Piece& piece) const {

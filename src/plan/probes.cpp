@@ -20,12 +20,12 @@ struct Region {
 
 /// Cuts regions of one extent alike, into cells that no shard's edge crosses. `visit` is given each
 /// cell, counted from the regions' corners, and for each region the offers that hold it.
-void cut_by_offers(const Roster& roster, const std::vector<Region>& regions, const auto& visit) {
+void cut_by_offers(const Roster& roster, const std::vector<Region>& regions, const auto& op) {
   std::vector<Box> shares;
-  std::vector<std::pair<std::size_t, Claim>> owners;
+  std::vector<std::pair<std::size_t, ShardRef>> owners;
   for (std::size_t index = 0; index < regions.size(); ++index) {
     const auto& [tensor, box] = regions[index];
-    for (const Claim& offer : tensor->offers) {
+    for (const ShardRef& offer : tensor->offers) {
       if (const std::optional<Box> share = intersection(box, roster.box(offer.box))) {
         shares.push_back(relative_to(box, *share));
         owners.emplace_back(index, offer);
@@ -38,11 +38,11 @@ void cut_by_offers(const Roster& roster, const std::vector<Region>& regions, con
     boxes.push_back(&share);
   }
   overlay(boxes, [&](const Box& cell, std::span<const Index> inside) {
-    std::vector<std::vector<Claim>> offers(regions.size());
+    std::vector<std::vector<ShardRef>> offers(regions.size());
     for (const Index share : inside) {
       offers[owners[share].first].push_back(owners[share].second);
     }
-    visit(cell, offers);
+    op(cell, offers);
   });
 }
 
@@ -51,14 +51,14 @@ class Probing {
   Probing(const Roster& roster, const Plan& plan, Index group, int rank)
       : roster_(roster), plan_(plan), group_(group), rank_(rank) {}
 
-  std::vector<Probe> run(const Itinerary& itinerary) && {
-    for (const Visit& visit : itinerary.visits) {
-      Index chunk = plan_.loads[plan_.buckets[visit.bucket].load].first_chunk;
-      for (const Copy& copy : visit.packs) {
+  std::vector<Probe> run(const RankSchedule& schedule) && {
+    for (const BucketOp& op : schedule.ops) {
+      Index chunk = plan_.loads[plan_.buckets[op.bucket].load].first_chunk;
+      for (const Copy& copy : op.packs) {
         if (copy.coding) {
           quantised_.insert(plan_.pieces[plan_.chunks[chunk].piece].tensor);
         }
-        packed_keys_[chunk++] += key_of(visit, copy);
+        packed_keys_[chunk++] += key_of(op, copy);
       }
     }
     std::vector<bool> is_sent(roster_.tensors().size());
@@ -78,7 +78,7 @@ class Probing {
     const Chunk& chunk = plan_.chunks[index];
     const Piece& piece = plan_.pieces[chunk.piece];
     const auto offers = plan_.offers(piece);
-    const auto own = std::ranges::find(offers, group_, &Claim::group);
+    const auto own = std::ranges::find(offers, group_, &ShardRef::group);
     if (own == offers.end()) {
       return;
     }
@@ -95,7 +95,7 @@ class Probing {
   void probe_quantised(const Piece& piece, std::uint64_t place) {
     const Region region{&roster_.tensors()[piece.tensor], plan_.boxes[piece.box]};
     cut_by_offers(roster_, {region}, [&](const Box& cell, const auto& offers) {
-      const Claim& own = *std::ranges::find(offers.front(), group_, &Claim::group);
+      const ShardRef& own = *std::ranges::find(offers.front(), group_, &ShardRef::group);
       place = mix(place + 1);
       add_sent(whole_copy(region, cell, own), piece, place).is_quantised =
           quantised_.contains(piece.tensor);
@@ -144,8 +144,8 @@ class Probing {
     cut_by_offers(roster_, regions, [&](const Box& cell, const auto& offers) {
       const std::uint64_t key = mix(++cells) | 1U;
       for (std::size_t end = 0; end < 2 && !offers[0].empty() && !offers[1].empty(); ++end) {
-        const Claim first = std::ranges::min(
-            offers[end], {}, [&](const Claim& it) { return roster_.first_rank(it.group); });
+        const ShardRef first = std::ranges::min(
+            offers[end], {}, [&](const ShardRef& it) { return roster_.first_rank(it.group); });
         if (roster_.first_rank(first.group) == rank_) {
           Probe probe{whole_copy(regions[end], cell, first)};
           probe.copy.unrounded = unrounded;
@@ -157,7 +157,8 @@ class Probing {
     });
   }
 
-  [[nodiscard]] Copy whole_copy(const Region& region, const Box& cell, const Claim& offer) const {
+  [[nodiscard]] Copy whole_copy(const Region& region, const Box& cell,
+                                const ShardRef& offer) const {
     const Box box = relative_to(roster_.box(offer.box), placed_in(region.box, cell));
     return {offer.entry, box, 0, cell.extent.elements(), 0};
   }
@@ -173,10 +174,10 @@ class Probing {
 
 }  // namespace
 
-std::vector<Probe> find_probes(const Roster& roster, const Plan& plan, const Itinerary& itinerary,
+std::vector<Probe> find_probes(const Roster& roster, const Plan& plan, const RankSchedule& schedule,
                                int rank) {
   const std::optional<Index> group = roster.group_of(Side::trainer, rank);
-  return group ? Probing(roster, plan, *group, rank).run(itinerary) : std::vector<Probe>();
+  return group ? Probing(roster, plan, *group, rank).run(schedule) : std::vector<Probe>();
 }
 
 }  // namespace weightcast::plan

@@ -5,7 +5,7 @@
 #include <optional>
 #include <vector>
 
-#include "plan/itinerary.hpp"
+#include "plan/rank_schedule.hpp"
 
 namespace weightcast::plan {
 
@@ -35,6 +35,6 @@ struct Probe {
 /// In the order of the rank's entries. They cover all that it holds of what the plan sends,
 /// whichever replica sends it, and both sides of each tie that the plan writes.
 [[nodiscard]] std::vector<Probe> find_probes(const Roster& roster, const Plan& plan,
-                                             const Itinerary& itinerary, int rank);
+                                             const RankSchedule& schedule, int rank);
 
 }  // namespace weightcast::plan

@@ -51,13 +51,13 @@ void check_tie(const Manifest::Tie& tie, int rank) {
   }
 }
 
-void add_want(Roster::Tensor& tensor, const Manifest::Entry& entry, const Claim& claim, int rank) {
-  tensor.wants.push_back(claim);
+void add_want(Roster::Tensor& tensor, const Manifest::Entry& entry, const ShardRef& ref, int rank) {
+  tensor.wants.push_back(ref);
   if (!is_wide_float(tensor.spec.dtype)) {
     return;
   }
   if (entry.unrounded) {
-    tensor.unrounded.push_back(claim);
+    tensor.unrounded.push_back(ref);
   }
   // Float16 has the least range, and bfloat16 a little less than float32.
   const DType least = tensor.narrowest.value_or(tensor.spec.dtype);
@@ -98,10 +98,10 @@ void Roster::add(Side side, const Manifest& manifest, std::vector<int> ranks) {
     const Manifest::Entry& entry = manifest.entries[index];
     check_entry(entry, rank);
     count_bytes(entry.tensor.bytes(), entry.tensor.name, rank);
-    const Claim claim{group, index, first_parameter + entry.parameter, boxes_.intern(entry.box)};
+    const ShardRef ref{group, index, first_parameter + entry.parameter, boxes_.intern(entry.box)};
     if (side == Side::trainer) {
       Tensor& tensor = find(entry.tensor);
-      tensor.offers.push_back(claim);
+      tensor.offers.push_back(ref);
       tensor.ignored &= entry.exempt;
       if (manifest.streamed) {
         groups_.back().stream.push_back(entry.tensor.shape.elements() *
@@ -113,13 +113,13 @@ void Roster::add(Side side, const Manifest& manifest, std::vector<int> ranks) {
       throw PlanError(text("rank ", rank, " wants ", entry.tensor.name, " for no parameter"));
     }
     check_encodable(manifest.parameters[entry.parameter], entry.tensor, rank);
-    ++parameters_[claim.parameter].entries;
+    ++parameters_[ref.parameter].entries;
     if (entry.exempt) {
-      ++parameters_[claim.parameter].frozen_entries;
+      ++parameters_[ref.parameter].frozen_entries;
       groups_.back().frozen.insert(entry.tensor.name);
     } else {
       Tensor& tensor = find(entry.tensor);
-      add_want(tensor, entry, claim, rank);
+      add_want(tensor, entry, ref, rank);
       tensor.is_quantised |= manifest.parameters[entry.parameter].encoding.has_value();
     }
   }

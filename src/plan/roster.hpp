@@ -17,7 +17,7 @@ namespace weightcast::plan {
 enum class Side : std::uint8_t { trainer, rollout };
 
 /// One entry of one group's manifest.
-struct Claim {
+struct ShardRef {
   Index group;
   Index entry;
   Index parameter;  ///< in `Roster::parameters()`, on the rollout side
@@ -51,13 +51,13 @@ class Roster {
   struct Tensor {
     TensorSpec spec;
     int described_by;  ///< the first rank to name it
-    std::vector<Claim> offers = {};
-    std::vector<Claim> wants = {};                  ///< without the frozen ones
+    std::vector<ShardRef> offers = {};
+    std::vector<ShardRef> wants = {};               ///< without the frozen ones
     bool ignored = true;                            ///< by every rank that offers it
     std::optional<DType> narrowest = std::nullopt;  ///< of the dtypes to which engines cast it
     int narrowed_by = 0;                            ///< the first rank that casts it to that
-    bool is_quantised = false;          ///< for some engine, by a quantiser that the plan knows
-    std::vector<Claim> unrounded = {};  ///< the wants that take it as float32
+    bool is_quantised = false;             ///< for some engine, by a quantiser that the plan knows
+    std::vector<ShardRef> unrounded = {};  ///< the wants that take it as float32
   };
   struct Parameter : Manifest::Parameter {
     Index group = 0;

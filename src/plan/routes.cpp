@@ -34,9 +34,9 @@ std::vector<Route> find_chains(const std::vector<int>& holders, const std::vecto
 
   if (within.size() == 1) {
     // The same ranks would feed both chains, so make them one, and send once.
-    std::vector<int>& neighbours = within.begin()->second.receivers;
-    across.receivers.insert(across.receivers.begin(), neighbours.begin(), neighbours.end());
-    neighbours.clear();
+    std::vector<int>& local_peers = within.begin()->second.receivers;
+    across.receivers.insert(across.receivers.begin(), local_peers.begin(), local_peers.end());
+    local_peers.clear();
   }
   for (auto& [node, route] : within) {
     routes.push_back(std::move(route));

@@ -18,17 +18,17 @@ struct Flow {
 
 /// Leaves `piece` with the wants that `stays` accepts, and returns a piece for the others.
 [[nodiscard]] Piece split_wants(Piece& piece, const auto& stays, Plan& plan) {
-  const auto wants = std::span(plan.claims).subspan(piece.first_want, piece.end - piece.first_want);
+  const auto wants = std::span(plan.refs).subspan(piece.first_want, piece.end - piece.first_want);
   const auto others = std::ranges::stable_partition(wants, stays);
 
-  std::vector<Claim> claims(plan.offers(piece).begin(), plan.offers(piece).end());
+  std::vector<ShardRef> refs(plan.offers(piece).begin(), plan.offers(piece).end());
   Piece again = piece;
-  again.first_offer = static_cast<Index>(plan.claims.size());
-  again.first_want = again.first_offer + static_cast<Index>(claims.size());
+  again.first_offer = static_cast<Index>(plan.refs.size());
+  again.first_want = again.first_offer + static_cast<Index>(refs.size());
   again.end = again.first_want + static_cast<Index>(others.size());
   piece.end -= static_cast<Index>(others.size());
-  claims.insert(claims.end(), others.begin(), others.end());
-  plan.claims.insert(plan.claims.end(), claims.begin(), claims.end());
+  refs.insert(refs.end(), others.begin(), others.end());
+  plan.refs.insert(plan.refs.end(), refs.begin(), refs.end());
   return again;
 }
 

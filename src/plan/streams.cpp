@@ -36,7 +36,7 @@ bool follow_streams(const Roster& roster, std::int64_t max_open_bytes, Plan& pla
   if (plan.stream_ends.empty()) {
     return false;
   }
-  const auto wave_of = [&](const Claim& offer) {
+  const auto wave_of = [&](const ShardRef& offer) {
     const Index item = roster.groups()[offer.group].stream.empty() ? 0 : offer.entry;
     return static_cast<Index>(std::ranges::upper_bound(plan.stream_ends, item) -
                               plan.stream_ends.begin() + 1);
@@ -44,10 +44,9 @@ bool follow_streams(const Roster& roster, std::int64_t max_open_bytes, Plan& pla
   for (Piece& piece : plan.pieces) {
     // Only the ranks that have it first can send it.
     piece.wave = wave_of(std::ranges::min(plan.offers(piece), {}, wave_of));
-    const auto offers =
-        std::span(plan.claims).subspan(piece.first_offer, plan.offers(piece).size());
+    const auto offers = std::span(plan.refs).subspan(piece.first_offer, plan.offers(piece).size());
     const auto in_time = std::ranges::stable_partition(
-        offers, [&](const Claim& offer) { return wave_of(offer) != piece.wave; });
+        offers, [&](const ShardRef& offer) { return wave_of(offer) != piece.wave; });
     piece.first_offer = piece.first_want - static_cast<Index>(in_time.size());
   }
   return true;

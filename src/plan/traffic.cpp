@@ -67,7 +67,7 @@ Forecast count_traffic(const Roster& roster, const Plan& plan, int ring_slots) {
   }
   Ledger ledger(nodes, forecast);
 
-  std::vector<Tally> visits(nodes.size());
+  std::vector<Tally> ops(nodes.size());
   std::vector<Tally> relayed(plan.routes.size());
   std::vector<std::int64_t> by_root(nodes.size());
   Tally broadcast;
@@ -82,7 +82,7 @@ Forecast count_traffic(const Roster& roster, const Plan& plan, int ring_slots) {
       by_root[bucket.source] += one.payload;
       continue;
     }
-    visits[bucket.source].add(one);
+    ops[bucket.source].add(one);
     if (route.kind == Route::Kind::relay) {
       ledger.hop(bucket.source, route.receivers.front(), one.payload);
       relayed[bucket.route].add(one);
@@ -92,7 +92,7 @@ Forecast count_traffic(const Roster& roster, const Plan& plan, int ring_slots) {
   for (std::size_t route = 0; route < plan.routes.size(); ++route) {
     const std::vector<int>& chain = plan.routes[route].receivers;
     for (std::size_t at = 0; at < chain.size(); ++at) {
-      visits[chain[at]].add(relayed[route]);
+      ops[chain[at]].add(relayed[route]);
       if (at > 0) {
         ledger.hop(chain[at - 1], chain[at], relayed[route].payload);
       }
@@ -100,9 +100,9 @@ Forecast count_traffic(const Roster& roster, const Plan& plan, int ring_slots) {
   }
 
   for (std::size_t rank = 0; rank < nodes.size(); ++rank) {
-    visits[rank].add(broadcast);
+    ops[rank].add(broadcast);
     forecast.ranks[rank].ring_bytes =
-        std::min<std::int64_t>(visits[rank].buckets, ring_slots) * visits[rank].largest;
+        std::min<std::int64_t>(ops[rank].buckets, ring_slots) * ops[rank].largest;
   }
   for (std::size_t group = 0; group < roster.groups().size(); ++group) {
     for (const int rank : roster.groups()[group].ranks) {

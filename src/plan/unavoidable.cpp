@@ -12,9 +12,9 @@ namespace {
 
 using Groups = std::vector<Index>;
 
-void list_groups(std::span<const Claim> claims, Groups& groups) {
+void list_groups(std::span<const ShardRef> refs, Groups& groups) {
   groups.clear();
-  std::ranges::transform(claims, std::back_inserter(groups), &Claim::group);
+  std::ranges::transform(refs, std::back_inserter(groups), &ShardRef::group);
 }
 
 std::set<int> nodes_of(const Roster& roster, const Groups& groups) {

@@ -46,7 +46,7 @@ std::vector<Unit> find_units(const Roster& roster, const Plan& plan) {
   DisjointSets sets(first_tensor + roster.tensors().size());
   const auto for_each_opening = [&](const auto& action) {
     for (const Piece& piece : plan.pieces) {
-      for (const Claim& want : plan.wants(piece)) {
+      for (const ShardRef& want : plan.wants(piece)) {
         if (open_bytes_of(roster, plan, want.parameter) > 0) {
           action(piece, want.parameter);
         }
@@ -121,14 +121,14 @@ std::vector<Index> assign_waves(const Roster& roster, std::int64_t limit, Plan& 
 /// fit, move to a new piece at the end of the list, which is sent again.
 void place_piece(Index index, const std::vector<Index>& waves, Plan& plan) {
   Piece& piece = plan.pieces[index];
-  const auto wave_of = [&](const Claim& want) { return waves[want.parameter]; };
+  const auto wave_of = [&](const ShardRef& want) { return waves[want.parameter]; };
   piece.wave = 0;
-  for (const Claim& want : plan.wants(piece)) {
+  for (const ShardRef& want : plan.wants(piece)) {
     if (wave_of(want) != 0 && (piece.wave == 0 || wave_of(want) < piece.wave)) {
       piece.wave = wave_of(want);
     }
   }
-  const auto is_now = [&](const Claim& want) { return wave_of(want) <= piece.wave; };
+  const auto is_now = [&](const ShardRef& want) { return wave_of(want) <= piece.wave; };
   if (!std::ranges::all_of(plan.wants(piece), is_now)) {
     plan.pieces.push_back(split_wants(piece, is_now, plan));
   }

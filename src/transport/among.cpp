@@ -36,9 +36,9 @@ class MemberConnector final : public Connector {
       : real_(std::move(real)), members_(std::move(members)) {}
 
   [[nodiscard]] device::Memory memory() const override { return real_->memory(); }
-  Bytes invite() override { return real_->invite(); }
-  std::unique_ptr<Connection> connect(const Bytes& invitation) override {
-    return std::make_unique<MemberConnection>(real_->connect(invitation), members_);
+  Bytes make_unique_id() override { return real_->make_unique_id(); }
+  std::unique_ptr<Connection> connect(const Bytes& unique_id) override {
+    return std::make_unique<MemberConnection>(real_->connect(unique_id), members_);
   }
 
  private:
@@ -46,7 +46,7 @@ class MemberConnector final : public Connector {
   std::vector<int> members_;
 };
 
-class BystanderConnection final : public Connection {
+class NullConnection final : public Connection {
  public:
   void post(Round /*round*/) override { ++posted_; }
   std::size_t poll() override { return std::exchange(posted_, 0); }
@@ -57,12 +57,12 @@ class BystanderConnection final : public Connection {
   std::size_t posted_ = 0;
 };
 
-class BystanderConnector final : public Connector {
+class NullConnector final : public Connector {
  public:
   [[nodiscard]] device::Memory memory() const override { return device::Memory::host; }
-  Bytes invite() override { return {}; }
-  std::unique_ptr<Connection> connect(const Bytes& /*invitation*/) override {
-    return std::make_unique<BystanderConnection>();
+  Bytes make_unique_id() override { return {}; }
+  std::unique_ptr<Connection> connect(const Bytes& /*unique_id*/) override {
+    return std::make_unique<NullConnection>();
   }
 };
 
@@ -71,7 +71,7 @@ class BystanderConnector final : public Connector {
 std::unique_ptr<Connector> connector_among(std::vector<int> members, int rank,
                                            const ConnectorFactory& make) {
   if (!std::ranges::binary_search(members, rank)) {
-    return std::make_unique<BystanderConnector>();
+    return std::make_unique<NullConnector>();
   }
   auto real = make(number_among(members, rank), static_cast<int>(members.size()));
   return std::make_unique<MemberConnector>(std::move(real), std::move(members));

@@ -245,16 +245,16 @@ class MpiConnector final : public Connector {
 
   [[nodiscard]] device::Memory memory() const override { return device::Memory::host; }
 
-  Bytes invite() override {
+  Bytes make_unique_id() override {
     fabric_->invited = std::max(fabric_->invited, fabric_->joined) + 1;
     const auto bytes = std::as_bytes(std::span(&fabric_->invited, 1));
     return {bytes.begin(), bytes.end()};
   }
 
-  std::unique_ptr<Connection> connect(const Bytes& invitation) override {
+  std::unique_ptr<Connection> connect(const Bytes& unique_id) override {
     std::uint64_t number = 0;
-    if (invitation.size() == sizeof number) {
-      std::memcpy(&number, invitation.data(), sizeof number);
+    if (unique_id.size() == sizeof number) {
+      std::memcpy(&number, unique_id.data(), sizeof number);
     }
     if (number <= fabric_->joined) {
       throw Failure("the invitation is not a new one from the MPI transport");

@@ -26,7 +26,7 @@ class NcclConnector final : public Connector {
 
   [[nodiscard]] device::Memory memory() const override { return device::Memory::gpu; }
 
-  Bytes invite() override {
+  Bytes make_unique_id() override {
     const device::OnGpu on(self_.gpu);
     ncclUniqueId id{};
     check_nccl(ncclGetUniqueId(&id), "making an id");
@@ -34,12 +34,12 @@ class NcclConnector final : public Connector {
     return {bytes.begin(), bytes.end()};
   }
 
-  std::unique_ptr<Connection> connect(const Bytes& invitation) override {
+  std::unique_ptr<Connection> connect(const Bytes& unique_id) override {
     ncclUniqueId id{};
-    if (invitation.size() != sizeof id) {
+    if (unique_id.size() != sizeof id) {
       throw Failure("the invitation is not one from the NCCL transport");
     }
-    std::memcpy(&id, invitation.data(), sizeof id);
+    std::memcpy(&id, unique_id.data(), sizeof id);
     return nccl_connection(self_, id);
   }
 

@@ -17,10 +17,10 @@
 #include <utility>
 
 #include "base/backoff.hpp"
+#include "base/detachable_thread.hpp"
 #include "base/failure.hpp"
 #include "base/log.hpp"
 #include "base/text.hpp"
-#include "control/errand.hpp"
 #include "device/cuda_call.hpp"
 #include "transport/common.hpp"
 
@@ -225,7 +225,7 @@ class NcclConnection final : public Connection {
   }
 
   std::shared_ptr<NcclSharedState> shared_ = std::make_shared<NcclSharedState>();
-  control::Errand owner_;
+  DetachableThread owner_;
   std::size_t in_flight_ = 0;
   bool is_established_ = false;
 };

@@ -8,10 +8,10 @@
 #include <torch/csrc/distributed/c10d/PrefixStore.hpp>
 
 #include "base/codec.hpp"
+#include "base/detachable_thread.hpp"
 #include "base/log.hpp"
 #include "base/text.hpp"
 #include "control/c10d_call.hpp"
-#include "control/errand.hpp"
 #include "transport/carrier.hpp"
 #include "transport/common.hpp"
 
@@ -102,13 +102,13 @@ class Driver {
   Driver(std::shared_ptr<const TorchGroup> group, std::shared_ptr<Desk> desk)
       : group_(std::move(group)), desk_(std::move(desk)) {}
 
-  void run(std::uint64_t invitation, bool is_inviter) {
+  void run(std::uint64_t unique_id, bool is_inviter) {
     const bool is_healthy = attempt([&] {
       if (group_->device) {
         c10::impl::VirtualGuardImpl(group_->device->type()).setDevice(*group_->device);
       }
       store_ = c10::make_intrusive<Rendezvous>(
-          text(group_->name, '/', control::kWireFolder, '/', std::hex, invitation),
+          text(group_->name, '/', control::kWireFolder, '/', std::hex, unique_id),
           group_->clients.take(), desk_);
       if (meet()) {
         connect();
@@ -219,10 +219,9 @@ class Driver {
 
 class TorchConnection final : public Connection {
  public:
-  TorchConnection(std::shared_ptr<const TorchGroup> group, std::uint64_t invitation,
-                  bool is_inviter)
-      : driver_([group = std::move(group), desk = desk_, invitation, is_inviter] {
-          Driver(group, desk).run(invitation, is_inviter);
+  TorchConnection(std::shared_ptr<const TorchGroup> group, std::uint64_t unique_id, bool is_inviter)
+      : driver_([group = std::move(group), desk = desk_, unique_id, is_inviter] {
+          Driver(group, desk).run(unique_id, is_inviter);
         }) {}
   TorchConnection(const TorchConnection&) = delete;
   TorchConnection& operator=(const TorchConnection&) = delete;
@@ -272,7 +271,7 @@ class TorchConnection final : public Connection {
   }
 
   std::shared_ptr<Desk> desk_ = std::make_shared<Desk>();
-  control::Errand driver_;
+  DetachableThread driver_;
   std::size_t in_flight_ = 0;
   bool is_established_ = false;
   bool is_closed_ = false;
@@ -286,19 +285,19 @@ class TorchConnector final : public Connector {
 
   [[nodiscard]] device::Memory memory() const override { return device::Memory::host; }
 
-  Bytes invite() override { return invited_ = encode(control::fresh_id()); }
+  Bytes make_unique_id() override { return last_made_ = encode(control::fresh_id()); }
 
-  std::unique_ptr<Connection> connect(const Bytes& invitation) override {
-    if (invitation.size() != sizeof(std::uint64_t)) {
+  std::unique_ptr<Connection> connect(const Bytes& unique_id) override {
+    if (unique_id.size() != sizeof(std::uint64_t)) {
       throw Failure("the invitation is not one from the torch transport");
     }
-    return std::make_unique<TorchConnection>(group_, decode<std::uint64_t>(invitation),
-                                             invitation == invited_);
+    return std::make_unique<TorchConnection>(group_, decode<std::uint64_t>(unique_id),
+                                             unique_id == last_made_);
   }
 
  private:
   std::shared_ptr<const TorchGroup> group_;
-  Bytes invited_;
+  Bytes last_made_;
 };
 
 }  // namespace

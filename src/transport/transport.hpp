@@ -65,8 +65,8 @@ class Connector {
 
   /// One rank makes an invitation, good for one connection, and all pass it to `connect`. A rank
   /// may miss an invitation, and the one that makes the next must have seen the last.
-  [[nodiscard]] virtual Bytes invite() = 0;
-  [[nodiscard]] virtual std::unique_ptr<Connection> connect(const Bytes& invitation) = 0;
+  [[nodiscard]] virtual Bytes make_unique_id() = 0;
+  [[nodiscard]] virtual std::unique_ptr<Connection> connect(const Bytes& unique_id) = 0;
 };
 
 }  // namespace weightcast::transport

@@ -85,17 +85,17 @@ std::vector<std::vector<Door::Newcomer>> Attendance::take_engines() {
   return doorman().take_engines();
 }
 
-Door::Briefing Attendance::await_briefing(Seconds patience, Lookout lookout) {
+Door::Briefing Attendance::await_briefing(Seconds patience, InterruptCheck interrupts) {
   if (!book_ || last_channel_ != kLobbyChannel) {
     throw UsageError("a World that joined late serves one Broadcaster; make a new World");
   }
-  auto brief = ask<Brief>(Enquiry{}, patience, lookout);
+  auto brief = ask<Brief>(Enquiry{}, patience, interrupts);
   last_channel_ = brief.channel;
   return {std::move(brief.bytes), control::store_channel(office_, brief.channel, book_)};
 }
 
-void Attendance::introduce(Bytes introduction, Seconds patience, Lookout lookout) {
-  ask<Receipt>(Introduction{std::move(introduction)}, patience, lookout);
+void Attendance::introduce(Bytes introduction, Seconds patience, InterruptCheck interrupts) {
+  ask<Receipt>(Introduction{std::move(introduction)}, patience, interrupts);
 }
 
 std::optional<LobbyMessage> Attendance::hear_leader() {
@@ -111,10 +111,11 @@ std::optional<LobbyMessage> Attendance::hear_leader() {
 }
 
 template <typename Answer>
-Answer Attendance::ask(const LobbyMessage& question, Seconds patience, Lookout& lookout) try {
+Answer Attendance::ask(const LobbyMessage& question, Seconds patience,
+                       InterruptCheck& interrupts) try {
   const Clock::time_point deadline = deadline_in(patience);
   send(*office_, leader_, question);
-  for (const Backoff backoff(Lookout::kInterval);; backoff.pause()) {
+  for (const Backoff backoff(InterruptCheck::kInterval);; backoff.pause()) {
     const bool has_left = office_->has_left(leader_);  // first, so that all its mail is here
     while (std::optional<LobbyMessage> message = hear_leader()) {
       if (auto* answer = std::get_if<Answer>(&*message)) {
@@ -131,7 +132,7 @@ Answer Attendance::ask(const LobbyMessage& question, Seconds patience, Lookout& 
           text("trainer rank 0 did not let ", self_.seat.name(), " in within ", patience.count(),
                " s; check that it is alive and has made its Broadcaster, or raise join_timeout"));
     }
-    lookout.look();
+    interrupts.look();
   }
 } catch (const Failure& failure) {
   throw TransportError(-1, text(self_.seat.name(), " could not join: ", failure.what()));
@@ -139,8 +140,8 @@ Answer Attendance::ask(const LobbyMessage& question, Seconds patience, Lookout& 
 
 bool Attendance::rejoin(const std::stop_token& stop, const std::function<void()>& on_wait) try {
   const Clock::time_point began = Clock::now();
-  Lookout lookout(on_wait);
-  for (const Backoff backoff(Lookout::kInterval);; backoff.pause()) {
+  InterruptCheck interrupts(on_wait);
+  for (const Backoff backoff(InterruptCheck::kInterval);; backoff.pause()) {
     const control::Notice notice =
         office_->read_notice(std::max(began, Clock::now() - control::kNoticeInterval));
     if (approach(notice)) {
@@ -152,7 +153,7 @@ bool Attendance::rejoin(const std::stop_token& stop, const std::function<void()>
         Clock::now() - applied_at_ >= kGrace) {
       return false;
     }
-    lookout.look();
+    interrupts.look();
   }
 } catch (const Failure& failure) {
   if (had_goodbye_) {

@@ -36,8 +36,8 @@ class Attendance final : public Door {
   [[nodiscard]] std::vector<std::vector<Newcomer>> take_engines() override;
 
   [[nodiscard]] bool came_late() const override { return came_late_; }
-  [[nodiscard]] Briefing await_briefing(Seconds patience, Lookout lookout) override;
-  void introduce(Bytes introduction, Seconds patience, Lookout lookout) override;
+  [[nodiscard]] Briefing await_briefing(Seconds patience, InterruptCheck interrupts) override;
+  void introduce(Bytes introduction, Seconds patience, InterruptCheck interrupts) override;
   [[nodiscard]] bool rejoin(const std::stop_token& stop,
                             const std::function<void()>& on_wait) override;
 
@@ -48,7 +48,7 @@ class Attendance final : public Door {
   /// The next message from the leader. Throws if it is a refusal.
   [[nodiscard]] std::optional<LobbyMessage> hear_leader();
   template <typename Answer>
-  Answer ask(const LobbyMessage& question, Seconds patience, Lookout& lookout);
+  Answer ask(const LobbyMessage& question, Seconds patience, InterruptCheck& interrupts);
 
   /// Takes the next step towards another trainer, and returns whether this rank is seated.
   [[nodiscard]] bool approach(const control::Notice& notice);

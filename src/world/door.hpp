@@ -7,7 +7,7 @@
 #include <vector>
 
 #include "base/bytes.hpp"
-#include "base/lookout.hpp"
+#include "base/interrupt_check.hpp"
 #include "control/channel.hpp"
 #include "weightcast/error.hpp"
 #include "weightcast/options.hpp"
@@ -48,9 +48,9 @@ class Door {
   /// Whether the others had already met, so that this rank opens no channels with them.
   [[nodiscard]] virtual bool came_late() const = 0;
   /// Waits for the door to open.
-  [[nodiscard]] virtual Briefing await_briefing(Seconds patience, Lookout lookout) = 0;
+  [[nodiscard]] virtual Briefing await_briefing(Seconds patience, InterruptCheck interrupts) = 0;
   /// Returns once rank 0 has it.
-  virtual void introduce(Bytes introduction, Seconds patience, Lookout lookout) = 0;
+  virtual void introduce(Bytes introduction, Seconds patience, InterruptCheck interrupts) = 0;
 
   /// After trainer rank 0's farewell or obituary, and with no channel open. Waits with no deadline
   /// for another, and joins it as if for the first time, so the World's rank and size change.

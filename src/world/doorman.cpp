@@ -3,8 +3,8 @@
 #include <algorithm>
 #include <utility>
 
+#include "base/detachable_thread.hpp"
 #include "base/log.hpp"
-#include "control/errand.hpp"
 
 namespace weightcast::world {
 namespace {
@@ -36,7 +36,7 @@ Doorman::Doorman(std::shared_ptr<PostOffice> office, std::shared_ptr<control::Ad
     welcome(guest);
   }
   const std::stop_source stop;
-  const auto thread = std::make_shared<control::Errand>([this, token = stop.get_token()] {
+  const auto thread = std::make_shared<DetachableThread>([this, token = stop.get_token()] {
     try {
       work(token);
     } catch (const std::exception& error) {

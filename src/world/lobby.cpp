@@ -4,7 +4,7 @@
 #include <set>
 #include <variant>
 
-#include "base/lookout.hpp"
+#include "base/interrupt_check.hpp"
 #include "base/text.hpp"
 
 namespace weightcast::world {
@@ -25,8 +25,8 @@ class Host {
     if (joining_.is_elastic) {
       office_.sweep(control::kWireFolder);  // of a trainer that died
     }
-    Lookout lookout(joining_.on_wait);
-    for (Backoff backoff(Lookout::kInterval);; backoff.pause()) {
+    InterruptCheck interrupts(joining_.on_wait);
+    for (Backoff backoff(InterruptCheck::kInterval);; backoff.pause()) {
       if (office_.read_notice().owner.value_or(office_.id()) != office_.id()) {
         return std::nullopt;
       }
@@ -52,7 +52,7 @@ class Host {
         refuse(*refusal);
         refusal->raise();
       }
-      look(lookout);
+      look(interrupts);
     }
   }
 
@@ -99,9 +99,9 @@ class Host {
     return std::nullopt;
   }
 
-  void look(Lookout& lookout) {
+  void look(InterruptCheck& interrupts) {
     try {
-      lookout.look();
+      interrupts.look();
     } catch (const std::exception& error) {
       refuse(Refusal{Refusal::Kind::interruption,
                      text("trainer rank 0 gave up waiting for the others: ", error.what())});
@@ -158,8 +158,8 @@ class Caller {
   Welcome run(Clock::time_point deadline) {
     std::optional<MemberId> noticed;
     bool has_asked = false;
-    Lookout lookout(joining_.on_wait);
-    for (Backoff backoff(Lookout::kInterval);; backoff.pause()) {
+    InterruptCheck interrupts(joining_.on_wait);
+    for (Backoff backoff(InterruptCheck::kInterval);; backoff.pause()) {
       if (std::optional<Welcome> welcome = read_mail()) {
         return std::move(*welcome);
       }
@@ -177,7 +177,7 @@ class Caller {
         has_asked = true;
         deadline = deadline_in(kGrace);
       }
-      lookout.look();
+      interrupts.look();
     }
   }
 

@@ -8,10 +8,10 @@
 #include <stop_token>
 #include <torch/csrc/distributed/c10d/TCPStore.hpp>
 
-#include "base/lookout.hpp"
+#include "base/detachable_thread.hpp"
+#include "base/interrupt_check.hpp"
 #include "base/options.hpp"
 #include "base/text.hpp"
-#include "control/errand.hpp"
 #include "transport/among.hpp"
 #include "transport/torch.hpp"
 #include "world/attendance.hpp"
@@ -88,15 +88,15 @@ Store await_store(const std::function<Store(std::stop_token)>& make, const Store
     source->request_stop();
     delete source;
   });
-  const control::Errand errand([store, make, token = stop->get_token()] {
+  const DetachableThread errand([store, make, token = stop->get_token()] {
     try {
       *store = make(token);
     } catch (const std::exception& error) {
       throw TransportError(-1, text("the store failed: ", control::reason_for(error)));
     }
   });
-  for (Lookout lookout(options.on_wait); Clock::now() < deadline; lookout.look()) {
-    if (errand.finish_by(std::min(deadline, Clock::now() + Lookout::kInterval))) {
+  for (InterruptCheck interrupts(options.on_wait); Clock::now() < deadline; interrupts.look()) {
+    if (errand.finish_by(std::min(deadline, Clock::now() + InterruptCheck::kInterval))) {
       return *store;
     }
   }
@@ -162,7 +162,8 @@ Store connect_store(const std::string& address, std::uint16_t port, const StoreO
   }
   // A TCPStore would wait by itself, but for ever longer between tries, and could not be stopped.
   const auto connect = [address, port](const std::stop_token& stop) -> Store {
-    for (const Backoff backoff(Lookout::kInterval); !stop.stop_requested(); backoff.pause()) {
+    for (const Backoff backoff(InterruptCheck::kInterval); !stop.stop_requested();
+         backoff.pause()) {
       if (world::Socket::answers(address, port)) {
         return c10::make_intrusive<c10d::TCPStore>(
             address, c10d::TCPStoreOptions{.port = port, .waitWorkers = false});

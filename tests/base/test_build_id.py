@@ -41,7 +41,7 @@ def test_the_path_line_endings_and_other_files_leave_the_id_and_its_file_alone(c
 
 def test_each_change_to_a_shared_source_gives_a_new_id(copy, id_of):
     ids = [id_of(copy)[0]]
-    sources = ["src/protocol/messages.hpp", "src/plan/routes.cpp", "include/weightcast/options.hpp"]
+    sources = ["src/commit/messages.hpp", "src/plan/routes.cpp", "include/weightcast/options.hpp"]
     for path in [*map(copy.joinpath, sources), next(copy.rglob("*.cu")), copy / "src/layout/x.cpp"]:
         with path.open("a") as file:
             file.write("int changed;\n")

@@ -1,5 +1,5 @@
 # launch/sanitize builds this one alone, so it links only the rooms that it needs.
-weightcast_add_tests(threads SOURCES thread_world.cpp threads_test.cpp LINK weightcast_update torch)
+weightcast_add_tests(threads SOURCES thread_world.cpp threads_test.cpp LINK weightcast_runtime torch)
 
 if(WEIGHTCAST_HAS_MPI)
   weightcast_add_rank_tests(endurance

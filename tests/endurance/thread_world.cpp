@@ -31,7 +31,7 @@ class Link {
   void cut(int from) {
     const std::scoped_lock lock(mutex_);
     if (!std::exchange(is_cut_, true) && !streams_.empty()) {
-      streams_.rbegin()->second.push_back({.from = from, .bytes = {}, .is_obituary = true});
+      streams_.rbegin()->second.push_back({.from = from, .bytes = {}, .is_peer_down = true});
     }
   }
   std::optional<Envelope> pop(std::uint64_t stream) {
@@ -145,9 +145,9 @@ class ThreadConnector final : public transport::Connector {
   explicit ThreadConnector(Port port) : port_(std::move(port)) {}
 
   [[nodiscard]] device::Memory memory() const override { return device::Memory::host; }
-  Bytes invite() override { return encode(port_.fabric->new_connection()); }
-  std::unique_ptr<transport::Connection> connect(const Bytes& invitation) override {
-    return std::make_unique<ThreadConnection>(port_, decode<std::uint64_t>(invitation));
+  Bytes make_unique_id() override { return encode(port_.fabric->new_connection()); }
+  std::unique_ptr<transport::Connection> connect(const Bytes& unique_id) override {
+    return std::make_unique<ThreadConnection>(port_, decode<std::uint64_t>(unique_id));
   }
 
  private:

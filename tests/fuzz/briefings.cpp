@@ -1,20 +1,20 @@
 // What a rank learns of the others: their hellos and manifests, in a briefing and then in a
 // charter. It gives a Failure, a PlanError, or a roster that is consistent.
 #include "fuzz/fuzzer.hpp"
-#include "update/meeting/directory.hpp"
+#include "runtime/meeting/directory.hpp"
 
 namespace weightcast::fuzz {
 namespace {
 
-using protocol::Hello;
-using update::Directory;
+using commit::Hello;
+using runtime::Directory;
 
 struct News {
   Transport transport = Transport::torch;
-  protocol::Hellos hellos;
-  std::vector<update::Replicas> trainers;
-  std::vector<update::Replicas> rollouts;
-  std::optional<protocol::Charter> charter = std::nullopt;
+  commit::Hellos hellos;
+  std::vector<runtime::Replicas> trainers;
+  std::vector<runtime::Replicas> rollouts;
+  std::optional<commit::Charter> charter = std::nullopt;
   bool shares_rings = true;
 
   [[nodiscard]] Directory directory() const { return {transport, hellos, trainers, rollouts}; }
@@ -23,7 +23,7 @@ auto fields(Is<News> auto& it) {
   return std::tie(it.transport, it.hellos, it.trainers, it.rollouts, it.charter, it.shares_rings);
 }
 
-void check_roster(const plan::Roster& roster, const protocol::Team& team) {
+void check_roster(const plan::Roster& roster, const commit::Team& team) {
   for (const plan::Roster::Group& group : roster.groups()) {
     for (const int rank : group.ranks) {
       require(team.has(rank) && rank < roster.size());
@@ -36,18 +36,18 @@ void check_roster(const plan::Roster& roster, const protocol::Team& team) {
 
 bool run(const News& news) {
   try {
-    Directory directory = update::read_briefing(write_briefing(news.directory()));
+    Directory directory = runtime::read_briefing(write_briefing(news.directory()));
     if (news.charter) {
       directory.follow(*news.charter);
     }
-    const protocol::Hellos& hellos = directory.hellos;
+    const commit::Hellos& hellos = directory.hellos;
     const Options options{.share_rings = news.shares_rings};
     check_roster(
         make_roster(hellos, directory.trainers, directory.rollouts, options, directory.transport),
-        protocol::form_team(hellos));
-    protocol::check_settings(hellos);
-    std::ignore = protocol::form_rules(hellos, options);
-    std::ignore = protocol::choose_transport(hellos, options, Transport::torch);
+        commit::form_team(hellos));
+    commit::check_settings(hellos);
+    std::ignore = commit::form_rules(hellos, options);
+    std::ignore = commit::choose_transport(hellos, options, Transport::torch);
     return true;
   } catch (const Failure&) {
     return false;
@@ -70,7 +70,7 @@ Target make_target() {
                      .trainers = {{manifest, {0}}},
                      .rollouts = {{manifest, {1, 2}}}};
   News changed = founded;
-  changed.charter = {protocol::form_team({{0, trainer}, {4, engine}}),
+  changed.charter = {commit::form_team({{0, trainer}, {4, engine}}),
                      {founded.directory().record({{4, {engine, manifest}}})}};
   return target_of<News, run>({founded, changed});
 }

@@ -8,7 +8,7 @@
 #include "base/tensor.hpp"
 #include "fuzz/fuzzer.hpp"
 #include "plan/boxes.hpp"
-#include "plan/itinerary.hpp"
+#include "plan/rank_schedule.hpp"
 
 namespace weightcast::fuzz {
 namespace {
@@ -76,7 +76,7 @@ plan::Roster enrol(const Job& job, std::vector<const Manifest*>& manifests) {
 std::int64_t choose_bucket_bytes(const Job& job, const plan::Roster& roster) {
   std::int64_t largest = 0;
   for (const plan::Roster::Tensor& tensor : roster.tensors()) {
-    for (const plan::Claim& want : tensor.wants) {
+    for (const plan::ShardRef& want : tensor.wants) {
       largest =
           std::max(largest, roster.box(want.box).extent.elements() * size_of(tensor.spec.dtype));
     }
@@ -91,10 +91,10 @@ std::int64_t elements_of(const plan::Copy& copy) {
   return (copy.coding ? in_blocks(extent, copy.coding->step()) : extent).elements();
 }
 
-void check_run(const plan::Copy& copy, const Manifest::Entry& entry, const plan::Visit& visit) {
+void check_run(const plan::Copy& copy, const Manifest::Entry& entry, const plan::BucketOp& op) {
   const DType dtype = copy.coding ? copy.coding->dtype() : entry.tensor.dtype;
   require(copy.first >= 0 && copy.first + copy.count <= elements_of(copy));
-  require(copy.offset >= 0 && copy.offset + copy.count * size_of(dtype) <= visit.bytes);
+  require(copy.offset >= 0 && copy.offset + copy.count * size_of(dtype) <= op.bytes);
 }
 
 /// Whether the manifest's shards of one tensor cover a box of it.
@@ -122,20 +122,20 @@ std::int64_t elements_delivered(const plan::Copy& copy) {
   return completes ? copy.box.extent.elements() : 0;
 }
 
-void check_itinerary(const plan::Itinerary& itinerary, const Manifest& offered,
+void check_itinerary(const plan::RankSchedule& schedule, const Manifest& offered,
                      const Manifest& wanted, bool is_full) {
   std::vector<std::int64_t> delivered(wanted.entries.size());
-  for (const plan::Visit& visit : itinerary.visits) {
-    require(visit.lender || (visit.slot < itinerary.slots && visit.bytes <= itinerary.slot_bytes));
-    for (const plan::Copy& copy : visit.packs) {
+  for (const plan::BucketOp& op : schedule.ops) {
+    require(op.lender || (op.slot < schedule.slots && op.bytes <= schedule.slot_bytes));
+    for (const plan::Copy& copy : op.packs) {
       const Manifest::Entry& entry = offered.entries.at(copy.entry);
-      check_run(copy, entry, visit);
+      check_run(copy, entry, op);
       require(copy.coding ? covers(offered, entry.tensor.name, plan::placed_in(entry.box, copy.box))
                           : fits(copy.box, entry.box.extent));
     }
-    for (const plan::Copy& copy : visit.unpacks) {
+    for (const plan::Copy& copy : op.unpacks) {
       const Manifest::Entry& entry = wanted.entries.at(copy.entry);
-      check_run(copy, entry, visit);
+      check_run(copy, entry, op);
       require(fits(copy.box, entry.box.extent));
       delivered[copy.entry] += elements_delivered(copy);
     }
@@ -166,7 +166,7 @@ bool run(const Job& job) {
         const std::optional<plan::Index> group = roster.group_of(side, rank);
         return group ? manifests[*group] : &none;
       };
-      check_itinerary(make_itinerary(roster, plan, rank, options.ring_slots),
+      check_itinerary(make_schedule(roster, plan, rank, options.ring_slots),
                       *manifest_of(Side::trainer), *manifest_of(Side::rollout), !job.subset);
     }
     return true;

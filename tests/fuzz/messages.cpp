@@ -3,20 +3,20 @@
 #include <deque>
 #include <map>
 
+#include "commit/participant.hpp"
 #include "fuzz/fuzzer.hpp"
-#include "protocol/member.hpp"
 
 namespace weightcast::fuzz {
 namespace {
 
-using protocol::Answer;
-using protocol::Member;
-using protocol::Message;
-using protocol::Order;
-using protocol::Phase;
-using protocol::Request;
+using commit::Answer;
+using commit::Message;
+using commit::Order;
+using commit::Participant;
+using commit::Phase;
+using commit::Request;
 
-constexpr protocol::JobId kJob = 7;
+constexpr commit::JobId kJob = 7;
 constexpr int kTrainers = 2;
 constexpr int kRanks = 5;
 constexpr std::chrono::seconds kTimeout{8};
@@ -55,7 +55,7 @@ struct Script {
 auto fields(Is<Script> auto& it) { return std::tie(it.staged, it.drops_engines, it.events); }
 
 /// Two trainer ranks, an engine of two ranks, and an engine of one.
-protocol::Team make_team() {
+commit::Team make_team() {
   return {.mates = {{0, {"a", true}},
                     {1, {"a", true}},
                     {2, {"b", false, 2, 0}},
@@ -66,8 +66,8 @@ protocol::Team make_team() {
 class Job {
  public:
   explicit Job(const Script& script) {
-    const protocol::Rules rules{kJob, 0, kTimeout, script.staged ? Mode::staged : Mode::in_place,
-                                script.drops_engines ? std::optional(1) : std::nullopt};
+    const commit::Rules rules{kJob, 0, kTimeout, script.staged ? Mode::staged : Mode::in_place,
+                              script.drops_engines ? std::optional(1) : std::nullopt};
     for (int rank = 0; rank < kRanks; ++rank) {
       members_.emplace_back(rules, make_team(), rank);
     }
@@ -101,17 +101,17 @@ class Job {
     }
   }
   void play(const Obituary& obituary) {
-    for (Member& member : members_) {
-      if (member.rank() != obituary.rank) {
-        member.hear_of_death(obituary.rank, now_);
-        follow(member);
+    for (Participant& participant : members_) {
+      if (participant.rank() != obituary.rank) {
+        participant.hear_of_death(obituary.rank, now_);
+        follow(participant);
       }
     }
   }
 
   /// With every message lost from now on, each engine that is dropped may cost a timeout.
   void require_an_end() {
-    for (auto left = 4 * kTimeout.count(); std::ranges::any_of(members_, &Member::engaged);
+    for (auto left = 4 * kTimeout.count(); std::ranges::any_of(members_, &Participant::engaged);
          --left) {
       require(left > 0);
       tick();
@@ -129,7 +129,7 @@ class Job {
   void deliver(const Parcel& parcel) {
     Message message;
     try {
-      message = protocol::unseal(kJob, parcel.bytes);
+      message = commit::unseal(kJob, parcel.bytes);
     } catch (const Failure&) {
       return;
     }
@@ -140,28 +140,28 @@ class Job {
 
   void tick() {
     now_ += std::chrono::seconds(1);
-    for (Member& member : members_) {
-      member.tick(now_);
-      follow(member);
+    for (Participant& participant : members_) {
+      participant.tick(now_);
+      follow(participant);
     }
   }
 
   /// Answers yes to every order, and posts the outbox.
-  void follow(Member& member) {
-    while (const auto instruction = member.next_instruction()) {
+  void follow(Participant& participant) {
+    while (const auto instruction = participant.next_instruction()) {
       if (const auto* order = std::get_if<Order>(&*instruction)) {
-        member.answer({.stamp = order->stamp, .phase = order->phase, .disconnected = true});
+        participant.answer({.stamp = order->stamp, .phase = order->phase, .disconnected = true});
       }
     }
-    for (const protocol::Letter& letter : member.take_outbox()) {
+    for (const commit::Letter& letter : participant.take_outbox()) {
       require(letter.to >= 0 && letter.to < kRanks);
-      on_the_way_.push_back({member.rank(), letter.to, seal(kJob, letter.message)});
+      on_the_way_.push_back({participant.rank(), letter.to, seal(kJob, letter.message)});
     }
   }
 
-  std::deque<Member> members_;
+  std::deque<Participant> members_;
   std::vector<Parcel> on_the_way_;
-  protocol::Time now_;
+  commit::Time now_;
 };
 
 bool run(const Script& script) {
@@ -175,18 +175,18 @@ bool run(const Script& script) {
 
 /// One of each message, as it might come in that phase of the first update.
 std::vector<Forgery> forgeries(Phase phase) {
-  const protocol::Stamp stamp{.attempt = 1};
-  const protocol::Fault fault{protocol::Fault::Kind::transport, 4, "cut"};
+  const commit::Stamp stamp{.attempt = 1};
+  const commit::Fault fault{commit::Fault::Kind::transport, 4, "cut"};
   const Answer answer{.stamp = stamp, .phase = phase, .spans = {{"w"}}, .checksums = {{1, 0}}};
-  return {{0, 2, Order{.stamp = stamp, .phase = phase, .charter = protocol::Charter{make_team()}}},
+  return {{0, 2, Order{.stamp = stamp, .phase = phase, .charter = commit::Charter{make_team()}}},
           {4, 0, answer},
           {4, 0, Answer{.stamp = stamp, .phase = phase, .fault = fault}},
-          {0, 3, protocol::Outcome{.stamp = stamp, .reached = phase, .fault = fault}},
-          {2, 0, protocol::Heartbeat{.stamp = stamp, .wire_fault = fault}},
-          {0, 2, protocol::Pulse{stamp, true}},
-          {3, 0, protocol::Withdrawal{1, fault}},
-          {0, 4, protocol::Dismissal{fault}},
-          {4, 0, protocol::Farewell{true}},
+          {0, 3, commit::Outcome{.stamp = stamp, .reached = phase, .fault = fault}},
+          {2, 0, commit::Heartbeat{.stamp = stamp, .wire_fault = fault}},
+          {0, 2, commit::LeaderHeartbeat{stamp, true}},
+          {3, 0, commit::AbortRequest{1, fault}},
+          {0, 4, commit::Evict{fault}},
+          {4, 0, commit::Leave{true}},
           {4, 0, seal(kJob, answer)}};
 }
 
@@ -196,7 +196,7 @@ Target make_target() {
   std::vector<Script> seeds;
   for (const Mode mode : {Mode::in_place, Mode::staged}) {
     Script script{.staged = mode == Mode::staged, .events = {Request()}};
-    for (const Phase phase : protocol::course_of(mode)) {
+    for (const Phase phase : commit::course_of(mode)) {
       for (const Forgery& forgery : forgeries(phase)) {
         Script& seed = seeds.emplace_back(script);
         seed.drops_engines = seeds.size() % 3 != 0;

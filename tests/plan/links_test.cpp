@@ -7,7 +7,7 @@
 
 #include "base/text.hpp"
 #include "plan/cluster.hpp"
-#include "plan/itinerary.hpp"
+#include "plan/rank_schedule.hpp"
 #include "plan/scenario.hpp"
 
 namespace weightcast::test {
@@ -25,16 +25,16 @@ TEST(Links, AreThoseThatARanksRoundsUse) {
     const plan::Roster roster = roster_of(scenario);
     const plan::Plan plan = make_plan(roster, scenario.options);
     for (int rank = 0; rank < std::ssize(roster.nodes()); ++rank) {
-      const plan::Itinerary itinerary = make_itinerary(roster, plan, rank, 8);
+      const plan::RankSchedule schedule = make_schedule(roster, plan, rank, 8);
       Links used;
-      for (const plan::Itinerary::Round& round : itinerary.rounds) {
+      for (const plan::RankSchedule::Round& round : schedule.rounds) {
         for (const plan::Hop& hop : round.hops) {
           used.insert({hop.kind, hop.peer});
         }
       }
       int roots = 0;
       std::erase_if(used, [&](Link it) { return it.kind == Link::Kind::broadcast && ++roots > 2; });
-      EXPECT_EQ(itinerary.links, used);
+      EXPECT_EQ(schedule.links, used);
     }
   }
 }

@@ -71,17 +71,17 @@ class Player {
  public:
   using Contents = std::map<std::int64_t, Element>;  // by offset
 
-  Player(const Scenario& scenario, int rank, plan::Itinerary own)
-      : itinerary(std::move(own)),
-        slots(itinerary.slots),
+  Player(const Scenario& scenario, int rank, plan::RankSchedule own)
+      : schedule(std::move(own)),
+        slots(schedule.slots),
         offers_(scenario.offers[rank]),
         wants_(scenario.wants[rank]),
         options_(scenario.options),
         streamed_(scenario.streamed),
         rank_(rank),
-        owners_(itinerary.slots) {}
+        owners_(schedule.slots) {}
 
-  [[nodiscard]] bool finished() const { return round_ == itinerary.rounds.size(); }
+  [[nodiscard]] bool finished() const { return round_ == schedule.rounds.size(); }
 
   /// Takes the next step if it can: fills the round's slots, delivers a visit, or ends the round.
   bool advance(std::vector<Player>& players) {
@@ -91,34 +91,34 @@ class Player {
     if (!begun_) {
       return begun_ = begin_round();
     }
-    if (delivered_ == itinerary.rounds[round_].visits_begun) {
+    if (delivered_ == schedule.rounds[round_].ops_begun) {
       ++round_;
       begun_ = false;
       return true;
     }
-    const plan::Visit& visit = itinerary.visits[delivered_];
-    if (visit.lender) {
-      Player& lender = players[*visit.lender];
-      std::deque<Index>& loans = lender.loans_[rank_];
-      if (loans.empty()) {
+    const plan::BucketOp& op = schedule.ops[delivered_];
+    if (op.lender) {
+      Player& lender = players[*op.lender];
+      std::deque<Index>& leases = lender.leases_[rank_];
+      if (leases.empty()) {
         return false;
       }
-      deliver(visit, lender.slots[loans.front()]);
-      loans.pop_front();
+      deliver(op, lender.slots[leases.front()]);
+      leases.pop_front();
     } else {
-      for (const int reader : visit.readers) {
-        loans_[reader].push_back(visit.slot);
+      for (const int reader : op.readers) {
+        leases_[reader].push_back(op.slot);
       }
-      deliver(visit, slots[visit.slot]);
+      deliver(op, slots[op.slot]);
     }
     ++delivered_;
     return true;
   }
 
   Contents& contents_of(const Hop& hop) {
-    const plan::Visit& visit = itinerary.visits[hop.visit];
-    EXPECT_EQ(owners_[visit.slot], hop.visit) << "the slot was taken too early";
-    return slots[visit.slot];
+    const plan::BucketOp& op = schedule.ops[hop.op];
+    EXPECT_EQ(owners_[op.slot], hop.op) << "the slot was taken too early";
+    return slots[op.slot];
   }
 
   void expect_complete() const {
@@ -127,52 +127,52 @@ class Player {
       for (std::int64_t at = 0; at < wants_.entries[entry].box.extent.elements(); ++at) {
         EXPECT_EQ(writes_.count({entry, at}), 1);
         EXPECT_EQ(scaled_.count({entry, at}),
-                  itinerary.encoded[wants_.entries[entry].parameter] ? 1 : 0);
+                  schedule.encoded[wants_.entries[entry].parameter] ? 1 : 0);
       }
     }
-    EXPECT_EQ(opened_.size() + itinerary.unfed.size(), wants_.parameters.size());
+    EXPECT_EQ(opened_.size() + schedule.unfed.size(), wants_.parameters.size());
   }
 
-  plan::Itinerary itinerary;
+  plan::RankSchedule schedule;
   std::vector<Contents> slots;
   std::deque<Hop> pending;
   std::int64_t most_open_bytes = 0;
 
  private:
   bool begin_round() {
-    const auto visits = std::span(itinerary.visits).first(itinerary.rounds[round_].visits_begun);
-    const auto is_lent = [&](const plan::Visit& visit) {
-      return !visit.lender && std::ranges::any_of(loans_, [&](const auto& loans) {
-        return std::ranges::count(loans.second, visit.slot) > 0;
+    const auto ops = std::span(schedule.ops).first(schedule.rounds[round_].ops_begun);
+    const auto is_lent = [&](const plan::BucketOp& op) {
+      return !op.lender && std::ranges::any_of(leases_, [&](const auto& leases) {
+        return std::ranges::count(leases.second, op.slot) > 0;
       });
     };
-    if (std::ranges::any_of(visits.subspan(delivered_), is_lent)) {
+    if (std::ranges::any_of(ops.subspan(delivered_), is_lent)) {
       return false;
     }
-    for (Index index = delivered_; index < visits.size(); ++index) {
-      const plan::Visit& visit = visits[index];
-      if (visit.lender) {
+    for (Index index = delivered_; index < ops.size(); ++index) {
+      const plan::BucketOp& op = ops[index];
+      if (op.lender) {
         continue;
       }
-      EXPECT_LE(visit.bytes, options_.bucket_bytes);
-      EXPECT_EQ(std::exchange(owners_[visit.slot], index), visit.follows);
-      EXPECT_TRUE(!visit.follows || itinerary.visits[*visit.follows].last_round < round_);
-      slots[visit.slot].clear();
-      for (const plan::Copy& copy : visit.packs) {
+      EXPECT_LE(op.bytes, options_.bucket_bytes);
+      EXPECT_EQ(std::exchange(owners_[op.slot], index), op.follows);
+      EXPECT_TRUE(!op.follows || schedule.ops[*op.follows].last_round < round_);
+      slots[op.slot].clear();
+      for (const plan::Copy& copy : op.packs) {
         const Manifest::Entry& entry = offers_.entries[copy.entry];
         if (streamed_) {
-          const std::vector<Index>& ends = itinerary.stream_ends;
-          EXPECT_LT(copy.entry, ends.at(visit.wave - 1)) << "it has not been read yet";
-          EXPECT_GE(copy.entry, visit.wave == 1 ? 0 : ends[visit.wave - 2]) << "it was dropped";
+          const std::vector<Index>& ends = schedule.stream_ends;
+          EXPECT_LT(copy.entry, ends.at(op.wave - 1)) << "it has not been read yet";
+          EXPECT_GE(copy.entry, op.wave == 1 ? 0 : ends[op.wave - 2]) << "it was dropped";
         }
         EXPECT_EQ(copy.offset % 16, 0);
-        EXPECT_LE(copy.offset + (copy.count * size_on_wire(entry, copy)), visit.bytes);
-        pack(entry, copy, slots[visit.slot]);
+        EXPECT_LE(copy.offset + (copy.count * size_on_wire(entry, copy)), op.bytes);
+        pack(entry, copy, slots[op.slot]);
       }
     }
-    pending.assign(itinerary.rounds[round_].hops.begin(), itinerary.rounds[round_].hops.end());
+    pending.assign(schedule.rounds[round_].hops.begin(), schedule.rounds[round_].hops.end());
     for (const Hop& hop : pending) {
-      EXPECT_TRUE(!streamed_ || itinerary.visits[hop.visit].wave == visits.back().wave);
+      EXPECT_TRUE(!streamed_ || schedule.ops[hop.op].wave == ops.back().wave);
     }
     return true;
   }
@@ -200,8 +200,8 @@ class Player {
     }
   }
 
-  void deliver(const plan::Visit& visit, Contents& bucket) {
-    for (const Index parameter : visit.opens) {
+  void deliver(const plan::BucketOp& op, Contents& bucket) {
+    for (const Index parameter : op.opens) {
       EXPECT_TRUE(opened_.insert(parameter).second) << "restored twice";
       open_.insert(parameter);
     }
@@ -209,14 +209,14 @@ class Player {
     int costly = 0;
     for (const Index parameter : open_) {
       const Manifest::Parameter& it = wants_.parameters[parameter];
-      const std::int64_t own = itinerary.encoded[parameter] ? it.encoded_open_bytes : it.open_bytes;
+      const std::int64_t own = schedule.encoded[parameter] ? it.encoded_open_bytes : it.open_bytes;
       bytes += own;
       costly += own > 0 ? 1 : 0;
     }
     EXPECT_TRUE(streamed_ || bytes <= options_.max_open_bytes || costly == 1) << bytes;
     most_open_bytes = std::max(most_open_bytes, bytes);
 
-    for (const plan::Copy& copy : visit.unpacks) {
+    for (const plan::Copy& copy : op.unpacks) {
       const Manifest::Entry& entry = wants_.entries[copy.entry];
       EXPECT_TRUE(open_.contains(entry.parameter));
       if (copy.coding) {
@@ -229,7 +229,7 @@ class Player {
         writes_.emplace(copy.entry, local);
       }
     }
-    for (const Index parameter : visit.closes) {
+    for (const Index parameter : op.closes) {
       EXPECT_EQ(open_.erase(parameter), 1);
     }
   }
@@ -241,7 +241,7 @@ class Player {
   int rank_;
   std::size_t round_ = 0;
   bool begun_ = false;
-  std::map<int, std::deque<Index>> loans_;  // the slots that each reader has yet to read
+  std::map<int, std::deque<Index>> leases_;  // the slots that each reader has yet to read
   Index delivered_ = 0;
   std::vector<std::optional<Index>> owners_;
   std::set<Index> open_;
@@ -261,8 +261,8 @@ bool match_send(std::vector<Player>& players, int from, int to) {
   if (send == players[from].pending.end() || receive == players[to].pending.end()) {
     return false;
   }
-  EXPECT_EQ(players[from].itinerary.visits[send->visit].bytes,
-            players[to].itinerary.visits[receive->visit].bytes);
+  EXPECT_EQ(players[from].schedule.ops[send->op].bytes,
+            players[to].schedule.ops[receive->op].bytes);
   players[to].contents_of(*receive) = players[from].contents_of(*send);
   players[from].pending.erase(send);
   players[to].pending.erase(receive);
@@ -299,7 +299,7 @@ std::vector<Played> play(const Scenario& scenario, const plan::Roster& roster,
   players.reserve(roster.size());
   for (int rank = 0; rank < roster.size(); ++rank) {
     players.emplace_back(scenario, rank,
-                         make_itinerary(roster, plan, rank, scenario.options.ring_slots));
+                         make_schedule(roster, plan, rank, scenario.options.ring_slots));
   }
   for (bool moved = true; moved;) {
     moved = match_broadcast(players, scenario.sharing);
@@ -316,8 +316,8 @@ std::vector<Played> play(const Scenario& scenario, const plan::Roster& roster,
   for (int rank = 0; rank < roster.size(); ++rank) {
     EXPECT_TRUE(players[rank].finished()) << "rank " << rank << " is deadlocked";
     players[rank].expect_complete();
-    EXPECT_LE(players[rank].itinerary.slots, scenario.options.ring_slots);
-    played.push_back({players[rank].itinerary, players[rank].most_open_bytes});
+    EXPECT_LE(players[rank].schedule.slots, scenario.options.ring_slots);
+    played.push_back({players[rank].schedule, players[rank].most_open_bytes});
   }
   return played;
 }

@@ -4,13 +4,13 @@
 #include <cstdint>
 #include <vector>
 
-#include "plan/itinerary.hpp"
+#include "plan/rank_schedule.hpp"
 #include "plan/scenario.hpp"
 
 namespace weightcast::test {
 
 struct Played {
-  plan::Itinerary itinerary;
+  plan::RankSchedule schedule;
   std::int64_t most_open_bytes = 0;
 };
 

@@ -22,7 +22,7 @@ TEST(PlanProperty, EveryWantedElementArrivesOnceWithinTheRingAndTheWave) {
     const Forecast costs = count_traffic(roster, plan, scenario.options.ring_slots);
     for (int rank = 0; const Played& player : play(scenario, roster, plan)) {
       const Forecast::Rank& cost = costs.ranks[rank++];
-      EXPECT_EQ(player.itinerary.slots * player.itinerary.slot_bytes, cost.ring_bytes);
+      EXPECT_EQ(player.schedule.slots * player.schedule.slot_bytes, cost.ring_bytes);
       EXPECT_LE(player.most_open_bytes, cost.open_bytes);
     }
   }
@@ -38,8 +38,8 @@ TEST(PlanProperty, SoItDoesThroughSharedRingsAndFromStreams) {
     maybe_stream(scenario, dice);
     const plan::Roster roster = roster_of(scenario);
     for (const Played& player : play(scenario, roster, make_plan(roster, scenario.options))) {
-      borrowed += std::ranges::count_if(player.itinerary.visits,
-                                        [](const plan::Visit& it) { return !!it.lender; });
+      borrowed += std::ranges::count_if(player.schedule.ops,
+                                        [](const plan::BucketOp& it) { return !!it.lender; });
     }
   }
   EXPECT_GT(borrowed, 1000);

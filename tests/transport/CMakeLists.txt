@@ -21,4 +21,4 @@ if(WEIGHTCAST_HAS_CUDA)
     LINK weightcast_transport NCCL::nccl ${CMAKE_DL_LIBS})
 endif()
 
-weightcast_add_tests(courier SOURCES courier_test.cpp LINK weightcast)
+weightcast_add_tests(progress_thread SOURCES progress_thread_test.cpp LINK weightcast)

@@ -228,7 +228,7 @@ TEST_F(Wire, ANewConnectionWorksAfterAbortingOnASilentPeer) {
 
 TEST_F(Wire, ANewConnectionWorksAfterARankMissedTwoAttempts) {
   for (int attempt = 0; attempt < 2; ++attempt) {
-    const Bytes missed = invitation();
+    const Bytes missed = unique_id();
     if (rank_ != 1) {
       connection_ = connector_->connect(missed);
       connection_->post({receive(1, blank(1000))});
@@ -262,8 +262,8 @@ class WithoutOneRank : public Wire {
       abort();
       connector_ = connector_for(members_);
     }
-    std::ignore = invitation();  // one that goes unused
-    const Bytes used = invitation();
+    std::ignore = unique_id();  // one that goes unused
+    const Bytes used = unique_id();
     if (rank_ != kLeftOut) {
       connection_ = connector_->connect(used);
     }

@@ -100,8 +100,8 @@ class Wire : public testing::Test {
   }
 
   /// All ranks call this, and get rank 0's invitation.
-  Bytes invitation() {
-    Bytes bytes = rank_ == 0 ? connector_->invite() : Bytes();
+  Bytes unique_id() {
+    Bytes bytes = rank_ == 0 ? connector_->make_unique_id() : Bytes();
     auto length = static_cast<int>(bytes.size());
     MPI_Bcast(&length, 1, MPI_INT, 0, MPI_COMM_WORLD);
     bytes.resize(static_cast<std::size_t>(length));
@@ -111,7 +111,7 @@ class Wire : public testing::Test {
 
   void connect() {
     connection_.reset();
-    connection_ = connector_->connect(invitation());
+    connection_ = connector_->connect(unique_id());
   }
 
   /// A buffer that lives until the test ends, or until `abort`.

@@ -6,7 +6,7 @@
 #include "base/text.hpp"
 #include "base/throws.hpp"
 #include "plan/cluster.hpp"
-#include "update/meeting/assembly.hpp"
+#include "runtime/meeting/assembly.hpp"
 #include "update/peer.hpp"
 
 namespace weightcast::test {
@@ -44,7 +44,8 @@ TEST_F(Agreement, DifferingBucketSizesAreRefused) {
 }
 
 TEST_F(Agreement, DifferingBuildsAreRefused) {
-  update::Assembly assembly(fresh_channel(), rank(), size(), 20s, Lookout(), rank() == 2 ? 99 : 1);
+  runtime::Assembly assembly(fresh_channel(), rank(), size(), 20s, InterruptCheck(),
+                             rank() == 2 ? 99 : 1);
   EXPECT_THAT([&] { assembly.together("testing", [] { return Bytes(); }); },
               throws<PlanError>("rank 0 runs build 00000001", "rank 2 runs build 00000063"));
 }
@@ -59,7 +60,7 @@ TEST_F(Agreement, OneRanksBadArgumentIsEverybodysError) {
 }
 
 TEST_F(Agreement, AFailureIsReportedAndNotTheTimeoutsThatItCauses) {
-  update::Assembly assembly(fresh_channel(), rank(), size(), 20s);
+  runtime::Assembly assembly(fresh_channel(), rank(), size(), 20s);
   const auto connect = []() -> Bytes {
     if (rank() == 3) {
       throw Failure("out of memory");

@@ -106,7 +106,7 @@ TEST_F(Deadline, ARankThatMissesTheDecisionStaysShutAndSaysSo) {
   bool deaf = false;
   if (rank() == 1) {
     peer.tap->loses = [&](const Bytes& bytes) {
-      return deaf = deaf || orders(bytes, protocol::Phase::resume);
+      return deaf = deaf || orders(bytes, commit::Phase::resume);
     };
     EXPECT_THROW(peer.update(1), InDoubtError);
     peer.tap->loses = {};

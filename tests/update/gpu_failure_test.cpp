@@ -170,7 +170,7 @@ TEST_P(GpuFailure, AGateThatLosesTrackOfOverlappingStepsFailsOneUpdate) {
 TEST_P(GpuFailure, AfterTheCommitOnlyAStagedCopyCanStillFailAndItShutsThatRankAlone) {
   start();
   peer.tap->loses = [](const Bytes& message) {
-    if (is_last() && orders(message, protocol::Phase::resume)) {
+    if (is_last() && orders(message, commit::Phase::resume)) {
       gpu::fail_next("cudaEventQuery", cudaErrorUnknown);
     }
     return false;

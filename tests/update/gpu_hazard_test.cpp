@@ -16,7 +16,7 @@ namespace weightcast::test {
 namespace {
 
 using namespace std::chrono_literals;
-using protocol::Phase;
+using commit::Phase;
 namespace gpu = gpu_double;
 
 constexpr std::int64_t kMebibyte = 1 << 20;
@@ -234,7 +234,7 @@ TEST_P(GpuHazard, ABackgroundUpdateWaitsForWhatThePauseHookLeavesOnTheDefaultStr
   }
   start();
   on_message([&](const Bytes& message) {
-    EXPECT_FALSE(orders(message, protocol::overwriting(GetParam())) && is_generating);
+    EXPECT_FALSE(orders(message, commit::overwriting(GetParam())) && is_generating);
   });
   update_in_background(2);
   expect_unharmed(2);

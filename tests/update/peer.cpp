@@ -1,6 +1,6 @@
 #include "update/peer.hpp"
 
-#include "protocol/messages.hpp"
+#include "commit/messages.hpp"
 #include "weightcast/layouts.hpp"
 
 namespace weightcast::test {
@@ -68,11 +68,11 @@ LocalTensor fused(const std::vector<std::pair<TensorSpec, Box>>& parts) {
   return result;
 }
 
-bool orders(const Bytes& message, protocol::Phase phase) {
+bool orders(const Bytes& message, commit::Phase phase) {
   Decoder header(message);
   std::ignore = header.next<std::uint32_t>();
-  const protocol::Message content = protocol::unseal(header.next<protocol::JobId>(), message);
-  const auto* order = std::get_if<protocol::Order>(&content);
+  const commit::Message content = commit::unseal(header.next<commit::JobId>(), message);
+  const auto* order = std::get_if<commit::Order>(&content);
   return order != nullptr && order->phase == phase;
 }
 

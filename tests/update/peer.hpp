@@ -6,7 +6,7 @@
 #include <optional>
 #include <vector>
 
-#include "protocol/phase.hpp"
+#include "commit/phase.hpp"
 #include "support/ranks.hpp"
 #include "support/tensors.hpp"
 #include "update/tapped_world.hpp"
@@ -35,7 +35,7 @@ LocalTensor local(const TensorSpec& tensor, const std::optional<Box>& box = std:
 LocalTensor fused(const std::vector<std::pair<TensorSpec, Box>>& parts);
 
 /// Whether a control message, as a tap sees it, is the order to begin that phase.
-bool orders(const Bytes& message, protocol::Phase phase);
+bool orders(const Bytes& message, commit::Phase phase);
 
 /// For a suite that runs in each mode.
 inline const auto kModes = testing::Values(Mode::in_place, Mode::staged);

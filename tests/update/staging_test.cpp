@@ -14,7 +14,7 @@ namespace weightcast::test {
 namespace {
 
 using namespace std::chrono_literals;
-using protocol::Phase;
+using commit::Phase;
 
 class Staging : public FourLayers {
  protected:

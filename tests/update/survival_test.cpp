@@ -19,7 +19,7 @@ namespace weightcast::test {
 namespace {
 
 using namespace std::chrono_literals;
-using protocol::Phase;
+using commit::Phase;
 using testing::ElementsAre;
 using testing::HasSubstr;
 

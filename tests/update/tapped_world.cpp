@@ -56,7 +56,7 @@ struct TappedChannel final : Tapped<control::Channel> {
   }
   std::optional<control::Envelope> receive() override {
     std::optional<control::Envelope> envelope = real().receive();
-    const bool is_message = envelope && !envelope->is_obituary;
+    const bool is_message = envelope && !envelope->is_peer_down;
     return is_message && tap()->loses && tap()->loses(envelope->bytes) ? std::nullopt : envelope;
   }
   bool flushed() override { return real().flushed(); }
@@ -104,9 +104,9 @@ struct TappedConnector final : Tapped<transport::Connector> {
   using Tapped::Tapped;
 
   device::Memory memory() const override { return real().memory(); }
-  Bytes invite() override { return real().invite(); }
-  std::unique_ptr<transport::Connection> connect(const Bytes& invitation) override {
-    return std::make_unique<TappedConnection>(real().connect(invitation), tap());
+  Bytes make_unique_id() override { return real().make_unique_id(); }
+  std::unique_ptr<transport::Connection> connect(const Bytes& unique_id) override {
+    return std::make_unique<TappedConnection>(real().connect(unique_id), tap());
   }
 };
 

@@ -19,7 +19,7 @@ std::stop_token stopped() {
 
 void expect_obituary(control::Channel& channel, int rank) {
   const control::Envelope envelope = next_message(channel);
-  EXPECT_TRUE(envelope.is_obituary);
+  EXPECT_TRUE(envelope.is_peer_down);
   EXPECT_EQ(envelope.from, rank);
   EXPECT_FALSE(channel.receive());
 }
@@ -54,9 +54,9 @@ class Doors : public testing::Test {
   }
 
   static Late introduce(Member member) {
-    Door::Briefing briefing = member->door()->await_briefing(20s, Lookout());
+    Door::Briefing briefing = member->door()->await_briefing(20s, InterruptCheck());
     EXPECT_EQ(briefing.bytes, encode(42));
-    member->door()->introduce(encode(member->rank()), 20s, Lookout());
+    member->door()->introduce(encode(member->rank()), 20s, InterruptCheck());
     return {std::move(member), std::move(briefing.channel)};
   }
   Late arrive(const Seat& seat) { return introduce(start(store_, seat).get()); }
@@ -103,10 +103,10 @@ TEST_F(Doors, ALateEngineIsTakenOnceAllItsRanksAreIntroduced) {
 TEST_F(Doors, ALateRankIsHeardOnlyOnceItIsTaken) {
   found();
   const Member member = start(store_, engine(1)).get();
-  const auto channel = member->door()->await_briefing(20s, Lookout()).channel;
+  const auto channel = member->door()->await_briefing(20s, InterruptCheck()).channel;
   channel->send(0, encode(1));
   channel->send(0, encode(2));
-  member->door()->introduce(encode(2), 20s, Lookout());
+  member->door()->introduce(encode(2), 20s, InterruptCheck());
   EXPECT_FALSE(channel_->receive());
   EXPECT_THAT(take(), ElementsAre(Ranks{2}));
   for (const int word : {1, 2}) {
@@ -120,7 +120,7 @@ TEST_F(Doors, TheBriefingWaitsForTheDoorToOpen) {
   found();
   leader_->door()->close();
   const Member member = start(store_, engine(1)).get();
-  EXPECT_THAT([&] { std::ignore = member->door()->await_briefing(200ms, Lookout()); },
+  EXPECT_THAT([&] { std::ignore = member->door()->await_briefing(200ms, InterruptCheck()); },
               throws<LostRankError>("rank 0 of engine 1", "0.2 s", "Broadcaster"));
   open();
   introduce(member);

@@ -152,7 +152,7 @@ TEST(FrozenStore, HoldsUpNoCall) {
     EXPECT_EQ(next_message(*channel).bytes, encode(7));
 
     const auto connector = member->host_connector({0, 1});
-    const auto connection = connector->connect(connector->invite());
+    const auto connection = connector->connect(connector->make_unique_id());
     EXPECT_EQ(connection->poll(), 0);
     connection->abort(nullptr);
     EXPECT_FALSE(channel->flushed());

@@ -39,10 +39,10 @@ class Traffic : public testing::Test {
     while (connectors_.size() < members_.size()) {
       connectors_.push_back(members_[connectors_.size()]->host_connector({0, 1, 2}));
     }
-    const Bytes invitation = connectors_.front()->invite();
+    const Bytes unique_id = connectors_.front()->make_unique_id();
     std::vector<std::unique_ptr<Connection>> connections;
     while (connections.size() < ranks) {
-      connections.push_back(connectors_[connections.size()]->connect(invitation));
+      connections.push_back(connectors_[connections.size()]->connect(unique_id));
     }
     return connections;
   }
@@ -122,7 +122,7 @@ TEST_F(Traffic, AGoodbyeIsOneObituaryAfterTheLastMessage) {
   std::exchange(members_[2], {})->open_channel()->send(0, encode(7));
   EXPECT_EQ(next_message(*channel).bytes, encode(7));
   const control::Envelope obituary = next_message(*channel);
-  EXPECT_TRUE(obituary.is_obituary);
+  EXPECT_TRUE(obituary.is_peer_down);
   EXPECT_EQ(obituary.from, 2);
   EXPECT_FALSE(channel->receive());
 }
@@ -156,9 +156,9 @@ TEST_F(Traffic, TheLeaderDoesNotWaitForARankThatIsWrittenOff) {
 TEST_F(Traffic, SomeRanksConnectWithoutTheRestAndKeepTheirNumbers) {
   form();
   const auto leader = members_[0]->host_connector({0, 2});
-  const Bytes invitation = leader->invite();
-  const auto first = leader->connect(invitation);
-  auto last = members_[2]->host_connector({0, 2})->connect(invitation);
+  const Bytes unique_id = leader->make_unique_id();
+  const auto first = leader->connect(unique_id);
+  auto last = members_[2]->host_connector({0, 2})->connect(unique_id);
   auto buffers = std::make_shared<std::vector<Bytes>>(std::vector{encode(7), encode(0)});
   first->post({{Kind::send, 2, (*buffers)[0]}});
   last->post({{Kind::receive, 0, (*buffers)[1]}});

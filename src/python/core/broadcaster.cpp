@@ -3,7 +3,7 @@
 
 #include "python/core/module.hpp"
 #include "python/core/tensors.hpp"
-#include "update/background.hpp"
+#include "runtime/background.hpp"
 
 namespace weightcast::python {
 namespace {
@@ -270,7 +270,7 @@ void bind_broadcaster(py::module_& module) {
              return ending.result();
            }));
   module.def("is_library_thread", &is_library_thread);
-  module.def("mark_background_thread", &update::mark_background_thread);
+  module.def("mark_background_thread", &runtime::mark_background_thread);
 
   py::class_<Broadcaster, SharedBroadcaster>(module, "Broadcaster",
                                              py::release_gil_before_calling_cpp_dtor())

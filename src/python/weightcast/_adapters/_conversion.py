@@ -21,12 +21,12 @@ from typing import Any, TypeVar
 import torch
 from torch import nn
 
-from weightcast._adapters._patchwork import Patch, Patchwork
+from weightcast._adapters._symbolic import Patch, SymbolicTensor
 from weightcast._adapters._unwrap import twin_of, unwrap
 from weightcast._config import config_text
 from weightcast._errors import UsageError
 
-T = TypeVar("T", Patchwork, torch.Tensor)
+T = TypeVar("T", SymbolicTensor, torch.Tensor)
 
 _OLDEST_RELEASE = (5, 0)
 
@@ -139,7 +139,7 @@ class Conversion:
         """The live tensors that loading the model as `dtype` would not round."""
         return set()
 
-    def as_saved(self, live: Mapping[str, Patchwork]) -> dict[str, Patchwork]:
+    def as_saved(self, live: Mapping[str, SymbolicTensor]) -> dict[str, SymbolicTensor]:
         """What saving would make of these live tensors."""
         return dict(live)
 
@@ -149,7 +149,7 @@ class Conversion:
 
     def check_against_saving(
         self,
-        loaded: Mapping[str, Patchwork],
+        loaded: Mapping[str, SymbolicTensor],
         shapes: Mapping[str, Sequence[int]],
         live: Mapping[str, torch.Tensor],
     ) -> None:
@@ -197,7 +197,7 @@ class _TransformersConversion(Conversion):
         patterns = [it.replace("*", ".*") for it in self._model._get_dtype_plan(dtype)]
         return {name for name in names if any(re.search(it, name) for it in patterns)}
 
-    def as_saved(self, live: Mapping[str, Patchwork]) -> dict[str, Patchwork]:
+    def as_saved(self, live: Mapping[str, SymbolicTensor]) -> dict[str, SymbolicTensor]:
         with _private_interfaces():
             self._revert({})  # With no tensors, a failure is not a converter's.
         try:
@@ -211,12 +211,14 @@ class _TransformersConversion(Conversion):
 
     def check_against_saving(
         self,
-        loaded: Mapping[str, Patchwork],
+        loaded: Mapping[str, SymbolicTensor],
         shapes: Mapping[str, Sequence[int]],
         live: Mapping[str, torch.Tensor],
     ) -> None:
         """`recipes` imitates a part of transformers' loader, but saving is wholly its own code."""
-        wholes = {name: Patchwork.whole(name, live[name].shape) for name in self.saved_names(live)}
+        wholes = {
+            name: SymbolicTensor.whole(name, live[name].shape) for name in self.saved_names(live)
+        }
         with _private_interfaces():
             self._revert({})
         try:
@@ -240,7 +242,7 @@ class _TransformersConversion(Conversion):
                     "it is saved from"
                 )
 
-    def _revert(self, live: Mapping[str, Patchwork]) -> dict[str, Patchwork]:
+    def _revert(self, live: Mapping[str, SymbolicTensor]) -> dict[str, SymbolicTensor]:
         from transformers.core_model_loading import revert_weight_conversion
 
         # Reversing a converter edits its patterns, so the model's own are kept out of reach.

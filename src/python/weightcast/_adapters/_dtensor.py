@@ -11,7 +11,7 @@ import torch
 from torch.distributed.tensor import DTensor, Replicate, Shard
 from torch.distributed.tensor.placement_types import _StridedShard
 
-from weightcast._adapters._patchwork import Patch, Patchwork
+from weightcast._adapters._symbolic import Patch, SymbolicTensor
 from weightcast._errors import UsageError
 
 
@@ -30,12 +30,12 @@ class _Run(NamedTuple):
     local_start: int
 
 
-def held_part(name: str, tensor: DTensor) -> Patchwork:
+def held_part(name: str, tensor: DTensor) -> SymbolicTensor:
     """The whole tensor, with patches where its local tensor, called `name`, holds it."""
     mesh = tensor.device_mesh
     coordinate = mesh.get_coordinate()
     if coordinate is None:
-        return Patchwork(tensor.shape, [])
+        return SymbolicTensor(tensor.shape, [])
 
     splits: list[list[Split]] = [[] for _ in tensor.shape]
     for placement, ways, ours in zip(tensor.placements, mesh.shape, coordinate, strict=True):
@@ -63,7 +63,7 @@ def held_part(name: str, tensor: DTensor) -> Patchwork:
         )
         for box in product(*runs)
     ]
-    return Patchwork(tensor.shape, patches)
+    return SymbolicTensor(tensor.shape, patches)
 
 
 def held_indices(indices: torch.Tensor, splits: Sequence[Split]) -> torch.Tensor:

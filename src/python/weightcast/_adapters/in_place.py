@@ -21,7 +21,7 @@ from weightcast._adapters._conversion import (
     transformers_models_in,
 )
 from weightcast._adapters._converted import Converted, sent_as
-from weightcast._adapters._patchwork import Patchwork
+from weightcast._adapters._symbolic import SymbolicTensor
 from weightcast._adapters._unwrap import live_tensors, unwrap
 from weightcast._adapters._whole import merged_adapters, why_partial, why_unreadable
 from weightcast._config import check_config
@@ -33,7 +33,7 @@ from weightcast._roles import Rollout
 from weightcast._tensors import Shard, TensorSpec
 from weightcast._text import abridged
 
-T = TypeVar("T", Patchwork, torch.Tensor)
+T = TypeVar("T", SymbolicTensor, torch.Tensor)
 
 
 def into_module(
@@ -131,13 +131,13 @@ class _Engine:
         specs = {spec.name: spec for spec in offered}
 
         parameters = []
-        views: dict[str, Patchwork] = {}
+        views: dict[str, SymbolicTensor] = {}
         fed: set[str] = set()
         for recipe in self._conversion.recipes(specs, live):
             if recipe.target in fed:
                 continue  # offered in two spellings; the plan reports the second as unwanted
             inputs = [specs[name] for name in recipe.inputs]
-            patchworks = {it.name: Patchwork.whole(it.name, it.shape) for it in inputs}
+            patchworks = {it.name: SymbolicTensor.whole(it.name, it.shape) for it in inputs}
             if made := self._try(recipe, patchworks):
                 views |= made
                 fed |= made.keys()
@@ -240,7 +240,7 @@ class _Engine:
         return made if fits else {}
 
     def _in_place(
-        self, name: str, made_of: Patchwork, specs: Mapping[str, TensorSpec]
+        self, name: str, made_of: SymbolicTensor, specs: Mapping[str, TensorSpec]
     ) -> Parameter:
         shards = []
         for patch in made_of.patches:
@@ -252,7 +252,7 @@ class _Engine:
         return Parameter.from_shards(name, shards)
 
     def _as_saved(self, names: list[str], specs: Mapping[str, TensorSpec]) -> Iterator[Parameter]:
-        live = {name: Patchwork.whole(name, self._bound[name].shape) for name in names}
+        live = {name: SymbolicTensor.whole(name, self._bound[name].shape) for name in names}
         shards: defaultdict[str, list[Shard]] = defaultdict(list)
         for name, whole in (self._conversion.as_saved(live) if live else {}).items():
             for patch in whole.patches:

@@ -10,7 +10,7 @@ from torch import nn
 
 from weightcast._adapters._cast import Cast
 from weightcast._adapters._conversion import config_of, conversion_of
-from weightcast._adapters._patchwork import Patch, Patchwork
+from weightcast._adapters._symbolic import Patch, SymbolicTensor
 from weightcast._adapters._trainer import AdapterTrainer
 from weightcast._adapters._unwrap import live_tensors, unwrap
 from weightcast._adapters._whole import is_dtensor, merged_adapters, why_partial, why_unreadable
@@ -222,15 +222,15 @@ def _placement_of(tensor: torch.Tensor) -> object:
     return (tensor.device_mesh, tensor.placements) if is_dtensor(tensor) else None
 
 
-def _held_part(name: str, tensor: torch.Tensor) -> Patchwork:
+def _held_part(name: str, tensor: torch.Tensor) -> SymbolicTensor:
     if not is_dtensor(tensor):
-        return Patchwork.whole(name, tensor.shape)
+        return SymbolicTensor.whole(name, tensor.shape)
     from weightcast._adapters._dtensor import held_part
 
     return held_part(name, tensor)
 
 
-def _local_shape(held: Patchwork) -> torch.Size:
+def _local_shape(held: SymbolicTensor) -> torch.Size:
     last = held.patches[-1]
     return torch.Size(at + size for at, size in zip(last.source_offset, last.extent, strict=True))
 

@@ -20,8 +20,8 @@ from weightcast import (
 )
 from weightcast._devices import is_same_memory
 from weightcast._engines._contents import Place, bytes_of
-from weightcast._engines._intake import Intake, by_loader, by_shards
 from weightcast._engines._live import LiveModel, Slot, Unit, find_units, reloading
+from weightcast._engines._load_groups import LoadGroup, by_loader, by_shards
 from weightcast._names import Names
 
 _log = logging.getLogger("weightcast")
@@ -57,7 +57,7 @@ class Parameters:
             layout.load_parked()
         self._live.finish()
 
-    def _account_for(self, units: Sequence[Unit], intakes: Sequence[Intake]) -> None:
+    def _account_for(self, units: Sequence[Unit], intakes: Sequence[LoadGroup]) -> None:
         """Tells the engine's Contents which tensors updates write, and which they leave."""
         live = self._live
         sent = {slot for intake in intakes for slot in self._sent_slots(intake)}
@@ -94,7 +94,7 @@ class Parameters:
             if (tensor := layer._parameters.get(name)) is not None and bytes_of(tensor) is not None
         ]
 
-    def _frozen_in(self, intake: Intake) -> list[int]:
+    def _frozen_in(self, intake: LoadGroup) -> list[int]:
         """The indices of the canonical tensors that have a frozen part."""
         return [
             index
@@ -102,13 +102,13 @@ class Parameters:
             if any(part.tensor.name in self._frozen for part in local.parts)
         ]
 
-    def _sent_slots(self, intake: Intake) -> list[Slot]:
+    def _sent_slots(self, intake: LoadGroup) -> list[Slot]:
         frozen = self._frozen_in(intake)
         if not frozen:
             return [slot for unit in intake.units for slot in unit.slots]
         return [slot for index, slot in enumerate(intake.slots or ()) if index not in frozen]
 
-    def _parameters_of(self, intake: Intake) -> list[Parameter]:
+    def _parameters_of(self, intake: LoadGroup) -> list[Parameter]:
         """Each tie adds a Parameter over the same memory, whose tensors the core compares."""
         live, canonical = self._live, intake.canonical
         twins = [(index, self._tied(canonical[index], spec)) for index, spec in intake.ties]
@@ -154,9 +154,9 @@ class _Reload(Layout):
     """It cannot be inverted, so an update writes all of its layers or none."""
 
     def __init__(
-        self, live: LiveModel, intake: Intake, runtime: Sequence[torch.Tensor], parks: bool
+        self, live: LiveModel, intake: LoadGroup, runtime: Sequence[torch.Tensor], parks: bool
     ) -> None:
-        self._live, self._intake, self._parks = live, intake, parks
+        self._live, self._load_groups, self._parks = live, intake, parks
         name = intake.units[0].name
         self._specs = [TensorSpec(name, tensor.dtype, tensor.shape) for tensor in runtime]
         # Workers finish their layers in no set order, which collectives need. So such a layer's
@@ -171,10 +171,10 @@ class _Reload(Layout):
 
     def restore(self, parameter: Parameter, overwrite: Overwrite) -> list[torch.Tensor]:
         device = self._live.device
-        if self._intake.slots and not self._intake.ties:  # whose twins are open at one time
-            return [slot.writable(device) for slot in self._intake.slots]
+        if self._load_groups.slots and not self._intake.ties:  # whose twins are open at one time
+            return [slot.writable(device) for slot in self._load_groups.slots]
         with torch.inference_mode(False):
-            specs = (local.spec for local in self._intake.canonical)
+            specs = (local.spec for local in self._load_groups.canonical)
             return [torch.empty(spec.shape, dtype=spec.dtype, device=device) for spec in specs]
 
     def post_process(self, parameter: Parameter, canonical: Sequence[torch.Tensor]) -> None:
@@ -190,7 +190,7 @@ class _Reload(Layout):
             self._load([tensor.to(self._live.device) for tensor in parked])
 
     def _load(self, canonical: Sequence[torch.Tensor]) -> None:
-        live, intake = self._live, self._intake
+        live, intake = self._live, self._load_groups
         tensors = dict(zip(intake.slots, canonical, strict=True)) if intake.slots else {}
         for slot in (slot for unit in intake.units for slot in unit.slots if slot not in tensors):
             tensors[slot] = slot.writable(live.device)

@@ -1,0 +1,30 @@
+#pragma once
+
+#include <functional>
+#include <future>
+#include <thread>
+
+#include "base/backoff.hpp"
+
+namespace weightcast {
+
+/// A thread for calls that nothing can interrupt, as c10d's are once a peer has frozen. If it has
+/// not finished when it is destroyed, it is left running, so the work must own all that it uses.
+///
+/// It blocks SIGPIPE, as do the threads that it starts: Gloo and libuv write to closed sockets.
+class DetachableThread {
+ public:
+  explicit DetachableThread(std::function<void()> work);
+  DetachableThread(const DetachableThread&) = delete;
+  DetachableThread& operator=(const DetachableThread&) = delete;
+  ~DetachableThread();
+
+  /// Whether the work has ended, and let go of what it owned. Throws what it threw.
+  bool finish_by(Clock::time_point deadline) const;
+
+ private:
+  std::shared_future<void> finished_;
+  std::thread thread_;
+};
+
+}  // namespace weightcast

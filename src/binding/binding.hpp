@@ -1,0 +1,48 @@
+// Gives the plan's copies their addresses.
+#pragma once
+
+#include <ATen/core/Tensor.h>
+
+#include <optional>
+#include <span>
+
+#include "device/device.hpp"
+#include "plan/rank_schedule.hpp"
+
+namespace weightcast {
+
+using BoundCopy = device::Digester::Term;
+
+[[nodiscard]] device::CopyTable table_of(std::span<const BoundCopy> copies);
+
+/// Throws UsageError unless the tensor's elements are in memory that this rank can reach, and that
+/// the tensor of which it is a view still has.
+void check_reachable(const std::string& name, const at::Tensor& tensor, std::optional<int> gpu);
+
+/// Throws UsageError unless a tensor of the one dtype can travel as the other.
+void check_cast(const TensorSpec& tensor, DType held);
+
+/// Where a tensor's memory is now. It keeps that memory alive, even if the tensor is rebound.
+class Binding {
+ public:
+  /// Throws UsageError if the tensor is not as `spec` says, or out of reach.
+  Binding(const TensorSpec& spec, const at::Tensor& tensor, std::optional<int> gpu);
+
+  /// A copy within one of the tensor's parts.
+  [[nodiscard]] BoundCopy bind(const Part& part, const plan::Copy& copy) const;
+  /// All of a tensor that is not empty, to be packed at `offset`.
+  [[nodiscard]] BoundCopy whole(std::int64_t offset = 0) const;
+  /// A box of the tensor, for as long as this lives.
+  [[nodiscard]] at::Tensor view(const Box& box) const;
+  [[nodiscard]] at::Device device() const { return storage_.device(); }
+
+ private:
+  at::Storage storage_;
+  std::byte* data_ = nullptr;
+  Shape shape_;
+  Shape strides_;
+  DType dtype_;
+  device::Memory memory_ = device::Memory::host;
+};
+
+}  // namespace weightcast

@@ -1,0 +1,174 @@
+#include "commit/failure_detector.hpp"
+
+#include <algorithm>
+#include <utility>
+
+#include "base/text.hpp"
+
+namespace weightcast::commit {
+namespace {
+
+/// A rank whose connection has broken too needs no more than this to say that it is alive.
+constexpr Seconds kLongestProbe{10};
+
+}  // namespace
+
+void FailureDetector::begin(const std::vector<int>& ranks, bool minds_standstill, Time now) {
+  monitored_.clear();
+  for (const int rank : ranks) {
+    monitored_[rank].last_heard = now;
+  }
+  minds_standstill_ = minds_standstill;
+}
+
+void FailureDetector::forget_dropped() {
+  std::erase_if(monitored_, [&](const auto& entry) { return !team_.has(entry.first); });
+}
+
+void FailureDetector::begin_phase(Phase phase, Time now) {
+  for (auto& [rank, monitored] : monitored_) {
+    monitored.has_answered = monitored.heartbeat.starved = false;
+    monitored.heartbeat.answers_probe = false;
+  }
+  phase_ = phase;
+  last_progress_ = now;
+  probe_.reset();
+}
+
+void FailureDetector::hear(int rank, const Heartbeat& heartbeat, Time now) {
+  Monitored& monitored = monitored_.at(rank);
+  if (heartbeat.progress != monitored.heartbeat.progress) {
+    last_progress_ = now;
+  }
+  monitored.heartbeat = heartbeat;
+  note_sign_of_life(monitored, now);
+}
+
+void FailureDetector::hear_answer(int rank, Time now) {
+  Monitored& monitored = monitored_.at(rank);
+  monitored.has_answered = true;
+  last_progress_ = now;
+  note_sign_of_life(monitored, now);
+}
+
+void FailureDetector::note_sign_of_life(Monitored& monitored, Time now) const {
+  if (now - std::exchange(monitored.last_heard, now) >= rules_.timeout / 2) {
+    monitored.came_back = now;
+  }
+}
+
+void FailureDetector::overlook(Time::duration gap, Time now) {
+  const auto postpone = [&](Time& time) { time = std::min(time + gap, now); };
+  for (auto& [rank, monitored] : monitored_) {
+    postpone(monitored.last_heard);
+    if (monitored.came_back > now - gap) {
+      monitored.came_back.reset();  // heard since the thaw, so the silence was not its own
+    }
+  }
+  if (gap >= rules_.timeout / 2) {
+    thawed_ = now;
+  }
+  postpone(last_progress_);
+  if (probe_) {
+    postpone(probe_->since);
+  }
+}
+
+void FailureDetector::start_probe(Fault fault, Time now) { probe_ = {std::move(fault), now}; }
+
+std::optional<Diagnosis> FailureDetector::blame(Fault::Kind kind, const auto& is_guilty,
+                                                const char* offence, const char* remedy) const {
+  Diagnosis diagnosis;
+  std::vector<std::string> names;
+  for (const auto& [rank, monitored] : monitored_) {
+    if (is_guilty(monitored)) {
+      diagnosis.culprits.push_back(rank);
+      names.push_back(team_.name(rank));
+    }
+  }
+  if (names.empty()) {
+    return std::nullopt;
+  }
+  diagnosis.fault = {kind, diagnosis.culprits.front(),
+                     text(abridged(names), offence, " while ", doing(phase_), " (the timeout is ",
+                          rules_.timeout.count(), " s); ", remedy)};
+  return diagnosis;
+}
+
+std::optional<Diagnosis> FailureDetector::blame_for_silence(const auto& is_guilty) const {
+  return blame(Fault::Kind::lost, is_guilty, " did not answer",
+               "check that it is alive, and calls update(), receive() or serve()");
+}
+
+bool FailureDetector::was_away(const Monitored& monitored, Time now) const {
+  return now - monitored.last_heard >= rules_.timeout / 2 ||
+         (monitored.came_back && now - *monitored.came_back < rules_.timeout);
+}
+
+bool FailureDetector::was_away(int rank, Time now) const {
+  return was_away(monitored_.at(rank), now) ||
+         (rank == rules_.coordinator && thawed_ && now - *thawed_ < rules_.timeout);
+}
+
+std::optional<Diagnosis> FailureDetector::blame_those_away(Time now) const {
+  return blame_for_silence([&](const Monitored& monitored) { return was_away(monitored, now); });
+}
+
+std::optional<Diagnosis> FailureDetector::judge(Time now) const {
+  // Once all is at a standstill, a shorter silence is enough to single a rank out, even one that
+  // has just ended: the rank has had no time to get the others going again.
+  const bool standstill = minds_standstill_ && now - last_progress_ >= rules_.timeout;
+  if (auto diagnosis = standstill ? blame_those_away(now) : std::nullopt) {
+    return diagnosis;
+  }
+  // Ranks that fall silent together were last heard up to a heartbeat apart. Judged one by one,
+  // they would be dropped down to `min_engines` whenever the coordinator is cut off.
+  const bool time_is_up = std::ranges::any_of(
+      monitored_, [&](const auto& it) { return now - it.second.last_heard >= rules_.timeout; });
+  const bool probe_has_expired =
+      probe_ && now - probe_->since >= std::min(rules_.timeout / 2, kLongestProbe);
+  const auto is_silent = [&](const Monitored& monitored) {
+    return (time_is_up &&
+            now - monitored.last_heard >= rules_.timeout - (2 * rules_.heartbeat_interval())) ||
+           (probe_has_expired && !monitored.heartbeat.answers_probe);
+  };
+  if (auto diagnosis = blame_for_silence(is_silent)) {
+    return diagnosis;
+  }
+  if (probe_) {
+    const bool all_alive = std::ranges::all_of(
+        monitored_, [](const auto& entry) { return entry.second.heartbeat.answers_probe; });
+    return all_alive ? std::optional(Diagnosis{trace_to_cause(probe_->fault)}) : std::nullopt;
+  }
+  return standstill ? judge_standstill() : std::nullopt;
+}
+
+/// A rank whose transport fails aborts it, and its peers may report that before it can.
+Fault FailureDetector::trace_to_cause(const Fault& first_heard) const {
+  for (const auto& [rank, monitored] : monitored_) {
+    const std::optional<Fault>& fault = monitored.heartbeat.wire_fault;
+    if (first_heard.is_echo && fault && !fault->is_echo) {
+      return *fault;
+    }
+  }
+  return first_heard;
+}
+
+std::optional<Diagnosis> FailureDetector::judge_standstill() const {
+  if (auto diagnosis = blame(
+          Fault::Kind::stalled,
+          [](const Monitored& it) { return !it.has_answered && !it.heartbeat.starved; },
+          " made no progress",
+          "look for a step, hook or layout that is stuck, or raise the timeout")) {
+    return diagnosis;
+  }
+  std::optional<Diagnosis> diagnosis = blame(
+      Fault::Kind::stalled, [](const Monitored& it) { return !it.has_answered; },
+      " waited for the network in vain", "check the links between the hosts, or raise the timeout");
+  if (diagnosis) {
+    diagnosis->culprits.clear();  // they are its victims
+  }
+  return diagnosis;
+}
+
+}  // namespace weightcast::commit

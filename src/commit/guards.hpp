@@ -1,0 +1,32 @@
+// The guards that need the answers of several ranks. Each rank has run its own already.
+#pragma once
+
+#include <optional>
+#include <set>
+#include <string>
+#include <vector>
+
+#include "commit/vote.hpp"
+
+namespace weightcast::commit {
+
+/// Against the ranks that have arrived at another plan than the coordinator's.
+[[nodiscard]] std::optional<Diagnosis> find_other_plan(const Answers& answers, const Team& team,
+                                                       int coordinator);
+
+/// Whether a partial update would leave engines with the rest of different versions.
+[[nodiscard]] std::optional<Diagnosis> find_mixed_bases(const Answers& answers, const Team& team);
+
+/// Against the engines that keep, in one memory, tensors whose values differ on the trainer.
+[[nodiscard]] std::optional<Diagnosis> find_broken_ties(const Answers& answers, const Team& team);
+
+struct Divergence {
+  /// The sets that differ and still share the sending, and a pair of ranks that shows it.
+  std::set<ReplicaSet> unpinned;
+  std::pair<int, int> ranks;
+  std::vector<std::string> tensors;  ///< that differ within pinned sets
+};
+
+[[nodiscard]] Divergence find_divergence(const Answers& answers);
+
+}  // namespace weightcast::commit

@@ -1,0 +1,27 @@
+// Adds up an attempt's times and bytes, for its report.
+#pragma once
+
+#include <map>
+
+#include "commit/messages.hpp"
+
+namespace weightcast::commit {
+
+class StatsCollector {
+ public:
+  explicit StatsCollector(Time announced = {}) : announced_(announced), phase_began_(announced) {}
+
+  void begin_phase(Phase phase, Time now);
+  void add(int rank, const Answer& answer, Time now);
+  /// Of the ranks that are still in the team.
+  [[nodiscard]] UpdateStats close(const Team& team, Time now);
+
+ private:
+  UpdateStats stats_;
+  std::map<int, double> busy_seconds_;
+  Time announced_;
+  Phase phase_ = Phase::prepare;
+  Time phase_began_;
+};
+
+}  // namespace weightcast::commit

@@ -1,0 +1,241 @@
+#include "plan/rank_schedule.hpp"
+
+#include <algorithm>
+#include <map>
+#include <utility>
+
+#include "base/limits.hpp"
+#include "base/mix.hpp"
+#include "plan/boxes.hpp"
+#include "plan/probes.hpp"
+
+namespace weightcast::plan {
+namespace {
+
+/// How a bucket passes through this rank.
+struct RouteStep {
+  const Bucket* bucket = nullptr;
+  Index round = 0;  ///< of the plan, in which it is packed, received or borrowed
+  bool keeps = false;
+  bool in_collective = false;
+  std::optional<int> from = std::nullopt;
+  std::optional<int> to = std::nullopt;
+  std::optional<int> lender = std::nullopt;
+  std::vector<int> readers = {};
+  bool leaves = false;
+};
+
+/// Where this rank is on a route, unless it is a bucket's source.
+struct Place {
+  std::optional<std::size_t> position;  ///< among the receivers
+  const Route::Reader* reader = nullptr;
+};
+
+RouteStep passage_of_reader(const Bucket& bucket, const Route& route, const Route::Reader& reader) {
+  const bool chain_goes_on = route.kind == Route::Kind::relay &&
+                             (!reader.position || *reader.position + 1 < route.receivers.size());
+  return {.bucket = &bucket,
+          .round = bucket.round + route.lag(reader.position),
+          .keeps = true,
+          .lender = reader.position ? route.receivers[*reader.position] : bucket.source,
+          .leaves = chain_goes_on || &reader != &route.readers.back()};
+}
+
+/// For the source, `position` is empty, unless it is also a receiver.
+RouteStep passage_of_holder(const Bucket& bucket, const Route& route, int rank,
+                            std::optional<std::size_t> position) {
+  RouteStep step{.bucket = &bucket,
+                 .round = bucket.round + route.lag(position),
+                 .keeps = position.has_value(),
+                 .in_collective = route.kind == Route::Kind::broadcast};
+  if (route.kind == Route::Kind::relay) {
+    const std::size_t next = position ? *position + 1 : 0;
+    if (position) {
+      step.from = *position == 0 ? bucket.source : route.receivers[*position - 1];
+    }
+    if (next < route.receivers.size()) {
+      step.to = route.receivers[next];
+    }
+  }
+  for (const Route::Reader& reader : route.readers) {
+    if (reader.position == position) {
+      step.readers.push_back(reader.rank);
+    }
+  }
+  step.leaves = step.to || !step.readers.empty() || (step.in_collective && bucket.source == rank);
+  return step;
+}
+
+std::vector<RouteStep> find_passages(const Plan& plan, int rank, bool on_wire) {
+  std::vector<Place> places(plan.routes.size());
+  for (std::size_t index = 0; const Route& route : plan.routes) {
+    Place& place = places[index++];
+    if (const auto it = std::ranges::find(route.receivers, rank); it != route.receivers.end()) {
+      place.position = it - route.receivers.begin();
+    }
+    if (const auto it = std::ranges::find(route.readers, rank, &Route::Reader::rank);
+        it != route.readers.end()) {
+      place.reader = &*it;
+    }
+  }
+  std::vector<RouteStep> passages;
+  for (const Bucket& bucket : plan.buckets) {
+    const Route& route = plan.routes[bucket.route];
+    const Place& place = places[bucket.route];
+    if (place.reader != nullptr) {
+      passages.push_back(passage_of_reader(bucket, route, *place.reader));
+    } else if (place.position || bucket.source == rank ||
+               (route.kind == Route::Kind::broadcast && on_wire)) {
+      passages.push_back(passage_of_holder(bucket, route, rank, place.position));
+    }
+  }
+  std::ranges::stable_sort(passages, {}, &RouteStep::round);
+  return passages;
+}
+
+/// Both ends must list a round's transfers alike, so the plan's order of buckets decides.
+void list_rounds(const std::vector<RouteStep>& passages, RankSchedule& schedule) {
+  std::map<Index, RankSchedule::Round> rounds;
+  for (Index op = 0; op < passages.size(); ++op) {
+    const RouteStep& step = passages[op];
+    std::vector<Hop>& hops = rounds[step.round].hops;
+    if (step.in_collective) {
+      hops.push_back({Hop::Kind::broadcast, step.bucket->source, op});
+    }
+    if (step.from) {
+      hops.push_back({Hop::Kind::receive, *step.from, op});
+    }
+    if (step.to) {
+      rounds[step.round + (step.from ? 1 : 0)].hops.push_back({Hop::Kind::send, *step.to, op});
+    }
+  }
+
+  Index begun = 0;
+  for (auto& [number, round] : rounds) {
+    const auto index = static_cast<Index>(schedule.rounds.size());
+    for (; begun < passages.size() && passages[begun].round == number; ++begun) {
+      schedule.ops[begun].first_round = schedule.ops[begun].last_round = index;
+    }
+    round.ops_begun = begun;
+    std::ranges::sort(round.hops, {}, [&](const Hop& hop) { return passages[hop.op].bucket; });
+    for (const Hop& hop : round.hops) {
+      schedule.ops[hop.op].last_round = index;
+    }
+    schedule.rounds.push_back(std::move(round));
+  }
+}
+
+/// Gives each visit the slot that has been free the longest. Its last user left in an earlier
+/// round, so waiting for a slot never waits for anything but earlier rounds.
+void assign_slots(int ring_slots, RankSchedule& schedule) {
+  std::vector<BucketOp>& ops = schedule.ops;
+  std::multimap<Index, Index> holders;  // from a last round to its visit
+  for (Index index = 0; index < ops.size(); ++index) {
+    BucketOp& op = ops[index];
+    if (op.lender) {
+      continue;
+    }
+    if (std::cmp_less(schedule.slots, ring_slots)) {
+      op.slot = schedule.slots++;
+    } else {
+      const Index previous = holders.extract(holders.begin()).mapped();
+      op.follows = previous;
+      op.slot = ops[previous].slot;
+    }
+    holders.emplace(op.last_round, index);
+    schedule.slot_bytes = std::max(schedule.slot_bytes, op.bytes);
+  }
+}
+
+/// Notes the last bucket of each written parameter, or that it has none.
+void list_closings(const std::vector<std::optional<Index>>& last_visit, RankSchedule& schedule) {
+  for (Index parameter = 0; parameter < last_visit.size(); ++parameter) {
+    if (const std::optional<Index> last = last_visit[parameter]) {
+      schedule.ops[*last].closes.push_back(parameter);
+    } else if (schedule.writes[parameter] != Write::none) {
+      schedule.unfed.push_back(parameter);
+    }
+  }
+}
+
+/// Fills in the copy tables, and each parameter's first and last bucket.
+void list_copies(const Roster& roster, const Plan& plan, const std::vector<RouteStep>& passages,
+                 int rank, RankSchedule& schedule) {
+  const std::optional<Index> trainer = roster.group_of(Side::trainer, rank);
+  const std::optional<Index> rollout = roster.group_of(Side::rollout, rank);
+  const Index first_parameter = rollout ? roster.groups()[*rollout].first_parameter : 0;
+  for (Index index = 0; index < roster.parameters().size(); ++index) {
+    if (roster.parameters()[index].group == rollout) {
+      schedule.writes.push_back(plan.writes[index]);
+      schedule.encoded.push_back(plan.encoded[index]);
+    }
+  }
+
+  std::vector<std::optional<Index>> last_visit(schedule.writes.size());
+  for (Index index = 0; index < passages.size(); ++index) {
+    const RouteStep& step = passages[index];
+    const BucketContents& load = plan.loads[step.bucket->load];
+    BucketOp& op = schedule.ops[index];
+    op.bucket = static_cast<Index>(step.bucket - plan.buckets.data());
+    op.route = step.bucket->route;
+    op.source = step.bucket->source;
+    op.bytes = load.bytes;
+    op.payload = load.payload;
+    op.patchable = load.patchable;
+    op.lender = step.lender;
+    op.readers = step.readers;
+    op.arrives = step.bucket->source != rank;
+    op.leaves = step.leaves;
+    op.wave = plan.pieces[plan.chunks[load.first_chunk].piece].wave;
+    for (Index at = load.first_chunk; at < load.end_chunk; ++at) {
+      const Chunk& chunk = plan.chunks[at];
+      const Piece& piece = plan.pieces[chunk.piece];
+      if (step.bucket->source == rank) {
+        const auto offers = plan.offers(piece);
+        const ShardRef& own = *std::ranges::find(offers, trainer, &ShardRef::group);
+        op.packs.push_back(copy_of(roster, plan, chunk, own));
+      }
+      for (const ShardRef& want : plan.wants(piece)) {
+        if (step.keeps && want.group == rollout) {
+          op.unpacks.push_back(copy_of(roster, plan, chunk, want));
+          const Index parameter = want.parameter - first_parameter;
+          if (!std::exchange(last_visit[parameter], index)) {
+            op.opens.push_back(parameter);
+          }
+        }
+      }
+    }
+  }
+  list_closings(last_visit, schedule);
+}
+
+}  // namespace
+
+Copy copy_of(const Roster& roster, const Plan& plan, const Chunk& chunk, const ShardRef& ref) {
+  const Piece& piece = plan.pieces[chunk.piece];
+  const Box box = relative_to(roster.box(ref.box), plan.boxes[piece.box]);
+  return {ref.entry, box, chunk.first, chunk.count, chunk.offset, piece.coding, piece.unrounded};
+}
+
+std::uint64_t key_of(const BucketOp& op, const Copy& copy) {
+  // Keys in arithmetic progression would let two exchanges cancel.
+  return mix(((std::uint64_t{op.bucket} + 1) * kMaxBucketBytes) + copy.offset) | 1U;
+}
+
+RankSchedule make_schedule(const Roster& roster, const Plan& plan, int rank, int ring_slots) {
+  const std::vector<RouteStep> passages = find_passages(plan, rank, roster.sharing().on_wire(rank));
+  RankSchedule schedule;
+  schedule.buckets = std::ssize(plan.buckets);
+  schedule.stream_ends = plan.stream_ends;
+  schedule.links = std::move(find_links(roster, plan).at(rank));
+  schedule.ops.resize(passages.size());
+  list_copies(roster, plan, passages, rank, schedule);
+  list_rounds(passages, schedule);
+  assign_slots(ring_slots, schedule);
+  schedule.probes =
+      std::make_shared<const std::vector<Probe>>(find_probes(roster, plan, schedule, rank));
+  schedule.plan_digest = digest_of(roster, plan);
+  return schedule;
+}
+
+}  // namespace weightcast::plan

@@ -1,0 +1,103 @@
+// One rank's part of a plan, down to copy tables and ring slots. It holds indices and offsets,
+// never names or addresses.
+#pragma once
+
+#include <cstdint>
+#include <memory>
+#include <optional>
+#include <vector>
+
+#include "plan/links.hpp"
+#include "plan/plan.hpp"
+
+namespace weightcast::plan {
+
+/// A run of a box's elements in one of this rank's manifest entries, and its place in a bucket.
+struct Copy {
+  Index entry;
+  Box box;  ///< relative to the entry's own box
+  std::int64_t first;
+  std::int64_t count;
+  std::int64_t offset;
+  /// With one, the run is of the values or the scales that the box becomes. A trainer's box may
+  /// then go on below the entry, in its other shards of that tensor.
+  std::optional<Coding> coding = std::nullopt;
+  bool unrounded = false;  ///< as in Piece
+};
+
+struct Probe;
+
+/// The copy of `chunk` for one of its piece's claims.
+[[nodiscard]] Copy copy_of(const Roster& roster, const Plan& plan, const Chunk& chunk,
+                           const ShardRef& ref);
+
+/// A bucket's stay on this rank. It is packed, received or borrowed, perhaps passed on or lent, and
+/// perhaps unpacked.
+struct BucketOp {
+  Index bucket = 0;  ///< in the plan, as is its route
+  Index route = 0;
+  int source = 0;
+  std::int64_t bytes = 0;
+  std::int64_t payload = 0;
+  Index wave = 0;
+  bool patchable = false;
+  std::vector<Copy> packs;    ///< from the trainer manifest
+  std::vector<Copy> unpacks;  ///< into the rollout manifest; those of one chunk are adjacent
+  std::vector<Index> opens;   ///< parameters to restore before unpacking
+  std::vector<Index> closes;  ///< parameters to post-process after it
+
+  std::optional<int> lender;  ///< the bucket lies in that rank's ring, and takes no slot here
+  std::vector<int> readers;   ///< borrow it from this rank
+  /// Whether it counts as received, and as sent. Readers count as if it were relayed along them,
+  /// so that the figures do not depend on where ranks run.
+  bool arrives = false;
+  bool leaves = false;
+
+  Index first_round = 0;  ///< in `RankSchedule::rounds`; once that completes, the bytes are here
+  Index last_round = 0;
+  Index slot = 0;
+  std::optional<Index> follows;  ///< the visit that had the slot before
+};
+
+/// An odd number that stands for one chunk of one bucket, the same on every rank that it visits.
+[[nodiscard]] std::uint64_t key_of(const BucketOp& op, const Copy& copy);
+
+/// Whether that unpack is a further place for the chunk of the one before.
+[[nodiscard]] inline bool repeats_chunk(const BucketOp& op, std::size_t unpack) {
+  return unpack > 0 && op.unpacks[unpack - 1].offset == op.unpacks[unpack].offset;
+}
+
+struct Hop {
+  using Kind = Link::Kind;
+
+  Kind kind;
+  int peer;
+  Index op;
+};
+
+struct RankSchedule {
+  struct Round {
+    std::vector<Hop> hops;
+    Index ops_begun = 0;  ///< by the end of this round
+  };
+
+  std::vector<BucketOp> ops;  ///< in the order in which they begin, and are unpacked
+  std::vector<Round> rounds;  ///< those of the plan in which this rank has a part
+  Links links;                ///< that those rounds use
+  std::vector<Write> writes;  ///< for each parameter of the rollout manifest
+  std::vector<bool> encoded;  ///< likewise
+  std::vector<Index> unfed;   ///< written parameters that no bucket touches, being empty or padding
+  std::vector<Index> stream_ends;  ///< as in the plan
+  /// As in `plan/probes.hpp`. A snapshot of the weights keeps them, and may outlive the plan.
+  std::shared_ptr<const std::vector<Probe>> probes;
+  std::uint64_t plan_digest = 0;
+
+  Index slots = 0;
+  std::int64_t slot_bytes = 0;
+  std::int64_t buckets = 0;  ///< in the whole plan
+};
+
+[[nodiscard]] RankSchedule make_schedule(const Roster& roster, const Plan& plan, int rank,
+                                         int ring_slots);
+
+}  // namespace weightcast::plan

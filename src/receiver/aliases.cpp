@@ -1,0 +1,157 @@
+#include "receiver/aliases.hpp"
+
+#include <algorithm>
+#include <cstdint>
+#include <optional>
+#include <typeinfo>
+#include <utility>
+
+#include "base/text.hpp"
+#include "layout/overlap.hpp"
+#include "plan/boxes.hpp"
+#include "weightcast/error.hpp"
+
+namespace weightcast::receiver {
+namespace {
+
+using Ties = std::vector<plan::Manifest::Tie>;
+
+/// One runtime tensor.
+struct Occupant {
+  Resident resident;
+  std::size_t index;
+  Occupancy occupancy;
+
+  [[nodiscard]] const Parameter& parameter() const { return *resident.parameter; }
+  [[nodiscard]] bool is_plain() const { return parameter().layout == plain_layout(); }
+  [[nodiscard]] const std::string& name() const {
+    return is_plain() ? parameter().canonical[index].spec.name : parameter().name;
+  }
+};
+
+/// The part's share of a box of its local tensor, in the checkpoint's coordinates.
+plan::Manifest::Tie::End tie_end(const Part& part, const Box& local) {
+  const Box inside = plan::relative_to(plan::local_box(part), local);
+  const std::size_t stacked = part.at.size() - part.box.extent.size();
+  const auto unstacked = [&](const Shape& shape) {
+    return Shape(std::span(shape).subspan(stacked));
+  };
+  return {part.tensor.name, part.tensor.shape,
+          plan::placed_in(part.box, {unstacked(inside.offset), unstacked(inside.extent)})};
+}
+
+/// Adds the ties of an `inner` tensor that lies in `outer` from `corner` on. Says whether parts
+/// meet only parts, so that no padding clears a weight.
+bool tie_parts(const LocalTensor& outer, const LocalTensor& inner, const Shape& corner,
+               Ties& ties) {
+  const Box window{corner, inner.spec.shape};
+  std::int64_t unmatched = 0;  // elements that are a part on one side alone
+  for (const Part& own : inner.parts) {
+    unmatched += own.box.extent.elements();
+  }
+  for (const Part& part : outer.parts) {
+    const std::optional<Box> covered = plan::intersection(plan::local_box(part), window);
+    unmatched += covered ? covered->extent.elements() : 0;
+    for (const Part& own : inner.parts) {
+      const std::optional<Box> shared =
+          plan::intersection(plan::local_box(part), plan::placed_in(window, plan::local_box(own)));
+      if (!shared || part.box.extent.size() != own.box.extent.size()) {
+        continue;
+      }
+      unmatched -= 2 * shared->extent.elements();
+      const plan::Manifest::Tie tie{
+          {tie_end(part, *shared), tie_end(own, plan::relative_to(window, *shared))}};
+      if (tie.ends[0] != tie.ends[1]) {
+        ties.push_back(tie);
+      }
+    }
+  }
+  return unmatched == 0;
+}
+
+/// Whether one layout makes the very same runtime tensors of both.
+bool are_alike(const Parameter& one, const Parameter& other) {
+  const auto is_same_view = [](const at::Tensor& a, const at::Tensor& b) {
+    return a.sizes() == b.sizes() && Occupancy(a).corner_of(Occupancy(b));
+  };
+  const auto form_of = [](const LocalTensor& it) {
+    return std::pair(it.spec.dtype, it.spec.shape);
+  };
+  const Layout& layout = *one.layout;
+  const Layout& other_layout = *other.layout;
+  // Such a layout would post-process its own result.
+  const bool cannot_repeat = layout.in_place() && !layout.invertible();
+  return !cannot_repeat && typeid(layout) == typeid(other_layout) &&
+         std::ranges::equal(one.runtime, other.runtime, is_same_view) &&
+         std::ranges::equal(one.canonical, other.canonical, {}, form_of, form_of);
+}
+
+/// Adds the ties between two tensors that overlap, and says whether they explain the overlap.
+bool tie_together(const Occupant& outer, const Occupant& inner, Ties& ties) {
+  const std::vector<LocalTensor>& outside = outer.parameter().canonical;
+  const std::vector<LocalTensor>& inside = inner.parameter().canonical;
+  if (outer.is_plain() && inner.is_plain()) {
+    const std::optional<Shape> corner = outer.occupancy.corner_of(inner.occupancy);
+    return corner && tie_parts(outside[outer.index], inside[inner.index], *corner, ties);
+  }
+  bool is_tied = are_alike(outer.parameter(), inner.parameter());
+  for (std::size_t i = 0; is_tied && i < outside.size(); ++i) {
+    is_tied = tie_parts(outside[i], inside[i], Shape::zeros(inside[i].spec.shape.size()), ties);
+  }
+  return is_tied;
+}
+
+/// Whether one is frozen because it is the other in another form, as a transposed head is, or
+/// nothing ever writes either.
+bool is_frozen_alias(const Occupant& earlier, const Occupant& later) {
+  const int frozen = int{earlier.resident.is_frozen} + int{later.resident.is_frozen};
+  return frozen == 2 || (frozen == 1 && !earlier.occupancy.comes_before(later.occupancy));
+}
+
+std::vector<Occupant> list_occupants(std::span<const Resident> residents) {
+  std::vector<Occupant> occupants;
+  for (const Resident& resident : residents) {
+    for (std::size_t index = 0; const at::Tensor& tensor : resident.parameter->runtime) {
+      if (tensor.has_storage() && tensor.numel() > 0) {
+        occupants.push_back({resident, index, Occupancy(tensor)});
+      }
+      ++index;
+    }
+  }
+  std::ranges::stable_sort(occupants, [](const Occupant& one, const Occupant& other) {
+    return one.occupancy.comes_before(other.occupancy);
+  });
+  return occupants;
+}
+
+}  // namespace
+
+Ties find_ties(std::span<const Resident> residents) {
+  Ties ties;
+  const std::vector<Occupant> occupants = list_occupants(residents);
+  std::vector<const Occupant*> open;  // those that may reach the next
+  for (const Occupant& next : occupants) {
+    std::erase_if(open, [&](const Occupant* it) { return !it->occupancy.reaches(next.occupancy); });
+    bool is_stood_for = false;
+    for (const Occupant* earlier : open) {
+      // A layout may derive one of its runtime tensors as a view of another.
+      const bool is_layouts_affair = &earlier->parameter() == &next.parameter() && !next.is_plain();
+      if (is_layouts_affair || !earlier->occupancy.overlaps(next.occupancy)) {
+        continue;
+      }
+      if (tie_together(*earlier, next, ties)) {
+        is_stood_for |= !earlier->resident.is_frozen;
+      } else if (!is_frozen_alias(*earlier, next)) {
+        throw UsageError(text(earlier->name(), " and ", next.name(),
+                              " overlap in memory, so writing one would damage the other; give "
+                              "each its own memory, as an engine that offloads nothing does"));
+      }
+    }
+    if (!is_stood_for) {
+      open.push_back(&next);
+    }
+  }
+  return ties;
+}
+
+}  // namespace weightcast::receiver

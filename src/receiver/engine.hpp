@@ -1,0 +1,59 @@
+// Stops and restarts generation on this rank, through the gate and through the engine's own hooks.
+#pragma once
+
+#include <functional>
+#include <memory>
+#include <string>
+
+#include "device/wait.hpp"
+#include "receiver/gate_state.hpp"
+#include "weightcast/broadcaster.hpp"
+
+namespace weightcast::receiver {
+
+/// An update calls these in order, or ends early with `back_out`. A sleep holds, pauses and backs
+/// out.
+class Engine {
+ public:
+  /// `rank` outlives it, and changes when the trainer restarts.
+  Engine(const Rollout& rollout, const int& rank, std::shared_ptr<device::Device> device);
+  Engine(const Engine&) = delete;
+  Engine& operator=(const Engine&) = delete;
+  ~Engine() { close(); }
+
+  void check_ready() const;
+  /// Returns how many steps have begun.
+  [[nodiscard]] std::uint64_t hold() { return gate_->hold(); }
+  void pause(std::uint64_t steps, const Wait& wait);
+  /// The weights are no longer whole, so only `resume` can open the gate again.
+  void shut() { gate_->set_version(std::nullopt); }
+  /// Not while asleep: they went when it fell asleep, and their memory may be unmapped.
+  void drop_caches() const;
+  void resume(Version version);
+
+  /// Goes back to generating, unless the gate is shut or the engine is asleep.
+  void back_out();
+  /// These two take effect with the next `back_out` or `resume`.
+  void set_asleep(bool asleep) { asleep_ = asleep; }
+  void lose_weights();
+  void close() { gate_->close("the weights are not whole, and no update can come to mend them"); }
+  /// Stops it for good, and waits for no step: the rest of its engine may be dead.
+  void retire(std::string reason);
+
+  [[nodiscard]] Gate gate() const { return Gate(gate_); }
+
+ private:
+  void run_pause_hook();
+
+  std::function<void()> target_ready_;
+  std::function<void()> pause_;
+  std::function<void()> invalidate_caches_;
+  std::function<void(Version)> resume_;
+  const int& rank_;
+  std::shared_ptr<Gate::State> gate_;
+  bool paused_ = false;  // the resume hook is owed
+  bool asleep_ = false;
+  bool weights_lost_ = false;
+};
+
+}  // namespace weightcast::receiver

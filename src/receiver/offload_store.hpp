@@ -1,0 +1,39 @@
+#pragma once
+
+#include <cstdio>
+#include <memory>
+#include <optional>
+
+#include "device/device.hpp"
+#include "receiver/host_pages.hpp"
+
+namespace weightcast::receiver {
+
+/// The contents of tensors whose memory is about to be released. Those of a GPU wait in host
+/// memory, and those of the host in a nameless file under `TMPDIR`.
+class OffloadStore {
+ public:
+  /// Of host tensors, only what lies in `pages` is kept.
+  OffloadStore(const Tensors& tensors, const Ranges& pages, device::Device& device,
+               std::optional<int> gpu, const device::Await& await);
+
+  void put_back(const device::Await& await);
+
+ private:
+  struct Close {
+    void operator()(std::FILE* file) const { std::fclose(file); }
+  };
+
+  void write_file();
+  /// Binds the GPU tensors where they are now, and gives their size when packed.
+  std::int64_t bind(device::CopyTable& table) const;
+
+  Ranges host_bytes_;
+  std::unique_ptr<std::FILE, Close> file_;
+  Tensors gpu_tensors_;
+  std::optional<int> gpu_;
+  device::Device& device_;
+  std::unique_ptr<device::Slot> slot_;
+};
+
+}  // namespace weightcast::receiver

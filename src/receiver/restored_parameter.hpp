@@ -1,0 +1,37 @@
+// The only caller of layouts.
+#pragma once
+
+#include <optional>
+#include <vector>
+
+#include "binding/binding.hpp"
+#include "weightcast/layout.hpp"
+
+namespace weightcast::receiver {
+
+/// Throws UsageError for a tensor whose elements share memory.
+void check_writable(const std::string& name, const at::Tensor& tensor);
+
+/// A parameter in canonical form, from restore until post-process. Whatever its layout throws, or
+/// does against its contract, is a HookError.
+class RestoredParameter {
+ public:
+  /// Restores `parameter`, which must outlive this.
+  RestoredParameter(const Parameter& parameter, Overwrite overwrite, int rank,
+                    std::optional<int> gpu);
+
+  [[nodiscard]] const Binding& binding(std::size_t canonical) const { return bindings_[canonical]; }
+  void copy_from(const RestoredParameter& other) const;
+
+  /// Zeroes the padding, and makes the runtime tensors.
+  void post_process() const;
+
+ private:
+  const Parameter* parameter_;
+  int rank_;
+  std::vector<const void*> runtime_addresses_;
+  Tensors canonical_;
+  std::vector<Binding> bindings_;
+};
+
+}  // namespace weightcast::receiver

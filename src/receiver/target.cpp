@@ -1,0 +1,429 @@
+#include "receiver/target.hpp"
+
+#include <algorithm>
+#include <utility>
+
+#include "base/text.hpp"
+#include "layout/quantiser.hpp"
+#include "layout/views.hpp"
+#include "plan/boxes.hpp"
+#include "plan/verify_plan.hpp"
+#include "receiver/aliases.hpp"
+
+namespace weightcast::receiver {
+namespace {
+
+void check_parameter(const Parameter& parameter) {
+  if (!parameter.layout) {
+    throw UsageError(text(parameter.name, " has no layout; use plain_layout()"));
+  }
+  for (const LocalTensor& tensor : parameter.canonical) {
+    plan::check_tiling(tensor);
+    for (const Part& part : tensor.parts) {
+      check_cast(part.tensor, tensor.spec.dtype);
+    }
+  }
+  const std::vector<TensorSpec> specs = parameter.layout->runtime_specs(parameter.canonical);
+  if (specs.size() != parameter.runtime.size()) {
+    throw UsageError(text(parameter.name, " has ", parameter.runtime.size(),
+                          " runtime tensors, but its layout's runtime_specs() lists ",
+                          specs.size()));
+  }
+  for (std::size_t i = 0; i < specs.size(); ++i) {
+    check_spec(specs[i], parameter.runtime[i]);
+  }
+}
+
+void check_stageable(const Parameter& parameter) {
+  if (parameter.runtime.empty() || !parameter.layout->stageable()) {
+    throw UsageError(text(parameter.name, " cannot be staged, because ",
+                          parameter.runtime.empty()
+                              ? "it has no runtime tensors"
+                              : "its layout writes more than its runtime tensors",
+                          "; update in place, or give it another layout"));
+  }
+}
+
+/// Whether `check()` can neither read the canonical tensors back nor run the layout on a twin.
+bool is_opaque(const Layout& layout) {
+  return (!layout.invertible() && !layout.in_place()) || !layout.stageable();
+}
+
+bool is_lossy(const Parameter& parameter) {
+  const auto is_cast = [](const LocalTensor& tensor) {
+    return std::ranges::any_of(
+        tensor.parts, [&](const Part& part) { return part.tensor.dtype != tensor.spec.dtype; });
+  };
+  return is_opaque(*parameter.layout) || std::ranges::any_of(parameter.canonical, is_cast);
+}
+
+bool is_patchable(const Parameter& parameter) {
+  return parameter.layout->invertible() && !is_lossy(parameter);
+}
+
+std::int64_t open_bytes_of(const Parameter& parameter) {
+  return parameter.layout->in_place() ? 0 : canonical_bytes(parameter);
+}
+
+/// A copy into the values or the scales that a part becomes.
+BoundCopy bind_coded(const RestoredParameter& restored, const Part& part, plan::Copy copy,
+                     plan::Coding coding) {
+  const plan::Block step = coding.step();
+  copy.box = {in_blocks(copy.box.offset, step), in_blocks(copy.box.extent, step)};
+  return restored.binding(static_cast<std::size_t>(coding.output))
+      .bind({{"", coding.dtype(), {}}, {}, in_blocks(part.at, step)}, copy);
+}
+
+}  // namespace
+
+std::int64_t canonical_bytes(const Parameter& parameter) {
+  std::int64_t bytes = 0;
+  for (const LocalTensor& tensor : parameter.canonical) {
+    bytes += tensor.spec.bytes();
+  }
+  return bytes;
+}
+
+void describe(const Parameter& parameter, const NameSet& frozen, plan::Manifest& manifest) {
+  const auto index = static_cast<plan::Index>(manifest.parameters.size());
+  for (const LocalTensor& tensor : parameter.canonical) {
+    for (const Part& part : tensor.parts) {
+      const DType held = tensor.spec.dtype;
+      manifest.entries.push_back({part.tensor, part.box, index, frozen.contains(part.tensor.name),
+                                  held == part.tensor.dtype ? std::nullopt : std::optional(held)});
+    }
+  }
+  const std::optional<plan::Encoding> encoding = layouts::encoding_of(parameter);
+  manifest.parameters.push_back({parameter.name, open_bytes_of(parameter),
+                                 parameter.layout->invertible(), is_patchable(parameter), encoding,
+                                 encoding ? open_bytes_of(layouts::prequantised(parameter)) : 0});
+}
+
+bool Target::Held::is_bare() const {
+  return parameter.layout == plain_layout() &&
+         std::ranges::all_of(parameter.canonical, [](auto& it) { return it.padding.empty(); });
+}
+
+Target::Target(const Rollout& rollout, const int& rank, std::optional<int> gpu, Mode mode)
+    : frozen_(rollout.frozen),
+      has_narrow_floats_(has_narrow_floats(rollout.parameters)),
+      rank_(rank),
+      gpu_(gpu),
+      mode_(mode) {
+  held_.reserve(rollout.parameters.size());  // entries point into it
+  for (const Parameter& parameter : rollout.parameters) {
+    check_parameter(parameter);
+    const auto index = static_cast<plan::Index>(held_.size());
+    Held& held = held_.emplace_back(Held{.parameter = parameter,
+                                         .first_entry = static_cast<plan::Index>(entries_.size()),
+                                         .lossy = is_lossy(parameter)});
+    for (plan::Index canonical = 0; canonical < parameter.canonical.size(); ++canonical) {
+      for (Part& part : held.parameter.canonical[canonical].parts) {
+        entries_.push_back({index, canonical, &part, part.tensor.dtype});
+        ++held.entries;
+        held.frozen_entries += frozen_.contains(part.tensor.name) ? 1 : 0;
+      }
+    }
+    held.valid = held.wholly_frozen() || rollout.initial_version.has_value();
+    if (mode == Mode::staged && !held.wholly_frozen()) {
+      check_stageable(parameter);
+    }
+  }
+  ties_ = present_ties();
+  addresses_ = addresses();
+  if (rollout.initial_version) {
+    bases_.push_back(*rollout.initial_version);
+  }
+}
+
+void Target::avoid_rounding(const Rounded& rounded) {
+  for (Held& held : held_) {
+    const bool may_widen = has_narrow_floats_ && !layouts::encoding_of(held.parameter);
+    for (Entry& entry : entries_of(held)) {
+      const auto declared = rounded.find(entry.part->tensor.name);
+      const bool is_wide = held.parameter.canonical[entry.canonical].spec.dtype == DType::float32;
+      const bool widens = may_widen && is_wide && declared != rounded.end();
+      entry.unrounded_from = widens ? std::optional(declared->second) : std::nullopt;
+      entry.part->tensor.dtype = widens ? DType::float32 : entry.given;
+    }
+    held.lossy = is_lossy(held.parameter);
+  }
+}
+
+plan::Manifest Target::manifest() const {
+  plan::Manifest manifest;
+  for (const Held& held : held_) {
+    describe(held.parameter, frozen_, manifest);
+  }
+  for (std::size_t index = 0; index < entries_.size(); ++index) {
+    if (const std::optional<DType> declared = entries_[index].unrounded_from) {
+      manifest.entries[index].tensor.dtype = *declared;
+      manifest.entries[index].unrounded = true;
+    }
+  }
+  manifest.ties = ties_;
+  return manifest;
+}
+
+void Target::check(const std::vector<plan::Write>& writes) const {
+  if (addresses() != addresses_ && !std::ranges::is_permutation(present_ties(), ties_)) {
+    throw PlanError(text("the parameters of rank ", rank_, " have been tied or untied since its ",
+                         "Broadcaster was made; make new Broadcasters"));
+  }
+  std::vector<std::string> left_invalid;
+  for (std::size_t index = 0; index < held_.size(); ++index) {
+    const Parameter& parameter = held_[index].parameter;
+    if (held_[index].half_made && held_[index].frozen_entries > 0) {
+      throw PlanError(text("the layout of ", parameter.name, " on rank ", rank_,
+                           " failed part-way, ",
+                           "and no update can mend its frozen parts; load that engine again"));
+    }
+    if (!held_[index].valid && writes[index] < plan::Write::all_but_frozen) {
+      left_invalid.push_back(parameter.name);
+    }
+    if (writes[index] != plan::Write::none) {
+      for (const at::Tensor& tensor : parameter.runtime) {
+        check_reachable(parameter.name, tensor, gpu_);
+        check_writable(parameter.name, tensor);
+      }
+    }
+  }
+  if (!left_invalid.empty()) {
+    throw PlanError(text("rank ", rank_, " has parameters that were never loaded, were dropped or ",
+                         "are half written, and this would leave them so: ", abridged(left_invalid),
+                         ". Send a full update."));
+  }
+}
+
+bool Target::is_whole() const { return std::ranges::all_of(held_, &Held::valid); }
+
+std::vector<Version> Target::bases(const std::vector<plan::Write>& writes) const {
+  for (std::size_t index = 0; index < held_.size(); ++index) {
+    const bool trains = held_[index].frozen_entries < held_[index].entries;
+    if (trains && writes[index] < plan::Write::all_but_frozen) {
+      return bases_;
+    }
+  }
+  return {};
+}
+
+void Target::keep_bases(std::vector<plan::Write>& writes) const {
+  for (std::size_t index = 0; index < held_.size(); ++index) {
+    if (is_patchable(held_[index].parameter)) {
+      writes[index] = std::min(writes[index], plan::Write::all_but_frozen);
+    }
+  }
+}
+
+void Target::invalidate(const std::vector<plan::Write>& writes, Version version) {
+  if (std::ranges::count(bases_, version) == 0) {
+    bases_.push_back(version);
+  }
+  for (std::size_t index = 0; index < held_.size(); ++index) {
+    held_[index].valid &= writes[index] == plan::Write::none;
+  }
+}
+
+bool Target::drop() {
+  bool any = false;
+  for (Held& held : held_) {
+    if (held.frozen_entries == 0) {
+      held.valid = false;
+      any = true;
+    }
+  }
+  return any;
+}
+
+void Target::commit(Version version) {
+  bases_ = {version};
+  for (Held& held : held_) {
+    held.valid = true;
+    if (held.coming_digest) {
+      held.runtime_digest = held.coming_digest;
+    }
+    for (Entry& entry : entries_of(held)) {
+      if (entry.arriving) {
+        entry.arrived = entry.arriving;
+      }
+    }
+    forget_uncommitted(held);
+  }
+}
+
+void Target::stage(const std::vector<plan::Write>& writes) {
+  if (mode_ != Mode::staged) {
+    return;
+  }
+  abandon();
+  Tensors originals;
+  for (std::size_t index = 0; index < held_.size(); ++index) {
+    Held& held = held_[index];
+    forget_uncommitted(held);
+    held.shadow.reset();
+    if (writes[index] != plan::Write::none) {
+      const Tensors& runtime = held.parameter.runtime;
+      originals.insert(originals.end(), runtime.begin(), runtime.end());
+    }
+  }
+
+  const Tensors shadows = shadows_.of(originals);
+  auto next = shadows.begin();
+  for (std::size_t index = 0; index < held_.size(); ++index) {
+    Held& held = held_[index];
+    if (writes[index] == plan::Write::none) {
+      continue;
+    }
+    for (at::Tensor& tensor : held.shadow.emplace(held.parameter).runtime) {
+      tensor = *next++;
+    }
+    // Whatever the update may not write must come back as it was.
+    if (writes[index] != plan::Write::whole || !held.is_bare()) {
+      copy_each(held.written().runtime, held.parameter.runtime);
+    }
+  }
+}
+
+void Target::install(const std::vector<plan::Write>& writes) {
+  for (std::size_t index = 0; index < held_.size(); ++index) {
+    if (mode_ == Mode::staged && writes[index] != plan::Write::none) {
+      copy_each(held_[index].parameter.runtime, held_[index].shadow.value().runtime);
+    }
+  }
+}
+
+void Target::free_shadows() {
+  for (Held& held : held_) {
+    if (held.shadow) {
+      held.close();
+      held.shadow.reset();
+    }
+  }
+  shadows_.free();
+}
+
+void Target::restore(plan::Index parameter, plan::Write write, bool encoded) {
+  Held& held = held_[parameter];
+  forget_uncommitted(held);
+  const Parameter& written = mode_ == Mode::staged ? held.shadow.value() : held.parameter;
+  held.restored.emplace(
+      encoded ? held.prequantised.emplace(layouts::prequantised(written)) : written,
+      write == plan::Write::whole ? Overwrite::whole : Overwrite::part, rank_, gpu_);
+}
+
+std::vector<BoundCopy> Target::bind(const plan::BucketOp& op) const {
+  std::vector<BoundCopy> copies;
+  copies.reserve(op.unpacks.size());
+  for (const plan::Copy& copy : op.unpacks) {
+    const Entry& entry = entries_[copy.entry];
+    const RestoredParameter& restored = held_[entry.parameter].restored.value();
+    copies.push_back(copy.coding ? bind_coded(restored, *entry.part, copy, *copy.coding)
+                                 : restored.binding(entry.canonical).bind(*entry.part, copy));
+  }
+  return copies;
+}
+
+void Target::unpack(const plan::BucketOp& op, device::Slot& slot, const device::Await& await,
+                    DigestSums& sums, std::uint64_t* checksum) {
+  const std::vector<BoundCopy> copies = bind(op);
+  note_cuts(op);
+  // A GPU must read the bucket before the slot counts as idle.
+  bool host_is_counted = false;
+  for (std::size_t i = 0; i < copies.size(); ++i) {
+    bool is_first = true;
+    count_arrival(op, i, checksum, [&](std::uint64_t key, std::uint64_t& sum) {
+      if (copies[i].memory == device::Memory::host) {
+        host_is_counted = true;
+      } else if (std::exchange(is_first, false)) {
+        sums.add({as_packed(copies[i].copy, slot.data()), device::Memory::gpu}, key, sum);
+      } else {
+        sums.add_again(key, sum);
+      }
+    });
+  }
+  sums.launch();
+
+  device::CopyTable table = table_of(copies);
+  std::vector<std::uint64_t> digests(host_is_counted ? table.host.size() : 0);
+  table.host_digests = digests;
+  slot.unpack(table, await);
+  for (std::size_t i = 0, on_host = 0; on_host < digests.size(); ++i) {
+    if (copies[i].memory == device::Memory::host) {
+      const std::uint64_t digest = digests[on_host++];
+      count_arrival(op, i, checksum,
+                    [&](std::uint64_t key, std::uint64_t& sum) { sum += key * digest; });
+    }
+  }
+}
+
+void Target::note_cuts(const plan::BucketOp& op) {
+  for (const plan::Copy& copy : op.unpacks) {
+    if (Entry& entry = entries_[copy.entry]; held_[entry.parameter].lossy) {
+      Arrival& arrival = entry.arriving ? *entry.arriving : entry.arriving.emplace(Arrival{});
+      arrival.cut += copy.first == 0 ? key_of(copy) : 0;
+    }
+  }
+}
+
+// NOLINTNEXTLINE(readability-non-const-parameter): `count` adds to the checksum
+void Target::count_arrival(const plan::BucketOp& op, std::size_t index, std::uint64_t* checksum,
+                           const Count& count) {
+  const plan::Copy& copy = op.unpacks[index];
+  Entry& entry = entries_[copy.entry];
+  if (held_[entry.parameter].lossy) {
+    count(key_of(copy), entry.arriving.value().digest);
+  }
+  if (checksum != nullptr && !repeats_chunk(op, index)) {
+    count(key_of(op, copy), *checksum);
+  }
+}
+
+void Target::post_process(plan::Index parameter, DigestSums& sums) {
+  Held& held = held_[parameter];
+  held.half_made = !held.shadow;
+  held.restored.value().post_process();
+  held.half_made = false;
+  held.close();
+  if (held.lossy) {
+    sums.add_tensors(held.parameter.name, held.written().runtime, gpu_,
+                     held.coming_digest.emplace(0));
+  }
+}
+
+void Target::abandon() {
+  for (Held& held : held_) {
+    held.close();
+  }
+}
+
+std::span<Target::Entry> Target::entries_of(const Held& held) {
+  return std::span(entries_).subspan(held.first_entry, held.entries);
+}
+
+std::vector<const void*> Target::addresses() const {
+  std::vector<const void*> addresses;
+  for (const Held& held : held_) {
+    for (const at::Tensor& tensor : held.parameter.runtime) {
+      addresses.push_back(tensor.has_storage() ? tensor.storage().data() : nullptr);
+    }
+  }
+  return addresses;
+}
+
+std::vector<plan::Manifest::Tie> Target::present_ties() const {
+  std::vector<Resident> residents;
+  residents.reserve(held_.size());
+  for (const Held& held : held_) {
+    residents.push_back({&held.parameter, held.wholly_frozen()});
+  }
+  return find_ties(residents);
+}
+
+void Target::forget_uncommitted(Held& held) {
+  held.coming_digest.reset();
+  for (Entry& entry : entries_of(held)) {
+    entry.arriving.reset();
+  }
+}
+
+}  // namespace weightcast::receiver

@@ -1,0 +1,134 @@
+// The engine's end of the pipeline: its parameters, and which of them are valid.
+#pragma once
+
+#include <cstdint>
+#include <functional>
+#include <optional>
+#include <span>
+#include <vector>
+
+#include "base/name_set.hpp"
+#include "binding/digest_sums.hpp"
+#include "receiver/restored_parameter.hpp"
+#include "receiver/shadow_buffers.hpp"
+#include "receiver/unrounded.hpp"
+#include "weightcast/broadcaster.hpp"
+
+namespace weightcast::receiver {
+
+[[nodiscard]] std::int64_t canonical_bytes(const Parameter& parameter);
+
+/// Adds a parameter and its parts to a manifest. Its runtime tensors are not looked at.
+void describe(const Parameter& parameter, const NameSet& frozen, plan::Manifest& manifest);
+
+class Target {
+ public:
+  /// What came for one part of a lossy parameter.
+  struct Arrival {
+    std::uint64_t digest = 0;  ///< as in `plan::RankDigests`
+    /// The sum of its pieces' keys. Other engines decide how it is cut, and so its digest.
+    std::uint64_t cut = 0;
+  };
+  /// One part of a parameter. They are numbered as in the manifest.
+  struct Entry {
+    plan::Index parameter;
+    plan::Index canonical;
+    Part* part;   ///< with the dtype in which it arrives
+    DType given;  ///< the part's dtype as the program gave it
+    std::optional<DType> unrounded_from = std::nullopt;  ///< what the trainer declares instead
+    std::optional<Arrival> arrived = std::nullopt;
+    std::optional<Arrival> arriving = std::nullopt;  ///< the same, until the commit
+  };
+  struct Held {
+    Parameter parameter;
+    plan::Index first_entry = 0;
+    plan::Index entries = 0;
+    plan::Index frozen_entries = 0;
+    bool lossy = false;  ///< a cast or its layout hides the bytes that arrived
+    bool valid = false;
+    bool half_made = false;  ///< its layout stopped part-way, so frozen parts are in doubt too
+    std::optional<std::uint64_t> runtime_digest = std::nullopt;  ///< if lossy and ever written
+    std::optional<std::uint64_t> coming_digest = std::nullopt;   ///< the same, until the commit
+    std::optional<Parameter> shadow = std::nullopt;              ///< if it is staged
+    std::optional<Parameter> prequantised = std::nullopt;        ///< if it is opened in that form
+    std::optional<RestoredParameter> restored = std::nullopt;
+
+    void close() {
+      restored.reset();
+      prequantised.reset();
+    }
+    /// Whether its runtime tensors hold nothing but its parts.
+    [[nodiscard]] bool is_bare() const;
+    [[nodiscard]] const Parameter& written() const { return shadow ? *shadow : parameter; }
+    [[nodiscard]] bool wholly_frozen() const { return entries > 0 && frozen_entries == entries; }
+  };
+
+  /// Throws UsageError for a parameter that contradicts itself, or that the mode cannot take.
+  /// `rank` outlives it, and changes when the trainer restarts.
+  Target(const Rollout& rollout, const int& rank, std::optional<int> gpu, Mode mode);
+
+  /// Runs whenever the rank meets a trainer. What that one would round, and this rank keeps wider
+  /// than its other weights, arrives as float32 from now on.
+  void avoid_rounding(const Rounded& rounded);
+
+  [[nodiscard]] plan::Manifest manifest() const;
+  [[nodiscard]] const std::vector<Held>& held() const { return held_; }
+  [[nodiscard]] const std::vector<Entry>& entries() const { return entries_; }
+
+  /// Throws, with nothing touched, unless these writes can be made and leave every parameter valid.
+  void check(const std::vector<plan::Write>& writes) const;
+  [[nodiscard]] bool is_whole() const;
+  /// The versions of which it holds what these writes leave, or none if they leave nothing.
+  [[nodiscard]] std::vector<Version> bases(const std::vector<plan::Write>& writes) const;
+  /// Has the parameters that a delta may patch restored with their present values.
+  void keep_bases(std::vector<plan::Write>& writes) const;
+  /// From now until `commit`, what is written counts as invalid.
+  void invalidate(const std::vector<plan::Write>& writes, Version version);
+  /// Invalidates each parameter that has no frozen part, and says whether there was any.
+  bool drop();
+  void commit(Version version);
+
+  // Staged mode writes a twin of each parameter. In place, these three do nothing.
+  /// Readies the twins for these writes, while the engine generates. It writes no runtime tensor.
+  void stage(const std::vector<plan::Write>& writes);
+  /// Copies what was written over the runtime tensors. GPU work is left on the current stream.
+  void install(const std::vector<plan::Write>& writes);
+  void free_shadows();
+
+  // A parameter goes through these in order. They throw HookError if its layout does.
+  void restore(plan::Index parameter, plan::Write write, bool encoded);
+  /// `checksum`, unless it is null, gains the digest of each chunk times its `key_of` in the visit.
+  void unpack(const plan::BucketOp& op, device::Slot& slot, const device::Await& await,
+              DigestSums& sums, std::uint64_t* checksum);
+  /// Where the visit's chunks go, for a patch.
+  [[nodiscard]] std::vector<BoundCopy> bind(const plan::BucketOp& op) const;
+  void post_process(plan::Index parameter, DigestSums& sums);
+  /// Frees the parameters that a failure left open.
+  void abandon();
+
+ private:
+  [[nodiscard]] std::span<Entry> entries_of(const Held& held);
+  [[nodiscard]] std::vector<const void*> addresses() const;
+  [[nodiscard]] std::vector<plan::Manifest::Tie> present_ties() const;
+  void forget_uncommitted(Held& held);
+  void note_cuts(const plan::BucketOp& op);
+  /// Calls `count` for each sum that the digest of one of the visit's unpacks belongs in.
+  using Count = std::function<void(std::uint64_t key, std::uint64_t& sum)>;
+  void count_arrival(const plan::BucketOp& op, std::size_t index, std::uint64_t* checksum,
+                     const Count& count);
+
+  std::vector<Held> held_;
+  std::vector<Entry> entries_;
+  NameSet frozen_;
+  bool has_narrow_floats_;
+  std::vector<plan::Manifest::Tie> ties_;
+  std::vector<const void*> addresses_;  // of the runtime tensors, when the ties were found
+  // The last commit, and the updates that have failed since. Those left the valid parameters alone.
+  std::vector<Version> bases_;
+  const int& rank_;
+  std::optional<int> gpu_;
+  Mode mode_;
+  ShadowBuffers shadows_;
+};
+
+}  // namespace weightcast::receiver

@@ -1,0 +1,11 @@
+weightcast_add_room(runtime
+  SOURCES background.cpp broadcaster.cpp call.cpp epoch_state.cpp forecast.cpp job.cpp pending.cpp
+          progress_thread.cpp setup.cpp update.cpp verifier.cpp
+          meeting/admission.cpp meeting/assembly.cpp meeting/directory.cpp meeting/meeting.cpp
+          pipeline/deltas.cpp pipeline/local_peers.cpp pipeline/patch.cpp pipeline/pipeline.cpp
+          pipeline/readiness.cpp pipeline/transfer.cpp pipeline/waves.cpp pipeline/wire.cpp
+          reports/report.cpp reports/trace.cpp
+  OPTIMISE -O2
+  ROOMS model commit transport world receiver
+  USES torch nlohmann_json::nlohmann_json xxhash::xxhash)
+target_compile_definitions(weightcast_runtime PRIVATE WEIGHTCAST_VERSION="${PROJECT_VERSION}")

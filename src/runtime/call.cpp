@@ -1,0 +1,176 @@
+#include "runtime/call.hpp"
+
+#include <utility>
+
+#include "base/text.hpp"
+#include "binding/user_code.hpp"
+#include "runtime/pipeline/waves.hpp"
+
+namespace weightcast::runtime {
+
+using commit::Request;
+
+Call::Call(Job& job, Request request, std::function<void()> errand)
+    : job_(job), request_(std::move(request)), errand_(std::move(errand)) {
+  request_.traced = job.trace.has_value();
+}
+
+void Call::take_head_start(std::function<void()> free_source) {
+  free_source_ = std::move(free_source);
+  overlaps_trainer_ = true;
+  await_source();
+  try {
+    if (!failure_) {
+      begin_source();
+      begin_snapshot();
+    }
+  } catch (const std::exception&) {
+    failure_ = std::current_exception();
+  }
+}
+
+void Call::become_update() { request_.kind = Request::Kind::update; }
+
+void Call::prepare(const Request& announced, ProgressThread& progress) {
+  await_source();
+  if (failure_) {
+    std::rethrow_exception(failure_);
+  }
+  check_agreement(announced);
+  if (request_.kind == Request::Kind::errand) {
+    run_user_code(job_.rank, errand_, "the work of together()");
+    return;
+  }
+  begin_source();
+  // The stream may still be writing host tensors, or hold collectives that ours must follow.
+  for_events(progress.waiter())(*source_written_);
+}
+
+sender::Snapshot& Call::take_snapshot(const plan::RankSchedule& schedule,
+                                      ProgressThread& progress) {
+  if (snapshot_) {
+    // An update that starts over must not cut this short, since the head start cannot be repeated.
+    snapshot_->settle(await_own_gpu());
+    if (snapshot_->is_of(schedule.probes)) {
+      return *snapshot_;
+    }
+  }
+  if (has_read_ahead_) {
+    forget_source();  // it kept the items that another plan sends
+    begin_source();
+  }
+  auto fresh =
+      std::make_unique<sender::Snapshot>(schedule.probes, *job_.scanner, *job_.source, job_.rank);
+  if (!job_.source->streams()) {
+    const device::Await await = for_events(progress.waiter());
+    fresh->launch(sender::Source::kAll, progress_of(progress));
+    fresh->settle(await);
+    if (snapshot_ && overlaps_trainer_) {
+      // The plan has changed, and the new snapshot must be of the weights that the call was given.
+      snapshot_->confirm_unchanged(/*only_quantised=*/false, await, progress_of(progress));
+    }
+  }
+  snapshot_ = std::move(fresh);
+  return *snapshot_;
+}
+
+void Call::read_ahead(const plan::RankSchedule& schedule, ProgressThread& progress) {
+  if (job_.source->streams() && !std::exchange(has_read_ahead_, true)) {
+    read_wave(job_, schedule, 1, *snapshot_, progress);
+  }
+}
+
+void Call::confirm(std::uint64_t packed, ProgressThread& progress) {
+  const device::Await await = for_events(progress.waiter());
+  snapshot_->confirm_packed(packed, await, progress_of(progress));
+  if (overlaps_trainer_) {
+    snapshot_->confirm_unchanged(/*only_quantised=*/true, await, progress_of(progress));
+  }
+}
+
+void Call::wind_up(const commit::Outcome& outcome) {
+  const bool is_validated = request_.kind == Request::Kind::validation && !outcome.fault;
+  if (is_validated || (outcome.starts_over && !job_.source->streams())) {
+    return;
+  }
+  if (others_read_on(outcome)) {
+    job_.source->drain();
+  }
+  forget_source();
+}
+
+void Call::forget_source() {
+  if (std::exchange(has_begun_, false)) {
+    job_.source->forget();
+  }
+  has_read_ahead_ = false;
+  source_written_.reset();
+  snapshot_.reset();
+}
+
+/// The hook may be a collective of the trainer's, so it runs whatever else is wrong, and once.
+void Call::await_source() {
+  try {
+    if (request_.names_version() && !std::exchange(has_awaited_, true)) {
+      job_.source->await(request_.version);
+    }
+  } catch (const HookError&) {
+    failure_ = std::current_exception();
+  }
+}
+
+void Call::begin_source() {
+  if (!source_written_) {
+    has_begun_ = true;
+    job_.source->begin();
+    source_written_ = job_.device->record();
+  }
+}
+
+/// A GPU reads its shards in the order of the trainer's stream, so only host shards keep it
+/// waiting.
+void Call::begin_snapshot() {
+  const sender::Probes probes = job_.epoch->schedule(request_.subset).probes;
+  bool has_host_shards = false;
+  for (const plan::Probe& probe : *probes) {
+    job_.source->find({&probe.copy, 1});
+    has_host_shards |= job_.source->device(probe.copy.entry).is_cpu();
+  }
+  if (has_host_shards) {
+    await_own_gpu()(*source_written_);
+  }
+  snapshot_ = std::make_unique<sender::Snapshot>(probes, *job_.scanner, *job_.source, job_.rank);
+  snapshot_->launch(sender::Source::kAll, [] {});
+}
+
+device::Await Call::await_own_gpu() const {
+  return for_events(
+      wait_alone(job_.rank, job_.options().timeout,
+                 "for its GPU to write and scan the shards; look for a stuck kernel"));
+}
+
+void Call::check_agreement(const Request& announced) const {
+  const auto deed = [](const Request& request) -> std::string {
+    if (request.names_version()) {
+      return text(" sends version ", request.version);
+    }
+    return request.kind == Request::Kind::check ? " calls check()" : " calls together()";
+  };
+  const bool same_tensors = request_.subset == announced.subset;
+  if (deed(request_) != deed(announced) || !same_tensors) {
+    throw PlanError(text("rank ", job_.participant->rules().coordinator, deed(announced),
+                         " but rank ", job_.rank, deed(request_),
+                         same_tensors ? "" : " of other tensors",
+                         "; make the same calls on every trainer rank"));
+  }
+}
+
+/// Whether the other trainer ranks may have begun their streams, and can all finish them.
+bool Call::others_read_on(const commit::Outcome& outcome) const {
+  const bool trainer_is_lost = outcome.fault && outcome.fault->kind >= commit::Fault::Kind::lost &&
+                               job_.epoch->team.trains(outcome.fault->rank);
+  return !trainer_is_lost && (request_.kind == Request::Kind::check ||
+                              has_begun(outcome.reached, commit::Phase::read, job_.options().mode));
+}
+
+}  // namespace weightcast::runtime

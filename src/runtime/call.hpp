@@ -1,0 +1,67 @@
+// A trainer rank's call, and what becomes of its source while the update runs.
+#pragma once
+
+#include <exception>
+#include <functional>
+#include <memory>
+#include <optional>
+
+#include "runtime/job.hpp"
+#include "runtime/progress_thread.hpp"
+#include "sender/snapshot.hpp"
+
+namespace weightcast::runtime {
+
+class Call {
+ public:
+  /// `errand` is the work of `together()`. `job` must outlive this.
+  Call(Job& job, commit::Request request, std::function<void()> errand = {});
+  Call(const Call&) = delete;
+  Call& operator=(const Call&) = delete;
+  ~Call() { forget_source(); }
+
+  [[nodiscard]] const commit::Request& request() const { return request_; }
+
+  /// Runs the trainer's hooks and takes the snapshot on this thread, for an update that goes on on
+  /// another. What they throw comes out of `prepare`, from where it reaches every rank.
+  /// `free_source` runs if the shards are done with before the update ends, perhaps twice.
+  void take_head_start(std::function<void()> free_source);
+  /// A validation that has succeeded keeps its source and snapshot, for the update that it becomes.
+  void become_update();
+
+  /// Returns once the source can be read. An update that starts over calls it again.
+  void prepare(const commit::Request& announced, ProgressThread& progress);
+  /// Makes sure of a snapshot for this plan, and throws WeightsError for what it shows. That of a
+  /// stream is filled as it is read.
+  sender::Snapshot& take_snapshot(const plan::RankSchedule& schedule, ProgressThread& progress);
+  /// Reads a stream's first wave, unless a validation has. A run that has diverged shows there.
+  void read_ahead(const plan::RankSchedule& schedule, ProgressThread& progress);
+  /// After the transfer, throws WeightsError unless what was sent is what the snapshot shows.
+  void confirm(std::uint64_t packed, ProgressThread& progress);
+  void free_source() const { free_source_(); }
+  void wind_up(const commit::Outcome& outcome);
+
+ private:
+  void await_source();
+  void begin_source();
+  void begin_snapshot();
+  void forget_source();
+  [[nodiscard]] device::Await await_own_gpu() const;
+  void check_agreement(const commit::Request& announced) const;
+  [[nodiscard]] bool others_read_on(const commit::Outcome& outcome) const;
+
+  Job& job_;
+  commit::Request request_;
+  std::function<void()> errand_;
+  std::function<void()> free_source_ = [] {};
+  bool has_awaited_ = false;
+  bool has_begun_ = false;
+  bool has_read_ahead_ = false;
+  bool overlaps_trainer_ = false;  // which may then change its weights at any time
+  std::exception_ptr failure_;
+  // Both from when the source is begun until it is forgotten.
+  std::shared_ptr<device::Event> source_written_;
+  std::unique_ptr<sender::Snapshot> snapshot_;
+};
+
+}  // namespace weightcast::runtime

@@ -1,0 +1,91 @@
+// Lends buckets to the ranks on the same GPU or host, which unpack them where they lie.
+//
+// Each rank has a board in shared memory, with a desk for each neighbour. There the lender counts
+// the buckets that it has lent, and the reader those that it has returned. Both take buckets in the
+// plan's order, so counts are enough. A reader never writes to a ring, and counts carry their
+// attempt, so one that thaws after a failure can harm nothing.
+#pragma once
+
+#include <cstdint>
+#include <deque>
+#include <map>
+#include <memory>
+#include <vector>
+
+#include "commit/messages.hpp"
+#include "plan/rank_schedule.hpp"
+#include "runtime/pipeline/wire.hpp"
+
+namespace weightcast::runtime {
+
+/// What lasts for an epoch.
+class LocalPeers {
+ public:
+  LocalPeers(const plan::Sharing& sharing, int rank);
+
+  [[nodiscard]] bool any() const { return ranks_.size() > 1; }
+  /// All ranks exchange these, and then `meet`, which does nothing a second time.
+  [[nodiscard]] const Bytes& address() const { return own_board_.handle; }
+  void meet(const std::map<int, Bytes>& addresses);
+
+  /// Tells the neighbours where this rank's ring is.
+  void publish(const Ring& ring);
+  /// Says that no reader has a ring mapped any more: all have voted, or have begun another update.
+  void forget_rings() { lent_rings_.clear(); }
+
+ private:
+  friend class SlotLeases;
+  struct Notice;
+  struct Desk;
+
+  [[nodiscard]] Notice& notice_of(int lender) const;
+  [[nodiscard]] Desk& desk(int lender, int reader) const;
+
+  int rank_;
+  std::vector<int> ranks_;  // of the neighbourhood, with this one
+  device::Export own_board_;
+  std::map<int, std::shared_ptr<std::byte>> boards_;
+  std::vector<std::shared_ptr<std::byte>> lent_rings_;  // which must outlive their mappings
+};
+
+/// One rank's lending and borrowing in one transfer. Nothing waits. Borrowed rings are unmapped
+/// when it ends, so a lender can free its own between updates.
+class SlotLeases {
+ public:
+  /// `ring` is this rank's own, which it has published. It lives at least until `forget_rings`.
+  SlotLeases(LocalPeers& local_peers, const Ring& ring, commit::Attempt attempt);
+
+  /// Maps the ring that a lender has published, unless it is mapped already, for `borrow`.
+  void map_ring(int lender, device::Device& device, const device::Slot::Needs& needs);
+
+  /// The visit's bytes must be in its slot.
+  void lend(const plan::BucketOp& op);
+  /// Whether every reader is done with the last bucket that this slot held.
+  [[nodiscard]] bool is_back(plan::Index slot) const;
+
+  /// The slot with that rank's next bucket, or null if it has not been lent yet.
+  [[nodiscard]] device::Slot* borrow(int lender);
+  /// Returns the borrowed slots that are idle, and says whether there were any.
+  bool give_back();
+  [[nodiscard]] bool has_borrowed() const { return !borrowed_.empty(); }
+
+ private:
+  struct Lender {
+    std::vector<std::unique_ptr<device::Slot>> slots;
+    std::uint32_t borrowed = 0;
+    std::uint32_t returned = 0;
+  };
+
+  [[nodiscard]] std::uint64_t stamp(std::uint32_t count) const;
+  [[nodiscard]] std::uint32_t count_in(std::uint64_t stamped) const;
+
+  LocalPeers& local_peers_;
+  commit::Attempt attempt_;
+
+  std::map<int, std::uint32_t> lent_;                  // to each reader
+  std::vector<std::map<int, std::uint32_t>> awaited_;  // for each slot, from each of its readers
+  std::map<int, Lender> lenders_;
+  std::deque<std::pair<int, device::Slot*>> borrowed_;
+};
+
+}  // namespace weightcast::runtime

@@ -1,0 +1,168 @@
+#include "runtime/pipeline/pipeline.hpp"
+
+#include <algorithm>
+
+namespace weightcast::runtime {
+namespace {
+
+/// Three cursors chase one another through the itinerary. A visit is admitted when its slot is
+/// free, its rounds are posted, and it is delivered when the first of them has completed. A
+/// borrowed one needs no slot, and is delivered once it has been lent.
+class Pipeline {
+ public:
+  Pipeline(const plan::RankSchedule& schedule, std::span<const std::int64_t> lengths, Ring& ring,
+           SlotLeases& leases, ProgressThread& progress, const BucketWork& work)
+      : ops_(schedule.ops),
+        rounds_(schedule.rounds),
+        lengths_(lengths),
+        ring_(ring),
+        leases_(leases),
+        progress_(progress),
+        work_(work) {}
+
+  commit::RankStats run() {
+    Backoff backoff;
+    while (delivered_ < ops_.size() || posted_ < rounds_.size() || leases_.has_borrowed() ||
+           !progress_.wire_is_idle()) {
+      progress_.check();
+      count_completed();
+      // Other ranks wait for the first three, so they come before this rank's own weights.
+      awaits_neighbour_ = false;
+      if (leases_.give_back() || post_round() || admit_visit() || deliver_visit()) {
+        backoff.reset();
+      } else {
+        progress_.pause(backoff, carried_, awaits_neighbour_);
+      }
+    }
+    progress_.note_progress();
+    return tally_;
+  }
+
+ private:
+  device::Slot& slot_of(const plan::BucketOp& op) { return *ring_.slots[op.slot]; }
+
+  /// A round without hops never reaches the courier, whose polling would take a core from a copy.
+  void count_completed() {
+    const std::size_t carried = progress_.completed_rounds();
+    while (completed_ < posted_ && (rounds_[completed_].hops.empty() || carried_ < carried)) {
+      carried_ += rounds_[completed_++].hops.empty() ? 0 : 1;
+    }
+  }
+
+  /// Says whether the next visit's wave has begun.
+  bool enter_wave() {
+    const plan::BucketOp& op = ops_[admitted_];
+    if (!work_.begin_wave || op.wave == wave_) {
+      return true;
+    }
+    if (delivered_ < admitted_ || leases_.has_borrowed() || posted_ < op.first_round ||
+        !progress_.wire_is_idle()) {
+      return false;
+    }
+    wave_ = op.wave;
+    work_.begin_wave(wave_);
+    return true;
+  }
+
+  bool slot_is_free(const plan::BucketOp& op) {
+    if (op.follows && (*op.follows >= delivered_ || ops_[*op.follows].last_round >= completed_)) {
+      return false;
+    }
+    if (!leases_.is_back(op.slot)) {
+      awaits_neighbour_ = true;
+      return false;
+    }
+    return slot_of(op).idle();
+  }
+
+  bool admit_visit() {
+    if (admitted_ == ops_.size() || !enter_wave()) {
+      return false;
+    }
+    const plan::BucketOp& op = ops_[admitted_];
+    if (!op.lender && !slot_is_free(op)) {
+      return false;
+    }
+    if (!op.packs.empty()) {
+      progress_.note_progress();
+      work_.pack(op, slot_of(op));
+    }
+    ++admitted_;
+    return true;
+  }
+
+  bool post_round() {
+    if (posted_ == rounds_.size() || admitted_ < rounds_[posted_].ops_begun) {
+      return false;
+    }
+    for (; packed_ < rounds_[posted_].ops_begun; ++packed_) {
+      if (!ops_[packed_].lender && !slot_of(ops_[packed_]).idle()) {
+        return false;
+      }
+    }
+    transport::Round round;
+    for (const plan::Hop& hop : rounds_[posted_].hops) {
+      const plan::BucketOp& op = ops_[hop.op];
+      const auto length = static_cast<std::size_t>(lengths_[hop.op]);
+      round.push_back(transfer_over({hop.kind, hop.peer}, {slot_of(op).data(), length}));
+    }
+    if (!round.empty()) {
+      progress_.post(std::move(round));
+    }
+    ++posted_;
+    return true;
+  }
+
+  bool deliver_visit() {
+    if (delivered_ == ops_.size() || ops_[delivered_].first_round >= completed_) {
+      return false;
+    }
+    const plan::BucketOp& op = ops_[delivered_];
+    device::Slot* slot = op.lender ? leases_.borrow(*op.lender) : &slot_of(op);
+    if (slot == nullptr) {
+      awaits_neighbour_ = true;
+      return false;
+    }
+    if (!op.lender) {
+      leases_.lend(op);
+    }
+    if (!op.unpacks.empty()) {
+      progress_.note_progress();
+      work_.deliver(op, *slot);
+    }
+    const std::int64_t payload = std::min(op.payload, lengths_[delivered_]);
+    tally_.bytes_received += op.arrives ? payload : 0;
+    tally_.bytes_sent += op.leaves ? payload : 0;
+    ++delivered_;
+    return true;
+  }
+
+  const std::vector<plan::BucketOp>& ops_;
+  const std::vector<plan::RankSchedule::Round>& rounds_;
+  std::span<const std::int64_t> lengths_;
+  Ring& ring_;
+  SlotLeases& leases_;
+  ProgressThread& progress_;
+  const BucketWork& work_;
+
+  plan::Index wave_ = 0;
+  std::size_t admitted_ = 0;  // visits
+  std::size_t packed_ = 0;
+  std::size_t delivered_ = 0;
+  std::size_t posted_ = 0;  // rounds
+  std::size_t completed_ = 0;
+  std::size_t carried_ = 0;  // of those, by the wire
+  bool awaits_neighbour_ = false;
+  commit::RankStats tally_;
+};
+
+}  // namespace
+
+commit::RankStats run_pipeline(const plan::RankSchedule& schedule,
+                               std::span<const std::int64_t> lengths, Ring& ring,
+                               SlotLeases& leases, ProgressThread& progress,
+                               const BucketWork& work) {
+  return Pipeline(schedule, lengths, ring, leases, progress, work).run();
+}
+
+}  // namespace weightcast::runtime

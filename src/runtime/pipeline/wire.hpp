@@ -1,0 +1,44 @@
+#pragma once
+
+#include <memory>
+#include <span>
+#include <vector>
+
+#include "device/device.hpp"
+#include "plan/links.hpp"
+#include "transport/transport.hpp"
+
+namespace weightcast::runtime {
+
+/// The only buffers that a transport ever sees.
+struct Ring {
+  std::vector<std::unique_ptr<device::Slot>> slots;
+  std::int64_t slot_bytes = 0;
+  device::Export exported = {};  ///< on a rank that has neighbours, all the slots in a row
+  std::unique_ptr<device::Slot> handshake = {};  ///< the bytes of that phase
+};
+
+[[nodiscard]] Ring make_private_ring(device::Device& device, std::size_t slots,
+                                     std::int64_t slot_bytes, device::Memory memory);
+/// One that neighbours can map, in the device's own kind of memory.
+[[nodiscard]] Ring make_shared_ring(device::Device& device, std::size_t slots,
+                                    std::int64_t slot_bytes);
+
+[[nodiscard]] transport::Transfer transfer_over(const plan::Link& link, std::span<std::byte> bytes);
+
+/// A connection, and the ring that it borrows.
+struct Wire {
+  std::unique_ptr<transport::Connection> connection;
+  std::shared_ptr<Ring> ring;
+  plan::Links links = {};  ///< that a handshake has used on this connection
+
+  /// A frozen peer that thaws may still read and write the ring, so it goes with the connection.
+  void abort() noexcept {
+    if (connection) {
+      connection->abort(std::move(ring));
+      *this = {};
+    }
+  }
+};
+
+}  // namespace weightcast::runtime

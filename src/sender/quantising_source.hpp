@@ -1,0 +1,41 @@
+// What a trainer rank sends, for one pass over its shards: their own bytes, or those quantised.
+#pragma once
+
+#include <cstdint>
+#include <span>
+#include <vector>
+
+#include "sender/source.hpp"
+
+namespace weightcast::sender {
+
+class QuantisingSource {
+ public:
+  explicit QuantisingSource(int rank) : rank_(rank) {}
+
+  /// Like `Source::bind`, but copies with a coding read scratch memory, which lasts until the next
+  /// call. GPU work is left on the current stream. Throws HookError for a NaN or an infinity.
+  [[nodiscard]] std::vector<BoundCopy> bind(const Source& source,
+                                            std::span<const plan::Copy> copies);
+
+ private:
+  /// Rows [begin, end) of what a copy's whole box becomes, counted on from matrix to matrix.
+  struct Rows {
+    plan::Copy copy{};
+    std::int64_t begin = 0;
+    std::int64_t end = 0;
+    at::Tensor memory = {};
+  };
+
+  /// The rows of blocks that the copy's run touches.
+  [[nodiscard]] Rows cover(const Source& source, const plan::Copy& copy, plan::Coding coding) const;
+  /// Fills `rows` from row `first` on.
+  static void quantise(const Source& source, const Rows& rows, plan::Coding coding,
+                       std::int64_t first);
+
+  int rank_;
+  Tensors scratch_;
+  Rows last_;  // a bucket may end inside a row of blocks, which the next then goes on with
+};
+
+}  // namespace weightcast::sender

@@ -1,0 +1,245 @@
+#include "sender/source.hpp"
+
+#include <algorithm>
+#include <array>
+#include <cstdint>
+#include <set>
+#include <unordered_set>
+
+#include "base/name_set.hpp"
+#include "base/tensor.hpp"
+#include "binding/user_code.hpp"
+#include "layout/views.hpp"
+#include "plan/boxes.hpp"
+
+namespace weightcast::sender {
+
+namespace {
+
+void check_unchanged(const std::vector<Shard>& shards, const std::vector<Part>& parts) {
+  if (shards.size() != parts.size()) {
+    throw UsageError(text("it gave ", shards.size(), " shards, and at first ", parts.size(),
+                          "; for other shards, make new Broadcasters"));
+  }
+  for (std::size_t i = 0; i < shards.size(); ++i) {
+    const Part now = part_of(shards[i]);
+    if (now.tensor != parts[i].tensor || now.box != parts[i].box) {
+      throw UsageError(text("it gave ", now.tensor.name, now.box, " as ", now.tensor.dtype,
+                            " in place of ", parts[i].tensor.name, parts[i].box, " as ",
+                            parts[i].tensor.dtype, "; for other shards, make new Broadcasters"));
+    }
+  }
+}
+
+}  // namespace
+
+Source::Source(Trainer trainer, int rank) : trainer_(std::move(trainer)), rank_(rank) {
+  if (int{!trainer_.shards.empty()} + int{!!trainer_.get_shards} + int{streams()} > 1) {
+    throw UsageError("give a Trainer only one of shards, get_shards and stream");
+  }
+  if (std::optional<Stream>& stream = trainer_.stream) {
+    if (!stream->manifest) {
+      stream->manifest = Reading(*stream, rank_).learn();
+    }
+    std::unordered_set<std::string_view> names;
+    for (const TensorSpec& spec : *stream->manifest) {
+      if (!names.insert(spec.name).second) {
+        throw UsageError(
+            text("the stream has ", spec.name, " twice; give each tensor once, whole"));
+      }
+      TensorSpec declared = spec;
+      run_user_code(rank_, [&] { declared.dtype = dtype_of(*stream, spec); }, "the dtype_of hook");
+      check_cast(declared, spec.dtype);
+      parts_.push_back({declared, Box::whole(spec.shape), Shape::zeros(spec.shape.size())});
+      held_.push_back(spec.dtype);
+    }
+  }
+  for (const Shard& shard : shards()) {
+    parts_.push_back(part_of(shard));
+    held_.push_back(to_dtype(shard.view.scalar_type()));
+    check_cast(parts_.back().tensor, held_.back());
+    if (!gpu_ && shard.view.is_cuda()) {
+      gpu_ = shard.view.get_device();
+    }
+  }
+  for (plan::Index entry = 0; entry < parts_.size(); ++entry) {
+    by_tensor_.emplace(parts_[entry].tensor.name, entry);
+  }
+}
+
+plan::Manifest Source::manifest() const {
+  const NameSet ignored(trainer_.ignore);
+  plan::Manifest manifest{.entries = {}, .streamed = streams(), .config = trainer_.config};
+  for (std::size_t entry = 0; const Part& part : parts_) {
+    const DType held = held_[entry++];
+    manifest.entries.push_back(
+        {.tensor = part.tensor,
+         .box = part.box,
+         .exempt = ignored.contains(part.tensor.name),
+         .held = held == part.tensor.dtype ? std::nullopt : std::optional(held)});
+  }
+  return manifest;
+}
+
+void Source::await(Version version) const {
+  if (trainer_.source_ready) {
+    run_user_code(rank_, [&] { trainer_.source_ready(version); }, "the source_ready hook");
+  }
+}
+
+void Source::begin() {
+  bindings_.resize(parts_.size());
+  if (trainer_.stream) {
+    reading_.emplace(*trainer_.stream, rank_);
+  } else if (trainer_.get_shards) {
+    gotten_ = shards();
+    run_user_code(rank_, [&] { check_unchanged(gotten_, parts_); }, "the get_shards hook");
+  }
+}
+
+void Source::find(std::span<const plan::Copy> copies) {
+  for (const plan::Copy& copy : copies) {
+    find_shard(copy.entry);
+    if (!fits(copy.box, parts_[copy.entry].box.extent)) {
+      for (const auto& [entry, share] : shares_of(copy.entry, copy.box)) {
+        find_shard(entry);
+      }
+    }
+  }
+}
+
+void Source::find_shard(plan::Index entry) {
+  if (!bindings_[entry] && streams()) {
+    const std::string& name = parts_[entry].tensor.name;
+    const auto bind_item = [&] { bindings_[entry].emplace(spec_of(name, item_), item_, gpu_); };
+    run_user_code(rank_, bind_item, "reading the stream");
+  } else if (!bindings_[entry]) {
+    const Part& part = parts_[entry];
+    const Shard& shard = (trainer_.get_shards ? gotten_ : trainer_.shards)[entry];
+    // A declared cast holds for whatever the view is now: a host copy may have another dtype.
+    const DType held = shard.dtype ? to_dtype(shard.view.scalar_type()) : part.tensor.dtype;
+    check_cast(part.tensor, held);
+    bindings_[entry].emplace(TensorSpec{shard.name, held, part.box.extent}, shard.view, gpu_);
+  }
+}
+
+std::map<plan::Index, Box> Source::shares_of(plan::Index entry, const Box& box) const {
+  const Box wanted = plan::placed_in(parts_[entry].box, box);
+  std::map<plan::Index, Box> shares;
+  for (auto [it, end] = by_tensor_.equal_range(parts_[entry].tensor.name); it != end; ++it) {
+    if (const std::optional<Box> share = plan::intersection(wanted, parts_[it->second].box)) {
+      shares.emplace(it->second, *share);
+    }
+  }
+  return shares;
+}
+
+at::Tensor Source::values(plan::Index entry, const Box& box) const {
+  const Part& part = parts_[entry];
+  if (fits(box, part.box.extent)) {
+    return bindings_[entry].value().view(box).to(to_scalar_type(part.tensor.dtype));
+  }
+  at::Tensor joined = allocate_tensor({"", part.tensor.dtype, box.extent}, device(entry));
+  for (const auto& [holder, share] : shares_of(entry, box)) {
+    view_of(joined, plan::relative_to(plan::placed_in(part.box, box), share))
+        .copy_(bindings_[holder].value().view(plan::relative_to(parts_[holder].box, share)));
+  }
+  return joined;
+}
+
+BoundCopy Source::bind(const plan::Copy& copy) const {
+  return bindings_[copy.entry].value().bind(parts_[copy.entry], copy);
+}
+
+std::vector<BoundCopy> Source::bind(std::span<const plan::Copy> copies) const {
+  std::vector<BoundCopy> bound;
+  bound.reserve(copies.size());
+  for (const plan::Copy& copy : copies) {
+    bound.push_back(bind(copy));
+  }
+  return bound;
+}
+
+void Source::forget() {
+  bindings_.clear();
+  gotten_.clear();
+  reading_.reset();
+  in_hand_.clear();
+  item_.reset();
+}
+
+void Source::read(std::size_t end, std::span<const plan::Copy> copies,
+                  const std::function<void(plan::Index item)>& look) {
+  for (const plan::Index entry : std::exchange(in_hand_, {})) {
+    bindings_[entry].reset();
+  }
+  std::set<plan::Index> wanted;
+  for (const plan::Copy& copy : copies) {
+    wanted.insert(copy.entry);
+  }
+  Reading& reading = reading_.value();
+  while (reading.position() < std::min(end, parts_.size())) {
+    const auto entry = static_cast<plan::Index>(reading.position());
+    item_ = reading.next();
+    if (wanted.contains(entry)) {
+      const auto keep = [&] {
+        check_reachable(parts_[entry].tensor.name, item_, gpu_);
+        item_ = item_.detach().clone();  // the stream may reuse its own
+      };
+      run_user_code(rank_, keep, "reading the stream");
+      find_shard(entry);
+      in_hand_.push_back(entry);
+    }
+    look(entry);
+    item_.reset();
+    if (!wanted.contains(entry)) {
+      bindings_[entry].reset();
+    }
+  }
+  if (end > parts_.size()) {
+    reading.expect_end();
+  }
+}
+
+void Source::drain() noexcept {
+  if (reading_) {
+    reading_->drain();
+  }
+}
+
+std::vector<Shard> Source::shards() const {
+  std::vector<Shard> shards = trainer_.shards;
+  if (trainer_.get_shards) {
+    run_user_code(rank_, [&] { shards = trainer_.get_shards(); }, "the get_shards hook");
+  }
+  return shards;
+}
+
+bool Source::shares_memory_with(const Tensors& tensors) const {
+  struct Extent {
+    std::uintptr_t begin;
+    std::uintptr_t end;
+    bool is_shard;
+  };
+  std::vector<Extent> extents;
+  const auto add = [&](const at::Tensor& tensor, bool is_shard) {
+    if (tensor.has_storage() && tensor.storage().data() != nullptr && tensor.numel() > 0) {
+      const auto begin = reinterpret_cast<std::uintptr_t>(tensor.const_data_ptr());
+      extents.push_back({begin, begin + span_bytes(tensor), is_shard});
+    }
+  };
+  std::ranges::for_each(tensors, [&](const at::Tensor& tensor) { add(tensor, false); });
+  std::ranges::for_each(shards(), [&](const Shard& shard) { add(shard.view, true); });
+  std::ranges::sort(extents, {}, &Extent::begin);
+
+  std::array<std::uintptr_t, 2> reach{};  // of the tensors so far, and of the shards
+  for (const auto& [begin, end, is_shard] : extents) {
+    if (begin < reach[is_shard ? 0 : 1]) {
+      return true;
+    }
+    reach[is_shard ? 1 : 0] = std::max(reach[is_shard ? 1 : 0], end);
+  }
+  return false;
+}
+
+}  // namespace weightcast::sender

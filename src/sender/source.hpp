@@ -1,0 +1,83 @@
+// The trainer's end of the pipeline.
+#pragma once
+
+#include <functional>
+#include <map>
+#include <optional>
+#include <string_view>
+#include <unordered_map>
+#include <vector>
+
+#include "binding/binding.hpp"
+#include "sender/reading.hpp"
+#include "weightcast/broadcaster.hpp"
+
+namespace weightcast::sender {
+
+class Source {
+ public:
+  /// Throws UsageError for a shard that cannot be sent.
+  Source(Trainer trainer, int rank);
+  Source(const Source&) = delete;
+  Source& operator=(const Source&) = delete;
+  ~Source() = default;
+
+  [[nodiscard]] plan::Manifest manifest() const;
+  /// How many shards it has, or items in its stream.
+  [[nodiscard]] std::size_t size() const { return parts_.size(); }
+  [[nodiscard]] const std::vector<std::string>& non_finite() const { return trainer_.non_finite; }
+  /// That of its first shard on one.
+  [[nodiscard]] std::optional<int> gpu() const { return gpu_; }
+  void work_with(std::optional<int> gpu) { gpu_ = gpu; }
+
+  /// Returns once the trainer says that its shards hold `version`.
+  void await(Version version) const;
+  /// Begins an update or a check, which `forget` ends.
+  void begin();
+  /// Finds where the shards of these copies are now. The others may be offloaded.
+  void find(std::span<const plan::Copy> copies);
+  // Their shards must have been found. A copy with a coding needs a Feed.
+  [[nodiscard]] BoundCopy bind(const plan::Copy& copy) const;
+  [[nodiscard]] std::vector<BoundCopy> bind(std::span<const plan::Copy> copies) const;
+  /// Those in a box of such a copy, in the declared dtype. They are copied only if they must be.
+  [[nodiscard]] at::Tensor values(plan::Index entry, const Box& box) const;
+  [[nodiscard]] at::Device device(plan::Index entry) const {
+    return bindings_[entry].value().device();
+  }
+  [[nodiscard]] const Part& part(plan::Index entry) const { return parts_[entry]; }
+  /// Lets the trainer free what it likes.
+  void forget();
+
+  [[nodiscard]] bool streams() const { return trainer_.stream.has_value(); }
+  static constexpr std::size_t kAll = SIZE_MAX;
+  /// Drops the stream's earlier items, and reads on until `end` have been read, or `kAll`. It
+  /// finds the shards of `copies` among them. `look` runs after each item, and may `find` that one.
+  void read(std::size_t end, std::span<const plan::Copy> copies,
+            const std::function<void(plan::Index item)>& look);
+  /// As in Reading. It does nothing without a stream, or before `begin`.
+  void drain() noexcept;
+
+  [[nodiscard]] bool shares_memory_with(const Tensors& tensors) const;
+
+ private:
+  [[nodiscard]] std::vector<Shard> shards() const;
+  void find_shard(plan::Index entry);
+  /// The shards of the entry's tensor that reach into a box of it, with their shares of the box.
+  [[nodiscard]] std::map<plan::Index, Box> shares_of(plan::Index entry, const Box& box) const;
+
+  Trainer trainer_;
+  int rank_;
+  std::optional<int> gpu_;
+  // For each shard:
+  std::vector<Part> parts_;
+  std::vector<DType> held_;  // as it was at first
+  std::vector<std::optional<Binding>> bindings_;
+  std::unordered_multimap<std::string_view, plan::Index> by_tensor_;  // the names are in parts_
+
+  std::vector<Shard> gotten_;
+  std::optional<Reading> reading_;
+  std::vector<plan::Index> in_hand_;  // of the stream's items
+  at::Tensor item_;                   // the latest, while `look` runs
+};
+
+}  // namespace weightcast::sender

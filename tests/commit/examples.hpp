@@ -1,0 +1,62 @@
+// Words for the tests that put one pretend cluster through one story.
+#pragma once
+
+#include <gmock/gmock.h>
+#include <gtest/gtest.h>
+
+#include <functional>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "commit/simulation/cluster.hpp"
+
+namespace weightcast::commit::simulation {
+
+/// Does that once, when the rank takes the order for that phase in hand.
+inline void when(Rank& rank, Phase phase, const std::function<void(Rank&)>& event) {
+  rank.on_order = [&rank, phase, event, done = false](const Order& order, Answer&) mutable {
+    if (order.phase == phase && !done) {
+      done = true;
+      event(rank);
+    }
+  };
+}
+
+inline void die_unnoticed(Rank& rank) { rank.crash(/*with_obituary=*/false); }
+
+/// Of the rank's latest outcome; empty if that was a success.
+inline std::string error_of(const Rank& rank) {
+  return rank.outcomes.empty() ? "no outcome"
+                               : rank.outcomes.back().fault.value_or(Fault()).message;
+}
+
+/// Those of the ranks that are running.
+inline std::vector<std::string> errors(const Cluster& cluster) {
+  std::vector<std::string> messages;
+  for (const Rank& rank : cluster.ranks) {
+    if (rank.is_running()) {
+      messages.push_back(error_of(rank));
+    }
+  }
+  return messages;
+}
+
+inline std::optional<Fault::Kind> kind_of(const Outcome& outcome) {
+  return outcome.fault ? std::optional(outcome.fault->kind) : std::nullopt;
+}
+
+inline constexpr Version kShut = -1;
+
+/// What each rank after the trainer's serves.
+inline std::vector<Version> served(const Cluster& cluster) {
+  std::vector<Version> versions;
+  for (const Rank& rank : cluster.ranks) {
+    if (!rank.mate.is_trainer) {
+      versions.push_back(rank.serves().value_or(kShut));
+    }
+  }
+  return versions;
+}
+
+}  // namespace weightcast::commit::simulation

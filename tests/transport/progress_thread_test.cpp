@@ -1,0 +1,70 @@
+// The courier by itself, with stand-ins for the channel and the connection.
+#include "runtime/progress_thread.hpp"
+
+#include <gtest/gtest.h>
+#include <pthread.h>
+
+#include <atomic>
+
+#include "base/failure.hpp"
+#include "base/throws.hpp"
+
+namespace weightcast::test {
+namespace {
+
+struct SilentChannel : control::Channel {
+  void send(int /*to*/, Bytes /*bytes*/) override {}
+  std::optional<control::Envelope> receive() override { return std::nullopt; }
+  bool flushed() override { return true; }
+};
+
+struct BrokenConnection : transport::Connection {
+  explicit BrokenConnection(std::atomic<int>& count) : aborts(count) {}
+
+  void post(transport::Round /*round*/) override {}
+  std::size_t poll() override { throw Failure("the link is down"); }
+  [[nodiscard]] bool established() const override { return false; }
+  void abort(std::shared_ptr<void> /*lent*/) noexcept override { ++aborts; }
+
+  std::atomic<int>& aborts;
+};
+
+/// While it lives no thread can start, because each asks for a stack that is too large to map.
+class NoMoreThreads {
+ public:
+  NoMoreThreads() {
+    pthread_getattr_default_np(&usual_);
+    pthread_attr_t huge;
+    pthread_attr_init(&huge);
+    pthread_attr_setstacksize(&huge, std::size_t{1} << 60);
+    pthread_setattr_default_np(&huge);
+    pthread_attr_destroy(&huge);
+  }
+  NoMoreThreads(const NoMoreThreads&) = delete;
+  NoMoreThreads& operator=(const NoMoreThreads&) = delete;
+  ~NoMoreThreads() {
+    pthread_setattr_default_np(&usual_);
+    pthread_attr_destroy(&usual_);
+  }
+
+ private:
+  pthread_attr_t usual_{};
+};
+
+TEST(ProgressThread, AbortsABrokenConnectionWhenNoThreadCanStart) {
+  commit::Participant member({.timeout = Seconds(60)},
+                             {.mates = {{0, {"host", true}}, {1, {"host", false, 1}}}}, 1);
+  SilentChannel channel;
+  std::atomic<int> aborts = 0;
+  runtime::Wire wire{std::make_unique<BrokenConnection>(aborts), nullptr};
+  runtime::ProgressThread progress(member, channel, InterruptCheck());
+
+  const NoMoreThreads limit;
+  ASSERT_THROW(std::jthread([] {}), std::system_error);
+  progress.carry(wire, commit::Phase::transfer);
+  EXPECT_THAT([&] { progress.await([] { return false; }); }, throws<Failure>("the link is down"));
+  EXPECT_EQ(aborts, 1);
+}
+
+}  // namespace
+}  // namespace weightcast::test
