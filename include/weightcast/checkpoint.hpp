@@ -48,8 +48,8 @@ class Checkpoint {
 
 using NamedTensors = std::vector<std::pair<std::string, at::Tensor>>;
 
-/// Writes tensors with any strides and on any device, holding a copy of at most one. `path` gets
-/// the whole file, or is left as it was.
+/// Writes tensors with any strides and on any device, holding a copy of at most one. The write is
+/// atomic: `path` gets the complete file, or is left as it was.
 void write_safetensors(const std::filesystem::path& path, const NamedTensors& tensors);
 
 }  // namespace weightcast

@@ -68,7 +68,7 @@ enum class Split : std::uint8_t {
   vocabulary,  ///< dimension 0, after each side's padding
 };
 
-/// One tensor of the checkpoint, and what each side makes of it. Rows that have the same name on
+/// One tensor of the checkpoint, and how Megatron and vLLM hold it. Rows that have the same name on
 /// one side are fused there, in their order.
 struct Row {
   /// In the checkpoint. With `{}` in it, the row stands for one tensor per routed expert.
@@ -104,9 +104,9 @@ struct Block {
 
 struct Table {
   std::vector<Block> blocks;
-  /// Endings of the names of tensors that checkpoints may store and nobody needs.
+  /// Name suffixes of tensors that checkpoints may store but neither side needs.
   std::vector<std::string> ignored_suffixes = {".rotary_emb.inv_freq"};
-  /// How many layers a checkpoint may store after the last one, for nobody to use.
+  /// How many unused layers a checkpoint may store after the last one.
   std::int64_t ignored_layers = 0;
   /// A bound that vLLM's class for the family puts on `tp`.
   std::optional<Size> max_rollout_tp = std::nullopt;
@@ -121,7 +121,7 @@ struct Family {
 
 [[nodiscard]] const std::vector<Family>& built_in_families();
 
-/// What the built-in families are made of.
+/// The blocks from which the built-in families are made.
 namespace blocks {
 
 [[nodiscard]] Block embedding(const Config& config);

@@ -1,4 +1,5 @@
-// What an update would cost, from the real planner, with no weights and no other process.
+// Predicts what an update would cost. It runs the real planner, with no weights and no other
+// process.
 #pragma once
 
 #include <cstdint>
@@ -11,7 +12,7 @@
 
 namespace weightcast {
 
-// As in weightcast/layout.hpp, which would bring LibTorch with it.
+// Declared as in weightcast/layout.hpp, which is not included because it needs LibTorch.
 class Layout;
 using LayoutRule = std::function<std::shared_ptr<const Layout>(const std::vector<LocalTensor>&)>;
 
@@ -33,8 +34,9 @@ struct Forecast {
   struct Node {
     std::int64_t bytes_sent = 0;
     std::int64_t bytes_received = 0;
-    /// What the busier direction must carry under any routes: all that the node wants and lacks, or
-    /// all that it holds for others. Nodes that hold the same bytes count equal shares of them.
+    /// A lower bound, under any routing, on the busier direction of the link: all that the node
+    /// wants and lacks, or all that it holds for others. Replicas count equal shares of their
+    /// bytes.
     std::int64_t unavoidable_bytes = 0;
   };
 

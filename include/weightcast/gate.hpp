@@ -1,4 +1,4 @@
-// What a generation step passes to read the weights.
+// The reader's lock that a generation step holds while it uses the weights.
 #pragma once
 
 #include <cstdint>
@@ -9,8 +9,8 @@
 
 namespace weightcast {
 
-/// Open only while every parameter is whole and of a committed version. Any number of threads may
-/// be inside. Copies share one gate, and may outlive its Broadcaster.
+/// The gate is open only while every parameter is complete and of a committed version. Any number
+/// of threads may be inside. Copies share one gate, and may outlive its Broadcaster.
 ///
 /// The ranks of an engine pause at the same step. For that, each enters once per step and waits
 /// for work outside the gate. A thread that is inside must not enter again.
@@ -38,17 +38,17 @@ class Gate {
     Version version_;
   };
 
-  /// Waits while the gate is shut: before the first update, during one, and after a failed one.
-  /// Throws ClosedError if it is shut and no update can come, and AsleepError after `sleep()`.
+  /// Waits while the gate is closed: before the first update, during one, and after a failed one.
+  /// Throws ClosedError if no update can open it any more, and AsleepError after `sleep()`.
   [[nodiscard]] Step enter() const;
-  /// Likewise, but gives up after `timeout`.
+  /// Like `enter`, but gives up after `timeout`.
   [[nodiscard]] std::optional<Step> try_enter(Seconds timeout = Seconds(0)) const;
 
-  /// The last committed version, or nothing while the weights are not whole.
+  /// The last committed version, or nothing while the weights are inconsistent.
   [[nodiscard]] std::optional<Version> version() const;
-  /// How often the weights have been given up, as each update does just before it overwrites them.
-  /// If a failed update has left this as it was, it wrote nothing on this rank. Nor did it on any
-  /// other, unless `min_engines` let it go on without this one.
+  /// How often the weights have been marked invalid, as each update does just before it overwrites
+  /// them. If a failed update left this count unchanged, it wrote nothing on this rank, nor on any
+  /// other unless `min_engines` let the update continue without this rank.
   [[nodiscard]] std::uint64_t invalidations() const;
 
  private:

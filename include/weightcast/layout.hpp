@@ -27,9 +27,9 @@ enum class Overwrite : std::uint8_t { whole, part };
 /// `post_process` once after its last. Both run on the thread that takes the update, with autograd
 /// off, and leave any GPU work on the current stream. An exception fails the update on every rank.
 ///
-/// `check()` also runs both, on a twin of the parameter and while engines generate, unless the
-/// layout is unstageable, or neither invertible nor in place. So touch no tensor but those of the
-/// arguments.
+/// `check()` also runs both, on a shadow copy of the parameter and while engines generate, unless
+/// the layout is unstageable, or neither invertible nor in place. So touch no tensor but those of
+/// the arguments.
 class Layout {
  public:
   virtual ~Layout() = default;
@@ -39,11 +39,11 @@ class Layout {
   [[nodiscard]] virtual bool in_place() const { return false; }
 
   /// True if `restore` can recover the present values, so that a part of them may be written alone.
-  /// Otherwise such an update is refused when it is planned. Codes and their scales return false.
+  /// Otherwise such an update is refused when it is planned. Quantised layouts return false.
   [[nodiscard]] virtual bool invertible() const { return in_place(); }
 
   /// False if `post_process` changes anything but its parameter's runtime tensors, as when it calls
-  /// an engine's own loader. Staged mode runs it on a twin, and so refuses such a layout.
+  /// an engine's own loader. Staged mode runs it on a shadow copy, and so refuses such a layout.
   [[nodiscard]] virtual bool stageable() const { return true; }
 
   /// The runtime tensors that a parameter must have. By default, like the canonical ones. Throws

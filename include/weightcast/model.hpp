@@ -1,4 +1,4 @@
-// From a `config.json` and parallel sizes to the tensors that each rank holds.
+// Derives the tensors that each rank holds from a `config.json` and the parallel sizes.
 #pragma once
 
 #include <cstdint>
@@ -23,8 +23,8 @@ struct TrainerSizes {
   int ep = 1;
   int etp = 1;
   /// Megatron's `num_layers_in_first_pipeline_stage` and `num_layers_in_last_pipeline_stage`, or 0
-  /// for a share like the others'. With neither, these two stages are short by what does not
-  /// divide.
+  /// for the same share as the other stages. If both are 0 and the layers do not divide evenly,
+  /// these two stages get fewer.
   int first_layers = 0;
   int last_layers = 0;
 
@@ -74,7 +74,7 @@ class Model {
 
   /// Throws ModelError unless Megatron can shard the model in this way.
   void check(const TrainerSizes& sizes) const;
-  /// Throws ModelError unless vLLM can shard the model in this way, with every FP8 block whole.
+  /// Throws ModelError unless vLLM can shard the model in this way without cutting an FP8 block.
   void check(const RolloutSizes& sizes) const;
 
   // A tensor may have no parts: a small vocabulary leaves the last ranks nothing but padding.

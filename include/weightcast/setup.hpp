@@ -1,4 +1,4 @@
-// What this process would bring to a job, so that ranks can be compared before one starts.
+// Describes this process's software and GPUs, so that ranks can be compared before a job starts.
 #pragma once
 
 #include <string>
@@ -8,7 +8,7 @@ namespace weightcast {
 
 struct Setup {
   struct Gpu {
-    std::string uuid;  ///< tells it from every other in the cluster
+    std::string uuid;  ///< unique in the cluster
     std::string model;
   };
 
@@ -22,7 +22,7 @@ struct Setup {
   std::vector<Gpu> gpus = {};
 };
 
-/// Puts nothing on any GPU.
+/// Allocates nothing on any GPU.
 [[nodiscard]] Setup describe_setup();
 
 }  // namespace weightcast

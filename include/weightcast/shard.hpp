@@ -1,5 +1,5 @@
-// Shards tie a rank's memory to the checkpoint's names and shapes, the one language that trainers
-// and engines share.
+// Shards map a rank's memory to the checkpoint's names and shapes, which trainers and engines both
+// use to identify tensors.
 #pragma once
 
 #include <ATen/core/Tensor.h>
@@ -19,8 +19,8 @@ struct Shard {
   Shape shape;       ///< of the whole tensor
   Shape offset;      ///< of the view within it
   at::Tensor view;   ///< with any strides, on the host or on this rank's GPU
-  /// Declares a cast: the tensor travels as this, whatever the view holds. Casts are offered among
-  /// float32, bfloat16 and float16, and round to nearest even.
+  /// Declares a cast: the tensor is sent in this dtype, whatever the view holds. Casts are offered
+  /// among float32, bfloat16 and float16, and round to nearest even.
   std::optional<DType> dtype = std::nullopt;
 
   /// A shard that is the entire tensor.
