@@ -13,10 +13,10 @@ namespace {
 /// Sweeps along `dim`, then cuts each slab by the boxes in it alone, so that the cells do not
 /// multiply as they would on a grid.
 void sweep(std::span<const Box* const> boxes, std::vector<Index> waiting, std::size_t dim,
-           Box& cell, const CellVisitor& op) {
+           Box& cell, const CellVisitor& visit) {
   if (dim == cell.extent.size()) {
     std::ranges::sort(waiting);
-    op(cell, waiting);
+    visit(cell, waiting);
     return;
   }
   const auto begin_of = [&](Index box) { return boxes[box]->offset[dim]; };
@@ -39,7 +39,7 @@ void sweep(std::span<const Box* const> boxes, std::vector<Index> waiting, std::s
     }
     cell.offset[dim] = position;
     cell.extent[dim] = edge - position;
-    sweep(boxes, active, dim + 1, cell, op);
+    sweep(boxes, active, dim + 1, cell, visit);
     position = edge;
     std::erase_if(active, [&](Index box) { return end_of(box) == edge; });
   }
@@ -75,7 +75,7 @@ Box placed_in(const Box& outer, Box box) {
   return box;
 }
 
-void overlay(std::span<const Box* const> boxes, const CellVisitor& op) {
+void overlay(std::span<const Box* const> boxes, const CellVisitor& visit) {
   std::vector<Index> solid;
   for (Index box = 0; box < boxes.size(); ++box) {
     if (boxes[box]->extent.elements() > 0) {
@@ -84,7 +84,7 @@ void overlay(std::span<const Box* const> boxes, const CellVisitor& op) {
   }
   if (!solid.empty()) {
     Box cell = *boxes[solid.front()];
-    sweep(boxes, std::move(solid), 0, cell, op);
+    sweep(boxes, std::move(solid), 0, cell, visit);
   }
 }
 
@@ -125,7 +125,7 @@ void check_tiling(const LocalTensor& local) {
                             "; add a part for it, or declare it as padding"));
     }
     if (inside.size() > 2) {
-      throw UsageError(text(local.spec.name, cell, " is claimed by both ", name_of(inside[0]),
+      throw UsageError(text(local.spec.name, cell, " is covered by both ", name_of(inside[0]),
                             " and ", name_of(inside[1])));
     }
   });

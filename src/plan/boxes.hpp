@@ -10,19 +10,19 @@
 
 namespace weightcast::plan {
 
-/// What two boxes of one tensor share, unless that is nothing.
+/// The overlap of two boxes of one tensor, or nothing if they are disjoint.
 [[nodiscard]] std::optional<Box> intersection(const Box& one, const Box& other);
 
 /// `box`, with its offset counted from the corner of `outer`.
 [[nodiscard]] Box relative_to(const Box& outer, Box box);
-/// The inverse of that.
+/// The inverse of `relative_to`.
 [[nodiscard]] Box placed_in(const Box& outer, Box box);
 
 /// Receives a cell, and the ascending indices of the boxes that contain it.
 using CellVisitor = std::function<void(const Box& cell, std::span<const Index> inside)>;
 
 /// Cuts the union of `boxes` into disjoint cells, none of which straddles the edge of a box.
-void overlay(std::span<const Box* const> boxes, const CellVisitor& op);
+void overlay(std::span<const Box* const> boxes, const CellVisitor& visit);
 
 /// Where in its local tensor a part lies.
 [[nodiscard]] Box local_box(const Part& part);

@@ -1,5 +1,5 @@
-// Chooses the size of a plan's buckets. Large ones hide what each costs to launch and to answer.
-// Small ones fill a relay sooner, and keep its links' queues short.
+// Chooses the size of a plan's buckets. Large buckets amortise the launch and latency of each
+// message. Small ones fill a relay's pipeline sooner, and keep its links' queues short.
 #include <algorithm>
 #include <bit>
 #include <cmath>
@@ -14,28 +14,28 @@ namespace {
 constexpr std::int64_t kKiB = 1 << 10;
 constexpr std::int64_t kMiB = 1 << 20;
 
-// A round of two takes 170 us: the least at 50 GB/s, and the most at 400 GB/s. These are reasoned,
-// not measured.
+// A round of two buckets takes 170 us with the smallest size at 50 GB/s, and with the largest at
+// 400 GB/s. These sizes are calculated, not measured.
 constexpr std::int64_t kLeastOnNccl = 4 * kMiB;
 constexpr std::int64_t kMostOnNccl = 32 * kMiB;
 constexpr std::int64_t kLeastOnHosts = 64 * kKiB;
 
-/// Filling a relay may add one part in this many to the busiest rank's bytes.
+/// Filling a relay's pipeline may add at most 1 / kFillParts to the busiest rank's transfer.
 constexpr std::int64_t kFillParts = 64;
 /// Host transports go below their largest size only for a smaller update than this, so that their
 /// ring is the same for every large model.
 constexpr std::int64_t kLargeUpdate = 256 * kMiB;
-/// Every rank plans every bucket, and this many take it about a second.
+/// Every rank plans every bucket, and planning this many takes about a second.
 constexpr std::int64_t kManyBuckets = std::int64_t{1} << 19;
 
 std::int64_t power_at_least(std::int64_t value) {
   return static_cast<std::int64_t>(std::bit_ceil(static_cast<std::uint64_t>(value)));
 }
 
-/// These are measured.
+/// The largest bucket size for host transports. These sizes are measured.
 std::int64_t most_on_hosts(const Roster& roster, const Options& options) {
   if (options.delta) {
-    return 2 * kMiB;  // little of it travels
+    return 2 * kMiB;  // only a small part of a delta's bucket is sent
   }
   const bool has_links =
       std::ranges::adjacent_find(roster.nodes(), std::not_equal_to()) != roster.nodes().end();
@@ -43,9 +43,9 @@ std::int64_t most_on_hosts(const Roster& roster, const Options& options) {
 }
 
 struct Work {
-  std::int64_t bytes = 0;    ///< counted once
+  std::int64_t bytes = 0;    ///< each byte counted once, however many ranks want it
   std::int64_t busiest = 0;  ///< the most that one rank wants
-  /// The ranks that the average byte visits. The longest chains carry only norms and the like.
+  /// How many ranks the average byte reaches. The longest chains carry only norms and the like.
   std::int64_t chain = 1;
 };
 
@@ -81,7 +81,7 @@ std::int64_t choose_bucket_size(const Roster& roster, const Plan& plan, const Op
       on_nccl ? kLeastOnNccl
               : std::clamp(power_at_least(work.bytes / (kLargeUpdate / most)), kLeastOnHosts, most);
 
-  // Each stop passes on nothing until it has a whole round.
+  // A relaying rank forwards nothing until it has received a complete round.
   const std::int64_t stops = options.schedule == Schedule::relay ? work.chain : 1;
   const std::int64_t prompt =
       work.busiest / (kFillParts * stops * buckets_per_round(options.ring_slots));

@@ -16,7 +16,7 @@ constexpr std::int64_t kMaxBuckets = std::int64_t{1} << 22;
 std::vector<Index> groups_of(std::span<const ShardRef> refs) {
   std::vector<Index> groups;
   for (const ShardRef& ref : refs) {
-    if (groups.empty() || groups.back() != ref.group) {  // claims are in the order of groups
+    if (groups.empty() || groups.back() != ref.group) {  // shard references are sorted by group
       groups.push_back(ref.group);
     }
   }
@@ -51,9 +51,9 @@ bool is_patchable(const Roster& roster, const Plan& plan, Index piece) {
   });
 }
 
-/// Appends loads that hold `pieces`, which are cut wherever a bucket is full.
-void cut_loads(const Roster& roster, const std::vector<Index>& pieces, std::int64_t bucket_bytes,
-               Plan& plan) {
+/// Appends the contents of buckets that hold `pieces`, which are cut wherever a bucket is full.
+void cut_buckets(const Roster& roster, const std::vector<Index>& pieces, std::int64_t bucket_bytes,
+                 Plan& plan) {
   std::int64_t offset = bucket_bytes;  // of the next chunk; no bucket is open yet
   for (const Index piece : pieces) {
     const std::int64_t size = size_of(dtype_of(roster, plan.pieces[piece]));
@@ -61,16 +61,16 @@ void cut_loads(const Roster& roster, const std::vector<Index>& pieces, std::int6
     for (std::int64_t first = 0; first < elements;) {
       if (offset + size > bucket_bytes) {
         const auto next_chunk = static_cast<Index>(plan.chunks.size());
-        plan.loads.push_back({.first_chunk = next_chunk, .end_chunk = next_chunk});
+        plan.contents.push_back({.first_chunk = next_chunk, .end_chunk = next_chunk});
         offset = 0;
       }
       const std::int64_t count = std::min(elements - first, (bucket_bytes - offset) / size);
       plan.chunks.push_back({piece, first, count, offset});
-      BucketContents& load = plan.loads.back();
-      ++load.end_chunk;
-      load.bytes = offset + (count * size);
-      load.payload += count * size;
-      offset = (load.bytes + kRunAlignment - 1) / kRunAlignment * kRunAlignment;
+      BucketContents& contents = plan.contents.back();
+      ++contents.end_chunk;
+      contents.bytes = offset + (count * size);
+      contents.payload += count * size;
+      offset = (contents.bytes + kRunAlignment - 1) / kRunAlignment * kRunAlignment;
       first += count;
     }
   }
@@ -78,10 +78,11 @@ void cut_loads(const Roster& roster, const std::vector<Index>& pieces, std::int6
 
 }  // namespace
 
-std::vector<Flow> fill_buckets(const Roster& roster, const Options& options, Plan& plan) {
+std::vector<BucketRange> fill_buckets(const Roster& roster, const Options& options, Plan& plan) {
   check_bucket_count(roster, plan, plan.bucket_bytes);
 
-  // Who holds and who wants, in `group_sets`, and whether only the first holder may send.
+  // The holding and the wanting groups, in `group_sets`, and whether only the first holder may
+  // send.
   using Ends = std::tuple<Index, Index, bool>;
   Interner<std::vector<Index>> group_sets;
   std::map<std::pair<Index, Ends>, std::vector<Index>> pieces_by_wave_and_ends;
@@ -94,7 +95,7 @@ std::vector<Flow> fill_buckets(const Roster& roster, const Options& options, Pla
     pieces_by_wave_and_ends[{piece.wave, ends}].push_back(index);
   }
 
-  std::vector<Flow> flows;
+  std::vector<BucketRange> ranges;
   std::map<Ends, std::vector<Index>> routes_by_ends;
   for (const auto& [key, pieces] : pieces_by_wave_and_ends) {
     const auto& [wave, ends] = key;
@@ -109,22 +110,22 @@ std::vector<Flow> fill_buckets(const Roster& roster, const Options& options, Pla
         plan.routes.push_back(std::move(route));
       }
     }
-    const auto first_load = static_cast<Index>(plan.loads.size());
+    const auto first_contents = static_cast<Index>(plan.contents.size());
     std::vector<Index> patchable;
     std::vector<Index> dense;
     for (const Index piece : pieces) {
       (options.delta && is_patchable(roster, plan, piece) ? patchable : dense).push_back(piece);
     }
-    cut_loads(roster, patchable, plan.bucket_bytes, plan);
-    for (BucketContents& load : std::span(plan.loads).subspan(first_load)) {
-      load.patchable = true;
+    cut_buckets(roster, patchable, plan.bucket_bytes, plan);
+    for (BucketContents& contents : std::span(plan.contents).subspan(first_contents)) {
+      contents.patchable = true;
     }
-    cut_loads(roster, dense, plan.bucket_bytes, plan);
+    cut_buckets(roster, dense, plan.bucket_bytes, plan);
     for (const Index route : routes) {
-      flows.push_back({wave, route, first_load, static_cast<Index>(plan.loads.size())});
+      ranges.push_back({wave, route, first_contents, static_cast<Index>(plan.contents.size())});
     }
   }
-  return flows;
+  return ranges;
 }
 
 }  // namespace weightcast::plan

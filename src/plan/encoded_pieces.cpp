@@ -1,5 +1,5 @@
-// Chooses the forms in which pieces travel. It leaves quantising to the trainer, for each parameter
-// whose pieces are all whole blocks.
+// Chooses the dtype and quantisation in which each piece is sent. The trainer quantises every
+// parameter whose pieces all consist of whole quantisation blocks.
 #include <algorithm>
 #include <utility>
 
@@ -26,7 +26,8 @@ bool ends_inside_block(const Roster& roster, const Plan& plan, const Piece& piec
   });
 }
 
-/// The box of both, if `lower` is right below `upper`, on the same ranks and for the same places.
+/// The union of two pieces, if `lower` is right below `upper` and both have the same holders and
+/// destinations.
 std::optional<Box> union_of(const Plan& plan, const Piece& upper, const Piece& lower) {
   const auto place_of = [](const ShardRef& want) { return std::pair(want.group, want.entry); };
   const Box& top = plan.boxes[upper.box];
@@ -51,7 +52,7 @@ std::vector<Piece> join_blocks(const Roster& roster, Plan& plan) {
   pieces.reserve(plan.pieces.size());
   std::vector<std::size_t> unfinished;
   for (const Piece& piece : plan.pieces) {
-    // A tensor's pieces come from the top down.
+    // A tensor's pieces are ordered by their first row.
     std::erase_if(unfinished, [&](std::size_t index) {
       return pieces[index].tensor != piece.tensor ||
              end_row_of(plan.boxes[pieces[index].box]) < rows_of(plan.boxes[piece.box].offset);
@@ -85,7 +86,7 @@ void rule_out_cut_blocks(const Roster& roster, Plan& plan) {
   }
 }
 
-/// The scales go first: making them finds a NaN before its block is sent.
+/// The scales go first, because computing them detects a NaN before its block is sent.
 void add_piece(Piece piece, const std::optional<Encoding>& encoding, Plan& plan) {
   if (!encoding) {
     plan.pieces.push_back(piece);
@@ -154,11 +155,12 @@ void encode_pieces(const Roster& roster, Plan& plan) {
 }
 
 void count_scratch(const Roster& roster, Plan& plan) {
-  for (const BucketContents& load : plan.loads) {
-    // A load's first and last chunk may each end inside a row of blocks, which is made whole.
+  for (const BucketContents& contents : plan.contents) {
+    // A bucket's first and last chunk may each end inside a row of blocks, all of which is
+    // quantised.
     std::int64_t coded = 0;
     std::int64_t band = 0;
-    for (Index at = load.first_chunk; at < load.end_chunk; ++at) {
+    for (Index at = contents.first_chunk; at < contents.end_chunk; ++at) {
       const Chunk& chunk = plan.chunks[at];
       const Piece& piece = plan.pieces[chunk.piece];
       if (const std::optional<Coding>& coding = piece.coding) {
@@ -167,8 +169,9 @@ void count_scratch(const Roster& roster, Plan& plan) {
         band = std::max(band, coding->band_rows() * columns_of(plan.extent(piece)) * size);
       }
     }
-    for (const ShardRef& offer : plan.offers(plan.pieces[plan.chunks[load.first_chunk].piece])) {
-      // The last chunk of the load before is still there.
+    for (const ShardRef& offer :
+         plan.offers(plan.pieces[plan.chunks[contents.first_chunk].piece])) {
+      // Twice as much, because the previous bucket's last chunk is still in scratch memory.
       plan.open_bytes[offer.group] = std::max(plan.open_bytes[offer.group], 2 * (coded + 2 * band));
     }
   }

@@ -1,5 +1,5 @@
-// How a trainer quantises a weight before the wire. Only shapes are here; src/layout has the
-// formulas.
+// Describes how a trainer quantises a weight before sending it. Only shapes are here; src/layout
+// has the formulas.
 #pragma once
 
 #include <cstdint>
@@ -21,12 +21,12 @@ struct Block {
   return (count + step - 1) / step;
 }
 
-/// Of a matrix, or of each in a stack.
+/// The rows and columns of a matrix, or of each matrix in a stack.
 [[nodiscard]] inline std::int64_t rows_of(const Shape& shape) { return shape[shape.size() - 2]; }
 [[nodiscard]] inline std::int64_t columns_of(const Shape& shape) { return shape[shape.size() - 1]; }
 
-/// `shape` with one element for each block, ragged ones included. An index at the corner of a block
-/// becomes that block's.
+/// `shape` with one element for each block, partial blocks included. Given the index of a block's
+/// first element, it returns the index of that block.
 [[nodiscard]] Shape in_blocks(Shape shape, Block block);
 
 inline constexpr Block kFp8Block{kFp8BlockSide, kFp8BlockSide};
@@ -40,7 +40,7 @@ struct Encoding {
   Format format = Format::fp8_block;
   DType dtype = DType::bfloat16;  ///< to which the engine would cast the weight first
 
-  /// What one scale covers. That of a channel is wider than any matrix.
+  /// The block that one scale covers. A per-channel block is wider than any matrix.
   [[nodiscard]] Block block() const;
   /// Whether `box` is whole blocks of `outer`, which contains it and has two dimensions or more.
   [[nodiscard]] bool is_whole(const Box& box, const Box& outer) const;
@@ -61,9 +61,9 @@ struct Coding {
   Output output = Output::values;
 
   [[nodiscard]] DType dtype() const;
-  /// What one of its elements stands for in the weight.
+  /// The block of the weight that one element of this tensor represents.
   [[nodiscard]] Block step() const;
-  /// How many of its rows one row of blocks gives. They are made together.
+  /// How many rows of this tensor one row of blocks gives. Those rows are computed together.
   [[nodiscard]] std::int64_t band_rows() const { return encoding.block().rows / step().rows; }
 
   bool operator==(const Coding&) const = default;

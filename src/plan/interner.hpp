@@ -1,3 +1,4 @@
+// Deduplicates values, so that a plan can refer to each by a small index.
 #pragma once
 
 #include <cstddef>

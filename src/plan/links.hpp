@@ -1,4 +1,4 @@
-// Which ranks a plan has each rank talk to, and what it takes to connect them.
+// Lists the peers that each rank talks to under a plan, and the cost of connecting them.
 #pragma once
 
 #include <compare>
@@ -23,7 +23,7 @@ struct Link {
 
 using Links = std::set<Link>;
 
-/// Each rank's links. Two roots stand for all broadcasts, since they use every edge of the ring.
+/// Each rank's links. Only two broadcast roots are listed, since two use every edge of the ring.
 [[nodiscard]] std::vector<Links> find_links(const Roster& roster, const Plan& plan);
 
 /// Rounds that use each of a rank's links once. They have one order on all ranks, with both ends of

@@ -1,4 +1,4 @@
-// What one rank offers or wants. Replicas have equal manifests.
+// A manifest lists the shards that one rank offers or wants. Replicas have equal manifests.
 #pragma once
 
 #include <array>
@@ -32,10 +32,10 @@ struct Manifest {
     std::string name;
     std::int64_t open_bytes = 0;  ///< extra memory from restore until post-process
     bool invertible = true;
-    bool patchable = false;  ///< it can give back the very bytes that arrived, for a delta
-    /// If a trainer may quantise it, in blocks that start at each entry's corner.
+    bool patchable = false;  ///< the bytes that arrived can be read back, so a delta can apply
+    /// Set if a trainer may quantise the parameter, in blocks that start at each entry's origin.
     std::optional<Encoding> encoding = std::nullopt;
-    std::int64_t encoded_open_bytes = 0;  ///< in place of `open_bytes`, if one does
+    std::int64_t encoded_open_bytes = 0;  ///< replaces `open_bytes` if a trainer quantises
 
     bool operator==(const Parameter&) const = default;
   };
@@ -59,7 +59,7 @@ struct Manifest {
   std::vector<Parameter> parameters = {};
   bool streamed = false;  ///< the trainer makes the entries one after another, and cannot keep all
   std::vector<Tie> ties = {};
-  std::string config = {};  ///< a trainer's
+  std::string config = {};  ///< the trainer's `config`; empty for an engine
 
   bool operator==(const Manifest&) const = default;
 };

@@ -51,7 +51,7 @@ struct DottedName {
 
   std::string_view whole;
   Components components;
-  std::string numbers;  ///< of its layer, its expert and so on
+  std::string numbers;  ///< the numeric components: its layer, its expert and so on
 };
 
 /// One side's names.
@@ -72,7 +72,7 @@ struct NameList {
     }
   }
 
-  /// The first name that only this side has, and that has such a component.
+  /// The first name that only this side has and that has a component matching `patterns`.
   [[nodiscard]] const DottedName* find_alone(Patterns patterns) const {
     const auto found = std::ranges::find_if(alone, [&](auto* it) { return it->has(patterns); });
     return found == alone.end() ? nullptr : *found;
@@ -88,7 +88,7 @@ struct NameList {
   std::vector<const DottedName*> alone;  ///< those that the other side lacks
 };
 
-/// A name of `one` with such a component, provided that no name of `other` has one.
+/// A name of `one` with a component matching `patterns`, provided that `other` has no such name.
 const DottedName* find_peculiar(const NameList& one, const NameList& other, Patterns patterns) {
   const DottedName* name = one.find_alone(patterns);
   return name != nullptr && !other.has(patterns) ? name : nullptr;
@@ -200,7 +200,7 @@ Cause find_trained_buffer(const NameList& one, const NameList& other) {
   return std::nullopt;
 }
 
-// The rest compare the two sides evenly.
+// The remaining checks treat the two sides symmetrically.
 
 struct ByValue {
   bool operator()(std::string_view a, std::string_view b) const {
@@ -384,7 +384,7 @@ std::optional<std::string> explain_names(const std::vector<std::string>& offered
   NameList wanting(owners.wanting, wanted);
   offering.compare_with(wanting);
   wanting.compare_with(offering);
-  // What renaming cannot mend comes first, so that nobody renames a LoRA model's base weights.
+  // Causes that renaming cannot fix come first, so that nobody renames a LoRA model's base weights.
   for (const auto find :
        {on_either_side<find_adapter>, on_either_side<find_derived_weights>,
         on_either_side<find_quantisation>, find_wrapper, on_either_side<find_fusion>, find_counts,

@@ -1,4 +1,4 @@
-// Intersects what is offered with what is wanted.
+// Intersects the shards that trainers offer with those that engines want, and checks coverage.
 #include <algorithm>
 #include <map>
 #include <set>
@@ -53,8 +53,9 @@ struct Findings {
                         remedy.empty() ? "." : ". ", remedy);
       }
     };
-    add(unmatched, "the update names tensors that nobody has", "Use the checkpoint's names.");
-    // To exempt a tensor that has merely another name on the other side would leave it stale.
+    add(unmatched, "the update names tensors that no rank has", "Use the checkpoint's names.");
+    // Do not suggest `frozen` or `ignore` for a tensor that may only be misnamed: it would go
+    // stale.
     if (cause || (!missing.empty() && !unwanted.empty())) {
       add(missing, "no trainer rank holds", "");
       add(unwanted, "no engine wants", cause ? "" : "Use the checkpoint's names on both sides.");
@@ -79,7 +80,7 @@ struct Findings {
   }
 };
 
-/// Engines that are made of the same groups: those groups, and one of their ranks.
+/// Maps each distinct set of groups that makes up an engine to one rank of such an engine.
 using EngineKinds = std::map<std::set<Index>, int>;
 
 EngineKinds find_engine_kinds(const Roster& roster) {
@@ -138,8 +139,8 @@ void cut_tensor(const Roster& roster, const EngineKinds& kinds, Index index, Pla
     boxes.push_back(&roster.box(ref.box));
   }
 
-  // Two ways of sharding cross in fewer cells. A few slabs along each of six dimensions make
-  // billions.
+  // Two real shardings intersect in fewer cells than this limit. A few slabs along each of six
+  // dimensions would make billions.
   const std::size_t most_cells = 4096 + (4 * boxes.size() * boxes.size());
   std::size_t cells = 0;
   std::string missing;

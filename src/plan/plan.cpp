@@ -11,8 +11,9 @@
 namespace weightcast::plan {
 namespace {
 
-/// Norms, biases and running statistics are what usually drifts. In sets of their own, they do not
-/// keep the replicas from sharing the sending of the matrices.
+/// Norms, biases and running statistics are what usually drifts between replicas. Such small
+/// tensors get replica sets of their own, so that replicas can still share the sending of the
+/// matrices.
 constexpr std::int64_t kSmallTensorBytes = std::int64_t{1} << 20;
 
 void check_writes_something(const Roster& roster, const Subset& subset, const Plan& plan) {
@@ -67,8 +68,8 @@ std::uint64_t digest_of(const Roster& roster, const Plan& plan) {
     }
   }
   for (const Bucket& bucket : plan.buckets) {
-    const BucketContents& load = plan.loads[bucket.load];
-    add(load.first_chunk, load.end_chunk, bucket.route, bucket.source, bucket.round);
+    const BucketContents& contents = plan.contents[bucket.contents];
+    add(contents.first_chunk, contents.end_chunk, bucket.route, bucket.source, bucket.round);
   }
   return digest;
 }
@@ -84,9 +85,9 @@ Plan make_plan(const Roster& roster, const Options& options, const Subset& subse
   }
   plan.bucket_bytes =
       options.bucket_bytes ? *options.bucket_bytes : choose_bucket_size(roster, plan, options);
-  const std::vector<Flow> flows = fill_buckets(roster, options, plan);
+  const std::vector<BucketRange> ranges = fill_buckets(roster, options, plan);
   count_scratch(roster, plan);
-  schedule_rounds(roster, flows, options.ring_slots, plan);
+  schedule_rounds(roster, ranges, options.ring_slots, plan);
   return plan;
 }
 

@@ -1,7 +1,7 @@
-// Who sends which bytes to whom, in which bucket and round. A pure function of the roster, so
-// every rank arrives at the same plan.
+// A plan says which rank sends which bytes to which, in which bucket and round. It is a pure
+// function of the roster, so every rank computes the same plan.
 //
-//   tensors -> pieces -> waves -> loads -> routes -> rounds
+//   tensors -> pieces -> waves -> buckets -> routes -> rounds
 #pragma once
 
 #include <cstdint>
@@ -23,12 +23,13 @@ using Subset = std::optional<std::vector<std::string>>;
 struct Piece {
   Index tensor;
   Index box;  ///< in `Plan::boxes`
-  /// Offers are [first_offer, first_want) of `Plan::claims`, and wants [first_want, end).
+  /// The shards that offer the piece are [first_offer, first_want) of `Plan::refs`, and those that
+  /// want it are [first_want, end).
   Index first_offer;
   Index first_want;
   Index end;
   Index wave = 0;  ///< 0 if it lands in place everywhere, and nothing is streamed
-  /// If its source quantises it. The values and the scales are two pieces, with the same claims.
+  /// Set if the source quantises the piece. Values and scales are two pieces with the same shards.
   std::optional<Coding> coding = std::nullopt;
   bool unrounded = false;  ///< it travels as float32, whatever its tensor's dtype
 };
@@ -52,15 +53,15 @@ struct BucketContents {
 
 struct Route {
   enum class Kind : std::uint8_t {
-    local,      ///< it stays at its source, which is the one receiver or has readers
+    local,      ///< not sent: the source is the only receiver, or its local peers read it
     relay,      ///< from a source to each receiver in turn, one hop a round
     broadcast,  ///< to every rank in one round; only the receivers keep it
   };
 
-  /// A rank that unpacks each bucket from a neighbour's ring.
+  /// A rank that unpacks each bucket directly from a local peer's ring.
   struct Reader {
     int rank;
-    std::optional<std::size_t> position;  ///< of that neighbour in `receivers`, or else the source
+    std::optional<std::size_t> position;  ///< of that peer in `receivers`; empty for the source
   };
 
   Kind kind;
@@ -76,7 +77,7 @@ struct Route {
 
 /// One message.
 struct Bucket {
-  Index load;
+  Index contents;
   Index route;
   int source;
   Index round;  ///< in which it leaves the source
@@ -85,8 +86,8 @@ struct Bucket {
 /// What an update does to a parameter.
 enum class Write : std::uint8_t {
   none,
-  some,            ///< some of what is not frozen
-  all_but_frozen,  ///< enough to make it valid, but its frozen parts must survive
+  some,            ///< a part of what is not frozen is written
+  all_but_frozen,  ///< the parameter becomes valid, but its frozen parts must be preserved
   whole,
 };
 
@@ -95,16 +96,17 @@ struct Plan {
   std::vector<ShardRef> refs;
   std::vector<Piece> pieces;
   std::vector<Write> writes;  ///< for each of the roster's parameters
-  std::vector<bool> encoded;  ///< likewise: whether it arrives quantised
+  std::vector<bool> encoded;  ///< for each parameter, whether it arrives quantised
 
   Index waves = 0;
-  std::vector<std::int64_t> open_bytes;  ///< for each group, in its largest wave or to quantise
+  /// For each group, the extra memory that its largest wave or its quantising needs.
+  std::vector<std::int64_t> open_bytes;
   /// If any trainer rank streams: for each wave from 1, how many items have been read by its start.
   std::vector<Index> stream_ends;
 
   std::int64_t bucket_bytes = 0;  ///< as given, or as chosen
   std::vector<Chunk> chunks;
-  std::vector<BucketContents> loads;
+  std::vector<BucketContents> contents;
   std::vector<Route> routes;
   std::vector<Bucket> buckets;  ///< within a round, transfers and unpacking keep this order
   Index rounds = 0;
@@ -115,14 +117,14 @@ struct Plan {
   [[nodiscard]] std::span<const ShardRef> wants(const Piece& piece) const {
     return std::span(refs).subspan(piece.first_want, piece.end - piece.first_want);
   }
-  /// As it travels.
+  /// The piece's shape as it is sent, after any quantisation.
   [[nodiscard]] Shape extent(const Piece& piece) const {
     const Shape& held = boxes[piece.box].extent;
     return piece.coding ? in_blocks(held, piece.coding->step()) : held;
   }
 };
 
-/// As it travels.
+/// The piece's dtype as it is sent.
 [[nodiscard]] inline DType dtype_of(const Roster& roster, const Piece& piece) {
   if (piece.coding) {
     return piece.coding->dtype();
@@ -134,16 +136,16 @@ struct Plan {
   return plan.extent(piece).elements() * size_of(dtype_of(roster, piece));
 }
 
-/// The ranks that hold a piece, if there are several.
+/// The set of ranks that hold a piece, or nothing if only one rank does.
 [[nodiscard]] std::optional<ReplicaSet> replicas_of(const Roster& roster, const Plan& plan,
                                                     const Piece& piece);
 
-/// Tells this plan from any that moves other bytes, or moves them in another order.
+/// A hash that differs between plans that move different bytes, or move them in a different order.
 [[nodiscard]] std::uint64_t digest_of(const Roster& roster, const Plan& plan);
 
 /// Throws PlanError, with names, if a wanted element has no source, an engine lacks an offered one,
-/// a layout would have to invert and cannot, or a new version would hold nothing new. Buckets are
-/// sized for NCCL only if `options` names it, so the caller settles an automatic transport first.
+/// a partial write needs a layout that is not invertible, or the update would write nothing.
+/// Buckets are sized for NCCL only if `options` names it, so resolve an automatic transport first.
 [[nodiscard]] Plan make_plan(const Roster& roster, const Options& options,
                              const Subset& subset = std::nullopt);
 

@@ -18,9 +18,9 @@ struct Region {
   Box box;
 };
 
-/// Cuts regions of one extent alike, into cells that no shard's edge crosses. `visit` is given each
-/// cell, counted from the regions' corners, and for each region the offers that hold it.
-void cut_by_offers(const Roster& roster, const std::vector<Region>& regions, const auto& op) {
+/// Cuts regions of equal extent into the same cells, none of which crosses a shard's edge. The
+/// callback gets each cell, relative to the regions' origins, and the offers that hold it in each.
+void cut_by_offers(const Roster& roster, const std::vector<Region>& regions, const auto& visit) {
   std::vector<Box> shares;
   std::vector<std::pair<std::size_t, ShardRef>> owners;
   for (std::size_t index = 0; index < regions.size(); ++index) {
@@ -42,18 +42,18 @@ void cut_by_offers(const Roster& roster, const std::vector<Region>& regions, con
     for (const Index share : inside) {
       offers[owners[share].first].push_back(owners[share].second);
     }
-    op(cell, offers);
+    visit(cell, offers);
   });
 }
 
-class Probing {
+class ProbeFinder {
  public:
-  Probing(const Roster& roster, const Plan& plan, Index group, int rank)
+  ProbeFinder(const Roster& roster, const Plan& plan, Index group, int rank)
       : roster_(roster), plan_(plan), group_(group), rank_(rank) {}
 
   std::vector<Probe> run(const RankSchedule& schedule) && {
     for (const BucketOp& op : schedule.ops) {
-      Index chunk = plan_.loads[plan_.buckets[op.bucket].load].first_chunk;
+      Index chunk = plan_.contents[plan_.buckets[op.bucket].contents].first_chunk;
       for (const Copy& copy : op.packs) {
         if (copy.coding) {
           quantised_.insert(plan_.pieces[plan_.chunks[chunk].piece].tensor);
@@ -91,7 +91,7 @@ class Probing {
     }
   }
 
-  /// Such a piece may span several of a rank's shards.
+  /// A quantised piece may span several of a rank's shards.
   void probe_quantised(const Piece& piece, std::uint64_t place) {
     const Region region{&roster_.tensors()[piece.tensor], plan_.boxes[piece.box]};
     cut_by_offers(roster_, {region}, [&](const Box& cell, const auto& offers) {
@@ -102,7 +102,7 @@ class Probing {
     });
   }
 
-  /// `place` tells the copy's box from the others, and is the same on all replicas.
+  /// `place` identifies the copy's box, and is the same on all replicas.
   Probe& add_sent(const Copy& copy, const Piece& piece, std::uint64_t place) {
     const Roster::Tensor& tensor = roster_.tensors()[piece.tensor];
     Probe& probe =
@@ -120,7 +120,7 @@ class Probing {
     return probe;
   }
 
-  /// The lowest holder of each cell speaks for it, since that is whose values engines get.
+  /// Only the lowest rank that holds a cell probes it, since engines get that rank's values.
   void probe_tie(Index index, const std::vector<bool>& is_sent) {
     std::vector<Region> regions;
     bool is_written = false;
@@ -168,7 +168,7 @@ class Probing {
   Index group_;
   int rank_;
   std::map<Index, std::uint64_t> packed_keys_;  // by chunk
-  std::set<Index> quantised_;                   // tensors, by this rank
+  std::set<Index> quantised_;                   // the tensors that this rank quantises
   std::vector<Probe> probes_;
 };
 
@@ -177,7 +177,7 @@ class Probing {
 std::vector<Probe> find_probes(const Roster& roster, const Plan& plan, const RankSchedule& schedule,
                                int rank) {
   const std::optional<Index> group = roster.group_of(Side::trainer, rank);
-  return group ? Probing(roster, plan, *group, rank).run(schedule) : std::vector<Probe>();
+  return group ? ProbeFinder(roster, plan, *group, rank).run(schedule) : std::vector<Probe>();
 }
 
 }  // namespace weightcast::plan

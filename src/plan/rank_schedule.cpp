@@ -26,12 +26,12 @@ struct RouteStep {
 };
 
 /// Where this rank is on a route, unless it is a bucket's source.
-struct Place {
+struct RoutePosition {
   std::optional<std::size_t> position;  ///< among the receivers
   const Route::Reader* reader = nullptr;
 };
 
-RouteStep passage_of_reader(const Bucket& bucket, const Route& route, const Route::Reader& reader) {
+RouteStep step_of_reader(const Bucket& bucket, const Route& route, const Route::Reader& reader) {
   const bool chain_goes_on = route.kind == Route::Kind::relay &&
                              (!reader.position || *reader.position + 1 < route.receivers.size());
   return {.bucket = &bucket,
@@ -42,8 +42,8 @@ RouteStep passage_of_reader(const Bucket& bucket, const Route& route, const Rout
 }
 
 /// For the source, `position` is empty, unless it is also a receiver.
-RouteStep passage_of_holder(const Bucket& bucket, const Route& route, int rank,
-                            std::optional<std::size_t> position) {
+RouteStep step_of_holder(const Bucket& bucket, const Route& route, int rank,
+                         std::optional<std::size_t> position) {
   RouteStep step{.bucket = &bucket,
                  .round = bucket.round + route.lag(position),
                  .keeps = position.has_value(),
@@ -66,10 +66,10 @@ RouteStep passage_of_holder(const Bucket& bucket, const Route& route, int rank,
   return step;
 }
 
-std::vector<RouteStep> find_passages(const Plan& plan, int rank, bool on_wire) {
-  std::vector<Place> places(plan.routes.size());
+std::vector<RouteStep> find_steps(const Plan& plan, int rank, bool on_wire) {
+  std::vector<RoutePosition> places(plan.routes.size());
   for (std::size_t index = 0; const Route& route : plan.routes) {
-    Place& place = places[index++];
+    RoutePosition& place = places[index++];
     if (const auto it = std::ranges::find(route.receivers, rank); it != route.receivers.end()) {
       place.position = it - route.receivers.begin();
     }
@@ -78,26 +78,26 @@ std::vector<RouteStep> find_passages(const Plan& plan, int rank, bool on_wire) {
       place.reader = &*it;
     }
   }
-  std::vector<RouteStep> passages;
+  std::vector<RouteStep> steps;
   for (const Bucket& bucket : plan.buckets) {
     const Route& route = plan.routes[bucket.route];
-    const Place& place = places[bucket.route];
+    const RoutePosition& place = places[bucket.route];
     if (place.reader != nullptr) {
-      passages.push_back(passage_of_reader(bucket, route, *place.reader));
+      steps.push_back(step_of_reader(bucket, route, *place.reader));
     } else if (place.position || bucket.source == rank ||
                (route.kind == Route::Kind::broadcast && on_wire)) {
-      passages.push_back(passage_of_holder(bucket, route, rank, place.position));
+      steps.push_back(step_of_holder(bucket, route, rank, place.position));
     }
   }
-  std::ranges::stable_sort(passages, {}, &RouteStep::round);
-  return passages;
+  std::ranges::stable_sort(steps, {}, &RouteStep::round);
+  return steps;
 }
 
-/// Both ends must list a round's transfers alike, so the plan's order of buckets decides.
-void list_rounds(const std::vector<RouteStep>& passages, RankSchedule& schedule) {
+/// Sender and receiver must list a round's transfers in the same order, so both use the plan's.
+void list_rounds(const std::vector<RouteStep>& steps, RankSchedule& schedule) {
   std::map<Index, RankSchedule::Round> rounds;
-  for (Index op = 0; op < passages.size(); ++op) {
-    const RouteStep& step = passages[op];
+  for (Index op = 0; op < steps.size(); ++op) {
+    const RouteStep& step = steps[op];
     std::vector<Hop>& hops = rounds[step.round].hops;
     if (step.in_collective) {
       hops.push_back({Hop::Kind::broadcast, step.bucket->source, op});
@@ -113,11 +113,11 @@ void list_rounds(const std::vector<RouteStep>& passages, RankSchedule& schedule)
   Index begun = 0;
   for (auto& [number, round] : rounds) {
     const auto index = static_cast<Index>(schedule.rounds.size());
-    for (; begun < passages.size() && passages[begun].round == number; ++begun) {
+    for (; begun < steps.size() && steps[begun].round == number; ++begun) {
       schedule.ops[begun].first_round = schedule.ops[begun].last_round = index;
     }
     round.ops_begun = begun;
-    std::ranges::sort(round.hops, {}, [&](const Hop& hop) { return passages[hop.op].bucket; });
+    std::ranges::sort(round.hops, {}, [&](const Hop& hop) { return steps[hop.op].bucket; });
     for (const Hop& hop : round.hops) {
       schedule.ops[hop.op].last_round = index;
     }
@@ -125,11 +125,11 @@ void list_rounds(const std::vector<RouteStep>& passages, RankSchedule& schedule)
   }
 }
 
-/// Gives each visit the slot that has been free the longest. Its last user left in an earlier
-/// round, so waiting for a slot never waits for anything but earlier rounds.
+/// Gives each op the slot that has been free the longest. The slot's previous op ended in an
+/// earlier round, so waiting for a slot cannot deadlock.
 void assign_slots(int ring_slots, RankSchedule& schedule) {
   std::vector<BucketOp>& ops = schedule.ops;
-  std::multimap<Index, Index> holders;  // from a last round to its visit
+  std::multimap<Index, Index> holders;  // maps a last round to its op
   for (Index index = 0; index < ops.size(); ++index) {
     BucketOp& op = ops[index];
     if (op.lender) {
@@ -148,9 +148,9 @@ void assign_slots(int ring_slots, RankSchedule& schedule) {
 }
 
 /// Notes the last bucket of each written parameter, or that it has none.
-void list_closings(const std::vector<std::optional<Index>>& last_visit, RankSchedule& schedule) {
-  for (Index parameter = 0; parameter < last_visit.size(); ++parameter) {
-    if (const std::optional<Index> last = last_visit[parameter]) {
+void list_closings(const std::vector<std::optional<Index>>& last_op, RankSchedule& schedule) {
+  for (Index parameter = 0; parameter < last_op.size(); ++parameter) {
+    if (const std::optional<Index> last = last_op[parameter]) {
       schedule.ops[*last].closes.push_back(parameter);
     } else if (schedule.writes[parameter] != Write::none) {
       schedule.unfed.push_back(parameter);
@@ -159,7 +159,7 @@ void list_closings(const std::vector<std::optional<Index>>& last_visit, RankSche
 }
 
 /// Fills in the copy tables, and each parameter's first and last bucket.
-void list_copies(const Roster& roster, const Plan& plan, const std::vector<RouteStep>& passages,
+void list_copies(const Roster& roster, const Plan& plan, const std::vector<RouteStep>& steps,
                  int rank, RankSchedule& schedule) {
   const std::optional<Index> trainer = roster.group_of(Side::trainer, rank);
   const std::optional<Index> rollout = roster.group_of(Side::rollout, rank);
@@ -171,23 +171,23 @@ void list_copies(const Roster& roster, const Plan& plan, const std::vector<Route
     }
   }
 
-  std::vector<std::optional<Index>> last_visit(schedule.writes.size());
-  for (Index index = 0; index < passages.size(); ++index) {
-    const RouteStep& step = passages[index];
-    const BucketContents& load = plan.loads[step.bucket->load];
+  std::vector<std::optional<Index>> last_op(schedule.writes.size());
+  for (Index index = 0; index < steps.size(); ++index) {
+    const RouteStep& step = steps[index];
+    const BucketContents& contents = plan.contents[step.bucket->contents];
     BucketOp& op = schedule.ops[index];
     op.bucket = static_cast<Index>(step.bucket - plan.buckets.data());
     op.route = step.bucket->route;
     op.source = step.bucket->source;
-    op.bytes = load.bytes;
-    op.payload = load.payload;
-    op.patchable = load.patchable;
+    op.bytes = contents.bytes;
+    op.payload = contents.payload;
+    op.patchable = contents.patchable;
     op.lender = step.lender;
     op.readers = step.readers;
     op.arrives = step.bucket->source != rank;
     op.leaves = step.leaves;
-    op.wave = plan.pieces[plan.chunks[load.first_chunk].piece].wave;
-    for (Index at = load.first_chunk; at < load.end_chunk; ++at) {
+    op.wave = plan.pieces[plan.chunks[contents.first_chunk].piece].wave;
+    for (Index at = contents.first_chunk; at < contents.end_chunk; ++at) {
       const Chunk& chunk = plan.chunks[at];
       const Piece& piece = plan.pieces[chunk.piece];
       if (step.bucket->source == rank) {
@@ -199,14 +199,14 @@ void list_copies(const Roster& roster, const Plan& plan, const std::vector<Route
         if (step.keeps && want.group == rollout) {
           op.unpacks.push_back(copy_of(roster, plan, chunk, want));
           const Index parameter = want.parameter - first_parameter;
-          if (!std::exchange(last_visit[parameter], index)) {
+          if (!std::exchange(last_op[parameter], index)) {
             op.opens.push_back(parameter);
           }
         }
       }
     }
   }
-  list_closings(last_visit, schedule);
+  list_closings(last_op, schedule);
 }
 
 }  // namespace
@@ -218,19 +218,19 @@ Copy copy_of(const Roster& roster, const Plan& plan, const Chunk& chunk, const S
 }
 
 std::uint64_t key_of(const BucketOp& op, const Copy& copy) {
-  // Keys in arithmetic progression would let two exchanges cancel.
+  // Keys are mixed, because in an arithmetic progression two swaps of chunks could cancel out.
   return mix(((std::uint64_t{op.bucket} + 1) * kMaxBucketBytes) + copy.offset) | 1U;
 }
 
 RankSchedule make_schedule(const Roster& roster, const Plan& plan, int rank, int ring_slots) {
-  const std::vector<RouteStep> passages = find_passages(plan, rank, roster.sharing().on_wire(rank));
+  const std::vector<RouteStep> steps = find_steps(plan, rank, roster.sharing().on_wire(rank));
   RankSchedule schedule;
   schedule.buckets = std::ssize(plan.buckets);
   schedule.stream_ends = plan.stream_ends;
   schedule.links = std::move(find_links(roster, plan).at(rank));
-  schedule.ops.resize(passages.size());
-  list_copies(roster, plan, passages, rank, schedule);
-  list_rounds(passages, schedule);
+  schedule.ops.resize(steps.size());
+  list_copies(roster, plan, steps, rank, schedule);
+  list_rounds(steps, schedule);
   assign_slots(ring_slots, schedule);
   schedule.probes =
       std::make_shared<const std::vector<Probe>>(find_probes(roster, plan, schedule, rank));

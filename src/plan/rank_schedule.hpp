@@ -19,22 +19,22 @@ struct Copy {
   std::int64_t first;
   std::int64_t count;
   std::int64_t offset;
-  /// With one, the run is of the values or the scales that the box becomes. A trainer's box may
-  /// then go on below the entry, in its other shards of that tensor.
+  /// If set, the run is of the quantised values or the scales of the box. A trainer's box may then
+  /// extend below the entry, into the rank's other shards of that tensor.
   std::optional<Coding> coding = std::nullopt;
   bool unrounded = false;  ///< as in Piece
 };
 
 struct Probe;
 
-/// The copy of `chunk` for one of its piece's claims.
+/// The copy of `chunk` for one of the shards that offer or want its piece.
 [[nodiscard]] Copy copy_of(const Roster& roster, const Plan& plan, const Chunk& chunk,
                            const ShardRef& ref);
 
-/// A bucket's stay on this rank. It is packed, received or borrowed, perhaps passed on or lent, and
-/// perhaps unpacked.
+/// What this rank does with one bucket. It packs, receives or borrows the bucket, and may then
+/// forward it, lend it to local peers, and unpack it.
 struct BucketOp {
-  Index bucket = 0;  ///< in the plan, as is its route
+  Index bucket = 0;  ///< an index into the plan, as is `route`
   Index route = 0;
   int source = 0;
   std::int64_t bytes = 0;
@@ -47,22 +47,22 @@ struct BucketOp {
   std::vector<Index> closes;  ///< parameters to post-process after it
 
   std::optional<int> lender;  ///< the bucket lies in that rank's ring, and takes no slot here
-  std::vector<int> readers;   ///< borrow it from this rank
-  /// Whether it counts as received, and as sent. Readers count as if it were relayed along them,
-  /// so that the figures do not depend on where ranks run.
+  std::vector<int> readers;   ///< the local peers that borrow the bucket from this rank
+  /// Whether the bucket counts as received, and as sent. Readers count as if it were relayed
+  /// through them, so that the statistics do not depend on where ranks run.
   bool arrives = false;
   bool leaves = false;
 
   Index first_round = 0;  ///< in `RankSchedule::rounds`; once that completes, the bytes are here
   Index last_round = 0;
   Index slot = 0;
-  std::optional<Index> follows;  ///< the visit that had the slot before
+  std::optional<Index> follows;  ///< the op that used the slot before this one
 };
 
-/// An odd number that stands for one chunk of one bucket, the same on every rank that it visits.
+/// An odd key that identifies one chunk of one bucket, and is the same on every rank.
 [[nodiscard]] std::uint64_t key_of(const BucketOp& op, const Copy& copy);
 
-/// Whether that unpack is a further place for the chunk of the one before.
+/// Whether an unpack writes the same chunk as the previous unpack, to another destination.
 [[nodiscard]] inline bool repeats_chunk(const BucketOp& op, std::size_t unpack) {
   return unpack > 0 && op.unpacks[unpack - 1].offset == op.unpacks[unpack].offset;
 }
@@ -81,14 +81,14 @@ struct RankSchedule {
     Index ops_begun = 0;  ///< by the end of this round
   };
 
-  std::vector<BucketOp> ops;  ///< in the order in which they begin, and are unpacked
-  std::vector<Round> rounds;  ///< those of the plan in which this rank has a part
+  std::vector<BucketOp> ops;  ///< in the order in which they begin and are unpacked
+  std::vector<Round> rounds;  ///< the plan's rounds in which this rank takes part
   Links links;                ///< that those rounds use
   std::vector<Write> writes;  ///< for each parameter of the rollout manifest
-  std::vector<bool> encoded;  ///< likewise
+  std::vector<bool> encoded;  ///< for each parameter, whether it arrives quantised
   std::vector<Index> unfed;   ///< written parameters that no bucket touches, being empty or padding
   std::vector<Index> stream_ends;  ///< as in the plan
-  /// As in `plan/probes.hpp`. A snapshot of the weights keeps them, and may outlive the plan.
+  /// See `plan/probes.hpp`. They are shared with a snapshot, which may outlive the plan.
   std::shared_ptr<const std::vector<Probe>> probes;
   std::uint64_t plan_digest = 0;
 

@@ -35,9 +35,9 @@ void check_encodable(const Manifest::Parameter& parameter, const TensorSpec& ten
   if (parameter.encoding &&
       (parameter.invertible || parameter.patchable || !is_wide_float(parameter.encoding->dtype) ||
        !is_wide_float(tensor.dtype) || tensor.shape.size() < 2 || tensor.shape.size() > 3)) {
-    throw PlanError(
-        text("rank ", rank, " wants ", tensor.name, " quantised for ", parameter.name,
-             ", which takes matrices of wide floats and a layout that does not invert"));
+    throw PlanError(text("rank ", rank, " wants ", tensor.name, " quantised for ", parameter.name,
+                         ", which needs float32, bfloat16 or float16 matrices and a layout "
+                         "that is not invertible"));
   }
 }
 
@@ -86,7 +86,7 @@ void Roster::add(Side side, const Manifest& manifest, std::vector<int> ranks) {
     ties_.push_back({tie, rank});
   }
 
-  // Ranks mostly list their tensors in one order, and a guess is far cheaper than a look-up.
+  // Ranks mostly list their tensors in the same order, so trying the next one saves a hash look-up.
   std::size_t next = 0;
   const auto find = [&](const TensorSpec& spec) -> Tensor& {
     const bool is_next = next < tensors_.size() && tensors_[next].spec == spec;
@@ -110,7 +110,8 @@ void Roster::add(Side side, const Manifest& manifest, std::vector<int> ranks) {
       continue;
     }
     if (entry.parameter >= manifest.parameters.size()) {
-      throw PlanError(text("rank ", rank, " wants ", entry.tensor.name, " for no parameter"));
+      throw PlanError(text("rank ", rank, " wants ", entry.tensor.name,
+                           " for a parameter that its manifest lacks"));
     }
     check_encodable(manifest.parameters[entry.parameter], entry.tensor, rank);
     ++parameters_[ref.parameter].entries;
@@ -142,7 +143,7 @@ std::optional<Index> Roster::group_of(Side side, int rank) const {
 void Roster::count_bytes(std::int64_t bytes, const std::string& name, int rank) {
   if (bytes < 0 || bytes > kMaxTotalBytes - total_bytes_) {
     throw PlanError(text("rank ", rank, " gives ", name, " a size of ", bytes,
-                         " bytes; no size may be negative, nor may all together pass 2^61"));
+                         " bytes; no size may be negative, and their total may not exceed 2^61"));
   }
   total_bytes_ += bytes;
 }

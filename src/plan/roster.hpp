@@ -24,14 +24,15 @@ struct ShardRef {
   Index box;        ///< for `Roster::box()`
 };
 
-/// Stands for the ranks that hold some pieces alike, and for whether those are of small tensors.
+/// Identifies a set of ranks that hold the same pieces. Small tensors have separate sets.
 using ReplicaSet = std::uint64_t;
 
 /// Which ranks read buckets straight from one another's rings.
 struct Sharing {
-  /// For each rank, the first of its neighbourhood, which lies within a node. Empty if none do.
+  /// For each rank, the first rank among its local peers, which are on one node. Empty if no rings
+  /// are shared.
   std::vector<int> firsts = {};
-  /// Only that rank is on the wire, and no other of its neighbourhood is a trainer.
+  /// Only those first ranks use the transport, and none of their local peers is a trainer.
   bool through_firsts = false;
 
   [[nodiscard]] int first(int rank) const { return firsts.empty() ? rank : firsts[rank]; }
@@ -45,7 +46,7 @@ class Roster {
     Side side;
     std::vector<int> ranks;
     Index first_parameter;
-    std::unordered_set<std::string> frozen = {};  ///< tensors
+    std::unordered_set<std::string> frozen = {};  ///< the names of the frozen tensors
     std::vector<std::int64_t> stream = {};        ///< the bytes of each entry, if they are streamed
   };
   struct Tensor {
@@ -55,7 +56,7 @@ class Roster {
     std::vector<ShardRef> wants = {};               ///< without the frozen ones
     bool ignored = true;                            ///< by every rank that offers it
     std::optional<DType> narrowest = std::nullopt;  ///< of the dtypes to which engines cast it
-    int narrowed_by = 0;                            ///< the first rank that casts it to that
+    int narrowed_by = 0;                            ///< the first rank that casts it to `narrowest`
     bool is_quantised = false;             ///< for some engine, by a quantiser that the plan knows
     std::vector<ShardRef> unrounded = {};  ///< the wants that take it as float32
   };
@@ -70,14 +71,15 @@ class Roster {
   };
 
   Roster() = default;
-  /// For each rank, the number of its host, from 0, and a number that its engine alone has.
+  /// For each rank, `nodes` gives its host's number, from 0, and `engines` its engine's unique
+  /// number.
   Roster(std::vector<int> nodes, std::vector<int> engines, Sharing sharing = {})
       : nodes_(std::move(nodes)), engines_(std::move(engines)), sharing_(std::move(sharing)) {}
 
   /// Every rank must add the same manifests in the same order, and a rank is in at most one group
   /// of each side. Throws PlanError if an entry is unsound or contradicts an earlier one.
   void add(Side side, const Manifest& manifest, std::vector<int> ranks);
-  /// Only the lowest rank of each of these sets sends, because the others differ from it.
+  /// Makes only the lowest rank of each of these sets send, because its replicas have diverged.
   void pin(const std::vector<ReplicaSet>& sets) { pinned_.insert(sets.begin(), sets.end()); }
 
   [[nodiscard]] int size() const { return static_cast<int>(nodes_.size()); }

@@ -27,9 +27,9 @@ class Port {
   std::vector<std::uint8_t> booked_;
 };
 
-class Timetable {
+class RoundScheduler {
  public:
-  Timetable(const Roster& roster, int ring_slots, Plan& plan)
+  RoundScheduler(const Roster& roster, int ring_slots, Plan& plan)
       : nodes_(roster.nodes()),
         plan_(plan),
         capacity_(static_cast<std::uint8_t>(buckets_per_round(ring_slots))),
@@ -38,8 +38,8 @@ class Timetable {
         node_bytes_(nodes_.size()),
         latest_round_(plan.routes.size()) {}
 
-  /// From now on, buckets reach a rank after all that earlier waves opened there. Streams are
-  /// read between waves, with the wire at rest, so then no round belongs to two.
+  /// Starts a wave, whose buckets reach a rank only after those of earlier waves. Streams are read
+  /// between waves while the transport is idle, so with streams no round spans two waves.
   void begin_wave() {
     earliest_round_ = plan_.stream_ends.empty() ? 0 : plan_.rounds;
     for (Rank& rank : ranks_) {
@@ -47,13 +47,15 @@ class Timetable {
     }
   }
 
-  /// Gives its round. With `extra_from`, that is no earlier one, and may be full already.
-  Index place(const Flow& flow, Index load, std::optional<Index> extra_from = std::nullopt) {
-    const Route& route = plan_.routes[flow.route];
-    const int source = choose_source(route, plan_.loads[load].bytes);
-    const bool opens_memory = flow.wave > 0;
+  /// Schedules one bucket and returns its round. With `extra_from`, the round is no earlier than
+  /// that one, and may exceed its capacity by one bucket.
+  Index place(const BucketRange& range, Index contents,
+              std::optional<Index> extra_from = std::nullopt) {
+    const Route& route = plan_.routes[range.route];
+    const int source = choose_source(route, plan_.contents[contents].bytes);
+    const bool opens_memory = range.wave > 0;
 
-    Index round = std::max({earliest_round_, latest_round_[flow.route], extra_from.value_or(0)});
+    Index round = std::max({earliest_round_, latest_round_[range.route], extra_from.value_or(0)});
     const auto for_each_opener = [&](const auto& action) {
       for (std::size_t at = 0; opens_memory && at < route.receivers.size(); ++at) {
         action(ranks_[route.receivers[at]], route.lag(at));
@@ -74,8 +76,8 @@ class Timetable {
     }
     for_each_opener(
         [&](Rank& rank, Index lag) { rank.wave_ends = std::max(rank.wave_ends, round + lag); });
-    latest_round_[flow.route] = round;
-    plan_.buckets.push_back({load, flow.route, source, round});
+    latest_round_[range.route] = round;
+    plan_.buckets.push_back({contents, range.route, source, round});
     return round;
   }
 
@@ -88,7 +90,7 @@ class Timetable {
     Index wave_ends = 0;
   };
 
-  /// Replicas share the sending.
+  /// Picks the replica that has sent the least so far.
   int choose_source(const Route& route, std::int64_t bytes) {
     const int source = std::ranges::min(route.sources, {}, [&](int rank) {
       return std::pair(ranks_[rank].bytes_packed, node_bytes_[nodes_[rank]]);
@@ -131,7 +133,7 @@ class Timetable {
   const std::vector<int>& nodes_;
   Plan& plan_;
   std::uint8_t capacity_;
-  bool has_room_for_extra_;  // in the ring
+  bool has_room_for_extra_;  // whether the ring has slots for one more bucket in a round
   Index earliest_round_ = 0;
   std::vector<Rank> ranks_;
   Port everybody_;  // stands for every rank's `in` under the broadcast schedule
@@ -140,65 +142,68 @@ class Timetable {
   std::vector<std::pair<Port*, Index>> uses_;  // of the bucket being placed, with their lags
 };
 
-struct Turn {
+struct QueuedBucket {
   double progress;
-  const Flow* flow;
-  Index load;
+  const BucketRange* range;
+  Index contents;
 };
 
-/// The flows advance in proportion, so that all their links are busy to the end.
-std::vector<Turn> take_turns(std::span<const Flow> flows) {
-  std::vector<Turn> turns;
-  for (const Flow& flow : flows) {
-    for (Index load = flow.first_load; load < flow.end_load; ++load) {
-      turns.push_back(
-          {(load - flow.first_load + 0.5) / (flow.end_load - flow.first_load), &flow, load});
+/// Interleaves the ranges' buckets in proportion, so that all their links stay busy to the end.
+std::vector<QueuedBucket> interleave(std::span<const BucketRange> ranges) {
+  std::vector<QueuedBucket> queue;
+  for (const BucketRange& range : ranges) {
+    for (Index contents = range.first_contents; contents < range.end_contents; ++contents) {
+      queue.push_back(
+          {(contents - range.first_contents + 0.5) / (range.end_contents - range.first_contents),
+           &range, contents});
     }
   }
-  std::ranges::stable_sort(turns, {}, &Turn::progress);
-  return turns;
+  std::ranges::stable_sort(queue, {}, &QueuedBucket::progress);
+  return queue;
 }
 
-/// A chain that is much longer than the rest, as for a tensor that every rank of every engine
-/// wants, crosses each of them once in each engine, and would cost it a place every time. So its
-/// buckets come last, as extras, and are spread over the rounds that let them arrive in time.
-void place_wave(std::span<const Flow> flows, const Plan& plan, Timetable& timetable) {
-  const auto stops_of = [&](const Turn& turn) {
-    const Route& route = plan.routes[turn.flow->route];
+/// Schedules one wave. A chain that is much longer than the rest, as for a tensor that every engine
+/// rank wants, would take capacity from every other chain that it crosses. So its buckets are
+/// placed last, as extras, and spread over the rounds that let them arrive in time.
+void place_wave(std::span<const BucketRange> ranges, const Plan& plan, RoundScheduler& scheduler) {
+  const auto stops_of = [&](const QueuedBucket& queued) {
+    const Route& route = plan.routes[queued.range->route];
     // Readers count, so that a bucket's source does not depend on which ranks share rings.
     return route.kind == Route::Kind::broadcast ? 1 : route.receivers.size() + route.readers.size();
   };
-  std::vector<Turn> turns = take_turns(flows);
+  std::vector<QueuedBucket> queue = interleave(ranges);
   std::size_t stops = 0;
-  for (const Turn& turn : turns) {
-    stops += stops_of(turn);
+  for (const QueuedBucket& queued : queue) {
+    stops += stops_of(queued);
   }
-  const auto extras = std::ranges::stable_partition(
-      turns, [&](const Turn& turn) { return 2 * stops_of(turn) * turns.size() <= 3 * stops; });
+  const auto extras = std::ranges::stable_partition(queue, [&](const QueuedBucket& queued) {
+    return 2 * stops_of(queued) * queue.size() <= 3 * stops;
+  });
 
-  timetable.begin_wave();
+  scheduler.begin_wave();
   Index first = std::numeric_limits<Index>::max();
   Index last = 0;
-  for (const Turn& turn : std::span(turns.begin(), extras.begin())) {
-    const Index round = timetable.place(*turn.flow, turn.load);
+  for (const QueuedBucket& queued : std::span(queue.begin(), extras.begin())) {
+    const Index round = scheduler.place(*queued.range, queued.contents);
     first = std::min(first, round);
     last = std::max(last, round);
   }
   const std::size_t rounds = last - first;
-  for (std::size_t placed = 0; const Turn& turn : extras) {
-    const std::size_t leeway = rounds - std::min(rounds, stops_of(turn));
-    timetable.place(*turn.flow, turn.load, first + (leeway * placed++ / extras.size()));
+  for (std::size_t placed = 0; const QueuedBucket& queued : extras) {
+    const std::size_t leeway = rounds - std::min(rounds, stops_of(queued));
+    scheduler.place(*queued.range, queued.contents, first + (leeway * placed++ / extras.size()));
   }
 }
 
 }  // namespace
 
-void schedule_rounds(const Roster& roster, const std::vector<Flow>& flows, int ring_slots,
+void schedule_rounds(const Roster& roster, const std::vector<BucketRange>& ranges, int ring_slots,
                      Plan& plan) {
-  Timetable timetable(roster, ring_slots, plan);
-  for (auto first = flows.begin(); first != flows.end(); ++plan.waves) {
-    const auto end = std::ranges::upper_bound(first, flows.end(), first->wave, {}, &Flow::wave);
-    place_wave({first, end}, plan, timetable);
+  RoundScheduler scheduler(roster, ring_slots, plan);
+  for (auto first = ranges.begin(); first != ranges.end(); ++plan.waves) {
+    const auto end =
+        std::ranges::upper_bound(first, ranges.end(), first->wave, {}, &BucketRange::wave);
+    place_wave({first, end}, plan, scheduler);
     first = end;
   }
 }

@@ -1,4 +1,4 @@
-// Keeps bytes off the links: a load enters only the nodes that do not hold it, and each just once.
+// Routes buckets so that each enters only the nodes that lack its contents, and each of those once.
 #include <algorithm>
 #include <iterator>
 #include <map>
@@ -16,7 +16,7 @@ std::vector<Route> find_chains(const std::vector<int>& holders, const std::vecto
   }
 
   std::vector<Route> routes;
-  std::map<int, Route> within;  // each node that holds it feeds its own ranks
+  std::map<int, Route> within;  // a node that holds the data sends it to its own ranks
   for (const int holder : holders) {
     within.try_emplace(nodes[holder], Route{Route::Kind::relay, {}, {}})
         .first->second.sources.push_back(holder);
@@ -46,8 +46,8 @@ std::vector<Route> find_chains(const std::vector<int>& holders, const std::vecto
   return routes;
 }
 
-/// Leaves one stop of the chain in each neighbourhood, and none in the sources' own. The other
-/// ranks there become its readers.
+/// Keeps one receiver in each group of local peers, and none in the sources' own group. The group's
+/// other ranks become readers of that rank's ring.
 void share_rings(const Sharing& sharing, Route& route) {
   std::map<int, std::optional<std::size_t>> stops;
   const int home = sharing.first(route.sources.front());
@@ -74,7 +74,7 @@ void share_rings(const Sharing& sharing, Route& route) {
 std::vector<Route> find_routes(const std::vector<int>& holders, const std::vector<int>& wanters,
                                const Roster& roster, Schedule schedule) {
   const Sharing& sharing = roster.sharing();
-  // A holder must never be a stop on a chain, so it feeds the ranks behind it by itself.
+  // A holder must never be a receiver on a chain, so it serves its local peers by a local route.
   std::map<int, Route> fed;
   std::vector<int> others;
   for (const int wanter : wanters) {

@@ -8,12 +8,12 @@
 
 namespace weightcast::plan {
 
-/// Loads that are alike in wave and route: [first_load, end_load) of `Plan::loads`.
-struct Flow {
+/// Buckets with the same wave and route: [first_contents, end_contents) of `Plan::contents`.
+struct BucketRange {
   Index wave;
   Index route;
-  Index first_load;
-  Index end_load;
+  Index first_contents;
+  Index end_contents;
 };
 
 /// Leaves `piece` with the wants that `stays` accepts, and returns a piece for the others.
@@ -43,23 +43,23 @@ void encode_pieces(const Roster& roster, Plan& plan);
 /// it opens just one parameter there.
 void form_waves(const Roster& roster, std::int64_t max_open_bytes, Plan& plan);
 
-/// Takes the place of `form_waves` where streams dictate the order: a wave is the next
-/// `max_open_bytes` of them, or their next item. Says whether there is any stream.
+/// Replaces `form_waves` where streams dictate the order: a wave is the streams' next
+/// `max_open_bytes`, or their next item. Returns whether any rank streams.
 bool follow_streams(const Roster& roster, std::int64_t max_open_bytes, Plan& plan);
 
 /// A power of two that suits the pieces and the transport.
 [[nodiscard]] std::int64_t choose_bucket_size(const Roster& roster, const Plan& plan,
                                               const Options& options);
 
-/// Cuts the pieces into loads and routes them. The flows come in the order of their waves.
-[[nodiscard]] std::vector<Flow> fill_buckets(const Roster& roster, const Options& options,
-                                             Plan& plan);
+/// Cuts the pieces into buckets and routes them. The ranges come in the order of their waves.
+[[nodiscard]] std::vector<BucketRange> fill_buckets(const Roster& roster, const Options& options,
+                                                    Plan& plan);
 
-/// Adds to `Plan::open_bytes` what trainers need to quantise their loads.
+/// Adds to `Plan::open_bytes` the scratch memory that trainers need to quantise their buckets.
 void count_scratch(const Roster& roster, Plan& plan);
 
-/// The routes that together bring a load from any of `holders` to all of `wanters`. Both are
-/// sorted.
+/// The routes that together bring a bucket from any of `holders` to all of `wanters`. Both lists
+/// are sorted.
 [[nodiscard]] std::vector<Route> find_routes(const std::vector<int>& holders,
                                              const std::vector<int>& wanters, const Roster& roster,
                                              Schedule schedule);
@@ -70,8 +70,8 @@ void count_scratch(const Roster& roster, Plan& plan);
   return std::max(1, ring_slots / 4);
 }
 
-/// Gives each load of each flow a source and a round.
-void schedule_rounds(const Roster& roster, const std::vector<Flow>& flows, int ring_slots,
+/// Gives each bucket of each range a source and a round.
+void schedule_rounds(const Roster& roster, const std::vector<BucketRange>& ranges, int ring_slots,
                      Plan& plan);
 
 }  // namespace weightcast::plan

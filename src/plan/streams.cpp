@@ -42,7 +42,7 @@ bool follow_streams(const Roster& roster, std::int64_t max_open_bytes, Plan& pla
                               plan.stream_ends.begin() + 1);
   };
   for (Piece& piece : plan.pieces) {
-    // Only the ranks that have it first can send it.
+    // Only the ranks whose streams produce the piece in the earliest wave can send it.
     piece.wave = wave_of(std::ranges::min(plan.offers(piece), {}, wave_of));
     const auto offers = std::span(plan.refs).subspan(piece.first_offer, plan.offers(piece).size());
     const auto in_time = std::ranges::stable_partition(

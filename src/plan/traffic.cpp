@@ -7,22 +7,23 @@
 namespace weightcast::plan {
 namespace {
 
-/// Buckets that pass through the same ranks.
-struct Tally {
+/// Totals over buckets that pass through the same ranks.
+struct BucketTotals {
   std::int64_t payload = 0;
   std::int64_t buckets = 0;
   std::int64_t largest = 0;
 
-  void add(const Tally& more) {
+  void add(const BucketTotals& more) {
     payload += more.payload;
     buckets += more.buckets;
     largest = std::max(largest, more.largest);
   }
 };
 
-class Ledger {
+class TrafficCounter {
  public:
-  Ledger(const std::vector<int>& nodes, Forecast& forecast) : nodes_(nodes), forecast_(forecast) {}
+  TrafficCounter(const std::vector<int>& nodes, Forecast& forecast)
+      : nodes_(nodes), forecast_(forecast) {}
 
   void hop(int from, int to, std::int64_t bytes) {
     forecast_.ranks[from].bytes_sent += bytes;
@@ -65,17 +66,18 @@ Forecast count_traffic(const Roster& roster, const Plan& plan, int ring_slots) {
   for (std::size_t node = 0; const std::int64_t bytes : count_unavoidable(roster)) {
     forecast.nodes[node++].unavoidable_bytes = bytes;
   }
-  Ledger ledger(nodes, forecast);
+  TrafficCounter counter(nodes, forecast);
 
-  std::vector<Tally> ops(nodes.size());
-  std::vector<Tally> relayed(plan.routes.size());
+  std::vector<BucketTotals> ops(nodes.size());
+  std::vector<BucketTotals> relayed(plan.routes.size());
   std::vector<std::int64_t> by_root(nodes.size());
-  Tally broadcast;
+  BucketTotals broadcast;
   for (const Bucket& bucket : plan.buckets) {
     const Route& route = plan.routes[bucket.route];
-    const Tally one{plan.loads[bucket.load].payload, 1, plan.loads[bucket.load].bytes};
-    if (plan.loads[bucket.load].patchable) {
-      forecast.ranks[bucket.source].delta_bytes += plan.loads[bucket.load].bytes;
+    const BucketTotals one{plan.contents[bucket.contents].payload, 1,
+                           plan.contents[bucket.contents].bytes};
+    if (plan.contents[bucket.contents].patchable) {
+      forecast.ranks[bucket.source].delta_bytes += plan.contents[bucket.contents].bytes;
     }
     if (route.kind == Route::Kind::broadcast) {
       broadcast.add(one);
@@ -84,17 +86,17 @@ Forecast count_traffic(const Roster& roster, const Plan& plan, int ring_slots) {
     }
     ops[bucket.source].add(one);
     if (route.kind == Route::Kind::relay) {
-      ledger.hop(bucket.source, route.receivers.front(), one.payload);
+      counter.hop(bucket.source, route.receivers.front(), one.payload);
       relayed[bucket.route].add(one);
     }
   }
-  ledger.broadcasts(by_root, broadcast.payload);
+  counter.broadcasts(by_root, broadcast.payload);
   for (std::size_t route = 0; route < plan.routes.size(); ++route) {
     const std::vector<int>& chain = plan.routes[route].receivers;
     for (std::size_t at = 0; at < chain.size(); ++at) {
       ops[chain[at]].add(relayed[route]);
       if (at > 0) {
-        ledger.hop(chain[at - 1], chain[at], relayed[route].payload);
+        counter.hop(chain[at - 1], chain[at], relayed[route].payload);
       }
     }
   }

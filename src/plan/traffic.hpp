@@ -1,4 +1,4 @@
-// What a plan costs each rank and node.
+// Counts the traffic and memory that a plan costs each rank and node.
 #pragma once
 
 #include "plan/plan.hpp"
@@ -6,8 +6,8 @@
 
 namespace weightcast::plan {
 
-/// A broadcast counts as sent once by its root and received once by every other rank and node:
-/// what the collective forwards on the way is its own affair.
+/// A broadcast counts as sent once by its root and received once by every other rank and node. What
+/// the collective forwards internally is not counted.
 [[nodiscard]] Forecast count_traffic(const Roster& roster, const Plan& plan, int ring_slots);
 
 }  // namespace weightcast::plan

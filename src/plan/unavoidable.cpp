@@ -30,7 +30,7 @@ std::set<int> nodes_of(const Roster& roster, const Groups& groups) {
 }  // namespace
 
 std::vector<std::int64_t> count_unavoidable(const Roster& roster) {
-  // Not those of a finished plan, whose waves may send a piece twice.
+  // The pieces are found afresh, because a finished plan's waves may send a piece twice.
   Plan cut;
   find_pieces(roster, std::nullopt, cut);
 

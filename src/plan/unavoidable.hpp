@@ -1,4 +1,4 @@
-// The yardstick for a plan's traffic. It knows nothing of waves, buckets or routes.
+// A lower bound on a plan's traffic, independent of waves, buckets and routes.
 #pragma once
 
 #include <cstdint>

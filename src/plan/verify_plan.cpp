@@ -26,7 +26,7 @@ class Differences {
     if (first_rank_) {
       throw MismatchError(
           *first_rank_,
-          message + "Check before the trainer steps again; a full update mends engines.");
+          message + "Check before the trainer steps again; a full update fixes the engines.");
     }
   }
 
@@ -91,7 +91,7 @@ std::vector<Copy> VerifyPlan::copies(Side side, int rank) const {
 void VerifyPlan::compare(const std::vector<RankDigests>& all_digests) const {
   const std::vector<Roster::Group>& groups = roster_.groups();
   Differences differences;
-  std::set<Index> disputed;  // tensors with no one right value to hold the engines to
+  std::set<Index> disputed;  // tensors whose replicas disagree, so engines cannot be compared
   std::vector<std::size_t> next_offer(groups.size());
   Expected expected(groups.size());
 

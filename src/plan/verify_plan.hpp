@@ -1,4 +1,4 @@
-// What each rank digests for a check, and what the digests say when put together.
+// Lists what each rank digests for `check()`, and compares the digests of all ranks.
 #pragma once
 
 #include <cstdint>
@@ -10,7 +10,7 @@
 
 namespace weightcast::plan {
 
-/// What one rank found.
+/// The digests that one rank computed.
 struct RankDigests {
   /// The digest of each of its `VerifyPlan::copies` as a trainer.
   std::vector<std::uint64_t> offers;
@@ -23,25 +23,25 @@ struct RankDigests {
 
 auto fields(Is<RankDigests> auto& it) { return std::tie(it.offers, it.wants, it.altered); }
 
-/// An odd number that stands for where a piece lies in its entry, and for whether it is scales.
+/// An odd key that identifies a piece's position in its entry, and whether it holds scales.
 [[nodiscard]] std::uint64_t key_of(const Copy& copy);
 
 class VerifyPlan {
  public:
-  /// `roster` must outlive it.
+  /// `roster` must outlive the plan.
   explicit VerifyPlan(const Roster& roster);
 
   /// The whole pieces that a rank holds on that side.
   [[nodiscard]] std::vector<Copy> copies(Side side, int rank) const;
 
-  /// Takes each rank's statement. Throws MismatchError, with tensors and ranks, unless all agree.
+  /// Takes every rank's digests. Throws MismatchError, with tensors and ranks, unless all agree.
   void compare(const std::vector<RankDigests>& all_digests) const;
 
  private:
   [[nodiscard]] Copy whole_piece(Index piece, const ShardRef& ref) const;
 
   const Roster& roster_;
-  Plan plan_;  // only its pieces
+  Plan plan_;  // only its pieces are filled in
 };
 
 }  // namespace weightcast::plan

@@ -1,4 +1,5 @@
-// Bounds the memory of open parameters, while keeping many sources busy.
+// Splits an update into waves, which bound the memory of restored (open) parameters while keeping
+// many sources busy.
 #include <algorithm>
 #include <map>
 #include <numeric>
@@ -39,9 +40,9 @@ std::int64_t open_bytes_of(const Roster& roster, const Plan& plan, Index index) 
   return plan.encoded[index] ? parameter.encoded_open_bytes : parameter.open_bytes;
 }
 
-/// The units, with their sources taking turns: pipeline stages then send side by side.
+/// The units, interleaved by source, so that pipeline stages send in parallel.
 std::vector<Unit> find_units(const Roster& roster, const Plan& plan) {
-  // Parameters and tensors are the items of one forest.
+  // Parameters and tensors share one union-find structure.
   const auto first_tensor = static_cast<Index>(roster.parameters().size());
   DisjointSets sets(first_tensor + roster.tensors().size());
   const auto for_each_opening = [&](const auto& action) {

@@ -176,7 +176,7 @@ TEST(Coverage, ASubsetWritesOnlyWhatItNames) {
   EXPECT_EQ(plan_for(trainer, wanting_both(), Names{"b"}).writes, std::vector{Write::some});
   EXPECT_EQ(plan_for(trainer, wanting_both(), Names{"*"}).writes, std::vector{Write::whole});
   EXPECT_THAT([&] { plan_for(trainer, wanting_both(), Names{"b", "lora_*"}); },
-              throws<PlanError>("nobody has", "lora_*"));
+              throws<PlanError>("no rank has", "lora_*"));
 }
 
 TEST(Coverage, SizesPastTheLimitsAreRefused) {
