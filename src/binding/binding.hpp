@@ -1,4 +1,4 @@
-// Gives the plan's copies their addresses.
+// Binds the plan's copies to the addresses of real tensors.
 #pragma once
 
 #include <ATen/core/Tensor.h>
@@ -15,24 +15,24 @@ using BoundCopy = device::Digester::Term;
 
 [[nodiscard]] device::CopyTable table_of(std::span<const BoundCopy> copies);
 
-/// Throws UsageError unless the tensor's elements are in memory that this rank can reach, and that
-/// the tensor of which it is a view still has.
+/// Throws UsageError unless the tensor's elements are in memory that this rank can access. A view
+/// must still share the storage of its base.
 void check_reachable(const std::string& name, const at::Tensor& tensor, std::optional<int> gpu);
 
-/// Throws UsageError unless a tensor of the one dtype can travel as the other.
+/// Throws UsageError unless a tensor held as `held` can be cast to the declared dtype.
 void check_cast(const TensorSpec& tensor, DType held);
 
-/// Where a tensor's memory is now. It keeps that memory alive, even if the tensor is rebound.
+/// A tensor's current memory. The binding keeps that memory alive, even if the tensor is rebound.
 class Binding {
  public:
-  /// Throws UsageError if the tensor is not as `spec` says, or out of reach.
+  /// Throws UsageError if the tensor does not match `spec`, or this rank cannot access it.
   Binding(const TensorSpec& spec, const at::Tensor& tensor, std::optional<int> gpu);
 
   /// A copy within one of the tensor's parts.
   [[nodiscard]] BoundCopy bind(const Part& part, const plan::Copy& copy) const;
   /// All of a tensor that is not empty, to be packed at `offset`.
   [[nodiscard]] BoundCopy whole(std::int64_t offset = 0) const;
-  /// A box of the tensor, for as long as this lives.
+  /// A view of a box of the tensor, valid while the binding lives.
   [[nodiscard]] at::Tensor view(const Box& box) const;
   [[nodiscard]] at::Device device() const { return storage_.device(); }
 

@@ -7,11 +7,11 @@
 namespace weightcast {
 
 void DigestSums::begin() {
-  if (!digester_ || !shares_.empty()) {
+  if (!digester_ || !terms_.empty()) {
     digester_ = device_->make_digester();
   }
   unlaunched_.clear();
-  shares_.clear();
+  terms_.clear();
 }
 
 void DigestSums::reserve(std::size_t digests) {
@@ -21,11 +21,11 @@ void DigestSums::reserve(std::size_t digests) {
 
 void DigestSums::add(const BoundCopy& copy, std::uint64_t key, std::uint64_t& sum) {
   unlaunched_.push_back(copy);
-  shares_.push_back({shares_.empty() ? 0 : shares_.back().term + 1, key, &sum});
+  terms_.push_back({terms_.empty() ? 0 : terms_.back().term + 1, key, &sum});
 }
 
 void DigestSums::add_again(std::uint64_t key, std::uint64_t& sum) {
-  shares_.push_back({shares_.back().term, key, &sum});
+  terms_.push_back({terms_.back().term, key, &sum});
 }
 
 void DigestSums::add_tensors(const std::string& name, const std::vector<at::Tensor>& tensors,
@@ -46,10 +46,10 @@ void DigestSums::launch() {
 }
 
 void DigestSums::settle(const device::Await& await) {
-  const std::vector<Share> shares = std::exchange(shares_, {});
+  const std::vector<PendingTerm> terms = std::exchange(terms_, {});
   const std::vector<std::uint64_t> digests = digester_->collect(await);
-  for (const Share& share : shares) {
-    *share.sum += share.key * digests[share.term];
+  for (const PendingTerm& pending : terms) {
+    *pending.sum += pending.key * digests[pending.term];
   }
 }
 

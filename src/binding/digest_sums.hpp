@@ -1,3 +1,4 @@
+// Accumulates keyed digests of tensors, on the host or asynchronously on a GPU.
 #pragma once
 
 #include <cstdint>
@@ -9,21 +10,21 @@
 
 namespace weightcast {
 
-/// Adds digests to sums. On a GPU they are ready late, so a sum must stay put until `settle`.
+/// Adds digests to sums. GPU digests are asynchronous, so a sum must not move until `settle`.
 class DigestSums {
  public:
   explicit DigestSums(std::shared_ptr<device::Device> device) : device_(std::move(device)) {}
 
-  /// Forgets whatever a failure left unsettled.
+  /// Discards any digests that a failure left pending.
   void begin();
-  /// Does the same, and allocates for that many calls of `add`.
+  /// Like `begin`, and also allocates for that many calls of `add`.
   void reserve(std::size_t digests);
 
-  /// `sum` gains the digest times `key`, which is odd. Nothing is read until `launch`.
+  /// Adds the digest times `key`, which is odd, to `sum`. Nothing is read until `launch`.
   void add(const BoundCopy& copy, std::uint64_t key, std::uint64_t& sum);
-  /// Another sum gains the digest that was last added, which is taken only once.
+  /// Adds the most recent digest to another sum, without computing it again.
   void add_again(std::uint64_t key, std::uint64_t& sum);
-  /// Adds all of some tensors, and launches.
+  /// Adds the digests of entire tensors to `sum`, and launches them.
   void add_tensors(const std::string& name, const std::vector<at::Tensor>& tensors,
                    std::optional<int> gpu, std::uint64_t& sum);
 
@@ -31,7 +32,7 @@ class DigestSums {
   void settle(const device::Await& await);
 
  private:
-  struct Share {
+  struct PendingTerm {
     std::size_t term;
     std::uint64_t key;
     std::uint64_t* sum;
@@ -40,7 +41,7 @@ class DigestSums {
   std::shared_ptr<device::Device> device_;
   std::unique_ptr<device::Digester> digester_;
   std::vector<BoundCopy> unlaunched_;
-  std::vector<Share> shares_;
+  std::vector<PendingTerm> terms_;
 };
 
 }  // namespace weightcast

@@ -1,3 +1,4 @@
+// Turns exceptions from the user's hooks and layouts into typed errors.
 #pragma once
 
 #include <c10/util/Exception.h>
