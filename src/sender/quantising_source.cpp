@@ -21,7 +21,7 @@ bool are_of_one_piece(const plan::Copy& one, const plan::Copy& other) {
   return one.coding == other.coding && one.entry == other.entry && one.box == other.box;
 }
 
-/// Some rows of one matrix in `box`, as far as it has them.
+/// Up to `count` rows of one matrix in `box`, from row `first`.
 Box rows_in(Box box, std::int64_t matrix, std::int64_t first, std::int64_t count) {
   const std::size_t dim = box.extent.size() - 2;
   if (dim == 1) {
@@ -42,7 +42,7 @@ LocalTensor local_of(Part part, const Box& box, DType dtype) {
 /// The copy's run, in memory that holds its box from element `first` on.
 BoundCopy bind_run(const plan::Copy& copy, const at::Tensor& memory, std::int64_t first) {
   const DType dtype = to_dtype(memory.scalar_type());
-  // Digests go by the position in the box, whose first element's address is only a number.
+  // Digests depend on the position in the box, so compute its origin, which is never dereferenced.
   const std::uintptr_t origin =
       std::bit_cast<std::uintptr_t>(memory.data_ptr()) - (first * size_of(dtype));
   return {kernels::make_copy(std::bit_cast<std::byte*>(origin), {1}, dtype, dtype,
@@ -102,7 +102,7 @@ void QuantisingSource::quantise(const Source& source, const Rows& rows, plan::Co
   const Part& part = source.part(copy.entry);
   const std::int64_t step = coding.step().rows;
   const std::int64_t height = plan::divide_up(rows_of(copy.box.extent), step);
-  // A slab at a time, because a cast makes a copy, and a few scales stand for many elements.
+  // Work on one slab at a time, to bound the temporary copy that a cast makes.
   const std::int64_t most = layouts::slab_rows(rows.memory.device(), columns_of(copy.box.extent),
                                                coding.encoding.block().rows);
   for (std::int64_t row = first; row < rows.end;) {

@@ -1,4 +1,4 @@
-// What a trainer rank sends, for one pass over its shards: their own bytes, or those quantised.
+// Supplies the bytes that a trainer rank sends in one pass over its shards, quantised if need be.
 #pragma once
 
 #include <cstdint>
@@ -19,7 +19,7 @@ class QuantisingSource {
                                             std::span<const plan::Copy> copies);
 
  private:
-  /// Rows [begin, end) of what a copy's whole box becomes, counted on from matrix to matrix.
+  /// Rows [begin, end) of a copy's quantised box, numbered consecutively across stacked matrices.
   struct Rows {
     plan::Copy copy{};
     std::int64_t begin = 0;
@@ -35,7 +35,7 @@ class QuantisingSource {
 
   int rank_;
   Tensors scratch_;
-  Rows last_;  // a bucket may end inside a row of blocks, which the next then goes on with
+  Rows last_;  // kept because a bucket may end inside a row of blocks that the next one continues
 };
 
 }  // namespace weightcast::sender

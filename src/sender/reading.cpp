@@ -36,7 +36,7 @@ at::Tensor Reading::next() {
       throw UsageError(text(item ? "it gave " + item->first : "it ended",
                             " where its manifest has ", expected.name, kRemedy));
     }
-    // A declared cast holds for whatever the tensor is now, as it does for a shard.
+    // With a declared cast, the tensor's own dtype may change between updates, as a shard's may.
     const TensorSpec found = spec_of(expected.name, item->second);
     const bool is_cast_alike = found.dtype != expected.dtype && found.shape == expected.shape &&
                                dtype_of(stream_, found) == dtype_of(stream_, expected);

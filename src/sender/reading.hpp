@@ -8,13 +8,14 @@
 
 namespace weightcast::sender {
 
-/// What one of the stream's tensors travels as.
+/// The dtype in which one of the stream's tensors is sent.
 [[nodiscard]] DType dtype_of(const Stream& stream, const TensorSpec& held);
 
-/// Whatever the stream throws, or gives against its manifest, is a HookError.
+/// Reads a stream once. An exception from it, or an item that contradicts its manifest, is a
+/// HookError.
 class Reading {
  public:
-  /// The stream must outlive it, and is opened by the first item.
+  /// The stream must outlive this object. It is opened when the first item is read.
   Reading(const Stream& stream, int rank) : stream_(stream), rank_(rank) {}
 
   /// Reads all of a stream that has no manifest yet.
@@ -22,7 +23,7 @@ class Reading {
 
   /// How many items have been read.
   [[nodiscard]] std::size_t position() const { return position_; }
-  /// The manifest's next tensor, which is good until the next call.
+  /// The manifest's next tensor, which is valid until the next call.
   [[nodiscard]] at::Tensor next();
   /// Checks that nothing follows the manifest's last tensor.
   void expect_end();

@@ -70,7 +70,7 @@ std::vector<kernels::Scan> Scanner::settle(const device::Await& await) {
 }
 
 void Scanner::judge(std::span<const plan::Probe> probes, std::span<const kernels::Scan> scans) {
-  std::map<std::string, std::set<std::string>> refused;  // tensors, by what they hold
+  std::map<std::string, std::set<std::string>> refused;  // tensor names, by the kind of bad value
   std::map<plan::Index, kernels::Flaws> firsts;          // shards that are seen for the first time
   std::set<int> blamed;
   for (std::size_t i = 0; i < probes.size(); ++i) {
@@ -107,7 +107,8 @@ void Scanner::judge(std::span<const plan::Probe> probes, std::span<const kernels
     }
   }
   if (!refused.empty()) {
-    // An engine that has only just joined, and alone keeps too narrow a dtype, is dropped for it.
+    // If only one engine's dtype is too narrow, blame that engine: it is dropped if it has just
+    // joined.
     throw WeightsError(blamed.size() == 1 ? *blamed.begin() : rank_, refusal_of(refused, rank_));
   }
   if (!accepted.empty() && !std::exchange(has_warned_, true)) {

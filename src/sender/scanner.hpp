@@ -13,14 +13,14 @@
 
 namespace weightcast::sender {
 
-/// It lasts as long as its source, and remembers what each shard held at first. A checkpoint may
-/// hold infinities on purpose, as bounds or masks, so only one that appears later is refused.
+/// A scanner lives as long as its source, and remembers which shards held infinities at first. A
+/// checkpoint may hold them on purpose, as bounds or masks, so only later ones are refused.
 class Scanner {
  public:
-  /// `source` must outlive it.
+  /// `source` must outlive the scanner.
   Scanner(Source& source, std::shared_ptr<device::Device> device, int rank);
 
-  /// Forgets whatever a failure left unsettled, and allocates for that many probes.
+  /// Discards any scans that a failure left pending, and allocates for that many probes.
   void begin(std::size_t probes);
   /// Host shards have been read when this returns. GPU work is left on the current stream.
   void launch(std::span<const plan::Probe> probes, const std::function<void()>& progress);

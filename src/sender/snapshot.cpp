@@ -37,7 +37,7 @@ commit::Comparisons Snapshot::comparisons(const plan::Roster& roster) const {
   for (std::size_t i = 0; i < probes_->size(); ++i) {
     const plan::Probe& probe = (*probes_)[i];
     if (probe.replica_key != 0) {
-      // One number stands for a whole set, until the set has been seen to differ.
+      // A replica set has one digest, until it has diverged. Then each tensor has its own.
       const std::string_view name = source_.part(probe.copy.entry).tensor.name;
       replicas[{probe.replicas, probe.is_pinned ? name : ""}] += probe.replica_key * digests_.at(i);
     }
@@ -68,7 +68,7 @@ void Snapshot::confirm_packed(std::uint64_t packed, const device::Await& await,
     return;
   }
   if (!source_.streams()) {
-    confirm_unchanged(/*only_quantised=*/false, await, progress);  // for the names
+    confirm_unchanged(/*only_quantised=*/false, await, progress);  // names the tensors
   }
   throw changed("its weights");
 }

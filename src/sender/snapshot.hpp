@@ -1,7 +1,7 @@
 // The digests of a trainer rank's weights, as they were when an update began.
 //
-// One pass gives them, and serves every guard: the values are judged, replicas and ties are
-// compared by the coordinator, and what is packed later must be what was read here.
+// One pass computes the digests for every guard: bad values are refused, the coordinator compares
+// replicas and ties, and what is packed later must match what was read here.
 #pragma once
 
 #include <cstdint>
@@ -20,14 +20,14 @@ class Snapshot {
  public:
   using Progress = std::function<void()>;
 
-  /// `scanner` and `source` must outlive it. It reads nothing yet.
+  /// `scanner` and `source` must outlive the snapshot. The constructor reads nothing.
   Snapshot(Probes probes, Scanner& scanner, const Source& source, int rank);
 
   [[nodiscard]] bool is_of(const Probes& probes) const { return probes == probes_; }
 
   /// Begins to read the shards before `end` that it has not read yet.
   void launch(std::size_t end, const Progress& progress);
-  /// Waits for those, and throws as `Scanner::judge` does.
+  /// Waits for the launched reads, and throws as `Scanner::judge` does.
   void settle(const device::Await& await);
 
   // The rest need all shards to have been settled.

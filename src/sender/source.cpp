@@ -18,8 +18,8 @@ namespace {
 
 void check_unchanged(const std::vector<Shard>& shards, const std::vector<Part>& parts) {
   if (shards.size() != parts.size()) {
-    throw UsageError(text("it gave ", shards.size(), " shards, and at first ", parts.size(),
-                          "; for other shards, make new Broadcasters"));
+    throw UsageError(text("it gave ", shards.size(), " shards, but its first call gave ",
+                          parts.size(), "; for other shards, make new Broadcasters"));
   }
   for (std::size_t i = 0; i < shards.size(); ++i) {
     const Part now = part_of(shards[i]);
@@ -116,7 +116,7 @@ void Source::find_shard(plan::Index entry) {
   } else if (!bindings_[entry]) {
     const Part& part = parts_[entry];
     const Shard& shard = (trainer_.get_shards ? gotten_ : trainer_.shards)[entry];
-    // A declared cast holds for whatever the view is now: a host copy may have another dtype.
+    // With a declared cast, use the view's current dtype: an offloaded copy may have another.
     const DType held = shard.dtype ? to_dtype(shard.view.scalar_type()) : part.tensor.dtype;
     check_cast(part.tensor, held);
     bindings_[entry].emplace(TensorSpec{shard.name, held, part.box.extent}, shard.view, gpu_);
@@ -164,13 +164,13 @@ void Source::forget() {
   bindings_.clear();
   gotten_.clear();
   reading_.reset();
-  in_hand_.clear();
+  held_items_.clear();
   item_.reset();
 }
 
 void Source::read(std::size_t end, std::span<const plan::Copy> copies,
                   const std::function<void(plan::Index item)>& look) {
-  for (const plan::Index entry : std::exchange(in_hand_, {})) {
+  for (const plan::Index entry : std::exchange(held_items_, {})) {
     bindings_[entry].reset();
   }
   std::set<plan::Index> wanted;
@@ -184,11 +184,11 @@ void Source::read(std::size_t end, std::span<const plan::Copy> copies,
     if (wanted.contains(entry)) {
       const auto keep = [&] {
         check_reachable(parts_[entry].tensor.name, item_, gpu_);
-        item_ = item_.detach().clone();  // the stream may reuse its own
+        item_ = item_.detach().clone();  // the stream may reuse its buffer
       };
       run_user_code(rank_, keep, "reading the stream");
       find_shard(entry);
-      in_hand_.push_back(entry);
+      held_items_.push_back(entry);
     }
     look(entry);
     item_.reset();
@@ -232,7 +232,8 @@ bool Source::shares_memory_with(const Tensors& tensors) const {
   std::ranges::for_each(shards(), [&](const Shard& shard) { add(shard.view, true); });
   std::ranges::sort(extents, {}, &Extent::begin);
 
-  std::array<std::uintptr_t, 2> reach{};  // of the tensors so far, and of the shards
+  // The highest end so far of the tensors, and of the shards.
+  std::array<std::uintptr_t, 2> reach{};
   for (const auto& [begin, end, is_shard] : extents) {
     if (begin < reach[is_shard ? 0 : 1]) {
       return true;

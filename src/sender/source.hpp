@@ -1,4 +1,4 @@
-// The trainer's end of the pipeline.
+// The trainer's end of the pipeline: finds its shards, or reads its stream, for packing.
 #pragma once
 
 #include <functional>
@@ -26,7 +26,7 @@ class Source {
   /// How many shards it has, or items in its stream.
   [[nodiscard]] std::size_t size() const { return parts_.size(); }
   [[nodiscard]] const std::vector<std::string>& non_finite() const { return trainer_.non_finite; }
-  /// That of its first shard on one.
+  /// The GPU of the first shard that is on a GPU.
   [[nodiscard]] std::optional<int> gpu() const { return gpu_; }
   void work_with(std::optional<int> gpu) { gpu_ = gpu; }
 
@@ -36,16 +36,16 @@ class Source {
   void begin();
   /// Finds where the shards of these copies are now. The others may be offloaded.
   void find(std::span<const plan::Copy> copies);
-  // Their shards must have been found. A copy with a coding needs a Feed.
+  // The copies' shards must have been found. A copy with a coding needs a QuantisingSource.
   [[nodiscard]] BoundCopy bind(const plan::Copy& copy) const;
   [[nodiscard]] std::vector<BoundCopy> bind(std::span<const plan::Copy> copies) const;
-  /// Those in a box of such a copy, in the declared dtype. They are copied only if they must be.
+  /// The values in a box of an entry, in the declared dtype. They are copied only if necessary.
   [[nodiscard]] at::Tensor values(plan::Index entry, const Box& box) const;
   [[nodiscard]] at::Device device(plan::Index entry) const {
     return bindings_[entry].value().device();
   }
   [[nodiscard]] const Part& part(plan::Index entry) const { return parts_[entry]; }
-  /// Lets the trainer free what it likes.
+  /// Drops all references to the shards, so that the trainer may free them.
   void forget();
 
   [[nodiscard]] bool streams() const { return trainer_.stream.has_value(); }
@@ -54,7 +54,7 @@ class Source {
   /// finds the shards of `copies` among them. `look` runs after each item, and may `find` that one.
   void read(std::size_t end, std::span<const plan::Copy> copies,
             const std::function<void(plan::Index item)>& look);
-  /// As in Reading. It does nothing without a stream, or before `begin`.
+  /// Calls `Reading::drain`. It does nothing without a stream, or before `begin`.
   void drain() noexcept;
 
   [[nodiscard]] bool shares_memory_with(const Tensors& tensors) const;
@@ -62,7 +62,7 @@ class Source {
  private:
   [[nodiscard]] std::vector<Shard> shards() const;
   void find_shard(plan::Index entry);
-  /// The shards of the entry's tensor that reach into a box of it, with their shares of the box.
+  /// The shards of the entry's tensor that overlap a box of it, each with its overlap.
   [[nodiscard]] std::map<plan::Index, Box> shares_of(plan::Index entry, const Box& box) const;
 
   Trainer trainer_;
@@ -70,14 +70,14 @@ class Source {
   std::optional<int> gpu_;
   // For each shard:
   std::vector<Part> parts_;
-  std::vector<DType> held_;  // as it was at first
+  std::vector<DType> held_;  // the shard's dtype at construction
   std::vector<std::optional<Binding>> bindings_;
   std::unordered_multimap<std::string_view, plan::Index> by_tensor_;  // the names are in parts_
 
   std::vector<Shard> gotten_;
   std::optional<Reading> reading_;
-  std::vector<plan::Index> in_hand_;  // of the stream's items
-  at::Tensor item_;                   // the latest, while `look` runs
+  std::vector<plan::Index> held_items_;  // the stream's items that are still held
+  at::Tensor item_;                      // the latest item, while `look` runs
 };
 
 }  // namespace weightcast::sender
