@@ -40,8 +40,8 @@ plan::Manifest::Tie::End tie_end(const Part& part, const Box& local) {
           plan::placed_in(part.box, {unstacked(inside.offset), unstacked(inside.extent)})};
 }
 
-/// Adds the ties of an `inner` tensor that lies in `outer` from `corner` on. Says whether parts
-/// meet only parts, so that no padding clears a weight.
+/// Adds the ties of an `inner` tensor that lies in `outer` from `corner` on. Returns false if
+/// padding overlaps a part, since zeroing the padding would clear a weight.
 bool tie_parts(const LocalTensor& outer, const LocalTensor& inner, const Shape& corner,
                Ties& ties) {
   const Box window{corner, inner.spec.shape};
@@ -69,7 +69,7 @@ bool tie_parts(const LocalTensor& outer, const LocalTensor& inner, const Shape& 
   return unmatched == 0;
 }
 
-/// Whether one layout makes the very same runtime tensors of both.
+/// Whether both parameters have the same kind of layout and the very same runtime tensors.
 bool are_alike(const Parameter& one, const Parameter& other) {
   const auto is_same_view = [](const at::Tensor& a, const at::Tensor& b) {
     return a.sizes() == b.sizes() && Occupancy(a).corner_of(Occupancy(b));
@@ -101,8 +101,8 @@ bool tie_together(const Occupant& outer, const Occupant& inner, Ties& ties) {
   return is_tied;
 }
 
-/// Whether one is frozen because it is the other in another form, as a transposed head is, or
-/// nothing ever writes either.
+/// Whether the overlap is harmless: one tensor is a frozen view of the other, as a transposed head
+/// is, or both are frozen.
 bool is_frozen_alias(const Occupant& earlier, const Occupant& later) {
   const int frozen = int{earlier.resident.is_frozen} + int{later.resident.is_frozen};
   return frozen == 2 || (frozen == 1 && !earlier.occupancy.comes_before(later.occupancy));
@@ -129,25 +129,25 @@ std::vector<Occupant> list_occupants(std::span<const Resident> residents) {
 Ties find_ties(std::span<const Resident> residents) {
   Ties ties;
   const std::vector<Occupant> occupants = list_occupants(residents);
-  std::vector<const Occupant*> open;  // those that may reach the next
+  std::vector<const Occupant*> open;  // the earlier tensors that may overlap the next one
   for (const Occupant& next : occupants) {
     std::erase_if(open, [&](const Occupant* it) { return !it->occupancy.reaches(next.occupancy); });
-    bool is_stood_for = false;
+    bool is_covered = false;
     for (const Occupant* earlier : open) {
       // A layout may derive one of its runtime tensors as a view of another.
-      const bool is_layouts_affair = &earlier->parameter() == &next.parameter() && !next.is_plain();
-      if (is_layouts_affair || !earlier->occupancy.overlaps(next.occupancy)) {
+      const bool is_within_layout = &earlier->parameter() == &next.parameter() && !next.is_plain();
+      if (is_within_layout || !earlier->occupancy.overlaps(next.occupancy)) {
         continue;
       }
       if (tie_together(*earlier, next, ties)) {
-        is_stood_for |= !earlier->resident.is_frozen;
+        is_covered |= !earlier->resident.is_frozen;
       } else if (!is_frozen_alias(*earlier, next)) {
         throw UsageError(text(earlier->name(), " and ", next.name(),
                               " overlap in memory, so writing one would damage the other; give "
                               "each its own memory, as an engine that offloads nothing does"));
       }
     }
-    if (!is_stood_for) {
+    if (!is_covered) {
       open.push_back(&next);
     }
   }

@@ -11,7 +11,7 @@ namespace weightcast::receiver {
 
 struct Resident {
   const Parameter* parameter;
-  bool is_frozen;  ///< wholly
+  bool is_frozen;  ///< true only if all of it is frozen
 };
 
 /// The boxes of checkpoint tensors that land in the same elements, whose values must be equal.

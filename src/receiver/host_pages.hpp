@@ -1,4 +1,4 @@
-// Gives host memory back to the system, and keeps its addresses.
+// Releases host memory to the operating system while keeping its virtual addresses.
 #pragma once
 
 #include <cstddef>
@@ -20,7 +20,7 @@ using Ranges = std::vector<std::span<std::byte>>;
 /// The bytes of `pages` from each host tensor's first element to its last.
 [[nodiscard]] Ranges bytes_within(const Ranges& pages, const Tensors& tensors);
 
-/// Afterwards they take no memory, and their contents are lost.
+/// Releases the pages, whose contents are lost. `regain` faults them in again.
 void release(const Ranges& pages);
 void regain(const Ranges& pages);
 

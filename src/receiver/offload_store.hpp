@@ -1,3 +1,4 @@
+// Saves the weights that must survive an engine's sleep.
 #pragma once
 
 #include <cstdio>
@@ -9,8 +10,8 @@
 
 namespace weightcast::receiver {
 
-/// The contents of tensors whose memory is about to be released. Those of a GPU wait in host
-/// memory, and those of the host in a nameless file under `TMPDIR`.
+/// The contents of tensors whose memory is about to be released. GPU tensors are saved in host
+/// memory, and host tensors in an unlinked file under `TMPDIR`.
 class OffloadStore {
  public:
   /// Of host tensors, only what lies in `pages` is kept.

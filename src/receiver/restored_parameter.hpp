@@ -1,4 +1,4 @@
-// The only caller of layouts.
+// Runs a layout's restore and post-process steps. No other code calls them.
 #pragma once
 
 #include <optional>
@@ -12,8 +12,8 @@ namespace weightcast::receiver {
 /// Throws UsageError for a tensor whose elements share memory.
 void check_writable(const std::string& name, const at::Tensor& tensor);
 
-/// A parameter in canonical form, from restore until post-process. Whatever its layout throws, or
-/// does against its contract, is a HookError.
+/// A parameter in canonical form, from restore until post-process. An exception from its layout, or
+/// a breach of the layout's contract, is a HookError.
 class RestoredParameter {
  public:
   /// Restores `parameter`, which must outlive this.

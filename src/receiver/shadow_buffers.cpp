@@ -17,7 +17,7 @@
 namespace weightcast::receiver {
 namespace {
 
-/// A twin is aligned as its original is, up to this, so that kernels take the same paths.
+/// A shadow copy is aligned like its original, up to this, so that kernels take the same paths.
 constexpr std::uintptr_t kAlignment = 64;
 /// Less is not worth waking a thread for.
 constexpr std::int64_t kLeastTaskBytes = std::int64_t{8} << 20U;
@@ -89,7 +89,8 @@ std::vector<ShadowBuffers::Stretch> ShadowBuffers::stretches_of(const Tensors& t
   return merged;
 }
 
-/// What a partial update does not need stays, unless the engine's tensors may have moved.
+/// Buffers that a partial update does not need are kept, unless the engine's tensors may have
+/// moved.
 void ShadowBuffers::provide(const std::vector<Stretch>& stretches) {
   if (std::ranges::all_of(stretches, [&](const Stretch& it) { return memory_.contains(it); })) {
     return;

@@ -10,12 +10,12 @@
 
 namespace weightcast::receiver {
 
-/// Keeps its memory from one call to the next, because fresh memory is slow to touch.
+/// The memory is kept from one call to the next, because fresh pages are slow to fault in.
 class ShadowBuffers {
  public:
-  /// One tensor for each original, with its strides and with any contents. Twins share memory just
-  /// as their originals do, so a write shows through the same aliases. Those of an earlier call
-  /// must no longer be used. Throws UsageError if there is no room.
+  /// One uninitialised shadow copy for each original, with its strides. The copies alias one
+  /// another just as their originals do. Copies from an earlier call must no longer be used. Throws
+  /// UsageError if memory runs out.
   [[nodiscard]] Tensors of(const Tensors& originals);
 
   void free() { memory_.clear(); }
@@ -38,7 +38,7 @@ class ShadowBuffers {
   std::map<Stretch, at::Tensor> memory_;
 };
 
-/// Between tensors and their twins, either way. GPU work is left on the current stream.
+/// Copies between tensors and their shadow copies. GPU work is left on the current stream.
 void copy_each(const Tensors& to, const Tensors& from);
 
 }  // namespace weightcast::receiver

@@ -72,7 +72,7 @@ std::unique_lock<CheckedMutex> SleepController::lock_awake() {
   return lock;
 }
 
-/// All that can be refused or run out of room comes before anything is released.
+/// Every step that can be refused or run out of space comes before anything is released.
 void SleepController::put_away(int level) {
   const Tensors kept = weights(true) + memory_.buffers;
   const Tensors contents = weights(false);

@@ -1,7 +1,7 @@
-// Lends an engine's memory to others between rollouts.
+// Releases an engine's memory between rollouts (sleep), and gets it back (wake up).
 //
-// Residency is kept for each tag, apart from validity. No layout runs here: the runtime form
-// changes only inside an update, so no order of calls can apply it twice or not at all.
+// Residency is tracked for each tag, separately from validity. No layout runs here: the runtime
+// form changes only inside an update, so no order of calls can apply a layout twice or not at all.
 #pragma once
 
 #include <mutex>
@@ -19,14 +19,14 @@ namespace weightcast::receiver {
 
 class SleepController {
  public:
-  /// What it works with, all of which outlives it.
+  /// The parts of the rank that the controller uses. All of them outlive it.
   struct Rank {
     const int& number;
     std::optional<int> gpu;
     Seconds timeout;
     device::Device& device;
     Target& target;
-    CheckedMutex& wire_mutex;  ///< also guards the target's twins
+    CheckedMutex& wire_mutex;  ///< also guards the target's shadow copies
     Engine& engine;
     const sender::Source* source;
     std::function<void()> on_wait;
@@ -37,16 +37,16 @@ class SleepController {
   void sleep(int level);
   void wake_up(const std::vector<std::string>& tags);
 
-  /// Holds off both calls, and guards the engine and the target.
+  /// Blocks `sleep` and `wake_up`, and guards the engine and the target.
   [[nodiscard]] std::unique_lock<CheckedMutex> lock_state() { return std::unique_lock(mutex_); }
-  /// Likewise, but throws AsleepError unless the weights are resident.
+  /// Like `lock_state`, but throws AsleepError unless the weights are resident.
   [[nodiscard]] std::unique_lock<CheckedMutex> lock_awake();
 
  private:
   struct Tag {
     std::string name;
     bool asleep = false;
-    bool released = false;  // until its memory is back, though its contents may not be
+    bool released = false;  // true until its memory is mapped again, even if not yet refilled
     Ranges pages = {};      // that were released
   };
 
@@ -56,7 +56,7 @@ class SleepController {
   void check_can_release(const Tensors& tensors) const;
   void release(Tag& tag, Ranges pages) const;
   void regain(Tag& tag) const;
-  /// Runs `change`, then lets the gate and the hooks follow the tags, even if it threw.
+  /// Runs `change`, then updates the gate and the hooks to match the tags, even if it threw.
   void settle_after(const std::function<void()>& change);
   /// Waits, for at most the timeout, for GPU work that uses the memory.
   void await_stream() const;
@@ -67,7 +67,7 @@ class SleepController {
   CheckedMutex mutex_{"sleep() and wake_up() cannot be called from a rollout's hook or a layout"};
   Tag weights_{"weights"};
   Tag kv_cache_{"kv_cache"};
-  std::optional<OffloadStore> kept_;      // what nobody will send again
+  std::optional<OffloadStore> kept_;      // frozen weights and buffers, which no update sends
   std::optional<OffloadStore> contents_;  // the other weights, at level 1
 };
 

@@ -44,7 +44,7 @@ void check_stageable(const Parameter& parameter) {
   }
 }
 
-/// Whether `check()` can neither read the canonical tensors back nor run the layout on a twin.
+/// Whether `check()` cannot read the canonical tensors back, or run the layout on a shadow copy.
 bool is_opaque(const Layout& layout) {
   return (!layout.invertible() && !layout.in_place()) || !layout.stageable();
 }
@@ -176,7 +176,7 @@ void Target::check(const std::vector<plan::Write>& writes) const {
     if (held_[index].half_made && held_[index].frozen_entries > 0) {
       throw PlanError(text("the layout of ", parameter.name, " on rank ", rank_,
                            " failed part-way, ",
-                           "and no update can mend its frozen parts; load that engine again"));
+                           "and no update can rewrite its frozen parts; load that engine again"));
     }
     if (!held_[index].valid && writes[index] < plan::Write::all_but_frozen) {
       left_invalid.push_back(parameter.name);
@@ -190,7 +190,7 @@ void Target::check(const std::vector<plan::Write>& writes) const {
   }
   if (!left_invalid.empty()) {
     throw PlanError(text("rank ", rank_, " has parameters that were never loaded, were dropped or ",
-                         "are half written, and this would leave them so: ", abridged(left_invalid),
+                         "are half written, and this update omits them: ", abridged(left_invalid),
                          ". Send a full update."));
   }
 }
@@ -277,7 +277,8 @@ void Target::stage(const std::vector<plan::Write>& writes) {
     for (at::Tensor& tensor : held.shadow.emplace(held.parameter).runtime) {
       tensor = *next++;
     }
-    // Whatever the update may not write must come back as it was.
+    // Installing copies everything back, so what the update may not write must be in the shadow
+    // copy.
     if (writes[index] != plan::Write::whole || !held.is_bare()) {
       copy_each(held.written().runtime, held.parameter.runtime);
     }

@@ -23,10 +23,10 @@ void describe(const Parameter& parameter, const NameSet& frozen, plan::Manifest&
 
 class Target {
  public:
-  /// What came for one part of a lossy parameter.
+  /// A record of the bytes that arrived for one part of a lossy parameter.
   struct Arrival {
     std::uint64_t digest = 0;  ///< as in `plan::RankDigests`
-    /// The sum of its pieces' keys. Other engines decide how it is cut, and so its digest.
+    /// The sum of the pieces' keys. Other engines' sharding changes the pieces, and so the digest.
     std::uint64_t cut = 0;
   };
   /// One part of a parameter. They are numbered as in the manifest.
@@ -37,7 +37,7 @@ class Target {
     DType given;  ///< the part's dtype as the program gave it
     std::optional<DType> unrounded_from = std::nullopt;  ///< what the trainer declares instead
     std::optional<Arrival> arrived = std::nullopt;
-    std::optional<Arrival> arriving = std::nullopt;  ///< the same, until the commit
+    std::optional<Arrival> arriving = std::nullopt;  ///< replaces `arrived` at the commit
   };
   struct Held {
     Parameter parameter;
@@ -46,11 +46,12 @@ class Target {
     plan::Index frozen_entries = 0;
     bool lossy = false;  ///< a cast or its layout hides the bytes that arrived
     bool valid = false;
-    bool half_made = false;  ///< its layout stopped part-way, so frozen parts are in doubt too
+    bool half_made = false;  ///< its layout failed part-way, so frozen parts may be damaged too
     std::optional<std::uint64_t> runtime_digest = std::nullopt;  ///< if lossy and ever written
-    std::optional<std::uint64_t> coming_digest = std::nullopt;   ///< the same, until the commit
-    std::optional<Parameter> shadow = std::nullopt;              ///< if it is staged
-    std::optional<Parameter> prequantised = std::nullopt;        ///< if it is opened in that form
+    /// Replaces `runtime_digest` at the commit.
+    std::optional<std::uint64_t> coming_digest = std::nullopt;
+    std::optional<Parameter> shadow = std::nullopt;        ///< if it is staged
+    std::optional<Parameter> prequantised = std::nullopt;  ///< if it arrives already quantised
     std::optional<RestoredParameter> restored = std::nullopt;
 
     void close() {
@@ -63,12 +64,12 @@ class Target {
     [[nodiscard]] bool wholly_frozen() const { return entries > 0 && frozen_entries == entries; }
   };
 
-  /// Throws UsageError for a parameter that contradicts itself, or that the mode cannot take.
-  /// `rank` outlives it, and changes when the trainer restarts.
+  /// Throws UsageError for a parameter that is inconsistent, or that the mode does not support.
+  /// `rank` outlives the target, and changes when the trainer restarts.
   Target(const Rollout& rollout, const int& rank, std::optional<int> gpu, Mode mode);
 
-  /// Runs whenever the rank meets a trainer. What that one would round, and this rank keeps wider
-  /// than its other weights, arrives as float32 from now on.
+  /// Runs whenever the rank connects to a trainer. A tensor that the trainer would round, and that
+  /// this rank keeps wider than its other weights, arrives as float32 from now on.
   void avoid_rounding(const Rounded& rounded);
 
   [[nodiscard]] plan::Manifest manifest() const;
@@ -78,18 +79,20 @@ class Target {
   /// Throws, with nothing touched, unless these writes can be made and leave every parameter valid.
   void check(const std::vector<plan::Write>& writes) const;
   [[nodiscard]] bool is_whole() const;
-  /// The versions of which it holds what these writes leave, or none if they leave nothing.
+  /// The versions that the parameters left unwritten may hold, or none if all that train are
+  /// written.
   [[nodiscard]] std::vector<Version> bases(const std::vector<plan::Write>& writes) const;
-  /// Has the parameters that a delta may patch restored with their present values.
+  /// Changes `writes` so that parameters that a delta may patch are restored with their present
+  /// values.
   void keep_bases(std::vector<plan::Write>& writes) const;
   /// From now until `commit`, what is written counts as invalid.
   void invalidate(const std::vector<plan::Write>& writes, Version version);
-  /// Invalidates each parameter that has no frozen part, and says whether there was any.
+  /// Invalidates each parameter that has no frozen part, and returns whether there was any.
   bool drop();
   void commit(Version version);
 
-  // Staged mode writes a twin of each parameter. In place, these three do nothing.
-  /// Readies the twins for these writes, while the engine generates. It writes no runtime tensor.
+  // Staged mode writes a shadow copy of each parameter. In-place mode ignores these three calls.
+  /// Prepares shadow copies for these writes while the engine generates. No runtime tensor changes.
   void stage(const std::vector<plan::Write>& writes);
   /// Copies what was written over the runtime tensors. GPU work is left on the current stream.
   void install(const std::vector<plan::Write>& writes);
@@ -97,10 +100,10 @@ class Target {
 
   // A parameter goes through these in order. They throw HookError if its layout does.
   void restore(plan::Index parameter, plan::Write write, bool encoded);
-  /// `checksum`, unless it is null, gains the digest of each chunk times its `key_of` in the visit.
+  /// `checksum`, unless it is null, gains the digest of each chunk times its `key_of` in the op.
   void unpack(const plan::BucketOp& op, device::Slot& slot, const device::Await& await,
               DigestSums& sums, std::uint64_t* checksum);
-  /// Where the visit's chunks go, for a patch.
+  /// The destinations of the op's chunks, for applying a patch.
   [[nodiscard]] std::vector<BoundCopy> bind(const plan::BucketOp& op) const;
   void post_process(plan::Index parameter, DigestSums& sums);
   /// Frees the parameters that a failure left open.
@@ -112,7 +115,7 @@ class Target {
   [[nodiscard]] std::vector<plan::Manifest::Tie> present_ties() const;
   void forget_uncommitted(Held& held);
   void note_cuts(const plan::BucketOp& op);
-  /// Calls `count` for each sum that the digest of one of the visit's unpacks belongs in.
+  /// Calls `count` for each sum to which the digest of one of the op's unpacks is added.
   using Count = std::function<void(std::uint64_t key, std::uint64_t& sum)>;
   void count_arrival(const plan::BucketOp& op, std::size_t index, std::uint64_t* checksum,
                      const Count& count);
@@ -123,7 +126,8 @@ class Target {
   bool has_narrow_floats_;
   std::vector<plan::Manifest::Tie> ties_;
   std::vector<const void*> addresses_;  // of the runtime tensors, when the ties were found
-  // The last commit, and the updates that have failed since. Those left the valid parameters alone.
+  // The last committed version, and those that have failed since, which left valid parameters
+  // alone.
   std::vector<Version> bases_;
   const int& rank_;
   std::optional<int> gpu_;

@@ -17,7 +17,7 @@ using Rounded = std::unordered_map<std::string, DType>;
 void add_rounded(const plan::Manifest& trainer, Rounded& rounded);
 
 /// Whether the rank keeps any floats in fewer than 32 bits. If it keeps none, a cast on the trainer
-/// can only be meant to save bytes on the wire.
+/// can only be meant to save bandwidth.
 [[nodiscard]] bool has_narrow_floats(const std::vector<Parameter>& parameters);
 
 }  // namespace weightcast::receiver
