@@ -18,16 +18,16 @@ static_assert(std::atomic<std::uint64_t>::is_always_lock_free, "a lock would not
 }  // namespace
 
 /// Where the lender's ring is. It is written in a phase before the one in which readers map it.
-struct alignas(kCacheLine) LocalPeers::Notice {
+struct alignas(kCacheLine) LocalPeers::RingInfo {
   std::size_t slots;
   std::int64_t slot_bytes;
   std::size_t handle_size;
   std::array<std::byte, 128> handle;
 };
 
-struct LocalPeers::Desk {
+struct LocalPeers::PeerCounters {
   alignas(kCacheLine) std::atomic<std::uint64_t> lent;
-  std::array<std::uint32_t, kMaxRingSlots> slots;  ///< of the latest loans, by their count
+  std::array<std::uint32_t, kMaxRingSlots> slots;  ///< the latest slots lent, indexed by count
   alignas(kCacheLine) std::atomic<std::uint64_t> returned;
 };
 
@@ -38,20 +38,21 @@ LocalPeers::LocalPeers(const plan::Sharing& sharing, int rank) : rank_(rank) {
     }
   }
   if (any()) {
-    own_board_ = device::make_segment(sizeof(Notice) + (ranks_.size() * sizeof(Desk)));
+    own_control_block_ =
+        device::make_segment(sizeof(RingInfo) + (ranks_.size() * sizeof(PeerCounters)));
   }
 }
 
 void LocalPeers::meet(const std::map<int, Bytes>& addresses) {
   for (const int other : ranks_) {
-    if (!any() || boards_.contains(other)) {
+    if (!any() || control_blocks_.contains(other)) {
       continue;
     }
     try {
-      boards_.emplace(other,
-                      other == rank_ ? own_board_.data : device::map_segment(addresses.at(other)));
+      control_blocks_.emplace(other, other == rank_ ? own_control_block_.data
+                                                    : device::map_segment(addresses.at(other)));
     } catch (const Failure& failure) {
-      throw Failure(text("reaching the memory of rank ", other, ": ", failure.what(),
+      throw Failure(text("cannot map the shared memory of rank ", other, ": ", failure.what(),
                          "; if it is alive, turn share_rings off on every rank"));
     }
   }
@@ -62,20 +63,20 @@ void LocalPeers::publish(const Ring& ring) {
     return;
   }
   const Bytes& handle = ring.exported.handle;
-  Notice& notice = *reinterpret_cast<Notice*>(own_board_.data.get());
-  notice.slots = ring.slots.size();
-  notice.slot_bytes = ring.slot_bytes;
-  notice.handle_size = std::min(handle.size(), notice.handle.size());
-  std::copy_n(handle.begin(), notice.handle_size, notice.handle.begin());
+  RingInfo& info = *reinterpret_cast<RingInfo*>(own_control_block_.data.get());
+  info.slots = ring.slots.size();
+  info.slot_bytes = ring.slot_bytes;
+  info.handle_size = std::min(handle.size(), info.handle.size());
+  std::copy_n(handle.begin(), info.handle_size, info.handle.begin());
 }
 
-LocalPeers::Notice& LocalPeers::notice_of(int lender) const {
-  return *reinterpret_cast<Notice*>(boards_.at(lender).get());
+LocalPeers::RingInfo& LocalPeers::ring_info_of(int lender) const {
+  return *reinterpret_cast<RingInfo*>(control_blocks_.at(lender).get());
 }
 
-LocalPeers::Desk& LocalPeers::desk(int lender, int reader) const {
-  auto* desks = reinterpret_cast<Desk*>(boards_.at(lender).get() + sizeof(Notice));
-  return desks[std::ranges::lower_bound(ranks_, reader) - ranks_.begin()];
+LocalPeers::PeerCounters& LocalPeers::counters_of(int lender, int reader) const {
+  auto* all = reinterpret_cast<PeerCounters*>(control_blocks_.at(lender).get() + sizeof(RingInfo));
+  return all[std::ranges::lower_bound(ranks_, reader) - ranks_.begin()];
 }
 
 SlotLeases::SlotLeases(LocalPeers& local_peers, const Ring& ring, commit::Attempt attempt)
@@ -91,16 +92,16 @@ void SlotLeases::map_ring(int lender, device::Device& device, const device::Slot
   if (!is_new) {
     return;
   }
-  const LocalPeers::Notice notice = local_peers_.notice_of(lender);
+  const LocalPeers::RingInfo info = local_peers_.ring_info_of(lender);
   std::shared_ptr<std::byte> ring;
   try {
-    const auto handle = std::span(notice.handle).first(notice.handle_size);
+    const auto handle = std::span(info.handle).first(info.handle_size);
     ring = device.map({handle.begin(), handle.end()});
   } catch (const Failure& failure) {
-    throw Failure(text("reaching the ring of rank ", lender, ": ", failure.what()));
+    throw Failure(text("cannot map the ring of rank ", lender, ": ", failure.what()));
   }
-  const auto bytes = static_cast<std::size_t>(notice.slot_bytes);
-  for (std::size_t index = 0; index < notice.slots; ++index) {
+  const auto bytes = static_cast<std::size_t>(info.slot_bytes);
+  for (std::size_t index = 0; index < info.slots; ++index) {
     known->second.slots.push_back(device.slot_over({ring, ring.get() + (index * bytes)}, bytes));
     known->second.slots.back()->reserve(needs);
   }
@@ -109,29 +110,30 @@ void SlotLeases::map_ring(int lender, device::Device& device, const device::Slot
 void SlotLeases::lend(const plan::BucketOp& op) {
   awaited_[op.slot].clear();
   for (const int reader : op.readers) {
-    LocalPeers::Desk& desk = local_peers_.desk(local_peers_.rank_, reader);
+    LocalPeers::PeerCounters& counters = local_peers_.counters_of(local_peers_.rank_, reader);
     std::uint32_t& count = lent_[reader];
-    desk.slots[count % kMaxRingSlots] = op.slot;
-    desk.lent.store(stamp(++count), std::memory_order_release);
+    counters.slots[count % kMaxRingSlots] = op.slot;
+    counters.lent.store(stamp(++count), std::memory_order_release);
     awaited_[op.slot][reader] = count;
   }
 }
 
 bool SlotLeases::is_back(plan::Index slot) const {
-  return std::ranges::all_of(awaited_[slot], [&](const auto& loan) {
-    const LocalPeers::Desk& desk = local_peers_.desk(local_peers_.rank_, loan.first);
-    return count_in(desk.returned.load(std::memory_order_acquire)) >= loan.second;
+  return std::ranges::all_of(awaited_[slot], [&](const auto& lease) {
+    const LocalPeers::PeerCounters& counters =
+        local_peers_.counters_of(local_peers_.rank_, lease.first);
+    return count_in(counters.returned.load(std::memory_order_acquire)) >= lease.second;
   });
 }
 
 device::Slot* SlotLeases::borrow(int lender) {
-  const LocalPeers::Desk& desk = local_peers_.desk(lender, local_peers_.rank_);
+  const LocalPeers::PeerCounters& counters = local_peers_.counters_of(lender, local_peers_.rank_);
   Lender& known = lenders_.at(lender);
   std::uint32_t& count = known.borrowed;
-  if (count_in(desk.lent.load(std::memory_order_acquire)) <= count) {
+  if (count_in(counters.lent.load(std::memory_order_acquire)) <= count) {
     return nullptr;
   }
-  device::Slot& slot = *known.slots.at(desk.slots[count++ % kMaxRingSlots]);
+  device::Slot& slot = *known.slots.at(counters.slots[count++ % kMaxRingSlots]);
   return borrowed_.emplace_back(lender, &slot).second;
 }
 
@@ -139,7 +141,7 @@ bool SlotLeases::give_back() {
   const std::size_t before = borrowed_.size();
   for (; !borrowed_.empty() && borrowed_.front().second->idle(); borrowed_.pop_front()) {
     const int lender = borrowed_.front().first;
-    local_peers_.desk(lender, local_peers_.rank_)
+    local_peers_.counters_of(lender, local_peers_.rank_)
         .returned.store(stamp(++lenders_[lender].returned), std::memory_order_release);
   }
   return borrowed_.size() < before;

@@ -1,9 +1,9 @@
-// Lends buckets to the ranks on the same GPU or host, which unpack them where they lie.
+// Lends ring slots to local peers, the ranks on the same GPU or host, which unpack them in place.
 //
-// Each rank has a board in shared memory, with a desk for each neighbour. There the lender counts
-// the buckets that it has lent, and the reader those that it has returned. Both take buckets in the
-// plan's order, so counts are enough. A reader never writes to a ring, and counts carry their
-// attempt, so one that thaws after a failure can harm nothing.
+// Each rank has a control block in shared memory, with two counters for each peer: the buckets that
+// it has lent, and those that the peer has returned. Both take buckets in the plan's order, so
+// counts are enough. A reader never writes to a ring, and counts carry their attempt number, so a
+// stalled reader that resumes after a failure can do no harm.
 #pragma once
 
 #include <cstdint>
@@ -18,38 +18,38 @@
 
 namespace weightcast::runtime {
 
-/// What lasts for an epoch.
+/// The control blocks of this rank and its local peers, which last for an epoch.
 class LocalPeers {
  public:
   LocalPeers(const plan::Sharing& sharing, int rank);
 
   [[nodiscard]] bool any() const { return ranks_.size() > 1; }
-  /// All ranks exchange these, and then `meet`, which does nothing a second time.
-  [[nodiscard]] const Bytes& address() const { return own_board_.handle; }
+  /// All ranks exchange these addresses and then call `meet`, which is idempotent.
+  [[nodiscard]] const Bytes& address() const { return own_control_block_.handle; }
   void meet(const std::map<int, Bytes>& addresses);
 
-  /// Tells the neighbours where this rank's ring is.
+  /// Tells the local peers where this rank's ring is.
   void publish(const Ring& ring);
-  /// Says that no reader has a ring mapped any more: all have voted, or have begun another update.
+  /// Call once no reader has a ring mapped any more: all have voted, or have begun another update.
   void forget_rings() { lent_rings_.clear(); }
 
  private:
   friend class SlotLeases;
-  struct Notice;
-  struct Desk;
+  struct RingInfo;
+  struct PeerCounters;
 
-  [[nodiscard]] Notice& notice_of(int lender) const;
-  [[nodiscard]] Desk& desk(int lender, int reader) const;
+  [[nodiscard]] RingInfo& ring_info_of(int lender) const;
+  [[nodiscard]] PeerCounters& counters_of(int lender, int reader) const;
 
   int rank_;
-  std::vector<int> ranks_;  // of the neighbourhood, with this one
-  device::Export own_board_;
-  std::map<int, std::shared_ptr<std::byte>> boards_;
+  std::vector<int> ranks_;  // the local peers, including this rank
+  device::Export own_control_block_;
+  std::map<int, std::shared_ptr<std::byte>> control_blocks_;
   std::vector<std::shared_ptr<std::byte>> lent_rings_;  // which must outlive their mappings
 };
 
-/// One rank's lending and borrowing in one transfer. Nothing waits. Borrowed rings are unmapped
-/// when it ends, so a lender can free its own between updates.
+/// One rank's lending and borrowing in one transfer. No call blocks. Borrowed rings are unmapped on
+/// destruction, so a lender can free its ring between updates.
 class SlotLeases {
  public:
   /// `ring` is this rank's own, which it has published. It lives at least until `forget_rings`.
@@ -58,14 +58,14 @@ class SlotLeases {
   /// Maps the ring that a lender has published, unless it is mapped already, for `borrow`.
   void map_ring(int lender, device::Device& device, const device::Slot::Needs& needs);
 
-  /// The visit's bytes must be in its slot.
+  /// Lends the op's slot to its readers. The bucket must already be in the slot.
   void lend(const plan::BucketOp& op);
   /// Whether every reader is done with the last bucket that this slot held.
   [[nodiscard]] bool is_back(plan::Index slot) const;
 
   /// The slot with that rank's next bucket, or null if it has not been lent yet.
   [[nodiscard]] device::Slot* borrow(int lender);
-  /// Returns the borrowed slots that are idle, and says whether there were any.
+  /// Hands idle borrowed slots back to their lenders, and returns whether there were any.
   bool give_back();
   [[nodiscard]] bool has_borrowed() const { return !borrowed_.empty(); }
 

@@ -1,5 +1,5 @@
-// A bucket that carries only changes. For each chunk in turn it has a 32-bit length, and then a
-// patch of that length as in `kernels/patch.hpp`. Chunks past its end have not changed.
+// Makes and applies the patch for a bucket. For each chunk in turn, the patch has a 32-bit length
+// and then that many bytes, as in `kernels/patch.hpp`. Chunks past its end have not changed.
 #pragma once
 
 #include <cstddef>
@@ -18,7 +18,7 @@ class HostScratch {
   /// Kept from update to update, because freeing pinned memory waits for all work on the GPU.
   struct Memory {
     std::unique_ptr<device::Slot> slot;
-    std::int64_t free_bytes = 0;  ///< none once a failure may have left kernels at work on it
+    std::int64_t free_bytes = 0;  ///< 0 if a failure may have left kernels using the slot
   };
 
   HostScratch(Memory& memory, device::Device& device, device::Await await)
@@ -26,9 +26,9 @@ class HostScratch {
 
   /// Allocates the memory that this rank's patches pass through.
   void reserve(const plan::RankSchedule& schedule);
-  /// Returns the bucket once it is whole. It lasts until the next call.
+  /// Packs the copies and waits for them. The returned bucket is valid until the next call.
   [[nodiscard]] std::byte* pack(std::span<const BoundCopy> copies, std::int64_t bytes);
-  /// Writes that bucket back.
+  /// Copies the bucket from `pack` back into the tensors.
   void unpack(std::span<const BoundCopy> copies);
 
  private:
@@ -40,17 +40,17 @@ class HostScratch {
   device::Await await_;
 };
 
-/// Brings `base` up to `bucket`. Returns the length of the patch that does so, if it fits in
+/// Makes `base` equal to `bucket`. Returns the length of the equivalent patch, if it fits in
 /// `room`.
 [[nodiscard]] std::optional<std::size_t> make_patch(std::span<const BoundCopy> copies,
                                                     const std::byte* bucket, std::byte* base,
                                                     std::span<std::byte> room);
 
-/// `copies` are the visit's unpacks. GPU tensors are patched by way of the host.
+/// `copies` are the op's unpacks. GPU tensors are patched through host memory.
 void apply_patch(std::span<const std::byte> patch, const plan::BucketOp& op,
                  std::span<const BoundCopy> copies, HostScratch& scratch);
 
-/// Plain bytes, from the start of a slot.
+/// A table that copies `bytes` unchanged to or from the start of a slot.
 [[nodiscard]] device::CopyTable table_of_bytes(std::span<std::byte> bytes);
 
 }  // namespace weightcast::runtime

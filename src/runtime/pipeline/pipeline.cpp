@@ -5,9 +5,9 @@
 namespace weightcast::runtime {
 namespace {
 
-/// Three cursors chase one another through the itinerary. A visit is admitted when its slot is
-/// free, its rounds are posted, and it is delivered when the first of them has completed. A
-/// borrowed one needs no slot, and is delivered once it has been lent.
+/// Three cursors advance through the schedule. An op is admitted when its slot is free, then its
+/// rounds are posted, and it is delivered when the first of them has completed. A borrowed bucket
+/// needs no slot, and is delivered once it has been lent.
 class Pipeline {
  public:
   Pipeline(const plan::RankSchedule& schedule, std::span<const std::int64_t> lengths, Ring& ring,
@@ -26,22 +26,22 @@ class Pipeline {
            !progress_.wire_is_idle()) {
       progress_.check();
       count_completed();
-      // Other ranks wait for the first three, so they come before this rank's own weights.
-      awaits_neighbour_ = false;
-      if (leases_.give_back() || post_round() || admit_visit() || deliver_visit()) {
+      // Other ranks wait for the first three steps, so they come before this rank's own unpacking.
+      awaits_local_peer_ = false;
+      if (leases_.give_back() || post_round() || admit_op() || deliver_op()) {
         backoff.reset();
       } else {
-        progress_.pause(backoff, carried_, awaits_neighbour_);
+        progress_.pause(backoff, carried_, awaits_local_peer_);
       }
     }
     progress_.note_progress();
-    return tally_;
+    return stats_;
   }
 
  private:
   device::Slot& slot_of(const plan::BucketOp& op) { return *ring_.slots[op.slot]; }
 
-  /// A round without hops never reaches the courier, whose polling would take a core from a copy.
+  /// Rounds without hops bypass the progress thread, whose polling would take a core from copying.
   void count_completed() {
     const std::size_t carried = progress_.completed_rounds();
     while (completed_ < posted_ && (rounds_[completed_].hops.empty() || carried_ < carried)) {
@@ -49,7 +49,7 @@ class Pipeline {
     }
   }
 
-  /// Says whether the next visit's wave has begun.
+  /// Begins the next op's wave if it can, and returns whether that wave has begun.
   bool enter_wave() {
     const plan::BucketOp& op = ops_[admitted_];
     if (!work_.begin_wave || op.wave == wave_) {
@@ -69,13 +69,13 @@ class Pipeline {
       return false;
     }
     if (!leases_.is_back(op.slot)) {
-      awaits_neighbour_ = true;
+      awaits_local_peer_ = true;
       return false;
     }
     return slot_of(op).idle();
   }
 
-  bool admit_visit() {
+  bool admit_op() {
     if (admitted_ == ops_.size() || !enter_wave()) {
       return false;
     }
@@ -113,14 +113,14 @@ class Pipeline {
     return true;
   }
 
-  bool deliver_visit() {
+  bool deliver_op() {
     if (delivered_ == ops_.size() || ops_[delivered_].first_round >= completed_) {
       return false;
     }
     const plan::BucketOp& op = ops_[delivered_];
     device::Slot* slot = op.lender ? leases_.borrow(*op.lender) : &slot_of(op);
     if (slot == nullptr) {
-      awaits_neighbour_ = true;
+      awaits_local_peer_ = true;
       return false;
     }
     if (!op.lender) {
@@ -131,8 +131,8 @@ class Pipeline {
       work_.deliver(op, *slot);
     }
     const std::int64_t payload = std::min(op.payload, lengths_[delivered_]);
-    tally_.bytes_received += op.arrives ? payload : 0;
-    tally_.bytes_sent += op.leaves ? payload : 0;
+    stats_.bytes_received += op.arrives ? payload : 0;
+    stats_.bytes_sent += op.leaves ? payload : 0;
     ++delivered_;
     return true;
   }
@@ -146,14 +146,14 @@ class Pipeline {
   const BucketWork& work_;
 
   plan::Index wave_ = 0;
-  std::size_t admitted_ = 0;  // visits
+  std::size_t admitted_ = 0;  // these three count ops
   std::size_t packed_ = 0;
   std::size_t delivered_ = 0;
-  std::size_t posted_ = 0;  // rounds
+  std::size_t posted_ = 0;  // these two count rounds
   std::size_t completed_ = 0;
-  std::size_t carried_ = 0;  // of those, by the wire
-  bool awaits_neighbour_ = false;
-  commit::RankStats tally_;
+  std::size_t carried_ = 0;  // the completed rounds that used the transport
+  bool awaits_local_peer_ = false;
+  commit::RankStats stats_;
 };
 
 }  // namespace

@@ -1,4 +1,4 @@
-// Overlaps packing, the wire and unpacking, through the ring.
+// Overlaps packing, transfers and unpacking, through the ring.
 #pragma once
 
 #include <functional>
@@ -10,16 +10,16 @@
 
 namespace weightcast::runtime {
 
-/// What a rank does with its buckets. All of it runs on the calling thread, in the visits' order.
+/// Callbacks for a rank's buckets. All run on the calling thread, in the order of the ops.
 struct BucketWork {
-  std::function<void(const plan::BucketOp&, device::Slot&)> pack;     ///< those that start here
-  std::function<void(const plan::BucketOp&, device::Slot&)> deliver;  ///< those that it keeps
-  /// If given, runs before each wave's visits, once the earlier ones are over and the wire is idle.
+  std::function<void(const plan::BucketOp&, device::Slot&)> pack;  ///< if this rank is the source
+  std::function<void(const plan::BucketOp&, device::Slot&)> deliver;  ///< if this rank unpacks
+  /// If given, runs before each wave, once earlier ops have finished and the transport is idle.
   std::function<void(plan::Index wave)> begin_wave = {};
 };
 
-/// Takes every bucket through this rank. Returns the bytes moved once the wire is idle, though the
-/// last deliveries may still be on the stream. `lengths` are the visits' on the wire.
+/// Runs all of this rank's ops. Returns the bytes moved once the transport is idle, though the last
+/// unpacks may still be on the stream. `lengths` are the bytes that each op transfers.
 [[nodiscard]] commit::RankStats run_pipeline(const plan::RankSchedule& schedule,
                                              std::span<const std::int64_t> lengths, Ring& ring,
                                              SlotLeases& leases, ProgressThread& progress,
