@@ -19,7 +19,7 @@
 namespace weightcast::transport {
 namespace {
 
-/// An invitation is a unique id. Its maker's process must live until all ranks have connected.
+/// The process that makes the unique id must live until all ranks have connected.
 class NcclConnector final : public Connector {
  public:
   explicit NcclConnector(const NcclRank& self) : self_(self) {}
@@ -37,7 +37,7 @@ class NcclConnector final : public Connector {
   std::unique_ptr<Connection> connect(const Bytes& unique_id) override {
     ncclUniqueId id{};
     if (unique_id.size() != sizeof id) {
-      throw Failure("the invitation is not one from the NCCL transport");
+      throw Failure("the unique id is not from the NCCL transport");
     }
     std::memcpy(&id, unique_id.data(), sizeof id);
     return nccl_connection(self_, id);
@@ -60,7 +60,7 @@ std::string users_nccl_conf() {
 }
 
 /// The number that NCCL will read for a variable: the environment's, or else the first in its two
-/// configuration files. NCCL has no call that tells it.
+/// configuration files. NCCL has no API to query it.
 std::optional<std::int64_t> nccl_setting(const std::string& name) {
   const auto parse = [](const char* value) -> std::optional<std::int64_t> {
     return *value == '\0' ? std::nullopt : std::optional(std::strtoll(value, nullptr, 0));
@@ -83,16 +83,16 @@ std::optional<std::int64_t> nccl_setting(const std::string& name) {
 
 std::string nccl_version() {
   int version = 0;
-  check_nccl(ncclGetVersion(&version), "telling its version");
+  check_nccl(ncclGetVersion(&version), "querying its version");
   return text(version / 10000, '.', version / 100 % 100, '.', version % 100);
 }
 
 NcclSetup describe_nccl() {
-  // Unset, it is on wherever the driver allows.
+  // If the variable is unset, cuMem is on wherever the driver allows.
   const bool cumem_is_off = nccl_setting("NCCL_CUMEM_ENABLE") == 0;
   return {.everywhere = {"NCCL " + nccl_version()},
           .on_one_host = {cumem_is_off ? "NCCL_CUMEM_ENABLE=0" : "NCCL_CUMEM_ENABLE on or unset"},
-          // A level may be LOC or 0, which turns NVLink off, so any level counts as that.
+          // A level of LOC or 0 turns NVLink off, so assume that any level does.
           .may_use_nvlink =
               nccl_setting("NCCL_P2P_DISABLE").value_or(0) == 0 && !nccl_setting("NCCL_P2P_LEVEL")};
 }

@@ -10,11 +10,11 @@
 
 namespace weightcast::transport {
 
-/// As in `2.28.9`. Empty in a build without NCCL.
+/// NCCL's version, such as `2.28.9`. Empty in a build without NCCL.
 [[nodiscard]] std::string nccl_version();
 
 struct NcclSetup {
-  // In words, what must be alike among ranks for NCCL to connect them.
+  // Descriptions of the settings that must match among ranks for NCCL to connect them.
   std::vector<std::string> everywhere;
   std::vector<std::string> on_one_host;
   bool may_use_nvlink = false;

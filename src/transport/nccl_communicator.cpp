@@ -25,7 +25,7 @@ void check_nccl(ncclResult_t code, std::string_view doing) {
     return;
   }
   std::string message = text("NCCL failed while ", doing, ": ", ncclGetErrorString(code));
-  // The code seldom names the cause. This text is the process's, whichever communicator it is of.
+  // The code seldom names the cause. The last warning may, but it can be from any communicator.
   if (const std::string_view warning = ncclGetLastError(nullptr); !warning.empty()) {
     message += text("\nNCCL's last warning was: ", warning);
   }
@@ -127,7 +127,7 @@ void NcclCommunicator::revoke() {
   log::debug(text("revoking the NCCL communicator gave: ", ncclGetErrorString(code)));
 }
 
-/// Destroy frees nothing unless this has succeeded.
+/// `ncclCommDestroy` frees nothing unless finalizing has succeeded.
 bool NcclCommunicator::finalize() {
   constexpr std::string_view kDoing = "finalizing";
   try {

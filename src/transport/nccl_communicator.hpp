@@ -39,9 +39,9 @@ class NcclCommunicator {
   [[nodiscard]] cudaStream_t stream() const { return stream_.get(); }
 
   // These two free memory, so they wait for all work on the GPU, even another library's.
-  /// Shuts an idle communicator down in good order. Returns false if it must be aborted instead.
+  /// Shuts an idle communicator down gracefully. Returns false if it must be aborted instead.
   [[nodiscard]] bool destroy();
-  /// Tells the kernels to exit, and waits for no CUDA call before it has.
+  /// Tells the kernels to exit, and waits for no CUDA call before it has told them.
   void abort();
 
  private:
@@ -53,7 +53,7 @@ class NcclCommunicator {
   std::shared_ptr<CUstream_st> stream_;
   std::timed_mutex calling_;  // held around NCCL's calls, and never around one of CUDA's
   ncclComm_t comm_ = nullptr;
-  std::mutex revoking_;  // keeps a revoke apart from the end of a group
+  std::mutex revoking_;  // keeps a revoke from racing with ncclGroupEnd
   bool is_revoked_ = false;
 };
 

@@ -38,18 +38,18 @@ struct NcclSharedState {
   std::condition_variable for_progress;
   std::condition_variable for_owner;
 
-  // From the connection.
+  // Written by the connection.
   std::deque<Round> posted;
   bool is_closing = false;
   bool is_orderly = false;
   std::shared_ptr<void> lent;
 
-  // From the threads.
+  // Written by the threads.
   bool is_established = false;
   std::size_t completed = 0;
   std::exception_ptr failure;
 
-  /// Runs `work`, and leaves what it throws for the next `poll`.
+  /// Runs `work`, and stores any exception for the next `poll`.
   void attempt(const auto& work) {
     try {
       work();
@@ -108,7 +108,7 @@ class NcclProgress {
     return !shared_.is_closing;
   }
 
-  /// Returns whether any round has moved on.
+  /// Returns whether any round has made progress.
   bool advance() {
     // Kernels may also exit on an error, so an event counts only if NCCL reports none *after* it.
     const auto unfinished = std::ranges::find_if_not(running_, &device::CudaEvent::done);
@@ -136,7 +136,7 @@ class NcclProgress {
   int gpu_;
   NcclCommunicator& communicator_;
   NcclSharedState& shared_;
-  // A round passes through these three.
+  // A round passes through these three stages in order.
   std::optional<Round> next_;
   bool is_launching_ = false;
   std::deque<device::CudaEvent> running_;

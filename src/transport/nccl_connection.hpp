@@ -1,3 +1,4 @@
+// A Connection over a non-blocking NCCL communicator, which can be aborted at any time.
 #pragma once
 
 #include <nccl.h>
@@ -9,7 +10,7 @@
 
 namespace weightcast::transport {
 
-/// Begins to connect. Threads of the connection's own make all of its CUDA and NCCL calls.
+/// Begins to connect. The connection makes all of its CUDA and NCCL calls on its own threads.
 [[nodiscard]] std::unique_ptr<Connection> nccl_connection(const NcclRank& self,
                                                           const ncclUniqueId& id);
 
