@@ -24,8 +24,8 @@ namespace {
 using kernels::Copy;
 using kernels::Direction;
 
-/// The kernel reaches a slot in either kind of memory. The host reaches one on the GPU through a
-/// pinned twin.
+/// The kernel can access a slot in either kind of memory. The host accesses a slot on the GPU
+/// through a pinned staging buffer.
 class CudaSlot final : public Slot {
  public:
   CudaSlot(int gpu, std::shared_ptr<std::byte> data, std::size_t bytes, Memory memory)
@@ -78,13 +78,13 @@ class CudaSlot final : public Slot {
  private:
   /// The bucket as the host sees it.
   std::byte* host_side() {
-    if (memory_ == Memory::gpu && !twin_) {
-      twin_ = allocate(gpu_, bytes_, Memory::host);
+    if (memory_ == Memory::gpu && !staging_) {
+      staging_ = allocate(gpu_, bytes_, Memory::host);
     }
-    return twin_ ? twin_.get() : data();
+    return staging_ ? staging_.get() : data();
   }
 
-  /// Copies the bytes that `copies` span, between the slot and its twin if it has one.
+  /// Copies the bytes that `copies` span between the slot and its staging buffer, if it has one.
   static void mirror(std::span<const Copy> copies, std::byte* to, const std::byte* from,
                      cudaStream_t stream) {
     if (to != from) {
@@ -110,12 +110,12 @@ class CudaSlot final : public Slot {
   std::size_t bytes_;
   Memory memory_;
   std::shared_ptr<std::byte> data_;
-  std::shared_ptr<std::byte> twin_;
+  std::shared_ptr<std::byte> staging_;
   TablePool tables_;
   CudaEvent finished_;
 };
 
-/// What `Device::use_side_stream` returns.
+/// The guard that `Device::use_side_stream` returns.
 class OnSideStream {
  public:
   OnSideStream(int gpu, c10::Stream side)
@@ -240,7 +240,7 @@ std::shared_ptr<Device> open_cuda(int gpu) {
 }
 
 std::string driver_version() {
-  int version = 0;  // and stays so without a driver
+  int version = 0;  // stays 0 without a driver
   check_cuda(cudaDriverGetVersion(&version), "asking about the driver");
   return version == 0 ? "" : text(version / 1000, '.', version % 1000 / 10);
 }

@@ -1,4 +1,4 @@
-// What differs with the build, which picks cuda.cpp or no_cuda.cpp.
+// The functions that cuda.cpp implements, or no_cuda.cpp in a build without CUDA.
 #pragma once
 
 #include <memory>
@@ -13,7 +13,7 @@ namespace weightcast::device {
 /// The GPU half of `open`.
 [[nodiscard]] std::shared_ptr<Device> open_cuda(int gpu);
 
-/// As in Setup.
+/// These give `Setup::driver` and `Setup::gpus`.
 [[nodiscard]] std::string driver_version();
 [[nodiscard]] std::vector<Setup::Gpu> list_gpus();
 

@@ -37,7 +37,7 @@ std::shared_ptr<T> own(int gpu, T* handle, auto release) {
 
 void check_cuda(cudaError_t code, std::string_view doing) {
   if (code != cudaSuccess) {
-    cudaGetLastError();  // Or torch would blame its next kernel.
+    cudaGetLastError();  // Clear the error, or torch would blame its next kernel.
     const std::string message = text("CUDA failed while ", doing, ": ", cudaGetErrorString(code));
     if (code == cudaErrorMemoryAllocation) {
       throw AllocationFailure(message);
@@ -46,13 +46,14 @@ void check_cuda(cudaError_t code, std::string_view doing) {
   }
 }
 
-// Through torch, because a new thread starts on GPU 0. Since CUDA 12, going back there with
-// `cudaSetDevice` would make a context on it, at the cost of hundreds of megabytes for every rank.
+// The device is set through torch, because a new thread starts on GPU 0. Since CUDA 12, going back
+// there with `cudaSetDevice` would create a context, costing every rank hundreds of megabytes.
 OnGpu::OnGpu(int gpu)
     : previous_(ask_torch(gpu, [&](const auto& torch) {
         return torch.exchangeDevice(torch_device(gpu)).index();
       })) {
-  // This comes second for the same reason. It fails only if the GPU has, which the next call says.
+  // This comes second for the same reason. It fails only on a failed GPU, which the next call
+  // reports.
   cudaThreadExchangeStreamCaptureMode(&previous_mode_);
 }
 

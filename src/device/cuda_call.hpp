@@ -1,4 +1,4 @@
-// The rules for CUDA calls, and owners for what they make.
+// Error checks, guards and RAII wrappers for CUDA calls.
 #pragma once
 
 #include <c10/core/Stream.h>
@@ -48,10 +48,10 @@ void empty_torch_cache();
 
 /// A stream of high priority from torch's pool, which likewise ignores the default stream.
 [[nodiscard]] c10::Stream take_side_stream(int gpu);
-/// Makes it the calling thread's current stream for its GPU, and returns the one that was.
+/// Makes `stream` the calling thread's current stream for its GPU, and returns the previous one.
 c10::Stream exchange_stream(c10::Stream stream);
 
-/// Done until it is first recorded.
+/// A CUDA event, which counts as done until it is first recorded.
 class CudaEvent final : public Event {
  public:
   explicit CudaEvent(int gpu, unsigned flags = cudaEventDisableTiming);

@@ -24,11 +24,11 @@ class CudaDigester final : public Digester {
   }
 
   void add(std::span<const Term> terms) override {
-    // The GPU works while the host does.
-    Late late = launch(terms);
+    // Launch first, so that the GPU works while the host scans its own terms.
+    PendingScan pending = launch(terms);
     for (const Term& term : terms) {
       if (term.memory == Memory::gpu) {
-        batch_.late.push_back({batch_.scans.size(), late.sum++, late.flaws++});
+        batch_.pending.push_back({batch_.scans.size(), pending.sum++, pending.flaws++});
       }
       batch_.scans.push_back(term.memory == Memory::host ? kernels::scan(term.copy)
                                                          : kernels::Scan());
@@ -40,15 +40,15 @@ class CudaDigester final : public Digester {
     for (const std::size_t event : batch.events) {
       await(events_[event]);
     }
-    for (const Late& late : batch.late) {
-      batch.scans[late.term] = {*late.sum, *late.flaws};
+    for (const PendingScan& pending : batch.pending) {
+      batch.scans[pending.term] = {*pending.sum, *pending.flaws};
     }
     return std::move(batch.scans);
   }
 
  private:
   /// A scan that the GPU has yet to deliver.
-  struct Late {
+  struct PendingScan {
     std::size_t term = 0;
     const std::uint64_t* sum = nullptr;
     const kernels::Flaws* flaws = nullptr;
@@ -57,12 +57,12 @@ class CudaDigester final : public Digester {
   /// What has been added since the last `collect`.
   struct Batch {
     std::vector<kernels::Scan> scans;
-    std::vector<Late> late;
+    std::vector<PendingScan> pending;
     std::vector<std::size_t> events;  ///< one for each launch, since their streams may differ
   };
 
   /// Returns where the scans of the terms on the GPU will arrive, one after another.
-  Late launch(std::span<const Term> terms) {
+  PendingScan launch(std::span<const Term> terms) {
     const auto count = std::ranges::count(terms, Memory::gpu, &Term::memory);
     if (count == 0) {
       return {};
@@ -97,7 +97,7 @@ class CudaDigester final : public Digester {
       check_cuda(kernels::enqueue(argument, stream), "launching the digest kernel");
       sums.download(stream);
     } catch (const Failure&) {
-      events_[event].record(stream);  // What did reach the stream still uses the pool.
+      events_[event].record(stream);  // Work already enqueued still uses the pool.
       throw;
     }
     events_[event].record(stream);

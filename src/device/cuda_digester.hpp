@@ -1,3 +1,4 @@
+// Computes digests on a GPU.
 #pragma once
 
 #include <memory>

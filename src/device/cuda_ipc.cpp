@@ -11,7 +11,7 @@
 namespace weightcast::device {
 namespace {
 
-/// cudaMalloc carves smaller blocks out of one, all of which a handle would give away.
+/// cudaMalloc suballocates smaller sizes from one block, all of which an IPC handle would expose.
 constexpr std::size_t kGranule = std::size_t{2} << 20U;
 
 /// CUDA refuses to open a handle in the process that made it, where threads may be ranks too.
@@ -65,7 +65,7 @@ std::shared_ptr<std::byte> map_gpu_memory(int gpu, const Bytes& handle) {
   }
   cudaIpcMemHandle_t native{};
   if (handle.size() != sizeof native) {
-    throw Failure("the handle is not one of GPU memory");
+    throw Failure("the handle is not a CUDA IPC handle");
   }
   std::memcpy(&native, handle.data(), sizeof native);
   return open_ipc(gpu, native);

@@ -18,7 +18,7 @@ namespace weightcast::device {
 
 enum class Memory : std::uint8_t { host, gpu };
 
-/// A point in a stream. Any thread may ask.
+/// A point in a stream. Any thread may query it.
 class Event {
  public:
   virtual ~Event() = default;
@@ -32,7 +32,7 @@ using Await = std::function<void(Event&)>;
 struct CopyTable {
   std::vector<kernels::Copy> host;
   std::vector<kernels::Copy> gpu;
-  /// If not empty, gets the digest of each of `host`, which is cheapest to take on the way.
+  /// If not empty, receives the digest of each copy in `host`, computed while copying.
   std::span<std::uint64_t> host_digests = {};
 };
 
@@ -77,10 +77,10 @@ class Digester {
   /// Host tensors have been read when this returns. GPU tensors may be freed in stream order. If it
   /// throws, none of the terms count.
   virtual void add(std::span<const Term> terms) = 0;
-  /// One scan for each term since the last call, in order. Afterwards it is as good as new, even
-  /// if `await` threw.
+  /// One scan for each term since the last call, in order. The digester is then reusable, even if
+  /// `await` threw.
   [[nodiscard]] virtual std::vector<kernels::Scan> collect_scans(const Await& await) = 0;
-  /// The same, for terms whose flaws are of no interest.
+  /// Like `collect_scans`, but returns only the digests.
   [[nodiscard]] std::vector<std::uint64_t> collect(const Await& await);
 };
 
@@ -88,7 +88,7 @@ class Device {
  public:
   virtual ~Device() = default;
 
-  /// Tells this GPU from every other in the cluster. Empty for the host.
+  /// This GPU's UUID, which is unique in the cluster. Empty for the host.
   [[nodiscard]] virtual std::string identity() const = 0;
 
   /// How many NVLinks join this GPU to an NVSwitch, and so to every other GPU of its node.
@@ -100,7 +100,7 @@ class Device {
   /// The device's own kind of memory, for other processes on this GPU or host to `map`.
   [[nodiscard]] virtual Export make_export(std::size_t bytes) = 0;
   [[nodiscard]] virtual std::shared_ptr<std::byte> map(const Bytes& handle) = 0;
-  /// A slot over a part of either.
+  /// A slot over a part of exported or mapped memory.
   [[nodiscard]] virtual std::unique_ptr<Slot> slot_over(std::shared_ptr<std::byte> data,
                                                         std::size_t bytes) = 0;
 

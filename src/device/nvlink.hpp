@@ -1,3 +1,4 @@
+// Asks NVML how a GPU is connected.
 #pragma once
 
 #include <string>

@@ -20,12 +20,12 @@ namespace weightcast::device {
 namespace {
 
 /// The owner keeps a descriptor open, and others open that through /proc.
-struct Address {
+struct SegmentAddress {
   std::int64_t process = 0;
   std::int64_t descriptor = 0;
   std::uint64_t inode = 0;  ///< tells the segment from a later file with that descriptor
 };
-auto fields(Is<Address> auto& it) { return std::tie(it.process, it.descriptor, it.inode); }
+auto fields(Is<SegmentAddress> auto& it) { return std::tie(it.process, it.descriptor, it.inode); }
 
 void check(bool succeeded, const char* doing) {
   if (!succeeded) {
@@ -72,13 +72,14 @@ std::shared_ptr<std::byte> map(const Descriptor& file, std::shared_ptr<void> kep
 Export make_segment(std::size_t bytes) {
   const auto file = std::make_shared<Descriptor>(memfd_create("weightcast", MFD_CLOEXEC), "making");
   check(fchmod(file->number(), S_IRUSR | S_IWUSR) == 0, "protecting");
-  // Pages that were only promised would raise SIGBUS if memory ran out.
+  // Allocate the pages now: lazily allocated ones would raise SIGBUS if memory ran out.
   check(fallocate(file->number(), 0, 0, static_cast<off_t>(bytes)) == 0, "allocating");
-  return {map(*file, file), encode(Address{getpid(), file->number(), file->status().st_ino})};
+  return {map(*file, file),
+          encode(SegmentAddress{getpid(), file->number(), file->status().st_ino})};
 }
 
 std::shared_ptr<std::byte> map_segment(const Bytes& handle) {
-  const auto address = decode<Address>(handle);
+  const auto address = decode<SegmentAddress>(handle);
   const std::string path = text("/proc/", address.process, "/fd/", address.descriptor);
   // Opening some other file could block or have effects, so it is examined first.
   const Descriptor found(::open(path.c_str(), O_PATH | O_CLOEXEC), "finding");

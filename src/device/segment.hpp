@@ -21,7 +21,7 @@ struct Export {
 /// Throws a Failure if the segment is gone.
 [[nodiscard]] std::shared_ptr<std::byte> map_segment(const Bytes& handle);
 
-/// Equal in processes that can map one another's segments.
+/// An id that is equal in processes that can map one another's segments.
 [[nodiscard]] std::string memory_domain();
 
 }  // namespace weightcast::device

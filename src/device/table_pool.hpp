@@ -30,8 +30,8 @@ struct Mirrored {
   }
 };
 
-/// It frees nothing while it lives, since freeing would wait for the whole GPU. Requests that it
-/// has met once, it meets again after `reuse` without allocating.
+/// A pool frees nothing while it lives, since freeing would wait for the whole GPU. After `reuse`,
+/// the same requests are served again without allocating.
 class TablePool {
  public:
   explicit TablePool(int gpu) : gpu_(gpu) {}
@@ -47,7 +47,7 @@ class TablePool {
   void reserve(std::size_t bytes);
   static constexpr std::size_t kGranule = alignof(std::max_align_t);
 
-  /// Takes everything back. The GPU must have finished with it.
+  /// Makes all of the pool's memory available again. The GPU must have finished with it.
   void reuse();
 
  private:

@@ -1,3 +1,4 @@
+// Polling waits with deadlines, for local conditions and GPU events.
 #pragma once
 
 #include <functional>
@@ -11,11 +12,11 @@
 
 namespace weightcast {
 
-/// Returns once the condition holds, or throws at the deadline of whoever made it.
+/// Returns once the condition holds, or throws at the deadline that its creator chose.
 using Wait = std::function<void(const std::function<bool()>& condition)>;
 
-/// For what no other rank can end. At the deadline it throws a LostRankError that ends in
-/// `for_what`.
+/// A wait for a condition that no other rank affects. At the deadline it throws a LostRankError
+/// whose message ends in `for_what`.
 [[nodiscard]] inline Wait wait_alone(int rank, Seconds timeout, const char* for_what,
                                      std::function<void()> on_wait = {}) {
   return [=, on_wait = std::move(on_wait)](const std::function<bool()>& condition) {
