@@ -150,7 +150,7 @@ Copy make_copy(std::byte* origin, const Shape& strides, DType held, DType packed
 }
 
 Copy as_packed(const Copy& copy, std::byte* bucket) {
-  // The box's first element may be in an earlier bucket, so its address is only a number.
+  // The box's first element may be in an earlier bucket, so its address is never dereferenced.
   const std::uintptr_t origin =
       std::bit_cast<std::uintptr_t>(bucket + copy.offset) - (copy.first * copy.packed_size);
   return make_copy(std::bit_cast<std::byte*>(origin), {1}, copy.packed, copy.packed,

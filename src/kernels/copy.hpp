@@ -34,7 +34,7 @@ struct Copy {
   DType held{};
   DType packed{};
 
-  // Whoever takes a digest sets these, to have the run's flaws found on the way.
+  // Set these before taking a digest, to scan the run for bad values in the same pass.
   bool is_scanned = false;
   DType kept{};  ///< to which receivers cast the packed elements
 };
@@ -69,14 +69,14 @@ struct Scan {
 
 enum class Direction : std::uint8_t { pack, unpack };
 
-/// Where long rows go when the host writes them.
+/// Whether the host writes long rows with ordinary or non-temporal stores.
 enum class Stores : std::uint8_t {
   cached,
-  streamed,  ///< past the caches: another core reads memory sooner than a far core's cache
+  streamed,  ///< non-temporal: another core reads memory faster than a distant core's cache
 };
 
-/// These two run on the host, and touch no byte between runs. Unpacking streams, since a model
-/// fits no cache. `digests` is empty, or gets that of each copy.
+/// These two run on the host, and touch no byte between runs. Unpacking uses non-temporal stores,
+/// since no cache holds a model. `digests` is empty, or receives the digest of each copy.
 void pack(std::span<const Copy> copies, std::byte* bucket, std::span<std::uint64_t> digests = {},
           Stores stores = Stores::cached);
 void unpack(std::span<const Copy> copies, const std::byte* bucket,

@@ -12,12 +12,12 @@
 namespace weightcast::kernels {
 namespace {
 
-/// Shorter rows are quicker to pack together than to weigh one by one.
+/// Shorter rows are quicker to pack together than to digest one by one.
 constexpr std::int64_t kLongRowBytes = 256;
 /// Fits a second-level cache, yet holds enough rows of a transposed matrix for `pack` to tile them.
 constexpr std::int64_t kScratchBytes = std::int64_t{512} << 10U;
 
-/// Shorter rows would leave too much of themselves to the exact loops.
+/// With shorter rows, too much of each would fall outside whole pages, to the slow path.
 constexpr std::int64_t kLeastPagesPerRow = 2;
 
 /// The processor's own prefetching does not keep up with these loops.
@@ -31,7 +31,7 @@ constexpr auto kLaneKeys = [] {
   return keys;
 }();
 
-/// Packed bytes to weigh, and either where to copy them or where to mark them, if anywhere.
+/// Packed bytes to digest, with an optional destination to copy them to or filter to mark them in.
 struct Cursor {
   const std::byte* from = nullptr;
   std::byte* to = nullptr;
@@ -42,7 +42,7 @@ struct Cursor {
   }
 };
 
-/// Whole lanes, from the box's lane `first`.
+/// Digests whole lanes, starting at the box's lane `first`.
 std::uint64_t weigh_lanes(Cursor at, std::int64_t first, std::int64_t count) {
   std::uint64_t total = 0;
   for (std::int64_t lane = first; lane < first + count;) {
@@ -73,7 +73,7 @@ std::uint64_t weigh_part_of_lane(Cursor at, std::int64_t start, std::int64_t cou
   return weigh(padded, start);
 }
 
-/// From the box's byte `start`.
+/// Digests `count` bytes, starting at the box's byte `start`.
 std::uint64_t weigh_bytes(Cursor at, std::int64_t start, std::int64_t count) {
   const std::int64_t head = std::min((kLaneBytes - (start % kLaneBytes)) % kLaneBytes, count);
   const std::int64_t lanes = (count - head) / kLaneBytes;

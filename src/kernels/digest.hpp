@@ -20,11 +20,11 @@ namespace weightcast::kernels {
 /// The digest and, if the copy `is_scanned`, its flaws, in one pass over its memory.
 [[nodiscard]] Scan scan(const Copy& copy);
 
-/// Whether the tensor holds the run just as a bucket would, in rows that are worth taking singly.
+/// Whether the tensor holds the run just as a bucket would, in rows long enough to process singly.
 [[nodiscard]] bool has_long_rows(const Copy& copy);
 
-/// Moves a run that has long rows, as `dot` does, and digests the very bytes that it stored. The
-/// arithmetic is done while it waits for memory.
+/// Copies a run that has long rows with non-temporal stores, and digests the very bytes that it
+/// stored. The arithmetic overlaps the wait for memory.
 [[nodiscard]] std::uint64_t stream_and_digest(Direction direction, const Copy& copy,
                                               std::byte* bucket);
 

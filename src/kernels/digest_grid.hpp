@@ -35,7 +35,7 @@ struct DigestLaunch {
   }
 };
 
-/// On a GPU, the threads of a warp that have the same index make one atomic addition between them.
+/// On a GPU, the threads of a warp that have the same index share one atomic addition.
 WEIGHTCAST_HOST_DEVICE inline void add_to(std::uint64_t* sums, std::int64_t index,
                                           std::uint64_t share) {
 #ifdef __CUDA_ARCH__
@@ -51,7 +51,7 @@ WEIGHTCAST_HOST_DEVICE inline void add_to(std::uint64_t* sums, std::int64_t inde
 #endif
 }
 
-/// Few words have a flaw unless nearly all do, so a flaw that is known already is not written.
+/// Flaws are either rare or everywhere, so skipping known ones avoids nearly all atomic writes.
 WEIGHTCAST_HOST_DEVICE inline void note_flaws(Flaws& known, Flaws found) {
   if ((found & ~known) != 0) {
 #ifdef __CUDA_ARCH__

@@ -30,7 +30,7 @@ WEIGHTCAST_HOST_DEVICE constexpr Lane lane_key(std::uint64_t lane) {
   return (bits ^ (bits >> 16U)) | 1U;
 }
 
-/// For the page that holds that lane. Odd, so that it turns no sum into zero.
+/// The key of the page that holds a lane. It is odd, so that it turns no sum into zero.
 WEIGHTCAST_HOST_DEVICE constexpr std::uint64_t page_key(std::uint64_t lane) {
   return mix(((lane / kLanesPerPage) + 1) * 0x9E37'79B9'7F4A'7C15) | 1U;
 }
@@ -40,13 +40,14 @@ WEIGHTCAST_HOST_DEVICE inline std::int64_t start_in_box(const Copy& copy) {
   return copy.first * copy.packed_size;
 }
 
-/// Makes a run of zeros count. The terms of adjoining runs cancel where they meet.
+/// A term that makes even a run of zeros change the digest. Adjoining runs' terms cancel where they
+/// meet.
 WEIGHTCAST_HOST_DEVICE inline std::uint64_t length_term(const Copy& copy) {
   const std::int64_t start = start_in_box(copy);
   return mix(start + (copy.count * copy.packed_size)) - mix(start);
 }
 
-/// The share of a few bytes that start at any byte of the box. They may end in a padding of zeros.
+/// The digest term of a few bytes that start at any byte of the box. They may be padded with zeros.
 template <std::size_t Count>
 WEIGHTCAST_HOST_DEVICE std::uint64_t weigh(const std::array<Lane, Count>& bytes,
                                            std::uint64_t start) {

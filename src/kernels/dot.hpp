@@ -13,7 +13,7 @@ struct Lanes {
   const std::byte* bytes;
   const Lane* keys;
   std::int64_t count;
-  const std::byte* later;  ///< as many bytes that will be read soon
+  const std::byte* later;  ///< bytes to prefetch, as many as `bytes` has
 };
 
 /// Unless `to` is null, it also copies the lanes there, past the caches where the processor can.

@@ -65,7 +65,7 @@ WEIGHTCAST_HOST_DEVICE inline Flaws flaws_of_magnitude(std::uint64_t magnitude,
   return magnitude == infinity ? kInfinite : kNan;
 }
 
-/// Of an element that a copy holds as float32, bfloat16 or float16, and may cast twice.
+/// The flaws of an element that a copy holds as float32, bfloat16 or float16, and may cast twice.
 WEIGHTCAST_HOST_DEVICE inline Flaws flaws_of_castable(const Copy& copy, const std::byte* element) {
   Float32::Bits magnitude = 0;
   bool is_largest = false;
@@ -88,7 +88,7 @@ WEIGHTCAST_HOST_DEVICE inline Flaws flaws_of_castable(const Copy& copy, const st
   if (magnitude < Float32::kInfinity) {
     return 0;
   }
-  // Masks use the largest finite number to stand for infinity, and mean to keep it so in a cast.
+  // Masks use the largest finite number to mean infinity, so overflowing it is intended.
   return is_largest ? kInfinite : kOverflow;
 }
 
@@ -105,7 +105,7 @@ WEIGHTCAST_HOST_DEVICE inline Flaws flaws_of_element(const Copy& copy, const std
   }
 }
 
-/// Of the floats from `begin` up to `end`, counted from the start of the copy's run.
+/// The flaws of the floats from `begin` up to `end`, counted from the start of the copy's run.
 WEIGHTCAST_HOST_DEVICE inline Flaws classify(const Copy& copy, std::int64_t begin,
                                              std::int64_t end) {
   Flaws flaws = 0;

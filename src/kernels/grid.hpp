@@ -36,9 +36,8 @@ struct Grid {
     return static_cast<unsigned>((end - begin + kBytesPerBlock - 1) / kBytesPerBlock);
   }
 
-  /// Calls `visit(index, position)` for each of a thread's words, with the index of each copy
-  /// that has it. In each sweep, neighbouring threads take neighbouring words, so that their
-  /// accesses coalesce.
+  /// Calls `visit(index, position)` for each of a thread's words, with the index of each copy that
+  /// has it. In each sweep, adjacent threads take adjacent words, so that their accesses coalesce.
   template <typename Visitor>
   WEIGHTCAST_HOST_DEVICE void for_each_word(unsigned block, unsigned thread, Visitor visit) const {
     const std::int64_t start = begin + (block * kBytesPerBlock);
@@ -49,8 +48,9 @@ struct Grid {
       if (position >= end_of(copies[index])) {
         index = find_copy(index, position);
       }
-      for (std::int64_t twin = index; twin >= 0 && position < end_of(copies[twin]); --twin) {
-        visit(twin, position);
+      for (std::int64_t same_run = index; same_run >= 0 && position < end_of(copies[same_run]);
+           --same_run) {
+        visit(same_run, position);
       }
     }
   }

@@ -8,7 +8,7 @@
 
 namespace weightcast::kernels {
 
-/// The addresses by which the CUDA runtime knows them.
+/// The kernels' addresses, as the CUDA runtime identifies them.
 [[nodiscard]] const void* copy_kernel();
 [[nodiscard]] const void* digest_kernel();
 

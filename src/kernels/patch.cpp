@@ -72,7 +72,7 @@ std::optional<std::size_t> make_patch_of(std::span<const std::byte> present, std
 template <typename Bits>
 void apply_patch_of(std::span<const std::byte> patch, const Copy& copy) {
   const std::int64_t end = copy.first + copy.count;
-  // Of the row in hand, in elements of the box.
+  // The bounds of the current row, in elements of the box.
   std::int64_t row_begin = 0;
   std::int64_t row_end = 0;
   std::byte* row = nullptr;

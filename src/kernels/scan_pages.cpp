@@ -50,8 +50,9 @@ struct AsHeld {
   }
 };
 
-/// Each pair of float32 rounds to one lane of bfloat16. It would get a NaN wrong.
-struct Rounded {
+/// Each pair of float32 rounds to one lane of bfloat16. NaNs round wrongly, but the filter catches
+/// them.
+struct AsBFloat16 {
   static constexpr std::int64_t kVectorsPerPage = 2 * AsHeld::kVectorsPerPage;
 
   [[gnu::target("avx2")]] static __m256i weigh(__m256i floats, std::int64_t index) {
@@ -114,7 +115,7 @@ std::optional<std::uint64_t> scan_pages(const Copy& copy, const std::byte* from,
   }
   // The least float32 that rounds to the limit of the packed elements.
   const Lane limit = copy.kept == DType::float16 ? 0x477F'8000 : 0x7F7F'8000;
-  return scan_as<Rounded>(LaneFilter::from(limit, Float32::kSign, 1), from, first, count);
+  return scan_as<AsBFloat16>(LaneFilter::from(limit, Float32::kSign, 1), from, first, count);
 }
 #else
 bool can_scan_pages(const Copy& /*copy*/) { return false; }

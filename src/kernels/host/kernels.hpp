@@ -19,7 +19,7 @@ struct Matrix {
   DType dtype = DType::bfloat16;
 };
 
-/// Where to write one.
+/// The destination of a matrix.
 struct Rows {
   std::byte* data = nullptr;
   std::int64_t stride = 0;
