@@ -42,7 +42,8 @@ void check_span(const LocalTensor& local, const Part& part, std::size_t from_end
   const bool last = span.at + span.extent == Span::pick(local.spec.shape, from_end, 1);
   if (span.at % step != 0 || (end % step != 0 && !last)) {
     throw UsageError(text(held(), " from its ", unit, " ", span.at, ", so one of ", blocks, " of ",
-                          step, " ", unit, "s would be shared with a neighbour; each fused part ",
+                          step, " ", unit,
+                          "s would be shared with the adjacent part; each fused part ",
                           "but the last needs a multiple of ", step, ", so use another layout"));
   }
 }

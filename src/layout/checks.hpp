@@ -1,4 +1,5 @@
-// What layouts ask of their canonical tensors. Errors are UsageErrors with the tensor and numbers.
+// Checks on layouts' canonical tensors. Errors are UsageErrors that give the tensor and the
+// numbers.
 #pragma once
 
 #include <cstdint>
@@ -20,7 +21,7 @@ using plan::rows_of;
 /// Throws unless `spec` is a matrix or a stack of them, and not empty.
 void check_matrices(const TensorSpec& spec, std::string_view layout);
 
-/// The only tensor in `canonical`, which holds matrices of wide floats.
+/// The only tensor in `canonical`, which must hold float32, bfloat16 or float16 matrices.
 const LocalTensor& unquantised_weight(const std::vector<LocalTensor>& canonical,
                                       std::string_view layout);
 

@@ -1,4 +1,4 @@
-// FP8 e4m3fn: the quantiser, and weights that are stored so.
+// The FP8 e4m3fn layouts: the quantiser, and weights that are stored as FP8.
 #include "layout/fp8.hpp"
 
 #include <ATen/ops/arange.h>
@@ -22,7 +22,8 @@ using Format = plan::Encoding::Format;
 
 constexpr float kLargestCode = 448;
 
-/// The kinds that a trainer can make. One scale for a matrix would need all of it for each bucket.
+/// The formats that a trainer can quantise to. A per-tensor scale would need the entire matrix for
+/// each bucket.
 constexpr std::array<std::pair<Fp8Scales, Format>, 3> kFormats{
     {{Fp8Scales::block, Format::fp8_block},
      {Fp8Scales::block_ue8m0, Format::fp8_block_ue8m0},
@@ -115,7 +116,7 @@ class Fp8 final : public Splittable {
   void post_process(const Parameter& parameter, const Tensors& canonical) const override {
     const LocalTensor& local = parameter.canonical.at(0);
     const at::Tensor weight = stacked(canonical.at(0));
-    // A whole matrix is too large a step, so its scale is worked out from its rows.
+    // A per-tensor scale is computed from per-row maxima, to keep each step small.
     const bool per_matrix = kind_ == Fp8Scales::tensor;
     const Block block = block_of(per_matrix ? Fp8Scales::channel : kind_, local.spec.shape);
 
@@ -146,7 +147,7 @@ class Fp8 final : public Splittable {
 class StoredFp8 final : public Layout {
  public:
   [[nodiscard]] bool in_place() const override { return true; }
-  /// New codes under old scales would be a wrong weight.
+  /// Codes and scales must be written together: new codes with old scales would be a wrong weight.
   [[nodiscard]] bool invertible() const override { return false; }
 
   [[nodiscard]] std::vector<TensorSpec> runtime_specs(

@@ -14,7 +14,8 @@
 
 namespace weightcast::layouts {
 
-/// While one lives, the host path declines on this thread, so that the two forms can be compared.
+/// While an instance lives, the host path declines on this thread, so that it can be compared with
+/// ATen.
 class AtenOnly {
  public:
   AtenOnly();
@@ -32,7 +33,7 @@ namespace host {
 /// `to.copy_(from)`, if one of them is a transposed view.
 [[nodiscard]] bool copy_transposed(const at::Tensor& to, const at::Tensor& from);
 
-/// Between `w13`, which is gated, or `w2`, and FlashInfer's blocks.
+/// Copies between experts (`w13` if `gated`, or else `w2`) and FlashInfer's blocks.
 [[nodiscard]] bool move_blocks(Toward toward, bool gated, const at::Tensor& experts,
                                const at::Tensor& runtime);
 
@@ -43,7 +44,7 @@ namespace host {
 [[nodiscard]] bool to_fp8(const at::Tensor& weight, const at::Tensor& scales, Block block,
                           Scaling scaling, const at::Tensor& codes);
 
-/// Whether every element was finite, unless it declines.
+/// Returns whether every element was finite, or nothing if the host path declines.
 [[nodiscard]] std::optional<bool> to_int4(const at::Tensor& weight, const at::Tensor& packed,
                                           const at::Tensor& scales);
 

@@ -1,4 +1,5 @@
-// What the ATen forms share. They see every weight as a stack of matrices, [E, N, K].
+// Helpers for the layouts' ATen implementations. They see every weight as a stack of matrices, [E,
+// N, K].
 #pragma once
 
 #include <cstdint>
@@ -40,7 +41,7 @@ struct Slab {
 /// The largest magnitude in each block, in float32. It is not finite if an element is not.
 [[nodiscard]] at::Tensor largest_magnitudes(const at::Tensor& weight, Block block);
 
-/// Whether all of those are finite. It waits for a GPU.
+/// Whether all of `largest` is finite. It synchronises with the GPU.
 [[nodiscard]] bool are_finite(const at::Tensor& largest);
 
 /// `to.copy_(from)`, which is quick on the host even if one of them is a transposed view.

@@ -57,7 +57,8 @@ bool Occupancy::reaches(const Occupancy& later) const {
   return space_ == later.space_ && end_ > later.begin_;
 }
 
-/// A common byte is some steps forward from this one's first, and some back from the other's last.
+/// A shared byte is some strides forward from this tensor's first byte, and some back from the
+/// other's last.
 bool Occupancy::overlaps(const Occupancy& other) const {
   if (!reaches(other) || !other.reaches(*this)) {
     return false;

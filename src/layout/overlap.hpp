@@ -1,3 +1,4 @@
+// Works out whether two strided tensors share any bytes.
 #pragma once
 
 #include <ATen/core/Tensor.h>

@@ -1,4 +1,4 @@
-// Quantising before the wire: the trainer's half of a quantising layout, and the engine's.
+// Splits a quantising layout into the trainer's half, before the transfer, and the engine's half.
 #pragma once
 
 #include <memory>
@@ -15,7 +15,7 @@ struct Split {
   std::shared_ptr<const Layout> rest;
 };
 
-/// A built-in layout that may begin by quantising. A user's own gets canonical tensors, always.
+/// A built-in layout that may begin by quantising. A user's layout always gets canonical tensors.
 class Splittable : public Layout {
  public:
   [[nodiscard]] virtual std::optional<Split> split() const = 0;
@@ -34,7 +34,7 @@ class Splittable : public Layout {
 /// Making the scales waits for a GPU, and gives false if an element is not finite.
 [[nodiscard]] bool quantise(plan::Coding coding, const at::Tensor& weight, const at::Tensor& to);
 
-/// The same for each family of formats, on stacks.
+/// `quantise` for each family of formats, on stacks of matrices.
 [[nodiscard]] bool quantise_fp8(plan::Coding coding, const at::Tensor& weight,
                                 const at::Tensor& to);
 [[nodiscard]] bool quantise_int4(plan::Coding coding, const at::Tensor& weight,

@@ -1,4 +1,4 @@
-// From the built-in layouts' names to the layout of each weight.
+// Chooses each weight's layout from a list of built-in layout names.
 #include <algorithm>
 #include <array>
 #include <cctype>
@@ -24,7 +24,7 @@ constexpr auto kNames =
 
 bool quantises(std::string_view name) { return name == "int4" || name.starts_with("fp8-"); }
 
-/// In lower case, and without the spaces around them.
+/// The names in a comma-separated list, in lower case and without spaces.
 Names split_names(std::string_view list) {
   std::string words(list);
   std::ranges::transform(words, words.begin(), [](unsigned char letter) {
@@ -95,7 +95,7 @@ std::shared_ptr<const Layout> quantised(const Names& names,
   std::shared_ptr<const Layout> stored = as_stored(canonical);
   const std::optional<Fp8Scales> has = layouts::stored_scales(canonical);
   if (stored != plain_layout() && !has) {
-    return stored;  // which says what is missing
+    return stored;  // its error says which scale is missing
   }
   if (const std::optional<Fp8Scales> wanted = fp8_scales(names); wanted && wanted != has) {
     return fp8_layout(*wanted);

@@ -1,4 +1,4 @@
-// Between tensors and their descriptions. Errors are UsageErrors that name the tensor.
+// Converts between tensors and their descriptions. Errors are UsageErrors that name the tensor.
 #pragma once
 
 #include <string>
@@ -9,7 +9,7 @@ namespace weightcast {
 
 [[nodiscard]] TensorSpec spec_of(const std::string& name, const at::Tensor& tensor);
 
-/// Uninitialised, and on the host in huge pages where it can have them.
+/// An uninitialised tensor. On the host it uses huge pages where they are available.
 [[nodiscard]] at::Tensor allocate_tensor(const TensorSpec& spec, at::Device device);
 
 /// Throws unless `tensor` has that dtype and shape.
@@ -21,7 +21,7 @@ void check_spec(const TensorSpec& expected, const at::Tensor& tensor);
 /// The bytes from a tensor's first element to the end of its last.
 [[nodiscard]] std::size_t span_bytes(const at::Tensor& tensor);
 
-/// `box` lies inside `tensor`.
+/// A view of `box`, which must lie inside `tensor`.
 [[nodiscard]] at::Tensor view_of(const at::Tensor& tensor, const Box& box);
 
 }  // namespace weightcast

@@ -171,7 +171,7 @@ TEST(Refusal, OfAShardThatCutsABlock) {
 
 TEST(Refusal, OfARaggedPartThatIsNotTheLast) {
   EXPECT_THAT(planning("fp8-block", fused(64, 128)),
-              throws<UsageError>("rows 0 to 64 of first", "shared with a neighbour"));
+              throws<UsageError>("rows 0 to 64 of first", "shared with the adjacent part"));
   EXPECT_NO_THROW(runtime_of("fp8-block", fused(128, 64)));
   EXPECT_NO_THROW(runtime_of("fp8-tensor", fused(64, 128)));
 }
