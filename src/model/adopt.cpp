@@ -50,7 +50,7 @@ std::string difference(const Catalog& catalog, const TensorSpec& one, const Tens
 std::string mixed_dtypes(const Catalog& catalog, Section section, const Fusion& fusion,
                          const std::set<std::string_view>& missing) {
   const TensorSpec* first = nullptr;
-  for (const Member& member : fusion.members) {
+  for (const FusedRow& member : fusion.members) {
     for (std::int64_t i = 0; i < (fusion.of_experts() ? catalog.experts.value : 1); ++i) {
       const TensorSpec& part = catalog.tensor(section, member, i);
       if (missing.contains(part.name)) {

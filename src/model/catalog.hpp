@@ -28,7 +28,7 @@ struct Catalog {
   std::string config;  ///< the file's name, for messages
   Size experts;        ///< 0 if no layer has any
   std::optional<Size> max_rollout_tp;
-  /// Why the config alone does not show that the family is right. A checkpoint settles it.
+  /// Why the config alone does not show that the family is right. Adopting a checkpoint clears it.
   std::string refusal;
 
   std::vector<TensorSpec> tensors;  ///< without scales
@@ -44,8 +44,8 @@ struct Catalog {
 
   std::optional<Scheme> scheme;
   std::vector<std::size_t> projections;  ///< the `tensors` that may be stored quantised
-  std::unordered_map<std::string, TensorSpec> scales;  ///< by the name of each one that is
-  /// Why the quantization_config alone gives no usable `scales`. A checkpoint settles it.
+  std::unordered_map<std::string, TensorSpec> scales;  ///< by the name of the quantised weight
+  /// Why the quantization_config alone gives no usable `scales`. Adopting a checkpoint clears it.
   std::string doubt;
 
   /// Null for a tensor that is not quantised.
@@ -56,7 +56,7 @@ struct Catalog {
   [[nodiscard]] std::vector<Section> sections() const;
   [[nodiscard]] Size layer_count() const { return {std::ssize(layers), "num_hidden_layers"}; }
   [[nodiscard]] const Pattern& pattern(Section section) const { return patterns[section.pattern]; }
-  [[nodiscard]] const TensorSpec& tensor(Section section, const Member& member,
+  [[nodiscard]] const TensorSpec& tensor(Section section, const FusedRow& member,
                                          std::int64_t expert = 0) const {
     return tensors[section.origin + member.offset + static_cast<std::size_t>(expert)];
   }

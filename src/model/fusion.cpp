@@ -22,14 +22,14 @@ std::string numbered(std::string name, std::int64_t number) {
 
 std::int64_t Fusion::length() const {
   std::int64_t total = 0;
-  for (const Member& member : members) {
+  for (const FusedRow& member : members) {
     total += model::length(member.row);
   }
   return total;
 }
 
 std::int64_t Fusion::kv_heads() const {
-  for (const Member& member : members) {
+  for (const FusedRow& member : members) {
     if (member.row.split == Split::kv_heads) {
       return member.row.units.value;
     }
@@ -37,8 +37,8 @@ std::int64_t Fusion::kv_heads() const {
   return 0;
 }
 
-Assembly::Assembly(std::string name, DType dtype, const Fusion& fusion, std::int64_t length,
-                   std::int64_t stacked)
+LocalTensorBuilder::LocalTensorBuilder(std::string name, DType dtype, const Fusion& fusion,
+                                       std::int64_t length, std::int64_t stacked)
     : local_{.spec = {std::move(name), dtype, {}},
              .parts = {},
              .role = fusion.front().role,
@@ -57,7 +57,7 @@ Assembly::Assembly(std::string name, DType dtype, const Fusion& fusion, std::int
   next_ = Shape::zeros(shape.size());
 }
 
-void Assembly::append(const TensorSpec& tensor, Range range) {
+void LocalTensorBuilder::append(const TensorSpec& tensor, Range range) {
   if (range.size() <= 0) {
     return;
   }
@@ -72,7 +72,7 @@ void Assembly::append(const TensorSpec& tensor, Range range) {
   next_[local_dim_] += range.size();
 }
 
-LocalTensor Assembly::finish() && {
+LocalTensor LocalTensorBuilder::finish() && {
   Box rest{next_, local_.spec.shape};
   rest.extent[local_dim_] -= next_[local_dim_];
   if (rest.extent[local_dim_] > 0) {

@@ -1,4 +1,4 @@
-// The rows of a family's table that make one local tensor, and the making of it.
+// Groups the rows of a family's table that fuse into one local tensor, and builds that tensor.
 #pragma once
 
 #include <cstddef>
@@ -24,16 +24,16 @@ namespace weightcast::model {
   return (value + multiple - 1) / multiple * multiple;
 }
 
-struct Member {
+struct FusedRow {
   Row row;
-  /// Where its tensor is among its section's. The other experts' follow it.
+  /// The index of its tensor within its section. The other experts' tensors follow that one.
   std::size_t offset = 0;
 };
 
 /// The rows that one side holds under one name. They differ only in their split and their length.
 struct Fusion {
   std::string name;
-  std::vector<Member> members;
+  std::vector<FusedRow> members;
 
   [[nodiscard]] const Row& front() const { return members.front().row; }
   [[nodiscard]] bool of_experts() const { return per_expert(front().name); }
@@ -60,12 +60,12 @@ struct Share {
 };
 
 /// Fills a local tensor with slices of checkpoint tensors, end to end along the split dimension.
-class Assembly {
+class LocalTensorBuilder {
  public:
   /// The tensor is shaped like the members, but `length` long. With `stacked` above 0, it is that
   /// many such tensors along a new first dimension, which are filled in turn.
-  Assembly(std::string name, DType dtype, const Fusion& fusion, std::int64_t length,
-           std::int64_t stacked = 0);
+  LocalTensorBuilder(std::string name, DType dtype, const Fusion& fusion, std::int64_t length,
+                     std::int64_t stacked = 0);
 
   /// Does nothing if `range` is empty or reversed.
   void append(const TensorSpec& tensor, Range range);

@@ -82,15 +82,15 @@ const std::vector<std::string> kCommonFields{
     "temperature", "*_penalty", "*suppress_tokens", "id2label", "label2id", "is_decoder",
     "is_llama_config", "tokenizer_class", "transformers*", "unsloth*"};
 
-/// What one family makes of further fields.
-struct Reading {
+/// How one family treats the fields that are not common to all.
+struct FamilyFields {
   std::vector<std::string> followed = {};
   std::string_view fixed = "{}";  ///< the only values that describe it
 };
 
 constexpr std::string_view kQueryKeyNorms = R"({"use_qk_norm": true, "qk_layernorm": true})";
 
-const std::map<std::string_view, Reading> kReadings{
+const std::map<std::string_view, FamilyFields> kFamilyFields{
     {"llama", {{"attention_bias", "mlp_bias"}}},
     {"qwen2", {{}, R"({"attention_bias": true, "qkv_bias": true, "use_qkv_bias": true})"}},
     {"qwen3", {{"attention_bias"}, kQueryKeyNorms}},
@@ -178,7 +178,7 @@ bool asks_for_nothing(const std::string& field, const Json& value, const Config&
 /// The fields that neither the family nor the list of harmless ones accounts for.
 std::vector<std::string> find_strange_fields(const Json& fields, const Config& config,
                                              const Family& family, const Relative* relative) {
-  const Reading& reading = kReadings.at(family.name);
+  const FamilyFields& reading = kFamilyFields.at(family.name);
   Json fixed = Json::parse(reading.fixed);
   fixed.update(Json::parse(relative != nullptr ? relative->fixed : "{}"));
   const NameSet common(kCommonFields);

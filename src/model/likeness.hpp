@@ -1,4 +1,4 @@
-// Whether a config describes just the tensors of a built-in family.
+// Decides whether a config describes exactly the tensors of a built-in family.
 #pragma once
 
 #include <optional>

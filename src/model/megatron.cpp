@@ -45,12 +45,13 @@ LocalTensor cut(const Catalog& catalog, Section section, const Fusion& fusion, s
   }
 
   const DType stored = catalog.tensor(section, fusion.members.front(), expert).dtype;
-  Assembly local(std::move(name), front.float32 ? DType::float32 : stored, fusion, held.size());
+  LocalTensorBuilder local(std::move(name), front.float32 ? DType::float32 : stored, fusion,
+                           held.size());
   const std::int64_t group_length = total / groups;
   for (std::int64_t group = held.begin / group_length;
        group < groups && group * group_length < held.end; ++group) {
     std::int64_t position = group * group_length;
-    for (const Member& member : fusion.members) {
+    for (const FusedRow& member : fusion.members) {
       const Range slice = Share{group, groups}.of(length(member.row));
       const std::int64_t shift = slice.begin - position;
       local.append(

@@ -64,7 +64,7 @@ model::Catalog expand(std::string_view json, const std::string& origin, const Fa
   return model::expand(family, Config(json, origin, family.defaults));
 }
 
-/// Where weights will be adopted, they settle whether the model is built like the family.
+/// If the model has weights to adopt, they decide whether it is built like the family.
 model::Catalog expand(std::string_view json, const std::string& origin, std::string_view name,
                       bool has_weights = false) {
   const Config bare(json, origin);
@@ -105,7 +105,7 @@ void check_certain(const model::Catalog& catalog) {
   }
   if (!catalog.doubt.empty()) {
     throw ModelError(text(catalog.config, ": its quantization_config ", catalog.doubt,
-                          "; mend its lists of modules, or give the weights, which then decide"));
+                          "; fix its lists of modules, or give the weights, which then decide"));
   }
 }
 

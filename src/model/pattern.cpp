@@ -42,7 +42,7 @@ bool can_fuse(const Row& one, const Row& other) {
          one.split != Split::vocabulary && other.split != Split::vocabulary;
 }
 
-void fuse(std::vector<Fusion>& fusions, const std::string& name, const Member& member) {
+void fuse(std::vector<Fusion>& fusions, const std::string& name, const FusedRow& member) {
   const auto fusion = std::ranges::find(fusions, name, &Fusion::name);
   if (fusion == fusions.end()) {
     fusions.push_back({name, {member}});
@@ -53,7 +53,7 @@ void fuse(std::vector<Fusion>& fusions, const std::string& name, const Member& m
          "; they must be split alike and differ only in that dimension");
   fusion->members.push_back(member);
   const std::int64_t groups = fusion->kv_heads();
-  for (const Member& each : fusion->members) {
+  for (const FusedRow& each : fusion->members) {
     expect(groups == 0 || each.row.units.value % groups == 0, each.row,
            "needs `units` that are a multiple of the ", groups, " key and value heads in ", name);
   }
@@ -61,7 +61,7 @@ void fuse(std::vector<Fusion>& fusions, const std::string& name, const Member& m
 
 }  // namespace
 
-void Pattern::add(const Member& member) {
+void Pattern::add(const FusedRow& member) {
   const Row& row = member.row;
   check_row(row);
   fuse(megatron, row.megatron, member);

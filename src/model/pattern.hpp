@@ -1,3 +1,4 @@
+// The fused tensors of one kind of layer, as Megatron and vLLM each hold them.
 #pragma once
 
 #include <cstddef>
@@ -13,7 +14,7 @@ struct Pattern {
   std::vector<Fusion> vllm;
 
   /// Throws UsageError if the row is malformed, or does not fit those that it is fused with.
-  void add(const Member& member);
+  void add(const FusedRow& member);
 };
 
 }  // namespace weightcast::model

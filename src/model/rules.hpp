@@ -1,4 +1,4 @@
-// What a parallel size must satisfy, and the refusal that says what would.
+// Rules that a parallel size must satisfy. Their errors list the values that would work.
 #pragma once
 
 #include <cstdint>
@@ -26,15 +26,15 @@ struct Rule {
   // For `whole_blocks`: beyond `most_shares`, ranks hold copies.
   std::int64_t block = 1;
   std::int64_t most_shares = 1;
-  std::string remedy = {};  ///< other than another size
+  std::string remedy = {};  ///< advice besides choosing another size
 };
 
 /// Each must be positive, and their product at most `kMaxRanks`.
 void check_product(std::initializer_list<Parallelism> sizes);
-/// Must be 1 for a model without experts.
+/// Throws ModelError if `size` is above 1 for a model without experts.
 void check_has_experts(const Catalog& catalog, const Parallelism& size);
 void check_rules(const Catalog& catalog, const Parallelism& size, const std::vector<Rule>& rules);
-/// Throws UsageError.
+/// Throws UsageError unless `rank` is from 0 to `ranks - 1`.
 void check_rank(std::string_view side, int rank, int ranks);
 
 /// Adds the rules that both sides have for splitting a fused tensor.

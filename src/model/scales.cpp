@@ -13,7 +13,7 @@ namespace {
 
 using Names = std::vector<std::string>;
 
-/// Each is tried on every weight.
+/// A limit, because every wildcard is matched against every weight.
 constexpr std::ptrdiff_t kMaxWildcards = 64;
 
 /// compressed-tensors marks regular expressions with `re:`. Those that only join names with `.*`

@@ -18,7 +18,7 @@ struct Scheme {
   std::string suffix;  ///< what a scale's name adds to its weight's
   std::int64_t block_rows = 1;
   std::optional<std::int64_t> block_columns = std::nullopt;  ///< absent for whole rows
-  DType scale_dtype = DType::float32;                        ///< until a checkpoint tells
+  DType scale_dtype = DType::float32;  ///< until a checkpoint gives the real one
 
   /// The modules that the config includes and leaves out, as it spells them.
   std::vector<std::string> targets = {};

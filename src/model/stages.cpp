@@ -30,8 +30,8 @@ Range Stages::layers(int stage, int chunk) const {
           lap_begins + (stage == sizes_.pp - 1 ? lap_ : begin_of(stage + 1))};
 }
 
-/// The ends also hold the embedding and the head, so they are the ones to go short, unless that
-/// would leave one of them with nothing.
+/// The first and last stages also hold the embedding and the head, so they get fewer layers, unless
+/// that would leave one of them with none.
 void Stages::share_out(const Catalog& catalog) {
   const Size all = catalog.layer_count();
   const int pp = sizes_.pp;

@@ -29,10 +29,11 @@ class Stages {
   void follow(const Catalog& catalog);
 
   TrainerSizes sizes_;
-  // The layers in one chunk of a stage. The last stage has the rest of a lap.
+  // The number of layers in one virtual chunk of the first stage, and of a middle one. The last
+  // stage has the rest of `lap_`.
   std::int64_t first_ = 0;
   std::int64_t middle_ = 0;
-  std::int64_t lap_;  // in one chunk of every stage
+  std::int64_t lap_;  // the layers in one virtual chunk of all stages together
 };
 
 }  // namespace weightcast::model::megatron

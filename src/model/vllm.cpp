@@ -45,17 +45,17 @@ Range slice_of(const Row& row, Share tp) {
   return tp.of(length(row));
 }
 
-/// A rank holds its slice of each member in turn, and that for each of its experts.
+/// A rank holds its slice of each member in turn, repeated for each of its experts.
 LocalTensor cut(const Catalog& catalog, Section section, const Fusion& fusion, std::string name,
                 Share tp, Range experts) {
   std::int64_t total = 0;
-  for (const Member& member : fusion.members) {
+  for (const FusedRow& member : fusion.members) {
     total += slice_of(member.row, tp).size();
   }
-  Assembly local(std::move(name), catalog.tensor(section, fusion.members.front()).dtype, fusion,
-                 total, fusion.of_experts() ? experts.size() : 0);
+  LocalTensorBuilder local(std::move(name), catalog.tensor(section, fusion.members.front()).dtype,
+                           fusion, total, fusion.of_experts() ? experts.size() : 0);
   for (std::int64_t expert = experts.begin; expert < experts.end; ++expert) {
-    for (const Member& member : fusion.members) {
+    for (const FusedRow& member : fusion.members) {
       const Range slice = slice_of(member.row, tp);
       local.append(catalog.tensor(section, member, expert),
                    {slice.begin, std::min(slice.end, length(member.row))});
@@ -68,7 +68,7 @@ LocalTensor cut(const Catalog& catalog, Section section, const Fusion& fusion, s
 /// from the start of the checkpoint's, so every part must start on a block in both.
 void add_block_rules(const Catalog& catalog, const Scheme& scheme, Section section,
                      const Fusion& fusion, bool is_cut, std::vector<Rule>& rules) {
-  for (const Member& member : fusion.members) {
+  for (const FusedRow& member : fusion.members) {
     const Row& row = member.row;
     const TensorSpec& weight = catalog.tensor(section, member);
     const bool by_rows = split_dim(row) == 0;
