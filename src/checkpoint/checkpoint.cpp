@@ -1,4 +1,4 @@
-// The only file of this room that knows of LibTorch.
+// Implements Checkpoint. This is the only file in its folder that uses LibTorch.
 #include "weightcast/checkpoint.hpp"
 
 #include <ATen/core/Tensor.h>

@@ -22,7 +22,7 @@ auto naming_file(std::string_view verb, const std::filesystem::path& path, const
   }
 }
 
-/// Changes when a file is rewritten.
+/// A file's size and modification time, which change when it is rewritten.
 struct Stamp {
   std::int64_t bytes = 0;
   std::int64_t modified_ns = 0;
@@ -30,7 +30,7 @@ struct Stamp {
   bool operator==(const Stamp&) const = default;
 };
 
-/// Not mapped, because a mapped file that shrinks kills its reader.
+/// A file read with `pread`. It is not mapped, because a mapped file that shrinks raises SIGBUS.
 class InputFile {
  public:
   explicit InputFile(const std::filesystem::path& path);
@@ -47,7 +47,7 @@ class InputFile {
   int descriptor_;
 };
 
-/// Written under another name beside `path`, and removed unless committed.
+/// A file written under a temporary name beside `path`, and removed unless committed.
 class OutputFile {
  public:
   explicit OutputFile(std::filesystem::path path);

@@ -96,7 +96,7 @@ Folder scan_indexed(const fs::path& path, const std::set<std::string>& names) {
   for (const auto& [tensor, file] : unseen) {
     files.insert(file);
   }
-  // transformers would load the one and vLLM the other.
+  // transformers would load the single file, and vLLM the files in the index.
   if (names.contains(kSingleFile) && !files.contains(kSingleFile)) {
     throw CheckpointError(text(path.string(), " has both ", kSingleFile, " and a ", kIndexFile,
                                " that names other files; remove whichever is stale"));
@@ -170,9 +170,10 @@ Folder Folder::scan(const fs::path& path, const std::vector<TensorSpec>& expecte
     folder.tensors = split_fused_experts(std::move(folder.tensors), expected);
     const auto name = [](const StoredTensor& tensor) -> const auto& { return tensor.spec.name; };
     std::ranges::sort(folder.tensors, {}, name);
-    const auto twin = std::ranges::adjacent_find(folder.tensors, {}, name);
-    if (twin != folder.tensors.end()) {
-      throw CheckpointError(text("it has ", quote(twin->spec.name), " both fused and by itself"));
+    const auto duplicate = std::ranges::adjacent_find(folder.tensors, {}, name);
+    if (duplicate != folder.tensors.end()) {
+      throw CheckpointError(
+          text("it has ", quote(duplicate->spec.name), " both fused and by itself"));
     }
   });
   return folder;

@@ -1,4 +1,4 @@
-// Where each tensor of a Hugging Face folder lies, and the bytes of a box of one.
+// Locates each tensor of a Hugging Face folder, and reads boxes of them.
 #pragma once
 
 #include <cstddef>

@@ -85,7 +85,7 @@ class Draft {
     if (!dtype_ || !shape_ || !offsets_ || offsets_->size() != 2) {
       fail("needs a dtype, a shape and two data_offsets");
     }
-    // A zero does not excuse the other sizes, since strides multiply them.
+    // Check for overflow even if one size is zero, since strides multiply the others.
     std::int64_t span = size_of(*dtype_);
     for (const std::int64_t size : *shape_) {
       if (__builtin_mul_overflow(span, std::max<std::int64_t>(size, 1), &span)) {
@@ -229,8 +229,9 @@ std::vector<Entry> parse_header(std::string_view json, std::int64_t data_bytes) 
   const auto name = [](const Entry& entry) -> const std::string& { return entry.spec.name; };
   check_coverage(entries, data_bytes);
   std::ranges::sort(entries, {}, name);
-  if (const auto twin = std::ranges::adjacent_find(entries, {}, name); twin != entries.end()) {
-    throw CheckpointError(text("it lists ", quote(twin->spec.name), " twice"));
+  if (const auto duplicate = std::ranges::adjacent_find(entries, {}, name);
+      duplicate != entries.end()) {
+    throw CheckpointError(text("it lists ", quote(duplicate->spec.name), " twice"));
   }
   return entries;
 }
