@@ -1,4 +1,4 @@
-// Limits on input, as the manual states them, and numbers on which rooms must agree.
+// Limits on input, as the manual states them, and constants that several folders share.
 #pragma once
 
 #include <cstdint>
@@ -18,6 +18,12 @@ inline constexpr int kMaxRanks = 1 << 20;  ///< on either side
 inline constexpr int kMaxRingSlots = 256;
 inline constexpr std::int64_t kMinBucketBytes = 8;  ///< the widest element
 inline constexpr std::int64_t kMaxBucketBytes = std::int64_t{1} << 30;
+
+/// `forecast` plans a whole job in one process, and these limits bound its time and memory.
+inline constexpr int kMaxForecastRanks = 1 << 15;  ///< on both sides together
+inline constexpr std::int64_t kMaxForecastShards = 6'000'000;
+inline constexpr std::int64_t kMaxForecastShardPieces = 16'000'000;
+inline constexpr std::int64_t kMaxForecastBucketRanks = 500'000'000;
 
 /// Runs start at multiples of this in a bucket, so that a GPU can use its widest accesses.
 inline constexpr std::int64_t kRunAlignment = 16;

@@ -78,7 +78,8 @@ void cut_buckets(const Roster& roster, const std::vector<Index>& pieces, std::in
 
 }  // namespace
 
-std::vector<BucketRange> fill_buckets(const Roster& roster, const Options& options, Plan& plan) {
+std::vector<BucketRange> fill_buckets(const Roster& roster, const Options& options,
+                                      const Limits& limits, Plan& plan) {
   check_bucket_count(roster, plan, plan.bucket_bytes);
 
   // The holding and the wanting groups, in `group_sets`, and whether only the first holder may
@@ -96,6 +97,7 @@ std::vector<BucketRange> fill_buckets(const Roster& roster, const Options& optio
   }
 
   std::vector<BucketRange> ranges;
+  std::int64_t bucket_ranks = 0;
   std::map<Ends, std::vector<Index>> routes_by_ends;
   for (const auto& [key, pieces] : pieces_by_wave_and_ends) {
     const auto& [wave, ends] = key;
@@ -123,6 +125,17 @@ std::vector<BucketRange> fill_buckets(const Roster& roster, const Options& optio
     cut_buckets(roster, dense, plan.bucket_bytes, plan);
     for (const Index route : routes) {
       ranges.push_back({wave, route, first_contents, static_cast<Index>(plan.contents.size())});
+      const Route& path = plan.routes[route];
+      const std::int64_t receivers =
+          path.kind == Route::Kind::broadcast ? 1 : std::ssize(path.receivers);
+      bucket_ranks +=
+          (std::ssize(plan.contents) - first_contents) * (std::ssize(path.sources) + receivers);
+    }
+    if (bucket_ranks > limits.bucket_ranks) {
+      throw UsageError(text(
+          "buckets of ", plan.bucket_bytes,
+          " bytes, times the ranks that hold or relay each, are over the limit of ",
+          limits.bucket_ranks, "; raise the bucket size, or use fewer replicas or a smaller dp"));
     }
   }
   return ranges;

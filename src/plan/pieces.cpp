@@ -127,8 +127,8 @@ Names unmatched_patterns(const Roster& roster, Names patterns) {
 }
 
 /// Adds a tensor's pieces to the plan, and notes the first cell that either side lacks.
-void cut_tensor(const Roster& roster, const EngineKinds& kinds, Index index, Plan& plan,
-                Findings& findings) {
+void cut_tensor(const Roster& roster, const EngineKinds& kinds, Index index, const Limits& limits,
+                Plan& plan, Findings& findings) {
   const Roster::Tensor& tensor = roster.tensors()[index];
   const std::string& name = tensor.spec.name;
   std::vector<ShardRef> refs = tensor.offers;
@@ -149,6 +149,10 @@ void cut_tensor(const Roster& roster, const EngineKinds& kinds, Index index, Pla
     if (++cells > most_cells) {
       throw PlanError(text("the ", boxes.size(), " shards of ", name, " cut it into more than ",
                            most_cells, " pieces; shard it along fewer dimensions"));
+    }
+    if (std::ssize(plan.refs) + std::ssize(inside) > limits.shard_pieces) {
+      throw UsageError(text("the two sides cut each other's shards into more than the limit of ",
+                            limits.shard_pieces, " pieces; use a smaller tp or ep"));
     }
     const auto first = static_cast<Index>(plan.refs.size());
     const auto offers =
@@ -196,7 +200,7 @@ Write write_of(const Roster::Parameter& parameter, Index written_entries, bool f
 
 }  // namespace
 
-void find_pieces(const Roster& roster, const Subset& subset, Plan& plan) {
+void find_pieces(const Roster& roster, const Subset& subset, const Limits& limits, Plan& plan) {
   Findings findings;
   const Names patterns = subset.value_or(Names());
   findings.unmatched = unmatched_patterns(roster, patterns);
@@ -213,7 +217,7 @@ void find_pieces(const Roster& roster, const Subset& subset, Plan& plan) {
       findings.unwanted.push_back(text(tensor.spec.name, " (from rank ", tensor.described_by, ")"));
       continue;
     }
-    cut_tensor(roster, kinds, index, plan, findings);
+    cut_tensor(roster, kinds, index, limits, plan, findings);
     for (const ShardRef& want : tensor.wants) {
       ++written_entries[want.parameter];
     }

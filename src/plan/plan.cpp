@@ -74,10 +74,11 @@ std::uint64_t digest_of(const Roster& roster, const Plan& plan) {
   return digest;
 }
 
-Plan make_plan(const Roster& roster, const Options& options, const Subset& subset) {
+Plan make_plan(const Roster& roster, const Options& options, const Subset& subset,
+               const Limits& limits) {
   check_options(options);
   Plan plan;
-  find_pieces(roster, subset, plan);
+  find_pieces(roster, subset, limits, plan);
   check_writes_something(roster, subset, plan);
   plan.open_bytes.assign(roster.groups().size(), 0);
   if (!follow_streams(roster, options.max_open_bytes, plan)) {
@@ -85,7 +86,7 @@ Plan make_plan(const Roster& roster, const Options& options, const Subset& subse
   }
   plan.bucket_bytes =
       options.bucket_bytes ? *options.bucket_bytes : choose_bucket_size(roster, plan, options);
-  const std::vector<BucketRange> ranges = fill_buckets(roster, options, plan);
+  const std::vector<BucketRange> ranges = fill_buckets(roster, options, limits, plan);
   count_scratch(roster, plan);
   schedule_rounds(roster, ranges, options.ring_slots, plan);
   return plan;

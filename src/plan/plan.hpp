@@ -91,6 +91,12 @@ enum class Write : std::uint8_t {
   whole,
 };
 
+/// The planner throws UsageError as soon as its work passes one of these limits.
+struct Limits {
+  std::int64_t shard_pieces = INT64_MAX;  ///< the pieces of each shard, summed over the shards
+  std::int64_t bucket_ranks = INT64_MAX;  ///< the sources and receivers, summed over the buckets
+};
+
 struct Plan {
   Interner<Box> boxes;
   std::vector<ShardRef> refs;
@@ -147,6 +153,6 @@ struct Plan {
 /// a partial write needs a layout that is not invertible, or the update would write nothing.
 /// Buckets are sized for NCCL only if `options` names it, so resolve an automatic transport first.
 [[nodiscard]] Plan make_plan(const Roster& roster, const Options& options,
-                             const Subset& subset = std::nullopt);
+                             const Subset& subset = std::nullopt, const Limits& limits = {});
 
 }  // namespace weightcast::plan

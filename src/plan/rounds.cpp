@@ -1,6 +1,8 @@
 // Puts every bucket in the earliest round that has room for it all along its route.
 #include <algorithm>
+#include <array>
 #include <limits>
+#include <memory>
 #include <optional>
 #include <utility>
 
@@ -13,18 +15,34 @@ namespace {
 class Port {
  public:
   [[nodiscard]] Index first_free(Index round, std::uint8_t capacity) const {
-    while (round < booked_.size() && booked_[round] >= capacity) {
+    while (booked(round) >= capacity) {
       ++round;
     }
     return round;
   }
   void book(Index round) {
-    booked_.resize(std::max<std::size_t>(booked_.size(), round + std::size_t{1}));
-    ++booked_[round];
+    const std::size_t page = round / kPageRounds;
+    if (page >= pages_.size()) {
+      pages_.resize(page + 1);
+    }
+    if (!pages_[page]) {
+      pages_[page] = std::make_unique<Page>();
+    }
+    ++(*pages_[page])[round % kPageRounds];
   }
 
  private:
-  std::vector<std::uint8_t> booked_;
+  // A rank far down a relay is idle in most rounds. Counting those too would take memory that
+  // grows with the square of the relay's length, so pages are allocated at their first use.
+  static constexpr Index kPageRounds = 1024;
+  using Page = std::array<std::uint8_t, kPageRounds>;
+
+  [[nodiscard]] std::uint8_t booked(Index round) const {
+    const std::size_t page = round / kPageRounds;
+    return page < pages_.size() && pages_[page] ? (*pages_[page])[round % kPageRounds] : 0;
+  }
+
+  std::vector<std::unique_ptr<Page>> pages_;
 };
 
 class RoundScheduler {

@@ -33,7 +33,7 @@ struct BucketRange {
 }
 
 /// Fills in the pieces and the writes, and checks coverage.
-void find_pieces(const Roster& roster, const Subset& subset, Plan& plan);
+void find_pieces(const Roster& roster, const Subset& subset, const Limits& limits, Plan& plan);
 
 /// The last step of `find_pieces`: says which parameters arrive quantised, and replaces their
 /// pieces with values and scales. A piece that is wanted in several forms travels once in each.
@@ -53,7 +53,7 @@ bool follow_streams(const Roster& roster, std::int64_t max_open_bytes, Plan& pla
 
 /// Cuts the pieces into buckets and routes them. The ranges come in the order of their waves.
 [[nodiscard]] std::vector<BucketRange> fill_buckets(const Roster& roster, const Options& options,
-                                                    Plan& plan);
+                                                    const Limits& limits, Plan& plan);
 
 /// Adds to `Plan::open_bytes` the scratch memory that trainers need to quantise their buckets.
 void count_scratch(const Roster& roster, Plan& plan);

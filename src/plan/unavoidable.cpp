@@ -32,7 +32,7 @@ std::set<int> nodes_of(const Roster& roster, const Groups& groups) {
 std::vector<std::int64_t> count_unavoidable(const Roster& roster) {
   // The pieces are found afresh, because a finished plan's waves may send a piece twice.
   Plan cut;
-  find_pieces(roster, std::nullopt, cut);
+  find_pieces(roster, std::nullopt, {}, cut);
 
   std::map<std::pair<Groups, Groups>, std::int64_t> bytes_by_ends;
   std::pair<Groups, Groups> ends;

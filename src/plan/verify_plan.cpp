@@ -66,7 +66,7 @@ std::uint64_t key_of(const Copy& copy) {
 }
 
 VerifyPlan::VerifyPlan(const Roster& roster) : roster_(roster) {
-  find_pieces(roster, std::nullopt, plan_);
+  find_pieces(roster, std::nullopt, {}, plan_);
 }
 
 Copy VerifyPlan::whole_piece(Index piece, const ShardRef& ref) const {

@@ -1,20 +1,59 @@
 #include "weightcast/forecast.hpp"
 
 #include <map>
+#include <numeric>
 
+#include "base/limits.hpp"
 #include "base/options.hpp"
 #include "base/text.hpp"
 #include "plan/links.hpp"
 #include "plan/traffic.hpp"
 #include "receiver/target.hpp"
+#include "weightcast/error.hpp"
 
 namespace weightcast {
 namespace {
 
+/// Within a trainer stage, ranks that are this far apart hold the same shards.
+int replica_stride(const TrainerSizes& sizes) { return std::lcm(sizes.tp, sizes.etp * sizes.ep); }
+
+/// Refuses a job that is too large to plan, by looking only at the first rank of each stage.
+void check_size(const Model& model, const TrainerSizes& trainer, const RolloutSizes& rollout) {
+  if (trainer.ranks() + rollout.ranks() > kMaxForecastRanks) {
+    throw UsageError(text(trainer.ranks(), " trainer and ", rollout.ranks(),
+                          " rollout ranks are over the limit of ", kMaxForecastRanks,
+                          " ranks for a forecast; use fewer replicas or a smaller dp"));
+  }
+  std::int64_t shards = 0;
+  const auto count = [&](const std::vector<LocalTensor>& tensors, int ranks) {
+    for (const LocalTensor& tensor : tensors) {
+      shards += std::ssize(tensor.parts) * ranks;
+    }
+    if (shards > kMaxForecastShards) {
+      throw UsageError(text("the ranks hold more than the limit of ", kMaxForecastShards,
+                            " shards for a forecast, not counting replicas; use a smaller tp, or "
+                            "give the rollout an ep equal to its tp"));
+    }
+  };
+  for (int stage = 0; stage < rollout.pp; ++stage) {
+    count(model.rollout_tensors(rollout, stage * rollout.tp), rollout.tp);
+  }
+  for (int stage = 0; stage < trainer.pp; ++stage) {
+    count(model.trainer_tensors(trainer, stage * trainer.tp * trainer.dp), replica_stride(trainer));
+  }
+}
+
 void add_trainer(const Model& model, const TrainerSizes& sizes, plan::Roster& roster) {
   std::map<Bytes, std::vector<int>> replicas;
   std::map<int, const Bytes*> in_order;
+  std::vector<std::vector<int>*> group_of(sizes.ranks());
+  const int stride = replica_stride(sizes);
   for (int rank = 0; rank < sizes.ranks(); ++rank) {
+    if (rank % (sizes.tp * sizes.dp) >= stride) {
+      group_of[rank] = group_of[rank - stride];
+      group_of[rank]->push_back(rank);
+      continue;
+    }
     plan::Manifest manifest;
     for (const LocalTensor& tensor : model.trainer_tensors(sizes, rank)) {
       for (const Part& part : tensor.parts) {
@@ -22,7 +61,8 @@ void add_trainer(const Model& model, const TrainerSizes& sizes, plan::Roster& ro
       }
     }
     const auto [found, added] = replicas.try_emplace(encode(manifest));
-    found->second.push_back(rank);
+    group_of[rank] = &found->second;
+    group_of[rank]->push_back(rank);
     if (added) {
       in_order[rank] = &found->first;
     }
@@ -67,6 +107,7 @@ Forecast forecast(const Model& model, const TrainerSizes& trainer, const Rollout
   if (ranks_per_node < 1) {
     throw UsageError(text("a node cannot have ", ranks_per_node, " ranks"));
   }
+  check_size(model, trainer, rollout);
   std::vector<int> nodes(trainer.ranks() + rollout.ranks());
   std::vector<int> engines(nodes.size());
   for (int rank = 0; rank < std::ssize(nodes); ++rank) {
@@ -74,12 +115,14 @@ Forecast forecast(const Model& model, const TrainerSizes& trainer, const Rollout
     engines[rank] = (rank - trainer.ranks()) / rollout.ranks_per_engine();
   }
 
-  // In the order of a real job, so that the plan is the same.
+  // Manifests are added in the order of a real job, so that the plan is the same.
   plan::Roster roster(std::move(nodes), std::move(engines));
   const std::vector<std::int64_t> held =
       add_engines(model, rollout, layouts, trainer.ranks(), roster);
   add_trainer(model, trainer, roster);
-  const plan::Plan plan = make_plan(roster, options);
+  const plan::Plan plan =
+      make_plan(roster, options, std::nullopt,
+                {.shard_pieces = kMaxForecastShardPieces, .bucket_ranks = kMaxForecastBucketRanks});
   Forecast result = count_traffic(roster, plan, options.ring_slots);
   if (options.transport == Transport::nccl) {
     for (int rank = 0; const plan::Links& links : find_links(roster, plan)) {

@@ -1,6 +1,7 @@
 """`weightcast plan`. That its bytes are those of `sync` is checked with each family."""
 
 import json
+from pathlib import Path
 
 import pytest
 from launching import alone, plan, plan_refusal, sync
@@ -121,6 +122,9 @@ def test_the_table_for_1280_ranks_fits_a_screen(models):
         ("--trainer tp=2,tp=2", "--trainer: tp is given twice"),
         ("--rollout dp=2", "--rollout: unknown size 'dp'"),
         ("--trainer dp=1000000,tp=4", "limit of 1048576"),
+        ("--trainer dp=65536,tp=65536", "limit of 1048576"),
+        ("--rollout replicas=1000000", "limit of 32768 ranks"),
+        ("--trainer dp=16385 --rollout replicas=16384", "limit of 32768 ranks"),
         ("--link 400", "--link: '400' is not a rate"),
         ("--ranks-per-node 0", "--ranks-per-node: '0'"),
         ("--bucket-size 2GiB", "--bucket-size: '2GiB' is not from 8 bytes to 1 GiB"),
@@ -136,6 +140,33 @@ def test_the_table_for_1280_ranks_fits_a_screen(models):
 )
 def test_bad_flags_are_named(models, flags, cause):
     assert cause in plan_refusal(models / "llama", *flags.split())
+
+
+@pytest.mark.parametrize(
+    ("fields", "flags", "cause"),
+    [
+        ({"num_experts": 512}, "--rollout tp=64", "limit of 6000000 shards"),
+        (
+            {"num_hidden_layers": 1, "moe_intermediate_size": 8, "vocab_size": 8192}
+            | dict.fromkeys(["num_experts", "num_attention_heads", "num_key_value_heads"], 8192),
+            "--trainer dp=512,ep=512 --rollout tp=8192,ep=8192",
+            "limit of 16000000 pieces",
+        ),
+        ({"num_hidden_layers": 1}, "--rollout replicas=30000", "limit of 500000000; raise"),
+        ({"num_hidden_layers": 1}, "--trainer dp=30000", "limit of 500000000; raise"),
+        ({"num_hidden_layers": 1}, "--bucket-size 8", "limit of 4194304 buckets"),
+    ],
+)
+def test_a_job_too_large_to_plan_is_refused_by_its_limit(tmp_path, fields, flags, cause):
+    config = Path(__file__).parents[2] / "launch" / "models" / "qwen3-235b" / "config.json"
+    (tmp_path / "config.json").write_text(json.dumps(json.loads(config.read_text()) | fields))
+    assert cause in plan_refusal(tmp_path, *flags.split())
+
+
+def test_the_most_ranks_that_the_limit_allows_are_planned(models):
+    forecast = plan(models / "llama", "dp=16384", "replicas=16384")
+    received = [rank["bytes_received"] for rank in forecast["ranks"]]
+    assert received == [0] * 16384 + [forecast["model_bytes"]] * 16384
 
 
 def test_deltas_cost_the_trainer_one_copy_of_the_model(models):

@@ -26,7 +26,7 @@ std::int64_t chosen(std::int64_t bytes, int engines, const Options& options = {}
   roster.add(plan::Side::trainer, manifest, {0});
   roster.add(plan::Side::rollout, manifest, receivers);
   plan::Plan plan;
-  find_pieces(roster, std::nullopt, plan);
+  find_pieces(roster, std::nullopt, {}, plan);
   return choose_bucket_size(roster, plan, options);
 }
 
