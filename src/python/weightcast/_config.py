@@ -1,9 +1,9 @@
 """Whether two Hugging Face configs describe the same computation.
 
-A field that both sides have counts unless it is known to be harmless, so that new models are
-covered. The installed transformers, if it knows the model, supplies the defaults and one spelling.
-A field that one side still lacks was added by an engine or a training framework, and counts only
-if it is of a kind that is off unless set.
+A field that both sides have is compared unless it is known to be harmless, so new models are
+covered. If the installed transformers knows the model, it fills in defaults and normalises names.
+A field that one side still lacks was added by an engine or a training framework, and is compared
+only if `_UNSET` gives its default.
 """
 
 from __future__ import annotations
@@ -54,7 +54,7 @@ _HARMLESS = Names(
     ).split(),
 )
 
-# What leaving a field out amounts to, whichever the model.
+# The value that an absent field has in every model.
 _UNSET = (
     (
         None,
@@ -74,7 +74,7 @@ _TEXT_SECTIONS = ("text_config", "llm_config", "language_config")
 _ROPE_FIELDS = ("rope_theta", "partial_rotary_factor", "rope_scaling")
 _SCALING_DEFAULTS = {"beta_fast": 32, "beta_slow": 1, "truncate": True}
 
-# Other words for one thing, some of which vLLM and SGLang write into their configs.
+# Synonyms, some of which vLLM and SGLang write into their configs.
 _SAME_MODEL = {"mistral": "llama", "kimi_k2": "deepseek_v3", "deepseek_v32": "deepseek_v3"}
 _SAME_ROPE = {
     "deepseek_yarn": "yarn",
@@ -188,7 +188,7 @@ def _decode(fields: _Fields) -> Any:
 
 
 def _with_defaults(configs: list[_Fields]) -> list[_Fields]:
-    """All as transformers loads them, or all as they are if it cannot load one."""
+    """The configs as transformers loads them, or all unchanged if it cannot load one."""
     try:
         return [_load(fields) for fields in configs]
     except Exception:  # It is not installed, or lacks the model, or its class rejects a field.
@@ -231,7 +231,7 @@ def _compare(ours: _Fields, theirs: _Fields, prefix: str) -> Iterator[tuple[str,
         if _is_section(name, one) and _is_section(name, other):
             yield from _compare(_canonical(one), _canonical(other), f"{prefix}{name}.")
         elif _is_section(name, one or other) and "model_type" in (one or other):
-            continue  # One side lacks a tower, such as that for images. The plan sees to those.
+            continue  # One side lacks a tower, such as vision. The plan checks its tensors.
         elif not is_same_value(one, other):
             yield prefix + name, one, other
 
@@ -245,7 +245,7 @@ def _text_section(config: _Fields) -> _Fields:
 
 
 def _canonical(config: _Fields) -> _Fields:
-    """One spelling of the fields that matter, with the language model's at the top."""
+    """The fields that matter, normalised, with the language model's at the top level."""
     text = _text_section(config)
     fields = {name: it for name, it in (config | text).items() if name not in _TEXT_SECTIONS}
     if "tie_word_embeddings" in config:  # The head belongs to the outer model.
@@ -279,7 +279,7 @@ def _settle_windows(fields: _Fields) -> None:
 
 
 def _rope_fields(fields: _Fields) -> _Fields:
-    """The three of `_ROPE_FIELDS`, after the name of a layer type where the types differ."""
+    """The normalised `_ROPE_FIELDS`, prefixed by layer type where the types differ."""
     rope = fields.get("rope_scaling") or fields.get("rope_parameters")
     rope = rope if isinstance(rope, dict) else {}
     by_layer = {name: _one_rope(it, fields) for name, it in rope.items() if isinstance(it, dict)}
@@ -316,7 +316,7 @@ def _one_rope(rope: _Fields, fields: _Fields) -> _Fields:
 
 
 def is_named(field: str, differences: Names) -> bool:
-    """By anything that a user may call the field, or a section that holds it."""
+    """Whether `differences` names the field, under any alias, or a section that holds it."""
     parts = field.split(".")
     names = [field, f"text_config.{field}", *parts[:-1]]
     if parts[-1] in _ROPE_FIELDS:

@@ -76,13 +76,13 @@ class LostRankError(RankError):
 
 
 class InDoubtError(LostRankError):
-    """This rank voted yes and never heard the decision. Its gate stays shut."""
+    """This rank voted yes and never received the decision. Its gate stays closed."""
 
 
 class DroppedError(LostRankError):
-    """The job went on without this rank's engine, whose gate is now shut for good."""
+    """The job went on without this rank's engine, whose gate is now permanently closed."""
 
 
 def reason_for(error: BaseException) -> str:
-    """Its text, after its class if that is not one of weightcast's."""
+    """The error's message, prefixed by its class name unless it is a weightcast error."""
     return str(error) if isinstance(error, Error) else f"{type(error).__name__}: {error}"

@@ -21,7 +21,7 @@ class TrainerSizes:
     first_layers: int = 0
     """Megatron's `num_layers_in_first_pipeline_stage`, or 0 for a share like the others'."""
     last_layers: int = 0
-    """The same for the last. With neither, these two are short by what does not divide."""
+    """The same for the last stage. If both are 0, these two stages absorb any shortfall."""
 
     @property
     def ranks(self) -> int:

@@ -1,4 +1,4 @@
-"""What a generation step passes to read the weights."""
+"""The gate that keeps generation steps and weight updates from overlapping."""
 
 import contextlib
 import math
@@ -12,7 +12,7 @@ _SIGNAL_INTERVAL = 0.1
 
 
 def seconds_of(timeout: float | None) -> float:
-    """None is for ever."""
+    """Checks a timeout. None means no limit."""
     if timeout is None:
         return math.inf
     if not timeout >= 0:
@@ -21,7 +21,7 @@ def seconds_of(timeout: float | None) -> float:
 
 
 class Gate:
-    """Open only while every parameter is whole and of a committed version.
+    """Open only while every parameter holds the same committed version.
 
     Any number of threads may be inside. The ranks of an engine pause at the same step. For that,
     each enters once per step and waits for work outside. A thread inside must not enter again.
@@ -32,12 +32,12 @@ class Gate:
 
     @property
     def version(self) -> int | None:
-        """The last committed version, or None while the weights are not whole."""
+        """The last committed version, or None while the weights are not consistent."""
         return self._native.version
 
     @property
     def invalidations(self) -> int:
-        """How often the weights have been given up, as each update does before it overwrites them.
+        """How often the weights have been marked invalid, as each update does before it writes.
 
         If a failed update has left this as it was, it wrote nothing on this rank. Nor did it on
         any other, unless `min_engines` let it go on without this one.
@@ -46,16 +46,16 @@ class Gate:
 
     @contextlib.contextmanager
     def enter(self, timeout: float | None = None) -> Iterator[int]:
-        """Waits while the gate is shut, and gives the version. No weight changes inside.
+        """Waits while the gate is closed, and gives the version. No weight changes inside.
 
-        Raises TimeoutError after `timeout` seconds, ClosedError if the gate is shut and no update
-        can come, and AsleepError after `sleep()`.
+        Raises TimeoutError after `timeout` seconds, ClosedError if no update can open the gate any
+        more, and AsleepError after `sleep()`.
         """
         left = seconds_of(timeout)
         deadline = time.monotonic() + left
         while (step := self._native.try_enter(min(left, _SIGNAL_INTERVAL))) is None:
             if (left := deadline - time.monotonic()) <= 0:
-                raise TimeoutError(f"the gate stayed shut for {timeout} s")
+                raise TimeoutError(f"the gate stayed closed for {timeout} s")
         try:
             yield step.version
         finally:

@@ -24,7 +24,7 @@ class Layout(abc.ABC):
 
     In each update that writes a parameter, `restore` runs once before its first byte lands and
     `post_process` once after its last. Both run on the thread that takes the update, with autograd
-    off. `check()` runs both on a twin of the parameter, so touch no tensor but the arguments'.
+    off. `check()` runs both on a shadow copy of the parameter, so use only the arguments' tensors.
     """
 
     def in_place(self) -> bool:
@@ -38,7 +38,7 @@ class Layout(abc.ABC):
     def stageable(self) -> bool:
         """False if `post_process` changes anything but its parameter's runtime tensors.
 
-        Staged mode runs it on a twin while the engine generates, and so refuses such a layout.
+        Staged mode runs it on a shadow copy while the engine generates, so it refuses such layouts.
         """
         return True
 

@@ -55,7 +55,7 @@ def _check_same_library(version: str) -> None:
 
 @functools.cache
 def _close_before_finalize() -> None:
-    """For a program that calls MPI.Finalize() itself, which first frees COMM_SELF's attributes."""
+    """Closes all worlds in MPI.Finalize(), which starts by freeing COMM_SELF's attributes."""
     from mpi4py import MPI
 
     key = MPI.Comm.Create_keyval(delete_fn=lambda *_: close_all(_worlds))

@@ -18,7 +18,7 @@ class PhaseTimes:
     """Seconds, which add up to those of the update."""
 
     prepare: float
-    """Until every rank had come, planned and found its tensors."""
+    """Until every rank had entered the update, planned it and found its tensors."""
     drain: float
     """Until the last generation step had ended."""
     transfer: float
@@ -35,7 +35,7 @@ class Report:
     seconds: float
     """From the announcement until the last rank had resumed."""
     pause_seconds: float
-    """The longest that this update kept any gate shut."""
+    """The longest that this update kept any gate closed."""
     phases: PhaseTimes
     slowest_rank: int
     """The rank that spent longest on its own work, as against waiting for others."""
@@ -48,7 +48,7 @@ class Report:
     engines: int
     """How many now serve `version`."""
     dropped: list[DroppedEngine]
-    """Since the last update that succeeded."""
+    """The engines that were dropped since the last update that succeeded."""
     joined: list[int]
     """The numbers of the engines that this update admitted."""
     changed: bool

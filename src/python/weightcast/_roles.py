@@ -14,7 +14,7 @@ class Stream:
     """Whole tensors that a trainer makes one after another, perhaps by gathering them.
 
     In each update and check, every trainer rank reads its stream to the end, on the calling thread
-    and while it has nothing on the wire. So the n-th items of all ranks may share collectives.
+    and with no transfer in flight. So the n-th items of all ranks may share collectives.
     """
 
     open: Callable[[], Iterable[tuple[str, torch.Tensor]]]
@@ -55,9 +55,9 @@ class Memory:
     """What an engine gives up while it sleeps, under the tags `weights` and `kv_cache`."""
 
     kv_cache: Sequence[torch.Tensor] = ()
-    """Dropped by any sleep."""
+    """The KV cache, which every sleep drops."""
     buffers: Sequence[torch.Tensor] = ()
-    """Lie among the weights, but nobody sends them: rotary tables, say. Any sleep keeps them."""
+    """Tensors under the `weights` tag that are never sent, like rotary tables. Sleep keeps them."""
     unmap: Callable[[str], object] | None = None
     """The engine's allocator unmaps and maps a tag's GPU memory. Host memory needs no hook."""
     map: Callable[[str], object] | None = None
@@ -81,12 +81,12 @@ class Rollout:
     pause: Callable[[], object] | None = None
     """Stops an engine that does not pass the gate. It alternates with `resume`."""
     invalidate_caches: Callable[[], object] | None = None
-    """Drops what was computed from the old weights. It runs before the last vote, so it can fail
-    it. In staged mode the old weights are then still in place."""
+    """Drops what was computed from the old weights. It runs before the last vote, so an error fails
+    the update. In staged mode the old weights are still in place when it runs."""
     resume: Callable[[int], object] | None = None
     memory: Memory = field(default_factory=Memory)
     check_config: Callable[[str], object] | None = None
-    """Is given `Trainer.config` whenever this rank meets a trainer that has one, before
+    """Called with `Trainer.config` whenever this rank joins a trainer that has one, before
     `get_parameters`. A ModelError from it refuses that trainer, as a PlanError on every rank."""
     gpu: int | None = None
     """The default for `Options.gpu`."""

@@ -55,7 +55,7 @@ class Part:
     """A box of one checkpoint tensor, and where a local tensor keeps it."""
 
     tensor: TensorSpec
-    """As the checkpoint has it. A dtype other than the local tensor's declares a cast."""
+    """The checkpoint's tensor. A dtype other than the local tensor's declares a cast."""
     box: Box
     at: Shape
     """The local index of the box's first element. A stack has leading dimensions of its own."""
@@ -78,7 +78,7 @@ class Role(enum.StrEnum):
     experts_down = "experts_down"
     """`w2`: [experts, hidden, intermediate]."""
     scale = "scale"
-    """Of the tensor listed before it, which is stored quantised."""
+    """The scale of the tensor listed before it, which is stored quantised."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -115,13 +115,13 @@ class Shard:
     """A box of one checkpoint tensor, and the memory that holds it, which is never copied."""
 
     name: str
-    """Of the tensor, in the Hugging Face checkpoint."""
+    """The tensor's name in the Hugging Face checkpoint."""
     shape: Shape
-    """Of the whole tensor."""
+    """The shape of the whole tensor."""
     offset: Shape
-    """Of the view within it."""
+    """Where the view starts within the whole tensor."""
     view: torch.Tensor
-    """With any strides, on the host or on this rank's GPU."""
+    """The memory, with any strides, on the host or on this rank's GPU."""
     _: KW_ONLY
     dtype: torch.dtype | None = None
     """Declares a cast among float32, bfloat16 and float16: the tensor travels as this."""

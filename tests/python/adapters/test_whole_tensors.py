@@ -169,7 +169,7 @@ def test_a_consumer_that_breaks_off_fails_that_update_alone(tensors, taken):
             second = next(receiver)
             assert_same(dict(second), tensors)
         failure, version = trained.result(PATIENCE)
-    assert "consumer broke off" in failure
+    assert "consumer stopped reading" in failure
     assert version == second.version == 2
     with pytest.raises(wc.UsageError, match="not committed"):
         _ = first.version
@@ -187,7 +187,7 @@ def test_a_consumer_that_raises_fails_the_update(tensors):
     with trainer_thread(sending(tensors), lambda it: attempt(it, 1)) as (world, trained):
         with pytest.raises(KeyError, match="no such weight"):
             consume(world)
-        assert "consumer broke off" in trained.result(PATIENCE)
+        assert "consumer stopped reading" in trained.result(PATIENCE)
 
 
 def test_a_failure_elsewhere_reaches_the_consumer(tensors):
@@ -247,4 +247,4 @@ def test_a_program_that_ends_in_mid_update_fails_it_and_exits(tensors):
             return attempt(broadcaster, 1)
 
     failure, _ = in_threads(train, lambda: succeed([sys.executable, "-c", program], PATIENCE))
-    assert "consumer broke off" in failure
+    assert "consumer stopped reading" in failure

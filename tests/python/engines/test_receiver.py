@@ -37,7 +37,7 @@ def without(checkpoint, missing):
     ("checkpoint", "kind", "reason"),
     [
         (without(weights(1), "norm"), wc.EngineError, "never writes norm.weight;"),
-        (without(weights(1), "up"), wc.EngineError, r"gate_up.weight \(but for 32 of 64"),
+        (without(weights(1), "up"), wc.EngineError, r"gate_up.weight \(except 32 of 64"),
         (weights(1) | {"value": torch.ones(2)}, wc.PlanError, "value"),
         (weights(1, rows=2 * ROWS), wc.EngineError, "takes only 32 elements of gate"),
         (weights(1, rows=ROWS // 2), wc.EngineError, r"loader failed at gate, \[4, 4\]"),
@@ -174,7 +174,7 @@ def test_an_engine_that_has_lost_its_weights_is_not_resumed(fault):
         if fault != "none":
             with pytest.raises(wc.Error):
                 engines.update(2, only=["norm"] if fault == "partial" else None, resume=False)
-        with pytest.raises(wc.EngineError, match=r"resume: its weights.*send a full update"):
+        with pytest.raises(wc.EngineError, match=r"resume: .*s weights.*send a full update"):
             engines.resume()
         assert (sound.is_paused, lost.is_paused) == (fault != "after the pause", True)
 
@@ -238,7 +238,9 @@ def with_norm(dtype, convert=lambda tensor: tensor):
     ],
 )
 def test_no_cast_crosses_between_floats_and_codes(sent, kept, convert):
-    with pytest.raises(wc.EngineError, match=f"norm is {sent}, which it would cast to {kept}"):
+    with pytest.raises(
+        wc.EngineError, match=f"norm is {sent}, which the server would cast to {kept}"
+    ):
         attach(weights(1) | {"norm": torch.ones(4).to(sent)}, with_norm(kept, convert))
 
 
@@ -353,7 +355,7 @@ def test_a_model_that_differs_from_its_family_goes_through_its_loader(caplog):
     engine.models[0].module.model.norm.bias = nn.Parameter(torch.zeros(8))
     with pytest.raises(wc.EngineError, match="the loader was asked"):
         attach(llama_checkpoint(), engine)
-    assert "it has model.norm.bias, which llama lacks" in caplog.text
+    assert "the server has model.norm.bias, which llama lacks" in caplog.text
 
 
 def test_another_model_is_named():

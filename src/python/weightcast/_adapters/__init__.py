@@ -1,1 +1,1 @@
-"""From live models to what a Broadcaster takes. Each imports its framework only when called."""
+"""Adapters that make a Trainer or a Rollout from a live model. Frameworks are imported lazily."""

@@ -24,13 +24,13 @@ class Cast:
         self._has_reviewed = False
 
     def dtype_of(self, name: str, held: torch.dtype) -> torch.dtype:
-        """What the checkpoint's tensor `name` travels as."""
+        """The dtype in which the checkpoint's tensor `name` is sent."""
         if self._dtype is None or held not in CASTABLE or name in self._kept:
             return held
         return self._dtype
 
     def review(self, names: Iterable[str]) -> None:
-        """Warns once of a likely typo. It is no error: another pipeline stage may have the name."""
+        """Warns once of an unmatched pattern. Another pipeline stage may match it, so it passes."""
         if not self._has_reviewed and (unmatched := self._kept.unmatched(names)):
             _log.warning(
                 "keep_dtype has %s, which matches no tensor on this rank; use the checkpoint's "

@@ -1,6 +1,6 @@
-"""Finds the buffers of a model that hold no true value, and that no update would write.
+"""Finds a model's uninitialised buffers that no update would write.
 
-It runs transformers' initialisation on a twin of each module, whose parameters have no memory.
+The check runs transformers' initialisation on a meta-device copy of each module.
 """
 
 from __future__ import annotations
@@ -15,15 +15,15 @@ from torch import nn
 from torch.overrides import TorchFunctionMode
 
 from weightcast._adapters._conversion import initialiser_of
-from weightcast._adapters._unwrap import twin_of
+from weightcast._adapters._unwrap import shallow_copy
 
 
 def wrong_constants(model: nn.Module) -> list[str]:
     """The buffers that no checkpoint holds, and that are not what the model would compute.
 
-    `to_empty` leaves them so, and `load_state_dict` does not mend them.
+    `to_empty` leaves buffers uninitialised, and `load_state_dict` skips non-persistent ones.
     """
-    found, trial = [], _Trial(model)
+    found, guard = [], _InitGuard(model)
     for path, module, initialise in _modules(model, "", None):
         constants = {
             name: buffer
@@ -32,8 +32,8 @@ def wrong_constants(model: nn.Module) -> list[str]:
         }
         if not constants:
             continue
-        # What comes out the same from two different fillings has been computed.
-        first, second = (_computed(module, initialise, constants, it, trial) for it in (0, 1))
+        # Initialisation computes a buffer if the result is the same whether it starts as 0 or 1.
+        first, second = (_computed(module, initialise, constants, it, guard) for it in (0, 1))
         for name, buffer in constants.items():
             is_known = name in first and name in second and torch.equal(first[name], second[name])
             if buffer.is_meta or (is_known and not _is_rounded(buffer, first[name])):
@@ -53,17 +53,19 @@ def _computed(
     module: nn.Module,
     initialise: Any,
     constants: dict[str, torch.Tensor],
-    filling: int,
-    trial: _Trial,
+    fill_value: int,
+    guard: _InitGuard,
 ) -> dict[str, torch.Tensor]:
     if initialise is None:
         return {}
-    twin = _hollow(module)
+    clone = _meta_copy(module)
     for name, buffer in constants.items():
-        twin._buffers[name] = torch.full(buffer.shape, filling, dtype=buffer.dtype, device="cpu")
+        clone._buffers[name] = torch.full(
+            buffer.shape, fill_value, dtype=buffer.dtype, device="cpu"
+        )
     with torch.device("cpu"):
-        trial.run(initialise, twin)
-    made = {name: twin._buffers[name] for name in constants}
+        guard.run(initialise, clone)
+    made = {name: clone._buffers[name] for name in constants}
     if any(kind in str(vars(module).get("rope_type")) for kind in ("dynamic", "longrope")):
         # These change with the length of the input, and their originals are kept beside them.
         made = {name: it for name, it in made.items() if "original" in name}
@@ -75,18 +77,18 @@ def _computed(
 
 
 def _is_rounded(held: torch.Tensor, true: torch.Tensor) -> bool:
-    """The model may have been cast to 16 bits, and back."""
+    """Whether `held` equals `true`, allowing for a cast to 16 bits and back."""
     if not held.is_floating_point():
         return torch.equal(held.cpu(), true)
     return torch.allclose(held.cpu().double(), true.double(), rtol=2**-6, atol=2**-23)
 
 
-def _hollow(module: nn.Module) -> nn.Module:
+def _meta_copy(module: nn.Module) -> nn.Module:
     def blank(tensor: torch.Tensor) -> torch.Tensor:
         return torch.empty(tensor.shape, dtype=tensor.dtype, device="meta")
 
     with torch.inference_mode(False):
-        return twin_of(
+        return shallow_copy(
             module,
             _parameters={
                 name: it if it is None else nn.Parameter(blank(it), requires_grad=False)
@@ -96,7 +98,7 @@ def _hollow(module: nn.Module) -> nn.Module:
                 name: it if it is None else blank(it) for name, it in module._buffers.items()
             },
             _modules={
-                name: it if it is None else _hollow(it) for name, it in module._modules.items()
+                name: it if it is None else _meta_copy(it) for name, it in module._modules.items()
             },
             _non_persistent_buffers_set=set(module._non_persistent_buffers_set),
             **{
@@ -105,14 +107,14 @@ def _hollow(module: nn.Module) -> nn.Module:
         )
 
 
-class _Trial(TorchFunctionMode):
-    """Runs initialisation on a twin, and stops any that reaches for the model's own tensors."""
+class _InitGuard(TorchFunctionMode):
+    """Runs initialisation on a module's copy, and stops it if it uses the model's own tensors."""
 
     def __init__(self, model: nn.Module) -> None:
         self._real = {id(it) for it in chain(model.parameters(), model.buffers())}
 
     def run(self, initialise: Any, *arguments: nn.Module) -> None:
-        """Code that fails tells us nothing more. The random stream is left as it was."""
+        """Ignores an initialiser that raises, and restores the random number generator."""
         if initialise is not None:
             with contextlib.suppress(Exception), torch.random.fork_rng([]), torch.no_grad(), self:
                 initialise(*arguments)

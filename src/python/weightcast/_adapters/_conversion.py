@@ -1,7 +1,7 @@
-"""Between a transformers model's live tensors and its checkpoint's, by transformers' own rules.
+"""Converts between a transformers model's live tensors and its checkpoint's, by its own rules.
 
 transformers renames, fuses and splits tensors as it loads them, and undoes that as it saves. Both
-directions run here on patchworks. Every use of its private interfaces is in this file.
+directions run here on symbolic tensors. Every use of its private interfaces is in this file.
 
 Those interfaces change between releases. One that is missing or takes other arguments is refused by
 `_private_interfaces`, and one whose meaning has changed by `check_against_saving`.
@@ -21,8 +21,8 @@ from typing import Any, TypeVar
 import torch
 from torch import nn
 
-from weightcast._adapters._symbolic import Patch, SymbolicTensor
-from weightcast._adapters._unwrap import twin_of, unwrap
+from weightcast._adapters._symbolic import Region, SymbolicTensor
+from weightcast._adapters._unwrap import shallow_copy, unwrap
 from weightcast._config import config_text
 from weightcast._errors import UsageError
 
@@ -61,9 +61,9 @@ def initialiser_of(module: nn.Module) -> Any:
 def missing_from_checkpoint(model: nn.Module) -> set[int]:
     """The ids of the parameters that `from_pretrained` did not find, and so initialised.
 
-    It marks each parameter that it loads, and each module that it has seen. A deep copy loses the
-    marks on parameters, and so tells nothing. The program may have loaded or resized one since, so
-    it counts only if it was written just once and its values are still like initial ones.
+    transformers marks each parameter that it loads, and each module that it visits. A deep copy
+    loses the parameters' marks, and gives no result. The program may have loaded a parameter since,
+    so one counts only if it was written just once and its values still look newly initialised.
     """
 
     def is_marked(it: object) -> bool:
@@ -81,7 +81,7 @@ def missing_from_checkpoint(model: nn.Module) -> set[int]:
 
 
 def _is_like_initial(parameter: torch.Tensor, config: Any) -> bool:
-    """It is constant, or has the config's deviation but for sampling and rounding."""
+    """Whether the parameter is constant, or has about the config's `initializer_range` as std."""
     sample = parameter.detach().flatten()[: 2**20].float()
     if len(sample) < 2 or not (deviation := sample.std().item()):
         return True
@@ -129,7 +129,7 @@ class Recipe:
 
 
 class Conversion:
-    """That of a plain module, whose checkpoint is its `state_dict`."""
+    """The identity conversion, for a plain module whose checkpoint is its `state_dict`."""
 
     def saved_names(self, live: Mapping[str, torch.Tensor]) -> list[str]:
         """The live tensors that a checkpoint has."""
@@ -144,7 +144,7 @@ class Conversion:
         return dict(live)
 
     def recipes(self, offered: Collection[str], live: Mapping[str, torch.Tensor]) -> list[Recipe]:
-        """How these names would be loaded. Those that the model has no use for are left."""
+        """How the offered tensors would be loaded. Those that the model lacks are left out."""
         return [Recipe(None, name, None, {name: None}) for name in offered if name in live]
 
     def check_against_saving(
@@ -164,7 +164,7 @@ def conversion_of(model: nn.Module) -> Conversion:
 
 
 class _TransformersConversion(Conversion):
-    """As `save_pretrained` and `from_pretrained` do it."""
+    """The conversion that `save_pretrained` and `from_pretrained` apply."""
 
     def __init__(self, model: nn.Module) -> None:
         import transformers
@@ -182,7 +182,7 @@ class _TransformersConversion(Conversion):
 
     @_private_interfaces()
     def saved_names(self, live: Mapping[str, torch.Tensor]) -> list[str]:
-        """Neither the second name of a tie, nor constants."""
+        """Leaves out the second name of a tied weight, and constants that are not saved."""
         ties = self._model.get_expanded_tied_weights_keys(all_submodels=True)
         constants = self._model._keys_to_ignore_on_save or ()
         return [
@@ -215,7 +215,7 @@ class _TransformersConversion(Conversion):
         shapes: Mapping[str, Sequence[int]],
         live: Mapping[str, torch.Tensor],
     ) -> None:
-        """`recipes` imitates a part of transformers' loader, but saving is wholly its own code."""
+        """Checks `recipes`, which imitates transformers' loader, against its real saving code."""
         wholes = {
             name: SymbolicTensor.whole(name, live[name].shape) for name in self.saved_names(live)
         }
@@ -226,17 +226,17 @@ class _TransformersConversion(Conversion):
         except Exception:
             return  # Saving does more than cut and join, so it gives no boxes to compare.
 
-        def place(patch: Patch) -> object:
-            steps = [it for it in zip(patch.extent, patch.source_dims, strict=True) if it[0] > 1]
-            return id(live[patch.source]), patch.source_offset, patch.offset, tuple(steps)
+        def place(region: Region) -> object:
+            steps = [it for it in zip(region.extent, region.source_dims, strict=True) if it[0] > 1]
+            return id(live[region.source]), region.source_offset, region.offset, tuple(steps)
 
         places: defaultdict[str, set[object]] = defaultdict(set)
         for target, whole in loaded.items():
-            for patch in whole.patches:
-                if patch.source in saved and saved[patch.source].shape == shapes[patch.source]:
-                    places[patch.source].add(place(patch.reversed(target)))
+            for region in whole.regions:
+                if region.source in saved and saved[region.source].shape == shapes[region.source]:
+                    places[region.source].add(place(region.reversed(target)))
         for name, found in places.items():
-            if found != {place(patch) for patch in saved[name].patches}:
+            if found != {place(region) for region in saved[name].regions}:
                 raise _unsupported(
                     f"{name} of {type(self._model).__name__} would not be loaded to the place that "
                     "it is saved from"
@@ -245,10 +245,10 @@ class _TransformersConversion(Conversion):
     def _revert(self, live: Mapping[str, SymbolicTensor]) -> dict[str, SymbolicTensor]:
         from transformers.core_model_loading import revert_weight_conversion
 
-        # Reversing a converter edits its patterns, so the model's own are kept out of reach.
+        # Reversing a converter edits its patterns, so this works on copies of the converters.
         converters = copy.deepcopy(getattr(self._model, "_weight_conversions", None))
         revert: Any = revert_weight_conversion
-        return dict(revert(twin_of(self._model, _weight_conversions=converters), dict(live)))
+        return dict(revert(shallow_copy(self._model, _weight_conversions=converters), dict(live)))
 
     @_private_interfaces()
     def recipes(self, offered: Collection[str], live: Mapping[str, torch.Tensor]) -> list[Recipe]:

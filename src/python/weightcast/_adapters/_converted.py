@@ -1,4 +1,4 @@
-"""For the few tensors of a transformers model on which an update cannot simply land."""
+"""A layout for the tensors of a transformers model that cannot be written in place."""
 
 from __future__ import annotations
 
@@ -12,12 +12,12 @@ from weightcast._tensors import CASTABLE, Box, LocalTensor, Part, TensorSpec
 
 
 def sent_as(kept: torch.dtype, offer: TensorSpec | None) -> torch.dtype:
-    """Declares the cast where there is one to declare. The plan reports any other difference."""
+    """The offered dtype if it can be cast to `kept`. Otherwise `kept`, which the plan refuses."""
     return offer.dtype if offer and {offer.dtype, kept} <= set(CASTABLE) else kept
 
 
 class Converted(Layout):
-    """For a conversion that is more than views: whole tensors arrive, and transformers runs it."""
+    """Receives whole tensors and runs transformers' converter, where views cannot express it."""
 
     def __init__(self, recipe: Recipe, runtime: Mapping[str, torch.Tensor]) -> None:
         self._recipe = recipe

@@ -11,7 +11,7 @@ import torch
 from torch.distributed.tensor import DTensor, Replicate, Shard
 from torch.distributed.tensor.placement_types import _StridedShard
 
-from weightcast._adapters._symbolic import Patch, SymbolicTensor
+from weightcast._adapters._symbolic import Region, SymbolicTensor
 from weightcast._errors import UsageError
 
 
@@ -31,7 +31,7 @@ class _Run(NamedTuple):
 
 
 def held_part(name: str, tensor: DTensor) -> SymbolicTensor:
-    """The whole tensor, with patches where its local tensor, called `name`, holds it."""
+    """The global tensor, with a region for each box that the local tensor `name` holds."""
     mesh = tensor.device_mesh
     coordinate = mesh.get_coordinate()
     if coordinate is None:
@@ -53,8 +53,8 @@ def held_part(name: str, tensor: DTensor) -> SymbolicTensor:
         _runs(held_indices(torch.arange(size, device="cpu"), its_splits))
         for size, its_splits in zip(tensor.shape, splits, strict=True)
     ]
-    patches = [
-        Patch(
+    regions = [
+        Region(
             offset=tuple(run.start for run in box),
             extent=tuple(run.length for run in box),
             source=name,
@@ -63,7 +63,7 @@ def held_part(name: str, tensor: DTensor) -> SymbolicTensor:
         )
         for box in product(*runs)
     ]
-    return SymbolicTensor(tensor.shape, patches)
+    return SymbolicTensor(tensor.shape, regions)
 
 
 def held_indices(indices: torch.Tensor, splits: Sequence[Split]) -> torch.Tensor:

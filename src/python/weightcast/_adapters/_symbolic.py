@@ -18,14 +18,14 @@ T = TypeVar("T")
 
 
 @dataclass(frozen=True, slots=True)
-class Patch:
+class Region:
     """A box of one tensor, which equals a box of the tensor called `source`."""
 
     offset: Index
     extent: Index
     source: str
     source_offset: Index
-    # Along which of the source's dimensions each of ours runs. Any other has an extent of 1.
+    # The source's dimension for each of this box's, or None for a new dimension of extent 1.
     source_dims: tuple[int | None, ...]
 
     def view_of(self, source: torch.Tensor) -> torch.Tensor:
@@ -37,17 +37,17 @@ class Patch:
             source.storage_offset() + first,
         )
 
-    def reversed(self, name: str) -> Patch:
-        """The same box as the source sees it, given the name of our tensor."""
+    def reversed(self, name: str) -> Region:
+        """The inverse mapping, from the source's box to that of this tensor, called `name`."""
         ours = {source_dim: dim for dim, source_dim in enumerate(self.source_dims)}
         dims = tuple(ours.get(dim) for dim in range(len(self.source_offset)))
         extent = tuple(1 if dim is None else self.extent[dim] for dim in dims)
-        return Patch(self.source_offset, extent, name, self.offset, dims)
+        return Region(self.source_offset, extent, name, self.offset, dims)
 
-    def _moved(self, dim: int, distance: int) -> Patch:
+    def _moved(self, dim: int, distance: int) -> Region:
         return replace(self, offset=_put(self.offset, dim, self.offset[dim] + distance))
 
-    def _clipped(self, dim: int, start: int, stop: int) -> Patch | None:
+    def _clipped(self, dim: int, start: int, stop: int) -> Region | None:
         first = max(start, self.offset[dim])
         length = min(stop, self.offset[dim] + self.extent[dim]) - first
         if length <= 0:
@@ -67,19 +67,19 @@ class Patch:
 class SymbolicTensor:
     """A stand-in for a tensor. An operation that it lacks raises TypeError or AttributeError.
 
-    The patches need not cover it: a rank knows only its own part of a distributed tensor.
+    The regions need not cover the tensor: a rank knows only its own part of a DTensor.
     """
 
-    def __init__(self, shape: Sequence[int], patches: Iterable[Patch]) -> None:
+    def __init__(self, shape: Sequence[int], regions: Iterable[Region]) -> None:
         self.shape = torch.Size(shape)
         self.ndim = len(shape)
-        self.patches = list(patches)
+        self.regions = list(regions)
 
     @staticmethod
     def whole(source: str, shape: Sequence[int]) -> SymbolicTensor:
         origin = (0,) * len(shape)
-        patch = Patch(origin, tuple(shape), source, origin, tuple(range(len(shape))))
-        return SymbolicTensor(shape, [patch])
+        region = Region(origin, tuple(shape), source, origin, tuple(range(len(shape))))
+        return SymbolicTensor(shape, [region])
 
     @classmethod
     def __torch_function__(
@@ -132,38 +132,38 @@ class SymbolicTensor:
         if len({_put(tensor.shape, dim, 0) for tensor in tensors}) != 1:
             raise ValueError(f"cannot join {[tensor.shape for tensor in tensors]} along {dim}")
         *starts, size = accumulate((tensor.shape[dim] for tensor in tensors), initial=0)
-        patches = [
-            patch._moved(dim, start)
+        regions = [
+            region._moved(dim, start)
             for tensor, start in zip(tensors, starts, strict=True)
-            for patch in tensor.patches
+            for region in tensor.regions
         ]
-        return SymbolicTensor(_put(tensors[0].shape, dim, size), patches)
+        return SymbolicTensor(_put(tensors[0].shape, dim, size), regions)
 
     @staticmethod
     def stack(tensors: Sequence[SymbolicTensor], dim: int = 0) -> SymbolicTensor:
         return SymbolicTensor.cat([tensor.unsqueeze(dim) for tensor in tensors], dim)
 
     def _slice(self, dim: int, start: int, stop: int) -> SymbolicTensor:
-        clipped = (patch._clipped(dim, start, stop) for patch in self.patches)
-        patches = [patch._moved(dim, -start) for patch in clipped if patch]
-        return SymbolicTensor(_put(self.shape, dim, stop - start), patches)
+        clipped = (region._clipped(dim, start, stop) for region in self.regions)
+        regions = [region._moved(dim, -start) for region in clipped if region]
+        return SymbolicTensor(_put(self.shape, dim, stop - start), regions)
 
     def _with_dims(self, dims: Sequence[int | None]) -> SymbolicTensor:
-        """Our dimensions in another order. None is a new one, of size 1."""
+        """Permutes the dimensions. None inserts a dimension of size 1."""
 
         def pick(values: Sequence[T], new: T) -> tuple[T, ...]:
             return tuple(new if dim is None else values[dim] for dim in dims)
 
-        patches = [
+        regions = [
             replace(
-                patch,
-                offset=pick(patch.offset, 0),
-                extent=pick(patch.extent, 1),
-                source_dims=pick(patch.source_dims, None),
+                region,
+                offset=pick(region.offset, 0),
+                extent=pick(region.extent, 1),
+                source_dims=pick(region.source_dims, None),
             )
-            for patch in self.patches
+            for region in self.regions
         ]
-        return SymbolicTensor(pick(self.shape, 1), patches)
+        return SymbolicTensor(pick(self.shape, 1), regions)
 
 
 def _put(values: Sequence[int], dim: int, value: int) -> Index:

@@ -11,7 +11,7 @@ from weightcast._roles import Trainer
 
 @dataclass(kw_only=True)
 class AdapterTrainer(Trainer):
-    """Calls `after_ready` after whichever `source_ready` is put there, and even after none."""
+    """Calls `after_ready` after `source_ready`, even if the user replaces or clears that hook."""
 
     after_ready: Callable[[], None]
 
@@ -19,14 +19,14 @@ class AdapterTrainer(Trainer):
         self.source_ready = self.source_ready  # wraps it, now that `after_ready` is set
 
     def __setattr__(self, name: str, value: Any) -> None:
-        is_bare = name == "source_ready" and not isinstance(value, _InTurn)
+        is_bare = name == "source_ready" and not isinstance(value, _ChainedHook)
         if is_bare and "after_ready" in vars(self):  # the constructor sets that last
-            value = _InTurn(value, self.after_ready)
+            value = _ChainedHook(value, self.after_ready)
         super().__setattr__(name, value)
 
 
 @dataclass(frozen=True)
-class _InTurn:
+class _ChainedHook:
     hook: Callable[[int], object] | None
     after: Callable[[], None]
 

@@ -19,14 +19,14 @@ def unwrap(module: nn.Module) -> nn.Module:
     children = {name: it if it is None else unwrap(it) for name, it in module._modules.items()}
     if children == module._modules and _original_class(module) is type(module):
         return module
-    return twin_of(module, _modules=children)
+    return shallow_copy(module, _modules=children)
 
 
-def twin_of(module: nn.Module, **attributes: object) -> nn.Module:
+def shallow_copy(module: nn.Module, **attributes: object) -> nn.Module:
     """A shallow copy, of the original class, in which `attributes` are replaced."""
-    twin = object.__new__(_original_class(module))
-    vars(twin).update(vars(module), **attributes)
-    return twin
+    clone = object.__new__(_original_class(module))
+    vars(clone).update(vars(module), **attributes)
+    return clone
 
 
 def live_tensors(model: nn.Module) -> dict[str, torch.Tensor]:

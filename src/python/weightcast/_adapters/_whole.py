@@ -1,6 +1,6 @@
-"""Refuses parameters that are only a part of what their names say, or a packed form of it.
+"""Detects parameters that are only a shard or a packed form of the weight that they name.
 
-Each library is known by the attributes that it sets, so none of them is imported.
+Each library is recognised by the attributes that it sets, so none of them is imported.
 """
 
 from __future__ import annotations
@@ -156,7 +156,7 @@ def _fault_of(tensor: torch.Tensor, for_writing: bool, is_one_rank: bool) -> str
 
 
 def _why_marked(tensor: torch.Tensor, for_writing: bool) -> str | None:
-    """These libraries' marks tell the tensor's present state, and not only its origin."""
+    """Checks DeepSpeed's and bitsandbytes' attributes, which give the tensor's present state."""
     marks = vars(tensor)
     if "ds_id" in marks:
         is_gathered = getattr(marks.get("ds_status"), "name", None) == "AVAILABLE"

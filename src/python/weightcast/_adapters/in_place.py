@@ -48,13 +48,13 @@ def into_module(
 ) -> Rollout:
     """Writes each update into the model's own parameters and persistent buffers.
 
-    It takes what `from_module` sends of a like model, in any of float32, bfloat16 and float16. An
+    The model accepts what `from_module` sends from its like, in float32, bfloat16 or float16. An
     update or a check is refused if a tensor of the model has been moved, cast or replaced since
     the Broadcaster was made.
 
     Args:
         frozen: Tensors that keep their values, by the checkpoint's names. `*` matches any text.
-            By naming one, the program vouches that it has loaded it.
+            The program must have loaded these itself.
         initial_version: Says that the model is loaded. Otherwise the first update opens the gate.
         config_differences: Fields of a transformers model's config that differ from the trainer's
             on purpose.
@@ -86,8 +86,8 @@ def into_transformers(
 ) -> Rollout:
     """`into_module`, for a model that must be one of transformers'.
 
-    It takes what `from_pretrained` would: the checkpoint's names or the live ones, with or without
-    a tied head or the base model's prefix.
+    It accepts the names that `from_pretrained` does: the checkpoint's or the live ones, with or
+    without a tied head or the base model's prefix.
     """
     if not is_transformers_model(model):
         raise UsageError(
@@ -115,7 +115,7 @@ class _Engine:
         self._differences = list_of_names("config_differences", config_differences)
         self._bound: dict[str, torch.Tensor] = {}
         self._trainer_config = ""
-        # It does not if the trainer sends both tensors, which only `bind` can tell.
+        # `tie_word_embeddings` may differ if the trainer sends both tensors. `bind` finds that out.
         self._tying_matters = False
 
     def check_config(self, trainer: str) -> None:
@@ -137,8 +137,8 @@ class _Engine:
             if recipe.target in fed:
                 continue  # offered in two spellings; the plan reports the second as unwanted
             inputs = [specs[name] for name in recipe.inputs]
-            patchworks = {it.name: SymbolicTensor.whole(it.name, it.shape) for it in inputs}
-            if made := self._try(recipe, patchworks):
+            symbolic = {it.name: SymbolicTensor.whole(it.name, it.shape) for it in inputs}
+            if made := self._try(recipe, symbolic):
                 views |= made
                 fed |= made.keys()
             elif blanks := self._try(recipe, {it.name: _blank(it) for it in inputs}):
@@ -152,9 +152,9 @@ class _Engine:
         ties: defaultdict[int, list[Parameter]] = defaultdict(list)
         for name, made_of in views.items():
             ties[id(live[name])].append(self._in_place(name, made_of, specs))
-        for twins in ties.values():
-            self._check_tie(twins)
-            parameters += twins
+        for tied in ties.values():
+            self._check_tie(tied)
+            parameters += tied
 
         # The rest are wanted under their checkpoint's names: the plan reports any not frozen.
         covered = {id(live[name]) for name in fed}
@@ -187,7 +187,7 @@ class _Engine:
                 )
 
     def _embedding_names(self, live: Mapping[str, torch.Tensor]) -> set[str]:
-        """Those of the tensors that `tie_word_embeddings` is about."""
+        """The names of the input and output embeddings."""
         weights = set()
         for model in transformers_models_in(self._model):
             with contextlib.suppress(NotImplementedError, AttributeError):
@@ -207,7 +207,7 @@ class _Engine:
     def _check_frozen(
         self, parameters: Sequence[Parameter], offered: list[str], live: Mapping[str, torch.Tensor]
     ) -> None:
-        """With several spellings about, a name that freezes nothing is an easy mistake."""
+        """Refuses `frozen` names that match nothing, or that would keep random initial values."""
         names = [tensor.spec.name for parameter in parameters for tensor in parameter.canonical]
         if unmatched := self._frozen.unmatched(names):
             advice = f"spell it as the trainer does, like {abridged(names[-1:])}"
@@ -229,7 +229,7 @@ class _Engine:
             )
 
     def _try(self, recipe: Recipe, inputs: Mapping[str, T]) -> dict[str, T]:
-        """What the recipe makes, if it works on these stand-ins and that fits the model."""
+        """The recipe's outputs for these data-free inputs, or {} if it fails or a shape differs."""
         try:
             made = recipe.apply(inputs)
             fits = all(tensor.shape == self._bound[name].shape for name, tensor in made.items())
@@ -243,8 +243,8 @@ class _Engine:
         self, name: str, made_of: SymbolicTensor, specs: Mapping[str, TensorSpec]
     ) -> Parameter:
         shards = []
-        for patch in made_of.patches:
-            spec, box = specs[patch.source], patch.reversed(name)
+        for region in made_of.regions:
+            spec, box = specs[region.source], region.reversed(name)
             view = box.view_of(self._bound[name])
             shards.append(
                 Shard(spec.name, spec.shape, box.offset, view, dtype=sent_as(view.dtype, spec))
@@ -255,18 +255,18 @@ class _Engine:
         live = {name: SymbolicTensor.whole(name, self._bound[name].shape) for name in names}
         shards: defaultdict[str, list[Shard]] = defaultdict(list)
         for name, whole in (self._conversion.as_saved(live) if live else {}).items():
-            for patch in whole.patches:
-                view = patch.view_of(self._bound[patch.source])
+            for region in whole.regions:
+                view = region.view_of(self._bound[region.source])
                 dtype = sent_as(view.dtype, specs.get(name))
-                shards[patch.source].append(
-                    Shard(name, tuple(whole.shape), patch.offset, view, dtype=dtype)
+                shards[region.source].append(
+                    Shard(name, tuple(whole.shape), region.offset, view, dtype=dtype)
                 )
         return (Parameter.from_shards(name, its_shards) for name, its_shards in shards.items())
 
-    def _check_tie(self, twins: list[Parameter]) -> None:
-        """Each update checks that a tie's tensors are equal, but only those that it sends."""
-        names = [tensor.spec.name for twin in twins for tensor in twin.canonical]
-        if len(twins) > 1 and len({name in self._frozen for name in names}) > 1:
+    def _check_tie(self, tied: list[Parameter]) -> None:
+        """Refuses a partly frozen tie, because an update compares only the tensors it sends."""
+        names = [tensor.spec.name for parameter in tied for tensor in parameter.canonical]
+        if len(tied) > 1 and len({name in self._frozen for name in names}) > 1:
             raise UsageError(f"this model ties {' and '.join(names)}; freeze all or none")
 
 

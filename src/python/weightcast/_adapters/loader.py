@@ -1,4 +1,4 @@
-"""A rollout that hands whole tensors to somebody else's loader."""
+"""A rollout that passes whole tensors to the user's load function."""
 
 from __future__ import annotations
 
@@ -23,15 +23,15 @@ def into_loader(
     """Calls `load(name, tensor)` with each tensor that an update sends, whole and on `device`.
 
     `load` runs on the thread that takes the update, in inference mode and before the vote, so by
-    raising it fails the update on every rank. The tensors come in no set order, and are its to
-    keep. Those still arriving take at most `Options.max_open_bytes`, or the size of one.
+    raising it fails the update on every rank. The tensors come in no set order, and `load` may keep
+    them. Tensors in transit take at most `Options.max_open_bytes`, or the size of one if larger.
 
     Args:
         frozen: Tensors that are for other engines alone. `*` matches any text.
         initial_version: Says that the engine is loaded, so that the first update may be partial.
     """
     place = resolve_device(device)
-    layout = _HandOver(load, place)
+    layout = _CallLoader(load, place)
 
     def get_parameters(offered: Sequence[TensorSpec]) -> list[Parameter]:
         return [Parameter(spec.name, [whole_tensor(spec)], [], layout) for spec in offered]
@@ -44,7 +44,7 @@ def into_loader(
     )
 
 
-class _HandOver(Layout):
+class _CallLoader(Layout):
     def __init__(self, load: Callable[[str, torch.Tensor], object], device: torch.device) -> None:
         self._load = load
         self._device = device

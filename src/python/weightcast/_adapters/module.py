@@ -10,7 +10,7 @@ from torch import nn
 
 from weightcast._adapters._cast import Cast
 from weightcast._adapters._conversion import config_of, conversion_of
-from weightcast._adapters._symbolic import Patch, SymbolicTensor
+from weightcast._adapters._symbolic import Region, SymbolicTensor
 from weightcast._adapters._trainer import AdapterTrainer
 from weightcast._adapters._unwrap import live_tensors, unwrap
 from weightcast._adapters._whole import is_dtensor, merged_adapters, why_partial, why_unreadable
@@ -41,8 +41,8 @@ def from_module(
         dtype: What floating-point parameters travel as. Buffers keep their own dtype, as do the
             modules that transformers keeps in float32.
         keep_dtype: Further tensors that `dtype` does not apply to, named as in `ignore`.
-        get: Is given each name of `named_parameters()` or `named_buffers()` with its live tensor,
-            and returns what to send: the like of that tensor, or of its local part. It is called
+        get: Takes each name of `named_parameters()` or `named_buffers()` with its live tensor,
+            and returns what to send, shaped like that tensor or its local part. It is called
             when a Broadcaster is made, and at each update and check.
         ignore: Tensors that engines may lack, by the checkpoint's names. `*` matches any text.
     """
@@ -57,7 +57,7 @@ def from_module(
 
 
 class _ModuleShards:
-    """Works the boxes out once, and finds the memory anew at each call."""
+    """Computes the shards' boxes once, and looks up their memory again at each call."""
 
     def __init__(
         self,
@@ -83,7 +83,7 @@ class _ModuleShards:
         self._cast.review(self._checkpoint)
 
         self._placements = {name: _placement_of(tensor) for name, tensor in live.items()}
-        self._local_shapes = {name: _local_shape(it) for name, it in held.items() if it.patches}
+        self._local_shapes = {name: _local_shape(it) for name, it in held.items() if it.regions}
         own_names = {
             id(it): name for name, it in chain(model.named_parameters(), model.named_buffers())
         }
@@ -101,25 +101,29 @@ class _ModuleShards:
         local = {name: self._local_tensor(name, live[name]) for name in self._own_names}
         shards = []
         for name, whole in self._checkpoint.items():
-            for patch in whole.patches:
-                source = local[patch.source]
-                view = _hollow(patch, source) if _is_freed(source) else patch.view_of(source)
-                uncast = patch.source in self._uncast
+            for region in whole.regions:
+                source = local[region.source]
+                view = (
+                    _view_without_storage(region, source)
+                    if _is_freed(source)
+                    else region.view_of(source)
+                )
+                uncast = region.source in self._uncast
                 dtype = view.dtype if uncast else self._cast.dtype_of(name, view.dtype)
-                shards.append(Shard(name, tuple(whole.shape), patch.offset, view, dtype=dtype))
+                shards.append(Shard(name, tuple(whole.shape), region.offset, view, dtype=dtype))
         return shards
 
     def check_training_is_sent(self) -> None:
-        """It waits for an update, because a program may merge its adapters only around those."""
+        """Runs at each update, because a program may merge its adapters only for that time."""
         if not self._left_out or self._get is not None or merged_adapters(self._model):
             return
         live = live_tensors(self._model)
         trained = [name for name in self._left_out if live[name].requires_grad]
         if trained and not any(
-            live[patch.source].requires_grad
+            live[region.source].requires_grad
             for name, whole in self._checkpoint.items()
             if name not in self._ignore
-            for patch in whole.patches
+            for region in whole.regions
         ):
             raise UsageError(
                 f"`ignore` names every parameter that trains, such as {trained[0]}, so engines "
@@ -128,7 +132,7 @@ class _ModuleShards:
             )
 
     def _leave_out_adapters(self) -> list[str]:
-        """Ignored ones reach no engine, which could apply what is also merged into the base.
+        """Drops ignored LoRA adapters, so that no engine applies one that is also merged.
 
         Returns their live names.
         """
@@ -136,14 +140,14 @@ class _ModuleShards:
         for name, whole in list(self._checkpoint.items()):
             base = f"{name.partition('.lora_')[0]}.base_layer.weight"
             if ".lora_" in name and name in self._ignore and base not in self._ignore:
-                left_out += [patch.source for patch in whole.patches]
+                left_out += [region.source for region in whole.regions]
                 del self._checkpoint[name]
         return left_out
 
     def _leave_out_complex(self, live: dict[str, torch.Tensor]) -> None:
-        """No update carries one, but some models keep their rotary table as such a buffer."""
+        """Drops ignored complex tensors, such as rotary tables, and refuses any others."""
         for name, whole in list(self._checkpoint.items()):
-            if any(live[patch.source].is_complex() for patch in whole.patches):
+            if any(live[region.source].is_complex() for region in whole.regions):
                 if name not in self._ignore:
                     raise UsageError(
                         f"{name} is complex, and cannot be sent; send its view_as_real with "
@@ -154,9 +158,9 @@ class _ModuleShards:
     def _check_unchanged(self, live: dict[str, torch.Tensor]) -> None:
         if changed := live.keys() ^ self._placements.keys():
             raise _outdated(f"the model has gained or lost {abridged(sorted(changed))}")
-        for name, twin in self._ties.items():
-            if live[name] is not live[twin]:
-                raise _outdated(f"{name} is no longer tied to {twin}, and would not be sent")
+        for name, sent_name in self._ties.items():
+            if live[name] is not live[sent_name]:
+                raise _outdated(f"{name} is no longer tied to {sent_name}, and would not be sent")
         for name, tensor in live.items():
             if _placement_of(tensor) != self._placements[name]:
                 raise _outdated(f"{name} has been sharded in another way")
@@ -211,9 +215,9 @@ def _is_freed(tensor: torch.Tensor) -> bool:
     return tensor.untyped_storage().nbytes() == 0
 
 
-def _hollow(patch: Patch, freed: torch.Tensor) -> torch.Tensor:
+def _view_without_storage(region: Region, freed: torch.Tensor) -> torch.Tensor:
     """A view with a shape and no memory, which is enough for planning. An update refuses it."""
-    view = torch.empty(patch.extent, dtype=freed.dtype, device="cpu")
+    view = torch.empty(region.extent, dtype=freed.dtype, device="cpu")
     view.untyped_storage().resize_(0)
     return view
 
@@ -231,12 +235,12 @@ def _held_part(name: str, tensor: torch.Tensor) -> SymbolicTensor:
 
 
 def _local_shape(held: SymbolicTensor) -> torch.Size:
-    last = held.patches[-1]
+    last = held.regions[-1]
     return torch.Size(at + size for at, size in zip(last.source_offset, last.extent, strict=True))
 
 
 def _ties_of(live: dict[str, torch.Tensor], sent: Sequence[str]) -> dict[str, str]:
-    """The names that are left out because another stands for them, with that other."""
+    """Maps each tied name that is not sent to the name under which its tensor is sent."""
     senders = {id(live[name]): name for name in sent}
     unsent = live.keys() - set(sent)
     return {name: senders[id(live[name])] for name in unsent if id(live[name]) in senders}

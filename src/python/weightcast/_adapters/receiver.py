@@ -61,7 +61,7 @@ class TensorReceiver:
     def __next__(self) -> TensorUpdate:
         if self._closed:
             raise ClosedError("this TensorReceiver is closed")
-        # If Ctrl-C ended the last wait, its thread is still waiting, and serves for this one.
+        # If Ctrl-C interrupted the last call, its thread is still waiting, and is reused.
         if self._update is None or self._update._announced:
             if self._update is not None:
                 self._update._abandon()
@@ -80,7 +80,7 @@ class TensorReceiver:
         if update is not None:
             update._abandon()
             if update._announced:
-                update._thread.join()  # so that the others hear why
+                update._thread.join()  # so that the other ranks receive the cause
         self._broadcaster.close()
         if update is not None:
             update._thread.join()
@@ -106,7 +106,7 @@ class TensorUpdate:
 
     def __init__(self, broadcaster: Broadcaster, device: torch.device) -> None:
         # The thread and the consumer take turns. On a GPU they share the consumer's stream, which
-        # orders their work and keeps the allocator right.
+        # orders their work and keeps the caching allocator from reusing memory too early.
         stream = torch.cuda.current_stream(device) if device.type == "cuda" else None
         self._thread = threading.Thread(
             target=self._receive, args=(broadcaster, stream), name="weightcast", daemon=True
@@ -120,7 +120,7 @@ class TensorUpdate:
 
     @property
     def version(self) -> int:
-        """Known once the loop over the tensors has ended: until then, there is no such version."""
+        """The committed version. It is available only after the loop over the tensors ends."""
         if not isinstance(self._event, Report):
             raise UsageError("this update is not committed; read its tensors to the end first")
         return self._event.version
@@ -133,7 +133,7 @@ class TensorUpdate:
             while isinstance(self._event, tuple):
                 yield self._event
                 if self._abandoned:
-                    raise UsageError("this update was given up when its receiver moved on")
+                    raise UsageError("this update was abandoned when the next one was requested")
                 self._event = None
                 self._go_on.put(True)
                 self._take_event()
@@ -176,4 +176,4 @@ class TensorUpdate:
     def _hand_over(self, name: str, tensor: torch.Tensor) -> None:
         self._events.put((name, tensor))
         if not self._go_on.get():
-            raise UsageError(f"the TensorReceiver's consumer broke off at {name}")
+            raise UsageError(f"the TensorReceiver's consumer stopped reading at {name}")

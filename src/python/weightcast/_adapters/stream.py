@@ -37,7 +37,7 @@ def from_stream(
             the Broadcaster reads the stream once.
         dtype: What floating-point tensors travel as.
         keep_dtype: Tensors that `dtype` does not apply to, named as in `ignore`.
-        get: Is given each pair, and returns the tensor to send in its place.
+        get: Takes each pair, and returns the tensor to send in its place.
         ignore: Tensors that engines may lack. `*` matches any text.
         config: The model's Hugging Face config, as `from_megatron` takes it. Engines that have one
             of their own refuse the trainer if the two describe different models.
@@ -62,7 +62,7 @@ def from_stream(
         return name, tensor.detach()
 
     stream = Stream(
-        open=lambda: _Reading(open(), convert, cast),
+        open=lambda: _ConvertingIterator(open(), convert, cast),
         manifest=None if manifest is None else list(manifest),
         dtype_of=lambda held: cast.dtype_of(held.name, held.dtype),
     )
@@ -71,8 +71,8 @@ def from_stream(
     )
 
 
-class _Reading(Iterator[_Item]):
-    """Unlike a generator, it outlives a failed conversion: other ranks need its collectives."""
+class _ConvertingIterator(Iterator[_Item]):
+    """Unlike a generator, this goes on after an error, as other ranks need its collectives."""
 
     def __init__(
         self, items: Iterable[_Item], convert: Callable[[str, torch.Tensor], _Item], cast: Cast

@@ -1,4 +1,4 @@
-"""What `attach` and `update` refuse in their arguments, before any request."""
+"""Checks the arguments of `attach` and `update` before any request is sent."""
 
 from __future__ import annotations
 

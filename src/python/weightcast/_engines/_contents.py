@@ -1,4 +1,4 @@
-"""What a worker's tensors are known to hold: a whole version, true values, or nothing of use."""
+"""Tracks whether a worker's tensors hold a complete version, valid values or garbage."""
 
 from __future__ import annotations
 
@@ -19,50 +19,50 @@ _SAMPLE_BYTES = 32
 
 @dataclass(frozen=True)
 class Loss:
-    """Why tensors do not hold their true values."""
+    """Why some tensors no longer hold valid values."""
 
     cause: str
     remedy: str = "have the trainer send them, or start the server again from the checkpoint"
-    is_by_design: bool = False  # the server was started so, and runs like that until an update
+    is_by_design: bool = False  # the server was started this way, and may serve until an update
 
 
 DUMMY = Loss(
-    "it was started with dummy weights",
+    "the server was started with dummy weights",
     "have the trainer send them, or start it without --load-format dummy",
     is_by_design=True,
 )
-_TORN = Loss("an update failed part-way")
-_CHANGED = Loss("its weights changed outside any update, as in a sleep that drops them")
+_FAILED_UPDATE = Loss("an update failed part-way")
+_CHANGED = Loss("the server's weights changed outside any update, as in a sleep that drops them")
 
 
 class Contents:
-    """It outlives each attachment. An engine's adapter tells it of `lose` and `reload`.
+    """The state of a worker's weights, across attachments. Adapters call `lose` and `reload`.
 
-    For what no adapter hears of, it also compares a few bytes of every parameter.
+    To catch changes that no adapter reports, it also compares a few bytes of every parameter.
     """
 
     def __init__(self, module: nn.Module) -> None:
         self.kept: Mapping[Place, str] = {}
-        """What the latest trainer's updates leave as it is, with names for messages."""
+        """The tensors that the latest trainer's updates do not write, with names for messages."""
         self._module = module
         self._written: list[Place] = []
         self._sent: list[str] = []  # the checkpoint's names for what is written
-        # The same two, of all trainers' updates since the engine last loaded its checkpoint.
+        # The same two, summed over all trainers since the engine last loaded its checkpoint.
         self._ever_written: set[Place] = set()
         self._ever_sent: set[str] = set()
         self._lost: dict[Place, Loss] = {}
-        self._no_version: str | None = "this trainer has sent it none"
+        self._no_version: str | None = "this trainer has not sent one yet"
         self._windows: dict[Place, torch.Tensor] = {}
         self._sample: torch.Tensor | None = None
 
     def lose(self, loss: Loss, places: Iterable[Place] | None = None) -> None:
-        """These tensors, or else all parameters, are of no use until an update writes them."""
+        """Marks `places`, by default all parameters, as invalid until an update writes them."""
         places = parameters_of(self._module) if places is None else places
         self._lost = dict.fromkeys(places, loss) | self._lost
         self._no_version, self._sample = loss.cause, None
 
     def reload(self, places: Iterable[Place] = ()) -> None:
-        """The engine has loaded weights for somebody else, and its checkpoint's into `places`."""
+        """Records a load that bypassed weightcast. `places` now hold the checkpoint's values."""
         for place in places:
             self._lost.pop(place, None)
             self._ever_written.discard(place)
@@ -77,9 +77,9 @@ class Contents:
         frozen: Names,
         is_asleep: bool,
     ) -> None:
-        """Raises unless a full update of a new trainer would leave every tensor true."""
+        """Raises unless a full update from a new trainer would leave every tensor valid."""
         if not is_asleep:
-            self._look()
+            self._detect_changes()
         self._check_kept(kept)
         # Names tell apart the parts of a fused parameter, which share a place.
         stale = sorted(name for name in self._ever_sent if name in frozen)
@@ -90,23 +90,24 @@ class Contents:
             )
         self.kept, self._written = kept, [place for place in written if place not in kept]
         self._sent = list(sent)
-        self._no_version = "this trainer has sent it none"
+        self._no_version = "this trainer has not sent one yet"
         if not is_asleep:
             self._windows, self._sample = {}, None  # parameters may have moved
-            self._look()
+            self._detect_changes()
 
     def check(self, partial: bool) -> None:
-        """Raises unless the next update would leave every tensor true. The engine is awake."""
-        self._look()
+        """Raises unless the next update would leave every tensor valid. Call it only when awake."""
+        self._detect_changes()
         self._check_kept(self.kept)
         if partial and self._no_version:
             raise EngineError(
-                f"it has no whole version to build on, since {self._no_version}; send a full update"
+                f"the server has no complete version to update, since {self._no_version}; "
+                "send a full update"
             )
 
     def loss(self) -> str | None:
-        """Why the weights must not be served, if they must not. The engine is awake."""
-        self._look()
+        """Why the weights must not be served, or None. Call it only while the engine is awake."""
+        self._detect_changes()
         return next((it.cause for it in self._lost.values() if not it.is_by_design), None)
 
     def commit(self) -> None:
@@ -116,7 +117,7 @@ class Contents:
 
     def tear(self) -> None:
         self._note_writes()
-        self.lose(_TORN, self._written)
+        self.lose(_FAILED_UPDATE, self._written)
 
     def _note_writes(self) -> None:
         self._ever_written.update(self._written)
@@ -130,7 +131,7 @@ class Contents:
                 f"{loss.cause}, and no update would restore {abridged(names)}; {loss.remedy}"
             )
 
-    def _look(self) -> None:
+    def _detect_changes(self) -> None:
         if not self._windows:
             self._windows = _windows_of(self._module)
         before, now = self._sample, self._take_sample()
@@ -146,7 +147,7 @@ class Contents:
         self._sample = now
 
     def _take_sample(self) -> torch.Tensor:
-        """One call, which does not wait for a GPU."""
+        """Copies the sampled bytes in one operation, without synchronising with the GPU."""
         return torch.cat(list(self._windows.values())) if self._windows else torch.empty(0)
 
 
@@ -167,7 +168,7 @@ def bytes_of(tensor: torch.Tensor) -> torch.Tensor | None:
 
 
 def _windows_of(module: nn.Module) -> dict[Place, torch.Tensor]:
-    """Bytes from all over each parameter. The step is odd, to meet every byte of an element."""
+    """Strided byte samples of each parameter. An odd step reaches every byte of an element."""
     views = {(layer, name): getattr(layer, name).data for layer, name in parameters_of(module)}
     is_on_gpu = any(not (view.is_cpu or view.is_meta) for view in views.values())
     return {

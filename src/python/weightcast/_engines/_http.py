@@ -62,7 +62,7 @@ class Server:
         query: Mapping[str, Any] | None = None,
         blocks: bool = False,
     ) -> Any:
-        """A request that `blocks` lasts as long as some work whose deadline the driver keeps."""
+        """With `blocks`, the reply has no timeout here, because the driver keeps the deadline."""
         return self._request("POST", route, body, query, blocks)
 
     def _request(
@@ -80,7 +80,7 @@ class Server:
         import httpx
 
         try:
-            # A connection of its own, since servers close idle ones between updates. Proxy
+            # Each request opens a connection, since servers close idle ones between updates. Proxy
             # variables are meant for the internet, so they are ignored.
             reply = httpx.request(
                 method,

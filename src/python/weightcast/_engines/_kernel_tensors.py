@@ -1,7 +1,7 @@
-"""Tensors that a layer's kernels own, such as derived scales, whose addresses graphs hold.
+"""Keeps kernel-owned tensors, such as derived scales, at the addresses that CUDA graphs captured.
 
 Post-processing builds new kernel objects with new tensors. Their values go into the old tensors,
-which then take their places.
+which then replace the new ones in those objects.
 """
 
 from __future__ import annotations
@@ -22,15 +22,15 @@ _DEPTH = 10
 
 class KernelTensors:
     def __init__(self) -> None:
-        # Never let go, since a graph may still use what a later kernel has no place for.
+        # These are never freed, since a CUDA graph may use one that a later kernel object lacks.
         self._held: dict[nn.Module, dict[_Path, torch.Tensor]] = {}
 
     def find(self, layers: Iterable[nn.Module]) -> None:
         """Searches now, so that an update only follows the paths that were found."""
-        barren: dict[int, object] = {}
+        tensorless: dict[int, object] = {}
         for layer in layers:
             roots = {root: getattr(layer, root, None) for root in _ROOTS}
-            found = dict(_search(roots, (), {id(layer)}, barren))
+            found = dict(_search(roots, (), {id(layer)}, tensorless))
             self._held[layer] = self._held.get(layer, {}) | found
 
     def of(self, layer: nn.Module) -> list[torch.Tensor]:
@@ -50,30 +50,30 @@ def _items(value: object) -> dict[Any, object]:
 
 
 def _search(
-    value: object, path: _Path, above: set[int], barren: dict[int, object]
+    value: object, path: _Path, above: set[int], tensorless: dict[int, object]
 ) -> Iterator[tuple[_Path, torch.Tensor]]:
     if isinstance(value, torch.Tensor):
         if not value.is_meta and value.layout == torch.strided:
             yield path, value.data
         return
     is_layer = isinstance(value, nn.Module) and next(value.parameters(), None) is not None
-    if id(value) in above or id(value) in barren or len(path) > _DEPTH:
+    if id(value) in above or id(value) in tensorless or len(path) > _DEPTH:
         return
     if (is_layer and len(path) > 1) or not (items := _items(value)):
         return
     inside = above | {id(value)}
     found = [
-        it for key, item in items.items() for it in _search(item, (*path, key), inside, barren)
+        it for key, item in items.items() for it in _search(item, (*path, key), inside, tensorless)
     ]
     if not found:
-        barren[id(value)] = value
+        tensorless[id(value)] = value
     yield from found
 
 
 def _put_back(value: Any, path: _Path, old: torch.Tensor) -> object:
-    """Gives what is to stand in the place of `value`."""
+    """Copies the tensor at `path` into `old`, and returns `value` with `old` in its place."""
     if not path:
-        # One of another form is scratch, which kernels allocate and grow as they run.
+        # A tensor of another shape or dtype is scratch, which kernels grow as they run.
         if not isinstance(value, torch.Tensor) or _form(value) != _form(old):
             return value
         if old.is_set_to(value.data):

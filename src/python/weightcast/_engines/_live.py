@@ -16,7 +16,7 @@ from weightcast._engines._kernel_tensors import KernelTensors
 
 
 class LiveModel(ABC):
-    """What differs between engines. Its parameters keep their storage for good."""
+    """The engine-specific side of a worker's model. Parameters never change their storage."""
 
     def __init__(self, module: nn.Module, config: str, device: torch.device, sharers: int) -> None:
         self.module = module
@@ -24,17 +24,17 @@ class LiveModel(ABC):
         self.device = device  # a GPU has its index
         self.sharers = sharers  # the most workers among which it may split one tensor
         # The adapter calls `lose` for dummy weights and for each sleep that drops the weights, and
-        # `reload` when the engine loads weights for somebody else.
+        # `reload` when the engine loads weights other than through weightcast.
         self.contents = Contents(module)
         self.kernel_tensors = KernelTensors()
 
     @abstractmethod
     def local_tensors(self, model: Model) -> Sequence[LocalTensor]:
-        """This worker's share of a known family. A ModelError sends all through `load` instead."""
+        """This worker's shards of a known family. On ModelError, `load` takes whole tensors."""
 
     @abstractmethod
     def load(self, tensors: Iterable[tuple[str, torch.Tensor]]) -> object:
-        """The engine's own loader, which is also rehearsed once on tensors without data."""
+        """Runs the engine's own loader. It is also traced once, on meta tensors."""
 
     def check(self) -> None:  # noqa: B027
         """Raises ModelError if no update of this engine can be trusted."""
@@ -75,7 +75,7 @@ class LiveModel(ABC):
         """The engine's own post-processing of one layer, which may replace its parameters."""
 
     def finish(self) -> None:  # noqa: B027
-        """Remakes what is derived from several layers. It runs last, before the vote."""
+        """Recomputes what is derived from several layers. It runs last, before the vote."""
 
     def is_asleep(self) -> bool:
         """Whether the weights' memory is released."""
@@ -103,7 +103,7 @@ class Slot:
         return tensor.data
 
     def writable(self, device: torch.device) -> torch.Tensor:
-        """Memory for new contents: if possible, that which they will end up in."""
+        """Memory for new values: the live tensor if it has the right format, else a new one."""
         live = self.live()
         if live is not None and live.device.type == device.type:
             return live
@@ -178,10 +178,10 @@ def install(tensors: dict[Slot, torch.Tensor]) -> None:
 def reloading(
     live: LiveModel, units: Sequence[Unit], tensors: dict[Slot, torch.Tensor]
 ) -> Iterator[None]:
-    """Gives the layers `tensors` as their parameters, for the block to fill if they are not full.
+    """Installs `tensors` as the layers' parameters. The `with` block may then fill them.
 
     Then the engine post-processes them, and the results are copied into the tensors that the layers
-    had, whose addresses captured graphs hold. Whatever fails, the layers get those back.
+    had, whose addresses CUDA graphs captured. The layers get those back even after an error.
     """
     layers = [layer for unit in units for layer in unit.layers]
     before = [(dict(it._parameters), dict(it._buffers), dict(vars(it))) for it in layers]

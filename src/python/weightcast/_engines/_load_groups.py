@@ -1,4 +1,4 @@
-"""The two ways in which a worker takes its weights: as its own shards, or whole by its loader."""
+"""Groups a worker's weights for loading, either as its shards or whole through its loader."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ import torch
 from weightcast import EngineError, LocalTensor, Model, ModelError, TensorSpec, _core
 from weightcast._engines._contents import Place
 from weightcast._engines._live import LiveModel, Slot, Unit
-from weightcast._engines._loader_trace import LoaderTrace, Write, is_code, rehearse
+from weightcast._engines._loader_trace import LoaderTrace, Write, is_code, trace_loader
 from weightcast._names import Names
 from weightcast._tensors import CASTABLE, whole_tensor
 from weightcast._text import abridged
@@ -28,14 +28,14 @@ _SEND_CODES = (
 
 @dataclass(eq=False)
 class LoadGroup:
-    """What some units receive, to be loaded and post-processed at one time."""
+    """Units that are loaded and post-processed together, with the tensors that they receive."""
 
     units: list[Unit]
     canonical: list[LocalTensor]
-    slots: list[Slot] | None  # which each canonical tensor is; None if they go through the loader
-    blanks: dict[Slot, float]  # what to fill those with that are not wholly written
-    buffers: list[Place] = field(default_factory=list)  # which the loader writes too
-    # Offered tensors that the engine keeps in one with a canonical tensor, whose index they have.
+    slots: list[Slot] | None  # one for each canonical tensor, or None if the loader places them
+    blanks: dict[Slot, float]  # the fill value of each slot that is not wholly written
+    buffers: list[Place] = field(default_factory=list)  # buffers that the loader also writes
+    # Offered tensors that the engine ties to a canonical tensor, each with that tensor's index.
     ties: list[tuple[int, TensorSpec]] = field(default_factory=list)
 
 
@@ -49,7 +49,7 @@ def by_shards(
         own = known.get(spec.name, spec)
         if own.shape != spec.shape and own.dtype in CASTABLE and spec.dtype in CASTABLE:
             raise EngineError(
-                f"it runs another model, whose {spec.name} is {list(own.shape)}, "
+                f"the server runs another model, whose {spec.name} is {list(own.shape)}, "
                 f"where the trainer's is {list(spec.shape)}"
             )
     kept = {name: spec for name, spec in known.items() if name in frozen}
@@ -57,7 +57,7 @@ def by_shards(
 
     unplaced = {local.spec.name: local for local in live.local_tensors(model)}
     spare = {spec.name: spec for spec in offered if spec.name not in known}
-    intakes = []
+    groups = []
     for unit in units:
         canonical, slots, blanks = [], [], {}
         for slot in unit.slots:
@@ -66,11 +66,13 @@ def by_shards(
                 canonical.append(_fit(found[0], slot))
                 slots.append(slot)
             elif found:
-                raise ModelError(f"it ties {abridged(slot.names)}, which {model.family} does not")
+                raise ModelError(
+                    f"the server ties {abridged(slot.names)}, which {model.family} does not"
+                )
             elif (default := live.default_of(slot.form)) is not None:
                 blanks[slot] = default
             else:
-                raise ModelError(f"it has {slot.names[0]}, which {model.family} lacks")
+                raise ModelError(f"the server has {slot.names[0]}, which {model.family} lacks")
         if slots:
             ties = [
                 (index, spare[name])
@@ -78,10 +80,10 @@ def by_shards(
                 for name in dict.fromkeys(slot.names)
                 if name in spare and spare[name].shape == local.parts[0].tensor.shape
             ]
-            intakes.append(LoadGroup([unit], canonical, slots, blanks, ties=ties))
+            groups.append(LoadGroup([unit], canonical, slots, blanks, ties=ties))
     if unplaced:
-        raise ModelError(f"it lacks {abridged(list(unplaced))}, which {model.family} has")
-    return intakes
+        raise ModelError(f"the server lacks {abridged(list(unplaced))}, which {model.family} has")
+    return groups
 
 
 def _fit(local: LocalTensor, slot: Slot) -> LocalTensor:
@@ -89,7 +91,7 @@ def _fit(local: LocalTensor, slot: Slot) -> LocalTensor:
     casts = spec.dtype in CASTABLE and form.dtype in CASTABLE
     if spec.shape != form.shape or (spec.dtype != form.dtype and not casts):
         raise ModelError(
-            f"its {spec.name} is {list(form.shape)} {form.dtype}, "
+            f"the server's {spec.name} is {list(form.shape)} {form.dtype}, "
             f"not {list(spec.shape)} {spec.dtype}"
         )
     return dataclasses.replace(local, spec=dataclasses.replace(spec, dtype=form.dtype))
@@ -98,64 +100,66 @@ def _fit(local: LocalTensor, slot: Slot) -> LocalTensor:
 def by_loader(
     live: LiveModel, units: Sequence[Unit], offered: Sequence[TensorSpec], frozen: Names
 ) -> list[LoadGroup]:
-    """Wants only what the loader uses, so the plan refuses a tensor that every worker ignores."""
+    """Asks only for tensors that the loader uses, so the plan refuses any that no worker loads."""
     if live.is_asleep():  # a loader may read its buffers, such as the map of experts
-        raise EngineError("it is asleep, and its loader cannot be tried; wake its `weights` first")
-    rehearsal = _rehearse_all(live, units, offered, frozen)
+        raise EngineError(
+            "the server is asleep, and its loader cannot be traced; wake its `weights` first"
+        )
+    trace = _trace_and_check(live, units, offered, frozen)
     for spec in offered:
-        read, end = rehearsal.read(spec.name)
+        read, end = trace.read(spec.name)
         # The last share of a padded tensor is short, but reaches its end.
         if read and max(read * live.sharers, end) < math.prod(spec.shape):
             raise ModelError(
-                f"its loader takes only {read} elements of {spec.name}, "
+                f"the server's loader takes only {read} elements of {spec.name}, "
                 f"{list(spec.shape)}; see that it runs the trainer's model"
             )
 
     position = {spec.name: index for index, spec in enumerate(offered)}
-    ties = _find_ties(live, units, offered, rehearsal)
-    intakes = []
-    for group in _groups(units, rehearsal):
+    ties = _find_ties(live, units, offered, trace)
+    groups = []
+    for group in _connected_units(units, trace):
         slots = [slot for unit in group for slot in unit.slots]
         tied = {spec: ties[slot][0] for slot in slots for spec in ties.get(slot, ())[1:]}
-        names = set().union(*(rehearsal.sources[unit] for unit in group))
+        names = set().union(*(trace.sources[unit] for unit in group))
         specs = [offered[at] for at in sorted(map(position.__getitem__, names))]
         specs = [spec for spec in specs if spec not in tied]
         layers = {layer for unit in group for layer in unit.layers}
-        intakes.append(
+        groups.append(
             LoadGroup(
                 group,
-                [_as_kept(spec, rehearsal.arrivals[spec.name]) for spec in specs],
+                [_as_kept(spec, trace.arrivals[spec.name]) for spec in specs],
                 None,
                 {
                     slot: live.default_of(slot.form) or 0.0
                     for slot in slots
-                    if rehearsal.written(slot) < slot.form.numel()
+                    if trace.written(slot) < slot.form.numel()
                 },
-                [place for place in rehearsal.buffers if place[0] in layers],
+                [place for place in trace.buffers if place[0] in layers],
                 [(specs.index(own), spec) for spec, own in tied.items()],
             )
         )
-    return intakes
+    return groups
 
 
-def _rehearse_all(
+def _trace_and_check(
     live: LiveModel, units: Sequence[Unit], offered: Sequence[TensorSpec], frozen: Names
 ) -> LoaderTrace:
     """Raises ModelError, with the deepest cause that it finds, unless every slot is loaded."""
     try:
-        rehearsal = rehearse(live, units, offered)
+        trace = trace_loader(live, units, offered)
     except ModelError as error:
         is_about_names = isinstance(error.__cause__, KeyError | ValueError | AttributeError)
         if cause := _find_cause(live, units, offered, frozen, is_about_names):
             raise ModelError(cause) from error
         raise
-    _check_casts(offered, rehearsal)
-    if not (unwritten := _unwritten(live, units, rehearsal, frozen)):
-        return rehearsal
-    problem = f"its loader never writes {abridged(unwritten)}"
-    skipped = [spec.name for spec in offered if not rehearsal.arrivals[spec.name]]
+    _check_casts(offered, trace)
+    if not (unwritten := _unwritten(live, units, trace, frozen)):
+        return trace
+    problem = f"the server's loader never writes {abridged(unwritten)}"
+    skipped = [spec.name for spec in offered if not trace.arrivals[spec.name]]
     if cause := _find_cause(live, units, offered, frozen, bool(skipped)):
-        raise ModelError(f"its loader never writes {abridged(unwritten, 1)}: {cause}")
+        raise ModelError(f"the server's loader never writes {abridged(unwritten, 1)}: {cause}")
     if skipped:
         raise ModelError(
             f"{problem}, and skips the trainer's {abridged(skipped)}; see that it runs the "
@@ -171,24 +175,24 @@ def _find_cause(
     units: Sequence[Unit],
     offered: Sequence[TensorSpec],
     frozen: Names,
-    has_strangers: bool,
+    has_unknown: bool,
 ) -> str | None:
-    """Why the offer does not fit. `has_strangers` says that the loader did not know some name."""
+    """Why the offer does not fit. `has_unknown` says that the loader did not know some name."""
     slots = [it for unit in units for it in unit.slots if live.default_of(it.form) is None]
     coded = [it for it in slots if is_code(it.form.dtype) and it.names[0] not in frozen]
     if coded and not any(is_code(spec.dtype) for spec in offered):
         return (
-            f"it keeps {coded[0].names[0]} as quantised codes ({coded[0].form.dtype}), but the "
-            f"trainer sends only floats; {_SEND_CODES}"
+            f"the server keeps {coded[0].names[0]} as quantised codes ({coded[0].form.dtype}), but "
+            f"the trainer sends only floats; {_SEND_CODES}"
         )
     names = [spec.name for spec in offered if spec.name not in frozen]
     with contextlib.suppress(ModelError):
         if not coded:
             wanted = (spec.name for spec in Model.parse(live.config).tensors())
             return _core.explain_names(names, [name for name in wanted if name not in frozen])
-    # The engine's own names differ from the checkpoint's in other ways too, but show a wrapper.
+    # The engine's names are not the checkpoint's, but they can reveal a wrapper's added prefix.
     own = [slot.names[0] for slot in slots]
-    if has_strangers and any(_wraps(name, it) for name in names[:200] for it in own):
+    if has_unknown and any(_wraps(name, it) for name in names[:200] for it in own):
         return _core.explain_names(names, own)
     return None
 
@@ -199,21 +203,21 @@ def _wraps(name: str, inner: str) -> bool:
     return name != inner and all(it in components for it in inner.split("."))
 
 
-def _check_casts(offered: Sequence[TensorSpec], rehearsal: LoaderTrace) -> None:
+def _check_casts(offered: Sequence[TensorSpec], trace: LoaderTrace) -> None:
     for spec in offered:
-        for write in rehearsal.arrivals[spec.name]:
+        for write in trace.arrivals[spec.name]:
             if write.crosses:
                 remedy = _SEND_CODES if is_code(write.dtype) else "send it dequantised"
                 raise ModelError(
-                    f"the trainer's {spec.name} is {spec.dtype}, which it would cast to "
-                    f"{write.dtype} with no regard to the quantised scales; {remedy}"
+                    f"the trainer's {spec.name} is {spec.dtype}, which the server would cast to "
+                    f"{write.dtype} without applying the quantised scales; {remedy}"
                 )
 
 
 def _as_kept(spec: TensorSpec, writes: set[Write]) -> LocalTensor:
     """The tensor in the dtype that the engine keeps, so that the core sees the loader's cast.
 
-    It then sends float32 unrounded, and refuses what float16 cannot hold.
+    The core then sends float32 unrounded, and refuses values that float16 cannot hold.
     """
     whole, kept = whole_tensor(spec), {write.dtype for write in writes}
     if spec.dtype not in CASTABLE or any(write.is_mixed for write in writes):
@@ -230,21 +234,21 @@ def _as_kept(spec: TensorSpec, writes: set[Write]) -> LocalTensor:
 
 
 def _find_ties(
-    live: LiveModel, units: Sequence[Unit], offered: Sequence[TensorSpec], rehearsal: LoaderTrace
+    live: LiveModel, units: Sequence[Unit], offered: Sequence[TensorSpec], trace: LoaderTrace
 ) -> dict[Slot, list[TensorSpec]]:
-    """The offered tensors that each slot which may be tied stands for. The first is loaded."""
-    skipped = [spec for spec in offered if not rehearsal.arrivals[spec.name]]
+    """The offered tensors that share each tied slot. Only the first of them is loaded."""
+    skipped = [spec for spec in offered if not trace.arrivals[spec.name]]
     # Some models have no head at all, and compute their logits with the embedding.
     is_head_tied = json.loads(live.config).get("tie_word_embeddings")
     heads = [spec for spec in skipped if is_head_tied and spec.name.endswith("lm_head.weight")]
     ties = {}
     for slot in (slot for unit in units for slot in unit.slots):
-        rivals = max(rehearsal.writes[slot].values(), key=len, default=set())
-        is_embedding = any(name.endswith(_EMBEDDINGS) for name in rivals)
+        writers = max(trace.writes[slot].values(), key=len, default=set())
+        is_embedding = any(name.endswith(_EMBEDDINGS) for name in writers)
         if not (len(slot.places) > 1 or is_embedding):
             continue
-        loaded = [spec for spec in offered if spec.name in rivals]
-        if not loaded or any(it.is_mixed for name in rivals for it in rehearsal.arrivals[name]):
+        loaded = [spec for spec in offered if spec.name in writers]
+        if not loaded or any(it.is_mixed for name in writers for it in trace.arrivals[name]):
             continue
         # An engine may put a prefix of its own before the checkpoint's names.
         specs = loaded + [
@@ -255,33 +259,33 @@ def _find_ties(
         ]
         if any(spec.shape != specs[0].shape for spec in specs):
             raise ModelError(
-                f"it keeps {abridged([spec.name for spec in specs])} in one tensor, but they "
-                "differ in shape; see that it runs the trainer's model"
+                f"the server keeps {abridged([spec.name for spec in specs])} in one tensor, but "
+                "they differ in shape; see that it runs the trainer's model"
             )
         ties[slot] = specs
     return ties
 
 
 def _unwritten(
-    live: LiveModel, units: Sequence[Unit], rehearsal: LoaderTrace, frozen: Names
+    live: LiveModel, units: Sequence[Unit], trace: LoaderTrace, frozen: Names
 ) -> list[str]:
     unwritten = []
     for unit in units:
         for slot in unit.slots:
-            written, wanted = rehearsal.written(slot), live.elements_to_load(slot.form)
-            is_kept = not rehearsal.sources[unit] and any(name in frozen for name in slot.names)
+            written, wanted = trace.written(slot), live.elements_to_load(slot.form)
+            is_kept = not trace.sources[unit] and any(name in frozen for name in slot.names)
             if written < wanted and not is_kept and live.default_of(slot.form) is None:
-                part = f" (but for {written} of {wanted} elements)" if written else ""
+                part = f" (except {written} of {wanted} elements)" if written else ""
                 unwritten.append(slot.names[0] + part)
     return unwritten
 
 
-def _groups(units: Sequence[Unit], rehearsal: LoaderTrace) -> list[list[Unit]]:
-    """Units that one tensor feeds are loaded together."""
+def _connected_units(units: Sequence[Unit], trace: LoaderTrace) -> list[list[Unit]]:
+    """Groups the units, so that all that read the same offered tensor are loaded together."""
     group_of: dict[Unit, list[Unit]] = {}
     first_fed: dict[str, Unit] = {}
     for unit in units:
-        for name in sorted(rehearsal.sources[unit]):
+        for name in sorted(trace.sources[unit]):
             own = group_of.setdefault(unit, [unit])
             other = group_of[first_fed.setdefault(name, unit)]
             if other is not own:

@@ -45,8 +45,8 @@ class Write:
 
     dtype: torch.dtype  # of that parameter or buffer
     is_plain: bool  # no arithmetic is done on the way
-    is_mixed: bool  # with those of other tensors, as in dequantising
-    crosses: bool  # a mere cast makes codes of floats, floats of codes, or other codes
+    is_mixed: bool  # they are combined with other tensors' values, as in dequantising
+    crosses: bool  # a bare cast converts to, from or between quantised dtypes, without the scales
 
 
 @dataclass
@@ -72,8 +72,10 @@ class LoaderTrace:
         return sum(math.prod(shape) for _, shape, _ in regions), max(ends, default=0)
 
 
-def rehearse(live: LiveModel, units: Sequence[Unit], offered: Sequence[TensorSpec]) -> LoaderTrace:
-    """Changes nothing in the model, and reads no weight."""
+def trace_loader(
+    live: LiveModel, units: Sequence[Unit], offered: Sequence[TensorSpec]
+) -> LoaderTrace:
+    """Runs the loader on meta tensors and records its writes. No weight is read or changed."""
     recorder = _Recorder(live)
     blanks = {slot: torch.empty_like(slot.form.data) for unit in units for slot in unit.slots}
     for unit in units:
@@ -101,18 +103,18 @@ def rehearse(live: LiveModel, units: Sequence[Unit], offered: Sequence[TensorSpe
     except Exception as error:
         reason = textwrap.shorten(f"{type(error).__name__}: {error}", _REASON_LETTERS)
         raise ModelError(
-            f"its loader failed at {last} ({reason}); see that it runs the trainer's model"
+            f"the server's loader failed at {last} ({reason}); see that it runs the trainer's model"
         ) from error
-    return recorder.rehearsal
+    return recorder.trace
 
 
 def is_code(dtype: torch.dtype) -> bool:
-    """Whether its values stand for weights only along with scales."""
+    """Whether the dtype holds quantised codes, which are weights only along with scales."""
     return _kind(dtype) not in (None, torch.float32)
 
 
 def _kind(dtype: torch.dtype) -> torch.dtype | None:
-    """A dtype that stands for all among which a cast keeps the meaning. None goes with any."""
+    """The class of dtypes within which a cast keeps the meaning. None matches every class."""
     if dtype in (torch.bool, torch.int64, torch.float8_e8m0fnu):  # masks, sizes and exponents
         return None
     if not dtype.is_floating_point:
@@ -126,7 +128,7 @@ def _crosses(source: torch.dtype, target: torch.dtype) -> bool:
 
 @contextlib.contextmanager
 def _restoring(model: nn.Module) -> Iterator[None]:
-    """Undoes whatever the block binds in any module."""
+    """Restores every module's attributes, parameters and buffers when the block ends."""
     tables: list[dict[str, Any]] = [
         table for it in model.modules() for table in (vars(it), it._parameters, it._buffers)
     ]
@@ -144,7 +146,7 @@ class _Recorder(TorchDispatchMode):
 
     def __init__(self, live: LiveModel) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
-        self.rehearsal = LoaderTrace()
+        self.trace = LoaderTrace()
         self._live = live
         # These are keyed on storage, which views share.
         self._targets: dict[torch.UntypedStorage, tuple[Unit, Slot | Place]] = {}
@@ -201,25 +203,25 @@ class _Recorder(TorchDispatchMode):
     def _note_write(self, view: torch.Tensor, origins: set[str], copied: object) -> None:
         unit, target = self._targets[view.untyped_storage()]
         origins, self._scalars = origins | self._scalars, set()
-        self.rehearsal.sources[unit] |= origins
+        self.trace.sources[unit] |= origins
         if isinstance(target, Slot):
-            self.rehearsal.writes[target].setdefault(_region(view), set()).update(origins)
+            self.trace.writes[target].setdefault(_region(view), set()).update(origins)
         elif origins:
-            self.rehearsal.buffers.add(target)
+            self.trace.buffers.add(target)
 
         is_plain = crosses = False
         if isinstance(copied, torch.Tensor):
             copied.expand(view.shape)  # raises as the copy would
             storage = copied.untyped_storage()
             if name := self._offered.get(storage):
-                self.rehearsal.reads[name].add(_region(copied))
+                self.trace.reads[name].add(_region(copied))
             is_plain = storage in self._origins and storage not in self._computed
             crosses = is_plain and (storage in self._crossed or _crosses(copied.dtype, view.dtype))
         if isinstance(target, Slot) and self._live.default_of(target.form) is not None:
             crosses = False  # a zero point, say, which the engine keeps as a float
         write = Write(view.dtype, is_plain, len(origins) > 1 and not is_plain, crosses)
         for name in origins:
-            self.rehearsal.arrivals[name].add(write)
+            self.trace.arrivals[name].add(write)
 
 
 def _writes_first(func: Any) -> bool:

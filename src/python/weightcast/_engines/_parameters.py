@@ -32,37 +32,37 @@ class Parameters:
         self._live = live
         self._frozen = Names("frozen", frozen)
         self._layouts: list[_Reload] = []
-        self._bound: list[tuple[str, Place, torch.Tensor]] = []  # what the core was given
+        self._bound: list[tuple[str, Place, torch.Tensor]] = []  # the memory that updates write
 
     def make(self, offered: Sequence[TensorSpec]) -> list[Parameter]:
         self._live.check()
         units = find_units(self._live)
         try:
-            intakes = by_shards(self._live, units, offered, self._frozen)
+            groups = by_shards(self._live, units, offered, self._frozen)
             _log.info("weightcast: this worker takes its own shards")
         except (ModelError, CheckpointError) as reason:
             _log.warning("weightcast: this worker takes whole tensors by its loader: %s", reason)
-            intakes = by_loader(self._live, units, offered, self._frozen)
-        self._account_for(units, intakes)
-        return [parameter for intake in intakes for parameter in self._parameters_of(intake)]
+            groups = by_loader(self._live, units, offered, self._frozen)
+        self._account_for(units, groups)
+        return [parameter for group in groups for parameter in self._parameters_of(group)]
 
     def check_bound(self) -> None:
         for name, (layer, attribute), tensor in self._bound:
             now = layer._parameters.get(attribute)
             if now is None or not is_same_memory(now.data, tensor):
-                raise EngineError(f"its {name} has moved to other memory; attach again")
+                raise EngineError(f"the server's {name} has moved to other memory; attach again")
 
     def finish(self) -> None:
         for layout in self._layouts:
-            layout.load_parked()
+            layout.load_deferred()
         self._live.finish()
 
-    def _account_for(self, units: Sequence[Unit], intakes: Sequence[LoadGroup]) -> None:
+    def _account_for(self, units: Sequence[Unit], groups: Sequence[LoadGroup]) -> None:
         """Tells the engine's Contents which tensors updates write, and which they leave."""
         live = self._live
-        sent = {slot for intake in intakes for slot in self._sent_slots(intake)}
+        sent = {slot for group in groups for slot in self._sent_slots(group)}
         buffers = {
-            place for intake in intakes if not self._frozen_in(intake) for place in intake.buffers
+            place for group in groups if not self._frozen_in(group) for place in group.buffers
         }
         paths = {layer: path for path, layer in live.module.named_modules()}
         kept: list[Place] = []
@@ -78,7 +78,7 @@ class Parameters:
                 written += own
             kept += [(it, n) for it in unit.layers for n in it._buffers if (it, n) not in buffers]
         names = {(it, name): live.name_of(f"{paths[it]}.{name}".lstrip(".")) for it, name in kept}
-        parts = (part for intake in intakes for local in intake.canonical for part in local.parts)
+        parts = (part for group in groups for local in group.canonical for part in local.parts)
         sources = {part.tensor.name for part in parts if part.tensor.name not in self._frozen}
         live.contents.attach(
             names | live.unsent(), written, sources, self._frozen, live.is_asleep()
@@ -87,61 +87,61 @@ class Parameters:
         live.kernel_tensors.find(filter(live.is_processed, paths))
         self._bound = [
             (slot.names[0], (layer, name), tensor.data)
-            for intake in intakes
-            for unit in intake.units
+            for group in groups
+            for unit in group.units
             for slot in unit.slots
             for layer, name in slot.places
             if (tensor := layer._parameters.get(name)) is not None and bytes_of(tensor) is not None
         ]
 
-    def _frozen_in(self, intake: LoadGroup) -> list[int]:
+    def _frozen_in(self, group: LoadGroup) -> list[int]:
         """The indices of the canonical tensors that have a frozen part."""
         return [
             index
-            for index, local in enumerate(intake.canonical)
+            for index, local in enumerate(group.canonical)
             if any(part.tensor.name in self._frozen for part in local.parts)
         ]
 
-    def _sent_slots(self, intake: LoadGroup) -> list[Slot]:
-        frozen = self._frozen_in(intake)
+    def _sent_slots(self, group: LoadGroup) -> list[Slot]:
+        frozen = self._frozen_in(group)
         if not frozen:
-            return [slot for unit in intake.units for slot in unit.slots]
-        return [slot for index, slot in enumerate(intake.slots or ()) if index not in frozen]
+            return [slot for unit in group.units for slot in unit.slots]
+        return [slot for index, slot in enumerate(group.slots or ()) if index not in frozen]
 
-    def _parameters_of(self, intake: LoadGroup) -> list[Parameter]:
+    def _parameters_of(self, group: LoadGroup) -> list[Parameter]:
         """Each tie adds a Parameter over the same memory, whose tensors the core compares."""
-        live, canonical = self._live, intake.canonical
-        twins = [(index, self._tied(canonical[index], spec)) for index, spec in intake.ties]
-        layers = [layer for unit in intake.units for layer in unit.layers]
-        if intake.slots and not any(map(live.is_processed, layers)):
-            tensors = [tensor for slot in intake.slots if (tensor := slot.live()) is not None]
-            if len(tensors) == len(intake.slots):
+        live, canonical = self._live, group.canonical
+        tied = [(index, self._tied(canonical[index], spec)) for index, spec in group.ties]
+        layers = [layer for unit in group.units for layer in unit.layers]
+        if group.slots and not any(map(live.is_processed, layers)):
+            tensors = [tensor for slot in group.slots if (tensor := slot.live()) is not None]
+            if len(tensors) == len(group.slots):
                 return [
                     Parameter(local.spec.name, [local], [tensors[index]])
-                    for index, local in (*enumerate(canonical), *twins)
+                    for index, local in (*enumerate(canonical), *tied)
                 ]
 
-        held = [it for unit in intake.units for it in unit.runtime()]
-        parks = any(map(live.is_processed_together, layers))
-        # `check()` records its digest right after `post_process`, too early for a parked layer.
-        runtime = [] if parks else [view for it in held if (view := bytes_of(it)) is not None]
-        if twins and not runtime:  # shared memory is how the core knows a tie
+        held = [it for unit in group.units for it in unit.runtime()]
+        is_deferred = any(map(live.is_processed_together, layers))
+        # `check()` records its digest right after `post_process`, too early for a deferred layer.
+        runtime = [] if is_deferred else [view for it in held if (view := bytes_of(it)) is not None]
+        if tied and not runtime:  # the core detects a tie by the shared memory
             with torch.inference_mode(False):
                 runtime = [torch.zeros(1, dtype=torch.uint8, device=live.device)]
-        layout = _Reload(live, intake, runtime, parks)
+        layout = _Reload(live, group, runtime, is_deferred)
         self._layouts.append(layout)
-        return [Parameter(intake.units[0].name, canonical, runtime, layout)] + [
+        return [Parameter(group.units[0].name, canonical, runtime, layout)] + [
             Parameter(it.spec.name, [*canonical[:at], it, *canonical[at + 1 :]], runtime, layout)
-            for at, it in twins
+            for at, it in tied
         ]
 
     def _tied(self, local: LocalTensor, spec: TensorSpec) -> LocalTensor:
-        """The same share of another tensor."""
+        """Describes the same shard of `spec`, which the engine ties to `local`."""
         own = local.parts[0].tensor.name
         if (own in self._frozen) != (spec.name in self._frozen):
             raise ModelError(
-                f"it keeps {own} and {spec.name} in one tensor, and only one of them is `frozen`; "
-                "send both, or freeze both if neither is trained"
+                f"the server keeps {own} and {spec.name} in one tensor, and only one of them is "
+                "`frozen`; send both, or freeze both if neither is trained"
             )
         return dataclasses.replace(
             local,
@@ -151,17 +151,17 @@ class Parameters:
 
 
 class _Reload(Layout):
-    """It cannot be inverted, so an update writes all of its layers or none."""
+    """Runs the engine's loading code. It has no inverse, so an update writes all layers or none."""
 
     def __init__(
-        self, live: LiveModel, intake: LoadGroup, runtime: Sequence[torch.Tensor], parks: bool
+        self, live: LiveModel, group: LoadGroup, runtime: Sequence[torch.Tensor], is_deferred: bool
     ) -> None:
-        self._live, self._load_groups, self._parks = live, intake, parks
-        name = intake.units[0].name
+        self._live, self._group, self._is_deferred = live, group, is_deferred
+        name = group.units[0].name
         self._specs = [TensorSpec(name, tensor.dtype, tensor.shape) for tensor in runtime]
-        # Workers finish their layers in no set order, which collectives need. So such a layer's
-        # tensors wait on the host until all have come.
-        self._parked: list[torch.Tensor] | None = None
+        # Collectives need all workers to process layers in one order, but layers arrive in any. So
+        # a layer that may run one is deferred: its tensors wait on the host until all have arrived.
+        self._pending: list[torch.Tensor] | None = None
 
     def stageable(self) -> bool:
         return False
@@ -171,32 +171,32 @@ class _Reload(Layout):
 
     def restore(self, parameter: Parameter, overwrite: Overwrite) -> list[torch.Tensor]:
         device = self._live.device
-        if self._load_groups.slots and not self._intake.ties:  # whose twins are open at one time
-            return [slot.writable(device) for slot in self._load_groups.slots]
+        if self._group.slots and not self._group.ties:  # tied tensors each need their own memory
+            return [slot.writable(device) for slot in self._group.slots]
         with torch.inference_mode(False):
-            specs = (local.spec for local in self._load_groups.canonical)
+            specs = (local.spec for local in self._group.canonical)
             return [torch.empty(spec.shape, dtype=spec.dtype, device=device) for spec in specs]
 
     def post_process(self, parameter: Parameter, canonical: Sequence[torch.Tensor]) -> None:
-        if self._parks:
+        if self._is_deferred:
             with torch.inference_mode(False):
-                self._parked = [tensor.cpu() for tensor in canonical]
+                self._pending = [tensor.cpu() for tensor in canonical]
         else:
             self._load(canonical)
 
-    def load_parked(self) -> None:
-        parked, self._parked = self._parked, None
-        if parked is not None:
-            self._load([tensor.to(self._live.device) for tensor in parked])
+    def load_deferred(self) -> None:
+        pending, self._pending = self._pending, None
+        if pending is not None:
+            self._load([tensor.to(self._live.device) for tensor in pending])
 
     def _load(self, canonical: Sequence[torch.Tensor]) -> None:
-        live, intake = self._live, self._load_groups
-        tensors = dict(zip(intake.slots, canonical, strict=True)) if intake.slots else {}
-        for slot in (slot for unit in intake.units for slot in unit.slots if slot not in tensors):
+        live, group = self._live, self._group
+        tensors = dict(zip(group.slots, canonical, strict=True)) if group.slots else {}
+        for slot in (slot for unit in group.units for slot in unit.slots if slot not in tensors):
             tensors[slot] = slot.writable(live.device)
-            if slot in intake.blanks:
-                tensors[slot].fill_(intake.blanks[slot])
-        with reloading(live, intake.units, tensors):
-            if not intake.slots:
-                names = (local.spec.name for local in intake.canonical)
+            if slot in group.blanks:
+                tensors[slot].fill_(group.blanks[slot])
+        with reloading(live, group.units, tensors):
+            if not group.slots:
+                names = (local.spec.name for local in group.canonical)
                 live.load(zip(names, canonical, strict=True))

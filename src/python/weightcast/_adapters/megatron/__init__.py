@@ -56,7 +56,7 @@ def from_megatron(
         config: The Hugging Face config: its folder, a dict, or a transformers config. The
             model must compute as it says, and engines compare it with their own.
         family: As for `Model.open`.
-        get: Is given each tensor's name and the live tensor, and returns what to send in its place.
+        get: Takes each tensor's name and the live tensor, and returns what to send in its place.
             It is called when a Broadcaster is made, and at each update and check. Names are the
             bare model's, after `model0.` or the like where there are several chunks.
         skip: By those names, tensors that are not sent. `*` matches any text.

@@ -10,7 +10,7 @@ from weightcast import ModelError
 class _Rule(NamedTuple):
     effect: str
     fields: dict[str, object]
-    """Each with the one value that is supported, which an absent or None field counts as."""
+    """Maps each field to its only supported value. An absent or None field is accepted."""
 
 
 _ALWAYS = (

@@ -28,7 +28,7 @@ _ACTIVATIONS = {
     "relu": "relu",
     "squared_relu": "relu2",
 }
-# No config has a field for these, and no built-in family computes so.
+# No Hugging Face config has a field for these options, and no built-in family uses them.
 _OFF_IN_BUILT_IN_FAMILIES = (
     "apply_residual_connection_post_layernorm",
     "qk_l2_norm",
@@ -93,13 +93,13 @@ def _names_in(pair: _Pair) -> list[str]:
 
 
 def _stated(fields: Fields, field: str, option: str, built: Any) -> Iterator[_Pair]:
-    """Nothing is compared with a field whose default is unknown."""
+    """Yields a comparison only if the config has the field, since its default is unknown."""
     if fields.get(field) is not None:
         yield _Pair(field, fields[field], option, built)
 
 
 def _shape_pairs(model: Any, fields: Fields) -> Iterator[_Pair]:
-    """These may differ although every tensor has the shape that the config gives it."""
+    """Settings that can differ although every tensor has the shape that the config gives it."""
     settings = model.config
     yield from _stated(
         fields, "num_attention_heads", "num_attention_heads", settings.num_attention_heads
@@ -224,13 +224,13 @@ def _position_pairs(model: Any, fields: Fields, family: str | None) -> Iterator[
 
 
 def _frequencies(model: Any, embedding: Any) -> torch.Tensor:
-    """Megatron keeps them, and not all of the arguments that it made them from."""
+    """The rotary frequencies. Megatron keeps these, but not all the arguments behind them."""
     table: torch.Tensor = embedding.inv_freq
     if _is_mapped(table):
         return table.cpu().double()
     if getattr(model, "rotary_scaling", True):
         raise UsageError(
-            "the model's rotary table is offloaded, and only that tells how it is scaled; make "
+            "the model's rotary table is offloaded, and its scaling cannot be checked; make "
             "this call before you offload the model"
         )
     return _unscaled(model.rotary_base, len(table))

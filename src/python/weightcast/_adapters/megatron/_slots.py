@@ -16,7 +16,7 @@ from weightcast._adapters.module import Getter
 from weightcast._names import Names
 from weightcast._text import abridged
 
-# Other specs' names, and the tables'. A name that the tables have as it is comes first.
+# Maps other layer specs' names to the tables' names. An exact match is tried first.
 _ALIASES = {
     "input_layernorm.weight": "self_attention.linear_qkv.layer_norm_weight",
     "pre_mlp_layernorm.weight": "mlp.linear_fc1.layer_norm_weight",
@@ -43,7 +43,7 @@ class Slot:
     expected: LocalTensor
 
     def memory(self, get: Getter | None = None) -> torch.Tensor:
-        """What the model has there now, or what `get` makes of that."""
+        """The model's current tensor at `path`, or what `get` returns for it."""
         tensor = operator.attrgetter(self.path)(self.model)
         if get is not None and not isinstance(tensor := get(self.name, tensor), torch.Tensor):
             raise UsageError(f"`get` returned {type(tensor).__name__} for {self.name}")
@@ -56,7 +56,7 @@ class Slot:
         return data
 
     def local(self, dtype: torch.dtype) -> LocalTensor:
-        """Its parts keep the checkpoint's dtype, so any other declares a cast."""
+        """Describes the tensor as `dtype`. A dtype other than the checkpoint's declares a cast."""
         spec = TensorSpec(self.name, dtype, self.expected.spec.shape)
         return LocalTensor(spec, self.expected.parts, padding=self.expected.padding)
 
@@ -71,16 +71,16 @@ def _memory_of(tensor: torch.Tensor) -> torch.Tensor:
 
 def find_slots(models: Sequence[Any], tables: Tables, skip: Names) -> list[Slot]:
     """A slot for each tensor that `skip` does not name, or one ModelError with every fault."""
-    survey = _Survey(tables, skip)
+    matcher = _SlotMatcher(tables, skip)
     for prefix, model in _prefixed(models):
         _check_agreement(model, tables)
-        survey.add(model, prefix)
-    survey.refuse_faults()
-    return survey.slots
+        matcher.add(model, prefix)
+    matcher.refuse_faults()
+    return matcher.slots
 
 
 def names_in(models: Sequence[Any], skip: Names) -> set[str]:
-    """Those that `find_slots` would give its slots now."""
+    """The names that `find_slots` would give its slots now."""
     names = (prefix + path for prefix, model in _prefixed(models) for path, _ in _state(model))
     return {name for name in names if name not in skip}
 
@@ -89,7 +89,7 @@ def _prefixed(models: Sequence[Any]) -> list[tuple[str, Any]]:
     return [(f"model{index}." if len(models) > 1 else "", it) for index, it in enumerate(models)]
 
 
-class _Survey:
+class _SlotMatcher:
     def __init__(self, tables: Tables, skip: Names) -> None:
         self.slots: list[Slot] = []
         self._tables = tables
@@ -153,7 +153,7 @@ class _Survey:
             )
 
     def _advice(self) -> str:
-        """`skip` is advised only for tensors that are beside a model which otherwise fits."""
+        """Advises `skip` only if extra tensors are the model's sole fault."""
         fitting = [slot.name for slot in self.slots]
         if cause := _core.explain_names(fitting + self._unknown, fitting + self._missing):
             return f"The cause is that {cause}"

@@ -62,7 +62,7 @@ def _coordinate(group: Any) -> tuple[int, int]:
 def _open(
     config: ConfigSource, text: str, family: str | Family | None
 ) -> tuple[Model, Mapping[str, Any]]:
-    # The live model is compared with the tables, so its config need not prove the likeness.
+    # Passing a Family skips the check of the config's type. The live model is checked instead.
     family = next((known for known in built_in_families() if known.name == family), family)
     if isinstance(config, str | os.PathLike):
         checkpoint = Model.open(config, family)

@@ -53,8 +53,8 @@ def finish_gathers(chunks: Sequence[torch.nn.Module]) -> None:
     """Completes what overlap_param_gather leaves to the next forward pass.
 
     After a step of the distributed optimizer, a rank has new values for only its own slice of each
-    bucket. Buckets that are already whole are left alone: their memory and their process group may
-    be gone by now.
+    bucket. Buckets that are already gathered are skipped, because their memory and their process
+    group may have been released.
     """
     for wrapper in (wrapper for chunk in chunks for wrapper in _nesting(chunk)):
         if not hasattr(wrapper, "bucket_groups") or not wrapper.ddp_config.overlap_param_gather:

@@ -1,4 +1,4 @@
-"""Whole tensors for SGLang's own loader, grouped so that it finds each one's partners."""
+"""Batches whole tensors for SGLang's loader, keeping together those that it fuses."""
 
 from __future__ import annotations
 
@@ -21,7 +21,7 @@ _PARTNERS = [
 
 
 class OnHost(Layout):
-    """Takes whole tensors into host memory, and lets them go."""
+    """Receives whole tensors into host memory, and discards them."""
 
     def stageable(self) -> bool:
         return False
@@ -68,7 +68,7 @@ class Buckets(OnHost):
 class Tied(OnHost):
     """For tensors that a server keeps as one, and loads only under `name`.
 
-    Their Parameters all have `memory`, by which the core knows to compare the trainer's tensors.
+    Their Parameters share `memory`, so the core checks that the trainer's tensors are equal.
     """
 
     def __init__(self, buckets: Buckets, name: str) -> None:
@@ -84,9 +84,9 @@ class Tied(OnHost):
 
 
 def groups_of(offered: Sequence[TensorSpec]) -> list[list[TensorSpec]]:
-    """A module's tensors (a weight and its scale, say) with its partner's.
+    """Groups a module's tensors, such as a weight and its scale, with those it is fused with.
 
-    Each group is one Parameter. So they arrive together, and a partial update that would part them
+    Each group is one Parameter, so its tensors arrive together. A partial update that splits one
     is refused when it is planned.
     """
     groups: dict[str, list[TensorSpec]] = {}

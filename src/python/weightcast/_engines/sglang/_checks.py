@@ -1,4 +1,4 @@
-"""The servers that are refused for how they were started."""
+"""Refuses SGLang servers whose flags would make an update wrong or impossible."""
 
 from __future__ import annotations
 
@@ -23,19 +23,21 @@ _OUTER_CACHES = (
     "radix_cache_backend",
 )
 
-# With each, the server computes with copies of its weights that its loader does not write.
-_OUT_OF_REACH = ("kt_weight_path", "offload_group_size", "weight_cache_mode")
+# These flags make the server compute with copies of its weights that its loader does not write.
+_WEIGHT_COPY_FLAGS = ("kt_weight_path", "offload_group_size", "weight_cache_mode")
 
 
 def check_topology(server: Routes, host: str) -> None:
     arguments = server.arguments
     if arguments.get("pp_size", 1) > 1:
-        raise EngineError("its pipeline stages would all claim the same ranks; use --pp-size 1")
-    if arguments.get("dp_size", 1) > 1 and not arguments.get("enable_dp_attention"):
-        raise EngineError("SGLang updates no --dp-size replicas; start a server for each")
-    if server.url and _is_loopback(address_towards(host, 1)) and not _is_here(server.url):
         raise EngineError(
-            f"it is on another host, and cannot reach the store at {host}; "
+            "the server's pipeline stages would all claim the same ranks; use --pp-size 1"
+        )
+    if arguments.get("dp_size", 1) > 1 and not arguments.get("enable_dp_attention"):
+        raise EngineError("SGLang cannot update --dp-size replicas; start a server for each")
+    if server.url and _is_loopback(address_towards(host, 1)) and not _is_local(server.url):
+        raise EngineError(
+            f"the server is on another host, and cannot reach the store at {host}; "
             "give attach() an `address` of this one"
         )
 
@@ -44,8 +46,8 @@ def check_caches(server: Routes) -> None:
     for argument in _OUTER_CACHES:
         if server.arguments.get(argument):
             raise EngineError(
-                f"its --{argument.replace('_', '-')} may keep cache entries of the old weights; "
-                "start it without"
+                f"the server's --{argument.replace('_', '-')} may keep cache entries of the old "
+                "weights; start the server without that flag"
             )
 
 
@@ -68,26 +70,26 @@ def check_cumem(server: Routes) -> None:
 
 
 def check_storage(server: Routes) -> None:
-    for argument in _OUT_OF_REACH:
+    for argument in _WEIGHT_COPY_FLAGS:
         if server.arguments.get(argument) not in (None, False, -1, "", "off"):
             raise EngineError(
-                f"its --{argument.replace('_', '-')} keeps weights where no update reaches them; "
-                "start it without"
+                f"the server's --{argument.replace('_', '-')} keeps weights where no update "
+                "reaches them; start the server without that flag"
             )
 
 
 def check_base(server: Routes) -> None:
-    """For a partial update."""
+    """Refuses a partial update unless the server still holds the last version."""
     if not server.holds_last_version:
-        raise EngineError("it has no whole version to build on; send a full update")
+        raise EngineError("the server has no complete version to update; send a full update")
 
 
 def _is_loopback(address: str) -> bool:
     return address.startswith("127.") or address == "::1"
 
 
-def _is_here(url: str) -> bool:
-    """A socket can be bound only to this host's own addresses."""
+def _is_local(url: str) -> bool:
+    """Whether the URL names this host. A socket can be bound only to a local address."""
     host = urlsplit(url).hostname
     for family, kind, _, _, place in socket.getaddrinfo(host, 0, type=socket.SOCK_DGRAM):
         try:

@@ -1,4 +1,4 @@
-"""Image and audio encoders whose change a server would not follow."""
+"""Refuses changes to an image or audio encoder that the server could not apply."""
 
 from __future__ import annotations
 

@@ -25,7 +25,7 @@ def share_of_experts(layer: Any, whole: Sequence[LocalTensor]) -> LocalTensor:
     experts = [matrices[at : at + halves] for at in range(0, len(matrices), halves)]
     count, width = layer.num_local_experts, layer.intermediate_size_per_partition
     if count * layer.moe_ep_size != len(experts) or len({it.shape for it in matrices}) > 1:
-        raise ModelError(f"its {whole[0].spec.name} is not an even share of the experts")
+        raise ModelError(f"the server's {whole[0].spec.name} is not an even share of the experts")
     hidden, length = matrices[0].shape if is_down else matrices[0].shape[::-1]
 
     # With padded loading, the last ranks get all of the padding.

@@ -27,7 +27,7 @@ HEAD = re.compile(r"(^|\.)lm_head\.weight$")
 _UNUSED = re.compile(
     r"(^|\.)mtp[._]|\.(inv_freq|(cos|sin)_cached|position_ids|(attn|attention)\.(masked_)?bias)$"
 )
-# Calibration finds these, and nobody trains them.
+# These scales come from calibration, and are never trained.
 _CACHE_SCALE = re.compile(r"\.(k|v|kv|q|prob|output)_(scale|zero_point)$")
 _INPUT_SCALE = re.compile(r"[._](input|activation)_(global_)?(scale(_ub)?|zero_point)$")
 _ONE_EXPERT = re.compile(r"(.*\.experts)\.\d+\.(gate|up|down)_proj\.weight(_scale_inv)?")
@@ -58,13 +58,13 @@ def check_fit(served: Served, offered: Sequence[TensorSpec], frozen: Names) -> N
 
 
 def check_checkpoint_form(served: Served, offered: Sequence[TensorSpec]) -> None:
-    """For an update that leaves some tensors as they are."""
+    """Refuses to leave tensors unsent if the server may have repacked its weights."""
     if reason := _runtime_layout(served, offered):
         raise EngineError(f"{reason}, and SGLang post-processes all weights or none; send them all")
 
 
 def key_of(served: Served, name: str) -> str:
-    """A name without what SGLang's loaders take in several spellings."""
+    """The name without the prefixes that SGLang's loaders treat as optional."""
     if "text_config" in served.config or "vision_config" in served.config:
         return re.sub(r"^(model\.|language_model\.){1,2}", "", name)
     if any(it in served.names for it in _BASE_EMBEDDINGS):
@@ -75,10 +75,10 @@ def key_of(served: Served, name: str) -> str:
 def _fit_family(
     served: Served, model: Model, offered: Sequence[TensorSpec], frozen: Names
 ) -> list[str]:
-    """Gives the names of the tensors that the server is left to keep."""
+    """Checks the offer against a known family, and returns the names that will not be sent."""
     known = model.tensors()
     kept = [spec for spec in known if spec.name in frozen]
-    # No family lists the cache's scales, so the checkpoint vouches for those.
+    # No family lists the KV cache's scales, so those that the checkpoint has are accepted.
     offered = [
         it for it in offered if not (_CACHE_SCALE.search(it.name) and it.name in served.names)
     ]
@@ -93,13 +93,13 @@ def _fit_family(
 
 
 def _fit_checkpoint(served: Served, offered: Sequence[TensorSpec], frozen: Names) -> list[str]:
-    """The same for a model of no known family, whose checkpoint is all that lists its tensors."""
+    """Like `_fit_family`, but checks against the checkpoint, for a model of no known family."""
     server, names = served.server, [spec.name for spec in offered]
-    if server.has_dummy_weights:  # That scrambles buffers too, which no checkpoint holds.
+    if server.has_dummy_weights:  # The dummy loader also randomises buffers.
         raise EngineError(
-            "it was started with --load-format dummy, and the gateway cannot tell what would stay "
-            f"random in a model of type {served.config.get('model_type')}; start it from its "
-            f"checkpoint, or with --custom-weight-loader {LOADER}"
+            "the server was started with --load-format dummy, and the gateway cannot tell what "
+            f"would stay random in a model of type {served.config.get('model_type')}; start it "
+            f"from its checkpoint, or with --custom-weight-loader {LOADER}"
         )
     if not served.names:
         raise EngineError(
@@ -129,8 +129,8 @@ def _fit_checkpoint(served: Served, offered: Sequence[TensorSpec], frozen: Names
         if unknown:
             raise _another_model(served, f"its checkpoint lacks {abridged(unknown)}")
         raise EngineError(
-            f"its checkpoint has {abridged(lacking)}, which the trainer does not send; send them, "
-            "or name those that are not trained in `frozen`"
+            f"the server's checkpoint has {abridged(lacking)}, which the trainer does not send; "
+            "send them, or name those that are not trained in `frozen`"
         )
     for spec in offered:
         stored = served.stored.get(spec.name, spec)
@@ -142,7 +142,7 @@ def _fit_checkpoint(served: Served, offered: Sequence[TensorSpec], frozen: Names
 
 
 def _by_key(served: Served, names: Sequence[str]) -> dict[str, str]:
-    """The names that the server computes with."""
+    """The names that the server computes with, indexed by `key_of`."""
     layers = served.field("num_hidden_layers")
     found = {}
     for name in names:
@@ -168,16 +168,17 @@ def _match_experts(
             continue
         if not served.stored:
             raise EngineError(
-                f"only one of it and the trainer stacks {stack}, and an index cannot show that "
-                "every expert is sent; give as `config` a folder with its safetensors"
+                f"the server and the trainer differ in whether they stack {stack}, and an index "
+                "cannot show that every expert is sent; give as `config` a folder with its "
+                "safetensors"
             )
         given = sum(math.prod(sent[ours.pop(key)].shape) for key in our_keys)
         held = sum(math.prod(served.stored[theirs.pop(key)].shape) for key in their_keys)
         if given != held:
             raise _another_model(
                 served,
-                f"its {stack} has {held} elements, where the trainer sends {given}; send the "
-                "experts of every rank",
+                f"the server's {stack} has {held} elements, where the trainer sends {given}; send "
+                "the experts of every rank",
             )
 
 
@@ -192,7 +193,7 @@ def _stacks(keys: Iterable[str]) -> dict[str, list[str]]:
 
 
 def _unsent_cache_scales(served: Served, offered: Sequence[TensorSpec]) -> list[str]:
-    """The calibrated ones. Where a checkpoint has none, post-processing sets them to 1."""
+    """The checkpoint's KV cache scales that are not sent. Absent scales default to 1."""
     if not served.quantises_cache:
         return []
     sent = {key_of(served, spec.name) for spec in offered}
@@ -202,8 +203,8 @@ def _unsent_cache_scales(served: Served, offered: Sequence[TensorSpec]) -> list[
 def _check_kept(server: Routes, names: Sequence[str]) -> None:
     if server.has_dummy_weights:
         raise EngineError(
-            f"it was started with --load-format dummy, so {abridged(names)} would stay random; "
-            "send every tensor, or start it from its checkpoint"
+            f"the server was started with --load-format dummy, so {abridged(names)} would stay "
+            "random; send every tensor, or start it from its checkpoint"
         )
     if server.may_lose_weights:
         raise EngineError(
@@ -216,11 +217,13 @@ def _check_quantised_alike(served: Served, offered: Sequence[TensorSpec]) -> Non
     sent = first_codes(offered)
     if served.is_quantised and not sent:
         raise EngineError(
-            "its weights are quantised, but the trainer's are not; send them as its checkpoint "
-            "stores them, with their scales"
+            "the server's weights are quantised, but the trainer's are not; send them as its "
+            "checkpoint stores them, with their scales"
         )
     if sent and not served.is_quantised:
-        raise EngineError(f"its weights are not quantised, but {sent.name} comes as {sent.dtype}")
+        raise EngineError(
+            f"the server's weights are not quantised, but {sent.name} comes as {sent.dtype}"
+        )
     names = {spec.name for spec in offered}
     for spec in offered:
         scales = names & {f"{spec.name}_scale", f"{spec.name}_scale_inv"}
@@ -237,8 +240,9 @@ def _check_codes(offered: Sequence[TensorSpec], kept: Mapping[str, TensorSpec]) 
         casts = dtype in CASTABLE and spec.dtype in CASTABLE
         if dtype != spec.dtype and not casts and len(spec.shape) > 1:
             raise EngineError(
-                f"its checkpoint has {spec.name} as {dtype}, but it comes as {spec.dtype}, and "
-                "quantised codes cannot be cast; send it as the checkpoint stores it"
+                f"the server's checkpoint has {spec.name} as {dtype}, but it comes as "
+                f"{spec.dtype}, and quantised codes cannot be cast; send it as the checkpoint "
+                "stores it"
             )
 
 
@@ -246,11 +250,11 @@ def _runtime_layout(served: Served, offered: Sequence[TensorSpec]) -> str | None
     """Why the server may keep weights in another form than the checkpoint's, if it may."""
     arguments = served.server.arguments
     if served.is_quantised or first_codes(offered):
-        return "its weights are quantised"
+        return "the server's weights are quantised"
     if arguments.get("moe_runner_backend", "auto") not in ("auto", "triton"):
-        return f"its experts run on {arguments['moe_runner_backend']}"
+        return f"the server's experts run on {arguments['moe_runner_backend']}"
     if arguments.get("attention_backend") in ("aiter", "intel_amx"):
-        return f"it runs on {arguments['attention_backend']}"
+        return f"the server runs on {arguments['attention_backend']}"
     return None
 
 
@@ -260,4 +264,4 @@ def first_codes(offered: Sequence[TensorSpec]) -> TensorSpec | None:
 
 
 def _another_model(served: Served, cause: object) -> EngineError:
-    return EngineError(f"it runs {served.path}, which is not the trainer's model: {cause}")
+    return EngineError(f"the server runs {served.path}, which is not the trainer's model: {cause}")

@@ -1,6 +1,6 @@
 """The process group in which an unmodified server receives, with the gateway as its rank 0.
 
-Each server has one of its own. In a shared group, a server that refused a bucket would leave the
+Each server has its own group. In a shared one, a server that refused a bucket would leave the
 others inside a broadcast, from which no request can recall them.
 """
 
@@ -30,7 +30,7 @@ _NCCL_ADVICE = (
     "The trainer and SGLang need the same NCCL version, GPUs of their own, and the same "
     "NCCL_CUMEM_ENABLE, which SGLang sets to 0 unless its own environment has it"
 )
-_GRACE_SECONDS = 2.0  # for a server's reason, once our own end has failed
+_GRACE_SECONDS = 2.0  # how long to wait for the server's error after the gateway's side fails
 
 _torch_groups = threading.Lock()
 
@@ -92,20 +92,20 @@ class Group:
 
     def close(self) -> None:
         if self._backend is not None:
-            self._dissolve(*self._let_go())
+            self._destroy(*self._detach())
 
-    def _let_go(self) -> tuple[str, Any]:
+    def _detach(self) -> tuple[str, Any]:
         backend, self._backend, self._store = self._backend, None, None
         return self._key, backend
 
-    def _dissolve(self, key: str, backend: Any) -> None:
-        """A broadcast that the server never joined ends too: Gloo's, when its sockets close."""
+    def _destroy(self, key: str, backend: Any) -> None:
+        """Destroys the group on both sides, which also ends a broadcast that is still waiting."""
         if backend is not None and self._device.type == "cuda":
             dist.distributed_c10d._abort_process_group(backend)
         self.routes.order("/destroy_weights_update_group", group_name=key)
 
     def _alongside(self, own_half: Callable[[], Result], route: str, **body: Any) -> Result:
-        """Both halves block, and either may fail and leave the other waiting."""
+        """Runs `own_half` during a request. Both block, and if one fails the other may hang."""
         theirs = spawn(lambda: self.routes.order(route, **body))
         ours = spawn(own_half)
         halves: list[Future[Any]] = [theirs, ours]
@@ -115,7 +115,7 @@ class Group:
         if theirs.done() and ours.done() and not cause:
             return ours.result()
 
-        spawn(partial(self._dissolve, *self._let_go()))  # the server may never answer
+        spawn(partial(self._destroy, *self._detach()))  # the server may never answer
         reason = str(cause) if cause else f"{route} took more than {self._timeout:g} s"
         if self._device.type == "cuda" and ("NCCL" in reason or not _failure(theirs)):
             reason = f"{reason}\n{_NCCL_ADVICE}"
@@ -126,7 +126,7 @@ class Group:
         timeout = timedelta(seconds=self._timeout)
         if self._device.type == "cuda":
             return torch_group("nccl", store, self._key, size, timeout)
-        # As torch would make it, but listening on the address that the user chose.
+        # This builds the group as torch would, but listens on the address that the user chose.
         gloo: Any = dist.ProcessGroupGloo
         options = gloo._Options()
         options._timeout = timeout

@@ -48,10 +48,10 @@ class _SGLangModel(LiveModel):
     def check(self) -> None:
         # SGLang keeps no record of a quantised layer's load-time form.
         if any(getattr(layer, "quant_config", None) for layer in self.module.modules()):
-            raise ModelError(f"its weights are quantised; {USE_GATEWAY}")
+            raise ModelError(f"the server's weights are quantised; {USE_GATEWAY}")
 
     def local_tensors(self, model: Model) -> list[LocalTensor]:
-        """Dense layers are cut as in vLLM. Each layer of experts says how it is."""
+        """Dense layers are sharded as in vLLM. Each MoE layer describes its own sharding."""
         whole = {local.spec.name: local for local in model.rollout_tensors(RolloutSizes(), 0)}
         share = model.rollout_tensors(RolloutSizes(tp=self.sharers), self._rank)
         layers = dict(self.module.named_modules())

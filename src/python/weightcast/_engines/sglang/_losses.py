@@ -15,23 +15,23 @@ _RELEASE = Loss(
 
 
 def calling_updater() -> Any:
-    """The scheduler's part that releases memory. A loader is not given it, but is called by it."""
+    """Finds the scheduler's object that releases memory, which is the loader's caller."""
     return find_caller("offload_tags", "SGLang's scheduler")
 
 
 def watch(updater: Any, live: LiveModel, *, is_dummy: bool, may_lose: bool) -> None:
-    """It runs at the first order, which may come after any number of releases."""
+    """Installs the hooks at the first request. The weights may have been released before it."""
     contents = live.contents
     if is_dummy:
         contents.lose(DUMMY)
         # The dummy loader fills all floats in the state dict, and so persistent buffers too.
-        scrambled = (
+        randomised = (
             (layer, name)
             for layer in live.module.modules()
             for name, buffer in layer.named_buffers(recurse=False)
             if buffer.is_floating_point() and name not in layer._non_persistent_buffers_set
         )
-        contents.lose(DUMMY, scrambled)
+        contents.lose(DUMMY, randomised)
     if may_lose:
         contents.lose(_RELEASE)  # SGLang itself saves the buffers
         saver = updater.memory_saver_adapter

@@ -1,4 +1,4 @@
-"""One SGLang server's routes, in whichever dialect it speaks."""
+"""One SGLang server's HTTP routes, across the releases' different APIs."""
 
 from __future__ import annotations
 
@@ -12,19 +12,19 @@ from weightcast import EngineError
 from weightcast._engines._engine import Pause
 from weightcast._engines._http import Call, RefusalError, Server
 
-# A server's weight version from its pause until its update is whole. SGLang does not say whether
+# A server's weight version from its pause until its update is complete. SGLang does not say whether
 # it is paused, so this is how a later trainer knows not to resume it.
 INCOMPLETE = "incomplete"
 
 LOADER = "weightcast.sglang.receive"
 
 _FLUSH_RETRY_SECONDS = 0.05
-# What differs from one start of a server to the next, even with the same flags.
-_MARKS_OF_A_START = ("random_seed", "startup_time")
+# Fields that reveal a restart, because they change even if the flags do not.
+_RESTART_FIELDS = ("random_seed", "startup_time")
 
 
 class Dialect(enum.Enum):
-    """How a server is told to restore and to post-process, by a route that only it has."""
+    """The API for restoring and post-processing weights, identified by a route unique to it."""
 
     session = "/end_weight_update"  # first, since slime's patch keeps its route beside these
     slime = "/post_process_weights"
@@ -41,12 +41,12 @@ class Routes:
         self.arguments: Mapping[str, Any] = {}
         self.model_info: Mapping[str, Any] = {}
         self.dialect = Dialect.bare
-        self.era = 0  # rises when it is seen to have restarted, or to have another's weights
+        self.era = 0  # rises when the server has restarted, or something else has updated it
         self._marks: list[object] | None = None
-        self._is_held = False  # paused from here, and not resumed
-        self._label: str | None = None  # its weight version, as last read or set
-        self._own_label: str | None = None  # of the last update from here
-        self._former_label: str | None = None  # before the update in hand
+        self._is_held = False  # this client has paused the server, and not resumed it
+        self._label: str | None = None  # the server's weight version, as last read or set
+        self._own_label: str | None = None  # the version that this client last committed
+        self._former_label: str | None = None  # the version before the update in progress
 
     def start_over(self, timeout: float) -> None:
         self._open.timeout = self._admin.timeout = timeout
@@ -57,7 +57,7 @@ class Routes:
         self.model_info = self._read("/model_info", "model_path")
         self.arguments = self._read("/server_info", "tp_size")
         label = self.model_info.get("weight_version")
-        marks = [self.model_info["model_path"], *map(self.arguments.get, _MARKS_OF_A_START)]
+        marks = [self.model_info["model_path"], *map(self.arguments.get, _RESTART_FIELDS)]
         if (marks, label) != (self._marks, self._label):
             self.dialect = next(it for it in Dialect if not it.value or self._has(it.value))
             self.era += 1
@@ -79,7 +79,7 @@ class Routes:
 
     @property
     def may_lose_weights(self) -> bool:
-        """Whether releasing its weights loses them. It does not say whether that has happened."""
+        """Whether a memory release would lose the weights. SGLang does not report past releases."""
         arguments = self.arguments
         return bool(
             arguments.get("enable_memory_saver") and not arguments.get("enable_weights_cpu_backup")
@@ -91,16 +91,16 @@ class Routes:
 
     @property
     def holds_last_version(self) -> bool:
-        """False after a restart, say, or after somebody else's update."""
+        """Whether the server still has this client's last version. A restart makes it false."""
         return self._own_label is not None and self._label == self._own_label
 
-    def pause(self, mode: Pause, patience: float) -> None:
-        """Kept requests are retracted: `in_place` would keep their stale cache, and all others'."""
+    def pause(self, mode: Pause, timeout: float) -> None:
+        """Uses `retract` to keep requests, because `in_place` would keep stale KV cache entries."""
         if mode == "wait":  # SGLang has no such mode, but it flushes only when idle
-            self.flush(patience)
+            self.flush(timeout)
         self._admin.post("/pause_generation", {"mode": "abort" if mode == "abort" else "retract"})
         self._is_held = True
-        self.flush()  # a server that cannot flush should fail now, while its weights are whole
+        self.flush()  # a server that cannot flush should fail before any weight is overwritten
         self._former_label = self._label
         self._set_label(INCOMPLETE)
 
@@ -116,9 +116,9 @@ class Routes:
         if self._former_label is not None:
             self._set_label(self._former_label)
 
-    def flush(self, patience: float | None = None) -> None:
-        # Half of the step's time, so that the server's reason is heard before the deadline.
-        deadline = time.monotonic() + (patience or self._admin.timeout) / 2
+    def flush(self, timeout: float | None = None) -> None:
+        # Retries stop at half the timeout, so that the server's error is reported, not a timeout.
+        deadline = time.monotonic() + (timeout or self._admin.timeout) / 2
         while True:
             try:
                 self._admin.post("/flush_cache")
@@ -163,7 +163,7 @@ class Routes:
         except EngineError as error:
             if "already open" not in str(error):
                 raise
-            # An update failed in it. Ending it is the only way on, and may well report that.
+            # A failed update left its session open. It must be ended, which may report that error.
             with contextlib.suppress(EngineError):
                 self.order("/end_weight_update")
             self.order("/begin_weight_update", blocks=selector == "draft", selector=selector)
@@ -178,7 +178,7 @@ class Routes:
         return reply
 
     def _has(self, route: str) -> bool:
-        """A server refuses the GET. A callable runs the route, which is harmless with no body."""
+        """Probes for a route. A server rejects the GET, and a callable runs it with no effect."""
         try:
             reply = self._open.get(route)
         except NotImplementedError:

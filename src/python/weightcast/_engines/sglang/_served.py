@@ -13,7 +13,7 @@ from weightcast._engines.sglang._routes import Routes
 
 _QUANTISING_FLAGS = ("quantization", "modelopt_quant", "torchao_config")
 _INDEXES = ("model.safetensors.index.json", "pytorch_model.bin.index.json")
-_TELLING_FLAGS = (
+_CHECKED_FLAGS = (
     *("attention_backend", "device", "dp_size", "dtype", "enable_memory_saver", "language_only"),
     *("enable_weights_cpu_backup", "load_format", "moe_runner_backend", "pp_size"),
     *("kv_cache_dtype", "rl_on_policy_target"),
@@ -28,13 +28,13 @@ class Served:
         self._overrides = json.loads(server.arguments.get("json_model_override_args") or "{}")
         self.config = self._read_config()
         self.checkpoint = self._open_checkpoint()
-        # By name. It is empty if the folder holds only a config.
+        # The checkpoint's tensors by name. This is empty if the folder holds only a config.
         self.stored: dict[str, TensorSpec] = {
             spec.name: spec for spec in (self.checkpoint.tensors() if self.checkpoint else ())
         }
         self.names = list(self.stored) or self._read_index()  # of the checkpoint's tensors
-        # What the checks and the plan rest on, which a restart must not change.
-        flags = [server.arguments.get(flag) for flag in (*_QUANTISING_FLAGS, *_TELLING_FLAGS)]
+        # The checks and the plan depend on these, so a restart must not change them.
+        flags = [server.arguments.get(flag) for flag in (*_QUANTISING_FLAGS, *_CHECKED_FLAGS)]
         self.traits = self.config, self.stored, self.names, server.dialect, flags
 
     def field(self, name: str) -> Any:
@@ -93,7 +93,9 @@ class Served:
                 "`config`"
             ) from error
         if str(self.folder) != self.path and theirs and not _is_same_type(ours, theirs):
-            raise EngineError(f"it runs a model of type {theirs}, but {path} is of type {ours}")
+            raise EngineError(
+                f"the server runs a model of type {theirs}, but {path} is of type {ours}"
+            )
         for name, value in self._overrides.items():
             is_section = name in ("text_config", "vision_config", "audio_config", "llm_config")
             config[name] = (config.get(name) or {}) | value if is_section else value

@@ -1,7 +1,7 @@
 """What the gateway asks the trainer for, and in which dtypes.
 
-It cannot see the dtypes of a server's parameters. So it takes in float32 whatever a model is
-likely to keep so, all of which is small, and leaves any rounding to SGLang's loader.
+The gateway cannot see a server's dtypes. So it asks for float32 for the small tensors that models
+often keep in float32, and leaves any rounding to SGLang's loader.
 """
 
 from __future__ import annotations
@@ -46,7 +46,7 @@ def parameters_for(
         canonical = [_cast(spec, dtypes.of(spec, has_codes)) for spec in group]
         parameters.append(Parameter(name, canonical, [], encoder if name in encoder else buckets))
     if any(served.is_float16 for served in models):
-        parameters += list(_float16_twins(parameters))
+        parameters += list(_float16_copies(parameters))
     return parameters
 
 
@@ -67,12 +67,12 @@ class _Dtypes:
         return torch.float16 if self._is_float16 else spec.dtype
 
 
-def _float16_twins(parameters: Sequence[Parameter]) -> Iterator[Parameter]:
-    """Copies that go nowhere, of what a server will cast. The core refuses their overflow."""
+def _float16_copies(parameters: Sequence[Parameter]) -> Iterator[Parameter]:
+    """Unused float16 copies of what a server will cast, so that the core checks for overflow."""
     for local in (local for parameter in parameters for local in parameter.canonical):
         if local.spec.dtype in (torch.float32, torch.bfloat16) and "_scale" not in local.spec.name:
-            twin = _cast(local.parts[0].tensor, torch.float16)
-            yield Parameter(f"{local.spec.name} in float16", [twin], [], OnHost())
+            copy = _cast(local.parts[0].tensor, torch.float16)
+            yield Parameter(f"{local.spec.name} in float16", [copy], [], OnHost())
 
 
 def _cast(spec: TensorSpec, dtype: torch.dtype) -> LocalTensor:
@@ -105,5 +105,5 @@ def _tied(models: Sequence[Served], offered: Sequence[TensorSpec]) -> list[Tenso
         if is_embedding and spec.shape == head.shape:
             return [spec, head]
     raise EngineError(
-        f"it ties {head.name} to its embedding, and loads only that; send the embedding too"
+        f"the server ties {head.name} to its embedding, and loads only that; send the embedding too"
     )

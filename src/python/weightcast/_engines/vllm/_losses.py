@@ -26,7 +26,8 @@ _DRAFT = "draft."  # vLLM's prefix for the draft model's parameters
 _CACHE_SCALES = ("_q_scale", "_k_scale", "_v_scale", "_prob_scale")
 
 _DUMMY_DRAFT = Loss(
-    "its draft model was started with dummy weights", "start it without --load-format dummy"
+    "the server's draft model was started with dummy weights",
+    "start it without --load-format dummy",
 )
 _SLEEP = Loss(
     "a level-2 sleep has dropped its weights",
@@ -35,7 +36,7 @@ _SLEEP = Loss(
 
 
 def calling_worker() -> Any:
-    """vLLM does not hand a weight-transfer engine the worker that makes it."""
+    """Finds the calling worker, which vLLM does not pass to its weight-transfer engine."""
     return find_caller("weight_transfer_engine", "vLLM's worker")
 
 
@@ -55,13 +56,13 @@ def unsent_parameters(worker: Any, model: nn.Module) -> dict[Place, str]:
 
 
 def watch(worker: Any, live: LiveModel) -> None:
-    """It runs when the model has been loaded, and before any graph is captured."""
+    """Installs the hooks. It runs after the model is loaded, and before CUDA graph capture."""
     config, contents = worker.vllm_config, live.contents
     if config.load_config.load_format == "dummy":
         contents.lose(DUMMY)
         for layer in live.module.modules():
             restored = _restore_constants(layer, live.module, config)
-            contents.lose(DUMMY, ((layer, it) for it in _scrambled(layer) if it not in restored))
+            contents.lose(DUMMY, ((layer, it) for it in _randomised(layer) if it not in restored))
     # The other kinds of draft model are loaded like the target, whatever `draft_load_config` says.
     has_own_loader = config.speculative_config and config.speculative_config.use_eagle()
     draft_loading = get_draft_load_config(config) if has_own_loader else config.load_config
@@ -78,7 +79,7 @@ def watch(worker: Any, live: LiveModel) -> None:
         if level == 1 or not (settings.enable_sleep_mode or settings.enable_cumem_allocator):
             yield
             return
-        # vLLM keeps on the host what these patterns name. They grow by what no update would send.
+        # vLLM offloads the parameters that these patterns name. Add those that no update sends.
         patterns = settings.sleep_preserve_parameter_names
         names = {id(it): name for name, it in worker._get_sleep_parameters(live.module).items()}
         saved = []
@@ -103,11 +104,11 @@ def watch(worker: Any, live: LiveModel) -> None:
         yield
         if "weights" in tags:
             buffers = ((layer, it) for layer in live.module.modules() for it in layer._buffers)
-            contents.lose(Loss("its weights were discarded"), [*everything(), *buffers])
+            contents.lose(Loss("the server's weights were discarded"), [*everything(), *buffers])
 
     @contextlib.contextmanager
     def reset_weights() -> Iterator[None]:
-        contents.lose(Loss("its weights were reset"))
+        contents.lose(Loss("the server's weights were reset"))
         yield
 
     @contextlib.contextmanager
@@ -146,7 +147,7 @@ def _has_unsaved_tensors(live: LiveModel, layer: nn.Module) -> bool:
     return any(not it.is_cpu and it.untyped_storage() not in saved for it in owned)
 
 
-def _scrambled(layer: nn.Module) -> list[str]:
+def _randomised(layer: nn.Module) -> list[str]:
     """What the dummy loader has left wrong in a layer, besides its live parameters."""
     parameters, buffers = get_layerwise_info(layer).restore_metadata
     names = [
@@ -166,7 +167,7 @@ def _scrambled(layer: nn.Module) -> list[str]:
 
 
 def _restore_constants(layer: Any, model: nn.Module, config: Any) -> Iterable[str]:
-    """Gives their values back to buffers that no checkpoint holds, and returns their names."""
+    """Recomputes the buffers that no checkpoint holds, and returns their names."""
     if all(name in layer._buffers for name in _CACHE_SCALES):
         set_default_quant_scales(layer)
         return _CACHE_SCALES

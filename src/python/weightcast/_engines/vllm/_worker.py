@@ -82,7 +82,7 @@ class WeightcastEngine(WeightTransferEngine):  # type: ignore[misc]
         self._receiver.carry_out(update_info.order)
 
     def finish_weight_update(self) -> None:
-        """All post-processing came before the vote."""
+        """Only ends the session, because post-processing has already run before the vote."""
         self._live.is_in_session = False
 
     def shutdown(self) -> None:
@@ -105,11 +105,13 @@ class _VLLMModel(LiveModel):
         offload = self._offload
         if offload.offload_backend != "uva" and offload.prefetch.offload_group_size > 0:
             raise ModelError(
-                "its offloaded layers share buffers, which it refills from copies that no update "
-                "reaches; start it without --offload-group-size"
+                "the server's offloaded layers share buffers, which it refills from copies that "
+                "no update reaches; start it without --offload-group-size"
             )
         if self._parallel.enable_eplb:
-            raise ModelError("it moves experts between workers; start it without --enable-eplb")
+            raise ModelError(
+                "the server moves experts between workers; start it without --enable-eplb"
+            )
         if hasattr(self.module, "process_weights_after_loading"):
             raise ModelError(
                 f"{type(self.module).__name__} post-processes the model as a whole, "
@@ -148,7 +150,9 @@ class _VLLMModel(LiveModel):
         # Experts are split over the data-parallel ranks too.
         moe = layers[0].moe_config.moe_parallel_config
         if moe.use_ep and self._parallel.expert_placement_strategy != "linear":
-            raise ModelError(f"its experts are placed {self._parallel.expert_placement_strategy}")
+            raise ModelError(
+                f"the server's experts are placed {self._parallel.expert_placement_strategy}"
+            )
         width, index = (moe.ep_size, moe.ep_rank) if moe.use_ep else (moe.tp_size, moe.tp_rank)
         dense = share(group.world_size, group.rank_in_group, moe.use_ep)
         experts = {local.spec.name: local for local in share(width, index, moe.use_ep)}
@@ -188,7 +192,7 @@ class _VLLMModel(LiveModel):
         return isinstance(getattr(layer, "quant_method", None), QuantizeMethodBase)
 
     def is_processed_together(self, layer: nn.Module) -> bool:
-        """Online quantisers, the ones that start on the meta device, agree on their scales."""
+        """Online quantisers, which start on the meta device, all-reduce their scales."""
         method = getattr(layer, "quant_method", None)
         return self.sharers > 1 and getattr(method, "uses_meta_device", False)
 
@@ -221,7 +225,7 @@ class _VLLMModel(LiveModel):
 
 
 def _config_of(model_config: Any, module: nn.Module) -> str:
-    """What vLLM runs, with `--hf-overrides`."""
+    """The text of the config that vLLM runs, with `--hf-overrides` applied."""
     config = json.loads(model_config.hf_config.to_json_string(False))
     # vLLM unties a head that the checkpoint stores, and ties it again if it equals the embedding.
     parameters = [id(getattr(*place)) for place in parameters_of(module) if place[1] == "weight"]
