@@ -148,8 +148,8 @@ def test_bad_flags_are_named(models, flags, cause):
         ({"num_experts": 512}, "--rollout tp=64", "limit of 6000000 shards"),
         (
             {"num_hidden_layers": 1, "moe_intermediate_size": 8, "vocab_size": 8192}
-            | dict.fromkeys(["num_experts", "num_attention_heads", "num_key_value_heads"], 8192),
-            "--trainer dp=512,ep=512 --rollout tp=8192,ep=8192",
+            | dict.fromkeys(["num_experts", "num_attention_heads"], 8192),
+            "--trainer dp=1024,ep=1024 --rollout tp=8192,ep=8192",
             "limit of 16000000 pieces",
         ),
         ({"num_hidden_layers": 1}, "--rollout replicas=30000", "limit of 500000000; raise"),
