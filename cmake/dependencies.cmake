@@ -20,10 +20,18 @@ find_package(Threads REQUIRED)
 find_package(CLI11 QUIET)
 find_package(nlohmann_json 3.11 QUIET)
 find_package(spdlog QUIET)
-# xxHash ships no CMake package. Its header holds the whole implementation.
+# These ship no CMake package everywhere. Asio and xxHash are whole in their headers.
+find_path(ASIO_INCLUDE_DIR asio.hpp)
 find_path(XXHASH_INCLUDE_DIR xxhash.h)
+find_path(SODIUM_INCLUDE_DIR sodium.h)
+find_library(SODIUM_LIBRARY sodium)
+find_path(ZSTD_INCLUDE_DIR zstd.h)
+find_library(ZSTD_LIBRARY zstd)
 
 set(missing)
+if(NOT ASIO_INCLUDE_DIR)
+  list(APPEND missing Asio)
+endif()
 if(NOT CLI11_FOUND)
   list(APPEND missing CLI11)
 endif()
@@ -36,18 +44,30 @@ endif()
 if(NOT XXHASH_INCLUDE_DIR)
   list(APPEND missing xxHash)
 endif()
+if(NOT SODIUM_INCLUDE_DIR OR NOT SODIUM_LIBRARY)
+  list(APPEND missing libsodium)
+endif()
+if(NOT ZSTD_INCLUDE_DIR OR NOT ZSTD_LIBRARY)
+  list(APPEND missing zstd)
+endif()
 if(missing)
   list(JOIN missing ", " missing)
   message(FATAL_ERROR
     "weightcast needs these C++ libraries, which were not found: ${missing}. Run one of these, or "
     "add the folder that has them to CMAKE_PREFIX_PATH:\n"
-    "  apt-get install libcli11-dev nlohmann-json3-dev libspdlog-dev libxxhash-dev\n"
-    "  dnf install cli11-devel json-devel spdlog-devel xxhash-devel\n"
-    "  conda install -c conda-forge cli11 nlohmann_json spdlog xxhash\n")
+    "  apt-get install libasio-dev libcli11-dev nlohmann-json3-dev libsodium-dev libspdlog-dev "
+    "libxxhash-dev libzstd-dev\n"
+    "  dnf install asio-devel cli11-devel json-devel libsodium-devel spdlog-devel xxhash-devel "
+    "libzstd-devel\n"
+    "  conda install -c conda-forge asio cli11 libsodium nlohmann_json spdlog xxhash zstd\n")
 endif()
 
-add_library(xxhash::xxhash INTERFACE IMPORTED)
-target_include_directories(xxhash::xxhash INTERFACE ${XXHASH_INCLUDE_DIR})
+foreach(name asio sodium xxhash zstd)
+  string(TOUPPER ${name} prefix)
+  add_library(${name}::${name} INTERFACE IMPORTED)
+  target_include_directories(${name}::${name} INTERFACE ${${prefix}_INCLUDE_DIR})
+  target_link_libraries(${name}::${name} INTERFACE ${${prefix}_LIBRARY})
+endforeach()
 target_compile_definitions(xxhash::xxhash INTERFACE XXH_INLINE_ALL)
 
 include(${CMAKE_CURRENT_LIST_DIR}/torch_targets.cmake)

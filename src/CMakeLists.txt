@@ -1,5 +1,6 @@
 # Each room depends only on those before it.
-foreach(room base plan model commit kernels kernels/host device control transport world layout binding sender receiver runtime checkpoint cli)
+foreach(room base plan model kernels kernels/host device control transport membership commit layout
+    binding sender receiver runtime checkpoint cli)
   add_subdirectory(${room})
 endforeach()
 

@@ -27,6 +27,7 @@
 #include "weightcast/gate.hpp"
 #include "weightcast/layout.hpp"
 #include "weightcast/options.hpp"
+#include "weightcast/server.hpp"
 #include "weightcast/shard.hpp"
 #include "weightcast/world.hpp"
 
@@ -70,6 +71,8 @@ struct Trainer {
   std::vector<std::string> non_finite = {};
   /// The text of the model's `config.json`, if it has one, for `Rollout::check_config`.
   std::string config = {};
+  /// The engines that act only on request. Only the first trainer rank's list counts.
+  std::vector<Server> servers = {};
 };
 
 /// What an engine gives up while it sleeps, under the tags `weights` and `kv_cache`.
@@ -135,7 +138,7 @@ struct PhaseTimes {
 struct Report {
   Version version = 0;
   double seconds = 0;        ///< from the announcement until the last rank had resumed
-  double pause_seconds = 0;  ///< the longest that this update kept any gate shut
+  double pause_seconds = 0;  ///< the longest that this update kept any gate closed
   PhaseTimes phases = {};
   /// The rank that spent longest on its own work, as against waiting for others, and how long.
   int slowest_rank = 0;
@@ -184,9 +187,6 @@ class PendingUpdate {
   std::unique_ptr<State> state_;
 };
 
-/// Numbers the trainer's calls of `update()`, `check()` and `together()`, from 1.
-using Ticket = std::uint64_t;
-
 /// Told of each update that `serve()` takes, on its thread. Without `on_error`, errors are logged.
 struct Observer {
   std::function<void(const Report&)> on_update = {};
@@ -215,6 +215,12 @@ class Broadcaster {
   /// Sends only the tensors that `only` names, as in `Trainer::ignore`. The rest keep their bytes.
   Report update(Version version, std::vector<std::string> only);
 
+  /// Like `update()`, but `Trainer::servers` stay paused until `resume_servers()`.
+  Report update_paused(Version version,
+                       std::optional<std::vector<std::string>> only = std::nullopt);
+  /// Every trainer rank calls this. It throws EngineError unless all servers hold a whole version.
+  void resume_servers();
+
   /// Runs `source_ready` and `get_shards`, and leaves the rest of `update()` to a new thread. No
   /// other update or check may begin until it is done. A Stream cannot be sent this way.
   [[nodiscard]] PendingUpdate update_async(Version version);
@@ -229,9 +235,6 @@ class Broadcaster {
   /// Every trainer rank calls this, and no other rank takes part. Each runs its own `work`, which
   /// has no deadline. If that throws on any of them, a HookError is thrown on all.
   void together(const std::function<void()>& work);
-  /// For the library's own driver of servers, which must pause them before they can receive. Among
-  /// the trainer's ranks alone, it runs the hooks and the guards of the update that comes next.
-  void validate(Version version, std::optional<std::vector<std::string>> only);
   /// That of this trainer rank's latest call, which may be under way.
   [[nodiscard]] Ticket ticket() const;
 
@@ -248,21 +251,21 @@ class Broadcaster {
   /// runs out of memory or threads, it ends with a ClosedError to `on_error`.
   [[nodiscard]] std::jthread serve(Observer observer = {});
 
-  /// Leaves the job for good. On a rollout rank it shuts the gate, and the next update goes on
+  /// Leaves the job for good. On a rollout rank it closes the gate, and the next update goes on
   /// without that whole engine. On the trainer's ranks it ends the job. During an update or a
   /// service it throws UsageError.
   void leave();
 
-  /// Waits for the steps and any update in hand, then releases this rank's weights and cache.
+  /// Waits for the steps and any update in progress, then releases this rank's weights and cache.
   /// Level 1 keeps the weights' contents. Level 2 keeps only buffers and frozen parameters, so a
   /// full update must follow. Until then, and while a tag sleeps, the gate throws AsleepError.
   void sleep(int level);
   /// Regains `weights`, `kv_cache`, or with no tags both. An update needs only the weights awake.
   void wake_up(const std::vector<std::string>& tags = {});
 
-  /// Waits for any update in hand, then frees this rank's buffers, communicator and staged copy.
-  /// The plan stays, and the next update makes them again. NCCL frees its memory only together with
-  /// the other ranks of the node, so call it on all of them at once.
+  /// Waits for any update in progress, then frees this rank's buffers, communicator and staged
+  /// copy. The plan stays, and the next update makes them again. NCCL frees its memory only
+  /// together with the other ranks of the node, so call it on all of them at once.
   void release();
 
   [[nodiscard]] Gate gate() const;

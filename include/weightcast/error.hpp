@@ -12,7 +12,7 @@ class Error : public std::runtime_error {
   using std::runtime_error::runtime_error;
 };
 
-/// An argument or a call is wrong. Mend the program or the command line.
+/// An argument or a call is wrong. Fix the program or the command line.
 class UsageError : public Error {
  public:
   using Error::Error;

@@ -12,13 +12,16 @@ namespace weightcast {
 /// Names one set of weights, usually by the trainer's step. Versions need not increase.
 using Version = std::int64_t;
 
+/// Numbers the trainer's calls, such as `update()`, `check()` and `together()`, from 1.
+using Ticket = std::uint64_t;
+
 using Seconds = std::chrono::duration<double>;
 
 enum class Schedule : std::uint8_t {
   /// A bucket passes along the ranks that want it, and enters each node once.
   relay,
   /// A bucket goes to every rank: in NCCL's collective, for fabrics with weak point-to-point, and
-  /// over MPI or Gloo along one chain.
+  /// over MPI or TCP along one chain.
   broadcast,
 };
 
@@ -37,7 +40,7 @@ enum class Transport : std::uint8_t {
   automatic,
   mpi,
   nccl,
-  /// A backend of torch.distributed, for a World that was made over a store.
+  /// That of a World over a torch store: TCP sockets, or the backend that the World names.
   torch,
 };
 

@@ -42,22 +42,28 @@ using BackendFactory = std::function<c10::intrusive_ptr<c10d::Backend>(const Sto
 struct StoreOptions {
   /// Keeps this World's keys apart from others in the same store.
   std::string name = "weightcast";
-  /// Where Gloo listens on this host. Ranks on several hosts must each name their own.
-  std::string address = "127.0.0.1";
+  /// Where this rank listens for the others. By default it is this host's address on the route to a
+  /// TCPStore, and loopback for any other store.
+  std::string address = {};
   /// Trainer rank 0 decides this for all. Engines may then join at any time, and they outlive the
   /// trainer: until it calls `leave()`, they wait for another with this `name`, which is this job's
   /// alone.
   bool elastic = false;
-  /// Takes the place of Gloo, with the device on which that backend wants its tensors.
+  /// Takes the place of the built-in TCP transport, with the device on which that backend wants its
+  /// tensors.
   BackendFactory backend = {};
   c10::Device backend_device = c10::kCPU;
 
   Seconds join_timeout = std::chrono::minutes(30);
   std::function<void()> on_wait = {};  ///< as in Options
+
+  /// Only processes with the same secret can join. By default it is WEIGHTCAST_SECRET, or else that
+  /// in `~/.weightcast/secret`, which is made on first use.
+  std::string secret = {};
 };
 
 /// Each returns once every seat is taken. The trainer's ranks come first in the World, then each
-/// engine's, by its number. Whoever can reach the store can join, so keep it on a trusted network.
+/// engine's, by its number.
 ///
 /// An engine that comes late to an elastic World gets ranks that nobody has had, and returns at
 /// once. When the trainer restarts, all ranks are numbered afresh.

@@ -18,6 +18,7 @@ class World {
 
  private:
   friend class Broadcaster;
+  friend class Group;
   std::shared_ptr<Backend> backend_;
 };
 

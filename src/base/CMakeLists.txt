@@ -1,5 +1,5 @@
 weightcast_add_room(base
-  SOURCES detachable_thread.cpp log.cpp name_set.cpp options.cpp tensor.cpp text.cpp
+  SOURCES detachable_thread.cpp fault.cpp log.cpp name_set.cpp options.cpp tensor.cpp text.cpp
   OPTIMISE -O2
   USES spdlog::spdlog Threads::Threads)
 

@@ -11,7 +11,7 @@ namespace weightcast {
 /// A thread for calls that nothing can interrupt, as c10d's are once a peer has frozen. If it has
 /// not finished when it is destroyed, it is left running, so the work must own all that it uses.
 ///
-/// It blocks SIGPIPE, as do the threads that it starts: Gloo and libuv write to closed sockets.
+/// It blocks SIGPIPE, as do the threads that it starts, because c10d writes to closed sockets.
 class DetachableThread {
  public:
   explicit DetachableThread(std::function<void()> work);

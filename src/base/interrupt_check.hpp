@@ -15,8 +15,10 @@ class InterruptCheck {
 
   explicit InterruptCheck(std::function<void()> on_wait = {}) : on_wait_(std::move(on_wait)) {}
 
-  /// Cheap enough for any loop: it runs the hook at most once in each interval.
-  void look() {
+  [[nodiscard]] bool has_hook() const { return on_wait_ != nullptr; }
+
+  /// Runs the hook at most once in each interval, so any loop may call it.
+  void run() {
     if (on_wait_ && Clock::now() >= next_) {
       next_ = Clock::now() + kInterval;
       on_wait_();

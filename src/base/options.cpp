@@ -34,6 +34,13 @@ void check_options(const Options& options) {
   check_range("join timeout", options.join_timeout.count(), kLeastSeconds, kMostSeconds, "seconds");
 }
 
+void check_join_timeout(Seconds timeout) {
+  if (!is_valid_timeout(timeout)) {
+    throw UsageError(
+        text("join_timeout is ", timeout.count(), " s; it must be from 1 ms to 30 days"));
+  }
+}
+
 bool is_valid_timeout(Seconds timeout) {
   return timeout.count() >= kLeastSeconds && timeout.count() <= kMostSeconds;
 }

@@ -3,6 +3,8 @@
 
 #include <c10/util/Exception.h>
 
+#include <functional>
+
 #include "base/text.hpp"
 #include "weightcast/error.hpp"
 
@@ -24,6 +26,13 @@ void run_user_code(int rank, const auto& action, const auto&... what) {
   } catch (...) {
     throw failure("it threw something that is not a std::exception");
   }
+}
+
+/// The hook, if there is one, as user code. `rank` must outlive the result.
+[[nodiscard]] inline std::function<void()> as_user_code(const int& rank,
+                                                        const std::function<void()>& hook,
+                                                        const char* what) {
+  return hook ? [&rank, hook, what] { run_user_code(rank, hook, what); } : std::function<void()>();
 }
 
 }  // namespace weightcast

@@ -1,5 +1,5 @@
 weightcast_add_room(commit
-  SOURCES coordinator.cpp fault.cpp guards.cpp hello.cpp stats_collector.cpp participant.cpp membership.cpp
-          messages.cpp team.cpp vote.cpp failure_detector.cpp
-  OPTIMISE -O1
-  ROOMS base build_id)
+  SOURCES call_matcher.cpp coordinator.cpp coordinator_orders.cpp failure_detector.cpp guards.cpp
+          participant.cpp rank_protocol.cpp stats_collector.cpp vote.cpp
+  OPTIMISE -O2
+  ROOMS build_id membership)

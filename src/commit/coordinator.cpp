@@ -1,47 +1,74 @@
 #include "commit/coordinator.hpp"
 
 #include <algorithm>
-#include <utility>
 
 #include "base/text.hpp"
 #include "commit/guards.hpp"
 
 namespace weightcast::commit {
+namespace {
 
-Coordinator::Coordinator(const Rules& rules, Team team, std::vector<Letter>& outbox)
+/// Judging looks at every rank, so it does not follow every message.
+constexpr std::chrono::milliseconds kJudgementInterval{5};
+
+}  // namespace
+
+Coordinator::Coordinator(const Rules& rules, View first, std::vector<Outgoing>& outbox)
     : rules_(rules),
       outbox_(outbox),
-      membership_(rules, std::move(team), outbox),
-      detector_(rules, membership_.team()) {}
+      members_(std::move(first), rules.min_engines),
+      detector_(rules, members_.view()) {}
 
-void Coordinator::announce(Attempt attempt, Request request, Time now) {
-  request_ = std::move(request);
-  stamp_.attempt = attempt;
-  stats_ = StatsCollector(now);
-  last_pulse_ = now;
-  if (const auto departed = membership_.find_departed(Phase::prepare, is_among_trainers())) {
-    membership_.try_to_drop(*departed);
+void Coordinator::send_evictions() {
+  for (auto& [ranks, fault] : members_.take_evictions()) {
+    confirmed_.erase(ranks.front());
+    outbox_.push_back({std::move(ranks), Evict{std::move(fault)}});
   }
-  may_start_over_ = !is_among_trainers() && membership_.may_drop_any();
-  detector_.begin(participants(), request_.kind != Request::Kind::errand, now);
-  running_ = true;
+}
+
+Attempt Coordinator::announce(Request request, Time now) {
+  request_ = std::move(request);
+  stamp_.attempt += request_.kind == CallKind::setup ? 0 : 1;
+  course_ = {request_.kind, rules_.mode, !rules_.servers.empty(), request_.resumes_servers};
+  phase_ = Phase::prepare;
+  stats_ = StatsCollector(now);
+  last_heartbeat_ = now;
+  are_workers_engaged_ = are_servers_touched_ = is_written_ = is_committed_ = false;
+  if (const std::optional<Diagnosis> departed = find_departed()) {
+    members_.try_to_drop(*departed);
+  }
+  send_evictions();
+  may_start_over_ = members_.may_drop_any();
+  is_running_ = true;
+  detector_.begin_attempt();
   begin_run(now);
 
-  if (auto doom = doomed_.extract(attempt)) {
-    conclude(std::move(doom.mapped()), now);
+  for (auto& [call, fault] : std::exchange(aborted_early_, {})) {
+    if (call == request_ && is_running_) {
+      fail({std::move(fault)}, now);
+    }
+  }
+  if (request_.kind == CallKind::resume_servers && server_weights_ != Weights::whole &&
+      is_running_) {
+    fail({{Fault::Kind::engine, rules_.coordinator,
+           server_weights_ == Weights::torn
+               ? "the last update failed part-way; update again before resuming"
+               : "what the engines hold is unknown; update them before resuming"}},
+         now);
   }
   mind_departures(now);
+  return stamp_.attempt;
 }
 
 void Coordinator::hear(int from, const Answer& answer, Time now) {
-  if (!is_current(from, answer.stamp) || answer.phase != phase_ ||
-      !answers_.emplace(from, answer).second) {
+  if (!is_current(from, answer.stamp) || answer.phase != phase_ || awaited_.erase(from) == 0) {
     return;
   }
+  answers_.emplace(from, answer);
   detector_.hear_answer(from, now);
   stats_.add(from, answer, now);
-  if (phase_ == Phase::prepare && !answer.fault) {
-    membership_.confirm(from);
+  if ((phase_ == Phase::prepare || phase_ == Phase::prepare_workers) && !answer.fault) {
+    confirmed_[from] = stamp_.epoch;
   }
   if (detector_.is_probing()) {
     return;
@@ -49,7 +76,7 @@ void Coordinator::hear(int from, const Answer& answer, Time now) {
   if (answer.fault && answer.fault->stalls_others() && uses_transport(phase_)) {
     detector_.start_probe(*answer.fault, now);
     tell_all(LeaderHeartbeat{.stamp = stamp_, .is_probe = true});
-  } else if (answers_.size() == awaited_) {
+  } else if (awaited_.empty()) {
     advance(now);
   }
 }
@@ -60,112 +87,110 @@ void Coordinator::hear(int from, const Heartbeat& heartbeat, Time now) {
   }
 }
 
-void Coordinator::hear(int from, const AbortRequest& withdrawal, Time now) {
-  if (!team().has(from)) {
+void Coordinator::hear(int from, const AbortRequest& abort, Time now) {
+  const auto* early = std::get_if<Request>(&abort.call);
+  const bool is_this_one = early != nullptr ? *early == request_ && awaited_.contains(from)
+                                            : std::get<Attempt>(abort.call) == stamp_.attempt;
+  if (is_running_ && is_this_one && detector_.monitors(from)) {
+    act_on(judge_abort(from, abort.fault, now), now);
+  } else if (early != nullptr && view().trains(from)) {
+    aborted_early_.emplace_back(*early, abort.fault);
+  }
+}
+
+void Coordinator::hear(int from, const Leave& leave, Time now) {
+  members_.note_departure(from, leave.how);
+  mind_departures(now);
+}
+
+void Coordinator::hear_server_failures(const std::vector<ServerFailure>& failures, Time now) {
+  Diagnosis diagnosis{.fault = {Fault::Kind::engine, rules_.coordinator, ""},
+                      .counts_as_loss = true};
+  for (const ServerFailure& failure : failures) {
+    if (const std::optional<int> engine = view().find_engine(failure.engine)) {
+      diagnosis.fault.message += (diagnosis.culprits.empty() ? "" : "\n") + failure.message;
+      diagnosis.culprits.push_back(*engine);
+      diagnosis.counts_as_loss &= failure.may_drop;
+    }
+  }
+  if (!is_running_ || diagnosis.culprits.empty()) {
     return;
   }
-  if (withdrawal.attempt > stamp_.attempt) {
-    doomed_.emplace(withdrawal.attempt, withdrawal.fault);
-  } else if (running_ && withdrawal.attempt == stamp_.attempt && takes_part(from)) {
-    act_on(judge_withdrawal(from, withdrawal.fault, now), now);
+  if (const auto left = view().count_engines() - std::ssize(diagnosis.culprits);
+      left < rules_.min_engines) {
+    diagnosis.fault.message += text("\nThat would leave ", left, " engines, and min_engines is ",
+                                    rules_.min_engines.value_or(0), ".");
   }
-}
-
-void Coordinator::hear(int from, const Leave& farewell, Time now) {
-  membership_.note_departure(from, farewell.on_purpose ? Departure::on_purpose : Departure::closed);
-  mind_departures(now);
-}
-
-void Coordinator::hear_of_death(int rank, Time now) {
-  membership_.note_departure(rank, Departure::died);
-  mind_departures(now);
+  act_on(std::move(diagnosis), now);
 }
 
 void Coordinator::tick(Time now) {
-  if (!running_) {
+  if (now - last_heartbeat_ >= rules_.heartbeat_interval()) {
+    last_heartbeat_ = now;
+    outbox_.push_back({ranks_where([&](int rank) {
+                         return is_running_ ? is_engaged(rank) : view().trains(rank);
+                       }),
+                       LeaderHeartbeat{.stamp = stamp_}});
+  }
+  if (!is_running_ || failure_ || now < next_judgement_) {
     return;
   }
+  next_judgement_ = now + kJudgementInterval;
   if (std::optional<Diagnosis> diagnosis = detector_.judge(now)) {
-    const std::optional<Diagnosis> refusal = find_refusal(answers_, membership_);
+    const std::optional<Diagnosis> refusal = find_refusal(answers_, members_);
     if (refusal && refusal->fault.message != diagnosis->fault.message) {
       diagnosis->fault.message += "\nAlso reported: " + refusal->fault.message;
     }
     act_on(std::move(*diagnosis), now);
-  } else if (now - last_pulse_ >= rules_.heartbeat_interval()) {
-    last_pulse_ = now;
-    tell_all(LeaderHeartbeat{.stamp = stamp_});
   }
-}
-
-bool Coordinator::takes_part(int rank) const {
-  return is_among_trainers() ? team().trains(rank) : team().has(rank);
-}
-
-std::vector<int> Coordinator::participants() const {
-  std::vector<int> ranks = team().ranks();
-  std::erase_if(ranks, [&](int rank) { return !takes_part(rank); });
-  return ranks;
 }
 
 bool Coordinator::is_current(int from, Stamp stamp) const {
-  return running_ && stamp == stamp_ && takes_part(from);
+  return is_running_ && stamp == stamp_ && detector_.monitors(from);
 }
 
 void Coordinator::begin_run(Time now) {
-  stamp_.epoch = team().epoch;
-  optional_ = {};
-  answers_.clear();
-  invitations_.clear();
+  stamp_.epoch = view().epoch;
+  course_.reads = course_.reconnects = course_.shakes_hands = true;
+  prepared_.clear();
   diverged_.clear();
-  give_order(Phase::prepare, now);
+  begin_phase(Phase::prepare, now);
 }
 
-void Coordinator::give_order(Phase phase, Time now) {
-  std::map<int, std::uint64_t> steps;  // the highest count in each engine
-  for (const auto& [rank, answer] : answers_) {
-    std::uint64_t& highest = steps[team().mates.at(rank).engine.value_or(rank)];
-    highest = std::max(highest, answer.steps);
-  }
+void Coordinator::begin_phase(Phase phase, Time now) {
   phase_ = phase;
-  const std::vector<int> ranks = participants();
-  for (const int rank : ranks) {
-    outbox_.emplace_back(rank, order_for(rank, steps));
+  are_workers_engaged_ |= phase == Phase::prepare_workers;
+  are_servers_touched_ |= phase == Phase::pause_servers || phase == Phase::prepare_workers;
+  is_committed_ |= phase == Phase::resume;
+  if (phase == overwriting(rules_.mode)) {
+    is_written_ = true;
+    server_weights_ = Weights::torn;
   }
-  awaited_ = ranks.size();
+  const std::vector<int> ranks = ranks_where([&](int rank) { return has_part(rank, phase); });
+  give_orders(ranks);
   answers_.clear();
-  detector_.begin_phase(phase, now);
-  stats_.begin_phase(phase, now);
-}
+  awaited_ = {ranks.begin(), ranks.end()};
+  std::erase_if(awaited_, [&](int rank) { return !is_needed(rank); });
 
-Order Coordinator::order_for(int rank, const std::map<int, std::uint64_t>& steps) const {
-  const Mate& mate = team().mates.at(rank);
-  Order order{
-      .stamp = stamp_, .phase = phase_, .may_start_over = may_start_over_, .optional = optional_};
-  if (phase_ == Phase::transfer) {
-    order.lengths = delta_sizes_.lengths_for(rank);
-  }
-  if (phase_ == Phase::prepare) {
-    order.request = request_;
-    order.charter = membership_.charter_for(rank);
-  } else if (phase_ == Phase::pause) {
-    order.steps = steps.at(mate.engine.value_or(rank));
-  } else if (phase_ == Phase::connect) {
-    order.unique_id = invitations_.at(rules_.coordinator).unique_id;
-    for (const auto& [other, answer] : invitations_) {
-      if (!answer.payload.empty() && team().mates.at(other).host == mate.host) {
-        order.addresses[other] = answer.payload;
-      }
-    }
-  } else if (phase_ == Phase::compare && rank == rules_.coordinator) {
-    for (const auto& [other, answer] : answers_) {
-      order.digests[other] = answer.payload;
-    }
-  }
-  return order;
+  // The user's own work has no deadline, and the coordinator's rank keeps those of the servers.
+  const bool is_users_work =
+      phase == Phase::prepare && (course_.has_servers || (request_.kind != CallKind::update &&
+                                                          request_.kind != CallKind::check));
+  const bool is_for_servers = phase == Phase::pause_servers || phase > Phase::compare;
+  detector_.begin_phase(phase, ranks_where([&](int rank) { return is_needed(rank); }), awaited_,
+                        !is_users_work && !is_for_servers, now);
+  stats_.begin_phase(phase, now);
 }
 
 /// Every rank has answered. Ordering `resume` from here is the commit, and the only one.
 void Coordinator::advance(Time now) {
+  if (failure_) {
+    if (const std::optional<Diagnosis> another = find_refusal(answers_, members_)) {
+      failure_->fault.value().message += "\nThen " + another->fault.message;
+    }
+    conclude(*std::exchange(failure_, std::nullopt), now);
+    return;
+  }
   if (std::optional<Diagnosis> diagnosis = find_objection()) {
     act_on(std::move(*diagnosis), now);
     return;
@@ -173,36 +198,33 @@ void Coordinator::advance(Time now) {
   if (mind_replicas(now)) {
     return;
   }
-  if (phase_ == Phase::prepare) {
-    const auto any = [&](bool Answer::* flag) {
-      return std::ranges::any_of(answers_, [&](const auto& it) { return it.second.*flag; });
-    };
-    const bool reconnect = any(&Answer::disconnected);
-    optional_ = {.read = any(&Answer::has_streams),
-                 .reconnect = reconnect,
-                 .handshake = reconnect || any(&Answer::has_new_links)};
-    delta_sizes_ = DeltaSizeTable(answers_);
-  } else if (phase_ == Phase::invite) {
-    invitations_ = answers_;
+  if (phase_ == Phase::prepare || phase_ == Phase::prepare_workers) {
+    choose_optional_phases();
+  } else if (phase_ == Phase::finish_servers && request_.kind == CallKind::update) {
+    server_weights_ = Weights::whole;
   }
-  const Phase next = next_phase();
-  if (next == phase_ || (is_among_trainers() && next != Phase::read)) {
-    conclude(std::nullopt, now);
-  } else {
-    give_order(next, now);
+  const std::optional<Phase> next = course_.after(phase_);
+  if (!next) {
+    conclude(outcome_with(std::nullopt), now);
+    return;
   }
+  if (next == Phase::finish_servers) {
+    release_workers(outcome_with(std::nullopt),
+                    now);  // a server takes no request until they return
+  }
+  begin_phase(*next, now);
+  mind_departures(now);
 }
 
-std::optional<Diagnosis> Coordinator::find_objection() const {
-  for (std::optional<Diagnosis> diagnosis :
-       {find_refusal(answers_, membership_), find_other_plan(answers_, team(), rules_.coordinator),
-        find_mixed_bases(answers_, team()), find_damage(answers_, team()),
-        find_broken_ties(answers_, team())}) {
-    if (diagnosis) {
-      return diagnosis;
-    }
+std::optional<Diagnosis> Coordinator::find_objection() {
+  std::optional<Diagnosis> found = find_refusal(answers_, members_);
+  if (!found && (phase_ == Phase::prepare || phase_ == Phase::prepare_workers)) {
+    prepared_.insert(answers_.begin(), answers_.end());
+    found = find_other_plan(prepared_, view(), rules_.coordinator);
+    found = found ? found : find_mixed_bases(prepared_, view());
   }
-  return std::nullopt;
+  found = found ? found : find_damage(answers_, view());
+  return found ? found : find_broken_ties(answers_, view());
 }
 
 bool Coordinator::mind_replicas(Time now) {
@@ -214,28 +236,27 @@ bool Coordinator::mind_replicas(Time now) {
   const auto [first, other] = divergence.ranks;
   Outcome interim = outcome_with(Fault{
       Fault::Kind::weights, other,
-      text("the replicas on ", team().name(first), " and ", team().name(other),
+      text("the replicas on ", view().name(first), " and ", view().name(other),
            " differ, so from now on only the lowest rank sends what they share; each report's "
            "`diverged` names the tensors")});
-  membership_.pin(divergence.unpinned);
+  members_.pin(divergence.unpinned);
   start_over(std::move(interim), now);
   return true;
 }
 
-void Coordinator::start_over(Outcome interim, Time now) {
-  interim.starts_over = true;
-  tell_all(interim);
-  begin_run(now);
-}
-
-Phase Coordinator::next_phase() const {
-  return request_.kind == Request::Kind::check ? Phase::compare
-                                               : after(phase_, rules_.mode, optional_);
+void Coordinator::choose_optional_phases() {
+  course_.reads = course_.reconnects = course_.shakes_hands = false;
+  for_each_reply<Prepared>(prepared_, [&](int /*rank*/, const Prepared& reply) {
+    course_.reads |= reply.has_streams;
+    course_.reconnects |= reply.is_disconnected;
+    course_.shakes_hands |= reply.is_disconnected || reply.has_new_links;
+  });
+  delta_sizes_ = DeltaSizeTable(prepared_);
 }
 
 /// A rank that was cut off gives up on the coordinator at about the time when it would be dropped,
 /// and which comes first must not matter. With the coordinator as culprit, nobody is dropped.
-Diagnosis Coordinator::judge_withdrawal(int from, const Fault& fault, Time now) const {
+Diagnosis Coordinator::judge_abort(int from, const Fault& fault, Time now) const {
   if (fault.rank == rules_.coordinator) {
     if (detector_.was_away(rules_.coordinator, now)) {
       return {fault, {rules_.coordinator}};
@@ -244,74 +265,134 @@ Diagnosis Coordinator::judge_withdrawal(int from, const Fault& fault, Time now) 
       return detector_.blame_those_away(now).value_or(Diagnosis());
     }
   }
-  return {fault, {membership_.is_on_probation(from) ? from : rules_.coordinator}};
+  return {fault, {members_.is_provisional(from) ? from : rules_.coordinator}};
+}
+
+/// A server's workers count only once they are engaged, because its own steps come first and know
+/// better why they have gone.
+std::optional<Diagnosis> Coordinator::find_departed() const {
+  Diagnosis diagnosis;
+  std::vector<std::string> news;
+  for (const auto& [rank, how] : members_.departed()) {
+    if (is_needed(rank)) {
+      diagnosis.culprits.push_back(rank);
+      news.push_back(view().name(rank) + (how == Departure::died ? " has died" : " has left"));
+    }
+  }
+  if (news.empty()) {
+    return std::nullopt;
+  }
+  diagnosis.fault = {Fault::Kind::lost, diagnosis.culprits.front(),
+                     text(abridged(news), ", which was noticed while ", doing(phase_))};
+  return diagnosis;
 }
 
 void Coordinator::mind_departures(Time now) {
-  if (std::optional<Diagnosis> diagnosis = membership_.find_departed(phase_, is_among_trainers());
-      diagnosis && running_) {
+  if (std::optional<Diagnosis> diagnosis = find_departed(); diagnosis && is_running_) {
     act_on(std::move(*diagnosis), now);
   }
 }
 
 void Coordinator::act_on(Diagnosis diagnosis, Time now) {
-  const bool is_committed = phase_ == Phase::resume;
+  if (failure_) {
+    return;  // the attempt has failed already, and ends once the servers have recovered
+  }
+  const bool is_decided = is_committed_ || phase_ >= Phase::finish_servers;
   const bool has_sources = may_start_over_ || phase_ == Phase::prepare;
+  const bool may_drop = request_.kind != CallKind::together && (is_decided || has_sources);
   Outcome interim = outcome_with(diagnosis.fault);
-  if (is_among_trainers() || !(is_committed || has_sources) ||
-      !membership_.try_to_drop(diagnosis)) {
-    conclude(std::move(diagnosis.fault), now);
+  if (!may_drop || !members_.try_to_drop(diagnosis)) {
+    fail(std::move(diagnosis), now);
     return;
   }
+  send_evictions();
   detector_.forget_dropped();
-  if (!is_committed) {
+  if (!is_decided) {
     start_over(std::move(interim), now);
     return;
   }
   // The others hold the new version already, and hear of the new epoch with the next attempt.
-  std::erase_if(answers_, [&](const auto& it) { return !team().has(it.first); });
-  awaited_ = team().mates.size();
-  if (answers_.size() == awaited_) {
+  std::erase_if(answers_, [&](const auto& it) { return !view().has(it.first); });
+  std::erase_if(awaited_, [&](int rank) { return !view().has(rank); });
+  if (awaited_.empty()) {
     advance(now);
   }
 }
 
-void Coordinator::conclude(std::optional<Fault> fault, Time now) {
-  Outcome outcome = outcome_with(std::move(fault));
-  outcome.stats = stats_.close(team(), now);
-  outcome.stats.diverged = std::move(diverged_);
-  if (phase_ == Phase::resume) {
-    membership_.end_probation();
-    if (!outcome.fault) {
-      membership_.report_changes(outcome.stats);
-    }
-  }
-  running_ = false;
+void Coordinator::start_over(Outcome interim, Time now) {
+  interim.then = Outcome::Then::start_over;
+  tell_all(std::move(interim));
+  begin_run(now);
+}
 
-  auto spans = std::exchange(outcome.stats.spans, {});
-  for (const int rank : participants()) {
-    if (rank != rules_.coordinator) {
-      outbox_.emplace_back(rank, outcome);
-    }
+void Coordinator::fail(Diagnosis diagnosis, Time now) {
+  Fault& fault = diagnosis.fault;
+  const std::optional<int> number =
+      view().has(fault.rank) ? view().members.at(fault.rank).engine_number : std::nullopt;
+  if (number && rules_.servers.contains(*number)) {
+    fault.message = text(rules_.servers.at(*number), ": ", fault.message);
+    fault.kind = fault.kind == Fault::Kind::hook ? Fault::Kind::engine : fault.kind;
   }
-  outcome.stats.spans = std::move(spans);
-  outbox_.emplace_back(rules_.coordinator, std::move(outcome));
+  Outcome outcome = outcome_with(fault);
+  if (fault.kind == Fault::Kind::lost) {
+    outcome.silent = diagnosis.culprits;
+  }
+  if (!are_servers_touched_ || phase_ == Phase::resume_servers) {
+    conclude(std::move(outcome), now);
+    return;
+  }
+  release_workers(outcome, now);
+  failure_ = outcome;
+  outcome.then = Outcome::Then::recover_servers;
+  tell_all(std::move(outcome));
+  begin_phase(Phase::recover_servers, now);
+}
+
+void Coordinator::release_workers(Outcome outcome, Time now) {
+  if (std::exchange(are_workers_engaged_, false)) {
+    outcome.stats = stats_.total(view(), now);
+    outcome.stats.spans.clear();
+    outbox_.push_back(
+        {ranks_where([&](int rank) { return !is_engaged(rank); }), std::move(outcome)});
+  }
+}
+
+void Coordinator::conclude(Outcome outcome, Time now) {
+  outcome.stats = stats_.total(view(), now);
+  outcome.stats.diverged = std::move(diverged_);
+  if (is_committed_) {
+    members_.confirm_engines();
+  }
+  if (!outcome.fault && (is_committed_ || request_.kind == CallKind::gather)) {
+    outcome.stats.dropped = members_.take_dropped();
+    outcome.stats.joined = members_.take_joined();
+  }
+  if (request_.kind == CallKind::gather) {
+    for_each_reply<Prepared>(
+        answers_, [&](int rank, const Prepared& reply) { outcome.results[rank] = reply.result; });
+  }
+  is_running_ = false;
+
+  Outcome own = outcome;
+  outcome.stats.spans.clear();
+  std::erase_if(outcome.results, [&](const auto& it) { return it.first != rules_.coordinator; });
+  outbox_.push_back(
+      {ranks_where([&](int rank) { return rank != rules_.coordinator && is_engaged(rank); }),
+       std::move(outcome)});
+  outbox_.push_back({{rules_.coordinator}, std::move(own)});
 }
 
 Outcome Coordinator::outcome_with(std::optional<Fault> fault) const {
   // A connection whose set-up has failed is never used, whatever the ranks have answered.
-  const bool wire_is_clear =
-      phase_ == Phase::transfer && answers_.size() == awaited_ && !detector_.is_probing();
+  const bool is_idle = phase_ == Phase::transfer && awaited_.empty() && !detector_.is_probing();
   return {.stamp = stamp_,
-          .reached = phase_,
-          .fault = std::move(fault),
-          .strands_transfers = uses_transport(phase_) && !wire_is_clear};
+          .reached = request_.kind == CallKind::update ? phase_ : Phase::prepare,
+          .fault = fault,
+          .strands_transfers = fault && uses_transport(phase_) && !is_idle};
 }
 
-void Coordinator::tell_all(const Message& message) {
-  for (const int rank : participants()) {
-    outbox_.emplace_back(rank, message);
-  }
+void Coordinator::tell_all(Message message) {
+  outbox_.push_back({ranks_where([&](int rank) { return is_engaged(rank); }), std::move(message)});
 }
 
 }  // namespace weightcast::commit

@@ -1,89 +1,121 @@
-// Leads all ranks through the phases of an update, and decides how it ends.
+// The coordinator of the two-phase commit. It leads all ranks through the phases of an attempt, and
+// decides how the attempt ends.
 #pragma once
 
+#include <functional>
 #include <map>
 #include <optional>
+#include <set>
+#include <utility>
 #include <vector>
 
 #include "commit/delta_size_table.hpp"
 #include "commit/failure_detector.hpp"
-#include "commit/membership.hpp"
-#include "commit/messages.hpp"
 #include "commit/stats_collector.hpp"
-#include "commit/vote.hpp"
 
 namespace weightcast::commit {
 
-/// Has no thread, clock or channel of its own: it is told the time, and fills an outbox.
+/// A server has failed a step, or has not finished it in time.
+struct ServerFailure {
+  int engine = 0;  ///< its number
+  std::string message;
+  bool may_drop = true;
+};
+
+/// It has no thread, clock or channel of its own: it is told the time, and fills an outbox.
 class Coordinator {
  public:
   /// `rules` and `outbox` must outlive it.
-  Coordinator(const Rules& rules, Team team, std::vector<Letter>& outbox);
+  Coordinator(const Rules& rules, View first, std::vector<Outgoing>& outbox);
   Coordinator(const Coordinator&) = delete;
   Coordinator& operator=(const Coordinator&) = delete;
   ~Coordinator() = default;
 
   /// Engines are admitted through it, between attempts.
-  [[nodiscard]] Membership& membership() { return membership_; }
+  [[nodiscard]] membership::MemberList& members() { return members_; }
+  /// Puts the evictions that the member list has decided into the outbox.
+  void send_evictions();
 
-  void announce(Attempt attempt, Request request, Time now);
+  Attempt announce(Request request, Time now);
 
   void hear(int from, const Answer& answer, Time now);
   void hear(int from, const Heartbeat& heartbeat, Time now);
-  void hear(int from, const AbortRequest& withdrawal, Time now);
-  void hear(int from, const Leave& farewell, Time now);
-  void hear_of_death(int rank, Time now);
+  void hear(int from, const AbortRequest& abort, Time now);
+  void hear(int from, const Leave& leave, Time now);
+  void hear_server_failures(const std::vector<ServerFailure>& failures, Time now);
 
+  /// Call it throughout a call. Before the announcement, it tells the ranks that wait to go on.
   void tick(Time now);
-  void overlook(Time::duration gap, Time now) { detector_.overlook(gap, now); }
+  void excuse_freeze(Time::duration gap, Time now) { detector_.excuse_freeze(gap, now); }
 
  private:
-  [[nodiscard]] const Team& team() const { return membership_.team(); }
-  [[nodiscard]] bool is_among_trainers() const { return request_.is_among_trainers(); }
-  [[nodiscard]] bool takes_part(int rank) const;
-  [[nodiscard]] std::vector<int> participants() const;
+  /// What the servers hold. It is the one record of that.
+  enum class Weights : std::uint8_t { unknown, torn, whole };
+
+  [[nodiscard]] const View& view() const { return members_.view(); }
+  [[nodiscard]] bool is_worker(const membership::Member& member) const;
+  /// Whether the rank gets the attempt's heartbeats and outcomes now.
+  [[nodiscard]] bool is_engaged(int rank) const;
+  /// Whether the attempt depends on such a rank. It does on all but those that watch a gather.
+  [[nodiscard]] bool is_needed(int rank) const;
+  [[nodiscard]] bool has_part(int rank, Phase phase) const;
+  [[nodiscard]] std::vector<int> ranks_where(const std::function<bool(int)>& condition) const;
   [[nodiscard]] bool is_current(int from, Stamp stamp) const;
 
   void begin_run(Time now);
-  void give_order(Phase phase, Time now);
-  /// With what that rank needs of the answers to earlier ones.
-  [[nodiscard]] Order order_for(int rank, const std::map<int, std::uint64_t>& steps) const;
+  void begin_phase(Phase phase, Time now);
+  /// Ranks whose tasks are equal share one message.
+  void give_orders(const std::vector<int>& ranks);
+  void order(std::vector<int> ranks, Task task);
   void advance(Time now);
-  [[nodiscard]] std::optional<Diagnosis> find_objection() const;
-  /// Notes the tensors whose replicas differ. Says whether it had to start over, so that one
+  [[nodiscard]] std::optional<Diagnosis> find_objection();
+  /// Notes the tensors whose replicas differ. Returns true if it had to start over, so that one
   /// replica alone sends them.
   bool mind_replicas(Time now);
-  void start_over(Outcome interim, Time now);
-  [[nodiscard]] Phase next_phase() const;
+  void choose_optional_phases();
 
-  [[nodiscard]] Diagnosis judge_withdrawal(int from, const Fault& fault, Time now) const;
+  [[nodiscard]] Diagnosis judge_abort(int from, const Fault& fault, Time now) const;
+  [[nodiscard]] std::optional<Diagnosis> find_departed() const;
   void mind_departures(Time now);
   /// Drops the culprits and goes on if it may, and otherwise ends the attempt.
   void act_on(Diagnosis diagnosis, Time now);
-  void conclude(std::optional<Fault> fault, Time now);
+  void start_over(Outcome interim, Time now);
+  void fail(Diagnosis diagnosis, Time now);
+  void release_workers(Outcome outcome, Time now);
+  void conclude(Outcome outcome, Time now);
   [[nodiscard]] Outcome outcome_with(std::optional<Fault> fault) const;
-  void tell_all(const Message& message);
+  void tell_all(Message message);
 
   const Rules& rules_;
-  std::vector<Letter>& outbox_;
-  Membership membership_;
+  std::vector<Outgoing>& outbox_;
+  membership::MemberList members_;
   FailureDetector detector_;
-  StatsCollector stats_;
-  DeltaSizeTable delta_sizes_;
+  std::map<int, membership::Epoch> confirmed_;  // the last view that each rank has adopted
+  Weights server_weights_ = Weights::unknown;
+  std::vector<std::pair<Request, Fault>> aborted_early_;  // calls that are yet to be announced
+  Time last_heartbeat_;
+  Time next_judgement_;
 
-  bool running_ = false;
+  // These are for one attempt.
+  bool is_running_ = false;
   Request request_;
   Stamp stamp_;
-  Phase phase_ = Phase::prepare;
+  StatsCollector stats_;
   bool may_start_over_ = false;
-  OptionalPhases optional_;
-  Answers answers_;      // to the present order
-  Answers invitations_;  // to `invite`, until `connect` passes them on
-  std::vector<std::string> diverged_;
-  std::size_t awaited_ = 0;
-  Time last_pulse_;
+  bool are_workers_engaged_ = false;
+  bool are_servers_touched_ = false;
+  bool is_written_ = false;
+  bool is_committed_ = false;
+  std::optional<Outcome> failure_;  // while the servers recover from it
 
-  std::map<Attempt, Fault> doomed_;  // attempts that a rank gave up on before they began
+  // These are for one run of it.
+  Course course_;
+  Phase phase_ = Phase::prepare;
+  std::set<int> awaited_;
+  Answers answers_;   // in the present phase
+  Answers prepared_;  // in both phases that prepare
+  DeltaSizeTable delta_sizes_;
+  std::vector<std::string> diverged_;
 };
 
 }  // namespace weightcast::commit

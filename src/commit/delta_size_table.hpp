@@ -1,8 +1,8 @@
-// Passes the lengths of patches from their sources to the ranks on their way.
+// Passes the lengths of patches from their sources to the ranks on their routes.
 #pragma once
 
-#include <algorithm>
 #include <map>
+#include <set>
 #include <vector>
 
 #include "commit/vote.hpp"
@@ -13,18 +13,22 @@ class DeltaSizeTable {
  public:
   DeltaSizeTable() = default;
 
-  /// From the answers to `prepare`. It stays empty unless all ranks have one base.
+  /// From every rank's `Prepared`. It stays empty unless all ranks have one base.
   explicit DeltaSizeTable(const Answers& answers) {
-    const auto has_the_base = [&](const auto& it) {
-      return it.second.delta.base && it.second.delta.base == answers.begin()->second.delta.base;
-    };
-    if (std::ranges::all_of(answers, has_the_base)) {
-      for (const auto& [rank, answer] : answers) {
-        lengths_.insert(answer.delta.packed.begin(), answer.delta.packed.end());
-        awaited_[rank] = answer.delta.awaited;
+    std::set<std::optional<Attempt>> bases;
+    for_each_reply<Prepared>(answers, [&](int rank, const Prepared& prepared) {
+      bases.insert(prepared.delta.base);
+      if (prepared.delta.base) {
+        lengths_.insert(prepared.delta.packed.begin(), prepared.delta.packed.end());
+        awaited_[rank] = prepared.delta.awaited;
       }
+    });
+    if (bases.size() > 1) {
+      *this = {};
     }
   }
+
+  [[nodiscard]] bool empty() const { return lengths_.empty(); }
 
   [[nodiscard]] Lengths lengths_for(int rank) const {
     Lengths wanted;

@@ -13,26 +13,23 @@ constexpr Seconds kLongestProbe{10};
 
 }  // namespace
 
-void FailureDetector::begin(const std::vector<int>& ranks, bool minds_standstill, Time now) {
-  monitored_.clear();
-  for (const int rank : ranks) {
-    monitored_[rank].last_heard = now;
+void FailureDetector::begin_phase(Phase phase, const std::vector<int>& monitored,
+                                  const std::set<int>& awaited, bool minds_standstill, Time now) {
+  std::erase_if(monitored_,
+                [&](const auto& it) { return !std::ranges::binary_search(monitored, it.first); });
+  for (const int rank : monitored) {
+    Monitored& one = monitored_.try_emplace(rank, Monitored{now}).first->second;
+    one.has_answered = !awaited.contains(rank);
+    one.heartbeat.starved = one.heartbeat.answers_probe = false;
   }
+  phase_ = phase;
   minds_standstill_ = minds_standstill;
+  last_progress_ = now;
+  probe_.reset();
 }
 
 void FailureDetector::forget_dropped() {
-  std::erase_if(monitored_, [&](const auto& entry) { return !team_.has(entry.first); });
-}
-
-void FailureDetector::begin_phase(Phase phase, Time now) {
-  for (auto& [rank, monitored] : monitored_) {
-    monitored.has_answered = monitored.heartbeat.starved = false;
-    monitored.heartbeat.answers_probe = false;
-  }
-  phase_ = phase;
-  last_progress_ = now;
-  probe_.reset();
+  std::erase_if(monitored_, [&](const auto& entry) { return !view_.has(entry.first); });
 }
 
 void FailureDetector::hear(int rank, const Heartbeat& heartbeat, Time now) {
@@ -57,7 +54,7 @@ void FailureDetector::note_sign_of_life(Monitored& monitored, Time now) const {
   }
 }
 
-void FailureDetector::overlook(Time::duration gap, Time now) {
+void FailureDetector::excuse_freeze(Time::duration gap, Time now) {
   const auto postpone = [&](Time& time) { time = std::min(time + gap, now); };
   for (auto& [rank, monitored] : monitored_) {
     postpone(monitored.last_heard);
@@ -76,27 +73,27 @@ void FailureDetector::overlook(Time::duration gap, Time now) {
 
 void FailureDetector::start_probe(Fault fault, Time now) { probe_ = {std::move(fault), now}; }
 
-std::optional<Diagnosis> FailureDetector::blame(Fault::Kind kind, const auto& is_guilty,
-                                                const char* offence, const char* remedy) const {
+std::optional<Diagnosis> FailureDetector::blame(Fault::Kind kind, const auto& is_suspect,
+                                                const char* symptom, const char* remedy) const {
   Diagnosis diagnosis;
   std::vector<std::string> names;
   for (const auto& [rank, monitored] : monitored_) {
-    if (is_guilty(monitored)) {
+    if (is_suspect(monitored)) {
       diagnosis.culprits.push_back(rank);
-      names.push_back(team_.name(rank));
+      names.push_back(view_.name(rank));
     }
   }
   if (names.empty()) {
     return std::nullopt;
   }
   diagnosis.fault = {kind, diagnosis.culprits.front(),
-                     text(abridged(names), offence, " while ", doing(phase_), " (the timeout is ",
+                     text(abridged(names), symptom, " while ", doing(phase_), " (the timeout is ",
                           rules_.timeout.count(), " s); ", remedy)};
   return diagnosis;
 }
 
-std::optional<Diagnosis> FailureDetector::blame_for_silence(const auto& is_guilty) const {
-  return blame(Fault::Kind::lost, is_guilty, " did not answer",
+std::optional<Diagnosis> FailureDetector::blame_for_silence(const auto& is_suspect) const {
+  return blame(Fault::Kind::lost, is_suspect, " did not answer",
                "check that it is alive, and calls update(), receive() or serve()");
 }
 
@@ -146,7 +143,7 @@ std::optional<Diagnosis> FailureDetector::judge(Time now) const {
 /// A rank whose transport fails aborts it, and its peers may report that before it can.
 Fault FailureDetector::trace_to_cause(const Fault& first_heard) const {
   for (const auto& [rank, monitored] : monitored_) {
-    const std::optional<Fault>& fault = monitored.heartbeat.wire_fault;
+    const std::optional<Fault>& fault = monitored.heartbeat.transport_fault;
     if (first_heard.is_echo && fault && !fault->is_echo) {
       return *fault;
     }
@@ -166,7 +163,7 @@ std::optional<Diagnosis> FailureDetector::judge_standstill() const {
       Fault::Kind::stalled, [](const Monitored& it) { return !it.has_answered; },
       " waited for the network in vain", "check the links between the hosts, or raise the timeout");
   if (diagnosis) {
-    diagnosis->culprits.clear();  // they are its victims
+    diagnosis->culprits.clear();  // the ranks that wait are not the cause
   }
   return diagnosis;
 }

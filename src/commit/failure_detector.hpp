@@ -3,6 +3,7 @@
 
 #include <map>
 #include <optional>
+#include <set>
 #include <vector>
 
 #include "commit/messages.hpp"
@@ -12,18 +13,21 @@ namespace weightcast::commit {
 class FailureDetector {
  public:
   /// Both must outlive it.
-  FailureDetector(const Rules& rules, const Team& team) : rules_(rules), team_(team) {}
+  FailureDetector(const Rules& rules, const View& view) : rules_(rules), view_(view) {}
 
-  /// Begins an attempt. An errand's work has no deadline, so it does not mind a standstill.
-  void begin(const std::vector<int>& ranks, bool minds_standstill, Time now);
-  /// Goes on without the ranks that have left the team. Those that were silent stay so.
+  void begin_attempt() { monitored_.clear(); }
+  /// The `monitored` ranks, which are sorted, must send heartbeats, and the `awaited` ones must
+  /// answer too. Unless it `minds_standstill`, their work has no deadline.
+  void begin_phase(Phase phase, const std::vector<int>& monitored, const std::set<int>& awaited,
+                   bool minds_standstill, Time now);
+  /// Goes on without the ranks that have left the view. Those that were silent stay so.
   void forget_dropped();
-  void begin_phase(Phase phase, Time now);
+  [[nodiscard]] bool monitors(int rank) const { return monitored_.contains(rank); }
 
   void hear(int rank, const Heartbeat& heartbeat, Time now);
   void hear_answer(int rank, Time now);
   /// The coordinator was itself frozen for that long.
-  void overlook(Time::duration gap, Time now);
+  void excuse_freeze(Time::duration gap, Time now);
 
   /// Some rank met a broken connection. The fault stands only if every rank proves to be alive.
   void start_probe(Fault fault, Time now);
@@ -32,9 +36,9 @@ class FailureDetector {
   [[nodiscard]] std::optional<Diagnosis> judge(Time now) const;
 
   /// Whether that rank is silent, or lately was, for half the timeout. The coordinator's own rank
-  /// is so when it was frozen.
+  /// counts as silent for the time that it was frozen.
   [[nodiscard]] bool was_away(int rank, Time now) const;
-  /// Against all such ranks together: if the coordinator was cut off, they are too many to drop.
+  /// Blames all such ranks together: if the coordinator was cut off, they are too many to drop.
   [[nodiscard]] std::optional<Diagnosis> blame_those_away(Time now) const;
 
  private:
@@ -49,21 +53,21 @@ class FailureDetector {
     Time since;
   };
 
-  [[nodiscard]] std::optional<Diagnosis> blame(Fault::Kind kind, const auto& is_guilty,
-                                               const char* offence, const char* remedy) const;
-  [[nodiscard]] std::optional<Diagnosis> blame_for_silence(const auto& is_guilty) const;
+  [[nodiscard]] std::optional<Diagnosis> blame(Fault::Kind kind, const auto& is_suspect,
+                                               const char* symptom, const char* remedy) const;
+  [[nodiscard]] std::optional<Diagnosis> blame_for_silence(const auto& is_suspect) const;
   [[nodiscard]] Fault trace_to_cause(const Fault& first_heard) const;
   [[nodiscard]] std::optional<Diagnosis> judge_standstill() const;
   [[nodiscard]] bool was_away(const Monitored& monitored, Time now) const;
   void note_sign_of_life(Monitored& monitored, Time now) const;
 
   const Rules& rules_;
-  const Team& team_;
+  const View& view_;
   std::map<int, Monitored> monitored_;
   bool minds_standstill_ = true;
   Phase phase_ = Phase::prepare;
   Time last_progress_;
-  std::optional<Time> thawed_;  // when the coordinator last did, after a long freeze
+  std::optional<Time> thawed_;  // when the coordinator last came out of a long freeze
   std::optional<Probe> probe_;
 };
 

@@ -8,34 +8,51 @@
 #include "base/text.hpp"
 
 namespace weightcast::commit {
+namespace {
 
-std::optional<Diagnosis> find_other_plan(const Answers& answers, const Team& team,
+const Comparisons& comparisons_in(const Answer& answer) {
+  static const Comparisons kNone;
+  if (const auto* prepared = std::get_if<Prepared>(&answer.reply)) {
+    return prepared->comparisons;
+  }
+  if (const auto* transferred = std::get_if<Transferred>(&answer.reply)) {
+    return transferred->comparisons;
+  }
+  const auto* read = std::get_if<Comparisons>(&answer.reply);
+  return read != nullptr ? *read : kNone;
+}
+
+}  // namespace
+
+std::optional<Diagnosis> find_other_plan(const Answers& answers, const View& view,
                                          int coordinator) {
   Diagnosis diagnosis;
   std::vector<std::string> names;
-  for (const auto& [rank, answer] : answers) {
-    if (answer.plan != answers.at(coordinator).plan) {
+  const auto* own = std::get_if<Prepared>(&answers.at(coordinator).reply);
+  for_each_reply<Prepared>(answers, [&](int rank, const Prepared& prepared) {
+    if (own != nullptr && prepared.plan != own->plan) {
       diagnosis.culprits.push_back(rank);
-      names.push_back(team.name(rank));
+      names.push_back(view.name(rank));
     }
-  }
+  });
   if (names.empty()) {
     return std::nullopt;
   }
   diagnosis.fault = {Fault::Kind::plan, diagnosis.culprits.front(),
-                     text(abridged(names), " made another plan than ", team.name(coordinator),
+                     text(abridged(names), " made another plan than ", view.name(coordinator),
                           "; install one build of weightcast everywhere")};
   return diagnosis;
 }
 
-std::optional<Diagnosis> find_mixed_bases(const Answers& answers, const Team& team) {
+std::optional<Diagnosis> find_mixed_bases(const Answers& answers, const View& view) {
   std::optional<int> first;
   std::vector<Version> common;
   for (const auto& [rank, answer] : answers) {
-    const std::vector<Version>& held = answer.bases;
-    if (held.empty()) {
+    const auto* prepared = std::get_if<Prepared>(&answer.reply);
+    if (prepared == nullptr || prepared->bases.empty()) {
       continue;
     }
+    const std::vector<Version>& held = prepared->bases;
     if (!first) {
       first = rank;
       common = held;
@@ -45,7 +62,7 @@ std::optional<Diagnosis> find_mixed_bases(const Answers& answers, const Team& te
     if (common.empty()) {
       return Diagnosis{
           {Fault::Kind::plan, rank,
-           text(team.name(*first), " holds version ", theirs, " but ", team.name(rank),
+           text(view.name(*first), " holds version ", theirs, " but ", view.name(rank),
                 " holds version ", held.front(),
                 ", and a partial update would leave them different; send a full one")}};
     }
@@ -53,10 +70,10 @@ std::optional<Diagnosis> find_mixed_bases(const Answers& answers, const Team& te
   return std::nullopt;
 }
 
-std::optional<Diagnosis> find_broken_ties(const Answers& answers, const Team& team) {
+std::optional<Diagnosis> find_broken_ties(const Answers& answers, const View& view) {
   std::map<std::pair<int, std::string_view>, std::uint64_t> sums;
   for (const auto& [rank, answer] : answers) {
-    for (const TieDigest& tie : answer.comparisons.ties) {
+    for (const TieDigest& tie : comparisons_in(answer).ties) {
       sums[{tie.rank, tie.tensors}] += tie.digest;
     }
   }
@@ -72,7 +89,7 @@ std::optional<Diagnosis> find_broken_ties(const Answers& answers, const Team& te
     }
   }
   return Diagnosis{{Fault::Kind::weights, rank,
-                    text(team.name(rank), " keeps ", abridged(pairs, 3),
+                    text(view.name(rank), " keeps ", abridged(pairs, 3),
                          " in the same memory, but the trainer's values differ; tie them in the "
                          "trainer too, or give each its own memory in the engine")},
                    {rank}};
@@ -83,7 +100,7 @@ Divergence find_divergence(const Answers& answers) {
   std::map<std::pair<ReplicaSet, std::string_view>, std::pair<int, std::uint64_t>> firsts;
   std::set<std::string_view> tensors;
   for (const auto& [rank, answer] : answers) {
-    for (const ReplicaDigest& replica : answer.comparisons.replicas) {
+    for (const ReplicaDigest& replica : comparisons_in(answer).replicas) {
       const auto [first_rank, digest] =
           firsts.try_emplace({replica.set, replica.tensor}, rank, replica.digest).first->second;
       if (digest == replica.digest) {

@@ -10,15 +10,15 @@
 
 namespace weightcast::commit {
 
-/// Against the ranks that have arrived at another plan than the coordinator's.
-[[nodiscard]] std::optional<Diagnosis> find_other_plan(const Answers& answers, const Team& team,
+/// Blames the ranks that have arrived at another plan than the coordinator's.
+[[nodiscard]] std::optional<Diagnosis> find_other_plan(const Answers& answers, const View& view,
                                                        int coordinator);
 
 /// Whether a partial update would leave engines with the rest of different versions.
-[[nodiscard]] std::optional<Diagnosis> find_mixed_bases(const Answers& answers, const Team& team);
+[[nodiscard]] std::optional<Diagnosis> find_mixed_bases(const Answers& answers, const View& view);
 
-/// Against the engines that keep, in one memory, tensors whose values differ on the trainer.
-[[nodiscard]] std::optional<Diagnosis> find_broken_ties(const Answers& answers, const Team& team);
+/// Blames the engines that keep, in one memory, tensors whose values differ on the trainer.
+[[nodiscard]] std::optional<Diagnosis> find_broken_ties(const Answers& answers, const View& view);
 
 struct Divergence {
   /// The sets that differ and still share the sending, and a pair of ranks that shows it.

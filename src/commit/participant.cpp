@@ -10,39 +10,50 @@ RecoveryAction recovery_of(const Outcome& outcome, Mode mode, bool resumed) {
   if (outcome.fault && outcome.fault->kind == Fault::Kind::dropped) {
     return RecoveryAction::retire;
   }
-  return !resumed && has_begun(outcome.reached, overwriting(mode), mode) ? RecoveryAction::stay_shut
-                                                                         : RecoveryAction::serve_on;
+  return !resumed && has_begun(outcome.reached, overwriting(mode), mode)
+             ? RecoveryAction::stay_closed
+             : RecoveryAction::serve_on;
 }
 
-Participant::Participant(const Rules& rules, Team team, int rank)
-    : rules_(rules),
-      rank_(rank),
-      coordinator_name_(team.name(rules.coordinator)),
-      stamp_{.epoch = team.epoch} {
-  if (rank_ == rules_.coordinator) {
-    coordinator_.emplace(rules_, std::move(team), outbox_);
+void Participant::follow(int coordinator, std::string name) {
+  rules_.coordinator = coordinator;
+  coordinator_name_ = std::move(name);
+}
+
+void Participant::lead(View first, Time now) {
+  coordinator_.emplace(rules_, std::move(first), outbox_);
+  for (const auto& [rank, how] : std::exchange(early_departures_, {})) {
+    coordinator_->hear(rank, Leave{how}, now);
   }
 }
 
 void Participant::begin(Request request, Time now) {
-  engage(stamp_.attempt + 1, now);
+  call_ = std::move(request);
+  phase_.reset();
+  last_heard_ = last_tick_ = now;
   if (orphaned_by_) {
     give_up(*orphaned_by_);
-  } else if (coordinator_) {
-    coordinator_->announce(stamp_.attempt, std::move(request), now);
   }
 }
 
-void Participant::pass_over(Attempt attempt) {
-  // An orphan's last outcome may be a dismissal, which has yet to shut the gate.
-  if (attempt > 0 && attempt >= stamp_.attempt && !orphaned_by_) {
-    stamp_.attempt = attempt;
-    engaged_ = false;
-    instructions_.clear();
+void Participant::announce(Time now) {
+  if (coordinator_ && call_) {
+    enter({.attempt = coordinator_->announce(*call_, now)}, now);
   }
 }
 
-void Participant::hear(int from, const Message& message, Time now) {
+void Participant::listen(Attempt after, Time now) {
+  passed_ = std::max(passed_, after);
+  is_listening_ = true;
+  work_off_backlog(now);
+}
+
+bool Participant::stop_listening() {
+  is_listening_ = is_engaged();
+  return !is_listening_;
+}
+
+void Participant::hear(int from, Message message, Time now) {
   std::visit(
       [&](const auto& content) {
         if constexpr (requires { coordinator_->hear(from, content, now); }) {
@@ -50,50 +61,50 @@ void Participant::hear(int from, const Message& message, Time now) {
             coordinator_->hear(from, content, now);
           }
         }
-        if constexpr (requires { obey(content, now); }) {
-          if (from == rules_.coordinator && !orphaned_by_) {
-            last_heard_ = now;
-            obey(content, now);
-          }
-        }
       },
       message);
-}
-
-void Participant::hear_of_death(int rank, Time now) {
-  if (coordinator_) {
-    coordinator_->hear_of_death(rank, now);
-  } else if (rank == rules_.coordinator && !orphaned_by_) {
-    lose_coordinator({Fault::Kind::lost, rank,
-                      text(coordinator_name_, ", which leads the update, has died or been replaced",
-                           whereabouts(), "; restart the trainer")},
-                     /*may_be_replaced=*/true);
+  if (const auto* leave = std::get_if<Leave>(&message); leave != nullptr && !coordinator_) {
+    early_departures_.emplace(from, leave->how);
+  }
+  if (from != rules_.coordinator || orphaned_by_) {
+    return;
+  }
+  last_heard_ = now;
+  if (const auto* evict = std::get_if<Evict>(&message)) {
+    eviction_ = eviction_.value_or(evict->fault);
+  }
+  if (is_in_attempt_ || !std::holds_alternative<LeaderHeartbeat>(message)) {
+    backlog_.push_back(std::move(message));
+  }
+  if (!call_) {  // a call is matched only once all that has come is here
+    work_off_backlog(now);
   }
 }
 
 void Participant::tick(Time now) {
   const Time::duration gap = now - std::exchange(last_tick_, now);
-  if (!engaged_) {
-    return;
-  }
-  if (gap > 2 * rules_.heartbeat_interval()) {
+  if (is_engaged() && gap > 2 * rules_.heartbeat_interval()) {
     last_heard_ = std::min(last_heard_ + gap, now);
     if (coordinator_) {
-      coordinator_->overlook(gap, now);
+      coordinator_->excuse_freeze(gap, now);
     }
   }
-  if (now - last_heartbeat_ >= rules_.heartbeat_interval()) {
+  work_off_backlog(now);
+  if (!is_engaged()) {
+    return;
+  }
+  if (is_in_attempt_ && now - last_heartbeat_ >= rules_.heartbeat_interval()) {
     last_heartbeat_ = now;
-    outbox_.emplace_back(rules_.coordinator, heartbeat_);
+    outbox_.push_back({{rules_.coordinator}, heartbeat_});
   }
   if (coordinator_) {
     coordinator_->tick(now);
-  } else if (withdrawn_ && now - withdrawn_->second >= rules_.heartbeat_interval()) {
-    give_up(withdrawn_->first);
+  } else if (aborted_ && now - aborted_->second >= rules_.heartbeat_interval()) {
+    give_up(aborted_->first);
   } else if (now - last_heard_ >= rules_.timeout) {
     give_up({Fault::Kind::lost, rules_.coordinator,
              text(coordinator_name_, ", which leads the update, ",
-                  phase_ ? "fell silent" : "did not call update()", whereabouts(),
+                  is_in_attempt_ ? "fell silent" : "did not call update()", whereabouts(),
                   " (the timeout is ", rules_.timeout.count(), " s); check that it is alive")});
   }
 }
@@ -108,48 +119,47 @@ std::optional<Instruction> Participant::next_instruction() {
 }
 
 void Participant::answer(Answer answer) {
-  if (engaged_ && answer.stamp == stamp_ && answer.phase == phase_) {
+  if (is_in_attempt_ && answer.stamp == stamp_ && answer.phase == phase_) {
     answered_yes_ = !answer.fault;
-    outbox_.emplace_back(rules_.coordinator, std::move(answer));
+    outbox_.push_back({{rules_.coordinator}, std::move(answer)});
   }
 }
 
-void Participant::withdraw(Fault fault, Time now) {
-  if (engaged_ && !withdrawn_) {
-    outbox_.emplace_back(rules_.coordinator, AbortRequest{stamp_.attempt, fault});
-    withdrawn_.emplace(std::move(fault), now);
+void Participant::abort(Fault fault, Time now) {
+  if (call_) {
+    give_up(std::move(fault));
+  } else if (is_in_attempt_ && !aborted_) {
+    outbox_.push_back({{rules_.coordinator}, AbortRequest{stamp_.attempt, fault}});
+    aborted_.emplace(std::move(fault), now);
   }
 }
 
-void Participant::break_down(Fault fault, Time now) {
+void Participant::break_down(Fault fault) {
   if (orphaned_by_) {
     return;
   }
-  if (!coordinator_) {  // which often hosts the store, and takes it along when it dies
+  if (!coordinator_) {
     fault.message += text("\nSo ", coordinator_name_, ", which leads the update, was lost",
                           whereabouts(), ", and may have died.");
   }
   orphaned_by_ = fault;
-  if (coordinator_) {
-    coordinator_->hear(rank_, AbortRequest{stamp_.attempt, fault}, now);
-  }
-  if (engaged_) {
+  if (is_engaged()) {
     give_up(std::move(fault));
-  } else if (!has_outcome()) {
+  } else if (is_listening_) {
     end({.stamp = stamp_, .fault = std::move(fault)});
   }
 }
 
-void Participant::say_farewell(bool on_purpose) {
-  if (std::exchange(said_farewell_, true)) {
+void Participant::leave(bool on_purpose, std::vector<int> others) {
+  if (std::exchange(has_left_, true)) {
     return;
   }
-  for (const int rank :
-       coordinator_ ? coordinator_->membership().team().ranks() : std::vector{rules_.coordinator}) {
-    if (rank != rank_) {
-      outbox_.emplace_back(rank, Leave{on_purpose});
-    }
-  }
+  std::vector<int> ranks =
+      coordinator_ ? coordinator_->members().view().ranks() : std::vector{rules_.coordinator};
+  ranks.insert(ranks.end(), others.begin(), others.end());
+  std::erase(ranks, rank_);
+  outbox_.push_back(
+      {std::move(ranks), Leave{on_purpose ? Departure::on_purpose : Departure::closed}});
   orphaned_by_ = {Fault::Kind::usage, rank_, text("rank ", rank_, " has called leave()")};
   may_get_new_trainer_ = false;
 }
@@ -161,104 +171,164 @@ bool Participant::is_cut_short() const {
 
 bool Participant::has_outcome() const {
   const auto* last = instructions_.empty() ? nullptr : std::get_if<Outcome>(&instructions_.back());
-  return last != nullptr && !last->starts_over;
+  return last != nullptr && last->is_final();
 }
 
-void Participant::engage(Attempt attempt, Time now) {
-  stamp_.attempt = attempt;
-  engaged_ = true;
+void Participant::work_off_backlog(Time now) {
+  while (!backlog_.empty() && (is_engaged() || is_listening_) && !orphaned_by_) {
+    const auto* order = std::get_if<Order>(&backlog_.front());
+    if (order != nullptr && order->prepare() != nullptr && !is_in_attempt_) {
+      // A start-over announces its attempt again, also to a rank that has left that attempt.
+      const bool is_new =
+          order->stamp.attempt > passed_ || (call_ && call_->kind == CallKind::setup);
+      if (is_new && (!call_ || match_call(*order))) {
+        enter(order->stamp, now);
+      } else if (is_new && !call_) {
+        return;
+      }
+    }
+    const Message message = std::move(backlog_.front());
+    backlog_.pop_front();
+    std::visit(
+        [&](const auto& content) {
+          if constexpr (requires { obey(content, now); }) {
+            obey(content, now);
+          }
+        },
+        message);
+  }
+}
+
+bool Participant::match_call(const Order& announcement) {
+  const Attempt attempt = announcement.stamp.attempt;
+  const Outcome* outcome = nullptr;
+  for (const Message& message : backlog_) {
+    if (const auto* it = std::get_if<Outcome>(&message);
+        it != nullptr && it->is_final() && it->stamp.attempt == attempt) {
+      outcome = it;
+    }
+  }
+  const Fault out_of_step{Fault::Kind::plan, rank_,
+                          text("rank ", rank_, " has made another call than ", coordinator_name_,
+                               "; make the same calls on every trainer rank")};
+  switch (matcher_.decide(rank_, call_.value(), announcement.prepare()->request, outcome)) {
+    case CallMatcher::Decision::join:
+      return true;
+    case CallMatcher::Decision::skip:
+      passed_ = attempt;
+      outbox_.push_back({{rules_.coordinator}, AbortRequest{attempt, out_of_step}});
+      break;
+    case CallMatcher::Decision::give_up:
+      end({.stamp = stamp_, .fault = out_of_step});
+      break;
+  }
+  return false;
+}
+
+void Participant::enter(Stamp stamp, Time now) {
+  call_.reset();
+  is_in_attempt_ = true;
+  passed_ = stamp.attempt;
+  stamp_ = stamp;
   phase_.reset();
-  withdrawn_.reset();
   answered_yes_ = false;
-  heartbeat_ = {.stamp = stamp_};
+  heartbeat_ = {.stamp = stamp};
   last_heartbeat_ = last_heard_ = last_tick_ = now;
 }
 
-void Participant::obey(const Order& order, Time now) {
-  const bool opens_run = order.phase == Phase::prepare;
-  if (opens_run && order.stamp.epoch >= stamp_.epoch) {
-    if (!engaged_ && order.stamp.attempt > stamp_.attempt) {
-      engage(order.stamp.attempt, now);
-    }
-    if (engaged_ && !phase_ && order.stamp.attempt == stamp_.attempt) {
-      heartbeat_.stamp = stamp_ = order.stamp;
-      is_update_ = order.request.kind == Request::Kind::update;
-    }
+void Participant::obey(const Order& order, Time /*now*/) {
+  if (!is_in_attempt_ || order.stamp.attempt != stamp_.attempt) {
+    return;
   }
-  if (engaged_ && order.stamp == stamp_ && opens_run != phase_.has_value()) {
-    phase_ = order.phase;
-    optional_ = order.optional;
-    answered_yes_ = heartbeat_.starved = heartbeat_.answers_probe = false;
-    heartbeat_.wire_fault.reset();
+  const bool opens_run = !phase_ && order.stamp.epoch >= stamp_.epoch &&
+                         (order.prepare() != nullptr || order.phase() == Phase::recover_servers);
+  if (opens_run || (phase_ && order.stamp == stamp_ && order.phase() != Phase::prepare)) {
+    heartbeat_ = {.stamp = order.stamp, .progress = heartbeat_.progress};
+    stamp_ = order.stamp;
+    phase_ = order.phase();
+    next_ = order.next;
+    answered_yes_ = false;
     instructions_.emplace_back(order);
   }
 }
 
 void Participant::obey(const Outcome& outcome, Time /*now*/) {
-  if (!engaged_ || outcome.stamp != stamp_) {
+  // A worker has no order of a run that starts over or fails before its own first phase.
+  const bool is_of_this_run =
+      phase_ ? outcome.stamp == stamp_ : outcome.stamp.epoch >= stamp_.epoch;
+  if (!is_in_attempt_ || outcome.stamp.attempt != stamp_.attempt || !is_of_this_run) {
     return;
   }
-  if (outcome.starts_over) {
+  if (outcome.is_final()) {
+    end(outcome);
+  } else {
     phase_.reset();
     answered_yes_ = false;
     instructions_.emplace_back(outcome);
-  } else {
-    end(outcome);
   }
 }
 
-void Participant::obey(const LeaderHeartbeat& pulse, Time /*now*/) {
-  if (engaged_ && pulse.stamp == stamp_ && pulse.is_probe) {
+void Participant::obey(const LeaderHeartbeat& heartbeat, Time /*now*/) {
+  if (is_in_attempt_ && heartbeat.stamp == stamp_ && heartbeat.is_probe) {
     heartbeat_.answers_probe = true;
-    outbox_.emplace_back(rules_.coordinator, heartbeat_);
+    outbox_.push_back({{rules_.coordinator}, heartbeat_});
   }
 }
 
-void Participant::obey(const Evict& dismissal, Time /*now*/) {
-  Fault fault = dismissal.fault;
+void Participant::obey(const Evict& evict, Time /*now*/) {
+  Fault fault = evict.fault;
   fault.kind = Fault::Kind::dropped;
   orphaned_by_ = fault;
   end({.stamp = stamp_, .fault = std::move(fault), .strands_transfers = true});
 }
 
-void Participant::obey(const Leave& farewell, Time /*now*/) {
-  lose_coordinator({Fault::Kind::lost, rules_.coordinator,
-                    text(coordinator_name_, " has left; make a new Broadcaster on every rank")},
-                   !farewell.on_purpose);
-}
-
-void Participant::lose_coordinator(Fault fault, bool may_be_replaced) {
-  orphaned_by_ = fault;
-  may_get_new_trainer_ = may_be_replaced;
-  if (engaged_) {
-    give_up(std::move(fault));
+void Participant::obey(const Leave& leave, Time /*now*/) {
+  orphaned_by_ = {
+      Fault::Kind::lost, rules_.coordinator,
+      leave.how == Departure::died
+          ? text(coordinator_name_, ", which leads the update, has died or been replaced",
+                 whereabouts(), "; restart the trainer")
+          : text(coordinator_name_, " has left; make a new Broadcaster on every rank")};
+  may_get_new_trainer_ = leave.how != Departure::on_purpose;
+  if (is_engaged()) {
+    give_up(*orphaned_by_);
   }
 }
 
 void Participant::end(Outcome outcome) {
-  engaged_ = false;
+  call_.reset();
+  aborted_.reset();
+  is_in_attempt_ = is_listening_ = false;
   instructions_.emplace_back(std::move(outcome));
 }
 
-/// After a yes, the others may be a phase ahead.
 void Participant::give_up(Fault fault) {
-  outbox_.emplace_back(rules_.coordinator, AbortRequest{stamp_.attempt, fault});
+  if (call_) {
+    if (matcher_.note_abandoned(*call_) && !orphaned_by_) {
+      outbox_.push_back({{rules_.coordinator}, AbortRequest{*call_, fault}});
+    }
+    end({.stamp = stamp_, .fault = std::move(fault)});
+    return;
+  }
+  outbox_.push_back({{rules_.coordinator}, AbortRequest{stamp_.attempt, fault}});
+  // After a yes, the others may be a phase ahead.
   const Phase phase = phase_.value_or(Phase::prepare);
-  const Phase reached = answered_yes_ && is_update_ ? after(phase, rules_.mode, optional_) : phase;
+  const Phase reached = !phase_ || !next_ ? Phase::prepare : (answered_yes_ ? *next_ : phase);
   if (reached == Phase::resume && phase != Phase::resume) {
     fault.kind = Fault::Kind::in_doubt;
     fault.message += text("\nRank ", rank_,
                           " voted yes and never heard the decision, so its gate "
-                          "stays shut until the next update.");
+                          "stays closed until the next update.");
   }
   end({.stamp = stamp_,
        .reached = reached,
        .fault = std::move(fault),
-       .strands_transfers = has_begun(reached, Phase::connect, rules_.mode)});
+       .strands_transfers =
+           phase == Phase::connect || has_begun(reached, Phase::connect, rules_.mode)});
 }
 
 std::string Participant::whereabouts() const {
-  return engaged_ && phase_ ? text(" while ", doing(*phase_)) : "";
+  return is_in_attempt_ && phase_ ? text(" while ", doing(*phase_)) : "";
 }
 
 }  // namespace weightcast::commit

@@ -1,4 +1,4 @@
-// One rank's side of the protocol.
+// One rank's side of the two-phase commit.
 #pragma once
 
 #include <deque>
@@ -7,20 +7,19 @@
 #include <variant>
 #include <vector>
 
+#include "commit/call_matcher.hpp"
 #include "commit/coordinator.hpp"
-#include "commit/messages.hpp"
-#include "commit/team.hpp"
 
 namespace weightcast::commit {
 
-/// Carry out the order and answer it, or wind up as the outcome says.
+/// The rank carries out the order and answers it, or winds up as the outcome says.
 using Instruction = std::variant<Order, Outcome>;
 
 /// What a failed outcome leaves a rank's gate to do.
 enum class RecoveryAction : std::uint8_t {
-  serve_on,   ///< with what it served before, if anything
-  stay_shut,  ///< even if untouched: other ranks may not be, and nobody resumes alone
-  retire,     ///< it was dropped, and never serves again
+  serve_on,     ///< with what it served before, if anything
+  stay_closed,  ///< even if it is untouched: other ranks may not be, and no rank resumes alone
+  retire,       ///< it was dropped, and never serves again
 };
 
 /// `resumed` says whether this rank has carried out that attempt's order to resume.
@@ -28,94 +27,112 @@ enum class RecoveryAction : std::uint8_t {
 
 /// A state machine with no thread, clock or channel of its own. Its driver feeds it messages and
 /// the time, sends what is in its outbox, and follows its instructions. Every attempt that begins
-/// here ends with exactly one outcome that does not start over, whatever becomes of the others.
+/// here ends with exactly one final outcome, whatever becomes of the other ranks.
 class Participant {
  public:
-  /// A rank that waits to be admitted is not in the team that it starts with.
-  Participant(const Rules& rules, Team team, int rank);
+  Participant(Rules rules, int rank) : rules_(std::move(rules)), rank_(rank) {}
   Participant(const Participant&) = delete;
   Participant& operator=(const Participant&) = delete;
   ~Participant() = default;
 
-  /// A trainer rank begins the next attempt. The other ranks are drawn in by its first order.
-  void begin(Request request, Time now);
-  /// Takes no part in attempts up to that one, though their orders may be on the way.
-  void pass_over(Attempt attempt);
+  /// Says which rank coordinates, and what messages call it.
+  void follow(int coordinator, std::string name);
+  /// Starts the coordinator on this rank, which must be the one that it follows.
+  void lead(View first, Time now);
 
-  /// Hold both back while `has_outcome()`: they belong to the next attempt.
-  void hear(int from, const Message& message, Time now);
-  void hear_of_death(int rank, Time now);
-  /// Call it many times in each heartbeat interval. A long gap means that this rank was itself
-  /// frozen, and does not count against the others.
+  /// Begins a call. The coordinator's rank may admit engines, and must then `announce` it.
+  void begin(Request request, Time now);
+  void announce(Time now);
+  /// An engine's rank takes part in the next attempt after that one, or in any if it is 0.
+  void listen(Attempt after, Time now);
+  /// Returns false, and goes on listening, if an attempt has begun.
+  bool stop_listening();
+
+  /// The coordinator's messages wait here until the rank begins a call or listens.
+  void hear(int from, Message message, Time now);
+  /// Call it whenever the channel is empty, and many times in each heartbeat interval. A long gap
+  /// means that this rank was itself frozen, and does not count against the others.
   void tick(Time now);
 
-  /// Instructions come in order. An order may be stale by then, which `is_cut_short()` tells. One
-  /// to resume is carried out even so.
+  /// Instructions come in order. An order may be stale by then, which `is_cut_short()` tells. An
+  /// order to resume is carried out even so.
   [[nodiscard]] std::optional<Instruction> next_instruction();
   void answer(Answer answer);
   /// Says that work is going on, so that a long phase is not taken for a stall.
   void note_progress() { ++heartbeat_.progress; }
   void set_starved(bool starved) { heartbeat_.starved = starved; }
-  /// Comes before the abort, so that any roll call which the abort sets off will hear of it.
-  void note_wire_fault(Fault fault) { heartbeat_.wire_fault = std::move(fault); }
+  /// Call it before aborting the connection, so that a probe which the abort sets off hears of it.
+  void note_transport_fault(Fault fault) { heartbeat_.transport_fault = std::move(fault); }
 
   /// Asks the coordinator to end the attempt now, and ends it alone if that takes long.
-  void withdraw(Fault fault, Time now);
-  /// The channel has failed. Ends the attempt, and all that would follow.
-  void break_down(Fault fault, Time now);
-  /// Between attempts. No other can begin afterwards.
-  void say_farewell(bool on_purpose);
+  void abort(Fault fault, Time now);
+  /// The channel has failed, which ends this attempt and all later ones.
+  void break_down(Fault fault);
+  /// Between attempts, for good. The coordinator tells all members, and `others`.
+  void leave(bool on_purpose, std::vector<int> others = {});
 
-  [[nodiscard]] std::vector<Letter> take_outbox() { return std::exchange(outbox_, {}); }
+  [[nodiscard]] std::vector<Outgoing> take_outbox() { return std::exchange(outbox_, {}); }
 
   [[nodiscard]] int rank() const { return rank_; }
   [[nodiscard]] const Rules& rules() const { return rules_; }
   /// Null on every other rank.
   [[nodiscard]] Coordinator* coordinator() { return coordinator_ ? &*coordinator_ : nullptr; }
-  [[nodiscard]] bool engaged() const { return engaged_; }
+  /// Whether the rank is in a call or an attempt, and has yet to get its final outcome.
+  [[nodiscard]] bool is_engaged() const { return call_ || is_in_attempt_; }
   [[nodiscard]] bool has_instruction() const { return !instructions_.empty(); }
-  /// Whether an outcome waits among the instructions, and whether it is the attempt's last.
+  /// Whether any outcome waits among the instructions, and whether a final one does.
   [[nodiscard]] bool is_cut_short() const;
   [[nodiscard]] bool has_outcome() const;
+  /// Set as soon as an eviction arrives, even if the rank is not listening.
+  [[nodiscard]] const std::optional<Fault>& eviction() const { return eviction_; }
   /// Whether no attempt can begin any more.
-  [[nodiscard]] bool orphaned() const { return orphaned_by_.has_value(); }
+  [[nodiscard]] bool is_orphaned() const { return orphaned_by_.has_value(); }
   /// Whether that is because the trainer went without meaning to end the job.
   [[nodiscard]] bool may_get_new_trainer() const { return may_get_new_trainer_; }
 
  private:
-  void engage(Attempt attempt, Time now);
+  void work_off_backlog(Time now);
+  /// Decides on the announcement at the head of the backlog. Returns false to leave it there.
+  bool match_call(const Order& announcement);
+  void enter(Stamp stamp, Time now);
   void obey(const Order& order, Time now);
   void obey(const Outcome& outcome, Time now);
-  void obey(const LeaderHeartbeat& pulse, Time now);
-  void obey(const Evict& dismissal, Time now);
-  void obey(const Leave& farewell, Time now);
-  void lose_coordinator(Fault fault, bool may_be_replaced);
+  void obey(const LeaderHeartbeat& heartbeat, Time now);
+  void obey(const Evict& evict, Time now);
+  void obey(const Leave& leave, Time now);
   void end(Outcome outcome);
-  /// Ends the attempt without the coordinator's word.
+  /// Ends the call or the attempt without waiting for the coordinator.
   void give_up(Fault fault);
   [[nodiscard]] std::string whereabouts() const;
 
   Rules rules_;
   int rank_;
-  std::string coordinator_name_;
-  std::vector<Letter> outbox_;
+  std::string coordinator_name_ = "rank 0";
+  std::vector<Outgoing> outbox_;
   std::optional<Coordinator> coordinator_;
+  std::map<int, Departure> early_departures_;  // from before the coordinator started
+  std::deque<Message> backlog_;
   std::deque<Instruction> instructions_;
+  CallMatcher matcher_;
 
+  std::optional<Request> call_;  // until an attempt is matched with it
+  bool is_listening_ = false;
+  Attempt passed_ = 0;  // a listener joins only later attempts
+  bool is_in_attempt_ = false;
   Stamp stamp_;
-  bool engaged_ = false;
   std::optional<Phase> phase_;  // nothing until the first order of a run
-  OptionalPhases optional_;
-  bool is_update_ = false;
+  std::optional<Phase> next_;   // as in the last order
   bool answered_yes_ = false;
   Heartbeat heartbeat_;
   Time last_heartbeat_;
   Time last_heard_;
   Time last_tick_;
-  std::optional<std::pair<Fault, Time>> withdrawn_;
+  std::optional<std::pair<Fault, Time>> aborted_;
+
+  std::optional<Fault> eviction_;
   std::optional<Fault> orphaned_by_;
   bool may_get_new_trainer_ = false;
-  bool said_farewell_ = false;
+  bool has_left_ = false;
 };
 
 }  // namespace weightcast::commit

@@ -1,17 +1,18 @@
-// The steps of an update, and their order.
+// The phases of the two-phase commit, and their order.
 //
-//   in place:  prepare, [read], [invite, connect], hold, pause, [handshake], transfer | resume
-//   staged:    prepare, [read], [invite, connect], [handshake], transfer, hold, pause | resume
+//   in place:  prepare, [read], [exchange, connect], hold, pause, [handshake], transfer | resume
+//   staged:    prepare, [read], [exchange, connect], [handshake], transfer, hold, pause | resume
 //
 // The answers before the bar are the vote, and the order to resume is the commit. The phases in
 // brackets run only when a stream or the transport needs them, and no weight is invalidated before
-// they end. A check is `prepare` and `compare`. A validation is `prepare` and `[read]` among the
-// trainer's ranks alone, and an errand is their `prepare`.
+// they end. A server's workers can act only while it is paused, so an update with servers has
+// `pause_servers` and `prepare_workers` after `read`, and two more phases for servers at its end.
 #pragma once
 
 #include <algorithm>
 #include <array>
 #include <cstdint>
+#include <optional>
 #include <string_view>
 
 #include "weightcast/options.hpp"
@@ -19,56 +20,102 @@
 namespace weightcast::commit {
 
 enum class Phase : std::uint8_t {
-  prepare,    ///< plan, and scan the source; engines are still generating
-  read,       ///< read and scan the first wave of each stream
-  invite,     ///< say how to be reached
-  connect,    ///< make a new connection, which launches no kernel
-  hold,       ///< admit no new step, and count the steps so far
-  pause,      ///< run on to the engine's highest count, and drain
-  handshake,  ///< pass a byte over each link, since transports connect a pair at its first use
-  transfer,   ///< restore, copy and post-process
-  resume,     ///< in staged mode, after the local copy
-  compare,    ///< the coordinator's rank compares digests
+  prepare,          ///< plan, and scan the source; engines are still generating
+  read,             ///< read and scan the first wave of each stream
+  pause_servers,    ///< the coordinator's rank does this, as it does the other steps for servers
+  prepare_workers,  ///< ask the servers' workers to receive, which then prepare
+  exchange,         ///< say how to be reached
+  connect,          ///< make a new connection, which launches no kernel
+  hold,             ///< admit no new step, and count the steps so far
+  pause,            ///< run on to the engine's highest count, and drain
+  handshake,        ///< pass a byte over each link, since transports connect a pair at first use
+  transfer,         ///< restore, copy and post-process
+  resume,           ///< in staged mode, after the local copy
+  compare,          ///< the coordinator's rank compares digests
+  finish_servers,   ///< flush their caches and set their version, once the workers have returned
+  resume_servers,
+  recover_servers,  ///< follows a failure
 };
 
-constexpr Phase last_enumerator(Phase /*unused*/) { return Phase::compare; }
+constexpr Phase last_enumerator(Phase /*unused*/) { return Phase::recover_servers; }
 
-/// Which of the optional phases an update has. Until `prepare` is over, it may have all of them.
-struct OptionalPhases {
-  bool read = true;       ///< some trainer rank streams
-  bool reconnect = true;  ///< some rank has no connection, so all make a new one
-  bool handshake = true;  ///< some rank has a link that its connection has never used
-
-  [[nodiscard]] constexpr bool skips(Phase phase) const {
-    return (phase == Phase::read && !read) || (phase == Phase::handshake && !handshake) ||
-           ((phase == Phase::invite || phase == Phase::connect) && !reconnect);
-  }
+/// What a trainer rank has called, or what the library does of its own accord.
+enum class CallKind : std::uint8_t {
+  setup,  ///< the initial members plan and connect, in their constructors
+  update,
+  check,
+  together,
+  resume_servers,
+  gather,  ///< of a Group
 };
 
-[[nodiscard]] constexpr std::array<Phase, 9> course_of(Mode mode) {
+constexpr CallKind last_enumerator(CallKind /*unused*/) { return CallKind::gather; }
+
+[[nodiscard]] constexpr std::array<Phase, 14> order_of_phases(Mode mode) {
   using enum Phase;
-  return mode == Mode::staged
-             ? std::array{prepare, read, invite, connect, handshake, transfer, hold, pause, resume}
-             : std::array{prepare, read, invite, connect, hold, pause, handshake, transfer, resume};
+  std::array order{prepare, read,    pause_servers,  prepare_workers, exchange,
+                   connect, hold,    pause,          handshake,       transfer,
+                   resume,  compare, finish_servers, resume_servers};
+  if (mode == Mode::staged) {
+    std::rotate(order.begin() + int(hold), order.begin() + int(handshake),
+                order.begin() + int(resume));
+  }
+  return order;
 }
 
-/// The last phase of an update or a check is followed by itself.
-[[nodiscard]] constexpr Phase after(Phase phase, Mode mode, OptionalPhases optional = {}) {
-  bool is_past = false;
-  for (const Phase next : course_of(mode)) {
-    if (is_past && !optional.skips(next)) {
-      return next;
+/// Which phases an attempt has. Until the ranks have prepared, it may have any of the optional
+/// ones.
+struct Course {
+  CallKind kind = CallKind::update;
+  Mode mode = Mode::in_place;
+  bool has_servers = false;
+  bool resumes_servers = true;
+  bool reads = true;         ///< some trainer rank streams
+  bool reconnects = true;    ///< some rank has no connection, so all make a new one
+  bool shakes_hands = true;  ///< some rank has a link that its connection has never used
+
+  [[nodiscard]] constexpr bool has(Phase phase) const {
+    const bool is_update = kind == CallKind::update;
+    switch (phase) {
+      case Phase::prepare:
+        return true;
+      case Phase::read:
+        return is_update && reads;
+      case Phase::pause_servers:
+        return is_update && has_servers;
+      case Phase::prepare_workers:
+      case Phase::finish_servers:
+        return has_servers && (is_update || kind == CallKind::check);
+      case Phase::exchange:
+      case Phase::connect:
+        return reconnects && (is_update || kind == CallKind::setup);
+      case Phase::handshake:
+        return is_update && shakes_hands;
+      case Phase::compare:
+        return kind == CallKind::check;
+      case Phase::resume_servers:
+        return has_servers && (is_update ? resumes_servers : kind == CallKind::resume_servers);
+      default:
+        return is_update;
     }
-    is_past |= next == phase;
   }
-  return phase;
-}
+
+  [[nodiscard]] constexpr std::optional<Phase> after(Phase phase) const {
+    bool is_past = false;
+    for (const Phase next : order_of_phases(mode)) {
+      if (is_past && has(next)) {
+        return next;
+      }
+      is_past |= next == phase;
+    }
+    return std::nullopt;
+  }
+};
 
 /// Whether an update that has come to `reached` has begun `phase`.
 [[nodiscard]] constexpr bool has_begun(Phase reached, Phase phase, Mode mode) {
-  const auto course = course_of(mode);
-  return reached != Phase::compare &&
-         std::ranges::find(course, reached) >= std::ranges::find(course, phase);
+  const auto order = order_of_phases(mode);
+  return std::ranges::find(order, reached) >= std::ranges::find(order, phase);
 }
 
 /// Whether ranks wait for one another in the transport, so that one which fails stalls the rest.
@@ -84,8 +131,10 @@ struct OptionalPhases {
 /// Completes "while ...".
 [[nodiscard]] constexpr std::string_view doing(Phase phase) {
   constexpr auto kWords = std::to_array<std::string_view>(
-      {"preparing", "reading ahead", "reconnecting", "connecting", "holding the gate", "pausing",
-       "reaching its peers", "transferring", "resuming", "comparing digests"});
+      {"preparing", "reading ahead", "pausing the servers", "preparing", "reconnecting",
+       "connecting", "holding the gate", "pausing", "reaching its peers", "transferring",
+       "resuming", "comparing digests", "finishing on the servers", "resuming the servers",
+       "recovering the servers"});
   return kWords.at(static_cast<std::size_t>(phase));
 }
 

@@ -6,6 +6,9 @@
 namespace weightcast::commit {
 
 void StatsCollector::begin_phase(Phase phase, Time now) {
+  if (phase == Phase::pause_servers) {
+    servers_paused_ = servers_paused_.value_or(now);
+  }
   stats_.phase_seconds[std::exchange(phase_, phase)] +=
       Seconds(now - std::exchange(phase_began_, now)).count();
 }
@@ -16,24 +19,29 @@ void StatsCollector::add(int rank, const Answer& answer, Time now) {
   for (const Span& span : answer.spans) {
     stats_.spans[rank].push_back({span.name, span.begin + arrival, span.end + arrival, span.bytes});
   }
-  RankStats& highest = stats_.highest;
-  highest = {std::max(highest.pause_seconds, answer.stats.pause_seconds),
-             std::max(highest.bytes_sent, answer.stats.bytes_sent),
-             std::max(highest.bytes_received, answer.stats.bytes_received),
-             highest.changed || answer.stats.changed, highest.patches + answer.stats.patches};
+  if (const auto* own = std::get_if<RankStats>(&answer.reply)) {
+    RankStats& highest = stats_.highest;
+    highest = {std::max(highest.pause_seconds, own->pause_seconds),
+               std::max(highest.bytes_sent, own->bytes_sent),
+               std::max(highest.bytes_received, own->bytes_received),
+               highest.changed || own->changed, highest.patches + own->patches};
+  }
 }
 
-UpdateStats StatsCollector::close(const Team& team, Time now) {
+UpdateStats StatsCollector::total(const View& view, Time now) {
   begin_phase(phase_, now);
   stats_.seconds = Seconds(now - announced_).count();
-  stats_.engines = team.count_engines();
+  if (servers_paused_) {
+    stats_.highest.pause_seconds = Seconds(now - *servers_paused_).count();
+  }
+  stats_.engines = view.count_engines();
   for (const auto& [rank, seconds] : busy_seconds_) {
-    if (team.has(rank) && seconds > stats_.slowest_seconds) {
+    if (view.has(rank) && seconds > stats_.slowest_seconds) {
       stats_.slowest_rank = rank;
       stats_.slowest_seconds = seconds;
     }
   }
-  return std::move(stats_);
+  return stats_;
 }
 
 }  // namespace weightcast::commit

@@ -13,8 +13,8 @@ class StatsCollector {
 
   void begin_phase(Phase phase, Time now);
   void add(int rank, const Answer& answer, Time now);
-  /// Of the ranks that are still in the team.
-  [[nodiscard]] UpdateStats close(const Team& team, Time now);
+  /// The figures so far. The slowest rank is one of those that are still in the view.
+  [[nodiscard]] UpdateStats total(const View& view, Time now);
 
  private:
   UpdateStats stats_;
@@ -22,6 +22,7 @@ class StatsCollector {
   Time announced_;
   Phase phase_ = Phase::prepare;
   Time phase_began_;
+  std::optional<Time> servers_paused_;
 };
 
 }  // namespace weightcast::commit

@@ -1,13 +1,14 @@
 #include "commit/vote.hpp"
 
 #include <algorithm>
-#include <utility>
+#include <unordered_map>
 
 #include "base/text.hpp"
 
 namespace weightcast::commit {
 
-std::optional<Diagnosis> find_refusal(const Answers& answers, const Membership& membership) {
+std::optional<Diagnosis> find_refusal(const Answers& answers,
+                                      const membership::MemberList& members) {
   std::optional<Diagnosis> diagnosis;
   for (const auto& [rank, answer] : answers) {
     if (!answer.fault) {
@@ -15,9 +16,9 @@ std::optional<Diagnosis> find_refusal(const Answers& answers, const Membership& 
     }
     // A trainer rank finds the values that an engine's dtype cannot hold.
     const bool is_for_another =
-        answer.fault->kind == Fault::Kind::weights && membership.team().has(answer.fault->rank);
+        answer.fault->kind == Fault::Kind::weights && members.view().has(answer.fault->rank);
     const int culprit = is_for_another ? answer.fault->rank : rank;
-    if (!membership.is_on_probation(culprit)) {
+    if (!members.is_provisional(culprit)) {
       return Diagnosis{*answer.fault, {culprit}};
     }
     diagnosis = diagnosis.value_or(Diagnosis{*answer.fault});
@@ -26,28 +27,28 @@ std::optional<Diagnosis> find_refusal(const Answers& answers, const Membership& 
   return diagnosis;
 }
 
-std::optional<Diagnosis> find_damage(const Answers& answers, const Team& team) {
-  std::map<std::pair<std::uint32_t, int>, std::uint64_t> sent;
-  for (const auto& [rank, answer] : answers) {
-    for (const Checksum& checksum : answer.checksums) {
+std::optional<Diagnosis> find_damage(const Answers& answers, const View& view) {
+  std::unordered_map<RouteKey, std::uint64_t> sent;
+  for_each_reply<Transferred>(answers, [&](int rank, const Transferred& reply) {
+    for (const Checksum& checksum : reply.checksums) {
       if (checksum.at_source) {
-        sent[{checksum.route, rank}] = checksum.digest;
+        sent[route_key(checksum.route, rank)] = checksum.digest;
       }
     }
-  }
+  });
 
   Diagnosis diagnosis;
   std::vector<std::string> findings;
-  for (const auto& [rank, answer] : answers) {
-    const auto damaged = std::ranges::find_if(answer.checksums, [&](const Checksum& checksum) {
-      const auto original = sent.find({checksum.route, checksum.source});
+  for_each_reply<Transferred>(answers, [&](int rank, const Transferred& reply) {
+    const auto damaged = std::ranges::find_if(reply.checksums, [&](const Checksum& checksum) {
+      const auto original = sent.find(route_key(checksum.route, checksum.source));
       return original == sent.end() || original->second != checksum.digest;
     });
-    if (damaged != answer.checksums.end()) {
+    if (damaged != reply.checksums.end()) {
       diagnosis.culprits.push_back(rank);
-      findings.push_back(text(team.name(rank), " from ", team.name(damaged->source)));
+      findings.push_back(text(view.name(rank), " from ", view.name(damaged->source)));
     }
-  }
+  });
   if (findings.empty()) {
     return std::nullopt;
   }

@@ -1,21 +1,30 @@
-// Whether a phase's answers allow the next.
+// Whether a phase's answers allow the next phase.
 #pragma once
 
 #include <map>
 #include <optional>
 
-#include "commit/membership.hpp"
 #include "commit/messages.hpp"
 
 namespace weightcast::commit {
 
 using Answers = std::map<int, Answer>;
 
-/// Against the ranks that said no. A veteran's reason comes before a newcomer's.
-[[nodiscard]] std::optional<Diagnosis> find_refusal(const Answers& answers,
-                                                    const Membership& membership);
+/// Calls `use(rank, reply)` for each answer that has a reply of that type, in the order of ranks.
+template <typename Wanted>
+void for_each_reply(const Answers& answers, const auto& use) {
+  for (const auto& [rank, answer] : answers) {
+    if (const auto* reply = std::get_if<Wanted>(&answer.reply)) {
+      use(rank, *reply);
+    }
+  }
+}
 
-/// Against the ranks whose checksums are not their sources'.
-[[nodiscard]] std::optional<Diagnosis> find_damage(const Answers& answers, const Team& team);
+/// Blames the ranks that said no. An established member's reason comes before a provisional one's.
+[[nodiscard]] std::optional<Diagnosis> find_refusal(const Answers& answers,
+                                                    const membership::MemberList& members);
+
+/// Blames the ranks whose checksums are not those of their sources.
+[[nodiscard]] std::optional<Diagnosis> find_damage(const Answers& answers, const View& view);
 
 }  // namespace weightcast::commit

@@ -1,36 +1,54 @@
-// Carries small messages between ranks.
+// Carries control messages between the ranks of a World.
 #pragma once
 
+#include <cstdint>
+#include <functional>
 #include <optional>
+#include <span>
 
+#include "base/backoff.hpp"
 #include "base/bytes.hpp"
 
 namespace weightcast::control {
 
 struct Envelope {
-  int from;
-  Bytes bytes;
-  /// In place of a message, and after that rank's last: it is known to have died or been replaced.
-  bool is_peer_down = false;
+  /// Either event follows the last message from that rank.
+  enum class Kind : std::uint8_t {
+    message,
+    peer_down,     ///< the rank has died, closed its channel or been replaced
+    disconnected,  ///< the rank is alive, but the connection to it is lost for good
+  };
+
+  int from = 0;
+  Bytes bytes = {};
+  Kind kind = Kind::message;
 };
 
-/// Messages from one rank to another, or to itself, arrive in order. No call waits for a peer, and
-/// one thread calls at a time. Errors are Failures, and the death of a peer is not one.
+/// When this rank last had an answer from rank 0, and from the store.
+struct Contact {
+  Clock::time_point root;
+  Clock::time_point store;
+};
+
+/// Messages from one rank to another arrive in order. No call waits for a peer, and one thread
+/// calls at a time. Errors are Failures, and the death of a peer is not an error.
 class Channel {
  public:
   virtual ~Channel() = default;
 
-  virtual void send(int to, Bytes bytes) = 0;
-  /// The next message, if one is here. Also advances what was sent.
+  virtual void send(std::span<const int> to, const Bytes& bytes) = 0;
+  /// Returns the next message or event, if there is one. It also advances what was sent.
   [[nodiscard]] virtual std::optional<Envelope> receive() = 0;
   /// Whether everything sent has left this process.
   [[nodiscard]] virtual bool flushed() = 0;
-  /// Nothing more will be sent to that rank, which may be frozen. What has been still goes, but
-  /// nobody waits for that.
-  virtual void write_off(int /*rank*/) {}
-  /// Whether all messages pass through one place, which may go when rank 0 does. Then other ranks
-  /// gain nothing by passing on what rank 0 says, and may be too late to.
-  [[nodiscard]] virtual bool has_hub() const { return false; }
+  /// Makes `flushed` ignore a rank that has been evicted, and may be frozen.
+  virtual void stop_awaiting(int /*rank*/) {}
+
+  /// Has `wake` called, on any thread, whenever there is something to receive. A channel that
+  /// returns false must be polled instead, and only while the program is inside the library.
+  virtual bool notify(const std::function<void()>& /*wake*/) { return false; }
+  /// Nothing if the channel has no heartbeats of its own, or rank 0 is known to be down.
+  [[nodiscard]] virtual std::optional<Contact> last_contact() const { return std::nullopt; }
 };
 
 }  // namespace weightcast::control

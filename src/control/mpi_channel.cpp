@@ -15,8 +15,8 @@
 namespace weightcast::control {
 namespace {
 
-// News of a death comes from the launcher, and so can overtake the rank's last messages.
-constexpr std::chrono::milliseconds kLastWords{50};
+// The launcher reports a death, and its report can overtake the dead rank's last messages.
+constexpr std::chrono::milliseconds kDeathReportDelay{50};
 
 /// A message travels as full segments, and then one that is shorter.
 struct Segment {
@@ -85,16 +85,16 @@ class Peer {
   /// Returns whether it ends a message.
   bool start_receive(MPI_Message& message, int size) {
     Segment& segment = incoming_.emplace_back(Segment{Bytes(size)});
-    is_mute_ |=
+    has_ended_ |=
         !succeeded(MPI_Imrecv(segment.bytes.data(), size, MPI_BYTE, &message, &segment.request));
     return segment.is_last();
   }
 
   std::optional<Envelope> next_message() {
-    while (!is_mute_ && !incoming_.empty()) {
+    while (!has_ended_ && !incoming_.empty()) {
       const std::optional<bool> is_here = has_finished(incoming_.front());
       if (!is_here.value_or(false)) {
-        is_mute_ = !is_here.has_value();
+        has_ended_ = !is_here.has_value();
         break;
       }
       const Segment segment = std::move(incoming_.front());
@@ -107,17 +107,17 @@ class Peer {
     return std::nullopt;
   }
 
-  std::optional<Envelope> obituary() {
-    if (!died_ || is_buried_ || Clock::now() - *died_ < kLastWords) {
+  std::optional<Envelope> report_death() {
+    if (!died_ || is_death_reported_ || Clock::now() - *died_ < kDeathReportDelay) {
       return std::nullopt;
     }
-    is_buried_ = is_mute_ = true;
-    return Envelope{.from = rank_, .bytes = {}, .is_peer_down = true};
+    is_death_reported_ = has_ended_ = true;
+    return Envelope{.from = rank_, .bytes = {}, .kind = Envelope::Kind::peer_down};
   }
 
   void note_death() { died_ = died_.value_or(Clock::now()); }
-  void write_off() { is_written_off_ = true; }
-  [[nodiscard]] bool flushed() const { return is_written_off_ || outgoing_.empty(); }
+  void stop_awaiting() { is_abandoned_ = true; }
+  [[nodiscard]] bool flushed() const { return is_abandoned_ || outgoing_.empty(); }
 
  private:
   /// A call fails quietly if the reason is that the rank is dead.
@@ -147,9 +147,9 @@ class Peer {
   std::list<Segment> incoming_;
   Bytes arriving_;  ///< the segments so far of the next message
   std::optional<Clock::time_point> died_;
-  bool is_mute_ = false;  ///< a segment was lost, or the obituary is out: no message may follow
-  bool is_buried_ = false;
-  bool is_written_off_ = false;
+  bool has_ended_ = false;  ///< a segment was lost, or the death is reported: no message may follow
+  bool is_death_reported_ = false;
+  bool is_abandoned_ = false;
 };
 
 class MpiChannel final : public Channel {
@@ -163,10 +163,12 @@ class MpiChannel final : public Channel {
     peers_.clear();
   }
 
-  void send(int to, Bytes bytes) override {
+  void send(std::span<const int> to, const Bytes& bytes) override {
     const auto lock = enter_mpi();
     note_deaths();
-    peer(to).send(bytes);
+    for (const int rank : to) {
+      peer(rank).send(bytes);
+    }
   }
 
   std::optional<Envelope> receive() override {
@@ -176,7 +178,7 @@ class MpiChannel final : public Channel {
     for (auto& [rank, from] : peers_) {
       std::optional<Envelope> envelope = from.next_message();
       if (!envelope && is_quiet) {
-        envelope = from.obituary();
+        envelope = from.report_death();
       }
       if (envelope) {
         return envelope;
@@ -191,9 +193,9 @@ class MpiChannel final : public Channel {
     return std::ranges::all_of(peers_, [](const auto& entry) { return entry.second.flushed(); });
   }
 
-  void write_off(int rank) override {
+  void stop_awaiting(int rank) override {
     const auto lock = lock_mpi();
-    peer(rank).write_off();
+    peer(rank).stop_awaiting();
   }
 
  private:

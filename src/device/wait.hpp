@@ -23,7 +23,7 @@ using Wait = std::function<void(const std::function<bool()>& condition)>;
     const Clock::time_point deadline = deadline_in(timeout);
     InterruptCheck interrupts(on_wait);
     for (const Backoff backoff; !condition(); backoff.pause()) {
-      interrupts.look();
+      interrupts.run();
       if (Clock::now() >= deadline) {
         throw LostRankError(rank,
                             text("rank ", rank, " waited ", timeout.count(), " s ", for_what));

@@ -2,6 +2,7 @@
 
 #include <utility>
 
+#include "base/log.hpp"
 #include "binding/user_code.hpp"
 
 namespace weightcast::receiver {
@@ -41,19 +42,33 @@ void Engine::drop_caches() const {
 
 void Engine::resume(Version version) {
   gate_->set_version(version);
+  gate_->set_isolated(false);
   weights_lost_ = false;
   back_out();
 }
 
 void Engine::retire(std::string reason) {
-  shut();
+  invalidate();
   gate_->close(std::move(reason));
   gate_->release();
   run_pause_hook();
 }
 
+void Engine::set_isolated(bool is_isolated) {
+  log::warn(is_isolated
+                ? "this rank can reach neither trainer rank 0 nor the store, and may have been "
+                  "dropped, so its gate is closed until rank 0 answers"
+                : "trainer rank 0 answers again");
+  gate_->set_isolated(is_isolated);
+}
+
+void Engine::evict(std::string reason) {
+  gate_->close(std::move(reason));
+  gate_->set_isolated(true);
+}
+
 void Engine::lose_weights() {
-  shut();
+  invalidate();
   weights_lost_ = true;
 }
 

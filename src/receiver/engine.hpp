@@ -26,19 +26,27 @@ class Engine {
   [[nodiscard]] std::uint64_t hold() { return gate_->hold(); }
   void pause(std::uint64_t steps, const Wait& wait);
   /// The weights are no longer whole, so only `resume` can open the gate again.
-  void shut() { gate_->set_version(std::nullopt); }
+  void invalidate() { gate_->set_version(std::nullopt); }
   /// Not while asleep: they went when it fell asleep, and their memory may be unmapped.
   void drop_caches() const;
   void resume(Version version);
 
-  /// Goes back to generating, unless the gate is shut or the engine is asleep.
+  /// Goes back to generating, unless the gate is closed or the engine is asleep.
   void back_out();
   /// These two take effect with the next `back_out` or `resume`.
   void set_asleep(bool asleep) { asleep_ = asleep; }
   void lose_weights();
-  void close() { gate_->close("the weights are not whole, and no update can come to mend them"); }
+  void close() {
+    gate_->close("this rank has no version that it may serve, and no update can come to bring one");
+  }
   /// Stops it for good, and waits for no step: the rest of its engine may be dead.
   void retire(std::string reason);
+
+  /// Any thread may call these two. They close the gate at once, and leave the hooks for later.
+  void set_isolated(bool is_isolated);
+  void evict(std::string reason);
+  /// Runs `pause` if the rank is isolated, and otherwise `resume` if that is owed.
+  void follow_isolation() { gate_->is_isolated() ? run_pause_hook() : back_out(); }
 
   [[nodiscard]] Gate gate() const { return Gate(gate_); }
 

@@ -37,7 +37,7 @@ std::optional<Version> Gate::State::enter(std::optional<Clock::time_point> deadl
     if (!refusal_.empty()) {
       return !limit_;
     }
-    return version_ ? !limit_ || entered_ < *limit_ : closed_.has_value();
+    return served() ? !limit_ || entered_ < *limit_ : closed_.has_value();
   };
   if (!deadline) {
     changed_.wait(lock, is_decided);
@@ -47,7 +47,7 @@ std::optional<Version> Gate::State::enter(std::optional<Clock::time_point> deadl
   if (!refusal_.empty()) {
     throw AsleepError(refusal_);
   }
-  if (!version_) {
+  if (!served()) {
     throw ClosedError(closed_.value_or(""));
   }
   ++entered_;
@@ -68,7 +68,7 @@ void Gate::State::leave() noexcept {
 
 std::optional<Version> Gate::State::version() const {
   const std::scoped_lock lock(mutex_);
-  return version_;
+  return served();
 }
 
 std::uint64_t Gate::State::invalidations() const {
@@ -85,7 +85,7 @@ std::uint64_t Gate::State::hold() {
 void Gate::State::run_on_to(std::uint64_t steps) {
   const std::scoped_lock lock(mutex_);
   limit_ = steps;
-  if (!version_ || !refusal_.empty()) {
+  if (!served() || !refusal_.empty()) {
     entered_ = steps;  // it cannot catch up, so it will count on from the others
   }
   changed_.notify_all();
@@ -110,6 +110,17 @@ void Gate::State::set_version(std::optional<Version> version) {
   const std::scoped_lock lock(mutex_);
   version_ = version;
   invalidations_ += version ? 0 : 1;
+}
+
+void Gate::State::set_isolated(bool is_isolated) {
+  const std::scoped_lock lock(mutex_);
+  is_isolated_ = is_isolated;
+  changed_.notify_all();
+}
+
+bool Gate::State::is_isolated() const {
+  const std::scoped_lock lock(mutex_);
+  return is_isolated_;
 }
 
 void Gate::State::set_refusal(std::string refusal) {

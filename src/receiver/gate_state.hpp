@@ -33,23 +33,30 @@ class Gate::State {
   void run_on_to(std::uint64_t steps);
   /// Whether those steps are over, GPU work included.
   [[nodiscard]] bool drained();
-  /// Ends the hold. With no version the gate stays shut.
+  /// Ends the hold. With no version the gate stays closed.
   void release();
 
   void set_version(std::optional<Version> version);
+  /// While the rank is isolated, the gate behaves as if it had no version.
+  void set_isolated(bool is_isolated);
+  [[nodiscard]] bool is_isolated() const;
   /// Outside a hold, entering throws an AsleepError with these words. Empty words end that.
   void set_refusal(std::string refusal);
-  /// No update will come: waiters are sent away with the first reason given, unless the weights
-  /// are whole.
+  /// Says that no update will come. Unless the gate serves a version, entering then throws a
+  /// ClosedError with the first reason given.
   void close(std::string reason);
 
  private:
+  [[nodiscard]] std::optional<Version> served() const {
+    return is_isolated_ ? std::nullopt : version_;
+  }
   void forget_finished_work();
 
   const std::shared_ptr<device::Device> device_;
   mutable std::mutex mutex_;
   std::condition_variable changed_;
   std::optional<Version> version_;
+  bool is_isolated_ = false;
   std::optional<std::uint64_t> limit_;  // of `entered_`, during a hold
   std::uint64_t invalidations_ = 0;
   std::uint64_t entered_ = 0;

@@ -1,11 +1,11 @@
 weightcast_add_room(runtime
-  SOURCES background.cpp broadcaster.cpp call.cpp epoch_state.cpp forecast.cpp job.cpp pending.cpp
-          progress_thread.cpp setup.cpp update.cpp verifier.cpp
-          meeting/admission.cpp meeting/assembly.cpp meeting/directory.cpp meeting/meeting.cpp
+  SOURCES background.cpp broadcaster.cpp call.cpp epoch_state.cpp forecast.cpp group.cpp job.cpp
+          join.cpp pending.cpp phase_work.cpp progress_thread.cpp server_pool.cpp setup.cpp
+          update.cpp verifier.cpp
           pipeline/deltas.cpp pipeline/local_peers.cpp pipeline/patch.cpp pipeline/pipeline.cpp
           pipeline/readiness.cpp pipeline/transfer.cpp pipeline/waves.cpp pipeline/wire.cpp
           reports/report.cpp reports/trace.cpp
   OPTIMISE -O2
-  ROOMS model commit transport world receiver
-  USES torch nlohmann_json::nlohmann_json xxhash::xxhash)
+  ROOMS model commit transport rendezvous receiver
+  USES torch nlohmann_json::nlohmann_json)
 target_compile_definitions(weightcast_runtime PRIVATE WEIGHTCAST_VERSION="${PROJECT_VERSION}")

@@ -8,12 +8,11 @@
 
 namespace weightcast::runtime {
 
+using commit::CallKind;
 using commit::Request;
 
-Call::Call(Job& job, Request request, std::function<void()> errand)
-    : job_(job), request_(std::move(request)), errand_(std::move(errand)) {
-  request_.traced = job.trace.has_value();
-}
+Call::Call(Job& job, Request request, std::function<void()> work)
+    : job_(job), request_(std::move(request)), work_(std::move(work)) {}
 
 void Call::take_head_start(std::function<void()> free_source) {
   free_source_ = std::move(free_source);
@@ -29,16 +28,16 @@ void Call::take_head_start(std::function<void()> free_source) {
   }
 }
 
-void Call::become_update() { request_.kind = Request::Kind::update; }
-
 void Call::prepare(const Request& announced, ProgressThread& progress) {
   await_source();
   if (failure_) {
     std::rethrow_exception(failure_);
   }
   check_agreement(announced);
-  if (request_.kind == Request::Kind::errand) {
-    run_user_code(job_.rank, errand_, "the work of together()");
+  if (request_.kind == CallKind::together) {
+    run_user_code(job_.rank(), work_, "the work of together()");
+  }
+  if (request_.is_among_trainers()) {
     return;
   }
   begin_source();
@@ -59,9 +58,9 @@ sender::Snapshot& Call::take_snapshot(const plan::RankSchedule& schedule,
     forget_source();  // it kept the items that another plan sends
     begin_source();
   }
-  auto fresh =
-      std::make_unique<sender::Snapshot>(schedule.probes, *job_.scanner, *job_.source, job_.rank);
-  if (!job_.source->streams()) {
+  auto fresh = std::make_unique<sender::Snapshot>(schedule.probes, *job_.sender()->scanner,
+                                                  job_.sender()->source, job_.rank());
+  if (!job_.sender()->source.streams()) {
     const device::Await await = for_events(progress.waiter());
     fresh->launch(sender::Source::kAll, progress_of(progress));
     fresh->settle(await);
@@ -75,7 +74,7 @@ sender::Snapshot& Call::take_snapshot(const plan::RankSchedule& schedule,
 }
 
 void Call::read_ahead(const plan::RankSchedule& schedule, ProgressThread& progress) {
-  if (job_.source->streams() && !std::exchange(has_read_ahead_, true)) {
+  if (job_.sender()->source.streams() && !std::exchange(has_read_ahead_, true)) {
     read_wave(job_, schedule, 1, *snapshot_, progress);
   }
 }
@@ -89,19 +88,18 @@ void Call::confirm(std::uint64_t packed, ProgressThread& progress) {
 }
 
 void Call::wind_up(const commit::Outcome& outcome) {
-  const bool is_validated = request_.kind == Request::Kind::validation && !outcome.fault;
-  if (is_validated || (outcome.starts_over && !job_.source->streams())) {
+  if (outcome.then == commit::Outcome::Then::start_over && !job_.sender()->source.streams()) {
     return;
   }
   if (others_read_on(outcome)) {
-    job_.source->drain();
+    job_.sender()->source.drain();
   }
   forget_source();
 }
 
 void Call::forget_source() {
   if (std::exchange(has_begun_, false)) {
-    job_.source->forget();
+    job_.sender()->source.forget();
   }
   has_read_ahead_ = false;
   source_written_.reset();
@@ -111,8 +109,8 @@ void Call::forget_source() {
 /// The hook may be a collective of the trainer's, so it runs whatever else is wrong, and once.
 void Call::await_source() {
   try {
-    if (request_.names_version() && !std::exchange(has_awaited_, true)) {
-      job_.source->await(request_.version);
+    if (request_.kind == CallKind::update && !std::exchange(has_awaited_, true)) {
+      job_.sender()->source.await(request_.version);
     }
   } catch (const HookError&) {
     failure_ = std::current_exception();
@@ -122,54 +120,63 @@ void Call::await_source() {
 void Call::begin_source() {
   if (!source_written_) {
     has_begun_ = true;
-    job_.source->begin();
-    source_written_ = job_.device->record();
+    job_.sender()->source.begin();
+    source_written_ = job_.device().record();
   }
 }
 
 /// A GPU reads its shards in the order of the trainer's stream, so only host shards keep it
 /// waiting.
 void Call::begin_snapshot() {
-  const sender::Probes probes = job_.epoch->schedule(request_.subset).probes;
+  const sender::Probes probes = job_.epoch().schedule(request_.subset).probes;
   bool has_host_shards = false;
   for (const plan::Probe& probe : *probes) {
-    job_.source->find({&probe.copy, 1});
-    has_host_shards |= job_.source->device(probe.copy.entry).is_cpu();
+    job_.sender()->source.find({&probe.copy, 1});
+    has_host_shards |= job_.sender()->source.device(probe.copy.entry).is_cpu();
   }
   if (has_host_shards) {
     await_own_gpu()(*source_written_);
   }
-  snapshot_ = std::make_unique<sender::Snapshot>(probes, *job_.scanner, *job_.source, job_.rank);
+  snapshot_ = std::make_unique<sender::Snapshot>(probes, *job_.sender()->scanner,
+                                                 job_.sender()->source, job_.rank());
   snapshot_->launch(sender::Source::kAll, [] {});
 }
 
 device::Await Call::await_own_gpu() const {
   return for_events(
-      wait_alone(job_.rank, job_.options().timeout,
+      wait_alone(job_.rank(), job_.options().timeout,
                  "for its GPU to write and scan the shards; look for a stuck kernel"));
 }
 
 void Call::check_agreement(const Request& announced) const {
-  const auto deed = [](const Request& request) -> std::string {
-    if (request.names_version()) {
-      return text(" sends version ", request.version);
+  const auto describe = [](const Request& request) -> std::string {
+    switch (request.kind) {
+      case CallKind::update:
+        return text(" sends version ", request.version,
+                    request.resumes_servers ? "" : " without resuming");
+      case CallKind::check:
+        return " calls check()";
+      case CallKind::resume_servers:
+        return " resumes the servers";
+      default:
+        return " calls together()";
     }
-    return request.kind == Request::Kind::check ? " calls check()" : " calls together()";
   };
-  const bool same_tensors = request_.subset == announced.subset;
-  if (deed(request_) != deed(announced) || !same_tensors) {
-    throw PlanError(text("rank ", job_.participant->rules().coordinator, deed(announced),
-                         " but rank ", job_.rank, deed(request_),
-                         same_tensors ? "" : " of other tensors",
+  if (request_ != announced) {
+    const int coordinator = job_.progress().with_protocol(
+        [](commit::RankProtocol& it) { return it.participant().rules().coordinator; });
+    throw PlanError(text("rank ", coordinator, describe(announced), " but rank ", job_.rank(),
+                         describe(request_),
+                         request_.subset == announced.subset ? "" : " of other tensors",
                          "; make the same calls on every trainer rank"));
   }
 }
 
 /// Whether the other trainer ranks may have begun their streams, and can all finish them.
 bool Call::others_read_on(const commit::Outcome& outcome) const {
-  const bool trainer_is_lost = outcome.fault && outcome.fault->kind >= commit::Fault::Kind::lost &&
-                               job_.epoch->team.trains(outcome.fault->rank);
-  return !trainer_is_lost && (request_.kind == Request::Kind::check ||
+  const bool trainer_is_lost = outcome.fault && outcome.fault->kind >= Fault::Kind::lost &&
+                               job_.has_epoch() && job_.epoch().view.trains(outcome.fault->rank);
+  return !trainer_is_lost && (request_.kind == CallKind::check ||
                               has_begun(outcome.reached, commit::Phase::read, job_.options().mode));
 }
 

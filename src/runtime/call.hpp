@@ -14,8 +14,8 @@ namespace weightcast::runtime {
 
 class Call {
  public:
-  /// `errand` is the work of `together()`. `job` must outlive this.
-  Call(Job& job, commit::Request request, std::function<void()> errand = {});
+  /// `work` is that of `together()`. `job` must outlive this.
+  Call(Job& job, commit::Request request, std::function<void()> work = {});
   Call(const Call&) = delete;
   Call& operator=(const Call&) = delete;
   ~Call() { forget_source(); }
@@ -26,15 +26,13 @@ class Call {
   /// another. What they throw comes out of `prepare`, from where it reaches every rank.
   /// `free_source` runs if the shards are done with before the update ends, perhaps twice.
   void take_head_start(std::function<void()> free_source);
-  /// A validation that has succeeded keeps its source and snapshot, for the update that it becomes.
-  void become_update();
 
   /// Returns once the source can be read. An update that starts over calls it again.
   void prepare(const commit::Request& announced, ProgressThread& progress);
   /// Makes sure of a snapshot for this plan, and throws WeightsError for what it shows. That of a
   /// stream is filled as it is read.
   sender::Snapshot& take_snapshot(const plan::RankSchedule& schedule, ProgressThread& progress);
-  /// Reads a stream's first wave, unless a validation has. A run that has diverged shows there.
+  /// Reads a stream's first wave, once in each run.
   void read_ahead(const plan::RankSchedule& schedule, ProgressThread& progress);
   /// After the transfer, throws WeightsError unless what was sent is what the snapshot shows.
   void confirm(std::uint64_t packed, ProgressThread& progress);
@@ -52,7 +50,7 @@ class Call {
 
   Job& job_;
   commit::Request request_;
-  std::function<void()> errand_;
+  std::function<void()> work_;
   std::function<void()> free_source_ = [] {};
   bool has_awaited_ = false;
   bool has_begun_ = false;

@@ -4,6 +4,8 @@
 
 #include "base/log.hpp"
 #include "base/text.hpp"
+#include "membership/manifests.hpp"
+#include "membership/topology.hpp"
 #include "transport/among.hpp"
 #include "transport/nccl.hpp"
 
@@ -12,11 +14,12 @@ namespace {
 
 constexpr std::size_t kCachedSchedules = 16;
 
-std::unique_ptr<transport::Connector> nccl_among(std::vector<int> ranks, const plan::Roster& roster,
-                                                 const commit::Hellos& hellos, int rank,
+std::unique_ptr<transport::Connector> nccl_among(const membership::View& view,
+                                                 const plan::Roster& roster, int rank,
                                                  std::optional<int> gpu) {
+  std::vector<int> ranks = view.ranks();
   std::erase_if(ranks, [&](int other) { return !roster.sharing().on_wire(other); });
-  const int channels = commit::choose_nccl_channels(hellos, ranks);
+  const int channels = membership::choose_nccl_channels(view.members, ranks);
   if (rank == ranks.front()) {
     log::debug(text("NCCL gets ", channels, " channels for each peer on another node"));
   }
@@ -25,27 +28,18 @@ std::unique_ptr<transport::Connector> nccl_among(std::vector<int> ranks, const p
   });
 }
 
-plan::Roster roster_of(const commit::Team& team, const Directory& directory,
-                       const Options& options) {
-  plan::Roster roster = make_roster(directory.hellos, directory.trainers, directory.rollouts,
-                                    options, directory.transport);
-  roster.pin(team.pinned);
-  return roster;
-}
-
 }  // namespace
 
-EpochState::EpochState(commit::Team members, const Directory& directory, World::Backend& world,
-                       const Options& options)
-    : team(std::move(members)),
-      roster(roster_of(team, directory, options)),
-      connector(directory.transport == Transport::nccl
-                    ? nccl_among(team.ranks(), roster, directory.hellos, world.rank(), options.gpu)
-                    : world.host_connector(team.ranks())),
+EpochState::EpochState(membership::View members, World::Backend& world, Options options)
+    : view(std::move(members)),
+      roster(make_roster(view, options)),
+      connector(view.transport == Transport::nccl
+                    ? nccl_among(view, roster, world.rank(), options.gpu)
+                    : world.host_connector(view)),
       local_peers(roster.sharing(), world.rank()),
       rank_(world.rank()),
-      options_(options) {
-  options_.transport = directory.transport;
+      options_(std::move(options)) {
+  options_.transport = view.transport;
 }
 
 const plan::RankSchedule& EpochState::schedule(const plan::Subset& subset) {

@@ -1,13 +1,13 @@
 #include "runtime/job.hpp"
 
-#include <algorithm>
-#include <unordered_set>
-
 #include "base/text.hpp"
 #include "binding/user_code.hpp"
-#include "runtime/meeting/admission.hpp"
-#include "runtime/meeting/meeting.hpp"
-#include "runtime/progress_thread.hpp"
+#include "control/tcp_endpoint.hpp"
+#include "membership/manifests.hpp"
+#include "membership/topology.hpp"
+#include "runtime/join.hpp"
+#include "runtime/update.hpp"
+#include "transport/nccl.hpp"
 
 namespace weightcast::runtime {
 namespace {
@@ -23,145 +23,200 @@ std::optional<int> find_gpu(const std::vector<Parameter>& parameters) {
   return std::nullopt;
 }
 
-std::vector<TensorSpec> offered_by(const std::vector<Replicas>& trainers) {
-  std::vector<TensorSpec> offered;
-  std::unordered_set<std::string_view> names;
-  for (const Replicas& replicas : trainers) {
-    for (const plan::Manifest::Entry& entry : replicas.manifest.entries) {
-      if (!entry.exempt && names.insert(entry.tensor.name).second) {
-        offered.push_back(entry.tensor);
-      }
-    }
+void check_trainer(const Trainer& trainer, const Options& options) {
+  if (trainer.stream && options.delta) {
+    throw UsageError(
+        "most of a Stream is read once engines have paused, too late for a delta; "
+        "give shards, or turn delta off");
   }
-  return offered;
+  if (!trainer.servers.empty() && options.mode == Mode::staged) {
+    throw UsageError("servers load into their live layers, so they take no staged update");
+  }
 }
 
 }  // namespace
 
-Job::Job(World::Backend& backend, std::optional<Trainer> trainer, std::optional<Rollout> rollout,
+Job::Job(World::Backend& world, std::optional<Trainer> trainer, std::optional<Rollout> rollout,
          const Options& options)
-    : world(backend), rank(backend.rank()), options_(options) {
-  if (options.on_wait) {
-    options_.on_wait = [this, hook = options.on_wait] {
-      run_user_code(rank, hook, "the on_wait hook");
-    };
+    : world_(world),
+      rank_(world.rank()),
+      options_(options),
+      admission_(options, world.host_transport()) {
+  options_.on_wait = as_user_code(rank_, options.on_wait, "the on_wait hook");
+  if (trainer) {
+    servers_ = trainer->servers;
   }
-  const auto take_trainer = [&] {
-    if (trainer && trainer->stream && options_.delta) {
-      throw UsageError(
-          "most of a Stream is read once engines have paused, too late for a delta; "
-          "give shards, or turn delta off");
+  const auto offer = [&]() -> std::optional<Bytes> {
+    if (!trainer && rank_ == 0 && world_.is_star()) {
+      throw UsageError("trainer rank 0 of a World over a store leads the job; give it a Trainer");
     }
-    if (trainer) {
-      source = std::make_unique<sender::Source>(std::move(*trainer), rank);
+    if (!trainer) {
+      return std::nullopt;
     }
+    check_trainer(*trainer, options_);
+    sender_ = std::make_unique<Sender>(std::move(*trainer), rank_);
+    return membership::pack_manifest(sender_->source.manifest());
   };
-  meet(*this, {take_trainer, std::bind_front(&Job::take_rollout, this, std::ref(rollout))},
-       on_wait());
+  try {
+    join_trainer(offer, std::bind_front(&Job::take_roles, this, std::ref(rollout)),
+                 options_.on_wait);
+  } catch (const DroppedError& refusal) {
+    throw PlanError(refusal.what());
+  }
 }
 
-Job::~Job() { say_farewell(/*on_purpose=*/false); }
+void Job::join_trainer(const std::function<std::optional<Bytes>()>& offer,
+                       const std::function<void(const receiver::Offers&)>& take_roles,
+                       std::function<void()> on_wait) try {
+  commit::Rules rules{.timeout = options_.timeout,
+                      .mode = options_.mode,
+                      .min_engines = options_.min_engines,
+                      .is_traced = !options_.trace.empty()};
+  for (const Server& server : servers_) {
+    rules.servers[server.engine] = server.name;
+  }
+  membership::JoinService::Config config = require_all(world_);
+  if (world_.is_elastic()) {
+    config.required = world_.self().seat.size;
+    config.engines = world_.self().seat.engines;
+  }
+  config.settings = membership::describe_settings(options_);
+  config.settle = std::bind_front(&membership::Admission::settle, &admission_);
+  progress_ = std::make_unique<ProgressThread>(world_.open_channel(), std::move(rules), rank_,
+                                               std::move(config));
+
+  const auto describe_rank = [&](const membership::JobConfig& job, membership::Member& member) {
+    is_coordinator_ = job.coordinator == rank_;
+    take_roles({job.offers.size(),
+                [&](std::size_t it) { return membership::unpack_manifest(job.offers[it]); }});
+    describe(member);
+    return receiver_ ? std::optional(membership::pack_manifest(receiver_->target.manifest()))
+                     : std::nullopt;
+  };
+  Options joining = options_;
+  joining.on_wait = std::move(on_wait);
+  const membership::Accepted accepted = join(*progress_, world_, joining, {offer, describe_rank});
+  transport_ = accepted.transport;
+  if (receiver_ && !sender_) {
+    receiver::Engine& engine = receiver_->engine;
+    Lease lease{.on_isolation = [&engine](bool is_isolated) { engine.set_isolated(is_isolated); },
+                .on_eviction = [&engine](const std::string& reason) { engine.evict(reason); }};
+    if (options_.min_engines || world_.is_elastic()) {
+      lease.duration = std::max<Seconds>(options_.timeout, 3 * control::kTcpHeartbeat);
+    }
+    progress_->hold_lease(std::move(lease));
+  }
+  if (accepted.is_initial) {
+    set_up(*this, joining.on_wait, world_.is_elastic());
+  }
+} catch (...) {
+  leadership_.reset();
+  progress_.reset();
+  buffers_.wire.abort();
+  throw;
+}
 
 /// Also opens the device, which a rollout's tensors decide.
-void Job::take_rollout(std::optional<Rollout>& rollout, const std::vector<Replicas>& trainers) {
+void Job::take_roles(std::optional<Rollout>& rollout, const receiver::Offers& offers) {
+  receiver::TrainerSummary trainer;
   if (rollout) {
-    check_config_ = rollout->check_config;
-    check_configs(trainers);
+    trainer = receiver::summarise(offers);
+    receiver::learn_model(*rollout, trainer, rank_);
+    options_.gpu = options_.gpu ? options_.gpu : find_gpu(rollout->parameters);
   }
-  if (rollout && rollout->get_parameters) {
-    const auto learn = [&] {
-      std::ranges::move(rollout->get_parameters(offered_by(trainers)),
-                        std::back_inserter(rollout->parameters));
-    };
-    run_user_code(rank, learn, "the get_parameters hook");
+  if (sender_) {
+    options_.gpu = options_.gpu ? options_.gpu : sender_->source.gpu();
+    sender_->source.work_with(options_.gpu);
   }
-  if (!options_.gpu && rollout) {
-    options_.gpu = find_gpu(rollout->parameters);
-  }
-  if (source) {
-    options_.gpu = options_.gpu ? options_.gpu : source->gpu();
-    source->work_with(options_.gpu);
-  }
-  device = device::open(options_.gpu);
-  sums = std::make_unique<DigestSums>(device);
-  if (source) {
-    scanner = std::make_unique<sender::Scanner>(*source, device, rank);
+  device_ = device::open(options_.gpu);
+  sums_ = std::make_unique<DigestSums>(device_);
+  if (sender_) {
+    sender_->scanner = std::make_unique<sender::Scanner>(sender_->source, device_, rank_);
   }
   if (rollout) {
-    if (world.door() != nullptr) {
+    if (world_.is_elastic()) {
       rollout->initial_version.reset();  // the job may have moved on from whatever it loaded
     }
-    engine_number = rollout->engine ? rollout->engine : world.engine();
-    target = std::make_unique<receiver::Target>(*rollout, rank, options_.gpu, options_.mode);
-    avoid_rounding(trainers);
-    engine = std::make_unique<receiver::Engine>(*rollout, rank, device);
-    sleep_controller = std::make_unique<receiver::SleepController>(
-        receiver::SleepController::Rank{rank, options_.gpu, options_.timeout, *device, *target,
-                                        wire_mutex, *engine, source.get(), on_wait()},
-        rollout->memory);
+    rollout->engine = rollout->engine ? rollout->engine : world_.self().seat.engine;
+    receiver_ = std::make_unique<receiver::Receiver>(
+        *rollout, rank_, options_, device_, buffers_.mutex, sender_ ? &sender_->source : nullptr);
+    receiver_->target.avoid_rounding(trainer.rounded);
   }
 }
 
-void Job::check_configs(const std::vector<Replicas>& trainers) const {
-  std::unordered_set<std::string_view> seen{""};
-  for (const Replicas& replicas : trainers) {
-    const std::string& config = replicas.manifest.config;
-    std::optional<std::string> refusal;
-    const auto check = [&] {
-      try {
-        check_config_(config);
-      } catch (const ModelError& error) {
-        refusal = error.what();
-      }
-    };
-    if (check_config_ && seen.insert(config).second) {
-      run_user_code(rank, check, "the check_config hook");
-    }
-    if (refusal) {
-      throw PlanError(text("rank ", rank, ": ", *refusal));
+void Job::describe(membership::Member& member) const {
+  transport::NcclSetup nccl = transport::describe_nccl();
+  member.memory_domain = device::memory_domain();
+  member.gpu = device_->identity();
+  member.nccl = std::move(nccl.everywhere);
+  member.nccl_on_host = std::move(nccl.on_one_host);
+  member.switch_links = nccl.may_use_nvlink ? device_->switch_links() : 0;
+  member.engine_number = receiver_ ? receiver_->engine_number : std::nullopt;
+}
+
+void Job::take_leadership() {
+  if (is_coordinator_ && !leadership_) {
+    leadership_ = std::make_unique<Leadership>(
+        Leadership{{std::move(servers_), *progress_, options_.timeout}});
+    if (!options_.trace.empty()) {
+      leadership_->trace.emplace(options_.trace);
     }
   }
 }
 
-void Job::avoid_rounding(const std::vector<Replicas>& trainers) const {
-  receiver::Rounded rounded;
-  for (const Replicas& replicas : trainers) {
-    receiver::add_rounded(replicas.manifest, rounded);
+void Job::admit_waiting_engines() {
+  if (is_coordinator_) {
+    runtime::admit_waiting_engines(*progress_, admission_);
   }
-  target->avoid_rounding(rounded);
+}
+
+void Job::begin_epoch(membership::View view) {
+  progress_->abort(buffers_.wire);
+  buffers_.wire = {};
+  epoch_ = std::make_unique<EpochState>(std::move(view), world_, options_);
 }
 
 void Job::release() {
-  const std::scoped_lock lock(wire_mutex);
-  wire.connection.reset();  // before the ring that it borrows
-  wire = {};
-  scratch_memory = {};
-  if (target) {
-    target->free_shadows();
+  const std::scoped_lock lock(buffers_.mutex);
+  buffers_.wire.connection.reset();  // before the ring that it borrows
+  buffers_.wire = {};
+  buffers_.scratch = {};
+  if (receiver_) {
+    receiver_->target.free_shadows();
   }
 }
 
 void Job::leave() {
-  turn_away_waiting_engines(*this);
-  say_farewell(/*on_purpose=*/true);
+  if (progress_) {
+    progress_->leave(/*on_purpose=*/true);
+  }
   release();
-  if (source) {
+  if (sender_) {
     stop_waiting();
   } else {
-    retire(text("rank ", rank, " has left the job"));
+    retire(text("rank ", rank_, " has left the job"));
   }
 }
 
 bool Job::lacks_trainer() const {
-  return !is_over_ && !source && world.door() != nullptr &&
-         (!participant || participant->may_get_new_trainer());
+  const auto may_get_new = [](commit::RankProtocol& it) {
+    return it.participant().may_get_new_trainer();
+  };
+  return !is_over_ && !sender_ && world_.is_elastic() &&
+         (!progress_ || progress_->with_protocol(may_get_new));
 }
 
-bool Job::meet_next_trainer(const std::stop_token& stop) try {
-  forget_trainer();
+bool Job::join_next_trainer(const std::stop_token& stop) try {
+  progress_.reset();
+  {
+    const std::scoped_lock lock(buffers_.mutex);
+    buffers_.wire.abort();
+    buffers_.wire = {};
+    epoch_.reset();
+  }
   const bool only_polls = stop.stop_requested();
   try {
-    if (!world.door()->rejoin(stop, on_wait())) {
+    if (!world_.rejoin(stop, options_.on_wait)) {
       if (!stop.stop_requested()) {
         stop_waiting();
       }
@@ -172,64 +227,39 @@ bool Job::meet_next_trainer(const std::stop_token& stop) try {
     throw;
   }
   {
-    const std::unique_lock lock = sleep_controller->lock_state();
-    rank = world.rank();
-    target->drop();  // versions may go back, so no partial update may build on these weights
+    const std::unique_lock lock = receiver_->sleep.lock_state();
+    rank_ = world_.rank();
+    receiver_->target
+        .drop();  // versions may go back, so no partial update may build on these weights
   }
-  const auto follow = [&](const std::vector<Replicas>& trainers) {
-    check_configs(trainers);
-    const std::unique_lock lock = sleep_controller->lock_state();
-    avoid_rounding(trainers);
-  };
-  meet(*this, {.take_rollout = follow}, [&] {
+  const auto on_wait = [&] {
     if (stop.stop_requested() && !only_polls) {
-      throw HookError(rank, text("rank ", rank, " was told to stop while it met the trainer"));
+      throw HookError(rank_, text("rank ", rank_, " was told to stop while it joined the trainer"));
     }
-    if (on_wait()) {
-      on_wait()();
+    if (options_.on_wait) {
+      options_.on_wait();
     }
-  });
+  };
+  join_trainer(
+      [] { return std::nullopt; },
+      [&](const receiver::Offers& offers) { receiver_->follow(receiver::summarise(offers)); },
+      on_wait);
   return true;
-} catch (const world::TurnedAway& refusal) {
+} catch (const DroppedError& refusal) {
   retire(refusal.what());
-  throw DroppedError(rank, refusal.what());
-}
-
-bool Job::keeps_door() const {
-  return rank == 0 && participant && participant->coordinator() != nullptr &&
-         world.door() != nullptr;
-}
-
-void Job::forget_trainer() {
-  const std::scoped_lock lock(wire_mutex);
-  wire.abort();
-  wire = {};
-  epoch.reset();
-  participant.reset();
-  channel.reset();
-  directory = {};
-}
-
-void Job::say_farewell(bool on_purpose) {
-  if (keeps_door()) {
-    world.door()->close();
-  }
-  if (participant) {
-    participant->say_farewell(on_purpose);
-    dispatch(*participant, *channel);
-  }
+  throw DroppedError(rank_, refusal.what());
 }
 
 void Job::retire(const std::string& reason) {
   is_over_ = true;
-  const std::unique_lock lock = sleep_controller->lock_state();
-  engine->retire(reason);
+  const std::unique_lock lock = receiver_->sleep.lock_state();
+  receiver_->engine.retire(reason);
 }
 
 void Job::stop_waiting() {
   is_over_ = true;
-  if (engine) {
-    engine->close();
+  if (receiver_) {
+    receiver_->engine.close();
   }
 }
 

@@ -1,4 +1,4 @@
-// All that one rank keeps from update to update.
+// All that one rank keeps from update to update, grouped by how long it lasts.
 #pragma once
 
 #include <atomic>
@@ -6,84 +6,112 @@
 #include <optional>
 #include <stop_token>
 
-#include "commit/participant.hpp"
-#include "receiver/engine.hpp"
-#include "receiver/sleep_controller.hpp"
-#include "receiver/target.hpp"
+#include "membership/admission.hpp"
+#include "receiver/receiver.hpp"
 #include "runtime/epoch_state.hpp"
 #include "runtime/pipeline/wire.hpp"
 #include "runtime/reports/trace.hpp"
+#include "runtime/server_pool.hpp"
 #include "sender/scanner.hpp"
-#include "sender/source.hpp"
-#include "world/backend.hpp"
 
 namespace weightcast::runtime {
 
+/// The trainer's role, which lasts as long as the Broadcaster.
+struct Sender {
+  Sender(Trainer trainer, int rank) : source(std::move(trainer), rank) {}
+
+  sender::Source source;
+  std::unique_ptr<sender::Scanner> scanner;  ///< once the rank has chosen its device
+  /// The subset of the last committed update, and a digest of what this rank packed for it.
+  std::optional<std::pair<plan::Subset, std::uint64_t>> last_sent;
+};
+
+/// What an update makes, and `release()` or an abort frees until the next update.
+struct Buffers {
+  CheckedMutex mutex{"release() cannot be called from a rollout's hook, a layout or a stream"};
+  Wire wire;
+  HostScratch::Memory scratch;  ///< for deltas
+};
+
+/// What only the coordinator's rank has. It is made in the set-up.
+struct Leadership {
+  ServerPool servers;
+  std::optional<Trace> trace = std::nullopt;
+};
+
 class Job {
  public:
-  /// Meets the other ranks, as in `update/meeting/meeting.hpp`. `backend` must outlive it.
-  Job(World::Backend& backend, std::optional<Trainer> trainer, std::optional<Rollout> rollout,
+  /// Joins the job, as in `runtime/join.hpp`. `world` must outlive it.
+  Job(World::Backend& world, std::optional<Trainer> trainer, std::optional<Rollout> rollout,
       const Options& options);
   Job(const Job&) = delete;
   Job& operator=(const Job&) = delete;
-  ~Job();
+  ~Job() = default;
 
-  /// Frees the wire, the workbench and the twins between updates.
+  /// It changes with the trainer.
+  [[nodiscard]] int rank() const { return rank_; }
+  [[nodiscard]] const Options& options() const { return options_; }
+  [[nodiscard]] std::optional<int> gpu() const { return options_.gpu; }
+  [[nodiscard]] Transport transport() const { return transport_; }
+
+  // These last as long as the job. Each role is null on a rank that does not have it.
+  [[nodiscard]] Sender* sender() const { return sender_.get(); }
+  [[nodiscard]] receiver::Receiver* receiver() const { return receiver_.get(); }
+  [[nodiscard]] device::Device& device() const { return *device_; }
+  [[nodiscard]] DigestSums& sums() const { return *sums_; }
+  [[nodiscard]] Buffers& buffers() { return buffers_; }
+
+  // These last as long as the trainer does.
+  [[nodiscard]] bool has_trainer() const { return progress_ != nullptr; }
+  [[nodiscard]] ProgressThread& progress() const { return *progress_; }
+  [[nodiscard]] bool is_coordinator() const { return is_coordinator_; }
+  /// Null on every other rank, and before `take_leadership`.
+  [[nodiscard]] Leadership* leadership() const { return leadership_.get(); }
+  void take_leadership();
+  void admit_waiting_engines();
+
+  // This lasts until the membership changes. A late rank has none until it is admitted.
+  [[nodiscard]] bool has_epoch() const { return epoch_ != nullptr; }
+  [[nodiscard]] EpochState& epoch() const { return *epoch_; }
+  /// The caller holds the buffers' mutex.
+  void begin_epoch(membership::View view);
+
+  /// Frees the buffers and any staged copy, between updates.
   void release();
   void leave();
 
   /// Whether the trainer has gone, and another may come.
   [[nodiscard]] bool lacks_trainer() const;
-  /// Waits for that one and meets it. Returns false if `stop` is requested first, or none can come.
-  [[nodiscard]] bool meet_next_trainer(const std::stop_token& stop);
-  /// Whether this rank is the one to admit late engines.
-  [[nodiscard]] bool keeps_door() const;
-
-  [[nodiscard]] const Options& options() const { return options_; }
-  [[nodiscard]] const std::function<void()>& on_wait() const { return options_.on_wait; }
-  [[nodiscard]] const plan::Roster& roster() const { return epoch->roster; }
-  [[nodiscard]] std::optional<int> gpu() const { return options_.gpu; }
-
-  World::Backend& world;
-  int rank;  ///< changes with the trainer, under the sleeper's lock
-  std::atomic<Transport> transport = Transport::automatic;
-  std::shared_ptr<device::Device> device;
-
-  // Those of the roles that this rank has.
-  std::unique_ptr<sender::Source> source;
-  std::unique_ptr<sender::Scanner> scanner;
-  std::unique_ptr<receiver::Target> target;
-  std::unique_ptr<receiver::Engine> engine;
-  std::unique_ptr<receiver::SleepController> sleep_controller;
-  std::optional<int> engine_number;
-
-  std::unique_ptr<DigestSums> sums;
-  /// The subset of the last committed update, and a digest of what this rank packed for it.
-  std::optional<std::pair<plan::Subset, std::uint64_t>> last_sent;
-  std::optional<Trace> trace;  ///< on the coordinator's rank
-
-  // These last as long as the trainer does, and are empty between trainers.
-  std::unique_ptr<control::Channel> channel;
-  std::unique_ptr<commit::Participant> participant;
-  Directory directory;
-
-  std::unique_ptr<EpochState> epoch;  ///< null on a late rank until it is admitted
-  Wire wire;  ///< empty after an abort or a release, until the next update reconnects
-  HostScratch::Memory scratch_memory;  ///< for deltas, under `wire_mutex`
-  CheckedMutex wire_mutex{"release() cannot be called from a rollout's hook, a layout or a stream"};
+  /// Waits for that one and joins it. Returns false if `stop` is requested first, or none can come.
+  [[nodiscard]] bool join_next_trainer(const std::stop_token& stop);
 
  private:
-  void take_rollout(std::optional<Rollout>& rollout, const std::vector<Replicas>& trainers);
-  void check_configs(const std::vector<Replicas>& trainers) const;
-  void avoid_rounding(const std::vector<Replicas>& trainers) const;
-  void forget_trainer();
-  void say_farewell(bool on_purpose);
+  /// `take_roles` runs once the trainer's manifests are known.
+  void join_trainer(const std::function<std::optional<Bytes>()>& offer,
+                    const std::function<void(const receiver::Offers&)>& take_roles,
+                    std::function<void()> on_wait);
+  void take_roles(std::optional<Rollout>& rollout, const receiver::Offers& offers);
+  void describe(membership::Member& member) const;
   void stop_waiting();
   void retire(const std::string& reason);
 
+  World::Backend& world_;
+  int rank_;  // changed under the receiver's lock
   Options options_;
-  std::function<void(const std::string&)> check_config_;
+  std::atomic<Transport> transport_ = Transport::automatic;
+  std::vector<Server> servers_;  // until the set-up
+  membership::Admission admission_;
+  bool is_coordinator_ = false;
   bool is_over_ = false;
+
+  std::shared_ptr<device::Device> device_;
+  std::unique_ptr<DigestSums> sums_;
+  std::unique_ptr<Sender> sender_;
+  std::unique_ptr<receiver::Receiver> receiver_;
+  std::unique_ptr<EpochState> epoch_;
+  Buffers buffers_;
+  std::unique_ptr<ProgressThread> progress_;
+  std::unique_ptr<Leadership> leadership_;
 };
 
 }  // namespace weightcast::runtime

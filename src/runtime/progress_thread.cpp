@@ -3,85 +3,132 @@
 #include <memory>
 #include <utility>
 
-#include "base/failure.hpp"
 #include "base/log.hpp"
-#include "base/text.hpp"
-#include "control/all_gather.hpp"
 
 namespace weightcast::runtime {
 namespace {
 
 using namespace std::chrono_literals;
 
-// MPI moves bytes only while it is polled.
+/// MPI and TCP move bytes only while they are polled.
 constexpr auto kLongestNapInTransfer = 100us;
-// The last words of an update are small, so only a lost peer can hold them up.
-constexpr Seconds kFlushPatience = 1s;
-
-void send(const commit::Letter& letter, commit::JobId job, control::Channel& channel) {
-  channel.send(letter.to, commit::seal(job, letter.message));
-  if (std::holds_alternative<commit::Evict>(letter.message)) {
-    channel.write_off(letter.to);
-  }
-}
+/// Between attempts, a polled channel is looked at ever more rarely, down to this interval.
+constexpr auto kLongestIdleNap = 80ms;
+constexpr int kIdleNapDivisor = 64;
+/// The last messages of a call are small, so only a lost peer can hold them up.
+constexpr auto kFlushLimit = 1s;
 
 }  // namespace
 
-void dispatch(commit::Participant& participant, control::Channel& channel) noexcept {
-  const auto attempt = [](const auto& action) {
-    try {
-      action();
-    } catch (const std::exception& error) {
-      log::warn(error.what());  // whoever misses the message has a deadline
-    }
-  };
-  for (const commit::Letter& letter : participant.take_outbox()) {
-    attempt([&] { send(letter, participant.rules().job, channel); });
-  }
-  attempt([&] { control::flush(channel, kFlushPatience); });
+ProgressThread::Activity::Activity(ProgressThread& thread, std::function<void()> on_wait)
+    : thread_(thread) {
+  thread.interrupts_ = InterruptCheck(std::move(on_wait));
+  const std::scoped_lock lock(thread.mutex_);
+  thread.is_active_ = true;
+  thread.is_flushed_ = thread.is_caught_up_ = thread.is_over_ = false;
 }
 
-ProgressThread::ProgressThread(commit::Participant& participant, control::Channel& channel,
-                               InterruptCheck interrupts)
-    : participant_(participant),
-      channel_(channel),
-      interrupts_(std::move(interrupts)),
+ProgressThread::Activity::~Activity() {
+  thread_.release_wire();
+  std::unique_lock lock(thread_.mutex_);
+  thread_.participant_.stop_listening();
+  thread_.is_active_ = false;
+  thread_.poke();
+  thread_.for_caller_.wait(lock, [&] { return thread_.is_flushed_; });
+  const std::vector<std::jthread> aborts = std::exchange(thread_.aborts_, {});
+  lock.unlock();
+  thread_.interrupts_ = InterruptCheck();
+}
+
+ProgressThread::ProgressThread(std::unique_ptr<control::Channel> channel, commit::Rules rules,
+                               int rank, membership::JoinService::Config join)
+    : protocol_(std::move(rules), rank, std::move(join)),
+      channel_(std::move(channel)),
+      is_polled_(!channel_->notify([this] {
+        const std::scoped_lock lock(mutex_);
+        poke();
+      })),
       thread_([this](const std::stop_token& stop) { run(stop); }) {}
 
-std::optional<commit::Instruction> ProgressThread::next(const std::stop_token& stop) {
+ProgressThread::~ProgressThread() {
+  try {
+    leave(/*on_purpose=*/false);
+  } catch (const std::exception& error) {
+    log::warn(error.what());  // the other ranks have deadlines
+  }
+  thread_.request_stop();
+  const std::scoped_lock lock(mutex_);
+  poke();
+}
+
+void ProgressThread::hold_lease(Lease lease) {
+  with_protocol([&](auto& /*protocol*/) { lease_ = std::make_shared<Lease>(std::move(lease)); });
+}
+
+void ProgressThread::leave(bool on_purpose) {
+  const Activity activity(*this, {});
+  with_protocol([&](commit::RankProtocol& protocol) { protocol.leave(on_purpose); });
+}
+
+std::optional<membership::Message> ProgressThread::next_join_message(Clock::time_point deadline) {
+  for (;; interrupts_.run()) {
+    std::unique_lock lock(mutex_);
+    const Clock::time_point until =
+        interrupts_.has_hook() ? std::min(deadline, Clock::now() + InterruptCheck::kInterval)
+                               : deadline;
+    if (for_caller_.wait_until(lock, until, [&] { return protocol_.has_join_message(); }) ||
+        until == deadline) {
+      return protocol_.next_join_message();
+    }
+  }
+}
+
+std::optional<commit::Instruction> ProgressThread::next(
+    const std::stop_token& stop, const std::function<void()>& on_lease_change) {
   std::unique_lock lock(mutex_);
-  const auto has_news = [&] { return participant_.has_instruction() || participant_.orphaned(); };
+  const auto has_news = [&] {
+    return participant_.has_instruction() || participant_.is_orphaned();
+  };
+  const auto has_lease_changed = [&] {
+    return on_lease_change && !participant_.is_engaged() && is_isolated_ != was_isolated_;
+  };
   // A caller that only polls must still get what is waiting in the channel.
-  for_caller_.wait(lock, [&] { return caught_up_ || has_news(); });
-  while (!for_caller_.wait_for(lock, stop, InterruptCheck::kInterval, has_news) &&
-         !stop.stop_requested()) {
-    lock.unlock();
-    look_out();
+  for_caller_.wait(lock, [&] { return is_caught_up_ || has_news(); });
+  while (!has_news() && !(stop.stop_requested() && participant_.stop_listening())) {
+    if (has_lease_changed()) {
+      was_isolated_ = is_isolated_;
+      lock.unlock();
+      on_lease_change();
+    } else {
+      const Clock::duration limit = interrupts_.has_hook() ? InterruptCheck::kInterval : 1h;
+      for_caller_.wait_for(lock, stop, limit, [&] { return has_news() || has_lease_changed(); });
+      lock.unlock();
+      check_interrupts();
+    }
     lock.lock();
   }
-  return participant_.next_instruction();
+  std::optional<commit::Instruction> instruction = participant_.next_instruction();
+  const auto* outcome = instruction ? std::get_if<commit::Outcome>(&*instruction) : nullptr;
+  is_over_ = outcome != nullptr && outcome->is_final();
+  return instruction;
 }
 
 void ProgressThread::answer(commit::Answer answer) {
-  const std::scoped_lock lock(mutex_);
-  participant_.answer(std::move(answer));
-  poked_ = true;
-  for_courier_.notify_one();
+  with_protocol([&](auto& /*protocol*/) { participant_.answer(std::move(answer)); });
 }
 
-bool ProgressThread::withdraw() {
-  const std::scoped_lock lock(mutex_);
-  participant_.withdraw(commit::current_fault(participant_.rank(), "waiting"), Clock::now());
-  poked_ = true;
-  for_courier_.notify_one();
-  return participant_.engaged() || over_;
+bool ProgressThread::abort_attempt() {
+  return with_protocol([&](auto& /*protocol*/) {
+    participant_.abort(current_fault(participant_.rank(), "waiting"), Clock::now());
+    return participant_.has_instruction() || is_over_ || !participant_.stop_listening();
+  });
 }
 
-void ProgressThread::look_out() {
+void ProgressThread::check_interrupts() {
   try {
-    interrupts_.look();
+    interrupts_.run();
   } catch (const HookError&) {
-    if (!withdraw()) {
+    if (!abort_attempt()) {
       throw;
     }
     interrupts_ = InterruptCheck();
@@ -89,9 +136,9 @@ void ProgressThread::look_out() {
 }
 
 void ProgressThread::check() {
-  look_out();
+  check_interrupts();
   const std::scoped_lock lock(mutex_);
-  if (over_ || participant_.is_cut_short()) {
+  if (is_stranded()) {
     throw Interrupted();
   }
   if (wire_failure_) {
@@ -112,19 +159,18 @@ void ProgressThread::note_progress() {
   participant_.set_starved(false);
 }
 
-void ProgressThread::carry(Wire& wire, commit::Phase phase) {
+void ProgressThread::drive(Wire& wire, commit::Phase phase) {
   const std::scoped_lock lock(mutex_);
   wire_ = &wire;
   phase_ = phase;
-  poked_ = true;
-  for_courier_.notify_one();
+  poke();
 }
 
-void ProgressThread::set_down() {
-  const std::scoped_lock carrying(carrying_);
+void ProgressThread::release_wire() {
+  const std::scoped_lock driving(driving_);
   const std::scoped_lock lock(mutex_);
   wire_ = nullptr;
-  established_ = false;
+  is_established_ = false;
   queued_.clear();
   posted_ = completed_ = 0;
   wire_failure_ = nullptr;
@@ -139,7 +185,7 @@ void ProgressThread::abort(Wire& wire) {
     const std::scoped_lock lock(mutex_);
     aborts_.emplace_back([doomed] { doomed->abort(); });
   } catch (const std::exception&) {
-    doomed->abort();  // no thread is to be had, so this one waits
+    doomed->abort();  // no new thread can be started, so this one waits
   }
 }
 
@@ -147,8 +193,7 @@ void ProgressThread::post(transport::Round round) {
   const std::scoped_lock lock(mutex_);
   queued_.push_back(std::move(round));
   ++posted_;
-  poked_ = true;
-  for_courier_.notify_one();
+  poke();
 }
 
 std::size_t ProgressThread::completed_rounds() {
@@ -158,7 +203,7 @@ std::size_t ProgressThread::completed_rounds() {
 
 bool ProgressThread::wire_is_idle() {
   const std::scoped_lock lock(mutex_);
-  return established_ && completed_ == posted_;
+  return is_established_ && completed_ == posted_;
 }
 
 void ProgressThread::pause(const Backoff& backoff, std::size_t completed, bool awaits_local_peer) {
@@ -166,119 +211,198 @@ void ProgressThread::pause(const Backoff& backoff, std::size_t completed, bool a
   backoff.pause([&](Clock::duration nap) {
     std::unique_lock lock(mutex_);
     participant_.set_starved(awaits_local_peer || has_wire_work());
-    for_caller_.wait_for(lock, nap, [&] { return completed_ > completed || over_; });
+    for_caller_.wait_for(lock, nap, [&] { return completed_ > completed || is_stranded(); });
   });
   time_starved_ += Clock::now() - start;
 }
 
+void ProgressThread::poke() {
+  is_poked_ = true;
+  for_thread_.notify_one();
+}
+
 bool ProgressThread::has_wire_work() const {
-  return wire_ != nullptr && !wire_failure_ && (!established_ || completed_ < posted_);
+  return wire_ != nullptr && !wire_failure_ && (!is_established_ || completed_ < posted_);
+}
+
+bool ProgressThread::is_stranded() { return is_over_ || participant_.is_cut_short(); }
+
+void ProgressThread::nap(std::unique_lock<std::mutex>& lock, const Backoff& busy,
+                         const Backoff& idle) {
+  const auto sleep = [&](Clock::duration time) {
+    lock.lock();
+    for_thread_.wait_for(lock, time, [&] { return is_poked_; });
+  };
+  const bool is_moving = has_wire_work();
+  const bool is_engaged = participant_.is_engaged();
+  const bool leads = participant_.coordinator() != nullptr;
+  const bool has_lease = lease_ && lease_->duration && !is_polled_;
+  const bool is_polling = is_polled_ && is_active_;
+  const auto beat =
+      std::chrono::duration_cast<Clock::duration>(participant_.rules().heartbeat_interval());
+  lock.unlock();
+  if (is_moving) {
+    busy.pause([&](Clock::duration time) {
+      sleep(std::min<Clock::duration>(time, kLongestNapInTransfer));
+    });
+  } else if (is_polling) {
+    (is_engaged ? busy : idle).pause(sleep);
+  } else if (is_engaged) {
+    sleep(std::min<Clock::duration>(beat / 4, leads ? 20ms : 1s));
+  } else {
+    sleep(has_lease ? Clock::duration(500ms) : Clock::duration(1h));
+  }
 }
 
 void ProgressThread::run(const std::stop_token& stop) {
-  Backoff backoff;
+  Backoff busy;
+  Backoff idle(kLongestIdleNap, kIdleNapDivisor);
   while (!stop.stop_requested()) {
-    bool progressed = exchange_messages();
-    progressed |= move_rounds();
-    if (over_) {
-      break;
+    std::unique_lock lock(mutex_);
+    const bool was_poked = std::exchange(is_poked_, false);
+    const bool may_run = is_active_ || !is_polled_;
+    const bool must_flush = !is_active_ && !is_flushed_;
+    lock.unlock();
+    bool has_moved = false;
+    if (must_flush) {
+      flush();
+    } else if (may_run) {
+      has_moved = exchange_messages();
+      has_moved |= move_rounds();
     }
-    if (progressed) {
-      backoff.reset();
-      continue;
+    if (has_moved || was_poked) {
+      busy.reset();
+      idle.reset();
     }
-    backoff.pause([&](Clock::duration nap) {
-      std::unique_lock lock(mutex_);
-      if (has_wire_work()) {
-        nap = std::min<Clock::duration>(nap, kLongestNapInTransfer);
+    if (!has_moved && !must_flush) {
+      mind_lease();
+      lock.lock();
+      if (!stop.stop_requested()) {
+        nap(lock, busy, idle);
       }
-      for_courier_.wait_for(lock, nap, [&] { return poked_; });
-    });
+    }
   }
-  dispatch(participant_, channel_);
 }
 
 /// Returns whether a message came or went.
 bool ProgressThread::exchange_messages() {
+  bool has_moved = false;
   std::unique_lock lock(mutex_, std::defer_lock);
-  bool progressed = false;
   try {
+    const std::optional<control::Envelope> envelope =
+        is_broken_ ? std::nullopt : channel_->receive();
     lock.lock();
-    poked_ = false;
-    const std::vector<commit::Letter> letters = participant_.take_outbox();
-    const bool listening = !participant_.has_outcome();
-    lock.unlock();
-    for (const commit::Letter& letter : letters) {
-      send(letter, participant_.rules().job, channel_);
-    }
-    const std::optional<control::Envelope> envelope = listening ? channel_.receive() : std::nullopt;
-    progressed = envelope || !letters.empty();
-
-    lock.lock();
-    // The clock comes second: after a freeze, what waits in the channel may clear the others.
+    // The clock comes second, because after a freeze the waiting messages may clear the other
+    // ranks.
     if (envelope) {
-      hear(*envelope);
+      protocol_.hear(*envelope, Clock::now());
     } else {
       participant_.tick(Clock::now());
-      if (!std::exchange(caught_up_, true)) {
+      if (is_active_ && !std::exchange(is_caught_up_, true)) {
         for_caller_.notify_one();
       }
     }
+    lock.unlock();
+    has_moved = send_outbox() || envelope;
   } catch (const std::exception&) {
     if (!lock) {
       lock.lock();
     }
-    participant_.break_down(
-        commit::current_fault(participant_.rank(), "talking to the other ranks"), Clock::now());
+    is_broken_ = has_moved = true;
+    protocol_.break_down(current_fault(participant_.rank(), "talking to the other ranks"));
   }
-  over_ = participant_.has_outcome();
-  if (participant_.has_instruction() || participant_.orphaned()) {
+  if (!lock) {
+    lock.lock();
+  }
+  if (is_active_ && (participant_.has_instruction() || participant_.is_orphaned() ||
+                     protocol_.has_join_message())) {
     for_caller_.notify_one();
   }
-  return progressed;
+  return has_moved;
 }
 
-void ProgressThread::hear(const control::Envelope& envelope) {
-  if (envelope.is_peer_down) {
-    participant_.hear_of_death(envelope.from, Clock::now());
-    return;
+bool ProgressThread::send_outbox() {
+  std::unique_lock lock(mutex_);
+  const auto outbox = protocol_.take_outbox(Clock::now());
+  lock.unlock();
+  for (const auto& [to, message] : outbox) {
+    channel_->send(to, commit::seal(message));
+    if (const auto* own = std::get_if<commit::Message>(&message);
+        own != nullptr && std::holds_alternative<commit::Evict>(*own)) {
+      channel_->stop_awaiting(to.front());
+    }
   }
-  commit::Message message;
+  return !outbox.empty();
+}
+
+void ProgressThread::flush() {
   try {
-    message = commit::unseal(participant_.rules().job, envelope.bytes);
-  } catch (const Failure& failure) {
-    log::warn(text("rank ", participant_.rank(), " refused a message from rank ", envelope.from,
-                   ": ", failure.what()));
+    send_outbox();
+    const Clock::time_point deadline = Clock::now() + kFlushLimit;
+    for (const Backoff backoff; !channel_->flushed() && Clock::now() < deadline;) {
+      backoff.pause();
+    }
+  } catch (const std::exception& error) {
+    log::warn(error.what());  // whoever misses a message has a deadline
+  }
+  const std::scoped_lock lock(mutex_);
+  is_flushed_ = true;
+  for_caller_.notify_one();
+}
+
+void ProgressThread::mind_lease() {
+  const std::optional<control::Contact> contact = channel_->last_contact();
+  std::unique_lock lock(mutex_);
+  const std::shared_ptr<const Lease> lease = lease_;
+  if (!lease) {
     return;
   }
-  participant_.hear(envelope.from, message, Clock::now());
+  if (const std::optional<Fault> eviction = participant_.eviction();
+      eviction && !std::exchange(is_evicted_, true)) {
+    lock.unlock();
+    lease->on_eviction(eviction->message);
+    return;
+  }
+  if (!contact || !lease->duration || is_evicted_ || participant_.is_orphaned()) {
+    return;
+  }
+  const auto is_silent = [&](Clock::time_point last) {
+    return Clock::now() - last >= lease->duration;
+  };
+  const bool is_isolated = is_silent(contact->root) && (is_isolated_ || is_silent(contact->store));
+  if (is_isolated != is_isolated_) {
+    lock.unlock();
+    lease->on_isolation(is_isolated);
+    lock.lock();
+    is_isolated_ = is_isolated;
+    for_caller_.notify_one();
+  }
 }
 
 /// Returns whether a round was posted or completed.
 bool ProgressThread::move_rounds() {
-  const std::scoped_lock carrying(carrying_);
+  const std::scoped_lock driving(driving_);
   std::unique_lock lock(mutex_);
   if (!has_wire_work()) {
     return false;
   }
   Wire& wire = *wire_;
   std::vector<transport::Round> rounds = std::exchange(queued_, {});
-  const bool is_stranded = over_ || participant_.is_cut_short();
+  const bool must_abort = is_stranded();
   lock.unlock();
 
   try {
-    // The caller may be stuck behind a kernel that waits for a lost peer, so this cannot wait for
-    // it.
-    if (is_stranded) {
+    // The caller may be stuck behind a kernel that waits for a lost peer, so this thread aborts.
+    if (must_abort) {
       throw Interrupted();
     }
     for (transport::Round& round : rounds) {
       wire.connection->post(std::move(round));
     }
     const std::size_t completed = wire.connection->poll();
-    const bool established = wire.connection->established();
+    const bool is_established = wire.connection->established();
     lock.lock();
-    established_ = established;
+    is_established_ = is_established;
     if (completed > 0) {
       completed_ += completed;
       participant_.note_progress();
@@ -289,9 +413,9 @@ bool ProgressThread::move_rounds() {
     if (lock) {
       lock.unlock();
     }
-    if (!is_stranded) {
+    if (!must_abort) {
       const std::scoped_lock noting(mutex_);
-      participant_.note_wire_fault(commit::current_fault(participant_.rank(), doing(phase_)));
+      participant_.note_transport_fault(current_fault(participant_.rank(), doing(phase_)));
     }
     abort(wire);
     lock.lock();

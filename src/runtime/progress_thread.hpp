@@ -1,6 +1,6 @@
-// The thread that talks to other ranks for the length of one update. It keeps heartbeats going and
-// buckets moving while the caller's thread is in a hook, a layout or a copy. It makes no CUDA call,
-// since any of those can block until a kernel that waits for a lost peer has been aborted.
+// The thread that talks to other ranks. It keeps heartbeats going and buckets moving while the
+// caller's thread is in a hook, a layout or a copy. It makes no CUDA call, since any of those can
+// block until a kernel that waits for a lost peer has been aborted.
 #pragma once
 
 #include <condition_variable>
@@ -13,34 +13,69 @@
 #include <thread>
 #include <vector>
 
-#include "base/backoff.hpp"
 #include "base/interrupt_check.hpp"
-#include "commit/participant.hpp"
-#include "control/channel.hpp"
+#include "commit/rank_protocol.hpp"
 #include "device/wait.hpp"
 #include "runtime/pipeline/wire.hpp"
 
 namespace weightcast::runtime {
 
-/// The update has ended or starts over, so the phase in hand is pointless. The next instructions
+/// The update has ended or starts over, so the present phase is pointless. The next instructions
 /// say why.
 struct Interrupted : std::exception {};
 
-/// Sends the member's outbox, and gives it a moment to leave. Never throws.
-void dispatch(commit::Participant& participant, control::Channel& channel) noexcept;
+/// For an engine's rank that must stop serving when it may have been dropped. Both hooks run on the
+/// progress thread, also between calls.
+struct Lease {
+  /// The rank is isolated once neither rank 0 nor the store has answered for this long, and until
+  /// rank 0 does. It is empty for a rank that cannot be dropped unheard.
+  std::optional<Seconds> duration = std::nullopt;
+  std::function<void(bool is_isolated)> on_isolation;
+  std::function<void(const std::string& reason)> on_eviction;
+};
 
-/// While it lives, it alone touches the member and the channel. Its methods are for the caller's
-/// thread, whose every wait ends when the protocol's deadline does.
+/// It lives for as long as the rank is in one trainer's job. Its methods are for the caller's
+/// thread, whose every wait in an attempt ends when the protocol's deadline does.
 class ProgressThread {
  public:
-  ProgressThread(commit::Participant& participant, control::Channel& channel,
-                 InterruptCheck interrupts);
+  /// Marks one call into the library. A channel that must be polled is polled only meanwhile.
+  class Activity {
+   public:
+    Activity(ProgressThread& thread, std::function<void()> on_wait);
+    Activity(const Activity&) = delete;
+    Activity& operator=(const Activity&) = delete;
+    /// Gives the last messages a second to leave, and waits for any aborts.
+    ~Activity();
 
-  /// Gives nothing if, between updates, `stop` is requested or the trainer has left.
-  [[nodiscard]] std::optional<commit::Instruction> next(const std::stop_token& stop = {});
+   private:
+    ProgressThread& thread_;
+  };
+
+  ProgressThread(std::unique_ptr<control::Channel> channel, commit::Rules rules, int rank,
+                 membership::JoinService::Config join);
+  ProgressThread(const ProgressThread&) = delete;
+  ProgressThread& operator=(const ProgressThread&) = delete;
+  /// Tells the other ranks that this one has closed, unless it has left.
+  ~ProgressThread();
+
+  /// Runs `work(RankProtocol&)` under the thread's lock, and has the thread send what it produced.
+  auto with_protocol(const auto& work) {
+    const std::scoped_lock lock(mutex_);
+    poke();
+    return work(protocol_);
+  }
+  void hold_lease(Lease lease);
+  void leave(bool on_purpose);
+
+  /// Gives nothing at the deadline, and throws what `on_wait` throws.
+  [[nodiscard]] std::optional<membership::Message> next_join_message(Clock::time_point deadline);
+  /// Gives nothing if, between attempts, `stop` is requested or the trainer has left. Between
+  /// attempts it also runs `on_lease_change` when the rank becomes isolated, or ceases to be.
+  [[nodiscard]] std::optional<commit::Instruction> next(
+      const std::stop_token& stop = {}, const std::function<void()>& on_lease_change = {});
   void answer(commit::Answer answer);
-  /// Has the update ended at once, with the exception being handled. Says whether there is one.
-  bool withdraw();
+  /// Has the attempt ended at once, with the exception being handled. Says whether there is one.
+  bool abort_attempt();
 
   /// Throws Interrupted once there is an outcome, or the connection's Failure.
   void check();
@@ -50,10 +85,10 @@ class ProgressThread {
   /// Tells the coordinator that this rank is getting on with its work.
   void note_progress();
 
-  /// Takes over `wire` until `set_down`, and aborts it if the update strands it.
-  void carry(Wire& wire, commit::Phase phase);
-  void set_down();
-  /// Empties `wire` at once. The abort may be slow, and goes on until the courier is destroyed.
+  /// Takes over `wire` until `release_wire`, and aborts it if the update strands it.
+  void drive(Wire& wire, commit::Phase phase);
+  void release_wire();
+  /// Empties `wire` at once. The abort may be slow, and goes on until the activity ends.
   void abort(Wire& wire);
   void post(transport::Round round);
   [[nodiscard]] std::size_t completed_rounds();
@@ -65,34 +100,55 @@ class ProgressThread {
   [[nodiscard]] Clock::duration time_starved() const { return time_starved_; }
 
  private:
-  /// Between updates, what `on_wait` throws comes out of this. During one, it withdraws the rank.
-  void look_out();
+  /// Between attempts, what `on_wait` throws comes out of this. During one, it aborts the attempt.
+  void check_interrupts();
+
+  // The mutex is held for these.
+  void poke();
+  [[nodiscard]] bool has_wire_work() const;
+  [[nodiscard]] bool is_stranded();
+  void nap(std::unique_lock<std::mutex>& lock, const Backoff& busy, const Backoff& idle);
+
+  // On the thread.
   void run(const std::stop_token& stop);
   bool exchange_messages();
-  void hear(const control::Envelope& envelope);
+  bool send_outbox();
+  void flush();
+  void mind_lease();
   bool move_rounds();
-  [[nodiscard]] bool has_wire_work() const;
 
-  commit::Participant& participant_;
-  control::Channel& channel_;
+  // For the caller's thread alone.
   InterruptCheck interrupts_;
   Clock::duration time_starved_{};
+  bool was_isolated_ = false;
 
-  std::mutex carrying_;  // held while the courier's thread uses the wire, and taken first
-  std::mutex mutex_;     // for the member and what follows; never held in a call to the network
+  std::mutex driving_;  // held while the thread uses the wire, and taken first
+  std::mutex mutex_;    // for the protocol and what follows; never held in a call to the channel
   std::condition_variable_any for_caller_;
-  std::condition_variable for_courier_;
-  bool poked_ = false;
-  bool caught_up_ = false;  // the channel has been found empty
-  bool over_ = false;       // the outcome has come, though the caller may have taken it
+  std::condition_variable for_thread_;
+  commit::RankProtocol protocol_;
+  commit::Participant& participant_ = protocol_.participant();
+  bool is_poked_ = false;
+  bool is_active_ = false;
+  bool is_flushed_ = true;     // since the last activity
+  bool is_caught_up_ = false;  // the channel has been found empty in this activity
+  bool is_over_ = false;       // the caller has taken this activity's final outcome
+  std::shared_ptr<const Lease> lease_;
+  bool is_isolated_ = false;
   Wire* wire_ = nullptr;
-  commit::Phase phase_ = commit::Phase::transfer;  // for which it has the wire
-  bool established_ = false;
+  commit::Phase phase_ = commit::Phase::transfer;  // for which the thread has the wire
+  bool is_established_ = false;
   std::vector<transport::Round> queued_;
   std::size_t posted_ = 0;
   std::size_t completed_ = 0;
   std::exception_ptr wire_failure_;
   std::vector<std::jthread> aborts_;
+
+  // For the thread alone.
+  bool is_evicted_ = false;
+  bool is_broken_ = false;
+  std::unique_ptr<control::Channel> channel_;
+  bool is_polled_;
 
   std::jthread thread_;  // last, so that it is joined first
 };

@@ -1,4 +1,4 @@
-// One update or check, as one rank lives it. `protocol/phase.hpp` lists the steps.
+// One attempt, as one rank takes part in it. `commit/phase.hpp` lists the phases.
 #pragma once
 
 #include <optional>
@@ -9,11 +9,15 @@
 
 namespace weightcast::runtime {
 
-/// A trainer rank brings a call.
-Report lead(Job& job, Call& call);
+/// The initial ranks plan and connect. In an elastic World, the loss of an engine meanwhile is left
+/// for the first update to deal with.
+void set_up(Job& job, const std::function<void()>& on_wait, bool is_elastic);
 
-/// Any other rank waits to be told, and gets nothing if `stop` is requested first or no update can
-/// come.
-std::optional<Report> follow(Job& job, const std::stop_token& stop);
+/// A trainer rank brings a call. `on_ticket` is told the attempt's number.
+Report send(Job& job, Call& call, const std::function<void(Ticket)>& on_ticket);
+
+/// Any other rank waits for the next attempt after `after`. It gets nothing if `stop` is requested
+/// first, or no update can come.
+std::optional<Report> receive(Job& job, const std::stop_token& stop, Ticket after = 0);
 
 }  // namespace weightcast::runtime

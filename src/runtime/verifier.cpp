@@ -18,20 +18,21 @@ struct RuntimeDigests {
 
 class Verifier {
  public:
-  Verifier(Job& job, ProgressThread& progress) : job_(job), sums_(*job.sums), progress_(progress) {}
+  Verifier(Job& job, ProgressThread& progress)
+      : job_(job), sums_(job.sums()), progress_(progress) {}
 
   plan::RankDigests run(const plan::VerifyPlan& verify_plan) && {
     sums_.begin();
-    if (job_.source) {
-      digest_shards(verify_plan.copies(plan::Side::trainer, job_.rank));
+    if (job_.sender()) {
+      digest_shards(verify_plan.copies(plan::Side::trainer, job_.rank()));
     }
-    if (job_.target) {
-      digest_parameters(verify_plan.copies(plan::Side::rollout, job_.rank));
+    if (job_.receiver()) {
+      digest_parameters(verify_plan.copies(plan::Side::rollout, job_.rank()));
     }
     sums_.settle(for_events(progress_.waiter()));
     for (std::size_t index = 0; index < runtimes_.size(); ++index) {
       if (runtimes_[index].found != runtimes_[index].expected) {
-        digests_.altered.push_back(job_.target->held()[index].parameter.name);
+        digests_.altered.push_back(job_.receiver()->target.held()[index].parameter.name);
       }
     }
     return std::move(digests_);
@@ -40,7 +41,7 @@ class Verifier {
  private:
   void digest_shards(const std::vector<plan::Copy>& copies) {
     digests_.offers.resize(copies.size());
-    sender::Source& source = *job_.source;
+    sender::Source& source = job_.sender()->source;
     const std::function<void()> progress = progress_of(progress_);
     const auto look = [&](plan::Index /*item*/) { progress(); };
     std::vector<std::size_t> order(copies.size());
@@ -72,16 +73,16 @@ class Verifier {
   /// The engine digested what arrived. A run at a time needs little scratch memory.
   void digest_quantised(const plan::Copy& whole, std::uint64_t& sum) {
     constexpr std::int64_t kRun = std::int64_t{1} << 20U;
-    sender::QuantisingSource quantiser(job_.rank);
+    sender::QuantisingSource quantiser(job_.rank());
     for (plan::Copy run = whole; run.first < whole.count; run.first += kRun) {
       run.count = std::min(kRun, whole.count - run.first);
-      sums_.add(quantiser.bind(*job_.source, {&run, 1}).front(), 1, sum);
+      sums_.add(quantiser.bind(job_.sender()->source, {&run, 1}).front(), 1, sum);
       sums_.launch();
     }
   }
 
   void digest_parameters(const std::vector<plan::Copy>& copies) {
-    const receiver::Target& target = *job_.target;
+    const receiver::Target& target = job_.receiver()->target;
     target.check(std::vector(target.held().size(), plan::Write::none));
     std::vector<std::vector<plan::Copy>> by_parameter(target.held().size());
     for (const plan::Copy& copy : copies) {
@@ -113,9 +114,9 @@ class Verifier {
       return;
     }
 
-    const receiver::RestoredParameter present(parameter, Overwrite::part, job_.rank, job_.gpu());
+    const receiver::RestoredParameter present(parameter, Overwrite::part, job_.rank(), job_.gpu());
     for (const plan::Copy& copy : copies) {
-      const receiver::Target::Entry& entry = job_.target->entries()[copy.entry];
+      const receiver::Target::Entry& entry = job_.receiver()->target.entries()[copy.entry];
       sums_.add(present.binding(entry.canonical).bind(*entry.part, copy), key_of(copy),
                 digests_.wants[copy.entry]);
     }
@@ -133,12 +134,12 @@ class Verifier {
     }
     const auto has_arrived_so = [&](const auto& cut) {
       const std::optional<receiver::Target::Arrival>& arrived =
-          job_.target->entries()[cut.first].arrived;
+          job_.receiver()->target.entries()[cut.first].arrived;
       return arrived && arrived->cut == cut.second;
     };
     if (!held.runtime_digest || !std::ranges::all_of(cuts, has_arrived_so)) {
       throw PlanError(
-          text(held.parameter.name, " on rank ", job_.rank, " is cast or has a lossy ",
+          text(held.parameter.name, " on rank ", job_.rank(), " is cast or has a lossy ",
                "layout, so it can be checked only after an update has written it, and ",
                "until an engine that holds it in another way joins or leaves; send it first"));
     }
@@ -151,7 +152,7 @@ class Verifier {
     for (at::Tensor& tensor : shadow.runtime) {
       tensor = tensor.detach().clone();
     }
-    const receiver::RestoredParameter remade(shadow, Overwrite::whole, job_.rank, job_.gpu());
+    const receiver::RestoredParameter remade(shadow, Overwrite::whole, job_.rank(), job_.gpu());
     remade.copy_from(present);
     remade.post_process();
     sums_.add_tensors(shadow.name, shadow.runtime, job_.gpu(), sum);

@@ -12,7 +12,7 @@ namespace weightcast::transport {
 using ConnectorFactory = std::function<std::unique_ptr<Connector>(int rank, int size)>;
 
 /// Connects the sorted `members` by a transport of their own, in which they have other numbers.
-/// Any other rank may post only empty rounds, and invites nobody.
+/// Any other rank may post only empty rounds, and makes no unique id.
 [[nodiscard]] std::unique_ptr<Connector> connector_among(std::vector<int> members, int rank,
                                                          const ConnectorFactory& make);
 

@@ -1,6 +1,5 @@
 #include "transport/common.hpp"
 
-#include <functional>
 #include <mutex>
 #include <utility>
 #include <vector>
@@ -35,12 +34,6 @@ Round link_of_chain(const Transfer& broadcast, int previous, int rank, int next)
     link.push_back({Transfer::Kind::send, next, broadcast.bytes});
   }
   return link;
-}
-
-bool overlap(std::span<const std::byte> one, std::span<const std::byte> other) {
-  const std::less<> before;
-  return before(one.data(), other.data() + other.size()) &&
-         before(other.data(), one.data() + one.size());
 }
 
 void keep_for_ever(std::shared_ptr<void> owner) {

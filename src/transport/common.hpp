@@ -13,8 +13,6 @@ namespace weightcast::transport {
 /// A broadcast as a chain from its root: what `rank` receives and sends, given its neighbours.
 [[nodiscard]] Round link_of_chain(const Transfer& broadcast, int previous, int rank, int next);
 
-[[nodiscard]] bool overlap(std::span<const std::byte> one, std::span<const std::byte> other);
-
 /// For memory that a peer or a kernel may still touch. It is not freed even as the process exits.
 void keep_for_ever(std::shared_ptr<void> owner);
 

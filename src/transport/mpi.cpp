@@ -4,13 +4,13 @@
 #include <cstring>
 #include <deque>
 #include <map>
-#include <tuple>
 #include <utility>
 
 #include "base/failure.hpp"
 #include "base/text.hpp"
 #include "control/mpi_call.hpp"
 #include "transport/common.hpp"
+#include "transport/flows.hpp"
 
 namespace weightcast::transport {
 namespace {
@@ -19,40 +19,13 @@ using control::check_mpi;
 using control::lock_mpi;
 using Kind = Transfer::Kind;
 
-// Broadcasts are ordered apart from other transfers, so a connection has a tag for each.
-constexpr int kTagsPerConnection = 2;
-
-/// A send or a receive under way. It travels in segments, so that a relay forwards one while the
-/// next arrives. Its counts are of bytes from the start of the buffer.
-struct Flow {
-  Transfer transfer;
-  /// Earlier flows that fill some of what this one sends.
-  std::vector<std::shared_ptr<const Flow>> sources = {};
-  std::size_t started = 0;
-  std::size_t finished = 0;
-
-  [[nodiscard]] bool done() const { return finished == transfer.bytes.size(); }
-
-  /// Whether this flow has yet to write some of `bytes`.
-  [[nodiscard]] bool will_fill(std::span<const std::byte> bytes) const {
-    const std::span<const std::byte> rest = transfer.bytes.subspan(finished);
-    return transfer.kind == Kind::receive && !rest.empty() && overlap(rest, bytes);
-  }
-
-  [[nodiscard]] std::span<std::byte> next_segment() const {
-    const std::span<std::byte> rest = transfer.bytes.subspan(started);
-    return rest.first(std::min(rest.size(), control::kMpiSegmentBytes));
-  }
-};
-
-void check_transfer(int code, const Transfer& transfer) {
+void check_transfer(int code, const Flow& flow) {
   if (code != MPI_SUCCESS) {
-    check_mpi(code, text(transfer.kind == Kind::send ? "sending to" : "receiving from", " rank ",
-                         transfer.peer));
+    check_mpi(code, flow.describe());
   }
 }
 
-/// Flows that MPI matches by order: those with one tag, either to or from one peer.
+/// Flows that MPI matches by order: those either to one peer or from it.
 class Lane {
  public:
   Lane(MPI_Comm comm, int tag) : comm_(comm), tag_(tag) {}
@@ -88,13 +61,13 @@ class Lane {
     const Transfer& transfer = oldest.flow->transfer;
     int done = 0;
     MPI_Status status;
-    check_transfer(MPI_Test(&oldest.request, &done, &status), transfer);
+    check_transfer(MPI_Test(&oldest.request, &done, &status), *oldest.flow);
     if (done == 0) {
       return false;
     }
     if (transfer.kind == Kind::receive) {
       int count = 0;
-      check_transfer(MPI_Get_count(&status, MPI_BYTE, &count), transfer);
+      check_transfer(MPI_Get_count(&status, MPI_BYTE, &count), *oldest.flow);
       if (std::cmp_not_equal(count, oldest.bytes)) {
         throw Failure(text("rank ", transfer.peer, " sent fewer than the ", transfer.bytes.size(),
                            " bytes that were expected"));
@@ -110,12 +83,12 @@ class Lane {
       return false;
     }
     Flow& flow = *waiting_.front();
-    const std::span<std::byte> bytes = flow.next_segment();
-    if (std::ranges::any_of(flow.sources, [&](const auto& by) { return by->will_fill(bytes); })) {
+    const std::span<std::byte> bytes = flow.next_segment(control::kMpiSegmentBytes);
+    if (bytes.empty()) {
       return false;
     }
     Segment& segment = segments_.emplace_back(Segment{waiting_.front(), bytes.size()});
-    check_transfer(start(flow, bytes, &segment.request), flow.transfer);
+    check_transfer(start(flow, bytes, &segment.request), flow);
     flow.started += bytes.size();
     if (flow.started == flow.transfer.bytes.size()) {
       waiting_.pop_front();
@@ -141,46 +114,10 @@ class Lane {
   std::deque<Segment> segments_;
 };
 
-class MpiConnection final : public Connection {
+class MpiConnection final : public FlowConnection {
  public:
-  MpiConnection(MPI_Comm comm, int tag, const std::vector<int>& members) : comm_(comm), tag_(tag) {
-    const auto lock = lock_mpi();
-    check_mpi(MPI_Comm_rank(comm, &rank_), "asking for this rank");
-    const auto place =
-        static_cast<std::size_t>(std::ranges::find(members, rank_) - members.begin());
-    previous_ = members[(place + members.size() - 1) % members.size()];
-    next_ = members[(place + 1) % members.size()];
-  }
-
-  void post(Round round) override {
-    const Round transfers = admit(std::move(round));
-    rounds_.emplace_back();
-    for (const Transfer& transfer : transfers) {
-      if (transfer.kind != Kind::broadcast) {
-        add(transfer, tag_);
-        continue;
-      }
-      // A chain from the root, because MPI's own broadcast needs every rank of the communicator.
-      for (const Transfer& hop : link_of_chain(transfer, previous_, rank_, next_)) {
-        add(hop, tag_ + 1);
-      }
-    }
-  }
-
-  std::size_t poll() override {
-    established_ = true;
-    std::size_t completed = 0;
-    for (bool moved = true; moved && completed == 0;) {
-      moved = advance();
-      while (!rounds_.empty() && std::ranges::all_of(rounds_.front(), &Flow::done)) {
-        rounds_.pop_front();
-        ++completed;
-      }
-    }
-    return completed;
-  }
-
-  [[nodiscard]] bool established() const override { return established_; }
+  MpiConnection(MPI_Comm comm, int tag, const std::vector<int>& members, int rank)
+      : FlowConnection(members, rank), comm_(comm), tag_(tag) {}
 
   // MPI cannot take back a send or a matched receive, so requests are left running.
   void abort(std::shared_ptr<void> lent) noexcept override {
@@ -190,20 +127,12 @@ class MpiConnection final : public Connection {
   }
 
  private:
-  using Flows = std::vector<std::shared_ptr<Flow>>;
-
-  /// Adds a send or a receive to the latest round.
-  void add(const Transfer& transfer, int tag) {
-    auto flow = std::make_shared<Flow>(Flow{transfer});
-    for (const Flows& earlier : rounds_) {
-      std::ranges::copy_if(earlier, std::back_inserter(flow->sources),
-                           [&](const auto& other) { return other->will_fill(transfer.bytes); });
-    }
-    lanes_.try_emplace({transfer.kind, transfer.peer, tag}, comm_, tag).first->second.add(flow);
-    rounds_.back().push_back(std::move(flow));
+  void start(std::shared_ptr<Flow> flow) override {
+    const std::pair key(flow->transfer.kind, flow->transfer.peer);
+    lanes_.try_emplace(key, comm_, tag_).first->second.add(std::move(flow));
   }
 
-  bool advance() {
+  bool advance() override {
     const auto lock = lock_mpi();
     bool moved = false;
     for (auto& [key, lane] : lanes_) {
@@ -214,40 +143,35 @@ class MpiConnection final : public Connection {
 
   MPI_Comm comm_;
   int tag_;
-  int rank_ = 0;
-  int previous_ = 0;  ///< among the members, in a ring
-  int next_ = 0;
-  bool established_ = false;
-  std::deque<Flows> rounds_;
-  std::map<std::tuple<Kind, int, int>, Lane> lanes_;
+  std::map<std::pair<Kind, int>, Lane> lanes_;
 };
 
-/// The first tag of the connection with that number.
-int first_tag(std::uint64_t number) {
+/// The tag of the connection with that number.
+int tag_of(std::uint64_t number) {
   const auto lock = lock_mpi();
   const int* highest = nullptr;
   int found = 0;
   check_mpi(MPI_Comm_get_attr(MPI_COMM_WORLD, MPI_TAG_UB, static_cast<void*>(&highest), &found),
             "asking for the highest tag");
   constexpr int kPromised = 32767;
-  const int limit = (found != 0 ? *highest : kPromised) / kTagsPerConnection;
+  const int limit = found != 0 ? *highest : kPromised;
   if (std::cmp_greater_equal(number, limit)) {
     throw Failure(text("this MPI has tags for only ", limit, " connections; make a new World"));
   }
-  return static_cast<int>(number) * kTagsPerConnection;
+  return static_cast<int>(number);
 }
 
-/// An invitation is the number of the connection.
+/// A unique id is the number of the connection.
 class MpiConnector final : public Connector {
  public:
-  MpiConnector(std::shared_ptr<MpiFabric> fabric, std::vector<int> members)
-      : fabric_(std::move(fabric)), members_(std::move(members)) {}
+  MpiConnector(std::shared_ptr<MpiFabric> fabric, std::vector<int> members, int rank)
+      : fabric_(std::move(fabric)), members_(std::move(members)), rank_(rank) {}
 
   [[nodiscard]] device::Memory memory() const override { return device::Memory::host; }
 
   Bytes make_unique_id() override {
-    fabric_->invited = std::max(fabric_->invited, fabric_->joined) + 1;
-    const auto bytes = std::as_bytes(std::span(&fabric_->invited, 1));
+    fabric_->proposed = std::max(fabric_->proposed, fabric_->joined) + 1;
+    const auto bytes = std::as_bytes(std::span(&fabric_->proposed, 1));
     return {bytes.begin(), bytes.end()};
   }
 
@@ -257,23 +181,24 @@ class MpiConnector final : public Connector {
       std::memcpy(&number, unique_id.data(), sizeof number);
     }
     if (number <= fabric_->joined) {
-      throw Failure("the invitation is not a new one from the MPI transport");
+      throw Failure("the unique id is not a new one from the MPI transport");
     }
-    const int tag = first_tag(number);
+    const int tag = tag_of(number);
     fabric_->joined = number;
-    return std::make_unique<MpiConnection>(fabric_->comm, tag, members_);
+    return std::make_unique<MpiConnection>(fabric_->comm, tag, members_, rank_);
   }
 
  private:
   std::shared_ptr<MpiFabric> fabric_;
   std::vector<int> members_;
+  int rank_;
 };
 
 }  // namespace
 
 std::unique_ptr<Connector> mpi_connector(std::shared_ptr<MpiFabric> fabric,
-                                         std::vector<int> members) {
-  return std::make_unique<MpiConnector>(std::move(fabric), std::move(members));
+                                         std::vector<int> members, int rank) {
+  return std::make_unique<MpiConnector>(std::move(fabric), std::move(members), rank);
 }
 
 }  // namespace weightcast::transport

@@ -1,38 +1,41 @@
 #include "transport/torch.hpp"
 
+#include <c10/core/StreamGuard.h>
 #include <c10/core/impl/VirtualGuardImpl.h>
 
 #include <condition_variable>
+#include <deque>
 #include <mutex>
-#include <torch/csrc/distributed/c10d/Backend.hpp>
 #include <torch/csrc/distributed/c10d/PrefixStore.hpp>
 
 #include "base/codec.hpp"
 #include "base/detachable_thread.hpp"
 #include "base/log.hpp"
 #include "base/text.hpp"
-#include "control/c10d_call.hpp"
-#include "transport/carrier.hpp"
+#include "transport/backend_driver.hpp"
+#include "transport/c10d_error.hpp"
 #include "transport/common.hpp"
+#include "transport/sealed_store.hpp"
 
 namespace weightcast::transport {
 namespace {
 
-/// Deadlines are the caller's, and some backends end the process when their own has passed.
+/// The library keeps the deadlines, and some backends end the process when their own has passed.
 constexpr std::chrono::minutes kBackendTimeout{30};
-/// A caller waits this long for a teardown, which then goes on in the background.
-constexpr std::chrono::seconds kCarrierTeardownLimit{2};
+/// A wait that times out closes all of Gloo's sockets.
+constexpr std::chrono::days kLongestWait{24};
+/// A caller waits this long for a backend to shut down, which then goes on in the background.
+constexpr std::chrono::seconds kShutdownLimit{2};
 /// A connection that is still being made holds no buffer, and may be stuck on a frozen peer.
-constexpr std::chrono::milliseconds kUnmadeTeardownLimit{250};
+constexpr std::chrono::milliseconds kUnmadeShutdownLimit{250};
 
 /// What a connection shares with its thread.
-struct Desk {
+struct SharedState {
   std::mutex mutex;
-  std::condition_variable woken;
-  bool is_awake = false;
+  std::condition_variable changed;
 
   // From the connection.
-  std::vector<Round> posted;
+  std::deque<Round> posted;
   bool is_closing = false;
   bool is_aborted = false;
   std::shared_ptr<void> lent;
@@ -41,91 +44,45 @@ struct Desk {
   bool is_established = false;
   std::size_t completed = 0;
   std::optional<std::string> failure;
+  c10::intrusive_ptr<c10d::Work> awaited;  ///< aborting it releases the thread
 
-  [[nodiscard]] bool should_close() {
+  void throw_if_closing() {
     const std::scoped_lock lock(mutex);
-    return is_closing;
-  }
-
-  /// Makes a change, and has the thread look at it.
-  void wake(const auto& change) {
-    const std::scoped_lock lock(mutex);
-    change();
-    is_awake = true;
-    woken.notify_one();
+    if (is_closing) {
+      throw Failure("the connection was closed");
+    }
   }
 };
 
-/// A connection's keys. A wait for one ends when the connection is closed, so that a peer which
-/// dies in the rendezvous does not strand this rank's thread there.
-class Rendezvous final : public c10d::PrefixStore {
+/// The life of one backend, on a thread that may be left behind, since any call to c10d can block.
+class BackendThread {
  public:
-  Rendezvous(std::string prefix, weightcast::Store client, const std::shared_ptr<Desk>& desk)
-      : PrefixStore(std::move(prefix), std::move(client)), desk_(desk) {}
+  BackendThread(TorchGroup group, std::shared_ptr<SharedState> state)
+      : group_(std::move(group)), state_(std::move(state)) {}
 
-  /// Returns false if the connection is closed first.
-  [[nodiscard]] bool await(const std::vector<std::string>& keys) {
-    const Backoff backoff(std::chrono::milliseconds(20));
-    for (; !check(keys); backoff.pause()) {
-      if (const std::shared_ptr<Desk> desk = desk_.lock(); !desk || desk->should_close()) {
-        return false;
-      }
-    }
-    return true;
-  }
-
-  void wait(const std::vector<std::string>& keys) override {
-    if (!await(keys)) {
-      throw Failure("the connection was closed before all ranks had come");
-    }
-  }
-  void wait(const std::vector<std::string>& keys,
-            const std::chrono::milliseconds& /*timeout*/) override {
-    wait(keys);
-  }
-  std::vector<std::uint8_t> get(const std::string& key) override {
-    wait({key});
-    return PrefixStore::get(key);
-  }
-  std::vector<std::vector<std::uint8_t>> multiGet(const std::vector<std::string>& keys) override {
-    wait(keys);
-    return PrefixStore::multiGet(keys);
-  }
-
- private:
-  std::weak_ptr<Desk> desk_;
-};
-
-/// The life of one backend, on a thread that may be left behind: any call to c10d can block.
-class Driver {
- public:
-  Driver(std::shared_ptr<const TorchGroup> group, std::shared_ptr<Desk> desk)
-      : group_(std::move(group)), desk_(std::move(desk)) {}
-
-  void run(std::uint64_t unique_id, bool is_inviter) {
+  void run(std::uint64_t id, bool made_id) {
+    const std::string prefix = text(group_.name, "/backend/", std::hex, id);
+    const auto keys = c10::make_intrusive<c10d::PrefixStore>(prefix, group_.store);
     const bool is_healthy = attempt([&] {
-      if (group_->device) {
-        c10::impl::VirtualGuardImpl(group_->device->type()).setDevice(*group_->device);
+      c10::OptionalStreamGuard stream;
+      if (!group_.device.is_cpu()) {
+        // The default stream would put the copies in line with the model's own work.
+        const c10::impl::VirtualGuardImpl device(group_.device.type());
+        device.setDevice(group_.device);
+        stream.reset_stream(device.getNewStream(group_.device));
       }
-      store_ = c10::make_intrusive<Rendezvous>(
-          text(group_->name, '/', control::kWireFolder, '/', std::hex, unique_id),
-          group_->clients.take(), desk_);
-      if (meet()) {
-        connect();
-        carry();
-      }
+      connect(c10::make_intrusive<SealedStore>(keys, prefix, group_.secret,
+                                               [state = state_] { state->throw_if_closing(); }));
+      run_rounds();
     });
-    tear_down(is_healthy);
-    // The others leave the store alone, since its host may have gone by now.
-    if (is_inviter && store_) {
+    shut_down(is_healthy);
+    // The other ranks leave the store alone, since its host may have gone by now.
+    if (made_id) {
       attempt([&] {
-        for (const std::string& key : store_->listKeys()) {
-          store_->deleteKey(key);
+        for (const std::string& key : keys->listKeys()) {
+          keys->deleteKey(key);
         }
       });
-    }
-    if (is_healthy) {
-      group_->clients.give_back(store_->getUnderlyingStore());
     }
   }
 
@@ -135,93 +92,108 @@ class Driver {
       work();
       return true;
     } catch (const std::exception& error) {
-      const std::scoped_lock lock(desk_->mutex);
-      if (!desk_->failure) {
-        desk_->failure = control::reason_for(error);
-      }
+      const std::scoped_lock lock(state_->mutex);
+      state_->failure = state_->failure.value_or(reason_for(error));
       return false;
     }
   }
 
-  /// Returns whether all ranks came. A backend that waits for them may do so beyond recall.
-  bool meet() {
-    if (store_->add("arrivals", 1) == group_->size) {
-      store_->set("complete", std::string("yes"));
+  void connect(const weightcast::Store& store) {
+    // A backend may wait for the other ranks in a way that nothing can cancel, so they meet first.
+    if (store->add("arrivals", 1) == group_.size) {
+      store->set("complete", std::string("yes"));
     }
-    if (store_->await({"complete"})) {
-      return true;
+    try {
+      store->wait({"complete"});
+    } catch (const Failure&) {
+      store->add("arrivals", -1);
+      throw;
     }
-    store_->add("arrivals", -1);  // or a latecomer would wait for this rank in the backend
-    return false;
-  }
-
-  void connect() {
-    backend_ = group_->make_backend(store_, group_->rank, group_->size, kBackendTimeout);
+    backend_ = group_.make_backend(store, group_.rank, group_.size, kBackendTimeout);
     if (!backend_) {
       throw Failure("the backend's factory returned none");
     }
     // Some backends connect at their first collective. With the others, no rank may finish and
     // close its sockets while another is still connecting.
-    std::vector ranks{
-        at::ones({1}, at::TensorOptions(at::kInt).device(group_->device.value_or(at::kCPU)))};
+    std::vector ranks{at::ones({1}, at::TensorOptions(at::kInt).device(group_.device))};
     backend_->allreduce(ranks)->wait();
-    if (const int count = ranks.front().item<int>(); count != group_->size) {
-      throw Failure(text("the backend joined ", count, " ranks and not ", group_->size,
+    if (const int count = ranks.front().item<int>(); count != group_.size) {
+      throw Failure(text("the backend joined ", count, " ranks and not ", group_.size,
                          "; it must make a new backend from the store, rank and size it is given"));
     }
-
-    const auto wake = [desk = desk_] { desk->wake([] {}); };
-    carrier_ = group_->device ? staged_carrier(*backend_, *group_->device, wake)
-                              : direct_carrier(*backend_, wake, group_->world_ranks);
   }
 
-  void carry() {
-    std::unique_lock lock(desk_->mutex);
-    desk_->is_established = true;
+  void run_rounds() {
+    std::unique_lock lock(state_->mutex);
+    state_->is_established = true;
     while (true) {
-      desk_->woken.wait(lock, [&] { return std::exchange(desk_->is_awake, false); });
-      if (desk_->is_closing) {
+      state_->changed.wait(lock, [&] { return state_->is_closing || !state_->posted.empty(); });
+      if (state_->is_closing) {
         return;
       }
-      std::vector<Round> rounds = std::exchange(desk_->posted, {});
+      Round round = std::move(state_->posted.front());
+      state_->posted.pop_front();
       lock.unlock();
-      for (Round& round : rounds) {
-        carrier_->post(std::move(round));
+      if (group_.device.is_cpu()) {
+        run_on_host(*backend_, round, [this](const auto& work) { await_host(work); });
+      } else {
+        run_on_device(*backend_, group_.device, std::move(round),
+                      [this](const auto& work) { await_device(work); });
       }
-      const std::size_t completed = carrier_->advance();
       lock.lock();
-      desk_->completed += completed;
+      ++state_->completed;
     }
   }
 
-  void tear_down(bool is_healthy) {
+  /// Gloo shows only a waiting thread that an operation is done.
+  void await_host(const c10::intrusive_ptr<c10d::Work>& work) const {
+    {
+      const std::scoped_lock lock(state_->mutex);
+      state_->awaited = work;
+    }
+    state_->throw_if_closing();
+    if (!work->wait(kLongestWait)) {
+      throw Failure("a transfer was aborted");
+    }
+  }
+
+  void await_device(const c10::intrusive_ptr<c10d::Work>& work) const {
+    for (const Backoff backoff; !work->isCompleted(); backoff.pause()) {
+      state_->throw_if_closing();
+    }
+    // Work that failed counts as completed, and not every backend's `wait` says so.
+    if (const std::exception_ptr error = work->exception()) {
+      std::rethrow_exception(error);
+    }
+    work->wait();
+  }
+
+  void shut_down(bool is_healthy) {
     // After a failure too, the sockets stay open until the caller has heard of it. Peers would
     // otherwise fail as well, and might be the first to be blamed.
-    std::unique_lock lock(desk_->mutex);
-    desk_->woken.wait(lock, [&] { return desk_->is_closing; });
-    const bool is_orderly = is_healthy && !desk_->is_aborted;
-    const std::shared_ptr<void> lent = std::move(desk_->lent);
+    std::unique_lock lock(state_->mutex);
+    state_->changed.wait(lock, [&] { return state_->is_closing; });
+    const bool is_orderly = is_healthy && !state_->is_aborted;
+    const std::shared_ptr<void> lent = std::move(state_->lent);
+    c10::intrusive_ptr<c10d::Work> work = std::move(state_->awaited);
     lock.unlock();
-
     if (backend_) {
       attempt([&] { is_orderly ? backend_->shutdown() : backend_->abort(); });
     }
-    carrier_.reset();
+    work.reset();
     backend_.reset();
   }
 
-  std::shared_ptr<const TorchGroup> group_;
-  std::shared_ptr<Desk> desk_;
-  c10::intrusive_ptr<Rendezvous> store_;
+  TorchGroup group_;
+  std::shared_ptr<SharedState> state_;
   c10::intrusive_ptr<c10d::Backend> backend_;
-  std::unique_ptr<Carrier> carrier_;
 };
 
 class TorchConnection final : public Connection {
  public:
-  TorchConnection(std::shared_ptr<const TorchGroup> group, std::uint64_t unique_id, bool is_inviter)
-      : driver_([group = std::move(group), desk = desk_, unique_id, is_inviter] {
-          Driver(group, desk).run(unique_id, is_inviter);
+  TorchConnection(const TorchGroup& group, std::uint64_t id, bool made_id)
+      : thread_([group, state = state_, id, made_id] {
+          BackendThread(group, state).run(id, made_id);
         }) {}
   TorchConnection(const TorchConnection&) = delete;
   TorchConnection& operator=(const TorchConnection&) = delete;
@@ -230,19 +202,21 @@ class TorchConnection final : public Connection {
 
   void post(Round round) override {
     round = admit(std::move(round));
-    desk_->wake([&] { desk_->posted.push_back(std::move(round)); });
+    const std::scoped_lock lock(state_->mutex);
+    state_->posted.push_back(std::move(round));
+    state_->changed.notify_one();
     ++in_flight_;
   }
 
   std::size_t poll() override {
-    const std::scoped_lock lock(desk_->mutex);
-    if (desk_->failure) {
-      throw Failure(text("torch.distributed", desk_->is_established ? "" : " could not connect",
-                         ": ", *desk_->failure));
+    const std::scoped_lock lock(state_->mutex);
+    if (state_->failure) {
+      throw Failure(text("torch.distributed", state_->is_established ? "" : " could not connect",
+                         ": ", *state_->failure));
     }
-    is_established_ = desk_->is_established;
-    in_flight_ -= desk_->completed;
-    return std::exchange(desk_->completed, 0);
+    is_established_ = state_->is_established;
+    in_flight_ -= state_->completed;
+    return std::exchange(state_->completed, 0);
   }
 
   [[nodiscard]] bool established() const override { return is_established_; }
@@ -253,50 +227,47 @@ class TorchConnection final : public Connection {
 
  private:
   void close(bool is_aborted, std::shared_ptr<void> lent) noexcept {
-    if (std::exchange(is_closed_, true)) {
+    std::unique_lock lock(state_->mutex);
+    if (std::exchange(state_->is_closing, true)) {
       return;
     }
-    Clock::duration limit = kCarrierTeardownLimit;
-    desk_->wake([&] {
-      if (!desk_->is_established) {
-        limit = kUnmadeTeardownLimit;
+    state_->is_aborted = is_aborted;
+    state_->lent = std::move(lent);
+    state_->changed.notify_one();
+    const Clock::duration limit = state_->is_established ? kShutdownLimit : kUnmadeShutdownLimit;
+    try {
+      if (state_->awaited && is_aborted) {
+        state_->awaited->abort();
       }
-      desk_->is_closing = true;
-      desk_->is_aborted = is_aborted;
-      desk_->lent = std::move(lent);
-    });
-    if (!driver_.finish_by(Clock::now() + limit)) {
+    } catch (const std::exception& error) {
+      log::debug(reason_for(error));  // not every backend can abort a single operation
+    }
+    lock.unlock();
+    if (!thread_.finish_by(Clock::now() + limit)) {
       log::warn("torch.distributed is slow to shut down, and is left to finish in the background");
     }
   }
 
-  std::shared_ptr<Desk> desk_ = std::make_shared<Desk>();
-  DetachableThread driver_;
+  std::shared_ptr<SharedState> state_ = std::make_shared<SharedState>();
+  DetachableThread thread_;
   std::size_t in_flight_ = 0;
   bool is_established_ = false;
-  bool is_closed_ = false;
 };
 
-/// An invitation is a random number, which names the connection's keys.
+/// A unique id is a random number, which names the connection's keys.
 class TorchConnector final : public Connector {
  public:
-  explicit TorchConnector(TorchGroup group)
-      : group_(std::make_shared<TorchGroup>(std::move(group))) {}
+  explicit TorchConnector(TorchGroup group) : group_(std::move(group)) {}
 
   [[nodiscard]] device::Memory memory() const override { return device::Memory::host; }
-
-  Bytes make_unique_id() override { return last_made_ = encode(control::fresh_id()); }
-
+  Bytes make_unique_id() override { return last_made_ = encode(control::random_id()); }
   std::unique_ptr<Connection> connect(const Bytes& unique_id) override {
-    if (unique_id.size() != sizeof(std::uint64_t)) {
-      throw Failure("the invitation is not one from the torch transport");
-    }
     return std::make_unique<TorchConnection>(group_, decode<std::uint64_t>(unique_id),
                                              unique_id == last_made_);
   }
 
  private:
-  std::shared_ptr<const TorchGroup> group_;
+  TorchGroup group_;
   Bytes last_made_;
 };
 

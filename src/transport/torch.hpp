@@ -1,33 +1,26 @@
-// The transport over a backend of torch.distributed, for buffers in host memory.
+// The transport over a backend of torch.distributed that the user has named.
 #pragma once
 
 #include <memory>
-#include <optional>
 #include <string>
-#include <vector>
 
-#include "control/clients.hpp"
+#include "control/secret.hpp"
 #include "transport/transport.hpp"
 #include "weightcast/store.hpp"
 
 namespace weightcast::transport {
 
 struct TorchGroup {
-  control::Clients clients;
+  weightcast::Store store;
+  control::Secret secret;
   std::string name;  ///< starts every key
+  BackendFactory make_backend;
+  c10::Device device = c10::kCPU;  ///< where the backend wants its tensors
   int rank = 0;
   int size = 0;
-  BackendFactory make_backend = {};
-  /// For a backend that cannot take the buffers themselves: where it gets copies of them.
-  std::optional<c10::Device> device = std::nullopt;
-  /// What errors call each rank, if not by its number here.
-  std::vector<int> world_ranks = {};
 };
 
-/// Each connection is a new backend, made with keys of its own in the store.
+/// Each connection is a new backend, with keys of its own in the store and encrypted values.
 [[nodiscard]] std::unique_ptr<Connector> torch_connector(TorchGroup group);
-
-/// Gloo, listening on `address` alone.
-[[nodiscard]] BackendFactory gloo_factory(std::string address);
 
 }  // namespace weightcast::transport

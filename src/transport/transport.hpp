@@ -63,8 +63,8 @@ class Connector {
 
   [[nodiscard]] virtual device::Memory memory() const = 0;
 
-  /// One rank makes an invitation, good for one connection, and all pass it to `connect`. A rank
-  /// may miss an invitation, and the one that makes the next must have seen the last.
+  /// One rank makes a unique id, good for one connection, and all pass it to `connect`. A rank
+  /// may miss an id, but the rank that makes the next id must have seen the last.
   [[nodiscard]] virtual Bytes make_unique_id() = 0;
   [[nodiscard]] virtual std::unique_ptr<Connection> connect(const Bytes& unique_id) = 0;
 };

@@ -15,10 +15,3 @@ weightcast_add_fuzzer(manifests weightcast_plan)
 weightcast_add_fuzzer(safetensors weightcast_checkpoint_files)
 weightcast_add_fuzzer(folders weightcast_checkpoint_files)
 weightcast_add_fuzzer(messages weightcast_commit)
-
-# These take from their rooms only the files that need no LibTorch.
-set(src ${PROJECT_SOURCE_DIR}/src)
-weightcast_add_fuzzer(briefings weightcast_plan weightcast_commit)
-target_sources(briefings_fuzzer PRIVATE ${src}/runtime/meeting/directory.cpp)
-weightcast_add_fuzzer(lobby c10)
-target_sources(lobby_fuzzer PRIVATE ${src}/world/seating.cpp ${src}/world/waiting_room.cpp)

@@ -1,6 +1,6 @@
 add_library(transport_support STATIC torch_wire.cpp)
 target_include_directories(transport_support PRIVATE ${PROJECT_SOURCE_DIR}/tests)
-target_link_libraries(transport_support PUBLIC weightcast_world PRIVATE torch MPI::MPI_CXX GTest::gtest)
+target_link_libraries(transport_support PUBLIC weightcast_rendezvous PRIVATE torch MPI::MPI_CXX GTest::gtest)
 weightcast_compile_quickly(transport_support torch)
 
 weightcast_add_rank_tests(transport SOURCES transport_test.cpp LINK transport_support

@@ -71,6 +71,23 @@ struct Converter<Stream> : Mirrored<Stream> {
 };
 
 template <>
+struct Converter<Server> : Mirrored<Server> {
+  static constexpr auto kClass = "ServerHooks";
+  static constexpr std::tuple kFields{Field{"name", &Server::name},
+                                      Field{"engine", &Server::engine},
+                                      Field{"receive", &Server::receive},
+                                      Field{"inspect", &Server::inspect},
+                                      Field{"pause", &Server::pause},
+                                      Field{"finish", &Server::finish},
+                                      Field{"resume", &Server::resume},
+                                      Field{"abandon", &Server::abandon},
+                                      Field{"check_whole", &Server::check_whole},
+                                      Field{"wake", &Server::wake},
+                                      Field{"retire", &Server::retire},
+                                      Field{"pause_timeout", &Server::pause_timeout}};
+};
+
+template <>
 struct Converter<Trainer> : Mirrored<Trainer> {
   static constexpr auto kClass = "Trainer";
   static constexpr std::tuple kFields{Field{"shards", &Trainer::shards},
@@ -79,7 +96,8 @@ struct Converter<Trainer> : Mirrored<Trainer> {
                                       Field{"ignore", &Trainer::ignore},
                                       Field{"source_ready", &Trainer::source_ready},
                                       Field{"non_finite", &Trainer::non_finite},
-                                      Field{"config", &Trainer::config}};
+                                      Field{"config", &Trainer::config},
+                                      Field{"servers", &Trainer::servers}};
 };
 
 template <>
@@ -295,7 +313,8 @@ void bind_broadcaster(py::module_& module) {
       .def("leave", forward(&Broadcaster::leave))
       .def("check", forward(&Broadcaster::check))
       .def("together", forward(&Broadcaster::together), "work"_a)
-      .def("validate", forward(&Broadcaster::validate), "version"_a, "only"_a)
+      .def("update_paused", forward(&Broadcaster::update_paused), "version"_a, "only"_a)
+      .def("resume_servers", forward(&Broadcaster::resume_servers))
       .def("receive",
            bridge([](const SharedBroadcaster& self, const std::stop_source& stop, Ticket after) {
              return self->receive(stop.get_token(), after);

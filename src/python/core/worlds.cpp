@@ -86,6 +86,7 @@ struct Converter<StoreOptions> {
     take("backend", options.backend);
     take("backend_device", options.backend_device);
     take("join_timeout", options.join_timeout);
+    take("secret", options.secret);
     take("on_wait", options.on_wait);
     options.on_wait = watching_signals(std::move(options.on_wait));
     return options;

@@ -62,7 +62,7 @@ from weightcast._mpi import mpi_world
 from weightcast._options import Mode, Options, Schedule, Transport
 from weightcast._pending import PendingUpdate
 from weightcast._report import DroppedEngine, PhaseTimes, Report
-from weightcast._roles import Memory, Rollout, Stream, Trainer
+from weightcast._roles import Memory, Rollout, ServerHooks, Stream, Trainer
 from weightcast._service import Service
 from weightcast._store import join_engine, join_trainer
 from weightcast._tensors import Box, LatentHead, LocalTensor, Part, Role, Shape, Shard, TensorSpec
@@ -126,6 +126,7 @@ __all__ = [
     "Row",
     "SGLang",
     "Schedule",
+    "ServerHooks",
     "Service",
     "Shape",
     "Shard",

@@ -27,6 +27,24 @@ class Stream:
 
 
 @dataclass(kw_only=True)
+class ServerHooks:
+    """The steps of the two-phase commit on one server, as in `weightcast/server.hpp`."""
+
+    name: str
+    engine: int
+    receive: Callable[[int, bool], object]
+    inspect: Callable[[bool], bool] | None = None
+    pause: Callable[[], object] | None = None
+    finish: Callable[[int], object] | None = None
+    resume: Callable[[], object] | None = None
+    abandon: Callable[[bool], bool] | None = None
+    check_whole: Callable[[], object] | None = None
+    wake: Callable[[], object] | None = None
+    retire: Callable[[], object] | None = None
+    pause_timeout: float | None = None
+
+
+@dataclass(kw_only=True)
 class Trainer:
     """What a rank sends: `shards`, `get_shards` or `stream`.
 
@@ -46,6 +64,8 @@ class Trainer:
     """Tensors that may hold NaNs, or gain infinities, on purpose. They are named as in `ignore`."""
     config: str = ""
     """The text of the model's `config.json`, if it has one, for `Rollout.check_config`."""
+    servers: Sequence[ServerHooks] = ()
+    """The engines that act only on request. Only the first trainer rank's list counts."""
     gpu: int | None = None
     """The default for `Options.gpu`."""
 

@@ -28,6 +28,7 @@ def join_trainer(
     backend_device: torch.device | str | None = None,
     join_timeout: float = 1800.0,
     on_wait: Callable[[], object] | None = None,
+    secret: str | None = None,
 ) -> _core.World:
     """Joins as one of the trainer's `size` ranks, and returns once all `engines` have joined too.
 
@@ -45,7 +46,7 @@ def join_trainer(
         rank, size = launched_as()
     elif rank is None or size is None:
         raise UsageError("give both rank and size, or neither")
-    options = _options(store, name, address, backend, backend_device, join_timeout, on_wait)
+    options = _options(name, address, backend, backend_device, join_timeout, on_wait, secret)
     options["elastic"] = elastic
     reached = _reach(store, options, is_host=rank == 0)
     return _keeping(store, _core.join_trainer(reached, rank, size, engines, options))
@@ -63,12 +64,13 @@ def join_engine(
     backend_device: torch.device | str | None = None,
     join_timeout: float = 1800.0,
     on_wait: Callable[[], object] | None = None,
+    secret: str | None = None,
 ) -> _core.World:
     """Joins as one of the `size` ranks of an engine, which has a number of its own.
 
     If it comes late to an elastic World, it returns at once. The rest is as in `join_trainer`.
     """
-    options = _options(store, name, address, backend, backend_device, join_timeout, on_wait)
+    options = _options(name, address, backend, backend_device, join_timeout, on_wait, secret)
     reached = _reach(store, options, is_host=False)
     return _keeping(store, _core.join_engine(reached, engine, rank, size, options))
 
@@ -112,25 +114,26 @@ def launched_as() -> tuple[int, int]:
 
 
 def _options(
-    store: dist.Store | str,
     name: str,
     address: str | None,
     backend: str | BackendFactory | None,
     device: torch.device | str | None,
     join_timeout: float,
     on_wait: Callable[[], object] | None,
+    secret: str | None,
 ) -> dict[str, object]:
-    if address is None:
-        address = address_towards(*split_address(store)) if isinstance(store, str) else LOOPBACK
+    if secret == "":
+        raise UsageError("the secret is empty; leave it out to use WEIGHTCAST_SECRET or the file")
     make_backend, device = resolve_backend(backend, device)
     return {
         "name": name,
-        "address": address,
+        "address": address or "",
         "elastic": False,
         "backend": make_backend,
         "backend_device": device,
         "join_timeout": join_timeout,
         "on_wait": on_wait,
+        "secret": secret or "",
     }
 
 

@@ -12,7 +12,7 @@ namespace weightcast::runtime {
 namespace {
 
 commit::RouteKey route_key_of(const plan::BucketOp& op) {
-  return (commit::RouteKey{op.route} << 32U) | static_cast<std::uint32_t>(op.source);
+  return commit::route_key(op.route, op.source);
 }
 
 bool is_compared(const plan::BucketOp& op) { return op.patchable && !op.packs.empty(); }

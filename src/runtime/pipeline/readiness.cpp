@@ -14,8 +14,9 @@ constexpr std::int64_t kNcclHeadroom = std::int64_t{2} << 30;
 
 /// NCCL allocates past torch's cache, and cannot try again.
 void make_room_for_nccl(const Job& job, const plan::RankSchedule& schedule) {
-  if (job.epoch->connector->memory() == device::Memory::gpu) {
-    job.device->make_room(kNcclHeadroom + count_nccl_bytes(job.roster(), schedule.links, job.rank));
+  if (job.epoch().connector->memory() == device::Memory::gpu) {
+    job.device().make_room(kNcclHeadroom +
+                           count_nccl_bytes(job.epoch().roster, schedule.links, job.rank()));
   }
 }
 
@@ -25,11 +26,11 @@ device::Slot::Needs needs_of_slots(const Job& job, const plan::RankSchedule& sch
   for (const plan::BucketOp& op : schedule.ops) {
     needs.copies = std::max({needs.copies, op.packs.size(), op.unpacks.size()});
     const auto is_on_host = [&](const plan::Copy& copy) {
-      return !job.source->streams() && job.source->device(copy.entry).is_cpu();
+      return !job.sender()->source.streams() && job.sender()->source.device(copy.entry).is_cpu();
     };
     const auto goes_to_host = [&](const plan::Copy& copy) {
-      const plan::Index parameter = job.target->entries()[copy.entry].parameter;
-      return std::ranges::any_of(job.target->held()[parameter].parameter.runtime,
+      const plan::Index parameter = job.receiver()->target.entries()[copy.entry].parameter;
+      return std::ranges::any_of(job.receiver()->target.held()[parameter].parameter.runtime,
                                  &at::Tensor::is_cpu);
     };
     // A patch is made and applied on the host, even for GPU tensors.
@@ -47,7 +48,7 @@ std::size_t count_digests(const Job& job, const plan::RankSchedule& schedule) {
     digests += op.packs.size() + (op.unpacks.size() * (op.patchable ? 2 : 1));
   }
   for (std::size_t index = 0; index < schedule.writes.size(); ++index) {
-    const receiver::Target::Held& held = job.target->held()[index];
+    const receiver::Target::Held& held = job.receiver()->target.held()[index];
     digests += held.lossy ? held.parameter.runtime.size() : 0;
   }
   return digests;
@@ -56,7 +57,7 @@ std::size_t count_digests(const Job& job, const plan::RankSchedule& schedule) {
 /// Returns once the connection is established and these rounds have completed.
 void run_rounds(Job& job, commit::Phase phase, std::vector<transport::Round> rounds,
                 ProgressThread& progress) {
-  progress.carry(job.wire, phase);
+  progress.drive(job.buffers().wire, phase);
   for (transport::Round& round : rounds) {
     progress.post(std::move(round));
   }
@@ -65,64 +66,58 @@ void run_rounds(Job& job, commit::Phase phase, std::vector<transport::Round> rou
     progress.pause(backoff, progress.completed_rounds(), /*awaits_local_peer=*/false);
   }
   progress.note_progress();
-  progress.set_down();
+  progress.release_wire();
 }
 
 }  // namespace
 
 void reserve_ring(Job& job, const plan::RankSchedule& schedule) {
-  if (!job.wire.ring) {
-    job.wire.ring = std::make_shared<Ring>();
+  if (!job.buffers().wire.ring) {
+    job.buffers().wire.ring = std::make_shared<Ring>();
   }
-  Ring& ring = *job.wire.ring;
+  Ring& ring = *job.buffers().wire.ring;
   if (ring.slot_bytes >= schedule.slot_bytes && ring.slots.size() >= schedule.slots) {
     return;
   }
   const std::size_t slots = std::max<std::size_t>(ring.slots.size(), schedule.slots);
   const std::int64_t slot_bytes = std::max(ring.slot_bytes, schedule.slot_bytes);
   ring = {};  // first, to make room
-  ring = job.epoch->local_peers.any()
-             ? make_shared_ring(*job.device, slots, slot_bytes)
-             : make_private_ring(*job.device, slots, slot_bytes, job.epoch->connector->memory());
+  ring = job.epoch().local_peers.any()
+             ? make_shared_ring(job.device(), slots, slot_bytes)
+             : make_private_ring(job.device(), slots, slot_bytes, job.epoch().connector->memory());
 }
 
 void reserve_buffers(Job& job, const plan::RankSchedule& schedule) {
   reserve_ring(job, schedule);
-  job.epoch->local_peers.publish(*job.wire.ring);
+  job.epoch().local_peers.publish(*job.buffers().wire.ring);
   if (job.gpu()) {
     const device::Slot::Needs needs = needs_of_slots(job, schedule);
-    for (const auto& slot : job.wire.ring->slots) {
+    for (const auto& slot : job.buffers().wire.ring->slots) {
       slot->reserve(needs);
     }
-    job.sums->reserve(count_digests(job, schedule));
+    job.sums().reserve(count_digests(job, schedule));
   }
 }
 
 std::unique_ptr<SlotLeases> open_leases(Job& job, const plan::RankSchedule& schedule,
                                         commit::Attempt attempt) {
-  auto leases = std::make_unique<SlotLeases>(job.epoch->local_peers, *job.wire.ring, attempt);
+  auto leases =
+      std::make_unique<SlotLeases>(job.epoch().local_peers, *job.buffers().wire.ring, attempt);
   const auto needs = job.gpu() ? needs_of_slots(job, schedule) : device::Slot::Needs();
   for (const plan::BucketOp& op : schedule.ops) {
     if (op.lender) {
-      leases->map_ring(*op.lender, *job.device, needs);
+      leases->map_ring(*op.lender, job.device(), needs);
     }
   }
   return leases;
 }
 
-void open_connection(Job& job, const plan::RankSchedule& schedule, const Bytes& unique_id) {
+void connect(Job& job, const plan::RankSchedule& schedule, const commit::Connect& order,
+             ProgressThread& progress) {
+  job.epoch().local_peers.meet(order.addresses);
   make_room_for_nccl(job, schedule);
-  job.wire.connection = job.epoch->connector->connect(unique_id);
-}
-
-void reconnect(Job& job, const plan::RankSchedule& schedule, const commit::Order& order,
-               ProgressThread& progress) {
-  job.epoch->local_peers.forget_rings();
-  progress.abort(job.wire);
-  reserve_buffers(job, schedule);
-  job.epoch->local_peers.meet(order.addresses);
-  open_connection(job, schedule, order.unique_id);
-  run_rounds(job, order.phase, {}, progress);
+  job.buffers().wire.connection = job.epoch().connector->connect(order.unique_id);
+  run_rounds(job, commit::Phase::connect, {}, progress);
 }
 
 void shake_hands(Job& job, const plan::RankSchedule& schedule, ProgressThread& progress) {
@@ -131,23 +126,24 @@ void shake_hands(Job& job, const plan::RankSchedule& schedule, ProgressThread& p
   }
   make_room_for_nccl(job, schedule);
   // Each transfer of a round has a byte of its own, whose value means nothing.
-  std::unique_ptr<device::Slot>& bytes = job.wire.ring->handshake;
+  std::unique_ptr<device::Slot>& bytes = job.buffers().wire.ring->handshake;
   if (!bytes) {
-    const device::Memory memory = job.epoch->connector->memory();
-    bytes = job.device->make_slot(transport::kMaxTransfersPerRound, memory);
+    const device::Memory memory = job.epoch().connector->memory();
+    bytes = job.device().make_slot(transport::kMaxTransfersPerRound, memory);
     if (memory == device::Memory::host) {
       std::fill_n(bytes->data(), transport::kMaxTransfersPerRound, std::byte{});
     }
   }
   std::vector<transport::Round> rounds;
   for (const std::vector<plan::Link>& links :
-       handshake_rounds(schedule.links, job.rank, transport::kMaxTransfersPerRound)) {
+       handshake_rounds(schedule.links, job.rank(), transport::kMaxTransfersPerRound)) {
     transport::Round& round = rounds.emplace_back();
     for (const plan::Link& link : links) {
       round.push_back(transfer_over(link, {bytes->data() + round.size(), 1}));
     }
   }
-  job.wire.links.insert(schedule.links.begin(), schedule.links.end());  // a failure aborts it
+  job.buffers().wire.links.insert(schedule.links.begin(),
+                                  schedule.links.end());  // a failure aborts it
   run_rounds(job, commit::Phase::handshake, std::move(rounds), progress);
 }
 

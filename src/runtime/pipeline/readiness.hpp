@@ -10,22 +10,19 @@ namespace weightcast::runtime {
 /// Allocates the ring, unless the one that the rank has is large enough.
 void reserve_ring(Job& job, const plan::RankSchedule& schedule);
 
-/// Does the same for the ring and the kernels' tables, and tells the neighbours where the ring is.
+/// Does the same for the ring and the kernels' tables, and tells the local peers where the ring is.
 /// The source's shards must have been found.
 void reserve_buffers(Job& job, const plan::RankSchedule& schedule);
 
-/// Maps the rings that the itinerary borrows from, whose owners have all reserved their buffers.
+/// Maps the rings that the schedule borrows from, whose owners have all reserved their buffers.
 [[nodiscard]] std::unique_ptr<SlotLeases> open_leases(Job& job, const plan::RankSchedule& schedule,
                                                       commit::Attempt attempt);
 
-/// Begins to make the wire's connection, which polling establishes.
-void open_connection(Job& job, const plan::RankSchedule& schedule, const Bytes& unique_id);
+/// The phase `connect`. It returns once a new connection is established.
+void connect(Job& job, const plan::RankSchedule& schedule, const commit::Connect& order,
+             ProgressThread& progress);
 
-/// The phase `connect`. It replaces the connection, and returns once the new one is established.
-void reconnect(Job& job, const plan::RankSchedule& schedule, const commit::Order& order,
-               ProgressThread& progress);
-
-/// The phase `handshake`. It returns once a byte has passed over each of the itinerary's links.
+/// The phase `handshake`. It returns once a byte has passed over each of the schedule's links.
 void shake_hands(Job& job, const plan::RankSchedule& schedule, ProgressThread& progress);
 
 }  // namespace weightcast::runtime

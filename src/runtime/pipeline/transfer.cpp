@@ -11,11 +11,11 @@
 namespace weightcast::runtime {
 namespace {
 
-class Transfer {
+class BucketTransfer {
  public:
-  Transfer(Job& job, const plan::RankSchedule& schedule, const std::vector<plan::Write>& writes,
-           const commit::Lengths& lengths, sender::Snapshot* snapshot, ProgressThread& progress,
-           Timeline& timeline)
+  BucketTransfer(Job& job, const plan::RankSchedule& schedule,
+                 const std::vector<plan::Write>& writes, const commit::Lengths& lengths,
+                 sender::Snapshot* snapshot, ProgressThread& progress, Timeline& timeline)
       : job_(job),
         schedule_(schedule),
         writes_(writes),
@@ -23,21 +23,22 @@ class Transfer {
         snapshot_(snapshot),
         progress_(progress),
         timeline_(timeline),
-        sums_(*job.sums),
+        sums_(job.sums()),
         await_(for_events(progress.waiter())),
-        scratch_(job.scratch_memory, *job.device, await_) {}
+        scratch_(job.buffers().scratch, job.device(), await_) {}
 
-  Transferred run(SlotLeases& leases) {
-    const bool streams = job_.source && job_.source->streams();
-    BucketWork work{.pack = std::bind_front(&Transfer::pack, this),
-                    .deliver = std::bind_front(&Transfer::deliver, this)};
+  TransferResult run(SlotLeases& leases) {
+    const bool streams = job_.sender() && job_.sender()->source.streams();
+    BucketWork work{.pack = std::bind_front(&BucketTransfer::pack, this),
+                    .deliver = std::bind_front(&BucketTransfer::deliver, this)};
     if (streams) {
-      work.begin_wave = std::bind_front(&Transfer::read, this);
+      work.begin_wave = std::bind_front(&BucketTransfer::read, this);
     }
 
     sums_.begin();
-    const std::shared_ptr<Ring> ring = job_.wire.ring;  // outlives an abort by the courier
-    progress_.carry(job_.wire, commit::Phase::transfer);
+    const std::shared_ptr<Ring> ring =
+        job_.buffers().wire.ring;  // outlives an abort by the courier
+    progress_.drive(job_.buffers().wire, commit::Phase::transfer);
     const commit::RankStats stats =
         run_pipeline(schedule_, lengths_, *ring, leases, progress_, work);
     if (streams) {
@@ -49,11 +50,11 @@ class Transfer {
         post_process(target, parameter);
       }
       if (job_.options().mode == Mode::in_place) {
-        job_.engine->drop_caches();
+        job_.receiver()->engine.drop_caches();
       }
     });
     sums_.settle(await_);
-    await_(*job_.device->record());
+    await_(*job_.device().record());
     if (refusal_) {
       std::rethrow_exception(refusal_);
     }
@@ -64,8 +65,8 @@ class Transfer {
   /// A sum for each route and source. They stay put, as `DigestSums` needs.
   using Sums = std::map<std::pair<plan::Index, int>, std::uint64_t>;
 
-  [[nodiscard]] Transferred summarise(const commit::RankStats& stats) const {
-    Transferred result{.stats = stats, .packed = std::nullopt, .quantised = quantised_};
+  [[nodiscard]] TransferResult summarise(const commit::RankStats& stats) const {
+    TransferResult result{.stats = stats, .packed = std::nullopt, .quantised = quantised_};
     result.stats.patches = patches_;
     for (const auto& [key, digest] : packed_) {
       result.packed = result.packed.value_or(0) + digest;
@@ -94,7 +95,7 @@ class Transfer {
   }
 
   void pack_compared(const plan::BucketOp& op, device::Slot& slot) {
-    Deltas::Packed& packed = job_.epoch->deltas.packed(index_of(op));
+    Deltas::Packed& packed = job_.epoch().deltas.packed(index_of(op));
     slot.pack(table_of_bytes(is_patch(op) ? std::span(packed.patch) : packed.whole));
     packed_[{op.route, op.source}] += packed.checksum;
     patches_ += is_patch(op) ? 1 : 0;
@@ -129,7 +130,7 @@ class Transfer {
       return;
     }
     std::vector<BoundCopy> copies;
-    or_withdraw(progress_, [&] { copies = quantiser_.bind(*job_.source, op.packs); });
+    or_abort(progress_, [&] { copies = quantiser_.bind(job_.sender()->source, op.packs); });
     device::CopyTable table = table_of(copies);
     std::vector<std::uint64_t> digests(table.host.size());
     table.host_digests = digests;
@@ -191,8 +192,8 @@ class Transfer {
   /// After a layout or a hook has thrown, this rank only relays, so that nobody hangs.
   void unless_refused(const std::function<void(receiver::Target&)>& work) {
     try {
-      if (job_.target && !refusal_) {
-        work(*job_.target);
+      if (job_.receiver() && !refusal_) {
+        work(job_.receiver()->target);
       }
     } catch (const HookError&) {
       refusal_ = std::current_exception();
@@ -211,7 +212,7 @@ class Transfer {
   HostScratch scratch_;
   Bytes patch_;
   std::int64_t patches_ = 0;
-  sender::QuantisingSource quantiser_{job_.rank};
+  sender::QuantisingSource quantiser_{job_.rank()};
   std::exception_ptr refusal_;
   Sums packed_;
   std::uint64_t quantised_ = 0;
@@ -220,11 +221,11 @@ class Transfer {
 
 }  // namespace
 
-Transferred transfer(Job& job, const plan::RankSchedule& schedule,
-                     const std::vector<plan::Write>& writes, const commit::Lengths& lengths,
-                     sender::Snapshot* snapshot, SlotLeases& leases, ProgressThread& progress,
-                     Timeline& timeline) {
-  return Transfer(job, schedule, writes, lengths, snapshot, progress, timeline).run(leases);
+TransferResult transfer(Job& job, const plan::RankSchedule& schedule,
+                        const std::vector<plan::Write>& writes, const commit::Lengths& lengths,
+                        sender::Snapshot* snapshot, SlotLeases& leases, ProgressThread& progress,
+                        Timeline& timeline) {
+  return BucketTransfer(job, schedule, writes, lengths, snapshot, progress, timeline).run(leases);
 }
 
 }  // namespace weightcast::runtime

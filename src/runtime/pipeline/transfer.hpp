@@ -14,7 +14,7 @@
 
 namespace weightcast::runtime {
 
-struct Transferred {
+struct TransferResult {
   commit::RankStats stats;
   std::optional<std::uint64_t> packed;  ///< a digest of what this rank packed, if anything
   std::uint64_t quantised = 0;          ///< the share of that digest that is of codes and scales
@@ -23,10 +23,10 @@ struct Transferred {
 
 /// Returning is a yes vote, so by then every byte has landed and been post-processed. A rank
 /// that streams fills its `snapshot` as it reads; one that does not train has none.
-[[nodiscard]] Transferred transfer(Job& job, const plan::RankSchedule& schedule,
-                                   const std::vector<plan::Write>& writes,
-                                   const commit::Lengths& lengths, sender::Snapshot* snapshot,
-                                   SlotLeases& leases, ProgressThread& progress,
-                                   Timeline& timeline);
+[[nodiscard]] TransferResult transfer(Job& job, const plan::RankSchedule& schedule,
+                                      const std::vector<plan::Write>& writes,
+                                      const commit::Lengths& lengths, sender::Snapshot* snapshot,
+                                      SlotLeases& leases, ProgressThread& progress,
+                                      Timeline& timeline);
 
 }  // namespace weightcast::runtime

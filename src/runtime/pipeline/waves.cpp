@@ -4,14 +4,14 @@
 
 namespace weightcast::runtime {
 
-void or_withdraw(ProgressThread& progress, const std::function<void()>& work) {
+void or_abort(ProgressThread& progress, const std::function<void()>& work) {
   try {
     work();
     return;
   } catch (const HookError&) {
-    progress.withdraw();
+    progress.abort_attempt();
   } catch (const WeightsError&) {
-    progress.withdraw();
+    progress.abort_attempt();
   }
   throw Interrupted();
 }
@@ -26,15 +26,15 @@ void read_wave(Job& job, const plan::RankSchedule& schedule, plan::Index wave,
   const std::vector<plan::Index>& ends = schedule.stream_ends;
   const std::function<void()> note = progress_of(progress);
   const device::Await await = for_events(progress.waiter());
-  or_withdraw(progress, [&] {
-    job.source->read(wave < ends.size() ? ends[wave - 1] : sender::Source::kAll, copies,
-                     [&](plan::Index item) {
-                       snapshot.launch(item + std::size_t{1}, [] {});
-                       note();
-                     });
+  or_abort(progress, [&] {
+    job.sender()->source.read(wave < ends.size() ? ends[wave - 1] : sender::Source::kAll, copies,
+                              [&](plan::Index item) {
+                                snapshot.launch(item + std::size_t{1}, [] {});
+                                note();
+                              });
     snapshot.settle(await);  // before any of these items is sent
   });
-  await(*job.device->record());  // the stream's collectives come before ours
+  await(*job.device().record());  // the stream's collectives come before ours
 }
 
 }  // namespace weightcast::runtime

@@ -9,10 +9,11 @@ Report report_of(const commit::UpdateStats& stats, Version version, std::int64_t
       .version = version,
       .seconds = stats.seconds,
       .pause_seconds = stats.highest.pause_seconds,
-      .phases = {.prepare = seconds[prepare] + seconds[read] + seconds[invite] + seconds[connect],
-                 .drain = seconds[hold] + seconds[pause],
-                 .transfer = seconds[handshake] + seconds[transfer],
-                 .resume = seconds[resume]},
+      .phases = {.prepare = seconds[prepare] + seconds[read] + seconds[prepare_workers] +
+                            seconds[exchange] + seconds[connect],
+                 .drain = seconds[pause_servers] + seconds[hold] + seconds[pause],
+                 .transfer = seconds[handshake] + seconds[transfer] + seconds[finish_servers],
+                 .resume = seconds[resume] + seconds[resume_servers]},
       .slowest_rank = stats.slowest_rank,
       .slowest_seconds = stats.slowest_seconds,
       .bytes_sent_max = stats.highest.bytes_sent,
@@ -23,7 +24,7 @@ Report report_of(const commit::UpdateStats& stats, Version version, std::int64_t
       .joined = stats.joined,
       .changed = stats.highest.changed,
       .diverged = stats.diverged};
-  for (const commit::Drop& drop : stats.dropped) {
+  for (const membership::Drop& drop : stats.dropped) {
     report.dropped.push_back({drop.engine_number, drop.ranks, drop.reason});
   }
   return report;

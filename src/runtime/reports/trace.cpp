@@ -54,20 +54,20 @@ std::string span_event(int process, const std::string& name, Interval time, cons
                   {"args", arguments}});
 }
 
-std::string title_of(int rank, const commit::Mate& mate) {
-  std::string roles = mate.is_trainer ? "trainer" : "";
-  if (mate.engine) {
+std::string title_of(int rank, const membership::Member& member) {
+  std::string roles = member.is_trainer() ? "trainer" : "";
+  if (member.engine) {
     roles += text(roles.empty() ? "" : " and ", "engine",
-                  mate.engine_number ? text(' ', *mate.engine_number) : "");
+                  member.engine_number ? text(' ', *member.engine_number) : "");
   }
-  return text("rank ", rank, " on ", mate.host, ": ", roles);
+  return text("rank ", rank, " on ", member.host, ": ", roles);
 }
 
 std::string attempt_event(const commit::Request& request, const commit::Outcome& outcome,
                           Interval time) {
-  using Kind = commit::Request::Kind;
+  using Kind = commit::CallKind;
   Json arguments{{"attempt", outcome.stamp.attempt}, {"epoch", outcome.stamp.epoch}};
-  std::string name = request.kind == Kind::check ? "check" : "together";
+  std::string name = "check";
   if (request.kind == Kind::update) {
     name = text("update ", request.version);
     arguments["version"] = request.version;
@@ -75,7 +75,7 @@ std::string attempt_event(const commit::Request& request, const commit::Outcome&
   if (outcome.fault) {
     arguments["fault"] = outcome.fault->message;
   }
-  for (const commit::Drop& drop : outcome.stats.dropped) {
+  for (const membership::Drop& drop : outcome.stats.dropped) {
     arguments["dropped"].push_back(drop.reason);
   }
   return span_event(kJobProcess, name, time, arguments);
@@ -127,16 +127,16 @@ Trace::Trace(const std::string& path) : path_(path), file_(path, std::ios::binar
 }
 
 void Trace::add(const commit::Request& request, const commit::Outcome& outcome,
-                const commit::Team& team) {
+                const membership::View& view) {
   const std::int64_t now = microseconds(Seconds(Clock::now() - start_).count());
   const std::int64_t announcement = now - microseconds(std::max(outcome.stats.seconds, 0.0));
   const Interval attempt{std::max(announcement, last_end_), now};
   last_end_ = now;
 
   std::string events = ',' + attempt_event(request, outcome, attempt);
-  for (const auto& [rank, mate] : team.mates) {
+  for (const auto& [rank, member] : view.members) {
     if (named_.insert(rank).second) {
-      events += ',' + name_event(process_of(rank), title_of(rank, mate));
+      events += ',' + name_event(process_of(rank), title_of(rank, member));
     }
   }
   for (const auto& [rank, spans] : outcome.stats.spans) {

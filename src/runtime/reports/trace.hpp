@@ -19,7 +19,7 @@ class Trace {
 
   /// Adds an attempt that has just ended, well or not. A full disk is logged, and fails no update.
   void add(const commit::Request& request, const commit::Outcome& outcome,
-           const commit::Team& team);
+           const membership::View& view);
 
  private:
   /// Says whether it could. If not, the file is as it was.

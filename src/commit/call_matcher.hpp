@@ -1,0 +1,40 @@
+// Pairs a trainer rank's calls with the attempts that the coordinator announces.
+//
+// Counting calls would not do. One that is refused on one rank alone, or that a rank skips, would
+// leave all later calls out of step. So calls are matched by what they ask for.
+#pragma once
+
+#include <cstdint>
+#include <deque>
+#include <optional>
+
+#include "commit/messages.hpp"
+
+namespace weightcast::commit {
+
+class CallMatcher {
+ public:
+  enum class Decision : std::uint8_t {
+    join,     ///< the attempt is this call's; if the two differ, it fails with a PlanError
+    skip,     ///< the attempt belongs to a call that this rank has skipped or given up
+    give_up,  ///< the coordinator is past this call, and the attempt is for the next one
+  };
+
+  /// `end` is the attempt's outcome, or null if the attempt is still running.
+  [[nodiscard]] Decision decide(int rank, const Request& own, const Request& announced,
+                                const Outcome* end);
+
+  /// Notes a call that ended before any attempt was its own. Returns whether the coordinator should
+  /// be told, so that its own call fails at once. For a repeat it should not be, since the two may
+  /// be retrying one after the other.
+  [[nodiscard]] bool note_abandoned(const Request& own);
+
+ private:
+  void remember(const Request& own);
+
+  std::deque<Request> unmatched_;       // own calls that have ended, which the coordinator may make
+  std::optional<Request> overtaken_;    // the coordinator's call when this rank made another
+  std::optional<Request> last_missed_;  // the last call at which the two failed to meet
+};
+
+}  // namespace weightcast::commit

@@ -1,0 +1,432 @@
+#include "control/tcp_endpoint.hpp"
+
+#include <fcntl.h>
+#include <netinet/tcp.h>
+
+#include <asio/co_spawn.hpp>
+#include <asio/detached.hpp>
+#include <asio/io_context.hpp>
+#include <asio/ip/tcp.hpp>
+#include <asio/read.hpp>
+#include <asio/steady_timer.hpp>
+#include <asio/use_awaitable.hpp>
+#include <asio/write.hpp>
+#include <atomic>
+#include <deque>
+#include <map>
+#include <set>
+#include <thread>
+
+#include "base/failure.hpp"
+#include "base/log.hpp"
+
+namespace weightcast::control {
+namespace {
+
+using asio::use_awaitable;
+using asio::ip::tcp;
+using Task = asio::awaitable<void>;
+using Frame = std::shared_ptr<const Bytes>;
+
+constexpr std::chrono::seconds kHandshakeLimit{10};
+constexpr std::size_t kReadBytes = 4096;
+
+struct TcpConnection {
+  TcpConnection(asio::io_context& io, ConnectionId number) : id(number), socket(io), timer(io) {}
+
+  ConnectionId id;
+  tcp::socket socket;
+  asio::steady_timer timer;
+  Clock::time_point began = Clock::now();
+  std::deque<Frame> frames;  ///< the first is being written, once the handshake is over
+  bool is_proven = false;
+  bool is_closing = false;
+
+  void close() {
+    std::error_code ignored;
+    std::ignore = socket.shutdown(tcp::socket::shutdown_both, ignored);  // a forked child shares it
+    std::ignore = socket.close(ignored);
+  }
+};
+using SharedConnection = std::shared_ptr<TcpConnection>;
+
+void configure(tcp::socket& socket) {
+  const auto set = [&](int level, int option, long value) {
+    const int number = static_cast<int>(value);
+    setsockopt(socket.native_handle(), level, option, &number, sizeof number);
+  };
+  constexpr int kProbes = 5;
+  fcntl(socket.native_handle(), F_SETFD, FD_CLOEXEC);
+  set(IPPROTO_TCP, TCP_NODELAY, 1);
+  set(SOL_SOCKET, SO_KEEPALIVE, 1);
+  set(IPPROTO_TCP, TCP_KEEPIDLE, kHostTimeout.count() / 2);
+  set(IPPROTO_TCP, TCP_KEEPINTVL, kHostTimeout.count() / 2 / kProbes);
+  set(IPPROTO_TCP, TCP_KEEPCNT, kProbes);
+}
+
+Bytes transcript_of(std::uint64_t listener_id, const Tag& client, const Tag& server) {
+  Bytes bytes = encode(listener_id);
+  bytes.insert(bytes.end(), client.begin(), client.end());
+  bytes.insert(bytes.end(), server.begin(), server.end());
+  return bytes;
+}
+
+/// Only the thread touches the connections. Other threads post work to it.
+class EventLoop {
+ public:
+  EventLoop(Secret secret, TcpEndpoint::Handlers handlers)
+      : secret_(std::move(secret)), handlers_(std::move(handlers)) {}
+
+  Task accept(Socket listener, std::uint64_t listener_id) {
+    const bool is_v6 = listener.local_address().host.find(':') != std::string::npos;
+    acceptor_.assign(is_v6 ? tcp::v6() : tcp::v4(), listener.release());
+    for (asio::steady_timer pause(io);;) {
+      try {
+        if (make_room()) {
+          const auto connection = std::make_shared<TcpConnection>(io, 0);
+          co_await acceptor_.async_accept(connection->socket, use_awaitable);
+          connection->id = next_id++;
+          connection->began = Clock::now();
+          unproven_.insert(add(connection)->id);
+          asio::co_spawn(io, serve(connection, listener_id), asio::detached);
+          continue;
+        }
+      } catch (const std::system_error& error) {
+        if (error.code() != asio::error::no_descriptors || !raise_descriptor_limit()) {
+          warn(text("rank 0 cannot accept a connection: ", error.code().message(),
+                    "; it needs a descriptor for each rank, so check `ulimit -n`"));
+        }
+      }
+      pause.expires_after(kTimeToProve / 4);
+      co_await pause.async_wait(use_awaitable);
+    }
+  }
+
+  Task send_heartbeats() {
+    const Frame empty = std::make_shared<Bytes>(encode(std::uint32_t{0}));
+    for (asio::steady_timer timer(io);;) {
+      timer.expires_after(kTcpHeartbeat);
+      co_await timer.async_wait(use_awaitable);
+      for (const auto& [id, connection] : connections_) {
+        if (connection->is_proven && connection->frames.empty()) {
+          ++unsent;
+          enqueue(id, empty);
+        }
+      }
+    }
+  }
+
+  void connect(ConnectionId id, const Address& address, std::uint64_t listener_id,
+               Clock::duration delay) {
+    const SharedConnection connection = add(std::make_shared<TcpConnection>(io, id));
+    asio::co_spawn(io, dial(connection, address, listener_id, delay), asio::detached);
+  }
+
+  void enqueue(ConnectionId id, const Frame& frame) {
+    const auto found = connections_.find(id);
+    if (found == connections_.end() || found->second->is_closing) {
+      --unsent;
+      return;
+    }
+    found->second->frames.push_back(frame);
+    if (found->second->frames.size() == 1) {
+      write(found->second);
+    }
+  }
+
+  void close(ConnectionId id) {
+    if (const auto found = connections_.find(id); found != connections_.end()) {
+      TcpConnection& connection = *found->second;
+      connection.is_closing = true;
+      if (connection.frames.empty() || !connection.is_proven) {
+        connection.close();
+      }
+    }
+  }
+
+  /// After the thread has ended. The listener goes first, so that a peer which asks finds it gone.
+  void close_all() {
+    if (std::error_code ignored; acceptor_.is_open()) {
+      shutdown(acceptor_.native_handle(), SHUT_RDWR);
+      std::ignore = acceptor_.close(ignored);
+    }
+    for (const auto& [id, connection] : connections_) {
+      connection->close();
+    }
+  }
+
+  asio::io_context io{1};
+  std::atomic<ConnectionId> next_id = 1;
+  std::atomic<std::size_t> unsent = 0;
+  std::atomic<Clock::time_point> last_heard = Clock::now();
+
+ private:
+  SharedConnection add(const SharedConnection& connection) {
+    return connections_[connection->id] = connection;
+  }
+
+  bool make_room() {
+    if (unproven_.size() < kMaxUnproven) {
+      return true;
+    }
+    TcpConnection& oldest = *connections_.at(*unproven_.begin());
+    if (Clock::now() - oldest.began < kTimeToProve) {
+      return false;
+    }
+    unproven_.erase(oldest.id);
+    oldest.close();
+    return true;
+  }
+
+  static void limit_handshake(const SharedConnection& connection) {
+    connection->timer.expires_after(kHandshakeLimit);
+    connection->timer.async_wait([connection](std::error_code cancelled) {
+      if (!cancelled && !connection->is_proven) {
+        connection->close();
+      }
+    });
+  }
+
+  Task serve(SharedConnection connection, std::uint64_t listener_id) {
+    tcp::socket& socket = connection->socket;
+    std::error_code ignored;
+    const std::string peer = socket.remote_endpoint(ignored).address().to_string();
+    configure(socket);
+    limit_handshake(connection);
+    Closure closure;
+    try {
+      for (std::string_view expected = kGreeting; !expected.empty();) {
+        std::string heard(expected.size(), '\0');
+        heard.resize(co_await socket.async_read_some(asio::buffer(heard), use_awaitable));
+        if (!expected.starts_with(heard)) {
+          throw Failure("it does not speak weightcast's control protocol");
+        }
+        expected.remove_prefix(heard.size());
+      }
+      Tag theirs{};
+      co_await asio::async_read(socket, asio::buffer(theirs), use_awaitable);
+      std::array<Tag, 2> reply{};
+      reply[0] = random_tag();
+      const Bytes transcript = transcript_of(listener_id, theirs, reply[0]);
+      reply[1] = secret_.sign("server", transcript);
+      co_await asio::async_write(socket, asio::buffer(reply), use_awaitable);
+      co_await asio::async_read(socket, asio::buffer(theirs), use_awaitable);
+      if (!secret_.verify("client", transcript, theirs)) {
+        throw Failure("it does not have the job's secret");
+      }
+      co_await read_frames(connection);
+    } catch (const Failure& refusal) {
+      closure.reason = refusal.what();
+      warn(text("rank 0 refused a connection from ", peer, ": ", closure.reason));
+      const std::string line = text("weightcast refuses this connection: ", closure.reason, '\n');
+      if (!connection->is_proven) {
+        std::ignore = socket.write_some(asio::buffer(line), ignored);
+      }
+    } catch (const std::exception& error) {
+      closure.reason = error.what();
+    }
+    remove(*connection, connection->is_proven, closure);
+  }
+
+  Task dial(SharedConnection connection, Address address, std::uint64_t listener_id,
+            Clock::duration delay) {
+    tcp::socket& socket = connection->socket;
+    Closure closure;
+    try {
+      connection->timer.expires_after(delay);
+      co_await connection->timer.async_wait(use_awaitable);
+      const tcp::endpoint remote(asio::ip::make_address(address.host), address.port);
+      socket.open(remote.protocol());
+      configure(socket);
+      limit_handshake(connection);
+      co_await socket.async_connect(remote, use_awaitable);
+      closure.was_accepted = true;
+      const Tag nonce = random_tag();
+      co_await asio::async_write(socket, asio::buffer(kGreeting), use_awaitable);
+      co_await asio::async_write(socket, asio::buffer(nonce), use_awaitable);
+      std::array<Tag, 2> reply{};
+      co_await asio::async_read(socket, asio::buffer(reply), use_awaitable);
+      const Bytes transcript = transcript_of(listener_id, nonce, reply[0]);
+      if (!secret_.verify("server", transcript, reply[1])) {
+        throw Failure("another program listens there");
+      }
+      const Tag proof = secret_.sign("client", transcript);
+      co_await asio::async_write(socket, asio::buffer(proof), use_awaitable);
+      co_await read_frames(connection);
+    } catch (const std::system_error& error) {
+      const std::error_code code = error.code();
+      closure.reason = code == asio::error::operation_aborted ? "no answer" : code.message();
+      closure.is_unreachable = code != asio::error::connection_refused &&
+                               code != asio::error::connection_reset &&
+                               code != asio::error::broken_pipe && code != asio::error::eof;
+    } catch (const std::exception& error) {
+      closure.reason = error.what();
+    }
+    remove(*connection, /*is_known=*/true, closure);
+  }
+
+  /// Ends only by throwing. The buffer grows with the bytes that arrive, never with a mere claim.
+  Task read_frames(SharedConnection connection) {
+    connection->is_proven = true;
+    connection->timer.cancel();
+    unproven_.erase(connection->id);
+    write(connection);
+    Bytes buffer(kReadBytes);
+    for (std::size_t filled = 0;;) {
+      const asio::mutable_buffer room = asio::buffer(buffer) + filled;
+      filled += co_await connection->socket.async_read_some(room, use_awaitable);
+      last_heard = Clock::now();
+      const std::size_t used = deliver(connection->id, std::span(buffer).first(filled));
+      if (used > 0) {
+        buffer = Bytes(buffer.data() + used, buffer.data() + filled);
+        filled -= used;
+      }
+      if (buffer.size() < filled + kReadBytes) {
+        buffer.resize((2 * filled) + kReadBytes);
+      }
+    }
+  }
+
+  /// Hands over the complete frames, and returns their length.
+  [[nodiscard]] std::size_t deliver(ConnectionId id, std::span<const std::byte> bytes) const {
+    constexpr std::size_t kPrefix = sizeof(std::uint32_t);
+    std::size_t used = 0;
+    while (bytes.size() - used >= kPrefix) {
+      const auto length = decode<std::uint32_t>(bytes.subspan(used, kPrefix));
+      if (length > kMaxFrameBytes) {
+        throw Failure(
+            text("a control frame has ", length, " bytes, and the limit is ", kMaxFrameBytes));
+      }
+      if (bytes.size() - used - kPrefix < length) {
+        break;
+      }
+      if (length > 0) {
+        handlers_.on_frame(id, bytes.subspan(used + kPrefix, length));
+      }
+      used += kPrefix + length;
+    }
+    return used;
+  }
+
+  /// A write that fails ends nothing, because the peer's last frames may still be unread.
+  void write(const SharedConnection& connection) {
+    if (!connection->is_proven || connection->frames.empty()) {
+      return;
+    }
+    const Frame frame = connection->frames.front();
+    asio::async_write(connection->socket, asio::buffer(*frame),
+                      [this, connection, frame](std::error_code /*error*/, std::size_t /*bytes*/) {
+                        if (!connection->frames.empty()) {
+                          connection->frames.pop_front();
+                          --unsent;
+                        }
+                        if (connection->is_closing && connection->frames.empty()) {
+                          connection->close();
+                        }
+                        write(connection);
+                      });
+  }
+
+  void remove(TcpConnection& connection, bool is_known, const Closure& closure) {
+    connection.close();
+    connection.timer.cancel();
+    unsent -= std::exchange(connection.frames, {}).size();
+    unproven_.erase(connection.id);
+    connections_.erase(connection.id);
+    if (is_known) {
+      handlers_.on_close(connection.id, closure);
+    }
+  }
+
+  /// At most one line a second, so that a port scanner cannot flood the log.
+  void warn(const std::string& message) {
+    if (Clock::now() >= next_warning_) {
+      next_warning_ = Clock::now() + std::chrono::seconds(1);
+      log::warn(message);
+    }
+  }
+
+  Secret secret_;
+  TcpEndpoint::Handlers handlers_;
+  tcp::acceptor acceptor_{io};
+  std::map<ConnectionId, SharedConnection> connections_;
+  std::set<ConnectionId> unproven_;
+  Clock::time_point next_warning_;
+};
+
+}  // namespace
+
+class TcpEndpoint::Loop : public EventLoop {
+ public:
+  using EventLoop::EventLoop;
+
+  std::thread thread{[this] {
+    const auto busy = asio::make_work_guard(io);
+    while (!io.stopped()) {
+      try {
+        io.run();
+      } catch (const std::exception& error) {
+        log::warn(text("the control connections met an error: ", error.what()));
+      }
+    }
+  }};
+};
+
+TcpEndpoint::TcpEndpoint(Secret secret, Handlers handlers)
+    : loop_(std::make_unique<Loop>(std::move(secret), std::move(handlers))) {}
+
+TcpEndpoint::~TcpEndpoint() { stop(); }
+
+Address TcpEndpoint::listen(const std::string& host, std::uint64_t listener_id) {
+  Socket listener = Socket::listen({host});
+  Address address = listener.local_address();
+  asio::co_spawn(loop_->io, loop_->accept(std::move(listener), listener_id), asio::detached);
+  asio::co_spawn(loop_->io, loop_->send_heartbeats(), asio::detached);
+  return address;
+}
+
+ConnectionId TcpEndpoint::connect(Address address, std::uint64_t listener_id,
+                                  Clock::duration delay) {
+  const ConnectionId id = loop_->next_id++;
+  asio::post(loop_->io, [=, this, address = std::move(address)] {
+    loop_->connect(id, address, listener_id, delay);
+  });
+  return id;
+}
+
+void TcpEndpoint::send(std::vector<ConnectionId> to, const Bytes& frame) {
+  if (frame.size() > kMaxFrameBytes) {
+    throw Failure(
+        text("a control message has ", frame.size(), " bytes, and the limit is ", kMaxFrameBytes));
+  }
+  loop_->unsent += to.size();
+  const Frame framed = std::make_shared<Bytes>(encode(frame));
+  asio::post(loop_->io, [this, to = std::move(to), framed] {
+    for (const ConnectionId id : to) {
+      loop_->enqueue(id, framed);
+    }
+  });
+}
+
+void TcpEndpoint::close(ConnectionId connection) {
+  asio::post(loop_->io, [this, connection] { loop_->close(connection); });
+}
+
+bool TcpEndpoint::flushed() const { return loop_->unsent == 0; }
+
+Clock::time_point TcpEndpoint::last_heard() const { return loop_->last_heard; }
+
+void TcpEndpoint::stop() {
+  if (!loop_->thread.joinable()) {
+    return;
+  }
+  const Clock::time_point deadline = Clock::now() + std::chrono::seconds(1);
+  for (const Backoff backoff; !flushed() && Clock::now() < deadline;) {
+    backoff.pause();
+  }
+  loop_->io.stop();
+  loop_->thread.join();
+  loop_->close_all();
+}
+
+}  // namespace weightcast::control

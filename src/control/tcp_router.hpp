@@ -1,0 +1,66 @@
+// Numbered channels over the connections between rank 0 and each other rank.
+//
+// A frame starts with the 32-bit number of its channel, and a frame with nothing else says that the
+// sender has closed that channel. Channel 0 carries the rendezvous, which assigns the ranks.
+#pragma once
+
+#include <deque>
+#include <map>
+#include <memory>
+#include <mutex>
+#include <set>
+
+#include "control/channel.hpp"
+#include "control/tcp_endpoint.hpp"
+
+namespace weightcast::control {
+
+/// Any thread may call. It must outlive its channels.
+class TcpRouter {
+ public:
+  /// `rendezvous` gets the frames of channel 0, and the end of every connection.
+  TcpRouter(Secret secret, TcpEndpoint::Handlers rendezvous);
+
+  [[nodiscard]] TcpEndpoint& endpoint() { return endpoint_; }
+  void send_rendezvous(std::vector<ConnectionId> to, const Bytes& message);
+
+  /// Channels that open later also hear of a loss of a rank that `is_initial`.
+  void assign(int rank, ConnectionId connection, bool is_initial);
+  /// Tells the channels that the rank of this connection, if it has one, is lost.
+  void unassign(ConnectionId connection, Envelope::Kind how);
+  /// Forgets all ranks and messages, and makes `next` the next channel. None may be open.
+  void restart(std::uint32_t next);
+  /// Makes every channel throw a Failure with this message.
+  void fail(const std::string& why);
+  void note_store_contact();
+
+  [[nodiscard]] std::unique_ptr<Channel> open_channel();
+  /// The number of the newest open channel, or else of the next.
+  [[nodiscard]] std::uint32_t current_channel() const;
+
+ private:
+  class TcpChannel;
+  struct Inbox {
+    std::deque<Envelope> envelopes;
+    std::function<void()> wake;
+
+    void add(Envelope envelope);
+  };
+
+  void route(ConnectionId connection, std::span<const std::byte> frame);
+  void send(std::vector<ConnectionId> to, std::uint32_t channel, const Bytes& message);
+
+  TcpEndpoint::Handlers rendezvous_;
+  mutable std::mutex mutex_;
+  std::map<int, ConnectionId> connections_;
+  std::map<ConnectionId, int> ranks_;
+  std::set<int> initial_;
+  std::vector<Envelope> losses_;            // of initial ranks
+  std::map<std::uint32_t, Inbox> inboxes_;  // of open channels, and of future ones
+  std::uint32_t next_channel_ = 1;
+  std::optional<std::string> failure_;
+  Clock::time_point store_contact_;
+  TcpEndpoint endpoint_;  // last, so that its thread stops first
+};
+
+}  // namespace weightcast::control

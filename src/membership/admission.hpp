@@ -1,0 +1,30 @@
+// Whether a job can work with the members that want to be in it.
+#pragma once
+
+#include <set>
+#include <vector>
+
+#include "membership/view.hpp"
+
+namespace weightcast::membership {
+
+class Admission {
+ public:
+  /// `host_transport` is the World's transport for host memory.
+  Admission(Options options, Transport host_transport)
+      : options_(std::move(options)), host_transport_(host_transport) {}
+
+  /// Checks the initial members' roles, and chooses the transport.
+  void settle(View& first) const;
+
+  /// Throws unless the next update could serve a late engine, which would replace any other with
+  /// its number. It plans for that engine alone, and only once for engines with equal manifests.
+  void check(View job, const View& engine);
+
+ private:
+  Options options_;
+  Transport host_transport_;
+  std::set<std::multiset<ManifestId>> planned_;
+};
+
+}  // namespace weightcast::membership

@@ -1,0 +1,100 @@
+#include "membership/member_list.hpp"
+
+#include <algorithm>
+
+#include "base/text.hpp"
+
+namespace weightcast::membership {
+
+void MemberList::admit(const View& engine) {
+  const auto& [first, member] = *engine.members.begin();
+  if (const std::optional<int> number = member.engine_number) {
+    if (const std::optional<int> namesake = view_.find_engine(number)) {
+      drop(*namesake,
+           {Fault::Kind::lost, *namesake,
+            text(engine.name(first), " has joined as engine ", *number, " in its place")});
+    }
+    joined_.push_back(*number);
+  }
+  view_.members.insert(engine.members.begin(), engine.members.end());
+  view_.manifests.insert(engine.manifests.begin(), engine.manifests.end());
+  ++view_.epoch;
+  provisional_.insert(first);
+}
+
+void MemberList::evict(const std::vector<int>& ranks, const Fault& fault) {
+  for (const int rank : ranks) {
+    const std::string message =
+        text("the job goes on without rank ", rank,
+             " and its engine, which must join afresh to serve again: ", fault.message);
+    evictions_.push_back({{rank}, {Fault::Kind::dropped, fault.rank, message}});
+    departed_.erase(rank);
+  }
+}
+
+void MemberList::drop(int engine, const Fault& fault) {
+  const std::vector<int> ranks = view_.ranks_of(engine);
+  const std::optional<int> number = view_.members.at(engine).engine_number;
+  evict(ranks, fault);
+  view_.remove(ranks);
+  ++view_.epoch;
+  provisional_.erase(engine);
+  std::erase(joined_, number);
+  dropped_.push_back({number, ranks, fault.message});
+}
+
+void MemberList::pin(const std::set<ReplicaSet>& sets) {
+  view_.pinned.insert(view_.pinned.end(), sets.begin(), sets.end());
+  ++view_.epoch;
+}
+
+void MemberList::note_departure(int rank, Departure how) {
+  if (view_.has(rank)) {
+    departed_.emplace(rank, how);
+  }
+}
+
+bool MemberList::is_provisional(int rank) const {
+  const std::optional<int> engine = view_.members.at(rank).engine;
+  return engine && provisional_.contains(*engine);
+}
+
+bool MemberList::try_to_drop(const Diagnosis& diagnosis) {
+  std::set<int> engines;
+  if (diagnosis.culprits.empty() && diagnosis.fault.stalls_others()) {
+    engines = provisional_;
+  }
+  for (const int rank : diagnosis.culprits) {
+    const std::optional<int> engine = view_.members.at(rank).engine;
+    if (!engine || (engines.insert(*engine).second && !is_expendable(*engine, diagnosis))) {
+      return false;
+    }
+  }
+  if (engines.empty() || view_.count_engines() - std::ssize(engines) < min_engines_.value_or(1)) {
+    return false;
+  }
+  for (const int engine : engines) {
+    drop(engine, diagnosis.fault);
+  }
+  return true;
+}
+
+/// An engine is dropped only if it is out of reach, has left, or is still provisional. An error
+/// from a healthy engine fails the update instead: a bad weight, such as a NaN, fails on every
+/// engine, and dropping would remove them all in turn.
+bool MemberList::is_expendable(int engine, const Diagnosis& diagnosis) const {
+  const std::vector<int> ranks = view_.ranks_of(engine);
+  const auto left_on_purpose = [&](int rank) {
+    return departed_.contains(rank) && departed_.at(rank) == Departure::on_purpose;
+  };
+  if (std::ranges::any_of(ranks, [&](int rank) { return view_.trains(rank); })) {
+    return false;
+  }
+  const Fault::Kind kind = diagnosis.fault.kind;
+  const bool is_lost =
+      diagnosis.counts_as_loss || kind == Fault::Kind::lost || kind == Fault::Kind::stalled;
+  return provisional_.contains(engine) || std::ranges::any_of(ranks, left_on_purpose) ||
+         (is_lost && min_engines_);
+}
+
+}  // namespace weightcast::membership

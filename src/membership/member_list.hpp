@@ -1,0 +1,82 @@
+// Who is in the job, as the coordinator decides it.
+#pragma once
+
+#include <cstdint>
+#include <map>
+#include <optional>
+#include <set>
+#include <utility>
+#include <vector>
+
+#include "membership/messages.hpp"
+
+namespace weightcast::membership {
+
+enum class Departure : std::uint8_t { on_purpose, closed, died };
+constexpr Departure last_enumerator(Departure /*unused*/) { return Departure::died; }
+
+/// A fault, and the ranks without which it would not have happened, if any are known.
+struct Diagnosis {
+  Fault fault;
+  std::vector<int> culprits = {};
+  /// The culprits are out of reach, although the fault's kind does not say so.
+  bool counts_as_loss = false;
+};
+
+struct Drop {
+  std::optional<int> engine_number;
+  std::vector<int> ranks;
+  std::string reason;
+};
+auto fields(Is<Drop> auto& it) { return std::tie(it.engine_number, it.ranks, it.reason); }
+
+/// Engines come and go with all of their ranks, and each change begins an epoch.
+class MemberList {
+ public:
+  MemberList(View first, std::optional<int> min_engines)
+      : view_(std::move(first)), min_engines_(min_engines) {}
+
+  [[nodiscard]] const View& view() const { return view_; }
+
+  /// Adds an engine between attempts, in the place of any with its number. The engine is
+  /// provisional until `confirm_engines`, and any fault of its own is then a reason to drop it.
+  void admit(const View& engine);
+  void confirm_engines() { provisional_.clear(); }
+  /// Tells ranks, which need not be members, that the job goes on without them.
+  void evict(const std::vector<int>& ranks, const Fault& fault);
+  /// Drops an engine whatever `min_engines` says.
+  void drop(int engine, const Fault& fault);
+  /// Begins an epoch in which only the lowest rank of each of these sets sends.
+  void pin(const std::set<ReplicaSet>& sets);
+
+  /// Ignores a rank that is not a member.
+  void note_departure(int rank, Departure how);
+  [[nodiscard]] const std::map<int, Departure>& departed() const { return departed_; }
+
+  /// Whether some fault could make the job drop an engine that has not departed.
+  [[nodiscard]] bool may_drop_any() const { return min_engines_ || !provisional_.empty(); }
+  [[nodiscard]] bool is_provisional(int rank) const;
+  /// Drops the culprits' engines if the rules allow it, and says whether they did. A diagnosis with
+  /// no culprits falls on the provisional engines.
+  bool try_to_drop(const Diagnosis& diagnosis);
+
+  /// These three give what has happened since they were last called.
+  [[nodiscard]] std::vector<Outgoing<Fault>> take_evictions() {
+    return std::exchange(evictions_, {});
+  }
+  [[nodiscard]] std::vector<Drop> take_dropped() { return std::exchange(dropped_, {}); }
+  [[nodiscard]] std::vector<int> take_joined() { return std::exchange(joined_, {}); }
+
+ private:
+  [[nodiscard]] bool is_expendable(int engine, const Diagnosis& diagnosis) const;
+
+  View view_;
+  std::optional<int> min_engines_;
+  std::set<int> provisional_;  // engines
+  std::map<int, Departure> departed_;
+  std::vector<Outgoing<Fault>> evictions_;
+  std::vector<Drop> dropped_;
+  std::vector<int> joined_;
+};
+
+}  // namespace weightcast::membership

@@ -1,0 +1,45 @@
+// What follows from where the members run: the transport, and which ranks share rings.
+#pragma once
+
+#include <optional>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "membership/view.hpp"
+
+namespace weightcast::membership {
+
+[[nodiscard]] std::string_view name_of(Transport transport);
+
+/// The options that must be alike on all ranks, each in words.
+[[nodiscard]] std::vector<std::string> describe_settings(const Options& options);
+/// Throws PlanError unless that rank's settings are those of rank 0.
+void check_settings(const std::vector<std::string>& expected, int rank,
+                    const std::vector<std::string>& settings);
+
+/// Numbers each rank's host, from 0. Here and below, a list by rank has a filler in each gap.
+[[nodiscard]] std::vector<int> number_nodes(const Members& members);
+
+/// Why NCCL is not the default for these ranks, if it is not.
+[[nodiscard]] std::optional<std::string> obstacle_to_nccl(const Members& members,
+                                                          const Options& options);
+
+/// Never `automatic`. `own` is the World's transport for host memory. Throws PlanError if the ranks
+/// cannot use the one that is asked for, or if their NCCLs differ, and UsageError if a rank listens
+/// where the others cannot reach it.
+[[nodiscard]] Transport choose_transport(const Members& members, const Options& options,
+                                         Transport own);
+
+/// The channels that NCCL should give a peer on another node, for the ranks that it connects. NCCL
+/// gives all peers of a rank as many as the worst path within its own node allows, and never
+/// compares that between nodes. So the two ends of a link agree only on a number that every node
+/// allows.
+[[nodiscard]] int choose_nccl_channels(const Members& members, const std::vector<int>& connected);
+
+/// For each rank, the first of those whose rings it may read. Under NCCL, they share a GPU, and
+/// that one alone is in the communicator: the trainer among them, if there is one.
+[[nodiscard]] std::vector<int> find_ring_groups(const Members& members, const Options& options,
+                                                Transport transport);
+
+}  // namespace weightcast::membership

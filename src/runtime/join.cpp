@@ -1,0 +1,108 @@
+#include "runtime/join.hpp"
+
+#include "base/log.hpp"
+#include "base/options.hpp"
+#include "base/text.hpp"
+#include "membership/topology.hpp"
+
+namespace weightcast::runtime {
+namespace {
+
+using commit::RankProtocol;
+using membership::JoinAbort;
+
+/// After a rank's time has run out, rank 0 has this long to say who is absent.
+constexpr std::chrono::seconds kTimeToExplain{1};
+
+template <typename Reply>
+Reply ask_root(ProgressThread& progress, int rank, membership::Message question, Seconds timeout) {
+  const auto send = [&](membership::Message message) {
+    progress.with_protocol(
+        [&](RankProtocol& protocol) { protocol.send_to_root(std::move(message)); });
+  };
+  send(std::move(question));
+  std::optional<membership::Message> reply;
+  try {
+    reply = progress.next_join_message(deadline_in(timeout));
+    if (!reply) {
+      send(JoinAbort{.waited = timeout.count()});
+      reply = progress.next_join_message(Clock::now() + kTimeToExplain);
+    }
+  } catch (const HookError&) {
+    send(JoinAbort{current_fault(rank, "joining")});
+    throw;
+  }
+  if (!reply) {
+    throw LostRankError(0, text("rank 0, or a rank that it waits for, did not join within ",
+                                timeout.count(), " s; check that every rank makes a Broadcaster"));
+  }
+  if (const auto* rejected = std::get_if<membership::Rejected>(&*reply)) {
+    throw_fault(rejected->fault);
+  }
+  return std::get<Reply>(std::move(*reply));
+}
+
+}  // namespace
+
+membership::JoinService::Config require_all(const World::Backend& world) {
+  return {.size = world.size(), .required = world.size()};
+}
+
+membership::Accepted join(ProgressThread& progress, const World::Backend& world,
+                          const Options& options, const SelfDescription& self) {
+  const ProgressThread::Activity activity(progress, options.on_wait);
+  const int rank = world.rank();
+  // The others wait for this rank even if its own timeout is nonsense, so it has to tell them that.
+  const Seconds timeout =
+      is_valid_timeout(options.join_timeout) ? options.join_timeout : Options().join_timeout;
+
+  membership::JoinRequest request{world.self()};
+  try {
+    check_options(options);
+    request.offers = self.offer();
+  } catch (const std::exception&) {
+    request.fault = current_fault(rank, "describing its tensors");
+  }
+  const auto config = ask_root<membership::JobConfig>(progress, rank, request, timeout);
+
+  membership::Description description{std::move(request.member), std::nullopt, request.fault};
+  try {
+    if (!description.fault) {
+      membership::check_settings(config.settings, rank, membership::describe_settings(options));
+      description.wants = self.describe(config, description.member);
+    }
+  } catch (const std::exception&) {
+    description.fault = current_fault(rank, "describing its tensors");
+  }
+  return ask_root<membership::Accepted>(progress, rank, std::move(description), timeout);
+}
+
+void admit_waiting_engines(ProgressThread& progress, membership::Admission& admission) {
+  const std::vector<membership::View> engines = progress.with_protocol([](RankProtocol& protocol) {
+    const bool admits = protocol.join_service() != nullptr && protocol.participant().is_engaged();
+    return admits ? protocol.join_service()->waiting_engines() : std::vector<membership::View>();
+  });
+  const auto members_in = [](RankProtocol& protocol) -> membership::MemberList& {
+    return protocol.participant().coordinator()->members();
+  };
+  // Planning takes long, so it runs outside the lock, while heartbeats go to the ranks that wait.
+  for (const membership::View& engine : engines) {
+    const int first = engine.members.begin()->first;
+    std::optional<Fault> refusal;
+    try {
+      admission.check(
+          progress.with_protocol([&](RankProtocol& it) { return members_in(it).view(); }), engine);
+    } catch (const std::exception& error) {
+      log::warn(text("the engine of rank ", first, " cannot join: ", error.what()));
+      refusal = {Fault::Kind::plan, first, error.what()};
+    }
+    progress.with_protocol([&](RankProtocol& protocol) {
+      if (protocol.join_service()->take(engine)) {
+        refusal ? members_in(protocol).evict(engine.ranks(), *refusal)
+                : members_in(protocol).admit(engine);
+      }
+    });
+  }
+}
+
+}  // namespace weightcast::runtime

@@ -1,0 +1,317 @@
+#include "runtime/phase_work.hpp"
+
+#include <algorithm>
+#include <utility>
+
+#include "base/text.hpp"
+#include "runtime/background.hpp"
+#include "runtime/pipeline/readiness.hpp"
+#include "runtime/verifier.hpp"
+
+namespace weightcast::runtime {
+
+using commit::CallKind;
+using commit::Done;
+using commit::RecoveryAction;
+
+PhaseWork::PhaseWork(Job& job, Call* call)
+    : job_(job),
+      progress_(job.progress()),
+      receiver_(job.receiver()),
+      call_(call),
+      mode_(job.options().mode) {}
+
+commit::Reply PhaseWork::carry_out(const commit::Order& order) {
+  stamp_ = order.stamp;
+  const Timeline::Scope span(timeline_, doing(order.phase()));
+  return std::visit([&](const auto& task) -> commit::Reply { return run(task); }, order.task);
+}
+
+void PhaseWork::wind_up(commit::Outcome& outcome) {
+  progress_.release_wire();
+  if (buffers_lock_ && outcome.strands_transfers) {
+    progress_.abort(job_.buffers().wire);
+  }
+  leases_.reset();
+  if (call_ != nullptr) {
+    call_->wind_up(outcome);
+  }
+  if (outcome.fault && receiver_ != nullptr) {
+    try {
+      settle_engine(recovery_of(outcome, mode_, has_resumed_), outcome.fault->message);
+    } catch (const HookError& error) {
+      outcome.fault->message += text("\nThen ", error.what());
+    }
+  }
+}
+
+/// All that can be refused is refused here, while the engines still generate.
+commit::Prepared PhaseWork::run(const commit::Prepare& order) {
+  request_ = order.request;
+  if (order.is_traced) {
+    timeline_.switch_on();
+  }
+  if (call_ != nullptr) {
+    call_->prepare(request_, progress_);
+  }
+  adopt(order.view);
+  if (is(CallKind::setup)) {
+    job_.take_leadership();
+    commit::Prepared prepared = plan();
+    reserve_ring(job_, *schedule_);
+    return prepared;
+  }
+  if (job_.leadership() != nullptr && !is(CallKind::together)) {
+    servers().inspect(request_);
+  }
+  if (request_.is_among_trainers()) {
+    return {};
+  }
+  if (receiver_ != nullptr) {
+    if (!awake_) {
+      awake_ = receiver_->sleep.lock_awake();
+    }
+    receiver_->engine.check_ready();
+    if (is_background_thread()) {
+      await_stream();  // it may still be loading the weights, which the side stream will read
+    }
+  }
+  const std::shared_ptr<void> stream = choose_stream();
+  if (is(CallKind::check)) {
+    return {.result =
+                encode(digest_rank(job_, verify_plan_.emplace(job_.epoch().roster), progress_))};
+  }
+  return prepare_update();
+}
+
+void PhaseWork::adopt(const Bytes& view) {
+  if (view.empty() || (job_.has_epoch() && job_.epoch().view.epoch == stamp_.epoch)) {
+    return;
+  }
+  const auto lock =
+      buffers_lock_ ? std::unique_lock<CheckedMutex>() : std::unique_lock(job_.buffers().mutex);
+  verify_plan_.reset();
+  job_.begin_epoch(membership::unpack_view(view));
+  progress_.note_progress();
+}
+
+commit::Prepared PhaseWork::plan() {
+  if (!buffers_lock_) {
+    buffers_lock_ = std::unique_lock(job_.buffers().mutex);
+  }
+  const Wire& wire = job_.buffers().wire;
+  schedule_ = &job_.epoch().schedule(request_.subset);
+  return {.plan = schedule_->plan_digest,
+          .has_streams = !schedule_->stream_ends.empty(),
+          .is_disconnected = !wire.connection,
+          .has_new_links = !std::ranges::includes(wire.links, schedule_->links)};
+}
+
+commit::Prepared PhaseWork::prepare_update() {
+  commit::Prepared prepared = plan();
+  if (call_ != nullptr) {
+    const Timeline::Scope span(timeline_, "scan");
+    snapshot_ = &call_->take_snapshot(*schedule_, progress_);
+    if (!prepared.has_streams) {
+      prepared.comparisons = snapshot_->comparisons(job_.epoch().roster);
+    }
+  }
+  if (job_.sender() != nullptr && !job_.sender()->source.streams()) {
+    for (const plan::BucketOp& op : schedule_->ops) {
+      job_.sender()->source.find(op.packs);
+    }
+  }
+  writes_ = schedule_->writes;
+  if (receiver_ != nullptr) {
+    receiver_->target.check(writes_);
+    prepared.bases = receiver_->target.bases(writes_);
+  }
+  reserve_buffers(job_, *schedule_);
+  if (job_.options().delta) {
+    prepared.delta = offer_deltas();
+  }
+  if (receiver_ != nullptr) {
+    receiver_->target.stage(writes_);
+  }
+  return prepared;
+}
+
+commit::DeltaOffer PhaseWork::offer_deltas() {
+  const Timeline::Scope span(timeline_, "compare");
+  HostScratch scratch(job_.buffers().scratch, job_.device(), for_events(progress_.waiter()));
+  if (job_.gpu()) {
+    scratch.reserve(*schedule_);  // now, while running out of memory closes no gate
+  }
+  commit::DeltaOffer offer = job_.epoch().deltas.offer(
+      *schedule_, request_.subset, job_.sender() != nullptr ? &job_.sender()->source : nullptr,
+      receiver_ == nullptr || receiver_->target.is_whole(), scratch, progress_of(progress_));
+  if (offer.base && receiver_ != nullptr) {
+    receiver_->target.keep_bases(writes_);
+  }
+  return offer;
+}
+
+commit::Comparisons PhaseWork::run(const commit::Read& /*order*/) {
+  call_->read_ahead(*schedule_, progress_);
+  return schedule_->stream_ends.size() == 1 ? snapshot_->comparisons(job_.epoch().roster)
+                                            : commit::Comparisons();
+}
+
+Done PhaseWork::run(const commit::PauseServers& /*order*/) {
+  servers().pause();
+  return {};
+}
+
+commit::Reply PhaseWork::run(const commit::PrepareWorkers& order) {
+  if (!job_.is_coordinator()) {
+    return run(order.prepare);
+  }
+  servers().start_receiving(stamp_.attempt - 1, is(CallKind::check));
+  return Done();
+}
+
+commit::Exchanged PhaseWork::run(const commit::Exchange& /*order*/) {
+  return {job_.epoch().local_peers.address(),
+          job_.is_coordinator() ? job_.epoch().connector->make_unique_id() : Bytes()};
+}
+
+Done PhaseWork::run(const commit::Connect& order) {
+  job_.epoch().local_peers.forget_rings();
+  progress_.abort(job_.buffers().wire);
+  is(CallKind::setup) ? reserve_ring(job_, *schedule_) : reserve_buffers(job_, *schedule_);
+  connect(job_, *schedule_, order, progress_);
+  return {};
+}
+
+commit::Held PhaseWork::run(const commit::Hold& /*order*/) {
+  job_.epoch().local_peers.forget_rings();
+  if (mode_ == Mode::in_place) {
+    const std::shared_ptr<void> stream = choose_stream();
+    leases_ =
+        open_leases(job_, *schedule_, stamp_.attempt);  // now, while a failure can still be a no
+  }
+  held_since_ = held_since_.value_or(Clock::now());
+  return {receiver_ != nullptr ? receiver_->engine.hold() : 0};
+}
+
+Done PhaseWork::run(const commit::Pause& order) {
+  receiver_->engine.pause(order.steps, progress_.waiter());
+  if (mode_ == Mode::staged) {
+    receiver_->engine.drop_caches();  // now, while a failure can still be a no
+  }
+  await_stream();  // it may hold steps that read the weights, or collectives
+  return {};
+}
+
+Done PhaseWork::run(const commit::Handshake& /*order*/) {
+  shake_hands(job_, *schedule_, progress_);
+  return {};
+}
+
+commit::Transferred PhaseWork::run(const commit::Transfer& order) {
+  const std::shared_ptr<void> stream = choose_stream();
+  if (mode_ == Mode::in_place) {
+    close_gate();
+  } else {
+    leases_ = open_leases(job_, *schedule_, stamp_.attempt);
+  }
+  transferred_ =
+      transfer(job_, *schedule_, writes_, order.lengths, snapshot_, *leases_, progress_, timeline_);
+  leases_.reset();  // a vote says that no lender's ring is mapped here
+  commit::Transferred reply{transferred_.checksums};
+  if (call_ != nullptr) {
+    call_->confirm(transferred_.packed.value_or(0) - transferred_.quantised, progress_);
+    if (schedule_->stream_ends.size() > 1) {
+      reply.comparisons = snapshot_->comparisons(job_.epoch().roster);
+    } else if (!order.may_start_over) {
+      call_->free_source();
+    }
+  }
+  return reply;
+}
+
+commit::RankStats PhaseWork::run(const commit::Resume& /*order*/) {
+  commit::RankStats stats = transferred_.stats;
+  if (call_ != nullptr) {
+    call_->free_source();
+    const std::pair sent(request_.subset, transferred_.packed.value_or(0));
+    stats.changed = std::exchange(job_.sender()->last_sent, sent) != sent && transferred_.packed;
+  }
+  job_.epoch().local_peers.forget_rings();
+  job_.epoch().deltas.commit(stamp_.attempt);
+  if (receiver_ == nullptr) {
+    return stats;
+  }
+  if (mode_ == Mode::staged) {
+    close_gate();
+    const std::shared_ptr<void> stream = choose_stream();
+    receiver_->target.install(writes_);
+    // The version is committed, so neither an outcome nor `on_wait` may end this wait.
+    const Wait wait = wait_alone(job_.rank(), job_.options().timeout,
+                                 "for its GPU to copy the new version; look for a stuck kernel");
+    for_events(wait)(*job_.device().record());
+  }
+  has_resumed_ = true;
+  receiver_->target.commit(request_.version);
+  receiver_->engine.resume(request_.version);
+  stats.pause_seconds = Seconds(Clock::now() - held_since_.value_or(Clock::now())).count();
+  return stats;
+}
+
+Done PhaseWork::run(const commit::Compare& order) {
+  std::vector<plan::RankDigests> digests(job_.epoch().roster.size());
+  for (const auto& [rank, bytes] : order.digests) {
+    digests.at(rank) = decode<plan::RankDigests>(bytes);
+  }
+  verify_plan_.value().compare(digests);
+  return {};
+}
+
+Done PhaseWork::run(const commit::FinishServers& /*order*/) {
+  servers().finish(request_);
+  return {};
+}
+
+Done PhaseWork::run(const commit::ResumeServers& /*order*/) {
+  servers().resume(request_);
+  return {};
+}
+
+Done PhaseWork::run(const commit::RecoverServers& order) {
+  servers().recover(order);
+  return {};
+}
+
+void PhaseWork::settle_engine(RecoveryAction recovery, const std::string& reason) {
+  if (recovery == RecoveryAction::retire) {
+    const std::unique_lock lock = awake_ ? std::move(awake_) : receiver_->sleep.lock_state();
+    receiver_->target.abandon();
+    receiver_->engine.retire(reason);
+  } else if (awake_ && !has_resumed_) {
+    if (recovery == RecoveryAction::stay_closed) {
+      close_gate();
+    } else if (!is_closed_) {
+      held_since_.reset();
+    }
+    receiver_->target.abandon();
+    receiver_->engine.back_out();
+  }
+}
+
+void PhaseWork::close_gate() {
+  if (receiver_ != nullptr) {
+    receiver_->engine.invalidate();
+    receiver_->target.invalidate(writes_, request_.version);
+    is_closed_ = true;
+  }
+}
+
+/// The hooks that stop and restart an engine stay on the thread's own stream, which the engine
+/// probably shares. Copies, digests and layouts run while the result of this is held.
+std::shared_ptr<void> PhaseWork::choose_stream() const {
+  return is_background_thread() ? job_.device().use_side_stream() : nullptr;
+}
+
+void PhaseWork::await_stream() { for_events(progress_.waiter())(*job_.device().record()); }
+
+}  // namespace weightcast::runtime

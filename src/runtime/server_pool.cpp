@@ -1,0 +1,224 @@
+#include "runtime/server_pool.hpp"
+
+#include <algorithm>
+#include <set>
+
+#include "base/log.hpp"
+#include "base/text.hpp"
+
+namespace weightcast::runtime {
+namespace {
+
+using commit::CallKind;
+using commit::ServerFailure;
+
+/// Calls a hook that may be missing, and that returns nothing.
+bool call_if_given(const auto& hook, const auto&... arguments) {
+  if (hook) {
+    hook(arguments...);
+  }
+  return true;
+}
+
+bool has_engine(ProgressThread& progress, int number) {
+  return progress.with_protocol([&](commit::RankProtocol& protocol) {
+    return protocol.participant().coordinator()->members().view().find_engine(number).has_value();
+  });
+}
+
+}  // namespace
+
+ServerPool::ServerPool(std::vector<Server> servers, ProgressThread& progress, Seconds timeout)
+    : progress_(progress), timeout_(timeout) {
+  std::set<int> numbers;
+  for (Server& server : servers) {
+    if (!server.receive || !numbers.insert(server.engine).second ||
+        !has_engine(progress, server.engine)) {
+      throw UsageError(
+          text("the server '", server.name, "' needs a `receive` hook, and the number of an ",
+               "engine that has joined and that no other server has; it gives ", server.engine));
+    }
+    handles_.emplace_back().server = std::make_shared<Server>(std::move(server));
+  }
+}
+
+void ServerPool::begin_attempt() {
+  for (Handle& handle : handles_) {
+    handle.step = Step::none;
+    handle.was_paused = false;
+    handle.request.reset();
+  }
+}
+
+void ServerPool::inspect(const commit::Request& request) {
+  if (request.kind == CallKind::resume_servers) {
+    run(Step::inspect, "resume", [](const Server& it) { return call_if_given(it.check_whole); });
+    return;
+  }
+  run(Step::inspect, "get ready", [is_partial = request.subset.has_value()](const Server& it) {
+    return !it.inspect || it.inspect(is_partial);
+  });
+}
+
+void ServerPool::pause() {
+  run(Step::pause, "pause", [](const Server& it) { return call_if_given(it.pause); });
+}
+
+void ServerPool::start_receiving(Ticket after, bool is_check) {
+  progress_.check();
+  for (Handle& handle : handles_) {
+    if (handle.step < Step::receive) {
+      start(handle, Step::receive, is_check ? "take part in the check" : "receive",
+            [=](const Server& it) { return call_if_given(it.receive, after, is_check); });
+    }
+  }
+}
+
+void ServerPool::watch() {
+  if (std::ranges::count(handles_, Step::receive, &Handle::step) > 0) {
+    report(collect(std::nullopt));
+  }
+}
+
+void ServerPool::finish(const commit::Request& request) {
+  follow_view();
+  for (Handle& handle : handles_) {
+    handle.step = Step::collect;
+  }
+  report(await(progress_of(progress_)));
+  if (request.kind == CallKind::update) {
+    run(Step::finish, "finish the update", [version = request.version](const Server& it) {
+      return call_if_given(it.finish, version);
+    });
+  }
+}
+
+void ServerPool::resume(const commit::Request& request) {
+  run(Step::resume, "resume", [wakes = request.kind == CallKind::resume_servers](const Server& it) {
+    return call_if_given(wakes && it.wake ? it.wake : it.resume);
+  });
+}
+
+void ServerPool::recover(const commit::RecoverServers& order) {
+  follow_view();
+  std::vector<Handle*> paused;
+  for (Handle& handle : handles_) {
+    if (handle.was_paused) {
+      paused.push_back(&handle);
+    }
+    handle.step = Step::collect;
+  }
+  const auto wait = [&] { return await([] {}); };
+  std::ignore = wait();  // so that no request to resume overtakes one to pause
+  for (Handle* handle : paused) {
+    start(*handle, Step::abandon, "abandon the update",
+          [order](const Server& it) { return !it.abandon || it.abandon(order.is_written); });
+  }
+  for (const ServerFailure& failure : wait()) {
+    log::warn(failure.message);
+    std::erase_if(paused, [&](const Handle* it) { return it->server->engine == failure.engine; });
+  }
+  for (Handle* handle : paused) {
+    if (order.may_resume && handle->was_generating && *handle->result) {
+      start(*handle, Step::resume, "resume",
+            [](const Server& it) { return call_if_given(it.resume); });
+    }
+  }
+  if (const std::vector<ServerFailure> failures = wait(); !failures.empty()) {
+    throw EngineError(-1, failures.front().message);
+  }
+}
+
+void ServerPool::follow_view() {
+  handles_.remove_if([&](const Handle& handle) {
+    if (has_engine(progress_, handle.server->engine)) {
+      return false;
+    }
+    log::warn(text("going on without ", handle.server->name));
+    const DetachableThread retiring([server = handle.server] { call_if_given(server->retire); });
+    return true;
+  });
+}
+
+void ServerPool::start(Handle& handle, Step step, const char* doing, Hook hook) {
+  handle.step = step;
+  handle.doing = doing;
+  handle.was_paused |= step == Step::pause;
+  handle.result = std::make_shared<bool>();
+  handle.request.emplace([server = handle.server, result = handle.result, hook = std::move(hook)] {
+    *result = hook(*server);
+  });
+}
+
+void ServerPool::run(Step step, const char* doing, const Hook& hook) {
+  follow_view();
+  progress_.check();
+  if (std::ranges::any_of(handles_, [&](const Handle& it) { return it.step > step; })) {
+    return;  // the attempt has started over
+  }
+  for (Handle& handle : handles_) {
+    if (handle.step < step) {
+      start(handle, step, doing, hook);
+    }
+  }
+  report(await(progress_of(progress_)));
+}
+
+std::vector<ServerFailure> ServerPool::collect(std::optional<Seconds> waited) {
+  std::vector<ServerFailure> failures;
+  for (Handle& handle : handles_) {
+    const Server& server = *handle.server;
+    const Seconds limit =
+        handle.step == Step::pause ? server.pause_timeout.value_or(timeout_) : timeout_;
+    try {
+      if (!handle.request) {
+        continue;
+      }
+      if (handle.request->finish_by(Clock::now())) {
+        handle.was_generating =
+            handle.step == Step::inspect ? *handle.result : handle.was_generating;
+      } else if (waited >= limit) {
+        failures.push_back(
+            {server.engine, text(server.name, " did not ", handle.doing, " within ", limit.count(),
+                                 " s; see whether it is alive, or raise Options.timeout")});
+      } else {
+        continue;
+      }
+    } catch (const std::exception& error) {
+      failures.push_back({server.engine,
+                          text(server.name, " failed to ", handle.doing, ": ", error.what()),
+                          dynamic_cast<const UsageError*>(&error) == nullptr});
+    }
+    handle.request.reset();
+  }
+  return failures;
+}
+
+std::vector<ServerFailure> ServerPool::await(const std::function<void()>& on_wait) {
+  const Clock::time_point began = Clock::now();
+  std::vector<ServerFailure> failures;
+  for (const Backoff backoff;; backoff.pause()) {
+    std::ranges::move(collect(Clock::now() - began), std::back_inserter(failures));
+    if (std::ranges::none_of(handles_, [](const Handle& it) { return it.request.has_value(); })) {
+      return failures;
+    }
+    try {
+      on_wait();
+    } catch (const Interrupted&) {
+      report(failures);  // the attempt may start over, and must not pass these servers by
+      throw;
+    }
+  }
+}
+
+void ServerPool::report(const std::vector<ServerFailure>& failures) {
+  if (failures.empty()) {
+    return;
+  }
+  progress_.with_protocol([&](commit::RankProtocol& protocol) {
+    protocol.participant().coordinator()->hear_server_failures(failures, Clock::now());
+    protocol.deliver_to_self(Clock::now());  // so that the caller's next check sees the decision
+  });
+}
+
+}  // namespace weightcast::runtime

@@ -1,0 +1,77 @@
+// Carries out the coordinator's orders for servers, each step on all servers at once.
+#pragma once
+
+#include <cstdint>
+#include <functional>
+#include <list>
+#include <memory>
+#include <optional>
+#include <vector>
+
+#include "base/detachable_thread.hpp"
+#include "runtime/progress_thread.hpp"
+#include "weightcast/server.hpp"
+
+namespace weightcast::runtime {
+
+/// It decides nothing: it reports failures to the coordinator, which drops the server or ends the
+/// attempt. A step that an attempt has already taken is not repeated when that attempt starts over.
+class ServerPool {
+ public:
+  /// `progress` is the coordinator's, and must outlive this. Throws UsageError for a server whose
+  /// engine is not in the job.
+  ServerPool(std::vector<Server> servers, ProgressThread& progress, Seconds timeout);
+
+  [[nodiscard]] bool empty() const { return handles_.empty(); }
+  void begin_attempt();
+  void inspect(const commit::Request& request);
+  void pause();
+  /// Returns at once. `watch` must then be called now and then, to report a request that fails.
+  void start_receiving(Ticket after, bool is_check);
+  void watch();
+  void finish(const commit::Request& request);
+  void resume(const commit::Request& request);
+  /// Throws EngineError if a server that should resume does not.
+  void recover(const commit::RecoverServers& order);
+  /// Retires the servers that the coordinator has dropped.
+  void follow_view();
+
+ private:
+  enum class Step : std::uint8_t {
+    none,
+    inspect,
+    pause,
+    receive,
+    collect,
+    finish,
+    abandon,
+    resume
+  };
+  using Hook = std::function<bool(const Server&)>;
+
+  struct Handle {
+    std::shared_ptr<const Server> server;
+    Step step = Step::none;  // the last that was started in this attempt
+    bool was_generating = false;
+    bool was_paused = false;  // by this attempt
+    // These are for the request in progress, whose thread may outlive the pool.
+    const char* doing = "";
+    std::optional<DetachableThread> request = std::nullopt;
+    std::shared_ptr<bool> result = {};
+  };
+
+  static void start(Handle& handle, Step step, const char* doing, Hook hook);
+  /// Starts a step where it is due, waits for it, and reports the failures together.
+  void run(Step step, const char* doing, const Hook& hook);
+  /// Returns the failures of the requests that have ended. Those that have `waited` too long fail.
+  [[nodiscard]] std::vector<commit::ServerFailure> collect(std::optional<Seconds> waited);
+  /// Waits for all requests, and calls `on_wait` meanwhile.
+  [[nodiscard]] std::vector<commit::ServerFailure> await(const std::function<void()>& on_wait);
+  void report(const std::vector<commit::ServerFailure>& failures);
+
+  std::list<Handle> handles_;
+  ProgressThread& progress_;
+  Seconds timeout_;
+};
+
+}  // namespace weightcast::runtime

@@ -1,0 +1,239 @@
+#include "transport/tcp.hpp"
+
+#include <algorithm>
+#include <ranges>
+#include <set>
+
+#include "base/failure.hpp"
+#include "transport/flows.hpp"
+
+namespace weightcast::transport {
+namespace {
+
+using control::Socket;
+using Addresses = std::map<int, control::Address>;
+
+/// A token names its connection and both ranks, and then signs those.
+constexpr std::size_t kTokenHead = sizeof(std::uint64_t) + (2 * sizeof(int));
+constexpr std::size_t kTokenBytes = kTokenHead + sizeof(control::Tag);
+constexpr std::size_t kTcpSegmentBytes = std::size_t{256} << 10U;
+
+/// Adds what has arrived of a token, and says whether it is complete.
+bool read_token(const Socket& socket, Bytes& token) {
+  Bytes rest(kTokenBytes - token.size());
+  rest.resize(rest.empty() ? 0 : socket.receive(rest));
+  token.insert(token.end(), rest.begin(), rest.end());
+  return token.size() == kTokenBytes;
+}
+
+/// The socket to one peer, and the flows that wait for it.
+struct TcpPeer {
+  std::optional<Socket> socket;
+  Bytes unsent;    ///< of this rank's token
+  Bytes expected;  ///< the peer's token
+  Bytes heard;
+  std::deque<std::shared_ptr<Flow>> sends;
+  std::deque<std::shared_ptr<Flow>> receives;
+
+  /// Returns whether both tokens have passed.
+  bool greet() {
+    if (!unsent.empty()) {
+      unsent.erase(unsent.begin(), unsent.begin() + std::ptrdiff_t(socket.value().send(unsent)));
+    }
+    if (!unsent.empty() || !read_token(socket.value(), heard)) {
+      return false;
+    }
+    if (heard != expected) {
+      throw Failure("a process without the job's secret listens at that rank's address");
+    }
+    return true;
+  }
+
+  /// Moves one segment of the first flow, and says whether any bytes moved.
+  bool move(std::deque<std::shared_ptr<Flow>>& flows) {
+    if (flows.empty()) {
+      return false;
+    }
+    Flow& flow = *flows.front();
+    const std::span<std::byte> bytes = flow.next_segment(kTcpSegmentBytes);
+    if (bytes.empty()) {
+      return false;
+    }
+    const bool is_send = flow.transfer.kind == Transfer::Kind::send;
+    const std::size_t count = is_send ? socket.value().send(bytes) : socket.value().receive(bytes);
+    flow.finished = flow.started += count;
+    if (flow.done()) {
+      flows.pop_front();
+    }
+    return count > 0;
+  }
+};
+
+std::vector<int> ranks_in(const Addresses& addresses) {
+  const auto ranks = std::views::keys(addresses);
+  return {ranks.begin(), ranks.end()};
+}
+
+class TcpConnection final : public FlowConnection {
+ public:
+  TcpConnection(std::shared_ptr<TcpListener> listener, std::shared_ptr<const Addresses> addresses,
+                int rank, std::uint64_t id)
+      : FlowConnection(ranks_in(*addresses), rank),
+        listener_(std::move(listener)),
+        addresses_(std::move(addresses)),
+        rank_(rank),
+        id_(id) {
+    listener_->keep_only(id);
+  }
+
+  // The kernel touches a buffer only inside a call, so nothing needs to outlive the sockets.
+  void abort(std::shared_ptr<void> /*lent*/) noexcept override { peers_.clear(); }
+
+ private:
+  void start(std::shared_ptr<Flow> flow) override {
+    const int rank = flow->transfer.peer;
+    const auto [found, is_new] = peers_.try_emplace(rank);
+    TcpPeer& peer = found->second;
+    if (is_new) {
+      peer.unsent = listener_->make_token(id_, rank_, rank);
+      peer.expected = listener_->make_token(id_, rank, rank_);
+    }
+    (flow->transfer.kind == Transfer::Kind::send ? peer.sends : peer.receives).push_back(flow);
+    busy_.insert(rank);
+  }
+
+  bool advance() override {
+    const auto is_awaited = [&](int rank) { return rank < rank_ && !peers_.at(rank).socket; };
+    if (std::ranges::any_of(busy_, is_awaited)) {
+      listener_->poll();
+    }
+    bool moved = false;
+    std::erase_if(busy_, [&](int rank) {
+      TcpPeer& peer = peers_.at(rank);
+      moved |= advance(rank, peer);
+      return peer.sends.empty() && peer.receives.empty();
+    });
+    return moved;
+  }
+
+  bool advance(int rank, TcpPeer& peer) const {
+    const auto explain = [&](const Failure& failure) {
+      const std::string doing =
+          rank > rank_ && peer.heard != peer.expected
+              ? text("connecting to rank ", rank, " at ", addresses_->at(rank).text())
+              : (peer.sends.empty() ? peer.receives : peer.sends).front()->describe();
+      return text(doing, " failed: ", failure.what());
+    };
+    try {
+      if (!peer.socket && rank > rank_) {
+        peer.socket = Socket::connect(addresses_->at(rank));
+      } else if (!peer.socket && (peer.socket = listener_->take(peer.expected))) {
+        peer.heard = peer.expected;
+      }
+      if (!peer.socket || !peer.greet()) {
+        return false;
+      }
+      const bool has_received = peer.move(peer.receives);
+      return peer.move(peer.sends) || has_received;
+    } catch (const RemoteFailure& failure) {
+      throw RemoteFailure(explain(failure));
+    } catch (const Failure& failure) {
+      throw Failure(explain(failure));
+    }
+  }
+
+  std::shared_ptr<TcpListener> listener_;
+  std::shared_ptr<const Addresses> addresses_;
+  int rank_;
+  std::uint64_t id_;
+  std::map<int, TcpPeer> peers_;
+  std::set<int> busy_;  // the peers that have flows
+};
+
+class TcpConnector final : public Connector {
+ public:
+  TcpConnector(std::shared_ptr<TcpListener> listener, Addresses addresses, int rank)
+      : listener_(std::move(listener)),
+        addresses_(std::make_shared<Addresses>(std::move(addresses))),
+        rank_(rank) {}
+
+  [[nodiscard]] device::Memory memory() const override { return device::Memory::host; }
+  Bytes make_unique_id() override { return encode(control::random_id()); }
+  std::unique_ptr<Connection> connect(const Bytes& unique_id) override {
+    return std::make_unique<TcpConnection>(listener_, addresses_, rank_,
+                                           decode<std::uint64_t>(unique_id));
+  }
+
+ private:
+  std::shared_ptr<TcpListener> listener_;
+  std::shared_ptr<const Addresses> addresses_;
+  int rank_;
+};
+
+}  // namespace
+
+TcpListener::TcpListener(const std::string& host, control::Secret secret)
+    : listener_(Socket::listen({host})), secret_(std::move(secret)) {}
+
+Bytes TcpListener::make_token(std::uint64_t connection, int from, int to) const {
+  Encoder encoder;
+  encoder.put(connection);
+  encoder.put(from);
+  encoder.put(to);
+  Bytes token = std::move(encoder).take();
+  const control::Tag tag = secret_.sign("transport", token);
+  token.insert(token.end(), tag.begin(), tag.end());
+  return token;
+}
+
+void TcpListener::poll() {
+  std::erase_if(unproven_, [&](Unproven& it) { return settle(it); });
+  for (std::size_t count = 0; count < control::kMaxUnproven; ++count) {
+    if (unproven_.size() == control::kMaxUnproven) {
+      if (Clock::now() - unproven_.front().since < control::kTimeToProve) {
+        return;
+      }
+      unproven_.pop_front();
+    }
+    std::optional<Socket> socket = listener_.accept();
+    if (!socket) {
+      return;
+    }
+    if (Unproven fresh{std::move(*socket)}; !settle(fresh)) {
+      unproven_.push_back(std::move(fresh));
+    }
+  }
+}
+
+bool TcpListener::settle(Unproven& unproven) {
+  try {
+    if (!read_token(unproven.socket, unproven.token)) {
+      return false;
+    }
+  } catch (const Failure&) {
+    return true;  // if a rank made this socket, that rank reports the failure
+  }
+  const std::span token(unproven.token);
+  if (secret_.verify("transport", token.first(kTokenHead), token.subspan(kTokenHead))) {
+    proven_.try_emplace(unproven.token, std::move(unproven.socket));
+  }
+  return true;
+}
+
+std::optional<Socket> TcpListener::take(const Bytes& token) {
+  auto entry = proven_.extract(token);
+  return entry ? std::optional(std::move(entry.mapped())) : std::nullopt;
+}
+
+void TcpListener::keep_only(std::uint64_t connection) {
+  std::erase_if(proven_, [&](const auto& it) {
+    return Decoder(it.first).next<std::uint64_t>() != connection;
+  });
+}
+
+std::unique_ptr<Connector> tcp_connector(std::shared_ptr<TcpListener> listener, Addresses addresses,
+                                         int rank) {
+  return std::make_unique<TcpConnector>(std::move(listener), std::move(addresses), rank);
+}
+
+}  // namespace weightcast::transport
