@@ -110,14 +110,22 @@ class Broadcaster:
         with self._call() as native:
             return native.ticket()
 
-    def update(self, version: int, *, only: Iterable[str] | None = None) -> Report:
+    def update(
+        self, version: int, *, only: Iterable[str] | None = None, resume: bool = True
+    ) -> Report:
         """Returns once every engine has resumed with `version`, or raises on every rank.
 
         Every trainer rank calls it with the same arguments. `only` names the tensors to send, as
-        in `Trainer.ignore`; the rest keep their bytes.
+        in `Trainer.ignore`; the rest keep their bytes. With `resume=False`, `Trainer.servers` stay
+        paused until `resume_servers`.
         """
         with self._call() as native:
-            return native.update(version, only)
+            return native.update(version, only) if resume else native.update_paused(version, only)
+
+    def resume_servers(self) -> None:
+        """Every trainer rank calls it. Raises EngineError if a server holds no whole version."""
+        with self._call() as native:
+            native.resume_servers()
 
     def update_async(self, version: int, *, only: Iterable[str] | None = None) -> PendingUpdate:
         """Runs `source_ready` and `get_shards`, and leaves the rest of `update` to a new thread.
@@ -249,11 +257,6 @@ class Broadcaster:
         if kind is not None and issubclass(kind, KeyboardInterrupt):
             self._give_up.request()
         self.close()
-
-    def _validate(self, version: int, only: Iterable[str] | None) -> None:
-        """Runs the hooks and guards of the next `update` now, among the trainer's ranks alone."""
-        with self._call() as native:
-            native.validate(version, only)
 
     @contextlib.contextmanager
     def _call(self, thread: threading.Thread | None = None) -> Iterator[_core.Broadcaster]:
