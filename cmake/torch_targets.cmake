@@ -32,7 +32,7 @@ function(weightcast_import_torch prefix)
   add_library(torch SHARED IMPORTED)
   set_target_properties(torch PROPERTIES
     IMPORTED_LOCATION ${prefix}/lib/libtorch_cpu.so
-    INTERFACE_COMPILE_DEFINITIONS "USE_DISTRIBUTED;USE_C10D_GLOO"
+    INTERFACE_COMPILE_DEFINITIONS "USE_DISTRIBUTED"
     INTERFACE_LINK_LIBRARIES c10)
 
   # Loading libtorch_cuda.so fills those registries, which a wheel leaves to `import torch`. No

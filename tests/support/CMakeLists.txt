@@ -4,8 +4,8 @@ target_include_directories(test_ranks
 target_link_libraries(test_ranks PUBLIC MPI::MPI_CXX GTest::gmock GTest::gtest)
 
 # A backend defines what backend.hpp and gpu.hpp declare, in an object library test_backend_<name>.
-# With gloo, MPI only launches the ranks and keeps their tests in step: control goes over a store.
-set(backends mpi gloo)
+# With tcp, MPI only launches the ranks and keeps their tests in step: control goes over a store.
+set(backends mpi tcp)
 set(transports mpi torch)
 foreach(backend transport IN ZIP_LISTS backends transports)
   add_library(test_backend_${backend} OBJECT host_backend.cpp)
@@ -13,7 +13,7 @@ foreach(backend transport IN ZIP_LISTS backends transports)
   target_link_libraries(test_backend_${backend} PRIVATE test_ranks torch)
   weightcast_compile_quickly(test_backend_${backend} torch)
 endforeach()
-target_link_libraries(test_backend_gloo INTERFACE no_dns)
+target_link_libraries(test_backend_tcp INTERFACE no_dns)
 
 # The double's functions are in the program itself, which exports them, so they win over the real
 # libraries' even for calls from libweightcast.so.
@@ -37,7 +37,7 @@ set(WEIGHTCAST_TEST_BACKENDS ${backends} CACHE INTERNAL "")
 # Tests that all ranks of a job run together. The sources are compiled once and linked with each
 # backend, as the program <name>_<backend>_test. The target <name>_test builds them all.
 #   RANKS       job sizes. CTest knows each run as <name>.<backend>.np<N>
-#   GLOO_RANKS  the same for the gloo backend, which runs only if it has some
+#   TCP_RANKS  the same for the tcp backend, which runs only if it has some
 #   GPU_RANKS   the same for a real GPU, under launch/test-gpu
 #   SUITES      gives each of these suites its own run, as <name>.<Suite>.<backend>.np<N>
 #               A suite that is not listed does not run.
@@ -48,7 +48,7 @@ set(WEIGHTCAST_TEST_BACKENDS ${backends} CACHE INTERNAL "")
 #   TIMEOUT     seconds for a run, 180 by default
 function(weightcast_add_rank_tests name)
   cmake_parse_arguments(PARSE_ARGV 1 ARG "" "THOROUGH;TIMEOUT"
-    "SOURCES;LINK;RANKS;GLOO_RANKS;GPU_RANKS;SUITES;GPU_SUITES;BACKENDS")
+    "SOURCES;LINK;RANKS;TCP_RANKS;GPU_RANKS;SUITES;GPU_SUITES;BACKENDS")
   if(NOT ARG_TIMEOUT)
     set(ARG_TIMEOUT 180)
   endif()
@@ -62,8 +62,8 @@ function(weightcast_add_rank_tests name)
     set(sizes ${ARG_RANKS})
     set(suites ${ARG_SUITES})
     set(labels "")
-    if(backend STREQUAL gloo)
-      set(sizes ${ARG_GLOO_RANKS})
+    if(backend STREQUAL tcp)
+      set(sizes ${ARG_TCP_RANKS})
     elseif(backend STREQUAL gpu)
       set(sizes ${ARG_GPU_RANKS})
       set(suites ${ARG_GPU_SUITES})

@@ -8,7 +8,7 @@ weightcast_add_rank_tests(update
   LINK update_support
   SUITES Generation Property
   RANKS 2 3 5
-  GLOO_RANKS 3
+  TCP_RANKS 3
   GPU_SUITES Generation
   GPU_RANKS 3
   THOROUGH Property.mpi.np5)
@@ -18,14 +18,14 @@ weightcast_add_rank_tests(faults
   LINK update_support
   SUITES Agreement Buckets Deadline Sharding Streams
   RANKS 6
-  GLOO_RANKS 6)
+  TCP_RANKS 6)
 
 weightcast_add_rank_tests(engine
   SOURCES check_test.cpp quantised_test.cpp reload_test.cpp sleep_test.cpp
   LINK update_support
   SUITES Allocators Check Quantised Reload Sleep
   RANKS 4
-  GLOO_RANKS 4
+  TCP_RANKS 4
   GPU_SUITES Allocators Check
   GPU_RANKS 4)
 weightcast_add_rank_run(engine.Sequences.mpi.np1 engine_mpi_test 1 180 "Sequences.*" thorough)
@@ -34,19 +34,19 @@ weightcast_add_rank_tests(deltas
   SOURCES delta_test.cpp
   LINK update_support
   RANKS 4
-  GLOO_RANKS 4)
+  TCP_RANKS 4)
 
 weightcast_add_rank_tests(trainer
   SOURCES driving_test.cpp source_test.cpp
   LINK update_support
   RANKS 4
-  GLOO_RANKS 4)
+  TCP_RANKS 4)
 
 weightcast_add_rank_tests(staging
   SOURCES async_test.cpp checksum_test.cpp staging_test.cpp
   LINK update_support
   RANKS 3
-  GLOO_RANKS 3)
+  TCP_RANKS 3)
 
 weightcast_add_rank_tests(guards
   SOURCES guard_test.cpp
@@ -58,7 +58,7 @@ weightcast_add_rank_tests(survival
   SOURCES survival_test.cpp
   LINK update_support nlohmann_json::nlohmann_json
   RANKS 6
-  GLOO_RANKS 6)
+  TCP_RANKS 6)
 
 weightcast_add_rank_tests(colocation
   SOURCES colocation_test.cpp

@@ -6,7 +6,6 @@
 #include "base/text.hpp"
 #include "base/throws.hpp"
 #include "plan/cluster.hpp"
-#include "runtime/meeting/assembly.hpp"
 #include "update/peer.hpp"
 
 namespace weightcast::test {
@@ -44,10 +43,10 @@ TEST_F(Agreement, DifferingBucketSizesAreRefused) {
 }
 
 TEST_F(Agreement, DifferingBuildsAreRefused) {
-  runtime::Assembly assembly(fresh_channel(), rank(), size(), 20s, InterruptCheck(),
-                             rank() == 2 ? 99 : 1);
-  EXPECT_THAT([&] { assembly.together("testing", [] { return Bytes(); }); },
-              throws<PlanError>("rank 0 runs build 00000001", "rank 2 runs build 00000063"));
+  if (rank() == 2) {
+    peer.tap->build = 0x63;
+  }
+  expect_refusal<PlanError>("rank 0 runs build", "rank 2 runs build", "build 00000063");
 }
 
 TEST_F(Agreement, OneRanksBadArgumentIsEverybodysError) {
@@ -60,15 +59,9 @@ TEST_F(Agreement, OneRanksBadArgumentIsEverybodysError) {
 }
 
 TEST_F(Agreement, AFailureIsReportedAndNotTheTimeoutsThatItCauses) {
-  runtime::Assembly assembly(fresh_channel(), rank(), size(), 20s);
-  const auto connect = []() -> Bytes {
-    if (rank() == 3) {
-      throw Failure("out of memory");
-    }
-    throw LostRankError(rank(), "no connection");
-  };
-  EXPECT_THAT([&] { assembly.together("connecting", connect); },
-              throws<TransportError>("rank 3 failed while connecting: out of memory"));
+  peer.options.transport = has_gpu() ? Transport::mpi : peer.options.transport;
+  peer.tap->breaks_connection = rank() == 3;
+  expect_refusal<TransportError>("rank 3 failed while connecting: out of memory");
 }
 
 TEST_F(Agreement, AShardPassedOffAsAReplicaIsRefused) {

@@ -47,10 +47,11 @@ TEST_F(Deadline, ARankThatNeverJoinsIsNamed) {
   if (rank() == 1) {
     // It keeps count with the others, and says nothing.
     const World world = tapped_world(peer.tap);
-    std::ignore = fresh_channel();
-    std::ignore = fresh_channel();
+    const auto channel = fresh_channel();
+    barrier();
   } else {
-    EXPECT_THAT([&] { peer.connect(); }, throws<LostRankError>("did not join", "rank "));
+    EXPECT_THAT([&] { peer.connect(); }, throws<LostRankError>("rank 1 did not join"));
+    barrier();
   }
 }
 
@@ -109,7 +110,7 @@ TEST_F(Deadline, ARankThatMissesTheDecisionStaysShutAndSaysSo) {
       return deaf = deaf || orders(bytes, commit::Phase::resume);
     };
     EXPECT_THROW(peer.update(1), InDoubtError);
-    peer.tap->loses = {};
+    peer.tap->loses = nullptr;
   } else {
     EXPECT_THROW(peer.update(1), LostRankError);
   }

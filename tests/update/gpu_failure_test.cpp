@@ -181,7 +181,7 @@ TEST_P(GpuFailure, AfterTheCommitOnlyAStagedCopyCanStillFailAndItShutsThatRankAl
     peer.update(2);
   }
   gpu::call_off("cudaEventQuery");
-  peer.tap->loses = {};
+  peer.tap->loses = nullptr;
   if (is_last() && GetParam() == Mode::staged) {
     expect_shut();
   } else {

@@ -43,7 +43,7 @@ class GpuHazard : public EitherMode {
     barrier();  // or a service would take the trainer's next call too
   }
 
-  /// `action` runs on this rank's courier, as each control message comes in.
+  /// `action` runs on this rank's progress thread, as each control message comes in.
   void on_message(const std::function<void(const Bytes&)>& action) const {
     peer.tap->loses = [action](const Bytes& message) { return action(message), false; };
   }
@@ -211,7 +211,8 @@ TEST_P(GpuHazard, BackgroundBucketsDoNotQueueBehindTheDefaultStream) {
   on_message([&](const Bytes& message) {
     if (rank() > 0 && orders(message, Phase::transfer)) {
       block_default_stream();
-    } else if (rank() > 0 && orders(message, after(Phase::transfer, GetParam()))) {
+    } else if (rank() > 0 &&
+               orders(message, commit::Course{.mode = GetParam()}.after(Phase::transfer).value())) {
       release.set_value();
     }
   });
@@ -220,7 +221,7 @@ TEST_P(GpuHazard, BackgroundBucketsDoNotQueueBehindTheDefaultStream) {
     pending.wait_source_free();
     release.set_value();
   });
-  peer.tap->loses = {};
+  peer.tap->loses = nullptr;
   expect_unharmed(2);
 }
 
@@ -255,7 +256,7 @@ TEST_F(GpuHazardInPlace, NothingIsAllocatedOrMappedOnceTheGateHasShut) {
     peer.options.delta = variant % 2 == 1;
     peer.options.share_rings = variant >= 2;
     share_device(peer.options.share_rings ? rank() / 2 : rank());
-    peer.tap->loses = {};
+    peer.tap->loses = nullptr;
     peer.connect();
     peer.tap->loses = [&](const Bytes& message) {
       before = orders(message, Phase::transfer) ? allocations() : before.load();

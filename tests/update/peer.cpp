@@ -1,6 +1,8 @@
 #include "update/peer.hpp"
 
-#include "commit/messages.hpp"
+#include "commit/rank_protocol.hpp"
+
+#include "commit/rank_protocol.hpp"
 #include "weightcast/layouts.hpp"
 
 namespace weightcast::test {
@@ -69,11 +71,9 @@ LocalTensor fused(const std::vector<std::pair<TensorSpec, Box>>& parts) {
 }
 
 bool orders(const Bytes& message, commit::Phase phase) {
-  Decoder header(message);
-  std::ignore = header.next<std::uint32_t>();
-  const commit::Message content = commit::unseal(header.next<commit::JobId>(), message);
-  const auto* order = std::get_if<commit::Order>(&content);
-  return order != nullptr && order->phase == phase;
+  const auto content = decode<commit::AnyMessage>(std::span(message).subspan(sizeof(BuildId)));
+  const auto* order = std::get_if<commit::Order>(std::get_if<commit::Message>(&content));
+  return order != nullptr && order->phase() == phase;
 }
 
 std::string name_mode(const testing::TestParamInfo<Mode>& info) {

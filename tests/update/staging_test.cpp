@@ -152,7 +152,7 @@ TEST_F(Staging, ARankInDoubtStaysShutUntilTheNextUpdate) {
       return deaf = deaf || orders(message, Phase::resume);
     };
     EXPECT_THROW(peer.update(2), InDoubtError);
-    peer.tap->loses = {};
+    peer.tap->loses = nullptr;
     expect_shut();
   } else {
     EXPECT_THROW(peer.update(2), LostRankError);

@@ -4,10 +4,10 @@
 #include <deque>
 
 #include "control/mpi_channel.hpp"
+#include "membership/rendezvous/store_world.hpp"
 #include "support/ranks.hpp"
 #include "support/store.hpp"
 #include "transport/mpi.hpp"
-#include "world/store_world.hpp"
 
 namespace weightcast::test {
 namespace {
@@ -19,14 +19,14 @@ MPI_Comm duplicate_world() {
   return comm;
 }
 
-/// With the gloo backend, the World whose channels and transport all tapped ones use. Its seats
+/// With the tcp backend, the World whose channels and transport all tapped ones use. Its seats
 /// only put the ranks in order, since each test gives out roles of its own.
 World::Backend* over_store() {
   static const std::shared_ptr<World::Backend> backend = [] {
-    const world::Seat seat =
-        rank() == 0 ? world::Seat{.engine = {}, .engines = size() - 1} : world::Seat{rank()};
+    using membership::Seat;
+    const Seat seat = rank() == 0 ? Seat{.engine = {}, .engines = size() - 1} : Seat{rank()};
     return options().transport == Transport::torch
-               ? world::store_backend(shared_store(), seat, {}, "host")
+               ? membership::store_backend(shared_store(), {"host", seat}, {})
                : nullptr;
   }();
   return backend.get();
@@ -50,18 +50,27 @@ class Tapped : public Interface {
 struct TappedChannel final : Tapped<control::Channel> {
   using Tapped::Tapped;
 
-  void send(int to, Bytes bytes) override {
-    tap()->control_bytes += bytes.size();
-    real().send(to, std::move(bytes));
+  void send(std::span<const int> to, const Bytes& bytes) override {
+    tap()->control_bytes += to.size() * bytes.size();
+    Bytes sent = bytes;
+    if (const std::optional<BuildId> build = tap()->build) {
+      std::ranges::copy(encode(*build), sent.begin());
+    }
+    real().send(to, sent);
   }
   std::optional<control::Envelope> receive() override {
     std::optional<control::Envelope> envelope = real().receive();
-    const bool is_message = envelope && !envelope->is_peer_down;
-    return is_message && tap()->loses && tap()->loses(envelope->bytes) ? std::nullopt : envelope;
+    if (!envelope || envelope->kind != control::Envelope::Kind::message) {
+      return envelope;
+    }
+    if (const std::optional<BuildId> build = tap()->build) {
+      std::ranges::copy(encode(*build), envelope->bytes.begin());  // so the two differ both ways
+    }
+    return tap()->loses(envelope->bytes) ? receive() : envelope;
   }
   bool flushed() override { return real().flushed(); }
-  void write_off(int rank) override { real().write_off(rank); }
-  bool has_hub() const override { return real().has_hub(); }
+  void stop_awaiting(int rank) override { real().stop_awaiting(rank); }
+  bool notify(const std::function<void()>& wake) override { return real().notify(wake); }
 };
 
 struct TappedConnection final : Tapped<transport::Connection> {
@@ -106,23 +115,37 @@ struct TappedConnector final : Tapped<transport::Connector> {
   device::Memory memory() const override { return real().memory(); }
   Bytes make_unique_id() override { return real().make_unique_id(); }
   std::unique_ptr<transport::Connection> connect(const Bytes& unique_id) override {
+    if (tap()->breaks_connection) {
+      throw Failure("out of memory");
+    }
     return std::make_unique<TappedConnection>(real().connect(unique_id), tap());
   }
 };
 
 class TappedBackend final : public World::Backend {
  public:
-  explicit TappedBackend(std::shared_ptr<Tap> tap) : tap_(std::move(tap)) {}
+  explicit TappedBackend(std::shared_ptr<Tap> tap) : tap_(std::move(tap)) { ports(); }
 
   int rank() const override { return test::rank(); }
   int size() const override { return test::size(); }
-  std::string host() const override { return tap_->host; }
+  membership::Member self() const override {
+    // The hosts are made up, so the address must not pass for one that they cannot reach.
+    return {.host = tap_->host};
+  }
+  bool is_star() const override { return store_ != nullptr; }
   std::unique_ptr<control::Channel> open_channel() override {
     return std::make_unique<TappedChannel>(fresh_channel(), tap_);
   }
-  std::unique_ptr<transport::Connector> host_connector(const std::vector<int>& members) override {
-    return std::make_unique<TappedConnector>(
-        store_ ? store_->host_connector(members) : transport::mpi_connector(data_, members), tap_);
+  std::unique_ptr<transport::Connector> host_connector(const membership::View& view) override {
+    if (store_ == nullptr) {
+      return std::make_unique<TappedConnector>(
+          transport::mpi_connector(data_, view.ranks(), rank()), tap_);
+    }
+    membership::View reachable = view;
+    for (auto& [rank, member] : reachable.members) {
+      member.address = {"127.0.0.1", ports().at(rank)};
+    }
+    return std::make_unique<TappedConnector>(store_->host_connector(reachable), tap_);
   }
   Transport host_transport() const override {
     return store_ ? store_->host_transport() : Transport::mpi;
@@ -133,6 +156,16 @@ class TappedBackend final : public World::Backend {
     static const auto fabric =
         std::make_shared<transport::MpiFabric>(transport::MpiFabric{duplicate_world()});
     return fabric;
+  }
+
+  static const std::vector<std::uint16_t>& ports() {
+    static const std::vector<std::uint16_t> all = [] {
+      std::vector<std::uint16_t> gathered(test::size());
+      const std::uint16_t own = over_store() != nullptr ? over_store()->self().address.port : 0;
+      MPI_Allgather(&own, 1, MPI_UINT16_T, gathered.data(), 1, MPI_UINT16_T, MPI_COMM_WORLD);
+      return gathered;
+    }();
+    return all;
   }
 
   std::shared_ptr<Tap> tap_;
