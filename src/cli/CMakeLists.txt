@@ -1,11 +1,11 @@
-# The command uses the public API alone. From src/ it takes its own headers, and two inline
-# functions for text. It is a library, so that the Python package can hold it too.
+# The command uses the public API alone. From src/ it takes its own headers, and inline
+# helpers from base. It is a library, so that the Python package can hold it too.
 add_library(weightcast_command STATIC
-  models.cpp output.cpp plan.cpp request.cpp run.cpp values.cpp)
+  flags.cpp models.cpp output.cpp plan.cpp run.cpp values.cpp)
 if(WEIGHTCAST_HAS_MPI)
   target_sources(weightcast_command PRIVATE
-    display.cpp dumps.cpp groups.cpp job.cpp mpi.cpp post.cpp random.cpp sync.cpp weights.cpp
-    doctor/chart.cpp doctor/diagnosis.cpp doctor/doctor.cpp doctor/probe.cpp)
+    display.cpp dumps.cpp mpi.cpp mpi_job.cpp random.cpp rank_texts.cpp sync.cpp weights.cpp
+    doctor/diagnosis.cpp doctor/doctor.cpp doctor/probe.cpp doctor/report.cpp)
 else()
   target_sources(weightcast_command PRIVATE no_mpi.cpp)
 endif()
@@ -15,8 +15,8 @@ target_link_libraries(weightcast_command
 weightcast_compile_as_one(weightcast_command)
 weightcast_optimise_less(weightcast_command -O1)
 set_property(SOURCE random.cpp PROPERTY COMPILE_OPTIONS $<$<CONFIG:Release>:-O3>)  # it draws each element
-set_property(SOURCE request.cpp PROPERTY COMPILE_DEFINITIONS WEIGHTCAST_VERSION="${PROJECT_VERSION}")
-set_property(SOURCE request.cpp PROPERTY COMPILE_OPTIONS -Og)  # CLI11 takes long to optimise
+set_property(SOURCE flags.cpp PROPERTY COMPILE_DEFINITIONS WEIGHTCAST_VERSION="${PROJECT_VERSION}")
+set_property(SOURCE flags.cpp PROPERTY COMPILE_OPTIONS -Og)  # CLI11 takes long to optimise
 
 if(NOT SKBUILD)
   add_executable(weightcast_cli main.cpp)

@@ -1,21 +1,21 @@
 #pragma once
 
-#include "cli/request.hpp"
+#include "cli/flags.hpp"
 
 namespace weightcast::cli {
 
-class Job;
+class MpiJob;
 
 /// Runs `sync` or `doctor`, and gives the exit status. The build picks mpi.cpp or no_mpi.cpp.
 [[nodiscard]] int run_as_rank(const Arguments& arguments);
 
 /// `weightcast sync`, on one rank of the job.
-void sync(Job& job, const Request& request);
+void sync(MpiJob& job, const Flags& flags);
 
 /// `weightcast doctor`, likewise.
-void doctor(Job& job, const Request& request);
+void doctor(MpiJob& job, const Flags& flags);
 
 /// `weightcast plan`.
-void plan(const Request& request);
+void plan(const Flags& flags);
 
 }  // namespace weightcast::cli

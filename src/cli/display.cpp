@@ -2,9 +2,9 @@
 
 #include <array>
 #include <cstdio>
-#include <iomanip>
 #include <nlohmann/json.hpp>
 
+#include "base/option_names.hpp"
 #include "base/printable.hpp"
 #include "base/text.hpp"
 #include "cli/values.hpp"
@@ -14,27 +14,20 @@ namespace {
 
 using Json = nlohmann::ordered_json;
 
-constexpr auto kWidths = std::to_array({7, 9, 9, 9, 9, 10, 9, 11, 15, 13, 9, 9});
-
-std::string row_of(const std::array<std::string, kWidths.size()>& cells) {
-  std::string row = text(std::left, std::setw(kWidths[0]), cells[0]);
-  for (std::size_t i = 1; i < cells.size(); ++i) {
-    row += text(' ', std::setw(kWidths[i] - 1), cells[i]);
-  }
-  return row;
-}
+/// Rows are printed as they come, so the widths are fixed.
+constexpr auto kWidths = std::to_array({7, 7, 7, 7, 7, 8, 7, 9, 13, 11, 7, 7});
 
 }  // namespace
 
-Display::Display(const Request& request, Transport transport)
-    : request_(request), transport_(transport) {
-  if (!request.json) {
+Display::Display(const Flags& flags, Transport transport) : flags_(flags), transport_(transport) {
+  if (!flags.json) {
     bar_.emplace();
-    print(text("Trainer ", format_sizes(request.trainer), " to rollout ",
-               format_sizes(request.rollout), ": ", name_of(request.options.mode), ", ",
-               name_of(request.options.schedule), " over ", name_of(transport)));
-    print(row_of({"version", "time", "pause", "prepare", "drain", "transfer", "resume", "most sent",
-                  "most received", "received at", "slowest", "engines"}));
+    print(text("Trainer ", format_sizes(flags.trainer), " to rollout ", format_sizes(flags.rollout),
+               ": ", name_of(flags.options.mode), ", ", name_of(flags.options.schedule), " over ",
+               name_of(transport)));
+    print(format_row({"version", "time", "pause", "prepare", "drain", "transfer", "resume",
+                      "most sent", "most received", "received at", "slowest", "engines"},
+                     kWidths));
   }
 }
 
@@ -44,15 +37,15 @@ Display::~Display() {
   std::fflush(stdout);
 }
 
-void Display::progress(std::string_view verb, Version version, double done_of_it) const {
+void Display::progress(std::string_view verb, Version version, double fraction) const {
   if (bar_) {
-    const double done = static_cast<double>(version - 1) + done_of_it;
-    bar_->draw(done / static_cast<double>(request_.steps),
-               text(verb, " version ", version, " of ", request_.steps));
+    const double done = static_cast<double>(version - 1) + fraction;
+    bar_->draw(done / static_cast<double>(flags_.steps),
+               text(verb, " version ", version, " of ", flags_.steps));
   }
 }
 
-void Display::add(const Report& report) { request_.json ? add_object(report) : add_row(report); }
+void Display::add(const Report& report) { flags_.json ? add_object(report) : add_row(report); }
 
 void Display::add_object(const Report& report) const {
   Json dropped = Json::array();
@@ -68,8 +61,8 @@ void Display::add_object(const Report& report) const {
       {"bytes_sent_max", report.bytes_sent_max},
       {"buckets", report.buckets},
       {"delta_buckets", report.delta_buckets},
-      {"mode", name_of(request_.options.mode)},
-      {"schedule", name_of(request_.options.schedule)},
+      {"mode", name_of(flags_.options.mode)},
+      {"schedule", name_of(flags_.options.schedule)},
       {"transport", name_of(transport_)},
       {"changed", report.changed},
       {"phases",
@@ -83,7 +76,7 @@ void Display::add_object(const Report& report) const {
       {"dropped", dropped},
       {"diverged", report.diverged},
   };
-  if (request_.check) {
+  if (flags_.check) {
     line["checked"] = true;
   }
   print_json(line);
@@ -91,18 +84,18 @@ void Display::add_object(const Report& report) const {
 
 void Display::add_row(const Report& report) {
   const PhaseTimes& phases = report.phases;
-  const std::string deltas = request_.options.delta
-                                 ? text("  ", report.delta_buckets, '/', report.buckets, " deltas")
-                                 : "";
-  print(text(row_of({text(report.version), format_seconds(report.seconds),
-                     format_seconds(report.pause_seconds), format_seconds(phases.prepare),
-                     format_seconds(phases.drain), format_seconds(phases.transfer),
-                     format_seconds(phases.resume), format_bytes(report.bytes_sent_max),
-                     format_bytes(report.bytes_received_max),
-                     format_rate(static_cast<double>(report.bytes_received_max) / report.seconds),
-                     text("rank ", report.slowest_rank), text(report.engines)}),
-             deltas, request_.check ? "  checked" : "",
-             report.changed ? "" : "  (changed nothing)"));
+  const std::string deltas =
+      flags_.options.delta ? text("  ", report.delta_buckets, '/', report.buckets, " deltas") : "";
+  print(
+      text(format_row({text(report.version), format_seconds(report.seconds),
+                       format_seconds(report.pause_seconds), format_seconds(phases.prepare),
+                       format_seconds(phases.drain), format_seconds(phases.transfer),
+                       format_seconds(phases.resume), format_bytes(report.bytes_sent_max),
+                       format_bytes(report.bytes_received_max),
+                       format_rate(static_cast<double>(report.bytes_received_max) / report.seconds),
+                       text("rank ", report.slowest_rank), text(report.engines)},
+                      kWidths),
+           deltas, flags_.check ? "  checked" : "", report.changed ? "" : "  (changed nothing)"));
   for (const DroppedEngine& dropped : report.dropped) {
     print("  " + describe(dropped));
   }

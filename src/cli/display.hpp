@@ -4,8 +4,8 @@
 #include <string>
 #include <string_view>
 
+#include "cli/flags.hpp"
 #include "cli/output.hpp"
-#include "cli/request.hpp"
 #include "weightcast/broadcaster.hpp"
 
 namespace weightcast::cli {
@@ -13,13 +13,14 @@ namespace weightcast::cli {
 /// What rank 0 of `sync` shows: a JSON line for each version, or a row of a table.
 class Display {
  public:
-  Display(const Request& request, Transport transport);
+  Display(const Flags& flags, Transport transport);
   Display(const Display&) = delete;
   Display& operator=(const Display&) = delete;
   /// Shows the versions that arrived, even if a later one failed.
   ~Display();
 
-  void progress(std::string_view verb, Version version, double done_of_it) const;
+  /// `fraction` is how much of that version is done.
+  void progress(std::string_view verb, Version version, double fraction) const;
   /// With `--check`, a version is added only once it has passed.
   void add(const Report& report);
 
@@ -28,7 +29,7 @@ class Display {
   void add_row(const Report& report);
   void print(const std::string& line);
 
-  const Request& request_;
+  const Flags& flags_;
   Transport transport_;
   std::optional<ProgressBar> bar_;
   std::string held_;

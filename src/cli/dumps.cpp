@@ -5,7 +5,6 @@
 #include <system_error>
 
 #include "base/text.hpp"
-#include "cli/weights.hpp"
 #include "weightcast/checkpoint.hpp"
 #include "weightcast/error.hpp"
 
@@ -14,18 +13,18 @@ namespace {
 
 namespace fs = std::filesystem;
 
-std::optional<fs::path> file_of(const Request& request, int rank) {
-  const Seat seat(request, rank);
-  if (!request.dump || !seat.engine) {
+std::optional<fs::path> file_of(const Flags& flags, int rank) {
+  const Placement placement(flags, rank);
+  if (!flags.dump || !placement.engine) {
     return std::nullopt;
   }
-  return *request.dump / text("engine", *seat.engine, "-rank", seat.rank, ".safetensors");
+  return *flags.dump / text("engine", *placement.engine, "-rank", placement.rank, ".safetensors");
 }
 
 }  // namespace
 
-void prepare_dump(const Request& request, int rank) {
-  const std::optional<fs::path> file = file_of(request, rank);
+void prepare_dump(const Flags& flags, int rank) {
+  const std::optional<fs::path> file = file_of(flags, rank);
   if (!file) {
     return;
   }
@@ -43,22 +42,24 @@ void prepare_dump(const Request& request, int rank) {
   fs::remove(probe);
 }
 
-void dump_together(Job& job, const Request& request, const std::vector<Parameter>& parameters) {
-  try {
-    job.together([&] {
-      if (const std::optional<fs::path> file = file_of(request, job.rank())) {
-        dump(parameters, *file);
-      }
-    });
-  } catch (...) {
-    remove_dump(request, job.rank());
-    throw;
+void write_dump(const Flags& flags, int rank, const std::vector<Parameter>& parameters) {
+  const std::optional<fs::path> file = file_of(flags, rank);
+  if (!file) {
+    return;
   }
+  NamedTensors tensors;
+  for (const Parameter& parameter : parameters) {
+    const std::vector<TensorSpec> specs = parameter.layout->runtime_specs(parameter.canonical);
+    for (std::size_t i = 0; i < specs.size(); ++i) {
+      tensors.emplace_back(specs[i].name, parameter.runtime.at(i));
+    }
+  }
+  write_safetensors(*file, tensors);
 }
 
-void remove_dump(const Request& request, int rank) {
+void remove_dump(const Flags& flags, int rank) {
   std::error_code ignored;
-  if (const std::optional<fs::path> file = file_of(request, rank)) {
+  if (const std::optional<fs::path> file = file_of(flags, rank)) {
     fs::remove(*file, ignored);
   }
 }

@@ -3,19 +3,18 @@
 
 #include <vector>
 
-#include "cli/job.hpp"
-#include "cli/request.hpp"
+#include "cli/flags.hpp"
 #include "weightcast/layout.hpp"
 
 namespace weightcast::cli {
 
 /// Finds out now, not after the last update, that this rank's dump could not be written.
-void prepare_dump(const Request& request, int rank);
+void prepare_dump(const Flags& flags, int rank);
 
-/// A set of dumps with one missing would pass for a whole one, so all ranks keep theirs or none.
-void dump_together(Job& job, const Request& request, const std::vector<Parameter>& parameters);
+/// Does nothing on a trainer rank, or without `--dump`.
+void write_dump(const Flags& flags, int rank, const std::vector<Parameter>& parameters);
 
 /// Removes any file under that rank's name, which would pass for this run's.
-void remove_dump(const Request& request, int rank);
+void remove_dump(const Flags& flags, int rank);
 
 }  // namespace weightcast::cli

@@ -15,13 +15,13 @@
 namespace weightcast::cli {
 namespace {
 
-/// The layouts that serve one kind of tensor. Every model has something for the others.
-struct Specialist {
+/// A layout that applies to only one kind of tensor, which a model may lack.
+struct NarrowLayout {
   std::string_view layout;
   Role role;
   std::string_view tensors;
 };
-constexpr auto kSpecialists = std::to_array<Specialist>({
+constexpr auto kNarrowLayouts = std::to_array<NarrowLayout>({
     {"flashinfer", Role::experts_down, "routed experts"},
     {"mla", Role::latent_up, "kv_b_proj"},
     {"transposed", Role::experts_down, "routed experts"},
@@ -65,9 +65,9 @@ Checkpoint adopt_checkpoint(Model& model, const std::filesystem::path& folder) {
   return checkpoint;
 }
 
-void note_idle_layouts(const Model& model, const std::string& layouts) {
+void note_unused_layouts(const Model& model, const std::string& layouts) {
   const std::vector<std::string> names = parse_list(layouts);
-  for (const auto& [layout, role, tensors] : kSpecialists) {
+  for (const auto& [layout, role, tensors] : kNarrowLayouts) {
     if (std::ranges::count(names, layout) > 0 &&
         std::ranges::count(model.rollout_tensors({}, 0), role, &LocalTensor::role) == 0) {
       print_note(text("--layout ", layout, " applies to no tensor: this ", model.family(),
@@ -76,19 +76,19 @@ void note_idle_layouts(const Model& model, const std::string& layouts) {
   }
 }
 
-Models Models::open(const Request& request) {
+Models Models::open(const Flags& flags) {
   std::optional<Models> all;
-  for (std::size_t i = 0; i < request.models.size(); ++i) {
-    const std::filesystem::path& folder = request.models[i];
-    Model model = Model::open(folder, request.family);
+  for (std::size_t i = 0; i < flags.models.size(); ++i) {
+    const std::filesystem::path& folder = flags.models[i];
+    Model model = Model::open(folder, flags.family);
     std::optional<Checkpoint> checkpoint;
-    if (!request.random) {
+    if (!flags.random) {
       checkpoint = adopt_checkpoint(model, folder);
     }
     if (!all) {
       all = {model, {}, {{"--family", model.family()}}};
     }
-    require_same_tensors(all->model, request.models[0], model, folder);
+    require_same_tensors(all->model, flags.models[0], model, folder);
     all->settings.push_back({text("--model ", folder.string()),
                              fingerprint(model, checkpoint ? checkpoint->fingerprint() : 0)});
     if (checkpoint) {

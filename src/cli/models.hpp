@@ -5,7 +5,7 @@
 #include <string>
 #include <vector>
 
-#include "cli/request.hpp"
+#include "cli/flags.hpp"
 #include "weightcast/checkpoint.hpp"
 #include "weightcast/model.hpp"
 
@@ -15,7 +15,7 @@ namespace weightcast::cli {
 [[nodiscard]] Checkpoint adopt_checkpoint(Model& model, const std::filesystem::path& folder);
 
 /// Prints a note for each name in `--layout` that applies to none of the model's tensors.
-void note_idle_layouts(const Model& model, const std::string& layouts);
+void note_unused_layouts(const Model& model, const std::string& layouts);
 
 /// Every version of one model.
 struct Models {
@@ -24,7 +24,7 @@ struct Models {
   std::vector<Setting> settings;        ///< equal on ranks whose folders hold the same
 
   /// Checks every folder, and that they all have the same tensors.
-  [[nodiscard]] static Models open(const Request& request);
+  [[nodiscard]] static Models open(const Flags& flags);
 };
 
 }  // namespace weightcast::cli

@@ -1,14 +1,14 @@
 #include "cli/commands.hpp"
-#include "cli/job.hpp"
+#include "cli/mpi_job.hpp"
 
 namespace weightcast::cli {
 
 int run_as_rank(const Arguments& arguments) {
-  const Request& request = arguments.request;
-  return Job::run(request.options.timeout, [&](Job& job) {
+  const Flags& flags = arguments.flags;
+  return MpiJob::run(flags.options, [&](MpiJob& job) {
     job.together([&] { arguments.check(); });
-    job.require_same(settings(request));
-    request.command == Command::doctor ? doctor(job, request) : sync(job, request);
+    job.require_same(settings(flags));
+    flags.command == Command::doctor ? doctor(job, flags) : sync(job, flags);
   });
 }
 

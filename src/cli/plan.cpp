@@ -7,6 +7,7 @@
 #include <system_error>
 #include <tuple>
 
+#include "base/option_names.hpp"
 #include "base/text.hpp"
 #include "cli/commands.hpp"
 #include "cli/models.hpp"
@@ -53,13 +54,13 @@ std::int64_t most(const std::vector<Item>& items, const auto& measure) {
 
 /// A forecast with what it was made from.
 struct Costs {
-  const Request& request;
+  const Flags& flags;
   const Model& model;
   bool stored_dtypes;
   Forecast forecast;
 
   [[nodiscard]] double least_seconds() const {
-    return static_cast<double>(most(forecast.nodes, link_bytes)) / request.link;
+    return static_cast<double>(most(forecast.nodes, link_bytes)) / flags.link;
   }
   /// The worst ratio of what a node's link carries to what it must.
   [[nodiscard]] double link_ratio_max() const {
@@ -82,22 +83,22 @@ struct Costs {
   [[nodiscard]] std::vector<std::int64_t> extra_bytes_by_node() const {
     std::vector<std::int64_t> sums(forecast.nodes.size());
     for (std::size_t rank = 0; rank < forecast.ranks.size(); ++rank) {
-      sums[rank / request.ranks_per_node] += forecast.ranks[rank].extra_bytes();
+      sums[rank / flags.ranks_per_node] += forecast.ranks[rank].extra_bytes();
     }
     return sums;
   }
 };
 
 void print_object(const Costs& costs) {
-  const Request& request = costs.request;
+  const Flags& flags = costs.flags;
   const Forecast& forecast = costs.forecast;
   Json ranks = Json::array();
   for (int rank = 0; const Rank& cost : forecast.ranks) {
-    const Seat seat(request, rank);
+    const Placement placement(flags, rank);
     ranks.push_back({
         {"rank", rank},
-        {"engine", seat.engine ? Json(*seat.engine) : Json()},
-        {"node", rank / request.ranks_per_node},
+        {"engine", placement.engine ? Json(*placement.engine) : Json()},
+        {"node", rank / flags.ranks_per_node},
         {"bytes_sent", cost.bytes_sent},
         {"bytes_received", cost.bytes_received},
         {"ring_bytes", cost.ring_bytes},
@@ -124,13 +125,13 @@ void print_object(const Costs& costs) {
       {"bytes_sent_max", most(forecast.ranks, &Rank::bytes_sent)},
       {"extra_bytes_max", most(forecast.ranks, &Rank::extra_bytes)},
       {"least_seconds", costs.least_seconds()},
-      {"link_bytes_per_second", request.link},
+      {"link_bytes_per_second", flags.link},
       {"link_ratio_max", costs.link_ratio_max()},
       {"family", costs.model.family()},
       {"model_bytes", costs.model_bytes()},
       {"dtypes_from", costs.stored_dtypes ? "checkpoint" : "config"},
-      {"mode", name_of(request.options.mode)},
-      {"schedule", name_of(request.options.schedule)},
+      {"mode", name_of(flags.options.mode)},
+      {"schedule", name_of(flags.options.schedule)},
       {"bucket_bytes", forecast.bucket_bytes},
       {"buckets", forecast.buckets},
       {"rounds", forecast.rounds},
@@ -141,25 +142,24 @@ void print_object(const Costs& costs) {
 }
 
 /// A rank or a node, with its bytes sent, bytes received and extra memory.
-struct Row {
+struct Usage {
   int number;
   std::array<std::int64_t, 3> bytes;
 };
-using Table = std::vector<std::vector<std::string>>;
 
 /// Rows that read the same become one. If that leaves too many, only the spread is shown.
-void add_condensed(Table& table, const std::string& noun, std::vector<Row> rows) {
+void add_condensed(Table& table, const std::string& noun, std::vector<Usage> rows) {
   constexpr std::size_t kMostRows = 12;
-  const auto cells = [](std::string label, const Row& row) -> std::vector<std::string> {
+  const auto cells = [](std::string label, const Usage& row) -> Row {
     return {std::move(label), format_bytes(row.bytes[0]), format_bytes(row.bytes[1]),
             format_bytes(row.bytes[2])};
   };
-  std::map<std::vector<std::string>, std::vector<int>> alike;
-  for (const Row& row : rows) {
+  std::map<Row, std::vector<int>> alike;
+  for (const Usage& row : rows) {
     alike[cells("", row)].push_back(row.number);
   }
   if (alike.size() <= kMostRows) {
-    for (const Row& row : rows) {
+    for (const Usage& row : rows) {
       if (const std::vector<int>& group = alike[cells("", row)]; group.front() == row.number) {
         table.push_back(cells(format_numbers(noun, group), row));
       }
@@ -171,9 +171,9 @@ void add_condensed(Table& table, const std::string& noun, std::vector<Row> rows)
   for (const auto& [name, place] :
        {std::pair("least", std::size_t{0}), std::pair("median", rows.size() / 2),
         std::pair("most", rows.size() - 1)}) {
-    Row spread{};
+    Usage spread{};
     for (std::size_t column = 0; column < spread.bytes.size(); ++column) {
-      std::ranges::sort(rows, {}, [&](const Row& row) { return row.bytes[column]; });
+      std::ranges::sort(rows, {}, [&](const Usage& row) { return row.bytes[column]; });
       spread.bytes[column] = rows[place].bytes[column];
     }
     table.push_back(cells(text(all, ", ", name), spread));
@@ -181,14 +181,14 @@ void add_condensed(Table& table, const std::string& noun, std::vector<Row> rows)
 }
 
 Table tabulate(const Costs& costs) {
-  std::vector<Row> trainers;
-  std::vector<Row> rollouts;
+  std::vector<Usage> trainers;
+  std::vector<Usage> rollouts;
   for (int rank = 0; const Rank& cost : costs.forecast.ranks) {
-    (Seat(costs.request, rank).engine ? rollouts : trainers)
+    (Placement(costs.flags, rank).engine ? rollouts : trainers)
         .push_back({rank, {cost.bytes_sent, cost.bytes_received, cost.extra_bytes()}});
     ++rank;
   }
-  std::vector<Row> nodes;
+  std::vector<Usage> nodes;
   for (int node = 0; const std::int64_t extra : costs.extra_bytes_by_node()) {
     const Node& cost = costs.forecast.nodes[node];
     nodes.push_back({node++, {cost.bytes_sent, cost.bytes_received, extra}});
@@ -210,48 +210,44 @@ const char* origin_of_bucket_size(const Options& options) {
 }
 
 void print_text(const Costs& costs) {
-  const Request& request = costs.request;
+  const Flags& flags = costs.flags;
   const Forecast& forecast = costs.forecast;
   print_line(text("Model     ", costs.model.family(), ", ", format_bytes(costs.model_bytes()),
                   " in the dtypes of ", costs.stored_dtypes ? "the checkpoint" : "config.json"));
-  print_line(text("Trainer   ", format_sizes(request.trainer)));
-  print_line(text("Rollout   ", format_sizes(request.rollout), ", layout ", request.layout, ", ",
-                  name_of(request.options.mode)));
-  print_line(text("Schedule  ", name_of(request.options.schedule), ": buckets ", forecast.buckets,
+  print_line(text("Trainer   ", format_sizes(flags.trainer)));
+  print_line(text("Rollout   ", format_sizes(flags.rollout), ", layout ", flags.layout, ", ",
+                  name_of(flags.options.mode)));
+  print_line(text("Schedule  ", name_of(flags.options.schedule), ": buckets ", forecast.buckets,
                   ", rounds ", forecast.rounds, ", waves ", forecast.waves));
   print_line(text("Buckets   ", format_bytes(forecast.bucket_bytes), ", ",
-                  origin_of_bucket_size(request.options), '\n'));
+                  origin_of_bucket_size(flags.options), '\n'));
 
-  const Table table = tabulate(costs);
-  const auto width = most(table, [](const auto& cells) { return std::ssize(cells.front()); });
-  for (const std::vector<std::string>& cells : table) {
-    print_line(table_row(cells, width));
-  }
+  print_table(tabulate(costs));
 
   const auto busiest = std::ranges::max_element(forecast.nodes, {}, link_bytes);
   if (link_bytes(*busiest) == 0) {
-    print_line("\nNo byte crosses a link: the ranks share one node. See --ranks-per-node.");
+    print_line("No byte crosses a link: the ranks share one node. See --ranks-per-node.");
     return;
   }
-  print_line(text("\nAt least ", format_seconds(costs.least_seconds()), ": node ",
+  print_line(text("At least ", format_seconds(costs.least_seconds()), ": node ",
                   busiest - forecast.nodes.begin(),
                   busiest->bytes_sent > busiest->bytes_received ? " sends " : " receives ",
-                  format_bytes(link_bytes(*busiest)), " at ", format_rate(request.link), '.'));
+                  format_bytes(link_bytes(*busiest)), " at ", format_rate(flags.link), '.'));
   print_line(text("No link carries more than ", std::fixed, std::setprecision(2),
                   costs.link_ratio_max(), " times its unavoidable bytes."));
 }
 
 }  // namespace
 
-void plan(const Request& request) {
-  const LayoutRule layouts = layout_rule(request.layout);
-  Model model = Model::open(request.models.front(), request.family);
-  const bool stored_dtypes = adopt_if_readable(model, request.models.front());
-  const Costs costs{request, model, stored_dtypes,
-                    forecast(model, request.trainer, request.rollout, layouts,
-                             request.ranks_per_node, request.options)};
-  note_idle_layouts(model, request.layout);
-  if (request.json) {
+void plan(const Flags& flags) {
+  const LayoutRule layouts = layout_rule(flags.layout);
+  Model model = Model::open(flags.models.front(), flags.family);
+  const bool stored_dtypes = adopt_if_readable(model, flags.models.front());
+  const Costs costs{
+      flags, model, stored_dtypes,
+      forecast(model, flags.trainer, flags.rollout, layouts, flags.ranks_per_node, flags.options)};
+  note_unused_layouts(model, flags.layout);
+  if (flags.json) {
     print_object(costs);
   } else {
     print_text(costs);

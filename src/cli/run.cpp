@@ -11,13 +11,13 @@ namespace weightcast::cli {
 int run(int argc, const char* const* argv) {
   try {
     const Arguments arguments = parse_arguments(argc, argv);
-    switch (arguments.request.command) {
+    switch (arguments.flags.command) {
       case Command::sync:
       case Command::doctor:
         return run_as_rank(arguments);
       case Command::plan:
         arguments.check();
-        plan(arguments.request);
+        plan(arguments.flags);
         break;
       case Command::none:
         break;

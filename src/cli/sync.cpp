@@ -1,3 +1,5 @@
+#include <algorithm>
+#include <map>
 #include <numeric>
 #include <optional>
 
@@ -6,154 +8,163 @@
 #include "cli/display.hpp"
 #include "cli/dumps.hpp"
 #include "cli/models.hpp"
+#include "cli/mpi_job.hpp"
 #include "cli/output.hpp"
-#include "cli/receive.hpp"
 #include "cli/values.hpp"
 #include "cli/weights.hpp"
 #include "weightcast/broadcaster.hpp"
 #include "weightcast/layouts.hpp"
-#include "weightcast/mpi.hpp"
 
 namespace weightcast::cli {
 namespace {
 
-void check_rank_count(const Request& request, int launched) {
-  const int trainers = request.trainer.ranks();
-  const int rollouts = request.rollout.ranks();
+void check_rank_count(const Flags& flags, int launched) {
+  const int trainers = flags.trainer.ranks();
+  const int rollouts = flags.rollout.ranks();
   if (launched != trainers + rollouts) {
     throw UsageError(text("sync needs ", trainers + rollouts, " ranks (", trainers,
-                          " for --trainer ", format_sizes(request.trainer), " and ", rollouts,
-                          " for --rollout ", format_sizes(request.rollout), ") but has ", launched,
+                          " for --trainer ", format_sizes(flags.trainer), " and ", rollouts,
+                          " for --rollout ", format_sizes(flags.rollout), ") but has ", launched,
                           "; launch it as: mpirun -np ", trainers + rollouts,
                           " weightcast sync ..."));
   }
 }
 
-void check_min_engines(const Request& request, int rank) {
-  const std::optional<int> least = request.options.min_engines;
-  if (least > request.rollout.replicas) {
-    throw UsageError(text("--min-engines is ", *least,
-                          ", but --rollout has replicas=", request.rollout.replicas));
+void check_min_engines(const Flags& flags, int rank) {
+  const std::optional<int> least = flags.options.min_engines;
+  if (least > flags.rollout.replicas) {
+    throw UsageError(
+        text("--min-engines is ", *least, ", but --rollout has replicas=", flags.rollout.replicas));
   }
-  if (least && rank == 0 && !Job::outlives_a_rank()) {
+  if (least && rank == 0 && !MpiJob::is_fault_tolerant()) {
     print_note("--min-engines needs mpirun --with-ft ulfm, or a lost rank ends the job");
   }
 }
 
-World make_world(const Job& job) {
-  const Watchdog guard = job.guard("making the library's communicators");
-  return mpi_world(MPI_COMM_WORLD);
-}
-
-/// One version, and its check.
-Report take_step(Broadcaster& broadcaster, const Job& job, const Request& request,
-                 Version version) {
-  const bool receives = Seat(request, job.rank()).engine.has_value();
-  Report report = receives ? receive(broadcaster, job) : broadcaster.update(version);
-  if (request.check && receives) {
-    receive(broadcaster, job);
-  } else if (request.check) {
+/// Sends or receives one version, and then checks it if that is asked for.
+Report take_step(Broadcaster& broadcaster, MpiJob& job, const Flags& flags, Version version) {
+  const bool receives = Placement(flags, job.rank()).engine.has_value();
+  Report report = receives ? job.receive(broadcaster) : broadcaster.update(version);
+  if (flags.check && receives) {
+    job.receive(broadcaster);
+  } else if (flags.check) {
     broadcaster.check();
   }
   return report;
 }
 
-void forget(const DroppedEngine& dropped, Job& job, const Request& request) {
-  job.go_on_without(dropped.ranks);
-  for (const int rank : dropped.ranks) {
-    remove_dump(request, rank);
+void drop_engine(const DroppedEngine& dropped, MpiJob& job, const Flags& flags) {
+  job.drop(dropped);
+  if (job.rank() == 0) {
+    std::ranges::for_each(dropped.ranks, [&](int rank) { remove_dump(flags, rank); });
   }
 }
 
-/// Holds `--min-engines` after the last update, when the library is no longer there to.
-Job::Triage triage(Job& job, const Request& request, int engines) {
-  return [&job, &request, engines](int lost, const std::string& reason) mutable {
-    const Seat seat(request, lost);
-    if (!seat.engine || engines <= request.options.min_engines.value_or(engines)) {
-      return std::vector<int>();
+/// Applies `--min-engines` to ranks that were lost after the last update, which left `engines`.
+/// Every rank comes to the same decision.
+void drop_or_fail(const TextsByRank& lost, int engines, MpiJob& job, const Flags& flags) {
+  std::map<std::optional<int>, DroppedEngine> dropped;
+  for (const auto& [rank, reason] : lost) {
+    const Placement placement(flags, rank);
+    std::vector<int> ranks(flags.rollout.ranks_per_engine());
+    std::iota(ranks.begin(), ranks.end(), rank - placement.rank);
+    dropped.emplace(placement.engine, DroppedEngine{placement.engine, ranks, reason});
+    if (!placement.engine ||
+        engines - std::ssize(dropped) < flags.options.min_engines.value_or(engines)) {
+      throw LostRankError(rank, reason);
     }
-    --engines;
-    DroppedEngine dropped{seat.engine, std::vector<int>(request.rollout.ranks_per_engine()),
-                          reason};
-    std::iota(dropped.ranks.begin(), dropped.ranks.end(), lost - seat.rank);
-    print_note(describe(dropped));
-    forget(dropped, job, request);
-    return dropped.ranks;
-  };
+  }
+  for (const auto& [number, engine] : dropped) {
+    if (number == Placement(flags, job.rank()).engine) {
+      throw DroppedError(job.rank(), "its engine was dropped, because " + engine.reason);
+    }
+    drop_engine(engine, job, flags);
+    if (job.rank() == 0) {
+      print_note(describe(engine));
+    }
+  }
 }
 
 }  // namespace
 
-void sync(Job& job, const Request& request) {
-  const LayoutRule layouts = layout_rule(request.layout);
+void sync(MpiJob& job, const Flags& flags) {
+  const LayoutRule layouts = layout_rule(flags.layout);
 
   std::optional<Models> models;
-  job.together([&] { models = Models::open(request); });
+  job.together([&] { models = Models::open(flags); });
   job.require_same(models->settings);
   const Model& model = models->model;
-  model.check(request.trainer);
-  model.check(request.rollout);
-  check_rank_count(request, job.size());
-  check_min_engines(request, job.rank());
+  model.check(flags.trainer);
+  model.check(flags.rollout);
+  check_rank_count(flags, job.size());
+  check_min_engines(flags, job.rank());
 
-  const Seat seat(request, job.rank());
+  const Placement placement(flags, job.rank());
   const at::Device device = choose_device(job.local_rank());
   use_on_this_thread(device, job.cores());
-  const auto together = [&](const std::function<void()>& work) {
-    job.together([&] {
-      use_on_this_thread(device, job.cores());
-      work();
-    });
-  };
 
   std::vector<Shard> shards;
   std::vector<Parameter> parameters;
-  together([&] {
-    prepare_dump(request, job.rank());
-    if (seat.engine) {
+  job.together([&] {
+    prepare_dump(flags, job.rank());
+    if (placement.engine) {
       parameters =
-          allocate_poisoned(model.rollout_tensors(request.rollout, seat.rank), layouts, device);
+          allocate_poisoned(model.rollout_tensors(flags.rollout, placement.rank), layouts, device);
     } else {
-      shards = allocate_shards(model.trainer_tensors(request.trainer, seat.rank), device);
+      shards = allocate_shards(model.trainer_tensors(flags.trainer, placement.rank), device);
     }
   });
 
   if (job.rank() == 0) {
-    note_idle_layouts(model, request.layout);
+    note_unused_layouts(model, flags.layout);
   }
 
-  const World world = make_world(job);
   Broadcaster broadcaster =
-      seat.engine ? Broadcaster(world, Rollout{.parameters = parameters, .engine = seat.engine},
-                                request.options)
-                  : Broadcaster(world, Trainer{shards}, request.options);
-  // Between updates nobody waits for an engine, so it is the library that finds one lost.
-  job.set_workers(request.trainer.ranks());
+      placement.engine
+          ? Broadcaster(job.world(), Rollout{.parameters = parameters, .engine = placement.engine},
+                        job.options())
+          : Broadcaster(job.world(), Trainer{shards}, job.options());
+  // Between updates nobody waits for an engine, so a lost one is found by the next update.
+  job.set_workers(flags.trainer.ranks());
   std::optional<Display> display;
   if (job.rank() == 0) {
-    display.emplace(request, broadcaster.transport());
+    display.emplace(flags, broadcaster.transport());
   }
 
-  for (Version version = 1; version <= request.steps; ++version) {
+  int engines = 0;
+  for (Version version = 1; version <= flags.steps; ++version) {
     if (display) {
       display->progress("reading", version, 0);
     }
-    together([&] { load(shards, version, *models, request); });
+    job.together([&] { load(shards, version, *models, flags); });
     if (display) {
       display->progress("sending", version, 0.5);
     }
-    const Report report = take_step(broadcaster, job, request, version);
+    const Report report = take_step(broadcaster, job, flags, version);
+    engines = report.engines;
+    for (const DroppedEngine& dropped : report.dropped) {
+      drop_engine(dropped, job, flags);
+    }
+    if (version == flags.steps) {
+      job.set_workers(job.size());  // before printing, whose failure is shared in the next gather
+    }
     if (display) {
-      for (const DroppedEngine& dropped : report.dropped) {
-        forget(dropped, job, request);
-      }
-      job.set_triage(triage(job, request, report.engines));
       display->add(report);
     }
   }
   display.reset();
-  job.set_workers(job.size());
-  dump_together(job, request, parameters);
+
+  // A set of dumps with one missing would pass for a whole one, so all ranks keep theirs or none.
+  try {
+    const Group::Gathered gathered = job.gather_from_survivors([&] {
+      write_dump(flags, job.rank(), parameters);
+      return std::string();
+    });
+    drop_or_fail(gathered.lost, engines, job, flags);
+  } catch (...) {
+    remove_dump(flags, job.rank());
+    throw;
+  }
 }
 
 }  // namespace weightcast::cli

@@ -82,10 +82,10 @@ std::vector<Shard> allocate_shards(const std::vector<LocalTensor>& locals, at::D
 }
 
 void load(const std::vector<Shard>& shards, Version version, const Models& models,
-          const Request& request) {
+          const Flags& flags) {
   for (const Shard& shard : shards) {
-    if (request.random) {
-      randomise(shard, request.seed, version);
+    if (flags.random) {
+      randomise(shard, flags.seed, version);
     } else {
       models.checkpoints[(version - 1) % models.checkpoints.size()].read(shard);
     }
@@ -105,17 +105,6 @@ std::vector<Parameter> allocate_poisoned(const std::vector<LocalTensor>& locals,
   }
   synchronise(device);
   return parameters;
-}
-
-void dump(const std::vector<Parameter>& parameters, const std::filesystem::path& file) {
-  NamedTensors tensors;
-  for (const Parameter& parameter : parameters) {
-    const std::vector<TensorSpec> specs = parameter.layout->runtime_specs(parameter.canonical);
-    for (std::size_t i = 0; i < specs.size(); ++i) {
-      tensors.emplace_back(specs[i].name, parameter.runtime.at(i));
-    }
-  }
-  write_safetensors(file, tensors);
 }
 
 }  // namespace weightcast::cli

@@ -1,11 +1,10 @@
 // The memory that a real trainer or engine would hold, for one rank of `weightcast sync`.
 #pragma once
 
-#include <filesystem>
 #include <vector>
 
+#include "cli/flags.hpp"
 #include "cli/models.hpp"
-#include "cli/request.hpp"
 #include "weightcast/layout.hpp"
 #include "weightcast/shard.hpp"
 
@@ -20,12 +19,11 @@ void use_on_this_thread(at::Device device, int cores);
                                                  at::Device device);
 /// Writes a version into a trainer's shards, as a training step would.
 void load(const std::vector<Shard>& shards, Version version, const Models& models,
-          const Request& request);
+          const Flags& flags);
 
 /// Every byte is 0xFF, so that a dump shows any that no update wrote.
 [[nodiscard]] std::vector<Parameter> allocate_poisoned(const std::vector<LocalTensor>& locals,
                                                        const LayoutRule& layouts,
                                                        at::Device device);
-void dump(const std::vector<Parameter>& parameters, const std::filesystem::path& file);
 
 }  // namespace weightcast::cli

@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "base/log.hpp"
+#include "base/option_names.hpp"
 #include "base/text.hpp"
 #include "membership/manifests.hpp"
 #include "membership/seating.hpp"

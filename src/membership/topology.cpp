@@ -8,6 +8,7 @@
 #include <numeric>
 
 #include "base/limits.hpp"
+#include "base/option_names.hpp"
 #include "base/text.hpp"
 #include "weightcast/error.hpp"
 
@@ -99,17 +100,11 @@ void check_addresses(const Members& members) {
 
 }  // namespace
 
-std::string_view name_of(Transport transport) {
-  // In the enumeration's order.
-  constexpr auto kNames = std::to_array<std::string_view>({"auto", "mpi", "nccl", "torch"});
-  return kNames.at(static_cast<std::size_t>(transport));
-}
-
 std::vector<std::string> describe_settings(const Options& options) {
-  return {text("the ", options.mode == Mode::staged ? "staged" : "in-place", " mode"),
+  return {text("the ", name_of(options.mode), " mode"),
           options.checksums ? "checksums" : "no checksums",
           options.min_engines ? text("min_engines = ", *options.min_engines) : "no min_engines",
-          text("the ", options.schedule == Schedule::relay ? "relay" : "broadcast", " schedule"),
+          text("the ", name_of(options.schedule), " schedule"),
           text("the ", name_of(options.transport), " transport"),
           options.share_rings ? "shared rings" : "private rings",
           options.delta ? "deltas" : "no deltas",

@@ -3,14 +3,11 @@
 
 #include <optional>
 #include <string>
-#include <string_view>
 #include <vector>
 
 #include "membership/view.hpp"
 
 namespace weightcast::membership {
-
-[[nodiscard]] std::string_view name_of(Transport transport);
 
 /// The options that must be alike on all ranks, each in words.
 [[nodiscard]] std::vector<std::string> describe_settings(const Options& options);

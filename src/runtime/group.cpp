@@ -4,6 +4,7 @@
 
 #include "base/fork_safe.hpp"
 #include "binding/user_code.hpp"
+#include "membership/topology.hpp"
 #include "runtime/join.hpp"
 
 namespace weightcast {
@@ -15,7 +16,7 @@ class Group::Impl {
         rank_(world_->rank()),
         on_wait_(as_user_code(rank_, options.on_wait, "the on_wait hook")),
         progress_(world_->open_channel(), {.timeout = options.timeout, .min_engines = 0}, rank_,
-                  runtime::require_all(*world_)) {
+                  join_config(*world_, options)) {
     const auto manifest_if = [](bool has_role) {
       return has_role ? std::optional(Bytes()) : std::nullopt;
     };
@@ -64,6 +65,14 @@ class Group::Impl {
   }
 
  private:
+  /// Ranks with different timeouts would miss one another's heartbeats, so the join compares them.
+  static membership::JoinService::Config join_config(const World::Backend& world,
+                                                     const Options& options) {
+    membership::JoinService::Config config = runtime::require_all(world);
+    config.settings = membership::describe_settings({.timeout = options.timeout});
+    return config;
+  }
+
   [[nodiscard]] commit::Answer run(const std::function<std::string()>& work) const {
     try {
       std::string result;

@@ -25,37 +25,39 @@ std::vector<std::string> lines_of(const std::vector<Finding>& findings) {
 }
 
 /// Four healthy ranks, but for what `spoil` does to rank 2.
-std::vector<std::string> findings_with(const std::function<void(View&)>& spoil) {
-  std::vector<View> views;
+std::vector<std::string> findings_with(const std::function<void(RankInfo&)>& spoil) {
+  std::vector<RankInfo> infos;
   for (int rank = 0; rank < 4; ++rank) {
     const Setup setup{"1.0.0", "2.14.0", true, "2.28.9", "13.0", {{text("GPU-", rank), "H100"}}};
-    views.push_back({text("host", rank / 2), 16, "Open MPI v5", setup, true});
+    infos.push_back({text("host", rank / 2), 16, "Open MPI v5", setup, true});
   }
-  spoil(views[2]);
-  return lines_of(diagnose(views));
+  spoil(infos[2]);
+  return lines_of(diagnose(infos));
 }
 
 TEST(Diagnosis, HealthyRanksHaveNoFindings) {
-  EXPECT_THAT(findings_with([](View&) {}), IsEmpty());
+  EXPECT_THAT(findings_with([](RankInfo&) {}), IsEmpty());
 }
 
 TEST(Diagnosis, EachFaultIsOneFindingThatNamesItsRank) {
-  const std::vector<std::pair<std::function<void(View&)>, const char*>> cases = {
-      {[](View& it) { it.setup.nccl = "2.27.3"; },
+  const std::vector<std::pair<std::function<void(RankInfo&)>, const char*>> cases = {
+      {[](RankInfo& it) { it.setup.nccl = "2.27.3"; },
        "E NCCL differs: 2.28.9 on ranks 0-1, 3; 2.27.3 on rank 2."},
-      {[](View& it) { it.setup.weightcast = "0.9.0"; }, "E weightcast differs"},
-      {[](View& it) { it.mpi = "Open MPI v4"; }, "E MPI differs"},
-      {[](View& it) { it.setup = {"1.0.0", "2.14.0", true}; }, "E rank 2: weightcast was built"},
-      {[](View& it) { it.setup.torch = "2.13.0"; }, "W torch differs"},
-      {[](View& it) { it.setup.torch_has_cuda = it.torch_sees_gpu = false; },
+      {[](RankInfo& it) { it.setup.weightcast = "0.9.0"; }, "E weightcast differs"},
+      {[](RankInfo& it) { it.mpi = "Open MPI v4"; }, "E MPI differs"},
+      {[](RankInfo& it) { it.setup = {"1.0.0", "2.14.0", true}; },
+       "E rank 2: weightcast was built"},
+      {[](RankInfo& it) { it.setup.torch = "2.13.0"; }, "W torch differs"},
+      {[](RankInfo& it) { it.setup.torch_has_cuda = it.torch_sees_gpu = false; },
        "W rank 2: there is a GPU, but"},
-      {[](View& it) { it = {"host1", 16, it.mpi, {"1.0.0", "2.14.0", true}}; },
+      {[](RankInfo& it) { it = {"host1", 16, it.mpi, {"1.0.0", "2.14.0", true}}; },
        "W rank 2: no GPU is visible"},
-      {[](View& it) { it.setup.gpus[0].uuid = "GPU-3"; }, "W ranks 2-3: on a GPU with another"},
-      {[](View& it) { it.setup.gpus[0].model = "A100"; }, "W The GPU differs"},
-      {[](View& it) { it.setup.driver = "12.8"; }, "W The driver's CUDA differs"},
-      {[](View& it) { it.cores = 1; }, "W rank 2: one core"},
-      {[](View& it) { it.variables["NCCL_X"] = "1"; }, "W NCCL_X differs: unset on ranks 0-1, 3"},
+      {[](RankInfo& it) { it.setup.gpus[0].uuid = "GPU-3"; }, "W ranks 2-3: on a GPU with another"},
+      {[](RankInfo& it) { it.setup.gpus[0].model = "A100"; }, "W The GPU differs"},
+      {[](RankInfo& it) { it.setup.driver = "12.8"; }, "W The driver's CUDA differs"},
+      {[](RankInfo& it) { it.cores = 1; }, "W rank 2: one core"},
+      {[](RankInfo& it) { it.variables["NCCL_X"] = "1"; },
+       "W NCCL_X differs: unset on ranks 0-1, 3"},
   };
   for (const auto& [spoil, expected] : cases) {
     EXPECT_THAT(findings_with(spoil), ElementsAre(StartsWith(expected)));

@@ -127,6 +127,7 @@ def test_a_dump_that_one_rank_cannot_write_takes_the_others_with_it(models, dump
         ("--delta", "--delta: absent on ranks 0, 2; given on rank 1"),
         ("--bucket-size 1k", "--bucket-size: absent on ranks 0, 2; 1024 on rank 1"),
         ("--check", "--check: absent on ranks 0, 2; given on rank 1"),
+        ("--timeout 60", "--timeout: 120 on ranks 0, 2; 60 on rank 1"),
         ("--schedule sideways", "rank 1: --schedule: 'sideways'"),
     ],
 )

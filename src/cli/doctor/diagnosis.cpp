@@ -7,7 +7,7 @@
 #include <utility>
 
 #include "base/text.hpp"
-#include "cli/groups.hpp"
+#include "cli/rank_texts.hpp"
 #include "cli/values.hpp"
 
 namespace weightcast::cli {
@@ -15,108 +15,111 @@ namespace {
 
 using Severity = Finding::Severity;
 
-class Examination {
+/// Collects findings about the ranks.
+class Checks {
  public:
-  explicit Examination(const std::vector<View>& views) : views_(views) {}
+  explicit Checks(const std::vector<RankInfo>& infos) : infos_(infos) {}
 
   /// Ranks for which `property` gives nothing are left out.
   void expect_alike(Severity severity, const std::string& what, const char* consequence,
-                    const std::function<std::optional<std::string>(const View&)>& property) {
+                    const std::function<std::optional<std::string>(const RankInfo&)>& property) {
     TextsByRank texts;
-    for (int rank = 0; rank < std::ssize(views_); ++rank) {
-      if (std::optional<std::string> value = property(views_[rank])) {
+    for (int rank = 0; rank < std::ssize(infos_); ++rank) {
+      if (std::optional<std::string> value = property(infos_[rank])) {
         texts[rank] = std::move(*value);
       }
     }
-    if (const std::optional<std::string> sides = describe_differences(texts)) {
-      findings_.push_back({severity, text(what, " differs: ", *sides, ". ", consequence)});
+    if (const std::optional<std::string> differences = describe_differences(texts)) {
+      findings_.push_back({severity, text(what, " differs: ", *differences, ". ", consequence)});
     }
   }
 
-  void expect_none(Severity severity, const char* complaint,
-                   const std::function<bool(const View&)>& is_afflicted) {
+  void expect_none(Severity severity, const char* problem,
+                   const std::function<bool(const RankInfo&)>& has_problem) {
     std::vector<int> ranks;
-    for (int rank = 0; rank < std::ssize(views_); ++rank) {
-      if (is_afflicted(views_[rank])) {
+    for (int rank = 0; rank < std::ssize(infos_); ++rank) {
+      if (has_problem(infos_[rank])) {
         ranks.push_back(rank);
       }
     }
     if (!ranks.empty()) {
-      findings_.push_back({severity, text(format_numbers("rank", ranks), ": ", complaint)});
+      findings_.push_back({severity, text(format_numbers("rank", ranks), ": ", problem)});
     }
   }
 
   [[nodiscard]] std::vector<Finding> findings() && { return std::move(findings_); }
 
  private:
-  const std::vector<View>& views_;
+  const std::vector<RankInfo>& infos_;
   std::vector<Finding> findings_;
 };
 
-std::optional<std::string> if_gpu(const View& view, const std::string& value) {
-  return view.own_gpu() ? std::optional(value) : std::nullopt;
+std::optional<std::string> if_gpu(const RankInfo& info, const std::string& value) {
+  return info.own_gpu() ? std::optional(value) : std::nullopt;
 }
 
-void examine_software(Examination& exam) {
+void check_software(Checks& checks) {
   constexpr const char* kRemedy = "Install the same one on every host.";
-  exam.expect_alike(Severity::error, "weightcast", kRemedy,
-                    [](const View& view) { return view.setup.weightcast; });
-  exam.expect_alike(Severity::error, "MPI", kRemedy, &View::mpi);
-  exam.expect_alike(Severity::error, "NCCL", kRemedy,
-                    [](const View& view) { return if_gpu(view, view.setup.nccl); });
-  exam.expect_alike(Severity::warning, "torch", "Layouts and logits may then differ too.",
-                    [](const View& view) { return view.setup.torch; });
-  exam.expect_none(Severity::warning,
-                   "one core, which two busy threads must share. Launch with --bind-to none, or "
-                   "with fewer ranks.",
-                   [](const View& view) { return view.cores == 1; });
+  checks.expect_alike(Severity::error, "weightcast", kRemedy,
+                      [](const RankInfo& info) { return info.setup.weightcast; });
+  checks.expect_alike(Severity::error, "MPI", kRemedy, &RankInfo::mpi);
+  checks.expect_alike(Severity::error, "NCCL", kRemedy,
+                      [](const RankInfo& info) { return if_gpu(info, info.setup.nccl); });
+  checks.expect_alike(Severity::warning, "torch", "Layouts and logits may then differ too.",
+                      [](const RankInfo& info) { return info.setup.torch; });
+  checks.expect_none(Severity::warning,
+                     "one core, which two busy threads must share. Launch with --bind-to none, or "
+                     "with fewer ranks.",
+                     [](const RankInfo& info) { return info.cores == 1; });
 }
 
-void examine_gpus(Examination& exam, const std::vector<View>& views) {
-  exam.expect_none(Severity::error,
-                   "weightcast was built without CUDA, but torch sees a GPU. Build again with "
-                   "WEIGHTCAST_CUDA=ON.",
-                   [](const View& it) { return it.torch_sees_gpu && it.setup.nccl.empty(); });
-  exam.expect_none(Severity::warning,
-                   "there is a GPU, but torch has no CUDA, so weights stay in host memory.",
-                   [](const View& it) { return it.own_gpu() && !it.setup.torch_has_cuda; });
-  exam.expect_none(Severity::warning,
-                   "no GPU is visible, so weights cannot go over NCCL. Check the driver and "
-                   "CUDA_VISIBLE_DEVICES.",
-                   [](const View& it) { return it.setup.torch_has_cuda && !it.torch_sees_gpu; });
+void check_gpus(Checks& checks, const std::vector<RankInfo>& infos) {
+  checks.expect_none(Severity::error,
+                     "weightcast was built without CUDA, but torch sees a GPU. Build again with "
+                     "WEIGHTCAST_CUDA=ON.",
+                     [](const RankInfo& it) { return it.torch_sees_gpu && it.setup.nccl.empty(); });
+  checks.expect_none(Severity::warning,
+                     "there is a GPU, but torch has no CUDA, so weights stay in host memory.",
+                     [](const RankInfo& it) { return it.own_gpu() && !it.setup.torch_has_cuda; });
+  checks.expect_none(
+      Severity::warning,
+      "no GPU is visible, so weights cannot go over NCCL. Check the driver and "
+      "CUDA_VISIBLE_DEVICES.",
+      [](const RankInfo& it) { return it.setup.torch_has_cuda && !it.torch_sees_gpu; });
 
   std::map<std::string, int> users;
-  for (const View& view : views) {
-    if (const std::optional<Setup::Gpu> gpu = view.own_gpu()) {
+  for (const RankInfo& info : infos) {
+    if (const std::optional<Setup::Gpu> gpu = info.own_gpu()) {
       ++users[gpu->uuid];
     }
   }
-  exam.expect_none(Severity::warning,
-                   "on a GPU with another rank. If two of them train, weights cannot go over NCCL.",
-                   [&](const View& view) {
-                     const std::optional<Setup::Gpu> gpu = view.own_gpu();
-                     return gpu && users[gpu->uuid] > 1;
-                   });
-  exam.expect_alike(Severity::warning, "The GPU", "The slowest sets the pace.", [](const View& it) {
-    return if_gpu(it, it.own_gpu().value_or(Setup::Gpu()).model);
-  });
-  exam.expect_alike(Severity::warning, "The driver's CUDA", "NCCL may set up hosts differently.",
-                    [](const View& view) { return if_gpu(view, view.setup.driver); });
+  checks.expect_none(
+      Severity::warning,
+      "on a GPU with another rank. If two of them train, weights cannot go over NCCL.",
+      [&](const RankInfo& info) {
+        const std::optional<Setup::Gpu> gpu = info.own_gpu();
+        return gpu && users[gpu->uuid] > 1;
+      });
+  checks.expect_alike(
+      Severity::warning, "The GPU", "The slowest sets the pace.",
+      [](const RankInfo& it) { return if_gpu(it, it.own_gpu().value_or(Setup::Gpu()).model); });
+  checks.expect_alike(Severity::warning, "The driver's CUDA", "NCCL may set up hosts differently.",
+                      [](const RankInfo& info) { return if_gpu(info, info.setup.driver); });
 }
 
-void examine_variables(Examination& exam, const std::vector<View>& views) {
+void check_variables(Checks& checks, const std::vector<RankInfo>& infos) {
   std::set<std::string> names;
-  for (const View& view : views) {
-    for (const auto& variable : view.variables) {
+  for (const RankInfo& info : infos) {
+    for (const auto& variable : info.variables) {
       names.insert(variable.first);
     }
   }
   for (const std::string& name : names) {
-    exam.expect_alike(Severity::warning, name, "Unless that is meant, export it to every rank.",
-                      [&](const View& view) {
-                        const auto found = view.variables.find(name);
-                        return found == view.variables.end() ? "unset" : found->second;
-                      });
+    checks.expect_alike(Severity::warning, name, "Unless that is meant, export it to every rank.",
+                        [&](const RankInfo& info) {
+                          const auto found = info.variables.find(name);
+                          return found == info.variables.end() ? "unset" : found->second;
+                        });
   }
 }
 
@@ -124,34 +127,34 @@ std::pair<bool, std::string> kind_of(const Link& link) {
   return {link.between_hosts, link.transport};
 }
 
-/// Sends from each of `ring` to the next. Neighbouring links take turns, and the link that closes
-/// an odd ring needs a third.
+/// Sends from each of `ring` to the next. Neighbouring links go in different rounds, and the link
+/// that closes an odd ring needs a third.
 void add_ring(const std::vector<int>& ring, bool between_hosts,
-              std::array<std::vector<Link>, 3>& turns) {
+              std::array<std::vector<Link>, 3>& rounds) {
   for (std::size_t at = 0; ring.size() > 1 && at < ring.size(); ++at) {
     const std::size_t next = (at + 1) % ring.size();
-    turns.at(next == 0 && at % 2 == 0 ? 2 : at % 2)
+    rounds.at(next == 0 && at % 2 == 0 ? 2 : at % 2)
         .push_back({ring[at], ring[next], between_hosts});
   }
 }
 
 }  // namespace
 
-std::optional<Setup::Gpu> View::own_gpu() const {
+std::optional<Setup::Gpu> RankInfo::own_gpu() const {
   return setup.gpus.empty() ? std::nullopt : std::optional(setup.gpus.at(gpu));
 }
 
-std::vector<Finding> diagnose(const std::vector<View>& views) {
-  Examination exam(views);
-  examine_software(exam);
-  examine_gpus(exam, views);
-  examine_variables(exam, views);
-  return std::move(exam).findings();
+std::vector<Finding> diagnose(const std::vector<RankInfo>& infos) {
+  Checks checks(infos);
+  check_software(checks);
+  check_gpus(checks, infos);
+  check_variables(checks, infos);
+  return std::move(checks).findings();
 }
 
 std::vector<Finding> diagnose(const std::vector<Link>& links,
                               const std::vector<std::string>& hosts) {
-  // One bad host spoils two links of a ring, so the best link is a safer norm than the median.
+  // One bad host spoils two links of a ring, so the best link is a safer baseline than the median.
   std::map<std::pair<bool, std::string>, double> best;
   for (const Link& link : links) {
     best[kind_of(link)] = std::max(best[kind_of(link)], link.bytes_per_second);
@@ -179,15 +182,15 @@ std::vector<std::vector<Link>> plan_rounds(const std::vector<std::string>& hosts
     by_rank[rank] = hosts[rank];
   }
   std::array<std::vector<Link>, 3> within;
-  std::map<std::size_t, std::vector<int>> by_place;
+  std::map<std::size_t, std::vector<int>> by_local_rank;
   for (const auto& [host, ranks] : group_ranks(by_rank)) {
     add_ring(ranks, false, within);
-    for (std::size_t place = 0; place < ranks.size(); ++place) {
-      by_place[place].push_back(ranks[place]);
+    for (std::size_t local_rank = 0; local_rank < ranks.size(); ++local_rank) {
+      by_local_rank[local_rank].push_back(ranks[local_rank]);
     }
   }
   std::vector<std::vector<Link>> rounds(within.begin(), within.end());
-  for (const auto& [place, ranks] : by_place) {
+  for (const auto& [local_rank, ranks] : by_local_rank) {
     std::array<std::vector<Link>, 3> across;
     add_ring(ranks, true, across);
     rounds.insert(rounds.end(), across.begin(), across.end());

@@ -1,4 +1,4 @@
-// What `doctor` makes of what the ranks saw and measured. Pure functions.
+// Turns what the ranks saw and measured into errors and warnings. The functions are pure.
 #pragma once
 
 #include <cstdint>
@@ -12,14 +12,14 @@
 namespace weightcast::cli {
 
 /// What one rank sees.
-struct View {
+struct RankInfo {
   std::string host;
   int cores = 0;  ///< its share of those that its host's ranks may use
   std::string mpi;
   Setup setup;
   bool torch_sees_gpu = false;
   int gpu = 0;                                        ///< its own, if `setup.gpus` has any
-  std::map<std::string, std::string> variables = {};  ///< NCCL's
+  std::map<std::string, std::string> variables = {};  ///< those that begin with NCCL_
 
   [[nodiscard]] std::optional<Setup::Gpu> own_gpu() const;
 };
@@ -32,7 +32,7 @@ struct Link {
 
   std::string transport = {};
   double bytes_per_second = 0;
-  std::string failure = {};  ///< in place of those two
+  std::string failure = {};  ///< empty if the link works, and otherwise those two are unset
 };
 
 struct Finding {
@@ -44,12 +44,12 @@ struct Finding {
   std::string message;
 };
 
-[[nodiscard]] std::vector<Finding> diagnose(const std::vector<View>& views);
+[[nodiscard]] std::vector<Finding> diagnose(const std::vector<RankInfo>& infos);
 [[nodiscard]] std::vector<Finding> diagnose(const std::vector<Link>& links,
                                             const std::vector<std::string>& hosts);
 
-/// The links to measure, given each rank's host: a ring within each host, and for each place on a
-/// host, a ring across the hosts. A round's links share no rank, and no two of them a host's
+/// The links to measure, given each rank's host: a ring within each host, and for each local
+/// rank, a ring across the hosts. A round's links share no rank, and no two of them a host's
 /// network, so they can be measured at once.
 [[nodiscard]] std::vector<std::vector<Link>> plan_rounds(const std::vector<std::string>& hosts);
 

@@ -7,8 +7,8 @@
 #include <array>
 #include <string_view>
 
+#include "base/option_names.hpp"
 #include "base/text.hpp"
-#include "cli/receive.hpp"
 #include "cli/weights.hpp"
 #include "weightcast/broadcaster.hpp"
 #include "weightcast/mpi.hpp"
@@ -41,26 +41,12 @@ std::map<std::string, std::string> nccl_variables() {
   return variables;
 }
 
-/// The two ends of `link`, sender first. Every rank calls this, with null if it is not an end.
-std::optional<World> pair_up(const Link* link, const Job& job) {
-  const bool is_end = link != nullptr;
-  const Watchdog guard =
-      job.guard(is_end ? text(job.name(link->from), " was pairing with ", job.name(link->to))
-                       : "others were pairing");
-  MPI_Comm pair = MPI_COMM_NULL;
-  if (MPI_Comm_split(MPI_COMM_WORLD, is_end ? link->from : MPI_UNDEFINED,
-                     is_end && link->to == job.rank() ? 1 : 0, &pair) != MPI_SUCCESS) {
-    throw TransportError(job.rank(), text(job.name(job.rank()), " could not reach the others"));
-  }
-  if (!is_end) {
-    return std::nullopt;
-  }
-  World world = mpi_world(pair);
-  MPI_Comm_free(&pair);
-  return world;
-}
+void time_updates(const World& world, MpiJob& job, Link& link) {
+  Options options = job.options();
+  // A pair must give up on its link, and say so, before rank 0 gives up on one of its ranks.
+  options.join_timeout = options.timeout /= 2;
+  options.share_rings = false;
 
-void time_updates(const World& world, const Job& job, const Options& options, Link& link) {
   const at::Device device = choose_device(job.local_rank());
   use_on_this_thread(device, job.cores());
   std::vector<Shard> shards;
@@ -79,7 +65,7 @@ void time_updates(const World& world, const Job& job, const Options& options, Li
   Version version = 0;
   const auto seconds_for = [&](const Shard& shard) {
     if (!sends) {
-      return receive(end, job, link.from).phases.transfer;
+      return job.receive(end, link.from).phases.transfer;
     }
     shard.view.fill_(++version);
     return end.update(version, {shard.name}).phases.transfer;
@@ -101,10 +87,10 @@ void time_updates(const World& world, const Job& job, const Options& options, Li
 
 }  // namespace
 
-View look_around(const Job& job) {
+RankInfo describe_rank(const MpiJob& job) {
   Setup setup = describe_setup();
   const int gpu = job.local_rank() % std::max(1, static_cast<int>(setup.gpus.size()));
-  return {.host = job.host(job.rank()),
+  return {.host = job.hosts().at(job.rank()),
           .cores = job.cores(),
           .mpi = mpi_version(),
           .setup = std::move(setup),
@@ -113,17 +99,9 @@ View look_around(const Job& job) {
           .variables = nccl_variables()};
 }
 
-std::optional<Link> measure(const std::vector<Link>& round, const Job& job,
-                            const Options& options) {
-  const auto own = std::ranges::find_if(
-      round, [&](const Link& link) { return link.from == job.rank() || link.to == job.rank(); });
-  const std::optional<World> world = pair_up(own == round.end() ? nullptr : &*own, job);
-  if (!world) {
-    return std::nullopt;
-  }
-  Link link = *own;
+Link measure(Link link, const World& pair, MpiJob& job) {
   try {
-    time_updates(*world, job, options, link);
+    time_updates(pair, job, link);
   } catch (const Error& error) {
     link.bytes_per_second = 0;
     link.failure = error.what();

@@ -1,20 +1,15 @@
 // What one rank of `doctor` finds out for itself.
 #pragma once
 
-#include <optional>
-#include <vector>
-
 #include "cli/doctor/diagnosis.hpp"
-#include "cli/job.hpp"
-#include "weightcast/options.hpp"
+#include "cli/mpi_job.hpp"
 
 namespace weightcast::cli {
 
-[[nodiscard]] View look_around(const Job& job);
+[[nodiscard]] RankInfo describe_rank(const MpiJob& job);
 
-/// Every rank calls this. Each link is a job of its own, with a trainer and an engine, so its rate
-/// is what an update gets. Gives the link that this rank is an end of, if any, as measured.
-[[nodiscard]] std::optional<Link> measure(const std::vector<Link>& round, const Job& job,
-                                          const Options& options);
+/// Both ends call this, with a World of the two. They act as a trainer and an engine, so the rate
+/// is what an update gets.
+[[nodiscard]] Link measure(Link link, const World& pair, MpiJob& job);
 
 }  // namespace weightcast::cli

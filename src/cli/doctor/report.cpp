@@ -1,7 +1,5 @@
-#include "cli/doctor/chart.hpp"
+#include "cli/doctor/report.hpp"
 
-#include <algorithm>
-#include <iomanip>
 #include <nlohmann/json.hpp>
 
 #include "base/printable.hpp"
@@ -13,27 +11,26 @@ namespace weightcast::cli {
 namespace {
 
 using Json = nlohmann::ordered_json;
-using Table = std::vector<std::vector<std::string>>;
 
-Json object_of(const View& view) {
-  const Setup& setup = view.setup;
+Json object_of(const RankInfo& info) {
+  const Setup& setup = info.setup;
   Json gpus = Json::array();
   for (const Setup::Gpu& gpu : setup.gpus) {
     gpus.push_back({{"uuid", gpu.uuid}, {"model", gpu.model}});
   }
   return {
-      {"host", view.host},
-      {"cores", view.cores},
+      {"host", info.host},
+      {"cores", info.cores},
       {"weightcast", setup.weightcast},
-      {"mpi", view.mpi},
+      {"mpi", info.mpi},
       {"torch", setup.torch},
       {"torch_has_cuda", setup.torch_has_cuda},
-      {"torch_sees_gpu", view.torch_sees_gpu},
+      {"torch_sees_gpu", info.torch_sees_gpu},
       {"nccl", setup.nccl},
       {"driver", setup.driver},
       {"gpus", gpus},
-      {"gpu", setup.gpus.empty() ? Json() : Json(view.gpu)},
-      {"variables", view.variables},
+      {"gpu", setup.gpus.empty() ? Json() : Json(info.gpu)},
+      {"variables", info.variables},
   };
 }
 
@@ -53,31 +50,14 @@ void print_object(Json heading, const Json& object) {
   print_json(heading);
 }
 
-void print_table(const Table& table) {
-  std::vector<std::size_t> widths(table.front().size());
-  for (const std::vector<std::string>& cells : table) {
-    for (std::size_t column = 0; column + 1 < cells.size(); ++column) {
-      widths[column] = std::max(widths[column], cells[column].size() + 2);
-    }
-  }
-  for (const std::vector<std::string>& cells : table) {
-    std::string row;
-    for (std::size_t column = 0; column < cells.size(); ++column) {
-      row += text(std::left, std::setw(static_cast<int>(widths[column])), cells[column]);
-    }
-    print_line(printable(row));
-  }
-  print_line("");
-}
-
 std::string or_none(const std::string& value) { return value.empty() ? "none" : value; }
 
 }  // namespace
 
-std::string write_report(const View& view) { return to_line(object_of(view)); }
+std::string write_report(const RankInfo& info) { return to_line(object_of(info)); }
 std::string write_report(const Link& link) { return to_line(object_of(link)); }
 
-View read_view(const std::string& report) {
+RankInfo read_rank_info(const std::string& report) {
   const Json it = Json::parse(report);
   Setup setup{it.at("weightcast"), it.at("torch"), it.at("torch_has_cuda"), it.at("nccl"),
               it.at("driver")};
@@ -99,17 +79,17 @@ Link read_link(const std::string& report) {
           it.at("failure")};
 }
 
-void show(const std::vector<View>& views, bool json) {
+void show(const std::vector<RankInfo>& infos, bool json) {
   Table table = {{"rank", "host", "cores", "GPU", "driver", "NCCL", "MPI", "torch", "weightcast"}};
-  for (int rank = 0; const View& view : views) {
-    const Setup& setup = view.setup;
-    const std::optional<Setup::Gpu> gpu = view.own_gpu();
+  for (int rank = 0; const RankInfo& info : infos) {
+    const Setup& setup = info.setup;
+    const std::optional<Setup::Gpu> gpu = info.own_gpu();
     if (json) {
-      print_object({{"kind", "rank"}, {"rank", rank}}, object_of(view));
+      print_object({{"kind", "rank"}, {"rank", rank}}, object_of(info));
     }
-    table.push_back({text(rank++), view.host, text(view.cores),
+    table.push_back({text(rank++), info.host, text(info.cores),
                      gpu ? text(gpu->model, ' ', gpu->uuid.substr(0, 12)) : "none",
-                     or_none(setup.driver), or_none(setup.nccl), view.mpi,
+                     or_none(setup.driver), or_none(setup.nccl), info.mpi,
                      text(setup.torch, setup.torch_has_cuda ? " CUDA" : " CPU"), setup.weightcast});
   }
   if (!json) {

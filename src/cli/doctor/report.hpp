@@ -8,13 +8,13 @@
 
 namespace weightcast::cli {
 
-[[nodiscard]] std::string write_report(const View& view);
+[[nodiscard]] std::string write_report(const RankInfo& info);
 [[nodiscard]] std::string write_report(const Link& link);
-[[nodiscard]] View read_view(const std::string& report);
+[[nodiscard]] RankInfo read_rank_info(const std::string& report);
 [[nodiscard]] Link read_link(const std::string& report);
 
 /// Each prints a table, or one JSON object for each item.
-void show(const std::vector<View>& views, bool json);
+void show(const std::vector<RankInfo>& infos, bool json);
 void show(const std::vector<Link>& links, bool json);
 void show(const std::vector<Finding>& findings, bool json);
 

@@ -20,7 +20,7 @@ enum class Command : std::uint8_t {
 };
 
 /// Each field is the flag of that name. A flag of `sync` also belongs in `settings`.
-struct Request {
+struct Flags {
   Command command = Command::none;
   std::vector<std::filesystem::path> models;
   std::string family;
@@ -42,22 +42,22 @@ struct Request {
   double link = 400e9 / 8;  ///< bytes a second, each way
 };
 
-/// Where a rank stands: in the trainer, or in an engine.
-struct Seat {
+/// The engine that a rank belongs to, if it is not in the trainer, and its rank there.
+struct Placement {
   std::optional<int> engine;
   int rank = 0;
 
-  Seat(const Request& request, int world_rank) : rank(world_rank) {
-    if (const int past = world_rank - request.trainer.ranks(); past >= 0) {
-      engine = past / request.rollout.ranks_per_engine();
-      rank = past % request.rollout.ranks_per_engine();
+  Placement(const Flags& flags, int world_rank) : rank(world_rank) {
+    if (const int past = world_rank - flags.trainer.ranks(); past >= 0) {
+      engine = past / flags.rollout.ranks_per_engine();
+      rank = past % flags.rollout.ranks_per_engine();
     }
   }
 };
 
 struct Arguments {
-  Request request;
-  /// Not thrown yet, because the ranks of a job have to meet before one of them reports it.
+  Flags flags;
+  /// It is not thrown yet, because the ranks of a job must start MPI to report it only once.
   std::optional<std::string> error;
 
   /// Throws `error`, if there is one.
@@ -66,17 +66,13 @@ struct Arguments {
 
 [[nodiscard]] Arguments parse_arguments(int argc, const char* const* argv);
 
-/// A flag and what it means, in one spelling.
+/// A flag, and its value in a canonical spelling.
 struct Setting {
   std::string flag;
   std::string value;
 };
 
 /// What every rank of a job must be given alike. Models are compared by their contents instead.
-[[nodiscard]] std::vector<Setting> settings(const Request& request);
-
-[[nodiscard]] std::string name_of(Mode mode);
-[[nodiscard]] std::string name_of(Schedule schedule);
-[[nodiscard]] std::string name_of(Transport transport);
+[[nodiscard]] std::vector<Setting> settings(const Flags& flags);
 
 }  // namespace weightcast::cli

@@ -1,4 +1,4 @@
-#include "cli/request.hpp"
+#include "cli/flags.hpp"
 
 #include <CLI/CLI.hpp>
 #include <algorithm>
@@ -9,6 +9,7 @@
 #include <string_view>
 
 #include "base/limits.hpp"
+#include "base/option_names.hpp"
 #include "base/text.hpp"
 #include "cli/values.hpp"
 #include "weightcast/error.hpp"
@@ -16,10 +17,8 @@
 namespace weightcast::cli {
 namespace {
 
-// In the order of the enumerations.
-constexpr auto kModes = std::to_array<std::string_view>({"in-place", "staged"});
-constexpr auto kSchedules = std::to_array<std::string_view>({"relay", "broadcast"});
-constexpr auto kTransports = std::to_array<std::string_view>({"auto", "mpi", "nccl"});
+/// `torch`, the last, is for a World over a store, and the command runs under MPI.
+constexpr auto kTransports = std::span(kTransportNames).first<kTransportNames.size() - 1>();
 
 constexpr std::int64_t kLargest = std::numeric_limits<std::int64_t>::max();
 
@@ -37,8 +36,8 @@ Enum parse_choice(std::string_view typed, std::span<const std::string_view> name
 std::string parse_layout(std::string_view typed) {
   std::vector<std::string> names = parse_list(typed);
   std::ranges::sort(names);
-  if (const auto twin = std::ranges::adjacent_find(names); twin != names.end()) {
-    throw UsageError(text(*twin, " is given twice"));
+  if (const auto duplicate = std::ranges::adjacent_find(names); duplicate != names.end()) {
+    throw UsageError(text(*duplicate, " is given twice"));
   }
   return join(names, ",");
 }
@@ -73,10 +72,10 @@ CLI::Option* add(CLI::App& app, const std::string& flag, const std::string& valu
   return app.add_option(flag, take_all, help)->type_name(value);
 }
 
-void add_common_flags(CLI::App& app, Request& request) {
+void add_common_flags(CLI::App& app, Flags& flags) {
   add(app, "--transport", "NAME", "auto, mpi or nccl [auto]",
-      [&](auto typed) { request.options.transport = parse_choice<Transport>(typed, kTransports); });
-  app.add_flag("--json", request.json, "Print one JSON object a line");
+      [&](auto typed) { flags.options.transport = parse_choice<Transport>(typed, kTransports); });
+  app.add_flag("--json", flags.json, "Print one JSON object a line");
 }
 
 void add_timeout_flag(CLI::App& app, Options& options) {
@@ -86,28 +85,28 @@ void add_timeout_flag(CLI::App& app, Options& options) {
 }
 
 /// Gives `--model`.
-CLI::Option* add_update_flags(CLI::App& app, Request& request) {
-  Options& options = request.options;
+CLI::Option* add_update_flags(CLI::App& app, Flags& flags) {
+  Options& options = flags.options;
   CLI::Option* model = add(app, "--model", "DIR", "A Hugging Face folder", [&](auto typed) {
-                         request.models.push_back(parse_path(typed));
+                         flags.models.push_back(parse_path(typed));
                        })->required();
   add(app, "--trainer", "SIZES",
       "Any of tp, pp, vpp, dp, ep and etp, as in tp=3,pp=2 [all 1]. first_layers and last_layers "
       "give the ends of an uneven pipeline",
-      [&](auto typed) { request.trainer = parse_trainer(typed); });
+      [&](auto typed) { flags.trainer = parse_trainer(typed); });
   add(app, "--rollout", "SIZES", "Any of tp, pp, ep and replicas [all 1]",
-      [&](auto typed) { request.rollout = parse_rollout(typed); });
+      [&](auto typed) { flags.rollout = parse_rollout(typed); });
   add(app, "--family", "NAME", "The family that a model of another type is built like",
-      [&](auto typed) { request.family = parse_word(typed); });
+      [&](auto typed) { flags.family = parse_word(typed); });
   add(app, "--layout", "NAME,...",
       "How engines keep weights: any of fp8-block, fp8-channel, fp8-tensor, int4, ue8m0, "
       "flashinfer, transposed and mla that go together [plain]",
-      [&](auto typed) { request.layout = parse_layout(typed); });
+      [&](auto typed) { flags.layout = parse_layout(typed); });
   add(app, "--schedule", "NAME", "relay or broadcast [relay]",
-      [&](auto typed) { options.schedule = parse_choice<Schedule>(typed, kSchedules); });
+      [&](auto typed) { options.schedule = parse_choice<Schedule>(typed, kScheduleNames); });
   add(app, "--mode", "NAME",
       "in-place, or staged: engines generate while a second copy arrives [in-place]",
-      [&](auto typed) { options.mode = parse_choice<Mode>(typed, kModes); });
+      [&](auto typed) { options.mode = parse_choice<Mode>(typed, kModeNames); });
   app.add_flag("--delta", options.delta, "Send only the elements that changed since the last step");
   add(app, "--bucket-size", "SIZE", "The largest message [chosen by the plan]",
       [&](auto typed) { options.bucket_bytes = parse_bucket_size(typed); });
@@ -118,13 +117,13 @@ CLI::Option* add_update_flags(CLI::App& app, Request& request) {
   return model;
 }
 
-void add_sync_flags(CLI::App& app, Request& request) {
-  Options& options = request.options;
-  add_update_flags(app, request)
+void add_sync_flags(CLI::App& app, Flags& flags) {
+  Options& options = flags.options;
+  add_update_flags(app, flags)
       ->take_all()
       ->description("A Hugging Face folder. Repeat the flag for each next version");
   add(app, "--steps", "N", "Updates to run, cycling through the models [one each]",
-      [&](auto typed) { request.steps = parse_integer(typed, 1, kLargest - 1); });
+      [&](auto typed) { flags.steps = parse_integer(typed, 1, kLargest - 1); });
   app.add_flag_callback(
       "--no-share-rings", [&] { options.share_rings = false; },
       "Use the transport even between ranks of one host or GPU");
@@ -140,32 +139,32 @@ void add_sync_flags(CLI::App& app, Request& request) {
   add(app, "--trace", "FILE", "Write a timeline of all ranks, for Perfetto",
       [&](auto typed) { options.trace = parse_path(typed).string(); });
   CLI::Option* random =
-      app.add_flag("--random", request.random, "Make weights from config.json alone");
+      app.add_flag("--random", flags.random, "Make weights from config.json alone");
   add(app, "--seed", "N", "The seed of the random weights [0]", [&](auto typed) {
-    request.seed = parse_integer(typed, 0, kLargest);
+    flags.seed = parse_integer(typed, 0, kLargest);
   })->needs(random);
-  app.add_flag("--check", request.check,
+  app.add_flag("--check", flags.check,
                "After each update, prove by digests that every engine holds what was sent");
   add(app, "--dump", "DIR", "Write each rollout rank's tensors here after the last update",
-      [&](auto typed) { request.dump = parse_path(typed); });
+      [&](auto typed) { flags.dump = parse_path(typed); });
 }
 
-void add_plan_flags(CLI::App& app, Request& request) {
-  add_update_flags(app, request);
+void add_plan_flags(CLI::App& app, Flags& flags) {
+  add_update_flags(app, flags);
   add(app, "--ranks-per-node", "N",
-      text("Consecutive ranks that share a node [", request.ranks_per_node, ']'), [&](auto typed) {
-        request.ranks_per_node = static_cast<int>(parse_integer(typed, 1, kMaxRanks));
+      text("Consecutive ranks that share a node [", flags.ranks_per_node, ']'), [&](auto typed) {
+        flags.ranks_per_node = static_cast<int>(parse_integer(typed, 1, kMaxRanks));
       });
   add(app, "--link", "RATE",
-      text("What one node's network carries, each way [", format_rate(request.link), ']'),
-      [&](auto typed) { request.link = parse_rate(typed); });
+      text("What one node's network carries, each way [", format_rate(flags.link), ']'),
+      [&](auto typed) { flags.link = parse_rate(typed); });
 }
 
 }  // namespace
 
 Arguments parse_arguments(int argc, const char* const* argv) {
   Arguments arguments;
-  Request& request = arguments.request;
+  Flags& flags = arguments.flags;
 
   CLI::App app("Moves new weights from trainer ranks into rollout engines.", "weightcast");
   app.set_version_flag("--version", "weightcast " WEIGHTCAST_VERSION);
@@ -174,11 +173,11 @@ Arguments parse_arguments(int argc, const char* const* argv) {
   CLI::App& plan = *app.add_subcommand("plan", "Show what an update costs, from config.json alone");
   CLI::App& doctor =
       *app.add_subcommand("doctor", "Compare the ranks and measure their links, under mpirun");
-  add_sync_flags(sync, request);
-  add_plan_flags(plan, request);
-  add_timeout_flag(doctor, request.options);
+  add_sync_flags(sync, flags);
+  add_plan_flags(plan, flags);
+  add_timeout_flag(doctor, flags.options);
   for (CLI::App* command : {&sync, &plan, &doctor}) {
-    add_common_flags(*command, request);
+    add_common_flags(*command, flags);
   }
 
   try {
@@ -197,13 +196,11 @@ Arguments parse_arguments(int argc, const char* const* argv) {
     arguments.error = error.what();
   }
   // A mistyped command may be one rank of a job whose others are waiting for it.
-  request.command = Command::sync;
+  flags.command = Command::sync;
   if (plan.parsed() || doctor.parsed()) {
-    request.command = plan.parsed() ? Command::plan : Command::doctor;
+    flags.command = plan.parsed() ? Command::plan : Command::doctor;
   }
-  request.steps = request.steps > 0 ? request.steps : std::ssize(request.models);
-  // The ranks wait for one another's loading before they join, so joining is quick.
-  request.options.join_timeout = request.options.timeout;
+  flags.steps = flags.steps > 0 ? flags.steps : std::ssize(flags.models);
   return arguments;
 }
 
@@ -213,22 +210,22 @@ void Arguments::check() const {
   }
 }
 
-std::vector<Setting> settings(const Request& request) {
-  const Options& options = request.options;
+std::vector<Setting> settings(const Flags& flags) {
+  const Options& options = flags.options;
   std::string dump = "absent";
-  if (request.dump) {
+  if (flags.dump) {
     std::error_code ignored;  // a folder that cannot be reached is reported when it is made
-    dump = (weakly_canonical(absolute(*request.dump), ignored) / "").string();
+    dump = (weakly_canonical(absolute(*flags.dump), ignored) / "").string();
   }
   return {
-      {"the command", request.command == Command::doctor ? "doctor" : "sync"},
-      {"the number of --model flags", text(request.models.size())},
-      {"--trainer", format_sizes(request.trainer)},
-      {"--rollout", format_sizes(request.rollout)},
-      {"--layout", request.layout},
-      {"--mode", name_of(options.mode)},
-      {"--schedule", name_of(options.schedule)},
-      {"--transport", name_of(options.transport)},
+      {"the command", flags.command == Command::doctor ? "doctor" : "sync"},
+      {"the number of --model flags", text(flags.models.size())},
+      {"--trainer", format_sizes(flags.trainer)},
+      {"--rollout", format_sizes(flags.rollout)},
+      {"--layout", flags.layout},
+      {"--mode", text(name_of(options.mode))},
+      {"--schedule", text(name_of(options.schedule))},
+      {"--transport", text(name_of(options.transport))},
       {"--no-share-rings", options.share_rings ? "absent" : "given"},
       {"--delta", options.delta ? "given" : "absent"},
       {"--bucket-size", options.bucket_bytes ? text(*options.bucket_bytes) : "absent"},
@@ -237,23 +234,13 @@ std::vector<Setting> settings(const Request& request) {
       {"--min-engines", options.min_engines ? text(*options.min_engines) : "absent"},
       {"--no-checksums", options.checksums ? "absent" : "given"},
       {"--trace", options.trace.empty() ? "absent" : "given"},
-      {"--steps", text(request.steps)},
-      {"--random", request.random ? "given" : "absent"},
-      {"--seed", text(request.seed)},
-      {"--check", request.check ? "given" : "absent"},
+      {"--steps", text(flags.steps)},
+      {"--random", flags.random ? "given" : "absent"},
+      {"--seed", text(flags.seed)},
+      {"--check", flags.check ? "given" : "absent"},
       {"--dump", dump},
-      {"--json", request.json ? "given" : "absent"},
+      {"--json", flags.json ? "given" : "absent"},
   };
-}
-
-std::string name_of(Mode mode) { return std::string(kModes.at(static_cast<std::size_t>(mode))); }
-
-std::string name_of(Schedule schedule) {
-  return std::string(kSchedules.at(static_cast<std::size_t>(schedule)));
-}
-
-std::string name_of(Transport transport) {
-  return std::string(kTransports.at(static_cast<std::size_t>(transport)));
 }
 
 }  // namespace weightcast::cli

@@ -1,4 +1,4 @@
-// Says which ranks have what, briefly enough for a thousand of them.
+// Groups ranks by a text that each has, so that a message stays short for a thousand ranks.
 #pragma once
 
 #include <map>

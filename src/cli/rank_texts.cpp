@@ -1,4 +1,4 @@
-#include "cli/groups.hpp"
+#include "cli/rank_texts.hpp"
 
 #include <ranges>
 #include <string_view>
@@ -27,14 +27,14 @@ std::optional<std::string> describe_differences(const TextsByRank& texts) {
   if (groups.size() <= 1) {
     return std::nullopt;
   }
-  std::vector<std::string> sides;
+  std::vector<std::string> differences;
   for (const auto& [value, ranks] : groups | std::views::take(kMostShown)) {
-    sides.push_back(text(value, " on ", format_numbers("rank", ranks)));
+    differences.push_back(text(value, " on ", format_numbers("rank", ranks)));
   }
   if (groups.size() > kMostShown) {
-    sides.push_back(text("and ", groups.size() - kMostShown, " more"));
+    differences.push_back(text("and ", groups.size() - kMostShown, " more"));
   }
-  return join(sides, "; ");
+  return join(differences, "; ");
 }
 
 }  // namespace weightcast::cli
