@@ -4,6 +4,7 @@
 
 #include "base/text.hpp"
 #include "commit/guards.hpp"
+#include "membership/join_service.hpp"
 
 namespace weightcast::commit {
 namespace {
@@ -330,8 +331,7 @@ void Coordinator::fail(Diagnosis diagnosis, Time now) {
   const std::optional<int> number =
       view().has(fault.rank) ? view().members.at(fault.rank).engine_number : std::nullopt;
   if (number && rules_.servers.contains(*number)) {
-    fault.message = text(rules_.servers.at(*number), ": ", fault.message);
-    fault.kind = fault.kind == Fault::Kind::hook ? Fault::Kind::engine : fault.kind;
+    membership::blame_server(fault, rules_.servers.at(*number));
   }
   Outcome outcome = outcome_with(fault);
   if (fault.kind == Fault::Kind::lost) {

@@ -10,6 +10,11 @@
 
 namespace weightcast::membership {
 
+void blame_server(Fault& fault, const std::string& name) {
+  fault.message = text(name, ": ", fault.message);
+  fault.kind = fault.kind == Fault::Kind::hook ? Fault::Kind::engine : fault.kind;
+}
+
 void JoinService::hear(int from, const Message& message) {
   if (failure_) {
     return;
@@ -116,7 +121,11 @@ void JoinService::hear_abort(int from, const JoinAbort& abort) {
 /// An initial rank's fault waits for the other ranks' answers, so that all get the same error.
 void JoinService::note_fault(int rank, const Fault& fault) {
   if (is_initial(rank)) {
-    progress_.at(rank).fault = fault;
+    Fault& noted = progress_.at(rank).fault.emplace(fault);
+    if (const auto engine = applicants_.at(rank).seat.engine;
+        engine && config_.servers.contains(*engine)) {
+      blame_server(noted, config_.servers.at(*engine));
+    }
   } else {
     reject(rank, fault);
   }

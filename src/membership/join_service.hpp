@@ -12,6 +12,9 @@
 
 namespace weightcast::membership {
 
+/// Names the server in a fault of its worker. A hook that failed there is the server's failure.
+void blame_server(Fault& fault, const std::string& name);
+
 /// Initial and late ranks say the same things to it. The job forms with the initial ranks, which
 /// all succeed or all fail. A late rank fails alone, or waits here until the coordinator takes it.
 class JoinService {
@@ -21,6 +24,7 @@ class JoinService {
     int required = 1;  ///< the job cannot form without the ranks below this
     int engines = 0;   ///< nor without this many engines among the other ranks
     std::vector<std::string> settings = {};
+    std::map<int, std::string> servers = {};  ///< their names, by the numbers of their engines
     /// Completes the first view, or throws if the job cannot work.
     std::function<void(View&)> settle = [](View& /*view*/) {};
   };

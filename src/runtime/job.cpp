@@ -80,6 +80,7 @@ void Job::join_trainer(const std::function<std::optional<Bytes>()>& offer,
     config.required = world_.self().seat.size;
     config.engines = world_.self().seat.engines;
   }
+  config.servers = rules.servers;
   config.settings = membership::describe_settings(options_);
   config.settle = std::bind_front(&membership::Admission::settle, &admission_);
   progress_ = std::make_unique<ProgressThread>(world_.open_channel(), std::move(rules), rank_,
