@@ -8,6 +8,8 @@ add_test(NAME benchmarks.layouts
   COMMAND benchmark_layouts --experts 2 --rows 256 --columns 256 --repeats 1)
 set_tests_properties(benchmarks.layouts PROPERTIES TIMEOUT 120)
 
+add_subdirectory(scale)
+
 if(WEIGHTCAST_HAS_CUDA)
   add_subdirectory(gpu)
 endif()

@@ -13,6 +13,7 @@ from pathlib import Path
 import pytest
 
 LIB = Path(__file__).resolve().parents[2] / "launch/lib"
+STREAM = LIB.parents[1] / "tests/benchmarks/bench/stream.py"
 CLUSTER = [sys.executable, LIB / "cluster.py"]
 
 
@@ -90,9 +91,7 @@ def test_counters_show_which_links_carried_the_bytes():
           host2) until [ -s /run/port ]; do sleep 0.1; done
                  "$0" "$1" send host1 $(cat /run/port) {size} 1 ;;
         esac"""
-    result = run(
-        "--hosts", "3", "--counters", "sh", "-c", script, sys.executable, LIB / "bench/stream.py"
-    )
+    result = run("--hosts", "3", "--counters", "sh", "-c", script, sys.executable, STREAM)
     assert result.returncode == 0, result.stderr
     rows = [line.replace(",", "").split() for line in result.stderr.splitlines()[-3:]]
     streams = {host: (int(sent) // size, int(received) // size) for host, sent, received in rows}

@@ -1,4 +1,4 @@
 # shellcheck shell=bash
 # Makes the environment of launch/benchmark. Sourced by launch/test.
 
-make_venv .env-benchmark "${root:?}/launch/lib/bench/requirements.txt"
+make_venv .env-benchmark "${root:?}/tests/benchmarks/bench/requirements.txt"

@@ -11,9 +11,10 @@ import pytest
 
 import weightcast as wc
 
-BENCHMARK = Path(__file__).resolve().parents[3] / "launch/lib/benchmark.py"
+BENCHMARK = Path(__file__).resolve().parents[3] / "tests/benchmarks/benchmark.py"
 PROGRAMS = Path(wc._core.__file__).parents[2] / "bin"
 MARKER = "<!-- written by launch/benchmark -->"
+SCALE_MARKER = "<!-- written by launch/benchmark: scale -->"
 SHARD_MIB = 1.7  # half of 2 * (2 * 1024 * 256 + 2 * 256 * (1024 + 1536)) bytes, and the norms
 
 
@@ -51,6 +52,19 @@ def test_every_other_row_runs():
     figures = [float(row[1].split()[0]) for row in rows_of(result.stdout)]
     assert len(figures) == 26
     assert min(figures) > 0
+
+
+def test_the_scale_rows_have_a_table_of_their_own(tmp_path):
+    page = tmp_path / "page.md"
+    other = f"{MARKER}\nkept\n{MARKER}\n"
+    page.write_text(f"{other}{SCALE_MARKER}\nstale\n{SCALE_MARKER}\n")
+    result = benchmark("--row", "scale", "--page", page)
+    assert result.returncode == 0, result.stderr
+    text = page.read_text()
+    assert text.startswith(other)
+    assert "stale" not in text
+    assert rows_of(text) == rows_of(result.stdout)
+    assert len(rows_of(text)) == 9
 
 
 def test_wrong_weights_fail_the_benchmark(tmp_path):

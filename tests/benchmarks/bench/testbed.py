@@ -16,8 +16,8 @@ from bench.dumps import Fingerprints, first_difference, take_fingerprints
 from bench.figures import Times, mebibytes
 
 HOSTS = 8
-LIBRARY = Path(__file__).resolve().parents[1]
-MODELS = LIBRARY.parent / "models"
+BENCHMARKS = Path(__file__).resolve().parents[1]
+MODELS = BENCHMARKS.parents[1] / "launch/models"
 TINY = {
     "vocab_size": 1024,
     "hidden_size": 256,
@@ -81,7 +81,7 @@ class Testbed:
         self._versions: dict[str, list[Path]] = {}
         self._references: dict[tuple[Work, Path], Fingerprints] = {}
         os.environ["PYTHONPATH"] = os.pathsep.join(
-            filter(None, [str(LIBRARY), os.environ.get("PYTHONPATH")])
+            filter(None, [str(BENCHMARKS), os.environ.get("PYTHONPATH")])
         )
 
     def config(self, model: str, depth: int = 1) -> Path:
@@ -128,6 +128,10 @@ class Testbed:
 
     def within_host(self, ranks: int, command: list[str]) -> list[dict[str, Any]]:
         return records_of(self._cluster.mpirun(self._cluster.hosts[:1], ranks, command))
+
+    def on_host(self, command: list[str]) -> list[dict[str, Any]]:
+        """Runs one process, without MPI. Nothing else uses that host's loopback meanwhile."""
+        return records_of(self._cluster.on(self._cluster.hosts[0], command))
 
     def _verified(self, command: list[str], work: Work, last: Path) -> Run:
         hosts = self._cluster.hosts[: len(self.plan(work)["ranks"])]

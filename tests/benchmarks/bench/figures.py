@@ -8,6 +8,7 @@ from pathlib import Path
 MIB = 1 << 20
 HEADING = "| Work | Figure | Target | Measured |\n|---|---|---|---|"
 MARKER = "<!-- written by launch/benchmark -->"
+SCALE_MARKER = "<!-- written by launch/benchmark: scale -->"
 
 
 @dataclass(frozen=True)
@@ -52,8 +53,8 @@ def mebibytes(size: float) -> str:
     return f"{size / MIB:.1f} MiB"
 
 
-def replace_table(page: Path, caption: str, figures: list[Figure]) -> None:
-    before, _, after = page.read_text(encoding="utf-8").split(MARKER)
+def replace_table(page: Path, marker: str, caption: str, figures: list[Figure]) -> None:
+    before, _, after = page.read_text(encoding="utf-8").split(marker)
     table = "\n".join([HEADING, *map(str, figures)])
-    text = f"{before}{MARKER}\n\n{caption}\n\n{table}\n\n{MARKER}{after}"
+    text = f"{before}{marker}\n\n{caption}\n\n{table}\n\n{marker}{after}"
     page.write_text(text, encoding="utf-8")

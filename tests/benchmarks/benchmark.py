@@ -1,0 +1,108 @@
+"""Measures weightcast against the limit of its links, and against three baselines.
+
+Each figure is a ratio within this run, and counts only if the engines end with the right bytes.
+Any other flag goes to `weightcast sync`. docs/speed.md gives the method.
+"""
+
+import argparse
+import sys
+from pathlib import Path
+
+sys.path.insert(0, str(Path(__file__).resolve().parents[2] / "launch/lib"))
+from bench import link_rows, local_rows, scale_rows
+from bench.figures import HEADING, MARKER, SCALE_MARKER, Figure, replace_table
+from bench.testbed import HOSTS, Testbed
+from cluster import Cluster, count, isolate, rate
+
+ROWS = {
+    "dense": link_rows.dense,
+    "baselines": link_rows.baselines,
+    "moe": link_rows.moe,
+    "fan-out": link_rows.fan_out,
+    "fp8": link_rows.fp8,
+    "delta": link_rows.delta,
+    "pause": link_rows.pause,
+    "host": local_rows.host,
+    "memory": local_rows.memory,
+    "plan": local_rows.plan,
+    "scale": scale_rows.scale,
+}
+OWN_FLAGS = {
+    *("--model", "--trainer", "--rollout", "--layout", "--schedule", "--mode"),
+    *("--delta", "--random", "--check", "--dump", "--json"),
+}
+
+
+def by_table(rows: list[str] | None) -> dict[str, list[str]]:
+    """The rows to run, under the marker of their table in the page."""
+    tables: dict[str, list[str]] = {}
+    for row in dict.fromkeys(rows or ROWS):
+        tables.setdefault(SCALE_MARKER if row == "scale" else MARKER, []).append(row)
+    return tables
+
+
+def parse_arguments() -> tuple[argparse.Namespace, list[str]]:
+    parser = argparse.ArgumentParser(
+        prog="launch/benchmark", description=__doc__, allow_abbrev=False
+    )
+    parser.add_argument(
+        "--row", choices=ROWS, action="append", help="may be repeated; default: every row"
+    )
+    parser.add_argument("--rate", type=rate, default="400mbit", help="default: %(default)s")
+    parser.add_argument("--steps", type=count, default=3, help="default: %(default)s")
+    parser.add_argument(
+        "--tiny", action="store_true", help="use tiny models, which only show that it all runs"
+    )
+    parser.add_argument(
+        "--page", type=Path, help="put the tables in this page, and the plot beside it as an SVG"
+    )
+    arguments, flags = parser.parse_known_args()
+    if taken := sorted(OWN_FLAGS & {flag.partition("=")[0] for flag in flags}):
+        parser.error(f"the benchmark sets {', '.join(taken)} itself")
+    if page := arguments.page:
+        for marker, rows in by_table(arguments.row).items():
+            if not page.is_file() or page.read_text(encoding="utf-8").count(marker) != 2:
+                parser.error(f"{page} must be a file with two lines {marker}, around the table")
+            if marker == MARKER and "dense" not in rows:
+                parser.error("the plot needs --row dense")
+    return arguments, flags
+
+
+def describe(marker: str, arguments: argparse.Namespace, flags: list[str]) -> str:
+    """The caption of a table."""
+    if marker == SCALE_MARKER:
+        sentences = ["All ranks are on one host, and talk over its loopback."]
+    else:
+        sentences = [
+            f"Links of {arguments.rate / 1e6:g} Mbit/s, and medians of {arguments.steps} steps.",
+            *([f"`weightcast sync` ran with `{' '.join(flags)}`."] if flags else []),
+        ]
+    if arguments.tiny:
+        sentences.append("The models are tiny, so the figures mean nothing.")
+    return " ".join(sentences)
+
+
+def main() -> None:
+    arguments, flags = parse_arguments()
+    isolate()
+    testbed = Testbed(Cluster(HOSTS, arguments.rate), arguments.steps, arguments.tiny, flags)
+    for marker, rows in by_table(arguments.row).items():
+        caption = describe(marker, arguments, flags)
+        print(caption, HEADING, sep="\n\n", flush=True)
+        figures: list[Figure] = []
+        for row in rows:
+            for figure in ROWS[row](testbed):
+                figures.append(figure)
+                print(figure, flush=True)
+        print()
+
+        if arguments.page:
+            replace_table(arguments.page, marker, caption, figures)
+        if arguments.page and marker == MARKER:
+            from bench.plot import draw  # only this needs matplotlib
+
+            draw(figures, arguments.page.with_suffix(".svg"))
+
+
+if __name__ == "__main__":
+    main()
