@@ -62,7 +62,8 @@ from weightcast._mpi import mpi_world
 from weightcast._options import Mode, Options, Schedule, Transport
 from weightcast._pending import PendingUpdate
 from weightcast._report import DroppedEngine, PhaseTimes, Report
-from weightcast._roles import Memory, Rollout, ServerHooks, Stream, Trainer
+from weightcast._roles import Memory, Rollout, Stream, Trainer
+from weightcast._server import JoinInfo, Server
 from weightcast._service import Service
 from weightcast._store import join_engine, join_trainer
 from weightcast._tensors import Box, LatentHead, LocalTensor, Part, Role, Shape, Shard, TensorSpec
@@ -75,8 +76,9 @@ from weightcast._adapters.megatron import check_megatron, from_megatron, into_me
 from weightcast._adapters.module import from_module
 from weightcast._adapters.receiver import TensorReceiver, TensorUpdate
 from weightcast._adapters.stream import from_stream
-from weightcast._engines._driver import Attachment, attach
-from weightcast._engines.servers import VLLM, SGLang
+from weightcast._engines._attachment import Attachment, attach
+from weightcast._engines.sglang._client import SGLang
+from weightcast._engines.vllm._client import VLLM
 
 __all__ = [
     "VLLM",
@@ -99,6 +101,7 @@ __all__ = [
     "HookError",
     "InDoubtError",
     "InternalError",
+    "JoinInfo",
     "LatentHead",
     "Layout",
     "LayoutRule",
@@ -126,7 +129,7 @@ __all__ = [
     "Row",
     "SGLang",
     "Schedule",
-    "ServerHooks",
+    "Server",
     "Service",
     "Shape",
     "Shard",

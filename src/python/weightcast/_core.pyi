@@ -190,6 +190,9 @@ def mpi_world(handle: int) -> World: ...
 def host_store(address: str = "127.0.0.1", port: int = 0) -> tuple[dist.Store, int]:
     """Starts a TCPStore that listens on `address` alone, and gives it with its port."""
 
+def derive_key(purpose: str) -> bytes:
+    """A key for one purpose, which follows from the job's default secret."""
+
 def host_own_store(address: str, port: int) -> OwnStore: ...
 def connect_own_store(address: str, port: int, options: dict[str, object]) -> OwnStore: ...
 def join_trainer(

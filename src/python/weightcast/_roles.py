@@ -6,6 +6,7 @@ from dataclasses import KW_ONLY, dataclass, field
 import torch
 
 from weightcast._layout import Parameter
+from weightcast._server import Server
 from weightcast._tensors import Shard, TensorSpec
 
 
@@ -24,24 +25,6 @@ class Stream:
     """What every reading gives, in order. Without it, the Broadcaster first reads it once."""
     dtype_of: Callable[[TensorSpec], torch.dtype] | None = None
     """Declares casts, as `Shard.dtype` does. It is asked once for each tensor of the manifest."""
-
-
-@dataclass(kw_only=True)
-class ServerHooks:
-    """The steps of the two-phase commit on one server, as in `weightcast/server.hpp`."""
-
-    name: str
-    engine: int
-    receive: Callable[[int, bool], object]
-    inspect: Callable[[bool], bool] | None = None
-    pause: Callable[[], object] | None = None
-    finish: Callable[[int], object] | None = None
-    resume: Callable[[], object] | None = None
-    abandon: Callable[[bool], bool] | None = None
-    check_whole: Callable[[], object] | None = None
-    wake: Callable[[], object] | None = None
-    retire: Callable[[], object] | None = None
-    pause_timeout: float | None = None
 
 
 @dataclass(kw_only=True)
@@ -64,8 +47,8 @@ class Trainer:
     """Tensors that may hold NaNs, or gain infinities, on purpose. They are named as in `ignore`."""
     config: str = ""
     """The text of the model's `config.json`, if it has one, for `Rollout.check_config`."""
-    servers: Sequence[ServerHooks] = ()
-    """The engines that act only on request. Only the first trainer rank's list counts."""
+    servers: Sequence[Server] = ()
+    """The engines that act only on request. `attach` fills it in, on the first trainer rank."""
     gpu: int | None = None
     """The default for `Options.gpu`."""
 

@@ -68,10 +68,10 @@ def test_min_engines_never_resumes_a_server_that_froze_in_an_update():
     assert ("/wake_up" in frozen.log, frozen.version) == (False, None)
 
 
-def test_min_engines_goes_on_without_a_server_that_is_unreachable():
+def test_min_engines_drops_a_server_that_refuses_connections_without_waiting():
     sound, gone = StandIn(), StandIn()
     with served(gone) as url:
-        engines = attach(sound, url, options=wc.Options(timeout=3, min_engines=1))
+        engines = attach(sound, url, options=dataclasses.replace(OPTIONS, min_engines=1))
     with engines:
         (dropped,) = engines.update(1).dropped
     gone.receivers[0].close()
@@ -79,7 +79,7 @@ def test_min_engines_goes_on_without_a_server_that_is_unreachable():
     assert (sound.holds(weights(1)), sound.is_paused) == (True, False)
 
 
-def test_under_min_engines_one_servers_word_does_not_vouch_for_a_silent_one():
+def test_a_server_that_falls_silent_before_any_write_stays_paused_until_it_is_resumed():
     sound, silent = StandIn(), StandIn()
 
     def fall_silent():
@@ -92,9 +92,9 @@ def test_under_min_engines_one_servers_word_does_not_vouch_for_a_silent_one():
         with pytest.raises(wc.EngineError, match="gone"):
             engines.update(2)
         silent.hooks.clear()
-        with pytest.raises(wc.EngineError, match="update again before resuming"):
-            engines.resume()
-    assert (sound.is_paused, silent.is_paused) == (False, True)
+        assert (sound.is_paused, silent.is_paused) == (False, True)
+        engines.resume()
+    assert (silent.holds(weights(1)), silent.is_paused) == (True, False)
 
 
 def test_min_engines_is_a_floor_and_spares_another_trainers_engine():

@@ -23,7 +23,7 @@ class RefusalError(EngineError):
     status = 0
 
 
-class Server:
+class HttpClient:
     def __init__(self, target: str | Call, headers: Mapping[str, str] | None = None) -> None:
         self.timeout = 120.0  # for a reply
         self._target = target
@@ -62,7 +62,7 @@ class Server:
         query: Mapping[str, Any] | None = None,
         blocks: bool = False,
     ) -> Any:
-        """With `blocks`, the reply has no timeout here, because the driver keeps the deadline."""
+        """With `blocks`, the reply has no timeout here, since the caller keeps the deadline."""
         return self._request("POST", route, body, query, blocks)
 
     def _request(

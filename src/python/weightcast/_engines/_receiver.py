@@ -7,8 +7,6 @@ import json
 import logging
 from typing import Any
 
-import torch.distributed as dist
-
 from weightcast import (
     AsleepError,
     Broadcaster,
@@ -17,19 +15,21 @@ from weightcast import (
     Error,
     Options,
     Rollout,
+    TransportError,
     UsageError,
     join_engine,
 )
 from weightcast._config import check_config
-from weightcast._engines._engine import TakenError
 from weightcast._engines._live import LiveModel
 from weightcast._engines._parameters import Parameters
-from weightcast._engines._rendezvous import connect, give_up, raise_if_given_up
+from weightcast._engines._signed_store import SignedStore
 from weightcast._errors import reason_for
-from weightcast._store import address_towards
 
 _log = logging.getLogger("weightcast")
-_CONNECT_SECONDS = 10.0
+
+
+class _TakenError(UsageError):
+    """The order comes from a trainer that another has replaced."""
 
 
 class Receiver:
@@ -38,12 +38,11 @@ class Receiver:
     def __init__(self, live: LiveModel, worker: int) -> None:
         """`worker` is any number that no other worker of this engine has."""
         self._live, self._worker = live, worker
-        self._store: tuple[str, dist.Store] | None = None  # with its token
+        self._store: SignedStore | None = None  # that of the latest order
         self._broadcaster: Broadcaster | None = None
-        self._token: str | None = None  # the Broadcaster's
+        self._secret: str | None = None  # that of the Broadcaster's attachment
         self._timeout = 0.0
         self._is_joining = False
-        self._touched: int | None = None  # the last `after` under which weights may have changed
         self._parameters: Parameters | None = None
         self._is_inspected = False  # for the next update or check
 
@@ -51,23 +50,22 @@ class Receiver:
         """Never raises. What goes wrong is logged, and is sent to the trainer if it can be."""
         try:
             order = json.loads(text)
-            if self._store is None or self._store[0] != order["token"]:
-                store = connect(order["host"], order["port"], _CONNECT_SECONDS)
-                self._store = order["token"], store
-            store = self._store[1]
-            line = json.dumps(self._answer(order, store)) + "\n"
-            store.append(order["key"], line)  # type: ignore[attr-defined]
-            store.check([order["key"]])  # `append` alone does not wait for the store
+            if self._store is None or self._store.secret != order["secret"]:
+                self._store = SignedStore(order["store"], order["secret"])
+            store = self._store
+            store.post(order["key"], self._answer(order, store))
+        except TransportError as error:
+            _log.warning("weightcast could not answer the trainer: %s", error)
         except Exception:
             _log.exception("weightcast could not answer the trainer")
 
     def close(self) -> None:
-        broadcaster, self._broadcaster, self._token = self._broadcaster, None, None
+        broadcaster, self._broadcaster, self._secret = self._broadcaster, None, None
         self._parameters = None
         if broadcaster:
             broadcaster.close()
 
-    def _answer(self, order: dict[str, Any], store: dist.Store) -> dict[str, object]:
+    def _answer(self, order: dict[str, Any], store: SignedStore) -> dict[str, object]:
         try:
             match order["action"]:
                 case "inspect":
@@ -78,33 +76,33 @@ class Receiver:
                     self._receive(order)
                 case "release":
                     self._attached(order).release()
-                case "report":
-                    self._attached(order)  # or it would not know what was touched
                 case "find_loss":
                     return {"worker": self._worker, "loss": self._find_loss(order)}
-                case "close" if order["token"] == self._token:
+                case "close" if order["secret"] == self._secret:
                     self.close()
                 case "close":
                     pass
                 case unknown:
                     raise UsageError(f"{unknown!r} is no order; install one weightcast everywhere")
-            return {"worker": self._worker, "touched": self._touched, **self._live.facts()}
+            return {"worker": self._worker, **self._live.facts()}
         except Exception as error:
-            _log.exception("weightcast could not carry out %r", order["action"])
-            is_taken = isinstance(error, TakenError)
-            return {"worker": self._worker, "error": reason_for(error), "is_taken": is_taken}
+            reason, is_taken = reason_for(error), isinstance(error, _TakenError)
+            trace = not isinstance(error, Error)
+            _log.error("weightcast could not %s: %s", order["action"], reason, exc_info=trace)
+            return {"worker": self._worker, "error": reason, "is_taken": is_taken}
 
     def _attached(self, order: dict[str, Any]) -> Broadcaster:
         if self._broadcaster is None:
-            raise EngineError("it has restarted, or was dropped or detached; attach again")
-        if order["token"] != self._token:
-            raise TakenError("another trainer has taken it; attach again")
+            raise EngineError("the server has restarted, or was dropped or detached; attach again")
+        if order["secret"] != self._secret:
+            raise _TakenError("another trainer has taken the server; attach again")
         return self._broadcaster
 
     def _find_loss(self, order: dict[str, Any]) -> str | None:
         if order["must_be_attached"]:
             self._attached(order)
-        return "its weights are asleep" if self._live.is_asleep() else self._live.contents.loss()
+        is_asleep = self._live.is_asleep()
+        return "the server's weights are asleep" if is_asleep else self._live.contents.loss()
 
     def _inspect(self, order: dict[str, Any]) -> None:
         if not order["has_joined"]:
@@ -116,29 +114,29 @@ class Receiver:
 
     def _check_ready(self, partial: bool) -> None:
         if self._live.is_asleep():
-            raise AsleepError("it is asleep; wake its `weights` first")
+            raise AsleepError("the server is asleep; wake its `weights` first")
         if self._parameters and not self._is_inspected:  # which spares the pause this work
             self._parameters.check_bound()
             self._live.contents.check(partial)
 
-    def _join(self, order: dict[str, Any], store: dist.Store) -> None:
+    def _join(self, order: dict[str, Any], store: SignedStore) -> None:
         def on_wait() -> None:
             if self._is_joining:
-                raise_if_given_up(store)
+                store.raise_if_given_up()
 
         self.close()
         options = Options(**order["options"])
-        self._timeout, self._touched, self._is_inspected = options.timeout, None, False
+        self._timeout, self._is_inspected = options.timeout, False
         self._is_joining = True
         try:
             world = join_engine(
-                store,
+                store.address,
                 engine=order["engine"],
                 rank=order["workers"].index(self._worker),
                 size=len(order["workers"]),
-                address=address_towards(order["host"], order["port"]),
                 join_timeout=options.join_timeout,
                 on_wait=on_wait,
+                secret=store.secret,
             )
             try:
                 self._broadcaster = Broadcaster(
@@ -146,11 +144,11 @@ class Receiver:
                     self._rollout(order["frozen"], order["config_differences"]),
                     options=dataclasses.replace(options, on_wait=on_wait),
                 )
-                self._token = order["token"]
+                self._secret = order["secret"]
             except Error as error:  # every rank has it
                 _log.warning("weightcast could not attach: %s", error)
         except Exception as error:  # the request waits for this engine's other workers
-            give_up(store, EngineError(f"{order['name']}: worker {self._worker}: {error}"))
+            store.give_up(EngineError(f"{order['name']}: worker {self._worker}: {error}"))
             raise
         finally:
             self._is_joining = False
@@ -183,7 +181,6 @@ class Receiver:
         finally:
             self._is_inspected = False
             if gate.invalidations != invalidations:
-                self._touched = order["after"]
                 if gate.version is None:
                     self._live.contents.tear()
                 else:

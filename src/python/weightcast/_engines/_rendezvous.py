@@ -1,45 +1,22 @@
-"""The store at which the trainer's ranks and the engines meet, and how each finds it."""
+"""How the trainer's ranks find the store of an attachment, and agree on its secret."""
 
 from __future__ import annotations
 
 import contextlib
 import itertools
 import json
+import secrets
 import time
 from collections.abc import Callable
-from datetime import timedelta
 
 import torch.distributed as dist
 
-import weightcast
-from weightcast import Error, LostRankError, Options, TransportError, UsageError, host_store
+from weightcast import Error, LostRankError, Options, TransportError, UsageError, _core, host_store
+from weightcast._engines._signed_store import SignedStore, sign
 
-_FAILURE = "attach/failure"
-_FAREWELL_SECONDS = 5.0
-_FOREVER = 1e7
+_LEAVE_SECONDS = 5.0
 
 _attachments = itertools.count()  # all trainer ranks attach equally often
-
-
-def connect(host: str, port: int, timeout: float) -> dist.Store:
-    try:
-        return dist.TCPStore(host, port, timeout=timedelta(seconds=min(timeout, _FOREVER)))
-    except RuntimeError as error:
-        raise TransportError(f"cannot reach the store at {host}:{port}: {error}") from error
-
-
-def give_up(store: dist.Store, error: Error) -> bool:
-    """Ends the attaching of all who meet at `store`. Returns False if somebody else was first."""
-    own = json.dumps([type(error).__name__, str(error)])
-    return store.compare_set(_FAILURE, "", own).decode() == own
-
-
-def raise_if_given_up(store: dist.Store) -> None:
-    """Raises the error with which somebody gave up attaching, if anybody has."""
-    if store.check([_FAILURE]):
-        kind, message = json.loads(store.get(_FAILURE))
-        known = getattr(weightcast, kind, None)
-        raise (known if isinstance(known, type) and issubclass(known, Error) else Error)(message)
 
 
 class Rendezvous:
@@ -51,56 +28,99 @@ class Rendezvous:
                 "the trainer's other ranks cannot find rank 0; initialise torch.distributed, "
                 "or give all of them one `port`"
             )
-        self._rank, self._size, self._options = rank, size, options
-        self.host, self.port = host, port
-        notice = f"weightcast/attach/{next(_attachments)}" if size > 1 and port == 0 else None
+        self.rank, self.size, self._options = rank, size, options
+        self._hosted: dist.Store | None = None
+        self._store: SignedStore | None = None
+        key = f"weightcast/attach/{next(_attachments)}" if size > 1 and port == 0 else None
         if rank == 0:
-            self._host(notice)
-        elif notice:
-            self._read(notice)
-        self.store = connect(self.host, self.port, options.join_timeout)
+            port = self._host(host, port, key)
+        elif key:
+            host, port = self._look_up(key)
+        self._address = f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
 
-    def _host(self, notice: str | None) -> None:
-        place: object = "it was interrupted"
-        try:
-            self._server, self.port = host_store(self.host, self.port)
-            place = [self.host, self.port]
-        except Error as error:
-            place = str(error)
-            raise
-        finally:
-            if notice:
-                dist.distributed_c10d._get_default_store().set(notice, json.dumps(place))
-
-    def _read(self, notice: str) -> None:
-        board = dist.distributed_c10d._get_default_store()
-        self._await(lambda: board.check([notice]), "trainer rank 0")
-        place = json.loads(board.get(notice))
-        if isinstance(place, str):
-            raise TransportError(f"trainer rank 0 could not host the store: {place}")
-        self.host, self.port = place
-
-    def await_trainers(self) -> None:
+    def await_trainers(self) -> SignedStore:
         """Comes before any request, so that no engine stands still for a slow trainer rank."""
-        self.store.add("attach/arrived", 1)
-        self._await(lambda: self.store.add("attach/arrived", 0) >= self._size, "some trainer rank")
+
+        def has_connected() -> bool:
+            try:
+                self._store = SignedStore(self._address, secrets.token_hex())
+            except TransportError:
+                if self.rank == 0:
+                    raise
+            return self._store is not None
+
+        self._await(has_connected, f"trainer rank 0, at {self._address},")
+        assert self._store
+        if self.size > 1:
+            self._store.secret = self._agree_on_secret(self._store)
+        return self._store
+
+    def raise_if_given_up(self) -> None:
+        if self._store:
+            self._store.raise_if_given_up()
 
     def give_up(self, error: BaseException) -> None:
-        """Tells all who wait. If another rank was first, this raises that rank's error."""
-        own = error if isinstance(error, Error) else Error(f"rank {self._rank}: {error!r}")
-        with contextlib.suppress(dist.DistError):  # the store is gone, and so all know
-            try:
-                if not give_up(self.store, own):
-                    raise_if_given_up(self.store)
-            finally:
-                self._leave()
+        """Tells all who wait. If another process was first, this raises that one's error."""
+        if not (store := self._store):
+            return
+        own = error if isinstance(error, Error) else Error(f"rank {self.rank}: {error!r}")
+        earlier = None
+        with contextlib.suppress(TransportError):  # the store has gone, and so all know
+            earlier = store.give_up(own)
+            store.add("attach/left", 1)
+            # The store ends with rank 0, which therefore leaves last.
+            deadline = time.monotonic() + (_LEAVE_SECONDS if self.rank == 0 else 0)
+            while time.monotonic() < deadline and store.add("attach/left", 0) < self.size:
+                time.sleep(0.01)
+        if earlier:
+            raise earlier
 
-    def _leave(self) -> None:
-        """The store ends with rank 0, so that goes last."""
-        self.store.add("attach/left", 1)
-        deadline = time.monotonic() + (_FAREWELL_SECONDS if self._rank == 0 else 0)
-        while time.monotonic() < deadline and self.store.add("attach/left", 0) < self._size:
-            time.sleep(0.01)
+    def close(self) -> None:
+        self._hosted = self._store = None
+
+    def _agree_on_secret(self, store: SignedStore) -> str:
+        """Derives the attachment's secret from the job's default one and a nonce of each rank's.
+
+        Only the nonces pass through the store, each with a tag that reveals a rank whose default
+        secret differs. A rank that finds its own nonce among them knows that the result is new.
+        """
+        nonce, line = secrets.token_hex(16), "no secret"
+        try:
+            key = _core.derive_key("attach")
+            line = f"{nonce} {sign(key, f'nonce {nonce}')}"
+        finally:  # a rank without a secret arrives too, so that the others do not wait for it
+            store.append("attach/nonces", line)
+            store.add("attach/arrived", 1)
+        self._await(lambda: store.add("attach/arrived", 0) >= self.size, "some trainer rank")
+        lines = store.lines("attach/nonces")
+        tagged = (it.partition(" ") for it in lines)
+        if line not in lines or any(tag != sign(key, f"nonce {it}") for it, _, tag in tagged):
+            raise UsageError(
+                "the trainer's ranks have different secrets; if their hosts share no home folder, "
+                "set WEIGHTCAST_SECRET to the same value on all of them"
+            )
+        return sign(key, f"secret {lines}")
+
+    def _host(self, host: str, port: int, key: str | None) -> int:
+        result: object = "it was interrupted"
+        try:
+            self._hosted, port = host_store(host, port)
+            result = [host, port]
+            return port
+        except Error as error:
+            result = str(error)
+            raise
+        finally:
+            if key:
+                dist.distributed_c10d._get_default_store().set(key, json.dumps(result))
+
+    def _look_up(self, key: str) -> tuple[str, int]:
+        default_store = dist.distributed_c10d._get_default_store()
+        self._await(lambda: default_store.check([key]), "trainer rank 0")
+        result = json.loads(default_store.get(key))
+        if isinstance(result, str):
+            raise TransportError(f"trainer rank 0 could not host the store: {result}")
+        return result[0], result[1]
 
     def _await(self, has_come: Callable[[], bool], who: str) -> None:
         deadline = time.monotonic() + self._options.join_timeout

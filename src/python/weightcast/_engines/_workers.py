@@ -10,12 +10,12 @@ import dataclasses
 import itertools
 import json
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
-from weightcast import EngineError
-from weightcast._engines._engine import Meeting, TakenError
-
-_UNSHARED_OPTIONS = ("gpu", "on_wait")
+from weightcast import EngineError, JoinInfo, UsageError
+from weightcast._engines._signed_store import SignedStore
+from weightcast._engines._threads import without_secret
 
 
 class Workers:
@@ -24,39 +24,32 @@ class Workers:
     def __init__(
         self,
         name: str,
-        meeting: Meeting,
+        info: JoinInfo,
         send: Callable[[str], object],
         frozen: Sequence[str] = (),
         config_differences: Sequence[str] = (),
     ) -> None:
-        self._name, self._meeting, self._send = name, meeting, send
+        self._name, self._info, self._send = name, info, send
+        self._store = SignedStore(info.store, info.secret)
         self._frozen, self._config_differences = list(frozen), list(config_differences)
         self._orders = itertools.count()
         self._workers: list[int] = []
         self._has_joined = False
-        self._after: int | None = None  # of the update in hand
 
-    def inspect(self, partial: bool) -> list[dict[str, Any]]:
+    def inspect(self, is_partial: bool) -> list[dict[str, Any]]:
         """Gives each worker's answer, with its `LiveModel.facts`."""
-        answers = self._ask("inspect", partial=partial, has_joined=self._has_joined)
+        answers = self._ask("inspect", partial=is_partial, has_joined=self._has_joined)
         if not self._has_joined:
             self._workers = sorted(answer["worker"] for answer in answers)
-        self._after = None
         return answers
 
     def join(self) -> None:
-        meeting = self._meeting
-        options = {
-            field.name: getattr(meeting.options, field.name)
-            for field in dataclasses.fields(meeting.options)
-            if field.name not in _UNSHARED_OPTIONS
-        }
         self._ask(
             "join",
             name=self._name,
-            engine=meeting.engine,
+            engine=self._info.engine,
             workers=self._workers,
-            options=options,
+            options=dataclasses.asdict(self._info.options),
             frozen=self._frozen,
             config_differences=self._config_differences,
         )
@@ -64,13 +57,7 @@ class Workers:
 
     def receive(self, after: int, send: Callable[[str], object] | None = None) -> None:
         """Serves for an update or a check. It may go by a `send` of its own."""
-        self._after = after
         self._ask("receive", send, after=after)
-
-    def abandon(self) -> tuple[bool, list[dict[str, Any]]]:
-        """Whether no worker was touched since `inspect`, and each one's answer."""
-        answers = self._ask("report")
-        return all(self._after is None or it["touched"] != self._after for it in answers), answers
 
     def find_loss(self, *, must_be_attached: bool) -> str | None:
         """Why some worker's weights must not be served, if they must not."""
@@ -78,30 +65,32 @@ class Workers:
         return next((answer["loss"] for answer in answers if answer["loss"]), None)
 
     def release(self) -> None:
-        self._ask("release")
+        if self._has_joined:
+            self._ask("release")
 
     def close(self) -> None:
-        if self._workers:
+        has_answered, self._workers, self._has_joined = bool(self._workers), [], False
+        if has_answered:
             self._ask("close")
 
     def _ask(
         self, action: str, send: Callable[[str], object] | None = None, **details: object
     ) -> list[dict[str, Any]]:
-        meeting = self._meeting
-        key = f"answers/{meeting.token}/{next(self._orders)}"
-        place = {"host": meeting.host, "port": meeting.port, "token": meeting.token, "key": key}
-        (send or self._send)(json.dumps({"action": action, **place, **details}))
+        info = self._info
+        key = f"answers/{info.engine}/{next(self._orders)}"
+        order = {"action": action, "store": info.store, "secret": info.secret, "key": key}
+        without_secret(partial(send or self._send, json.dumps(order | details)))
 
-        if not meeting.store.check([key]):
+        answers: list[dict[str, Any]] = self._store.messages(key)
+        self._store.delete(key)
+        if not answers:
             raise EngineError(
-                f"no worker answered at the trainer's store, {meeting.host}:{meeting.port}; see "
-                "the engine's log, and if it is on another host, give attach() an `address`"
+                f"no worker answered at the trainer's store, {info.store}; see the engine's log, "
+                "and if the engine is on another host, give attach() an `address`"
             )
-        answers = [json.loads(line) for line in meeting.store.get(key).splitlines()]
-        meeting.store.delete_key(key)
         if failures := [answer for answer in answers if "error" in answer]:
             first = min(failures, key=lambda answer: answer["worker"])
-            kind = TakenError if first["is_taken"] else EngineError
+            kind = UsageError if first["is_taken"] else EngineError  # the former drops no server
             raise kind(f"worker {first['worker']}: {first['error']}")
         if silent := sorted(set(self._workers) - {answer["worker"] for answer in answers}):
             raise EngineError(f"workers {silent} did not answer; see the engine's log")

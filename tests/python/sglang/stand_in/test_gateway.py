@@ -10,8 +10,8 @@ from stand_in import RefusedError
 from stand_in_model import CONFIG, checkpoint
 
 import weightcast as wc
+from weightcast._engines.sglang import _gateway
 from weightcast._engines.sglang._buckets import groups_of
-from weightcast._engines.sglang._gateway import Gateway
 
 LOAD = "update_weights_from_distributed"
 
@@ -138,12 +138,10 @@ def test_a_server_that_dies_in_mid_transfer_is_named(serve):
 def test_a_server_resumes_after_a_failure_between_the_pause_and_the_first_write(serve, monkeypatch):
     """That is when a handshake fails."""
 
-    def begin_and_fail(gateway):
-        begin(gateway)
+    def fail():
         raise OSError("no route to host")
 
-    begin = Gateway._begin
-    monkeypatch.setattr(Gateway, "_begin", begin_and_fail)
+    monkeypatch.setattr(_gateway, "Rollout", lambda **fields: wc.Rollout(**fields, pause=fail))
     server = serve()
     with Job([engine(server)]) as job, pytest.raises(wc.HookError, match="no route to host"):
         job.update(1)

@@ -57,7 +57,7 @@ def check_cumem(server: Routes) -> None:
     if server.arguments.get("enable_symm_mem"):
         if ours == "0":
             raise EngineError(
-                "--enable-symm-mem gives it NCCL_CUMEM_ENABLE=1, but the trainer has 0; "
+                "--enable-symm-mem gives the server NCCL_CUMEM_ENABLE=1, but the trainer has 0; "
                 "start the trainer with 1"
             )
     elif ours != "0":

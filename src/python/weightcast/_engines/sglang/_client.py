@@ -8,8 +8,7 @@ from pathlib import Path
 
 import torch
 
-from weightcast import UsageError
-from weightcast._engines._engine import Aftermath, Engine, Meeting, Pause, Status
+from weightcast import EngineError, JoinInfo, Server, UsageError
 from weightcast._engines._http import Call
 from weightcast._engines._threads import on_each
 from weightcast._engines.sglang._checks import (
@@ -19,29 +18,50 @@ from weightcast._engines.sglang._checks import (
     check_topology,
 )
 from weightcast._engines.sglang._gateway import Gateway
-from weightcast._engines.sglang._inside import Inside
+from weightcast._engines.sglang._loader_client import LoaderClient
 from weightcast._engines.sglang._routes import LOADER, Routes
 from weightcast._names import list_of_names
+from weightcast._store import split_address
 
 
-class SGLangEngine(Engine):
+class SGLang(Server):
+    """An SGLang server, or a list of them.
+
+    The workers of a server that was started with `--custom-weight-loader
+    weightcast.sglang.receive` take their shards themselves. Any other server, and any in a
+    list, gets whole tensors from a gateway in trainer rank 0's process. A list shares one gateway.
+
+    Args:
+        server: A URL, or a callable that takes a route and its arguments, and returns the reply.
+            It raises NotImplementedError for a route that its server lacks.
+        admin_key: The server's `--admin-api-key`, without which SGLang 1.0 takes no update.
+        api_key: The server's `--api-key`.
+        frozen: Tensors that the trainer does not send. `*` matches any text.
+        config: For the gateway, a folder with the server's `config.json`, and its checkpoint if
+            possible. It is needed if this host lacks the server's `--model-path`.
+        config_differences: Fields in which the server's config differs from the trainer's on
+            purpose.
+        gateway_bytes: What the gateway sends at a time. Larger tensors go alone.
+    """
+
     def __init__(
         self,
         server: str | Call | Sequence[str | Call],
-        admin_key: str | None,
-        api_key: str | None,
-        frozen: Sequence[str],
-        config: str | os.PathLike[str] | None,
-        config_differences: Sequence[str],
-        gateway_bytes: int,
+        *,
+        admin_key: str | None = None,
+        api_key: str | None = None,
+        frozen: Sequence[str] = (),
+        config: str | os.PathLike[str] | None = None,
+        config_differences: Sequence[str] = (),
+        gateway_bytes: int = 256 << 20,
     ) -> None:
         self._is_list = isinstance(server, Sequence) and not isinstance(server, str)
         targets = (
             [server] if isinstance(server, str) or not isinstance(server, Sequence) else server
         )
         self._servers = [Routes(target, api_key, admin_key) for target in targets]
-        self.servers = [server.identity for server in self._servers]
-        if not targets or any(self.servers.count(it) > 1 for it in self.servers):
+        endpoints = self._endpoints()
+        if not targets or any(endpoints.count(it) > 1 for it in endpoints):
             raise UsageError("SGLang() needs at least one server, and none twice")
         if not isinstance(gateway_bytes, int) or gateway_bytes < 1:
             raise UsageError(f"gateway_bytes is {gateway_bytes!r}; it must be a positive integer")
@@ -50,65 +70,65 @@ class SGLangEngine(Engine):
         self._config = None if config is None else Path(config)
         self._frozen, self._gateway_bytes = list_of_names("frozen", frozen), gateway_bytes
         self._differences = list_of_names("config_differences", config_differences)
-        self._chosen: Gateway | Inside | None = None
+        self._chosen: Gateway | LoaderClient | None = None
 
-    def meet(self, meeting: Meeting) -> None:
-        self._meeting, self._chosen = meeting, None
-        self._gpu = meeting.options.gpu
+    def prepare(self, info: JoinInfo) -> None:
+        self._info, self._mode, self._chosen = info, info.pause, None
+        self._has_failed = False  # the latest update, at whichever step
+        self._gpu = self._collectives.gpu
         if self._gpu is None and torch.cuda.is_available():
             self._gpu = torch.cuda.current_device()  # other threads have another
         for server in self._servers:
-            server.start_over(meeting.options.timeout)
+            server.start_over(info.options.timeout)
 
-    def inspect(self, partial: bool) -> Status:
+    def inspect(self, is_partial: bool) -> bool:
         on_each(self._servers, Routes.survey)
         on_each(self._servers, check_caches)
         on_each(self._servers, check_storage)
         if self._chosen is None:
-            on_each(self._servers, lambda server: check_topology(server, self._meeting.host))
+            host, _ = split_address(self._info.store)
+            on_each(self._servers, lambda server: check_topology(server, host))
             self._chosen = self._choose()
-        self._members.inspect(partial)
-        if partial:
+        self._members.inspect(is_partial)
+        if is_partial:
             on_each(self._servers, check_base)
-        return Status(
-            members=self._members.members,
-            paused=any(server.is_paused for server in self._servers),
-        )
+        return not any(server.is_paused for server in self._servers)
 
-    def join(self) -> None:
+    def join(self, info: JoinInfo) -> None:
         self._members.join()
 
-    def pause(self, mode: Pause) -> None:
-        on_each(self._servers, lambda it: it.pause(mode, self._meeting.options.join_timeout))
+    def pause(self) -> None:
+        on_each(self._servers, lambda it: it.pause(self._mode, self._info.options.join_timeout))
         self._members.prepare()
 
-    def receive(self, after: int) -> None:
+    def receive(self, after: int, is_check: bool) -> None:
         self._members.receive(after)
 
-    def finish(self) -> None:
+    def finish(self, version: int) -> None:
         self._members.finish()
-
-    def label(self, version: int) -> None:
         on_each(self._servers, lambda server: server.label(str(version)))
+        self._has_failed = False
 
     def resume(self) -> None:
         on_each(self._servers, Routes.resume)
 
-    def find_loss(self, has_failed: bool) -> str | None:
+    def check_whole(self) -> None:
         on_each(self._servers, Routes.survey)
-        if loss := self._members.find_loss(has_failed):
-            return loss
-        is_whole = all(server.holds_last_version for server in self._servers)
-        return None if is_whole else "it no longer reports the last version that it was sent"
+        loss = self._members.find_loss(self._has_failed)
+        if not loss and not all(server.holds_last_version for server in self._servers):
+            loss = "the server no longer reports the last version that it was sent"
+        if loss:
+            raise EngineError(f"{loss}; send a full update, with its weights awake")
 
-    def abandon(self) -> Aftermath:
-        aftermath = self._members.aftermath()
-        if aftermath is Aftermath.intact:
-            on_each(self._servers, Routes.take_label_back)
-        return aftermath
+    def abandon(self, is_written: bool) -> bool:
+        if is_written or not self._members.may_resume():
+            return False
+        on_each(self._servers, Routes.restore_label)
+        return True
 
-    def check(self, after: int) -> None:
-        self._members.receive(after)
+    def retire(self) -> None:
+        self._mode = "abort"
+        super().retire()
 
     def release(self) -> None:
         self._members.release()
@@ -117,16 +137,22 @@ class SGLangEngine(Engine):
         if self._chosen:
             self._chosen.close()
 
+    def _endpoints(self) -> list[object]:
+        return [server.identity for server in self._servers]
+
+    def _begin_update(self) -> None:
+        self._has_failed = True
+
     @property
-    def _members(self) -> Gateway | Inside:
+    def _members(self) -> Gateway | LoaderClient:
         assert self._chosen
         return self._chosen
 
-    def _choose(self) -> Gateway | Inside:
+    def _choose(self) -> Gateway | LoaderClient:
         first = self._servers[0]
         if not self._is_list and LOADER in (first.arguments.get("custom_weight_loader") or ()):
-            return Inside(self.name, first, self._meeting, self._frozen, self._differences)
-        if self._meeting.options.min_engines is not None:
+            return LoaderClient(self.name, first, self._info, self._frozen, self._differences)
+        if self._info.options.min_engines is not None:
             raise UsageError(
                 "min_engines does not work through the gateway, which outlives its servers. Leave "
                 f"it out, or start each server with --custom-weight-loader {LOADER} and give each "
@@ -135,7 +161,8 @@ class SGLangEngine(Engine):
         return Gateway(
             self.name,
             self._servers,
-            self._meeting,
+            self._info,
+            self._collectives,
             self._gpu,
             self._frozen,
             self._config,

@@ -127,7 +127,7 @@ def _fit_checkpoint(served: Served, offered: Sequence[TensorSpec], frozen: Names
         if cause := explain_names(list(ours.values()), wanted):
             raise _another_model(served, cause)
         if unknown:
-            raise _another_model(served, f"its checkpoint lacks {abridged(unknown)}")
+            raise _another_model(served, f"the checkpoint lacks {abridged(unknown)}")
         raise EngineError(
             f"the server's checkpoint has {abridged(lacking)}, which the trainer does not send; "
             "send them, or name those that are not trained in `frozen`"

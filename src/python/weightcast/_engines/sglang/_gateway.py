@@ -7,7 +7,6 @@ NCCL, which must not be active on this GPU during a broadcast to a server.
 from __future__ import annotations
 
 import contextlib
-import dataclasses
 import json
 from collections.abc import Sequence
 from concurrent.futures import Future, wait
@@ -20,6 +19,7 @@ from weightcast import (
     Broadcaster,
     EngineError,
     Error,
+    JoinInfo,
     ModelError,
     Parameter,
     Rollout,
@@ -28,9 +28,8 @@ from weightcast import (
     join_engine,
 )
 from weightcast._config import check_config
-from weightcast._engines._engine import Aftermath, Meeting
+from weightcast._engines._collective_queue import CollectiveQueue
 from weightcast._engines._http import RefusalError
-from weightcast._engines._rendezvous import connect
 from weightcast._engines._threads import on_each
 from weightcast._engines.sglang._buckets import Bucket, Buckets
 from weightcast._engines.sglang._checks import check_cumem
@@ -40,29 +39,29 @@ from weightcast._engines.sglang._routes import Routes
 from weightcast._engines.sglang._served import Served
 from weightcast._engines.sglang._wanted import parameters_for
 from weightcast._names import Names
-from weightcast._store import address_towards
+from weightcast._store import split_address
 
 
 class Gateway:
-    members = 1
-
     def __init__(
         self,
         name: str,
         servers: Sequence[Routes],
-        meeting: Meeting,
+        info: JoinInfo,
+        collectives: CollectiveQueue,
         gpu: int | None,
         frozen: Sequence[str],
         config: Path | None,
         differences: Sequence[str],
         bucket_bytes: int,
     ) -> None:
-        self._servers, self._meeting, self._config = servers, meeting, config
+        self._servers, self._info, self._config = servers, info, config
+        self._collectives = collectives
         self._name, self._frozen, self._differences = name, frozen, differences
         kinds = {server.arguments.get("device") for server in servers}
         if not kinds <= {"cuda", "cpu"}:
             raise EngineError(f"the gateway serves CUDA and CPU servers, but the device is {kinds}")
-        if meeting.options.transport == "nccl":
+        if info.options.transport == "nccl":
             raise UsageError(
                 "the gateway's broadcasts could deadlock beside the nccl transport. Leave "
                 "Options.transport out, or use weightcast's loader"
@@ -72,46 +71,44 @@ class Gateway:
             device = torch.device("cuda", gpu)
             on_each(servers, check_cumem)
         self._device = device
-        meeting.turns.expect_broadcasts(device)
-        timeout = meeting.options.timeout / 2  # so that a silent server is named, not the gateway
-        self._groups = [Group(server, meeting.host, device, timeout) for server in servers]
+        collectives.expect_broadcasts(device)
+        timeout = info.options.timeout / 2  # so that a silent server is named, not the gateway
+        host, _ = split_address(info.store)
+        self._groups = [Group(server, host, device, timeout) for server in servers]
         self._buckets = Buckets(self._send, bucket_bytes)
-        self._sending: list[Future[None]] = []  # buckets that may still wait for their turns
+        self._sending: list[Future[None]] = []  # buckets that may still be in the queue
         self._broadcaster: Broadcaster | None = None
         self._is_closed = False
         self._taken: Sequence[TensorSpec] = ()  # what the trainer offers, less what is frozen
         self._models: dict[Routes, Served] = {}
         on_each(servers, lambda server: self._models.update({server: Served(server, config)}))
-        self._eras = {server: server.era for server in servers}
-        # Of the update in hand: whether any rank may have written, and whether this one has.
-        self._has_begun = self._is_written = False
+        self._generations = {server: server.generation for server in servers}
+        self._has_sent = False  # in the current update
 
-    def inspect(self, partial: bool) -> None:
-        self._has_begun = self._is_written = False
-        self._meeting.turns.begin_update()
+    def inspect(self, is_partial: bool) -> None:
+        self._has_sent = False
+        self._collectives.begin_update()
         on_each(self._groups, self._follow_restart)
-        if partial:
+        if is_partial:
             on_each(self._servers, self._check_partial)
 
     def join(self) -> None:
-        meeting = self._meeting
+        info = self._info
         self.prepare()
         world = join_engine(
-            connect(meeting.host, meeting.port, meeting.options.timeout),
-            engine=meeting.engine,
-            address=address_towards(meeting.host, meeting.port),
-            join_timeout=meeting.options.join_timeout,
+            info.store,
+            engine=info.engine,
+            join_timeout=info.options.join_timeout,
             on_wait=self._give_up_joining,
+            secret=info.secret,
         )
         rollout = Rollout(
             get_parameters=self._parameters,
             frozen=self._frozen,
             check_config=self._check_config,
-            pause=self._begin,
             invalidate_caches=self._post_process,
         )
-        options = dataclasses.replace(meeting.options, gpu=None)
-        self._broadcaster = Broadcaster(world, rollout, options=options)
+        self._broadcaster = Broadcaster(world, rollout, options=info.options)
         if self._is_closed:
             self._broadcaster.close()
 
@@ -120,34 +117,26 @@ class Gateway:
 
     def receive(self, after: int) -> None:
         assert self._broadcaster
-        gate = self._broadcaster.gate
-        invalidations = gate.invalidations
         try:
             # The trainer hears of a failure by itself.
             with contextlib.suppress(Error, TimeoutError):
-                self._broadcaster.receive(self._meeting.options.timeout, after=after)
-            if gate.invalidations == invalidations:
-                self._has_begun = False  # the update ended between its pause and its transfer
+                self._broadcaster.receive(self._info.options.timeout, after=after)
         finally:
             self._buckets.take()
             sending, self._sending = self._sending, []
             wait(sending)
 
     def finish(self) -> None:
-        """All was done before the vote."""
+        """The servers were flushed before the vote."""
 
     def find_loss(self, has_failed: bool) -> str | None:
         """A release comes before an update, so only one that failed can have left its loss."""
         if has_failed and any(server.may_lose_weights for server in self._servers):
-            return "the last update failed, and a release before it may have dropped its weights"
+            return "the last update failed, and a release before it may have dropped the weights"
         return None
 
-    def aftermath(self) -> Aftermath:
-        """The driver takes this word for silent engines too, whose bytes are not held back."""
-        if self._has_begun or self._is_written:
-            return Aftermath.written
-        is_unfit = any(it.may_lose_weights and not it.is_still_dummy for it in self._servers)
-        return Aftermath.unfit if is_unfit else Aftermath.intact
+    def may_resume(self) -> bool:
+        return not any(it.may_lose_weights and not it.is_still_dummy for it in self._servers)
 
     def release(self) -> None:
         assert self._broadcaster
@@ -181,28 +170,25 @@ class Gateway:
     def _follow_restart(self, group: Group) -> None:
         """A server that has restarted has lost its group, and may have come back as another."""
         server = group.routes
-        if self._eras[server] == server.era:
+        if self._generations[server] == server.generation:
             return
         if Served(server, self._config).traits != self._models[server].traits:
-            raise EngineError("it now has another model or other flags; attach again")
+            raise EngineError("the server now has another model or other flags; attach again")
         with contextlib.suppress(RefusalError):
             group.close()
-        self._eras[server] = server.era
+        self._generations[server] = server.generation
 
     def _check_partial(self, server: Routes) -> None:
         check_checkpoint_form(self._models[server], self._taken)
         if server.may_lose_weights:
             raise EngineError(
-                "it does not say whether it has released its weights, which loses them; send a "
-                "full update, or start it with --enable-weights-cpu-backup"
+                "the server does not say whether it has released its weights, which loses them; "
+                "send a full update, or start it with --enable-weights-cpu-backup"
             )
 
-    def _begin(self) -> None:
-        self._has_begun = True
-
     def _send(self, bucket: Bucket) -> None:
-        if not self._is_written:
-            self._is_written = True
+        if not self._has_sent:
+            self._has_sent = True
             on_each(self._servers, Routes.restore)
         # SGLang leaves no gaps between tensors, so only widest first keeps each one aligned.
         bucket.sort(key=lambda item: -item[1].element_size())
@@ -211,7 +197,7 @@ class Gateway:
         data = torch.cat(pieces) if len(pieces) > 1 else pieces[0]
         del bucket[:], pieces
         work = partial(self._broadcast, specs, data)
-        self._sending.append(self._meeting.turns.broadcast(self._name, work))
+        self._sending.append(self._collectives.broadcast(self._name, work))
 
     def _broadcast(self, specs: Sequence[TensorSpec], data: torch.Tensor) -> None:
         """Sends to one server at a time. Each loads the bucket while the next ones receive it."""
@@ -227,6 +213,6 @@ class Gateway:
         self._buckets.flush()
         for bucket in self._sending:
             bucket.result()
-        if self._is_written:
+        if self._has_sent:
             on_each(self._servers, Routes.post_process)
         on_each(self._servers, Routes.flush)

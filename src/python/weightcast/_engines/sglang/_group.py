@@ -19,7 +19,6 @@ import torch
 import torch.distributed as dist
 
 from weightcast import EngineError, TensorSpec, host_store
-from weightcast._engines._rendezvous import connect
 from weightcast._engines._threads import spawn
 from weightcast._engines.sglang._routes import Routes
 from weightcast._store import address_towards
@@ -31,6 +30,7 @@ _NCCL_ADVICE = (
     "NCCL_CUMEM_ENABLE, which SGLang sets to 0 unless its own environment has it"
 )
 _GRACE_SECONDS = 2.0  # how long to wait for the server's error after the gateway's side fails
+_FOREVER = 1e7
 
 _torch_groups = threading.Lock()
 
@@ -122,8 +122,8 @@ class Group:
         raise EngineError(reason) from cause
 
     def _make_backend(self, port: int, size: int) -> Any:
-        store = dist.PrefixStore(self._key, connect(self._host, port, self._timeout))
-        timeout = timedelta(seconds=self._timeout)
+        timeout = timedelta(seconds=min(self._timeout, _FOREVER))
+        store = dist.PrefixStore(self._key, dist.TCPStore(self._host, port, timeout=timeout))
         if self._device.type == "cuda":
             return torch_group("nccl", store, self._key, size, timeout)
         # This builds the group as torch would, but listens on the address that the user chose.

@@ -9,8 +9,8 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from weightcast import EngineError
-from weightcast._engines._engine import Pause
-from weightcast._engines._http import Call, RefusalError, Server
+from weightcast._engines._http import Call, HttpClient, RefusalError
+from weightcast._server import Pause
 
 # A server's weight version from its pause until its update is complete. SGLang does not say whether
 # it is paused, so this is how a later trainer knows not to resume it.
@@ -34,14 +34,14 @@ class Dialect(enum.Enum):
 class Routes:
     def __init__(self, target: str | Call, api_key: str | None, admin_key: str | None) -> None:
         # With both keys set, SGLang accepts neither in the other's place.
-        self._open = Server(target, _bearer(api_key))
-        self._admin = Server(target, _bearer(admin_key or api_key))
+        self._open = HttpClient(target, _bearer(api_key))
+        self._admin = HttpClient(target, _bearer(admin_key or api_key))
         self.name, self.identity = self._open.name, self._open.identity
         self.url = None if callable(target) else target
         self.arguments: Mapping[str, Any] = {}
         self.model_info: Mapping[str, Any] = {}
         self.dialect = Dialect.bare
-        self.era = 0  # rises when the server has restarted, or something else has updated it
+        self.generation = 0  # rises when the server has restarted, or something else has updated it
         self._marks: list[object] | None = None
         self._is_held = False  # this client has paused the server, and not resumed it
         self._label: str | None = None  # the server's weight version, as last read or set
@@ -60,7 +60,7 @@ class Routes:
         marks = [self.model_info["model_path"], *map(self.arguments.get, _RESTART_FIELDS)]
         if (marks, label) != (self._marks, self._label):
             self.dialect = next(it for it in Dialect if not it.value or self._has(it.value))
-            self.era += 1
+            self.generation += 1
             self._own_label = None
         self._marks, self._label, self._former_label = marks, label, None
 
@@ -112,7 +112,7 @@ class Routes:
         self._set_label(version)
         self._own_label, self._former_label = version, None
 
-    def take_label_back(self) -> None:
+    def restore_label(self) -> None:
         if self._former_label is not None:
             self._set_label(self._former_label)
 

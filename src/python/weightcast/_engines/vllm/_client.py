@@ -6,12 +6,12 @@ import contextlib
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
-from weightcast import EngineError, UsageError
-from weightcast._engines._engine import Aftermath, Engine, Meeting, Pause, Status
-from weightcast._engines._http import Call, RefusalError, Server
+from weightcast import EngineError, JoinInfo, Server, UsageError
+from weightcast._engines._http import Call, HttpClient, RefusalError
 from weightcast._engines._workers import Workers
 from weightcast._engines.vllm import BACKEND
 from weightcast._names import list_of_names
+from weightcast._server import Pause
 
 _HOW_TO_START = (
     "start vLLM with VLLM_SERVER_DEV_MODE=1 and "
@@ -19,59 +19,69 @@ _HOW_TO_START = (
 )
 
 
-def answer(llm: Any, route: str, arguments: dict[str, Any]) -> object:
-    """As `VLLM.answer`."""
-    match route:
-        case "/get_world_size":
-            return {"world_size": llm.get_world_size()}
-        case "/is_paused":
-            return {"is_paused": llm.llm_engine.is_sleeping()}
-        case "/pause":
-            llm.sleep(level=0, mode=arguments["mode"])
-        case "/wake_up":
-            llm.wake_up([arguments["tags"]])
-        case "/reset_prefix_cache":
-            return {"success": llm.reset_prefix_cache(True, True)}
-        case "/reset_encoder_cache":
-            llm.llm_engine.reset_encoder_cache()
-        case "/init_weight_transfer_engine" | "/update_weights":
-            getattr(llm, route[1:])(arguments)
-        case "/start_weight_update" | "/finish_weight_update" | "/update_weight_version":
-            getattr(llm, route[1:])(**arguments)
-        case _:
-            raise UsageError(f"{route} is not among the routes that weightcast uses")
-    return {}
+class VLLM(Server):
+    """One vLLM server, with all of its workers.
 
+    Args:
+        server: Its URL, or a callable that takes a route and a dict of arguments, such as one that
+            ends in `VLLM.answer`.
+        frozen: Tensors that the trainer does not send. `*` matches any text.
+        config_differences: Fields of `config.json` in which the server differs from the trainer on
+            purpose. Any other difference that changes what the model computes is refused.
+        headers: Go with each request: an API key, say.
+    """
 
-class VLLMEngine(Engine):
     def __init__(
         self,
         server: str | Call,
-        frozen: Sequence[str],
-        config_differences: Sequence[str],
-        headers: Mapping[str, str] | None,
+        *,
+        frozen: Sequence[str] = (),
+        config_differences: Sequence[str] = (),
+        headers: Mapping[str, str] | None = None,
     ) -> None:
-        self._server = Server(server, headers)
+        self._server = HttpClient(server, headers)
         self._frozen = list_of_names("frozen", frozen)
         self._config_differences = list_of_names("config_differences", config_differences)
         self.name = f"vLLM at {self._server.name}"
-        self.servers = [self._server.identity]
         self._size: int | None = None
         self._is_paused = False
         self._is_in_session = False  # between vLLM's start_weight_update and finish_weight_update
         self._steps_together = False
 
-    def meet(self, meeting: Meeting) -> None:
-        self._server.timeout = meeting.options.timeout
-        self._workers = Workers(
-            self.name, meeting, self._order, self._frozen, self._config_differences
-        )
-        self._size = None
+    @staticmethod
+    def answer(llm: Any, route: str, arguments: dict[str, Any]) -> object:
+        """Does to a `vllm.LLM` what a server would for this request."""
+        match route:
+            case "/get_world_size":
+                return {"world_size": llm.get_world_size()}
+            case "/is_paused":
+                return {"is_paused": llm.llm_engine.is_sleeping()}
+            case "/pause":
+                llm.sleep(level=0, mode=arguments["mode"])
+            case "/wake_up":
+                llm.wake_up([arguments["tags"]])
+            case "/reset_prefix_cache":
+                return {"success": llm.reset_prefix_cache(True, True)}
+            case "/reset_encoder_cache":
+                llm.llm_engine.reset_encoder_cache()
+            case "/init_weight_transfer_engine" | "/update_weights":
+                getattr(llm, route[1:])(arguments)
+            case "/start_weight_update" | "/finish_weight_update" | "/update_weight_version":
+                getattr(llm, route[1:])(**arguments)
+            case _:
+                raise UsageError(f"{route} is not among the routes that weightcast uses")
+        return {}
 
-    def inspect(self, partial: bool) -> Status:
+    def prepare(self, info: JoinInfo) -> None:
+        self._server.timeout, self._mode, self._size = info.options.timeout, info.pause, None
+        self._workers = Workers(
+            self.name, info, self._order, self._frozen, self._config_differences
+        )
+
+    def inspect(self, is_partial: bool) -> bool:
         try:
             self._is_paused = self._server.get("/is_paused")["is_paused"]
-            answers = self._workers.inspect(partial)
+            answers = self._workers.inspect(is_partial)
         except RefusalError as error:
             if self._size is None:
                 raise EngineError(f"{error}; {_HOW_TO_START}") from error
@@ -80,64 +90,61 @@ class VLLMEngine(Engine):
             self._size = self._server.get("/get_world_size")["world_size"]
         if len(answers) != self._size:
             raise EngineError(
-                f"{len(answers)} of its {self._size} workers answered; see the engine's log"
+                f"{len(answers)} of {self._size} workers answered; see the engine's log"
             )
         self._is_in_session = answers[0]["in_session"]  # a trainer may have died in one
         self._steps_together = answers[0]["steps_together"]
-        return Status(members=len(answers), paused=self._is_paused)
+        return not self._is_paused
 
-    def join(self) -> None:
+    def join(self, info: JoinInfo) -> None:
         with self._between_steps():
             self._workers.join()
 
-    def pause(self, mode: Pause) -> None:
-        # `wait` would let the requests that an earlier pause kept run on, perhaps on torn weights.
-        query = {"mode": "keep" if self._is_paused else mode, "clear_cache": False}
-        self._server.post("/pause", query=query, blocks=mode == "wait")
+    def pause(self) -> None:
+        self._pause(self._mode)
 
-    def receive(self, after: int) -> None:
+    def receive(self, after: int, is_check: bool) -> None:
         def send(order: str) -> None:
             self._server.post("/update_weights", {"update_info": {"order": order}}, blocks=True)
 
+        if is_check:
+            with self._between_steps():
+                self._workers.receive(after)
+            return
         if not self._is_in_session:
             self._server.post("/start_weight_update")
+            self._is_in_session = True
         self._workers.receive(after, send)
 
-    def finish(self) -> None:
-        self._server.post("/finish_weight_update")
+    def finish(self, version: int) -> None:
+        self._end_session()
         # Requests that were kept go back to the queue, and compute their context again.
         query = {"reset_running_requests": True, "reset_external": True}
         reply = self._server.post("/reset_prefix_cache", query=query)
         if not reply["success"]:
             raise EngineError(f"/reset_prefix_cache answered {reply}")
         self._server.post("/reset_encoder_cache")
-
-    def label(self, version: int) -> None:
         self._server.post("/update_weight_version", {"new_version": str(version)})
 
     def resume(self) -> None:
         # Unlike /resume, this waits for a cache that still sleeps.
         self._server.post("/wake_up", query={"tags": "scheduling"})
 
-    def find_loss(self, has_failed: bool) -> str | None:
-        return self._workers.find_loss(must_be_attached=True)
+    def check_whole(self) -> None:
+        if loss := self._workers.find_loss(must_be_attached=True):
+            raise EngineError(f"{loss}; send a full update, with its weights awake")
 
     def wake(self) -> None:
         # vLLM resumes once all of it is awake, even if this tag was not asleep.
         self._server.post("/wake_up", query={"tags": "kv_cache"})
 
-    def abandon(self) -> Aftermath:
-        is_intact, answers = self._workers.abandon()
-        if answers[0]["in_session"]:
-            self._server.post("/finish_weight_update")
-        if not is_intact:
-            return Aftermath.written
-        loss = self._workers.find_loss(must_be_attached=True)
-        return Aftermath.unfit if loss else Aftermath.intact
+    def abandon(self, is_written: bool) -> bool:
+        self._end_session()
+        return not is_written and not self._workers.find_loss(must_be_attached=True)
 
-    def check(self, after: int) -> None:
-        with self._between_steps():
-            self._workers.receive(after)
+    def retire(self) -> None:
+        self._mode = "abort"
+        super().retire()
 
     def release(self) -> None:
         self._workers.release()
@@ -145,6 +152,19 @@ class VLLMEngine(Engine):
     def close(self) -> None:
         if self._size is not None:
             self._workers.close()
+
+    def _endpoints(self) -> list[object]:
+        return [self._server.identity]
+
+    def _pause(self, mode: Pause) -> None:
+        # `wait` would let the requests that an earlier pause kept run on, perhaps on torn weights.
+        query = {"mode": "keep" if self._is_paused else mode, "clear_cache": False}
+        self._server.post("/pause", query=query, blocks=mode == "wait")
+
+    def _end_session(self) -> None:
+        if self._is_in_session:
+            self._server.post("/finish_weight_update")
+            self._is_in_session = False
 
     def _order(self, order: str) -> None:
         """The one request that reaches the plug-in in any state, and changes none of vLLM's."""
@@ -157,7 +177,7 @@ class VLLMEngine(Engine):
         holds = self._steps_together and not self._is_paused
         try:
             if holds:
-                self.pause("keep")
+                self._pause("keep")
             yield
         finally:
             if holds:

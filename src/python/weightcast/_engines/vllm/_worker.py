@@ -5,7 +5,7 @@ from __future__ import annotations
 import json
 import logging
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -46,7 +46,7 @@ _DEFAULT = "weightcast_default"  # an attribute of load-time parameters that che
 
 @dataclass
 class Order(WeightTransferInitInfo, WeightTransferUpdateInfo):  # type: ignore[misc]
-    order: str
+    order: str = field(repr=False)  # it holds the secret
 
 
 class WeightcastEngine(WeightTransferEngine):  # type: ignore[misc]
@@ -121,9 +121,9 @@ class _VLLMModel(LiveModel):
     def config_differences(self, trainer: str) -> list[str]:
         own, theirs = self._model_config, settings_of(trainer)
 
-        def is_out_of_reach(field: str) -> bool:
+        def is_out_of_reach(name: str) -> bool:
             return (
-                isinstance(length := theirs.get(field), int | float) and own.max_model_len <= length
+                isinstance(length := theirs.get(name), int | float) and own.max_model_len <= length
             )
 
         harmless = {
@@ -132,7 +132,7 @@ class _VLLMModel(LiveModel):
             "attn_temperature_tuning": is_out_of_reach("floor_scale"),
             "sliding_window": own.disable_sliding_window and is_out_of_reach("sliding_window"),
         }
-        return [field for field, is_harmless in harmless.items() if is_harmless]
+        return [name for name, is_harmless in harmless.items() if is_harmless]
 
     def local_tensors(self, model: Model) -> list[LocalTensor]:
         def share(width: int, index: int, splits_by_expert: bool) -> list[LocalTensor]:

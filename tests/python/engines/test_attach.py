@@ -96,7 +96,7 @@ def test_one_server_cannot_be_two_engines():
 def test_no_engine_takes_a_step_before_all_have_ended_the_last():
     log = []
     quick, slow = StandIn(log=log), StandIn(log=log)
-    steps = ["/pause", "process", "/reset_prefix_cache", "/update_weight_version", "/wake_up"]
+    steps = ["/pause", "process", "/update_weight_version", "/wake_up"]
     with attach(quick, slow) as engines:
         slow.hooks = dict.fromkeys(steps, lambda: (time.sleep(0.05), log.append("slow")))
         log.clear()
@@ -368,10 +368,10 @@ def test_the_report_counts_all_the_time_that_a_server_refuses_work(resume):
     (report, whole_call), (other, _) = on_two_ranks([quick, slow], work)
     phases = report.phases
     assert report == other
-    assert min(phases.prepare, phases.drain, phases.transfer / 2) >= delay
+    assert min(phases.prepare / 2, phases.drain, phases.transfer) >= delay
     assert phases.resume >= delay * resume
-    assert report.pause_seconds == pytest.approx(phases.drain + phases.transfer + phases.resume)
-    assert report.seconds == pytest.approx(phases.prepare + report.pause_seconds)
+    assert (3 + resume) * delay <= report.pause_seconds <= report.seconds - delay
+    assert report.seconds == pytest.approx(sum(dataclasses.astuple(phases)))
     assert report.seconds <= whole_call
 
 

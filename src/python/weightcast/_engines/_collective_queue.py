@@ -23,21 +23,22 @@ _Item = tuple[str, torch.Tensor]
 
 
 @dataclass(eq=False)
-class _Turn:
-    is_trainers: bool
+class _Entry:
+    is_reading: bool
 
 
-class Turns:
+class CollectiveQueue:
     """Broadcasts and readings of the stream run one at a time, in the order of their requests."""
 
-    def __init__(self) -> None:
+    def __init__(self, gpu: int | None) -> None:
+        self.gpu = gpu  # trainer rank 0's, if it named one
         self._changed = threading.Condition()
-        self._queue: deque[_Turn] = deque()
+        self._queue: deque[_Entry] = deque()
         self._device: torch.device | None = None  # of the broadcasts, if there are any
         self._failure: str | None = None
 
     def expect_broadcasts(self, device: torch.device) -> None:
-        """Makes the stream take turns from now on."""
+        """Makes readings of the stream go through the queue from now on."""
         if self._device is None or device.type == "cuda":
             self._device = device
 
@@ -45,7 +46,7 @@ class Turns:
         self._failure = None
 
     def broadcast(self, name: str, work: Callable[[], object]) -> Future[None]:
-        """Runs `work` in its turn. Returns when it has run, or earlier if the stream is being read.
+        """Queues `work`. Returns when it has run, or earlier if the stream is being read.
 
         The caller must not wait for a reading: that may be a gather, which waits for trainer ranks
         that are still sending to the caller.
@@ -53,10 +54,10 @@ class Turns:
         One failure fails the update, so no later work of it runs. Servers that are dead therefore
         cost one timeout together.
         """
-        turn = self._enqueue(is_trainers=False)
+        entry = self._enqueue(is_reading=False)
 
         def run() -> None:
-            with self._taking(turn):
+            with self._running(entry):
                 if self._failure:
                     raise EngineError(f"the update has already failed at {self._failure}")
                 try:
@@ -67,14 +68,14 @@ class Turns:
 
         future = spawn(run)
         with self._changed:
-            self._changed.wait_for(lambda: turn not in self._queue or self._queue[0].is_trainers)
-            has_run = turn not in self._queue
+            self._changed.wait_for(lambda: entry not in self._queue or self._queue[0].is_reading)
+            has_run = entry not in self._queue
         if has_run:
             future.result()
         return future
 
     def read(self, open: Callable[[], Iterable[_Item]]) -> Iterable[_Item]:
-        """Opens a stream, each of whose items is made in a turn."""
+        """Opens a stream, each of whose items is made through the queue."""
         if self._device is None:
             return open()
         with self._reading():
@@ -82,27 +83,27 @@ class Turns:
 
     @contextlib.contextmanager
     def _reading(self) -> Iterator[None]:
-        with self._taking(self._enqueue(is_trainers=True)):
+        with self._running(self._enqueue(is_reading=True)):
             try:
                 yield
             finally:
                 if self._device and self._device.type == "cuda":
                     torch.cuda.synchronize(self._device)  # a gather returns once it is enqueued
 
-    def _enqueue(self, is_trainers: bool) -> _Turn:
+    def _enqueue(self, is_reading: bool) -> _Entry:
         with self._changed:
-            self._queue.append(turn := _Turn(is_trainers))
-        return turn
+            self._queue.append(entry := _Entry(is_reading))
+        return entry
 
     @contextlib.contextmanager
-    def _taking(self, turn: _Turn) -> Iterator[None]:
+    def _running(self, entry: _Entry) -> Iterator[None]:
         try:
             with self._changed:
-                self._changed.wait_for(lambda: self._queue[0] is turn)
+                self._changed.wait_for(lambda: self._queue[0] is entry)
             yield
         finally:
             with self._changed:
-                self._queue.remove(turn)
+                self._queue.remove(entry)
                 self._changed.notify_all()
 
 
@@ -110,15 +111,15 @@ class _Reading(Iterator[_Item]):
     """Unlike a generator, it can be read on after an item has failed, if `items` can."""
 
     def __init__(
-        self, items: Iterator[_Item], turn: Callable[[], contextlib.AbstractContextManager[None]]
+        self, items: Iterator[_Item], queued: Callable[[], contextlib.AbstractContextManager[None]]
     ) -> None:
-        self._items, self._turn = items, turn
+        self._items, self._queued = items, queued
 
     def __next__(self) -> _Item:
-        with self._turn():
+        with self._queued():
             return next(self._items)
 
     def close(self) -> None:
         if close := getattr(self._items, "close", None):
-            with self._turn():
+            with self._queued():
                 close()

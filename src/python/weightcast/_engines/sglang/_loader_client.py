@@ -9,8 +9,7 @@ from collections.abc import Sequence
 
 import torch
 
-from weightcast import EngineError
-from weightcast._engines._engine import Aftermath, Meeting
+from weightcast import EngineError, JoinInfo
 from weightcast._engines._workers import Workers
 from weightcast._engines.sglang._loader import USE_GATEWAY
 from weightcast._engines.sglang._routes import LOADER, Dialect, Routes
@@ -27,7 +26,7 @@ _UNSUPPORTED = (
 )
 
 
-class Inside:
+class LoaderClient:
     """A running server lets its requests finish before each order, so updates send none until
     they have paused it."""
 
@@ -35,25 +34,24 @@ class Inside:
         self,
         name: str,
         server: Routes,
-        meeting: Meeting,
+        info: JoinInfo,
         frozen: Sequence[str],
         differences: Sequence[str],
     ) -> None:
         if server.dialect is not Dialect.session:
-            raise EngineError(f"it is too old for weightcast's loader; {USE_GATEWAY}")
+            raise EngineError(f"the server is too old for weightcast's loader; {USE_GATEWAY}")
         for argument in _UNSUPPORTED:
             if server.arguments.get(argument):
-                raise EngineError(f"it has --{argument.replace('_', '-')}; {USE_GATEWAY}")
+                raise EngineError(f"the server has --{argument.replace('_', '-')}; {USE_GATEWAY}")
         if server.arguments.get("init_expert_location", "trivial") != "trivial":
-            raise EngineError(f"it has --init-expert-location; {USE_GATEWAY}")
-        self.members = server.ranks
+            raise EngineError(f"the server has --init-expert-location; {USE_GATEWAY}")
         self._server = server
-        self._workers = Workers(name, meeting, self._send, frozen, differences)
-        self._workers.inspect(partial=False)
-        self._is_partial = self._has_received = False
+        self._workers = Workers(name, info, self._send, frozen, differences)
+        self._workers.inspect(is_partial=False)
+        self._is_partial = False
 
-    def inspect(self, partial: bool) -> None:
-        self._is_partial, self._has_received = partial, False
+    def inspect(self, is_partial: bool) -> None:
+        self._is_partial = is_partial
 
     def join(self) -> None:
         self._workers.join()
@@ -62,7 +60,6 @@ class Inside:
         self._workers.inspect(self._is_partial)
 
     def receive(self, after: int) -> None:
-        self._has_received = True
         self._workers.receive(after)
 
     def finish(self) -> None:
@@ -71,12 +68,9 @@ class Inside:
     def find_loss(self, has_failed: bool) -> str | None:
         return self._workers.find_loss(must_be_attached=True)
 
-    def aftermath(self) -> Aftermath:
-        if self._has_received and not self._workers.abandon()[0]:
-            return Aftermath.written
-        # One that has restarted is not attached, but holds what it was started with.
-        is_unfit = self._server.is_paused and self._workers.find_loss(must_be_attached=False)
-        return Aftermath.unfit if is_unfit else Aftermath.intact
+    def may_resume(self) -> bool:
+        # A server that has restarted is not attached, but holds what it was started with.
+        return not (self._server.is_paused and self._workers.find_loss(must_be_attached=False))
 
     def release(self) -> None:
         self._workers.release()
@@ -87,11 +81,11 @@ class Inside:
     def _send(self, order: str) -> None:
         message = {
             "order": order,
-            "size": self.members,
+            "size": self._server.ranks,
             "is_dummy": self._server.has_dummy_weights,
             "may_lose": self._server.may_lose_weights,
         }
-        payloads = [_payload(message | {"rank": rank}) for rank in range(self.members)]
+        payloads = [_payload(message | {"rank": rank}) for rank in range(self._server.ranks)]
         with self._server.empty_session():
             self._server.order(
                 "/update_weights_from_tensor",

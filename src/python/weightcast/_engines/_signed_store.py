@@ -1,0 +1,106 @@
+"""Messages that pass through an attachment's store, which strangers may be able to write to."""
+
+from __future__ import annotations
+
+import contextlib
+import hmac
+import json
+import socket
+import weakref
+from collections.abc import Iterator
+from datetime import timedelta
+from typing import Any
+
+import torch.distributed as dist
+
+from weightcast import Error, TransportError, _errors
+from weightcast._store import split_address
+
+_FAILURES = "attach/failures"
+_CONNECT_SECONDS = 10.0
+
+
+def sign(key: bytes, text: str) -> str:
+    return hmac.new(key, text.encode(), "sha256").hexdigest()
+
+
+class SignedStore:
+    """A client of the store at "host:port". It passes over messages that `secret` has not signed.
+
+    torch prints a C++ stack trace for each call to a store that has gone. So a second connection,
+    on which nothing is sent, shows before each call whether the store is still there.
+    """
+
+    def __init__(self, address: str, secret: str) -> None:
+        self.address, self.secret = address, secret
+        host, port = split_address(address)
+        try:
+            self._probe = socket.create_connection((host, port), _CONNECT_SECONDS)
+        except OSError as error:
+            raise TransportError(f"cannot reach the store at {address}: {error}") from None
+        weakref.finalize(self, self._probe.close)
+        self._probe.setblocking(False)
+        with self._checked():
+            self.client = dist.TCPStore(host, port, timeout=timedelta(seconds=_CONNECT_SECONDS))
+
+    def post(self, key: str, message: object) -> None:
+        text = json.dumps(message)
+        self.append(key, f"{self._tag(key, text)} {text}")
+
+    def messages(self, key: str) -> list[Any]:
+        """Each distinct message that was posted under `key`, in order."""
+        signed = (line.partition(" ") for line in dict.fromkeys(self.lines(key)))
+        return [
+            json.loads(text)
+            for tag, _, text in signed
+            if hmac.compare_digest(tag.encode(), self._tag(key, text).encode())
+        ]
+
+    def give_up(self, error: Error) -> Error | None:
+        """Makes `attach` fail in every process. Returns another's error, if that came first."""
+        self.post(_FAILURES, [type(error).__name__, str(error)])
+        first = self._first_failure()
+        return None if str(first) == str(error) else first
+
+    def raise_if_given_up(self) -> None:
+        if failure := self._first_failure():
+            raise failure
+
+    def append(self, key: str, line: str) -> None:
+        with self._checked():
+            self.client.append(key, f"\n{line}\n")  # type: ignore[attr-defined]
+            self.client.check([key])  # `append` alone does not wait for the store
+
+    def lines(self, key: str) -> list[str]:
+        with self._checked():  # unlike `get`, this does not wait for a missing key
+            value = self.client.compare_set(key, "\n", "\n")
+        return [line for line in value.decode(errors="replace").split("\n") if line]
+
+    def add(self, key: str, amount: int) -> int:
+        with self._checked():
+            return self.client.add(key, amount)
+
+    def delete(self, key: str) -> None:
+        with self._checked():
+            self.client.delete_key(key)
+
+    def _first_failure(self) -> Error | None:
+        for kind, message in self.messages(_FAILURES):
+            error: Error = getattr(_errors, kind, Error)(message)
+            return error
+        return None
+
+    def _tag(self, key: str, text: str) -> str:
+        return sign(self.secret.encode(), f"{key} {text}")
+
+    @contextlib.contextmanager
+    def _checked(self) -> Iterator[None]:
+        try:
+            with contextlib.suppress(BlockingIOError):
+                self._probe.recv(1)
+                raise ConnectionResetError
+            yield
+        except (ConnectionError, TimeoutError, dist.DistError):
+            raise TransportError(
+                f"the store at {self.address} has gone; see the log of trainer rank 0"
+            ) from None

@@ -1,0 +1,117 @@
+"""The client interface for an inference server, whose workers act only on request."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Literal
+
+from weightcast._options import Options
+
+if TYPE_CHECKING:
+    from weightcast._engines._collective_queue import CollectiveQueue
+
+Pause = Literal["abort", "wait", "keep"]
+
+
+@dataclass(frozen=True, kw_only=True)
+class JoinInfo:
+    """What a server needs from `attach`. It can be pickled."""
+
+    store: str
+    """For `join_engine`, as "host:port"."""
+    engine: int
+    """For `join_engine`: the server's place in the list that `attach` was given."""
+    secret: str = field(repr=False)
+    """For `join_engine`. It belongs to this attachment alone, and must not be logged."""
+    options: Options
+    """For each worker's Broadcaster: the trainer's, without `gpu`, `trace` and `on_wait`."""
+    pause: Pause
+    """What `Server.pause` should do to running requests."""
+
+
+class Server(ABC):
+    """Trainer rank 0's client for one server, whose workers join the job as one engine.
+
+        attach            prepare, inspect, join
+        update            inspect, pause, receive, finish, resume
+        check             inspect, receive
+        resume            check_whole, wake
+        a failed update   abandon, and then resume if no server was written to
+
+    Each step runs on all servers at once, on threads of the library's, and ends on all before the
+    next begins. A step that raises, or outlasts `Options.timeout`, fails the call with an
+    EngineError, or under `Options.min_engines` drops that server. A UsageError never drops one.
+    """
+
+    name: str = "the server"
+    """For messages: "vLLM at http://host:8000"."""
+    engine: int = 0
+    """The number with which its workers join. `attach` sets it."""
+    pause_timeout: float | None = None
+    """Replaces `Options.timeout` for `pause`. `attach` sets it if requests are waited for."""
+    _collectives: CollectiveQueue  # set by `attach`, for a client that uses the trainer's GPU
+
+    def prepare(self, info: JoinInfo) -> None:  # noqa: B027
+        """Starts a new attachment, on the thread that called `attach`. It sends no request."""
+
+    @abstractmethod
+    def inspect(self, is_partial: bool) -> bool:
+        """Changes nothing, and raises unless the server is ready. Returns whether it generates."""
+
+    @abstractmethod
+    def join(self, info: JoinInfo) -> None:
+        """Has each worker close any earlier Broadcaster, call `join_engine`, and make a new one."""
+
+    @abstractmethod
+    def pause(self) -> None:
+        """Returns once nothing reads the weights. The server may be paused already."""
+
+    @abstractmethod
+    def receive(self, after: int, is_check: bool) -> None:
+        """Has each worker call `Broadcaster.receive(after=after)`, and returns when all have.
+
+        It should not pass on what that call raises, since the trainer hears of it by itself.
+        """
+
+    @abstractmethod
+    def finish(self, version: int) -> None:
+        """Flushes the server's caches, and sets the version that it reports."""
+
+    @abstractmethod
+    def resume(self) -> None:
+        """Undoes `pause`."""
+
+    @abstractmethod
+    def release(self) -> None:
+        """Has each worker call `Broadcaster.release`."""
+
+    @abstractmethod
+    def close(self) -> None:
+        """Has each worker close its Broadcaster, if it has one. It neither pauses nor resumes."""
+
+    def abandon(self, is_written: bool) -> bool:
+        """Tidies up after a failure in `pause` or later, which `is_written` if weights may have
+        changed. Returns False if the server must stay paused in any case, as when it sleeps."""
+        return True
+
+    def check_whole(self) -> None:  # noqa: B027
+        """Raises if the server may have lost the last version that it was sent."""
+
+    def wake(self) -> None:
+        """Resumes after `update(resume=False)`, for which a server may have to wake its cache."""
+        self.resume()
+
+    def retire(self) -> None:
+        """Stops a server that was dropped. Another step may still be running, and nobody waits."""
+        try:
+            self.pause()
+        finally:
+            self.close()
+
+    def _endpoints(self) -> list[object]:
+        """Two clients that drive the same server have an equal item."""
+        return [id(self)]
+
+    def _begin_update(self) -> None:  # noqa: B027
+        """Precedes each `Attachment.update`, even one that fails before `inspect`."""
