@@ -28,6 +28,21 @@ class Fault:
     delay: float = 0  # for the point `random`: seconds from the call of update()
 
 
+def takes_store(setup, fault):
+    """Whether the victim hosts the store."""
+    return setup.control == "store-in-trainer" and (fault.engine, fault.rank) == (None, 0)
+
+
+def strike(job, victim, blow):
+    """Returns the time."""
+    if blow == "cut":
+        job.place.set_link(victim, "down")
+    elif blow in ("kill", "stop"):
+        victim.signal(signal.SIGKILL if blow == "kill" else signal.SIGSTOP)
+    victim.is_victim = blow != "throw"
+    return job.note("struck", victim.number)
+
+
 class Incident:
     def __init__(self, job, fault):
         self.job, self.fault = job, fault
@@ -107,13 +122,7 @@ class Incident:
             trigger.order("go")
 
     def _strike(self):
-        blow = self.fault.blow
-        if blow == "cut":
-            self.job.place.set_link(self.victim, "down")
-        elif blow in ("kill", "stop"):
-            self.victim.signal(signal.SIGKILL if blow == "kill" else signal.SIGSTOP)
-        self.victim.is_victim = blow != "throw"
-        self.struck = self.job.note("struck", self.victim.number)
+        self.struck = strike(self.job, self.victim, self.fault.blow)
 
     def _hear_outcomes(self):
         job = self.job
@@ -156,6 +165,14 @@ class Incident:
         for worker in self.unit:
             if worker is not self.victim:
                 self._check_names_victim(self._await_dismissal(worker).fields[2])
+        if self.fault.blow == "cut" and not job.is_mpi:
+            self._check_stops_serving()
+
+    def _check_stops_serving(self):
+        """The victim is still cut off, so nobody can have told it that it was dropped."""
+        while (gate := self.job.gate(self.victim)) not in ("shut", "closed"):
+            assert time.monotonic() < self.struck + TIMEOUT + SLACK, f"it still serves {gate}"
+            time.sleep(0.1)
 
     def _await_dismissal(self, worker):
         event = self.job.await_event(
@@ -170,9 +187,7 @@ class Incident:
             if event.kind == "committed":
                 assert self.leads, "only a leader's end can part those who hear the outcome"
             else:
-                # A rank whose store has gone cannot know who hosted it.
-                took_store = self.leads and job.setup.control == "store-in-trainer"
-                assert int(event.fields[1]) == self.victim.rank or took_store, event
+                assert int(event.fields[1]) == self.victim.rank, event
                 self._check_names_victim(event.fields[2])
 
         gates = job.gates()
@@ -188,6 +203,10 @@ class Incident:
             assert new_version not in served, gates
 
         is_untouched = job.setup.mode == "staged" or point in ("idle", "prepare")
+        # An engine that could be dropped shuts its gate while neither rank 0 nor the store answers.
+        has_lease = job.setup.elastic or job.setup.min_engines
+        if has_lease and takes_store(job.setup, self.fault) and self.fault.blow != "kill":
+            return
         for number, gate in gates.items():
             event = self.heard.get(number)
             if event and event.fields[0].endswith("InDoubtError"):
@@ -261,9 +280,7 @@ class Incident:
     def _replace_trainer(self):
         job = self.job
         job.retire(self.unit)
-        for worker in self.unit:
-            worker.is_victim = True
-            worker.signal(signal.SIGKILL)
+        job.kill(self.unit)
         job.start_trainer()
         job.await_ready()
         job.version -= 20

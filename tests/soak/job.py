@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import secrets
 import signal
 import subprocess
 import time
@@ -11,7 +12,11 @@ from pathlib import Path
 WORKER = os.environ.get("SOAK_WORKER", "soak_worker")
 TIMEOUT = 3  # the library's
 PATIENCE = 60  # for whatever has no deadline of the library's
-ENVIRONMENT = os.environ | {"OMPI_MCA_async_mpi_finalize": "1", "OMP_NUM_THREADS": "1"}
+ENVIRONMENT = os.environ | {
+    "OMPI_MCA_async_mpi_finalize": "1",
+    "OMP_NUM_THREADS": "1",
+    "WEIGHTCAST_SECRET": secrets.token_hex(32),
+}
 ULFM = ["--with-ft", "ulfm"]
 
 
@@ -69,7 +74,7 @@ class Event:
 
 
 class ThisMachine:
-    """Where a job runs. The other such place is in cut_link.py."""
+    """Where a job runs. The other such place is in scenario.py."""
 
     def address(self, _worker):
         return "127.0.0.1"
@@ -83,14 +88,19 @@ class ThisMachine:
 
 
 class Job:
-    """Use it in a `with`. If that ends well, every process that was not killed must too."""
+    """Use it in a `with`. If that ends well, every process that was not killed must too.
 
-    def __init__(self, setup, folder, place=None):
+    The job has then formed and taken an update, unless `holds` keeps some ranks from joining. That
+    maps a rank's engine and its number there to a point in worker.cpp.
+    """
+
+    def __init__(self, setup, folder, place=None, holds=None):
         self.setup, self.folder, self.place = setup, Path(folder), place or ThisMachine()
         self.workers = []  # all that there have been
         self.members = []  # those that the next update must reach
         self.version = 1000
         self.events = []
+        self._holds = dict(holds or {})
         self._store = {}
         self._processes = []
         self._stack = contextlib.ExitStack()
@@ -101,13 +111,11 @@ class Job:
 
     def __enter__(self):
         with self._ending_on_error():
-            self.start_trainer()
-            for engine in range(len(self.setup.engines)):
-                self.start_engine(engine)
-            if self.is_mpi:
-                self._run(self.place.mpirun(self.setup, len(self.workers), [WORKER, self.folder]))
-            self.await_ready()
-            self.update()
+            is_held = bool(self._holds)
+            self.start_all()
+            if not is_held:
+                self.await_ready()
+                self.update()
         return self
 
     def __exit__(self, _kind, error, _traceback):
@@ -129,11 +137,18 @@ class Job:
     def engines(self):
         return sorted({worker.engine for worker in self.members} - {None})
 
-    def start_trainer(self):
+    def start_all(self):
+        self.start_trainer()
+        for engine in range(len(self.setup.engines)):
+            self.start_engine(engine)
+        if self.is_mpi:
+            self._run(self.place.mpirun(self.setup, len(self.workers), [WORKER, self.folder]))
+
+    def start_trainer(self, ranks=None):
         size = self.setup.trainers
         if self.setup.control == "store" and not self._store:
             self._start(None, hosts_store=True)
-        for rank in range(size):
+        for rank in ranks or range(size):
             hosts = self.setup.control == "store-in-trainer" and rank == 0
             engines = len(self.engines or self.setup.engines)
             worker = self._start(None, rank=rank, size=size, engines=engines, hosts_store=hosts)
@@ -149,7 +164,13 @@ class Job:
 
     def await_ready(self):
         for worker in self.members:
-            self.await_event(worker, 0, "ready")
+            event = self.await_event(worker, 0, "ready", "refused")
+            assert event.kind == "ready", event
+
+    def kill(self, workers):
+        for worker in workers:
+            worker.is_victim = True
+            worker.signal(signal.SIGKILL)
 
     def retire(self, workers):
         self.members = [worker for worker in self.members if worker not in workers]
@@ -200,7 +221,8 @@ class Job:
         for worker in self.ranks_of(None):
             outcome = self.await_event(worker, since, "committed", "failed")
             assert outcome.kind == "committed", outcome
-            assert [numbers(field) for field in outcome.fields[2:4]] == [[*joined], [*dropped]]
+            changes = [numbers(field) for field in outcome.fields[2:4]]
+            assert changes == [[*joined], [*dropped]], outcome
         self.expect_served(since)
 
     def expect_served(self, since):
@@ -232,6 +254,8 @@ class Job:
             worker.stat = os.open(f"/proc/{fields[0]}/stat", os.O_RDONLY)
             worker.pid, worker.host = int(fields[0]), fields[1]
             self._stack.callback(os.close, worker.stat)
+        elif kind == "seated":
+            worker.rank = int(fields[0])
         elif kind == "committed":
             worker.rank = int(fields[1])
 
@@ -244,6 +268,7 @@ class Job:
         shared = ("mode", "schedule", "share_rings", "min_engines", "elastic", "trainers")
         settings |= {key: getattr(self.setup, key) for key in shared}
         settings |= {"timeout": TIMEOUT, "mislabels": self.setup.mislabels}
+        settings["hold"] = self._holds.pop((engine_number, settings.get("rank")), None)
         if not self.is_mpi:
             settings |= self._store | {"address": self.place.address(worker)}
             self._run(self.place.alone(worker, [WORKER, str(self.folder), str(number)]))

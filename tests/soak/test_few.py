@@ -5,6 +5,7 @@ import signal
 import pytest
 from faults import Fault, Incident, suffer
 from job import Job, Setup
+from scenario import run_scenario
 
 ONE_SENDER = {"trainers": 1, "engines": (1, 1, 1)}
 
@@ -33,6 +34,11 @@ def test_a_restarted_engine_serves_nothing_until_it_has_the_current_version(tmp_
         Setup("store", min_engines=1, elastic=True, trainers=1, engines=(1, 1)), tmp_path
     ) as job:
         suffer(job, Fault("kill", "idle", engine=1))
+
+
+def test_an_engine_that_is_killed_in_the_set_up_is_replaced(tmp_path):
+    setup = Setup("store", elastic=True, **ONE_SENDER)
+    run_scenario(setup, [Fault("kill", "set-up", engine=0)], tmp_path)
 
 
 @pytest.mark.parametrize("control", ["mpi-sm", "store-in-trainer"])

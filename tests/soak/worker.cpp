@@ -5,7 +5,7 @@
 //   update VERSION       a trainer rank sends that version
 //   probe                an engine's rank notes what its gate gives
 //   trap POINT ACTION    sets the Trap
-//   go                   lets go of it
+//   go                   lets go of it, or of a rank that the setting `hold` keeps from joining
 #include <cxxabi.h>
 #include <mpi.h>
 
@@ -59,13 +59,14 @@ class Worker {
       hosted_ = host_store(settings_.text("address"));
       journal_.note("port", hosted_.port);
     }
-    if (!settings_.has("rank")) {
-      obey([](const std::string& /*argument*/) {});
-    } else if (settings_.has("engine")) {
-      generate();
-    } else {
-      train();
+    try {
+      if (settings_.has("rank")) {
+        settings_.has("engine") ? generate() : train();
+      }
+    } catch (const Error& error) {
+      note("refused", error);
     }
+    obey([](const std::string& /*argument*/) {});
   }
 
  private:
@@ -93,7 +94,22 @@ class Worker {
     trap_.let_go();
   }
 
-  [[nodiscard]] World join(const auto& seat) const {
+  /// Notes how far the rank has come in joining, and waits for an order if it is to be held there.
+  void reach(const std::string& point) {
+    journal_.note("reached", point);
+    if (settings_.has("hold") && settings_.text("hold") == point) {
+      next_order();
+    }
+  }
+
+  [[nodiscard]] World join(const auto& seat) {
+    const World world = take_seat(seat);
+    journal_.note("seated", world.rank());
+    reach("load");
+    return world;
+  }
+
+  [[nodiscard]] World take_seat(const auto& seat) {
     if (!settings_.has("address")) {
       return mpi_world(MPI_COMM_WORLD);
     }
@@ -103,6 +119,7 @@ class Worker {
     const Store store =
         hosted_.store ? hosted_.store
                       : connect_store(settings_.text("store"), settings_.number("port"), options);
+    reach("seat");
     if constexpr (std::is_same_v<decltype(seat), const TrainerSeat&>) {
       return join_trainer(store, seat, options);
     } else {
@@ -138,9 +155,9 @@ class Worker {
     journal_.note("committed", report.version, world.rank(), joined.str(), dropped.str(), reasons);
   }
 
-  void note(const Error& error) const {
+  void note(const char* kind, const Error& error) const {
     const auto* blame = dynamic_cast<const RankError*>(&error);
-    journal_.note("failed", class_of(error), blame != nullptr ? blame->rank() : -1, error.what());
+    journal_.note(kind, class_of(error), blame != nullptr ? blame->rank() : -1, error.what());
   }
 
   void train() {
@@ -162,7 +179,7 @@ class Worker {
         try {
           note(world, trainer.update(version));
         } catch (const Error& error) {
-          note(error);
+          note("failed", error);
         }
       });
     });
@@ -172,7 +189,12 @@ class Worker {
     const EngineSeat seat{settings_.number("engine"), settings_.number("rank"),
                           settings_.number("size")};
     const Weights weights(seat.rank, seat.size);
-    Rollout rollout{.engine = seat.engine,
+    Rollout rollout{.get_parameters =
+                        [&](const std::vector<TensorSpec>& /*offered*/) {
+                          reach("describe");
+                          return std::vector<Parameter>();
+                        },
+                    .engine = seat.engine,
                     .target_ready =
                         [&] {
                           journal_.note("engaged");
@@ -197,7 +219,7 @@ class Worker {
                               Pace(settings_.text("pace"), seat.rank, seat.size), journal_);
     const std::jthread service =
         engine.serve({.on_update = [&](const Report& report) { note(world, report); },
-                      .on_error = [&](const Error& error) { note(error); }});
+                      .on_error = [&](const Error& error) { note("failed", error); }});
     journal_.note("ready");
     obey([&](const std::string& /*argument*/) { generator.probe(); });
   }
