@@ -36,9 +36,14 @@ std::shared_ptr<addrinfo> resolve(const Address& address, int flags = 0) {
   return {found, freeaddrinfo};
 }
 
+/// Tries once more with a higher limit if the process has run out of descriptors.
 int open_descriptor(const auto& open) {
   const int descriptor = open();
   return descriptor < 0 && errno == EMFILE && raise_descriptor_limit() ? open() : descriptor;
+}
+
+int open_stream(const addrinfo& address, int flags) {
+  return open_descriptor([&] { return socket(address.ai_family, SOCK_STREAM | flags, 0); });
 }
 
 std::size_t count_moved(ssize_t result) {
@@ -102,8 +107,7 @@ Socket Socket::listen(const Address& address) {
   std::string reason = "The name is unknown";
   const std::shared_ptr<addrinfo> found = resolve(address);
   for (const addrinfo* at = found.get(); at != nullptr; at = at->ai_next) {
-    Socket made(
-        open_descriptor([&] { return socket(at->ai_family, SOCK_STREAM | kNonBlocking, 0); }));
+    Socket made(open_stream(*at, kNonBlocking));
     if (made.descriptor_ >= 0 && bind(made.descriptor_, at->ai_addr, at->ai_addrlen) == 0 &&
         ::listen(made.descriptor_, SOMAXCONN) == 0) {
       return made;
@@ -121,8 +125,7 @@ Socket Socket::connect(const Address& address) {
   if (!at) {
     throw Failure("the address is not numeric");
   }
-  Socket made(
-      open_descriptor([&] { return socket(at->ai_family, SOCK_STREAM | kNonBlocking, 0); }));
+  Socket made(open_stream(*at, kNonBlocking));
   if (made.descriptor_ < 0 ||
       (::connect(made.descriptor_, at->ai_addr, at->ai_addrlen) != 0 && errno != EINPROGRESS)) {
     throw Failure(system_reason());
@@ -133,7 +136,10 @@ Socket Socket::connect(const Address& address) {
 std::optional<Socket> Socket::reach(const Address& address) {
   const std::shared_ptr<addrinfo> found = resolve(address);
   for (const addrinfo* at = found.get(); at != nullptr; at = at->ai_next) {
-    Socket made(socket(at->ai_family, SOCK_STREAM | SOCK_CLOEXEC, 0));
+    Socket made(open_stream(*at, SOCK_CLOEXEC));
+    if (made.descriptor_ < 0 && errno == EMFILE) {
+      throw Failure(system_reason());
+    }
     if (::connect(made.descriptor_, at->ai_addr, at->ai_addrlen) == 0) {
       return made;
     }
@@ -150,7 +156,7 @@ std::optional<Socket> Socket::accept() const {
   if (errno == EMFILE || errno == ENFILE || errno == ENOBUFS || errno == ENOMEM) {
     throw Failure("cannot accept a connection: " + system_reason());
   }
-  return std::nullopt;  // any other error is of one connection, whose maker hears of it
+  return std::nullopt;  // any other error concerns one connection, whose peer sees it
 }
 
 std::size_t Socket::send(std::span<const std::byte> bytes) const {

@@ -3,6 +3,7 @@
 #include <fcntl.h>
 #include <netinet/tcp.h>
 
+#include <algorithm>
 #include <asio/co_spawn.hpp>
 #include <asio/detached.hpp>
 #include <asio/io_context.hpp>
@@ -13,6 +14,7 @@
 #include <asio/write.hpp>
 #include <atomic>
 #include <deque>
+#include <future>
 #include <map>
 #include <set>
 #include <thread>
@@ -29,6 +31,8 @@ using Task = asio::awaitable<void>;
 using Frame = std::shared_ptr<const Bytes>;
 
 constexpr std::chrono::seconds kHandshakeLimit{10};
+/// A peer that has not taken a frame in this time may be frozen, so nobody waits for it.
+constexpr std::chrono::seconds kWriteLimit{1};
 constexpr std::size_t kReadBytes = 4096;
 
 struct TcpConnection {
@@ -39,13 +43,15 @@ struct TcpConnection {
   asio::steady_timer timer;
   Clock::time_point began = Clock::now();
   std::deque<Frame> frames;  ///< the first is being written, once the handshake is over
-  bool is_proven = false;
+  Clock::time_point write_began;
+  bool is_proven = false;  ///< the peer has shown that it holds the job's secret
   bool is_closing = false;
 
   void close() {
     std::error_code ignored;
     std::ignore = socket.shutdown(tcp::socket::shutdown_both, ignored);  // a forked child shares it
     std::ignore = socket.close(ignored);
+    timer.cancel();
   }
 };
 using SharedConnection = std::shared_ptr<TcpConnection>;
@@ -87,7 +93,8 @@ class EventLoop {
           co_await acceptor_.async_accept(connection->socket, use_awaitable);
           connection->id = next_id++;
           connection->began = Clock::now();
-          unproven_.insert(add(connection)->id);
+          connections_[connection->id] = connection;
+          unproven_.insert(connection->id);
           asio::co_spawn(io, serve(connection, listener_id), asio::detached);
           continue;
         }
@@ -109,7 +116,6 @@ class EventLoop {
       co_await timer.async_wait(use_awaitable);
       for (const auto& [id, connection] : connections_) {
         if (connection->is_proven && connection->frames.empty()) {
-          ++unsent;
           enqueue(id, empty);
         }
       }
@@ -118,14 +124,13 @@ class EventLoop {
 
   void connect(ConnectionId id, const Address& address, std::uint64_t listener_id,
                Clock::duration delay) {
-    const SharedConnection connection = add(std::make_shared<TcpConnection>(io, id));
+    const SharedConnection connection = connections_[id] = std::make_shared<TcpConnection>(io, id);
     asio::co_spawn(io, dial(connection, address, listener_id, delay), asio::detached);
   }
 
   void enqueue(ConnectionId id, const Frame& frame) {
     const auto found = connections_.find(id);
     if (found == connections_.end() || found->second->is_closing) {
-      --unsent;
       return;
     }
     found->second->frames.push_back(frame);
@@ -144,7 +149,15 @@ class EventLoop {
     }
   }
 
-  /// After the thread has ended. The listener goes first, so that a peer which asks finds it gone.
+  [[nodiscard]] bool flushed() const {
+    const Clock::time_point cutoff = Clock::now() - kWriteLimit;
+    return std::ranges::all_of(connections_, [&](const auto& it) {
+      return it.second->frames.empty() || it.second->write_began < cutoff;
+    });
+  }
+
+  /// Runs after the thread has ended. The listener closes first, so that a peer which then checks
+  /// whether rank 0 is alive is refused.
   void close_all() {
     if (std::error_code ignored; acceptor_.is_open()) {
       shutdown(acceptor_.native_handle(), SHUT_RDWR);
@@ -157,14 +170,10 @@ class EventLoop {
 
   asio::io_context io{1};
   std::atomic<ConnectionId> next_id = 1;
-  std::atomic<std::size_t> unsent = 0;
   std::atomic<Clock::time_point> last_heard = Clock::now();
 
  private:
-  SharedConnection add(const SharedConnection& connection) {
-    return connections_[connection->id] = connection;
-  }
-
+  /// Says whether another connection may be accepted. See `kMaxUnproven`.
   bool make_room() {
     if (unproven_.size() < kMaxUnproven) {
       return true;
@@ -225,7 +234,10 @@ class EventLoop {
     } catch (const std::exception& error) {
       closure.reason = error.what();
     }
-    remove(*connection, connection->is_proven, closure);
+    remove(*connection);
+    if (connection->is_proven) {
+      handlers_.on_close(connection->id, closure);
+    }
   }
 
   Task dial(SharedConnection connection, Address address, std::uint64_t listener_id,
@@ -235,6 +247,9 @@ class EventLoop {
     try {
       connection->timer.expires_after(delay);
       co_await connection->timer.async_wait(use_awaitable);
+      if (connection->is_closing) {
+        throw Failure("the connection was closed before it began");
+      }
       const tcp::endpoint remote(asio::ip::make_address(address.host), address.port);
       socket.open(remote.protocol());
       configure(socket);
@@ -262,10 +277,11 @@ class EventLoop {
     } catch (const std::exception& error) {
       closure.reason = error.what();
     }
-    remove(*connection, /*is_known=*/true, closure);
+    remove(*connection);
+    handlers_.on_close(connection->id, closure);
   }
 
-  /// Ends only by throwing. The buffer grows with the bytes that arrive, never with a mere claim.
+  /// Ends only by throwing. The buffer grows as bytes arrive, whatever length a frame announces.
   Task read_frames(SharedConnection connection) {
     connection->is_proven = true;
     connection->timer.cancel();
@@ -314,12 +330,10 @@ class EventLoop {
       return;
     }
     const Frame frame = connection->frames.front();
+    connection->write_began = Clock::now();
     asio::async_write(connection->socket, asio::buffer(*frame),
                       [this, connection, frame](std::error_code /*error*/, std::size_t /*bytes*/) {
-                        if (!connection->frames.empty()) {
-                          connection->frames.pop_front();
-                          --unsent;
-                        }
+                        connection->frames.pop_front();
                         if (connection->is_closing && connection->frames.empty()) {
                           connection->close();
                         }
@@ -327,15 +341,10 @@ class EventLoop {
                       });
   }
 
-  void remove(TcpConnection& connection, bool is_known, const Closure& closure) {
+  void remove(TcpConnection& connection) {
     connection.close();
-    connection.timer.cancel();
-    unsent -= std::exchange(connection.frames, {}).size();
     unproven_.erase(connection.id);
     connections_.erase(connection.id);
-    if (is_known) {
-      handlers_.on_close(connection.id, closure);
-    }
   }
 
   /// At most one line a second, so that a port scanner cannot flood the log.
@@ -399,7 +408,6 @@ void TcpEndpoint::send(std::vector<ConnectionId> to, const Bytes& frame) {
     throw Failure(
         text("a control message has ", frame.size(), " bytes, and the limit is ", kMaxFrameBytes));
   }
-  loop_->unsent += to.size();
   const Frame framed = std::make_shared<Bytes>(encode(frame));
   asio::post(loop_->io, [this, to = std::move(to), framed] {
     for (const ConnectionId id : to) {
@@ -412,7 +420,12 @@ void TcpEndpoint::close(ConnectionId connection) {
   asio::post(loop_->io, [this, connection] { loop_->close(connection); });
 }
 
-bool TcpEndpoint::flushed() const { return loop_->unsent == 0; }
+bool TcpEndpoint::flushed() const {
+  std::packaged_task<bool()> question([this] { return loop_->flushed(); });
+  std::future<bool> answer = question.get_future();
+  asio::post(loop_->io, [question = std::move(question)]() mutable { question(); });
+  return answer.get();
+}
 
 Clock::time_point TcpEndpoint::last_heard() const { return loop_->last_heard; }
 
@@ -420,7 +433,7 @@ void TcpEndpoint::stop() {
   if (!loop_->thread.joinable()) {
     return;
   }
-  const Clock::time_point deadline = Clock::now() + std::chrono::seconds(1);
+  const Clock::time_point deadline = Clock::now() + kWriteLimit;
   for (const Backoff backoff; !flushed() && Clock::now() < deadline;) {
     backoff.pause();
   }

@@ -36,8 +36,8 @@ struct Closure {
   bool was_accepted = false;    ///< something listens at the address
 };
 
-/// A thread of its own serves all of its connections. Any thread may call, and no call but `stop`
-/// waits.
+/// A thread of its own serves all of its connections. Any thread may call, and only `stop`
+/// waits for a peer.
 class TcpEndpoint {
  public:
   /// Both run on the endpoint's thread. `on_close` runs once for each connection that `connect`
@@ -60,6 +60,8 @@ class TcpEndpoint {
   void send(std::vector<ConnectionId> to, const Bytes& frame);
   /// Ends the connection once its frames have left.
   void close(ConnectionId connection);
+  /// Whether all frames have left, except those for a peer that has stopped reading. It asks the
+  /// endpoint's thread, so do not call it from a handler or after `stop`.
   [[nodiscard]] bool flushed() const;
   /// When anything last arrived from a peer that had proved the secret.
   [[nodiscard]] Clock::time_point last_heard() const;

@@ -89,12 +89,17 @@ void TcpRouter::send_rendezvous(std::vector<ConnectionId> to, const Bytes& messa
   send(std::move(to), 0, message);
 }
 
-void TcpRouter::assign(int rank, ConnectionId connection, bool is_initial) {
+void TcpRouter::assign(int rank, ConnectionId connection, bool is_initial,
+                       const std::function<Bytes(std::uint32_t channel)>& welcome) {
   const std::scoped_lock lock(mutex_);
   connections_[rank] = connection;
   ranks_[connection] = rank;
   if (is_initial) {
     initial_.insert(rank);
+  }
+  if (welcome) {
+    const bool is_last_open = inboxes_.contains(next_channel_ - 1);
+    send_rendezvous({connection}, welcome(next_channel_ - (is_last_open ? 1 : 0)));
   }
 }
 
@@ -141,11 +146,6 @@ std::unique_ptr<Channel> TcpRouter::open_channel() {
   Inbox& inbox = inboxes_[next_channel_];
   inbox.envelopes.insert(inbox.envelopes.end(), losses_.begin(), losses_.end());
   return std::make_unique<TcpChannel>(*this, next_channel_++, inbox);
-}
-
-std::uint32_t TcpRouter::current_channel() const {
-  const std::scoped_lock lock(mutex_);
-  return next_channel_ - (inboxes_.contains(next_channel_ - 1) ? 1 : 0);
 }
 
 void TcpRouter::route(ConnectionId connection, std::span<const std::byte> frame) {

@@ -24,8 +24,11 @@ class TcpRouter {
   [[nodiscard]] TcpEndpoint& endpoint() { return endpoint_; }
   void send_rendezvous(std::vector<ConnectionId> to, const Bytes& message);
 
-  /// Channels that open later also hear of a loss of a rank that `is_initial`.
-  void assign(int rank, ConnectionId connection, bool is_initial);
+  /// Gives the connection a rank. If that `is_initial`, channels that open after its loss hear of
+  /// the loss too. `welcome` makes a rendezvous message for the peer, which gets it before anything
+  /// else, from the number of the channel that the peer is to use first.
+  void assign(int rank, ConnectionId connection, bool is_initial,
+              const std::function<Bytes(std::uint32_t channel)>& welcome = {});
   /// Tells the channels that the rank of this connection, if it has one, is lost.
   void unassign(ConnectionId connection, Envelope::Kind how);
   /// Forgets all ranks and messages, and makes `next` the next channel. None may be open.
@@ -35,8 +38,6 @@ class TcpRouter {
   void note_store_contact();
 
   [[nodiscard]] std::unique_ptr<Channel> open_channel();
-  /// The number of the newest open channel, or else of the next.
-  [[nodiscard]] std::uint32_t current_channel() const;
 
  private:
   class TcpChannel;

@@ -4,7 +4,6 @@
 #include <c10/core/Device.h>
 
 #include <functional>
-#include <optional>
 #include <torch/csrc/distributed/c10d/Backend.hpp>
 
 #include "transport/transport.hpp"

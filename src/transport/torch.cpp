@@ -22,7 +22,7 @@ namespace {
 
 /// The library keeps the deadlines, and some backends end the process when their own has passed.
 constexpr std::chrono::minutes kBackendTimeout{30};
-/// A wait that times out closes all of Gloo's sockets.
+/// Gloo closes all its sockets when a wait times out, so waits are as long as it allows.
 constexpr std::chrono::days kLongestWait{24};
 /// A caller waits this long for a backend to shut down, which then goes on in the background.
 constexpr std::chrono::seconds kShutdownLimit{2};
@@ -54,7 +54,8 @@ struct SharedState {
   }
 };
 
-/// The life of one backend, on a thread that may be left behind, since any call to c10d can block.
+/// Makes, uses and shuts down one backend. Any call to c10d can block, so this runs on a thread
+/// that may be left behind.
 class BackendThread {
  public:
   BackendThread(TorchGroup group, std::shared_ptr<SharedState> state)
@@ -65,18 +66,19 @@ class BackendThread {
     const auto keys = c10::make_intrusive<c10d::PrefixStore>(prefix, group_.store);
     const bool is_healthy = attempt([&] {
       c10::OptionalStreamGuard stream;
-      if (!group_.device.is_cpu()) {
+      if (group_.device) {
         // The default stream would put the copies in line with the model's own work.
-        const c10::impl::VirtualGuardImpl device(group_.device.type());
-        device.setDevice(group_.device);
-        stream.reset_stream(device.getNewStream(group_.device));
+        const c10::impl::VirtualGuardImpl device(group_.device->type());
+        device.setDevice(*group_.device);
+        stream.reset_stream(device.getNewStream(*group_.device));
       }
       connect(c10::make_intrusive<SealedStore>(keys, prefix, group_.secret,
                                                [state = state_] { state->throw_if_closing(); }));
       run_rounds();
     });
     shut_down(is_healthy);
-    // The other ranks leave the store alone, since its host may have gone by now.
+    // Only the rank that made the id deletes the keys. For the others, the store may be gone by
+    // now.
     if (made_id) {
       attempt([&] {
         for (const std::string& key : keys->listKeys()) {
@@ -87,6 +89,7 @@ class BackendThread {
   }
 
  private:
+  /// Says whether `work` succeeded. The first failure is kept for the connection to report.
   bool attempt(const auto& work) {
     try {
       work();
@@ -134,18 +137,18 @@ class BackendThread {
       Round round = std::move(state_->posted.front());
       state_->posted.pop_front();
       lock.unlock();
-      if (group_.device.is_cpu()) {
-        run_on_host(*backend_, round, [this](const auto& work) { await_host(work); });
-      } else {
-        run_on_device(*backend_, group_.device, std::move(round),
+      if (group_.device) {
+        run_on_device(*backend_, *group_.device, std::move(round),
                       [this](const auto& work) { await_device(work); });
+      } else {
+        run_on_host(*backend_, round, [this](const auto& work) { await_host(work); });
       }
       lock.lock();
       ++state_->completed;
     }
   }
 
-  /// Gloo shows only a waiting thread that an operation is done.
+  /// Gloo's operations cannot be polled, so this blocks, and `close` aborts the operation.
   void await_host(const c10::intrusive_ptr<c10d::Work>& work) const {
     {
       const std::scoped_lock lock(state_->mutex);

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <memory>
+#include <optional>
 #include <string>
 
 #include "control/secret.hpp"
@@ -15,7 +16,8 @@ struct TorchGroup {
   control::Secret secret;
   std::string name;  ///< starts every key
   BackendFactory make_backend;
-  c10::Device device = c10::kCPU;  ///< where the backend wants its tensors
+  /// Where the backend wants its tensors. Without one, it works directly on the host's buffers.
+  std::optional<c10::Device> device = std::nullopt;
   int rank = 0;
   int size = 0;
 };

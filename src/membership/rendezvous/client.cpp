@@ -28,17 +28,17 @@ Seated RendezvousClient::join() {
   for (InterruptCheck interrupts(options_.on_wait);; interrupts.run()) {
     std::unique_lock lock(mutex_);
     changed_.wait_until(lock, std::min(deadline, Clock::now() + InterruptCheck::kInterval),
-                        [&] { return answer_ || refusal_; });
+                        [&] { return has_answer_ || refusal_; });
     if (const std::optional<Seated> seated = take_answer()) {
       return *seated;
     }
     if (Clock::now() >= deadline) {
-      if (!connection_ || std::exchange(has_asked, true)) {
+      if (!is_connected() || std::exchange(has_asked, true)) {
         give_up();
       }
-      // Rank 0 then tells everybody who is absent.
+      // Rank 0 answers this by telling every process which seats are empty.
       const RendezvousMessage abort = JoinAbort{.waited = options_.timeout.count()};
-      router_.send_rendezvous({*connection_}, encode(abort));
+      router_.send_rendezvous({connection_}, encode(abort));
       deadline = Clock::now() + kGrace;
     }
   }
@@ -49,11 +49,12 @@ std::optional<Seated> RendezvousClient::rejoin(const std::stop_token& stop,
   for (InterruptCheck interrupts(on_wait);; interrupts.run()) {
     std::unique_lock lock(mutex_);
     options_.self.seat.is_returning = true;
-    if (!answer_ && !refusal_ && !std::exchange(wants_seat_, true)) {
+    if (!has_answer_ && !refusal_ && !std::exchange(wants_seat_, true)) {
       store_failure_ = nullptr;
       changed_.notify_all();
     }
-    changed_.wait_for(lock, stop, InterruptCheck::kInterval, [&] { return answer_ || refusal_; });
+    changed_.wait_for(lock, stop, InterruptCheck::kInterval,
+                      [&] { return has_answer_ || refusal_; });
     if (store_failure_ && redirect_) {
       return std::nullopt;
     }
@@ -65,7 +66,7 @@ std::optional<Seated> RendezvousClient::rejoin(const std::stop_token& stop,
 
 std::unique_ptr<control::Channel> RendezvousClient::open_channel() {
   const std::scoped_lock lock(mutex_);
-  if (answer_ || (wants_seat_ && !seated_on_)) {
+  if (has_answer_ || (wants_seat_ && !has_seat())) {
     throw LostRankError(0, "trainer rank 0 has left; make a new World");
   }
   if (std::exchange(has_channel_, true) && seated_.rank >= seated_.size) {
@@ -79,9 +80,6 @@ void RendezvousClient::close() {
   {
     const std::scoped_lock lock(mutex_);
     is_closing_ = true;
-    if (connection_ && connection_ != seated_on_) {
-      router_.endpoint().close(*connection_);  // nothing that it has yet to send matters
-    }
     changed_.notify_all();
   }
   router_.endpoint().stop();
@@ -112,18 +110,22 @@ bool RendezvousClient::await_need(const Backoff& backoff) {
       [&](Clock::duration nap) { changed_.wait_for(lock, nap, [&] { return is_closing_; }); });
   while (!is_closing_) {
     const Clock::time_point suspect = router_.endpoint().last_heard() + kSuspectSilence;
-    const bool is_applying = connection_ && !seated_on_;
-    if ((wants_seat_ && !is_applying) || (connection_ && Clock::now() >= suspect)) {
+    const bool is_looking = wants_seat_ && state_ != State::applying;
+    if (is_looking || (is_connected() && Clock::now() >= suspect)) {
       return true;
     }
-    key_.rest();
-    connection_ ? void(changed_.wait_until(lock, suspect)) : changed_.wait(lock);
+    key_.close_sentinel();
+    if (is_connected()) {
+      changed_.wait_until(lock, suspect);
+    } else {
+      changed_.wait(lock);
+    }
   }
   return false;
 }
 
 void RendezvousClient::consider(const LeaderKey::Reading& reading) {
-  if (reading.obstacle && wants_seat_ && !connection_ && !options_.self.seat.is_returning) {
+  if (reading.obstacle && wants_seat_ && !is_connected() && !options_.self.seat.is_returning) {
     refusal_ = std::make_exception_ptr(PlanError(*reading.obstacle));
     changed_.notify_all();
   }
@@ -131,23 +133,31 @@ void RendezvousClient::consider(const LeaderKey::Reading& reading) {
     return;
   }
   if (reading.record->id != leader_.id) {
-    const bool is_replaced =
-        reading.record->replaces(leader_) && (!seated_on_ || seated_.is_elastic);
-    if (connection_ && !is_replaced && !(wants_seat_ && seated_on_)) {
+    if (!should_follow(*reading.record)) {
       return;
     }
     disconnect(Envelope::Kind::peer_down);
     if (!wants_seat_) {
       return;
     }
-    has_answered_ = false;
+    state_ = State::searching;
     unreachable_since_.reset();
+    redirect_.reset();
   }
   leader_ = *reading.record;
-  if (wants_seat_ && !connection_ && !has_answered_) {
-    redirect_.reset();
-    apply(/*is_probe=*/false);
+  if (state_ == State::searching) {
+    connect(State::applying);
   }
+}
+
+bool RendezvousClient::should_follow(const LeaderRecord& record) const {
+  if (options_.self.seat.is_returning && leader_.replaces(record)) {
+    return false;  // somebody has put an old record back
+  }
+  if (has_seat()) {
+    return wants_seat_ || (seated_.is_elastic && record.replaces(leader_));
+  }
+  return state_ != State::applying || record.replaces(leader_);
 }
 
 void RendezvousClient::hear(control::ConnectionId from, std::span<const std::byte> bytes) {
@@ -156,11 +166,12 @@ void RendezvousClient::hear(control::ConnectionId from, std::span<const std::byt
   if (from != connection_) {
     return;
   }
-  has_answered_ = true;
-  if (const auto* seated = std::get_if<Seated>(&message); seated != nullptr && !seated_on_) {
-    answer_ = seated_ = *seated;
-    wants_seat_ = has_channel_ = false;
+  if (const auto* seated = std::get_if<Seated>(&message); seated && state_ == State::applying) {
+    state_ = State::seated;
+    seated_ = *seated;
     seated_on_ = from;
+    has_answer_ = true;
+    wants_seat_ = has_channel_ = false;
     router_.restart(seated->channel);
     router_.assign(0, from, /*is_initial=*/true);
   } else if (const auto* redirect = std::get_if<Redirect>(&message)) {
@@ -168,7 +179,7 @@ void RendezvousClient::hear(control::ConnectionId from, std::span<const std::byt
     disconnect(Envelope::Kind::peer_down);
   } else if (const auto* rejected = std::get_if<Rejected>(&message)) {
     try {
-      if (!seated_on_) {
+      if (state_ == State::applying) {
         throw_fault(rejected->fault);
       }
     } catch (const Error&) {
@@ -189,40 +200,50 @@ void RendezvousClient::note_closure(control::ConnectionId connection,
   // its death. A host that stays unreachable for long counts as dead too.
   const bool may_be_alive = closure.is_unreachable &&
                             Clock::now() - router_.endpoint().last_heard() < control::kHostTimeout;
-  if (seated_on_ && (connection == seated_on_ || may_be_alive)) {
-    apply(/*is_probe=*/true, connection == seated_on_ ? Clock::duration() : kGrace);
-    return;
+  if (state_ == State::seated) {
+    connect(State::probing);
+  } else if (state_ == State::probing && may_be_alive) {
+    connect(State::probing, kGrace);
+  } else if (state_ == State::probing) {
+    disconnect(Envelope::Kind::peer_down);
+  } else {
+    state_ = State::searching;
+    if (!closure.was_accepted) {
+      note_unreachable(closure.reason);
+    }
+    changed_.notify_all();
   }
-  unreachable_since_ = unreachable_since_.value_or(leader_.rewrites);
-  if (!seated_on_ && !closure.was_accepted &&
-      leader_.rewrites >= *unreachable_since_ + kRewritesToBeSure) {
-    const std::string what = text(options_.self.seat.name(), " on ", options_.self.host,
-                                  " cannot reach trainer rank 0 on ", leader_.host, " at ",
-                                  leader_.address.text(), " (", closure.reason,
-                                  "); check the firewall, and give every rank the `address` at "
-                                  "which the others reach its host");
-    refusal_ = leader_.address.is_local() && leader_.host != options_.self.host
-                   ? std::make_exception_ptr(UsageError(what))
-                   : std::make_exception_ptr(TransportError(0, what));
-    has_answered_ = true;
-  }
-  disconnect(Envelope::Kind::peer_down);
 }
 
-void RendezvousClient::apply(bool is_probe, Clock::duration delay) {
+/// The record of a dead rank 0 stays in the store, so this is an error only if the record changes.
+void RendezvousClient::note_unreachable(const std::string& reason) {
+  unreachable_since_ = unreachable_since_.value_or(leader_.rewrites);
+  if (leader_.rewrites < *unreachable_since_ + kRewritesToBeSure) {
+    return;
+  }
+  const std::string what = text(
+      options_.self.seat.name(), " on ", options_.self.host, " cannot reach trainer rank 0 on ",
+      leader_.host, " at ", leader_.address.text(), " (", reason,
+      "); check the firewall, and give every rank the `address` at which the others reach "
+      "its host");
+  refusal_ = leader_.address.is_local() && leader_.host != options_.self.host
+                 ? std::make_exception_ptr(UsageError(what))
+                 : std::make_exception_ptr(TransportError(0, what));
+  state_ = State::dismissed;
+}
+
+void RendezvousClient::connect(State state, Clock::duration delay) {
+  state_ = state;
   connection_ = router_.endpoint().connect(leader_.address, leader_.id, delay);
   const RendezvousMessage application =
-      Application{options_.build, encode(options_.self), is_probe};
-  router_.send_rendezvous({*connection_}, encode(application));
+      Application{options_.build, encode(options_.self), state == State::probing};
+  router_.send_rendezvous({connection_}, encode(application));
 }
 
 void RendezvousClient::disconnect(Envelope::Kind how) {
-  if (connection_) {
-    router_.endpoint().close(*std::exchange(connection_, std::nullopt));
-  }
-  if (seated_on_) {
-    router_.unassign(*std::exchange(seated_on_, std::nullopt), how);
-  }
+  state_ = State::dismissed;
+  router_.endpoint().close(std::exchange(connection_, 0));
+  router_.unassign(seated_on_, how);
   changed_.notify_all();
 }
 
@@ -230,10 +251,14 @@ std::optional<Seated> RendezvousClient::take_answer() {
   if (refusal_) {
     std::rethrow_exception(std::exchange(refusal_, nullptr));
   }
-  if (!answer_ && store_failure_ && (!connection_ || seated_on_)) {
+  if (std::exchange(has_answer_, false)) {
+    return seated_;
+  }
+  // A process that has applied hears from rank 0 why the join failed, even if the store goes too.
+  if (store_failure_ && state_ != State::applying) {
     std::rethrow_exception(store_failure_);
   }
-  return std::exchange(answer_, std::nullopt);
+  return std::nullopt;
 }
 
 void RendezvousClient::give_up() const {

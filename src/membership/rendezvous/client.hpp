@@ -31,6 +31,15 @@ class RendezvousClient : public std::enable_shared_from_this<RendezvousClient> {
   void close();
 
  private:
+  /// Where this process stands with `leader_`.
+  enum class State : std::uint8_t {
+    searching,  ///< it will apply when it next reads the store
+    applying,   ///< it waits for an answer on `connection_`
+    seated,
+    probing,    ///< the connection has ended, and a new one finds out whether the leader is alive
+    dismissed,  ///< the leader has gone or refused it, so only a later one can seat it
+  };
+
   // On the store's thread.
   void watch_store();
   /// Waits until the store should be read, and returns false if that is never again.
@@ -42,7 +51,15 @@ class RendezvousClient : public std::enable_shared_from_this<RendezvousClient> {
   void note_closure(control::ConnectionId connection, const control::Closure& closure);
 
   // The mutex is held for these.
-  void apply(bool is_probe, Clock::duration delay = {});
+  [[nodiscard]] bool has_seat() const {
+    return state_ == State::seated || state_ == State::probing;
+  }
+  [[nodiscard]] bool is_connected() const { return state_ == State::applying || has_seat(); }
+  /// Whether to leave `leader_` for the rank 0 that wrote this record.
+  [[nodiscard]] bool should_follow(const LeaderRecord& record) const;
+  void note_unreachable(const std::string& reason);
+  /// `state` is `applying` or `probing`.
+  void connect(State state, Clock::duration delay = {});
   void disconnect(control::Envelope::Kind how);
   [[nodiscard]] std::optional<Seated> take_answer();
   [[noreturn]] void give_up() const;
@@ -52,19 +69,19 @@ class RendezvousClient : public std::enable_shared_from_this<RendezvousClient> {
 
   std::mutex mutex_;
   std::condition_variable_any changed_;
-  LeaderRecord leader_;  // the last that this process applied to
-  std::optional<control::ConnectionId> connection_;
-  std::optional<control::ConnectionId> seated_on_;  // which differs from that during a probe
-  bool has_answered_ = false;                       // that leader has, so it is not asked again
-  std::optional<std::uint64_t> unreachable_since_;  // as that leader counts its rewrites
+  LeaderRecord leader_;  // of the last rank 0 to which this process applied
+  State state_ = State::searching;
+  control::ConnectionId connection_ = 0;
+  control::ConnectionId seated_on_ = 0;             // the connection that the router knows
+  std::optional<std::uint64_t> unreachable_since_;  // counted in the leader's rewrites
   std::optional<Redirect> redirect_;
 
   bool wants_seat_ = true;
-  std::optional<Seated> answer_;
+  Seated seated_;
+  bool has_answer_ = false;   // the caller has yet to take `seated_`
+  bool has_channel_ = false;  // one has been opened with that seat
   std::exception_ptr refusal_;
   std::exception_ptr store_failure_;
-  Seated seated_;
-  bool has_channel_ = false;
   bool is_closing_ = false;
 
   control::TcpRouter router_;

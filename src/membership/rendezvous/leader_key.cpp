@@ -1,5 +1,6 @@
 #include "membership/rendezvous/leader_key.hpp"
 
+#include <algorithm>
 #include <torch/csrc/distributed/c10d/PrefixStore.hpp>
 #include <torch/csrc/distributed/c10d/TCPStore.hpp>
 
@@ -19,7 +20,26 @@ Failure store_failure(const std::string& reason) {
       text("the store failed: ", reason, "\nCheck that the process which hosts it is alive."));
 }
 
+bool has_ended(const control::Socket& socket) {
+  try {
+    std::byte unused{};
+    std::ignore = socket.receive({&unused, 1});
+    return false;
+  } catch (const Failure&) {
+    return true;
+  }
+}
+
 }  // namespace
+
+void LeaderRecord::succeed(const std::optional<LeaderRecord>& last) {
+  // `last` may be an old record that a stranger has put back. Counting from the clock keeps this
+  // record above all the others that the stranger may have saved.
+  const auto now = std::chrono::system_clock::now().time_since_epoch();
+  lineage = last ? last->lineage : id;
+  generation =
+      std::max<std::uint64_t>(last ? last->generation + 1 : 0, now / std::chrono::microseconds(1));
+}
 
 std::optional<control::Address> address_of(const Store& store) {
   auto* prefixed = dynamic_cast<c10d::PrefixStore*>(store.get());
@@ -29,19 +49,17 @@ std::optional<control::Address> address_of(const Store& store) {
                         : std::nullopt;
 }
 
-// Every release has used this key, and so finds the others' values in it.
+// All releases use this key, so that each notices another. Signatures cover the key's name, so a
+// record that is copied from another job's key is not valid.
 LeaderKey::LeaderKey(Store store, const std::string& name, control::Secret secret)
     : store_(std::move(store)), key_(name + "/notice/0"), secret_(std::move(secret)) {}
 
 auto LeaderKey::call(const auto& work) {
   if (const std::optional<control::Address> address = address_of(store_)) {
-    try {
-      if (!sentinel_ && !(sentinel_ = control::Socket::reach(*address))) {
-        throw Failure("it refuses connections");
-      }
-      std::byte unused{};
-      std::ignore = sentinel_->receive({&unused, 1});
-    } catch (const Failure& failure) {
+    if (!sentinel_) {
+      sentinel_ = control::Socket::reach(*address);
+    }
+    if (!sentinel_ || has_ended(*sentinel_)) {
       sentinel_.reset();
       throw store_failure(text("nothing answers at ", address->text()));
     }
@@ -68,8 +86,9 @@ Bytes LeaderKey::compare_set(const Bytes& expected, const Bytes& desired) {
 }
 
 LeaderKey::Reading LeaderKey::read() {
-  // `get` would wait for a missing key. This changes nothing, and returns its guess for one.
-  const Bytes guess = encode(std::string("missing"));
+  // `get` would wait for a missing key. This call changes nothing, and returns `guess` if the key
+  // is missing.
+  const Bytes guess = encode(control::random_id());
   Reading reading{compare_set(guess, guess), std::nullopt};
   if (reading.value == guess) {
     reading.value.clear();
@@ -77,7 +96,7 @@ LeaderKey::Reading LeaderKey::read() {
   const std::span value(reading.value);
   if (value.size() > sizeof(control::Tag)) {
     const auto content = value.subspan(sizeof(control::Tag));
-    if (secret_.verify("leader", content, value.first(sizeof(control::Tag)))) {
+    if (secret_.verify("leader " + key_, content, value.first(sizeof(control::Tag)))) {
       reading.record = decode<LeaderRecord>(content);
     }
   }
@@ -85,7 +104,8 @@ LeaderKey::Reading LeaderKey::read() {
   return reading;
 }
 
-/// A dead job leaves a value that never changes, and this job's rank 0 soon repairs a damaged one.
+/// Only values that stay invalid and keep changing are another job's. A dead job's value never
+/// changes, and this job's rank 0 soon restores a value that was overwritten.
 std::optional<std::string> LeaderKey::find_obstacle(const Reading& reading) {
   if (reading.record || reading.value.empty()) {
     foreign_.reset();
@@ -95,7 +115,7 @@ std::optional<std::string> LeaderKey::find_obstacle(const Reading& reading) {
   if (Clock::now() - foreign_->second < 3 * kRecordInterval) {
     return std::nullopt;
   }
-  if (reading.value.size() == sizeof(std::uint64_t) && decode<std::uint64_t>(reading.value) != 0) {
+  if (reading.is_of_earlier_release() && decode<std::uint64_t>(reading.value) != 0) {
     return "the trainer runs an earlier release of weightcast; install the same release everywhere";
   }
   if (reading.value == foreign_->first) {
@@ -108,7 +128,7 @@ std::optional<std::string> LeaderKey::find_obstacle(const Reading& reading) {
 
 bool LeaderKey::write(const Bytes& expected, const LeaderRecord& record) {
   Bytes value = encode(record);
-  const control::Tag tag = secret_.sign("leader", value);
+  const control::Tag tag = secret_.sign("leader " + key_, value);
   value.insert(value.begin(), tag.begin(), tag.end());
   return compare_set(expected, value) == value;
 }

@@ -19,13 +19,15 @@ inline constexpr std::chrono::milliseconds kRecordInterval{250};
 /// It is signed with the job's secret. All builds read it, so its form must not change.
 struct LeaderRecord {
   std::uint64_t id = 0;
-  /// A rank 0 takes over the lineage that it finds, and counts one generation further.
+  /// The successive rank 0s of one job share a lineage, and a later one has a higher generation.
   std::uint64_t lineage = 0;
   std::uint64_t generation = 0;
   std::uint64_t rewrites = 0;  ///< grows while its writer is alive
   control::Address address = {};
   std::string host = {};
 
+  /// Sets the lineage and the generation, given the record that is in the store.
+  void succeed(const std::optional<LeaderRecord>& last);
   [[nodiscard]] bool replaces(const LeaderRecord& other) const {
     return lineage == other.lineage && generation > other.generation;
   }
@@ -42,6 +44,11 @@ class LeaderKey {
     std::optional<LeaderRecord> record;  ///< if a holder of the job's secret wrote the value
     /// Set once it is clear that the name belongs to a job that this process cannot join.
     std::optional<std::string> obstacle = std::nullopt;
+
+    /// Those releases wrote rank 0's id, and nothing else.
+    [[nodiscard]] bool is_of_earlier_release() const {
+      return value.size() == sizeof(std::uint64_t);
+    }
   };
 
   LeaderKey(Store store, const std::string& name, control::Secret secret);
@@ -50,8 +57,8 @@ class LeaderKey {
   /// Returns false, and writes nothing, if the key no longer has the value `expected`.
   bool write(const Bytes& expected, const LeaderRecord& record);
   void erase();
-  /// Frees a descriptor at both ends until the next call.
-  void rest() { sentinel_.reset(); }
+  /// Frees a descriptor here and in the store's host, until the next call.
+  void close_sentinel() { sentinel_.reset(); }
 
  private:
   auto call(const auto& work);

@@ -36,7 +36,7 @@ std::optional<int> RendezvousServer::form() {
       lock.lock();
     }
   } catch (const std::exception& error) {
-    const bool is_interrupted = !lock;
+    const bool is_interrupted = !lock;  // only `on_wait` runs without the lock
     if (is_interrupted) {
       lock.lock();
     }
@@ -82,14 +82,14 @@ void RendezvousServer::maintain_record() try {
       return;
     }
     ++record_.rewrites;
-    key_.write(reading.value, record_);  // which also repairs what a stranger has done to it
+    key_.write(reading.value, record_);  // this also restores a deleted or overwritten key
   }
   // An elastic World's record stays, so that the next trainer continues its lineage.
   if (const auto last = is_elastic_ ? std::nullopt : key_.read().record;
       last && last->id == record_.id) {
     key_.erase();
   }
-  key_.rest();
+  key_.close_sentinel();
 } catch (const std::exception& error) {
   const std::scoped_lock lock(mutex_);
   if (size_ > 0 && is_elastic_ && !is_closing_) {
@@ -100,15 +100,15 @@ void RendezvousServer::maintain_record() try {
 }
 
 bool RendezvousServer::publish() {
-  // A value that this job did not write may be a living job's, and then it changes meanwhile.
+  // A value without this job's signature is overwritten only after it has stayed the same for a
+  // while. A running job with another secret would have rewritten it in that time.
   const Clock::time_point watched = Clock::now() + (5 * kRecordInterval);
   do {
     const LeaderKey::Reading reading = key_.read();
-    if (reading.obstacle && reading.value.size() != sizeof(std::uint64_t)) {
+    if (reading.obstacle && !reading.is_of_earlier_release()) {
       throw PlanError(*reading.obstacle);
     }
-    record_.lineage = reading.record ? reading.record->lineage : record_.id;
-    record_.generation = reading.record ? reading.record->generation + 1 : 0;
+    record_.succeed(reading.record);
     const bool may_write = reading.record || reading.value.empty() || Clock::now() >= watched;
     if (may_write && key_.write(reading.value, record_)) {
       const std::scoped_lock lock(mutex_);
@@ -218,10 +218,9 @@ bool RendezvousServer::try_to_form() {
 
 void RendezvousServer::seat(ConnectionId connection, int rank) {
   if (rank != 0) {
-    // The process may use a channel as soon as it hears this, and must not hear one before.
-    const Seated seated{rank, size_, is_elastic_, router_.current_channel()};
-    router_.assign(rank, connection, /*is_initial=*/rank < size_);
-    router_.send_rendezvous({connection}, encode(RendezvousMessage(seated)));
+    router_.assign(rank, connection, /*is_initial=*/rank < size_, [&](std::uint32_t channel) {
+      return encode(RendezvousMessage(Seated{rank, size_, is_elastic_, channel}));
+    });
   }
 }
 

@@ -18,7 +18,8 @@
 namespace weightcast::membership {
 namespace {
 
-/// A handle that closes its side of the rendezvous, which a thread for the store may still share.
+/// Makes a server or a client, and closes it when the returned handle goes. Its thread for the
+/// store may keep the object alive for longer.
 template <typename Side>
 std::shared_ptr<Side> open_side(auto&&... arguments) {
   auto side = std::make_shared<Side>(std::forward<decltype(arguments)>(arguments)...);
@@ -28,9 +29,11 @@ std::shared_ptr<Side> open_side(auto&&... arguments) {
 class StoreBackend final : public World::Backend {
  public:
   StoreBackend(const Store& store, Member self, const StoreOptions& options, BuildId build)
-      : group_{store, control::Secret(options.secret), options.name, options.backend,
-               options.backend_device},
+      : group_{store, control::Secret(options.secret), options.name, options.backend},
         self_(std::move(self)) {
+    if (!options.backend_device.is_cpu()) {
+      group_.device = options.backend_device;
+    }
     std::string address = options.address;
     if (address.empty()) {
       const std::optional<control::Address> remote = address_of(store);
@@ -54,7 +57,7 @@ class StoreBackend final : public World::Backend {
             "another trainer rank 0 has taken over this World's name; unless that was a restart, "
             "give each job its own");
       }
-      server_.reset();  // it applies to the other rank 0, which so learns that there are two
+      server_.reset();  // and apply to the other rank 0, which then reports the conflict to all
     }
     client_ = open_side<RendezvousClient>(joining, key());
     take(client_->join());
