@@ -102,7 +102,7 @@ if(WEIGHTCAST_HAS_MPI)
   add_subdirectory(support)
 endif()
 
-foreach(folder base plan model commit kernels world layout checkpoint fuzz)
+foreach(folder base plan model membership commit kernels control rendezvous layout checkpoint fuzz)
   add_subdirectory(${folder})
 endforeach()
 

@@ -1,20 +1,20 @@
-// The gate and the pipeline with every thread busy, for ThreadSanitizer. Rank 0 is the trainer, and
-// each other rank is an engine on which two threads generate.
+// Whole jobs with every thread busy, for ThreadSanitizer. Ranks are threads, which meet at a
+// HashStore and use the real control channel and TCP transport. Two more threads generate on each
+// engine.
 #include <ATen/ops/empty.h>
 
 #include <atomic>
 #include <future>
 #include <thread>
+#include <torch/csrc/distributed/c10d/HashStore.hpp>
 
 #include "base/throws.hpp"
-#include "endurance/thread_world.hpp"
+#include "rendezvous/proxy.hpp"
 #include "support/eventually.hpp"
 #include "weightcast/broadcaster.hpp"
 
 namespace weightcast::test {
 namespace {
-
-using namespace std::chrono_literals;
 
 constexpr int kEngines = 3;
 constexpr Version kUpdates = 20;
@@ -41,10 +41,10 @@ class Engine {
  public:
   ~Engine() { service = {}; }  // before the weights and the cache go
 
-  void join(const World& world, const Options& options) {
+  void join(const Store& store, int number, const Options& options) {
     Parameter copied = Parameter::from_shards("copied", {Shard::whole("copied", weights_[1])});
     copied.layout = layout;
-    broadcaster.emplace(world,
+    broadcaster.emplace(join_engine(store, {.engine = number}, patient()),
                         Rollout{.parameters = {Parameter::from_shards(
                                                    "plain", {Shard::whole("plain", weights_[0])}),
                                                copied},
@@ -98,20 +98,24 @@ class Engine {
 
 class Threads : public testing::TestWithParam<Mode> {
  protected:
+  /// Unless the World is elastic, the first engine's control messages pass through the proxy.
   void join(std::optional<int> min_engines = std::nullopt, Seconds timeout = 30s) {
-    const Options options{.mode = GetParam(),
-                          .bucket_bytes = 1024,
-                          .ring_slots = 4,
-                          .timeout = timeout,
-                          .join_timeout = 30s,
-                          .min_engines = min_engines};
+    options.min_engines = min_engines;
+    options.timeout = timeout;
     std::vector<std::jthread> joining;
-    joining.reserve(kEngines);
-    for (int rank = 1; Engine& engine : engines) {
-      joining.emplace_back(&Engine::join, &engine, job.world(rank++), options);
+    joining.emplace_back([this] { start_trainer(kEngines); });
+    proxy.emplace(store);
+    for (int number = 0; number < kEngines; ++number) {
+      const bool is_direct = number > 0 || is_elastic;
+      joining.emplace_back(&Engine::join, &engines.at(number), is_direct ? store : proxy->store,
+                           number, options);
     }
-    trainer.emplace(
-        job.world(0),
+  }
+
+  /// An earlier trainer lives on until this one has its engines.
+  void start_trainer(int awaited) {
+    trainer = Broadcaster(
+        join_trainer(store, {.engines = awaited}, is_elastic ? elastic() : patient()),
         Trainer{.shards = {Shard::whole("plain", source), Shard::whole("copied", source)}},
         options);
   }
@@ -128,6 +132,16 @@ class Threads : public testing::TestWithParam<Mode> {
     pending.wait_source_free();
     std::ranges::fill(elements_of(source), -1);
     return pending.result();
+  }
+
+  /// Returns false if an engine was asleep.
+  bool try_update(Version version) {
+    try {
+      update_async(version);
+      return true;
+    } catch (const AsleepError&) {
+      return false;
+    }
   }
 
   void await_steps_of(Version version) {
@@ -163,7 +177,14 @@ class Threads : public testing::TestWithParam<Mode> {
     EXPECT_TRUE(eventually([&] { return victim->shut_out == 2; }));
   }
 
-  ThreadJob job{1 + kEngines};
+  Options options{.mode = GetParam(),
+                  .share_rings = false,
+                  .bucket_bytes = 1024,
+                  .ring_slots = 4,
+                  .join_timeout = 30s};
+  bool is_elastic = false;
+  Store store = c10::make_intrusive<c10d::HashStore>();
+  std::optional<Proxy> proxy;
   std::array<Engine, kEngines> engines;
   Engine* victim = nullptr;
   at::Tensor source = make_weight();
@@ -215,18 +236,13 @@ TEST_P(Threads, AnotherThreadReleasesSleepsAndWakes) {
   });
   Version version = 1;
   while (version < kUpdates) {
-    try {
-      update_async(version + 1);
-      ++version;
-    } catch (const AsleepError&) {
-      // Try again.
-    }
+    version += try_update(version + 1) ? 1 : 0;
   }
   await_steps_of(version);
 }
 
-TEST_P(Threads, ADeadEngineIsDropped) {
-  lose_an_engine(30s, [this] { job.declare_dead(1); });
+TEST_P(Threads, AnEngineWhoseConnectionIsResetIsDropped) {
+  lose_an_engine(30s, [this] { proxy->reset(); });
 }
 
 TEST_P(Threads, AStuckEngineIsDropped) {
@@ -243,6 +259,48 @@ TEST_P(Threads, AnEngineLeavesWhileItGenerates) {
   EXPECT_EQ(update(2).engines, kEngines - 1);
   await_steps_of(2);
   EXPECT_TRUE(eventually([&] { return victim->shut_out == 2; }));
+}
+
+TEST_P(Threads, EnginesJoinLateAndLeaveWhileUpdatesRun) {
+  is_elastic = true;
+  join();
+  std::future<void> visits = std::async(std::launch::async, [this] {
+    for (int number = kEngines; number < kEngines + 4; ++number) {
+      Engine late;
+      late.join(store, number, options);
+      EXPECT_TRUE(eventually([&] { return late.last_seen.load(std::memory_order_relaxed) > 0; }));
+      late.service = {};
+      late.broadcaster->leave();
+    }
+  });
+  Version version = 0;
+  while (visits.wait_for(1ms) != std::future_status::ready) {
+    update(++version);
+  }
+  visits.get();
+  EXPECT_EQ(update(++version).engines, kEngines);
+  await_steps_of(version);
+}
+
+TEST_P(Threads, TrainersRestartWhileAnotherThreadReleasesSleepsAndWakes) {
+  is_elastic = true;
+  join();
+  const std::jthread meddler([this](const std::stop_token& stop) {
+    for (; !stop.stop_requested(); std::this_thread::sleep_for(10ms)) {
+      engines.front().broadcaster->release();
+      engines.back().broadcaster->sleep(1);
+      engines.back().broadcaster->wake_up();
+    }
+  });
+  for (Version version = 1; version <= 4; ++version) {
+    if (version % 2 == 0) {
+      trainer.reset();
+    }
+    start_trainer(kEngines);
+    while (!try_update(version)) {
+    }
+    await_steps_of(version);
+  }
 }
 
 INSTANTIATE_TEST_SUITE_P(Modes, Threads, testing::Values(Mode::in_place, Mode::staged),

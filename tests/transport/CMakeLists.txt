@@ -1,17 +1,20 @@
-add_library(transport_support STATIC torch_wire.cpp)
-target_include_directories(transport_support PRIVATE ${PROJECT_SOURCE_DIR}/tests)
-target_link_libraries(transport_support PUBLIC weightcast_rendezvous PRIVATE torch MPI::MPI_CXX GTest::gtest)
-weightcast_compile_quickly(transport_support torch)
+add_library(stand_in_backend OBJECT stand_in_backend.cpp)
+add_library(transport_support STATIC store_connector.cpp $<TARGET_OBJECTS:stand_in_backend>)
+foreach(target stand_in_backend transport_support)
+  target_include_directories(${target} PRIVATE ${PROJECT_SOURCE_DIR}/tests)
+  target_link_libraries(${target} PUBLIC weightcast_rendezvous PRIVATE torch MPI::MPI_CXX GTest::gtest)
+  weightcast_compile_quickly(${target} torch)
+endforeach()
 
 weightcast_add_rank_tests(transport SOURCES transport_test.cpp LINK transport_support
-  RANKS 2 3 5 GLOO_RANKS 2 5 GPU_RANKS 2 3)
+  RANKS 2 3 5 TCP_RANKS 2 5 GPU_RANKS 2 3)
 weightcast_add_rank_tests(mpi_channel SOURCES mpi_channel_test.cpp LINK weightcast_control
   BACKENDS mpi RANKS 3)
 
-foreach(kind coalescing plain)
-  set(test transport.device-double.${kind}.np3)
-  weightcast_add_rank_run(${test} transport_gloo_test 3 180 "*")
-  set_property(TEST ${test} APPEND PROPERTY ENVIRONMENT WEIGHTCAST_TEST_DEVICE_DOUBLE=${kind})
+foreach(kind host coalescing plain)
+  set(test transport.stand-in-backend.${kind}.np3)
+  weightcast_add_rank_run(${test} transport_tcp_test 3 180 "*")
+  set_property(TEST ${test} APPEND PROPERTY ENVIRONMENT WEIGHTCAST_TEST_BACKEND=${kind})
 endforeach()
 
 if(WEIGHTCAST_HAS_CUDA)
@@ -21,4 +24,6 @@ if(WEIGHTCAST_HAS_CUDA)
     LINK weightcast_transport NCCL::nccl ${CMAKE_DL_LIBS})
 endif()
 
+weightcast_add_tests(torch_backend SOURCES torch_backend_test.cpp $<TARGET_OBJECTS:stand_in_backend>
+  LINK weightcast)
 weightcast_add_tests(progress_thread SOURCES progress_thread_test.cpp LINK weightcast)

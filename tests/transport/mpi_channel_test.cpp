@@ -4,6 +4,7 @@
 #include <gtest/gtest.h>
 
 #include <algorithm>
+#include <array>
 #include <csignal>
 
 #include "control/mpi_call.hpp"
@@ -24,7 +25,7 @@ TEST(MpiChannel, MessagesOfAnyLengthArriveWholeAndInOrder) {
   }
   const auto channel = mpi_channel(MPI_COMM_WORLD, 1);
   for (const Bytes& message : messages) {
-    channel->send(0, message);
+    channel->send(std::array{0}, message);
   }
   std::vector<std::vector<Bytes>> received(test::rank() == 0 ? test::size() : 0);
   EXPECT_TRUE(test::eventually([&] {
@@ -37,13 +38,12 @@ TEST(MpiChannel, MessagesOfAnyLengthArriveWholeAndInOrder) {
   test::barrier();
 }
 
-TEST(MpiChannel, AMessageToARankThatIsWrittenOffIsNotAwaitedButArrives) {
+TEST(MpiChannel, AMessageToAnEvictedRankIsNotAwaitedButArrives) {
   const Bytes message(std::size_t{1} << 20U, std::byte{7});  // too long to leave before its receive
   const auto channel = mpi_channel(MPI_COMM_WORLD, 0);
   if (test::rank() == 0) {
-    channel->send(1, message);
-    channel->send(2, message);
-    channel->write_off(1);
+    channel->send(std::array{1, 2}, message);
+    channel->stop_awaiting(1);
     EXPECT_FALSE(channel->flushed());
   }
   for (const int receiver : {2, 1}) {

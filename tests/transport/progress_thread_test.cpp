@@ -1,4 +1,4 @@
-// The courier by itself, with stand-ins for the channel and the connection.
+// The progress thread by itself, with stand-ins for the channel and the connection.
 #include "runtime/progress_thread.hpp"
 
 #include <gtest/gtest.h>
@@ -13,7 +13,7 @@ namespace weightcast::test {
 namespace {
 
 struct SilentChannel : control::Channel {
-  void send(int /*to*/, Bytes /*bytes*/) override {}
+  void send(std::span<const int> /*to*/, const Bytes& /*bytes*/) override {}
   std::optional<control::Envelope> receive() override { return std::nullopt; }
   bool flushed() override { return true; }
 };
@@ -52,16 +52,15 @@ class NoMoreThreads {
 };
 
 TEST(ProgressThread, AbortsABrokenConnectionWhenNoThreadCanStart) {
-  commit::Participant member({.timeout = Seconds(60)},
-                             {.mates = {{0, {"host", true}}, {1, {"host", false, 1}}}}, 1);
-  SilentChannel channel;
   std::atomic<int> aborts = 0;
   runtime::Wire wire{std::make_unique<BrokenConnection>(aborts), nullptr};
-  runtime::ProgressThread progress(member, channel, InterruptCheck());
+  runtime::ProgressThread progress(std::make_unique<SilentChannel>(), {.timeout = Seconds(60)}, 1,
+                                   {});
+  const runtime::ProgressThread::Activity activity(progress, {});
 
   const NoMoreThreads limit;
   ASSERT_THROW(std::jthread([] {}), std::system_error);
-  progress.carry(wire, commit::Phase::transfer);
+  progress.drive(wire, commit::Phase::transfer);
   EXPECT_THAT([&] { progress.await([] { return false; }); }, throws<Failure>("the link is down"));
   EXPECT_EQ(aborts, 1);
 }

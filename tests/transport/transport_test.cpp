@@ -3,6 +3,7 @@
 #include <thread>
 
 #include "base/failure.hpp"
+#include "base/throws.hpp"
 #include "support/eventually.hpp"
 #include "transport/wire.hpp"
 
@@ -160,7 +161,7 @@ TEST_F(RandomRounds, DeliverEveryByteWhenPostedFarAhead) {
   }
 }
 
-TEST_F(Wire, EvenATinySendWaitsForItsReceive) {
+TEST_F(Wire, TheFirstSendOverALinkWaitsForItsReceive) {
   establish();
   const Buffer buffer = blank(1);
   if (rank_ == 0) {
@@ -209,7 +210,7 @@ TEST_F(Wire, ARoundMayBeAsLargeAsTheLimitAndNoLarger) {
   abort();
 }
 
-TEST_F(Wire, AnInvitationOfTheWrongKindIsRefused) {
+TEST_F(Wire, AUniqueIdOfTheWrongKindIsRefused) {
   EXPECT_THROW((void)connector_->connect(Bytes(3)), Failure);
 }
 
@@ -326,7 +327,7 @@ TEST_F(WithoutOneRank, WhatWasSentOnTheOldConnectionNeverArrivesOnTheNew) {
 }
 
 // MPI's requests run on after an abort, so it must keep the buffers. NCCL's kernels stop, and the
-// double fails the test if memory is freed before they have. Gloo closes its sockets.
+// double fails the test if memory is freed before they have. TCP closes its sockets.
 TEST_F(Wire, AbandonedBuffersLiveWhileAPeerCanTouchThem) {
   establish();
   const Buffer buffer = rank_ == 1 ? filled(5, 1000) : blank(1000);
@@ -351,6 +352,17 @@ TEST_F(Wire, AbandonedBuffersLiveWhileAPeerCanTouchThem) {
   } else {
     EXPECT_TRUE(test::eventually([&] { return abandoned.expired(); }));
   }
+}
+
+TEST_F(Wire, APeerThatClosesItsSocketsIsNamed) {
+  connect();
+  expect_ring_works(0);
+  test::barrier();
+  if (rank_ == 1 && test::options().transport == Transport::torch) {
+    connection_->post({receive(0, blank(10))});
+    EXPECT_THAT([&] { poll(1); }, test::throws<Failure>("receiving from rank 0", "closed"));
+  }
+  abort();
 }
 
 TEST_F(Wire, AbortingAnIdleConnectionReleasesItsBuffers) {

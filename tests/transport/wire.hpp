@@ -16,7 +16,7 @@
 #include "transport/among.hpp"
 #include "transport/mpi.hpp"
 #include "transport/nccl.hpp"
-#include "transport/torch_wire.hpp"
+#include "transport/store_connector.hpp"
 
 namespace weightcast::transport {
 
@@ -88,18 +88,20 @@ class Wire : public testing::Test {
   [[nodiscard]] std::unique_ptr<Connector> connector_for(const std::vector<int>& members) const {
     const Options options = test::options();
     if (options.transport == Transport::mpi) {
-      return mpi_connector(fabric(), members);
+      return mpi_connector(fabric(), members, rank_);
+    }
+    if (!options.gpu) {
+      return test::store_connector(members);
     }
     // Ranks that share a GPU each count as a node, which allows the most channels.
     const int channels =
         std::getenv("NCCL_HOSTID") != nullptr ? kNcclChannelsPerNetPeer : kNcclChannelsOverPcie;
     return connector_among(members, rank_, [&](int rank, int size) {
-      return options.gpu ? nccl_connector(*options.gpu, rank, size, channels)
-                         : test::torch_connector(rank, size);
+      return nccl_connector(*options.gpu, rank, size, channels);
     });
   }
 
-  /// All ranks call this, and get rank 0's invitation.
+  /// All ranks call this, and get rank 0's unique id.
   Bytes unique_id() {
     Bytes bytes = rank_ == 0 ? connector_->make_unique_id() : Bytes();
     auto length = static_cast<int>(bytes.size());

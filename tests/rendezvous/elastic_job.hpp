@@ -9,10 +9,11 @@
 #include <mutex>
 #include <thread>
 
+#include "base/text.hpp"
+#include "rendezvous/ranks.hpp"
 #include "weightcast/broadcaster.hpp"
-#include "world/ranks.hpp"
 
-namespace weightcast::world {
+namespace weightcast::test {
 
 inline constexpr std::int64_t kRows = 12;
 inline constexpr std::int64_t kColumns = 48;
@@ -90,7 +91,7 @@ class Trainers {
   Trainers(const Store& store, int size, int engines, const Options& options)
       : ranks_(on_ranks(size, [&](int rank) {
           const Part part(0, rank, size);
-          const World world = join_trainer(store, TrainerSeat{rank, size, engines}, elastic());
+          const World world(join(store, trainer(rank, size, engines), elastic()));
           return Rank{part, Broadcaster(world, Trainer{.shards = part.shards}, options)};
         })) {}
 
@@ -133,6 +134,7 @@ class Engine {
  public:
   struct Rank {
     Part part;
+    control::Address address;  ///< of its transport
     Broadcaster broadcaster;
     std::jthread service = {};
   };
@@ -143,15 +145,15 @@ class Engine {
           Rollout rollout{.parameters = part.parameters()};
           Options options = common;
           spec.adjust(rollout, options);
-          const World world =
-              join_engine(store, EngineSeat{spec.number, rank, spec.size}, patient());
-          return Rank{part, Broadcaster(world, rollout, options)};
+          const Joined world = join(store, engine(spec.number, rank, spec.size));
+          return Rank{part, world->self().address, Broadcaster(World(world), rollout, options)};
         })) {
     for (Rank& rank : ranks) {
       if (spec.serves) {
         rank.service = rank.broadcaster.serve({.on_error = [errors = errors_](const Error& error) {
           const std::scoped_lock lock(errors->mutex);
-          errors->text += error.what();
+          const bool is_dropped = dynamic_cast<const DroppedError*>(&error) != nullptr;
+          errors->text += text(is_dropped ? "DroppedError: " : "", error.what());
         }});
       }
     }
@@ -201,4 +203,29 @@ class Engine {
   std::shared_ptr<Errors> errors_ = std::make_shared<Errors>();
 };
 
-}  // namespace weightcast::world
+class RunningJob : public testing::Test {
+ protected:
+  /// Starts the trainer and engine 0, and brings them to version 1.
+  void found(int trainer_size = 1) {
+    auto joining = std::async(std::launch::async, [&] { return arrive({.size = 2}); });
+    trainers_.emplace(store_, trainer_size, 1, options_);
+    veteran_.emplace(joining.get());
+    update(1);
+  }
+
+  Engine arrive(const EngineSpec& spec) { return {store_, spec, options_}; }
+
+  /// Engine 0 must get every update, whatever becomes of the others.
+  Report update(Version version) {
+    Report report = trainers_->update(version);
+    EXPECT_TRUE(veteran_->serves(version));
+    return report;
+  }
+
+  Options options_{.share_rings = false, .bucket_bytes = 1024, .timeout = 20s, .join_timeout = 20s};
+  Store store_ = host_store().store;
+  std::optional<Trainers> trainers_;
+  std::optional<Engine> veteran_;
+};
+
+}  // namespace weightcast::test

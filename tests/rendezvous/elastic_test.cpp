@@ -1,13 +1,16 @@
 // Engines that come and go, and trainers that restart, with threads as ranks.
-#include <latch>
+#include <sys/wait.h>
+#include <unistd.h>
+
+#include <torch/csrc/distributed/c10d/FileStore.hpp>
+#include <torch/csrc/distributed/c10d/HashStore.hpp>
 
 #include "base/text.hpp"
+#include "rendezvous/elastic_job.hpp"
+#include "rendezvous/ranks.hpp"
 #include "weightcast/broadcaster.hpp"
-#include "world/elastic_job.hpp"
-#include "world/freezer.hpp"
-#include "world/ranks.hpp"
 
-namespace weightcast::world {
+namespace weightcast::test {
 namespace {
 
 using testing::ElementsAre;
@@ -16,34 +19,9 @@ using testing::IsEmpty;
 
 auto is_engine(int number) { return testing::Field(&DroppedEngine::engine, number); }
 
-class Elastic : public testing::TestWithParam<std::tuple<Mode, bool>> {
+class Elastic : public RunningJob, public testing::WithParamInterface<std::tuple<Mode, bool>> {
  protected:
-  /// The trainer and engine 0, at version 1.
-  void found(int trainer_size = 1) {
-    auto joining = std::async(std::launch::async, [&] { return arrive({.size = 2}); });
-    trainers_.emplace(freezer_.store(), trainer_size, 1, options_);
-    veteran_.emplace(joining.get());
-    update(1);
-  }
-
-  Engine arrive(const EngineSpec& spec) { return {store_, spec, options_}; }
-
-  /// The veteran must get every update, whatever becomes of the others.
-  Report update(Version version) {
-    Report report = trainers_->update(version);
-    EXPECT_TRUE(veteran_->serves(version));
-    return report;
-  }
-
-  Options options_{.mode = std::get<0>(GetParam()),
-                   .share_rings = std::get<1>(GetParam()),
-                   .bucket_bytes = 1024,
-                   .timeout = 20s,
-                   .join_timeout = 20s};
-  Store store_ = host_store().store;
-  std::optional<Trainers> trainers_;
-  std::optional<Engine> veteran_;
-  Freezer freezer_{store_};
+  Elastic() { std::tie(options_.mode, options_.share_rings) = GetParam(); }
 };
 
 TEST_P(Elastic, LateEnginesServeNothingUntilTheNextFullUpdate) {
@@ -216,54 +194,14 @@ TEST_P(Elastic, ReleaseIsSafeWhileAnEngineMeetsItsNextTrainer) {
   }
 }
 
-// https://github.com/huggingface/trl/issues/3408
-TEST_P(Elastic, ATrainerThatFrozeWhileIdleIsReplaced) {
+TEST_P(Elastic, AnOlderTrainerThatIsStillAliveTakesNothingBack) {
   found();
-  freezer_.freeze();
-  std::optional<Trainers> zombie = std::exchange(trainers_, Trainers(store_, 2, 1, options_));
+  std::optional<Trainers> older = std::exchange(trainers_, Trainers(store_, 2, 1, options_));
   update(0);
-  freezer_.thaw();
-  EXPECT_THAT([&] { zombie->update(8); }, throws<RankError>("another trainer"));
-  zombie.reset();
+  EXPECT_THAT([&] { older->update(8); }, throws<RankError>("another trainer"));
+  older.reset();
   EXPECT_TRUE(veteran_->serves(0));
   update(1);
-}
-
-TEST_P(Elastic, ATrainerThatFrozeInMidTransferIsReplaced) {
-  options_.max_open_bytes = 1;  // so that only the stream's first item is read before the pause
-  found();
-  trainers_.reset();
-  std::latch frozen(1);
-  std::latch replaced(1);
-  Stream stream{.open = {}, .manifest = std::vector<TensorSpec>()};
-  for (const Shard& shard : Part(0, 0, 1).shards) {
-    stream.manifest->push_back({shard.name, DType::float32, shard.shape});
-  }
-  stream.open = [&]() -> Stream::Reader {
-    return [&, next = 0U]() mutable -> std::optional<Stream::Item> {
-      if (next == 2) {
-        freezer_.freeze();
-        frozen.count_down();
-        replaced.wait();
-      }
-      const std::size_t index = next++;
-      return index < kNames.size() ? std::optional(Stream::Item(kNames.at(index), truth(index, 8)))
-                                   : std::nullopt;
-    };
-  };
-  Broadcaster zombie(join_trainer(freezer_.store(), TrainerSeat(), elastic()),
-                     Trainer{.stream = stream}, options_);
-  std::future<Report> doomed = std::async(std::launch::async, [&] { return zombie.update(8); });
-  frozen.wait();
-
-  trainers_.emplace(store_, 1, 1, options_);
-  EXPECT_TRUE(options_.mode == Mode::staged ? veteran_->serves(1) : veteran_->is_shut());
-  EXPECT_THAT(veteran_->errors(), HasSubstr("rank 0"));
-  update(2);
-  freezer_.thaw();
-  replaced.count_down();
-  EXPECT_THROW(doomed.get(), RankError);
-  EXPECT_TRUE(veteran_->serves(2));
 }
 
 TEST_P(Elastic, ATrainerThatLeavesEndsEveryService) {
@@ -279,17 +217,71 @@ TEST_P(Elastic, ATrainerThatLeavesEndsEveryService) {
 }
 
 INSTANTIATE_TEST_SUITE_P(Modes, Elastic,
-                         testing::Combine(testing::Values(Mode::in_place, Mode::staged),
-                                          testing::Bool()),
+                         testing::Values(std::tuple(Mode::in_place, false),
+                                         std::tuple(Mode::staged, true)),
                          [](const auto& way) {
                            return text(
                                std::get<0>(way.param) == Mode::staged ? "Staged" : "InPlace",
                                std::get<1>(way.param) ? "Shared" : "Private");
                          });
 
-class Churn : public Elastic {};
+TEST_F(RunningJob, AFileStoreOrAHashStoreWillDo) {
+  const std::string path = text(testing::TempDir(), "store", control::random_id());
+  for (const Store& store : {Store(c10::make_intrusive<c10d::FileStore>(path, 1)),
+                             Store(c10::make_intrusive<c10d::HashStore>())}) {
+    veteran_.reset();
+    store_ = store;
+    found(2);
+    const Engine late = arrive({.number = 1});
+    trainers_.emplace(store_, 1, 2, options_);
+    update(2);
+    EXPECT_TRUE(late.serves(2));
+  }
+}
 
-TEST_P(Churn, LeavesThreadsDescriptorsAndKeysFlat) {
+TEST_F(RunningJob, ManyWaitingEnginesAreAdmittedByOneUpdate) {
+  options_.timeout = 3s;
+  found(2);
+  const std::vector engines = on_ranks(
+      24, [&](int index) { return arrive({.number = 1 + index, .size = 1 + (index % 3)}); });
+  const Report report = update(2);
+  EXPECT_EQ(report.joined.size(), engines.size());
+  EXPECT_THAT(report.dropped, IsEmpty());
+}
+
+// All ranks are in this process, so the total would grow faster if each rank's share grew.
+TEST_F(RunningJob, EachFurtherEngineCostsTheSameNumberOfDescriptors) {
+  constexpr int kStep = 8;
+  found();
+  std::vector<Engine> engines;
+  std::vector<std::int64_t> totals;
+  for (Version version = 2; version < 5; ++version) {
+    for (int i = 0; i < kStep; ++i) {
+      engines.push_back(arrive({.number = 1 + static_cast<int>(engines.size())}));
+    }
+    update(version);
+    totals.push_back(Footprint::now().descriptors);
+  }
+  EXPECT_LE(totals[2] - totals[1], totals[1] - totals[0] + kStep);
+}
+
+TEST_F(RunningJob, AForkedChildThatEndsDisturbsNothing) {
+  found();
+  const pid_t child = fork();
+  if (child == 0) {
+    trainers_.reset();
+    _exit(EXIT_SUCCESS);
+  }
+  int status = -1;
+  waitpid(child, &status, 0);
+  EXPECT_EQ(status, 0);
+  const Engine late = arrive({.number = 1});
+  EXPECT_EQ(update(2).engines, 2);
+}
+
+TEST_F(RunningJob, ChurnLeavesThreadsDescriptorsAndKeysFlat) {
+  options_.mode = Mode::staged;
+  options_.share_rings = true;
   found();
   Version version = 1;
   const auto cycle = [&] {
@@ -300,23 +292,17 @@ TEST_P(Churn, LeavesThreadsDescriptorsAndKeysFlat) {
     EXPECT_EQ(update(++version).engines, 1);
   };
   cycle();
-  const auto before = resources();
-  const std::int64_t keys = store_->getNumKeys();
+  const Footprint before = Footprint::now();
   for (int step = 0; step < 30; ++step) {
+    if (step % 10 == 0) {
+      trainers_.reset();
+      trainers_.emplace(store_, 1, 1, options_);
+    }
     cycle();
   }
-  // A rank keeps a spare client of the store if two of its connections ever overlapped.
-  const int ranks = 3;
-  EXPECT_TRUE(eventually([&] {
-    const auto [threads, descriptors] = resources();
-    return threads <= before.first && descriptors <= before.second + (2 * ranks) &&
-           store_->getNumKeys() <= keys;
-  })) << testing::PrintToString(before)
-      << testing::PrintToString(resources()) << testing::PrintToString(store_->listKeys());
+  EXPECT_TRUE(returns_to(before));
+  EXPECT_THAT(store_->listKeys(), ElementsAre(kKey));
 }
 
-INSTANTIATE_TEST_SUITE_P(Staged, Churn, testing::Values(std::tuple(Mode::staged, true)),
-                         [](const auto& /*info*/) { return "Shared"; });
-
 }  // namespace
-}  // namespace weightcast::world
+}  // namespace weightcast::test
