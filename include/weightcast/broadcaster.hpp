@@ -172,12 +172,18 @@ class PendingUpdate {
   /// Waits until this rank's shards may change again, whether or not the update succeeds. While it
   /// may yet drop an engine and send again, that is not before the commit.
   void wait_source_free() const;
+  /// The same, but returns false if `timeout` passes first.
+  [[nodiscard]] bool wait_source_free(Seconds timeout) const;
   /// Waits, and returns or throws what `update()` would.
   Report result() const;  // NOLINT(modernize-use-nodiscard): it is also called only to throw
 
-  /// Whether those two would return at once.
+  /// Whether those waits would return at once.
   [[nodiscard]] bool source_free() const;
   [[nodiscard]] bool done() const;
+
+  /// Has the update's thread call `callback` once `done()`, or calls it now if that is so already.
+  /// It replaces any earlier callback, and it may destroy this object.
+  void when_done(std::function<void()> callback);
 
  private:
   friend class Broadcaster;
@@ -250,6 +256,8 @@ class Broadcaster {
   /// waits until the trainer leaves; destroying the thread stops it between updates. If the process
   /// runs out of memory or threads, it ends with a ClosedError to `on_error`.
   [[nodiscard]] std::jthread serve(Observer observer = {});
+  /// The same on the calling thread, until the trainer leaves or `stop` is requested.
+  void serve(const Observer& observer, const std::stop_token& stop);
 
   /// Leaves the job for good. On a rollout rank it closes the gate, and the next update goes on
   /// without that whole engine. On the trainer's ranks it ends the job. During an update or a

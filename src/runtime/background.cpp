@@ -3,12 +3,13 @@
 namespace weightcast::runtime {
 namespace {
 
-thread_local bool is_marked_as_background = false;
+thread_local int background_scopes = 0;
 
 }  // namespace
 
-void mark_background_thread() { is_marked_as_background = true; }
+BackgroundScope::BackgroundScope() { ++background_scopes; }
+BackgroundScope::~BackgroundScope() { --background_scopes; }
 
-bool is_background_thread() { return is_marked_as_background; }
+bool is_background_thread() { return background_scopes > 0; }
 
 }  // namespace weightcast::runtime

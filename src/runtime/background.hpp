@@ -3,9 +3,15 @@
 
 namespace weightcast::runtime {
 
-/// Makes the calling thread one of those for the rest of its life. The copies and layouts of its
-/// updates then go on the device's side stream.
-void mark_background_thread();
+/// Makes the calling thread one of those while it lives. The copies and layouts of its updates then
+/// go on the device's side stream.
+class BackgroundScope {
+ public:
+  BackgroundScope();
+  BackgroundScope(const BackgroundScope&) = delete;
+  BackgroundScope& operator=(const BackgroundScope&) = delete;
+  ~BackgroundScope();
+};
 
 [[nodiscard]] bool is_background_thread();
 

@@ -3,7 +3,6 @@
 
 #include <algorithm>
 #include <atomic>
-#include <future>
 #include <utility>
 
 #include "base/fork_safe.hpp"
@@ -33,21 +32,6 @@ class Exclusive {
 
  private:
   std::atomic<bool>& flag_;
-};
-
-/// A promise that one thread may keep any number of times.
-class Signal {
- public:
-  [[nodiscard]] std::shared_future<void> future() { return promise_.get_future(); }
-  void give() {
-    if (!std::exchange(is_given_, true)) {
-      promise_.set_value();
-    }
-  }
-
- private:
-  std::promise<void> promise_;
-  bool is_given_ = false;
 };
 
 commit::Request partial_update(Version version, std::vector<std::string> only) {
@@ -87,28 +71,23 @@ class Broadcaster::Impl : public std::enable_shared_from_this<Impl> {
     std::unique_ptr<Exclusive> turn = take_turn_to_send();
     check_can_overlap();
     ++ticket_;
-    const auto source_free = std::make_shared<Signal>();
-    auto call = std::make_unique<runtime::Call>(job_, std::move(request));
-    call->take_head_start(std::bind_front(&Signal::give, source_free));
     auto pending = std::make_unique<PendingUpdate::State>();
-    pending->source_free = source_free->future();
-    auto run = [self = shared_from_this(), turn = std::move(turn), source_free,
-                call = std::move(call)]() mutable {
-      // The future keeps this function alive, but these must go before the report is ready.
-      const std::shared_ptr<Impl> impl = std::move(self);
-      const std::unique_ptr<Exclusive> held = std::move(turn);
-      const std::unique_ptr<runtime::Call> own = std::move(call);
-      runtime::mark_background_thread();
+    auto call = std::make_unique<runtime::Call>(job_, std::move(request));
+    call->take_head_start(std::bind_front(&PendingUpdate::State::free_source, pending.get()));
+    pending->thread = std::thread([self = shared_from_this(), turn = std::move(turn),
+                                   call = std::move(call), state = pending.get()]() mutable {
       try {
-        const Report report = impl->take_part(*own);
-        source_free->give();
-        return report;
+        const runtime::BackgroundScope background;
+        state->report = self->take_part(*call);
       } catch (...) {
-        source_free->give();
-        throw;
+        state->failure = std::current_exception();
       }
-    };
-    pending->report = std::async(std::launch::async, std::move(run));
+      // Whoever sees that the update is done may begin the next one, or make a new Broadcaster.
+      call.reset();
+      turn.reset();
+      self.reset();
+      state->finish();
+    });
     return PendingUpdate(std::move(pending));
   }
 
@@ -142,7 +121,8 @@ class Broadcaster::Impl : public std::enable_shared_from_this<Impl> {
         log::warn(text("an update failed: ", error.what()));
       }
     };
-    while (true) {
+    const runtime::BackgroundScope background;
+    while (!stop.stop_requested()) {
       try {
         const std::optional<Report> report = runtime::receive(job_, stop);
         if (!report) {
@@ -252,10 +232,15 @@ std::optional<Report> Broadcaster::receive(const std::stop_token& stop, Ticket a
 std::jthread Broadcaster::serve(Observer observer) {
   return std::jthread([impl = impl_, turn = impl_->take_turn_to_receive(),
                        observer = std::move(observer)](const std::stop_token& stop) mutable {
-    runtime::mark_background_thread();
     impl->serve(observer, stop);
     turn.reset();  // before `impl`, which holds its flag
   });
+}
+
+void Broadcaster::serve(const Observer& observer, const std::stop_token& stop) {
+  const std::shared_ptr<Impl> impl = impl_;  // an observer may destroy this Broadcaster
+  const std::unique_ptr<Exclusive> turn = impl->take_turn_to_receive();
+  impl->serve(observer, stop);
 }
 
 void Broadcaster::leave() { impl_->leave(); }

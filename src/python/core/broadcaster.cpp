@@ -1,9 +1,9 @@
 // The Broadcaster, its roles and its gate. _broadcaster.py keeps calls and `close` apart.
 #include "weightcast/broadcaster.hpp"
 
+#include "base/fork_safe.hpp"
 #include "python/core/module.hpp"
 #include "python/core/tensors.hpp"
-#include "runtime/background.hpp"
 
 namespace weightcast::python {
 namespace {
@@ -72,13 +72,14 @@ struct Converter<Stream> : Mirrored<Stream> {
 
 template <>
 struct Converter<Server> : Mirrored<Server> {
-  static constexpr auto kClass = "ServerHooks";
+  static constexpr auto kClass = "Server";
   static constexpr std::tuple kFields{Field{"name", &Server::name},
                                       Field{"engine", &Server::engine},
                                       Field{"receive", &Server::receive},
                                       Field{"inspect", &Server::inspect},
                                       Field{"pause", &Server::pause},
                                       Field{"finish", &Server::finish},
+                                      Field{"set_version", &Server::set_version},
                                       Field{"resume", &Server::resume},
                                       Field{"abandon", &Server::abandon},
                                       Field{"check_whole", &Server::check_whole},
@@ -209,6 +210,11 @@ struct Converter<Report> : Mirrored<Report> {
 };
 
 template <>
+struct Converter<Error> {
+  static py::object write(const Error& error) { return exception_with_cause(error); }
+};
+
+template <>
 struct Converter<std::stop_source> : Wrapped<std::stop_source> {};
 
 template <>
@@ -242,6 +248,23 @@ SharedBroadcaster make_broadcaster(const World& world, std::optional<Trainer> tr
   }
   return trainer ? std::make_shared<Broadcaster>(world, std::move(*trainer), options)
                  : std::make_shared<Broadcaster>(world, std::move(rollout.value()), options);
+}
+
+/// A SystemExit or the like from a hook ends the service, and is then raised as itself.
+void serve(const SharedBroadcaster& self, std::stop_source stop,
+           const std::function<void(const Report&)>& on_update,
+           const std::function<void(const Error&)>& on_error) {
+  const auto tell = [&](const auto& observer, const auto& news) {
+    if (is_interrupted()) {
+      stop.request_stop();
+    } else {
+      observer(news);
+      forget_failure();
+    }
+  };
+  self->serve({.on_update = [&](const Report& report) { tell(on_update, report); },
+               .on_error = [&](const Error& error) { tell(on_error, error); }},
+              stop.get_token());
 }
 
 template <class Result, class... Argument>
@@ -282,13 +305,17 @@ void bind_broadcaster(py::module_& module) {
   // Its thread may be waiting for the GIL, and destroying it waits for that thread.
   py::class_<PendingUpdate, SharedUpdate>(module, "PendingUpdate",
                                           py::release_gil_before_calling_cpp_dtor())
-      .def("await_source", bridge([](const SharedUpdate& self) { self->wait_source_free(); }))
-      .def("finish", bridge([](const SharedUpdate& self) -> Report {
-             const PendingUpdate ending = std::move(*self);
-             return ending.result();
-           }));
+      .def("wait_source_free", bridge([](const SharedUpdate& self, Seconds timeout) {
+             return self->wait_source_free(timeout);
+           }),
+           "timeout"_a)
+      .def("when_done", bridge([](const SharedUpdate& self, std::function<void()> callback) {
+             self->when_done(std::move(callback));
+           }),
+           "callback"_a)
+      .def("source_free", &PendingUpdate::source_free)
+      .def("result", bridge([](const SharedUpdate& self) { return self->result(); }));
   module.def("is_library_thread", &is_library_thread);
-  module.def("mark_background_thread", &runtime::mark_background_thread);
 
   py::class_<Broadcaster, SharedBroadcaster>(module, "Broadcaster",
                                              py::release_gil_before_calling_cpp_dtor())
@@ -306,7 +333,7 @@ void bind_broadcaster(py::module_& module) {
           "update_async",
           bridge([](const SharedBroadcaster& self, Version version,
                     std::optional<std::vector<std::string>> only) {
-            return std::make_shared<PendingUpdate>(
+            return make_fork_safe<PendingUpdate>(
                 only ? self->update_async(version, std::move(*only)) : self->update_async(version));
           }),
           "version"_a, "only"_a)
@@ -320,6 +347,7 @@ void bind_broadcaster(py::module_& module) {
              return self->receive(stop.get_token(), after);
            }),
            "stop"_a, "after"_a)
+      .def("serve", bridge(&serve), "stop"_a, "on_update"_a, "on_error"_a)
       .def("sleep", forward(&Broadcaster::sleep), "level"_a)
       .def("wake_up", forward(&Broadcaster::wake_up), "tags"_a)
       .def("release", forward(&Broadcaster::release))

@@ -1,9 +1,15 @@
 #include "python/core/calls.hpp"
 
+#include <pthread.h>
+#include <unistd.h>
+
 #include <array>
+#include <atomic>
+#include <chrono>
 #include <optional>
 #include <stdexcept>
 #include <string>
+#include <thread>
 #include <utility>
 
 #include "python/core/convert.hpp"
@@ -22,6 +28,58 @@ struct Call {
 
 thread_local Call* current_call = nullptr;
 thread_local bool started_by_library = false;
+
+std::atomic<bool> is_exiting = false;
+thread_local bool runs_exit = false;
+std::atomic<int> threads_in_python = 0;  // through `try_with_gil`
+
+[[noreturn]] void sleep_forever() {
+  while (true) {
+    pause();
+  }
+}
+
+/// Once it exits, Python before 3.13.8 unwinds any other thread that takes the GIL. That would free
+/// objects without the GIL, and abort in a `catch (...)` or a destructor. This stops such a thread
+/// instead, as later versions do. `work` must not throw.
+void without_unwinding(const auto& work) {
+  struct Trap {
+    bool is_set = true;
+    ~Trap() {
+      if (is_set) {
+        sleep_forever();
+      }
+    }
+  } trap;
+  work();
+  trap.is_set = false;
+}
+
+/// Returns false, and does nothing, if it is too late to call Python. `work` must not throw.
+bool try_with_gil(const auto& work) {
+  ++threads_in_python;  // first, so that the exit either sees this thread or is seen by it
+  const bool may_call = Py_IsInitialized() != 0 && (!is_exiting || runs_exit);
+  if (may_call) {
+    started_by_library |= PyGILState_GetThisThreadState() == nullptr;
+    without_unwinding([&] {
+      const PyGILState_STATE state = PyGILState_Ensure();
+      work();
+      PyGILState_Release(state);
+    });
+  }
+  --threads_in_python;
+  return may_call;
+}
+
+/// Gives the threads that are in Python a second to leave. Any that stay are inside `call_python`.
+void begin_exit() {
+  runs_exit = true;
+  is_exiting = true;
+  const py::gil_scoped_release released;
+  for (int waited = 0; waited < 1000 && threads_in_python > 0; ++waited) {
+    std::this_thread::sleep_for(std::chrono::milliseconds(1));
+  }
+}
 
 template <class Kind>
 bool is(const Error& error) {
@@ -63,10 +121,13 @@ std::optional<int> culprit_of(const std::exception& error) {
   return blame && blame->rank() >= 0 ? std::optional(blame->rank()) : std::nullopt;
 }
 
-py::object exception_of(const Error& error) {
+py::object exception_of(const Error& error, const Call& call = {}) {
   py::object exception = from_package(class_of(error))(write(std::string(error.what())));
   if (const std::optional<int> rank = culprit_of(error)) {
     exception.attr("rank") = *rank;
+  }
+  if (call.failure) {
+    exception.attr("__cause__") = call.failure;
   }
   return exception;
 }
@@ -120,9 +181,7 @@ py::object exception_of(const py::error_already_set& error) {
     if (!ours) {
       throw;
     }
-    const py::object exception = exception_of(*ours);
-    exception.attr("__cause__") = call.failure;
-    raise(exception);
+    raise(exception_of(*ours, call));
   }
 }
 
@@ -138,14 +197,13 @@ void without_gil(const std::function<void()>& work) {
   Call* const outer = std::exchange(current_call, &call);
   std::exception_ptr thrown;
 
-  // Not by a destructor: at exit, Python ends a daemon thread by unwinding it as it takes the GIL.
   PyThreadState* const state = PyEval_SaveThread();
   try {
     work();
   } catch (const std::exception&) {
     thrown = std::current_exception();
   }
-  PyEval_RestoreThread(state);
+  without_unwinding([&] { PyEval_RestoreThread(state); });
   current_call = outer;
 
   if (call.interrupt) {
@@ -160,19 +218,54 @@ void without_gil(const std::function<void()>& work) {
 }
 
 void with_gil(const std::function<void()>& work) {
-  if (Py_IsInitialized() == 0) {
+  std::exception_ptr thrown;
+  const bool has_run = try_with_gil([&] {
+    try {
+      try {
+        work();
+      } catch (const py::error_already_set& error) {
+        throw_into_library(error);
+      }
+    } catch (const std::exception&) {
+      thrown = std::current_exception();
+    }
+  });
+  if (!has_run) {
     throw ClosedError("Python is exiting, and can run no more hooks");
   }
-  if (PyGILState_GetThisThreadState() == nullptr) {
-    started_by_library = true;
-  }
-  const py::gil_scoped_acquire gil;
-  try {
-    work();
-  } catch (const py::error_already_set& error) {
-    throw_into_library(error);
+  if (thrown) {
+    std::rethrow_exception(thrown);
   }
 }
+
+py::object call_python(py::handle callable, const py::tuple& arguments) {
+  PyObject* result = nullptr;
+  without_unwinding([&] { result = PyObject_CallObject(callable.ptr(), arguments.ptr()); });
+  if (is_exiting && !runs_exit) {  // the interpreter may end while the result is being read
+    PyEval_SaveThread();
+    --threads_in_python;
+    sleep_forever();
+  }
+  if (result == nullptr) {
+    throw py::error_already_set();
+  }
+  return py::reinterpret_steal<py::object>(result);
+}
+
+void guard_exit() {
+  py::module_::import("atexit").attr("register")(py::cpp_function(&begin_exit));
+  pthread_atfork(nullptr, nullptr, [] { threads_in_python = 0; });
+}
+
+py::object exception_with_cause(const Error& error) { return exception_of(error, *current_call); }
+
+void forget_failure() {
+  if (current_call->failure) {
+    with_gil([] { std::exchange(current_call->failure, py::object()); });
+  }
+}
+
+bool is_interrupted() { return static_cast<bool>(current_call->interrupt); }
 
 bool is_library_thread() { return started_by_library; }
 
@@ -194,12 +287,7 @@ std::function<void()> watching_signals(std::function<void()> next) {
 }
 
 Held hold(py::handle object) {
-  return {object.inc_ref().ptr(), [](PyObject* held) {
-            if (Py_IsInitialized() != 0) {
-              const py::gil_scoped_acquire gil;
-              Py_DECREF(held);
-            }
-          }};
+  return {object.inc_ref().ptr(), [](PyObject* held) { try_with_gil([=] { Py_DECREF(held); }); }};
 }
 
 void translate_error(std::exception_ptr error) {

@@ -10,6 +10,8 @@
 #include <functional>
 #include <memory>
 
+#include "weightcast/error.hpp"
+
 namespace weightcast::python {
 
 namespace py = pybind11;
@@ -21,6 +23,18 @@ void without_gil(const std::function<void()>& work);
 
 /// Runs `work` from inside the library, on any thread. A Python exception becomes a C++ one.
 void with_gil(const std::function<void()>& work);
+
+/// Calls Python code that may take any time, such as a hook. The caller has the GIL.
+[[nodiscard]] py::object call_python(py::handle callable, const py::tuple& arguments);
+
+/// Has the interpreter's exit keep other threads from calling Python through the library.
+void guard_exit();
+
+/// These are for a call that goes on after errors, as a service does, inside `without_gil`. The
+/// first needs the GIL. Its cause is what Python code has raised since `forget_failure`.
+[[nodiscard]] py::object exception_with_cause(const Error& error);
+void forget_failure();
+[[nodiscard]] bool is_interrupted();
 
 /// Whether the Python code that asks runs on a thread of the library's, and so is a hook.
 [[nodiscard]] bool is_library_thread();

@@ -192,7 +192,7 @@ struct Mirrored {
 template <class Result>
 Result call_back(const Held& callable, const auto&... arguments) {
   const auto call = [&] {
-    py::object result = py::handle(callable.get())(write(arguments)...);
+    py::object result = call_python(callable.get(), py::make_tuple(write(arguments)...));
     check_has_run(result, std::is_void_v<Result>);
     return result;
   };

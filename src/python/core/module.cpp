@@ -26,6 +26,7 @@ int run_command(const py::list& arguments) {
 PYBIND11_MODULE(_core, module) {
   namespace python = weightcast::python;
   pybind11::register_local_exception_translator(python::translate_error);
+  python::guard_exit();
   python::bind_tensors(module);
   python::bind_layouts(module);
   python::bind_models(module);
