@@ -1,5 +1,6 @@
 """Makes a torch.distributed backend that belongs to no process group."""
 
+import functools
 import uuid
 from collections.abc import Callable
 from datetime import timedelta
@@ -16,16 +17,26 @@ BackendFactory: TypeAlias = Callable[[dist.Store, int, int, timedelta], object]
 
 
 def resolve_backend(
-    backend: str | BackendFactory | None, device: torch.device | str | None
+    backend: str | BackendFactory | None,
+    device: torch.device | str | None,
+    find_address: Callable[[], str],
 ) -> tuple[Callable[[dist.Store, int, int, float], object] | None, torch.device]:
-    """What the library calls to make `backend`, and the device of its tensors. None is Gloo."""
-    if backend is None or backend == "gloo":
-        if device is not None and torch.device(device).type != "cpu":
-            raise UsageError(f"Gloo moves host memory, not that of {device}; name a backend too")
+    """What the library calls to make `backend`, and the device of its tensors.
+
+    None is the built-in TCP transport. Gloo listens on the address that `find_address` gives.
+    """
+    if backend in (None, "gloo") and torch.device(device or "cpu").type != "cpu":
+        raise UsageError(
+            f"{backend or 'TCP'} moves host memory, not that of {device}; name a backend that can"
+        )
+    if backend is None:
         return None, torch.device("cpu")
     if backend == "nccl":
         raise UsageError("leave out backend: weightcast uses NCCL itself if every rank has a GPU")
-    if isinstance(backend, str):
+    factory: BackendFactory
+    if backend == "gloo":
+        factory = functools.partial(_make_gloo, find_address())
+    elif isinstance(backend, str):
         factory = _registered(backend)
         device = device or _device_type(backend)
     elif callable(backend):
@@ -44,6 +55,13 @@ def resolve_backend(
         return made
 
     return make, place
+
+
+def _make_gloo(address: str, store: dist.Store, rank: int, size: int, timeout: timedelta) -> object:
+    gloo: Any = dist.ProcessGroupGloo
+    options = gloo._Options()
+    options._devices, options._timeout = [gloo.create_device(hostname=address)], timeout
+    return gloo(store, rank, size, options)
 
 
 def _registered(name: str) -> BackendFactory:

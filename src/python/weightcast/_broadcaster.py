@@ -3,7 +3,6 @@
 import atexit
 import contextlib
 import dataclasses
-import functools
 import os
 import threading
 import weakref
@@ -79,7 +78,7 @@ class Broadcaster:
 
         # Reentrant, as a signal handler may close. It guards the next four.
         self._changed = threading.Condition(threading.RLock())
-        self._calls: dict[object, threading.Thread] = {}  # those in hand
+        self._calls: dict[object, threading.Thread | None] = {}  # those in progress
         self._receiving: _core.Stop | None = None
         self._is_closed = False
         self._is_leaving = False
@@ -132,18 +131,9 @@ class Broadcaster:
 
         No other update or check may begin until it is done. A Stream cannot be sent this way.
         """
-        pending = PendingUpdate()
-        held = contextlib.ExitStack()  # until the update ends, so that `close` waits for it
-        # A daemon, since `close` waits for it at exit, where Ctrl-C can make it give up.
-        follower = threading.Thread(
-            target=lambda: pending._follow(begun, held.close), name="weightcast-update", daemon=True
-        )
         with self._call() as native, contextlib.ExitStack() as stack:
-            stack.enter_context(self._call(follower))
-            begun = native.update_async(version, only)
-            held.push(stack.pop_all())
-            follower.start()
-        return pending
+            stack.enter_context(self._call_on(None))  # until the update ends
+            return PendingUpdate(native.update_async(version, only), stack.pop_all().close)
 
     def check(self) -> None:
         """Proves that every engine holds what the trainer does, or raises MismatchError.
@@ -195,10 +185,9 @@ class Broadcaster:
         """
         stop = _core.Stop()
         held = contextlib.ExitStack()  # until the service ends, so that `close` waits for it
-        receive = functools.partial(self._native.receive, stop, 0)
-        service = Service(receive, stop, on_update, on_error, self.close, held.close)
+        service = Service(self._native, stop, on_update, on_error, self.close, held.close)
         with contextlib.ExitStack() as stack:
-            stack.enter_context(self._call(service._thread))
+            stack.enter_context(self._call_on(service._thread))
             stack.enter_context(self._turn_to_receive(stop))
             held.push(stack.pop_all())
         service._thread.start()
@@ -232,7 +221,7 @@ class Broadcaster:
         self.close()
 
     def close(self) -> None:
-        """Stops any service, lets an update in hand finish, and tells the others that it has left.
+        """Stops any service, lets an update in progress finish, and tells the other ranks.
 
         Ctrl-C makes that update fail instead. Closing twice is harmless.
         """
@@ -258,15 +247,18 @@ class Broadcaster:
             self._give_up.request()
         self.close()
 
+    def _call(self) -> contextlib.AbstractContextManager[_core.Broadcaster]:
+        return self._call_on(threading.current_thread())
+
     @contextlib.contextmanager
-    def _call(self, thread: threading.Thread | None = None) -> Iterator[_core.Broadcaster]:
-        """Keeps `close` from destroying what `thread`, by default this one, is using."""
+    def _call_on(self, thread: threading.Thread | None) -> Iterator[_core.Broadcaster]:
+        """Keeps `close` from destroying what `thread`, or else the library's own, is using."""
         call = object()
         try:
             with self._changed:
                 if self._is_closed:
                     raise ClosedError("this Broadcaster is closed")
-                self._calls[call] = thread or threading.current_thread()
+                self._calls[call] = thread
             yield self._native
         finally:
             with self._changed:

@@ -3,12 +3,14 @@
 import contextlib
 import math
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from typing import TypeVar
 
 from weightcast import _core
 from weightcast._errors import UsageError
 
 _SIGNAL_INTERVAL = 0.1
+_Result = TypeVar("_Result")
 
 
 def seconds_of(timeout: float | None) -> float:
@@ -18,6 +20,18 @@ def seconds_of(timeout: float | None) -> float:
     if not timeout >= 0:
         raise UsageError(f"the timeout is {timeout}; give seconds from 0 up, or None for no limit")
     return timeout
+
+
+def wait_for(
+    attempt: Callable[[float], _Result | None], timeout: float | None, complaint: str
+) -> _Result:
+    """Gives `attempt` a short time, until its result is true. Signal handlers run in between."""
+    left = seconds_of(timeout)
+    deadline = time.monotonic() + left
+    while not (result := attempt(min(left, _SIGNAL_INTERVAL))):
+        if (left := deadline - time.monotonic()) <= 0:
+            raise TimeoutError(f"{complaint} {timeout} s")
+    return result
 
 
 class Gate:
@@ -51,11 +65,7 @@ class Gate:
         Raises TimeoutError after `timeout` seconds, ClosedError if no update can open the gate any
         more, and AsleepError after `sleep()`.
         """
-        left = seconds_of(timeout)
-        deadline = time.monotonic() + left
-        while (step := self._native.try_enter(min(left, _SIGNAL_INTERVAL))) is None:
-            if (left := deadline - time.monotonic()) <= 0:
-                raise TimeoutError(f"the gate stayed closed for {timeout} s")
+        step = wait_for(self._native.try_enter, timeout, "the gate stayed closed for")
         try:
             yield step.version
         finally:

@@ -8,7 +8,7 @@ from typing import Self
 
 from weightcast import _core
 from weightcast._errors import UsageError
-from weightcast._gate import seconds_of
+from weightcast._gate import wait_for
 from weightcast._report import Report
 
 _log = logging.getLogger("weightcast")
@@ -20,15 +20,18 @@ class PendingUpdate:
     A timeout or Ctrl-C ends only the wait. The update goes on, also if this object is dropped.
     """
 
-    def __init__(self) -> None:
-        self._source_free, self._ended = threading.Event(), threading.Event()
+    def __init__(self, native: _core.PendingUpdate, on_end: Callable[[], None]) -> None:
+        self._native = native
+        self._ended = threading.Event()
         self._outcome: Report | Exception
         self._unheard: weakref.finalize[..., PendingUpdate] | None = None
+        # The callback keeps this object alive, so the collector never waits for the update.
+        native.when_done(lambda: self._end(on_end))
 
     @property
     def source_free(self) -> bool:
         """Whether this rank's shards may change again."""
-        return self._source_free.is_set()
+        return self._native.source_free()
 
     @property
     def done(self) -> bool:
@@ -40,11 +43,11 @@ class PendingUpdate:
 
         Raises TimeoutError after `timeout` seconds.
         """
-        _wait(self._source_free, timeout, "still reads the shards")
+        _wait(self._native.wait_source_free, timeout, "still reads the shards")
 
     def result(self, timeout: float | None = None) -> Report:
         """Returns or raises what `update` would, or raises TimeoutError after `timeout` seconds."""
-        _wait(self._ended, timeout, "is still running")
+        _wait(self._ended.wait, timeout, "is still running")
         if isinstance(self._outcome, Report):
             return self._outcome
         if self._unheard:
@@ -60,12 +63,9 @@ class PendingUpdate:
         elif not issubclass(kind, KeyboardInterrupt):
             self._ended.wait()
 
-    def _follow(self, native: _core.PendingUpdate, on_end: Callable[[], None]) -> None:
-        """Has a thread to itself, so that neither a signal nor the collector waits in C++."""
+    def _end(self, on_end: Callable[[], None]) -> None:
         try:
-            native.await_source()
-            self._source_free.set()
-            self._outcome = native.finish()
+            self._outcome = self._native.result()
         except Exception as error:
             self._outcome = error.with_traceback(None)  # which would keep this object alive
             message = "an update failed, and nobody asked for its result(): %s"
@@ -75,8 +75,7 @@ class PendingUpdate:
             self._ended.set()
 
 
-def _wait(event: threading.Event, timeout: float | None, complaint: str) -> None:
-    if _core.is_library_thread() and not event.is_set():
+def _wait(attempt: Callable[[float], bool], timeout: float | None, complaint: str) -> None:
+    if _core.is_library_thread() and not attempt(0):
         raise UsageError("a hook cannot wait for the update that runs it")
-    if not event.wait(min(seconds_of(timeout), threading.TIMEOUT_MAX)):
-        raise TimeoutError(f"the update {complaint} after {timeout} s")
+    wait_for(attempt, timeout, f"the update {complaint} after")

@@ -1,5 +1,6 @@
 """The thread that takes updates while an engine generates."""
 
+import functools
 import logging
 import threading
 from collections.abc import Callable
@@ -7,18 +8,15 @@ from typing import Self, TypeVar
 
 from weightcast import _core
 from weightcast._errors import ClosedError, Error, UsageError, reason_for
-from weightcast._gate import seconds_of
+from weightcast._gate import wait_for
 from weightcast._report import Report
 
 _log = logging.getLogger("weightcast")
 _News = TypeVar("_News")
 
 
-def _notify(observer: Callable[[_News], object], news: _News) -> None:
-    try:
-        observer(news)
-    except Exception:
-        _log.exception("an observer of serve() raised")
+def _log_failure(error: Error) -> None:
+    _log.warning("an update failed: %s", error, exc_info=error.__cause__)
 
 
 class Service:
@@ -26,7 +24,7 @@ class Service:
 
     def __init__(
         self,
-        receive: Callable[[], Report | None],
+        native: _core.Broadcaster,
         stop: _core.Stop,
         on_update: Callable[[Report], object] | None,
         on_error: Callable[[Error], object] | None,
@@ -39,15 +37,17 @@ class Service:
 
         def run() -> None:
             try:
-                _core.mark_background_thread()
-                self._serve(receive, on_update, on_error)
+                native.serve(
+                    stop,
+                    functools.partial(self._notify, on_update),
+                    functools.partial(self._notify, on_error or _log_failure),
+                )
             except BaseException as error:
                 _log.exception("serve() has ended")
                 self._crash = error
                 on_crash()
-                if on_error is not None:
-                    reason = f"this rank takes no more updates: {reason_for(error)}"
-                    _notify(on_error, ClosedError(reason))
+                reason = f"this rank takes no more updates: {reason_for(error)}"
+                self._notify(on_error, ClosedError(reason))
             finally:
                 on_end()
                 self._ended.set()
@@ -59,13 +59,12 @@ class Service:
         """Waits until the trainer has left or the service is stopped, or raises TimeoutError."""
         if threading.current_thread() is self._thread:
             raise UsageError("a hook or an observer cannot wait for its own service; call stop()")
-        if not self._ended.wait(min(seconds_of(timeout), threading.TIMEOUT_MAX)):
-            raise TimeoutError(f"the service is still running after {timeout} s")
+        wait_for(self._ended.wait, timeout, "the service is still running after")
         if self._crash is not None:
             raise self._crash
 
     def stop(self) -> None:
-        """Ends the service once any update in hand is over, and waits for that."""
+        """Ends the service once any update in progress is over, and waits for that."""
         self._stop.request()
         if threading.current_thread() is not self._thread:
             self.join()
@@ -79,22 +78,12 @@ class Service:
         else:
             self.stop()
 
-    def _serve(
-        self,
-        receive: Callable[[], Report | None],
-        on_update: Callable[[Report], object] | None,
-        on_error: Callable[[Error], object] | None,
-    ) -> None:
-        while not self._stop.requested:
-            try:
-                report = receive()
-            except Error as error:
-                if on_error is None:
-                    _log.warning("an update failed: %s", error, exc_info=error.__cause__)
-                else:
-                    _notify(on_error, error)
-                continue
-            if report is None:
-                return
-            if on_update is not None and not report.is_check:
-                _notify(on_update, report)
+    def _notify(self, observer: Callable[[_News], object] | None, news: _News) -> None:
+        try:
+            if observer is not None:
+                observer(news)
+        except Exception:
+            _log.exception("an observer of serve() raised")
+        except BaseException:
+            self._stop.request()  # the native call then raises it again
+            raise

@@ -33,23 +33,27 @@ def join_trainer(
     """Joins as one of the trainer's `size` ranks, and returns once all `engines` have joined too.
 
     `rank` and `size` default to torch.distributed's, or torchrun's, or else a lone rank. A `store`
-    given as "host:port" is hosted by rank 0. Whoever can reach it can join.
+    given as "host:port" is hosted by rank 0.
+
+    Only processes with the same `secret` can join. By default it is WEIGHTCAST_SECRET, or else that
+    in ~/.weightcast/secret, which is made on first use.
 
     If it is `elastic`, more engines may join at any time. Engines then outlive the trainer until
     it calls `leave`, and meet the next one of this `name` if the store has outlived it too.
 
-    `name` keeps this World apart from others in the store. Gloo listens on `address`: by default
-    loopback, or for "host:port" the address that leads there. `backend` takes Gloo's place, with
-    its tensors on `backend_device`. `on_wait` is as in Options.
+    `name` keeps this World apart from others in the store. This rank listens on `address`: by
+    default the one that leads to a TCPStore, and loopback for any other store. `backend`, such as
+    "gloo", takes the place of the built-in TCP transport, with its tensors on `backend_device`.
+    `on_wait` is as in Options.
     """
     if rank is None and size is None:
         rank, size = launched_as()
     elif rank is None or size is None:
         raise UsageError("give both rank and size, or neither")
-    options = _options(name, address, backend, backend_device, join_timeout, on_wait, secret)
-    options["elastic"] = elastic
+    options = _options(store, name, address, backend, backend_device, join_timeout, on_wait, secret)
     reached = _reach(store, options, is_host=rank == 0)
-    return _keeping(store, _core.join_trainer(reached, rank, size, engines, options))
+    world = _core.join_trainer(reached, rank, size, engines, options | {"elastic": elastic})
+    return _keeping(store, world)
 
 
 def join_engine(
@@ -70,7 +74,7 @@ def join_engine(
 
     If it comes late to an elastic World, it returns at once. The rest is as in `join_trainer`.
     """
-    options = _options(name, address, backend, backend_device, join_timeout, on_wait, secret)
+    options = _options(store, name, address, backend, backend_device, join_timeout, on_wait, secret)
     reached = _reach(store, options, is_host=False)
     return _keeping(store, _core.join_engine(reached, engine, rank, size, options))
 
@@ -114,6 +118,7 @@ def launched_as() -> tuple[int, int]:
 
 
 def _options(
+    store: dist.Store | str,
     name: str,
     address: str | None,
     backend: str | BackendFactory | None,
@@ -124,7 +129,7 @@ def _options(
 ) -> dict[str, object]:
     if secret == "":
         raise UsageError("the secret is empty; leave it out to use WEIGHTCAST_SECRET or the file")
-    make_backend, device = resolve_backend(backend, device)
+    make_backend, device = resolve_backend(backend, device, lambda: address or _route_to(store))
     return {
         "name": name,
         "address": address or "",
@@ -135,6 +140,15 @@ def _options(
         "on_wait": on_wait,
         "secret": secret or "",
     }
+
+
+def _route_to(store: dist.Store | str) -> str:
+    """The library's default for `address`, which Gloo must be given."""
+    while isinstance(store, dist.PrefixStore):
+        store = store.underlying_store
+    if isinstance(store, dist.TCPStore):
+        return address_towards(store.host, store.port)
+    return address_towards(*split_address(store)) if isinstance(store, str) else LOOPBACK
 
 
 def _reach(

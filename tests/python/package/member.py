@@ -1,8 +1,14 @@
-"""One rank of an elastic job. It takes an order from each line of input, and answers in JSON."""
+"""The ranks of a job as processes, whose methods a test calls through pipes."""
 
-import dataclasses
-import json
-import sys
+import concurrent.futures
+import contextlib
+import multiprocessing
+import os
+import resource
+import signal
+import socket
+import tempfile
+from pathlib import Path
 
 import sample
 import torch.distributed as dist
@@ -10,44 +16,189 @@ import torch.distributed as dist
 import weightcast as wc
 
 PATIENCE = 60
-OPTIONS = wc.Options(min_engines=1, timeout=5, join_timeout=PATIENCE)
+# Each process is a fork of one that has imported torch and has no threads.
+_CONTEXT = multiprocessing.get_context("forkserver")
+_CONTEXT.set_forkserver_preload(["weightcast"])
+
+
+def descriptors():
+    return [int(it.name) for it in Path("/proc/self/fd").iterdir()]
+
+
+def listening():
+    """The host and port of each socket on which this process listens."""
+    found = set()
+    for number in descriptors():
+        with contextlib.suppress(OSError):
+            it = socket.socket(fileno=number)
+            try:
+                if it.getsockopt(socket.SOL_SOCKET, socket.SO_ACCEPTCONN):
+                    found.add(it.getsockname()[:2])
+            finally:
+                it.detach()
+    return found
+
+
+class Rank:
+    """What a process can be asked to do. A `store` is a port, or "host:port"."""
+
+    def __init__(self):
+        self._held = sample.weights()
+
+    def host_store(self):
+        self._store, port = wc.host_store()
+        return port
+
+    def join(self, store, join=wc.join_engine, **seat):
+        store = store if isinstance(store, str) else dist.TCPStore("127.0.0.1", store)
+        self._world = join(store, **{"join_timeout": PATIENCE} | seat)
+
+    def train(self, store, options, **seat):
+        self.join(store, wc.join_trainer, **seat)
+        self._broadcaster = wc.Broadcaster(self._world, sample.trainer(self._held), options=options)
+
+    def load(self, store, options, kills=None, **seat):
+        """Once it has written an update, this engine kills the process `kills`."""
+
+        def kill():
+            os.kill(kills, signal.SIGKILL)
+
+        self.join(store, **seat)
+        rollout = sample.rollout(self._held, invalidate_caches=kills and kill)
+        self._broadcaster = wc.Broadcaster(self._world, rollout, options=options)
+
+    def serve(self, store, options, **seat):
+        self.load(store, options, **seat)
+        self._service = self._broadcaster.serve()
+
+    def call(self, method, *arguments):
+        return getattr(self._broadcaster, method)(*arguments)
+
+    def update(self, version):
+        for name, tensor in sample.weights(int(version)).items():
+            self._held[name].copy_(tensor)
+        return self._broadcaster.update(version)
+
+    def try_each(self, calls, until_one_works=False):
+        """Says which of the calls worked. Each is the name of a method, and its arguments."""
+        worked = []
+        for method, *arguments in calls:
+            try:
+                result = self.call(method, *arguments)
+                if method == "update_async":
+                    result.result()
+                worked.append(True)
+                if until_one_works:
+                    break
+            except (wc.Error, TypeError) as error:
+                print(method, *arguments, "failed:", error, flush=True)
+                worked.append(False)
+        return worked
+
+    def look(self, timeout=0):
+        """The version that a step sees, or None if the gate is closed."""
+        try:
+            with self._broadcaster.gate.enter(timeout) as version:
+                assert sample.equal(self._held, sample.weights(version))
+                return version
+        except TimeoutError:
+            return None
+
+    def version(self):
+        return self._broadcaster.gate.version
+
+    def queue_at_gate(self):
+        self._queued = concurrent.futures.ThreadPoolExecutor().submit(self.look, None)
+
+    def hear_from_gate(self):
+        return self._queued.result()
+
+    def await_service(self):
+        self._service.join()
+
+    def limit_descriptors(self, spare):
+        resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+        resource.setrlimit(resource.RLIMIT_NOFILE, (len(descriptors()) + spare,) * 2)
+
+    listening = staticmethod(listening)
+
+
+def _obey(pipe, log, environment):
+    with log.open("a") as file:
+        os.dup2(file.fileno(), 1)
+        os.dup2(file.fileno(), 2)
+    os.environ.clear()
+    os.environ.update({name: str(it) for name, it in environment.items() if it is not None})
+    rank = Rank()
+    with contextlib.suppress(EOFError):
+        while True:
+            method, arguments, keywords = pipe.recv()
+            try:
+                pipe.send(getattr(rank, method)(*arguments, **keywords))
+            except Exception as error:
+                pipe.send(error)
+    os._exit(0)
 
 
 class Member:
-    def __init__(self, port):
-        self._store = dist.TCPStore("127.0.0.1", port)
-        self._held = sample.weights()
+    """A process with a Rank. A variable that `environment` gives as None is removed."""
 
-    def train(self, engines):
-        world = wc.join_trainer(self._store, engines=engines, elastic=True, join_timeout=PATIENCE)
-        self._broadcaster = wc.Broadcaster(world, sample.trainer(self._held), options=OPTIONS)
+    def __init__(self, log, environment):
+        self._log = log
+        self._pipe, theirs = _CONTEXT.Pipe()
+        self.process = _CONTEXT.Process(target=_obey, args=(theirs, log, os.environ | environment))
+        with theirs:
+            self.process.start()
 
-    def update(self, version):
-        for name, tensor in sample.weights(version).items():
-            self._held[name].copy_(tensor)
-        return dataclasses.asdict(self._broadcaster.update(version))
+    def tell(self, method, *arguments, **keywords):
+        self._pipe.send((method, arguments, keywords))
+        return self
 
-    def leave(self):
-        self._broadcaster.leave()
+    def hear(self):
+        """Returns or raises what the oldest call that `tell` began did."""
+        assert self._pipe.poll(PATIENCE), f"no answer in {PATIENCE} s:\n{self.output()}"
+        if isinstance(answer := self._pipe.recv(), Exception):
+            raise answer
+        return answer
 
-    def serve(self, engine):
-        world = wc.join_engine(self._store, engine=engine, join_timeout=PATIENCE)
-        self._broadcaster = wc.Broadcaster(world, sample.rollout(self._held), options=OPTIONS)
-        self._service = self._broadcaster.serve()
+    def ask(self, method, *arguments, **keywords):
+        return self.tell(method, *arguments, **keywords).hear()
 
-    def look(self):
+    def signal(self, number):
+        os.kill(self.process.pid, number)
+
+    def kill(self):
+        self.process.kill()
+        self.process.join()
+
+    def output(self):
+        return self._log.read_text(errors="replace")
+
+
+def hear_all(*members):
+    return [member.hear() for member in members]
+
+
+@contextlib.contextmanager
+def starter():
+    """Gives a function that starts a Member. At the end all are killed, and their output shown."""
+    members = []
+
+    def start(**environment):
+        log = folder / f"{len(members)}.log"
+        log.touch()
+        members.append(Member(log, environment))
+        return members[-1]
+
+    with tempfile.TemporaryDirectory() as name:
+        folder = Path(name)
         try:
-            with self._broadcaster.gate.enter(timeout=0) as version:
-                is_right = sample.equal(self._held, sample.weights(version))
-                return {"version": version, "is_right": is_right}
-        except TimeoutError:
-            return {"version": None}
-
-    def join(self):
-        self._service.join(PATIENCE)
-
-
-if __name__ == "__main__":
-    member = Member(int(sys.argv[1]))
-    for order, *numbers in map(str.split, sys.stdin):
-        print(json.dumps(getattr(member, order)(*map(int, numbers)) or {}), flush=True)
+            yield start
+        finally:
+            outputs = [member.output() for member in members]
+            for member in members:
+                member.kill()
+            for number, output in enumerate(outputs):
+                print(f"--- process {number}\n{output}" * bool(output), end="")
+    for output in outputs:
+        assert "frame #" not in output, "a process has printed a C++ stack trace"

@@ -2,6 +2,7 @@
 
 import gc
 import threading
+import time
 import weakref
 
 import pytest
@@ -47,11 +48,10 @@ def test_a_failure_is_raised_by_the_handle_or_else_logged(caplog):
             pass
         assert heard.source_free
         unheard = both.update_async(2)
-    for thread in threading.enumerate():
-        if thread.name == "weightcast-update":
-            thread.join(ranks.PATIENCE)
     del heard, unheard
-    gc.collect()
+    deadline = time.monotonic() + ranks.PATIENCE
+    while not caplog.records and time.monotonic() < deadline:  # until the thread lets go
+        gc.collect()
     (record,) = caplog.records
     assert "nobody asked for its result()" in record.message
     assert "busy" in record.message
@@ -94,6 +94,13 @@ def test_a_hook_may_close_the_broadcaster_but_not_wait_for_its_update():
     assert (pending.result(ranks.PATIENCE).version, len(refusals)) == (1, 1)
     with pytest.raises(wc.ClosedError):
         both.update_async(2)
+
+
+def test_a_hook_may_leave_once_its_update_has_ended():
+    both = alone(sample.trainer(), sample.rollout(resume=lambda _: both.leave()))
+    assert both.update_async(1).result(ranks.PATIENCE).version == 1
+    with pytest.raises(wc.ClosedError):
+        both.update(2)
 
 
 def test_a_stream_is_refused_and_holds_nothing_up():

@@ -1,12 +1,7 @@
-"""Staged updates, and engines and trainers that come and go."""
+"""Staged updates, and engines that leave or are dropped."""
 
-import contextlib
 import json
-import signal
-import subprocess
-import sys
 import threading
-from pathlib import Path
 
 import pytest
 import ranks
@@ -107,67 +102,6 @@ def test_a_stuck_engine_is_dropped_and_hears_of_it():
         service.join(ranks.PATIENCE)
         assert (dropped.engine, "rank 2" in dropped.reason, sound.gate.version) == (1, True, 1)
         assert [type(error) for error in errors] == [wc.DroppedError]
-
-
-class Member:
-    """A process that runs member.py."""
-
-    def __init__(self, process):
-        self.process = process
-
-    def hear(self):
-        lines = []
-        for line in self.process.stdout:
-            if line.startswith("{"):
-                return json.loads(line)
-            lines.append(line)
-        raise AssertionError("it has ended:\n" + "".join(lines))
-
-    def ask(self, order):
-        print(order, file=self.process.stdin, flush=True)
-        return self.hear()
-
-    def kill(self):
-        self.process.kill()
-        assert self.process.wait() == -signal.SIGKILL
-
-
-def test_an_engine_is_killed_and_replaced_and_then_the_trainer():
-    _store, port = wc.host_store()
-    with contextlib.ExitStack() as stack:
-
-        def start():
-            command = [sys.executable, Path(__file__).with_name("member.py"), port]
-            return Member(stack.enter_context(ranks.started(command, stdin=subprocess.PIPE)))
-
-        trainer, survivor, victim, spare, successor = (start() for _ in range(5))
-        ranks.in_threads(
-            lambda: trainer.ask("train 2"),
-            lambda: survivor.ask("serve 0"),
-            lambda: victim.ask("serve 1"),
-        )
-        assert trainer.ask("update 10")["engines"] == 2
-        assert victim.ask("look") == {"version": 10, "is_right": True}
-
-        victim.kill()
-        report = trainer.ask("update 11")
-        assert (report["engines"], [it["engine"] for it in report["dropped"]]) == (1, [1])
-        assert survivor.ask("look") == {"version": 11, "is_right": True}
-
-        spare.ask("serve 1")
-        assert spare.ask("look") == {"version": None}
-        report = trainer.ask("update 12")
-        assert (report["engines"], report["joined"], report["dropped"]) == (2, [1], [])
-
-        trainer.kill()
-        for engine in (survivor, spare):
-            assert engine.ask("look") == {"version": 12, "is_right": True}
-        successor.ask("train 2")
-        assert successor.ask("update 5")["engines"] == 2
-        successor.ask("leave")
-        for engine in (survivor, spare):
-            engine.ask("join")
-            assert engine.ask("look") == {"version": 5, "is_right": True}
 
 
 def test_a_tensors_name_stays_text_in_the_error_and_the_trace(tmp_path):

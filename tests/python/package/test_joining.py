@@ -1,8 +1,10 @@
 import functools
 
+import member
 import pytest
 import ranks
 import sample
+import torch
 import torch.distributed as dist
 
 import weightcast as wc
@@ -50,6 +52,44 @@ def test_a_callable_makes_the_backend():
     assert sorted(made) == [(0, 2), (0, 2), (1, 2), (1, 2)]
 
 
+def test_gloo_is_torchs_own_and_listens_on_the_given_address():
+    before, options = member.listening(), wc.Options(share_rings=False)
+    counts = []
+    for backend in (None, "gloo"):
+        roles = sample.trainer(), sample.rollout()
+        with sample.served(*roles, options, backend=backend, address="127.0.0.2") as (source, _):
+            source.update(1)
+            hosts = [host for host, _ in member.listening() - before]
+        assert set(hosts) == {"127.0.0.2"}
+        counts.append(len(hosts))
+    assert counts[1] > counts[0]
+
+
+@pytest.mark.parametrize("backend", ["gloo", gloo])
+def test_a_backend_is_aborted_in_mid_transfer_and_made_anew(backend):
+    class FailingOnce(wc.Layout):
+        def post_process(self, parameter, canonical):
+            if failures:
+                raise failures.pop()
+            parameter.runtime[0].copy_(canonical[0])
+
+    failures = [ValueError("once")]
+    sent = {str(number): torch.randn(1 << 14) for number in range(32)}
+    held = {name: torch.zeros_like(tensor) for name, tensor in sent.items()}
+    parameters = [
+        wc.Parameter(it.name, it.canonical, it.runtime, FailingOnce())
+        for it in sample.parameters(held)
+    ]
+    roles = sample.trainer(sent), wc.Rollout(parameters=parameters)
+    options = wc.Options(share_rings=False, bucket_bytes=1 << 16)
+    store = f"127.0.0.1:{ranks.free_port()}"
+    with sample.served(*roles, options, store=store, backend=backend) as (source, _):
+        with pytest.raises(wc.HookError, match="once"):
+            source.update(1)
+        source.update(2)
+    assert sample.equal(sent, held)
+
+
 def test_a_registered_backend_is_made_with_no_default_group():
     names = []
 
@@ -91,6 +131,7 @@ def test_an_ipv6_host_is_in_brackets():
         (dist.HashStore(), {"backend": "hccl"}, "import the package that registers it"),
         (dist.HashStore(), {"backend": "nccl"}, "leave out backend"),
         (dist.HashStore(), {"backend_device": "cuda"}, "name a backend"),
+        (dist.HashStore(), {"secret": ""}, "the secret is empty"),
         (dist.HashStore(), {"rank": 0}, "both rank and size"),
         (dist.HashStore(), {"name": 1}, "name: expected a str"),
     ],

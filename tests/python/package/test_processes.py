@@ -30,6 +30,12 @@ def test_ctrl_c_ends_every_wait_and_the_interpreter_exits_with_nothing_closed():
     assert "Exception ignored" not in output
 
 
+def test_neither_a_fork_nor_hooks_that_still_run_disturb_the_exit():
+    output = ranks.succeed([sys.executable, HERE / "exiting_job.py"], timeout=100)
+    assert "gave up with EngineError" in output
+    assert "Exception ignored" not in output
+
+
 def test_another_torch_is_refused_before_the_extension_is_loaded():
     output = ranks.succeed([sys.executable, "-c", OTHER_TORCH])
     assert "but this is torch 2.99.0+cu999, CUDA 99.9" in output

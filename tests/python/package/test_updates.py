@@ -182,6 +182,25 @@ def test_a_service_tells_its_observers_and_ends_when_the_trainer_leaves():
     assert [str(error.__cause__) for error in errors] == ["once"]
 
 
+def test_a_service_logs_each_failure_with_its_own_cause(caplog):
+    causes = [ValueError("first"), ValueError("second")]
+    left = list(causes)
+    rollout = sample.rollout(pause=lambda: sample.raising(left.pop(0))())
+    with sample.served(sample.trainer(), rollout) as (source, _):
+        for version in (1, 2):
+            with pytest.raises(wc.HookError):
+                source.update(version)
+    assert [record.exc_info[1] for record in caplog.records] == causes
+
+
+def test_an_exit_from_an_observer_ends_the_service_and_is_raised_by_join():
+    with sample.pair(sample.trainer(), sample.rollout()) as (source, engine):
+        service = engine.serve(on_update=sample.raising(SystemExit(3)))
+        source.update(1)
+        with pytest.raises(SystemExit):
+            service.join(timeout=60)
+
+
 def test_closing_lets_the_update_in_hand_finish_although_its_hooks_need_the_gil():
     paused = threading.Event()
 
