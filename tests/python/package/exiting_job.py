@@ -62,7 +62,7 @@ def abandon_hooks():
     """The update gives up on each server's `inspect`, whose thread is left running."""
     hooks = [spin, return_at_exit, threading.Event().wait, unwind]
     servers = [
-        wc.ServerHooks(name="stuck", engine=number, receive=print, inspect=lambda _, it=hook: it())
+        wc.Server(name="stuck", engine=number, receive=print, inspect=lambda _, it=hook: it())
         for number, hook in enumerate(hooks)
     ]
     rollouts = [sample.rollout() for _ in hooks]

@@ -1,4 +1,6 @@
+import contextlib
 import functools
+from pathlib import Path
 
 import member
 import pytest
@@ -52,17 +54,19 @@ def test_a_callable_makes_the_backend():
     assert sorted(made) == [(0, 2), (0, 2), (1, 2), (1, 2)]
 
 
-def test_gloo_is_torchs_own_and_listens_on_the_given_address():
-    before, options = member.listening(), wc.Options(share_rings=False)
-    counts = []
-    for backend in (None, "gloo"):
-        roles = sample.trainer(), sample.rollout()
-        with sample.served(*roles, options, backend=backend, address="127.0.0.2") as (source, _):
-            source.update(1)
-            hosts = [host for host, _ in member.listening() - before]
-        assert set(hosts) == {"127.0.0.2"}
-        counts.append(len(hosts))
-    assert counts[1] > counts[0]
+@pytest.mark.parametrize("backend", [None, "gloo"])
+def test_ranks_listen_on_the_given_address_and_gloo_runs_only_if_named(backend):
+    tasks = Path("/proc/self/task")
+    old_tasks, old_sockets = set(tasks.iterdir()), member.listening()
+    roles = sample.trainer(), sample.rollout(), wc.Options(share_rings=False)
+    with sample.served(*roles, backend=backend, address="127.0.0.2") as (source, _):
+        source.update(1)
+        assert {host for host, _ in member.listening() - old_sockets} == {"127.0.0.2"}
+        names = ""
+        for task in set(tasks.iterdir()) - old_tasks:
+            with contextlib.suppress(OSError):  # the thread has ended
+                names += (task / "comm").read_text()
+    assert ("gloo" in names) == (backend == "gloo")
 
 
 @pytest.mark.parametrize("backend", ["gloo", gloo])
