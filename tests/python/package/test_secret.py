@@ -48,9 +48,9 @@ def test_a_shared_home_needs_no_set_up_and_keeps_strangers_out(start, tmp_path):
     strangers = [({"HOME": tmp_path / "other"}, {}), ({"WEIGHTCAST_SECRET": "guess"}, {})]
     for environment, arguments in [*strangers, ({}, {"secret": "guess"})]:
         stranger = start(**environment)
-        with pytest.raises(wc.UsageError, match="secret"):
+        with pytest.raises(wc.PlanError, match="another secret"):
             stranger.ask("serve", port, OPTIONS, engine=1, **arguments)
-        with pytest.raises(wc.UsageError, match="secret"):
+        with pytest.raises(wc.PlanError, match="another secret"):
             stranger.ask("train", port, OPTIONS, elastic=True, **arguments)
     report = trainer.ask("update", 2)
     assert (report.engines, report.joined, report.dropped, engine.ask("look")) == (1, [], [], 2)
@@ -73,7 +73,7 @@ def test_the_argument_outranks_the_variable_which_outranks_the_file(start, tmp_p
 def test_the_secret_is_in_neither_the_store_nor_the_log(start, tmp_path, backend):
     port, trainer, engine = running_job(start, secret=SECRET, backend=backend)
     stranger = start()
-    with pytest.raises(wc.UsageError) as refusal:
+    with pytest.raises(wc.PlanError) as refusal:
         stranger.ask("join", port, engine=1, secret=SECRET + "s")
     store = dist.TCPStore("127.0.0.1", port)
     stored = [key.encode() + store.get(key) for key in store.list_keys()]
