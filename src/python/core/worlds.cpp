@@ -127,10 +127,13 @@ void bind_worlds(py::module_& module) {
   const py::class_<OwnStore> own(module, "OwnStore", py::release_gil_before_calling_cpp_dtor());
 
   bind_mpi(module);
-  module.def("derive_key", [](const std::string& purpose) {
-    const control::Tag key = control::Secret("").sign(purpose, {});
-    return py::bytes(reinterpret_cast<const char*>(key.data()), key.size());
-  });
+  module.def(
+      "derive_key",
+      [](const std::string& purpose) {
+        const control::Tag key = control::Secret("").sign(purpose, {});
+        return py::bytes(reinterpret_cast<const char*>(key.data()), key.size());
+      },
+      "purpose"_a);
   module.def("host_store", bridge(&host_store), "address"_a = "127.0.0.1", "port"_a = 0);
   module.def("host_own_store", bridge([](const std::string& address, std::uint16_t port) {
                return OwnStore{host_store(address, port).store};
