@@ -200,8 +200,13 @@ def fall_out_of_step(method, odd_rank, is_retry, has_barrier):
 
         assert run([[("update", 0)]] * 2) == [[True], [True]], case
         if has_barrier:
-            for index in range(2 if is_retry else len(calls)):
-                assert run([[it[index]] for it in scripts]) == [[index > 0]] * 2, (case, index)
+            # A rank that retries cannot know that it is not just late, so that try may fail too.
+            for index in range(len(calls)):
+                first, second = run([[it[index]] for it in scripts])
+                assert first == second, (case, index)
+                assert first == [index > 0] or (is_retry and index == 1), (case, index)
+                if is_retry and first == [True]:
+                    break
         elif is_retry:
             worked = run(scripts)
             assert (worked[odd_rank], worked[1 - odd_rank]) == ([False, True], [True]), case
