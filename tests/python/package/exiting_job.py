@@ -58,13 +58,20 @@ def unwind():
     ctypes.CDLL(None).pthread_exit(None)
 
 
+class Stuck(wc.Server):
+    join = pause = receive = finish = resume = release = close = print
+
+    def __init__(self, engine, hook):
+        self.engine, self._hook = engine, hook
+
+    def inspect(self, is_partial):
+        return self._hook()
+
+
 def abandon_hooks():
     """The update gives up on each server's `inspect`, whose thread is left running."""
     hooks = [spin, return_at_exit, threading.Event().wait, unwind]
-    servers = [
-        wc.Server(name="stuck", engine=number, receive=print, inspect=lambda _, it=hook: it())
-        for number, hook in enumerate(hooks)
-    ]
+    servers = [Stuck(*it) for it in enumerate(hooks)]
     rollouts = [sample.rollout() for _ in hooks]
     made = broadcasters(sample.trainer(servers=servers), rollouts, wc.Options(timeout=2))
     (error,) = sample.outcomes(lambda: made[0].update(1))
