@@ -12,7 +12,7 @@ namespace weightcast {
 /// The first trainer rank's handle on one server, whose workers have joined the World as one
 /// engine. The hooks are steps of the same two-phase commit that the workers vote in.
 ///
-///   update           inspect, pause, receive, finish, resume
+///   update           inspect, pause, receive, finish, set_version, resume
 ///   check            inspect, receive
 ///   resume_servers   check_whole, wake
 ///   a failed update  abandon, and then resume if no server was written to
@@ -34,8 +34,10 @@ struct Server {
   std::function<bool(bool is_partial)> inspect = {};
   /// Returns once nothing reads the weights. The server may be paused already.
   std::function<void()> pause = {};
-  /// Drops the server's caches, and sets the version that it reports.
-  std::function<void(Version version)> finish = {};
+  /// Drops the server's caches.
+  std::function<void()> finish = {};
+  /// Sets the version that the server reports. By then, every server holds it.
+  std::function<void(Version version)> set_version = {};
   std::function<void()> resume = {};
 
   /// Tidies up after a failure in `pause` or later, and never resumes. `is_written` says that the

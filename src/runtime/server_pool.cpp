@@ -87,8 +87,10 @@ void ServerPool::finish(const commit::Request& request) {
   }
   report(await(progress_of(progress_)));
   if (request.kind == CallKind::update) {
-    run(Step::finish, "finish the update", [version = request.version](const Server& it) {
-      return call_if_given(it.finish, version);
+    run(Step::finish, "finish the update",
+        [](const Server& it) { return call_if_given(it.finish); });
+    run(Step::set_version, "take the version", [version = request.version](const Server& it) {
+      return call_if_given(it.set_version, version);
     });
   }
 }

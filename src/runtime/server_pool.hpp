@@ -44,6 +44,7 @@ class ServerPool {
     receive,
     collect,
     finish,
+    set_version,
     abandon,
     resume
   };
