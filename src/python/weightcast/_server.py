@@ -34,7 +34,7 @@ class Server(ABC):
     """Trainer rank 0's client for one server, whose workers join the job as one engine.
 
         attach            prepare, inspect, join
-        update            inspect, pause, receive, finish, resume
+        update            inspect, pause, receive, finish, set_version, resume
         check             inspect, receive
         resume            check_whole, wake
         a failed update   abandon, and then resume if no server was written to
@@ -75,8 +75,8 @@ class Server(ABC):
         """
 
     @abstractmethod
-    def finish(self, version: int) -> None:
-        """Flushes the server's caches, and sets the version that it reports."""
+    def finish(self) -> None:
+        """Flushes what the server has computed with the old weights, such as a prefix cache."""
 
     @abstractmethod
     def resume(self) -> None:
@@ -90,9 +90,15 @@ class Server(ABC):
     def close(self) -> None:
         """Has each worker close its Broadcaster, if it has one. It neither pauses nor resumes."""
 
+    def set_version(self, version: int) -> None:  # noqa: B027
+        """Sets the version that the server reports. By then, every server holds it."""
+
     def abandon(self, is_written: bool) -> bool:
-        """Tidies up after a failure in `pause` or later, which `is_written` if weights may have
-        changed. Returns False if the server must stay paused in any case, as when it sleeps."""
+        """Tidies up after a failure in `pause` or later, and never resumes.
+
+        `is_written` says that the update may have changed weights. Returns False if the server must
+        stay paused in any case, as when its weights are asleep.
+        """
         return True
 
     def check_whole(self) -> None:  # noqa: B027

@@ -96,7 +96,7 @@ def test_one_server_cannot_be_two_engines():
 def test_no_engine_takes_a_step_before_all_have_ended_the_last():
     log = []
     quick, slow = StandIn(log=log), StandIn(log=log)
-    steps = ["/pause", "process", "/update_weight_version", "/wake_up"]
+    steps = ["/pause", "process", "/reset_prefix_cache", "/update_weight_version", "/wake_up"]
     with attach(quick, slow) as engines:
         slow.hooks = dict.fromkeys(steps, lambda: (time.sleep(0.05), log.append("slow")))
         log.clear()

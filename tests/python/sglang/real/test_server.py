@@ -1,5 +1,6 @@
 """A real SGLang server on the CPU: a small Qwen3-MoE on two ranks, with torch-native kernels."""
 
+import base64
 import contextlib
 import importlib.util
 import json
@@ -89,7 +90,7 @@ def started(folder, port):
         --custom-weight-loader weightcast.sglang.receive --tp-size 2 --device cpu
         --attention-backend torch_native --sampling-backend pytorch --grammar-backend none
         --max-total-tokens 8192 --skip-tokenizer-init --skip-server-warmup
-        --disable-overlap-schedule --load-format dummy"""
+        --disable-overlap-schedule --load-format dummy --log-requests --log-requests-level 3"""
     cores = os.sched_getaffinity(0)
     models = Path(importlib.util.find_spec("sglang").origin).parent / "srt" / "models"
     others = [path.stem for path in models.glob("*.py") if path.stem != "qwen3_moe"]
@@ -129,6 +130,7 @@ def server(tmp_path_factory):
         (folder / "config.json").write_text(json.dumps(CONFIG))
         save_file(checkpoint(seed), folder / "model.safetensors")
     server = Server(port := free_port())
+    server.log = folders[0] / "log"
     with started(folders[0], port):
         with attached([server.url]) as (_, update):
             update(1)
@@ -182,6 +184,16 @@ def test_another_rotary_base_is_refused_and_the_same_config_is_not(server, targe
         attachment.update(1)
         attachment.update(2, only=["model.norm.weight"])
     assert server.state() == server.from_disk[1]
+
+
+def test_the_server_logs_neither_the_secret_nor_the_request_that_holds_it(server):
+    with attached(server.url) as (attachment, update):
+        update(1)
+        secret = attachment._servers[0]._info.secret.encode()
+    log = server.log.read_bytes()
+    assert b"/update_weights_from_tensor" in log
+    assert secret not in log
+    assert not any(base64.b64encode(secret[at : at + 48]) in log for at in range(3))
 
 
 def test_an_update_gives_what_loading_the_checkpoint_does(server, target):

@@ -189,7 +189,7 @@ def test_a_gateway_that_has_sent_nothing_yet_does_not_vouch_for_a_silent_engine(
     experts(torn).quant_method.process_weights_after_loading = fall_silent
     with Job([gateway := engine(behind), engine(torn)]) as job:
         # As if the update ended before its bucket.
-        gateway._engine._members._buckets.flush = lambda: None
+        gateway._members._buckets.flush = lambda: None
         with pytest.raises(wc.EngineError, match="no room"):
             job.update(1)
         with pytest.raises(wc.EngineError, match="update again"):
@@ -197,6 +197,17 @@ def test_a_gateway_that_has_sent_nothing_yet_does_not_vouch_for_a_silent_engine(
     assert LOAD not in behind.log
     assert behind.is_paused
     assert torn.is_paused
+
+
+def test_a_server_that_refuses_its_group_costs_the_trainer_no_stack_trace(serve, capfd):
+    server = serve()
+    with Job([engine(server)]) as job:
+        job.attachment.release()
+        fail_at(server, "init_weights_update_group", 2, RefusedError("no room"))
+        with pytest.raises(wc.EngineError, match="no room"):
+            job.update(1)
+        job.update(2)
+    assert "frame #" not in capfd.readouterr().err
 
 
 def test_a_partial_update_is_refused_by_a_server_that_has_restarted(serve):

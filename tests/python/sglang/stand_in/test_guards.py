@@ -101,7 +101,7 @@ def test_a_release_without_a_backup_needs_a_full_update(either):
             "incomplete" if was_paused else "1",
             was_paused,
         )
-        with pytest.raises(wc.EngineError, match=r"release.*dropped its weights; send a full"):
+        with pytest.raises(wc.EngineError, match=r"release.*dropped the weights; send a full"):
             job.attachment.resume()
         assert server.log.count("continue_generation") == 1
         job.update(2, resume=False)

@@ -104,8 +104,10 @@ class SGLang(Server):
     def receive(self, after: int, is_check: bool) -> None:
         self._members.receive(after)
 
-    def finish(self, version: int) -> None:
+    def finish(self) -> None:
         self._members.finish()
+
+    def set_version(self, version: int) -> None:
         on_each(self._servers, lambda server: server.label(str(version)))
         self._has_failed = False
 

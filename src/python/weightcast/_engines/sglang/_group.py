@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import contextlib
 import threading
+import time
 import uuid
 from collections.abc import Callable, Sequence
 from concurrent.futures import FIRST_COMPLETED, FIRST_EXCEPTION, Future, wait
@@ -48,9 +49,16 @@ class Group:
             return
         self._key = f"weightcast-{uuid.uuid4().hex}"
         self._store, port = host_store(self._host)
-        size = 1 + self.routes.ranks
+        size, key, keys = 1 + self.routes.ranks, self._key, self._store.num_keys()
+
+        def make_backend() -> Any:
+            # Gloo would wait at the store, and print a C++ stack trace if the server never came.
+            while self._device.type != "cuda" and self._count_keys(key) == keys:
+                time.sleep(0.005)
+            return self._make_backend(port, size)
+
         self._backend = self._alongside(
-            lambda: self._make_backend(port, size),
+            make_backend,
             "/init_weights_update_group",
             master_address=self._host,
             master_port=port,
@@ -120,6 +128,11 @@ class Group:
         if self._device.type == "cuda" and ("NCCL" in reason or not _failure(theirs)):
             reason = f"{reason}\n{_NCCL_ADVICE}"
         raise EngineError(reason) from cause
+
+    def _count_keys(self, key: str) -> int:
+        if (store := self._store) is None or key != self._key:
+            raise EngineError("the server did not join the process group")
+        return store.num_keys()
 
     def _make_backend(self, port: int, size: int) -> Any:
         timeout = timedelta(seconds=min(self._timeout, _FOREVER))

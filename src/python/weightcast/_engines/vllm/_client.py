@@ -116,7 +116,7 @@ class VLLM(Server):
             self._is_in_session = True
         self._workers.receive(after, send)
 
-    def finish(self, version: int) -> None:
+    def finish(self) -> None:
         self._end_session()
         # Requests that were kept go back to the queue, and compute their context again.
         query = {"reset_running_requests": True, "reset_external": True}
@@ -124,6 +124,8 @@ class VLLM(Server):
         if not reply["success"]:
             raise EngineError(f"/reset_prefix_cache answered {reply}")
         self._server.post("/reset_encoder_cache")
+
+    def set_version(self, version: int) -> None:
         self._server.post("/update_weight_version", {"new_version": str(version)})
 
     def resume(self) -> None:
