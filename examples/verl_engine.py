@@ -8,6 +8,7 @@ All of them then send at once. Workers get the tensors in the stream's order, si
 loader may drop a tensor whose neighbour comes in another call.
 """
 
+import secrets
 import uuid
 from collections.abc import AsyncIterator, Iterable
 from typing import Any
@@ -31,13 +32,14 @@ class WeightcastCheckpointEngine(CheckpointEngine):  # type: ignore[misc]
         self._address = ray.util.get_node_ip_address().strip("[]")
         self._store: object = None
         self._store, self._port = wc.host_store(self._address) if is_master else (None, 0)
+        self._secret = secrets.token_hex()  # all ranks get the master's, through Ray
         self._identity = uuid.uuid4().hex
         self._team: str | None = None
         self._member: Any = None  # a Broadcaster or a TensorReceiver
         self._shards: list[wc.Shard] = []
 
     def prepare(self) -> dict[str, Any]:
-        return {"identity": self._identity, "store": (self._address, self._port)}
+        return {"identity": self._identity, "store": (self._address, self._port, self._secret)}
 
     @classmethod
     def build_topology(
@@ -48,15 +50,15 @@ class WeightcastCheckpointEngine(CheckpointEngine):  # type: ignore[misc]
         seats = [(*plan, rank) for rank in range(len(metadata))]
         return {"seat": seats[:actor_wg_world_size]}, {"seat": seats[actor_wg_world_size:]}
 
-    def init_process_group(self, seat: tuple[str, tuple[str, int], int, int, int]) -> None:
+    def init_process_group(self, seat: tuple[str, tuple[str, int, str], int, int, int]) -> None:
         """verl calls this before each update. The plan is kept until replicas come or go."""
-        team, (host, port), self._actors, workers, self._rank = seat
+        team, (host, port, secret), self._actors, workers, self._rank = seat
         if team == self._team:
             return
         if self._member:
             self._member.close()
         store = torch.distributed.TCPStore(host, port)
-        place: dict[str, Any] = {"name": team, "address": self._address}
+        place: dict[str, Any] = {"name": team, "address": self._address, "secret": secret}
         if self._rank < self._actors:
             world = wc.join_trainer(
                 store, rank=self._rank, size=self._actors, engines=workers, **place

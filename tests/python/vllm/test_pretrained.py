@@ -68,6 +68,7 @@ def test_a_server_with_dummy_weights_gives_the_pretrained_text_and_then_other_te
         smol.train(seed=2)
         engines.update(2)
         assert text_of(server) == smol.text() != first
+        assert engines._servers[0]._workers._info.secret not in server.log()
     assert server.get("/weight_info") == {"weight_version": "2"}
     assert "takes its own shards" in server.log()
 

@@ -9,7 +9,7 @@ from weightcast._engines._contents import DUMMY, Loss
 from weightcast._engines._live import LiveModel
 
 _RELEASE = Loss(
-    "a release may have dropped its weights",
+    "a release may have dropped the weights",
     "have the trainer send them, or start it with --enable-weights-cpu-backup",
 )
 
