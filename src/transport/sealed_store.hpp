@@ -6,6 +6,7 @@
 #include <vector>
 
 #include "base/backoff.hpp"
+#include "base/codec.hpp"
 #include "control/secret.hpp"
 
 namespace weightcast::transport {
@@ -32,8 +33,15 @@ class SealedStore final : public c10d::Store {
     inner_->set(key, seal(key, value));
   }
   Value get(const std::string& key) override {
-    wait({key});
-    return open(key, inner_->get(key));
+    // The inner `get` would block if the key were deleted just before it. This call changes
+    // nothing, and returns `guess` if the key is missing.
+    const Value guess = to_value(encode(control::random_id()));
+    while (true) {
+      wait({key});
+      if (const Value value = inner_->compareSet(key, guess, guess); value != guess) {
+        return open(key, value);
+      }
+    }
   }
   Value compareSet(const std::string& key, const Value& expected, const Value& desired) override {
     const Value before = expected.empty() ? expected : seal(key, expected);

@@ -109,7 +109,9 @@ class BackendThread {
     try {
       store->wait({"complete"});
     } catch (const Failure&) {
-      store->add("arrivals", -1);
+      if (store->add("arrivals", -1) <= 0) {
+        store->deleteKey("arrivals");  // the rank that cleans up may already have done so
+      }
       throw;
     }
     backend_ = group_.make_backend(store, group_.rank, group_.size, kBackendTimeout);

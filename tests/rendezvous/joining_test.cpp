@@ -193,6 +193,17 @@ TEST_F(Joining, EnginesBeyondThoseAwaitedBecomeLateOnes) {
   EXPECT_EQ(members[1]->rank() + members[2]->rank() + members[3]->rank(), 2 + 3 + 4);
 }
 
+TEST_F(Joining, OfTwoProcessesWithOneSeatInAnElasticWorldOneIsRefusedAlone) {
+  std::vector started = start_all(store_, {trainer(0, 1, 2), engine(0), engine(0)}, elastic());
+  const auto is_ready = [&](int it) {
+    return started[it].wait_for(0s) == std::future_status::ready;
+  };
+  ASSERT_TRUE(eventually([&] { return is_ready(1) || is_ready(2); }));
+  const std::shared_future<Joined> refused = started[is_ready(1) ? 1 : 2].share();
+  EXPECT_THAT([&] { refused.get(); }, throws<PlanError>("rank 0 of engine 0", "has been replaced"));
+  EXPECT_EQ(join(store_, engine(1))->size(), 3);
+}
+
 TEST_F(Joining, ALateTrainerRankWaitsForANewRankZero) {
   const Joined old = join(store_, trainer(0, 1, 0), elastic());
   expect_all_throw<PlanError>({trainer(1, 2, 0)}, within(1s), "trainer rank 1",

@@ -4,9 +4,11 @@
 
 #include <atomic>
 #include <deque>
+#include <numeric>
 #include <torch/csrc/distributed/c10d/Backend.hpp>
 
 #include "base/failure.hpp"
+#include "support/eventually.hpp"
 #include "transport/tcp.hpp"
 
 namespace weightcast::test {
@@ -21,23 +23,13 @@ const control::Secret& secret() {
   return it;
 }
 
-/// Gives each rank's number, in the order of the ranks.
-std::vector<int> all_gather(c10d::Store& store, const std::string& name, int rank, int size,
-                            int own) {
-  store.set(text(name, rank), text(own));
-  std::vector<int> numbers;
-  while (std::ssize(numbers) < size) {
-    numbers.push_back(std::stoi(store.get_to_str(text(name, numbers.size()))));
-  }
-  return numbers;
-}
-
 std::unique_ptr<transport::Connection> connect(c10d::Store& store, const std::string& name,
                                                int rank, int size) {
   const auto listener = std::make_shared<transport::TcpListener>("127.0.0.1", secret());
   std::map<int, control::Address> addresses;
-  for (const int port : all_gather(store, name, rank, size, listener->address().port)) {
-    addresses.emplace(addresses.size(), control::Address{"127.0.0.1", std::uint16_t(port)});
+  store.set(text(name, rank), text(listener->address().port));
+  for (int peer = 0; peer < size; ++peer) {
+    addresses[peer] = {"127.0.0.1", std::uint16_t(std::stoi(store.get_to_str(text(name, peer))))};
   }
   return transport::tcp_connector(listener, addresses, rank)->connect(encode(std::uint64_t{1}));
 }
@@ -72,7 +64,6 @@ class StandIn final : public c10d::Backend {
   StandIn(BackendKind kind, const Store& store, int rank, int size)
       : Backend(rank, size),
         kind_(kind),
-        store_(store),
         data_(connect(*store, "data", rank, size)),
         receipts_(connect(*store, "receipts", rank, size)) {}
 
@@ -98,9 +89,14 @@ class StandIn final : public c10d::Backend {
   }
   WorkPtr allreduce(Tensors& tensors, const c10d::AllreduceOptions& /*options*/) override {
     int& sum = *tensors.at(0).data_ptr<int>();
-    for (const int term : all_gather(*store_, "term", rank_, size_, std::exchange(sum, 0))) {
-      sum += term;
+    std::vector<int> terms(size_, sum);
+    transport::Round round;
+    for (int root = 0; root < size_; ++root) {
+      round.push_back({Kind::broadcast, root, std::as_writable_bytes(std::span(&terms[root], 1))});
     }
+    data_->post(round);
+    EXPECT_TRUE(eventually([&] { return data_->poll() == 1; }));
+    sum = std::reduce(terms.begin(), terms.end());
     const auto batch = make_batch();
     batch->finish();
     return batch;
@@ -150,7 +146,6 @@ class StandIn final : public c10d::Backend {
   }
 
   BackendKind kind_;
-  Store store_;
   std::unique_ptr<transport::Connection> data_;
   std::unique_ptr<transport::Connection> receipts_;
   Bytes receipt_in_ = Bytes(1);
@@ -167,13 +162,18 @@ class StandIn final : public c10d::Backend {
 
 BackendFactory stand_in_factory(BackendKind kind) {
   return [kind](const Store& store, int rank, int size, Seconds /*timeout*/) {
+    if (kind == BackendKind::missing) {
+      throw std::runtime_error("no such device");
+    }
     return c10::make_intrusive<StandIn>(kind, store, rank, size);
   };
 }
 
 transport::TorchGroup stand_in_group(BackendKind kind, const Store& store, int rank, int size) {
   const std::optional<c10::Device> device =
-      kind == BackendKind::host ? std::nullopt : std::optional(c10::Device(c10::kCPU));
+      kind == BackendKind::coalescing || kind == BackendKind::plain
+          ? std::optional(c10::Device(c10::kCPU))
+          : std::nullopt;
   return {store, secret(), "test", stand_in_factory(kind), device, rank, size};
 }
 

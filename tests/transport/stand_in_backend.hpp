@@ -11,6 +11,7 @@ enum class BackendKind : std::uint8_t {
   host,        ///< like Gloo: operations run side by side, and `wait` blocks
   coalescing,  ///< like a device's: each group of operations starts once the last has finished
   plain,       ///< the same, with one operation in each group
+  missing,     ///< its factory throws
 };
 
 /// Its ranks meet through the store that it is given, and move bytes by the TCP transport. A send

@@ -19,17 +19,14 @@ using namespace std::chrono_literals;
 
 class TorchBackend : public testing::Test {
  protected:
-  /// Connects the first `count` of three ranks. Rank 0 gets `first_factory`, if that is given.
+  /// Connects the first `count` of three ranks. Rank 0 has the `first` kind of backend.
   std::vector<std::unique_ptr<transport::Connection>> connect(
-      int count, const BackendFactory& first_factory = {}) {
+      int count, BackendKind first = BackendKind::host) {
     std::vector<std::unique_ptr<transport::Connection>> connections;
     Bytes id;
     for (int rank = 0; rank < count; ++rank) {
-      transport::TorchGroup group = stand_in_group(BackendKind::host, store_, rank, 3);
-      if (rank == 0 && first_factory) {
-        group.make_backend = first_factory;
-      }
-      const auto connector = transport::torch_connector(group);
+      const auto connector = transport::torch_connector(
+          stand_in_group(rank == 0 ? first : BackendKind::host, store_, rank, 3));
       id = rank == 0 ? connector->make_unique_id() : id;
       connections.push_back(connector->connect(id));
     }
@@ -73,8 +70,7 @@ TEST_F(TorchBackend, CarriesAWorldsUpdatesAndLeavesNoKeyBehind) {
 }
 
 TEST_F(TorchBackend, WhatAFactoryThrowsIsAFailureAndStrandsNoPeer) {
-  const auto connections = connect(
-      3, [](const auto&...) -> BackendFactory::result_type { throw Failure("no such device"); });
+  const auto connections = connect(3, BackendKind::missing);
   EXPECT_THAT([&] { std::ignore = eventually([&] { return connections[0]->poll() > 0; }); },
               throws<Failure>("could not connect", "no such device"));
   for (const auto& connection : connections) {
@@ -88,6 +84,7 @@ TEST_F(TorchBackend, ARankThatNeverComesStrandsNobody) {
     connection->abort(nullptr);
   }
   EXPECT_TRUE(leaves_nothing());
+  EXPECT_EQ(store_->getNumKeys(), 0);
 }
 
 TEST_F(TorchBackend, AStrangerCanNeitherReadNorReplaceWhatItPutsInTheStore) {

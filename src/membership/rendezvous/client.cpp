@@ -270,7 +270,7 @@ void RendezvousClient::give_up() const {
   }
   throw LostRankError(
       0, text("trainer rank 0 did not answer ", seat.name(), " within ", options_.timeout.count(),
-              " s; check that it has started with this store and name, that the store is "
+              " s; check that it has started with this store, name and secret, that the store is "
               "running, and that no other process has taken this seat",
               seat.engine ? ". To join a World that has already formed, its trainer must have "
                             "set `elastic`"
