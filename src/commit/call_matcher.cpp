@@ -8,7 +8,11 @@ namespace weightcast::commit {
 CallMatcher::Decision CallMatcher::decide(int rank, const Request& own, const Request& announced,
                                           const Outcome* end) {
   const auto earlier = std::ranges::find(unmatched_, announced);
-  if (earlier != unmatched_.end() && (end != nullptr || own != announced)) {
+  // Where updates alternate with checks, the coordinator seems both behind this rank and past it.
+  // The update tells which is true, because it has a version.
+  const bool is_passed = end == nullptr && overtaken_ == own && own.kind == CallKind::update &&
+                         announced.kind != CallKind::update;
+  if (earlier != unmatched_.end() && !is_passed && (end != nullptr || own != announced)) {
     unmatched_.erase(unmatched_.begin(), earlier + 1);
     return Decision::skip;
   }
@@ -17,8 +21,8 @@ CallMatcher::Decision CallMatcher::decide(int rank, const Request& own, const Re
     return Decision::join;
   }
   if (own == announced) {
-    // This rank is late, or else it skipped the call and is now retrying. It assumes the first
-    // once.
+    // The attempt has ended. Either this rank is late for it, or it skipped that call and is now
+    // making an equal one. It assumes that it is late, unless it has just missed the same call.
     const bool was_missed = std::ranges::count(end->silent, rank) > 0;
     return was_missed && std::exchange(last_missed_, own) == own ? Decision::skip : Decision::join;
   }
