@@ -28,9 +28,16 @@ find_library(SODIUM_LIBRARY sodium)
 find_path(ZSTD_INCLUDE_DIR zstd.h)
 find_library(ZSTD_LIBRARY zstd)
 
+set(asio_version 0)
+if(ASIO_INCLUDE_DIR)
+  file(STRINGS ${ASIO_INCLUDE_DIR}/asio/version.hpp asio_version REGEX "define ASIO_VERSION ")
+  string(REGEX MATCH "[0-9]+" asio_version "${asio_version}")
+endif()
+
 set(missing)
-if(NOT ASIO_INCLUDE_DIR)
-  list(APPEND missing Asio)
+if(asio_version LESS 102200)
+  list(APPEND missing "Asio 1.22")
+  unset(ASIO_INCLUDE_DIR CACHE)  # so that the next run finds a newer one
 endif()
 if(NOT CLI11_FOUND)
   list(APPEND missing CLI11)

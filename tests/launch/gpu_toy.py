@@ -17,8 +17,8 @@ from pathlib import Path
 prefix = Path(sys.argv[sys.argv.index("--prefix") + 1])
 venv.create(prefix, symlinks=True)
 (prefix / "conda-meta").mkdir()
-for package in "cli11 fmt gtest nlohmann_json spdlog xxhash".split():
-    files = [f"include/{package}.h", f"lib/lib{package}.so"]
+for package in "asio cli11 fmt gtest libsodium nlohmann_json spdlog xxhash zstd".split():
+    files = [f"include/{package}.h", f"lib/lib{package.removeprefix('lib')}.so"]
     for file in files:
         (prefix / file).write_text(f"\\0{os.environ.get('SYMBOL', 'GLIBCXX_3.4.30')}\\0")
     record = {"name": package, "files": files}
