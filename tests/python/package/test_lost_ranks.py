@@ -176,7 +176,7 @@ def good_call(method, version):
 
 def fall_out_of_step(method, odd_rank, is_retry, has_barrier):
     """One rank's first call is refused. To the library, that is a call that is skipped."""
-    case = f"{odd_rank=}, {is_retry=}, {has_barrier=}"
+    case = f"{method}, {odd_rank=}, {is_retry=}, {has_barrier=}"
     if is_retry:
         calls = [good_call(method, 1)] * 3
     else:
@@ -217,7 +217,8 @@ def fall_out_of_step(method, odd_rank, is_retry, has_barrier):
         assert engine.ask("version") == 9, case
 
 
-@pytest.mark.parametrize("method", ["update", "update_async", "check", "together"])
-def test_trainer_ranks_get_back_in_step_after_one_has_missed_a_call(method):
-    cases = itertools.product((0, 1), (False, True), (False, True))
-    ranks.in_threads(*(lambda case=case: fall_out_of_step(method, *case) for case in cases))
+@pytest.mark.parametrize("methods", [("update", "check"), ("update_async", "together")])
+def test_trainer_ranks_get_back_in_step_after_one_has_missed_a_call(methods):
+    """The cases run side by side, because most of their time goes to waiting for a timeout."""
+    cases = itertools.product(methods, (0, 1), (False, True), (False, True))
+    ranks.in_threads(*(lambda case=case: fall_out_of_step(*case) for case in cases))
