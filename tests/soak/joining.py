@@ -119,10 +119,18 @@ class JoinIncident:
         was_member = [engine] if self.fault.point == "set-up" else []
         job.update(joined=was_member, dropped=was_member)
         if self.fault.blow == "cut":
-            self._restore_link()
-            job.update()
-            self._await_refusal(self.victim)
-            job.update()
+            self._check_stays_out()
+
+    def _check_stays_out(self):
+        """The victim comes back after its replacement, and must neither displace it nor serve."""
+        job, victim = self.job, self.victim
+        self._restore_link()
+        has_joined = job.await_event(victim, 0, "ready", "refused").kind == "ready"
+        job.update()
+        if has_joined:
+            if len(self.unit) == 1:  # only a complete engine gets an answer
+                assert job.await_event(victim, 0, "failed").fields[0].endswith("DroppedError")
+            assert job.gate(victim) in ("shut", "closed")
 
     def _check_drop(self):
         job = self.job
