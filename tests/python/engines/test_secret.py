@@ -117,3 +117,15 @@ def test_a_worker_whose_trainer_has_gone_prints_no_stack_trace(capfd, caplog):
         engine.restart()
     assert caplog.text.count("could not answer the trainer") == 2
     assert "frame #" not in capfd.readouterr().err + caplog.text
+
+
+def test_a_worker_that_has_lost_its_trainer_keeps_away_from_the_store(monkeypatch):
+    """A trainer that is killed closes its connections one by one, the store's perhaps last."""
+
+    def lose_trainer(*_, **__):
+        raise wc.LostRankError("rank 0 has died", 0)
+
+    with attach(StandIn()) as engines:
+        monkeypatch.setattr(wc.Broadcaster, "receive", lose_trainer)
+        with pytest.raises(wc.EngineError, match="no worker answered"):
+            engines.update(1)

@@ -13,6 +13,7 @@ from weightcast import (
     DroppedError,
     EngineError,
     Error,
+    LostRankError,
     Options,
     Rollout,
     TransportError,
@@ -30,6 +31,12 @@ _log = logging.getLogger("weightcast")
 
 class _TakenError(UsageError):
     """The order comes from a trainer that another has replaced."""
+
+
+def _raise_if_trainer_lost(error: Exception) -> None:
+    """Skips the answer, since a dying trainer's store may break in the middle of a call."""
+    if isinstance(error, LostRankError) and error.rank == 0:
+        raise error
 
 
 class Receiver:
@@ -54,7 +61,7 @@ class Receiver:
                 self._store = SignedStore(order["store"], order["secret"])
             store = self._store
             store.post(order["key"], self._answer(order, store))
-        except TransportError as error:
+        except (LostRankError, TransportError) as error:
             _log.warning("weightcast could not answer the trainer: %s", error)
         except Exception:
             _log.exception("weightcast could not answer the trainer")
@@ -86,6 +93,7 @@ class Receiver:
                     raise UsageError(f"{unknown!r} is no order; install one weightcast everywhere")
             return {"worker": self._worker, **self._live.facts()}
         except Exception as error:
+            _raise_if_trainer_lost(error)
             reason, is_taken = reason_for(error), isinstance(error, _TakenError)
             trace = not isinstance(error, Error)
             _log.error("weightcast could not %s: %s", order["action"], reason, exc_info=trace)
@@ -146,8 +154,10 @@ class Receiver:
                 )
                 self._secret = order["secret"]
             except Error as error:  # every rank has it
+                _raise_if_trainer_lost(error)
                 _log.warning("weightcast could not attach: %s", error)
         except Exception as error:  # the request waits for this engine's other workers
+            _raise_if_trainer_lost(error)
             store.give_up(EngineError(f"{order['name']}: worker {self._worker}: {error}"))
             raise
         finally:
@@ -177,6 +187,7 @@ class Receiver:
             _log.warning("weightcast goes on without this engine: %s", error)
             self.close()  # so that no later order succeeds
         except (Error, TimeoutError) as error:  # the trainer's call has failed too, and knows why
+            _raise_if_trainer_lost(error)
             _log.warning("weightcast did not take the update: %s", error)
         finally:
             self._is_inspected = False
