@@ -24,9 +24,9 @@ class CallMatcher {
   [[nodiscard]] Decision decide(int rank, const Request& own, const Request& announced,
                                 const Outcome* end);
 
-  /// Notes a call that ended before any attempt was its own. Returns whether the coordinator should
-  /// be told, so that its own call fails at once. For a repeat it should not be, since the two may
-  /// be retrying one after the other.
+  /// Notes a call that ended before it was matched with an attempt. Returns whether to tell the
+  /// coordinator, whose equal call then fails at once. A repeated call is not reported, or two
+  /// ranks that retry in turn would never meet.
   [[nodiscard]] bool note_abandoned(const Request& own);
 
  private:

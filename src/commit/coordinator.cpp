@@ -10,7 +10,7 @@ namespace weightcast::commit {
 namespace {
 
 /// Judging looks at every rank, so it does not follow every message.
-constexpr std::chrono::milliseconds kJudgementInterval{5};
+constexpr std::chrono::milliseconds kJudgementInterval{20};
 
 }  // namespace
 
@@ -43,32 +43,37 @@ Attempt Coordinator::announce(Request request, Time now) {
   is_running_ = true;
   detector_.begin_attempt();
   begin_run(now);
-
-  for (auto& [call, fault] : std::exchange(aborted_early_, {})) {
-    if (call == request_ && is_running_) {
-      fail({std::move(fault)}, now);
-    }
+  if (std::optional<Fault> fault = find_early_failure()) {
+    fail({std::move(*fault)}, now);
   }
-  if (request_.kind == CallKind::resume_servers && server_weights_ != Weights::whole &&
-      is_running_) {
-    fail({{Fault::Kind::engine, rules_.coordinator,
-           server_weights_ == Weights::torn
-               ? "the last update failed part-way; update again before resuming"
-               : "what the engines hold is unknown; update them before resuming"}},
-         now);
-  }
-  mind_departures(now);
+  handle_departures(now);
   return stamp_.attempt;
 }
 
+std::optional<Fault> Coordinator::find_early_failure() {
+  for (auto& [call, fault] : std::exchange(aborted_early_, {})) {
+    if (call == request_) {
+      return std::move(fault);
+    }
+  }
+  if (request_.kind != CallKind::resume_servers || server_weights_ == Weights::whole) {
+    return std::nullopt;
+  }
+  return Fault{Fault::Kind::engine, rules_.coordinator,
+               server_weights_ == Weights::torn
+                   ? "the last update failed part-way; update again before resuming"
+                   : "what the engines hold is unknown; update them before resuming"};
+}
+
 void Coordinator::hear(int from, const Answer& answer, Time now) {
-  if (!is_current(from, answer.stamp) || answer.phase != phase_ || awaited_.erase(from) == 0) {
+  if (!is_running_ || answer.stamp != stamp_ || answer.phase != phase_ ||
+      awaited_.erase(from) == 0) {
     return;
   }
   answers_.emplace(from, answer);
   detector_.hear_answer(from, now);
   stats_.add(from, answer, now);
-  if ((phase_ == Phase::prepare || phase_ == Phase::prepare_workers) && !answer.fault) {
+  if (prepares(phase_) && !answer.fault) {
     confirmed_[from] = stamp_.epoch;
   }
   if (detector_.is_probing()) {
@@ -83,16 +88,15 @@ void Coordinator::hear(int from, const Answer& answer, Time now) {
 }
 
 void Coordinator::hear(int from, const Heartbeat& heartbeat, Time now) {
-  if (is_current(from, heartbeat.stamp)) {
+  if (is_current(from, heartbeat.stamp.attempt) && heartbeat.stamp == stamp_) {
     detector_.hear(from, heartbeat, now);
   }
 }
 
 void Coordinator::hear(int from, const AbortRequest& abort, Time now) {
   const auto* early = std::get_if<Request>(&abort.call);
-  const bool is_this_one = early != nullptr ? *early == request_ && awaited_.contains(from)
-                                            : std::get<Attempt>(abort.call) == stamp_.attempt;
-  if (is_running_ && is_this_one && detector_.monitors(from)) {
+  if (early != nullptr ? is_running_ && *early == request_ && awaited_.contains(from)
+                       : is_current(from, std::get<Attempt>(abort.call))) {
     act_on(judge_abort(from, abort.fault, now), now);
   } else if (early != nullptr && view().trains(from)) {
     aborted_early_.emplace_back(*early, abort.fault);
@@ -101,7 +105,7 @@ void Coordinator::hear(int from, const AbortRequest& abort, Time now) {
 
 void Coordinator::hear(int from, const Leave& leave, Time now) {
   members_.note_departure(from, leave.how);
-  mind_departures(now);
+  handle_departures(now);
 }
 
 void Coordinator::hear_server_failures(const std::vector<ServerFailure>& failures, Time now) {
@@ -117,6 +121,8 @@ void Coordinator::hear_server_failures(const std::vector<ServerFailure>& failure
   if (!is_running_ || diagnosis.culprits.empty()) {
     return;
   }
+  // A server's request also fails if its workers have given up on a coordinator that was frozen.
+  diagnosis.counts_as_loss &= !detector_.was_away(rules_.coordinator, now);
   if (const auto left = view().count_engines() - std::ssize(diagnosis.culprits);
       left < rules_.min_engines) {
     diagnosis.fault.message += text("\nThat would leave ", left, " engines, and min_engines is ",
@@ -137,6 +143,7 @@ void Coordinator::tick(Time now) {
     return;
   }
   next_judgement_ = now + kJudgementInterval;
+  excuse_unasked_workers(now);
   if (std::optional<Diagnosis> diagnosis = detector_.judge(now)) {
     const std::optional<Diagnosis> refusal = find_refusal(answers_, members_);
     if (refusal && refusal->fault.message != diagnosis->fault.message) {
@@ -146,8 +153,8 @@ void Coordinator::tick(Time now) {
   }
 }
 
-bool Coordinator::is_current(int from, Stamp stamp) const {
-  return is_running_ && stamp == stamp_ && detector_.monitors(from);
+bool Coordinator::is_current(int from, Attempt attempt) const {
+  return is_running_ && attempt == stamp_.attempt && detector_.monitors(from);
 }
 
 void Coordinator::begin_run(Time now) {
@@ -173,13 +180,12 @@ void Coordinator::begin_phase(Phase phase, Time now) {
   awaited_ = {ranks.begin(), ranks.end()};
   std::erase_if(awaited_, [&](int rank) { return !is_needed(rank); });
 
-  // The user's own work has no deadline, and the coordinator's rank keeps those of the servers.
-  const bool is_users_work =
-      phase == Phase::prepare && (course_.has_servers || (request_.kind != CallKind::update &&
-                                                          request_.kind != CallKind::check));
+  // The work of the set-up and of together() has no deadline, and ServerPool times the servers.
+  const bool is_untimed_work = phase == Phase::prepare && request_.kind != CallKind::update &&
+                               request_.kind != CallKind::check;
   const bool is_for_servers = phase == Phase::pause_servers || phase > Phase::compare;
   detector_.begin_phase(phase, ranks_where([&](int rank) { return is_needed(rank); }), awaited_,
-                        !is_users_work && !is_for_servers, now);
+                        !is_untimed_work && !is_for_servers, now);
   stats_.begin_phase(phase, now);
 }
 
@@ -196,10 +202,10 @@ void Coordinator::advance(Time now) {
     act_on(std::move(*diagnosis), now);
     return;
   }
-  if (mind_replicas(now)) {
+  if (handle_divergence(now)) {
     return;
   }
-  if (phase_ == Phase::prepare || phase_ == Phase::prepare_workers) {
+  if (prepares(phase_)) {
     choose_optional_phases();
   } else if (phase_ == Phase::finish_servers && request_.kind == CallKind::update) {
     server_weights_ = Weights::whole;
@@ -210,16 +216,16 @@ void Coordinator::advance(Time now) {
     return;
   }
   if (next == Phase::finish_servers) {
-    release_workers(outcome_with(std::nullopt),
-                    now);  // a server takes no request until they return
+    // A server takes no further request until its workers have returned.
+    release_workers(outcome_with(std::nullopt), now);
   }
   begin_phase(*next, now);
-  mind_departures(now);
+  handle_departures(now);
 }
 
 std::optional<Diagnosis> Coordinator::find_objection() {
   std::optional<Diagnosis> found = find_refusal(answers_, members_);
-  if (!found && (phase_ == Phase::prepare || phase_ == Phase::prepare_workers)) {
+  if (!found && prepares(phase_)) {
     prepared_.insert(answers_.begin(), answers_.end());
     found = find_other_plan(prepared_, view(), rules_.coordinator);
     found = found ? found : find_mixed_bases(prepared_, view());
@@ -228,7 +234,7 @@ std::optional<Diagnosis> Coordinator::find_objection() {
   return found ? found : find_broken_ties(answers_, view());
 }
 
-bool Coordinator::mind_replicas(Time now) {
+bool Coordinator::handle_divergence(Time now) {
   const Divergence divergence = find_divergence(answers_);
   diverged_.insert(diverged_.end(), divergence.tensors.begin(), divergence.tensors.end());
   if (divergence.unpinned.empty()) {
@@ -255,8 +261,22 @@ void Coordinator::choose_optional_phases() {
   delta_sizes_ = DeltaSizeTable(prepared_);
 }
 
-/// A rank that was cut off gives up on the coordinator at about the time when it would be dropped,
-/// and which comes first must not matter. With the coordinator as culprit, nobody is dropped.
+/// Workers speak only once their server has been asked to receive, and the coordinator's rank says
+/// that it has asked by answering `prepare_workers`.
+void Coordinator::excuse_unasked_workers(Time now) {
+  if (phase_ < Phase::prepare_workers ||
+      (phase_ == Phase::prepare_workers && awaited_.contains(rules_.coordinator))) {
+    for (const auto& [rank, member] : view().members) {
+      if (is_worker(member) && detector_.monitors(rank)) {
+        detector_.excuse_silence(rank, now);
+      }
+    }
+  }
+}
+
+/// A rank that was cut off gives up on the coordinator at about the time when the coordinator would
+/// drop it, so both orders of events must lead to the same verdict. To drop nobody, the verdict
+/// names the coordinator as the culprit.
 Diagnosis Coordinator::judge_abort(int from, const Fault& fault, Time now) const {
   if (fault.rank == rules_.coordinator) {
     if (detector_.was_away(rules_.coordinator, now)) {
@@ -269,8 +289,8 @@ Diagnosis Coordinator::judge_abort(int from, const Fault& fault, Time now) const
   return {fault, {members_.is_provisional(from) ? from : rules_.coordinator}};
 }
 
-/// A server's workers count only once they are engaged, because its own steps come first and know
-/// better why they have gone.
+/// A server's workers count only once they are engaged. The requests to the server come before
+/// that, and their errors explain better why the workers have gone.
 std::optional<Diagnosis> Coordinator::find_departed() const {
   Diagnosis diagnosis;
   std::vector<std::string> news;
@@ -288,7 +308,7 @@ std::optional<Diagnosis> Coordinator::find_departed() const {
   return diagnosis;
 }
 
-void Coordinator::mind_departures(Time now) {
+void Coordinator::handle_departures(Time now) {
   if (std::optional<Diagnosis> diagnosis = find_departed(); diagnosis && is_running_) {
     act_on(std::move(*diagnosis), now);
   }
@@ -298,6 +318,8 @@ void Coordinator::act_on(Diagnosis diagnosis, Time now) {
   if (failure_) {
     return;  // the attempt has failed already, and ends once the servers have recovered
   }
+  // Dropping an engine before the commit means starting over, for which the trainer must still
+  // have its source tensors.
   const bool is_decided = is_committed_ || phase_ >= Phase::finish_servers;
   const bool has_sources = may_start_over_ || phase_ == Phase::prepare;
   const bool may_drop = request_.kind != CallKind::together && (is_decided || has_sources);

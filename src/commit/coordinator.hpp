@@ -44,7 +44,8 @@ class Coordinator {
   void hear(int from, const Leave& leave, Time now);
   void hear_server_failures(const std::vector<ServerFailure>& failures, Time now);
 
-  /// Call it throughout a call. Before the announcement, it tells the ranks that wait to go on.
+  /// Call it throughout a call. Before the announcement, its heartbeats keep the other trainer
+  /// ranks from timing out.
   void tick(Time now);
   void excuse_freeze(Time::duration gap, Time now) { detector_.excuse_freeze(gap, now); }
 
@@ -56,27 +57,30 @@ class Coordinator {
   [[nodiscard]] bool is_worker(const membership::Member& member) const;
   /// Whether the rank gets the attempt's heartbeats and outcomes now.
   [[nodiscard]] bool is_engaged(int rank) const;
-  /// Whether the attempt depends on such a rank. It does on all but those that watch a gather.
+  /// Whether the attempt waits for the rank. An engaged rank is needed unless it only gets the
+  /// result of a gather.
   [[nodiscard]] bool is_needed(int rank) const;
   [[nodiscard]] bool has_part(int rank, Phase phase) const;
   [[nodiscard]] std::vector<int> ranks_where(const std::function<bool(int)>& condition) const;
-  [[nodiscard]] bool is_current(int from, Stamp stamp) const;
+  /// Whether a message from that rank about that attempt still matters.
+  [[nodiscard]] bool is_current(int from, Attempt attempt) const;
 
+  /// Why the call that has just been announced must fail at once, if it must.
+  [[nodiscard]] std::optional<Fault> find_early_failure();
   void begin_run(Time now);
   void begin_phase(Phase phase, Time now);
-  /// Ranks whose tasks are equal share one message.
   void give_orders(const std::vector<int>& ranks);
-  void order(std::vector<int> ranks, Task task);
   void advance(Time now);
   [[nodiscard]] std::optional<Diagnosis> find_objection();
   /// Notes the tensors whose replicas differ. Returns true if it had to start over, so that one
   /// replica alone sends them.
-  bool mind_replicas(Time now);
+  bool handle_divergence(Time now);
   void choose_optional_phases();
 
+  void excuse_unasked_workers(Time now);
   [[nodiscard]] Diagnosis judge_abort(int from, const Fault& fault, Time now) const;
   [[nodiscard]] std::optional<Diagnosis> find_departed() const;
-  void mind_departures(Time now);
+  void handle_departures(Time now);
   /// Drops the culprits and goes on if it may, and otherwise ends the attempt.
   void act_on(Diagnosis diagnosis, Time now);
   void start_over(Outcome interim, Time now);
@@ -108,7 +112,7 @@ class Coordinator {
   bool is_committed_ = false;
   std::optional<Outcome> failure_;  // while the servers recover from it
 
-  // These are for one run of it.
+  // These are for one run through the phases. An attempt that starts over has several.
   Course course_;
   Phase phase_ = Phase::prepare;
   std::set<int> awaited_;

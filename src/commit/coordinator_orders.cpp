@@ -17,13 +17,65 @@ Task plain_task(Phase phase) {
   return Task(std::in_place_index<kIndex>);
 }
 
-template <typename Key>
-std::map<Key, std::vector<int>> group_by(const std::vector<int>& ranks, const auto& key_of) {
-  std::map<Key, std::vector<int>> groups;
+/// Each task, with the ranks that get it in one message.
+using Assignments = std::vector<membership::Outgoing<Task>>;
+
+/// Groups the ranks by `key_of(rank)`, and gives each group `task_of(key)`.
+Assignments assign(const std::vector<int>& ranks, const auto& key_of, const auto& task_of) {
+  std::map<decltype(key_of(0)), std::vector<int>> groups;
   for (const int rank : ranks) {
     groups[key_of(rank)].push_back(rank);
   }
-  return groups;
+  Assignments assignments;
+  for (auto& [key, group] : groups) {
+    assignments.push_back({std::move(group), task_of(key)});
+  }
+  return assignments;
+}
+
+/// Each rank gets the coordinator's unique id, and the addresses on its own host.
+Assignments assign_connect(const std::vector<int>& ranks, const Answers& exchanged,
+                           const View& view, int coordinator) {
+  const auto host_of = [&](int rank) { return view.members.at(rank).host; };
+  Bytes unique_id;
+  std::map<std::string, std::map<int, Bytes>> addresses;
+  for_each_reply<Exchanged>(exchanged, [&](int rank, const Exchanged& reply) {
+    if (rank == coordinator) {
+      unique_id = reply.unique_id;
+    }
+    if (!reply.address.empty()) {
+      addresses[host_of(rank)][rank] = reply.address;
+    }
+  });
+  return assign(ranks, host_of,
+                [&](const std::string& host) { return Connect{unique_id, addresses[host]}; });
+}
+
+/// Each rank runs on to the highest count of steps in its engine.
+Assignments assign_pause(const std::vector<int>& ranks, const Answers& held, const View& view) {
+  std::map<std::optional<int>, std::uint64_t> highest;
+  for_each_reply<Held>(held, [&](int rank, const Held& reply) {
+    std::uint64_t& steps = highest[view.members.at(rank).engine];
+    steps = std::max(steps, reply.steps);
+  });
+  return assign(
+      ranks, [&](int rank) { return highest[view.members.at(rank).engine]; },
+      [](std::uint64_t steps) { return Pause{steps}; });
+}
+
+/// In a dense update, all ranks get the same task.
+Assignments assign_transfer(const std::vector<int>& ranks, const DeltaSizeTable& sizes,
+                            bool may_start_over) {
+  return assign(
+      ranks, [&](int rank) { return sizes.empty() ? 0 : rank; },
+      [&](int rank) { return Transfer{may_start_over, sizes.lengths_for(rank)}; });
+}
+
+Compare collect_digests(const Answers& prepared) {
+  Compare compare;
+  for_each_reply<Prepared>(
+      prepared, [&](int rank, const Prepared& reply) { compare.digests[rank] = reply.result; });
+  return compare;
 }
 
 }  // namespace
@@ -72,63 +124,39 @@ std::vector<int> Coordinator::ranks_where(const std::function<bool(int)>& condit
 }
 
 void Coordinator::give_orders(const std::vector<int>& ranks) {
-  const auto member = [&](int rank) -> const membership::Member& {
-    return view().members.at(rank);
+  const auto needs_view = [&](int rank) {
+    return request_.kind != CallKind::gather &&
+           (!confirmed_.contains(rank) || confirmed_[rank] != view().epoch);
   };
-  if (phase_ == Phase::prepare || phase_ == Phase::prepare_workers) {
-    const auto is_behind = [&](int rank) {
-      return !confirmed_.contains(rank) || confirmed_[rank] != view().epoch;
-    };
-    for (auto& [needs_view, some] : group_by<bool>(ranks, is_behind)) {
-      const bool is_wanted = needs_view && request_.kind != CallKind::gather;
-      const Prepare prepare{request_, rules_.is_traced, is_wanted ? pack_view(view()) : Bytes()};
-      order(std::move(some), phase_ == Phase::prepare ? Task(prepare) : PrepareWorkers{prepare});
+  const auto prepare_task = [&](bool has_view) {
+    const Prepare prepare{request_, rules_.is_traced, has_view ? pack_view(view()) : Bytes()};
+    return phase_ == Phase::prepare ? Task(prepare) : PrepareWorkers{prepare};
+  };
+  const auto assign_tasks = [&]() -> Assignments {
+    switch (phase_) {
+      case Phase::prepare:
+      case Phase::prepare_workers:
+        return assign(ranks, needs_view, prepare_task);
+      case Phase::connect:
+        return assign_connect(ranks, answers_, view(), rules_.coordinator);
+      case Phase::pause:
+        return assign_pause(ranks, answers_, view());
+      case Phase::transfer:
+        return assign_transfer(ranks, delta_sizes_, may_start_over_);
+      case Phase::compare:
+        return {{ranks, collect_digests(prepared_)}};
+      case Phase::recover_servers:
+        return {{ranks, RecoverServers{is_written_, server_weights_ != Weights::torn}}};
+      default:
+        return {{ranks, plain_task(phase_)}};
     }
-  } else if (phase_ == Phase::connect) {
-    Bytes unique_id;
-    std::map<std::string, std::map<int, Bytes>> addresses;
-    for_each_reply<Exchanged>(answers_, [&](int rank, const Exchanged& reply) {
-      unique_id = rank == rules_.coordinator ? reply.unique_id : unique_id;
-      if (!reply.address.empty()) {
-        addresses[member(rank).host][rank] = reply.address;
-      }
-    });
-    for (auto& [host, some] :
-         group_by<std::string>(ranks, [&](int rank) { return member(rank).host; })) {
-      order(std::move(some), Connect{unique_id, addresses[host]});
-    }
-  } else if (phase_ == Phase::pause) {
-    std::map<std::optional<int>, std::uint64_t> highest;  // in each engine
-    for_each_reply<Held>(answers_, [&](int rank, const Held& reply) {
-      highest[member(rank).engine] = std::max(highest[member(rank).engine], reply.steps);
-    });
-    for (auto& [steps, some] :
-         group_by<std::uint64_t>(ranks, [&](int rank) { return highest[member(rank).engine]; })) {
-      order(std::move(some), Pause{steps});
-    }
-  } else if (phase_ == Phase::transfer) {
-    for (auto& [key, some] :
-         group_by<int>(ranks, [&](int rank) { return delta_sizes_.empty() ? 0 : rank; })) {
-      order(std::move(some), Transfer{may_start_over_, delta_sizes_.lengths_for(key)});
-    }
-  } else if (phase_ == Phase::compare) {
-    Compare compare;
-    for_each_reply<Prepared>(
-        prepared_, [&](int rank, const Prepared& reply) { compare.digests[rank] = reply.result; });
-    order(ranks, std::move(compare));
-  } else if (phase_ == Phase::recover_servers) {
-    order(ranks, RecoverServers{is_written_, server_weights_ != Weights::torn});
-  } else {
-    order(ranks, plain_task(phase_));
+  };
+  const std::optional<Phase> next = request_.kind == CallKind::update
+                                        ? std::optional(course_.after(phase_).value_or(phase_))
+                                        : std::nullopt;
+  for (auto& [to, task] : assign_tasks()) {
+    outbox_.push_back({std::move(to), Order{stamp_, std::move(task), next}});
   }
-}
-
-void Coordinator::order(std::vector<int> ranks, Task task) {
-  Order order{stamp_, std::move(task)};
-  if (request_.kind == CallKind::update) {
-    order.next = course_.after(phase_).value_or(phase_);
-  }
-  outbox_.push_back({std::move(ranks), std::move(order)});
 }
 
 }  // namespace weightcast::commit

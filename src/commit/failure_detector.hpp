@@ -26,6 +26,8 @@ class FailureDetector {
 
   void hear(int rank, const Heartbeat& heartbeat, Time now);
   void hear_answer(int rank, Time now);
+  /// The rank cannot be expected to speak yet, so its silence so far does not count.
+  void excuse_silence(int rank, Time now) { monitored_.at(rank).last_heard = now; }
   /// The coordinator was itself frozen for that long.
   void excuse_freeze(Time::duration gap, Time now);
 

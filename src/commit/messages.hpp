@@ -36,7 +36,7 @@ struct Rules {
   [[nodiscard]] Seconds heartbeat_interval() const { return std::min(timeout / 8, Seconds(1)); }
 };
 
-/// One run through the phases. A message with any other stamp than the present one is ignored.
+/// Identifies one run through the phases, so that messages of an earlier run are not acted on.
 struct Stamp {
   Attempt attempt = 0;
   membership::Epoch epoch = 0;
@@ -135,7 +135,7 @@ struct Evict {
   Fault fault = {};
 };
 
-/// The sender's Broadcaster is gone. A rank makes one up when the channel reports a death.
+/// The sender's Broadcaster is gone. RankProtocol also turns the death of a peer into this.
 struct Leave {
   Departure how = Departure::closed;
 };

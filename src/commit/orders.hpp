@@ -33,7 +33,7 @@ struct Request {
   }
 };
 
-/// Stands for a route and one of its sources.
+/// Identifies a route together with one of its sources.
 using RouteKey = std::uint64_t;
 [[nodiscard]] constexpr RouteKey route_key(std::uint32_t route, int source) {
   return (RouteKey{route} << 32U) | static_cast<std::uint32_t>(source);
@@ -82,7 +82,7 @@ using Task = std::variant<Prepare, Read, PauseServers, PrepareWorkers, Exchange,
                           RecoverServers>;
 static_assert(std::variant_size_v<Task> == std::size_t(last_enumerator(Phase())) + 1);
 
-/// Of what a trainer rank holds in common with the other ranks of a set.
+/// A digest of what a trainer rank holds in common with the other ranks of a replica set.
 struct ReplicaDigest {
   ReplicaSet set = 0;
   std::string tensor;  ///< in a pinned set; otherwise it is empty, and the digest is of all
@@ -130,7 +130,7 @@ struct Held {
   std::uint64_t steps = 0;
 };
 
-/// Of all the buckets that one source sent along one route, as one rank saw them.
+/// A digest of all the buckets that one source sent along one route, as one rank saw them.
 struct Checksum {
   std::uint32_t route = 0;
   int source = 0;

@@ -45,7 +45,7 @@ void Participant::announce(Time now) {
 void Participant::listen(Attempt after, Time now) {
   passed_ = std::max(passed_, after);
   is_listening_ = true;
-  work_off_backlog(now);
+  process_backlog(now);
 }
 
 bool Participant::stop_listening() {
@@ -76,8 +76,9 @@ void Participant::hear(int from, Message message, Time now) {
   if (is_in_attempt_ || !std::holds_alternative<LeaderHeartbeat>(message)) {
     backlog_.push_back(std::move(message));
   }
-  if (!call_) {  // a call is matched only once all that has come is here
-    work_off_backlog(now);
+  // A call is matched in `tick`, since the attempt's outcome may still be in the channel.
+  if (!call_) {
+    process_backlog(now);
   }
 }
 
@@ -89,7 +90,7 @@ void Participant::tick(Time now) {
       coordinator_->excuse_freeze(gap, now);
     }
   }
-  work_off_backlog(now);
+  process_backlog(now);
   if (!is_engaged()) {
     return;
   }
@@ -135,7 +136,13 @@ void Participant::abort(Fault fault, Time now) {
 }
 
 void Participant::break_down(Fault fault) {
-  if (orphaned_by_) {
+  if (orphaned_by_ || channel_failure_) {
+    return;
+  }
+  if (coordinator_ && is_in_attempt_) {
+    // The coordinator needs no channel to end the attempt, and may have servers to resume.
+    channel_failure_ = fault;
+    abort(std::move(fault), last_tick_);
     return;
   }
   if (!coordinator_) {
@@ -174,7 +181,7 @@ bool Participant::has_outcome() const {
   return last != nullptr && last->is_final();
 }
 
-void Participant::work_off_backlog(Time now) {
+void Participant::process_backlog(Time now) {
   while (!backlog_.empty() && (is_engaged() || is_listening_) && !orphaned_by_) {
     const auto* order = std::get_if<Order>(&backlog_.front());
     if (order != nullptr && order->prepare() != nullptr && !is_in_attempt_) {
@@ -184,7 +191,7 @@ void Participant::work_off_backlog(Time now) {
       if (is_new && (!call_ || match_call(*order))) {
         enter(order->stamp, now);
       } else if (is_new && !call_) {
-        return;
+        return;  // the call has been given up, and the announcement waits for the next one
       }
     }
     const Message message = std::move(backlog_.front());
@@ -298,6 +305,9 @@ void Participant::obey(const Leave& leave, Time /*now*/) {
 void Participant::end(Outcome outcome) {
   call_.reset();
   aborted_.reset();
+  if (channel_failure_) {
+    orphaned_by_ = channel_failure_;
+  }
   is_in_attempt_ = is_listening_ = false;
   instructions_.emplace_back(std::move(outcome));
 }

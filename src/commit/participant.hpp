@@ -43,7 +43,7 @@ class Participant {
   /// Begins a call. The coordinator's rank may admit engines, and must then `announce` it.
   void begin(Request request, Time now);
   void announce(Time now);
-  /// An engine's rank takes part in the next attempt after that one, or in any if it is 0.
+  /// Makes an engine's rank take part in the next attempt whose number is above `after`.
   void listen(Attempt after, Time now);
   /// Returns false, and goes on listening, if an attempt has begun.
   bool stop_listening();
@@ -61,14 +61,15 @@ class Participant {
   /// Says that work is going on, so that a long phase is not taken for a stall.
   void note_progress() { ++heartbeat_.progress; }
   void set_starved(bool starved) { heartbeat_.starved = starved; }
-  /// Call it before aborting the connection, so that a probe which the abort sets off hears of it.
+  /// Call it before aborting the connection. The abort makes peers fail too, and the coordinator
+  /// then asks every rank for the cause.
   void note_transport_fault(Fault fault) { heartbeat_.transport_fault = std::move(fault); }
 
   /// Asks the coordinator to end the attempt now, and ends it alone if that takes long.
   void abort(Fault fault, Time now);
   /// The channel has failed, which ends this attempt and all later ones.
   void break_down(Fault fault);
-  /// Between attempts, for good. The coordinator tells all members, and `others`.
+  /// Leaves the job, between attempts. The coordinator's rank tells all members, and `others`.
   void leave(bool on_purpose, std::vector<int> others = {});
 
   [[nodiscard]] std::vector<Outgoing> take_outbox() { return std::exchange(outbox_, {}); }
@@ -91,7 +92,7 @@ class Participant {
   [[nodiscard]] bool may_get_new_trainer() const { return may_get_new_trainer_; }
 
  private:
-  void work_off_backlog(Time now);
+  void process_backlog(Time now);
   /// Decides on the announcement at the head of the backlog. Returns false to leave it there.
   bool match_call(const Order& announcement);
   void enter(Stamp stamp, Time now);
@@ -117,7 +118,7 @@ class Participant {
 
   std::optional<Request> call_;  // until an attempt is matched with it
   bool is_listening_ = false;
-  Attempt passed_ = 0;  // a listener joins only later attempts
+  Attempt passed_ = 0;  // the rank enters only attempts after this one
   bool is_in_attempt_ = false;
   Stamp stamp_;
   std::optional<Phase> phase_;  // nothing until the first order of a run
@@ -130,6 +131,7 @@ class Participant {
   std::optional<std::pair<Fault, Time>> aborted_;
 
   std::optional<Fault> eviction_;
+  std::optional<Fault> channel_failure_;  // which orphans the rank once its attempt has ended
   std::optional<Fault> orphaned_by_;
   bool may_get_new_trainer_ = false;
   bool has_left_ = false;

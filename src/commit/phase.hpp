@@ -22,7 +22,7 @@ namespace weightcast::commit {
 enum class Phase : std::uint8_t {
   prepare,          ///< plan, and scan the source; engines are still generating
   read,             ///< read and scan the first wave of each stream
-  pause_servers,    ///< the coordinator's rank does this, as it does the other steps for servers
+  pause_servers,    ///< like every request to a server, it is made by the coordinator's rank
   prepare_workers,  ///< ask the servers' workers to receive, which then prepare
   exchange,         ///< say how to be reached
   connect,          ///< make a new connection, which launches no kernel
@@ -118,6 +118,11 @@ struct Course {
   return std::ranges::find(order, reached) >= std::ranges::find(order, phase);
 }
 
+/// Whether ranks learn of the call, and of the view, in this phase.
+[[nodiscard]] constexpr bool prepares(Phase phase) {
+  return phase == Phase::prepare || phase == Phase::prepare_workers;
+}
+
 /// Whether ranks wait for one another in the transport, so that one which fails stalls the rest.
 [[nodiscard]] constexpr bool uses_transport(Phase phase) {
   return phase == Phase::connect || phase == Phase::handshake || phase == Phase::transfer;
@@ -128,7 +133,7 @@ struct Course {
   return mode == Mode::staged ? Phase::resume : Phase::transfer;
 }
 
-/// Completes "while ...".
+/// The phase in words, for messages such as "rank 3 failed while preparing".
 [[nodiscard]] constexpr std::string_view doing(Phase phase) {
   constexpr auto kWords = std::to_array<std::string_view>(
       {"preparing", "reading ahead", "pausing the servers", "preparing", "reconnecting",

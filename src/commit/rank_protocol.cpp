@@ -4,6 +4,21 @@
 #include "base/text.hpp"
 
 namespace weightcast::commit {
+namespace {
+
+/// Only the coordinator's rank is sent the first view. Throws a Failure if the view is malformed.
+void lead_if_asked(Participant& participant, const membership::Accepted& accepted, Time now) {
+  if (accepted.view.empty()) {
+    return;
+  }
+  View first = membership::unpack_view(accepted.view);
+  if (participant.rules().coordinator != participant.rank() || !first.trains(participant.rank())) {
+    throw Failure("rank 0 has named another coordinator; check that all ranks run one release");
+  }
+  participant.lead(std::move(first), now);
+}
+
+}  // namespace
 
 Bytes seal(const AnyMessage& message, BuildId build) {
   Encoder encoder;
@@ -126,10 +141,13 @@ void RankProtocol::deliver(int from, const membership::Message& message, Time no
   if (config != nullptr) {
     participant_.follow(config->coordinator, config->coordinator_name);
   } else if (accepted != nullptr) {
-    is_accepted_ = true;
-    if (!accepted->view.empty()) {
-      participant_.lead(membership::unpack_view(accepted->view), now);
+    try {
+      lead_if_asked(participant_, *accepted, now);
+    } catch (const Failure& failure) {
+      join_messages_.emplace_back(membership::Rejected{{Fault::Kind::plan, 0, failure.what()}});
+      return;
     }
+    is_accepted_ = true;
   }
   join_messages_.push_back(message);
 }

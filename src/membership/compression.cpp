@@ -2,6 +2,8 @@
 
 #include <zstd.h>
 
+#include <algorithm>
+
 #include "base/failure.hpp"
 
 namespace weightcast::membership {
@@ -17,8 +19,11 @@ std::size_t check_zstd(std::size_t result) {
   return result;
 }
 
-void check_plain_size(std::size_t bytes) {
-  if (bytes > kMaxPlainBytes) {
+/// A block of zstd takes four bytes or more, and holds at most 128 KiB.
+constexpr std::size_t kHighestRatio = ZSTD_BLOCKSIZE_MAX / 4;
+
+void check_plain_size(std::size_t bytes, std::size_t most = kMaxPlainBytes) {
+  if (bytes > std::min(most, kMaxPlainBytes)) {
     throw Failure("a manifest or a view is malformed, or is past the limit of 512 MiB");
   }
 }
@@ -35,7 +40,7 @@ Bytes compress(const Bytes& plain) {
 
 Bytes decompress(const Bytes& compressed) {
   const std::size_t size = ZSTD_getFrameContentSize(compressed.data(), compressed.size());
-  check_plain_size(size);  // the codes for errors are larger still
+  check_plain_size(size, compressed.size() * kHighestRatio);  // error codes are larger still
   Bytes plain(size);
   check_zstd(ZSTD_decompress(plain.data(), size, compressed.data(), compressed.size()));
   return plain;

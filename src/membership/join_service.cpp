@@ -9,6 +9,23 @@
 #include "base/text.hpp"
 
 namespace weightcast::membership {
+namespace {
+
+/// The error for a join whose time has run out.
+Fault blame_absent(const std::vector<int>& ranks, std::ptrdiff_t missing_engines, int engines,
+                   double waited) {
+  std::vector<std::string> absent;
+  std::ranges::transform(ranks, std::back_inserter(absent),
+                         [](int rank) { return text("rank ", rank); });
+  if (missing_engines > 0) {
+    absent.push_back(text(missing_engines, " of ", engines, " engines"));
+  }
+  return {Fault::Kind::lost, ranks.empty() ? -1 : ranks.front(),
+          text(abridged(absent), " did not join within ", waited,
+               " s; check that every rank makes a Broadcaster")};
+}
+
+}  // namespace
 
 void blame_server(Fault& fault, const std::string& name) {
   fault.message = text(name, ": ", fault.message);
@@ -103,17 +120,9 @@ void JoinService::hear_abort(int from, const JoinAbort& abort) {
   } else if (abort.fault) {
     forget(from);
   } else if (!is_formed_) {
-    const std::vector<int> ranks = find_absent();
-    std::vector<std::string> absent;
-    std::ranges::transform(ranks, std::back_inserter(absent),
-                           [](int it) { return text("rank ", it); });
-    if (const auto missing = config_.engines - std::ssize(described_engines());
-        job_config_ && missing > 0) {
-      absent.push_back(text(missing, " of ", config_.engines, " engines"));
-    }
-    const Fault fault{Fault::Kind::lost, ranks.empty() ? -1 : ranks.front(),
-                      text(abridged(absent), " did not join within ", abort.waited,
-                           " s; check that every rank makes a Broadcaster")};
+    const auto missing_engines =
+        job_config_ ? config_.engines - std::ssize(described_engines()) : 0;
+    const Fault fault = blame_absent(find_absent(), missing_engines, config_.engines, abort.waited);
     is_initial(from) ? reject_all(fault) : reject(from, fault);
   }
 }
@@ -137,7 +146,8 @@ void JoinService::advance() {
   }
   const Fault* first = nullptr;
   for (const auto& [rank, progress] : progress_) {
-    // The later kinds tend to follow from another rank's failure.
+    // The earliest kind is the likeliest cause, since later ones tend to follow from others'
+    // faults.
     if (progress.fault && (first == nullptr || progress.fault->kind < first->kind)) {
       first = &*progress.fault;
     }
@@ -179,7 +189,7 @@ void JoinService::form() {
   }
   std::vector<ApplicantId> initial(config_.required);
   std::iota(initial.begin(), initial.end(), 0);
-  std::ranges::sort(engines);  // those that came first
+  std::ranges::sort(engines);  // by rank, so that the engines that came first are initial
   engines.resize(config_.engines);
   std::ranges::copy(std::views::join(engines), std::back_inserter(initial));
   View view = view_of(initial);

@@ -21,7 +21,7 @@ namespace weightcast::membership {
 using Epoch = std::uint64_t;
 /// The digest of a packed manifest, which replicas share.
 using ManifestId = std::uint64_t;
-/// As in the plan, it stands for trainer ranks that hold some pieces alike.
+/// Identifies a set of trainer ranks that hold copies of the same pieces, as in the plan.
 using ReplicaSet = std::uint64_t;
 
 /// What a process knows of its place before it has a rank in a World over a store.
@@ -70,7 +70,7 @@ struct View {
   std::map<ManifestId, Bytes> manifests = {};  ///< packed, as in `membership/manifests.hpp`
   std::vector<ReplicaSet> pinned = {};  ///< their ranks have differed, so only the lowest sends
 
-  /// Adds a rank above those of its engine that the view has, with its packed manifests.
+  /// Adds a rank with its packed manifests. Add the ranks of an engine in ascending order.
   void add(int rank, Member member, const std::optional<Bytes>& offers,
            const std::optional<Bytes>& wants);
   /// Also forgets the manifests that no other rank has.
