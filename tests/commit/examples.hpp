@@ -1,9 +1,10 @@
-// Words for the tests that put one pretend cluster through one story.
+// Helpers for the tests that put one simulated cluster through one scenario.
 #pragma once
 
 #include <gmock/gmock.h>
 #include <gtest/gtest.h>
 
+#include <algorithm>
 #include <functional>
 #include <optional>
 #include <string>
@@ -16,14 +17,23 @@ namespace weightcast::commit::simulation {
 /// Does that once, when the rank takes the order for that phase in hand.
 inline void when(Rank& rank, Phase phase, const std::function<void(Rank&)>& event) {
   rank.on_order = [&rank, phase, event, done = false](const Order& order, Answer&) mutable {
-    if (order.phase == phase && !done) {
+    if (order.phase() == phase && !done) {
       done = true;
       event(rank);
     }
   };
 }
 
-inline void die_unnoticed(Rank& rank) { rank.crash(/*with_obituary=*/false); }
+/// The last task of that type that the rank has been given.
+template <typename Wanted>
+Wanted last_task(const Rank& rank) {
+  const auto is_wanted = [](const Order& it) { return std::holds_alternative<Wanted>(it.task); };
+  const auto found = std::find_if(rank.orders.rbegin(), rank.orders.rend(), is_wanted);
+  require(found != rank.orders.rend(), "rank ", rank.id(), " has had no such order");
+  return std::get<Wanted>(found->task);
+}
+
+inline void die_unnoticed(Rank& rank) { rank.crash(/*is_reported=*/false); }
 
 /// Of the rank's latest outcome; empty if that was a success.
 inline std::string error_of(const Rank& rank) {
@@ -46,14 +56,14 @@ inline std::optional<Fault::Kind> kind_of(const Outcome& outcome) {
   return outcome.fault ? std::optional(outcome.fault->kind) : std::nullopt;
 }
 
-inline constexpr Version kShut = -1;
+inline constexpr Version kClosed = -1;
 
 /// What each rank after the trainer's serves.
 inline std::vector<Version> served(const Cluster& cluster) {
   std::vector<Version> versions;
   for (const Rank& rank : cluster.ranks) {
-    if (!rank.mate.is_trainer) {
-      versions.push_back(rank.serves().value_or(kShut));
+    if (!rank.is_trainer()) {
+      versions.push_back(rank.serves().value_or(kClosed));
     }
   }
   return versions;

@@ -16,16 +16,25 @@ using testing::HasSubstr;
 
 void answer_with(Rank& rank, Phase phase, std::function<void(const Order&, Answer&)> change) {
   rank.on_order = [phase, change = std::move(change)](const Order& order, Answer& answer) {
-    if (order.phase == phase) {
+    if (order.phase() == phase) {
       change(order, answer);
     }
   };
 }
 
+Comparisons& comparisons_in(Answer& answer) {
+  if (auto* prepared = std::get_if<Prepared>(&answer.reply)) {
+    return prepared->comparisons;
+  }
+  auto* transferred = std::get_if<Transferred>(&answer.reply);
+  return transferred != nullptr ? transferred->comparisons : std::get<Comparisons>(answer.reply);
+}
+
 TEST(Guards, ARankWithAnotherPlanIsRefusedBeforeAnyPause) {
   Cluster cluster;
   cluster.attempt();
-  answer_with(cluster[3], Phase::prepare, [](const Order&, Answer& it) { it.plan = 7; });
+  answer_with(cluster[3], Phase::prepare,
+              [](const Order&, Answer& it) { std::get<Prepared>(it.reply).plan = 7; });
   EXPECT_EQ(cluster.attempt().reached, Phase::prepare);
   EXPECT_THAT(errors(cluster), Each(HasSubstr("rank 3 on host3 made another plan than rank 0")));
   EXPECT_EQ(cluster[4].serves(), 1);
@@ -34,7 +43,8 @@ TEST(Guards, ARankWithAnotherPlanIsRefusedBeforeAnyPause) {
 TEST(Guards, AnEngineThatMissedACommitStillHoldsTheRestOfThatVersion) {
   Cluster cluster;
   const auto holds = [&](int rank, const std::vector<Version>& bases) {
-    answer_with(cluster[rank], Phase::prepare, [=](const Order&, Answer& it) { it.bases = bases; });
+    answer_with(cluster[rank], Phase::prepare,
+                [=](const Order&, Answer& it) { std::get<Prepared>(it.reply).bases = bases; });
   };
   holds(2, {7, 8});
   holds(3, {8});
@@ -50,7 +60,8 @@ TEST(Guards, ReplicasThatDifferStartOverOnceAndAreNamedFromThenOn) {
       Cluster cluster({.mode = mode, .streams = true});
       for (const std::uint64_t rank : {0, 1}) {
         answer_with(cluster[static_cast<int>(rank)], phase, [=](const Order& order, Answer& it) {
-          it.comparisons.replicas = {{5, order.stamp.epoch == 0 ? "" : "norm", rank}, {6, "", 9}};
+          comparisons_in(it).replicas = {{5, order.stamp.epoch == 0 ? "" : "norm", rank},
+                                         {6, "", 9}};
         });
       }
       for (const Version version : {1, 2}) {
@@ -59,7 +70,7 @@ TEST(Guards, ReplicasThatDifferStartOverOnceAndAreNamedFromThenOn) {
         EXPECT_THAT(outcome.stats.diverged, ElementsAre("norm"));
         EXPECT_EQ(cluster[4].serves(), version);
       }
-      EXPECT_THAT(cluster[0].participant.coordinator()->membership().team().pinned, ElementsAre(5));
+      EXPECT_THAT(cluster[0].participant.coordinator()->members().view().pinned, ElementsAre(5));
     }
   }
 }
@@ -71,7 +82,7 @@ void expect_raised_as(const auto& thrown) {
   } catch (const std::exception&) {
     const Fault fault = current_fault(3, "preparing");
     EXPECT_TRUE(fault.stalls_others());
-    EXPECT_THAT([&] { raise(fault); }, test::throws<Expected>("rank 3", "while preparing"));
+    EXPECT_THAT([&] { throw_fault(fault); }, test::throws<Expected>("rank 3", "while preparing"));
   }
 }
 

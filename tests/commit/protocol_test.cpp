@@ -1,13 +1,11 @@
-// One update's messages, deadlines, blame and account. Unless a test says otherwise, ranks 0 and 1
-// are the trainer, 2 and 3 one engine, and 4 another.
-#include "base/throws.hpp"
+// One update's messages, deadlines, blame and statistics. Unless a test says otherwise, ranks 0 and
+// 1 are the trainer, 2 and 3 one engine, and 4 another.
 #include "commit/examples.hpp"
 
 namespace weightcast::commit::simulation {
 namespace {
 
 using namespace std::chrono_literals;
-using test::throws;
 using testing::DoubleNear;
 using testing::Each;
 using testing::ElementsAre;
@@ -20,7 +18,7 @@ TEST(Protocol, EachEngineRunsOnToItsOwnHighestStep) {
     cluster[rank].engine->steps = 1000L * rank;
   }
   EXPECT_FALSE(cluster.attempt().fault);
-  const auto limit_of = [&](int rank) { return cluster[rank].orders.at(2).steps; };
+  const auto limit_of = [&](int rank) { return last_task<Pause>(cluster[rank]).steps; };
   EXPECT_EQ(limit_of(2), limit_of(3));
   EXPECT_EQ(limit_of(3) / 1000, 3);
   EXPECT_EQ(limit_of(4) / 1000, 4);
@@ -28,15 +26,15 @@ TEST(Protocol, EachEngineRunsOnToItsOwnHighestStep) {
 
 TEST(Protocol, ALongTransferIsNoStallWhileAnybodyMakesProgress) {
   Cluster cluster;
-  when(cluster[3], Phase::transfer, [&](Rank& it) { it.toil(cluster.scene.now + (5 * kTimeout)); });
+  when(cluster[3], Phase::transfer,
+       [&](Rank& it) { it.work_slowly(cluster.env.now + (5 * kTimeout)); });
   cluster.attempt();
   EXPECT_THAT(errors(cluster), Each(""));
 }
 
 TEST(Protocol, AStuckRankIsBlamedAndNotThoseThatItStarves) {
   Cluster cluster;
-  when(cluster[3], Phase::transfer,
-       [&](Rank& it) { it.stick(cluster.scene.now + (2 * kTimeout)); });
+  when(cluster[3], Phase::transfer, [&](Rank& it) { it.stick(cluster.env.now + (2 * kTimeout)); });
   cluster.attempt();
   EXPECT_THAT(errors(cluster),
               Each(StartsWith("rank 3 on host3 made no progress while transferring")));
@@ -44,10 +42,13 @@ TEST(Protocol, AStuckRankIsBlamedAndNotThoseThatItStarves) {
 
 TEST(Protocol, ASilentRankIsNamedWithItsHostAndThePhase) {
   for (const Mode mode : {Mode::in_place, Mode::staged}) {
-    for (const Phase phase : course_of(mode)) {
+    for (const Phase phase : phases_of(mode)) {
       for (const int victim : {0, 1, 3}) {
+        if (phase == (victim == 1 ? Phase::pause : Phase::read)) {
+          continue;  // the rank that would get the order has no part in that phase
+        }
         Cluster cluster({.mode = mode, .streams = true});
-        cluster[2].release();  // or nobody is invited
+        cluster[2].release();  // so that all ranks reconnect
         // The coordinator falls silent once rank 4 has its order, and the others before they
         // answer.
         when(cluster[victim == 0 ? 4 : victim], phase,
@@ -62,14 +63,14 @@ TEST(Protocol, ASilentRankIsNamedWithItsHostAndThePhase) {
   }
 }
 
-TEST(Protocol, AnObituaryEndsTheAttemptWithoutWaiting) {
+TEST(Protocol, AReportedDeathEndsTheAttemptWithoutWaiting) {
   Cluster cluster;
-  when(cluster[3], Phase::pause, [](Rank& it) { it.crash(/*with_obituary=*/true); });
+  when(cluster[3], Phase::pause, [](Rank& it) { it.crash(/*is_reported=*/true); });
   EXPECT_LT(Seconds(cluster.attempt().stats.seconds), kTimeout);
-  EXPECT_THAT(errors(cluster), Each("rank 3 on host3 has died, and was missed while pausing"));
+  EXPECT_THAT(errors(cluster), Each("rank 3 on host3 has died, which was noticed while pausing"));
 }
 
-TEST(Protocol, TheRollCallBlamesTheDeadRankAndNotItsNeighbours) {
+TEST(Protocol, TheProbeBlamesTheDeadRankAndNotItsNeighbours) {
   Cluster cluster;
   when(cluster[3], Phase::transfer, die_unnoticed);
   const Outcome outcome = cluster.attempt();
@@ -79,12 +80,12 @@ TEST(Protocol, TheRollCallBlamesTheDeadRankAndNotItsNeighbours) {
   EXPECT_LT(Seconds(outcome.stats.phase_seconds.at(Phase::transfer)), kTimeout);
 }
 
-TEST(Protocol, TheRollCallBlamesTheRankThatBrokeItsConnectionThoughItsNeighboursSpeakFirst) {
+TEST(Protocol, TheProbeBlamesTheRankThatBrokeItsConnectionThoughItsNeighboursSpeakFirst) {
   Cluster cluster;
   when(cluster[3], Phase::transfer, &Rank::break_connection);
-  cluster.scene.tamper = [](int from, std::vector<Letter>& letters) {
-    std::erase_if(letters, [&](const Letter& letter) {
-      const auto* answer = std::get_if<Answer>(&letter.message);
+  cluster.env.tamper = [](int from, std::vector<Outgoing>& outbox) {
+    std::erase_if(outbox, [&](const Outgoing& it) {
+      const auto* answer = std::get_if<Answer>(&it.message);
       return from == 3 && answer != nullptr && answer->fault;
     });
   };
@@ -100,12 +101,12 @@ TEST(Protocol, ABrokenConnectionBetweenLiveRanksDropsNobodyAndIsMadeAgain) {
   EXPECT_THAT(served(cluster), Each(2));
 }
 
-TEST(Protocol, AFailureToSetTheTransportUpShutsNoGateAndIsMadeGoodByTheNextUpdate) {
+TEST(Protocol, AFailureToSetTheTransportUpClosesNoGateAndIsMadeGoodByTheNextUpdate) {
   for (const Phase phase : {Phase::connect, Phase::handshake}) {
-    for (const auto mishap : {&Rank::break_connection, &Rank::fail}) {
+    for (const auto injection : {&Rank::break_connection, &Rank::fail}) {
       Cluster cluster;
       cluster[2].release();
-      when(cluster[4], phase, mishap);
+      when(cluster[4], phase, injection);
       EXPECT_TRUE(cluster.attempt().strands_transfers);
       EXPECT_THAT(served(cluster), Each(0));
       EXPECT_FALSE(cluster.attempt().fault);
@@ -132,9 +133,7 @@ TEST(Protocol, ANeighbourGetsTheAddressesOnItsOwnHostAlone) {
   Cluster cluster;
   cluster[2].release();
   cluster.attempt();
-  const Order& connect = cluster[3].orders.at(2);
-  EXPECT_EQ(connect.phase, Phase::connect);
-  EXPECT_THAT(connect.addresses, ElementsAre(testing::Pair(3, encode(3))));
+  EXPECT_THAT(last_task<Connect>(cluster[3]).addresses, ElementsAre(testing::Pair(3, encode(3))));
 }
 
 TEST(Protocol, ChecksumsThatDifferStopTheCommit) {
@@ -143,17 +142,17 @@ TEST(Protocol, ChecksumsThatDifferStopTheCommit) {
     when(cluster[4], Phase::transfer, &Rank::damage_buckets);
     EXPECT_EQ(kind_of(cluster.attempt()), Fault::Kind::checksum);
     EXPECT_THAT(errors(cluster), Each(HasSubstr("rank 4 on host4 from rank 0 on host0")));
-    EXPECT_THAT(served(cluster), Each(mode == Mode::staged ? 0 : kShut));
+    EXPECT_THAT(served(cluster), Each(mode == Mode::staged ? 0 : kClosed));
   }
 }
 
-TEST(Protocol, AStagedRankThatVotedAndHeardNoDecisionStaysShut) {
+TEST(Protocol, AStagedRankThatVotedAndHeardNoDecisionStaysClosed) {
   Cluster cluster({.mode = Mode::staged});
   when(cluster[4], Phase::pause,
-       [&](Rank&) { cluster.scene.network.delay(0, 4, cluster.scene.now + (2 * kTimeout)); });
+       [&](Rank&) { cluster.env.network.delay(0, 4, cluster.env.now + (2 * kTimeout)); });
   cluster.attempt();
   EXPECT_EQ(kind_of(cluster[4].outcomes.back()), Fault::Kind::in_doubt);
-  EXPECT_THAT(served(cluster), ElementsAre(1, 1, kShut));
+  EXPECT_THAT(served(cluster), ElementsAre(1, 1, kClosed));
 
   cluster.run_for(2 * kTimeout);
   EXPECT_EQ(kind_of(cluster.attempt({.subset = {{"0"}}})), Fault::Kind::plan);
@@ -173,7 +172,7 @@ TEST(Protocol, NobodyIsBlamedForTheTimeInWhichAllWereFrozen) {
   Cluster cluster({.min_engines = 1});
   when(cluster[4], Phase::transfer, [&](Rank&) {
     for (Rank& rank : cluster.ranks) {
-      rank.freeze(cluster.scene.now + (3 * kTimeout));
+      rank.freeze(cluster.env.now + (3 * kTimeout));
     }
   });
   cluster.attempt();
@@ -188,17 +187,17 @@ TEST(Protocol, IdleTimeHasNoDeadline) {
   EXPECT_THAT(errors(cluster), Each(""));
 }
 
-TEST(Protocol, AnErrandHasNoDeadlineAndTroublesNoEngine) {
+TEST(Protocol, TogetherHasNoDeadlineAndTroublesNoEngine) {
   Cluster cluster;
-  when(cluster[1], Phase::prepare, [&](Rank& it) { it.stick(cluster.scene.now + (3 * kTimeout)); });
-  EXPECT_FALSE(cluster.attempt({.kind = Request::Kind::errand}).fault);
+  when(cluster[1], Phase::prepare, [&](Rank& it) { it.stick(cluster.env.now + (3 * kTimeout)); });
+  EXPECT_FALSE(cluster.attempt({.kind = CallKind::together}).fault);
   EXPECT_THAT(cluster[2].orders, testing::IsEmpty());
 }
 
 TEST(Protocol, TrainersThatMissedEachOtherAreInStepAtTheNextUpdate) {
   for (const int late : {0, 1}) {
     Cluster cluster;
-    cluster[late].train(cluster.scene.now + (2 * kTimeout));
+    cluster[late].train(cluster.env.now + (2 * kTimeout));
     cluster.attempt();
     EXPECT_THAT(errors(cluster), Each(StartsWith(text("rank ", late))));
     cluster.attempt();
@@ -206,20 +205,41 @@ TEST(Protocol, TrainersThatMissedEachOtherAreInStepAtTheNextUpdate) {
   }
 }
 
-TEST(Protocol, TheAccountAddsUpAndNamesTheSlowestRank) {
+TEST(Protocol, AfterOneRankDeviatesFromACallTheNextCallSucceeds) {
+  using enum Deviation::Kind;
+  for (const int rank : {0, 1}) {
+    for (const Deviation::Kind kind : {skips, gives_up, calls_otherwise}) {
+      SCOPED_TRACE(text("rank ", rank, ", kind ", static_cast<int>(kind)));
+      Cluster cluster;
+      cluster.request({}, Deviation{rank, kind});
+      cluster.settle();
+      EXPECT_NE(error_of(cluster[1 - rank]), "");
+      EXPECT_THAT(served(cluster), Each(0));
+      cluster.attempt();
+      EXPECT_THAT(errors(cluster), Each(""));
+      EXPECT_THAT(served(cluster), Each(2));
+    }
+  }
+}
+
+TEST(Protocol, TheStatisticsAddUpAndNameTheSlowestRank) {
   Cluster cluster;
   cluster.attempt();  // so that the next has no optional phase
   cluster[3].on_order = [&](const Order& order, Answer& answer) {
-    if (order.phase == Phase::transfer) {
-      cluster[3].toil(cluster.scene.now + 20s);
+    if (order.phase() == Phase::transfer) {
+      cluster[3].work_slowly(cluster.env.now + 20s);
       answer.spans = {{"post-process", -20, -1, 64}};
     }
     answer.busy_seconds = 4;
-    answer.stats.bytes_received = 64;
+    if (order.phase() == Phase::resume) {
+      answer.reply = RankStats{.bytes_received = 64};
+    }
   };
   cluster[4].on_order = [](const Order& order, Answer& answer) {
-    answer.busy_seconds = order.phase == Phase::hold ? 19 : 0;
-    answer.stats.bytes_received = 32;
+    answer.busy_seconds = order.phase() == Phase::hold ? 19 : 0;
+    if (order.phase() == Phase::resume) {
+      answer.reply = RankStats{.bytes_received = 32};
+    }
   };
   const UpdateStats stats = cluster.attempt().stats;
 
@@ -241,20 +261,21 @@ TEST(Protocol, TheAccountAddsUpAndNamesTheSlowestRank) {
   EXPECT_THAT(cluster[1].outcomes.back().stats.spans, testing::IsEmpty());
 }
 
-TEST(Refusal, AMessageOfAnotherJobOrBuildOrLengthIsNotUnsealed) {
-  const Bytes sound = seal(7, LeaderHeartbeat{});
-  EXPECT_TRUE(std::holds_alternative<LeaderHeartbeat>(unseal(7, sound)));
-  EXPECT_THAT([&] { return unseal(8, sound); }, throws<Failure>("another job"));
-
-  Bytes other = sound;
-  other.front() ^= std::byte{1};
-  EXPECT_THAT([&] { return unseal(7, other); }, throws<Failure>("this rank runs build"));
-
+TEST(Refusal, AMessageOfAnotherBuildOrLengthFailsAJoin) {
+  const auto refusal_of = [](const Bytes& bytes) {
+    RankProtocol protocol({.timeout = kTimeout}, 1, {});
+    protocol.hear({0, bytes}, Time());
+    const std::optional<membership::Message> reply = protocol.next_join_message();
+    return reply ? std::get<membership::Rejected>(*reply).fault.message : "none";
+  };
+  const Bytes sound = seal(LeaderHeartbeat{});
+  EXPECT_EQ(refusal_of(sound), "none");
+  EXPECT_THAT(refusal_of(seal(LeaderHeartbeat{}, build_id() + 1)), HasSubstr("build"));
   for (std::size_t size = 0; size <= sound.size() + 1; ++size) {
-    other = sound;
+    Bytes other = sound;
     other.resize(size);
     if (size != sound.size()) {
-      EXPECT_THAT([&] { return unseal(7, other); }, throws<Failure>("malformed"));
+      EXPECT_THAT(refusal_of(other), HasSubstr("malformed"));
     }
   }
 }
@@ -265,28 +286,28 @@ class AtTheVote : public testing::Test {
   static constexpr Stamp kNow{2, 1};
 
   void SetUp() override {
-    cluster[5].crash(/*with_obituary=*/true);
+    cluster[5].crash(/*is_reported=*/true);
     cluster.attempt();
     when(cluster[4], Phase::pause,
-         [&](Rank& it) { it.stick(cluster.scene.now + (kTimeout * 3 / 4)); });
+         [&](Rank& it) { it.stick(cluster.env.now + (kTimeout * 3 / 4)); });
     cluster.request();
     cluster.run_until([&] {
       const Order& order = cluster[4].orders.back();
-      return order.stamp == kNow && order.phase == Phase::pause;
+      return order.stamp == kNow && order.phase() == Phase::pause;
     });
   }
 
   void post(int from, int to, const Message& message) {
-    cluster.scene.network.send(from, to, seal(cluster.scene.rules.job, message));
+    cluster.env.network.send(from, to, seal(message));
   }
 
   void expect_no_effect() {
     cluster.run_for(kTimeout / 2);
-    EXPECT_EQ(cluster[2].orders.back().phase, Phase::pause);
-    EXPECT_THAT(served(cluster), Each(kShut));
+    EXPECT_EQ(cluster[2].orders.back().phase(), Phase::pause);
+    EXPECT_THAT(served(cluster), Each(kClosed));
     cluster.settle();
     EXPECT_THAT(errors(cluster), Each(""));
-    EXPECT_THAT(served(cluster), ElementsAre(2, 2, 2, kShut));
+    EXPECT_THAT(served(cluster), ElementsAre(2, 2, 2, kClosed));
   }
 
   Cluster cluster{{.engines = {2, 1, 1}, .mode = Mode::staged, .min_engines = 1}};
@@ -295,30 +316,25 @@ class AtTheVote : public testing::Test {
 TEST_F(AtTheVote, MessagesOfAnOldEpochOrAttemptAreNotApplied) {
   for (const Stamp old : {Stamp{2, 0}, Stamp{1, 1}}) {
     post(4, 0, Answer{.stamp = old, .phase = Phase::pause});
-    post(0, 2, Order{.stamp = old, .phase = Phase::resume});
-    post(0, 2, Order{.stamp = old, .phase = Phase::prepare});
+    post(0, 2, Order{old, Resume()});
+    post(0, 2, Order{old, Prepare()});
     post(0, 2, Outcome{.stamp = old, .fault = Fault()});
   }
-  post(4, 0, AbortRequest{.attempt = 1});
+  post(4, 0, AbortRequest{Attempt{1}});
   expect_no_effect();
 }
 
-TEST_F(AtTheVote, MessagesOfAnotherJobOrBuildAreNotApplied) {
-  const Order resume{.stamp = kNow, .phase = Phase::resume};
-  Bytes newer = seal(cluster.scene.rules.job, resume);
-  newer.front() ^= std::byte{1};
-  cluster.scene.network.send(0, 2, newer);
-  cluster.scene.network.send(0, 2, seal(cluster.scene.rules.job + 1, resume));
+TEST_F(AtTheVote, MessagesOfAnotherBuildAreNotApplied) {
+  cluster.env.network.send(0, 2, seal(Order{kNow, Resume()}, build_id() + 1));
   expect_no_effect();
-  EXPECT_EQ(cluster[2].refused, 2);
 }
 
 TEST_F(AtTheVote, ARankThatIsNoMemberHasNoSay) {
   for (const int stranger : {5, 40}) {
     post(stranger, 0, Answer{.stamp = kNow, .phase = Phase::pause});
     post(stranger, 0, Heartbeat{.stamp = kNow});
-    post(stranger, 0, AbortRequest{.attempt = 2});
-    post(stranger, 0, AbortRequest{.attempt = 3});
+    post(stranger, 0, AbortRequest{Attempt{2}});
+    post(stranger, 0, AbortRequest{Attempt{3}});
     post(stranger, 0, Leave{});
   }
   expect_no_effect();
@@ -326,7 +342,7 @@ TEST_F(AtTheVote, ARankThatIsNoMemberHasNoSay) {
 }
 
 TEST_F(AtTheVote, OnlyTheCoordinatorGivesOrdersAndNobodyVotesTwice) {
-  post(1, 2, Order{.stamp = kNow, .phase = Phase::resume});
+  post(1, 2, Order{kNow, Resume()});
   post(1, 2, Evict{});
   post(1, 2, Leave{});
   post(3, 0, Answer{.stamp = kNow, .phase = Phase::pause});

@@ -4,77 +4,73 @@
 #include <utility>
 
 namespace weightcast::commit::simulation {
-namespace {
 
-constexpr JobId kJob = 0x5eed;
-constexpr int kColocatedNumber = 99;
-
-std::map<int, Mate> make_engine(int first, int size, int number) {
-  std::map<int, Mate> mates;
-  for (int rank = first; rank < first + size; ++rank) {
-    mates[rank] = {.host = text("host", rank), .engine = first, .engine_number = number};
+Cluster::Cluster(const JobShape& shape, bool sets_up) : env(shape) {
+  for (int rank = 0; rank < shape.trainers; ++rank) {
+    start({.engine = std::nullopt, .rank = rank, .size = shape.trainers});
   }
-  return mates;
-}
-
-Team make_team(const Blueprint& blueprint) {
-  Team team{.mates = make_engine(0, blueprint.trainers, kColocatedNumber)};
-  for (auto& [rank, mate] : team.mates) {
-    mate.is_trainer = true;
-    if (!blueprint.colocated) {
-      mate.engine = mate.engine_number = std::nullopt;
+  for (int number = 0; number < std::ssize(shape.engines); ++number) {
+    const int first = launch(number, shape.engines[number]);
+    if (number < shape.servers) {
+      servers.all.push_back({.number = number, .first = first, .size = shape.engines[number]});
     }
   }
-  for (int number = 0; number < std::ssize(blueprint.engines); ++number) {
-    team.mates.merge(make_engine(std::ssize(team.mates), blueprint.engines[number], number));
-  }
-  return team;
-}
-
-}  // namespace
-
-Cluster::Cluster(const Blueprint& blueprint) : Cluster(blueprint, make_team(blueprint)) {}
-
-Cluster::Cluster(const Blueprint& blueprint, const Team& team)
-    : scene({kJob, 0, kTimeout, blueprint.mode, blueprint.min_engines}, blueprint.seed),
-      referee(scene, team) {
-  scene.streams = blueprint.streams;
-  for (const auto& [rank, mate] : team.mates) {
-    ranks.emplace_back(scene, referee, team, rank, mate);
+  if (sets_up) {
+    settle();
+    for (Rank& rank : ranks) {
+      require(!rank.outcomes.at(0).fault, "the set-up has failed");
+      rank.orders.clear();
+      rank.outcomes.clear();
+    }
   }
 }
 
-void Cluster::request(Request request) {
-  request.version = std::ssize(scene.requests) + 1;
-  scene.requests.push_back(std::move(request));
+void Cluster::start(membership::Seat seat) {
+  ranks.emplace_back(env, referee, servers, env.ranks++, seat);
 }
 
-int Cluster::join(int number, int size) {
-  const int first = std::ssize(ranks);
-  scene.note(first, "knocks as engine ", number);
-  for (const auto& [rank, mate] : scene.knocking.emplace_back(make_engine(first, size, number))) {
-    ranks.emplace_back(scene, referee, referee.team(), rank, mate);
+void Cluster::request(Request request, std::optional<Deviation> deviation) {
+  request.version = request.kind == CallKind::update ? std::ssize(env.script) + 1 : 0;
+  env.script.push_back({std::move(request), deviation});
+}
+
+int Cluster::launch(int number, int size) {
+  const int first = env.ranks;
+  env.note(first, "starts as the first of ", size, " in engine ", number);
+  for (int rank = 0; rank < size; ++rank) {
+    start({.engine = number, .rank = rank, .size = size});
   }
   return first;
 }
 
+int Cluster::join(int number, int size) {
+  const int first = launch(number, size);
+  run_until([&] {
+    return std::none_of(ranks.begin() + first, ranks.end(), std::mem_fn(&Rank::is_joining));
+  });
+  return first;
+}
+
 void Cluster::step() {
-  scene.now += kTick;
-  const int first = scene.dice.between(0, std::ssize(ranks) - 1);
+  env.now += kTick;
+  const int first = env.dice.between(0, std::ssize(ranks) - 1);
   for (int turn = 0; turn < std::ssize(ranks); ++turn) {
     ranks[(first + turn) % ranks.size()].step();
+  }
+  for (const Server& server : servers.all) {
+    referee.inspect(server, ranks);
   }
 }
 
 void Cluster::run_for(Time::duration span) {
-  for (const Time end = scene.now + span; scene.now < end;) {
+  for (const Time end = env.now + span; env.now < end;) {
     step();
   }
 }
 
 void Cluster::run_until(const std::function<bool()>& done) {
-  for (const Time end = scene.now + (40 * kTimeout); !done(); step()) {
-    require(scene.now < end, "the cluster hangs");
+  for (const Time end = env.now + (40 * kTimeout); !done(); step()) {
+    require(env.now < end, "the cluster hangs");
   }
 }
 
@@ -86,10 +82,10 @@ void Cluster::settle() {
   });
 }
 
-Outcome Cluster::attempt(Request request) {
-  this->request(std::move(request));
+Outcome Cluster::attempt(Request request, std::optional<Deviation> deviation) {
+  this->request(std::move(request), deviation);
   settle();
-  return ranks.front().outcomes.at(scene.requests.size() - 1);
+  return ranks.front().outcomes.back();
 }
 
 }  // namespace weightcast::commit::simulation

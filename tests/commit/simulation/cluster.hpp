@@ -1,36 +1,37 @@
-// A whole job in one thread, with a pretend clock, under the referee's eye.
+// A whole job in one thread, with a simulated clock, under the referee's eye.
 #pragma once
 
 #include <deque>
 #include <functional>
 #include <optional>
-#include <string>
-#include <vector>
 
 #include "commit/simulation/rank.hpp"
 
 namespace weightcast::commit::simulation {
 
-/// The trainer's ranks come first, and rank 0 coordinates. Rank N is on "hostN".
-struct Blueprint {
-  int trainers = 2;
-  std::vector<int> engines = {2, 1};  ///< the ranks of each, which are numbered from 0
-  bool colocated = false;             ///< the trainer's ranks are also one more engine
-  Mode mode = Mode::in_place;
-  std::optional<int> min_engines = std::nullopt;
-  bool streams = false;
-  std::uint64_t seed = 0;
-};
+/// The phases that an update can have, in their order.
+[[nodiscard]] inline std::vector<Phase> phases_of(Mode mode, bool has_servers = false) {
+  const Course course{.mode = mode, .has_servers = has_servers};
+  std::vector<Phase> phases;
+  for (std::optional<Phase> phase = Phase::prepare; phase; phase = course.after(*phase)) {
+    phases.push_back(*phase);
+  }
+  return phases;
+}
 
 class Cluster {
  public:
-  explicit Cluster(const Blueprint& blueprint = {});
+  /// Starts the initial ranks. If it `sets_up`, it also runs their constructors to the end.
+  explicit Cluster(const JobShape& shape = {}, bool sets_up = true);
 
   [[nodiscard]] Rank& operator[](int rank) { return ranks.at(rank); }
 
-  /// The trainer's ranks make it when they are ready. Its version is the number of its attempt.
-  void request(Request request = {});
-  /// Starts an engine, which knocks. Returns its first rank.
+  /// The trainer's ranks make the call when they are ready. An update's version is the number of
+  /// the call, from 1.
+  void request(Request request = {}, std::optional<Deviation> deviation = std::nullopt);
+  /// Starts an engine, and returns its first rank.
+  int launch(int number, int size);
+  /// Also waits until the engine has joined.
   int join(int number, int size);
 
   void step();
@@ -39,15 +40,16 @@ class Cluster {
   void run_until(const std::function<bool()>& done);
   /// Runs until no rank has anything left to do.
   void settle();
-  /// Requests, settles, and returns the coordinator's outcome.
-  Outcome attempt(Request request = {});
+  /// Requests, settles, and returns the coordinator's last outcome.
+  Outcome attempt(Request request = {}, std::optional<Deviation> deviation = std::nullopt);
 
-  Scene scene;
-  Referee referee;
+  Environment env;
+  Referee referee{env};
   std::deque<Rank> ranks;
+  Servers servers{env, ranks};
 
  private:
-  Cluster(const Blueprint& blueprint, const Team& team);
+  void start(membership::Seat seat);
 };
 
 }  // namespace weightcast::commit::simulation

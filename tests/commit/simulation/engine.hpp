@@ -1,4 +1,4 @@
-// A rank's weights and gate, as src/update keeps them, with a number in the place of each tensor.
+// A rank's weights and gate, as src/receiver keeps them, with a number in the place of each tensor.
 #pragma once
 
 #include <array>
@@ -22,7 +22,7 @@ using Writes = std::bitset<kParameters>;
 
 [[nodiscard]] inline Writes writes_of(const Request& request) {
   Writes writes;
-  if (request.kind != Request::Kind::update) {
+  if (request.kind != CallKind::update) {
     return writes;
   }
   if (!request.subset) {
@@ -51,7 +51,7 @@ struct Engine {
     return !limit || steps < *limit ? version : std::nullopt;
   }
 
-  void shut(Writes writes) {
+  void close(Writes writes) {
     version.reset();
     valid &= ~writes;
   }

@@ -7,14 +7,14 @@ namespace weightcast::commit::simulation {
 
 void Network::send(int from, int to, Bytes bytes) {
   const int ticks = dice_.one_in(4) ? dice_.between(1, 2) : 0;
-  links_[to][from].parcels.push_back({from, std::move(bytes), now_ + (ticks * kTick)});
+  links_[to][from].packets.push_back({from, std::move(bytes), now_ + (ticks * kTick)});
 }
 
-std::optional<Parcel> Network::receive(int to) {
+std::optional<Packet> Network::receive(int to) {
   Link* chosen = nullptr;
   int ready = 0;
   for (auto& [from, link] : links_[to]) {
-    if (!link.parcels.empty() && std::max(link.parcels.front().due, link.held_until) <= now_ &&
+    if (!link.packets.empty() && std::max(link.packets.front().due, link.held_until) <= now_ &&
         (from == to || (!is_isolated(from) && !is_isolated(to))) && dice_.one_in(++ready)) {
       chosen = &link;
     }
@@ -22,9 +22,9 @@ std::optional<Parcel> Network::receive(int to) {
   if (chosen == nullptr) {
     return std::nullopt;
   }
-  Parcel parcel = std::move(chosen->parcels.front());
-  chosen->parcels.pop_front();
-  return parcel;
+  Packet packet = std::move(chosen->packets.front());
+  chosen->packets.pop_front();
+  return packet;
 }
 
 void Network::delay(int from, int to, Time until) {
@@ -46,11 +46,11 @@ void Network::interrupt(int rank, Time until) {
     if (!senders.contains(rank)) {
       continue;
     }
-    std::deque<Parcel>& parcels = senders[rank].parcels;
-    const auto unsent = parcels.begin() + dice_.between(0, std::ssize(parcels));
+    std::deque<Packet>& packets = senders[rank].packets;
+    const auto unsent = packets.begin() + dice_.between(0, std::ssize(packets));
     if (until == kNever) {
-      parcels.erase(unsent, parcels.end());
-    } else if (unsent != parcels.end()) {
+      packets.erase(unsent, packets.end());
+    } else if (unsent != packets.end()) {
       unsent->due = std::max(unsent->due, until);
     }
   }

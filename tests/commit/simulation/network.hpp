@@ -15,9 +15,9 @@ inline constexpr Time::duration kTick = std::chrono::milliseconds(200);
 inline constexpr Time::duration kTimeout = std::chrono::seconds(8);
 inline constexpr Time kNever = Time::max();
 
-struct Parcel {
+struct Packet {
   int from;
-  Bytes bytes;  ///< none in an obituary
+  Bytes bytes;  ///< none in the news that the sender is down
   Time due;
 };
 
@@ -28,19 +28,19 @@ class Network {
 
   void send(int from, int to, Bytes bytes);
   /// From any sender whose next message is due.
-  [[nodiscard]] std::optional<Parcel> receive(int to);
+  [[nodiscard]] std::optional<Packet> receive(int to);
 
   /// Holds up one direction of one link.
   void delay(int from, int to, Time until);
   /// Holds up all that a rank sends to others or gets from them.
   void isolate(int rank, Time until);
   [[nodiscard]] bool is_isolated(int rank) const;
-  /// The rank stops halfway through its letters: some leave only at `until`, or never.
+  /// The rank stops halfway through its messages: some leave only at `until`, or never.
   void interrupt(int rank, Time until);
 
  private:
   struct Link {
-    std::deque<Parcel> parcels;
+    std::deque<Packet> packets;
     Time held_until;
   };
 

@@ -4,286 +4,362 @@
 #include <utility>
 
 namespace weightcast::commit::simulation {
+namespace {
 
-Rank::Rank(Scene& scene, Referee& referee, const Team& team, int id, Mate self)
-    : mate(std::move(self)),
-      participant(scene.rules, team, id),
-      scene_(scene),
-      referee_(referee),
-      team_(team),
-      is_newcomer_(!team.has(id)),
-      wire_(is_newcomer_ ? nullptr : &scene.wires.front()) {
-  if (mate.engine) {
-    engine = is_newcomer_ ? Engine() : Engine::loaded();
+Reply empty_reply_to(const Order& order) {
+  switch (order.phase()) {
+    case Phase::prepare:
+    case Phase::prepare_workers:
+      return Prepared();
+    case Phase::read:
+      return Comparisons();
+    case Phase::transfer:
+      return Transferred();
+    case Phase::resume:
+      return RankStats();
+    default:
+      return Done();
   }
 }
+
+}  // namespace
 
 void Rank::step() {
   if (!is_running()) {
     return;
   }
-  if (mate.is_trainer ? is_in_attempt() : !participant.orphaned()) {
-    listen();
+  // After a freeze, either thread may be the first to run.
+  if (is_coordinator() && call_ && env_.dice.one_in(2)) {
+    servers_.watch();
   }
-  if (!scene_.dice.one_in(8)) {
-    work();
+  if (!env_.shape.is_polled || !is_trainer() || is_coordinator() || call_ || is_joining()) {
+    exchange_messages();
+  }
+  if (!env_.dice.one_in(8)) {
+    is_joining() ? go_on_joining() : follow_instructions();
   }
   if (is_running()) {
-    send_letters();
+    send_messages();
     generate();
     referee_.inspect(*this);
   }
 }
 
-void Rank::crash(bool with_obituary) {
+void Rank::crash(bool is_reported) {
   if (frozen_until_ == kNever) {
     return;
   }
-  freeze(kNever);
-  abort_wire();
+  if (join_error) {
+    frozen_until_ = kNever;  // it has flushed its channel
+  } else {
+    freeze(kNever);
+  }
+  has_exited_ = true;
+  abort_connection();
   engine.reset();
-  if (with_obituary) {
-    for (const int other :
-         is_coordinator() ? referee_.team().ranks() : std::vector{scene_.rules.coordinator}) {
-      scene_.network.send(id(), other, {});
-    }
+  for (int other = 0; is_reported && other < (is_coordinator() ? env_.ranks : 1); ++other) {
+    env_.network.send(id(), other, {});
   }
 }
 
 void Rank::freeze(Time until) {
   frozen_until_ = std::max(frozen_until_, until);
-  scene_.network.interrupt(id(), frozen_until_);
+  env_.network.interrupt(id(), frozen_until_);
 }
 
 void Rank::fail() {
-  task_.value().answer.fault = {Fault::Kind::hook, id(), text("a hook threw on rank ", id())};
+  work_.value().answer.fault = {Fault::Kind::hook, id(), text("a hook threw on rank ", id())};
 }
 
-void Rank::withdraw() {
-  participant.withdraw({Fault::Kind::hook, id(), text("on_wait threw on rank ", id())}, scene_.now);
+void Rank::abort() {
+  Fault fault{Fault::Kind::hook, id(), text("on_wait threw on rank ", id())};
+  if (is_joining()) {
+    protocol.send_to_root(membership::JoinAbort{fault});
+    fail_to_join(std::move(fault));
+  } else {
+    participant.abort(std::move(fault), env_.now);
+  }
 }
 
 void Rank::break_down() {
-  if (!mate.is_trainer || is_in_attempt()) {
-    participant.break_down(
-        {Fault::Kind::transport, id(), text("the channel of rank ", id(), " failed")}, scene_.now);
-  }
+  is_channel_broken_ = true;
+  protocol.break_down(
+      {Fault::Kind::transport, id(), text("the channel of rank ", id(), " failed")});
 }
 
 void Rank::release() {
   if (!is_in_attempt()) {
-    abort_wire();
+    abort_connection();
   }
+}
+
+void Rank::report(const std::vector<ServerFailure>& failures) {
+  participant.coordinator()->hear_server_failures(failures, env_.now);
+  send_messages();
+}
+
+bool Rank::is_idle() const {
+  return !is_joining() && !is_in_attempt() && (!is_trainer() || calls_made_ == env_.script.size());
 }
 
 bool Rank::is_at_rest() const {
-  const bool has_request = mate.is_trainer && requests_made_ < scene_.requests.size();
-  return frozen_until_ == kNever ||
-         (is_running() && !is_in_attempt() && !has_request && !leaves_on_purpose_.has_value());
+  return frozen_until_ == kNever || (is_running() && is_idle() && !leaves_on_purpose_.has_value());
 }
 
 bool Rank::is_in_attempt() const {
-  return participant.engaged() || participant.has_instruction() || task_;
+  return participant.is_engaged() || participant.has_instruction() || work_;
 }
 
-/// The clock comes second, as in the courier.
-void Rank::listen() {
-  while (!participant.has_outcome()) {
-    const std::optional<Parcel> parcel = scene_.network.receive(id());
-    if (!parcel) {
-      participant.tick(scene_.now);
-      break;
+/// The clock comes second, as in the progress thread.
+void Rank::exchange_messages() {
+  while (std::optional<Packet> packet =
+             is_channel_broken_ ? std::nullopt : env_.network.receive(id())) {
+    using enum control::Envelope::Kind;
+    const auto kind = packet->bytes.empty() ? peer_down : message;
+    hear({packet->from, std::move(packet->bytes), kind});
+    send_messages();
+  }
+  participant.tick(env_.now);
+  send_messages();
+  if (participant.is_cut_short() && work_ && work_->is_posted) {
+    abort_connection();  // the caller may be stuck behind it
+  }
+  if (participant.eviction() && engine && !is_in_attempt()) {
+    engine->close(Writes().set());
+  }
+}
+
+void Rank::hear(const control::Envelope& envelope) {
+  referee_.see_heard(id(), envelope);
+  protocol.hear(envelope, env_.now);
+}
+
+/// It delivers the rank's commit messages to itself, so that the referee sees those too.
+void Rank::send_messages() {
+  for (bool has_more = true; has_more;) {
+    std::vector<Outgoing> outbox = participant.take_outbox();
+    for (const auto& [ranks, message] : protocol.take_outbox(env_.now)) {
+      const Bytes bytes = seal(message);
+      std::ranges::for_each(ranks, [&](int to) { env_.network.send(id(), to, bytes); });
     }
-    if (parcel->bytes.empty()) {
-      scene_.note(id(), "hears that rank ", parcel->from, " has died");
-      participant.hear_of_death(parcel->from, scene_.now);
-    } else {
-      try {
-        const Message message = unseal(scene_.rules.job, parcel->bytes);
-        referee_.see_heard(id(), parcel->from, message);
-        participant.hear(parcel->from, message, scene_.now);
-      } catch (const Failure&) {
-        ++refused;
+    has_more = !outbox.empty();
+    referee_.see_sent(*this, outbox);
+    if (env_.tamper) {
+      env_.tamper(id(), outbox);
+    }
+    for (auto& [ranks, message] : outbox) {
+      const Bytes bytes = seal(std::move(message));
+      for (const int to : ranks) {
+        to == id() ? hear({to, bytes}) : env_.network.send(id(), to, bytes);
       }
     }
-    send_letters();
-  }
-  if (participant.is_cut_short() && task_ && task_->is_posted) {
-    abort_wire();  // the caller may be stuck behind it
-  }
-}
-
-void Rank::send_letters() {
-  std::vector<Letter> letters = participant.take_outbox();
-  for (const Letter& letter : letters) {
-    referee_.see_sent(*this, letter);
-  }
-  if (scene_.tamper) {
-    scene_.tamper(id(), letters);
-  }
-  for (const Letter& letter : letters) {
-    scene_.network.send(id(), letter.to, seal(scene_.rules.job, letter.message));
   }
 }
 
 /// A stale order is carried out too, as far as it goes without waiting.
-void Rank::work() {
-  if (!task_) {
+void Rank::follow_instructions() {
+  if (!work_) {
     std::optional<Instruction> next = participant.next_instruction();
     if (!next) {
       pass_time();
       return;
     }
     if (const auto* outcome = std::get_if<Outcome>(&*next)) {
-      conclude(*outcome);
+      wind_up(*outcome);
       return;
     }
-    const Order& order = orders.emplace_back(std::get<Order>(std::move(*next)));
-    referee_.see_order(*this, order);
-    task_ = {.order = order, .answer = {.stamp = order.stamp, .phase = order.phase}};
-    participant.note_progress();
-    if (on_order) {
-      on_order(order, task_->answer);
-    }
+    take_in_hand(std::get<Order>(std::move(*next)));
   }
-  if (!is_running() || scene_.now < stuck_until_) {
+  if (!is_running() || env_.now < stuck_until_) {
     return;
   }
-  if (scene_.now < toils_until_) {
+  if (env_.now < slow_until_) {
     participant.note_progress();
-  } else if (carry_out(*task_)) {
-    participant.answer(std::move(task_->answer));
-    task_.reset();
+  } else if (carry_out(*work_)) {
+    participant.answer(std::move(work_->answer));
+    work_.reset();
   } else if (participant.is_cut_short()) {
-    if (task_->is_posted) {
-      abort_wire();
+    if (work_->is_posted) {
+      abort_connection();
     }
-    task_.reset();
+    if (is_coordinator()) {
+      servers_.report();
+    }
+    work_.reset();
+  }
+}
+
+void Rank::take_in_hand(Order order) {
+  referee_.see_order(*this, order);
+  Answer answer{.stamp = order.stamp, .phase = order.phase(), .reply = empty_reply_to(order)};
+  work_ = {orders.emplace_back(std::move(order)), std::move(answer)};
+  participant.note_progress();
+  if (on_order) {
+    on_order(work_->order, work_->answer);
   }
 }
 
 void Rank::pass_time() {
-  if (participant.engaged()) {
+  if (participant.is_engaged()) {
     return;
   }
   if (const std::optional<bool> on_purpose = std::exchange(leaves_on_purpose_, {})) {
-    scene_.note(id(), "says farewell");
-    participant.say_farewell(*on_purpose);
-    abort_wire();
+    env_.note(id(), "leaves");
+    protocol.leave(*on_purpose);
+    abort_connection();
     if (engine && *on_purpose) {
-      engine->shut(Writes().set());
+      engine->close(Writes().set());
     }
-  } else if (mate.is_trainer && requests_made_ < scene_.requests.size() &&
-             scene_.now >= trains_until_) {
-    begin(scene_.requests[requests_made_++]);
+  } else if (is_trainer()) {
+    if (calls_made_ < env_.script.size() && env_.now >= trains_until_) {
+      make_call(env_.script[calls_made_++]);
+    }
+  } else if (participant.is_orphaned()) {
+    has_failed_request_ |= !std::exchange(requests_, {}).empty();
+  } else if ((!is_worker() || is_asked()) && !std::exchange(is_listening_, true)) {
+    participant.listen(is_worker() ? requests_.front() : 0, env_.now);
+  }
+}
+
+void Rank::make_call(const ScriptedCall& call) {
+  if (!call.deviation || call.deviation->rank != id()) {
+    begin(call.request);
+  } else if (call.deviation->kind == Deviation::Kind::gives_up) {
+    begin(call.request);
+    abort();
+  } else if (call.deviation->kind == Deviation::Kind::calls_otherwise) {
+    begin({.kind = call.request.kind == CallKind::together ? CallKind::check : CallKind::together});
+  } else {
+    env_.note(id(), "skips a call");
   }
 }
 
 void Rank::begin(const Request& request) {
-  if (is_coordinator() && !participant.orphaned() && writes_of(request).all()) {
-    for (const std::map<int, Mate>& newcomer : std::exchange(scene_.knocking, {})) {
-      scene_.note(id(), "admits engine ", newcomer.begin()->first);
-      participant.coordinator()->membership().admit(newcomer, encode(newcomer.begin()->first));
+  call_ = request;
+  referee_.see_call(*this, request);
+  participant.begin(request, env_.now);
+  if (is_coordinator() && participant.is_engaged()) {
+    servers_.begin_attempt();
+    if (writes_of(request).all()) {
+      admit_waiting_engines();
     }
+    participant.announce(env_.now);
   }
-  referee_.see_begin(*this, requests_made_);
-  participant.begin(request, scene_.now);
 }
 
-void Rank::conclude(const Outcome& outcome) {
+void Rank::wind_up(const Outcome& outcome) {
   if (outcome.strands_transfers) {
-    abort_wire();
+    abort_connection();
   }
   if (engine && outcome.fault) {
-    const RecoveryAction recovery = recovery_of(outcome, scene_.rules.mode, resumed_);
+    const RecoveryAction recovery = recovery_of(outcome, env_.shape.mode, resumed_);
     if (recovery != RecoveryAction::serve_on) {
-      engine->shut(recovery == RecoveryAction::retire ? Writes().set() : writes_);
+      engine->close(recovery == RecoveryAction::retire ? Writes().set() : writes_);
     }
     engine->limit.reset();
   }
-  resumed_ = false;
   referee_.see_outcome(*this, outcome);
-  if (!outcome.starts_over) {
-    outcomes.push_back(outcome);
+  if (!outcome.is_final()) {
+    return;
+  }
+  outcomes.push_back(outcome);
+  resumed_ = false;
+  writes_.reset();
+  if (std::exchange(is_listening_, false) && is_worker()) {
+    requests_.pop_front();
+    has_failed_request_ = outcome.fault.has_value();
+  }
+  if (is_coordinator()) {
+    referee_.see_servers(servers_.all, outcome);
+  }
+  if (std::exchange(call_, std::nullopt) == Request{.kind = CallKind::setup}) {
+    end_set_up(outcome);
   }
 }
 
-bool Rank::carry_out(Task& task) {
-  const Order& order = task.order;
-  switch (order.phase) {
+bool Rank::carry_out(Work& work) {
+  const Order& order = work.order;
+  const auto drive_servers = [&] {
+    participant.note_progress();
+    return servers_.carry_out(order, request_);
+  };
+  switch (order.phase()) {
     case Phase::prepare:
-      prepare(order, task.answer);
-      break;
-    case Phase::invite:
-      make_unique_id(task.answer);
-      break;
+      if (!std::exchange(work.has_begun, true)) {
+        prepare(order, work.answer);
+      }
+      return !is_coordinator() || servers_.all.empty() || work.answer.fault ||
+             request_.kind == CallKind::setup || request_.kind == CallKind::together ||
+             drive_servers();
+    case Phase::prepare_workers:
+      if (is_coordinator()) {
+        return drive_servers();
+      }
+      prepare(order, work.answer);
+      return true;
+    case Phase::exchange:
+      work.answer.reply = exchange_addresses();
+      return true;
     case Phase::connect:
     case Phase::handshake:
-      return set_up_wire(task);
+      return set_up_connection(work);
     case Phase::hold:
       if (engine) {
-        engine->limit = task.answer.steps = engine->steps;
+        engine->limit = engine->steps;
+        work.answer.reply = Held{engine->steps};
       }
-      break;
+      return true;
     case Phase::pause:
-      return pause(order);
+      return pause(std::get<Pause>(order.task));
     case Phase::transfer:
-      return transfer(task);
+      return transfer(work);
     case Phase::resume:
       resume();  // the hook that may fail comes last
-      break;
+      return true;
     case Phase::read:
     case Phase::compare:
-      break;
+      return true;
+    default:
+      return drive_servers();
   }
-  return true;
 }
 
 void Rank::prepare(const Order& order, Answer& answer) {
-  request_ = order.request;
+  request_ = order.prepare()->request;
   writes_ = writes_of(request_);
+  if (call_ && call_ != request_) {
+    answer.fault = {Fault::Kind::plan, id(), text("rank ", id(), " makes another call")};
+  }
   if (answer.fault) {
     return;
   }
-  if (order.charter) {
-    adopt(*order.charter);
+  if (const Bytes& packed = order.prepare()->view;
+      !packed.empty() && (view_.members.empty() || view_.epoch != order.stamp.epoch)) {
+    view_ = membership::unpack_view(packed);
+    abort_connection();
   }
-  require(team_.epoch == order.stamp.epoch, "rank ", id(), " was not told of epoch ",
-          order.stamp.epoch);
-  answer.has_streams = scene_.streams && request_.kind == Request::Kind::update;
-  answer.disconnected = wire_ == nullptr;
-  answer.has_new_links = (writes_ & ~linked_).any();
-  if (engine && request_.kind != Request::Kind::errand && !(engine->valid | writes_).all()) {
+  require(view_.has(id()) && view_.epoch == order.stamp.epoch, "rank ", id(),
+          " was not told of epoch ", order.stamp.epoch);
+  auto& reply = std::get<Prepared>(answer.reply);
+  reply.has_streams = env_.shape.streams;
+  reply.is_disconnected = communicator_ == nullptr;
+  reply.has_new_links = (writes_ & ~linked_).any();
+  if (engine && !request_.is_among_trainers() && !(engine->valid | writes_).all()) {
     answer.fault = {Fault::Kind::plan, id(), text("rank ", id(), " needs a full update")};
   }
 }
 
-void Rank::adopt(const Charter& charter) {
-  require(charter.first_record <= records_.size(), "rank ", id(), " has missed a record");
-  records_.resize(charter.first_record);
-  records_.insert(records_.end(), charter.records.begin(), charter.records.end());
-  for (const auto& [rank, other] : charter.team.mates) {
-    const int first = other.engine.value_or(rank);
-    require(referee_.is_founder(rank) || std::ranges::count(records_, encode(first)) == 1, "rank ",
-            id(), " needs one record of rank ", rank);
-  }
-  team_ = charter.team;
-  abort_wire();
-}
-
-void Rank::make_unique_id(Answer& answer) {
-  answer.payload = encode(id());
+Exchanged Rank::exchange_addresses() {
+  Exchanged reply{.address = encode(id())};
   if (is_coordinator()) {
-    answer.unique_id = encode(scene_.wires.size());
-    scene_.wires.emplace_back();
+    reply.unique_id = encode(env_.communicators.size());
+    env_.communicators.emplace_back();
   }
+  return reply;
 }
 
-bool Rank::pause(const Order& order) {
-  if (!engine) {
-    return true;
-  }
-  engine->limit = order.steps;
+bool Rank::pause(const Pause& order) {
+  engine.value().limit = order.steps;
   if (!engine->version) {
     engine->steps = order.steps;
   }
@@ -292,7 +368,7 @@ bool Rank::pause(const Order& order) {
 
 void Rank::resume() {
   resumed_ = true;
-  is_newcomer_ = false;
+  is_provisional_ = false;
   if (!engine) {
     return;
   }
@@ -306,9 +382,9 @@ void Rank::resume() {
   engine->limit.reset();
 }
 
-/// A rank that is behind catches up within a tick.
+/// A rank that is behind catches up within a tick. A server's steps do not pass the gate.
 void Rank::generate() {
-  if (!serves() || (!engine->limit && !scene_.dice.one_in(4))) {
+  if (!serves() || is_worker() || !view_.has(id()) || (!engine->limit && !env_.dice.one_in(4))) {
     return;
   }
   do {

@@ -7,47 +7,57 @@
 namespace weightcast::commit::simulation {
 namespace {
 
-Blueprint draw_blueprint(std::uint64_t seed) {
+JobShape draw_shape(std::uint64_t seed) {
   test::Dice dice(~seed);
-  Blueprint blueprint{.trainers = dice.between(1, 3),
-                      .engines = {},
-                      .colocated = dice.one_in(6),
-                      .mode = dice.one_in(2) ? Mode::staged : Mode::in_place,
-                      .seed = seed};
-  for (int left = dice.between(blueprint.colocated ? 0 : 1, 4); left > 0; --left) {
-    blueprint.engines.push_back(dice.one_in(2) ? 1 : dice.between(2, 3));
+  JobShape shape{.trainers = dice.between(1, 3),
+                 .engines = {},
+                 .colocated = dice.one_in(6),
+                 .mode = dice.one_in(2) ? Mode::staged : Mode::in_place,
+                 .seed = seed};
+  for (int left = dice.between(shape.colocated ? 0 : 1, 4); left > 0; --left) {
+    shape.engines.push_back(dice.one_in(2) ? 1 : dice.between(2, 3));
   }
-  const int engines = std::ssize(blueprint.engines) + (blueprint.colocated ? 1 : 0);
+  const int engines = std::ssize(shape.engines) + (shape.colocated ? 1 : 0);
   if (!dice.one_in(3)) {
-    blueprint.min_engines = dice.one_in(2) ? 1 : dice.between(1, engines);
+    shape.min_engines = dice.one_in(2) ? 1 : dice.between(1, engines);
   }
-  blueprint.streams = !dice.one_in(4);
-  return blueprint;
+  shape.streams = !dice.one_in(4);
+  shape.is_polled = dice.one_in(2);
+  if (shape.mode == Mode::in_place && dice.one_in(2)) {
+    shape.servers =
+        dice.one_in(2) ? std::ssize(shape.engines) : dice.between(0, std::ssize(shape.engines));
+  }
+  shape.is_elastic = shape.servers == 0 && dice.one_in(2);
+  return shape;
 }
 
 Role role_of(const Rank& rank) {
-  if (rank.mate.is_trainer) {
+  if (rank.is_trainer()) {
     return rank.id() == 0 ? Role::coordinator : Role::trainer;
   }
-  return rank.is_newcomer() ? Role::newcomer : Role::engine;
+  if (rank.is_worker()) {
+    return Role::worker;
+  }
+  return rank.is_provisional() ? Role::provisional : Role::engine;
 }
 
 class Schedule {
  public:
   /// The arguments must outlive it.
-  Schedule(const Blueprint& blueprint, Cluster& cluster, Coverage& coverage)
-      : blueprint_(blueprint), cluster_(cluster), coverage_(coverage) {}
+  Schedule(const JobShape& shape, Cluster& cluster, Coverage& coverage)
+      : shape_(shape), cluster_(cluster), coverage_(coverage) {}
 
   void run() {
-    cluster_.scene.wires_break = dice_.one_in(2);
-    cluster_.scene.note(0, "leads ", blueprint_.trainers, " trainer ranks of ",
-                        cluster_.ranks.size(),
-                        blueprint_.mode == Mode::staged ? ", staged" : ", in place",
-                        ", with min_engines ", blueprint_.min_engines.value_or(0));
+    cluster_.env.connections_break = dice_.one_in(2);
+    cluster_.env.note(0, "leads ", shape_.trainers, " trainer ranks of ", cluster_.ranks.size(),
+                      shape_.mode == Mode::staged ? ", staged" : ", in place", ", with ",
+                      shape_.servers, " servers and min_engines ", shape_.min_engines.value_or(0),
+                      shape_.is_elastic ? ", elastic" : "", shape_.colocated ? ", colocated" : "");
+    form_job();
     for (int left = dice_.between(1, 4); left > 0 && !cluster_[0].is_gone(); --left) {
       run_attempt();
     }
-    cluster_.run_until([&] { return cluster_.scene.now >= calm_from_; });
+    cluster_.run_until([&] { return cluster_.env.now >= calm_from_; });
     cluster_.settle();
     heal();
     for (const Rank& rank : cluster_.ranks) {
@@ -58,66 +68,160 @@ class Schedule {
   }
 
  private:
-  /// It strikes some ticks after the coordinator orders that phase, or else as the victim begins
+  /// It comes some ticks after the coordinator orders that phase, or else as the victim begins
   /// it.
-  struct Plot {
-    Mishap mishap;
+  struct PlannedFault {
+    Injection injection;
     int victim;
     Phase phase;
     std::optional<int> ticks;
   };
 
+  /// Now and then a rank fails while the initial ranks join and set up.
+  void form_job() {
+    if (!dice_.one_in(5)) {
+      cluster_.run_until([&] { return std::ranges::all_of(cluster_.ranks, &Rank::is_idle); });
+      require(std::ranges::none_of(cluster_.ranks, &Rank::is_gone), "a sound job fails to form");
+      return;
+    }
+    cluster_.run_for(dice_.between(0, 16) * kTick);
+    Rank& victim = pick_rank();
+    const auto injection =
+        static_cast<Injection>(dice_.between(0, static_cast<int>(Injection::breakdown)));
+    coverage_.count("failed while joining", victim.is_joining());
+    coverage_.count("failed in the set-up", !victim.is_joining() && !victim.is_idle());
+    inject(injection, victim);
+    all_survivable_ = false;
+    const bool is_replaced =
+        shape_.is_elastic && !victim.is_trainer() && injection <= Injection::reported_crash;
+    if (is_replaced) {
+      launch(victim.seat.engine.value());
+    }
+    cluster_.settle();
+    for (const Rank& rank : cluster_.ranks) {
+      require(!is_replaced || !rank.is_trainer() || !rank.is_gone(),
+              "an elastic job fails to form, though the engine that died was started again");
+      if (rank.join_error) {
+        blame(rank, /*survivable=*/false);
+      }
+    }
+    coverage_.count("formed with a replacement", is_replaced);
+  }
+
   void run_attempt() {
     if (dice_.one_in(3)) {
-      join(dice_.between(0, 4));
+      add_late_engine();
     }
     if (dice_.one_in(2)) {
       pick_rank().release();
     }
     if (dice_.one_in(20)) {
-      Rank& late = cluster_[dice_.between(0, blueprint_.trainers - 1)];
+      Rank& late = cluster_[dice_.between(0, shape_.trainers - 1)];
       late.train(draw_end());
       blame(late, /*survivable=*/false);
     }
+    if (shape_.servers > 0 && dice_.one_in(3)) {
+      break_a_server();
+    }
     const Request request = draw_request();
-    cluster_.request(request);
+    const std::optional<Deviation> deviation = draw_deviation();
+    const std::size_t outcomes = cluster_[0].outcomes.size();
+    cluster_.request(request, deviation);
     for (int left = dice_.pick<int>({0, 1, 1, 1, 2, 2, 3}); left > 0; --left) {
-      plots_.push_back(draw_plot(request));
+      planned_.push_back(draw_fault(request));
     }
     for (Rank& rank : cluster_.ranks) {
       rank.on_order = [this, &rank](const Order& order, Answer&) {
-        strike(order.phase, [&](const Plot& it) { return !it.ticks && it.victim == rank.id(); });
+        // Most ranks get no order in these phases, so the coordinator's order sets a fault off.
+        const Phase phase = order.phase();
+        const bool is_for_all =
+            rank.id() == 0 &&
+            (phase == Phase::read || phase == Phase::pause_servers || phase >= Phase::compare);
+        inject_due(phase, [&](const PlannedFault& it) {
+          return is_for_all && it.injection < Injection::stuck
+                     ? it.ticks.value_or(0) <= 1
+                     : !it.ticks && it.victim == rank.id();
+        });
       };
     }
 
     cluster_.run_until([&] {
       if (const auto position = cluster_.referee.position()) {
-        const auto ticks = (cluster_.scene.now - position->since) / kTick;
-        strike(position->phase, [&](const Plot& it) { return it.ticks == ticks; });
+        const auto ticks = (cluster_.env.now - position->since) / kTick;
+        inject_due(position->phase, [&](const PlannedFault& it) { return it.ticks == ticks; });
       }
-      return cluster_[0].outcomes.size() >= cluster_.scene.requests.size() || cluster_[0].is_gone();
+      return cluster_[0].is_idle() || cluster_[0].is_gone();
     });
-    plots_.clear();
-    if (!cluster_[0].is_gone()) {
-      judge(cluster_[0].outcomes.back());
+    planned_.clear();
+    if (!cluster_[0].is_gone() && cluster_[0].outcomes.size() > outcomes) {
+      judge(request, cluster_[0].outcomes.back());
+    }
+    if (deviation && dice_.one_in(2)) {
+      cluster_.settle();  // the trainer's ranks meet at a barrier of their own
     }
     if (dice_.one_in(8)) {
-      befall(static_cast<Mishap>(dice_.between(0, static_cast<int>(Mishap::leave))), pick_rank());
+      inject(static_cast<Injection>(dice_.between(0, static_cast<int>(Injection::leave))),
+             pick_rank());
     }
   }
 
-  void join(int number) {
-    harmed_numbers_.insert(number);  // an engine with that number is replaced
-    cluster_.join(number, dice_.between(1, 2));
+  /// The next update may come at any point of its join, and one of its ranks may die on the way.
+  void add_late_engine() {
+    const int first = launch(dice_.between(shape_.servers, 4));
+    cluster_.run_for(dice_.between(0, 3) * kTick);
+    if (Rank& victim = cluster_[dice_.between(first, cluster_.env.ranks - 1)];
+        dice_.one_in(6) && victim.is_joining()) {
+      coverage_.count("died while joining late");
+      cluster_.env.note(victim.id(), "dies while it joins");
+      victim.crash(/*is_reported=*/dice_.one_in(2));
+      harmed_ranks_.insert(victim.id());
+    }
+    if (!dice_.one_in(4)) {
+      cluster_.run_for(6 * kTick);
+    }
+  }
+
+  /// An engine with that number is replaced. Engines keep their sizes when they restart.
+  int launch(int number) {
+    harmed_numbers_.insert(number);
+    return cluster_.launch(
+        number, number < std::ssize(shape_.engines) ? shape_.engines[number] : 1 + (number % 2));
+  }
+
+  void break_a_server() {
+    using enum Server::Step;
+    Server& server = cluster_.servers.all.at(dice_.between(0, shape_.servers - 1));
+    server.fails_at = dice_.pick<Server::Step>({inspect, pause, receive, finish, resume});
+    server.hangs = dice_.one_in(3);
+    for (int worker = 0; worker < server.size; ++worker) {
+      blame(cluster_[server.first + worker], /*survivable=*/shape_.min_engines.has_value());
+    }
   }
 
   Request draw_request() {
-    const int lot = dice_.between(0, 11);
+    const int lot = dice_.between(0, shape_.servers > 0 ? 13 : 11);
     if (lot < 3) {
-      return {.kind = lot == 0 ? Request::Kind::errand : Request::Kind::check};
+      return {.kind = lot == 0 ? CallKind::together : CallKind::check};
+    }
+    if (lot > 11) {
+      return lot == 12 ? Request{.resumes_servers = false}
+                       : Request{.kind = CallKind::resume_servers};
     }
     return lot < 5 ? Request{.subset = dice_.pick<std::vector<std::string>>({{"0"}, {"0", "2"}})}
                    : Request{};
+  }
+
+  std::optional<Deviation> draw_deviation() {
+    if (shape_.trainers == 1 || !dice_.one_in(10)) {
+      return std::nullopt;
+    }
+    const Deviation deviation{dice_.between(0, shape_.trainers - 1),
+                              static_cast<Deviation::Kind>(dice_.between(0, 2))};
+    for (int rank = 0; rank < shape_.trainers; ++rank) {
+      blame(cluster_[rank], /*survivable=*/false);  // each side finds that the other is absent
+    }
+    has_deviated_ = true;
+    return deviation;
   }
 
   /// Each role is as likely as any other that there is.
@@ -134,30 +238,33 @@ class Schedule {
     return *dice_.pick(candidates);
   }
 
-  /// The last phase comes up twice as often as the others, since the fewest updates reach it.
+  /// The commit comes up twice as often as the other phases, since few updates reach it.
   Phase draw_phase() {
-    const auto course = course_of(blueprint_.mode);
-    const auto last = static_cast<int>(course.size()) - 1;
-    return course.at(std::min<int>(dice_.between(0, last + 1), last));
+    std::vector<Phase> phases = phases_of(shape_.mode, shape_.servers > 0);
+    phases.push_back(Phase::resume);
+    if (shape_.servers > 0) {
+      phases.push_back(Phase::recover_servers);
+    }
+    return dice_.pick(phases);
   }
 
-  Plot draw_plot(const Request& request) {
-    Plot plot{.mishap = static_cast<Mishap>(dice_.between(0, kMishaps - 1)),
-              .victim = pick_rank().id(),
-              .phase = draw_phase(),
-              .ticks = std::nullopt};
-    if (plot.mishap == Mishap::damage) {
-      plot.phase = Phase::transfer;
-    } else if (plot.mishap == Mishap::broken_connection) {
-      plot.phase = dice_.pick<Phase>({Phase::connect, Phase::handshake, Phase::transfer});
-    } else if (request.kind != Request::Kind::update) {
-      plot.phase = request.kind == Request::Kind::errand || dice_.one_in(4) ? Phase::prepare
-                                                                            : Phase::compare;
+  PlannedFault draw_fault(const Request& request) {
+    PlannedFault planned{.injection = static_cast<Injection>(dice_.between(0, kInjections - 1)),
+                         .victim = pick_rank().id(),
+                         .phase = draw_phase(),
+                         .ticks = std::nullopt};
+    if (planned.injection == Injection::damage) {
+      planned.phase = Phase::transfer;
+    } else if (planned.injection == Injection::broken_connection) {
+      planned.phase = dice_.pick<Phase>({Phase::connect, Phase::handshake, Phase::transfer});
+    } else if (request.kind != CallKind::update) {
+      planned.phase =
+          request.is_among_trainers() || dice_.one_in(4) ? Phase::prepare : Phase::compare;
     }
-    if (plot.mishap < Mishap::stuck && !dice_.one_in(3)) {
-      plot.ticks = dice_.between(0, plot.phase == Phase::transfer ? 8 : 3);
+    if (planned.injection < Injection::stuck && !dice_.one_in(3)) {
+      planned.ticks = dice_.between(0, planned.phase == Phase::transfer ? 8 : 3);
     }
-    return plot;
+    return planned;
   }
 
   /// Often near a deadline, where the races are.
@@ -165,75 +272,76 @@ class Schedule {
     const int timeout = kTimeout / kTick;
     const int ticks = dice_.pick<int>({dice_.between(1, timeout), timeout + dice_.between(-6, 6),
                                        dice_.between(timeout, 3 * timeout)});
-    const Time end = cluster_.scene.now + (ticks * kTick);
+    const Time end = cluster_.env.now + (ticks * kTick);
     calm_from_ = std::max(calm_from_, end);
     return end;
   }
 
-  void strike(Phase phase, const std::function<bool(const Plot&)>& is_due) {
-    std::erase_if(plots_, [&](const Plot& plot) {
-      Rank& victim = cluster_[plot.victim];
-      if (plot.phase != phase || !is_due(plot) || !victim.is_running() || victim.is_gone()) {
+  void inject_due(Phase phase, const std::function<bool(const PlannedFault&)>& is_due) {
+    std::erase_if(planned_, [&](const PlannedFault& planned) {
+      Rank& victim = cluster_[planned.victim];
+      if (planned.phase != phase || !is_due(planned) || !victim.is_running() || victim.is_gone()) {
         return false;
       }
-      coverage_.mishaps.emplace(blueprint_.mode, phase, plot.mishap, role_of(victim));
-      befall(plot.mishap, victim);
+      coverage_.injections.emplace(shape_.mode, phase, planned.injection, role_of(victim));
+      inject(planned.injection, victim);
       return true;
     });
   }
 
-  void befall(Mishap mishap, Rank& victim) {
-    cluster_.scene.note(victim.id(), "suffers: ", name_of(mishap));
-    blame(victim, is_survivable(mishap, role_of(victim)));
-    coordinator_was_cut_ |= mishap == Mishap::cut && victim.id() == 0;
-    switch (mishap) {
-      case Mishap::crash:
-      case Mishap::reported_crash:
-        victim.crash(mishap == Mishap::reported_crash);
+  void inject(Injection injection, Rank& victim) {
+    cluster_.env.note(victim.id(), "suffers: ", name_of(injection));
+    blame(victim, is_survivable(injection, role_of(victim)));
+    coordinator_was_cut_ |= injection == Injection::cut && victim.id() == 0;
+    switch (injection) {
+      case Injection::crash:
+      case Injection::reported_crash:
+        victim.crash(injection == Injection::reported_crash);
         break;
-      case Mishap::freeze:
+      case Injection::freeze:
         victim.freeze(draw_end());
         break;
-      case Mishap::final_freeze:
+      case Injection::final_freeze:
         victim.freeze(kNever);
         break;
-      case Mishap::cut:
-        cluster_.scene.network.isolate(victim.id(), draw_end());
+      case Injection::cut:
+        cluster_.env.network.isolate(victim.id(), draw_end());
         break;
-      case Mishap::delay:
+      case Injection::delay:
         delay(victim.id() == 0 ? pick_rank() : victim);
         break;
-      case Mishap::withdrawal:
-        victim.withdraw();
+      case Injection::abort:
+        victim.abort();
         break;
-      case Mishap::breakdown:
+      case Injection::breakdown:
         victim.break_down();
         break;
-      case Mishap::leave:
+      case Injection::leave:
         victim.leave(dice_.one_in(2));
         break;
-      case Mishap::stuck:
+      case Injection::stuck:
         victim.stick(draw_end());
         break;
-      case Mishap::failure:
+      case Injection::failure:
         victim.fail();
         break;
-      case Mishap::damage:
+      case Injection::damage:
         victim.damage_buckets();
         break;
-      case Mishap::broken_connection:
+      case Injection::broken_connection:
         victim.break_connection();
         break;
     }
   }
 
   /// Whether an attempt must succeed in spite of it, if enough engines are left. A delay and a
-  /// leave may take effect only when a newcomer has become a veteran.
-  [[nodiscard]] bool is_survivable(Mishap mishap, Role role) const {
-    const bool loses_it =
-        mishap <= Mishap::cut || mishap == Mishap::leave || mishap == Mishap::stuck;
-    return (role == Role::newcomer && mishap != Mishap::delay && mishap != Mishap::leave) ||
-           (role >= Role::engine && loses_it && blueprint_.min_engines);
+  /// leave may take effect only when a provisional engine has been confirmed.
+  [[nodiscard]] bool is_survivable(Injection injection, Role role) const {
+    const bool loses_it = injection <= Injection::cut || injection == Injection::leave ||
+                          injection == Injection::stuck;
+    return (role == Role::provisional && injection != Injection::delay &&
+            injection != Injection::leave) ||
+           (role >= Role::engine && loses_it && shape_.min_engines);
   }
 
   void delay(const Rank& far_end) {
@@ -241,36 +349,39 @@ class Schedule {
     const bool is_outward = dice_.one_in(2);
     blame(far_end, /*survivable=*/true);
     if (other != 0) {
-      cluster_.scene.network.delay(is_outward ? 0 : other, is_outward ? other : 0, draw_end());
+      cluster_.env.network.delay(is_outward ? 0 : other, is_outward ? other : 0, draw_end());
     }
   }
 
   void blame(const Rank& rank, bool survivable) {
-    ++mishaps_;
+    ++injections_;
     harmed_ranks_.insert(rank.id());
-    if (rank.mate.engine_number && !rank.mate.is_trainer) {
-      harmed_numbers_.insert(*rank.mate.engine_number);
+    if (rank.seat.engine) {
+      harmed_numbers_.insert(*rank.seat.engine);
     }
     all_survivable_ &= survivable;
   }
 
   /// The promises that depend on what went wrong.
-  void judge(const Outcome& outcome) {
+  void judge(const Request& request, const Outcome& outcome) {
     // A coordinator that is cut off cannot tell that from the silence of the others. It spares them
-    // if they all fall silent together, unless it has an engine of its own to go on with.
-    if (coordinator_was_cut_ && (blueprint_.colocated || mishaps_ > 1)) {
+    // if they all fall silent together, unless it has an engine of its own to go on with,
+    // or a server reports the failure first.
+    if (coordinator_was_cut_ && (shape_.colocated || shape_.servers > 0 || injections_ > 1)) {
       return;
     }
     int unharmed = 0;
     for (const Rank& rank : cluster_.ranks) {
-      if (rank.mate.engine == rank.id() && cluster_.referee.is_founder(rank.id()) &&
-          (rank.mate.is_trainer || !harmed_numbers_.contains(*rank.mate.engine_number))) {
-        require(cluster_.referee.team().has(rank.id()), "engine ", rank.id(),
+      if (rank.seat.rank == 0 && cluster_.referee.is_initial(rank.id()) &&
+          (rank.seat.engine ? !harmed_numbers_.contains(*rank.seat.engine) : shape_.colocated)) {
+        require(cluster_.referee.view().has(rank.id()), "engine ", rank.id(),
                 " was dropped for no fault of its own");
         ++unharmed;
       }
     }
-    if (all_survivable_ && unharmed >= blueprint_.min_engines.value_or(1)) {
+    const bool may_be_refused =
+        request.kind == CallKind::resume_servers;  // before the first update
+    if (all_survivable_ && !may_be_refused && unharmed >= shape_.min_engines.value_or(1)) {
       require(!outcome.fault, "only engines that it can do without failed, yet so did the attempt");
       coverage_.count("finished without an engine", !outcome.stats.dropped.empty());
     }
@@ -280,52 +391,95 @@ class Schedule {
     }
   }
 
-  /// Engines are restarted only if the rules need them. Then one full update mends all.
+  /// The first rank of the last engine that was started with each number.
+  [[nodiscard]] std::map<int, int> last_launches() const {
+    std::map<int, int> launches;
+    for (const Rank& rank : cluster_.ranks) {
+      if (rank.seat.engine && rank.seat.rank == 0) {
+        launches[*rank.seat.engine] = rank.id();
+      }
+    }
+    return launches;
+  }
+
+  /// An engine is also broken if some of its ranks were admitted with those of an earlier launch.
+  [[nodiscard]] bool is_broken(int first) const {
+    const View& view = cluster_.referee.view();
+    const auto ranks = cluster_.ranks.begin() + first;
+    return std::any_of(ranks, ranks + ranks->seat.size, [&](const Rank& it) {
+      return it.is_gone() || view.has(it.id()) != view.has(first);
+    });
+  }
+
+  /// Engines are restarted only if the rules need them. Then a full update repairs everything.
   void heal() {
     if (std::ranges::any_of(cluster_.ranks,
-                            [](const Rank& it) { return it.mate.is_trainer && it.is_gone(); })) {
+                            [](const Rank& it) { return it.is_trainer() && it.is_gone(); })) {
       return;
     }
-    std::map<int, int> latest;  // by number
-    for (const Rank& rank : cluster_.ranks) {
-      if (rank.mate.engine) {
-        latest[*rank.mate.engine_number] = *rank.mate.engine;
+    std::map<int, int> whole = last_launches();
+    const auto count_whole = [&] { return std::ssize(whole) + (shape_.colocated ? 1 : 0); };
+    std::erase_if(whole, [&](const auto& it) { return is_broken(it.second); });
+    if (!shape_.min_engines || count_whole() < *shape_.min_engines) {
+      for (const auto& [number, first] : last_launches()) {
+        if (number < shape_.servers && !whole.contains(number)) {
+          return;  // a server cannot join a job that is running
+        }
+        if (!whole.contains(number)) {
+          whole[number] = launch(number);
+        }
       }
+      cluster_.settle();
     }
-    std::set<int> broken;
-    for (const Rank& rank : cluster_.ranks) {
-      if (rank.is_gone() && latest[*rank.mate.engine_number] == rank.mate.engine) {
-        broken.insert(*rank.mate.engine_number);
-      }
-    }
-    const auto whole = std::ssize(latest) - std::ssize(broken);
-    if (!blueprint_.min_engines || whole < *blueprint_.min_engines) {
-      for (const int number : std::exchange(broken, {})) {
-        latest[number] = cluster_.join(number, 1);
-      }
+    for (Server& server : cluster_.servers.all) {
+      server.fails_at.reset();
     }
 
-    require(!cluster_.attempt().fault, "the faults have stopped, yet a full update fails");
-    for (const Rank& rank : cluster_.ranks) {
-      const std::optional<int> number = rank.mate.engine_number;
-      if (number && latest[*number] == rank.mate.engine && !broken.contains(*number)) {
-        require(rank.serves() == std::ssize(cluster_.scene.requests), "rank ", rank.id(),
-                " was not healed");
+    update_until_it_succeeds();
+    for (const auto& [number, first] : whole) {
+      for (int rank = first; rank < first + cluster_[first].seat.size; ++rank) {
+        require(cluster_[rank].serves() == cluster_.env.script.back().request.version, "rank ",
+                rank, " was not healed");
       }
     }
     coverage_.count("healed");
+    coverage_.count("healed after a deviation", has_deviated_);
+    coverage_.count("healed with servers", shape_.servers > 0);
   }
 
-  const Blueprint& blueprint_;
+  /// The ranks meet between their tries or do not, and they repeat a version or take the next.
+  void update_until_it_succeeds() {
+    const int style = has_deviated_ ? dice_.between(0, 2) : 0;
+    const int tries = has_deviated_ ? kTriesAfterDeviation : 1;
+    cluster_.request();
+    for (int done = 1; done < tries; ++done) {
+      if (style != 0) {
+        cluster_.settle();
+        if (!cluster_[0].outcomes.back().fault) {
+          break;
+        }
+      }
+      style == 1 ? cluster_.env.script.push_back(ScriptedCall(cluster_.env.script.back()))
+                 : cluster_.request();
+    }
+    cluster_.settle();
+    for (int rank = 0; rank < shape_.trainers; ++rank) {
+      require(!cluster_[rank].outcomes.back().fault,
+              "the faults have stopped, yet full update number ", tries, " fails");
+    }
+  }
+
+  const JobShape& shape_;
   Cluster& cluster_;
   Coverage& coverage_;
-  test::Dice& dice_ = cluster_.scene.dice;
-  std::vector<Plot> plots_;
+  test::Dice& dice_ = cluster_.env.dice;
+  std::vector<PlannedFault> planned_;
   Time calm_from_;
   std::set<int> harmed_ranks_;
   std::set<int> harmed_numbers_;
-  int mishaps_ = 0;
+  int injections_ = 0;
   bool all_survivable_ = true;
+  bool has_deviated_ = false;
   bool coordinator_was_cut_ = false;
 };
 
@@ -335,21 +489,21 @@ class Schedule {
 std::optional<std::string> run_schedule(std::uint64_t seed, Coverage& coverage,
                                         const Sabotage& sabotage) {
   for (const bool keeps_history : {false, true}) {
-    const Blueprint blueprint = draw_blueprint(seed);
-    Cluster cluster(blueprint);
+    const JobShape shape = draw_shape(seed);
+    Cluster cluster(shape, /*sets_up=*/false);
     if (keeps_history) {
-      cluster.scene.history.emplace();
+      cluster.env.history.emplace();
     }
     if (sabotage) {
       sabotage(cluster);
     }
     try {
-      Schedule(blueprint, cluster, coverage).run();
+      Schedule(shape, cluster, coverage).run();
       require(!keeps_history, "it failed once, but not again");
       break;
     } catch (const std::exception& error) {
       if (keeps_history) {
-        return text("seed ", seed, ": ", error.what(), "\n", *cluster.scene.history);
+        return text("seed ", seed, ": ", error.what(), "\n", *cluster.env.history);
       }
     }
   }

@@ -1,4 +1,4 @@
-// A pretend rank's transport. Connecting, a handshake and each parameter are a round, which every
+// A simulated rank's transport. Connecting, a handshake and each parameter are a round, which every
 // member must have posted.
 #include <algorithm>
 #include <utility>
@@ -7,56 +7,58 @@
 
 namespace weightcast::commit::simulation {
 
-bool Rank::set_up_wire(Task& task) {
-  if (!std::exchange(task.has_begun, true) && task.order.phase == Phase::connect) {
-    abort_wire();
-    wire_ = &scene_.wires.at(decode<std::size_t>(task.order.unique_id));
+bool Rank::set_up_connection(Work& work) {
+  if (!std::exchange(work.has_begun, true) && work.order.phase() == Phase::connect) {
+    abort_connection();
+    communicator_ =
+        &env_.communicators.at(decode<std::size_t>(std::get<Connect>(work.order.task).unique_id));
     linked_.reset();
   }
-  if (task.is_posted && wire_ != nullptr && round_is_complete()) {
-    linked_ |= task.order.phase == Phase::handshake ? writes_ : Writes();
+  if (work.is_posted && communicator_ != nullptr && round_is_complete()) {
+    linked_ |= work.order.phase() == Phase::handshake ? writes_ : Writes();
     participant.set_starved(false);
     return true;
   }
-  if (loses_wire(task)) {
+  if (loses_connection(work)) {
     return true;
   }
-  if (!task.is_posted && !scene_.network.is_isolated(id())) {
-    post(task);
+  if (!work.is_posted && !env_.network.is_isolated(id())) {
+    post(work);
   }
   participant.set_starved(true);
   return false;
 }
 
-bool Rank::transfer(Task& task) {
-  if (!std::exchange(task.has_begun, true)) {
+bool Rank::transfer(Work& work) {
+  if (!std::exchange(work.has_begun, true)) {
     begin_transfer();
   }
-  if (task.is_posted && wire_ != nullptr && round_is_complete()) {
-    deliver(task);
+  if (work.is_posted && communicator_ != nullptr && round_is_complete()) {
+    deliver(work);
   }
-  while (task.parameter < kParameters && !writes_[task.parameter]) {
-    ++task.parameter;
+  while (work.parameter < kParameters && !writes_[work.parameter]) {
+    ++work.parameter;
   }
-  if (task.parameter == kParameters) {
-    const int source = scene_.rules.coordinator;
+  if (work.parameter == kParameters) {
+    const int source = 0;
+    std::vector<Checksum>& checksums = std::get<Transferred>(work.answer.reply).checksums;
     if (is_coordinator()) {
-      task.answer.checksums.push_back({.source = source, .at_source = true, .digest = task.sent});
+      checksums.push_back({.source = source, .at_source = true, .digest = work.sent});
     }
     if (engine) {
-      task.answer.checksums.push_back({.source = source, .digest = task.received});
+      checksums.push_back({.source = source, .digest = work.received});
     }
     return true;
   }
 
-  if (loses_wire(task)) {
+  if (loses_connection(work)) {
     return true;
   }
-  if (!task.is_posted && !scene_.network.is_isolated(id())) {
-    post(task);
-    task.sent += request_.version;
+  if (!work.is_posted && !env_.network.is_isolated(id())) {
+    post(work);
+    work.sent += request_.version;
     if (engine) {
-      (is_staged() ? engine->twins : engine->weights)[task.parameter] = kGarbage;
+      (is_staged() ? engine->twins : engine->weights)[work.parameter] = kGarbage;
     }
   }
   participant.set_starved(true);
@@ -65,68 +67,69 @@ bool Rank::transfer(Task& task) {
 
 void Rank::begin_transfer() {
   if (engine && !is_staged()) {
-    engine->shut(writes_);
+    engine->close(writes_);
   }
-  require(wire_ != nullptr, "rank ", id(), " is to transfer without a connection");
+  require(communicator_ != nullptr, "rank ", id(), " is to transfer without a connection");
   require((writes_ & ~linked_).none(), "rank ", id(), " is to transfer without a handshake");
 }
 
-bool Rank::loses_wire(Task& task) {
-  if (!task.is_broken && wire_ != nullptr && !(task.is_posted && neighbour_has_aborted())) {
+bool Rank::loses_connection(Work& work) {
+  if (!work.is_broken && communicator_ != nullptr && !(work.is_posted && neighbour_has_aborted())) {
     return false;
   }
   const Fault fault{.kind = Fault::Kind::transport,
                     .rank = id(),
                     .message = text("rank ", id(), " lost its connection"),
-                    .is_echo = !task.is_broken};
-  participant.note_wire_fault(fault);
-  abort_wire();
-  task.answer.fault = fault;
+                    .is_echo = !work.is_broken};
+  participant.note_transport_fault(fault);
+  abort_connection();
+  work.answer.fault = fault;
   return true;
 }
 
-void Rank::post(Task& task) {
-  task.is_posted = true;
-  ++wire_->posted[id()];
+void Rank::post(Work& work) {
+  work.is_posted = true;
+  ++communicator_->posted[id()];
   participant.note_progress();
   if (is_coordinator()) {
-    wire_->buckets.push_back(request_.version);
+    communicator_->buckets.push_back(request_.version);
   }
 }
 
 /// After a layout has thrown, the rank only relays.
-void Rank::deliver(Task& task) {
-  const Version bucket = task.is_damaged ? kGarbage : wire_->buckets.at(wire_->posted[id()] - 1);
-  task.received += bucket;
-  if (engine && !task.answer.fault) {
-    (is_staged() ? engine->twins : engine->weights)[task.parameter] = bucket;
+void Rank::deliver(Work& work) {
+  const Version bucket =
+      work.is_damaged ? kGarbage : communicator_->buckets.at(communicator_->posted[id()] - 1);
+  work.received += bucket;
+  if (engine && !work.answer.fault) {
+    (is_staged() ? engine->twins : engine->weights)[work.parameter] = bucket;
   }
-  task.is_posted = false;
-  ++task.parameter;
+  work.is_posted = false;
+  ++work.parameter;
   participant.note_progress();
   participant.set_starved(false);
 }
 
 bool Rank::round_is_complete() const {
-  const std::size_t round = wire_->posted[id()];
-  return !scene_.network.is_isolated(id()) && std::ranges::all_of(team_.mates, [&](const auto& it) {
-    return wire_->posted[it.first] >= round;
+  const std::size_t round = communicator_->posted[id()];
+  return !env_.network.is_isolated(id()) && std::ranges::all_of(view_.members, [&](const auto& it) {
+    return communicator_->posted[it.first] >= round;
   });
 }
 
 bool Rank::neighbour_has_aborted() const {
-  const auto self = team_.mates.find(id());
+  const auto self = view_.members.find(id());
   const auto is_missed = [&](int rank) {
-    return wire_->aborted.contains(rank) && !scene_.network.is_isolated(rank);
+    return communicator_->aborted.contains(rank) && !env_.network.is_isolated(rank);
   };
-  return scene_.wires_break && !scene_.network.is_isolated(id()) &&
-         ((self != team_.mates.begin() && is_missed(std::prev(self)->first)) ||
-          (std::next(self) != team_.mates.end() && is_missed(std::next(self)->first)));
+  return env_.connections_break && !env_.network.is_isolated(id()) &&
+         ((self != view_.members.begin() && is_missed(std::prev(self)->first)) ||
+          (std::next(self) != view_.members.end() && is_missed(std::next(self)->first)));
 }
 
-void Rank::abort_wire() {
-  if (wire_ != nullptr) {
-    std::exchange(wire_, nullptr)->aborted.insert(id());
+void Rank::abort_connection() {
+  if (communicator_ != nullptr) {
+    std::exchange(communicator_, nullptr)->aborted.insert(id());
   }
 }
 

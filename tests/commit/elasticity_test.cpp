@@ -13,20 +13,24 @@ using testing::HasSubstr;
 using testing::IsEmpty;
 
 auto drop_of(int number, const std::vector<int>& ranks, const std::string& reason) {
-  return AllOf(Field(&Drop::engine_number, number), Field(&Drop::ranks, ranks),
-               Field(&Drop::reason, HasSubstr(reason)));
+  return AllOf(Field(&membership::Drop::engine_number, number),
+               Field(&membership::Drop::ranks, ranks),
+               Field(&membership::Drop::reason, HasSubstr(reason)));
 }
 
 TEST(Dropping, TheWholeEngineGoesAndTheOthersFinish) {
   for (const Mode mode : {Mode::in_place, Mode::staged}) {
-    for (const Phase phase : course_of(mode)) {
+    for (const Phase phase : phases_of(mode)) {
+      if (phase == Phase::read) {
+        continue;  // engines have no part in it
+      }
       Cluster cluster({.mode = mode, .min_engines = 1, .streams = true});
-      cluster[4].release();  // or nobody is invited
-      when(cluster[3], phase, [&](Rank& it) { it.freeze(cluster.scene.now + (4 * kTimeout)); });
+      cluster[4].release();  // so that all ranks reconnect
+      when(cluster[3], phase, [&](Rank& it) { it.freeze(cluster.env.now + (4 * kTimeout)); });
       const UpdateStats stats = cluster.attempt().stats;
       EXPECT_THAT(stats.dropped, ElementsAre(drop_of(0, {2, 3}, text("while ", doing(phase)))));
       EXPECT_EQ(stats.engines, 1);
-      EXPECT_THAT(served(cluster), ElementsAre(kShut, kShut, 1));
+      EXPECT_THAT(served(cluster), ElementsAre(kClosed, kClosed, 1));
       EXPECT_EQ(kind_of(cluster[2].outcomes.back()), Fault::Kind::dropped);
       EXPECT_EQ(kind_of(cluster[3].outcomes.back()), Fault::Kind::dropped) << "once it has thawed";
 
@@ -48,7 +52,7 @@ TEST(Dropping, TooFewEnginesFailTheUpdateAndDropNobody) {
   for (const std::optional<int> min_engines : {std::optional(2), std::optional<int>()}) {
     Cluster cluster({.mode = Mode::staged, .min_engines = min_engines});
     when(cluster[3], Phase::transfer,
-         [&](Rank& it) { it.freeze(cluster.scene.now + (3 * kTimeout)); });
+         [&](Rank& it) { it.freeze(cluster.env.now + (3 * kTimeout)); });
     cluster.attempt();
     EXPECT_THAT(errors(cluster), Each(HasSubstr("rank 3 on host3 did not answer")));
     EXPECT_THAT(served(cluster), Each(0));
@@ -57,26 +61,26 @@ TEST(Dropping, TooFewEnginesFailTheUpdateAndDropNobody) {
   }
 }
 
-TEST(Dropping, AVeteransOwnErrorFailsTheUpdate) {
+TEST(Dropping, AnEstablishedEnginesOwnErrorFailsTheUpdate) {
   Cluster cluster({.min_engines = 1});
   when(cluster[4], Phase::transfer, &Rank::fail);
   EXPECT_EQ(kind_of(cluster.attempt()), Fault::Kind::hook);
-  EXPECT_TRUE(cluster.referee.team().has(4));
+  EXPECT_TRUE(cluster.referee.view().has(4));
 }
 
 TEST(Dropping, AnEngineOnTheTrainersRanksStays) {
   Cluster cluster({.colocated = true, .min_engines = 1});
   when(cluster[1], Phase::hold, die_unnoticed);
   EXPECT_EQ(kind_of(cluster.attempt()), Fault::Kind::lost);
-  EXPECT_TRUE(cluster.referee.team().has(1));
+  EXPECT_TRUE(cluster.referee.view().has(1));
 }
 
 /// For a long time, and for each that is near the timeout.
-void for_each_outage(const std::function<void(Time::duration, std::uint64_t seed)>& story) {
+void for_each_outage(const std::function<void(Time::duration, std::uint64_t seed)>& scenario) {
   for (int ticks = -8; ticks <= 12; ++ticks) {
     for (std::uint64_t seed = 0; seed < 8; ++seed) {
       SCOPED_TRACE(text(ticks, " ticks beyond the timeout, seed ", seed));
-      story(ticks == 12 ? 3 * kTimeout : kTimeout + (ticks * kTick), seed);
+      scenario(ticks == 12 ? 3 * kTimeout : kTimeout + (ticks * kTick), seed);
     }
   }
 }
@@ -85,7 +89,7 @@ TEST(Dropping, ACoordinatorThatWasFrozenDropsNobodyForIt) {
   for_each_outage([](Time::duration outage, std::uint64_t seed) {
     Cluster cluster({.trainers = 1, .engines = {1, 1, 1}, .min_engines = 1, .seed = seed});
     cluster.join(3, 1);
-    when(cluster[0], Phase::transfer, [&](Rank& it) { it.freeze(cluster.scene.now + outage); });
+    when(cluster[0], Phase::transfer, [&](Rank& it) { it.freeze(cluster.env.now + outage); });
     cluster.attempt();
     cluster.attempt();
     EXPECT_THAT(served(cluster), Each(2));
@@ -96,7 +100,7 @@ TEST(Dropping, ACoordinatorThatWasCutOffDropsNobodyForIt) {
   for_each_outage([](Time::duration outage, std::uint64_t seed) {
     Cluster cluster({.trainers = 1, .engines = {1, 1, 1, 1}, .min_engines = 1, .seed = seed});
     when(cluster[0], Phase::transfer,
-         [&](Rank&) { cluster.scene.network.isolate(0, cluster.scene.now + outage); });
+         [&](Rank&) { cluster.env.network.isolate(0, cluster.env.now + outage); });
     cluster.attempt();
     cluster.run_for(outage);
     cluster.attempt();
@@ -108,17 +112,17 @@ TEST(Dropping, AnEngineThatComesBackAtTheDeadlineDoesNotFailTheUpdate) {
   for_each_outage([](Time::duration outage, std::uint64_t seed) {
     Cluster cluster({.min_engines = 1, .seed = seed});
     when(cluster[4], Phase::transfer,
-         [&](Rank&) { cluster.scene.network.isolate(4, cluster.scene.now + outage); });
+         [&](Rank&) { cluster.env.network.isolate(4, cluster.env.now + outage); });
     cluster.attempt();
     EXPECT_EQ(error_of(cluster[0]), "");
   });
 }
 
-TEST(Dropping, ADismissalIsNotPassedOver) {
+TEST(Dropping, AnEvictionIsNotPassedOver) {
   Cluster cluster;
   Participant& participant = cluster[4].participant;
-  participant.hear(0, Evict{}, cluster.scene.now);
-  participant.pass_over(3);
+  participant.hear(0, Evict{}, cluster.env.now);
+  participant.listen(3, cluster.env.now);
   cluster.settle();
   EXPECT_EQ(cluster[4].serves(), std::nullopt);
 }
@@ -129,7 +133,7 @@ TEST(Leaving, AnEngineMayLeaveWithoutMinEnginesUnlessItIsTheLast) {
   cluster.settle();
   EXPECT_THAT(cluster.attempt().stats.dropped,
               ElementsAre(drop_of(0, {2, 3}, "rank 3 on host3 has left")));
-  EXPECT_THAT(served(cluster), ElementsAre(kShut, kShut, 1));
+  EXPECT_THAT(served(cluster), ElementsAre(kClosed, kClosed, 1));
 
   cluster[4].leave(/*on_purpose=*/true);
   cluster.settle();
@@ -140,6 +144,7 @@ TEST(Leaving, AnEngineMayLeaveWithoutMinEnginesUnlessItIsTheLast) {
 TEST(Leaving, ABroadcasterThatIsMerelyDestroyedIsMissed) {
   Cluster cluster;
   cluster[4].leave(/*on_purpose=*/false);
+  cluster.settle();
   EXPECT_EQ(kind_of(cluster.attempt()), Fault::Kind::lost);
 }
 
@@ -149,38 +154,36 @@ TEST(Leaving, EnginesWaitForAnotherTrainerUnlessThisOneEndedTheJob) {
     end(cluster[0]);
     cluster.settle();
     EXPECT_THAT(served(cluster), Each(0));
-    EXPECT_TRUE(cluster[4].participant.orphaned());
+    EXPECT_TRUE(cluster[4].participant.is_orphaned());
     return cluster[4].participant.may_get_new_trainer();
   };
   EXPECT_FALSE(waits_after([](Rank& it) { it.leave(/*on_purpose=*/true); }));
   EXPECT_TRUE(waits_after([](Rank& it) { it.leave(/*on_purpose=*/false); }));
-  EXPECT_TRUE(waits_after([](Rank& it) { it.crash(/*with_obituary=*/true); }));
+  EXPECT_TRUE(waits_after([](Rank& it) { it.crash(/*is_reported=*/true); }));
 }
 
 TEST(Joining, AnEngineServesNothingUntilTheNextFullUpdate) {
   Cluster cluster;
   cluster.join(7, 2);
   cluster.attempt({.subset = {{"1"}}});
-  cluster.attempt({.kind = Request::Kind::check});
-  EXPECT_THAT(served(cluster), ElementsAre(1, 1, 1, kShut, kShut));
+  cluster.attempt({.kind = CallKind::check});
+  EXPECT_THAT(served(cluster), ElementsAre(1, 1, 1, kClosed, kClosed));
   const UpdateStats stats = cluster.attempt().stats;
   EXPECT_THAT(stats.joined, ElementsAre(7));
   EXPECT_EQ(stats.engines, 3);
   EXPECT_THAT(served(cluster), Each(3));
 }
 
-TEST(Joining, OnlyTheRecordsThatARankLacksAreSent) {
+TEST(Joining, TheViewIsSentOnlyWhenItHasChanged) {
   Cluster cluster;
+  const auto sends_view = [&] {
+    cluster.attempt();
+    return !last_task<Prepare>(cluster[4]).view.empty();
+  };
+  EXPECT_FALSE(sends_view());
   cluster.join(7, 1);
-  cluster.attempt();
-  const int second = cluster.join(8, 1);
-  cluster[4].orders.clear();
-  cluster.attempt();
-  EXPECT_THAT(cluster[4].orders.front().charter->records, ElementsAre(encode(second)));
-  EXPECT_EQ(cluster[second].orders.front().charter->records.size(), 2);
-  cluster[4].orders.clear();
-  cluster.attempt();
-  EXPECT_FALSE(cluster[4].orders.front().charter);
+  EXPECT_TRUE(sends_view());
+  EXPECT_FALSE(sends_view());
 }
 
 TEST(Joining, AnEngineReplacesTheOneWithItsNumber) {
@@ -191,23 +194,23 @@ TEST(Joining, AnEngineReplacesTheOneWithItsNumber) {
   EXPECT_LT(Seconds(stats.seconds), kTimeout);
   EXPECT_THAT(stats.dropped, ElementsAre(drop_of(0, {2, 3}, "rank 5 on host5 has joined")));
   EXPECT_THAT(stats.joined, ElementsAre(0));
-  EXPECT_THAT(served(cluster), ElementsAre(kShut, kShut, 1, 1));
+  EXPECT_THAT(served(cluster), ElementsAre(kClosed, kClosed, 1, 1));
 }
 
 TEST(Joining, UntilItsFirstCommitAnyFaultOnlyDropsIt) {
   const std::vector<std::function<void(Rank&)>> faults{
-      &Rank::fail, &Rank::damage_buckets, &Rank::break_connection, &Rank::withdraw, die_unnoticed};
+      &Rank::fail, &Rank::damage_buckets, &Rank::break_connection, &Rank::abort, die_unnoticed};
   for (const auto& fault : faults) {
     Cluster cluster;
     when(cluster[cluster.join(7, 1)], Phase::transfer, fault);
     const UpdateStats stats = cluster.attempt().stats;
     EXPECT_THAT(stats.dropped, ElementsAre(drop_of(7, {5}, "")));
     EXPECT_THAT(stats.joined, IsEmpty());
-    EXPECT_THAT(served(cluster), ElementsAre(1, 1, 1, kShut));
+    EXPECT_THAT(served(cluster), ElementsAre(1, 1, 1, kClosed));
 
-    Rank& veteran = cluster[cluster.join(7, 1)];
+    Rank& established = cluster[cluster.join(7, 1)];
     cluster.attempt();
-    when(veteran, Phase::transfer, fault);
+    when(established, Phase::transfer, fault);
     EXPECT_TRUE(cluster.attempt().fault);
   }
 }
