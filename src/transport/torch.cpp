@@ -1,6 +1,5 @@
 #include "transport/torch.hpp"
 
-#include <c10/core/StreamGuard.h>
 #include <c10/core/impl/VirtualGuardImpl.h>
 
 #include <condition_variable>
@@ -65,12 +64,11 @@ class BackendThread {
     const std::string prefix = text(group_.name, "/backend/", std::hex, id);
     const auto keys = c10::make_intrusive<c10d::PrefixStore>(prefix, group_.store);
     const bool is_healthy = attempt([&] {
-      c10::OptionalStreamGuard stream;
       if (group_.device) {
         // The default stream would put the copies in line with the model's own work.
         const c10::impl::VirtualGuardImpl device(group_.device->type());
         device.setDevice(*group_.device);
-        stream.reset_stream(device.getNewStream(*group_.device));
+        device.exchangeStream(device.getNewStream(*group_.device));
       }
       connect(c10::make_intrusive<SealedStore>(keys, prefix, group_.secret,
                                                [state = state_] { state->throw_if_closing(); }));

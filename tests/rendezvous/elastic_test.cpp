@@ -239,6 +239,18 @@ TEST_F(RunningJob, AFileStoreOrAHashStoreWillDo) {
   }
 }
 
+TEST_F(RunningJob, TheProgramMayWaitInItsOwnClientOfTheStore) {
+  const HostedStore hosted = host_store();
+  store_ = connect_store("127.0.0.1", hosted.port);
+  found();
+  std::future<void> waiting = std::async(std::launch::async, [&] { store_->wait({"done"}, 60s); });
+  EXPECT_EQ(waiting.wait_for(100ms), std::future_status::timeout);
+  EXPECT_NO_THROW(trainers_.emplace(hosted.store, 1, 1, options_));
+  hosted.store->set("done", std::string("yes"));
+  waiting.get();
+  update(2);
+}
+
 TEST_F(RunningJob, ManyWaitingEnginesAreAdmittedByOneUpdate) {
   options_.timeout = 3s;
   found(2);

@@ -55,7 +55,8 @@ LeaderKey::LeaderKey(Store store, const std::string& name, control::Secret secre
     : store_(std::move(store)), key_(name + "/notice/0"), secret_(std::move(secret)) {}
 
 auto LeaderKey::call(const auto& work) {
-  if (const std::optional<control::Address> address = address_of(store_)) {
+  const std::optional<control::Address> address = address_of(store_);
+  if (address) {
     if (!sentinel_) {
       sentinel_ = control::Socket::reach(*address);
     }
@@ -65,13 +66,14 @@ auto LeaderKey::call(const auto& work) {
     }
   }
   try {
-    if (!failure_) {
-      return work();
+    if (!client_) {
+      client_ = address ? store_->clone() : store_;
     }
+    return work();
   } catch (const std::exception& error) {
-    failure_ = transport::reason_for(error);  // a client whose connection has broken stays broken
+    client_.reset();  // a client whose connection has broken stays broken
+    throw store_failure(transport::reason_for(error));
   }
-  throw store_failure(*failure_);
 }
 
 Bytes LeaderKey::compare_set(const Bytes& expected, const Bytes& desired) {
@@ -80,7 +82,7 @@ Bytes LeaderKey::compare_set(const Bytes& expected, const Bytes& desired) {
     return std::vector(first, first + bytes.size());
   };
   const auto value =
-      call([&] { return store_->compareSet(key_, to_value(expected), to_value(desired)); });
+      call([&] { return client_->compareSet(key_, to_value(expected), to_value(desired)); });
   const auto bytes = std::as_bytes(std::span(value));
   return {bytes.begin(), bytes.end()};
 }
@@ -134,7 +136,7 @@ bool LeaderKey::write(const Bytes& expected, const LeaderRecord& record) {
 }
 
 void LeaderKey::erase() {
-  call([&] { return store_->deleteKey(key_); });
+  call([&] { return client_->deleteKey(key_); });
 }
 
 }  // namespace weightcast::membership

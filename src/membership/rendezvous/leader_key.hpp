@@ -66,12 +66,13 @@ class LeaderKey {
   [[nodiscard]] std::optional<std::string> find_obstacle(const Reading& reading);
 
   Store store_;
+  /// A TCPStore's client takes one call at a time, and the program may be waiting in its own.
+  Store client_;
   std::string key_;
   control::Secret secret_;
   /// An idle connection that shows when the store has gone. A call to such a store would make torch
   /// print a stack trace.
   std::optional<control::Socket> sentinel_;
-  std::optional<std::string> failure_;
   /// The first of an unbroken run of values that have no valid signature, and when it was read.
   std::optional<std::pair<Bytes, Clock::time_point>> foreign_;
 };
