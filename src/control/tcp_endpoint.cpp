@@ -33,7 +33,10 @@ using Frame = std::shared_ptr<const Bytes>;
 constexpr std::chrono::seconds kHandshakeLimit{10};
 /// A peer that has not taken a frame in this time may be frozen, so nobody waits for it.
 constexpr std::chrono::seconds kWriteLimit{1};
+constexpr std::size_t kManyConnections = 128;
 constexpr std::size_t kReadBytes = 4096;
+/// A connection keeps a buffer of up to this size, so that an ordinary answer takes one read.
+constexpr std::size_t kKeptReadBytes = 8 * kReadBytes;
 
 struct TcpConnection {
   TcpConnection(asio::io_context& io, ConnectionId number) : id(number), socket(io), timer(io) {}
@@ -114,8 +117,11 @@ class EventLoop {
     for (asio::steady_timer timer(io);;) {
       timer.expires_after(kTcpHeartbeat);
       co_await timer.async_wait(use_awaitable);
+      // A recent frame has served as the heartbeat.
+      const Clock::time_point recent = Clock::now() - Clock::duration(kTcpHeartbeat) / 2;
       for (const auto& [id, connection] : connections_) {
-        if (connection->is_proven && connection->frames.empty()) {
+        if (connection->is_proven && connection->frames.empty() &&
+            connection->write_began < recent) {
           enqueue(id, empty);
         }
       }
@@ -165,6 +171,14 @@ class EventLoop {
     }
     for (const auto& [id, connection] : connections_) {
       connection->close();
+    }
+  }
+
+  /// With many peers, waking for each frame would cost more than reading it. The pause is about a
+  /// tenth of the time that one message to all of them takes.
+  void let_frames_gather() const {
+    if (connections_.size() >= kManyConnections) {
+      std::this_thread::sleep_for(std::chrono::microseconds(connections_.size()));
     }
   }
 
@@ -294,8 +308,11 @@ class EventLoop {
       last_heard = Clock::now();
       const std::size_t used = deliver(connection->id, std::span(buffer).first(filled));
       if (used > 0) {
-        buffer = Bytes(buffer.data() + used, buffer.data() + filled);
+        std::copy(buffer.data() + used, buffer.data() + filled, buffer.data());
         filled -= used;
+        if (buffer.size() > kKeptReadBytes) {
+          buffer = Bytes(buffer.data(), buffer.data() + filled);
+        }
       }
       if (buffer.size() < filled + kReadBytes) {
         buffer.resize((2 * filled) + kReadBytes);
@@ -373,7 +390,9 @@ class TcpEndpoint::Loop : public EventLoop {
     const auto busy = asio::make_work_guard(io);
     while (!io.stopped()) {
       try {
-        io.run();
+        io.run_one();
+        io.poll();
+        let_frames_gather();
       } catch (const std::exception& error) {
         log::warn(text("the control connections met an error: ", error.what()));
       }
