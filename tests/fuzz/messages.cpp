@@ -249,16 +249,15 @@ Forgery forge(std::uint8_t from, std::uint8_t to, AnyMessage message) {
 }
 
 std::vector<Forgery> join_forgeries() {
-  using namespace membership;
   const Fault fault{Fault::Kind::hook, 3, "no"};
-  View view;
+  membership::View view;
   view.add(1, member_of(1), manifest_if(true), manifest_if(true));
-  return {forge(6, 0, JoinRequest{member_of(5)}),
-          forge(5, 0, Description{member_of(5), manifest_if(true)}),
-          forge(3, 0, JoinAbort{fault}),
-          forge(0, 1, JobConfig{.coordinator = 1}),
-          forge(0, 1, Accepted{Transport::mpi, true, pack_view(view)}),
-          forge(0, 4, Rejected{fault})};
+  return {forge(6, 0, membership::JoinRequest{member_of(5)}),
+          forge(5, 0, membership::Description{member_of(5), manifest_if(true)}),
+          forge(3, 0, membership::JoinAbort{fault}),
+          forge(0, 1, membership::JobConfig{.coordinator = 1}),
+          forge(0, 1, membership::Accepted{Transport::mpi, true, pack_view(view)}),
+          forge(0, 4, membership::Rejected{fault})};
 }
 
 /// One of each message, as it might come in that phase of the first update, once that has admitted
