@@ -2,7 +2,8 @@ add_executable(benchmark_scale broadcasters.cpp main.cpp members.cpp planned_job
 target_include_directories(benchmark_scale
   PRIVATE ${PROJECT_SOURCE_DIR}/src ${PROJECT_SOURCE_DIR}/tests)
 target_link_libraries(benchmark_scale PRIVATE weightcast no_dns nlohmann_json::nlohmann_json)
-weightcast_compile_quickly(benchmark_scale weightcast)  # what it measures is in the library
+# It stays optimised, because the library also runs the program's copies of shared templates.
+weightcast_compile_as_one(benchmark_scale)
 set_target_properties(benchmark_scale PROPERTIES RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/bin)
 
 # These check that each job runs and verifies itself, and none of the figures.

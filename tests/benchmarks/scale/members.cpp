@@ -1,5 +1,7 @@
 // The rows for very many ranks. Their World, join, progress thread and commit are the real ones.
 // A member answers each order at once, from the one plan, and moves no weights.
+#include <sched.h>
+
 #include <thread>
 
 #include "base/text.hpp"
@@ -13,8 +15,9 @@
 namespace weightcast::benchmark {
 namespace {
 
-/// Rank 0 has a process to itself, and the other ranks are threads of this many more.
-constexpr int kMemberProcesses = 4;
+/// Rank 0 has a process to itself, and the other ranks are threads of this many more. With fewer,
+/// the kernel would spend most of the run searching each process's small table of futexes.
+constexpr int kMemberProcesses = 32;
 constexpr std::size_t kNcclIdBytes = 128;
 
 class MemberWithoutWeights {
@@ -144,14 +147,15 @@ JoinBytes count_join_bytes(std::uint16_t store_port) {
 Record measure_control(const Model& model, const TrainerSizes& trainer, const RolloutSizes& rollout,
                        int updates) {
   const PlannedJob job(model, trainer, rollout);
+  const int processes = std::min(kMemberProcesses, job.size() / 2);
   const Barrier barrier(job.size());
-  const std::span<JoinBytes> bytes = share<JoinBytes>(1 + kMemberProcesses);
+  const std::span<JoinBytes> bytes = share<JoinBytes>(1 + processes);
   const std::span<double> times = share<double>(updates);
 
   const auto run_member = [&](int rank, const StoreAccess& access) {
     MemberWithoutWeights member(job, rank, access);
     barrier.wait();
-    if (rank <= kMemberProcesses) {  // the first of each process
+    if (rank <= processes) {  // the first of each process
       bytes[rank] = count_join_bytes(access.port);
     }
     barrier.wait();
@@ -164,9 +168,14 @@ Record measure_control(const Model& model, const TrainerSizes& trainer, const Ro
     }
     barrier.wait();
   };
-  run_processes(1 + kMemberProcesses, [&](int index, const StoreAccess& access) {
+  run_processes(1 + processes, [&](int index, const StoreAccess& access) {
+    if (index > 0) {
+      // Ranks on other hosts would not take rank 0's core whenever it sends them a message.
+      const sched_param none{};
+      require(sched_setscheduler(0, SCHED_BATCH, &none) == 0, "the scheduler has SCHED_BATCH");
+    }
     std::vector<std::jthread> threads;
-    for (int rank = index; rank < (index == 0 ? 1 : job.size()); rank += kMemberProcesses) {
+    for (int rank = index; rank < (index == 0 ? 1 : job.size()); rank += processes) {
       threads.emplace_back(run_member, rank, access);
     }
   });

@@ -127,7 +127,7 @@ int count_descriptors() { return static_cast<int>(list_descriptors().size()) - 1
 std::int64_t count_context_switches() {
   rusage usage{};
   getrusage(RUSAGE_SELF, &usage);
-  return usage.ru_nvcsw + usage.ru_nivcsw;  // NOLINT(cppcoreguidelines-pro-type-union-access)
+  return usage.ru_nvcsw + usage.ru_nivcsw;
 }
 
 double cpu_seconds() { return static_cast<double>(std::clock()) / CLOCKS_PER_SEC; }
