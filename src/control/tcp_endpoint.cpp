@@ -54,7 +54,6 @@ struct TcpConnection {
     std::error_code ignored;
     std::ignore = socket.shutdown(tcp::socket::shutdown_both, ignored);  // a forked child shares it
     std::ignore = socket.close(ignored);
-    timer.cancel();
   }
 };
 using SharedConnection = std::shared_ptr<TcpConnection>;
@@ -360,6 +359,7 @@ class EventLoop {
 
   void remove(TcpConnection& connection) {
     connection.close();
+    connection.timer.cancel();
     unproven_.erase(connection.id);
     connections_.erase(connection.id);
   }

@@ -29,7 +29,8 @@ std::unique_ptr<transport::Connection> connect(c10d::Store& store, const std::st
   std::map<int, control::Address> addresses;
   store.set(text(name, rank), text(listener->address().port));
   for (int peer = 0; peer < size; ++peer) {
-    addresses[peer] = {"127.0.0.1", std::uint16_t(std::stoi(store.get_to_str(text(name, peer))))};
+    addresses[peer] = {"127.0.0.1",
+                       static_cast<std::uint16_t>(std::stoi(store.get_to_str(text(name, peer))))};
   }
   return transport::tcp_connector(listener, addresses, rank)->connect(encode(std::uint64_t{1}));
 }

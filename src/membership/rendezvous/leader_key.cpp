@@ -9,7 +9,7 @@
 
 namespace weightcast::membership {
 
-auto fields(Is<LeaderRecord> auto& it) {
+static auto fields(Is<LeaderRecord> auto& it) {
   return std::tie(it.id, it.lineage, it.generation, it.rewrites, it.address, it.host);
 }
 
