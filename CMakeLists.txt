@@ -26,7 +26,7 @@ if(WEIGHTCAST_PYTHON)
 endif()
 include(cmake/dependencies.cmake)
 include(cmake/cuda.cmake)
-include(cmake/rooms.cmake)
+include(cmake/components.cmake)
 
 add_subdirectory(src)
 include(cmake/install.cmake)

@@ -1,7 +1,7 @@
-# Each room depends only on those before it.
-foreach(room base plan model kernels kernels/host device control transport membership commit layout
+# Each component depends only on those before it.
+foreach(component base plan model kernels kernels/host device control transport membership commit layout
     binding sender receiver runtime checkpoint cli)
-  add_subdirectory(${room})
+  add_subdirectory(${component})
 endforeach()
 
 if(WEIGHTCAST_PYTHON)

@@ -116,13 +116,14 @@ class LostRankError : public RankError {
   using RankError::RankError;
 };
 
-/// This rank voted yes and never heard the decision. Its gate stays shut; others may have resumed.
+/// This rank voted yes and never heard the decision. Its gate stays closed; others may have
+/// resumed.
 class InDoubtError : public LostRankError {
  public:
   using LostRankError::LostRankError;
 };
 
-/// The job went on without this rank's engine, whose gate is now shut for good.
+/// The job went on without this rank's engine, whose gate is now closed for good.
 class DroppedError : public LostRankError {
  public:
   using LostRankError::LostRankError;

@@ -32,7 +32,8 @@ struct Server {
   /// Changes nothing, and throws unless the server can take the call. Returns whether the server is
   /// generating: a failed update resumes only those that were.
   std::function<bool(bool is_partial)> inspect = {};
-  /// Returns once nothing reads the weights. The server may be paused already.
+  /// Returns once nothing reads the weights. The server may be paused already. It is not called
+  /// while a `resume` or `wake` that has timed out is still running.
   std::function<void()> pause = {};
   /// Drops the server's caches.
   std::function<void()> finish = {};

@@ -1,4 +1,4 @@
-// What several rooms ask of dtypes and boxes.
+// What several components ask of dtypes and boxes.
 #pragma once
 
 #include "weightcast/tensor.hpp"

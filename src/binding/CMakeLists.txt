@@ -1,5 +1,5 @@
-weightcast_add_room(binding
+weightcast_add_component(binding
   SOURCES binding.cpp digest_sums.cpp
   OPTIMISE -O2
-  ROOMS plan device layout
+  DEPENDS plan device layout
   USES torch)

@@ -1,11 +1,11 @@
 # The half that reads untrusted bytes needs no LibTorch, so it can be fuzzed by itself.
-weightcast_add_room(checkpoint_files
+weightcast_add_component(checkpoint_files
   SOURCES file.cpp folder.cpp fused_experts.cpp json_walk.cpp safetensors.cpp
   OPTIMISE -O2
-  ROOMS base
+  DEPENDS base
   USES nlohmann_json::nlohmann_json xxhash::xxhash)
-weightcast_add_room(checkpoint
+weightcast_add_component(checkpoint
   SOURCES checkpoint.cpp
   OPTIMISE -O1
-  ROOMS checkpoint_files layout
+  DEPENDS checkpoint_files layout
   USES torch nlohmann_json::nlohmann_json)

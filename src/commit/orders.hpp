@@ -80,7 +80,7 @@ struct RecoverServers {
 using Task = std::variant<Prepare, Read, PauseServers, PrepareWorkers, Exchange, Connect, Hold,
                           Pause, Handshake, Transfer, Resume, Compare, FinishServers, ResumeServers,
                           RecoverServers>;
-static_assert(std::variant_size_v<Task> == std::size_t(last_enumerator(Phase())) + 1);
+static_assert(std::variant_size_v<Task> == static_cast<std::size_t>(last_enumerator(Phase())) + 1);
 
 /// A digest of what a trainer rank holds in common with the other ranks of a replica set.
 struct ReplicaDigest {

@@ -57,8 +57,8 @@ constexpr CallKind last_enumerator(CallKind /*unused*/) { return CallKind::gathe
                    connect, hold,    pause,          handshake,       transfer,
                    resume,  compare, finish_servers, resume_servers};
   if (mode == Mode::staged) {
-    std::rotate(order.begin() + int(hold), order.begin() + int(handshake),
-                order.begin() + int(resume));
+    const auto at = [&](Phase phase) { return std::ranges::find(order, phase); };
+    std::rotate(at(hold), at(handshake), at(resume));
   }
   return order;
 }

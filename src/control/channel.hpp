@@ -24,10 +24,10 @@ struct Envelope {
   Kind kind = Kind::message;
 };
 
-/// When this rank last had an answer from rank 0, and from the store.
+/// When this rank last knew that rank 0 had not dropped it.
 struct Contact {
-  Clock::time_point root;
-  Clock::time_point store;
+  Clock::time_point heard;         ///< from rank 0 itself
+  Clock::time_point seen_stopped;  ///< from the store, which showed that rank 0 was not running
 };
 
 /// Messages from one rank to another arrive in order. No call waits for a peer, and one thread

@@ -64,7 +64,7 @@ class TcpRouter::TcpChannel final : public Channel {
     if (!router_.connections_.contains(0)) {
       return std::nullopt;
     }
-    return Contact{router_.endpoint_.last_heard(), router_.store_contact_};
+    return Contact{router_.endpoint_.last_heard(), router_.root_seen_stopped_};
   }
 
  private:
@@ -136,9 +136,9 @@ void TcpRouter::fail(const std::string& why) {
   }
 }
 
-void TcpRouter::note_store_contact() {
+void TcpRouter::note_root_stopped() {
   const std::scoped_lock lock(mutex_);
-  store_contact_ = Clock::now();
+  root_seen_stopped_ = Clock::now();
 }
 
 std::unique_ptr<Channel> TcpRouter::open_channel() {

@@ -35,7 +35,8 @@ class TcpRouter {
   void restart(std::uint32_t next);
   /// Makes every channel throw a Failure with this message.
   void fail(const std::string& why);
-  void note_store_contact();
+  /// The store shows that rank 0 is not running, so that it can drop nobody.
+  void note_root_stopped();
 
   [[nodiscard]] std::unique_ptr<Channel> open_channel();
 
@@ -60,7 +61,7 @@ class TcpRouter {
   std::map<std::uint32_t, Inbox> inboxes_;  // of open channels, and of future ones
   std::uint32_t next_channel_ = 1;
   std::optional<std::string> failure_;
-  Clock::time_point store_contact_;
+  Clock::time_point root_seen_stopped_;
   TcpEndpoint endpoint_;  // last, so that its thread stops first
 };
 

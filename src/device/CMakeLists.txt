@@ -4,9 +4,9 @@ if(WEIGHTCAST_HAS_CUDA)
 else()
   set(gpu_half SOURCES no_cuda.cpp)
 endif()
-weightcast_add_room(device
+weightcast_add_component(device
   SOURCES device.cpp segment.cpp
   OPTIMISE -O2
-  ROOMS base kernels
+  DEPENDS base kernels
   USES c10
   ${gpu_half})

@@ -17,8 +17,8 @@ using Wait = std::function<void(const std::function<bool()>& condition)>;
 
 /// A wait for a condition that no other rank affects. At the deadline it throws a LostRankError
 /// whose message ends in `for_what`.
-[[nodiscard]] inline Wait wait_alone(int rank, Seconds timeout, const char* for_what,
-                                     std::function<void()> on_wait = {}) {
+[[nodiscard]] inline Wait wait_with_timeout(int rank, Seconds timeout, const char* for_what,
+                                            std::function<void()> on_wait = {}) {
   return [=, on_wait = std::move(on_wait)](const std::function<bool()>& condition) {
     const Clock::time_point deadline = deadline_in(timeout);
     InterruptCheck interrupts(on_wait);

@@ -5,8 +5,8 @@ endif()
 # at::parallel_for is inline, and keeps to one thread unless its caller is compiled with OpenMP.
 find_package(OpenMP COMPONENTS CXX GLOBAL)
 
-weightcast_add_room(layout
+weightcast_add_component(layout
   SOURCES checks.cpp flashinfer.cpp fp8.cpp host.cpp int4.cpp layout.cpp matrices.cpp mla.cpp
           overlap.cpp quantiser.cpp rule.cpp shard.cpp transposed.cpp views.cpp
-  ROOMS plan host_kernels
+  DEPENDS plan host_kernels
   USES torch $<TARGET_NAME_IF_EXISTS:OpenMP::OpenMP_CXX>)

@@ -1,7 +1,7 @@
-weightcast_add_room(membership
+weightcast_add_component(membership
   SOURCES admission.cpp compression.cpp join_service.cpp manifests.cpp member_list.cpp seating.cpp
           topology.cpp view.cpp
   OPTIMISE -O2
-  ROOMS plan control
+  DEPENDS plan control
   USES xxhash::xxhash zstd::zstd)
 add_subdirectory(rendezvous)

@@ -48,7 +48,7 @@ std::vector<int> find_firsts(const Members& members,
 }
 
 /// Why the first rank on some GPU cannot feed the others there, if it cannot.
-std::optional<std::string> find_unfed_rank(const Members& members, const Options& options) {
+std::optional<std::string> find_unreachable_rank(const Members& members, const Options& options) {
   const std::vector<int> firsts = find_firsts(members, &Member::gpu);
   for (const auto& [rank, member] : members) {
     if (firsts[rank] == rank) {
@@ -136,7 +136,7 @@ std::optional<std::string> obstacle_to_nccl(const Members& members, const Option
   if (options.mode == Mode::staged && options.transport != Transport::nccl) {
     return "a staged update overlaps generation, which NCCL does only if it is asked for by name";
   }
-  return find_unfed_rank(members, options);
+  return find_unreachable_rank(members, options);
 }
 
 Transport choose_transport(const Members& members, const Options& options, Transport own) {
@@ -187,7 +187,7 @@ int choose_nccl_channels(const Members& members, const std::vector<int>& connect
 
 std::vector<int> find_ring_groups(const Members& members, const Options& options,
                                   Transport transport) {
-  if (transport == Transport::nccl && !find_unfed_rank(members, options)) {
+  if (transport == Transport::nccl && !find_unreachable_rank(members, options)) {
     return find_firsts(members, &Member::gpu);
   }
   // A collective reaches every rank anyway, and a kernel cannot read another's host memory.

@@ -41,7 +41,7 @@ std::vector<Links> find_links(const Roster& roster, const Plan& plan) {
   }
   for (const int root : roots | std::views::take(2)) {
     for (int rank = 0; rank < std::ssize(links); ++rank) {
-      if (roster.sharing().on_wire(rank)) {
+      if (roster.sharing().uses_transport(rank)) {
         links[rank].insert({Link::Kind::broadcast, root});
       }
     }

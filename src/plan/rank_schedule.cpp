@@ -66,7 +66,7 @@ RouteStep step_of_holder(const Bucket& bucket, const Route& route, int rank,
   return step;
 }
 
-std::vector<RouteStep> find_steps(const Plan& plan, int rank, bool on_wire) {
+std::vector<RouteStep> find_steps(const Plan& plan, int rank, bool uses_transport) {
   std::vector<RoutePosition> places(plan.routes.size());
   for (std::size_t index = 0; const Route& route : plan.routes) {
     RoutePosition& place = places[index++];
@@ -85,7 +85,7 @@ std::vector<RouteStep> find_steps(const Plan& plan, int rank, bool on_wire) {
     if (place.reader != nullptr) {
       steps.push_back(step_of_reader(bucket, route, *place.reader));
     } else if (place.position || bucket.source == rank ||
-               (route.kind == Route::Kind::broadcast && on_wire)) {
+               (route.kind == Route::Kind::broadcast && uses_transport)) {
       steps.push_back(step_of_holder(bucket, route, rank, place.position));
     }
   }
@@ -153,7 +153,7 @@ void list_closings(const std::vector<std::optional<Index>>& last_op, RankSchedul
     if (const std::optional<Index> last = last_op[parameter]) {
       schedule.ops[*last].closes.push_back(parameter);
     } else if (schedule.writes[parameter] != Write::none) {
-      schedule.unfed.push_back(parameter);
+      schedule.bucketless.push_back(parameter);
     }
   }
 }
@@ -223,7 +223,8 @@ std::uint64_t key_of(const BucketOp& op, const Copy& copy) {
 }
 
 RankSchedule make_schedule(const Roster& roster, const Plan& plan, int rank, int ring_slots) {
-  const std::vector<RouteStep> steps = find_steps(plan, rank, roster.sharing().on_wire(rank));
+  const std::vector<RouteStep> steps =
+      find_steps(plan, rank, roster.sharing().uses_transport(rank));
   RankSchedule schedule;
   schedule.buckets = std::ssize(plan.buckets);
   schedule.stream_ends = plan.stream_ends;

@@ -86,7 +86,8 @@ struct RankSchedule {
   Links links;                ///< that those rounds use
   std::vector<Write> writes;  ///< for each parameter of the rollout manifest
   std::vector<bool> encoded;  ///< for each parameter, whether it arrives quantised
-  std::vector<Index> unfed;   ///< written parameters that no bucket touches, being empty or padding
+  std::vector<Index>
+      bucketless;  ///< written parameters that no bucket touches, being empty or padding
   std::vector<Index> stream_ends;  ///< as in the plan
   /// See `plan/probes.hpp`. They are shared with a snapshot, which may outlive the plan.
   std::shared_ptr<const std::vector<Probe>> probes;

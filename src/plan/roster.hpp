@@ -36,7 +36,9 @@ struct Sharing {
   bool through_firsts = false;
 
   [[nodiscard]] int first(int rank) const { return firsts.empty() ? rank : firsts[rank]; }
-  [[nodiscard]] bool on_wire(int rank) const { return !through_firsts || first(rank) == rank; }
+  [[nodiscard]] bool uses_transport(int rank) const {
+    return !through_firsts || first(rank) == rank;
+  }
 };
 
 class Roster {

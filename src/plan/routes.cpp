@@ -58,7 +58,7 @@ void share_rings(const Sharing& sharing, Route& route) {
   for (const int rank : std::exchange(route.receivers, {})) {
     const auto [stop, is_new] = stops.try_emplace(sharing.first(rank), route.receivers.size());
     if (is_new) {
-      route.receivers.push_back(sharing.on_wire(rank) ? rank : sharing.first(rank));
+      route.receivers.push_back(sharing.uses_transport(rank) ? rank : sharing.first(rank));
     }
     if (!stop->second || route.receivers[*stop->second] != rank) {
       route.readers.push_back({rank, stop->second});
@@ -79,7 +79,7 @@ std::vector<Route> find_routes(const std::vector<int>& holders, const std::vecto
   std::vector<int> others;
   for (const int wanter : wanters) {
     const int first = sharing.first(wanter);
-    if (!sharing.on_wire(wanter) && std::ranges::binary_search(holders, first)) {
+    if (!sharing.uses_transport(wanter) && std::ranges::binary_search(holders, first)) {
       fed.try_emplace(first, Route{Route::Kind::local, {first}, {}})
           .first->second.readers.push_back({wanter, std::nullopt});
     } else {

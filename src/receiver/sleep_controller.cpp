@@ -93,7 +93,7 @@ void SleepController::put_away(int level) {
     release(kv_cache_, own_pages(memory_.kv_cache));
   }
   {
-    const std::scoped_lock lock(rank_.wire_mutex);
+    const std::scoped_lock lock(rank_.buffers_mutex);
     rank_.target.free_shadows();
   }
   if (level == 2) {
@@ -171,8 +171,9 @@ void SleepController::settle_after(const std::function<void()>& change) {
 }
 
 Wait SleepController::waiter() const {
-  return wait_alone(rank_.number, rank_.timeout,
-                    "for a step or for its GPU; sleep and wake outside the gate", rank_.on_wait);
+  return wait_with_timeout(rank_.number, rank_.timeout,
+                           "for a step or for its GPU; sleep and wake outside the gate",
+                           rank_.on_wait);
 }
 
 }  // namespace weightcast::receiver

@@ -26,7 +26,7 @@ class SleepController {
     Seconds timeout;
     device::Device& device;
     Target& target;
-    CheckedMutex& wire_mutex;  ///< also guards the target's shadow copies
+    CheckedMutex& buffers_mutex;  ///< also guards the target's shadow copies
     Engine& engine;
     const sender::Source* source;
     std::function<void()> on_wait;

@@ -195,7 +195,7 @@ void Target::check(const std::vector<plan::Write>& writes) const {
   }
 }
 
-bool Target::is_whole() const { return std::ranges::all_of(held_, &Held::valid); }
+bool Target::is_valid() const { return std::ranges::all_of(held_, &Held::valid); }
 
 std::vector<Version> Target::bases(const std::vector<plan::Write>& writes) const {
   for (std::size_t index = 0; index < held_.size(); ++index) {

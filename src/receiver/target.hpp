@@ -78,7 +78,7 @@ class Target {
 
   /// Throws, with nothing touched, unless these writes can be made and leave every parameter valid.
   void check(const std::vector<plan::Write>& writes) const;
-  [[nodiscard]] bool is_whole() const;
+  [[nodiscard]] bool is_valid() const;
   /// The versions that the parameters left unwritten may hold, or none if all that train are
   /// written.
   [[nodiscard]] std::vector<Version> bases(const std::vector<plan::Write>& writes) const;

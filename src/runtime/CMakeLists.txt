@@ -1,4 +1,4 @@
-weightcast_add_room(runtime
+weightcast_add_component(runtime
   SOURCES background.cpp broadcaster.cpp call.cpp epoch_state.cpp forecast.cpp group.cpp job.cpp
           join.cpp pending.cpp phase_work.cpp progress_thread.cpp server_pool.cpp setup.cpp
           update.cpp verifier.cpp
@@ -6,6 +6,6 @@ weightcast_add_room(runtime
           pipeline/readiness.cpp pipeline/transfer.cpp pipeline/waves.cpp pipeline/wire.cpp
           reports/report.cpp reports/trace.cpp
   OPTIMISE -O2
-  ROOMS model commit transport rendezvous receiver
+  DEPENDS model commit transport rendezvous receiver
   USES torch nlohmann_json::nlohmann_json)
 target_compile_definitions(weightcast_runtime PRIVATE WEIGHTCAST_VERSION="${PROJECT_VERSION}")

@@ -144,8 +144,8 @@ void Call::begin_snapshot() {
 
 device::Await Call::await_own_gpu() const {
   return for_events(
-      wait_alone(job_.rank(), job_.options().timeout,
-                 "for its GPU to write and scan the shards; look for a stuck kernel"));
+      wait_with_timeout(job_.rank(), job_.options().timeout,
+                        "for its GPU to write and scan the shards; look for a stuck kernel"));
 }
 
 void Call::check_agreement(const Request& announced) const {

@@ -18,7 +18,7 @@ std::unique_ptr<transport::Connector> nccl_among(const membership::View& view,
                                                  const plan::Roster& roster, int rank,
                                                  std::optional<int> gpu) {
   std::vector<int> ranks = view.ranks();
-  std::erase_if(ranks, [&](int other) { return !roster.sharing().on_wire(other); });
+  std::erase_if(ranks, [&](int other) { return !roster.sharing().uses_transport(other); });
   const int channels = membership::choose_nccl_channels(view.members, ranks);
   if (rank == ranks.front()) {
     log::debug(text("NCCL gets ", channels, " channels for each peer on another node"));

@@ -144,7 +144,7 @@ commit::DeltaOffer PhaseWork::offer_deltas() {
   }
   commit::DeltaOffer offer = job_.epoch().deltas.offer(
       *schedule_, request_.subset, job_.sender() != nullptr ? &job_.sender()->source : nullptr,
-      receiver_ == nullptr || receiver_->target.is_whole(), scratch, progress_of(progress_));
+      receiver_ == nullptr || receiver_->target.is_valid(), scratch, progress_of(progress_));
   if (offer.base && receiver_ != nullptr) {
     receiver_->target.keep_bases(writes_);
   }
@@ -247,8 +247,9 @@ commit::RankStats PhaseWork::run(const commit::Resume& /*order*/) {
     const std::shared_ptr<void> stream = choose_stream();
     receiver_->target.install(writes_);
     // The version is committed, so neither an outcome nor `on_wait` may end this wait.
-    const Wait wait = wait_alone(job_.rank(), job_.options().timeout,
-                                 "for its GPU to copy the new version; look for a stuck kernel");
+    const Wait wait =
+        wait_with_timeout(job_.rank(), job_.options().timeout,
+                          "for its GPU to copy the new version; look for a stuck kernel");
     for_events(wait)(*job_.device().record());
   }
   has_resumed_ = true;

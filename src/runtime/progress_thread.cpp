@@ -369,7 +369,8 @@ void ProgressThread::mind_lease() {
   const auto is_silent = [&](Clock::time_point last) {
     return Clock::now() - last >= lease->duration;
   };
-  const bool is_isolated = is_silent(contact->root) && (is_isolated_ || is_silent(contact->store));
+  const bool is_isolated =
+      is_silent(contact->heard) && (is_isolated_ || is_silent(contact->seen_stopped));
   if (is_isolated != is_isolated_) {
     lock.unlock();
     lease->on_isolation(is_isolated);

@@ -27,8 +27,8 @@ struct Interrupted : std::exception {};
 /// For an engine's rank that must stop serving when it may have been dropped. Both hooks run on the
 /// progress thread, also between calls.
 struct Lease {
-  /// The rank is isolated once neither rank 0 nor the store has answered for this long, and until
-  /// rank 0 does. It is empty for a rank that cannot be dropped unheard.
+  /// The rank is isolated once it has had no `control::Contact` for this long, and until rank 0
+  /// answers. It is empty for a rank that cannot be dropped unheard.
   std::optional<Seconds> duration = std::nullopt;
   std::function<void(bool is_isolated)> on_isolation;
   std::function<void(const std::string& reason)> on_eviction;

@@ -147,7 +147,14 @@ void ServerPool::start(Handle& handle, Step step, const char* doing, Hook hook) 
   handle.doing = doing;
   handle.was_paused |= step == Step::pause;
   handle.result = std::make_shared<bool>();
-  handle.request.emplace([server = handle.server, result = handle.result, hook = std::move(hook)] {
+  handle.request.emplace([server = handle.server, result = handle.result,
+                          resuming = handle.resuming, step, hook = std::move(hook)] {
+    std::unique_lock lock(*resuming, std::defer_lock);
+    if (step == Step::resume) {
+      lock.lock();
+    } else if (step == Step::pause) {
+      const std::scoped_lock wait(*resuming);
+    }
     *result = hook(*server);
   });
 }

@@ -5,6 +5,7 @@
 #include <functional>
 #include <list>
 #include <memory>
+#include <mutex>
 #include <optional>
 #include <vector>
 
@@ -55,6 +56,9 @@ class ServerPool {
     Step step = Step::none;  // the last that was started in this attempt
     bool was_generating = false;
     bool was_paused = false;  // by this attempt
+    // A request to resume holds this. One that has timed out may still take effect, so the server
+    // does not count as paused until that request has ended.
+    std::shared_ptr<std::mutex> resuming = std::make_shared<std::mutex>();
     // These are for the request in progress, whose thread may outlive the pool.
     const char* doing = "";
     std::optional<DetachableThread> request = std::nullopt;

@@ -1,5 +1,5 @@
-weightcast_add_room(sender
+weightcast_add_component(sender
   SOURCES quantising_source.cpp reading.cpp scanner.cpp snapshot.cpp source.cpp
   OPTIMISE -O2
-  ROOMS binding commit
+  DEPENDS binding commit
   USES torch)

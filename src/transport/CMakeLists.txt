@@ -7,9 +7,9 @@ endif()
 if(WEIGHTCAST_HAS_MPI)
   set(mpi_half SOURCES mpi.cpp USES MPI::MPI_CXX)
 endif()
-weightcast_add_room(transport
+weightcast_add_component(transport
   SOURCES among.cpp backend_driver.cpp common.cpp flows.cpp tcp.cpp torch.cpp
   OPTIMISE -O2
-  ROOMS base device control
+  DEPENDS base device control
   USES torch
   ${mpi_half} ${gpu_half})

@@ -18,14 +18,14 @@ LOOPBACK = {
 NCCL = ["--transport", "nccl", "--no-share-rings"]
 # Both are within launch/test-gpu's limits, so that a hang fails one case, and ranks name its cause.
 RANK_TIMEOUT = 40
-PATIENCE = 70
+DEADLINE = 70
 
 
 def output_of(ranks, script):
     """Gives the job's status, which is None after a hang, and its lines of JSON."""
     with started(mpirun(ranks, script), **LOOPBACK) as process:
         try:
-            stdout, stderr = process.communicate(timeout=PATIENCE)
+            stdout, stderr = process.communicate(timeout=DEADLINE)
         except subprocess.TimeoutExpired as hang:
             stdout, stderr = (
                 (it or b"").decode(errors="replace") for it in (hang.stdout, hang.stderr)
@@ -38,7 +38,7 @@ def output_of(ranks, script):
 def lines_of(ranks, script=AS_HOSTS):
     status, lines = output_of([[*rank, "--timeout", RANK_TIMEOUT] for rank in ranks], script)
     if status != 0:
-        ending = f"hung for {PATIENCE} s" if status is None else f"exited with {status}"
+        ending = f"hung for {DEADLINE} s" if status is None else f"exited with {status}"
         pytest.fail(f"The job {ending}. Its output is above.", pytrace=False)
     return lines
 

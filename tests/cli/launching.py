@@ -12,7 +12,7 @@ from oracle import parse_sizes
 
 WEIGHTCAST = shutil.which("weightcast")
 MPIRUN = os.environ.get("MPIRUN", "mpirun")
-PATIENCE = 240
+DEADLINE = 240
 ERROR = "weightcast: error: "
 
 
@@ -34,7 +34,7 @@ def started(command, **changes):
 
 
 def finish(process):
-    stdout, stderr = process.communicate(timeout=PATIENCE)
+    stdout, stderr = process.communicate(timeout=DEADLINE)
     return subprocess.CompletedProcess(process.args, process.returncode, stdout, stderr)
 
 

@@ -11,7 +11,7 @@ import threading
 import time
 
 import pytest
-from launching import ERROR, PATIENCE, mpirun, ranks_for, started
+from launching import DEADLINE, ERROR, mpirun, ranks_for, started
 from oracle import check_dumps
 
 KILL, STOP = signal.SIGKILL, signal.SIGSTOP
@@ -47,7 +47,7 @@ class Job:
     def ends(self, without):
         """The status and the errors of each other rank, once all of them have exited."""
         ranks = [rank for rank in range(self._size) if rank != without]
-        deadline = time.monotonic() + PATIENCE / 4
+        deadline = time.monotonic() + DEADLINE / 4
         while late := [it for it in ranks if not (self._folder / f"status{it}").exists()]:
             assert time.monotonic() < deadline, f"ranks {late} still run"
             time.sleep(0.02)
@@ -82,7 +82,7 @@ def running(models, dump, tmp_path):
                 for rank in job.stopped:  # mpirun would wait for it
                     os.kill(job.pid(rank), KILL)
                 process.terminate()
-                job.reader.join(PATIENCE)
+                job.reader.join(DEADLINE)
 
     return run
 

@@ -7,7 +7,7 @@ import subprocess
 
 import numpy as np
 import pytest
-from launching import PATIENCE, alone, mpirun, ranks_for, refusal, succeed, sync
+from launching import DEADLINE, alone, mpirun, ranks_for, refusal, succeed, sync
 from oracle import check_dumps
 from tensors import read_file, to_floats
 
@@ -174,7 +174,7 @@ def test_a_terminal_gets_a_bar_and_then_the_table(models):
     subprocess.run(
         mpirun(ranks_for(models / "llama", "tp=1", "tp=1", "--steps", "2")),
         preexec_fn=lambda: os.login_tty(theirs),
-        timeout=PATIENCE,
+        timeout=DEADLINE,
         check=True,
     )
     os.write(theirs, b"<end>")

@@ -1,4 +1,4 @@
-# launch/sanitize builds this one alone, so it links only the rooms that it needs.
+# launch/sanitize builds this one alone, so it links only the components that it needs.
 weightcast_add_tests(threads SOURCES threads_test.cpp LINK weightcast_runtime torch)
 
 if(WEIGHTCAST_HAS_MPI)

@@ -130,7 +130,7 @@ class Player {
                   schedule.encoded[wants_.entries[entry].parameter] ? 1 : 0);
       }
     }
-    EXPECT_EQ(opened_.size() + schedule.unfed.size(), wants_.parameters.size());
+    EXPECT_EQ(opened_.size() + schedule.bucketless.size(), wants_.parameters.size());
   }
 
   plan::RankSchedule schedule;
@@ -270,20 +270,20 @@ bool match_send(std::vector<Player>& players, int from, int to) {
 }
 
 bool match_broadcast(std::vector<Player>& players, const plan::Sharing& sharing) {
-  std::vector<Player*> on_wire;
+  std::vector<Player*> connected;
   for (int rank = 0; rank < std::ssize(players); ++rank) {
-    if (sharing.on_wire(rank)) {
-      on_wire.push_back(&players[rank]);
+    if (sharing.uses_transport(rank)) {
+      connected.push_back(&players[rank]);
     }
   }
-  if (std::ranges::any_of(on_wire, [](const Player* it) {
+  if (std::ranges::any_of(connected, [](const Player* it) {
         return it->pending.empty() || it->pending.front().kind != Hop::Kind::broadcast;
       })) {
     return false;
   }
-  const int root = on_wire.front()->pending.front().peer;
+  const int root = connected.front()->pending.front().peer;
   const Player::Contents contents = players[root].contents_of(players[root].pending.front());
-  for (Player* player : on_wire) {
+  for (Player* player : connected) {
     EXPECT_EQ(player->pending.front().peer, root);
     player->contents_of(player->pending.front()) = contents;
     player->pending.pop_front();
@@ -306,7 +306,7 @@ std::vector<Played> play(const Scenario& scenario, const plan::Roster& roster,
     for (int from = 0; from < roster.size(); ++from) {
       moved |= players[from].advance(players);
       for (int to = 0; to < roster.size(); ++to) {
-        if (scenario.sharing.on_wire(from) && scenario.sharing.on_wire(to)) {
+        if (scenario.sharing.uses_transport(from) && scenario.sharing.uses_transport(to)) {
           moved |= match_send(players, from, to);
         }
       }

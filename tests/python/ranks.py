@@ -12,7 +12,7 @@ import threading
 import time
 from pathlib import Path
 
-PATIENCE = 240
+DEADLINE = 240
 
 
 def environment(**changes):
@@ -31,7 +31,7 @@ def free_port():
         return server.getsockname()[1]
 
 
-def in_threads(*functions, timeout=PATIENCE):
+def in_threads(*functions, timeout=DEADLINE):
     """Calls all at once, and gives their results. The first exception is raised at once."""
     finished = queue.SimpleQueue()
 
@@ -67,7 +67,7 @@ def worlds(trainers=1, engines=(1,), store=None, **options):
     import weightcast as wc
 
     store = dist.HashStore() if store is None else store
-    options = {"join_timeout": PATIENCE} | options
+    options = {"join_timeout": DEADLINE} | options
     trainer = functools.partial(wc.join_trainer, store, engines=len(engines), **options)
     engine = functools.partial(wc.join_engine, store, **options)
     joins = [functools.partial(trainer, rank=rank, size=trainers) for rank in range(trainers)]
@@ -126,7 +126,7 @@ def started(command, stdin=subprocess.DEVNULL, **changes):
             process.kill()
 
 
-def succeed(command, timeout=PATIENCE, **changes):
+def succeed(command, timeout=DEADLINE, **changes):
     """The output of a command that must end well, and in time."""
     with started(command, **changes) as process:
         try:

@@ -54,7 +54,7 @@ StoreOptions with_another_secret() {
 
 class BadInput : public RunningJob {
  protected:
-  void SetUp() override { found(); }
+  void SetUp() override { start_job(); }
 
   /// The job still updates its engine, and still admits a new one.
   void TearDown() override {
@@ -63,7 +63,7 @@ class BadInput : public RunningJob {
     EXPECT_THAT(report.joined, testing::ElementsAre(9));
     EXPECT_THAT(report.dropped, testing::IsEmpty());
     EXPECT_TRUE(late.serves(100));
-    EXPECT_EQ(veteran_->errors(), "");
+    EXPECT_EQ(first_engine_->errors(), "");
   }
 
   [[nodiscard]] LeaderRecord leader() const { return await_record(store_); }
@@ -117,7 +117,7 @@ TEST_F(BadInput, AnOversizedOrMalformedFrameEndsItsConnection) {
 }
 
 TEST_F(BadInput, GarbageOnTheTransportsPortIsRefused) {
-  const Socket socket = connect_and_send(veteran_->ranks[0].address, Bytes(48, std::byte{7}));
+  const Socket socket = connect_and_send(first_engine_->ranks[0].address, Bytes(48, std::byte{7}));
   trainers_->call(&Broadcaster::release);  // the port is read while ranks connect
   update(2);
   EXPECT_EQ(read_from(socket), "");
@@ -128,7 +128,7 @@ TEST_F(BadInput, HundredsOfSilentConnectionsHoldNothingUp) {
   constexpr std::size_t kCount = 600;
   const Footprint before = Footprint::now();
   std::vector<Socket> silent;
-  for (const control::Address& address : {leader().address, veteran_->ranks[0].address}) {
+  for (const control::Address& address : {leader().address, first_engine_->ranks[0].address}) {
     for (std::size_t i = 0; i < kCount; ++i) {
       silent.push_back(connect_and_send(address));
     }

@@ -167,7 +167,7 @@ class Engine {
     });
   }
 
-  [[nodiscard]] bool is_shut() const {
+  [[nodiscard]] bool is_closed() const {
     return std::ranges::none_of(
         ranks, [](const Rank& rank) { return rank.broadcaster.gate().try_enter().has_value(); });
   }
@@ -206,10 +206,10 @@ class Engine {
 class RunningJob : public testing::Test {
  protected:
   /// Starts the trainer and engine 0, and brings them to version 1.
-  void found(int trainer_size = 1) {
+  void start_job(int trainer_size = 1) {
     auto joining = std::async(std::launch::async, [&] { return arrive({.size = 2}); });
     trainers_.emplace(store_, trainer_size, 1, options_);
-    veteran_.emplace(joining.get());
+    first_engine_.emplace(joining.get());
     update(1);
   }
 
@@ -218,14 +218,14 @@ class RunningJob : public testing::Test {
   /// Engine 0 must get every update, whatever becomes of the others.
   Report update(Version version) {
     Report report = trainers_->update(version);
-    EXPECT_TRUE(veteran_->serves(version));
+    EXPECT_TRUE(first_engine_->serves(version));
     return report;
   }
 
   Options options_{.share_rings = false, .bucket_bytes = 1024, .timeout = 20s, .join_timeout = 20s};
   Store store_ = host_store().store;
   std::optional<Trainers> trainers_;
-  std::optional<Engine> veteran_;
+  std::optional<Engine> first_engine_;
 };
 
 }  // namespace weightcast::test

@@ -25,7 +25,7 @@ class Elastic : public RunningJob, public testing::WithParamInterface<std::tuple
 };
 
 TEST_P(Elastic, LateEnginesServeNothingUntilTheNextFullUpdate) {
-  found(2);
+  start_job(2);
   const Engine loaded = arrive(
       {.number = 7, .size = 3, .adjust = [](Rollout& it, Options&) { it.initial_version = 0; }});
   const auto learn = [](Rollout& rollout, Options& /*options*/) {
@@ -39,8 +39,8 @@ TEST_P(Elastic, LateEnginesServeNothingUntilTheNextFullUpdate) {
 
   trainers_->call(&Broadcaster::check);
   EXPECT_THAT(trainers_->update_partly(2).joined, IsEmpty());
-  EXPECT_TRUE(veteran_->serves(2, 1));
-  EXPECT_TRUE(loaded.is_shut() && learner.is_shut());
+  EXPECT_TRUE(first_engine_->serves(2, 1));
+  EXPECT_TRUE(loaded.is_closed() && learner.is_closed());
 
   const Report report = update(3);
   EXPECT_THAT(report.joined, ElementsAre(3, 7));
@@ -49,18 +49,18 @@ TEST_P(Elastic, LateEnginesServeNothingUntilTheNextFullUpdate) {
   trainers_->call(&Broadcaster::check);
   EXPECT_THAT(trainers_->update_partly(4).joined, IsEmpty());
   EXPECT_TRUE(loaded.serves(4, 3) && learner.serves(4, 3));
-  EXPECT_EQ(veteran_->errors() + loaded.errors() + learner.errors(), "");
+  EXPECT_EQ(first_engine_->errors() + loaded.errors() + learner.errors(), "");
 }
 
 // https://github.com/radixark/miles/issues/1724
 TEST_P(Elastic, ARestartedEngineNeverServesItsCheckpoint) {
-  found();
+  start_job();
   Engine old = arrive({.number = 1});
   update(5);
   const Engine restarted =
       arrive({.number = 1, .adjust = [](Rollout& it, Options&) { it.initial_version = 0; }});
-  EXPECT_TRUE(restarted.is_shut());
-  EXPECT_TRUE(veteran_->serves(5));
+  EXPECT_TRUE(restarted.is_closed());
+  EXPECT_TRUE(first_engine_->serves(5));
 
   const Report report = update(6);
   EXPECT_THAT(report.joined, ElementsAre(1));
@@ -69,11 +69,11 @@ TEST_P(Elastic, ARestartedEngineNeverServesItsCheckpoint) {
   EXPECT_TRUE(restarted.serves(6));
   old.expect_closed();
   EXPECT_TRUE(old.ranks[0].part.holds(5));
-  EXPECT_EQ(veteran_->errors(), "");
+  EXPECT_EQ(first_engine_->errors(), "");
 }
 
 TEST_P(Elastic, ANewcomerThatDoesNotFitIsRefusedAlone) {
-  found();
+  start_job();
   const auto other_options = [](Rollout&, Options& it) { it.bucket_bytes = 2048; };
   EXPECT_THAT([&] { arrive({.number = 1, .adjust = other_options}); },
               throws<PlanError>("bucket size of 2048"));
@@ -95,7 +95,7 @@ TEST_P(Elastic, ANewcomerThatDoesNotFitIsRefusedAlone) {
 
 TEST_P(Elastic, ANewcomerThatNeverReceivesIsDropped) {
   options_.timeout = 2s;
-  found();
+  start_job();
   Engine idle = arrive({.number = 1, .serves = false});
   const Report report = update(2);
   EXPECT_THAT(report.dropped, ElementsAre(is_engine(1)));
@@ -105,7 +105,7 @@ TEST_P(Elastic, ANewcomerThatNeverReceivesIsDropped) {
 }
 
 TEST_P(Elastic, EnginesJoinAfterOthersHaveJoinedAndLeft) {
-  found(2);
+  start_job(2);
   Engine first = arrive({.number = 1, .size = 2});
   const Engine second = arrive({.number = 2});
   update(2);
@@ -120,41 +120,41 @@ TEST_P(Elastic, EnginesJoinAfterOthersHaveJoinedAndLeft) {
   EXPECT_EQ(report.engines, 3);
   EXPECT_TRUE(second.serves(4) && third.serves(4));
 
-  veteran_->leave();
+  first_engine_->leave();
   EXPECT_EQ(trainers_->update(5).engines, 2);
   EXPECT_TRUE(second.serves(5) && third.serves(5));
 }
 
 TEST_P(Elastic, ARestartedTrainerMayHaveAnotherSizeAndGoBack) {
-  found();
+  start_job();
   const Engine late = arrive({.number = 1});
   update(9);
   const Engine waiting = arrive({.number = 2});
   trainers_.reset();
-  EXPECT_TRUE(veteran_->serves(9) && late.serves(9));
+  EXPECT_TRUE(first_engine_->serves(9) && late.serves(9));
 
   trainers_.emplace(store_, 3, 3, options_);
   EXPECT_THAT([&] { trainers_->update_partly(4); }, throws<Error>("full"));
-  EXPECT_TRUE(veteran_->serves(9) && late.serves(9) && waiting.is_shut());
+  EXPECT_TRUE(first_engine_->serves(9) && late.serves(9) && waiting.is_closed());
   EXPECT_EQ(update(4).engines, 3);
   EXPECT_TRUE(late.serves(4) && waiting.serves(4));
 }
 
 TEST_P(Elastic, AnEngineThatRestartsWithTheTrainerNeverServesItsCheckpoint) {
-  found();
+  start_job();
   trainers_.reset();
   auto joining = std::async(std::launch::async, [&] {
     return arrive({.number = 1, .adjust = [](Rollout& it, Options&) { it.initial_version = 0; }});
   });
   trainers_.emplace(store_, 1, 2, options_);
   const Engine restarted = joining.get();
-  EXPECT_TRUE(restarted.is_shut());
+  EXPECT_TRUE(restarted.is_closed());
   update(2);
   EXPECT_TRUE(restarted.serves(2));
 }
 
 TEST_P(Elastic, AnEngineThatWakesUpNeverDisplacesItsReplacement) {
-  found();
+  start_job();
   for (const bool replacement_is_admitted : {false, true}) {
     const int number = replacement_is_admitted ? 2 : 1;
     Engine old = arrive({.number = number});
@@ -182,10 +182,10 @@ TEST_P(Elastic, AnEngineThatWakesUpNeverDisplacesItsReplacement) {
 }
 
 TEST_P(Elastic, ReleaseIsSafeWhileAnEngineMeetsItsNextTrainer) {
-  found();
+  start_job();
   const std::jthread releasing([&](const std::stop_token& stop) {
     for (; !stop.stop_requested(); std::this_thread::sleep_for(1ms)) {
-      veteran_->ranks.front().broadcaster.release();
+      first_engine_->ranks.front().broadcaster.release();
     }
   });
   for (Version version = 2; version < 5; ++version) {
@@ -195,25 +195,25 @@ TEST_P(Elastic, ReleaseIsSafeWhileAnEngineMeetsItsNextTrainer) {
 }
 
 TEST_P(Elastic, AnOlderTrainerThatIsStillAliveTakesNothingBack) {
-  found();
+  start_job();
   std::optional<Trainers> older = std::exchange(trainers_, Trainers(store_, 2, 1, options_));
   update(0);
   EXPECT_THAT([&] { older->update(8); }, throws<RankError>("another trainer"));
   older.reset();
-  EXPECT_TRUE(veteran_->serves(0));
+  EXPECT_TRUE(first_engine_->serves(0));
   update(1);
 }
 
 TEST_P(Elastic, ATrainerThatLeavesEndsEveryService) {
-  found(2);
+  start_job(2);
   Engine waiting = arrive({.number = 1});
   trainers_->call(&Broadcaster::leave);
   waiting.expect_closed();
-  for (Engine::Rank& rank : veteran_->ranks) {
+  for (Engine::Rank& rank : first_engine_->ranks) {
     rank.service.join();
   }
-  EXPECT_TRUE(veteran_->serves(1));
-  EXPECT_EQ(veteran_->errors(), "");
+  EXPECT_TRUE(first_engine_->serves(1));
+  EXPECT_EQ(first_engine_->errors(), "");
 }
 
 INSTANTIATE_TEST_SUITE_P(Modes, Elastic,
@@ -229,9 +229,9 @@ TEST_F(RunningJob, AFileStoreOrAHashStoreWillDo) {
   const std::string path = text(testing::TempDir(), "store", control::random_id());
   for (const Store& store : {Store(c10::make_intrusive<c10d::FileStore>(path, 1)),
                              Store(c10::make_intrusive<c10d::HashStore>())}) {
-    veteran_.reset();
+    first_engine_.reset();
     store_ = store;
-    found(2);
+    start_job(2);
     const Engine late = arrive({.number = 1});
     trainers_.emplace(store_, 1, 2, options_);
     update(2);
@@ -242,7 +242,7 @@ TEST_F(RunningJob, AFileStoreOrAHashStoreWillDo) {
 TEST_F(RunningJob, TheProgramMayWaitInItsOwnClientOfTheStore) {
   const HostedStore hosted = host_store();
   store_ = connect_store("127.0.0.1", hosted.port);
-  found();
+  start_job();
   std::future<void> waiting = std::async(std::launch::async, [&] { store_->wait({"done"}, 60s); });
   EXPECT_EQ(waiting.wait_for(100ms), std::future_status::timeout);
   EXPECT_NO_THROW(trainers_.emplace(hosted.store, 1, 1, options_));
@@ -253,7 +253,7 @@ TEST_F(RunningJob, TheProgramMayWaitInItsOwnClientOfTheStore) {
 
 TEST_F(RunningJob, ManyWaitingEnginesAreAdmittedByOneUpdate) {
   options_.timeout = 3s;
-  found(2);
+  start_job(2);
   const std::vector engines = on_ranks(
       24, [&](int index) { return arrive({.number = 1 + index, .size = 1 + (index % 3)}); });
   const Report report = update(2);
@@ -264,7 +264,7 @@ TEST_F(RunningJob, ManyWaitingEnginesAreAdmittedByOneUpdate) {
 // All ranks are in this process, so the total would grow faster if each rank's share grew.
 TEST_F(RunningJob, EachFurtherEngineCostsTheSameNumberOfDescriptors) {
   constexpr int kStep = 8;
-  found();
+  start_job();
   std::vector<Engine> engines;
   std::vector<std::int64_t> totals;
   for (Version version = 2; version < 5; ++version) {
@@ -278,7 +278,7 @@ TEST_F(RunningJob, EachFurtherEngineCostsTheSameNumberOfDescriptors) {
 }
 
 TEST_F(RunningJob, AForkedChildThatEndsDisturbsNothing) {
-  found();
+  start_job();
   const pid_t child = fork();
   if (child == 0) {
     trainers_.reset();
@@ -294,7 +294,7 @@ TEST_F(RunningJob, AForkedChildThatEndsDisturbsNothing) {
 TEST_F(RunningJob, ChurnLeavesThreadsDescriptorsAndKeysFlat) {
   options_.mode = Mode::staged;
   options_.share_rings = true;
-  found();
+  start_job();
   Version version = 1;
   const auto cycle = [&] {
     Engine visitor = arrive({.number = 1});

@@ -52,7 +52,7 @@ class Links : public RunningJob {
   void SetUp() override {
     options_.timeout = 3s;
     options_.min_engines = 1;
-    found();
+    start_job();
     proxy_.emplace(store_);
     remote_.emplace(freezer_.wrap(proxy_->store), EngineSpec{.number = 1}, options_);
     update(2);
@@ -70,13 +70,30 @@ TEST_F(Links, AnEngineWhoseConnectionIsResetIsDropped) {
   EXPECT_EQ(update(3).engines, 1);
 }
 
-TEST_F(Links, AnEngineClosesItsGateOnlyOnceItIsCutOffFromTheStoreToo) {
+TEST_F(Links, AnEngineClosesItsGateWhenTheStoreShowsThatASilentRankZeroRunsOn) {
+  proxy_->keep_rewriting();
+  proxy_->cut(true);
+  EXPECT_TRUE(eventually([&] { return remote_->is_closed(); }));
+  proxy_->cut(false);
+  EXPECT_TRUE(eventually([&] { return remote_->serves(2); }));
+}
+
+TEST_F(Links, AnEngineThatAFirewallKeepsFromARunningRankZeroIsDropped) {
+  proxy_->keep_rewriting();
+  proxy_->refuse();
+  remote_->expect_closed();
+  EXPECT_THAT(remote_->errors(),
+              testing::AllOf(testing::HasSubstr("DroppedError"), testing::HasSubstr("firewall")));
+  EXPECT_EQ(update(3).engines, 1);
+}
+
+TEST_F(Links, AnEngineServesOnForAsLongAsTheStoreShowsThatRankZeroHasStopped) {
   proxy_->cut(true);
   std::this_thread::sleep_for(options_.timeout + 1s);
   EXPECT_TRUE(remote_->serves(2));
 
   freezer_.freeze();
-  EXPECT_TRUE(eventually([&] { return remote_->is_shut(); }));
+  EXPECT_TRUE(eventually([&] { return remote_->is_closed(); }));
   proxy_->cut(false);
   EXPECT_TRUE(eventually([&] { return remote_->serves(2); }));
   update(3);
@@ -87,7 +104,7 @@ TEST_F(Links, AnEngineThatWasDroppedWhileItWasCutOffNeverServesAgain) {
   freezer_.freeze();
   proxy_->cut(true);
   EXPECT_EQ(update(3).dropped.size(), 1);
-  EXPECT_TRUE(eventually([&] { return remote_->is_shut(); }));
+  EXPECT_TRUE(eventually([&] { return remote_->is_closed(); }));
   proxy_->cut(false);
   freezer_.thaw();
   remote_->expect_closed();

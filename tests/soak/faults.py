@@ -1,11 +1,11 @@
-"""Deals a job one fault, checks what every rank then hears and serves, and mends the job."""
+"""Deals a job one fault, checks what every rank then hears and serves, and repairs the job."""
 
 import re
 import signal
 import time
 from dataclasses import dataclass, replace
 
-from job import PATIENCE, TIMEOUT, numbers
+from job import DEADLINE, TIMEOUT, numbers
 
 SLACK = 3  # seconds on top of the timeout, and as many again to finish without an engine
 POINTS = ("idle", "prepare", "hold", "pause", "transfer", "vote", "resume", "random")
@@ -74,13 +74,13 @@ class Incident:
         assert seconds < limit, f"the last survivor heard after {seconds:.1f} s"
         return seconds
 
-    def mend(self):
+    def recover(self):
         """Returns whether the job can go on."""
         job, fault = self.job, self.fault
         if fault.blow == "throw":
             job.update()
         elif fault.blow in ("stop", "cut") and fault.recovers:
-            self._recover()
+            self._bring_back()
         elif job.setup.elastic and fault.engine is not None:
             self._replace_engine()
         elif job.setup.elastic and job.setup.control == "store":
@@ -170,7 +170,7 @@ class Incident:
 
     def _check_stops_serving(self):
         """The victim is still cut off, so nobody can have told it that it was dropped."""
-        while (gate := self.job.gate(self.victim)) not in ("shut", "closed"):
+        while (gate := self.job.gate(self.victim)) not in ("paused", "closed"):
             assert time.monotonic() < self.struck + TIMEOUT + SLACK, f"it still serves {gate}"
             time.sleep(0.1)
 
@@ -192,7 +192,7 @@ class Incident:
 
         gates = job.gates()
         new_version = str(job.version)
-        served = set(gates.values()) - {"shut", "closed"}
+        served = set(gates.values()) - {"paused", "closed"}
         assert served in (set(), {self.old_version}, {new_version}), gates
         # A trainer rank other than the leader may have voted before it was struck.
         is_helper = self.fault.engine is None and not self.leads
@@ -203,9 +203,11 @@ class Incident:
             assert new_version not in served, gates
 
         is_untouched = job.setup.mode == "staged" or point in ("idle", "prepare")
-        # An engine that could be dropped shuts its gate while neither rank 0 nor the store answers.
-        has_lease = job.setup.elastic or job.setup.min_engines
-        if has_lease and takes_store(job.setup, self.fault) and self.fault.blow != "kill":
+        # An engine that could be dropped pauses while rank 0 is silent, unless the store of an
+        # elastic World shows that rank 0 has stopped.
+        has_lease = not job.is_mpi and (job.setup.elastic or job.setup.min_engines)
+        is_excused = job.setup.elastic and not takes_store(job.setup, self.fault)
+        if has_lease and self.leads and not is_excused and self.fault.blow != "kill":
             return
         for number, gate in gates.items():
             event = self.heard.get(number)
@@ -215,7 +217,7 @@ class Incident:
             elif is_untouched or (event and event.kind == "committed"):
                 assert gate in served, gates
 
-    def _recover(self):
+    def _bring_back(self):
         job, victim = self.job, self.victim
 
         def revive():
@@ -243,7 +245,7 @@ class Incident:
         """TCP doubles its pause at each try, so a socket may stay silent for longer than the
         timeout after its link is back. Updates must fail cleanly meanwhile."""
         job = self.job
-        deadline = time.monotonic() + PATIENCE
+        deadline = time.monotonic() + DEADLINE
         while True:
             since = job.begin_update()
             outcome = job.await_event(job.members[0], since, *OUTCOMES)
@@ -263,7 +265,7 @@ class Incident:
                 sum(e.worker == worker.number and e.kind in OUTCOMES for e in events),
             )
 
-        deadline = time.monotonic() + PATIENCE
+        deadline = time.monotonic() + DEADLINE
         while len(set(calls_and_outcomes())) > 1:
             assert time.monotonic() < deadline, f"worker {worker.number} hangs in update()"
             time.sleep(0.01)
@@ -274,7 +276,7 @@ class Incident:
         before = job.gates()
         job.start_engine(engine, initial_version=0)
         job.await_ready()
-        assert job.gates() == before | {worker.number: "shut" for worker in job.ranks_of(engine)}
+        assert job.gates() == before | {worker.number: "paused" for worker in job.ranks_of(engine)}
         job.update(joined=[engine], dropped=[] if self.drops else [engine])
 
     def _replace_trainer(self):
@@ -291,4 +293,4 @@ def suffer(job, fault):
     """One fault, after which the job must go on."""
     incident = Incident(job, fault)
     incident.run()
-    assert incident.mend()
+    assert incident.recover()

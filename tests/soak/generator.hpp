@@ -60,7 +60,7 @@ class Generator {
         read(step->version());
         journal_->note("gate", step->version());
       } else {
-        journal_->note("gate", "shut");
+        journal_->note("gate", "paused");
       }
     } catch (const ClosedError&) {
       journal_->note("gate", "closed");

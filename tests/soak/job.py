@@ -11,7 +11,7 @@ from pathlib import Path
 
 WORKER = os.environ.get("SOAK_WORKER", "soak_worker")
 TIMEOUT = 3  # the library's
-PATIENCE = 60  # for whatever has no deadline of the library's
+DEADLINE = 60  # for whatever has no deadline of the library's
 ENVIRONMENT = os.environ | {
     "OMPI_MCA_async_mpi_finalize": "1",
     "OMP_NUM_THREADS": "1",
@@ -193,7 +193,7 @@ class Job:
         return next(filter(where, matches), None)
 
     def await_event(self, worker, since, *kinds, **filters):
-        deadline = time.monotonic() + PATIENCE
+        deadline = time.monotonic() + DEADLINE
         while True:
             has_ended = worker.has_ended()
             if event := self.find(worker, since, *kinds, **filters):
@@ -232,7 +232,7 @@ class Job:
         assert set(self.gates().values()) == {version}
 
     def gate(self, worker):
-        """A version, shut or closed."""
+        """A version, paused or closed."""
         since = self.mark()
         worker.order("probe")
         return self.await_event(worker, since, "gate").fields[0]
@@ -298,7 +298,7 @@ class Job:
                 if not worker.is_victim:
                     self.await_event(worker, 0, "finished")
         for process in self._processes:
-            process.wait(PATIENCE)
+            process.wait(DEADLINE)
         self.mark()
 
     @contextlib.contextmanager

@@ -130,7 +130,7 @@ class JoinIncident:
         if has_joined:
             if len(self.unit) == 1:  # only a complete engine gets an answer
                 assert job.await_event(victim, 0, "failed").fields[0].endswith("DroppedError")
-            assert job.gate(victim) in ("shut", "closed")
+            assert job.gate(victim) in ("paused", "closed")
 
     def _check_drop(self):
         job = self.job

@@ -56,7 +56,7 @@ def deal(setup, faults, folder, place=None):
             else:
                 incident = Incident(job, fault)
                 results.append(Result(setup, fault, incident.run(), incident.drops))
-                goes_on = incident.mend()
+                goes_on = incident.recover()
             assert goes_on or fault is faults[-1]
     return results
 

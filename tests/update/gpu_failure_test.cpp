@@ -221,9 +221,9 @@ TEST(GpuFailureInJoining, ALateEngineGetsATransportErrorAsAFounderWould) {
     return Broadcaster(join_engine(store, {.engine = engine}, elastic),
                        Rollout{.parameters = {Parameter::from_shards("w", {shard()})}}, options);
   };
-  auto founder = std::async(std::launch::async, join, 0, Options());
+  auto joining = std::async(std::launch::async, join, 0, Options());
   const Broadcaster trainer(join_trainer(store, {}, elastic), Trainer{.shards = {shard()}});
-  const Broadcaster engine = founder.get();
+  const Broadcaster engine = joining.get();
 
   gpu::fail_next("cudaFuncGetAttributes", cudaErrorNoKernelImageForDevice);
   EXPECT_THAT([&] { join(1, {.gpu = gpu::kGpu}); },

@@ -168,7 +168,7 @@ testing::AssertionResult Peer::serves(Version version) const {
   }
   const std::optional<Gate::Step> step = broadcaster->gate().try_enter();
   if (!step) {
-    return testing::AssertionFailure() << "the gate is shut";
+    return testing::AssertionFailure() << "the gate is closed";
   }
   return step->version() == version
              ? holds(version)

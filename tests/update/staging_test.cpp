@@ -119,7 +119,7 @@ TEST_F(Staging, AFailureAtAnyPointBeforeTheCommitLeavesTheOldVersionServing) {
     EXPECT_THAT([&] { peer.update(2); }, throws<HookError>(text("no luck in ", point)));
     failing.clear();
     expect_unharmed(1);
-    // Nor does a later commit bring out what the failure left in the twins.
+    // Nor does a later commit bring out what the failure left in the shadows.
     peer.update(1, {{"layer0"}});
     expect_unharmed(1);
   }
@@ -170,10 +170,10 @@ TEST_F(Staging, TwinsAreKeptUntilAReleaseOrASleep) {
   struct Spy : Layout {
     void post_process(const Parameter& parameter, const Tensors& canonical) const override {
       parameter.runtime[0].copy_(canonical[0]);
-      twin = parameter.runtime[0].storage().getWeakStorageImpl();
+      shadow = parameter.runtime[0].storage().getWeakStorageImpl();
       address = parameter.runtime[0].data_ptr();
     }
-    mutable std::optional<c10::weak_intrusive_ptr<c10::StorageImpl>> twin;
+    mutable std::optional<c10::weak_intrusive_ptr<c10::StorageImpl>> shadow;
     mutable void* address = nullptr;
   };
   const auto spy = std::make_shared<Spy>();
@@ -190,9 +190,9 @@ TEST_F(Staging, TwinsAreKeptUntilAReleaseOrASleep) {
 
   for (const int level : {0, 1, 2}) {
     if (peer.rollout) {
-      EXPECT_FALSE(spy->twin.value().expired());
+      EXPECT_FALSE(spy->shadow.value().expired());
       level == 0 ? peer.broadcaster->release() : peer.broadcaster->sleep(level);
-      EXPECT_TRUE(spy->twin.value().expired());
+      EXPECT_TRUE(spy->shadow.value().expired());
       peer.broadcaster->wake_up();
     }
     if (level < 2) {

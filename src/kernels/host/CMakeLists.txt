@@ -1,5 +1,5 @@
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
-  weightcast_add_room(host_kernels SOURCES avx2.cpp avx2_quantise.cpp avx2_reorder.cpp ROOMS base)
+  weightcast_add_component(host_kernels SOURCES avx2.cpp avx2_quantise.cpp avx2_reorder.cpp DEPENDS base)
 else()
-  weightcast_add_room(host_kernels SOURCES no_avx2.cpp ROOMS base)
+  weightcast_add_component(host_kernels SOURCES no_avx2.cpp DEPENDS base)
 endif()

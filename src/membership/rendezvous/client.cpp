@@ -93,9 +93,9 @@ void RendezvousClient::watch_store() {
   for (const Backoff backoff(kRecordInterval / 2); await_need(backoff);) {
     try {
       const LeaderKey::Reading reading = key_.read();
-      router_.note_store_contact();
       const std::scoped_lock lock(mutex_);
       store_failure_ = nullptr;
+      judge_silence(reading);
       consider(reading);
     } catch (const std::exception&) {
       const std::scoped_lock lock(mutex_);
@@ -115,6 +115,7 @@ bool RendezvousClient::await_need(const Backoff& backoff) {
       return true;
     }
     key_.close_sentinel();
+    silent_since_.reset();
     if (is_connected()) {
       changed_.wait_until(lock, suspect);
     } else {
@@ -122,6 +123,24 @@ bool RendezvousClient::await_need(const Backoff& backoff) {
     }
   }
   return false;
+}
+
+/// Only an elastic World keeps a record, from which a process can tell whether a silent rank 0 has
+/// stopped, or runs on and may drop it.
+void RendezvousClient::judge_silence(const LeaderKey::Reading& reading) {
+  if (!seated_.is_elastic || !reading.record || reading.record->id != leader_.id) {
+    return;
+  }
+  silent_since_ = silent_since_.value_or(reading.record->rewrites);
+  if (reading.record->rewrites < *silent_since_ + kRewritesToBeSure) {
+    router_.note_root_stopped();
+  } else if (state_ == State::refused) {
+    state_ = State::dismissed;
+    refusal_ = std::make_exception_ptr(DroppedError(
+        0, text("trainer rank 0 goes on without ", options_.self.seat.name(),
+                ", whose connections it no longer gets; check the firewall, and join afresh")));
+    changed_.notify_all();
+  }
 }
 
 void RendezvousClient::consider(const LeaderKey::Reading& reading) {
@@ -142,6 +161,7 @@ void RendezvousClient::consider(const LeaderKey::Reading& reading) {
     }
     state_ = State::searching;
     unreachable_since_.reset();
+    silent_since_.reset();
     redirect_.reset();
   }
   leader_ = *reading.record;
@@ -206,6 +226,7 @@ void RendezvousClient::note_closure(control::ConnectionId connection,
     connect(State::probing, kGrace);
   } else if (state_ == State::probing) {
     disconnect(Envelope::Kind::peer_down);
+    state_ = State::refused;
   } else {
     state_ = State::searching;
     if (!closure.was_accepted) {

@@ -37,13 +37,15 @@ class RendezvousClient : public std::enable_shared_from_this<RendezvousClient> {
     applying,   ///< it waits for an answer on `connection_`
     seated,
     probing,    ///< the connection has ended, and a new one finds out whether the leader is alive
-    dismissed,  ///< the leader has gone or refused it, so only a later one can seat it
+    refused,    ///< that connection failed, so the leader is dead unless its record still changes
+    dismissed,  ///< the leader has gone or rejected it, so only a later one can seat it
   };
 
   // On the store's thread.
   void watch_store();
   /// Waits until the store should be read, and returns false if that is never again.
   [[nodiscard]] bool await_need(const Backoff& backoff);
+  void judge_silence(const LeaderKey::Reading& reading);
   void consider(const LeaderKey::Reading& reading);
 
   // On the endpoint's thread.
@@ -72,8 +74,10 @@ class RendezvousClient : public std::enable_shared_from_this<RendezvousClient> {
   LeaderRecord leader_;  // of the last rank 0 to which this process applied
   State state_ = State::searching;
   control::ConnectionId connection_ = 0;
-  control::ConnectionId seated_on_ = 0;             // the connection that the router knows
-  std::optional<std::uint64_t> unreachable_since_;  // counted in the leader's rewrites
+  control::ConnectionId seated_on_ = 0;  // the connection that the router knows
+  // These two are counted in the leader's rewrites.
+  std::optional<std::uint64_t> unreachable_since_;
+  std::optional<std::uint64_t> silent_since_;
   std::optional<Redirect> redirect_;
 
   bool wants_seat_ = true;

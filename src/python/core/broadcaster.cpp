@@ -20,7 +20,7 @@ class Reading {
     try {
       with_gil([&] { close(); });
     } catch (const std::exception&) {
-      // An interrupt, which the call in hand has noted and will raise.
+      // An interrupt, which the call in progress has noted and will raise.
     }
   }
 
@@ -273,11 +273,11 @@ auto forward(Result (Broadcaster::*method)(Argument...)) {
 }
 
 /// An open gate is passed with the GIL: handing it over would slow every step of an engine.
-py::object try_enter(const Gate& gate, double patience) {
+py::object try_enter(const Gate& gate, double timeout) {
   std::optional<Gate::Step> step = gate.try_enter();
-  if (!step && patience > 0) {
+  if (!step && timeout > 0) {
     without_gil([&] {
-      if (std::optional<Gate::Step> late = gate.try_enter(Seconds(patience))) {
+      if (std::optional<Gate::Step> late = gate.try_enter(Seconds(timeout))) {
         step.emplace(std::move(*late));
       }
     });
@@ -298,7 +298,7 @@ void bind_broadcaster(py::module_& module) {
       .def_property_readonly("version", &Gate::Step::version)
       .def("leave", [](Gate::Step& step) { const Gate::Step left = std::move(step); });
   py::class_<Gate>(module, "Gate")
-      .def("try_enter", &try_enter, "patience"_a)
+      .def("try_enter", &try_enter, "timeout"_a)
       .def_property_readonly("invalidations", &Gate::invalidations)
       .def_property_readonly("version", [](const Gate& gate) { return write(gate.version()); });
 

@@ -144,7 +144,7 @@ py::object exception_of(const py::error_already_set& error) {
   return error.value();
 }
 
-/// Notes the exception for the call in hand, and throws what the library should see of it.
+/// Notes the exception for the call in progress, and throws what the library should see of it.
 [[noreturn]] void throw_into_library(const py::error_already_set& error) {
   const py::object exception = exception_of(error);
   auto message = py::str(exception).attr("encode")("utf-8", "backslashreplace").cast<std::string>();

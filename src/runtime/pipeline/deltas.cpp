@@ -96,12 +96,12 @@ void Deltas::reserve(const plan::RankSchedule& schedule) {
   }
 }
 
-std::vector<std::int64_t> lengths_on_wire(const plan::RankSchedule& schedule,
-                                          const commit::Lengths& lengths) {
-  std::vector<std::int64_t> on_wire;
+std::vector<std::int64_t> transferred_lengths(const plan::RankSchedule& schedule,
+                                              const commit::Lengths& lengths) {
+  std::vector<std::int64_t> transferred;
   std::map<commit::RouteKey, std::size_t> seen;
   for (const plan::BucketOp& op : schedule.ops) {
-    std::int64_t& length = on_wire.emplace_back(op.bytes);
+    std::int64_t& length = transferred.emplace_back(op.bytes);
     const auto key = op.patchable ? lengths.find(route_key_of(op)) : lengths.end();
     if (key == lengths.end()) {
       continue;
@@ -112,7 +112,7 @@ std::vector<std::int64_t> lengths_on_wire(const plan::RankSchedule& schedule,
     }
     length = key->second[index];
   }
-  return on_wire;
+  return transferred;
 }
 
 }  // namespace weightcast::runtime

@@ -49,7 +49,7 @@ class Deltas {
 
 /// How many bytes each op sends or receives. An op with fewer than its bucket carries a patch.
 /// Throws a Failure if the lengths do not fit the schedule.
-[[nodiscard]] std::vector<std::int64_t> lengths_on_wire(const plan::RankSchedule& schedule,
-                                                        const commit::Lengths& lengths);
+[[nodiscard]] std::vector<std::int64_t> transferred_lengths(const plan::RankSchedule& schedule,
+                                                            const commit::Lengths& lengths);
 
 }  // namespace weightcast::runtime

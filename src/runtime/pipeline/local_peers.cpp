@@ -43,7 +43,7 @@ LocalPeers::LocalPeers(const plan::Sharing& sharing, int rank) : rank_(rank) {
   }
 }
 
-void LocalPeers::meet(const std::map<int, Bytes>& addresses) {
+void LocalPeers::connect(const std::map<int, Bytes>& addresses) {
   for (const int other : ranks_) {
     if (!any() || control_blocks_.contains(other)) {
       continue;

@@ -24,9 +24,9 @@ class LocalPeers {
   LocalPeers(const plan::Sharing& sharing, int rank);
 
   [[nodiscard]] bool any() const { return ranks_.size() > 1; }
-  /// All ranks exchange these addresses and then call `meet`, which is idempotent.
+  /// All ranks exchange these addresses and then call `connect`, which is idempotent.
   [[nodiscard]] const Bytes& address() const { return own_control_block_.handle; }
-  void meet(const std::map<int, Bytes>& addresses);
+  void connect(const std::map<int, Bytes>& addresses);
 
   /// Tells the local peers where this rank's ring is.
   void publish(const Ring& ring);

@@ -114,7 +114,7 @@ std::unique_ptr<SlotLeases> open_leases(Job& job, const plan::RankSchedule& sche
 
 void connect(Job& job, const plan::RankSchedule& schedule, const commit::Connect& order,
              ProgressThread& progress) {
-  job.epoch().local_peers.meet(order.addresses);
+  job.epoch().local_peers.connect(order.addresses);
   make_room_for_nccl(job, schedule);
   job.buffers().wire.connection = job.epoch().connector->connect(order.unique_id);
   run_rounds(job, commit::Phase::connect, {}, progress);

@@ -19,7 +19,7 @@ class BucketTransfer {
       : job_(job),
         schedule_(schedule),
         writes_(writes),
-        lengths_(lengths_on_wire(schedule, lengths)),
+        lengths_(transferred_lengths(schedule, lengths)),
         snapshot_(snapshot),
         progress_(progress),
         timeline_(timeline),
@@ -37,7 +37,7 @@ class BucketTransfer {
 
     sums_.begin();
     const std::shared_ptr<Ring> ring =
-        job_.buffers().wire.ring;  // outlives an abort by the courier
+        job_.buffers().wire.ring;  // outlives an abort by the progress thread
     progress_.drive(job_.buffers().wire, commit::Phase::transfer);
     const commit::RankStats stats =
         run_pipeline(schedule_, lengths_, *ring, leases, progress_, work);
@@ -45,7 +45,7 @@ class BucketTransfer {
       read(static_cast<plan::Index>(schedule_.stream_ends.size() + 1));
     }
     unless_refused([&](receiver::Target& target) {
-      for (const plan::Index parameter : schedule_.unfed) {
+      for (const plan::Index parameter : schedule_.bucketless) {
         restore(target, parameter);
         post_process(target, parameter);
       }

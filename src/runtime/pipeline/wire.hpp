@@ -14,13 +14,13 @@ namespace weightcast::runtime {
 struct Ring {
   std::vector<std::unique_ptr<device::Slot>> slots;
   std::int64_t slot_bytes = 0;
-  device::Export exported = {};  ///< on a rank that has neighbours, all the slots in a row
+  device::Export exported = {};  ///< on a rank that has local peers, all the slots in a row
   std::unique_ptr<device::Slot> handshake = {};  ///< the bytes of that phase
 };
 
 [[nodiscard]] Ring make_private_ring(device::Device& device, std::size_t slots,
                                      std::int64_t slot_bytes, device::Memory memory);
-/// One that neighbours can map, in the device's own kind of memory.
+/// One that local peers can map, in the device's own kind of memory.
 [[nodiscard]] Ring make_shared_ring(device::Device& device, std::size_t slots,
                                     std::int64_t slot_bytes);
 

@@ -36,7 +36,7 @@ using Writes = std::bitset<kParameters>;
 
 struct Engine {
   Weights weights{kGarbage, kGarbage, kGarbage};
-  Weights twins{kGarbage, kGarbage, kGarbage};
+  Weights shadows{kGarbage, kGarbage, kGarbage};
   Writes valid;
   std::optional<Version> version;
   std::optional<std::uint64_t> limit;  ///< of `steps`, during a hold

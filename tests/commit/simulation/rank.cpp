@@ -374,7 +374,7 @@ void Rank::resume() {
   }
   for (std::size_t parameter = 0; parameter < kParameters; ++parameter) {
     if (is_staged() && writes_[parameter]) {
-      engine->weights[parameter] = engine->twins[parameter];
+      engine->weights[parameter] = engine->shadows[parameter];
     }
   }
   engine->valid.set();

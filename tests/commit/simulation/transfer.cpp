@@ -58,7 +58,7 @@ bool Rank::transfer(Work& work) {
     post(work);
     work.sent += request_.version;
     if (engine) {
-      (is_staged() ? engine->twins : engine->weights)[work.parameter] = kGarbage;
+      (is_staged() ? engine->shadows : engine->weights)[work.parameter] = kGarbage;
     }
   }
   participant.set_starved(true);
@@ -102,7 +102,7 @@ void Rank::deliver(Work& work) {
       work.is_damaged ? kGarbage : communicator_->buckets.at(communicator_->posted[id()] - 1);
   work.received += bucket;
   if (engine && !work.answer.fault) {
-    (is_staged() ? engine->twins : engine->weights)[work.parameter] = bucket;
+    (is_staged() ? engine->shadows : engine->weights)[work.parameter] = bucket;
   }
   work.is_posted = false;
   ++work.parameter;

@@ -8,11 +8,11 @@ import torch.distributed as dist
 
 import weightcast as wc
 
-PATIENCE = 60.0
+DEADLINE = 60.0
 
 
 def options(**changes):
-    return wc.Options(**{"timeout": PATIENCE, "join_timeout": PATIENCE} | changes)
+    return wc.Options(**{"timeout": DEADLINE, "join_timeout": DEADLINE} | changes)
 
 
 def alone(trainer, rollout, **changes):
@@ -39,13 +39,13 @@ def trainer_thread(trainer, work, **changes):
     store = dist.HashStore()
 
     def run():
-        world = wc.join_trainer(store, rank=0, size=1, engines=1, join_timeout=PATIENCE)
+        world = wc.join_trainer(store, rank=0, size=1, engines=1, join_timeout=DEADLINE)
         with wc.Broadcaster(world, trainer, options=options(**changes)) as broadcaster:
             return work(broadcaster)
 
     with ThreadPoolExecutor(1) as pool:
         future = pool.submit(run)
-        yield wc.join_engine(store, engine=0, join_timeout=PATIENCE), future
+        yield wc.join_engine(store, engine=0, join_timeout=DEADLINE), future
 
 
 def assert_same(found, expected):

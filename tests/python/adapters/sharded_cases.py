@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 import torch
 import torch.distributed as dist
-from jobs import PATIENCE, assert_same, options, scramble
+from jobs import DEADLINE, assert_same, options, scramble
 from tiny_models import TEXT, checkpoint_of, tiny
 from torch import nn
 from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
@@ -36,7 +36,7 @@ def case(function):
 def job(store, trainer, received, **changes):
     name = f"job-{next(_jobs)}"
     seat = {"rank": dist.get_rank(), "size": RANKS, "engines": 0}
-    world = wc.join_trainer(store, **seat, name=name, join_timeout=PATIENCE)
+    world = wc.join_trainer(store, **seat, name=name, join_timeout=DEADLINE)
     return wc.Broadcaster(
         world, trainer, wc.into_loader(received.__setitem__), options=options(**changes)
     )

@@ -7,7 +7,7 @@ import traceback
 import pytest
 import torch
 import torch.distributed as dist
-from jobs import PATIENCE
+from jobs import DEADLINE
 from sharded_cases import CASES, RANKS
 
 import weightcast as wc
@@ -15,7 +15,7 @@ from weightcast._adapters._dtensor import Split, held_indices
 
 
 def serve(rank, port, pipe):
-    timeout = datetime.timedelta(seconds=PATIENCE)
+    timeout = datetime.timedelta(seconds=DEADLINE)
     store = dist.TCPStore("127.0.0.1", port, timeout=timeout)
     dist.init_process_group("gloo", store=store, rank=rank, world_size=RANKS, timeout=timeout)
     while name := pipe.recv():
@@ -48,7 +48,7 @@ def ranks():
 def test_on_four_ranks(ranks, name):
     for pipe in ranks:
         pipe.send(name)
-    replies = [pipe.recv() if pipe.poll(2 * PATIENCE) else "no reply" for pipe in ranks]
+    replies = [pipe.recv() if pipe.poll(2 * DEADLINE) else "no reply" for pipe in ranks]
     assert not any(replies), "\n".join(filter(None, replies))
 
 

@@ -7,7 +7,7 @@ import weakref
 
 import pytest
 import torch
-from jobs import PATIENCE, alone, assert_same, options, sending, sent_by, trainer_thread
+from jobs import DEADLINE, alone, assert_same, options, sending, sent_by, trainer_thread
 from ranks import broadcasters, in_threads, succeed
 
 import weightcast as wc
@@ -151,7 +151,7 @@ def test_a_receiver_yields_each_update_until_the_trainer_leaves(tensors):
     with trainer_thread(sending(tensors), train) as (world, trained):
         with wc.TensorReceiver(world, options=options()) as receiver:
             found = [(dict(update), update.version) for update in receiver]
-        trained.result(PATIENCE)
+        trained.result(DEADLINE)
     for (received, version), (its_version, its_tensors) in zip(found, expected, strict=True):
         assert version == its_version
         assert_same(received, its_tensors)
@@ -168,7 +168,7 @@ def test_a_consumer_that_breaks_off_fails_that_update_alone(tensors, taken):
             assert len(list(zip(range(taken), first, strict=False))) == taken
             second = next(receiver)
             assert_same(dict(second), tensors)
-        failure, version = trained.result(PATIENCE)
+        failure, version = trained.result(DEADLINE)
     assert "consumer stopped reading" in failure
     assert version == second.version == 2
     with pytest.raises(wc.UsageError, match="not committed"):
@@ -187,7 +187,7 @@ def test_a_consumer_that_raises_fails_the_update(tensors):
     with trainer_thread(sending(tensors), lambda it: attempt(it, 1)) as (world, trained):
         with pytest.raises(KeyError, match="no such weight"):
             consume(world)
-        assert "consumer stopped reading" in trained.result(PATIENCE)
+        assert "consumer stopped reading" in trained.result(DEADLINE)
 
 
 def test_a_failure_elsewhere_reaches_the_consumer(tensors):
@@ -202,16 +202,16 @@ def test_a_failure_elsewhere_reaches_the_consumer(tensors):
             with pytest.raises(wc.HookError, match="the disk has gone"):
                 dict(next(receiver))
             assert list(receiver) == []
-        assert "the disk has gone" in trained.result(PATIENCE)
+        assert "the disk has gone" in trained.result(DEADLINE)
 
 
 def test_a_receiver_goes_on_after_ctrl_c_and_closes_while_it_waits(tensors):
     turns = threading.Semaphore(0)
 
     def train(broadcaster):
-        turns.acquire(timeout=PATIENCE)
+        turns.acquire(timeout=DEADLINE)
         broadcaster.update(1)
-        turns.acquire(timeout=PATIENCE)
+        turns.acquire(timeout=DEADLINE)
 
     def interrupt_a_wait(receiver):
         signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job ignores it
@@ -228,7 +228,7 @@ def test_a_receiver_goes_on_after_ctrl_c_and_closes_while_it_waits(tensors):
             with pytest.raises(KeyboardInterrupt):
                 interrupt_a_wait(receiver)
         turns.release()
-        trained.result(PATIENCE)
+        trained.result(DEADLINE)
     with pytest.raises(wc.ClosedError):
         next(receiver)
 
@@ -242,9 +242,9 @@ def test_a_program_that_ends_in_mid_update_fails_it_and_exits(tensors):
     )
 
     def train():
-        world = wc.join_trainer(store, rank=0, size=1, join_timeout=PATIENCE)
+        world = wc.join_trainer(store, rank=0, size=1, join_timeout=DEADLINE)
         with wc.Broadcaster(world, sending(tensors)) as broadcaster:
             return attempt(broadcaster, 1)
 
-    failure, _ = in_threads(train, lambda: succeed([sys.executable, "-c", program], PATIENCE))
+    failure, _ = in_threads(train, lambda: succeed([sys.executable, "-c", program], DEADLINE))
     assert "consumer stopped reading" in failure

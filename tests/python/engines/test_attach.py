@@ -117,7 +117,7 @@ def test_a_failure_after_writing_leaves_all_paused_until_an_update_heals(step):
             engines.update(2)
         with pytest.raises(wc.EngineError, match="update again"):
             engines.resume()
-        faulty.hooks = {"/pause": fail("busy")}  # touches nothing, but mends nothing either
+        faulty.hooks = {"/pause": fail("busy")}  # touches nothing, but repairs nothing either
         with pytest.raises(wc.EngineError, match="busy"):
             engines.update(2)
         assert [(it.is_paused, it.version) for it in (sound, faulty)] == [(True, "1")] * 2

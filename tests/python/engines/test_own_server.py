@@ -105,3 +105,24 @@ def test_a_server_that_cannot_join_lets_the_workers_of_another_go():
         wc.attach(wc.from_module(torch.nn.Linear(4, 4)), servers)
     assert left.wait(60)
     assert seen[0].secret not in repr(seen) + "".join(traceback.format_exception(caught.value))
+
+
+def test_a_resume_that_has_timed_out_never_lands_during_a_later_update():
+    def resume_late():
+        may_resume.wait(60)
+        llm.paused = False
+
+    model, llm, may_resume = torch.nn.Linear(4, 4), StandIn("slow"), threading.Event()
+    with wc.attach(wc.from_module(model), [MyServer(llm)], options=wc.Options(timeout=2)) as it:
+        llm.resume = resume_late
+        with pytest.raises(wc.EngineError, match="did not resume"):
+            it.update(1)
+        del llm.resume
+        held = model.weight.detach().clone()
+        model.weight.data.add_(1)
+        with pytest.raises(wc.EngineError, match="did not pause"):
+            it.update(2)
+        assert llm.workers[0].model.weight.equal(held)
+        may_resume.set()
+        it.update(3)
+        assert llm.workers[0].model.weight.equal(model.weight)

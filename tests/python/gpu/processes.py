@@ -20,7 +20,7 @@ import weightcast as wc
 
 DEVICE = {"cpu": "cpu", "cuda": "cuda:0"}[os.environ.get("WEIGHTCAST_TEST_DEVICE", "cuda")]
 ON_GPU = DEVICE != "cpu"
-PATIENCE = 80 if ON_GPU else 120
+DEADLINE = 80 if ON_GPU else 120
 """The seconds that a job may take. It has hung after that."""
 TIMEOUT = 30
 
@@ -77,15 +77,15 @@ class Rank:
         """This rank's Broadcaster."""
         if self.number < self.trainers:
             seat = {"rank": self.number, "size": self.trainers, "engines": self.engines}
-            world = wc.join_trainer(self._connect(), **seat, join_timeout=PATIENCE)
+            world = wc.join_trainer(self._connect(), **seat, join_timeout=DEADLINE)
         else:
             engine = self.number - self.trainers
-            world = wc.join_engine(self._connect(), engine=engine, join_timeout=PATIENCE)
+            world = wc.join_engine(self._connect(), engine=engine, join_timeout=DEADLINE)
         defaults = {
             "transport": self._route.transport,
             "share_rings": self._route == Route.colocated,
             "timeout": TIMEOUT,
-            "join_timeout": PATIENCE,
+            "join_timeout": DEADLINE,
         }
         return wc.Broadcaster(world, role, options=wc.Options(**defaults | options))
 
@@ -103,7 +103,7 @@ class Rank:
             self.wait_for(f"{event}/{other}")
 
     def _connect(self):
-        return dist.TCPStore("127.0.0.1", self._port, timeout=datetime.timedelta(seconds=PATIENCE))
+        return dist.TCPStore("127.0.0.1", self._port, timeout=datetime.timedelta(seconds=DEADLINE))
 
 
 def run_rank(function, rank, environment, pipe):
@@ -126,7 +126,7 @@ class Job:
 
     def __init__(self, route, trainers, engines, environments=None):
         self._store, port = wc.host_store()
-        self._deadline = time.monotonic() + PATIENCE
+        self._deadline = time.monotonic() + DEADLINE
         self._processes = []
         self._pipes = {}  # of the ranks that have yet to answer
         self._results = {}
@@ -167,7 +167,7 @@ class Job:
         self._processes[number].join()
         del self._pipes[number]
 
-    def results(self, within=PATIENCE):
+    def results(self, within=DEADLINE):
         """What the ranks that were not killed return, in order. Each must then exit by itself."""
         self._deadline = min(self._deadline, time.monotonic() + within)
         while self._pipes:

@@ -74,7 +74,7 @@ def keep_serving(rank):
     with rank.join(weights.rollout(held, initial_version=0)) as engine:
         with pytest.raises(wc.TransportError) as caught:
             engine.receive(TIMEOUT)
-        assert engine.gate.version == 0, f"the engine is shut after: {caught.value}"
+        assert engine.gate.version == 0, f"the engine is closed after: {caught.value}"
         rank.meet("failed")
         return caught.value.rank, weights.served(engine, held)
 

@@ -99,8 +99,8 @@ def test_a_streams_bad_value_is_never_written(waves, mode, value, words):
         with pytest.raises(wc.WeightsError, match=words):
             it.update(2)
         assert target["b"].eq(1).all()
-        is_shut = mode == "in_place" and waves > 1
-        assert it.engines[0].gate.version is None if is_shut else it.versions() == [1]
+        is_closed = mode == "in_place" and waves > 1
+        assert it.engines[0].gate.version is None if is_closed else it.versions() == [1]
         source["b"][5] = 2
         it.update(3)
         it.check()

@@ -15,7 +15,7 @@ import torch.distributed as dist
 
 import weightcast as wc
 
-PATIENCE = 60
+DEADLINE = 60
 # Each process is a fork of one that has imported torch and has no threads.
 _CONTEXT = multiprocessing.get_context("forkserver")
 _CONTEXT.set_forkserver_preload(["weightcast"])
@@ -51,7 +51,7 @@ class Rank:
 
     def join(self, store, join=wc.join_engine, **seat):
         store = store if isinstance(store, str) else dist.TCPStore("127.0.0.1", store)
-        self._world = join(store, **{"join_timeout": PATIENCE} | seat)
+        self._world = join(store, **{"join_timeout": DEADLINE} | seat)
 
     def train(self, store, options, **seat):
         self.join(store, wc.join_trainer, **seat)
@@ -156,7 +156,7 @@ class Member:
 
     def hear(self):
         """Returns or raises what the oldest call that `tell` began did."""
-        assert self._pipe.poll(PATIENCE), f"no answer in {PATIENCE} s:\n{self.output()}"
+        assert self._pipe.poll(DEADLINE), f"no answer in {DEADLINE} s:\n{self.output()}"
         if isinstance(answer := self._pipe.recv(), Exception):
             raise answer
         return answer

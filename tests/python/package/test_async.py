@@ -27,7 +27,7 @@ def test_the_trainer_works_on_once_its_source_is_free():
         with source.update_async(1) as pending:
             try:
                 assert threads == [threading.current_thread()]
-                pending.wait_source_free(ranks.PATIENCE)
+                pending.wait_source_free(ranks.DEADLINE)
                 assert (pending.source_free, pending.done) == (True, False)
                 sent["a"].zero_()
                 with pytest.raises(TimeoutError):
@@ -49,7 +49,7 @@ def test_a_failure_is_raised_by_the_handle_or_else_logged(caplog):
         assert heard.source_free
         unheard = both.update_async(2)
     del heard, unheard
-    deadline = time.monotonic() + ranks.PATIENCE
+    deadline = time.monotonic() + ranks.DEADLINE
     while not caplog.records and time.monotonic() < deadline:  # until the thread lets go
         gc.collect()
     (record,) = caplog.records
@@ -73,9 +73,9 @@ def test_an_update_outlives_its_handle_and_its_broadcaster():
     del both
     gc.collect()
     latch.set()
-    assert resumed.wait(ranks.PATIENCE)
+    assert resumed.wait(ranks.DEADLINE)
     assert sample.equal(held, sample.weights())
-    assert gone.wait(ranks.PATIENCE)
+    assert gone.wait(ranks.DEADLINE)
 
 
 def test_a_hook_may_close_the_broadcaster_but_not_wait_for_its_update():
@@ -91,14 +91,14 @@ def test_a_hook_may_close_the_broadcaster_but_not_wait_for_its_update():
     both = alone(sample.trainer(), sample.rollout(pause=pause))
     pending = both.update_async(1)
     begun.set()
-    assert (pending.result(ranks.PATIENCE).version, len(refusals)) == (1, 1)
+    assert (pending.result(ranks.DEADLINE).version, len(refusals)) == (1, 1)
     with pytest.raises(wc.ClosedError):
         both.update_async(2)
 
 
 def test_a_hook_may_leave_once_its_update_has_ended():
     both = alone(sample.trainer(), sample.rollout(resume=lambda _: both.leave()))
-    assert both.update_async(1).result(ranks.PATIENCE).version == 1
+    assert both.update_async(1).result(ranks.DEADLINE).version == 1
     with pytest.raises(wc.ClosedError):
         both.update(2)
 

@@ -79,7 +79,7 @@ def test_an_engine_may_leave_while_it_serves():
         service = leaving.serve()
         source.update(1)
         leaving.leave()
-        service.join(ranks.PATIENCE)
+        service.join(ranks.DEADLINE)
         with pytest.raises(wc.ClosedError), leaving.gate.enter():
             pass
         report = source.update(2)
@@ -99,7 +99,7 @@ def test_a_stuck_engine_is_dropped_and_hears_of_it():
             (dropped,) = source.update(1).dropped
         finally:
             latch.set()
-        service.join(ranks.PATIENCE)
+        service.join(ranks.DEADLINE)
         assert (dropped.engine, "rank 2" in dropped.reason, sound.gate.version) == (1, True, 1)
         assert [type(error) for error in errors] == [wc.DroppedError]
 
@@ -123,7 +123,7 @@ def test_a_service_that_ends_on_a_foreign_exception_closes_the_gate_and_says_so(
         service = engine.serve(on_error=errors.append)
         with pytest.raises(wc.HookError):
             source.update(1)
-        with pytest.raises(wc.ClosedError), engine.gate.enter(ranks.PATIENCE):
+        with pytest.raises(wc.ClosedError), engine.gate.enter(ranks.DEADLINE):
             pass
         with pytest.raises(SystemExit):
             service.join()

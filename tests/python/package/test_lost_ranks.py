@@ -14,7 +14,7 @@ import weightcast as wc
 
 SPARING = wc.Options(min_engines=1, timeout=5)
 # A test that waited for this timeout would run out of patience first.
-UNHURRIED = wc.Options(timeout=10 * member.PATIENCE)
+UNHURRIED = wc.Options(timeout=10 * member.DEADLINE)
 
 
 @pytest.fixture
@@ -24,7 +24,7 @@ def start():
 
 
 def eventually(condition):
-    deadline = time.monotonic() + member.PATIENCE
+    deadline = time.monotonic() + member.DEADLINE
     while not condition():
         assert time.monotonic() < deadline
         time.sleep(0.05)

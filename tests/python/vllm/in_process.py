@@ -12,7 +12,7 @@ import traceback
 
 import pytest
 import torch
-from ranks import PATIENCE
+from ranks import DEADLINE
 from servers import SETTINGS
 
 import weightcast as wc
@@ -59,7 +59,7 @@ def in_a_fork(function, **arguments):
     process.start()
     theirs.close()
     try:
-        assert ours.poll(PATIENCE), f"{function.__name__} still runs after {PATIENCE} s"
+        assert ours.poll(DEADLINE), f"{function.__name__} still runs after {DEADLINE} s"
         failure = ours.recv()
     finally:
         process.kill()

@@ -22,15 +22,15 @@ function(weightcast_optimise_less target level)
   target_compile_options(${target} PRIVATE $<$<AND:$<CONFIG:Release>,$<COMPILE_LANGUAGE:CXX>>:${level}>)
 endfunction()
 
-# A room is a folder under src/. It goes into the library, and is also a static library of its own,
-# so that its tests build without the rooms that it does not need.
-#   ROOMS     the rooms that it may include
+# A component is a folder under src/. It goes into the library, and is also a static library of its own,
+# so that its tests build without the components that it does not need.
+#   DEPENDS   the components that it may include
 #   USES      the outside libraries that it may include
 #   OPTIMISE  -O2 if it works on each bucket but leaves the bytes to others, and -O1 if it only sets
 #             up or exchanges a few messages. Without this it has the build type's level.
-function(weightcast_add_room name)
-  cmake_parse_arguments(PARSE_ARGV 1 ARG "" "OPTIMISE" "SOURCES;ROOMS;USES")
-  list(TRANSFORM ARG_ROOMS PREPEND weightcast_)
+function(weightcast_add_component name)
+  cmake_parse_arguments(PARSE_ARGV 1 ARG "" "OPTIMISE" "SOURCES;DEPENDS;USES")
+  list(TRANSFORM ARG_DEPENDS PREPEND weightcast_)
   add_library(weightcast_${name} STATIC ${ARG_SOURCES})
   weightcast_compile_as_one(weightcast_${name})
   if(ARG_OPTIMISE)
@@ -38,7 +38,7 @@ function(weightcast_add_room name)
   endif()
   target_include_directories(weightcast_${name}
     PUBLIC ${PROJECT_SOURCE_DIR}/include ${PROJECT_SOURCE_DIR}/src)
-  target_link_libraries(weightcast_${name} PUBLIC ${ARG_ROOMS} PRIVATE ${ARG_USES})
+  target_link_libraries(weightcast_${name} PUBLIC ${ARG_DEPENDS} PRIVATE ${ARG_USES})
   target_sources(weightcast PRIVATE $<TARGET_OBJECTS:weightcast_${name}>)
   target_link_libraries(weightcast PRIVATE ${ARG_USES})
 endfunction()
