@@ -1,9 +1,12 @@
 // The binary form of manifests and control messages.
 //
 // A struct takes part by having a `fields(Is<T> auto&)` that ties its members, and an enumeration
-// by having a `last_enumerator(T)`. Both are found by argument-dependent lookup.
+// by having a `last_enumerator(T)`. A struct of plain numbers that comes by the thousand has an
+// `is_flat(const T*)` instead, and a vector of it is copied whole. All three are found by
+// argument-dependent lookup.
 #pragma once
 
+#include <algorithm>
 #include <bit>
 #include <concepts>
 #include <cstdint>
@@ -36,6 +39,9 @@ concept Enumeration = std::is_enum_v<T>;
 template <typename T>
 concept Record = requires(T& record) { fields(record); };
 
+template <typename T>
+concept Flat = std::has_unique_object_representations_v<T> && is_flat(static_cast<T*>(nullptr));
+
 constexpr DType last_enumerator(DType /*unused*/) { return DType::float64; }
 auto fields(Is<Box> auto& box) { return std::tie(box.offset, box.extent); }
 auto fields(Is<TensorSpec> auto& spec) { return std::tie(spec.name, spec.dtype, spec.shape); }
@@ -51,6 +57,10 @@ class Encoder {
   template <typename T>
   void put(const std::vector<T>& items) {
     put_each(items);
+  }
+  template <Flat T>
+  void put(const std::vector<T>& items) {
+    put_flat(std::as_bytes(std::span(items)));
   }
   template <typename Key, typename T>
   void put(const std::map<Key, T>& items) {
@@ -128,6 +138,13 @@ class Decoder {
     for (auto left = next<std::uint32_t>(); left > 0; --left) {
       items.push_back(next<T>());
     }
+  }
+  template <Flat T>
+  void get(std::vector<T>& items) {
+    const auto bytes = take(next<std::uint32_t>());
+    require(bytes.size() % sizeof(T) == 0);
+    items.resize(bytes.size() / sizeof(T));
+    std::ranges::copy(bytes, std::as_writable_bytes(std::span(items)).begin());
   }
   template <typename Key, typename T>
   void get(std::map<Key, T>& items) {

@@ -134,12 +134,18 @@ struct Held {
 struct Checksum {
   std::uint32_t route = 0;
   int source = 0;
-  bool at_source = false;  ///< as they were packed, and not as they arrived
   std::uint64_t digest = 0;
+
+  bool operator==(const Checksum&) const = default;
+};
+
+struct Checksums {
+  std::vector<Checksum> packed = {};
+  std::vector<Checksum> arrived = {};
 };
 
 struct Transferred {
-  std::vector<Checksum> checksums = {};
+  Checksums checksums = {};
   Comparisons comparisons = {};
 };
 
@@ -182,9 +188,8 @@ auto fields(Is<Prepared> auto& it) {
 }
 auto fields(Is<Exchanged> auto& it) { return std::tie(it.address, it.unique_id); }
 auto fields(Is<Held> auto& it) { return std::tie(it.steps); }
-auto fields(Is<Checksum> auto& it) {
-  return std::tie(it.route, it.source, it.at_source, it.digest);
-}
+constexpr bool is_flat(const Checksum* /*unused*/) { return true; }
+auto fields(Is<Checksums> auto& it) { return std::tie(it.packed, it.arrived); }
 auto fields(Is<Transferred> auto& it) { return std::tie(it.checksums, it.comparisons); }
 auto fields(Is<RankStats> auto& it) {
   return std::tie(it.pause_seconds, it.bytes_sent, it.bytes_received, it.changed, it.patches);

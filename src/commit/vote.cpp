@@ -30,21 +30,28 @@ std::optional<Diagnosis> find_refusal(const Answers& answers,
 std::optional<Diagnosis> find_damage(const Answers& answers, const View& view) {
   std::unordered_map<RouteKey, std::uint64_t> sent;
   for_each_reply<Transferred>(answers, [&](int rank, const Transferred& reply) {
-    for (const Checksum& checksum : reply.checksums) {
-      if (checksum.at_source) {
-        sent[route_key(checksum.route, rank)] = checksum.digest;
-      }
+    for (const Checksum& checksum : reply.checksums.packed) {
+      sent[route_key(checksum.route, rank)] = checksum.digest;
     }
   });
 
   Diagnosis diagnosis;
   std::vector<std::string> findings;
+  // Replicas mostly have equal lists, which are quicker to compare than to look up.
+  std::map<std::optional<membership::ManifestId>, const std::vector<Checksum>*> by_manifest;
   for_each_reply<Transferred>(answers, [&](int rank, const Transferred& reply) {
-    const auto damaged = std::ranges::find_if(reply.checksums, [&](const Checksum& checksum) {
+    const std::vector<Checksum>& arrived = reply.checksums.arrived;
+    const std::vector<Checksum>*& verified = by_manifest[view.members.at(rank).wants];
+    if (verified != nullptr && *verified == arrived) {
+      return;
+    }
+    const auto damaged = std::ranges::find_if(arrived, [&](const Checksum& checksum) {
       const auto original = sent.find(route_key(checksum.route, checksum.source));
       return original == sent.end() || original->second != checksum.digest;
     });
-    if (damaged != reply.checksums.end()) {
+    if (damaged == arrived.end()) {
+      verified = &arrived;
+    } else {
       diagnosis.culprits.push_back(rank);
       findings.push_back(text(view.name(rank), " from ", view.name(damaged->source)));
     }

@@ -15,9 +15,9 @@
 #include <atomic>
 #include <deque>
 #include <future>
-#include <map>
 #include <set>
 #include <thread>
+#include <unordered_map>
 
 #include "base/failure.hpp"
 #include "base/log.hpp"
@@ -138,9 +138,18 @@ class EventLoop {
     if (found == connections_.end() || found->second->is_closing) {
       return;
     }
-    found->second->frames.push_back(frame);
-    if (found->second->frames.size() == 1) {
-      write(found->second);
+    TcpConnection& connection = *found->second;
+    if (!connection.is_proven || !connection.frames.empty()) {
+      connection.frames.push_back(frame);
+      return;
+    }
+    // Nearly every frame leaves at once, which costs much less than an asynchronous write.
+    std::error_code ignored;
+    connection.write_began = Clock::now();
+    const std::size_t sent = connection.socket.write_some(asio::buffer(*frame), ignored);
+    if (sent < frame->size()) {
+      connection.frames.push_back(frame);
+      write(found->second, sent);
     }
   }
 
@@ -296,6 +305,7 @@ class EventLoop {
 
   /// Ends only by throwing. The buffer grows as bytes arrive, whatever length a frame announces.
   Task read_frames(SharedConnection connection) {
+    connection->socket.non_blocking(true);
     connection->is_proven = true;
     connection->timer.cancel();
     unproven_.erase(connection->id);
@@ -341,13 +351,13 @@ class EventLoop {
   }
 
   /// A write that fails ends nothing, because the peer's last frames may still be unread.
-  void write(const SharedConnection& connection) {
+  void write(const SharedConnection& connection, std::size_t sent = 0) {
     if (!connection->is_proven || connection->frames.empty()) {
       return;
     }
     const Frame frame = connection->frames.front();
     connection->write_began = Clock::now();
-    asio::async_write(connection->socket, asio::buffer(*frame),
+    asio::async_write(connection->socket, asio::buffer(*frame) + sent,
                       [this, connection, frame](std::error_code /*error*/, std::size_t /*bytes*/) {
                         connection->frames.pop_front();
                         if (connection->is_closing && connection->frames.empty()) {
@@ -375,7 +385,7 @@ class EventLoop {
   Secret secret_;
   TcpEndpoint::Handlers handlers_;
   tcp::acceptor acceptor_{io};
-  std::map<ConnectionId, SharedConnection> connections_;
+  std::unordered_map<ConnectionId, SharedConnection> connections_;
   std::set<ConnectionId> unproven_;
   Clock::time_point next_warning_;
 };
@@ -437,6 +447,10 @@ void TcpEndpoint::send(std::vector<ConnectionId> to, const Bytes& frame) {
 
 void TcpEndpoint::close(ConnectionId connection) {
   asio::post(loop_->io, [this, connection] { loop_->close(connection); });
+}
+
+void TcpEndpoint::after_batch(std::function<void()> work) {
+  asio::post(loop_->io, std::move(work));
 }
 
 bool TcpEndpoint::flushed() const {

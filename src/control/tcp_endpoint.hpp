@@ -60,6 +60,8 @@ class TcpEndpoint {
   void send(std::vector<ConnectionId> to, const Bytes& frame);
   /// Ends the connection once its frames have left.
   void close(ConnectionId connection);
+  /// Runs `work` on the endpoint's thread, after the handlers of the frames that have arrived.
+  void after_batch(std::function<void()> work);
   /// Whether all frames have left, except those for a peer that has stopped reading. It asks the
   /// endpoint's thread, so do not call it from a handler or after `stop`.
   [[nodiscard]] bool flushed() const;

@@ -73,10 +73,22 @@ class TcpRouter::TcpChannel final : public Channel {
   Inbox& inbox_;
 };
 
-void TcpRouter::Inbox::add(Envelope envelope) {
-  envelopes.push_back(std::move(envelope));
-  if (wake && envelopes.size() == 1) {
-    wake();
+void TcpRouter::deliver(Inbox& inbox, Envelope envelope) {
+  inbox.envelopes.push_back(std::move(envelope));
+  if (inbox.envelopes.size() == 1) {
+    // A reader that was woken at once would go back to sleep between the frames of one batch.
+    endpoint_.after_batch([this] {
+      const std::scoped_lock lock(mutex_);
+      wake_channels();
+    });
+  }
+}
+
+void TcpRouter::wake_channels() const {
+  for (const auto& [number, inbox] : inboxes_) {
+    if (inbox.wake) {
+      inbox.wake();
+    }
   }
 }
 
@@ -109,7 +121,7 @@ void TcpRouter::unassign(ConnectionId connection, Envelope::Kind how) {
     const Envelope loss{.from = entry.mapped(), .kind = how};
     connections_.erase(loss.from);
     for (auto& [number, inbox] : inboxes_) {
-      inbox.add(loss);
+      deliver(inbox, loss);
     }
     if (initial_.contains(loss.from)) {
       losses_.push_back(loss);
@@ -129,11 +141,7 @@ void TcpRouter::restart(std::uint32_t next) {
 void TcpRouter::fail(const std::string& why) {
   const std::scoped_lock lock(mutex_);
   failure_ = why;
-  for (const auto& [number, inbox] : inboxes_) {
-    if (inbox.wake) {
-      inbox.wake();
-    }
-  }
+  wake_channels();
 }
 
 void TcpRouter::note_root_stopped() {
@@ -158,8 +166,9 @@ void TcpRouter::route(ConnectionId connection, std::span<const std::byte> frame)
   const std::scoped_lock lock(mutex_);
   const auto rank = ranks_.find(connection);
   if (rank != ranks_.end() && (number >= next_channel_ || inboxes_.contains(number))) {
-    inboxes_[number].add({rank->second, Bytes(message.begin(), message.end()),
-                          message.empty() ? Envelope::Kind::peer_down : Envelope::Kind::message});
+    deliver(inboxes_[number],
+            {rank->second, Bytes(message.begin(), message.end()),
+             message.empty() ? Envelope::Kind::peer_down : Envelope::Kind::message});
   }
 }
 

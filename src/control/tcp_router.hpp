@@ -9,6 +9,7 @@
 #include <memory>
 #include <mutex>
 #include <set>
+#include <unordered_map>
 
 #include "control/channel.hpp"
 #include "control/tcp_endpoint.hpp"
@@ -45,17 +46,18 @@ class TcpRouter {
   struct Inbox {
     std::deque<Envelope> envelopes;
     std::function<void()> wake;
-
-    void add(Envelope envelope);
   };
 
+  /// The mutex is held for these two.
+  void deliver(Inbox& inbox, Envelope envelope);
+  void wake_channels() const;
   void route(ConnectionId connection, std::span<const std::byte> frame);
   void send(std::vector<ConnectionId> to, std::uint32_t channel, const Bytes& message);
 
   TcpEndpoint::Handlers rendezvous_;
   mutable std::mutex mutex_;
-  std::map<int, ConnectionId> connections_;
-  std::map<ConnectionId, int> ranks_;
+  std::unordered_map<int, ConnectionId> connections_;
+  std::unordered_map<ConnectionId, int> ranks_;
   std::set<int> initial_;
   std::vector<Envelope> losses_;            // of initial ranks
   std::map<std::uint32_t, Inbox> inboxes_;  // of open channels, and of future ones

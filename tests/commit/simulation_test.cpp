@@ -125,7 +125,7 @@ TEST(Simulation, FailsIfANoIsCountedAsAYes) {
 TEST(Simulation, FailsIfChecksumsAreNotCompared) {
   const std::string violation = first_violation<Answer>([](Answer& answer) {
     if (auto* transferred = std::get_if<Transferred>(&answer.reply)) {
-      transferred->checksums.clear();
+      transferred->checksums = {};
     }
   });
   EXPECT_THAT(violation, HasSubstr("torn"));

@@ -265,8 +265,10 @@ std::vector<Forgery> join_forgeries() {
 std::vector<Forgery> commit_forgeries(Phase phase) {
   const commit::Stamp stamp{.attempt = 1, .epoch = 1};
   const Fault fault{Fault::Kind::transport, 4, "cut"};
-  const Answer answer{
-      .stamp = stamp, .phase = phase, .reply = commit::Transferred{{{1, 0}}}, .spans = {{"w"}}};
+  const Answer answer{.stamp = stamp,
+                      .phase = phase,
+                      .reply = commit::Transferred{{.arrived = {{1, 0}}}},
+                      .spans = {{"w"}}};
   return {forge(0, 2, Order{stamp, commit::Resume()}),
           forge(4, 0, answer),
           forge(4, 0, Answer{.stamp = stamp, .phase = phase, .fault = fault}),

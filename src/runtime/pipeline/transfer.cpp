@@ -71,11 +71,11 @@ class BucketTransfer {
     for (const auto& [key, digest] : packed_) {
       result.packed = result.packed.value_or(0) + digest;
       if (job_.options().checksums) {
-        result.checksums.push_back({key.first, key.second, true, digest});
+        result.checksums.packed.push_back({key.first, key.second, digest});
       }
     }
     for (const auto& [key, digest] : arrived_) {
-      result.checksums.push_back({key.first, key.second, false, digest});
+      result.checksums.arrived.push_back({key.first, key.second, digest});
     }
     return result;
   }

@@ -18,7 +18,7 @@ struct TransferResult {
   commit::RankStats stats;
   std::optional<std::uint64_t> packed;  ///< a digest of what this rank packed, if anything
   std::uint64_t quantised = 0;          ///< the share of that digest that is of codes and scales
-  std::vector<commit::Checksum> checksums = {};
+  commit::Checksums checksums = {};
 };
 
 /// Returning is a yes vote, so by then every byte has landed and been post-processed. A rank

@@ -182,7 +182,7 @@ Record measure_control(const Model& model, const TrainerSizes& trainer, const Ro
 
   std::size_t checksums = 0;
   for (const commit::Transferred& answer : job.transferred) {
-    checksums += answer.checksums.size();
+    checksums += answer.checksums.packed.size() + answer.checksums.arrived.size();
   }
   const std::int64_t most =
       std::ranges::max(bytes.subspan(1), {}, &JoinBytes::most_for_a_rank).most_for_a_rank;

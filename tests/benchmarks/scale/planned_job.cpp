@@ -55,9 +55,9 @@ void add_checksums(const plan::Plan& plan, std::vector<commit::Transferred>& ans
   for (const plan::Bucket& bucket : plan.buckets) {
     if (seen.emplace(bucket.route, bucket.source).second) {
       const std::uint64_t digest = commit::route_key(bucket.route, bucket.source);
-      answers[bucket.source].checksums.push_back({bucket.route, bucket.source, true, digest});
+      answers[bucket.source].checksums.packed.push_back({bucket.route, bucket.source, digest});
       for (const int rank : plan.routes[bucket.route].receivers) {
-        answers[rank].checksums.push_back({bucket.route, bucket.source, false, digest});
+        answers[rank].checksums.arrived.push_back({bucket.route, bucket.source, digest});
       }
     }
   }
@@ -96,7 +96,8 @@ void compare_with_schedule(const PlannedJob& job, const plan::RankSchedule& sche
       sets.insert(probe.replicas);
     }
   }
-  require(checksums.size() == job.transferred[rank].checksums.size() &&
+  const commit::Checksums& answered = job.transferred[rank].checksums;
+  require(checksums.size() == answered.packed.size() + answered.arrived.size() &&
               sets.size() == job.prepared[rank].comparisons.replicas.size(),
           text("rank ", rank, " answers as its schedule says"));
 }

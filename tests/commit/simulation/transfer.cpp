@@ -41,12 +41,12 @@ bool Rank::transfer(Work& work) {
   }
   if (work.parameter == kParameters) {
     const int source = 0;
-    std::vector<Checksum>& checksums = std::get<Transferred>(work.answer.reply).checksums;
+    Checksums& checksums = std::get<Transferred>(work.answer.reply).checksums;
     if (is_coordinator()) {
-      checksums.push_back({.source = source, .at_source = true, .digest = work.sent});
+      checksums.packed.push_back({.source = source, .digest = work.sent});
     }
     if (engine) {
-      checksums.push_back({.source = source, .digest = work.received});
+      checksums.arrived.push_back({.source = source, .digest = work.received});
     }
     return true;
   }
