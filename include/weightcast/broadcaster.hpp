@@ -246,7 +246,8 @@ class Broadcaster {
 
   /// Waits, with no deadline, for the next update or check, and takes part. Returns nothing once
   /// the trainer has left, this rank has left or been dropped, or `stop` is requested. For ranks
-  /// that are rollout alone. In an elastic World it also meets a trainer that has restarted.
+  /// that are rollout alone. It throws LostRankError once if the trainer has died, except in an
+  /// elastic World, where it waits for the next trainer and joins it.
   ///
   /// An engine that receives only on request has missed the updates for which no request reached
   /// it. So a request brings the trainer's `ticket()`, and calls up to `after` are passed over.

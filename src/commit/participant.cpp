@@ -299,6 +299,8 @@ void Participant::obey(const Leave& leave, Time /*now*/) {
   may_get_new_trainer_ = leave.how != Departure::on_purpose;
   if (is_engaged()) {
     give_up(*orphaned_by_);
+  } else if (leave.how == Departure::died) {
+    unreported_death_ = orphaned_by_;
   }
 }
 

@@ -90,6 +90,8 @@ class Participant {
   [[nodiscard]] bool is_orphaned() const { return orphaned_by_.has_value(); }
   /// Whether that is because the trainer went without meaning to end the job.
   [[nodiscard]] bool may_get_new_trainer() const { return may_get_new_trainer_; }
+  /// Gives, once, the death of a trainer that no attempt's outcome has reported.
+  [[nodiscard]] std::optional<Fault> take_death() { return std::exchange(unreported_death_, {}); }
 
  private:
   void process_backlog(Time now);
@@ -133,6 +135,7 @@ class Participant {
   std::optional<Fault> eviction_;
   std::optional<Fault> channel_failure_;  // which orphans the rank once its attempt has ended
   std::optional<Fault> orphaned_by_;
+  std::optional<Fault> unreported_death_;
   bool may_get_new_trainer_ = false;
   bool has_left_ = false;
 };

@@ -136,6 +136,17 @@ void close_if_orphaned(Job& job) {
   }
 }
 
+/// An engine that waits for the next trainer only logs the death of the last.
+void report_death(Job& job) {
+  const std::optional<Fault> death =
+      job.progress().with_protocol([](RankProtocol& it) { return it.participant().take_death(); });
+  if (death && job.lacks_trainer()) {
+    log::warn(death->message);
+  } else if (death) {
+    throw_fault(*death);
+  }
+}
+
 }  // namespace
 
 void set_up(Job& job, const std::function<void()>& on_wait, bool is_elastic) {
@@ -179,6 +190,7 @@ std::optional<Report> receive(Job& job, const std::stop_token& stop, Ticket afte
     if (outcome) {
       return update.conclude(*outcome);
     }
+    report_death(job);
   } while (job.lacks_trainer());
   return std::nullopt;
 }

@@ -93,6 +93,9 @@ TEST_P(Leaving, AnEngineGetsEveryVersionAndEndsQuietly) {
       EXPECT_TRUE(weight.equal(at::full({1000}, static_cast<double>(version))));
     }
     EXPECT_TRUE(host.exits_well());
+    if (GetParam() == "exit") {
+      EXPECT_THAT([&] { rollout.receive(); }, throws<LostRankError>("rank 0", "has died"));
+    }
     EXPECT_FALSE(rollout.receive());
   }
   EXPECT_EQ(testing::internal::GetCapturedStderr(), "");

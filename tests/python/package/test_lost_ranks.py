@@ -84,11 +84,13 @@ def test_engines_hear_that_the_trainer_was_killed(start, moment, is_store_apart)
     if moment != "before":
         trainer.tell("update", 1)
         receiving.tell("call", "receive")
-    if moment == "during":
-        with pytest.raises(wc.LostRankError, match="rank 0"):
-            receiving.hear()
-    elif moment == "between":
+    if moment == "between":
         hear_all(trainer, receiving)
+    if moment != "during":
+        trainer.kill()
+        receiving.tell("call", "receive")
+    with pytest.raises(wc.LostRankError, match=r"rank 0.* has died"):
+        receiving.hear()
     trainer.kill()
 
     assert receiving.ask("call", "receive") is None
