@@ -250,7 +250,8 @@ class Broadcaster {
   /// elastic World, where it waits for the next trainer and joins it.
   ///
   /// An engine that receives only on request has missed the updates for which no request reached
-  /// it. So a request brings the trainer's `ticket()`, and calls up to `after` are passed over.
+  /// it. So a request brings the ticket of the trainer's previous call, which `Server::receive` is
+  /// given, and calls up to `after` are passed over.
   std::optional<Report> receive(const std::stop_token& stop = {}, Ticket after = 0);
 
   /// Calls `receive()` over and over on a new thread, failed updates notwithstanding. `join()`

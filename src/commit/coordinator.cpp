@@ -9,7 +9,7 @@
 namespace weightcast::commit {
 namespace {
 
-/// Judging looks at every rank, so it does not follow every message.
+/// The failure detector scans every rank, so it runs at intervals and not after each message.
 constexpr std::chrono::milliseconds kJudgementInterval{20};
 
 }  // namespace

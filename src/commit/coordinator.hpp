@@ -50,7 +50,7 @@ class Coordinator {
   void excuse_freeze(Time::duration gap, Time now) { detector_.excuse_freeze(gap, now); }
 
  private:
-  /// What the servers hold. It is the one record of that.
+  /// The only record of the state of the servers' weights.
   enum class Weights : std::uint8_t { unknown, torn, whole };
 
   [[nodiscard]] const View& view() const { return members_.view(); }

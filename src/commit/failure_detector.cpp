@@ -14,7 +14,7 @@ constexpr Seconds kLongestProbe{10};
 }  // namespace
 
 void FailureDetector::begin_phase(Phase phase, const std::vector<int>& monitored,
-                                  const std::set<int>& awaited, bool minds_standstill, Time now) {
+                                  const std::set<int>& awaited, bool requires_progress, Time now) {
   std::erase_if(monitored_,
                 [&](const auto& it) { return !std::ranges::binary_search(monitored, it.first); });
   for (const int rank : monitored) {
@@ -23,7 +23,7 @@ void FailureDetector::begin_phase(Phase phase, const std::vector<int>& monitored
     one.heartbeat.starved = one.heartbeat.answers_probe = false;
   }
   phase_ = phase;
-  minds_standstill_ = minds_standstill;
+  requires_progress_ = requires_progress;
   last_progress_ = now;
   probe_.reset();
 }
@@ -59,7 +59,7 @@ void FailureDetector::excuse_freeze(Time::duration gap, Time now) {
   for (auto& [rank, monitored] : monitored_) {
     postpone(monitored.last_heard);
     if (monitored.came_back > now - gap) {
-      monitored.came_back.reset();  // heard since the thaw, so the silence was not its own
+      monitored.came_back.reset();  // it was the coordinator that was silent, not this rank
     }
   }
   if (gap >= rules_.timeout / 2) {
@@ -112,9 +112,9 @@ std::optional<Diagnosis> FailureDetector::blame_those_away(Time now) const {
 }
 
 std::optional<Diagnosis> FailureDetector::judge(Time now) const {
-  // Once all is at a standstill, a shorter silence is enough to single a rank out, even one that
-  // has just ended: the rank has had no time to get the others going again.
-  const bool standstill = minds_standstill_ && now - last_progress_ >= rules_.timeout;
+  // When no rank makes progress, a shorter silence is enough to blame a rank, even if that silence
+  // has just ended: the others have had no time to recover from it.
+  const bool standstill = requires_progress_ && now - last_progress_ >= rules_.timeout;
   if (auto diagnosis = standstill ? blame_those_away(now) : std::nullopt) {
     return diagnosis;
   }
@@ -161,7 +161,8 @@ std::optional<Diagnosis> FailureDetector::judge_standstill() const {
   }
   std::optional<Diagnosis> diagnosis = blame(
       Fault::Kind::stalled, [](const Monitored& it) { return !it.has_answered; },
-      " waited for the network in vain", "check the links between the hosts, or raise the timeout");
+      " waited for data that never came",
+      "check the links between the hosts, or raise the timeout");
   if (diagnosis) {
     diagnosis->culprits.clear();  // the ranks that wait are not the cause
   }

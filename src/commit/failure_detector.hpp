@@ -17,9 +17,9 @@ class FailureDetector {
 
   void begin_attempt() { monitored_.clear(); }
   /// The `monitored` ranks, which are sorted, must send heartbeats, and the `awaited` ones must
-  /// answer too. Unless it `minds_standstill`, their work has no deadline.
+  /// answer too. Unless it `requires_progress`, their work has no deadline.
   void begin_phase(Phase phase, const std::vector<int>& monitored, const std::set<int>& awaited,
-                   bool minds_standstill, Time now);
+                   bool requires_progress, Time now);
   /// Goes on without the ranks that have left the view. Those that were silent stay so.
   void forget_dropped();
   [[nodiscard]] bool monitors(int rank) const { return monitored_.contains(rank); }
@@ -66,7 +66,7 @@ class FailureDetector {
   const Rules& rules_;
   const View& view_;
   std::map<int, Monitored> monitored_;
-  bool minds_standstill_ = true;
+  bool requires_progress_ = true;
   Phase phase_ = Phase::prepare;
   Time last_progress_;
   std::optional<Time> thawed_;  // when the coordinator last came out of a long freeze

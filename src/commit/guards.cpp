@@ -39,8 +39,8 @@ std::optional<Diagnosis> find_other_plan(const Answers& answers, const View& vie
     return std::nullopt;
   }
   diagnosis.fault = {Fault::Kind::plan, diagnosis.culprits.front(),
-                     text(abridged(names), " made another plan than ", view.name(coordinator),
-                          "; install one build of weightcast everywhere")};
+                     text(abridged(names), " computed a different plan from ",
+                          view.name(coordinator), "; install one build of weightcast everywhere")};
   return diagnosis;
 }
 

@@ -115,7 +115,7 @@ struct Prepared {
   bool is_disconnected = false;
   bool has_new_links = false;
   DeltaOffer delta = {};
-  /// The versions of which this rank holds what a partial update leaves, if it leaves anything.
+  /// The versions of the weights that a partial update would leave untouched on this rank.
   std::vector<Version> bases = {};
   Comparisons comparisons = {};
   Bytes result = {};  ///< the digests of a check, or the text of a gather

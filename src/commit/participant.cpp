@@ -176,11 +176,6 @@ bool Participant::is_cut_short() const {
                              [](const auto& it) { return std::holds_alternative<Outcome>(it); });
 }
 
-bool Participant::has_outcome() const {
-  const auto* last = instructions_.empty() ? nullptr : std::get_if<Outcome>(&instructions_.back());
-  return last != nullptr && last->is_final();
-}
-
 void Participant::process_backlog(Time now) {
   while (!backlog_.empty() && (is_engaged() || is_listening_) && !orphaned_by_) {
     const auto* order = std::get_if<Order>(&backlog_.front());
@@ -216,7 +211,7 @@ bool Participant::match_call(const Order& announcement) {
     }
   }
   const Fault out_of_step{Fault::Kind::plan, rank_,
-                          text("rank ", rank_, " has made another call than ", coordinator_name_,
+                          text("rank ", rank_, " made a different call from ", coordinator_name_,
                                "; make the same calls on every trainer rank")};
   switch (matcher_.decide(rank_, call_.value(), announcement.prepare()->request, outcome)) {
     case CallMatcher::Decision::join:
@@ -260,7 +255,7 @@ void Participant::obey(const Order& order, Time /*now*/) {
 }
 
 void Participant::obey(const Outcome& outcome, Time /*now*/) {
-  // A worker has no order of a run that starts over or fails before its own first phase.
+  // If a run starts over or fails before `prepare_workers`, a worker has had no order in it.
   const bool is_of_this_run =
       phase_ ? outcome.stamp == stamp_ : outcome.stamp.epoch >= stamp_.epoch;
   if (!is_in_attempt_ || outcome.stamp.attempt != stamp_.attempt || !is_of_this_run) {

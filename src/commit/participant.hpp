@@ -81,9 +81,8 @@ class Participant {
   /// Whether the rank is in a call or an attempt, and has yet to get its final outcome.
   [[nodiscard]] bool is_engaged() const { return call_ || is_in_attempt_; }
   [[nodiscard]] bool has_instruction() const { return !instructions_.empty(); }
-  /// Whether any outcome waits among the instructions, and whether a final one does.
+  /// Whether any outcome waits among the instructions.
   [[nodiscard]] bool is_cut_short() const;
-  [[nodiscard]] bool has_outcome() const;
   /// Set as soon as an eviction arrives, even if the rank is not listening.
   [[nodiscard]] const std::optional<Fault>& eviction() const { return eviction_; }
   /// Whether no attempt can begin any more.
@@ -133,7 +132,7 @@ class Participant {
   std::optional<std::pair<Fault, Time>> aborted_;
 
   std::optional<Fault> eviction_;
-  std::optional<Fault> channel_failure_;  // which orphans the rank once its attempt has ended
+  std::optional<Fault> channel_failure_;  // no attempt can begin after the present one
   std::optional<Fault> orphaned_by_;
   std::optional<Fault> unreported_death_;
   bool may_get_new_trainer_ = false;

@@ -92,9 +92,9 @@ Seating arrange(const Applicants& applicants, bool is_elastic) {
     engines.push_back(text("engine ", engine.value_or(0)));
   }
   if (std::ssize(engines) < wanted) {
-    seating.absent.push_back(
-        text(wanted - std::ssize(engines), " of ", wanted, " engines",
-             engines.empty() ? "" : text(" (there is word from ", abridged(engines), ")")));
+    seating.absent.push_back(text(
+        wanted - std::ssize(engines), " of ", wanted, " engines",
+        engines.empty() ? "" : text(" (so far, ranks have come from ", abridged(engines), ")")));
   } else if (std::ssize(engines) > wanted && !seating.conflict) {
     seating.conflict =
         text("the trainer gives engines = ", wanted, ", but more came: ", abridged(engines));

@@ -18,7 +18,7 @@ namespace {
 
 using Kind = commit::CallKind;
 
-/// Holds a flag that only one may hold.
+/// Sets `flag` for its lifetime, and throws UsageError if it is already set.
 class Exclusive {
  public:
   Exclusive(std::atomic<bool>& flag, const char* refusal) : flag_(flag) {

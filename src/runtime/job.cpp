@@ -111,7 +111,7 @@ void Job::join_trainer(const std::function<std::optional<Bytes>()>& offer,
     set_up(*this, joining.on_wait, world_.is_elastic());
   }
 } catch (...) {
-  leadership_.reset();
+  coordinator_state_.reset();
   progress_.reset();
   buffers_.wire.abort();
   throw;
@@ -155,12 +155,12 @@ void Job::describe(membership::Member& member) const {
   member.engine_number = receiver_ ? receiver_->engine_number : std::nullopt;
 }
 
-void Job::take_leadership() {
-  if (is_coordinator_ && !leadership_) {
-    leadership_ = std::make_unique<Leadership>(
-        Leadership{{std::move(servers_), *progress_, options_.timeout}});
+void Job::init_coordinator_state() {
+  if (is_coordinator_ && !coordinator_state_) {
+    coordinator_state_ = std::make_unique<CoordinatorState>(
+        CoordinatorState{{std::move(servers_), *progress_, options_.timeout}});
     if (!options_.trace.empty()) {
-      leadership_->trace.emplace(options_.trace);
+      coordinator_state_->trace.emplace(options_.trace);
     }
   }
 }
@@ -230,8 +230,8 @@ bool Job::join_next_trainer(const std::stop_token& stop) try {
   {
     const std::unique_lock lock = receiver_->sleep.lock_state();
     rank_ = world_.rank();
-    receiver_->target
-        .drop();  // versions may go back, so no partial update may build on these weights
+    // Versions may go back, so no partial update may build on these weights.
+    receiver_->target.drop();
   }
   const auto on_wait = [&] {
     if (stop.stop_requested() && !only_polls) {

@@ -34,7 +34,7 @@ struct Buffers {
 };
 
 /// What only the coordinator's rank has. It is made in the set-up.
-struct Leadership {
+struct CoordinatorState {
   ServerPool servers;
   std::optional<Trace> trace = std::nullopt;
 };
@@ -48,7 +48,7 @@ class Job {
   Job& operator=(const Job&) = delete;
   ~Job() = default;
 
-  /// It changes with the trainer.
+  /// An engine gets a new rank when it joins a restarted trainer.
   [[nodiscard]] int rank() const { return rank_; }
   [[nodiscard]] const Options& options() const { return options_; }
   [[nodiscard]] std::optional<int> gpu() const { return options_.gpu; }
@@ -65,9 +65,9 @@ class Job {
   [[nodiscard]] bool has_trainer() const { return progress_ != nullptr; }
   [[nodiscard]] ProgressThread& progress() const { return *progress_; }
   [[nodiscard]] bool is_coordinator() const { return is_coordinator_; }
-  /// Null on every other rank, and before `take_leadership`.
-  [[nodiscard]] Leadership* leadership() const { return leadership_.get(); }
-  void take_leadership();
+  /// Null on every other rank, and before `init_coordinator_state`.
+  [[nodiscard]] CoordinatorState* coordinator_state() const { return coordinator_state_.get(); }
+  void init_coordinator_state();
   void admit_waiting_engines();
 
   // This lasts until the membership changes. A late rank has none until it is admitted.
@@ -111,7 +111,7 @@ class Job {
   std::unique_ptr<EpochState> epoch_;
   Buffers buffers_;
   std::unique_ptr<ProgressThread> progress_;
-  std::unique_ptr<Leadership> leadership_;
+  std::unique_ptr<CoordinatorState> coordinator_state_;
 };
 
 }  // namespace weightcast::runtime

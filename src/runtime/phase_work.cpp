@@ -56,12 +56,12 @@ commit::Prepared PhaseWork::run(const commit::Prepare& order) {
   }
   adopt(order.view);
   if (is(CallKind::setup)) {
-    job_.take_leadership();
+    job_.init_coordinator_state();
     commit::Prepared prepared = plan();
     reserve_ring(job_, *schedule_);
     return prepared;
   }
-  if (job_.leadership() != nullptr && !is(CallKind::together)) {
+  if (job_.coordinator_state() != nullptr && !is(CallKind::together)) {
     servers().inspect(request_);
   }
   if (request_.is_among_trainers()) {

@@ -43,7 +43,7 @@ class PhaseWork {
   commit::Done run(const commit::RecoverServers& order);
 
   [[nodiscard]] bool is(commit::CallKind kind) const { return request_.kind == kind; }
-  [[nodiscard]] ServerPool& servers() const { return job_.leadership()->servers; }
+  [[nodiscard]] ServerPool& servers() const { return job_.coordinator_state()->servers; }
   void adopt(const Bytes& view);
   [[nodiscard]] commit::Prepared plan();
   [[nodiscard]] commit::Prepared prepare_update();

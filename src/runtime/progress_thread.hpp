@@ -28,7 +28,7 @@ struct Interrupted : std::exception {};
 /// progress thread, also between calls.
 struct Lease {
   /// The rank is isolated once it has had no `control::Contact` for this long, and until rank 0
-  /// answers. It is empty for a rank that cannot be dropped unheard.
+  /// answers. It is empty for a rank that cannot be dropped without being told.
   std::optional<Seconds> duration = std::nullopt;
   std::function<void(bool is_isolated)> on_isolation;
   std::function<void(const std::string& reason)> on_eviction;
@@ -74,7 +74,7 @@ class ProgressThread {
   [[nodiscard]] std::optional<commit::Instruction> next(
       const std::stop_token& stop = {}, const std::function<void()>& on_lease_change = {});
   void answer(commit::Answer answer);
-  /// Has the attempt ended at once, with the exception being handled. Says whether there is one.
+  /// Aborts the attempt with the current exception. Returns false if no attempt is running.
   bool abort_attempt();
 
   /// Throws Interrupted once there is an outcome, or the connection's Failure.

@@ -49,10 +49,10 @@ class Update {
 
   [[nodiscard]] Report conclude(const Outcome& outcome) const {
     const commit::Request& request = work_.request();
-    if (Leadership* const leadership = job_.leadership()) {
-      leadership->servers.follow_view();
-      if (leadership->trace && !request.is_among_trainers() && job_.has_epoch()) {
-        leadership->trace->add(request, outcome, job_.epoch().view);
+    if (CoordinatorState* const coordinator_state = job_.coordinator_state()) {
+      coordinator_state->servers.follow_view();
+      if (coordinator_state->trace && !request.is_among_trainers() && job_.has_epoch()) {
+        coordinator_state->trace->add(request, outcome, job_.epoch().view);
       }
     }
     if (outcome.fault) {
@@ -70,13 +70,13 @@ class Update {
 
  private:
   [[nodiscard]] std::function<void()> watching_servers(const std::function<void()>& on_wait) const {
-    Leadership* const leadership = job_.leadership();
-    if (leadership == nullptr || leadership->servers.empty()) {
+    CoordinatorState* const coordinator_state = job_.coordinator_state();
+    if (coordinator_state == nullptr || coordinator_state->servers.empty()) {
       return on_wait;
     }
-    leadership->servers.begin_attempt();
-    return [leadership, on_wait] {
-      leadership->servers.watch();
+    coordinator_state->servers.begin_attempt();
+    return [coordinator_state, on_wait] {
+      coordinator_state->servers.watch();
       if (on_wait) {
         on_wait();
       }

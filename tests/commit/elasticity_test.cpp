@@ -118,6 +118,32 @@ TEST(Dropping, AnEngineThatComesBackAtTheDeadlineDoesNotFailTheUpdate) {
   });
 }
 
+TEST(Admitting, TheOtherTrainerRanksWaitForAsLongAsThatTakes) {
+  const Cluster cluster({.trainers = 2});
+  Participant coordinator({.timeout = kTimeout}, 0);
+  Participant other({.timeout = kTimeout}, 1);
+  Time now;
+  const auto tick = [&] {
+    coordinator.tick(now);
+    for (const Outgoing& outgoing : coordinator.take_outbox()) {
+      if (std::ranges::count(outgoing.to, 1) > 0) {
+        other.hear(0, outgoing.message, now);
+      }
+    }
+    other.tick(now);
+  };
+  coordinator.lead(cluster.referee.view(), now);
+  coordinator.begin({.version = 1}, now);
+  other.begin({.version = 1}, now);
+  for (const Time end = now + (3 * kTimeout); now < end; now += kTick) {
+    tick();
+  }
+  ASSERT_FALSE(other.has_instruction()) << "it must not have given up";
+  coordinator.announce(now);
+  tick();
+  EXPECT_TRUE(std::holds_alternative<Order>(other.next_instruction().value()));
+}
+
 TEST(Dropping, AnEvictionIsNotPassedOver) {
   Cluster cluster;
   Participant& participant = cluster[4].participant;

@@ -14,7 +14,7 @@
 
 namespace weightcast::commit::simulation {
 
-/// Does that once, when the rank takes the order for that phase in hand.
+/// Runs `event` once, when the rank starts its order for `phase`.
 inline void when(Rank& rank, Phase phase, const std::function<void(Rank&)>& event) {
   rank.on_order = [&rank, phase, event, done = false](const Order& order, Answer&) mutable {
     if (order.phase() == phase && !done) {

@@ -36,7 +36,8 @@ TEST(Guards, ARankWithAnotherPlanIsRefusedBeforeAnyPause) {
   answer_with(cluster[3], Phase::prepare,
               [](const Order&, Answer& it) { std::get<Prepared>(it.reply).plan = 7; });
   EXPECT_EQ(cluster.attempt().reached, Phase::prepare);
-  EXPECT_THAT(errors(cluster), Each(HasSubstr("rank 3 on host3 made another plan than rank 0")));
+  EXPECT_THAT(errors(cluster),
+              Each(HasSubstr("rank 3 on host3 computed a different plan from rank 0")));
   EXPECT_EQ(cluster[4].serves(), 1);
 }
 

@@ -18,7 +18,7 @@ constexpr std::uint64_t kSchedules = 12'000;
 const int kQuiet = setenv("SPDLOG_LEVEL", "error", /*replace=*/0);
 
 /// Only a transfer has buckets, a provisional engine has no weights to compare, and some faults
-/// need an order in hand.
+/// need an order in progress.
 bool can_happen(Phase phase, Injection injection, Role role) {
   const bool has_part = phase == Phase::read      ? role <= Role::trainer
                         : phase == Phase::compare ? role == Role::coordinator

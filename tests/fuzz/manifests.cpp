@@ -1,4 +1,4 @@
-// Manifests, through to every rank's itinerary. They give a PlanError, or a plan that delivers each
+// Manifests, through to every rank's schedule. They give a PlanError, or a plan that delivers each
 // wanted element once and touches nothing outside a bucket or a shard.
 #include <array>
 #include <numeric>
@@ -122,8 +122,8 @@ std::int64_t elements_delivered(const plan::Copy& copy) {
   return completes ? copy.box.extent.elements() : 0;
 }
 
-void check_itinerary(const plan::RankSchedule& schedule, const Manifest& offered,
-                     const Manifest& wanted, bool is_full) {
+void check_schedule(const plan::RankSchedule& schedule, const Manifest& offered,
+                    const Manifest& wanted, bool is_full) {
   std::vector<std::int64_t> delivered(wanted.entries.size());
   for (const plan::BucketOp& op : schedule.ops) {
     require(op.lender || (op.slot < schedule.slots && op.bytes <= schedule.slot_bytes));
@@ -166,8 +166,8 @@ bool run(const Job& job) {
         const std::optional<plan::Index> group = roster.group_of(side, rank);
         return group ? manifests[*group] : &none;
       };
-      check_itinerary(make_schedule(roster, plan, rank, options.ring_slots),
-                      *manifest_of(Side::trainer), *manifest_of(Side::rollout), !job.subset);
+      check_schedule(make_schedule(roster, plan, rank, options.ring_slots),
+                     *manifest_of(Side::trainer), *manifest_of(Side::rollout), !job.subset);
     }
     return true;
   } catch (const PlanError&) {

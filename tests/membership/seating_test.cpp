@@ -42,7 +42,7 @@ TEST(Seating, TheTrainerComesFirstAndThenEachEngineByItsNumber) {
 TEST(Seating, ThoseWhoAreAbsentAreNamed) {
   EXPECT_THAT(arrange(in_order({trainer(0, 2, 2), engine(6, 0, 2)}), /*is_elastic=*/false).absent,
               ElementsAre("trainer rank 1", "rank 1 of engine 6",
-                          "1 of 2 engines (there is word from engine 6)"));
+                          "1 of 2 engines (so far, ranks have come from engine 6)"));
 }
 
 TEST(Seating, ASeatCannotBeTakenTwice) {

@@ -1,6 +1,10 @@
 // Processes that do not belong to a running job, which must go on undisturbed.
+#include <random>
+
 #include "base/failure.hpp"
+#include "commit/rank_protocol.hpp"
 #include "control/tcp_endpoint.hpp"
+#include "membership/rendezvous/messages.hpp"
 #include "rendezvous/elastic_job.hpp"
 
 namespace weightcast::test {
@@ -121,6 +125,41 @@ TEST_F(BadInput, GarbageOnTheTransportsPortIsRefused) {
   trainers_->call(&Broadcaster::release);  // the port is read while ranks connect
   update(2);
   EXPECT_EQ(read_from(socket), "");
+}
+
+TEST_F(BadInput, RandomAndDamagedBytesDisturbNothingBeforeOrAfterTheProof) {
+  const membership::RendezvousMessage application = membership::Application{
+      build_id(), encode(membership::Member{.host = "stray", .seat = engine(5)})};
+  const auto frame = [](std::uint32_t channel, const Bytes& message) {
+    Bytes content = encode(channel);
+    content.insert(content.end(), message.begin(), message.end());
+    return encode(content);
+  };
+  Bytes valid = frame(0, encode(application));
+  const membership::Message request = membership::JoinRequest{{.host = "stray", .seat = engine(5)}};
+  std::ranges::copy(frame(1, commit::seal(request)), std::back_inserter(valid));
+
+  std::mt19937 dice(1);  // NOLINT(cert-msc32-c,cert-msc51-cpp): the test must be repeatable
+  const auto damage = [&](Bytes bytes) {
+    for (auto left = dice() % 4; left > 0; --left) {
+      bytes[dice() % bytes.size()] = static_cast<std::byte>(dice());
+    }
+    bytes.resize(dice() % 3 == 0 ? dice() % (2 * bytes.size()) : bytes.size());
+    return bytes;
+  };
+  const LeaderRecord record = leader();
+  testing::internal::CaptureStderr();  // each refusal may log a line
+  for (int round = 0; round < 500; ++round) {
+    connect_and_send(record.address,
+                     damage(bytes_of(text(control::kGreeting, std::string(64, 'n')))));
+    connect_and_send(first_engine_->ranks[0].address, damage(Bytes(48)));
+    std::ignore = shake_hands(record, kSecret).send(damage(valid));
+    if (round % 50 == 0) {
+      trainers_->call(&Broadcaster::release);  // the transport's port is read while ranks connect
+      EXPECT_EQ(update(2 + (round / 50)).engines, 1);
+    }
+  }
+  testing::internal::GetCapturedStderr();
 }
 
 TEST_F(BadInput, HundredsOfSilentConnectionsHoldNothingUp) {

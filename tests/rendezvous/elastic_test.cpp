@@ -77,7 +77,7 @@ TEST_P(Elastic, ANewcomerThatDoesNotFitIsRefusedAlone) {
   const auto other_options = [](Rollout&, Options& it) { it.bucket_bytes = 2048; };
   EXPECT_THAT([&] { arrive({.number = 1, .adjust = other_options}); },
               throws<PlanError>("bucket size of 2048"));
-  // It has the veteran's number, and must not displace it.
+  // It has the running engine's number, and must not displace it.
   Engine other_model = arrive({.adjust = [](Rollout& it, Options&) { it.parameters.pop_back(); }});
   Engine failing = arrive({.number = 2, .adjust = [](Rollout& it, Options&) {
                              it.invalidate_caches = [] { throw std::runtime_error("no cache"); };

@@ -83,9 +83,9 @@ TEST_F(Joining, AnotherReleaseIsRefusedEverywhere) {
 }
 
 TEST_F(Joining, EveryoneHearsWhoIsAbsent) {
-  expect_all_throw<LostRankError>(
-      {trainer(0, 2, 2), engine(6, 0, 2)}, within(1s),
-      "trainer rank 1, rank 1 of engine 6, 1 of 2 engines (there is word from engine 6) did not");
+  expect_all_throw<LostRankError>({trainer(0, 2, 2), engine(6, 0, 2)}, within(1s),
+                                  "trainer rank 1, rank 1 of engine 6, 1 of 2 engines (so far, "
+                                  "ranks have come from engine 6) did not");
 }
 
 TEST_F(Joining, SoDoesARankWhoseTimeRunsOutBeforeTheLeaders) {

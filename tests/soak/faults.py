@@ -8,7 +8,8 @@ from dataclasses import dataclass, replace
 from job import DEADLINE, TIMEOUT, numbers
 
 SLACK = 3  # seconds on top of the timeout, and as many again to finish without an engine
-POINTS = ("idle", "prepare", "hold", "pause", "transfer", "vote", "resume", "random")
+RECONNECTING = ("exchange", "connect", "handshake")  # an update has these after a release()
+POINTS = ("idle", "prepare", *RECONNECTING, "hold", "pause", "transfer", "vote", "resume", "random")
 PHASE = (
     "while (preparing|reconnecting|connecting|holding the gate|pausing|reaching its peers"
     "|transferring|resuming)"
@@ -90,13 +91,16 @@ class Incident:
         return True
 
     def _trigger(self):
-        """Who holds the update, and where. `hold` has no hook, nor has a trainer after `prepare`:
-        there another rank holds it, until the victim is struck."""
+        """Who holds the update, and where. Some phases have no hook, nor has a trainer after
+        `prepare`: there another rank holds the phase before, until the victim is struck."""
         point = self.fault.point
         engines = [w for w in self.job.members if w.engine is not None]
         other = next((w for w in reversed(engines) if w not in self.unit), self.victim)
         if point == "hold":
             return other, "last-bucket" if self.job.setup.mode == "staged" else "prepare"
+        if point in RECONNECTING:
+            follows_pause = point == "handshake" and self.job.setup.mode == "in_place"
+            return other, "pause" if follows_pause else "prepare"
         has_hook = self.fault.engine is not None or point == "prepare"
         return self.victim if has_hook else other, point
 
@@ -114,12 +118,28 @@ class Incident:
             since = job.mark()
             trigger.order("trap", point, fault.blow)
             job.await_event(trigger, since, "armed")
+            if fault.point in RECONNECTING:
+                job.members[0].order("release")
             self.since = job.begin_update()
             job.await_event(trigger, since, "trapped")
-            if fault.point == "hold":
+            if fault.point in ("hold", *RECONNECTING):
                 time.sleep(0.2)  # for the victim to answer the phase before
-            self._strike()
-            trigger.order("go")
+            if fault.point == "connect":
+                self._strike_after_exchange(trigger)
+            else:
+                self._strike()
+                trigger.order("go")
+
+    def _strike_after_exchange(self, trigger):
+        """The exchange cannot end while a bystander is frozen, if the job still has one."""
+        frozen = [w for w in self.job.members[1:] if w not in (trigger, self.victim)][:1]
+        for worker in frozen:
+            worker.signal(signal.SIGSTOP)
+        trigger.order("go")
+        time.sleep(0.2 if frozen else 0)
+        self._strike()
+        for worker in frozen:
+            worker.signal(signal.SIGCONT)
 
     def _strike(self):
         self.struck = strike(self.job, self.victim, self.fault.blow)
@@ -202,7 +222,7 @@ class Incident:
         elif point not in ("resume", "random") and not may_have_voted:
             assert new_version not in served, gates
 
-        is_untouched = job.setup.mode == "staged" or point in ("idle", "prepare")
+        is_untouched = job.setup.mode == "staged" or point in ("idle", "prepare", *RECONNECTING)
         # An engine that could be dropped pauses while rank 0 is silent, unless the store of an
         # elastic World shows that rank 0 has stopped.
         has_lease = not job.is_mpi and (job.setup.elastic or job.setup.min_engines)

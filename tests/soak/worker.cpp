@@ -3,6 +3,7 @@
 // A trainer rank, an engine's rank or a store, on the public API alone. Under mpirun its number is
 // its rank. job.py sends it settings and then orders through FOLDER/orders.NUMBER, until it closes:
 //   update VERSION       a trainer rank sends that version
+//   release              a trainer rank frees its buffers, so that the next update reconnects
 //   probe                an engine's rank notes what its gate gives
 //   trap POINT ACTION    sets the Trap
 //   go                   lets go of it, or of a rank that the setting `hold` keeps from joining
@@ -66,7 +67,7 @@ class Worker {
     } catch (const Error& error) {
       note("refused", error);
     }
-    obey([](const std::string& /*argument*/) {});
+    obey([](const auto& /*order*/, const auto& /*argument*/) {});
   }
 
  private:
@@ -75,8 +76,9 @@ class Worker {
     return std::getline(orders_, line) ? std::optional(line) : std::nullopt;
   }
 
-  /// Each role has one order of its own.
-  void obey(const std::function<void(const std::string& argument)>& own_order) {
+  /// `own_order` gets the orders that only one role has.
+  void obey(
+      const std::function<void(const std::string& order, const std::string& argument)>& own_order) {
     while (const auto line = next_order()) {
       std::string order;
       std::string argument;
@@ -88,7 +90,7 @@ class Worker {
       } else if (order == "go") {
         trap_.let_go();
       } else {
-        own_order(argument);
+        own_order(order, argument);
       }
     }
     trap_.let_go();
@@ -172,8 +174,12 @@ class Worker {
     journal_.note("ready");
 
     std::jthread updating;
-    obey([&](const std::string& argument) {
+    obey([&](const std::string& order, const std::string& argument) {
       updating = {};
+      if (order == "release") {
+        trainer.release();
+        return;
+      }
       updating = std::jthread([&, version = std::stoll(argument)] {
         weights.fill(settings_.has("mislabels") ? version + 1 : version);
         try {
@@ -221,7 +227,7 @@ class Worker {
         engine.serve({.on_update = [&](const Report& report) { note(world, report); },
                       .on_error = [&](const Error& error) { note("failed", error); }});
     journal_.note("ready");
-    obey([&](const std::string& /*argument*/) { generator.probe(); });
+    obey([&](const auto& /*order*/, const auto& /*argument*/) { generator.probe(); });
   }
 
   Journal journal_;

@@ -120,7 +120,7 @@ TEST_P(GpuFailure, AFailedCallIsBlamedOnItsRankTearsNothingAndIsHealedByTheNextU
   }
 }
 
-TEST_P(GpuFailure, SoItIsWithDeltas) {
+TEST_P(GpuFailure, AFailedCallIsHealedWithDeltasToo) {
   peer.options.delta = true;
   start();
   for (const Breakage& breakage : kBreakages) {

@@ -166,7 +166,7 @@ TEST_F(Staging, ARankInDoubtStaysShutUntilTheNextUpdate) {
   expect_unharmed(4);
 }
 
-TEST_F(Staging, TwinsAreKeptUntilAReleaseOrASleep) {
+TEST_F(Staging, ShadowCopiesAreKeptUntilAReleaseOrASleep) {
   struct Spy : Layout {
     void post_process(const Parameter& parameter, const Tensors& canonical) const override {
       parameter.runtime[0].copy_(canonical[0]);

@@ -150,7 +150,7 @@ class Frozen : public Engines, public testing::WithParamInterface<Freezes> {};
 
 // Rank 1 is the first relay, and rank 2 lends its ring to rank 3 as rank 4 does to rank 5.
 INSTANTIATE_TEST_SUITE_P(Phases, Frozen,
-                         testing::Values(Freezes{"InviteAndTransfer",
+                         testing::Values(Freezes{"ExchangeAndTransfer",
                                                  Mode::in_place,
                                                  Schedule::relay,
                                                  false,
@@ -190,7 +190,7 @@ TEST_P(Frozen, TwoEnginesAreDroppedInOneUpdateAndCannotDisturbTheRest) {
   peer.options.share_rings = freezes.share_rings;
   share_device(freezes.share_rings ? rank() / 2 : rank());
   start();
-  peer.broadcaster->release();  // so that there is an `invite`
+  peer.broadcaster->release();  // so that there is an `exchange` phase
   std::set<int> culprits;
   for (const auto& [culprit, phase] : freezes.ranks) {
     culprits.insert(culprit);

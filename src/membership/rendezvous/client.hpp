@@ -15,8 +15,8 @@
 
 namespace weightcast::membership {
 
-/// Once it is seated, it reads the store only while rank 0 is silent. Its thread for the store
-/// shares it, and may outlive `close` if the store is frozen.
+/// Once it is seated, it reads the store only while rank 0 is silent. The store thread holds a
+/// reference to it, and may outlive `close` if the store is frozen.
 class RendezvousClient : public std::enable_shared_from_this<RendezvousClient> {
  public:
   RendezvousClient(RendezvousOptions options, LeaderKey key);

@@ -45,7 +45,7 @@ class LeaderKey {
     /// Set once it is clear that the name belongs to a job that this process cannot join.
     std::optional<std::string> obstacle = std::nullopt;
 
-    /// Those releases wrote rank 0's id, and nothing else.
+    /// Releases without a secret wrote only rank 0's id.
     [[nodiscard]] bool is_of_earlier_release() const {
       return value.size() == sizeof(std::uint64_t);
     }

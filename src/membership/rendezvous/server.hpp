@@ -15,7 +15,7 @@
 
 namespace weightcast::membership {
 
-/// Its thread for the store shares it, and may outlive `close` if the store is frozen.
+/// The store thread holds a reference to it, and may outlive `close` if the store is frozen.
 class RendezvousServer : public std::enable_shared_from_this<RendezvousServer> {
  public:
   RendezvousServer(RendezvousOptions options, LeaderKey key, const std::string& address,

@@ -41,6 +41,7 @@ class Figure:
         if not self.at_least and self.at_most == math.inf:
             return ""
         bound = f"at least {self.at_least:g}" if self.at_least else f"at most {self.at_most:g}"
+        bound += f" {self.unit}" if self.unit in ("s", "ms", "MB", "MiB") else ""
         return bound if self.at_least <= self.value <= self.at_most else f"{bound}: **missed**"
 
     def __str__(self) -> str:

@@ -22,7 +22,7 @@ enum class Injection : std::uint8_t {
   abort,
   breakdown,  ///< of its channel
   leave,
-  // These hit an order in hand, `damage` only a transfer, and the last only a phase
+  // These hit an order in progress, `damage` only a transfer, and the last only a phase
   // that uses the transport.
   stuck,
   failure,

@@ -24,13 +24,13 @@ class Rank {
 
   void crash(bool is_reported);
   void freeze(Time until);
-  /// The caller's thread hangs in the order that it has in hand, while heartbeats go on.
+  /// The caller's thread hangs in its order in progress, while heartbeats go on.
   void stick(Time until) { stuck_until_ = until; }
   /// Likewise, but it makes progress.
   void work_slowly(Time until) { slow_until_ = until; }
   /// A trainer rank makes its next call no sooner.
   void train(Time until) { trains_until_ = until; }
-  /// These three hit the order that it has in hand.
+  /// These three hit its order in progress.
   void fail();
   void damage_buckets() { work_.value().is_damaged = true; }
   void break_connection() { work_.value().is_broken = true; }
@@ -78,7 +78,7 @@ class Rank {
   Participant& participant = protocol.participant();
   std::optional<Engine> engine;
 
-  /// Runs when it has taken an order in hand, and before it does any of it.
+  /// Runs when it has taken an order, and before it does any of it.
   std::function<void(const Order&, Answer&)> on_order;
   std::vector<Order> orders;
   std::vector<Outcome> outcomes;    ///< the last of each call or attempt
