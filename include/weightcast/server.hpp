@@ -50,6 +50,7 @@ struct Server {
   /// Takes the place of `resume` in `resume_servers()`, for a server that must also wake a cache.
   std::function<void()> wake = {};
   /// Stops a server that has been dropped. Another step may still be running, and nobody waits.
+  /// If that step resumes the server, this is called again once it has ended.
   std::function<void()> retire = {};
 
   /// Takes the place of `Options::timeout` for a `pause` that waits for requests to finish.

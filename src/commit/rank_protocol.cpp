@@ -44,7 +44,7 @@ void RankProtocol::hear(const control::Envelope& envelope, Time now) {
   if (envelope.kind == control::Envelope::Kind::disconnected) {
     const std::string message = text("rank ", rank, " lost its connection to rank ", from,
                                      ", which goes on without it; it must join afresh");
-    deliver(from, membership::Rejected{{Fault::Kind::lost, rank, message}}, now);
+    deliver(from, membership::Rejected{{Fault::Kind::lost, rank, message}, /*is_alone=*/true}, now);
     return;
   }
   AnyMessage message;
@@ -138,6 +138,7 @@ void RankProtocol::deliver(int from, const membership::Message& message, Time no
     }
     return;
   }
+  was_left_out_ |= rejected != nullptr && rejected->is_alone;
   if (config != nullptr) {
     participant_.follow(config->coordinator, config->coordinator_name);
   } else if (accepted != nullptr) {

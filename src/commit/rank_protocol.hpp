@@ -35,6 +35,8 @@ class RankProtocol {
   /// Rank 0's next message about this rank's join.
   [[nodiscard]] std::optional<membership::Message> next_join_message();
   [[nodiscard]] bool has_join_message() const { return !join_messages_.empty(); }
+  /// Whether the join has failed for this rank alone.
+  [[nodiscard]] bool was_left_out() const { return was_left_out_; }
   /// Tells the members, and on rank 0 also the ranks that wait to become members.
   void leave(bool on_purpose);
 
@@ -55,6 +57,7 @@ class RankProtocol {
   std::vector<membership::Outgoing<AnyMessage>> outbox_;
   std::vector<membership::Outgoing<AnyMessage>> for_others_;
   bool is_accepted_ = false;
+  bool was_left_out_ = false;
 };
 
 }  // namespace weightcast::commit

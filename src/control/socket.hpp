@@ -16,6 +16,8 @@ namespace weightcast::control {
 /// another it closes the oldest, once that has had the time below.
 inline constexpr std::size_t kMaxUnproven = 256;
 inline constexpr std::chrono::milliseconds kTimeToProve{100};
+/// No connection has longer than this to prove it.
+inline constexpr std::chrono::seconds kHandshakeLimit{10};
 
 struct Address {
   std::string host;

@@ -21,6 +21,7 @@
 
 #include "base/failure.hpp"
 #include "base/log.hpp"
+#include "control/close_on_fork.hpp"
 
 namespace weightcast::control {
 namespace {
@@ -30,7 +31,6 @@ using asio::ip::tcp;
 using Task = asio::awaitable<void>;
 using Frame = std::shared_ptr<const Bytes>;
 
-constexpr std::chrono::seconds kHandshakeLimit{10};
 /// A peer that has not taken a frame in this time may be frozen, so nobody waits for it.
 constexpr std::chrono::seconds kWriteLimit{1};
 constexpr std::size_t kManyConnections = 128;
@@ -43,6 +43,7 @@ struct TcpConnection {
 
   ConnectionId id;
   tcp::socket socket;
+  std::optional<CloseOnFork> close_on_fork;  ///< while the socket is open
   asio::steady_timer timer;
   Clock::time_point began = Clock::now();
   std::deque<Frame> frames;  ///< the first is being written, once the handshake is over
@@ -52,13 +53,16 @@ struct TcpConnection {
 
   void close() {
     std::error_code ignored;
-    std::ignore = socket.shutdown(tcp::socket::shutdown_both, ignored);  // a forked child shares it
+    std::ignore = socket.shutdown(tcp::socket::shutdown_both, ignored);
+    close_on_fork.reset();
     std::ignore = socket.close(ignored);
   }
 };
 using SharedConnection = std::shared_ptr<TcpConnection>;
 
-void configure(tcp::socket& socket) {
+void configure(TcpConnection& connection) {
+  tcp::socket& socket = connection.socket;
+  connection.close_on_fork.emplace(socket.native_handle());
   const auto set = [&](int level, int option, long value) {
     const int number = static_cast<int>(value);
     setsockopt(socket.native_handle(), level, option, &number, sizeof number);
@@ -88,6 +92,7 @@ class EventLoop {
   Task accept(Socket listener, std::uint64_t listener_id) {
     const bool is_v6 = listener.local_address().host.find(':') != std::string::npos;
     acceptor_.assign(is_v6 ? tcp::v6() : tcp::v4(), listener.release());
+    close_acceptor_on_fork_.emplace(acceptor_.native_handle());
     for (asio::steady_timer pause(io);;) {
       try {
         if (make_room()) {
@@ -175,6 +180,7 @@ class EventLoop {
   void close_all() {
     if (std::error_code ignored; acceptor_.is_open()) {
       shutdown(acceptor_.native_handle(), SHUT_RDWR);
+      close_acceptor_on_fork_.reset();
       std::ignore = acceptor_.close(ignored);
     }
     for (const auto& [id, connection] : connections_) {
@@ -222,7 +228,7 @@ class EventLoop {
     tcp::socket& socket = connection->socket;
     std::error_code ignored;
     const std::string peer = socket.remote_endpoint(ignored).address().to_string();
-    configure(socket);
+    configure(*connection);
     limit_handshake(connection);
     Closure closure;
     try {
@@ -274,7 +280,7 @@ class EventLoop {
       }
       const tcp::endpoint remote(asio::ip::make_address(address.host), address.port);
       socket.open(remote.protocol());
-      configure(socket);
+      configure(*connection);
       limit_handshake(connection);
       co_await socket.async_connect(remote, use_awaitable);
       closure.was_accepted = true;
@@ -385,6 +391,7 @@ class EventLoop {
   Secret secret_;
   TcpEndpoint::Handlers handlers_;
   tcp::acceptor acceptor_{io};
+  std::optional<CloseOnFork> close_acceptor_on_fork_;
   std::unordered_map<ConnectionId, SharedConnection> connections_;
   std::set<ConnectionId> unproven_;
   Clock::time_point next_warning_;

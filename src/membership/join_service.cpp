@@ -245,7 +245,7 @@ void JoinService::forget(int rank) {
 
 void JoinService::reject(int rank, const Fault& fault) {
   log::warn(text("rank ", rank, " cannot join: ", fault.message));
-  outbox_.push_back({{rank}, Rejected{fault}});
+  outbox_.push_back({{rank}, Rejected{fault, /*is_alone=*/true}});
   forget(rank);
 }
 

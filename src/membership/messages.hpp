@@ -44,6 +44,7 @@ struct Accepted {
 /// From rank 0, at any time. A fault of the kind `dropped` says that another process has the seat.
 struct Rejected {
   Fault fault;
+  bool is_alone = false;  ///< the job may form, or go on, without this rank
 };
 
 /// A rank stops waiting, because its `on_wait` has thrown or else because its time has run out.
@@ -67,7 +68,7 @@ auto fields(Is<JobConfig> auto& it) {
 }
 auto fields(Is<Description> auto& it) { return std::tie(it.member, it.wants, it.fault); }
 auto fields(Is<Accepted> auto& it) { return std::tie(it.transport, it.is_initial, it.view); }
-auto fields(Is<Rejected> auto& it) { return std::tie(it.fault); }
+auto fields(Is<Rejected> auto& it) { return std::tie(it.fault, it.is_alone); }
 auto fields(Is<JoinAbort> auto& it) { return std::tie(it.fault, it.waited); }
 
 }  // namespace weightcast::membership

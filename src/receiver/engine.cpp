@@ -2,7 +2,6 @@
 
 #include <utility>
 
-#include "base/log.hpp"
 #include "binding/user_code.hpp"
 
 namespace weightcast::receiver {
@@ -52,14 +51,6 @@ void Engine::retire(std::string reason) {
   gate_->close(std::move(reason));
   gate_->release();
   run_pause_hook();
-}
-
-void Engine::set_isolated(bool is_isolated) {
-  log::warn(is_isolated
-                ? "this rank can reach neither trainer rank 0 nor the store, and may have been "
-                  "dropped, so its gate is closed until rank 0 answers"
-                : "trainer rank 0 answers again");
-  gate_->set_isolated(is_isolated);
 }
 
 void Engine::evict(std::string reason) {

@@ -43,7 +43,7 @@ class Engine {
   void retire(std::string reason);
 
   /// Any thread may call these two. They close the gate at once, and leave the hooks for later.
-  void set_isolated(bool is_isolated);
+  void set_isolated(bool is_isolated) { gate_->set_isolated(is_isolated); }
   void evict(std::string reason);
   /// Runs `pause` if the rank is isolated, and otherwise `resume` if that is owed.
   void follow_isolation() { gate_->is_isolated() ? run_pause_hook() : back_out(); }

@@ -100,10 +100,12 @@ void Job::join_trainer(const std::function<std::optional<Bytes>()>& offer,
   transport_ = accepted.transport;
   if (receiver_ && !sender_) {
     receiver::Engine& engine = receiver_->engine;
-    Lease lease{.on_isolation = [&engine](bool is_isolated) { engine.set_isolated(is_isolated); },
+    Lease lease{.on_isolation = std::bind_front(&receiver::Engine::set_isolated, &engine),
                 .on_eviction = [&engine](const std::string& reason) { engine.evict(reason); }};
     if (options_.min_engines || world_.is_elastic()) {
-      lease.duration = std::max<Seconds>(options_.timeout, 3 * control::kTcpHeartbeat);
+      // The lease must run out before a silent rank 0 is taken for dead.
+      lease.duration = std::clamp<Seconds>(options_.timeout, 3 * control::kTcpHeartbeat,
+                                           control::kHostTimeout * 4 / 5);
     }
     progress_->hold_lease(std::move(lease));
   }
@@ -111,9 +113,17 @@ void Job::join_trainer(const std::function<std::optional<Bytes>()>& offer,
     set_up(*this, joining.on_wait, world_.is_elastic());
   }
 } catch (...) {
+  const auto was_left_out = [](commit::RankProtocol& it) { return it.was_left_out(); };
+  const bool is_left_behind = receiver_ && progress_ && progress_->with_protocol(was_left_out);
   coordinator_state_.reset();
   progress_.reset();
-  buffers_.wire.abort();
+  {
+    const std::scoped_lock lock(buffers_.mutex);
+    buffers_.wire.abort();
+  }
+  if (is_left_behind && world_.self().seat.is_returning) {
+    suspend();
+  }
   throw;
 }
 
@@ -226,6 +236,9 @@ bool Job::join_next_trainer(const std::stop_token& stop) try {
   } catch (const TransportError&) {
     stop_waiting();
     throw;
+  } catch (const PlanError&) {
+    suspend();
+    throw;
   }
   {
     const std::unique_lock lock = receiver_->sleep.lock_state();
@@ -249,6 +262,12 @@ bool Job::join_next_trainer(const std::stop_token& stop) try {
 } catch (const DroppedError& refusal) {
   retire(refusal.what());
   throw DroppedError(rank_, refusal.what());
+}
+
+/// A trainer that has refused this engine may update others. A later one may still admit it.
+void Job::suspend() {
+  receiver_->engine.set_isolated(true);
+  receiver_->follow_isolation();
 }
 
 void Job::retire(const std::string& reason) {

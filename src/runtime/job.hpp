@@ -93,6 +93,7 @@ class Job {
   void take_roles(std::optional<Rollout>& rollout, const receiver::Offers& offers);
   void describe(membership::Member& member) const;
   void stop_waiting();
+  void suspend();
   void retire(const std::string& reason);
 
   World::Backend& world_;

@@ -114,7 +114,11 @@ std::optional<commit::Instruction> ProgressThread::next(
 }
 
 void ProgressThread::answer(commit::Answer answer) {
-  with_protocol([&](auto& /*protocol*/) { participant_.answer(std::move(answer)); });
+  with_protocol([&](auto& /*protocol*/) {
+    // Resuming has opened the gate, so a lease that has run out must close it again.
+    is_isolated_ &= answer.phase != commit::Phase::resume;
+    participant_.answer(std::move(answer));
+  });
 }
 
 bool ProgressThread::abort_attempt() {
@@ -373,6 +377,9 @@ void ProgressThread::mind_lease() {
       is_silent(contact->heard) && (is_isolated_ || is_silent(contact->seen_stopped));
   if (is_isolated != is_isolated_) {
     lock.unlock();
+    log::warn(is_isolated ? "trainer rank 0 is silent, and may have dropped this rank, whose gate "
+                            "is therefore closed until rank 0 answers"
+                          : "trainer rank 0 answers again");
     lease->on_isolation(is_isolated);
     lock.lock();
     is_isolated_ = is_isolated;

@@ -137,7 +137,16 @@ void ServerPool::follow_view() {
       return false;
     }
     log::warn(text("going on without ", handle.server->name));
-    const DetachableThread retiring([server = handle.server] { call_if_given(server->retire); });
+    const DetachableThread retiring([server = handle.server, resuming = handle.resuming] {
+      // A request to resume that is still running would undo this, so it is then done twice.
+      if (!std::unique_lock(*resuming, std::try_to_lock)) {
+        const DetachableThread again([server, resuming] {
+          const std::scoped_lock lock(*resuming);
+          call_if_given(server->retire);
+        });
+      }
+      call_if_given(server->retire);
+    });
     return true;
   });
 }

@@ -187,7 +187,9 @@ Bytes TcpListener::make_token(std::uint64_t connection, int from, int to) const 
 }
 
 void TcpListener::poll() {
-  std::erase_if(unproven_, [&](Unproven& it) { return settle(it); });
+  std::erase_if(unproven_, [&](Unproven& it) {
+    return settle(it) || Clock::now() - it.since >= control::kHandshakeLimit;
+  });
   for (std::size_t count = 0; count < control::kMaxUnproven; ++count) {
     if (unproven_.size() == control::kMaxUnproven) {
       if (Clock::now() - unproven_.front().since < control::kTimeToProve) {

@@ -70,7 +70,7 @@ TEST(Protocol, AReportedDeathEndsTheAttemptWithoutWaiting) {
   EXPECT_THAT(errors(cluster), Each("rank 3 on host3 has died, which was noticed while pausing"));
 }
 
-TEST(Protocol, TheProbeBlamesTheDeadRankAndNotItsNeighbours) {
+TEST(Protocol, TheProbeBlamesTheDeadRankAndNotItsPeers) {
   Cluster cluster;
   when(cluster[3], Phase::transfer, die_unnoticed);
   const Outcome outcome = cluster.attempt();
@@ -80,7 +80,7 @@ TEST(Protocol, TheProbeBlamesTheDeadRankAndNotItsNeighbours) {
   EXPECT_LT(Seconds(outcome.stats.phase_seconds.at(Phase::transfer)), kTimeout);
 }
 
-TEST(Protocol, TheProbeBlamesTheRankThatBrokeItsConnectionThoughItsNeighboursSpeakFirst) {
+TEST(Protocol, TheProbeBlamesTheRankThatBrokeItsConnectionThoughItsPeersSpeakFirst) {
   Cluster cluster;
   when(cluster[3], Phase::transfer, &Rank::break_connection);
   cluster.env.tamper = [](int from, std::vector<Outgoing>& outbox) {
@@ -129,7 +129,7 @@ TEST(Protocol, APausedRankThatLosesTheCoordinatorServesOnOnlyIfAHandshakeWasStil
   }
 }
 
-TEST(Protocol, ANeighbourGetsTheAddressesOnItsOwnHostAlone) {
+TEST(Protocol, ARankGetsTheAddressesOnItsOwnHostAlone) {
   Cluster cluster;
   cluster[2].release();
   cluster.attempt();

@@ -67,7 +67,7 @@ TEST_P(Checksums, StaleRepeatedAndExchangedBucketsShow) {
   expect_nothing_published();
 }
 
-TEST_P(Checksums, ARankThatReadsItsNeighboursRingHasItsOwn) {
+TEST_P(Checksums, ARankThatReadsALocalPeersRingHasItsOwn) {
   peer.options.share_rings = true;
   peer.tap->host = rank() == 0 ? "near" : "far";
   share_device(rank() == 0 ? 0 : 1);

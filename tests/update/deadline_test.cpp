@@ -102,7 +102,7 @@ TEST_F(Deadline, AStuckRelayIsNamedAndTheNextUpdateReconnects) {
   expect_healing();
 }
 
-TEST_F(Deadline, ARankThatMissesTheDecisionStaysShutAndSaysSo) {
+TEST_F(Deadline, ARankThatMissesTheDecisionStaysClosedAndSaysSo) {
   peer.connect();
   bool deaf = false;
   if (rank() == 1) {

@@ -124,23 +124,20 @@ TEST_F(Generation, AServiceOutlivesWhateverItsObserverThrows) {
   EXPECT_TRUE(peer.serves(2));
 }
 
-TEST_F(Generation, AServiceThatRunsOutOfThreadsSaysSoAndItsWeightsAreStillServed) {
+TEST_F(Generation, AServiceGoesOnWhenNoMoreThreadsCanStart) {
   peer.connect();
   if (rank() == 0) {
     peer.update(1);
-  } else {
-    std::optional<ThreadFamine> famine;
-    std::string last_words;
-    const Observer observer{.on_update = [&](const Report& /*report*/) { famine.emplace(); },
-                            .on_error =
-                                [&](const Error& error) {
-                                  last_words = dynamic_cast<const ClosedError&>(error).what();
-                                }};
-    peer.broadcaster->serve(observer).join();
-    EXPECT_THAT(last_words, testing::HasSubstr("takes no more updates"));
+    peer.update(2);
+    peer.broadcaster.reset();
+    return;
   }
-  EXPECT_TRUE(peer.serves(1));
-  barrier();
+  std::optional<ThreadFamine> famine;
+  peer.broadcaster
+      ->serve({.on_update = [&](const Report& /*report*/) { famine.emplace(); },
+               .on_error = [](const Error& error) { ADD_FAILURE() << error.what(); }})
+      .join();
+  EXPECT_TRUE(peer.serves(2));
 }
 
 TEST_F(Generation, NoRankResumesBeforeTheSlowestHasPostProcessed) {
@@ -231,7 +228,7 @@ TEST_F(Generation, TheRanksOfAnEnginePauseAtTheSameStep) {
   MPI_Comm_free(&engine);
 }
 
-TEST_F(Generation, AnUpdateWaitsForTheStepInHandButNotForItsRequest) {
+TEST_F(Generation, AnUpdateWaitsForTheRunningStepButNotForItsRequest) {
   peer.connect();
   peer.update(1);
   if (rank() == 0) {
@@ -326,7 +323,7 @@ TEST_F(Generation, AFailedResumeHookIsReportedThoughTheVersionStands) {
   EXPECT_TRUE(rank() == 0 || gate().version() == 1);
 }
 
-TEST_F(Generation, TheGateIsShutUntilThereAreWeightsAndSendsWaitersAwayAtTheEnd) {
+TEST_F(Generation, TheGateIsClosedUntilThereAreWeightsAndSendsWaitersAwayAtTheEnd) {
   if (is_last()) {
     peer.rollout->initial_version = 5;
   }

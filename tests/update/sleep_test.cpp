@@ -310,7 +310,7 @@ TEST_F(Sleep, AnEngineWithHooksResumesOnlyWhenWhollyAwake) {
   }
 }
 
-TEST_F(Sleep, SleepWaitsForTheStepInHandWhileUpdatesAreServed) {
+TEST_F(Sleep, SleepWaitsForTheRunningStepWhileUpdatesAreServed) {
   start();
   if (!is_engine()) {
     barrier();

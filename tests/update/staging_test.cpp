@@ -144,7 +144,7 @@ TEST_F(Staging, ARankThatIsStuckInMidTransferStopsNoEngine) {
   expect_unharmed(3);
 }
 
-TEST_F(Staging, ARankInDoubtStaysShutUntilTheNextUpdate) {
+TEST_F(Staging, ARankInDoubtStaysClosedUntilTheNextUpdate) {
   peer.options.timeout = 2s;
   start();
   if (rank() == 1) {

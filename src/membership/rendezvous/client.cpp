@@ -227,6 +227,7 @@ void RendezvousClient::note_closure(control::ConnectionId connection,
   } else if (state_ == State::probing) {
     disconnect(Envelope::Kind::peer_down);
     state_ = State::refused;
+    silent_since_.reset();
   } else {
     state_ = State::searching;
     if (!closure.was_accepted) {
@@ -247,9 +248,13 @@ void RendezvousClient::note_unreachable(const std::string& reason) {
       leader_.host, " at ", leader_.address.text(), " (", reason,
       "); check the firewall, and give every rank the `address` at which the others reach "
       "its host");
-  refusal_ = leader_.address.is_local() && leader_.host != options_.self.host
-                 ? std::make_exception_ptr(UsageError(what))
-                 : std::make_exception_ptr(TransportError(0, what));
+  if (options_.self.seat.is_returning) {
+    refusal_ = std::make_exception_ptr(DroppedError(0, what));  // that trainer goes on without it
+  } else if (leader_.address.is_local() && leader_.host != options_.self.host) {
+    refusal_ = std::make_exception_ptr(UsageError(what));
+  } else {
+    refusal_ = std::make_exception_ptr(TransportError(0, what));
+  }
   state_ = State::dismissed;
 }
 

@@ -227,7 +227,8 @@ void RendezvousServer::seat(ConnectionId connection, int rank) {
 void RendezvousServer::reject(ConnectionId connection, const Fault& fault) {
   log::warn(text("a process was refused: ", fault.message));
   applicants_.erase(connection);
-  router_.send_rendezvous({connection}, encode(RendezvousMessage(Rejected{fault})));
+  router_.send_rendezvous({connection},
+                          encode(RendezvousMessage(Rejected{fault, /*is_alone=*/true})));
   router_.endpoint().close(connection);
 }
 

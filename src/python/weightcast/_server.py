@@ -109,7 +109,10 @@ class Server(ABC):
         self.resume()
 
     def retire(self) -> None:
-        """Stops a server that was dropped. Another step may still be running, and nobody waits."""
+        """Stops a server that was dropped. Another step may still be running, and nobody waits.
+
+        If that step resumes the server, this is called again once it has ended.
+        """
         try:
             self.pause()
         finally:

@@ -126,3 +126,28 @@ def test_a_resume_that_has_timed_out_never_lands_during_a_later_update():
         may_resume.set()
         it.update(3)
         assert llm.workers[0].model.weight.equal(model.weight)
+
+
+def test_a_server_that_is_dropped_for_a_slow_resume_is_paused_again_after_it():
+    def resume_late():
+        may_resume.wait(60)
+        slow.paused = False
+        has_resumed.set()
+
+    def pause():
+        slow.paused = True
+        if has_resumed.is_set():
+            is_paused_again.set()
+
+    may_resume, has_resumed, is_paused_again = (threading.Event() for _ in range(3))
+    model, slow = torch.nn.Linear(4, 4), StandIn("slow")
+    slow.resume, slow.pause = resume_late, pause
+    servers, options = (
+        [MyServer(StandIn("sound")), MyServer(slow)],
+        wc.Options(min_engines=1, timeout=2),
+    )
+    with wc.attach(wc.from_module(model), servers, options=options) as engines:
+        assert [it.engine for it in engines.update(1).dropped] == [1]
+        engines.update(2)
+        may_resume.set()
+        assert is_paused_again.wait(60)

@@ -8,6 +8,8 @@ import resource
 import signal
 import socket
 import tempfile
+import time
+import warnings
 from pathlib import Path
 
 import sample
@@ -115,6 +117,15 @@ class Rank:
 
     def await_service(self):
         self._service.join()
+
+    def fork(self):
+        """Starts a child that only waits, as a data loader's worker may."""
+        with warnings.catch_warnings(action="ignore"):
+            child = os.fork()
+        if child == 0:
+            time.sleep(2 * DEADLINE)
+            os._exit(0)
+        return child
 
     def limit_descriptors(self, spare):
         resource.setrlimit(resource.RLIMIT_CORE, (0, 0))

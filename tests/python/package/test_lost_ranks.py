@@ -2,6 +2,7 @@
 
 import contextlib
 import itertools
+import os
 import signal
 import time
 
@@ -13,7 +14,7 @@ from member import hear_all
 import weightcast as wc
 
 SPARING = wc.Options(min_engines=1, timeout=5)
-# A test that waited for this timeout would run out of patience first.
+# A test that waited for this timeout would reach its own deadline first.
 UNHURRIED = wc.Options(timeout=10 * member.DEADLINE)
 
 
@@ -67,6 +68,54 @@ def test_an_elastic_trainer_takes_the_replacement_of_an_engine_that_died_while_i
     second = start().tell("serve", port, SPARING)
     hear_all(trainer, second)
     assert (trainer.ask("update", 1).engines, second.ask("look")) == (1, 1)
+
+
+def test_a_child_of_the_trainer_does_not_hide_its_death(start):
+    port = start().ask("host_store")
+    trainer, engine = start().tell("train", port, UNHURRIED), start().tell("load", port, UNHURRIED)
+    hear_all(trainer, engine)
+    child = trainer.ask("fork")
+    try:
+        trainer.process.kill()
+        with pytest.raises(wc.LostRankError, match="has died"):
+            engine.ask("call", "receive")
+    finally:
+        os.kill(child, signal.SIGKILL)
+
+
+def test_engines_outlive_a_trainer_that_is_killed_after_it_has_closed(start):
+    port = start().ask("host_store")
+    trainer = start().tell("train", port, SPARING, elastic=True)
+    engine = start().tell("serve", port, SPARING)
+    hear_all(trainer, engine)
+    trainer.ask("update", 1)
+    trainer.ask("call", "close")
+    time.sleep(2)  # its World goes on rewriting its record
+    trainer.kill()
+    successor = start()
+    successor.ask("train", port, SPARING, elastic=True)
+    assert (successor.ask("update", 2).engines, engine.ask("look")) == (1, 2)
+
+
+def test_an_engine_that_a_new_trainer_goes_on_without_stops_serving_until_the_next(start):
+    port, other = start().ask("host_store"), wc.Options(min_engines=1, timeout=6)
+    first, engine = start().tell("train", port, SPARING, elastic=True), start()
+    hear_all(first, engine.tell("serve", port, SPARING))
+    first.ask("update", 1)
+    first.kill()
+
+    second = start().tell("train", port, other, elastic=True)
+    newer = start().tell("serve", port, other, engine=1)
+    eventually(lambda: engine.ask("look") is None)
+    hear_all(second, newer)
+    second.ask("update", 2)
+    assert (engine.ask("look"), newer.ask("look")) == (None, 2)
+
+    newer.kill()
+    second.kill()
+    third = start()
+    third.ask("train", port, SPARING, elastic=True)
+    assert (third.ask("update", 3).engines, engine.ask("look")) == (1, 3)
 
 
 @pytest.mark.parametrize("is_store_apart", [False, True])
