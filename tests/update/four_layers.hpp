@@ -44,7 +44,7 @@ class FourLayers : public testing::Test {
     EXPECT_NO_THROW(peer.check());
   }
 
-  void expect_shut() const {
+  void expect_closed_gate() const {
     EXPECT_TRUE(rank() == 0 || !gate().try_enter());
     EXPECT_TRUE(rank() == 0 || !gate().version());
   }
@@ -62,7 +62,7 @@ class EitherMode : public FourLayers, public testing::WithParamInterface<Mode> {
 
   /// What version 1 should have become once an update has failed in its transfer.
   void expect_nothing_published() {
-    GetParam() == Mode::staged ? expect_unharmed(1) : expect_shut();
+    GetParam() == Mode::staged ? expect_unharmed(1) : expect_closed_gate();
   }
 };
 

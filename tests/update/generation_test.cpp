@@ -124,20 +124,29 @@ TEST_F(Generation, AServiceOutlivesWhateverItsObserverThrows) {
   EXPECT_TRUE(peer.serves(2));
 }
 
-TEST_F(Generation, AServiceGoesOnWhenNoMoreThreadsCanStart) {
+// Only NCCL may need new threads for an update.
+TEST_F(Generation, AServiceOutlivesATimeWhenNoThreadCanStart) {
   peer.connect();
   if (rank() == 0) {
     peer.update(1);
-    peer.update(2);
+    try {
+      peer.update(2);
+    } catch (const RankError& error) {
+      EXPECT_EQ(peer.options.transport, Transport::nccl) << error.what();
+    }
+    peer.update(3);
     peer.broadcaster.reset();
     return;
   }
   std::optional<ThreadFamine> famine;
-  peer.broadcaster
-      ->serve({.on_update = [&](const Report& /*report*/) { famine.emplace(); },
-               .on_error = [](const Error& error) { ADD_FAILURE() << error.what(); }})
-      .join();
-  EXPECT_TRUE(peer.serves(2));
+  const auto on_update = [&](const Report& report) {
+    famine.reset();
+    if (report.version == 1) {
+      famine.emplace();
+    }
+  };
+  peer.broadcaster->serve({on_update, [&](const Error& /*error*/) { famine.reset(); }}).join();
+  EXPECT_TRUE(peer.serves(3));
 }
 
 TEST_F(Generation, NoRankResumesBeforeTheSlowestHasPostProcessed) {

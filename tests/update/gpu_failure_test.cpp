@@ -167,7 +167,7 @@ TEST_P(GpuFailure, AGateThatLosesTrackOfOverlappingStepsFailsOneUpdate) {
   expect_unharmed(2);
 }
 
-TEST_P(GpuFailure, AfterTheCommitOnlyAStagedCopyCanStillFailAndItShutsThatRankAlone) {
+TEST_P(GpuFailure, AfterTheCommitOnlyAStagedCopyCanStillFailAndItClosesThatRankAlone) {
   start();
   peer.tap->loses = [](const Bytes& message) {
     if (is_last() && orders(message, commit::Phase::resume)) {
@@ -183,7 +183,7 @@ TEST_P(GpuFailure, AfterTheCommitOnlyAStagedCopyCanStillFailAndItShutsThatRankAl
   gpu::call_off("cudaEventQuery");
   peer.tap->loses = nullptr;
   if (is_last() && GetParam() == Mode::staged) {
-    expect_shut();
+    expect_closed_gate();
   } else {
     EXPECT_TRUE(peer.serves(2));
   }

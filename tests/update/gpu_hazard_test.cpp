@@ -246,7 +246,7 @@ class GpuHazardInPlace : public FourLayers {
   GpuHazardInPlace() : FourLayers(Mode::in_place) {}
 };
 
-TEST_F(GpuHazardInPlace, NothingIsAllocatedOrMappedOnceTheGateHasShut) {
+TEST_F(GpuHazardInPlace, NothingIsAllocatedOrMappedOnceTheGateHasClosed) {
   const auto allocations = [] {
     return gpu::calls("cudaMalloc") + gpu::calls("cudaHostAlloc") +
            gpu::calls("cudaIpcOpenMemHandle");
@@ -256,9 +256,10 @@ TEST_F(GpuHazardInPlace, NothingIsAllocatedOrMappedOnceTheGateHasShut) {
     peer.options.delta = variant % 2 == 1;
     peer.options.share_rings = variant >= 2;
     share_device(peer.options.share_rings ? rank() / 2 : rank());
-    peer.tap->loses = nullptr;
+    Filter& watch = rank() == 0 ? peer.tap->sees_sent : peer.tap->loses;
+    watch = nullptr;
     peer.connect();
-    peer.tap->loses = [&](const Bytes& message) {
+    watch = [&](const Bytes& message) {
       before = orders(message, Phase::transfer) ? allocations() : before.load();
       return false;
     };

@@ -25,10 +25,12 @@ class Scenario {
     const int host = own_dice_.between(0, 2);
     peer.tap->host = text("host", host);
 
-    // The roles may overlap, and either may come first.
+    // The roles may overlap. Either may come first, but over a store rank 0 must train.
     const int trainers = dice_.between(1, size());
     const int first_rollout = dice_.between(0, std::min(trainers, size() - 1));
-    const int place = dice_.one_in(2) ? rank() : size() - 1 - rank();
+    const int place = dice_.one_in(2) || peer.options.transport == Transport::torch
+                          ? rank()
+                          : size() - 1 - rank();
     share_device(peer.options.share_rings && trainers == 1 ? host : rank());
     if (place < trainers) {
       peer.trainer = {.shards = {}, .ignore = {"*"}};

@@ -153,7 +153,7 @@ TEST_F(Staging, ARankInDoubtStaysClosedUntilTheNextUpdate) {
     };
     EXPECT_THROW(peer.update(2), InDoubtError);
     peer.tap->loses = nullptr;
-    expect_shut();
+    expect_closed_gate();
   } else {
     EXPECT_THROW(peer.update(2), LostRankError);
     EXPECT_TRUE(peer.serves(2));

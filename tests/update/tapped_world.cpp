@@ -52,6 +52,7 @@ struct TappedChannel final : Tapped<control::Channel> {
 
   void send(std::span<const int> to, const Bytes& bytes) override {
     tap()->control_bytes += to.size() * bytes.size();
+    std::ignore = tap()->sees_sent(bytes);
     Bytes sent = bytes;
     if (const std::optional<BuildId> build = tap()->build) {
       std::ranges::copy(encode(*build), sent.begin());

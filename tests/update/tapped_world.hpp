@@ -42,6 +42,8 @@ struct Tap {
   std::string host = "host";
   /// Incoming control messages for which this is true are lost.
   Filter loses;
+  /// Sees outgoing control messages, since the coordinator gets its own orders from no channel.
+  Filter sees_sent;
   /// Makes this rank pass for another build.
   std::optional<BuildId> build;
   /// Makes the host transport fail to connect.
