@@ -15,8 +15,12 @@ inline constexpr auto kScheduleNames = std::to_array<std::string_view>({"relay",
 inline constexpr auto kTransportNames =
     std::to_array<std::string_view>({"auto", "mpi", "nccl", "torch"});
 
-constexpr std::string_view name_of(Mode it) { return kModeNames.at(std::size_t(it)); }
-constexpr std::string_view name_of(Schedule it) { return kScheduleNames.at(std::size_t(it)); }
-constexpr std::string_view name_of(Transport it) { return kTransportNames.at(std::size_t(it)); }
+constexpr std::string_view name_of(Mode it) { return kModeNames.at(static_cast<std::size_t>(it)); }
+constexpr std::string_view name_of(Schedule it) {
+  return kScheduleNames.at(static_cast<std::size_t>(it));
+}
+constexpr std::string_view name_of(Transport it) {
+  return kTransportNames.at(static_cast<std::size_t>(it));
+}
 
 }  // namespace weightcast

@@ -404,7 +404,7 @@ void Coordinator::conclude(Outcome outcome, Time now) {
   outbox_.push_back({{rules_.coordinator}, std::move(own)});
 }
 
-Outcome Coordinator::outcome_with(std::optional<Fault> fault) const {
+Outcome Coordinator::outcome_with(const std::optional<Fault>& fault) const {
   // A connection whose set-up has failed is never used, whatever the ranks have answered.
   const bool is_idle = phase_ == Phase::transfer && awaited_.empty() && !detector_.is_probing();
   return {.stamp = stamp_,

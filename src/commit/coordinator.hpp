@@ -87,7 +87,7 @@ class Coordinator {
   void fail(Diagnosis diagnosis, Time now);
   void release_workers(Outcome outcome, Time now);
   void conclude(Outcome outcome, Time now);
-  [[nodiscard]] Outcome outcome_with(std::optional<Fault> fault) const;
+  [[nodiscard]] Outcome outcome_with(const std::optional<Fault>& fault) const;
   void tell_all(Message message);
 
   const Rules& rules_;

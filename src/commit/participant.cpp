@@ -320,7 +320,10 @@ void Participant::give_up(Fault fault) {
   outbox_.push_back({{rules_.coordinator}, AbortRequest{stamp_.attempt, fault}});
   // After a yes, the others may be a phase ahead.
   const Phase phase = phase_.value_or(Phase::prepare);
-  const Phase reached = !phase_ || !next_ ? Phase::prepare : (answered_yes_ ? *next_ : phase);
+  Phase reached = Phase::prepare;
+  if (phase_ && next_) {
+    reached = answered_yes_ ? *next_ : phase;
+  }
   if (reached == Phase::resume && phase != Phase::resume) {
     fault.kind = Fault::Kind::in_doubt;
     fault.message += text("\nRank ", rank_,

@@ -112,9 +112,10 @@ std::vector<Peers> complete_engines(const Applicants& applicants) {
   return engines;
 }
 
-bool has_precedence(ApplicantId id, const Member& member, ApplicantId other_id,
-                    const Member& other) {
-  return std::pair(!member.seat.is_returning, id) > std::pair(!other.seat.is_returning, other_id);
+bool has_precedence(ApplicantId first_id, const Member& first, ApplicantId second_id,
+                    const Member& second) {
+  return std::pair(!first.seat.is_returning, first_id) >
+         std::pair(!second.seat.is_returning, second_id);
 }
 
 std::map<ApplicantId, std::string> find_displaced(const Applicants& applicants,

@@ -33,8 +33,8 @@ struct Seating {
 /// Of two processes that want one seat in an elastic World, the later one gets it, since a frozen
 /// process cannot be told from a slow one. But a process that has just started beats one that comes
 /// over from an earlier trainer, because it was started to replace that one.
-[[nodiscard]] bool has_precedence(ApplicantId id, const Member& member, ApplicantId other_id,
-                                  const Member& other);
+[[nodiscard]] bool has_precedence(ApplicantId first_id, const Member& first, ApplicantId second_id,
+                                  const Member& second);
 
 /// Who must go, and why, now that the applicant `newcomer` has come to an elastic World.
 [[nodiscard]] std::map<ApplicantId, std::string> find_displaced(const Applicants& applicants,

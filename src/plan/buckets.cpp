@@ -76,6 +76,12 @@ void cut_buckets(const Roster& roster, const std::vector<Index>& pieces, std::in
   }
 }
 
+/// The ranks that hold or relay a bucket on this route. A broadcast's receivers count as one.
+std::int64_t count_stops(const Route& route) {
+  return std::ssize(route.sources) +
+         (route.kind == Route::Kind::broadcast ? 1 : std::ssize(route.receivers));
+}
+
 }  // namespace
 
 std::vector<BucketRange> fill_buckets(const Roster& roster, const Options& options,
@@ -125,11 +131,8 @@ std::vector<BucketRange> fill_buckets(const Roster& roster, const Options& optio
     cut_buckets(roster, dense, plan.bucket_bytes, plan);
     for (const Index route : routes) {
       ranges.push_back({wave, route, first_contents, static_cast<Index>(plan.contents.size())});
-      const Route& path = plan.routes[route];
-      const std::int64_t receivers =
-          path.kind == Route::Kind::broadcast ? 1 : std::ssize(path.receivers);
       bucket_ranks +=
-          (std::ssize(plan.contents) - first_contents) * (std::ssize(path.sources) + receivers);
+          (std::ssize(plan.contents) - first_contents) * count_stops(plan.routes[route]);
     }
     if (bucket_ranks > limits.bucket_ranks) {
       throw UsageError(text(

@@ -38,7 +38,8 @@ struct TcpPeer {
   /// Returns whether both tokens have passed.
   bool greet() {
     if (!unsent.empty()) {
-      unsent.erase(unsent.begin(), unsent.begin() + std::ptrdiff_t(socket.value().send(unsent)));
+      unsent.erase(unsent.begin(),
+                   unsent.begin() + static_cast<std::ptrdiff_t>(socket.value().send(unsent)));
     }
     if (!unsent.empty() || !read_token(socket.value(), heard)) {
       return false;
@@ -127,8 +128,9 @@ class TcpConnection final : public FlowConnection {
     try {
       if (!peer.socket && rank > rank_) {
         peer.socket = Socket::connect(addresses_->at(rank));
-      } else if (!peer.socket && (peer.socket = listener_->take(peer.expected))) {
-        peer.heard = peer.expected;
+      } else if (!peer.socket) {
+        peer.socket = listener_->take(peer.expected);
+        peer.heard = peer.socket ? peer.expected : Bytes();
       }
       if (!peer.socket || !peer.greet()) {
         return false;

@@ -20,9 +20,9 @@ const int kQuiet = setenv("SPDLOG_LEVEL", "error", /*replace=*/0);
 /// Only a transfer has buckets, a provisional engine has no weights to compare, and some faults
 /// need an order in progress.
 bool can_happen(Phase phase, Injection injection, Role role) {
-  const bool has_part = phase == Phase::read      ? role <= Role::trainer
-                        : phase == Phase::compare ? role == Role::coordinator
-                                                  : phase != Phase::prepare || role != Role::worker;
+  const bool has_part = (phase != Phase::read || role <= Role::trainer) &&
+                        (phase != Phase::compare || role == Role::coordinator) &&
+                        (phase != Phase::prepare || role != Role::worker);
   return (injection != Injection::damage || phase == Phase::transfer) &&
          (injection != Injection::broken_connection || uses_transport(phase)) &&
          (role != Role::provisional || phase != Phase::compare) &&

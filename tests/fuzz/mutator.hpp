@@ -116,6 +116,11 @@ class Mutator {
       std::visit([&](auto& held) { walk(held); }, choice);
     }
   }
+  void walk(Flat auto& numbers) {
+    if (is_chosen()) {
+      std::as_writable_bytes(std::span(&numbers, 1))[below(sizeof numbers)] ^= std::byte{1};
+    }
+  }
   void walk(Record auto& record) {
     std::apply([&](auto&... field) { (walk(field), ...); }, fields(record));
   }

@@ -9,10 +9,6 @@
 
 namespace weightcast::membership {
 
-static auto fields(Is<LeaderRecord> auto& it) {
-  return std::tie(it.id, it.lineage, it.generation, it.rewrites, it.address, it.host);
-}
-
 namespace {
 
 Failure store_failure(const std::string& reason) {

@@ -7,6 +7,7 @@
 #include <string>
 
 #include "base/backoff.hpp"
+#include "base/codec.hpp"
 #include "control/secret.hpp"
 #include "control/socket.hpp"
 #include "weightcast/store.hpp"
@@ -32,6 +33,10 @@ struct LeaderRecord {
     return lineage == other.lineage && generation > other.generation;
   }
 };
+
+auto fields(Is<LeaderRecord> auto& it) {
+  return std::tie(it.id, it.lineage, it.generation, it.rewrites, it.address, it.host);
+}
 
 /// Where a TCPStore listens, also beneath PrefixStores. Other stores have no address.
 [[nodiscard]] std::optional<control::Address> address_of(const Store& store);

@@ -28,7 +28,7 @@ class BucketTransfer {
         scratch_(job.buffers().scratch, job.device(), await_) {}
 
   TransferResult run(SlotLeases& leases) {
-    const bool streams = job_.sender() && job_.sender()->source.streams();
+    const bool streams = job_.sender() != nullptr && job_.sender()->source.streams();
     BucketWork work{.pack = std::bind_front(&BucketTransfer::pack, this),
                     .deliver = std::bind_front(&BucketTransfer::deliver, this)};
     if (streams) {

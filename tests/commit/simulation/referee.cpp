@@ -41,7 +41,7 @@ std::string in_words(const Message& message) {
 std::optional<Message> commit_message_in(const control::Envelope& envelope) try {
   Decoder decoder(envelope.bytes);
   std::ignore = decoder.next<BuildId>();
-  AnyMessage any = decoder.next<AnyMessage>();
+  auto any = decoder.next<AnyMessage>();
   auto* message = std::get_if<Message>(&any);
   return message != nullptr ? std::optional(std::move(*message)) : std::nullopt;
 } catch (const Failure&) {
@@ -241,7 +241,7 @@ void Referee::see_servers(const std::vector<Server>& servers, const Outcome& out
       require(!server.is_running || call.resumes_servers, "server ", server.number,
               " was resumed against the caller's wish");
     } else if (server.was_paused && server.was_running && !attempt.is_written &&
-               !(server.is_doomed && server.step >= Server::Step::collect)) {
+               (!server.is_doomed || server.step < Server::Step::collect)) {
       require(server.is_running, "server ", server.number,
               " stays paused, though nothing was written");
     }

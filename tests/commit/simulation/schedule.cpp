@@ -459,8 +459,12 @@ class Schedule {
           break;
         }
       }
-      style == 1 ? cluster_.env.script.push_back(ScriptedCall(cluster_.env.script.back()))
-                 : cluster_.request();
+      if (style == 1) {
+        ScriptedCall again = cluster_.env.script.back();
+        cluster_.env.script.push_back(std::move(again));
+      } else {
+        cluster_.request();
+      }
     }
     cluster_.settle();
     for (int rank = 0; rank < shape_.trainers; ++rank) {

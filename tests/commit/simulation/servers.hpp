@@ -53,7 +53,7 @@ class Servers {
   [[nodiscard]] bool run(Step step);
   void start_receiving(Attempt attempt);
   [[nodiscard]] bool recover(const RecoverServers& order);
-  void start(Server& server, Step step);
+  static void start(Server& server, Step step);
   /// Returns whether every request has ended. If it `keeps_deadline`, slow requests fail.
   bool poll(bool keeps_deadline);
   /// Whether the request has succeeded, or nothing if it has yet to end.
