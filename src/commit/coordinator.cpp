@@ -51,8 +51,8 @@ Attempt Coordinator::announce(Request request, Time now) {
 }
 
 std::optional<Fault> Coordinator::find_early_failure() {
-  for (auto& [call, fault] : std::exchange(aborted_early_, {})) {
-    if (call == request_) {
+  for (auto& [rank, aborted] : std::exchange(aborted_early_, {})) {
+    if (auto& [call, fault] = aborted; call == request_) {
       return std::move(fault);
     }
   }
@@ -66,6 +66,7 @@ std::optional<Fault> Coordinator::find_early_failure() {
 }
 
 void Coordinator::hear(int from, const Answer& answer, Time now) {
+  aborted_early_.erase(from);  // the rank has gone on to a later call
   if (!is_running_ || answer.stamp != stamp_ || answer.phase != phase_ ||
       awaited_.erase(from) == 0) {
     return;
@@ -99,8 +100,15 @@ void Coordinator::hear(int from, const AbortRequest& abort, Time now) {
                        : is_current(from, std::get<Attempt>(abort.call))) {
     act_on(judge_abort(from, abort.fault, now), now);
   } else if (early != nullptr && view().trains(from)) {
-    aborted_early_.emplace_back(*early, abort.fault);
+    aborted_early_.emplace(from, std::pair(*early, abort.fault));
   }
+}
+
+void Coordinator::hear(int from, const Ping& ping, Time now) {
+  if (is_current(from, ping.attempt)) {
+    detector_.hear_progress(from, now);
+  }
+  outbox_.push_back({{from}, ping});
 }
 
 void Coordinator::hear(int from, const Leave& leave, Time now) {

@@ -41,6 +41,7 @@ class Coordinator {
   void hear(int from, const Answer& answer, Time now);
   void hear(int from, const Heartbeat& heartbeat, Time now);
   void hear(int from, const AbortRequest& abort, Time now);
+  void hear(int from, const Ping& ping, Time now);
   void hear(int from, const Leave& leave, Time now);
   void hear_server_failures(const std::vector<ServerFailure>& failures, Time now);
 
@@ -96,7 +97,8 @@ class Coordinator {
   FailureDetector detector_;
   std::map<int, membership::Epoch> confirmed_;  // the last view that each rank has adopted
   Weights server_weights_ = Weights::unknown;
-  std::vector<std::pair<Request, Fault>> aborted_early_;  // calls that are yet to be announced
+  /// The calls that each rank has given up before they were announced.
+  std::multimap<int, std::pair<Request, Fault>> aborted_early_;
   Time last_heartbeat_;
   Time next_judgement_;
 

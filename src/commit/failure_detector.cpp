@@ -41,11 +41,14 @@ void FailureDetector::hear(int rank, const Heartbeat& heartbeat, Time now) {
   note_sign_of_life(monitored, now);
 }
 
-void FailureDetector::hear_answer(int rank, Time now) {
-  Monitored& monitored = monitored_.at(rank);
-  monitored.has_answered = true;
+void FailureDetector::hear_progress(int rank, Time now) {
   last_progress_ = now;
-  note_sign_of_life(monitored, now);
+  note_sign_of_life(monitored_.at(rank), now);
+}
+
+void FailureDetector::hear_answer(int rank, Time now) {
+  monitored_.at(rank).has_answered = true;
+  hear_progress(rank, now);
 }
 
 void FailureDetector::note_sign_of_life(Monitored& monitored, Time now) const {

@@ -25,6 +25,7 @@ class FailureDetector {
   [[nodiscard]] bool monitors(int rank) const { return monitored_.contains(rank); }
 
   void hear(int rank, const Heartbeat& heartbeat, Time now);
+  void hear_progress(int rank, Time now);
   void hear_answer(int rank, Time now);
   /// The rank cannot be expected to speak yet, so its silence so far does not count.
   void excuse_silence(int rank, Time now) { monitored_.at(rank).last_heard = now; }

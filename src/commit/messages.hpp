@@ -130,6 +130,12 @@ struct AbortRequest {
   Fault fault = {};
 };
 
+/// From a rank to the coordinator, which sends it straight back. Messages keep their order, so the
+/// rank has then heard all that the coordinator had decided.
+struct Ping {
+  Attempt attempt = 0;
+};
+
 /// From the coordinator to a rank: the job goes on without that rank.
 struct Evict {
   Fault fault = {};
@@ -140,8 +146,8 @@ struct Leave {
   Departure how = Departure::closed;
 };
 
-using Message =
-    std::variant<Order, Answer, Outcome, Heartbeat, LeaderHeartbeat, AbortRequest, Evict, Leave>;
+using Message = std::variant<Order, Answer, Outcome, Heartbeat, LeaderHeartbeat, AbortRequest, Ping,
+                             Evict, Leave>;
 using Outgoing = membership::Outgoing<Message>;
 
 constexpr Outcome::Then last_enumerator(Outcome::Then /*unused*/) {
@@ -166,6 +172,7 @@ auto fields(Is<Heartbeat> auto& it) {
 }
 auto fields(Is<LeaderHeartbeat> auto& it) { return std::tie(it.stamp, it.is_probe); }
 auto fields(Is<AbortRequest> auto& it) { return std::tie(it.call, it.fault); }
+auto fields(Is<Ping> auto& it) { return std::tie(it.attempt); }
 auto fields(Is<Evict> auto& it) { return std::tie(it.fault); }
 auto fields(Is<Leave> auto& it) { return std::tie(it.how); }
 

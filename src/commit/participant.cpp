@@ -5,6 +5,15 @@
 #include "base/text.hpp"
 
 namespace weightcast::commit {
+namespace {
+
+template <typename Alternative>
+bool holds_any(const auto& variants) {
+  return std::ranges::any_of(
+      variants, [](const auto& it) { return std::holds_alternative<Alternative>(it); });
+}
+
+}  // namespace
 
 RecoveryAction recovery_of(const Outcome& outcome, Mode mode, bool resumed) {
   if (outcome.fault && outcome.fault->kind == Fault::Kind::dropped) {
@@ -29,6 +38,7 @@ void Participant::lead(View first, Time now) {
 
 void Participant::begin(Request request, Time now) {
   call_ = std::move(request);
+  pinged_.reset();
   phase_.reset();
   last_heard_ = last_tick_ = now;
   if (orphaned_by_) {
@@ -73,7 +83,12 @@ void Participant::hear(int from, Message message, Time now) {
   if (const auto* evict = std::get_if<Evict>(&message)) {
     eviction_ = eviction_.value_or(evict->fault);
   }
-  if (is_in_attempt_ || !std::holds_alternative<LeaderHeartbeat>(message)) {
+  const bool is_heartbeat = std::holds_alternative<LeaderHeartbeat>(message);
+  if (const auto* ping = std::get_if<Ping>(&message)) {
+    is_ping_due_ &= ping->attempt != pinged_;
+  } else if (is_in_attempt_ || !is_heartbeat ||
+             (!backlog_.empty() && std::holds_alternative<Order>(backlog_.back()))) {
+    // One heartbeat is kept behind an order that waits, and tells `awaits_ping` that it is old.
     backlog_.push_back(std::move(message));
   }
   // A call is matched in `tick`, since the attempt's outcome may still be in the channel.
@@ -91,6 +106,10 @@ void Participant::tick(Time now) {
     }
   }
   process_backlog(now);
+  const bool has_timed_out = now - last_heard_ >= rules_.timeout;
+  if (has_timed_out) {
+    stop_awaiting_ping(now);
+  }
   if (!is_engaged()) {
     return;
   }
@@ -102,7 +121,7 @@ void Participant::tick(Time now) {
     coordinator_->tick(now);
   } else if (aborted_ && now - aborted_->second >= rules_.heartbeat_interval()) {
     give_up(aborted_->first);
-  } else if (now - last_heard_ >= rules_.timeout) {
+  } else if (has_timed_out) {
     give_up({Fault::Kind::lost, rules_.coordinator,
              text(coordinator_name_, ", which leads the update, ",
                   is_in_attempt_ ? "fell silent" : "did not call update()", whereabouts(),
@@ -127,6 +146,7 @@ void Participant::answer(Answer answer) {
 }
 
 void Participant::abort(Fault fault, Time now) {
+  stop_awaiting_ping(now);
   if (call_) {
     give_up(std::move(fault));
   } else if (is_in_attempt_ && !aborted_) {
@@ -171,10 +191,7 @@ void Participant::leave(bool on_purpose, std::vector<int> others) {
   may_get_new_trainer_ = false;
 }
 
-bool Participant::is_cut_short() const {
-  return std::ranges::any_of(instructions_,
-                             [](const auto& it) { return std::holds_alternative<Outcome>(it); });
-}
+bool Participant::is_cut_short() const { return holds_any<Outcome>(instructions_); }
 
 void Participant::process_backlog(Time now) {
   while (!backlog_.empty() && (is_engaged() || is_listening_) && !orphaned_by_) {
@@ -183,6 +200,9 @@ void Participant::process_backlog(Time now) {
       // A start-over announces its attempt again, also to a rank that has left that attempt.
       const bool is_new =
           order->stamp.attempt > passed_ || (call_ && call_->kind == CallKind::setup);
+      if (is_new && call_ && awaits_ping(*order)) {
+        return;
+      }
       if (is_new && (!call_ || match_call(*order))) {
         enter(order->stamp, now);
       } else if (is_new && !call_) {
@@ -201,15 +221,38 @@ void Participant::process_backlog(Time now) {
   }
 }
 
-bool Participant::match_call(const Order& announcement) {
-  const Attempt attempt = announcement.stamp.attempt;
-  const Outcome* outcome = nullptr;
+const Outcome* Participant::find_outcome(Attempt attempt) const {
   for (const Message& message : backlog_) {
     if (const auto* it = std::get_if<Outcome>(&message);
         it != nullptr && it->is_final() && it->stamp.attempt == attempt) {
-      outcome = it;
+      return it;
     }
   }
+  return nullptr;
+}
+
+bool Participant::awaits_ping(const Order& announcement) {
+  const Attempt attempt = announcement.stamp.attempt;
+  if (find_outcome(attempt) != nullptr || holds_any<Leave>(backlog_) || eviction_) {
+    is_ping_due_ = false;
+  } else if (pinged_ != attempt &&
+             (holds_any<LeaderHeartbeat>(backlog_) || announcement.prepare()->request != call_)) {
+    pinged_ = attempt;
+    is_ping_due_ = true;
+    outbox_.push_back({{rules_.coordinator}, Ping{attempt}});
+  }
+  return is_ping_due_;
+}
+
+void Participant::stop_awaiting_ping(Time now) {
+  if (std::exchange(is_ping_due_, false)) {
+    process_backlog(now);
+  }
+}
+
+bool Participant::match_call(const Order& announcement) {
+  const Attempt attempt = announcement.stamp.attempt;
+  const Outcome* const outcome = find_outcome(attempt);
   const Fault out_of_step{Fault::Kind::plan, rank_,
                           text("rank ", rank_, " made a different call from ", coordinator_name_,
                                "; make the same calls on every trainer rank")};
@@ -302,6 +345,7 @@ void Participant::obey(const Leave& leave, Time /*now*/) {
 void Participant::end(Outcome outcome) {
   call_.reset();
   aborted_.reset();
+  is_ping_due_ = false;
   if (channel_failure_) {
     orphaned_by_ = channel_failure_;
   }

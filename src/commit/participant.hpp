@@ -94,7 +94,14 @@ class Participant {
 
  private:
   void process_backlog(Time now);
-  /// Decides on the announcement at the head of the backlog. Returns false to leave it there.
+  /// Null unless the final outcome of that attempt is in the backlog.
+  [[nodiscard]] const Outcome* find_outcome(Attempt attempt) const;
+  /// If a rank is late for an attempt, or makes another call, the attempt may have ended without
+  /// it, and the outcome may still be on its way. So the rank pings before it matches its call.
+  bool awaits_ping(const Order& announcement);
+  /// Matches the call without the reply, so that giving up then names the attempt.
+  void stop_awaiting_ping(Time now);
+  /// Decides on the announcement at the head of the backlog. Returns whether to enter its attempt.
   bool match_call(const Order& announcement);
   void enter(Stamp stamp, Time now);
   void obey(const Order& order, Time now);
@@ -117,7 +124,9 @@ class Participant {
   std::deque<Instruction> instructions_;
   CallMatcher matcher_;
 
-  std::optional<Request> call_;  // until an attempt is matched with it
+  std::optional<Request> call_;    // until an attempt is matched with it
+  std::optional<Attempt> pinged_;  // the last attempt that this call has asked about
+  bool is_ping_due_ = false;
   bool is_listening_ = false;
   Attempt passed_ = 0;  // the rank enters only attempts after this one
   bool is_in_attempt_ = false;

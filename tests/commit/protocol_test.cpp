@@ -222,6 +222,67 @@ TEST(Protocol, AfterOneRankDeviatesFromACallTheNextCallSucceeds) {
   }
 }
 
+TEST(Protocol, ARankThatSkippedACallDoesNotJoinItWhileItsOutcomeIsOnItsWay) {
+  // In the first case, the rank has the announcement and none of the heartbeats.
+  for (const Time::duration undisturbed : {3 * kTick, kTimeout / 2}) {
+    Cluster cluster;
+    cluster.request({}, Deviation{1, Deviation::Kind::skips});
+    cluster.run_for(undisturbed);
+    cluster.env.network.delay(0, 1, cluster.env.now - undisturbed + (3 * kTimeout / 2));
+    cluster.run_until([&] { return !cluster[0].outcomes.empty(); });
+    cluster.attempt();
+    EXPECT_THAT(errors(cluster), Each(""));
+    EXPECT_THAT(served(cluster), Each(2));
+  }
+}
+
+TEST(Protocol, ALateRankIsNotBlamedWhileItWaitsForTheReplyToItsPing) {
+  Cluster cluster;
+  const Time start = cluster.env.now;
+  cluster[1].train(start + (3 * kTimeout / 4));
+  cluster.request();
+  cluster.run_for(5 * kTimeout / 8);
+  cluster.env.network.delay(0, 1, start + (5 * kTimeout / 4));
+  cluster.settle();
+  EXPECT_THAT(errors(cluster), Each(""));
+}
+
+TEST(Protocol, ALateRankWhosePingIsNotAnsweredFailsThatAttemptAlone) {
+  const Request together{.kind = CallKind::together};
+  Cluster cluster;
+  const Time start = cluster.env.now;
+  cluster[1].train(start + (kTimeout / 2));
+  cluster.request(together);
+  cluster.run_for(3 * kTimeout / 8);
+  cluster.env.network.isolate(1, start + (2 * kTimeout));
+  cluster.run_for(3 * kTimeout);
+  EXPECT_THAT(error_of(cluster[1]), HasSubstr("fell silent"));
+  EXPECT_FALSE(cluster.attempt(together).fault);
+}
+
+TEST(Protocol, RanksThatRetryInLockstepMeetAtTheSecondRetryThoughEveryOutcomeIsLate) {
+  const Request together{.kind = CallKind::together};
+  Cluster cluster;
+  for (std::size_t tries = 1; tries <= 2; ++tries) {
+    cluster.request(together, tries == 1 ? std::optional(Deviation{1}) : std::nullopt);
+    cluster.run_for(3 * kTimeout / 4);
+    cluster.env.network.delay(0, 1, cluster.env.now + (kTimeout / 2));
+    cluster.run_until([&] { return cluster[0].outcomes.size() == tries; });
+  }
+  EXPECT_FALSE(cluster.attempt(together).fault);
+}
+
+TEST(Protocol, LateNewsThatARankGaveUpACallFailsNoLaterCall) {
+  const Request together{.kind = CallKind::together};
+  Cluster cluster;
+  cluster.env.network.delay(1, 0, cluster.env.now + (3 * kTimeout / 2));
+  cluster.request(together, Deviation{0, Deviation::Kind::skips});
+  cluster.run_until([&] { return !cluster[1].outcomes.empty(); });
+  when(cluster[3], Phase::prepare, [](Rank& it) { it.fail(); });
+  EXPECT_THAT(cluster.attempt().fault.value().message, HasSubstr("a hook threw"));
+  EXPECT_FALSE(cluster.attempt(together).fault);
+}
+
 TEST(Protocol, TheStatisticsAddUpAndNameTheSlowestRank) {
   Cluster cluster;
   cluster.attempt();  // so that the next has no optional phase

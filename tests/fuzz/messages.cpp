@@ -276,6 +276,8 @@ std::vector<Forgery> commit_forgeries(Phase phase) {
           forge(2, 0, commit::Heartbeat{.stamp = stamp, .transport_fault = fault}),
           forge(0, 2, commit::LeaderHeartbeat{stamp, true}),
           forge(3, 0, commit::AbortRequest{stamp.attempt, fault}),
+          forge(1, 0, commit::Ping{stamp.attempt}),
+          forge(0, 1, commit::Ping{stamp.attempt}),
           forge(0, 4, commit::Evict{fault}),
           forge(4, 0, commit::Leave{}),
           {4, 0, commit::seal(answer)}};
