@@ -1,5 +1,6 @@
 """Runs the ranks of a test's job: as threads, or under mpirun or torchrun. All use loopback."""
 
+import atexit
 import contextlib
 import functools
 import os
@@ -27,8 +28,12 @@ def environment(**changes):
 
 
 def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as server:
-        return server.getsockname()[1]
+    """The port stays bound, so that the kernel gives it only to one who asks for it by number."""
+    placeholder = socket.socket()
+    placeholder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+    placeholder.bind(("127.0.0.1", 0))
+    atexit.register(placeholder.close)
+    return placeholder.getsockname()[1]
 
 
 def in_threads(*functions, timeout=DEADLINE):

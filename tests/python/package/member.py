@@ -157,7 +157,8 @@ class Member:
     def __init__(self, log, environment):
         self._log = log
         self._pipe, theirs = _CONTEXT.Pipe()
-        self.process = _CONTEXT.Process(target=_obey, args=(theirs, log, os.environ | environment))
+        arguments = (theirs, log, os.environ | environment)
+        self.process = _CONTEXT.Process(target=_obey, args=arguments, daemon=True)
         with theirs:
             self.process.start()
 

@@ -104,10 +104,12 @@ def test_an_engine_that_a_new_trainer_goes_on_without_stops_serving_until_the_ne
     first.ask("update", 1)
     first.kill()
 
+    engine.signal(signal.SIGSTOP)  # as the first engine to come, it would fail the new trainer too
     second = start().tell("train", port, other, elastic=True)
     newer = start().tell("serve", port, other, engine=1)
-    eventually(lambda: engine.ask("look") is None)
     hear_all(second, newer)
+    engine.signal(signal.SIGCONT)
+    eventually(lambda: "give every rank the same options" in engine.output())
     second.ask("update", 2)
     assert (engine.ask("look"), newer.ask("look")) == (None, 2)
 
