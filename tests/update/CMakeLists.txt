@@ -55,7 +55,7 @@ weightcast_add_rank_tests(guards
   GPU_RANKS 3)
 
 weightcast_add_rank_tests(survival
-  SOURCES survival_test.cpp
+  SOURCES reports_test.cpp survival_test.cpp
   LINK update_support nlohmann_json::nlohmann_json
   RANKS 6
   TCP_RANKS 6)
