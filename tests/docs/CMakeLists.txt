@@ -8,4 +8,5 @@ target_include_directories(docs_samples PRIVATE ${PROJECT_SOURCE_DIR}/tests)
 target_link_libraries(docs_samples PRIVATE weightcast)
 target_compile_options(docs_samples PRIVATE -O0 -Wno-shadow -Wno-unused)
 
-weightcast_add_python_test(docs test_manual.py)
+weightcast_add_python_test(docs test_manual.py
+  OPTIONS -o pythonpath=${PROJECT_SOURCE_DIR}/tests/python)

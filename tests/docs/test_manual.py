@@ -3,11 +3,11 @@
 import ast
 import inspect
 import re
-import socket
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
+import ranks
 import torch
 import transformers
 from samples import PAGES, samples
@@ -63,8 +63,7 @@ def sample_with(words):
 
 
 def test_the_first_python_sample_runs():
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        port = probe.getsockname()[1]
+    port = ranks.free_port()
     halves = sample_with("# An engine").replace("29600", str(port)).split("# An engine")
     source, target, served = torch.nn.Linear(4, 4), torch.nn.Linear(4, 4), threading.Event()
     trainer = {"model": source, "steps": 3, "train": lambda: source.weight.data.add_(1)}
