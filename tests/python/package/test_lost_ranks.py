@@ -110,6 +110,7 @@ def test_an_engine_that_a_new_trainer_goes_on_without_stops_serving_until_the_ne
     hear_all(second, newer)
     engine.signal(signal.SIGCONT)
     eventually(lambda: "give every rank the same options" in engine.output())
+    assert engine.ask("look") is None
     second.ask("update", 2)
     assert (engine.ask("look"), newer.ask("look")) == (None, 2)
 
