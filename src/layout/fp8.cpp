@@ -18,16 +18,17 @@ namespace weightcast {
 namespace layouts {
 namespace {
 
-using Format = plan::Encoding::Format;
+using Format = Quantisation::Format;
+constexpr auto kSlime = Quantisation::Convention::slime;
 
 constexpr float kLargestCode = 448;
 
 /// The formats that a trainer can quantise to. A per-tensor scale would need the entire matrix for
 /// each bucket.
-constexpr std::array<std::pair<Fp8Scales, Format>, 3> kFormats{
-    {{Fp8Scales::block, Format::fp8_block},
-     {Fp8Scales::block_ue8m0, Format::fp8_block_ue8m0},
-     {Fp8Scales::channel, Format::fp8_channel}}};
+constexpr std::array<std::pair<Fp8Scales, Quantisation>, 3> kFormats{
+    {{Fp8Scales::block, {Format::fp8, plan::kFp8Block, kSlime}},
+     {Fp8Scales::block_ue8m0, {Format::fp8_ue8m0, plan::kFp8Block, kSlime}},
+     {Fp8Scales::channel, {Format::fp8, plan::kChannel, kSlime}}}};
 
 bool has_blocks(Fp8Scales scales) {
   return scales == Fp8Scales::block || scales == Fp8Scales::block_ue8m0;
@@ -203,9 +204,9 @@ Block block_of(Fp8Scales scales, const Shape& shape) {
 }
 
 bool quantise_fp8(plan::Coding coding, const at::Tensor& weight, const at::Tensor& to) {
-  const Fp8Scales kind =
-      std::ranges::find(kFormats, coding.encoding.format, &std::pair<Fp8Scales, Format>::second)
-          ->first;
+  const Fp8Scales kind = std::ranges::find(kFormats, coding.encoding.quantisation,
+                                           &std::pair<Fp8Scales, Quantisation>::second)
+                             ->first;
   const Block block = block_of(kind, weight.sizes());
   const at::Tensor largest = largest_magnitudes(weight, block);
   const at::Tensor scales = scales_from(largest, kind, coding.encoding.dtype);

@@ -85,7 +85,8 @@ class Int4 final : public Splittable {
   }
 
   [[nodiscard]] std::optional<Split> split() const override {
-    return Split{plan::Encoding::Format::int4, std::make_shared<const PackedInt4>()};
+    return Split{{Quantisation::Format::int4, kGroup, Quantisation::Convention::slime},
+                 std::make_shared<const PackedInt4>()};
   }
 };
 

@@ -22,7 +22,7 @@ std::optional<Encoding> encoding_of(const Parameter& parameter) {
     return std::nullopt;
   }
   const LocalTensor& weight = parameter.canonical[0];
-  const Encoding encoding{split->format, weight.spec.dtype};
+  const Encoding encoding{split->quantisation, weight.spec.dtype};
   const auto is_whole = [&](const Part& part) {
     return part.box.extent.size() >= 2 &&
            encoding.is_whole(plan::local_box(part), Box::whole(weight.spec.shape));
@@ -35,17 +35,11 @@ Parameter prequantised(const Parameter& parameter) {
   const TensorSpec& weight = parameter.canonical.at(0).spec;
   Parameter result{parameter.name, {}, parameter.runtime, split.rest};
   for (const Coding::Output output : {Coding::Output::values, Coding::Output::scales}) {
-    const Coding coding{{split.format, weight.dtype}, output};
+    const Coding coding{{split.quantisation, weight.dtype}, output};
     result.canonical.push_back(
         {{weight.name, coding.dtype(), in_blocks(weight.shape, coding.step())}, {}});
   }
   return result;
-}
-
-bool quantise(Coding coding, const at::Tensor& weight, const at::Tensor& to) {
-  const auto family =
-      coding.encoding.format == Encoding::Format::int4 ? quantise_int4 : quantise_fp8;
-  return family(coding, stacked(weight), stacked(to));
 }
 
 }  // namespace weightcast::layouts

@@ -4,6 +4,7 @@
 #include <memory>
 #include <optional>
 
+#include "layout/formats.hpp"
 #include "plan/encoding.hpp"
 #include "weightcast/layout.hpp"
 
@@ -11,7 +12,7 @@ namespace weightcast::layouts {
 
 /// A layout as two steps: quantising, and then a layout for the values and their scales.
 struct Split {
-  plan::Encoding::Format format;
+  Quantisation quantisation;
   std::shared_ptr<const Layout> rest;
 };
 
@@ -29,15 +30,5 @@ class Splittable : public Layout {
 /// For a parameter with an encoding: the same runtime tensors, made from the values and the scales.
 /// Those are its canonical tensors, which list no parts.
 [[nodiscard]] Parameter prequantised(const Parameter& parameter);
-
-/// Writes the values or the scales of `weight`, a matrix of whole blocks in the encoding's dtype.
-/// Making the scales waits for a GPU, and gives false if an element is not finite.
-[[nodiscard]] bool quantise(plan::Coding coding, const at::Tensor& weight, const at::Tensor& to);
-
-/// `quantise` for each family of formats, on stacks of matrices.
-[[nodiscard]] bool quantise_fp8(plan::Coding coding, const at::Tensor& weight,
-                                const at::Tensor& to);
-[[nodiscard]] bool quantise_int4(plan::Coding coding, const at::Tensor& weight,
-                                 const at::Tensor& to);
 
 }  // namespace weightcast::layouts

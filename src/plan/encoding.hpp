@@ -4,18 +4,29 @@
 
 #include <cstdint>
 #include <tuple>
+#include <vector>
 
 #include "base/codec.hpp"
 #include "base/limits.hpp"
+#include "weightcast/quantisation.hpp"
 #include "weightcast/tensor.hpp"
 
-namespace weightcast::plan {
+namespace weightcast {
 
-/// The elements of a matrix that belong together, such as those with one scale.
-struct Block {
-  std::int64_t rows = 1;
-  std::int64_t columns = 1;
-};
+constexpr Quantisation::Format last_enumerator(Quantisation::Format /*unused*/) {
+  return Quantisation::Format::nvfp4;
+}
+constexpr Quantisation::Convention last_enumerator(Quantisation::Convention /*unused*/) {
+  return Quantisation::Convention::torchao;
+}
+auto fields(Is<Quantisation::Block> auto& it) { return std::tie(it.rows, it.columns); }
+auto fields(Is<Quantisation> auto& it) {
+  return std::tie(it.format, it.block, it.convention, it.scale_dtype);
+}
+
+namespace plan {
+
+using Block = Quantisation::Block;
 
 [[nodiscard]] constexpr std::int64_t divide_up(std::int64_t count, std::int64_t step) {
   return (count + step - 1) / step;
@@ -30,32 +41,41 @@ struct Block {
 [[nodiscard]] Shape in_blocks(Shape shape, Block block);
 
 inline constexpr Block kFp8Block{kFp8BlockSide, kFp8BlockSide};
+inline constexpr Block kChannel{1, Block::kAll};
+inline constexpr Block kWholeMatrix{Block::kAll, Block::kAll};
 inline constexpr Block kInt4Group{1, 32};
 inline constexpr Block kInt4Word{1, 8};
+inline constexpr Block kMxGroup{1, 32};
+inline constexpr Block kNvfp4Group{1, 16};
 
-/// All that a trainer needs to know to give the bytes that an engine's quantiser would.
+/// The tensors that quantising makes of a weight, in the order of `Quantisation::outputs`.
+enum class Output : std::uint8_t { values, scales, global_scale };
+
+constexpr Output last_enumerator(Output /*unused*/) { return Output::global_scale; }
+
+/// All that a trainer needs to know to give the bytes that an engine's quantiser would. The
+/// functions assume that `quantisation.check()` passes.
 struct Encoding {
-  enum class Format : std::uint8_t { fp8_block, fp8_block_ue8m0, fp8_channel, int4 };
-
-  Format format = Format::fp8_block;
+  Quantisation quantisation;
   DType dtype = DType::bfloat16;  ///< to which the engine would cast the weight first
 
-  /// The block that one scale covers. A per-channel block is wider than any matrix.
+  [[nodiscard]] std::vector<Output> outputs() const;
+  /// The elements that must be quantised together, once the matrix's largest magnitude is known.
+  /// That is what one scale covers, or a single element if the matrix has only one scale.
   [[nodiscard]] Block block() const;
+  /// Whether a matrix may end in a partial block.
+  [[nodiscard]] bool may_be_ragged() const;
   /// Whether `box` is whole blocks of `outer`, which contains it and has two dimensions or more.
   [[nodiscard]] bool is_whole(const Box& box, const Box& outer) const;
 
   bool operator==(const Encoding&) const = default;
 };
 
-constexpr Encoding::Format last_enumerator(Encoding::Format /*unused*/) {
-  return Encoding::Format::int4;
-}
-auto fields(Is<Encoding> auto& it) { return std::tie(it.format, it.dtype); }
+auto fields(Is<Encoding> auto& it) { return std::tie(it.quantisation, it.dtype); }
 
-/// One of the two tensors that an encoding makes of a weight.
+/// One of the tensors that an encoding makes of a weight.
 struct Coding {
-  enum class Output : std::uint8_t { values, scales };  ///< in the order of the runtime tensors
+  using Output = plan::Output;
 
   Encoding encoding;
   Output output = Output::values;
@@ -63,10 +83,16 @@ struct Coding {
   [[nodiscard]] DType dtype() const;
   /// The block of the weight that one element of this tensor represents.
   [[nodiscard]] Block step() const;
+  /// Whether the tensor has one element for each matrix, which follows from the matrix's largest
+  /// magnitude alone.
+  [[nodiscard]] bool is_per_matrix() const { return step() == kWholeMatrix; }
   /// How many rows of this tensor one row of blocks gives. Those rows are computed together.
-  [[nodiscard]] std::int64_t band_rows() const { return encoding.block().rows / step().rows; }
+  [[nodiscard]] std::int64_t band_rows() const {
+    return divide_up(encoding.block().rows, step().rows);
+  }
 
   bool operator==(const Coding&) const = default;
 };
 
-}  // namespace weightcast::plan
+}  // namespace plan
+}  // namespace weightcast

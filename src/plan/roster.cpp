@@ -32,6 +32,11 @@ void check_entry(const Manifest::Entry& entry, int rank) {
 }
 
 void check_encodable(const Manifest::Parameter& parameter, const TensorSpec& tensor, int rank) {
+  try {
+    parameter.encoding.value_or(Encoding()).quantisation.check();
+  } catch (const UsageError& error) {
+    throw PlanError(text("rank ", rank, " wants ", tensor.name, " quantised, but ", error.what()));
+  }
   if (parameter.encoding &&
       (parameter.invertible || parameter.patchable || !is_wide_float(parameter.encoding->dtype) ||
        !is_wide_float(tensor.dtype) || tensor.shape.size() < 2 || tensor.shape.size() > 3)) {

@@ -3,6 +3,7 @@
 #include "membership/compression.hpp"
 #include "membership/members.hpp"
 #include "plan/dice.hpp"
+#include "support/quantisations.hpp"
 
 namespace weightcast::membership {
 namespace {
@@ -38,7 +39,7 @@ Manifest draw_manifest(test::Dice& dice) {
     patchable = dice.one_in(2);
     if (dice.one_in(2)) {
       auto& [format, cast] = encoding.emplace();
-      format = static_cast<plan::Encoding::Format>(dice.between(0, 3));
+      format = kSlimeQuantisations.at(dice.between(0, 3));
       cast = dtype();
     }
     encoded_bytes = dice.between(0, 1000);

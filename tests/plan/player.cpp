@@ -62,8 +62,8 @@ Element identify(const Manifest::Entry& entry, plan::Coding coding, Box block) {
   for (std::size_t dim = 0; dim < block.offset.size(); ++dim) {
     block.offset[dim] += entry.box.offset[dim];
   }
-  return {text(entry.tensor.name, block, coding.encoding.dtype),
-          (2 * static_cast<int>(coding.encoding.format)) + static_cast<int>(coding.output)};
+  return {text(entry.tensor.name, block, coding.encoding.dtype, coding.encoding.quantisation),
+          static_cast<int>(coding.output)};
 }
 
 /// One rank. It takes a round at a time and buffers nothing, which is the least that NCCL gives.

@@ -70,7 +70,7 @@ TEST(PlanProperty, AnEncodingThatNoLayoutCouldAskForIsRefused) {
   const auto add = [](const TensorSpec& tensor, DType cast, bool invertible) {
     plan::Manifest manifest;
     want(manifest, {{tensor, Box::whole(tensor.shape)}}, false, invertible);
-    manifest.parameters[0].encoding = {plan::Encoding::Format::fp8_block, cast};
+    manifest.parameters[0].encoding = {Quantisation(), cast};
     plan::Roster({0}, {0}).add(plan::Side::rollout, manifest, {0});
   };
   const DType wide = DType::bfloat16;

@@ -5,6 +5,7 @@
 
 #include "base/text.hpp"
 #include "plan/cluster.hpp"
+#include "support/quantisations.hpp"
 
 namespace weightcast::test {
 namespace {
@@ -87,7 +88,7 @@ void add_matrices(Scenario& scenario, Dice& dice) {
       want(manifest, parts, false, false);
       if (!dice.one_in(4)) {
         Manifest::Parameter& parameter = manifest.parameters.back();
-        parameter.encoding = {static_cast<plan::Encoding::Format>(dice.between(0, 3)),
+        parameter.encoding = {kSlimeQuantisations.at(dice.between(0, 3)),
                               dice.pick<DType>({DType::bfloat16, DType::float32})};
         parameter.encoded_open_bytes = dice.one_in(2) ? 0 : parameter.open_bytes / 2;
       }
