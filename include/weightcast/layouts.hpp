@@ -9,14 +9,29 @@
 #include <string_view>
 
 #include "weightcast/layout.hpp"
+#include "weightcast/quantisation.hpp"
 
 namespace weightcast {
 
 /// The rule for a comma-separated list of built-in names, in any order. It goes by
 /// `LocalTensor::role`. Throws UsageError for an unknown name, or a pair that has no meaning.
 ///
-///     plain  transposed  flashinfer  fp8-block  fp8-channel  fp8-tensor  ue8m0  int4  mla
+///     plain  transposed  flashinfer  mla
+///     fp8-block  fp8-channel  fp8-tensor  int8  int4  mxfp8  mxfp4  nvfp4
+///     ue8m0  modelopt  torchao
 [[nodiscard]] LayoutRule layout_rule(std::string_view names);
+
+/// Quantises bfloat16, float16 or float32. The runtime tensors are `quantisation.outputs(weight)`,
+/// and for INT4 also `_shape` [.., 2]. A matrix is all that the rank holds of it, with its fused
+/// parts together. A NaN or an infinity fails the update.
+[[nodiscard]] std::shared_ptr<const Layout> quantised_layout(const Quantisation& quantisation);
+
+/// The tensors of `quantisation.outputs(weight)`, on the weight's device. If the quantisation
+/// `needs_largest()`, `largest` may replace the weight's own largest magnitude, as when fused
+/// matrices share a scale. It has one element, or one for each matrix. Throws UsageError for a NaN
+/// or an infinity.
+[[nodiscard]] Tensors quantise(const Quantisation& quantisation, const at::Tensor& weight,
+                               const at::Tensor& largest = {});
 
 /// What one FP8 scale covers. Scales are float32, and multiply the codes.
 enum class Fp8Scales : std::uint8_t {

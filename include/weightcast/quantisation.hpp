@@ -48,7 +48,7 @@ struct Quantisation {
 
   Format format = Format::fp8;
   /// What one scale covers: {128, 128}, a group {1, 32}, a channel {1, kAll}, or the whole matrix
-  /// {kAll, kAll}. Only `fp8` and `fp8_ue8m0` take more than one row.
+  /// {kAll, kAll}. The integer formats take blocks of one row, and `int8` also the whole matrix.
   Block block = {128, 128};
   Convention convention = Convention::compressed_tensors;
   /// The dtype in which the scales are stored. `fp8`, `int8` and `int4` take any of bfloat16,

@@ -99,8 +99,9 @@ CLI::Option* add_update_flags(CLI::App& app, Flags& flags) {
   add(app, "--family", "NAME", "The family that a model of another type is built like",
       [&](auto typed) { flags.family = parse_word(typed); });
   add(app, "--layout", "NAME,...",
-      "How engines keep weights: any of fp8-block, fp8-channel, fp8-tensor, int4, ue8m0, "
-      "flashinfer, transposed and mla that go together [plain]",
+      "How engines keep weights: any of fp8-block, fp8-channel, fp8-tensor, int8, int4, "
+      "mxfp8, mxfp4, nvfp4, ue8m0, modelopt, torchao, flashinfer, transposed and mla that go "
+      "together [plain]",
       [&](auto typed) { flags.layout = parse_layout(typed); });
   add(app, "--schedule", "NAME", "relay or broadcast [relay]",
       [&](auto typed) { options.schedule = parse_choice<Schedule>(typed, kScheduleNames); });

@@ -6,7 +6,7 @@ endif()
 find_package(OpenMP COMPONENTS CXX GLOBAL)
 
 weightcast_add_component(layout
-  SOURCES checks.cpp flashinfer.cpp formats.cpp fp8.cpp host.cpp int4.cpp layout.cpp matrices.cpp mla.cpp
-          overlap.cpp quantiser.cpp rule.cpp shard.cpp transposed.cpp views.cpp
+  SOURCES checks.cpp flashinfer.cpp formats.cpp fp8.cpp host.cpp layout.cpp matrices.cpp mla.cpp
+          overlap.cpp quantised.cpp quantiser.cpp rule.cpp scales.cpp shard.cpp transposed.cpp views.cpp
   DEPENDS plan host_kernels
   USES torch $<TARGET_NAME_IF_EXISTS:OpenMP::OpenMP_CXX>)

@@ -12,8 +12,8 @@ namespace weightcast::layouts {
 /// The kind of scale that follows the weight, by its name, if one does.
 [[nodiscard]] std::optional<Fp8Scales> stored_scales(const std::vector<LocalTensor>& canonical);
 
-/// What one scale covers in a weight of this shape.
-[[nodiscard]] Block block_of(Fp8Scales scales, const Shape& shape);
+/// That of `fp8_layout(scales)`.
+[[nodiscard]] Quantisation quantisation_of(Fp8Scales scales);
 
 /// Rows `first` to `first + count` of an FP8 matrix, times their scales, in float32.
 [[nodiscard]] at::Tensor dequantise(const at::Tensor& codes, const at::Tensor& scales, Block block,

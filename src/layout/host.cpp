@@ -26,7 +26,7 @@ using kernels::host::Matrix;
 using kernels::host::RowGroup;
 using kernels::host::Rows;
 
-/// A multiple of every block's rows, and of a cache line once transposed.
+/// A multiple of the usual blocks' rows, and of a cache line once transposed.
 constexpr std::int64_t kBandRows = 128;
 /// Less is not worth waking a thread for.
 constexpr std::int64_t kLeastTaskElements = std::int64_t{1} << 18U;
@@ -41,8 +41,9 @@ bool runs_along(const at::Tensor& stack, std::int64_t dim) {
          (stack.stride(dim) == 1 || stack.size(dim) == 1);
 }
 
-bool is_quantisable(const at::Tensor& weight) {
-  return runs_along(weight, 2) && is_wide_float(to_dtype(weight.scalar_type()));
+bool is_quantisable(const at::Tensor& weight, Block block) {
+  return kBandRows % block.rows == 0 && runs_along(weight, 2) &&
+         is_wide_float(to_dtype(weight.scalar_type()));
 }
 
 /// Whether `stack` can take one element of `type` for each block of `weight`.
@@ -190,7 +191,7 @@ bool move_blocks(Toward toward, bool gated, const at::Tensor& experts, const at:
 
 bool find_largest(const at::Tensor& weight, Block block, const at::Tensor& largest) {
   const Kernels* kernels = available_kernels();
-  if (kernels == nullptr || !is_quantisable(weight)) {
+  if (kernels == nullptr || !is_quantisable(weight, block)) {
     return false;
   }
   const Stack source(weight);
@@ -207,7 +208,7 @@ bool find_largest(const at::Tensor& weight, Block block, const at::Tensor& large
 bool to_fp8(const at::Tensor& weight, const at::Tensor& scales, Block block, Scaling scaling,
             const at::Tensor& codes) {
   const Kernels* kernels = available_kernels();
-  if (kernels == nullptr || !is_quantisable(weight) || !runs_along(scales, 2) ||
+  if (kernels == nullptr || !is_quantisable(weight, block) || !runs_along(scales, 2) ||
       !receives(codes, at::kFloat8_e4m3fn, weight, {1, 1})) {
     return false;
   }
@@ -229,7 +230,7 @@ bool to_fp8(const at::Tensor& weight, const at::Tensor& scales, Block block, Sca
 std::optional<bool> to_int4(const at::Tensor& weight, const at::Tensor& packed,
                             const at::Tensor& scales) {
   const Kernels* kernels = available_kernels();
-  if (kernels == nullptr || !is_quantisable(weight) ||
+  if (kernels == nullptr || !is_quantisable(weight, plan::kInt4Group) ||
       !receives(packed, at::kInt, weight, plan::kInt4Word) ||
       !receives(scales, weight.scalar_type(), weight, plan::kInt4Group)) {
     return std::nullopt;

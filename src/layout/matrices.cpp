@@ -31,8 +31,8 @@ std::int64_t slab_rows(at::Device device, std::int64_t columns, std::int64_t row
   return divide_up(most, row_step * columns) * row_step;
 }
 
-std::vector<Slab> slabs(const at::Tensor& stack, std::int64_t row_step) {
-  const std::int64_t rows = slab_rows(stack.device(), stack.size(2), row_step);
+std::vector<Slab> slabs(const at::Tensor& stack, std::int64_t row_step, std::int64_t thinning) {
+  const std::int64_t rows = slab_rows(stack.device(), stack.size(2), row_step) * thinning;
   const std::int64_t matrices = divide_up(rows, divide_up(stack.size(1), row_step) * row_step);
   std::vector<Slab> all;
   for (std::int64_t matrix = 0; matrix < stack.size(0); matrix += matrices) {
@@ -49,6 +49,7 @@ at::Tensor widened(const at::Tensor& tensor) {
 }
 
 at::Tensor split_into_blocks(at::Tensor stack, Block block) {
+  block = {std::min(block.rows, stack.size(1)), std::min(block.columns, stack.size(2))};
   const std::int64_t below = (block.rows - (stack.size(1) % block.rows)) % block.rows;
   const std::int64_t right = (block.columns - (stack.size(2) % block.columns)) % block.columns;
   if (below > 0 || right > 0) {

@@ -28,8 +28,10 @@ struct Slab {
 [[nodiscard]] std::int64_t slab_rows(at::Device device, std::int64_t columns,
                                      std::int64_t row_step);
 
-/// Slabs that cover `stack` in order, each starting at a multiple of `row_step`.
-[[nodiscard]] std::vector<Slab> slabs(const at::Tensor& stack, std::int64_t row_step = 1);
+/// Slabs that cover `stack` in order, each starting at a multiple of `row_step`. They are larger if
+/// a temporary has only one element for every `thinning` of the stack's.
+[[nodiscard]] std::vector<Slab> slabs(const at::Tensor& stack, std::int64_t row_step = 1,
+                                      std::int64_t thinning = 1);
 
 /// A contiguous float32 copy, to work on in place: with several temporaries alive at once, malloc
 /// gives their pages back after every slab.

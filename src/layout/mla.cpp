@@ -64,7 +64,7 @@ class Mla final : public Layout {
       derive(0, canonical.at(0));
       return;
     }
-    const Block block = block_of(stored_scales(parameter.canonical).value(), weight.spec.shape);
+    const Block block = quantisation_of(stored_scales(parameter.canonical).value()).block;
     for (const Slab& slab : slabs(stacked(canonical.at(0)), head_rows)) {
       const at::Tensor rows =
           dequantise(canonical[0], canonical.at(1), block, slab.first_row, slab.rows);

@@ -9,6 +9,7 @@
 #include <sstream>
 
 #include "base/text.hpp"
+#include "layout/formats.hpp"
 #include "layout/fp8.hpp"
 #include "weightcast/error.hpp"
 #include "weightcast/layouts.hpp"
@@ -18,11 +19,31 @@ namespace {
 
 using Names = std::set<std::string, std::less<>>;
 
-constexpr auto kNames =
-    std::to_array<std::string_view>({"plain", "transposed", "flashinfer", "fp8-block",
-                                     "fp8-channel", "fp8-tensor", "ue8m0", "int4", "mla"});
+constexpr auto kNames = std::to_array<std::string_view>(
+    {"plain", "transposed", "flashinfer", "fp8-block", "fp8-channel", "fp8-tensor", "ue8m0", "int8",
+     "int4", "mxfp8", "mxfp4", "nvfp4", "modelopt", "torchao", "mla"});
 
-bool quantises(std::string_view name) { return name == "int4" || name.starts_with("fp8-"); }
+/// What `name` alone stands for, if it is a quantiser's.
+std::optional<Quantisation> quantisation_named(std::string_view name) {
+  const auto all = std::to_array<Quantisation>({
+      layouts::quantisation_of(Fp8Scales::block),
+      layouts::quantisation_of(Fp8Scales::channel),
+      layouts::quantisation_of(Fp8Scales::tensor),
+      {Quantisation::Format::int8, plan::kChannel},
+      layouts::kSlimeInt4,
+      {Quantisation::Format::mxfp8, plan::kMxGroup},
+      {Quantisation::Format::mxfp4, plan::kMxGroup},
+      {Quantisation::Format::nvfp4, plan::kNvfp4Group},
+  });
+  for (const Quantisation& quantisation : all) {
+    if (text(quantisation) == name) {
+      return quantisation;
+    }
+  }
+  return std::nullopt;
+}
+
+bool quantises(std::string_view name) { return quantisation_named(name).has_value(); }
 
 /// The names in a comma-separated list, in lower case and without spaces.
 Names split_names(std::string_view list) {
@@ -41,6 +62,9 @@ std::string_view objection(std::string_view name, std::string_view other) {
   }
   if (quantises(name) && quantises(other)) {
     return "a weight is quantised once";
+  }
+  if (name == "modelopt" && other == "torchao") {
+    return "a quantiser follows one library";
   }
   if (name == "flashinfer" && quantises(other)) {
     return "flashinfer's blocks hold bfloat16";
@@ -71,14 +95,26 @@ void check_names(const Names& names) {
   }
 }
 
-std::optional<Fp8Scales> fp8_scales(const Names& names) {
-  if (names.contains("fp8-block")) {
-    return names.contains("ue8m0") ? Fp8Scales::block_ue8m0 : Fp8Scales::block;
+/// The quantisation that checked names ask for, if any.
+std::optional<Quantisation> quantisation_in(const Names& names) {
+  const auto found = std::ranges::find_if(names, quantises);
+  std::optional<Quantisation> wanted =
+      found == names.end() ? std::nullopt : quantisation_named(*found);
+  if (names.contains("ue8m0")) {
+    wanted = layouts::quantisation_of(Fp8Scales::block_ue8m0);
   }
-  if (names.contains("fp8-channel")) {
-    return Fp8Scales::channel;
+  const bool is_modelopt = names.contains("modelopt");
+  if (is_modelopt || names.contains("torchao")) {
+    if (!wanted) {
+      throw UsageError(
+          "the layouts modelopt and torchao only say how a quantiser rounds; name one too, as in "
+          "nvfp4,modelopt");
+    }
+    wanted->convention =
+        is_modelopt ? Quantisation::Convention::modelopt : Quantisation::Convention::torchao;
+    wanted->check();
   }
-  return names.contains("fp8-tensor") ? std::optional(Fp8Scales::tensor) : std::nullopt;
+  return wanted;
 }
 
 /// The layout that changes nothing. It refuses FP8 without a scale, and a scale without FP8.
@@ -90,36 +126,35 @@ std::shared_ptr<const Layout> as_stored(const std::vector<LocalTensor>& canonica
 }
 
 /// The named quantiser, unless the weight is already what that would make it.
-std::shared_ptr<const Layout> quantised(const Names& names,
+std::shared_ptr<const Layout> quantised(const std::optional<Quantisation>& wanted,
                                         const std::vector<LocalTensor>& canonical) {
   std::shared_ptr<const Layout> stored = as_stored(canonical);
   const std::optional<Fp8Scales> has = layouts::stored_scales(canonical);
   if (stored != plain_layout() && !has) {
     return stored;  // its error says which scale is missing
   }
-  if (const std::optional<Fp8Scales> wanted = fp8_scales(names); wanted && wanted != has) {
-    return fp8_layout(*wanted);
-  }
-  return names.contains("int4") ? int4_layout() : stored;
+  const bool is_already = has && wanted == layouts::quantisation_of(*has);
+  return wanted && !is_already ? quantised_layout(*wanted) : stored;
 }
 
-std::shared_ptr<const Layout> choose(const Names& names,
+std::shared_ptr<const Layout> choose(const Names& names, const std::optional<Quantisation>& wanted,
                                      const std::vector<LocalTensor>& canonical) {
   if (canonical.empty()) {
     throw UsageError("a parameter needs at least one canonical tensor");
   }
   switch (canonical.front().role) {
     case Role::projection:
-      return quantised(names, canonical);
+      return quantised(wanted, canonical);
     case Role::latent_up:
-      return names.contains("mla") ? mla_layout(as_stored(canonical)) : quantised(names, canonical);
+      return names.contains("mla") ? mla_layout(as_stored(canonical))
+                                   : quantised(wanted, canonical);
     case Role::experts_gate_up:
     case Role::experts_down:
       if (names.contains("flashinfer")) {
         return flashinfer_layout();
       }
-      return names.contains("transposed") ? transposed_layout(quantised(names, canonical))
-                                          : quantised(names, canonical);
+      return names.contains("transposed") ? transposed_layout(quantised(wanted, canonical))
+                                          : quantised(wanted, canonical);
     case Role::other:
     case Role::scale:
       break;
@@ -132,8 +167,9 @@ std::shared_ptr<const Layout> choose(const Names& names,
 LayoutRule layout_rule(std::string_view names) {
   Names chosen = split_names(names);
   check_names(chosen);
-  return [chosen = std::move(chosen)](const std::vector<LocalTensor>& canonical) {
-    return choose(chosen, canonical);
+  const std::optional<Quantisation> wanted = quantisation_in(chosen);
+  return [chosen = std::move(chosen), wanted](const std::vector<LocalTensor>& canonical) {
+    return choose(chosen, wanted, canonical);
   };
 }
 

@@ -94,7 +94,8 @@ void check_block(const Quantisation& it) {
   if (facts.only_block) {
     require(it.block == *facts.only_block, block_text(*facts.only_block));
   }
-  if (it.block == plan::kChannel || (it.block == plan::kWholeMatrix && is_fp8(it.format))) {
+  if (it.block == plan::kChannel ||
+      (it.block == plan::kWholeMatrix && facts.codes_per_element == 1)) {
     return;
   }
   require(is_fp8(it.format) || it.block.rows == 1, "blocks of one row");
@@ -197,7 +198,7 @@ Block Encoding::block() const {
 }
 
 bool Encoding::may_be_ragged() const {
-  return is_fp8(quantisation.format) || quantisation.block == kChannel;
+  return is_fp8(quantisation.format) || quantisation.block.columns == Block::kAll;
 }
 
 bool Encoding::is_whole(const Box& box, const Box& outer) const {

@@ -69,9 +69,9 @@ std::int64_t open_bytes_of(const Parameter& parameter) {
 BoundCopy bind_coded(const RestoredParameter& restored, const Part& part, plan::Copy copy,
                      plan::Coding coding) {
   const plan::Block step = coding.step();
-  copy.box = {in_blocks(copy.box.offset, step), in_blocks(copy.box.extent, step)};
+  copy.box = {plan::in_blocks(copy.box.offset, step), plan::in_blocks(copy.box.extent, step)};
   return restored.binding(static_cast<std::size_t>(coding.output))
-      .bind({{"", coding.dtype(), {}}, {}, in_blocks(part.at, step)}, copy);
+      .bind({{"", coding.dtype(), {}}, {}, plan::in_blocks(part.at, step)}, copy);
 }
 
 }  // namespace

@@ -72,7 +72,7 @@ std::vector<BoundCopy> QuantisingSource::bind(const Source& source,
 
 QuantisingSource::Rows QuantisingSource::cover(const Source& source, const plan::Copy& copy,
                                                plan::Coding coding) const {
-  const Shape extent = in_blocks(copy.box.extent, coding.step());
+  const Shape extent = plan::in_blocks(copy.box.extent, coding.step());
   const std::int64_t height = rows_of(extent);
   const std::int64_t band = coding.band_rows();
   const std::int64_t top = copy.first / columns_of(extent);

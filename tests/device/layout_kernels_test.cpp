@@ -58,7 +58,7 @@ void expect_trainers_agree(const Parameter& parameter, const at::Tensor& weight)
     for (const Output output : {Output::values, Output::scales}) {
       const plan::Coding coding{*encoding, output};
       const at::Tensor to =
-          at::empty(in_blocks(matrix.sizes(), coding.step()),
+          at::empty(plan::in_blocks(matrix.sizes(), coding.step()),
                     at::TensorOptions(device).dtype(to_scalar_type(coding.dtype())));
       to.view(at::kByte).fill_(poison);
       EXPECT_TRUE(layouts::quantise(coding, matrix.to(device), to));

@@ -88,7 +88,7 @@ std::int64_t choose_bucket_bytes(const Job& job, const plan::Roster& roster) {
 /// As they travel.
 std::int64_t elements_of(const plan::Copy& copy) {
   const Shape& extent = copy.box.extent;
-  return (copy.coding ? in_blocks(extent, copy.coding->step()) : extent).elements();
+  return (copy.coding ? plan::in_blocks(extent, copy.coding->step()) : extent).elements();
 }
 
 void check_run(const plan::Copy& copy, const Manifest::Entry& entry, const plan::BucketOp& op) {

@@ -2,6 +2,7 @@
 #include "weightcast/layouts.hpp"
 
 #include "python/core/module.hpp"
+#include "python/core/quantisation.hpp"
 #include "python/core/tensors.hpp"
 
 namespace weightcast::python {
@@ -70,6 +71,22 @@ auto forward(Result (Layout::*method)(Argument...) const) {
 
 }  // namespace
 
+Quantisation::Block Converter<Quantisation::Block>::read(py::handle object) {
+  const auto sides = python::read<std::vector<std::optional<std::int64_t>>>(object);
+  if (sides.size() != 2) {
+    refuse(object, "a pair of rows and columns");
+  }
+  return {sides[0].value_or(Quantisation::Block::kAll),
+          sides[1].value_or(Quantisation::Block::kAll)};
+}
+
+py::object Converter<Quantisation::Block>::write(const Quantisation::Block& value) {
+  const auto side = [](std::int64_t size) {
+    return python::write(size == Quantisation::Block::kAll ? std::nullopt : std::optional(size));
+  };
+  return py::make_tuple(side(value.rows), side(value.columns));
+}
+
 SharedLayout Converter<SharedLayout>::read(py::handle object) {
   if (py::isinstance<BuiltInLayout>(object)) {
     return object.cast<const BuiltInLayout&>().layout;
@@ -98,10 +115,21 @@ void bind_layouts(py::module_& module) {
              }),
              "parameter"_a, "overwrite"_a);
 
+  module.def("check_quantisation", bridge(&Quantisation::check), "quantisation"_a);
+  module.def("needs_largest", bridge(&Quantisation::needs_largest), "quantisation"_a);
+  module.def("quantised_outputs", bridge(&Quantisation::outputs), "quantisation"_a, "weight"_a);
+  module.def("quantise",
+             bridge([](const Quantisation& quantisation, const at::Tensor& weight,
+                       const std::optional<at::Tensor>& largest) {
+               return quantise(quantisation, weight, largest.value_or(at::Tensor()));
+             }),
+             "quantisation"_a, "weight"_a, "largest"_a);
+
   const py::object plain = write(plain_layout());
   module.def("plain_layout", [plain] { return py::object(plain); });
   module.def("layout_rule", bridge([](const std::string& names) { return layout_rule(names); }),
              "names"_a);
+  module.def("quantised_layout", bridge(&quantised_layout), "quantisation"_a);
   module.def("fp8_layout", bridge(&fp8_layout), "scales"_a = "block");
   module.def("int4_layout", bridge(&int4_layout));
   module.def("stored_fp8_layout", bridge(&stored_fp8_layout));

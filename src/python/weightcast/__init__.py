@@ -19,6 +19,7 @@ from weightcast._core import (
     layout_rule,
     mla_layout,
     plain_layout,
+    quantised_layout,
     shards_of,
     stored_fp8_layout,
     transposed_layout,
@@ -61,6 +62,7 @@ from weightcast._layout import Layout, LayoutRule, Overwrite, Parameter
 from weightcast._mpi import mpi_world
 from weightcast._options import Mode, Options, Schedule, Transport
 from weightcast._pending import PendingUpdate
+from weightcast._quantisation import Quantisation
 from weightcast._report import DroppedEngine, PhaseTimes, Report
 from weightcast._roles import Memory, Rollout, Stream, Trainer
 from weightcast._server import JoinInfo, Server
@@ -121,6 +123,7 @@ __all__ = [
     "PhaseTimes",
     "Place",
     "PlanError",
+    "Quantisation",
     "RankError",
     "Report",
     "Role",
@@ -169,6 +172,7 @@ __all__ = [
     "mla_layout",
     "mpi_world",
     "plain_layout",
+    "quantised_layout",
     "shards_of",
     "stored_fp8_layout",
     "transposed_layout",

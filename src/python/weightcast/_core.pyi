@@ -11,6 +11,7 @@ from weightcast._errors import Error
 from weightcast._family import Block, Family, RolloutSizes, Size, TrainerSizes
 from weightcast._layout import Layout, LayoutRule, Overwrite, Parameter
 from weightcast._options import Options, Transport
+from weightcast._quantisation import Quantisation
 from weightcast._report import Report
 from weightcast._roles import Rollout, Trainer
 from weightcast._tensors import LocalTensor, Shard, TensorSpec
@@ -51,12 +52,21 @@ class BuiltInLayout(Layout):
     def restore(self, parameter: Parameter, overwrite: Overwrite) -> list[torch.Tensor]: ...
     def post_process(self, parameter: Parameter, canonical: Sequence[torch.Tensor]) -> None: ...
 
+def check_quantisation(quantisation: Quantisation) -> None: ...
+def needs_largest(quantisation: Quantisation) -> bool: ...
+def quantised_outputs(quantisation: Quantisation, weight: TensorSpec) -> list[TensorSpec]: ...
+def quantise(
+    quantisation: Quantisation, weight: torch.Tensor, largest: torch.Tensor | None
+) -> list[torch.Tensor]: ...
 def default_restore(parameter: Parameter, overwrite: Overwrite) -> list[torch.Tensor]: ...
 def plain_layout() -> Layout:
     """The runtime form is the canonical one, and copies land in place."""
 
 def layout_rule(names: str) -> LayoutRule:
     """The rule for a comma-separated list of built-in names, such as "fp8-block,mla"."""
+
+def quantised_layout(quantisation: Quantisation) -> Layout:
+    """Quantises a weight. The runtime tensors are the quantisation's outputs."""
 
 def fp8_layout(scales: Literal["block", "block_ue8m0", "channel", "tensor"] = "block") -> Layout:
     """Quantises to float8_e4m3fn. The runtime tensors are the codes and their scales."""
