@@ -52,8 +52,10 @@ at::Tensor codes_of(const Quantisation& quantisation, const at::Tensor& values) 
 }
 
 /// How the host's FP8 kernel applies these scales, if it can.
-std::optional<Scaling> host_scaling(const Scales& scales) {
-  if (scales.operation == Scales::Operation::product || scales.precision == DType::float16) {
+std::optional<Scaling> host_scaling(const Quantisation& quantisation, const Scales& scales) {
+  // A float16 scale can saturate, and leave quotients that are too large for the kernel's rounding.
+  if (scales.operation == Scales::Operation::product || scales.precision == DType::float16 ||
+      quantisation.scale_dtype == DType::float16) {
     return std::nullopt;
   }
   if (scales.operation == Scales::Operation::reciprocal) {
@@ -65,7 +67,7 @@ std::optional<Scaling> host_scaling(const Scales& scales) {
 void write_codes(const Quantisation& quantisation, const at::Tensor& weight, const Scales& scales,
                  Block block, const at::Tensor& codes) {
   const at::Tensor factors = scales.factors.expand(in_blocks(weight.sizes(), block));
-  const std::optional<Scaling> scaling = host_scaling(scales);
+  const std::optional<Scaling> scaling = host_scaling(quantisation, scales);
   if (scaling && host::to_fp8(weight, factors, block, *scaling, codes)) {
     return;
   }
@@ -90,11 +92,11 @@ void write_codes(const Quantisation& quantisation, const at::Tensor& weight, con
 at::Tensor quantise_blocks(const plan::Encoding& encoding, const at::Tensor& weight, Block block,
                            const at::Tensor& global_scale, const at::Tensor& codes,
                            const at::Tensor& stored) {
-  Quantisation quantisation = encoding.quantisation;
-  if (quantisation.scale_dtype == encoding.dtype) {
-    quantisation.scale_dtype.reset();
-  }
-  if (quantisation == kSlimeInt4 && codes.defined() && weight.is_cpu()) {
+  const Quantisation& quantisation = encoding.quantisation;
+  Quantisation but_for_dtype = quantisation;
+  but_for_dtype.scale_dtype.reset();
+  if (but_for_dtype == kSlimeInt4 && codes.defined() && weight.is_cpu() &&
+      plan::Coding{encoding, plan::Output::scales}.dtype() == encoding.dtype) {
     const at::Tensor to =
         stored.defined() ? stored : weight.new_empty(in_blocks(weight.sizes(), block));
     if (const std::optional<bool> finite = host::to_int4(weight, codes, to)) {

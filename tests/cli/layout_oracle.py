@@ -18,13 +18,29 @@ PROJECTIONS = {
 }
 
 
-def to_e4m3(x):
-    """The nearest code by search in the table of values, and the even one of two."""
-    values = E4M3[:0x7F].astype(np.float64)
+def nearest(values, x):
+    """The code of each magnitude, by search in the table of values, and the even one of two."""
+    values = np.array(values, np.float64)
     middles = (values[:-1] + values[1:]) / 2
     down, up = (np.searchsorted(middles, np.abs(x), side) for side in ["left", "right"])
-    codes = np.where(down % 2 == 0, down, up) + 0x80 * np.signbit(x)
-    return Tensor("F8_E4M3", codes.astype(np.uint8))
+    return np.where(down % 2 == 0, down, up)
+
+
+def to_e4m3(x):
+    return Tensor("F8_E4M3", (nearest(E4M3[:0x7F], x) + 0x80 * np.signbit(x)).astype(np.uint8))
+
+
+def to_e2m1_pairs(x):
+    codes = nearest([0, 0.5, 1, 1.5, 2, 3, 4, 6], x) + 8 * (x < 0)
+    return Tensor("U8", (codes[..., ::2] + 16 * codes[..., 1::2]).astype(np.uint8))
+
+
+def rounded_to(dtype, x):
+    return to_floats(from_floats(dtype, x))
+
+
+def group_maxima(x, columns):
+    return np.abs(x).reshape(*x.shape[:-1], -1, columns).max(-1)
 
 
 def block_maxima(x):
@@ -79,12 +95,34 @@ def int4(x, dtype):
     }
 
 
+def mxfp4(x, _):
+    fraction, exponent = np.frexp(group_maxima(x, 32))
+    exponent = exponent - 3 + (fraction >= 0.875)
+    return {
+        "_packed": to_e2m1_pairs(np.ldexp(x, -exponent.repeat(32, -1))),
+        "_scale": Tensor("U8", (exponent + 127).astype(np.uint8)),
+    }
+
+
+def nvfp4(x, dtype):
+    largest = np.abs(x).max((-2, -1), keepdims=True)
+    g = rounded_to(dtype, rounded_to(dtype, 1 / largest) * F32(2688))
+    s = to_e4m3(rounded_to(dtype, group_maxima(x, 16) / F32(6)) * g)
+    return {
+        "_packed": to_e2m1_pairs(x / (to_floats(s) / g).repeat(16, -1)),
+        "_scale": s,
+        "_global_scale": from_floats("F32", g.ravel()),
+    }
+
+
 QUANTISERS = {
     "ue8m0": ue8m0,  # first, since it comes with fp8-block
     "fp8-block": fp8_block,
     "fp8-channel": fp8_channel,
     "fp8-tensor": fp8_tensor,
     "int4": int4,
+    "mxfp4": mxfp4,
+    "nvfp4": nvfp4,
 }
 
 

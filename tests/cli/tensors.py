@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 import safetensors
 
-WIDTHS = {"F32": 4, "I32": 4, "BF16": 2, "F16": 2, "F8_E4M3": 1}
+WIDTHS = {"F32": 4, "I32": 4, "BF16": 2, "F16": 2, "F8_E4M3": 1, "U8": 1}
 
 
 def e4m3_value(code):

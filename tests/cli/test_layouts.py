@@ -16,6 +16,8 @@ CASES = [
     ("qwen3_moe", "fp8-channel,transposed", "tp=2,etp=2", "tp=2", ""),
     ("qwen3_moe", "fp8-tensor,transposed", "tp=1", "tp=2,ep=2", ""),
     ("qwen3_moe", "int4,transposed", "dp=2,ep=2", "tp=2", "--max-open-size 1k"),
+    ("qwen3_moe", "mxfp4,transposed", "tp=2,etp=2", "tp=2", ""),
+    ("qwen3_moe", "nvfp4", "tp=2,ep=2", "tp=2,ep=2", ""),
     ("qwen3_moe", "flashinfer", "tp=2,etp=2", "tp=2,ep=2", ""),
     ("qwen3_moe", "flashinfer", "tp=1", "tp=4", ""),  # pads 64 to 128
     ("mixtral", "flashinfer", "tp=2,etp=2", "tp=1", ""),  # pads 136 to 256

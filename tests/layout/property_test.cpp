@@ -14,8 +14,9 @@
 namespace weightcast::test {
 namespace {
 
-constexpr std::array kQuantisers{"fp8-block", "fp8-block,ue8m0", "fp8-channel", "fp8-tensor",
-                                 "int4"};
+constexpr std::array kQuantisers{
+    "fp8-block", "fp8-block,ue8m0", "fp8-channel",    "fp8-tensor", "int8",
+    "int4",      "mxfp8",           "mxfp8,modelopt", "mxfp4",      "nvfp4"};
 constexpr std::array kFloats{at::kBFloat16, at::kHalf, at::kFloat};
 
 class Dice {
@@ -99,7 +100,9 @@ TEST(Property, QuantisersAgreeOnRaggedShapes) {
   Dice dice;
   for (int round = 0; round < 18; ++round) {
     for (const std::string names : kQuantisers) {
-      const std::int64_t columns = names == "int4" ? 32 * dice.between(1, 9) : dice.between(1, 300);
+      const std::int64_t columns = names.starts_with("fp8") || names == "int8"
+                                       ? dice.between(1, 300)
+                                       : 32 * dice.between(1, 9);
       const Shape shape{dice.between(1, 3), round == 0 ? 1 : dice.between(1, 300), columns};
       const at::Tensor weight = dice.weights(shape, kFloats[round % 3]);
       expect_agreement(names, weight[0], Role::projection);
@@ -244,8 +247,8 @@ class LargestAllocation final : public c10::Allocator {
 TEST(Property, NoTemporaryGrowsWithTheParameter) {
   const layouts::AtenOnly aten_only;
   const at::Tensor weight = at::zeros({16, 1000, 1024}, at::kBFloat16);
-  for (const char* names :
-       {"flashinfer", "fp8-block,transposed", "fp8-channel", "fp8-tensor", "int4,transposed"}) {
+  for (const char* names : {"flashinfer", "fp8-block,transposed", "fp8-channel", "fp8-tensor",
+                            "int4,transposed", "nvfp4"}) {
     const Parameter parameter =
         poisoned(names, {whole({"w", DType::bfloat16, weight.sizes()}, Role::experts_gate_up)});
     const LargestAllocation largest;

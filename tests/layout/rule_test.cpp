@@ -96,6 +96,18 @@ TEST(Rule, LeavesOtherRolesPlainWhateverTheirNames) {
   }
 }
 
+TEST(Rule, NamesTheTensorsAsEachLibraryDoes) {
+  const Canonical weight{whole({"w", DType::bfloat16, {4, 64}})};
+  EXPECT_EQ(runtime_of("int8", weight), "w int8[4, 64]; w_scale bfloat16[4, 1]");
+  EXPECT_EQ(runtime_of("mxfp8", weight), "w float8_e4m3fn[4, 64]; w_scale uint8[4, 2]");
+  EXPECT_EQ(runtime_of("mxfp4", weight), "w_packed uint8[4, 32]; w_scale uint8[4, 2]");
+  EXPECT_EQ(runtime_of("mxfp4,torchao", weight), "w uint8[4, 32]; w_scale uint8[4, 2]");
+  EXPECT_EQ(runtime_of("nvfp4", weight),
+            "w_packed uint8[4, 32]; w_scale float8_e4m3fn[4, 4]; w_global_scale float32[1]");
+  EXPECT_EQ(runtime_of("nvfp4,modelopt", weight),
+            "w uint8[4, 32]; w_scale float8_e4m3fn[4, 4]; w_scale_2 float32[1]");
+}
+
 TEST(Rule, QuantisesKvBProjUnlessMlaIsNamed) {
   const Canonical weight{
       whole({"attn.kv_b_proj.weight", DType::float16, {28, 16}}, Role::latent_up, {8, 6})};
@@ -144,6 +156,9 @@ TEST(Refusal, OfNamesThatMeanNothing) {
   EXPECT_THAT(naming("int4,flashinfer"), throws<UsageError>("flashinfer and int4", "bfloat16"));
   EXPECT_THAT(naming("transposed,flashinfer"), throws<UsageError>("flashinfer and transposed"));
   EXPECT_THAT(naming("mla,plain"), throws<UsageError>("plain and mla"));
+  EXPECT_THAT(naming("modelopt"), throws<UsageError>("nvfp4,modelopt"));
+  EXPECT_THAT(naming("int8,torchao"), throws<UsageError>("int8 has no convention torchao"));
+  EXPECT_THAT(naming("nvfp4,modelopt,torchao"), throws<UsageError>("one library"));
   EXPECT_THAT(naming("ue8m0"), throws<UsageError>("use fp8-block,ue8m0"));
   EXPECT_THAT(naming("ue8m0,fp8-channel"), throws<UsageError>("use fp8-block,ue8m0"));
 }
