@@ -22,6 +22,9 @@ class Names:
             for text in list_of_names(argument, patterns)
         }
 
+    def __bool__(self) -> bool:
+        return bool(self._patterns)
+
     def __contains__(self, name: str) -> bool:
         return any(pattern.fullmatch(name) for pattern in self._patterns.values())
 

@@ -31,7 +31,7 @@ def layer_of(*shape):
 
 
 class Toy(LiveModel):
-    """Of no known family. It has a tied head, and a fused matrix that its kernels want flipped."""
+    """It has a tied head, and a fused matrix that its kernels want flipped."""
 
     def __init__(self, engine, rank, size):
         module = nn.ModuleDict(
@@ -47,9 +47,6 @@ class Toy(LiveModel):
         self.engine, self.rank, self.rows = engine, rank, ROWS // size
         self.forms = {it: like(it.weight, it.weight.data.to("meta")) for it in module.values()}
         self.process(module.gate_up)
-
-    def local_tensors(self, model):
-        raise AssertionError("no family is called toy")
 
     def load(self, tensors):
         for name, tensor in tensors:

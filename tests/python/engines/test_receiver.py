@@ -1,27 +1,15 @@
 """What a worker takes, and what it refuses, in a stand-in engine."""
 
-import json
 from types import SimpleNamespace
 
 import pytest
 import torch
 from stand_in import ROWS, StandIn, Toy, weights
 from torch import nn
+from torch.nn.functional import pad
 
 import weightcast as wc
-from weightcast._engines._live import LiveModel, like
-
-LLAMA = json.dumps(
-    {
-        "model_type": "llama",
-        "torch_dtype": "float32",
-        "vocab_size": 128,
-        "hidden_size": 8,
-        "intermediate_size": 16,
-        "num_hidden_layers": 1,
-        "num_attention_heads": 2,
-    }
-)
+from weightcast._engines._live import like
 
 
 def attach(checkpoint, engine, ignore=(), **settings):
@@ -57,11 +45,13 @@ def test_what_the_loader_would_skip_is_refused_with_nothing_touched(checkpoint, 
     assert "/pause" not in engine.log
 
 
-def test_the_loader_of_a_sleeping_engine_is_not_run():
+def test_a_sleeping_engine_can_be_attached():
     engine = StandIn()
     engine.is_asleep = True
-    with pytest.raises(wc.EngineError, match="asleep"):
-        attach(weights(1), engine)
+    with attach(weights(1), engine) as engines:
+        engine.is_asleep = False
+        engines.update(1)
+    assert engine.holds(weights(1))
 
 
 def test_frozen_layers_keep_their_values_and_ignored_tensors_stay_away():
@@ -150,12 +140,17 @@ def test_a_new_trainer_cannot_freeze_what_an_earlier_one_has_written():
 
 
 def test_nor_can_it_freeze_another_part_of_a_fused_parameter():
-    engine, keys, queries = StandIn(1, Llama), ["*.k_proj.weight"], ["*.q_proj.weight"]
+    class Unprocessed(Toy):
+        def process(self, layer):
+            pass
+
+    engine = StandIn(1, Unprocessed)
     for version in (1, 2):
-        with attach(llama_checkpoint(), engine, ignore=keys, frozen=keys) as engines:
+        with attach(weights(version), engine, frozen=["up"]) as engines:
             engines.update(version)
-    with pytest.raises(wc.EngineError, match=r"earlier trainer has written \S*q_proj"):
-        attach(llama_checkpoint(), engine, ignore=queries, frozen=queries)
+    assert engine.models[0].module.gate_up.weight.equal(pad(weights(2)["gate"], (0, 0, 0, ROWS)))
+    with pytest.raises(wc.EngineError, match="earlier trainer has written gate"):
+        attach(weights(1), engine, frozen=["gate"])
 
 
 @pytest.mark.parametrize("fault", ["partial", "NaN", "after the pause", "none", "asleep"])
@@ -305,60 +300,3 @@ def test_layers_that_call_collectives_are_processed_in_the_models_order():
         engines.check()
     assert calls == [[True, False]] * 2
     assert engine.holds(weights(1))
-
-
-class Llama(LiveModel):
-    """Has a known family's parameters, under the defaults of LiveModel."""
-
-    def __init__(self, engine, rank, size):
-        super().__init__(nn.Module(), LLAMA, torch.device("cpu"), size)
-        self.engine, self.rank = engine, rank
-        for local in self.local_tensors(wc.Model.parse(LLAMA)):
-            *path, name = local.spec.name.split(".")
-            layer = self.module
-            for step in path:
-                layer = layer._modules.setdefault(step, nn.Module())
-            blank = torch.zeros(local.spec.shape, dtype=torch.bfloat16)
-            layer.register_parameter(name, nn.Parameter(blank, requires_grad=False))
-
-    def local_tensors(self, model):
-        return model.rollout_tensors(wc.RolloutSizes(tp=self.sharers), self.rank)
-
-    def load(self, tensors):
-        raise NotImplementedError("the loader was asked")
-
-    def facts(self):
-        return {"in_session": self.engine.is_in_session, "steps_together": False}
-
-
-def llama_checkpoint():
-    torch.manual_seed(0)
-    return {spec.name: torch.randn(spec.shape) for spec in wc.Model.parse(LLAMA).tensors()}
-
-
-def test_a_known_family_receives_only_its_shard_and_never_into_memory_that_it_has_left():
-    engine, checkpoint = StandIn(2, Llama), llama_checkpoint()
-    fused = engine.models[1].module.get_parameter("model.layers.0.mlp.gate_up_proj.weight")
-    with attach(checkpoint, engine) as engines:
-        fused.data = fused.data.clone()
-        with pytest.raises(wc.EngineError, match=r"gate_up_proj\.weight has moved.*attach again"):
-            engines.update(1)
-    with attach(checkpoint, engine) as engines:
-        report = engines.update(1)
-    halves = [checkpoint[f"model.layers.0.mlp.{it}_proj.weight"][8:] for it in ("gate", "up")]
-    assert fused.equal(torch.cat(halves).bfloat16())
-    assert report.bytes_received_max < 0.6 * sum(it.nbytes for it in checkpoint.values())
-
-
-def test_a_model_that_differs_from_its_family_goes_through_its_loader(caplog):
-    engine = StandIn(1, Llama)
-    engine.models[0].module.model.norm.bias = nn.Parameter(torch.zeros(8))
-    with pytest.raises(wc.EngineError, match="the loader was asked"):
-        attach(llama_checkpoint(), engine)
-    assert "the server has model.norm.bias, which llama lacks" in caplog.text
-
-
-def test_another_model_is_named():
-    checkpoint = llama_checkpoint() | {"model.norm.weight": torch.ones(16)}
-    with pytest.raises(wc.EngineError, match=r"StandIn.*another model.*norm.weight is \[8\]"):
-        attach(checkpoint, StandIn(2, Llama))

@@ -22,6 +22,7 @@ from weightcast import (
 )
 from weightcast._engines._collective_queue import CollectiveQueue
 from weightcast._engines._rendezvous import Rendezvous
+from weightcast._engines._summary import log_summary
 from weightcast._engines._threads import Requests
 from weightcast._server import JoinInfo, Pause, Server
 from weightcast._store import LOOPBACK, launched_as
@@ -179,6 +180,8 @@ class Attachment:
         )
         self._broadcaster.together(lambda: joining.wait(options.timeout))
         self._joining = None
+        if self._servers:
+            log_summary(store)
 
     def _on_wait(self) -> object:
         if self._joining:

@@ -6,17 +6,29 @@ import contextlib
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
 
 import torch
 from torch import nn
 
-from weightcast import LocalTensor, Model, ModelError
+from weightcast import AsleepError, Checkpoint, CheckpointError, ModelError
 from weightcast._engines._contents import Contents, Place
 from weightcast._engines._kernel_tensors import KernelTensors
+from weightcast._tracing._sandbox import same_view
+
+_TABLE_BYTES = 1 << 16
 
 
 class LiveModel(ABC):
     """The engine-specific side of a worker's model. Parameters never change their storage."""
+
+    draft: LiveModel | None = None
+    """A model for speculative decoding, which the same updates write. It may have one in turn."""
+    prefix = ""
+    """What the trainer puts before the names that this model's loader takes."""
+    may_try_processing = True
+    """Whether `process` may run on made-up values, to learn if it leaves them as they are."""
 
     def __init__(self, module: nn.Module, config: str, device: torch.device, sharers: int) -> None:
         self.module = module
@@ -27,28 +39,29 @@ class LiveModel(ABC):
         # `reload` when the engine loads weights other than through weightcast.
         self.contents = Contents(module)
         self.kernel_tensors = KernelTensors()
-
-    @abstractmethod
-    def local_tensors(self, model: Model) -> Sequence[LocalTensor]:
-        """This worker's shards of a known family. On ModelError, `load` takes whole tensors."""
+        self._tables: dict[torch.UntypedStorage, torch.Tensor] = {}
 
     @abstractmethod
     def load(self, tensors: Iterable[tuple[str, torch.Tensor]]) -> object:
-        """Runs the engine's own loader. It is also traced once, on meta tensors."""
+        """Runs the engine's own loader, on any of the checkpoint's tensors, with data or not."""
 
     def check(self) -> None:  # noqa: B027
         """Raises ModelError if no update of this engine can be trusted."""
+
+    def checkpoint_folder(self) -> Path | None:
+        """The folder from which the server was started, if it is on this host."""
+        return None
 
     def config_differences(self, trainer: str) -> list[str]:
         """Fields in which the engine may differ from this `config.json`, and compute the same."""
         return []
 
     def unsent(self) -> dict[Place, str]:
-        """Parameters that no update can reach, such as a draft model's, with their names."""
+        """Parameters that no update can reach, with their names."""
         return {}
 
     def name_of(self, parameter: str) -> str:
-        """What `local_tensors` calls a live parameter."""
+        """What messages call a live parameter."""
         return parameter
 
     def load_time(self, layer: nn.Module) -> dict[str, torch.Tensor]:
@@ -62,6 +75,14 @@ class LiveModel(ABC):
     def elements_to_load(self, form: torch.Tensor) -> int:
         """How much of a load-time parameter is not padding."""
         return form.numel()
+
+    def is_strided(self, tensor: torch.Tensor) -> bool:
+        """False if a live tensor is in its device's own format, which its strides do not show."""
+        return True
+
+    def needs_loader(self, layer: nn.Module) -> str | None:
+        """Why the layer's loader must run in every update, if no trace would show that."""
+        return None
 
     def is_processed(self, layer: nn.Module) -> bool:
         """Whether `process` has anything to do."""
@@ -85,6 +106,39 @@ class LiveModel(ABC):
         """JSON that goes with each answer to the trainer."""
         return {}
 
+    # Adapters override nothing below.
+
+    def with_drafts(self) -> list[LiveModel]:
+        return [self, *(self.draft.with_drafts() if self.draft else ())]
+
+    def open_checkpoint(self) -> Checkpoint | None:
+        """The checkpoint from which the server was started, if it is here and in safetensors."""
+        folder = self.checkpoint_folder()
+        try:
+            return Checkpoint.open(folder) if folder else None
+        except CheckpointError:
+            return None
+
+    def remember_tables(self) -> None:
+        """Copies small integer buffers, such as the map of experts, which a loader may read."""
+        for buffer in self.module.buffers():
+            size = buffer.untyped_storage().nbytes()
+            is_elsewhere = not buffer.is_cpu and not buffer.is_meta
+            if is_elsewhere and not buffer.is_floating_point() and size <= _TABLE_BYTES:
+                whole = buffer.as_strided([size // buffer.itemsize], [1], 0)
+                self._tables[buffer.untyped_storage()] = whole.cpu()
+
+    def read_asleep(self, tensor: torch.Tensor) -> torch.Tensor:
+        """What a loader reads in the place of a tensor whose memory may be released."""
+        if tensor.is_cpu:
+            return tensor
+        if (table := self._tables.get(tensor.untyped_storage())) is None:
+            raise AsleepError(
+                "the server is asleep, and its loader reads memory that it has released; "
+                "wake its `weights` first"
+            )
+        return same_view(tensor, table)
+
 
 @dataclass(eq=False)
 class Slot:
@@ -93,22 +147,32 @@ class Slot:
     form: torch.Tensor  # without data, but with the loader's attributes
     names: list[str] = field(default_factory=list)
     places: list[Place] = field(default_factory=list)
+    is_strided: bool = True  # as `LiveModel.is_strided` says of the live tensor
 
     def live(self) -> torch.Tensor | None:
         """The live tensor, if it can stand in for the load-time one."""
         layer, name = self.places[0]
         tensor = layer._parameters.get(name)
-        if tensor is None or tensor.is_meta or _format(tensor) != _format(self.form):
+        if tensor is None or tensor.is_meta or format_of(tensor) != format_of(self.form):
             return None
-        return tensor.data
+        return tensor.data if self.is_strided else None
+
+    def is_released(self) -> bool:
+        """Whether post-processing has left no tensor, or an empty one, under the slot's name."""
+        layer, name = self.places[0]
+        tensor = layer._parameters.get(name)
+        return tensor is None or not tensor.numel()
 
     def writable(self, device: torch.device) -> torch.Tensor:
         """Memory for new values: the live tensor if it has the right format, else a new one."""
         live = self.live()
         if live is not None and live.device.type == device.type:
             return live
+        return self.new(device)
+
+    def new(self, device: torch.device) -> torch.Tensor:
         with torch.inference_mode(False):
-            shape, strides, dtype = _format(self.form)
+            shape, strides, dtype = format_of(self.form)
             return torch.empty_strided(shape, strides, dtype=dtype, device=device)
 
 
@@ -125,18 +189,24 @@ class Unit:
         return list(own.values())
 
 
-def find_units(live: LiveModel) -> list[Unit]:
-    """In the model's order, which is the same on all workers of a pipeline stage."""
+def find_units(live: LiveModel, targets: Sequence[LiveModel] = ()) -> list[Unit]:
+    """In the model's order, which is the same on all workers of a pipeline stage.
+
+    A draft model's layers are left out if they, or all their parameters, are those of `targets`.
+    """
+    theirs = {
+        id(it) for other in targets for it in (*other.module.modules(), *other.module.parameters())
+    }
     prefixes: dict[nn.Module, list[str]] = {}
     for prefix, layer in live.module.named_modules(remove_duplicate=False):
-        prefixes.setdefault(layer, []).append(prefix)
+        own = [id(it) for it in layer.parameters(recurse=False)]
+        if id(layer) not in theirs and not (own and theirs.issuperset(own)):
+            prefixes.setdefault(layer, []).append(prefix)
 
     units: list[Unit] = []
     tied: dict[int, tuple[Slot, Unit]] = {}  # by the live parameter
     for layer, paths in prefixes.items():
         forms = live.load_time(layer)
-        if not forms and not layer._buffers:
-            continue
         keys = {name: id(it) for name, it in layer._parameters.items() if it is not None}
         owners = list(dict.fromkeys(tied[keys[it]][1] for it in forms if keys.get(it) in tied))
         if len(owners) > 1:
@@ -149,6 +219,7 @@ def find_units(live: LiveModel) -> list[Unit]:
                 slot = tied[keys[name]][0]
             else:
                 slot = Slot(like(form, form.data.to("meta")))
+                slot.is_strided = name not in keys or live.is_strided(getattr(layer, name))
                 unit.slots.append(slot)
                 if name in keys:
                     tied[keys[name]] = slot, unit
@@ -172,6 +243,25 @@ def install(tensors: dict[Slot, torch.Tensor]) -> None:
         for layer, name in slot.places:
             vars(layer).pop(name, None)
             layer._parameters[name] = parameter
+
+
+@contextlib.contextmanager
+def restoring(owners: Iterable[object]) -> Iterator[None]:
+    """Restores the objects' attributes, and modules' parameters and buffers, when it ends."""
+    tables = [table for owner in owners for table in tables_of(owner)]
+    copies = [dict(table) for table in tables]
+    try:
+        yield
+    finally:
+        for table, copy in zip(tables, copies, strict=True):
+            table.clear()
+            table.update(copy)
+
+
+def tables_of(owner: object) -> list[dict[str, Any]]:
+    if isinstance(owner, nn.Module):
+        return [vars(owner), owner._parameters, owner._buffers]
+    return [getattr(owner, "__dict__", {})]
 
 
 @contextlib.contextmanager
@@ -229,5 +319,5 @@ def _copy(old: torch.Tensor, new: torch.Tensor) -> bool:
     return True
 
 
-def _format(tensor: torch.Tensor) -> tuple[torch.Size, tuple[int, ...], torch.dtype]:
+def format_of(tensor: torch.Tensor) -> tuple[torch.Size, tuple[int, ...], torch.dtype]:
     return tensor.shape, tensor.stride(), tensor.dtype

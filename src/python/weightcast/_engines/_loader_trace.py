@@ -3,239 +3,261 @@
 from __future__ import annotations
 
 import contextlib
-import math
+import re
 import textwrap
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import torch
-from torch import nn
-from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves
 
-from weightcast import ModelError, TensorSpec
+from weightcast import AsleepError, ModelError, TensorSpec
 from weightcast._engines._contents import Place
-from weightcast._engines._live import LiveModel, Slot, Unit, install
+from weightcast._engines._live import LiveModel, Slot, Unit, install, restoring, tables_of
+from weightcast._tracing._moves import Move
+from weightcast._tracing._operators import aten, tensors_in
+from weightcast._tracing._sandbox import Sandbox
+from weightcast._tracing._tracer import Reader, Record, Tracer
 
-_aten = torch.ops.aten
-_Region = tuple[int, tuple[int, ...], tuple[int, ...]]  # offset, shape and strides
+Load = Callable[[Iterable[tuple[str, torch.Tensor]]], object]
 
-# Operations that give their inputs' values, at most in another dtype. Views need no listing.
-_MOVES = {
-    _aten._to_copy,
-    _aten._unsafe_view,
-    _aten.cat,
-    _aten.clone,
-    _aten.constant_pad_nd,
-    _aten.copy_,
-    _aten.flip,
-    _aten.index,
-    _aten.index_select,
-    _aten.repeat,
-    _aten.stack,
-}
+HOST = torch.device("cpu")
+_NUMBER = re.compile(r"\d+")
 _REASON_LETTERS = 160
-
-
-@dataclass(frozen=True)
-class Write:
-    """How the values of one offered tensor reach a parameter or a buffer."""
-
-    dtype: torch.dtype  # of that parameter or buffer
-    is_plain: bool  # no arithmetic is done on the way
-    is_mixed: bool  # they are combined with other tensors' values, as in dequantising
-    crosses: bool  # a bare cast converts to, from or between quantised dtypes, without the scales
+_ABSENT = object()
 
 
 @dataclass
 class LoaderTrace:
+    moves: dict[Slot, list[Move]] = field(default_factory=dict)
+    written: dict[Slot, int] = field(default_factory=dict)  # in elements, constants included
     sources: dict[Unit, set[str]] = field(default_factory=lambda: defaultdict(set))
-    # For each write, the tensors that it came from.
-    writes: dict[Slot, dict[_Region, set[str]]] = field(default_factory=lambda: defaultdict(dict))
-    # What was copied straight out of each tensor.
-    reads: dict[str, set[_Region]] = field(default_factory=lambda: defaultdict(set))
-    arrivals: dict[str, set[Write]] = field(default_factory=lambda: defaultdict(set))
-    buffers: set[Place] = field(default_factory=set)  # those that offered tensors are written to
+    # What reaches a unit's buffers and attributes, and those of its buffers that it reaches.
+    side_moves: dict[Unit, list[Move]] = field(default_factory=lambda: defaultdict(list))
+    buffers: dict[Unit, list[Place]] = field(default_factory=lambda: defaultdict(list))
+    # Why a unit's loader must run, and why it could not be followed at all.
+    side_effects: dict[Unit, str] = field(default_factory=dict)
+    untraced: dict[Unit, str] = field(default_factory=dict)
+    mixed: set[str] = field(default_factory=set)  # sources that are combined with others
+    escaped: list[Move] = field(default_factory=list)  # writes to tensors of no unit
 
-    def written(self, slot: Slot) -> int:
-        return sum(math.prod(shape) for _, shape, _ in self.writes[slot])
-
-    def read(self, tensor: str) -> tuple[int, int]:
-        """How many elements were read, and how far into the tensor they reach."""
-        regions = [region for region in self.reads[tensor] if all(region[1])]
-        ends = (
-            offset + 1 + sum((size - 1) * step for size, step in zip(shape, strides, strict=True))
-            for offset, shape, strides in regions
-        )
-        return sum(math.prod(shape) for _, shape, _ in regions), max(ends, default=0)
+    def arrived(self) -> set[str]:
+        return set().union(*self.sources.values())
 
 
-def trace_loader(
-    live: LiveModel, units: Sequence[Unit], offered: Sequence[TensorSpec]
-) -> LoaderTrace:
-    """Runs the loader on meta tensors and records its writes. No weight is read or changed."""
-    recorder = _Recorder(live)
-    blanks = {slot: torch.empty_like(slot.form.data) for unit in units for slot in unit.slots}
-    for unit in units:
-        for layer in unit.layers:
-            for name, tensor in layer.named_buffers(recurse=False):
-                recorder.watch(tensor, unit, (layer, name))
-        for slot in unit.slots:
-            recorder.watch(blanks[slot], unit, slot)
-            if (held := slot.live()) is not None:  # a loader may have cached its parameters
-                recorder.watch(held, unit, slot)
-
-    last = "its start"
-
-    def tensors() -> Iterator[tuple[str, torch.Tensor]]:
-        nonlocal last
-        for spec in offered:
-            last = f"{spec.name}, {list(spec.shape)}"
-            yield spec.name, recorder.offer(spec)
-
-    try:
-        with _restoring(live.module), torch.no_grad(), torch.device("meta"):
-            install(blanks)
-            with recorder:
-                live.load(tensors())
-    except Exception as error:
-        reason = textwrap.shorten(f"{type(error).__name__}: {error}", _REASON_LETTERS)
-        raise ModelError(
-            f"the server's loader failed at {last} ({reason}); see that it runs the trainer's model"
-        ) from error
-    return recorder.trace
+def pattern_of(name: str) -> str:
+    """What the name has in common with those of other layers and experts."""
+    return _NUMBER.sub("#", name)
 
 
-def is_code(dtype: torch.dtype) -> bool:
-    """Whether the dtype holds quantised codes, which are weights only along with scales."""
-    return _kind(dtype) not in (None, torch.float32)
+def reader_of(live: LiveModel) -> Reader:
+    return live.read_asleep if live.is_asleep() else lambda tensor: tensor
 
 
-def _kind(dtype: torch.dtype) -> torch.dtype | None:
-    """The class of dtypes within which a cast keeps the meaning. None matches every class."""
-    if dtype in (torch.bool, torch.int64, torch.float8_e8m0fnu):  # masks, sizes and exponents
-        return None
-    if not dtype.is_floating_point:
-        return torch.int32
-    return dtype if dtype.itemsize == 1 else torch.float32
-
-
-def _crosses(source: torch.dtype, target: torch.dtype) -> bool:
-    return len({_kind(source), _kind(target)} - {None}) > 1
+def reason_of(error: Exception) -> str:
+    return textwrap.shorten(f"{type(error).__name__}: {error}", _REASON_LETTERS)
 
 
 @contextlib.contextmanager
-def _restoring(model: nn.Module) -> Iterator[None]:
-    """Restores every module's attributes, parameters and buffers when the block ends."""
-    tables: list[dict[str, Any]] = [
-        table for it in model.modules() for table in (vars(it), it._parameters, it._buffers)
-    ]
-    copies = [dict(table) for table in tables]
-    try:
+def rehearsing(live: LiveModel, tensors: dict[Slot, torch.Tensor]) -> Iterator[None]:
+    """Installs `tensors` as the layers' parameters, and leaves every module as it was found."""
+    with restoring(live.module.modules()), torch.inference_mode(False), torch.no_grad():
+        install(tensors)
         yield
-    finally:
-        for table, copy in zip(tables, copies, strict=True):
-            table.clear()
-            table.update(copy)
 
 
-class _Recorder(TorchDispatchMode):
-    """Follows each offered tensor through all operations, and only notes the writes."""
+def trace_loader(
+    live: LiveModel, units: Sequence[Unit], offered: Sequence[TensorSpec], load: Load
+) -> LoaderTrace:
+    """Records what `load` writes. No weight is read or changed.
 
-    def __init__(self, live: LiveModel) -> None:
-        super().__init__()  # type: ignore[no-untyped-call]
-        self.trace = LoaderTrace()
-        self._live = live
-        # These are keyed on storage, which views share.
-        self._targets: dict[torch.UntypedStorage, tuple[Unit, Slot | Place]] = {}
-        self._offered: dict[torch.UntypedStorage, str] = {}
-        self._origins: dict[torch.UntypedStorage, set[str]] = {}
-        self._computed: set[torch.UntypedStorage] = set()
-        self._crossed: set[torch.UntypedStorage] = set()
-        # The origins of what became Python numbers since the last write.
-        self._scalars: set[str] = set()
+    A tensor at which the loader fails is tried again with data, to learn which layers take it. If
+    the loader fails then too, this raises ModelError.
+    """
+    trace, tracer = LoaderTrace(), Tracer(reader_of(live))
+    with torch.inference_mode(False):
+        blanks = {slot: slot.new(torch.device("meta")) for unit in units for slot in unit.slots}
+    records = {slot: tracer.watch(blank) for slot, blank in blanks.items()}
+    for slot, record in records.items():
+        held = slot.live()  # a loader may have cached its parameters
+        if held is not None and held.untyped_storage().nbytes() == held.nbytes:
+            tracer.watch(held, record)
 
-    def watch(self, tensor: torch.Tensor, unit: Unit, target: Slot | Place) -> None:
-        self._targets[tensor.untyped_storage()] = unit, target
+    with rehearsing(live, blanks):
+        states = [_LayerState(tracer, unit, it, records) for unit in units for it in unit.layers]
+        failures = _load_around_failures(tracer, offered, load)
+        for slot, record in records.items():
+            trace.moves[slot], trace.written[slot] = record.moves, record.elements_written()
+        for state in states:
+            state.note_changes(tracer, blanks, trace)
 
-    def offer(self, spec: TensorSpec) -> torch.Tensor:
-        tensor = torch.empty(spec.shape, dtype=spec.dtype, device="meta")
-        self._offered[tensor.untyped_storage()] = spec.name
-        self._origins[tensor.untyped_storage()] = {spec.name}
-        return tensor
+    trace.mixed, trace.escaped = tracer.mixed, [it for it in tracer.escaped if it.source]
+    escaped = {move.source for move in trace.escaped}
+    for unit in units:
+        sources = trace.sources[unit]
+        for moves in (*(trace.moves[slot] for slot in unit.slots), trace.side_moves[unit]):
+            sources.update(move.source for move in moves)
+        sources.discard("")
+        if not sources.isdisjoint(tracer.inspected):
+            trace.side_effects.setdefault(unit, "its loader reads the values")
+        if not sources.isdisjoint(escaped):
+            trace.side_effects.setdefault(unit, "its loader writes a tensor outside the model")
+    if failures:
+        _find_takers(live, units, offered, load, failures, trace)
+    return trace
+
+
+def _load_around_failures(
+    tracer: Tracer, offered: Sequence[TensorSpec], load: Load
+) -> dict[str, str]:
+    """Starts the loader again after each failure. Gives the reason for each pattern of names."""
+    failures: dict[str, str] = {}
+    remaining = iter(offered)
+    last: TensorSpec | None = None
+
+    def tensors() -> Iterator[tuple[str, torch.Tensor]]:
+        nonlocal last
+        for last in remaining:
+            if not failures or pattern_of(last.name) not in failures:
+                yield last.name, tracer.source(last.name, last.dtype, last.shape)
+
+    while True:
+        last = None
+        try:
+            with tracer:
+                load(tensors())
+            return failures
+        except AsleepError:
+            raise
+        except Exception as error:
+            if last is None and not failures:
+                raise _failed_at(None, error) from error
+            if last is None or pattern_of(last.name) in failures:
+                return failures
+            failures[pattern_of(last.name)] = reason_of(error)
+
+
+def _failed_at(spec: TensorSpec | None, error: Exception) -> ModelError:
+    place = f"{spec.name}, {list(spec.shape)}" if spec else "its start"
+    return ModelError(
+        f"the server's loader failed at {place} ({reason_of(error)}); "
+        "see that it runs the trainer's model"
+    )
+
+
+class _LayerState:
+    """Finds what a loader does to a layer besides writing its parameters."""
+
+    def __init__(self, tracer: Tracer, unit: Unit, layer: Any, records: dict[Slot, Record]) -> None:
+        self._unit, self._layer = unit, layer
+        self._slots = {
+            name: slot for slot in unit.slots for owner, name in slot.places if owner is layer
+        }
+        owners = [layer, *(layer._parameters[name] for name in self._slots)]
+        self._tables = [(table, dict(table)) for it in owners for table in tables_of(it)]
+        own = [records[slot] for slot in unit.slots]
+        self._others = {
+            name: record
+            for table in tables_of(layer)
+            for name, it in table.items()
+            if isinstance(it, torch.Tensor) and it.layout == torch.strided
+            if name not in self._slots and (record := tracer.watch(it)) not in own
+        }
+
+    def note_changes(
+        self, tracer: Tracer, blanks: dict[Slot, torch.Tensor], trace: LoaderTrace
+    ) -> None:
+        changed = {name: record.moves for name, record in self._others.items() if record.written}
+        for table, before in self._tables:
+            for name, value in table.items():
+                if before.get(name, _ABSENT) is not value and name not in self._slots:
+                    changed[name] = [it for new in tensors_in(value) for it in tracer.moves_of(new)]
+        for name, slot in self._slots.items():
+            now = getattr(self._layer, name, None)
+            if isinstance(now, torch.Tensor) and not _is_same_view(now, blanks[slot]):
+                changed[name] = tracer.moves_of(now)
+                trace.written[slot] = max(trace.written[slot], now.numel())
+        for name, moves in changed.items():
+            trace.side_effects.setdefault(self._unit, f"its loader sets `{name}`")
+            trace.side_moves[self._unit] += moves
+            if moves and name in self._layer._buffers:
+                trace.buffers[self._unit].append((self._layer, name))
+
+
+def _is_same_view(one: torch.Tensor, other: torch.Tensor) -> bool:
+    is_alike = (one.shape, one.stride()) == (other.shape, other.stride())
+    return is_alike and one.untyped_storage() is other.untyped_storage()
+
+
+class _Touches(Sandbox):
+    """Notes the storages that operators are given, and copies nothing into the parameters."""
+
+    def __init__(self, read: Reader) -> None:
+        super().__init__(HOST, read)
+        self.units: dict[torch.UntypedStorage, Unit] = {}
+        self.touched: set[torch.UntypedStorage] = set()
 
     def __torch_dispatch__(
         self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
     ) -> Any:
-        kwargs = kwargs or {}
-        origins = {name for it in _storages((args, kwargs)) for name in self._origins.get(it, ())}
-        first = args[0] if args and isinstance(args[0], torch.Tensor) else None
-        if first is not None and _writes_first(func) and first.untyped_storage() in self._targets:
-            self._note_write(first, origins, args[1] if func is _aten.copy_.default else None)
-            return first
-        if first is not None and first.is_meta:
-            if func is _aten._local_scalar_dense.default:
-                self._scalars |= origins
-                return False if first.dtype == torch.bool else 1
-            if func is _aten._to_copy.default:
-                kwargs = {"dtype": kwargs.get("dtype")}
-        result = func(*args, **kwargs)
-        if origins:
-            self._follow(func, (args, kwargs), result, origins)
-        return result
-
-    def _follow(self, func: Any, arguments: object, result: object, origins: set[str]) -> None:
-        inputs = [it for it in _tensors(arguments) if it.untyped_storage() in self._origins]
-        read = set(_storages(inputs))
-        for output in _tensors(result):
-            storage = output.untyped_storage()
-            self._origins.setdefault(storage, set()).update(origins)
-            if storage in read and not _writes_first(func):
-                continue  # a view
-            if func.overloadpacket not in _MOVES or read & self._computed:
-                self._computed.add(storage)
-                self._crossed.discard(storage)
-            elif read & self._crossed or any(_crosses(it.dtype, output.dtype) for it in inputs):
-                self._crossed.add(storage)
-
-    def _note_write(self, view: torch.Tensor, origins: set[str], copied: object) -> None:
-        unit, target = self._targets[view.untyped_storage()]
-        origins, self._scalars = origins | self._scalars, set()
-        self.trace.sources[unit] |= origins
-        if isinstance(target, Slot):
-            self.trace.writes[target].setdefault(_region(view), set()).update(origins)
-        elif origins:
-            self.trace.buffers.add(target)
-
-        is_plain = crosses = False
-        if isinstance(copied, torch.Tensor):
-            copied.expand(view.shape)  # raises as the copy would
-            storage = copied.untyped_storage()
-            if name := self._offered.get(storage):
-                self.trace.reads[name].add(_region(copied))
-            is_plain = storage in self._origins and storage not in self._computed
-            crosses = is_plain and (storage in self._crossed or _crosses(copied.dtype, view.dtype))
-        if isinstance(target, Slot) and self._live.default_of(target.form) is not None:
-            crosses = False  # a zero point, say, which the engine keeps as a float
-        write = Write(view.dtype, is_plain, len(origins) > 1 and not is_plain, crosses)
-        for name in origins:
-            self.trace.arrivals[name].add(write)
+        self.touched.update(it.untyped_storage() for it in tensors_in((args, kwargs)))
+        if func is aten.copy_.default and args[0].untyped_storage() in self.units:
+            args[1].expand(args[0].shape)  # raises as the copy would
+            return args[0]
+        return super().__torch_dispatch__(func, types, args, kwargs)
 
 
-def _writes_first(func: Any) -> bool:
-    alias = func._schema.arguments[0].alias_info
-    return alias is not None and alias.is_write and torch.Tag.inplace_view not in func.tags
+def _find_takers(
+    live: LiveModel,
+    units: Sequence[Unit],
+    offered: Sequence[TensorSpec],
+    load: Load,
+    failures: dict[str, str],
+    trace: LoaderTrace,
+) -> None:
+    """Gives the loader zeros for each tensor that has not arrived, and sees what it touches.
 
+    That includes tensors that it skipped, because it may have kept one for a partner that failed.
+    """
+    sandbox, arrived = _Touches(reader_of(live)), trace.arrived()
+    blanks = {}
+    for unit in units:
+        for slot in unit.slots:
+            blanks[slot] = sandbox.zeros(slot.form.shape, slot.form.dtype, slot.form.stride())
+            sandbox.units[blanks[slot].untyped_storage()] = unit
+        buffers = (it for layer in unit.layers for it in layer.buffers(recurse=False))
+        sandbox.units |= {it.untyped_storage(): unit for it in buffers if it.is_floating_point()}
+    names: WeakKeyDictionary[torch.UntypedStorage, str] = WeakKeyDictionary()
+    last: TensorSpec | None = None
 
-def _tensors(tree: object) -> list[torch.Tensor]:
-    return [it for it in tree_leaves(tree) if isinstance(it, torch.Tensor)]
+    def note_touches() -> None:
+        takers = {sandbox.units[it] for it in sandbox.touched if it in sandbox.units}
+        taken = {names[it] for it in sandbox.touched if it in names}
+        if last and (reason := failures.get(pattern_of(last.name))):
+            taken.add(last.name)
+        else:
+            reason = next(iter(failures.values()))
+        for unit in takers if taken else ():
+            trace.sources[unit] |= taken
+            trace.untraced.setdefault(unit, reason)
+        sandbox.touched.clear()
 
+    def tensors() -> Iterator[tuple[str, torch.Tensor]]:
+        nonlocal last
+        for spec in offered:
+            if spec.name not in arrived or pattern_of(spec.name) in failures:
+                last, tensor = spec, sandbox.zeros(spec.shape, spec.dtype)
+                names[tensor.untyped_storage()] = spec.name
+                yield spec.name, tensor
+                note_touches()
 
-def _storages(tree: object) -> list[torch.UntypedStorage]:
-    return [it.untyped_storage() for it in _tensors(tree)]
-
-
-def _region(view: torch.Tensor) -> _Region:
-    return int(view.storage_offset()), tuple(view.shape), view.stride()
+    try:
+        with rehearsing(live, blanks), sandbox:
+            load(tensors())
+    except AsleepError:
+        raise
+    except Exception as error:
+        raise _failed_at(last, error) from error
+    note_touches()

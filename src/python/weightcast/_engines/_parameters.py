@@ -1,50 +1,51 @@
-"""Turns a live model into a Rollout's parameters, whose layout is the engine's own code."""
+"""Turns a live model and its drafts into a Rollout's parameters."""
 
 from __future__ import annotations
 
-import dataclasses
-import logging
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 
 import torch
 
-from weightcast import (
-    CheckpointError,
-    EngineError,
-    Layout,
-    LocalTensor,
-    ModelError,
-    Overwrite,
-    Parameter,
-    TensorSpec,
-)
+from weightcast import EngineError, Parameter, TensorSpec
 from weightcast._devices import is_same_memory
 from weightcast._engines._contents import Place, bytes_of
 from weightcast._engines._live import LiveModel, Slot, Unit, find_units, reloading
-from weightcast._engines._load_groups import LoadGroup, by_loader, by_shards
+from weightcast._engines._load_groups import LoadGroup, Way, landings_for_loader, renamed
+from weightcast._engines._offer_checks import checked_trace
+from weightcast._engines._quantised import StoredOffer, stored_offer
+from weightcast._engines._reload import Discard, Reload
+from weightcast._engines._ways import Ways
 from weightcast._names import Names
-
-_log = logging.getLogger("weightcast")
+from weightcast._tensors import whole_tensor
 
 
 class Parameters:
-    def __init__(self, live: LiveModel, frozen: Sequence[str]) -> None:
-        self._live = live
-        self._frozen = Names("frozen", frozen)
-        self._layouts: list[_Reload] = []
+    def __init__(self, live: LiveModel, frozen: Sequence[str], delta: bool) -> None:
+        self._live, self._frozen, self.delta = live, Names("frozen", frozen), delta
+        self._wanted: set[str] = set()  # the trainer's names for what the groups read
+        self.groups: list[LoadGroup] = []
+        self.unsent_drafts: list[str] = []  # their layers that updates leave as they are
+        self._last_steps: list[Callable[[], None]] = []
         self._bound: list[tuple[str, Place, torch.Tensor]] = []  # the memory that updates write
 
     def make(self, offered: Sequence[TensorSpec]) -> list[Parameter]:
+        models = self._live.with_drafts()
+        parameters: list[Parameter] = []
+        dropped: list[Parameter] = []
         self._live.check()
-        units = find_units(self._live)
-        try:
-            groups = by_shards(self._live, units, offered, self._frozen)
-            _log.info("weightcast: this worker takes its own shards")
-        except (ModelError, CheckpointError) as reason:
-            _log.warning("weightcast: this worker takes whole tensors by its loader: %s", reason)
-            groups = by_loader(self._live, units, offered, self._frozen)
-        self._account_for(units, groups)
-        return [parameter for group in groups for parameter in self._parameters_of(group)]
+        for at, live in enumerate(models):
+            others = tuple(it.prefix for it in models if len(it.prefix) > len(live.prefix))
+            own = [it for it in offered if it.name.startswith(live.prefix)]
+            own = [it for it in own if not it.name.startswith(others)]
+            parameters += self._make_model(live, models[:at], own, dropped)
+
+        # The plan wants a place for each offered tensor, also for those that nothing keeps.
+        wanted, discard = self._wanted, Discard(self._live.device)
+        for spec in offered:
+            if spec.name in self._frozen and spec.name not in wanted:
+                parameters.append(Parameter(spec.name, [whole_tensor(spec)], [], discard))
+        return parameters + [it for it in dropped if it.name not in wanted]
 
     def check_bound(self) -> None:
         for name, (layer, attribute), tensor in self._bound:
@@ -53,150 +54,151 @@ class Parameters:
                 raise EngineError(f"the server's {name} has moved to other memory; attach again")
 
     def finish(self) -> None:
-        for layout in self._layouts:
-            layout.load_deferred()
-        self._live.finish()
+        for step in self._last_steps:
+            step()
 
-    def _account_for(self, units: Sequence[Unit], groups: Sequence[LoadGroup]) -> None:
-        """Tells the engine's Contents which tensors updates write, and which they leave."""
-        live = self._live
-        sent = {slot for group in groups for slot in self._sent_slots(group)}
-        buffers = {
-            place for group in groups if not self._frozen_in(group) for place in group.buffers
-        }
+    def _make_model(
+        self,
+        live: LiveModel,
+        targets: Sequence[LiveModel],
+        offered: Sequence[TensorSpec],
+        dropped: list[Parameter],
+    ) -> list[Parameter]:
+        """Adds to `dropped` what a draft's loader writes into layers that it shares."""
+        units, frozen = find_units(live, targets), self._frozen
+        stored = stored_offer(live, units, [*offered, *self._unoffered(live, offered)], frozen)
+        trace = checked_trace(live, units, stored, frozen, is_draft=bool(targets))
+        groups = Ways(live, stored, trace, frozen, self.delta).groups(units)
+        if targets:
+            if groups:
+                live.check()
+            written = {unit for group in groups for unit in group.units}
+            self.unsent_drafts += [it.name for it in units if it.slots and it not in written]
+            shared = {move.source for move in trace.escaped} - stored.constants.keys()
+            for spec in stored.specs:
+                if spec.name in shared and (name := stored.source_of(spec.name)) not in frozen:
+                    moves = [(it, spec.dtype) for it in trace.escaped if it.source == spec.name]
+                    boxes = landings_for_loader([spec], moves, set(), is_whole=False)
+                    canonical, layout = [it.local for it in boxes], Discard(live.device)
+                    dropped.append(stored.parameter(Parameter(name, canonical, [], layout)))
+
+        self._account_for(live, stored, units, groups)
+        self.groups += groups
+        for group in groups:
+            names = (*group.specs, *(spec.name for _, spec in group.ties))
+            self._wanted.update(map(stored.source_of, names))
+        parameters = [it for group in groups for it in self._parameters_of(live, stored, group)]
+        self._last_steps.append(live.finish)
+        return [stored.parameter(parameter) for parameter in parameters]
+
+    def _unoffered(self, live: LiveModel, offered: Sequence[TensorSpec]) -> list[TensorSpec]:
+        """The frozen tensors of the server's own checkpoint that the trainer does not offer.
+
+        The trace shows which layers those reach, whatever the engine calls the layers.
+        """
+        if not self._frozen or not (checkpoint := live.open_checkpoint()):
+            return []
+        names = {spec.name for spec in offered}
+        stored = (
+            TensorSpec(live.prefix + it.name, it.dtype, it.shape) for it in checkpoint.tensors()
+        )
+        return [spec for spec in stored if spec.name in self._frozen and spec.name not in names]
+
+    def _account_for(
+        self,
+        live: LiveModel,
+        stored: StoredOffer,
+        units: Sequence[Unit],
+        groups: Sequence[LoadGroup],
+    ) -> None:
+        """Tells the model's Contents which tensors updates write, and which they leave."""
+        sent: set[Slot] = set()
+        buffers: set[Place] = set()
+        sources: set[str] = set()
+        for group in groups:
+            frozen = {name for name in group.specs if stored.source_of(name) in self._frozen}
+            sources.update(stored.source_of(name) for name in group.specs if name not in frozen)
+            if not frozen:
+                sent.update(group.slots)
+                buffers.update(group.buffers)
+            elif not group.runs_loader:
+                left = [it for it in group.landings if not frozen.isdisjoint(it.sources())]
+                sent.update(set(group.slots) - {landing.slot for landing in left})
+
         paths = {layer: path for path, layer in live.module.named_modules()}
         kept: list[Place] = []
         written = list(buffers)
         for unit in units:
             own = [(it, name) for it in unit.layers for name in it._parameters]
-            left = [slot for slot in unit.slots if slot not in sent and slot.form.numel()]
-            kept += [place for slot in left for place in slot.places]
-            is_remade = all(live.default_of(slot.form) is not None for slot in left)
+            left_slots = [slot for slot in unit.slots if slot not in sent and slot.form.numel()]
+            kept += [place for slot in left_slots for place in slot.places]
+            is_remade = all(live.default_of(slot.form) is not None for slot in left_slots)
             if not is_remade and any(map(live.is_processed, unit.layers)):
                 kept += own
             if not sent.isdisjoint(unit.slots):
                 written += own
             kept += [(it, n) for it in unit.layers for n in it._buffers if (it, n) not in buffers]
         names = {(it, name): live.name_of(f"{paths[it]}.{name}".lstrip(".")) for it, name in kept}
-        parts = (part for group in groups for local in group.canonical for part in local.parts)
-        sources = {part.tensor.name for part in parts if part.tensor.name not in self._frozen}
+        sources -= stored.constants.keys()
         live.contents.attach(
             names | live.unsent(), written, sources, self._frozen, live.is_asleep()
         )
 
         live.kernel_tensors.find(filter(live.is_processed, paths))
-        self._bound = [
+        self._bound += [
             (slot.names[0], (layer, name), tensor.data)
             for group in groups
-            for unit in group.units
-            for slot in unit.slots
+            for slot in group.slots
             for layer, name in slot.places
             if (tensor := layer._parameters.get(name)) is not None and bytes_of(tensor) is not None
         ]
 
-    def _frozen_in(self, group: LoadGroup) -> list[int]:
-        """The indices of the canonical tensors that have a frozen part."""
-        return [
-            index
-            for index, local in enumerate(group.canonical)
-            if any(part.tensor.name in self._frozen for part in local.parts)
-        ]
-
-    def _sent_slots(self, group: LoadGroup) -> list[Slot]:
-        frozen = self._frozen_in(group)
-        if not frozen:
-            return [slot for unit in group.units for slot in unit.slots]
-        return [slot for index, slot in enumerate(group.slots or ()) if index not in frozen]
-
-    def _parameters_of(self, group: LoadGroup) -> list[Parameter]:
+    def _parameters_of(
+        self, live: LiveModel, stored: StoredOffer, group: LoadGroup
+    ) -> list[Parameter]:
         """Each tie adds a Parameter over the same memory, whose tensors the core compares."""
-        live, canonical = self._live, group.canonical
-        tied = [(index, self._tied(canonical[index], spec)) for index, spec in group.ties]
-        layers = [layer for unit in group.units for layer in unit.layers]
-        if group.slots and not any(map(live.is_processed, layers)):
-            tensors = [tensor for slot in group.slots if (tensor := slot.live()) is not None]
-            if len(tensors) == len(group.slots):
-                return [
-                    Parameter(local.spec.name, [local], [tensors[index]])
-                    for index, local in (*enumerate(canonical), *tied)
-                ]
-
-        held = [it for unit in group.units for it in unit.runtime()]
-        is_deferred = any(map(live.is_processed_together, layers))
+        if group.way is Way.in_place:
+            return self._in_place(live, group)
+        held = [it for unit in group.units for it in unit.runtime() if live.is_strided(it)]
+        is_deferred = any(map(live.is_processed_together, group.layers))
         # `check()` records its digest right after `post_process`, too early for a deferred layer.
         runtime = [] if is_deferred else [view for it in held if (view := bytes_of(it)) is not None]
-        if tied and not runtime:  # the core detects a tie by the shared memory
+        if group.ties and not runtime:  # the core detects a tie by the shared memory
             with torch.inference_mode(False):
                 runtime = [torch.zeros(1, dtype=torch.uint8, device=live.device)]
-        layout = _Reload(live, group, runtime, is_deferred)
-        self._layouts.append(layout)
+        layout = Reload(live, stored, group, runtime, is_deferred)
+        if not group.landings:  # the layer has only constants, such as calibrated scales
+            self._last_steps.append(partial(layout.load, []))
+            return []
+        self._last_steps.append(layout.load_deferred)
+        canonical = [landing.local for landing in group.landings]
         return [Parameter(group.units[0].name, canonical, runtime, layout)] + [
-            Parameter(it.spec.name, [*canonical[:at], it, *canonical[at + 1 :]], runtime, layout)
-            for at, it in tied
+            Parameter(spec.name, [renamed(it, own, spec) for it in canonical], runtime, layout)
+            for own, spec in group.ties
         ]
 
-    def _tied(self, local: LocalTensor, spec: TensorSpec) -> LocalTensor:
-        """Describes the same shard of `spec`, which the engine ties to `local`."""
-        own = local.parts[0].tensor.name
-        if (own in self._frozen) != (spec.name in self._frozen):
-            raise ModelError(
-                f"the server keeps {own} and {spec.name} in one tensor, and only one of them is "
-                "`frozen`; send both, or freeze both if neither is trained"
-            )
-        return dataclasses.replace(
-            local,
-            spec=dataclasses.replace(local.spec, name=spec.name),
-            parts=[dataclasses.replace(part, tensor=spec) for part in local.parts],
-        )
+    def _in_place(self, live: LiveModel, group: LoadGroup) -> list[Parameter]:
+        """Plain parameters. Post-processing, which changes none of them, follows at the end."""
+        tensors = {
+            slot: slot.new(live.device) if (held := slot.live()) is None else held
+            for slot in group.slots
+        }
+        if any(map(live.is_processed, group.layers)):
+            self._last_steps.append(partial(_process, live, group, tensors))
+        parameters = []
+        for slot, tensor in tensors.items():
+            if landings := [landing for landing in group.landings if landing.slot is slot]:
+                canonical = [landing.local for landing in landings]
+                runtime = [landing.in_slot(tensor) for landing in landings]
+                parameters.append(Parameter(slot.names[0], canonical, runtime))
+                parameters += [
+                    Parameter(spec.name, [renamed(it, own, spec) for it in canonical], runtime)
+                    for own, spec in group.ties
+                    if any(own in landing.sources() for landing in landings)
+                ]
+        return parameters
 
 
-class _Reload(Layout):
-    """Runs the engine's loading code. It has no inverse, so an update writes all layers or none."""
-
-    def __init__(
-        self, live: LiveModel, group: LoadGroup, runtime: Sequence[torch.Tensor], is_deferred: bool
-    ) -> None:
-        self._live, self._group, self._is_deferred = live, group, is_deferred
-        name = group.units[0].name
-        self._specs = [TensorSpec(name, tensor.dtype, tensor.shape) for tensor in runtime]
-        # Collectives need all workers to process layers in one order, but layers arrive in any. So
-        # a layer that may run one is deferred: its tensors wait on the host until all have arrived.
-        self._pending: list[torch.Tensor] | None = None
-
-    def stageable(self) -> bool:
-        return False
-
-    def runtime_specs(self, canonical: Sequence[LocalTensor]) -> list[TensorSpec]:
-        return self._specs
-
-    def restore(self, parameter: Parameter, overwrite: Overwrite) -> list[torch.Tensor]:
-        device = self._live.device
-        if self._group.slots and not self._group.ties:  # tied tensors each need their own memory
-            return [slot.writable(device) for slot in self._group.slots]
-        with torch.inference_mode(False):
-            specs = (local.spec for local in self._group.canonical)
-            return [torch.empty(spec.shape, dtype=spec.dtype, device=device) for spec in specs]
-
-    def post_process(self, parameter: Parameter, canonical: Sequence[torch.Tensor]) -> None:
-        if self._is_deferred:
-            with torch.inference_mode(False):
-                self._pending = [tensor.cpu() for tensor in canonical]
-        else:
-            self._load(canonical)
-
-    def load_deferred(self) -> None:
-        pending, self._pending = self._pending, None
-        if pending is not None:
-            self._load([tensor.to(self._live.device) for tensor in pending])
-
-    def _load(self, canonical: Sequence[torch.Tensor]) -> None:
-        live, group = self._live, self._group
-        tensors = dict(zip(group.slots, canonical, strict=True)) if group.slots else {}
-        for slot in (slot for unit in group.units for slot in unit.slots if slot not in tensors):
-            tensors[slot] = slot.writable(live.device)
-            if slot in group.blanks:
-                tensors[slot].fill_(group.blanks[slot])
-        with reloading(live, group.units, tensors):
-            if not group.slots:
-                names = (local.spec.name for local in group.canonical)
-                live.load(zip(names, canonical, strict=True))
+def _process(live: LiveModel, group: LoadGroup, tensors: dict[Slot, torch.Tensor]) -> None:
+    with reloading(live, group.units, tensors):
+        pass

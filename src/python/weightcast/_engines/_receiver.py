@@ -24,6 +24,7 @@ from weightcast._config import check_config
 from weightcast._engines._live import LiveModel
 from weightcast._engines._parameters import Parameters
 from weightcast._engines._signed_store import SignedStore
+from weightcast._engines._summary import post_summary
 from weightcast._errors import reason_for
 
 _log = logging.getLogger("weightcast")
@@ -52,6 +53,9 @@ class Receiver:
         self._is_joining = False
         self._parameters: Parameters | None = None
         self._is_inspected = False  # for the next update or check
+        if not live.is_asleep():
+            for model in live.with_drafts():
+                model.remember_tables()
 
     def carry_out(self, text: str) -> None:
         """Never raises. What goes wrong is logged, and is sent to the trainer if it can be."""
@@ -109,12 +113,13 @@ class Receiver:
     def _find_loss(self, order: dict[str, Any]) -> str | None:
         if order["must_be_attached"]:
             self._attached(order)
-        is_asleep = self._live.is_asleep()
-        return "the server's weights are asleep" if is_asleep else self._live.contents.loss()
+        if self._live.is_asleep():
+            return "the server's weights are asleep"
+        return next(filter(None, (it.contents.loss() for it in self._live.with_drafts())), None)
 
     def _inspect(self, order: dict[str, Any]) -> None:
         if not order["has_joined"]:
-            return  # a known family can be attached in its sleep
+            return  # a server can be attached in its sleep
         self._attached(order)
         self._is_inspected = False
         self._check_ready(order["partial"])
@@ -125,7 +130,8 @@ class Receiver:
             raise AsleepError("the server is asleep; wake its `weights` first")
         if self._parameters and not self._is_inspected:  # which spares the pause this work
             self._parameters.check_bound()
-            self._live.contents.check(partial)
+            for model in self._live.with_drafts():
+                model.contents.check(partial)
 
     def _join(self, order: dict[str, Any], store: SignedStore) -> None:
         def on_wait() -> None:
@@ -146,13 +152,15 @@ class Receiver:
                 on_wait=on_wait,
                 secret=store.secret,
             )
+            parameters = self._parameters = Parameters(self._live, order["frozen"], options.delta)
             try:
                 self._broadcaster = Broadcaster(
                     world,
-                    self._rollout(order["frozen"], order["config_differences"]),
+                    self._rollout(parameters, order["frozen"], order["config_differences"]),
                     options=dataclasses.replace(options, on_wait=on_wait),
                 )
                 self._secret = order["secret"]
+                post_summary(store, order["name"], self._worker, parameters)
             except Error as error:  # every rank has it
                 _raise_if_trainer_lost(error)
                 _log.warning("weightcast could not attach: %s", error)
@@ -163,8 +171,9 @@ class Receiver:
         finally:
             self._is_joining = False
 
-    def _rollout(self, frozen: list[str], config_differences: list[str]) -> Rollout:
-        parameters = self._parameters = Parameters(self._live, frozen)
+    def _rollout(
+        self, parameters: Parameters, frozen: list[str], config_differences: list[str]
+    ) -> Rollout:
         live, device = self._live, self._live.device
         return Rollout(
             get_parameters=parameters.make,
@@ -192,7 +201,8 @@ class Receiver:
         finally:
             self._is_inspected = False
             if gate.invalidations != invalidations:
-                if gate.version is None:
-                    self._live.contents.tear()
-                else:
-                    self._live.contents.commit()
+                for model in self._live.with_drafts():
+                    if gate.version is None:
+                        model.contents.tear()
+                    else:
+                        model.contents.commit()

@@ -6,20 +6,19 @@ import json
 import logging
 from collections.abc import Iterable
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
 
 import torch
 from torch import nn
 from vllm.config import set_current_vllm_config
 from vllm.device_allocator import get_mem_allocator_instance
-from vllm.distributed import get_pp_group, get_tp_group
 from vllm.distributed.weight_transfer.base import (
     WeightTransferEngine,
     WeightTransferInitInfo,
     WeightTransferUpdateInfo,
 )
 from vllm.model_executor.layers.attention import is_deferred_attention_layer
-from vllm.model_executor.layers.fused_moe.routed_experts import RoutedExperts
 from vllm.model_executor.layers.fused_moe.unquantized_fused_moe_method import (
     UnquantizedFusedMoEMethod,
 )
@@ -34,9 +33,10 @@ from vllm.model_executor.model_loader.reload.sanitize import restore_layer_refs
 from vllm.model_executor.model_loader.reload.utils import get_tensor_load_numel
 from vllm.utils.torch_utils import set_default_torch_dtype
 
-from weightcast import LocalTensor, Model, ModelError, RolloutSizes
+from weightcast import ModelError
 from weightcast._config import settings_of
 from weightcast._engines._contents import Place, parameters_of
+from weightcast._engines._folders import find_folder
 from weightcast._engines._live import LiveModel
 from weightcast._engines._receiver import Receiver
 from weightcast._engines.vllm._losses import calling_worker, unsent_parameters, watch
@@ -134,29 +134,8 @@ class _VLLMModel(LiveModel):
         }
         return [name for name, is_harmless in harmless.items() if is_harmless]
 
-    def local_tensors(self, model: Model) -> list[LocalTensor]:
-        def share(width: int, index: int, splits_by_expert: bool) -> list[LocalTensor]:
-            stages = get_pp_group()
-            sizes = RolloutSizes(
-                tp=width, pp=stages.world_size, ep=width if splits_by_expert else 1
-            )
-            return model.rollout_tensors(sizes, stages.rank_in_group * width + index)
-
-        group = get_tp_group()
-        layers = [layer for layer in self.module.modules() if isinstance(layer, RoutedExperts)]
-        if not layers:
-            return share(group.world_size, group.rank_in_group, False)
-
-        # Experts are split over the data-parallel ranks too.
-        moe = layers[0].moe_config.moe_parallel_config
-        if moe.use_ep and self._parallel.expert_placement_strategy != "linear":
-            raise ModelError(
-                f"the server's experts are placed {self._parallel.expert_placement_strategy}"
-            )
-        width, index = (moe.ep_size, moe.ep_rank) if moe.use_ep else (moe.tp_size, moe.tp_rank)
-        dense = share(group.world_size, group.rank_in_group, moe.use_ep)
-        experts = {local.spec.name: local for local in share(width, index, moe.use_ep)}
-        return [experts[it.spec.name] if ".experts." in it.spec.name else it for it in dense]
+    def checkpoint_folder(self) -> Path | None:
+        return find_folder(self._model_config.model, self._model_config.revision)
 
     def load(self, tensors: Iterable[tuple[str, torch.Tensor]]) -> object:
         return self._load_weights(tensors)

@@ -1,0 +1,242 @@
+"""Proves what a trace says, by running the engine's own code on made-up values, in scratch.
+
+Each function gives the reason why the claim is wrong, or None. No live tensor changes.
+"""
+
+from __future__ import annotations
+
+import zlib
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+
+import torch
+
+from weightcast import AsleepError, Box, ModelError, Part
+from weightcast._devices import is_same_memory
+from weightcast._engines._live import LiveModel, Slot, install, restoring
+from weightcast._engines._load_groups import Landing, LoadGroup, fill, view_of
+from weightcast._engines._loader_trace import HOST, pattern_of, reader_of, reason_of, rehearsing
+from weightcast._engines._quantised import StoredOffer
+from weightcast._tracing._moves import last_of
+from weightcast._tracing._sandbox import Sandbox
+
+_Named = Iterator[tuple[str, torch.Tensor]]
+_Blanks = Mapping[Slot, float | torch.Tensor]
+
+_STEPS = (23, 19, 13, 7, 3, 1)  # the strides of made-up values in the random numbers behind them
+
+
+def disprove_landings(live: LiveModel, stored: StoredOffer, group: LoadGroup) -> str | None:
+    """The loader must put each box where its landing does, and leave all else blank.
+
+    Of tensors that differ only in their numbers, such as experts, it tries the first two and the
+    last.
+    """
+    parts: dict[str, list[tuple[Landing, Part]]] = defaultdict(list)
+    for landing in group.landings:
+        for part in landing.local.parts:
+            parts[part.tensor.name].append((landing, part))
+    alike = defaultdict(list)
+    for name in group.specs:
+        if name in parts:
+            alike[pattern_of(name)].append(name)
+    tried = {name for names in alike.values() for name in (*names[:2], names[-1])}
+
+    def tensors(sandbox: Sandbox) -> _Named:
+        for name, spec in group.specs.items():
+            if name in tried:
+                tensor = sandbox.zeros(spec.shape, spec.dtype)
+                for _, part in parts[name]:
+                    view_of(tensor, part.box).copy_(_values_of(part, spec.dtype))
+                yield name, tensor
+
+    landed = {landing.slot for landing in group.landings}
+    blanks = {slot: blank for slot, blank in group.blanks.items() if slot not in landed}
+    try:
+        slots, copies = _load(live, stored, group, tensors, blanks)
+    except AsleepError:
+        raise
+    except Exception as error:
+        return f"its loader failed on made-up values ({reason_of(error)})"
+    for landing, part in (it for name in tried for it in parts[name]):
+        assert landing.slot
+        tensor = landing.in_slot(slots[landing.slot])
+        stacked = len(part.at) - len(part.box.extent)
+        box = Box(part.at[stacked:], part.box.extent)
+        found = view_of(tensor[part.at[:stacked]], box)
+        if not _are_same(found, _values_of(part, found.dtype)):
+            return "its loader treats real tensors otherwise than in its trace"
+        found.zero_()
+    if copies or not all(_is_blank(it, blanks.get(slot, 0.0)) for slot, it in slots.items()):
+        return "its loader writes more than its trace shows"
+    return None
+
+
+def disprove_boxes(live: LiveModel, stored: StoredOffer, group: LoadGroup) -> str | None:
+    """The loader must give the same result for the boxes alone as for the whole tensors."""
+    parts = [landing.local.parts[0] for landing in group.landings]
+    if all(part.box.extent == part.tensor.shape for part in parts):
+        return None
+    kept = {it.local.parts[0].tensor.name: it.local.spec.dtype for it in group.landings}
+
+    def wholes(_: Sandbox) -> _Named:
+        for name, spec in group.specs.items():
+            if name in stored.constants:
+                yield name, stored.constants[name].clone()
+            else:
+                whole = Part(spec, Box.whole(spec.shape), ())
+                yield (
+                    name,
+                    _values_of(whole, kept[name]).clone(memory_format=torch.contiguous_format),
+                )
+
+    def boxes(_: Sandbox) -> _Named:
+        canonical = [_values_of(part, kept[part.tensor.name]) for part in parts]
+        copies = [it.clone(memory_format=torch.contiguous_format) for it in canonical]
+        return group.loader_inputs(copies, stored.constants)
+
+    try:
+        one, other = (_load(live, stored, group, it, group.blanks) for it in (wholes, boxes))
+    except AsleepError:
+        raise
+    except Exception as error:
+        return f"its loader failed on made-up values ({reason_of(error)})"
+    for ours, theirs in zip(one, other, strict=True):
+        if ours.keys() != theirs.keys() or not all(_are_same(ours[it], theirs[it]) for it in ours):
+            return "its loader reads more than its trace shows"
+    return None
+
+
+def elements_written(live: LiveModel, stored: StoredOffer, group: LoadGroup) -> dict[Slot, int]:
+    """For a loader that cannot be traced: the elements that do not depend on what they held."""
+
+    def ones(_: Sandbox) -> _Named:
+        for name, spec in group.specs.items():
+            constant = stored.constants.get(name)
+            yield (
+                name,
+                torch.ones(spec.shape).to(spec.dtype) if constant is None else constant.clone(),
+            )
+
+    try:
+        one, other = (
+            _load(live, stored, group, ones, dict.fromkeys(group.slots, it))[0] for it in (0.0, 1.0)
+        )
+    except AsleepError:
+        raise
+    except Exception as error:
+        raise ModelError(
+            f"the server's loader failed at {group.units[0].name} ({reason_of(error)}); "
+            "see that it runs the trainer's model"
+        ) from error
+    return {slot: int((_as_integers(one[slot]) == _as_integers(other[slot])).sum()) for slot in one}
+
+
+def load_constants(
+    live: LiveModel, stored: StoredOffer, group: LoadGroup, slots: Sequence[Slot]
+) -> dict[Slot, torch.Tensor]:
+    """What the loader makes of the group's constants, in the slots that only those reach."""
+
+    def constants(_: Sandbox) -> _Named:
+        return ((it, stored.constants[it].clone()) for it in group.specs if it in stored.constants)
+
+    loaded, _ = _load(live, stored, group, constants, group.blanks)
+    return {slot: loaded[slot] for slot in slots}
+
+
+def disprove_unchanged(live: LiveModel, group: LoadGroup) -> str | None:
+    """Post-processing must leave each parameter's memory and values as they were loaded.
+
+    It may let go of a parameter, as when it makes a kernel's handle of it.
+    """
+    sandbox, changed = Sandbox(live.device, reader_of(live)), "post-processing changes its weights"
+    expected, slots = {}, {}
+    for slot in group.slots:
+        form = slot.form
+        expected[slot] = _values(slot.names[0], form.dtype, tuple(form.shape), live.device)
+        slots[slot] = sandbox.zeros(form.shape, form.dtype, form.stride()).copy_(expected[slot])
+    helpers = [
+        getattr(it, name, None) for it in group.layers for name in ("quant_method", "scheme")
+    ]
+    try:
+        with restoring([*group.layers, *helpers]), torch.inference_mode(False), torch.no_grad():
+            install(slots)
+            with sandbox:
+                for layer in group.layers:
+                    live.process(layer)
+            after = {slot: getattr(*slot.places[0], None) for slot in slots}
+    except Exception as error:
+        return f"post-processing failed on made-up values ({reason_of(error)})"
+    for slot, tensor in slots.items():
+        now = after[slot]
+        if now is not None and now.numel() and not is_same_memory(now.data, tensor):
+            return changed
+        if not _are_same(tensor, expected[slot]):
+            return changed
+    return None
+
+
+def _load(
+    live: LiveModel,
+    stored: StoredOffer,
+    group: LoadGroup,
+    tensors: Callable[[Sandbox], Iterable[tuple[str, torch.Tensor]]],
+    blanks: _Blanks,
+) -> tuple[dict[Slot, torch.Tensor], dict[torch.UntypedStorage, torch.Tensor]]:
+    """Runs the loader on the host. Gives the slots, and copies of all else that it wrote."""
+    sandbox, slots = Sandbox(HOST, reader_of(live)), {}
+    for slot in group.slots:
+        slots[slot] = sandbox.zeros(slot.form.shape, slot.form.dtype, slot.form.stride())
+        if isinstance(blank := blanks.get(slot, 0.0), torch.Tensor) or blank:
+            fill(slots[slot], blank)
+        held = slot.live()  # a loader may have cached its parameters
+        if held is not None and held.untyped_storage().nbytes() == held.nbytes:
+            sandbox.redirect(held, slots[slot])
+    with rehearsing(live, slots):
+        with sandbox:
+            stored.load(tensors(sandbox))
+        return {slot: getattr(*slot.places[0]).data for slot in slots}, sandbox.written()
+
+
+def _values_of(part: Part, dtype: torch.dtype) -> torch.Tensor:
+    """Made-up values for a box of an offered tensor, cast to `dtype`."""
+    spec = part.tensor
+    return view_of(_values(spec.name, spec.dtype, spec.shape, HOST, dtype), part.box)
+
+
+def _values(
+    name: str,
+    dtype: torch.dtype,
+    shape: tuple[int, ...],
+    device: torch.device,
+    cast: torch.dtype | None = None,
+) -> torch.Tensor:
+    """Values that follow from the name. They overlap in memory, so any shape costs little."""
+    strides = _STEPS[len(_STEPS) - len(shape) :]
+    count = max(last_of(0, shape, strides), 0) + 1
+    with torch._C._DisableTorchDispatch():
+        generator = torch.Generator().manual_seed(zlib.crc32(name.encode()))
+        if dtype.is_floating_point and dtype.itemsize > 1:
+            numbers = torch.randn(count, generator=generator, device=HOST).to(dtype)
+        else:  # these are finite in every 8-bit float
+            numbers = torch.randint(1, 120, [count], generator=generator, device=HOST)
+            is_float = dtype.is_floating_point
+            numbers = numbers.to(torch.uint8).view(dtype) if is_float else numbers.to(dtype)
+        return numbers.to(device, cast or dtype).as_strided(shape, strides)
+
+
+def _as_integers(tensor: torch.Tensor) -> torch.Tensor:
+    """A view that compares by its bits, whatever the dtype."""
+    return tensor.view(
+        {1: torch.int8, 2: torch.int16, 4: torch.int32}.get(tensor.itemsize, torch.int64)
+    )
+
+
+def _are_same(one: torch.Tensor, other: torch.Tensor) -> bool:
+    return one.dtype == other.dtype and _as_integers(one).equal(_as_integers(other))
+
+
+def _is_blank(tensor: torch.Tensor, blank: float | torch.Tensor) -> bool:
+    if not isinstance(blank, torch.Tensor):
+        blank = torch.tensor(blank, device=HOST).to(tensor.dtype) if blank else tensor.new_zeros(())
+    return _are_same(tensor, blank.expand(tensor.shape))

@@ -1,0 +1,74 @@
+"""What `attach` logs: the bytes that each worker takes, and the layers that fell back."""
+
+from __future__ import annotations
+
+import logging
+import math
+from collections import Counter, defaultdict
+from typing import Any
+
+from weightcast._engines._load_groups import Way
+from weightcast._engines._parameters import Parameters
+from weightcast._engines._signed_store import SignedStore
+from weightcast._text import abridged
+
+_log = logging.getLogger("weightcast")
+_KEY = "summaries"
+_NAMES_SHOWN = 2
+
+
+def post_summary(store: SignedStore, server: str, worker: int, parameters: Parameters) -> None:
+    """A worker's part. Post-processing is worth a line only where it keeps deltas away."""
+    groups = [group for group in parameters.groups if group.landings]
+    notable = (Way.loader, Way.whole, *([Way.processed] if parameters.delta else ()))
+    fallbacks = defaultdict(list)
+    for group in groups:
+        if group.way in notable:
+            fallbacks[f"{group.way.capitalize()}, because {group.reason}"].append(
+                group.units[0].name
+            )
+    if parameters.unsent_drafts:
+        fallbacks["Not updated in the draft model, because nothing is sent"] = (
+            parameters.unsent_drafts
+        )
+    parts = (part for group in groups for it in group.landings for part in it.local.parts)
+    summary = {
+        "server": server,
+        "worker": worker,
+        "bytes": sum(math.prod(it.box.extent) * it.tensor.dtype.itemsize for it in parts),
+        "ways": Counter(group.way for group in groups),
+        "fallbacks": [
+            f"{why}: {abridged(names, _NAMES_SHOWN)}" for why, names in fallbacks.items()
+        ],
+        "is_costly": bool(parameters.unsent_drafts) or any(it.way is Way.whole for it in groups),
+    }
+    store.post(_KEY, summary)
+
+
+def log_summary(store: SignedStore) -> None:
+    """One message, in which servers that are alike share their lines."""
+    summaries = sorted(store.messages(_KEY), key=lambda it: (it["server"], it["worker"]))
+    workers = defaultdict(list)
+    for summary in summaries:
+        workers[summary["server"]].append(summary)
+    servers = defaultdict(list)
+    for server, own in workers.items():
+        servers[_describe(own)].append(server)
+    if servers:
+        level = logging.WARNING if any(it["is_costly"] for it in summaries) else logging.INFO
+        lines = (f"{abridged(names)}: {text}" for text, names in servers.items())
+        _log.log(level, "weightcast has attached %s", "\n".join(lines))
+
+
+def _describe(workers: list[dict[str, Any]]) -> str:
+    sizes = [f"{it['bytes'] / 2**20:,.2f}" for it in workers]
+    if len(workers) == 1:
+        taken = f"its worker takes {sizes[0]} MiB"
+    elif len(set(sizes)) == 1:
+        taken = f"each of its {len(workers)} workers takes {sizes[0]} MiB"
+    else:
+        taken = f"its workers take {', '.join(sizes)} MiB"
+    counts = {way: max(it["ways"].get(way, 0) for it in workers) for way in Way}
+    ways = ", ".join(f"{count} {way}" for way, count in counts.items() if count)
+    fallbacks = dict.fromkeys(line for it in workers for line in it["fallbacks"])
+    return "\n  ".join([f"{taken} of an update. A worker's layers arrive: {ways}.", *fallbacks])

@@ -1,0 +1,1 @@
+"""Learns how code maps one set of tensors to another, by running it on tensors without data."""
