@@ -15,6 +15,7 @@
 
 #include <cstdint>
 #include <functional>
+#include <map>
 #include <memory>
 #include <optional>
 #include <stop_token>
@@ -23,6 +24,7 @@
 #include <utility>
 #include <vector>
 
+#include "weightcast/dense_cause.hpp"
 #include "weightcast/error.hpp"
 #include "weightcast/gate.hpp"
 #include "weightcast/layout.hpp"
@@ -147,6 +149,8 @@ struct Report {
   std::int64_t bytes_received_max = 0;
   std::int64_t buckets = 0;
   std::int64_t delta_buckets = 0;  ///< of those, the ones that carried only changes
+  /// With `Options::delta`, the bytes that all trainer ranks together sent whole, by cause.
+  std::map<DenseCause, std::int64_t> dense_bytes = {};
 
   int engines = 0;  ///< that now serve `version`
   /// Since the last update that succeeded.

@@ -7,6 +7,7 @@
 #include <cstdint>
 #include <initializer_list>
 #include <iosfwd>
+#include <memory>
 #include <ranges>
 #include <string>
 #include <vector>
@@ -90,6 +91,8 @@ struct TensorSpec {
   bool operator==(const TensorSpec&) const = default;
 };
 
+struct Derived;
+
 /// A box of one checkpoint tensor, and where a local tensor keeps it.
 struct Part {
   /// As the Hugging Face checkpoint has it. A dtype other than the local tensor's declares a cast.
@@ -98,6 +101,8 @@ struct Part {
   /// The local index of the box's first element. A local tensor that stacks several checkpoint
   /// tensors has leading dimensions that the box lacks.
   Shape at;
+  /// Set if `tensor` is made by quantising another of the trainer's: see weightcast/derived.hpp.
+  std::shared_ptr<const Derived> derived = nullptr;
 };
 
 /// What a tensor does in the model, which decides the layouts that apply to it.

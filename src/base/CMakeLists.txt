@@ -1,5 +1,6 @@
 weightcast_add_component(base
-  SOURCES detachable_thread.cpp fault.cpp log.cpp name_set.cpp options.cpp tensor.cpp text.cpp
+  SOURCES dense_cause.cpp detachable_thread.cpp fault.cpp log.cpp name_set.cpp options.cpp
+          tensor.cpp text.cpp
   OPTIMISE -O2
   USES spdlog::spdlog Threads::Threads)
 

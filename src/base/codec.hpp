@@ -22,6 +22,7 @@
 
 #include "base/bytes.hpp"
 #include "base/failure.hpp"
+#include "weightcast/dense_cause.hpp"
 #include "weightcast/tensor.hpp"
 
 namespace weightcast {
@@ -43,6 +44,7 @@ template <typename T>
 concept Flat = std::has_unique_object_representations_v<T> && is_flat(static_cast<T*>(nullptr));
 
 constexpr DType last_enumerator(DType /*unused*/) { return DType::float64; }
+constexpr DenseCause last_enumerator(DenseCause /*unused*/) { return DenseCause::many_changes; }
 auto fields(Is<Box> auto& box) { return std::tie(box.offset, box.extent); }
 auto fields(Is<TensorSpec> auto& spec) { return std::tie(spec.name, spec.dtype, spec.shape); }
 
@@ -158,6 +160,8 @@ class Decoder {
   void get(std::optional<T>& maybe) {
     if (next<bool>()) {
       maybe = next<T>();
+    } else {
+      maybe.reset();  // a field may have a value by default
     }
   }
   template <typename... Ts>

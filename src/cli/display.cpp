@@ -53,6 +53,10 @@ void Display::add_object(const Report& report) const {
     dropped.push_back(
         {{"engine", gone.engine.value()}, {"ranks", gone.ranks}, {"reason", gone.reason}});
   }
+  Json dense = Json::object();
+  for (const auto& [cause, bytes] : report.dense_bytes) {
+    dense[text(cause)] = bytes;
+  }
   Json line{
       {"version", report.version},
       {"seconds", report.seconds},
@@ -61,6 +65,7 @@ void Display::add_object(const Report& report) const {
       {"bytes_sent_max", report.bytes_sent_max},
       {"buckets", report.buckets},
       {"delta_buckets", report.delta_buckets},
+      {"dense_bytes", dense},
       {"mode", name_of(flags_.options.mode)},
       {"schedule", name_of(flags_.options.schedule)},
       {"transport", name_of(transport_)},
@@ -84,8 +89,11 @@ void Display::add_object(const Report& report) const {
 
 void Display::add_row(const Report& report) {
   const PhaseTimes& phases = report.phases;
-  const std::string deltas =
+  std::string deltas =
       flags_.options.delta ? text("  ", report.delta_buckets, '/', report.buckets, " deltas") : "";
+  for (const auto& [cause, bytes] : report.dense_bytes) {
+    deltas += text(", ", format_bytes(bytes), " dense (", cause, ")");
+  }
   print(
       text(format_row({text(report.version), format_seconds(report.seconds),
                        format_seconds(report.pause_seconds), format_seconds(phases.prepare),

@@ -80,7 +80,7 @@ struct Answer {
 struct UpdateStats {
   double seconds = 0;
   std::map<Phase, double> phase_seconds = {};
-  RankStats highest = {};  ///< but `patches` is the sum
+  RankStats highest = {};  ///< but the counts of patches and dense bytes are sums
   int slowest_rank = 0;
   double slowest_seconds = 0;
   int engines = 0;

@@ -104,7 +104,8 @@ struct Comparisons {
 
 /// An update sends only changes if all ranks offer the same base.
 struct DeltaOffer {
-  std::optional<Attempt> base = std::nullopt;  ///< whose commit the rank still holds
+  std::optional<Attempt> base = std::nullopt;        ///< whose commit the rank still holds
+  std::optional<DenseCause> no_base = std::nullopt;  ///< why it holds none
   Lengths packed = {};
   std::vector<RouteKey> awaited = {};  ///< whose lengths it needs
 };
@@ -155,6 +156,10 @@ struct RankStats {
   std::int64_t bytes_received = 0;
   bool changed = false;
   std::int64_t patches = 0;  ///< that it packed
+  /// With deltas, the payload that it packed whole. Only the coordinator can tell why an update has
+  /// no base, so what was sent whole for that reason is counted apart.
+  std::map<DenseCause, std::int64_t> dense_bytes = {};
+  std::int64_t baseless_bytes = 0;
 };
 
 /// The reply to a phase that needs only a yes.
@@ -181,7 +186,9 @@ auto fields(Is<RecoverServers> auto& it) { return std::tie(it.is_written, it.may
 auto fields(Is<ReplicaDigest> auto& it) { return std::tie(it.set, it.tensor, it.digest); }
 auto fields(Is<TieDigest> auto& it) { return std::tie(it.rank, it.tensors, it.digest); }
 auto fields(Is<Comparisons> auto& it) { return std::tie(it.replicas, it.ties); }
-auto fields(Is<DeltaOffer> auto& it) { return std::tie(it.base, it.packed, it.awaited); }
+auto fields(Is<DeltaOffer> auto& it) {
+  return std::tie(it.base, it.no_base, it.packed, it.awaited);
+}
 auto fields(Is<Prepared> auto& it) {
   return std::tie(it.plan, it.has_streams, it.is_disconnected, it.has_new_links, it.delta, it.bases,
                   it.comparisons, it.result);
@@ -192,7 +199,8 @@ constexpr bool is_flat(const Checksum* /*unused*/) { return true; }
 auto fields(Is<Checksums> auto& it) { return std::tie(it.packed, it.arrived); }
 auto fields(Is<Transferred> auto& it) { return std::tie(it.checksums, it.comparisons); }
 auto fields(Is<RankStats> auto& it) {
-  return std::tie(it.pause_seconds, it.bytes_sent, it.bytes_received, it.changed, it.patches);
+  return std::tie(it.pause_seconds, it.bytes_sent, it.bytes_received, it.changed, it.patches,
+                  it.dense_bytes, it.baseless_bytes);
 }
 
 }  // namespace weightcast::commit

@@ -19,12 +19,25 @@ void StatsCollector::add(int rank, const Answer& answer, Time now) {
   for (const Span& span : answer.spans) {
     stats_.spans[rank].push_back({span.name, span.begin + arrival, span.end + arrival, span.bytes});
   }
+  if (const auto* prepared = std::get_if<Prepared>(&answer.reply)) {
+    if (const std::optional<DenseCause> cause = prepared->delta.no_base) {
+      no_base_ = std::min(no_base_.value_or(*cause), *cause);
+    }
+  }
   if (const auto* own = std::get_if<RankStats>(&answer.reply)) {
     RankStats& highest = stats_.highest;
-    highest = {std::max(highest.pause_seconds, own->pause_seconds),
-               std::max(highest.bytes_sent, own->bytes_sent),
-               std::max(highest.bytes_received, own->bytes_received),
-               highest.changed || own->changed, highest.patches + own->patches};
+    highest.pause_seconds = std::max(highest.pause_seconds, own->pause_seconds);
+    highest.bytes_sent = std::max(highest.bytes_sent, own->bytes_sent);
+    highest.bytes_received = std::max(highest.bytes_received, own->bytes_received);
+    highest.changed |= own->changed;
+    highest.patches += own->patches;
+    for (const auto& [cause, bytes] : own->dense_bytes) {
+      highest.dense_bytes[cause] += bytes;
+    }
+    if (own->baseless_bytes > 0) {
+      // Ranks that all hold a base, but not the same one, have seen an attempt end differently.
+      highest.dense_bytes[no_base_.value_or(DenseCause::after_failure)] += own->baseless_bytes;
+    }
   }
 }
 

@@ -19,6 +19,7 @@ class StatsCollector {
  private:
   UpdateStats stats_;
   std::map<int, double> busy_seconds_;
+  std::optional<DenseCause> no_base_;  // the most telling cause that any rank gave
   Time announced_;
   Phase phase_ = Phase::prepare;
   Time phase_began_;

@@ -6,7 +6,8 @@ endif()
 find_package(OpenMP COMPONENTS CXX GLOBAL)
 
 weightcast_add_component(layout
-  SOURCES checks.cpp flashinfer.cpp formats.cpp fp8.cpp host.cpp layout.cpp matrices.cpp mla.cpp
-          overlap.cpp quantised.cpp quantiser.cpp rule.cpp scales.cpp shard.cpp transposed.cpp views.cpp
+  SOURCES box_quantiser.cpp checks.cpp derived.cpp flashinfer.cpp formats.cpp fp8.cpp host.cpp
+          layout.cpp matrices.cpp mla.cpp overlap.cpp quantised.cpp quantiser.cpp rule.cpp scales.cpp
+          shard.cpp transposed.cpp views.cpp
   DEPENDS plan host_kernels
   USES torch $<TARGET_NAME_IF_EXISTS:OpenMP::OpenMP_CXX>)

@@ -18,13 +18,13 @@ std::optional<Split> split_of(const Layout& layout) {
 std::optional<Encoding> encoding_of(const Parameter& parameter) {
   const std::optional<Split> split = split_of(*parameter.layout);
   // Padding has scales too, which no trainer would make.
-  if (!split || !parameter.canonical.at(0).padding.empty()) {
+  if (!split || split->quantisation.needs_largest() || !parameter.canonical.at(0).padding.empty()) {
     return std::nullopt;
   }
   const LocalTensor& weight = parameter.canonical[0];
   const Encoding encoding{split->quantisation, weight.spec.dtype};
   const auto is_whole = [&](const Part& part) {
-    return part.box.extent.size() >= 2 &&
+    return !part.derived && part.box.extent.size() >= 2 &&
            encoding.is_whole(plan::local_box(part), Box::whole(weight.spec.shape));
   };
   return std::ranges::all_of(weight.parts, is_whole) ? std::optional(encoding) : std::nullopt;

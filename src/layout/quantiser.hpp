@@ -1,4 +1,4 @@
-// Splits a quantising layout into the trainer's half, before the transfer, and the engine's half.
+// Splits a quantising layout into the quantiser, which either side may run, and the rest.
 #pragma once
 
 #include <memory>
@@ -24,7 +24,7 @@ class Splittable : public Layout {
 
 [[nodiscard]] std::optional<Split> split_of(const Layout& layout);
 
-/// How a trainer can quantise the parameter's parts, if each is whole blocks of it.
+/// How the layout quantises the parameter's parts, if each can be quantised by itself.
 [[nodiscard]] std::optional<plan::Encoding> encoding_of(const Parameter& parameter);
 
 /// For a parameter with an encoding: the same runtime tensors, made from the values and the scales.

@@ -88,6 +88,15 @@ void overlay(std::span<const Box* const> boxes, const CellVisitor& visit) {
   }
 }
 
+void overlay(const std::vector<Box>& boxes, const CellVisitor& visit) {
+  std::vector<const Box*> pointers;
+  pointers.reserve(boxes.size());
+  for (const Box& box : boxes) {
+    pointers.push_back(&box);
+  }
+  overlay(pointers, visit);
+}
+
 Box local_box(const Part& part) {
   Box box{.offset = part.at, .extent = {}};
   while (box.extent.size() + part.box.extent.size() < part.at.size()) {
@@ -107,19 +116,16 @@ void check_tiling(const LocalTensor& local) {
                                        : local.parts[tile - local.padding.size()].tensor.name;
   };
 
-  std::vector<const Box*> boxes;
   for (Index tile = 0; tile < tiles.size(); ++tile) {
     if (!fits(tiles[tile], local.spec.shape)) {
       throw UsageError(text(local.spec.name, " has shape ", local.spec.shape, ", so ",
                             name_of(tile), " of shape ", tiles[tile].extent, " cannot lie at ",
                             tiles[tile].offset));
     }
-    boxes.push_back(&tiles[tile]);
   }
-  const Box whole = Box::whole(local.spec.shape);
-  boxes.push_back(&whole);
+  tiles.push_back(Box::whole(local.spec.shape));
 
-  overlay(boxes, [&](const Box& cell, std::span<const Index> inside) {
+  overlay(tiles, [&](const Box& cell, std::span<const Index> inside) {
     if (inside.size() == 1) {
       throw UsageError(text("nothing would write ", local.spec.name, cell,
                             "; add a part for it, or declare it as padding"));

@@ -23,6 +23,7 @@ using CellVisitor = std::function<void(const Box& cell, std::span<const Index> i
 
 /// Cuts the union of `boxes` into disjoint cells, none of which straddles the edge of a box.
 void overlay(std::span<const Box* const> boxes, const CellVisitor& visit);
+void overlay(const std::vector<Box>& boxes, const CellVisitor& visit);
 
 /// Where in its local tensor a part lies.
 [[nodiscard]] Box local_box(const Part& part);

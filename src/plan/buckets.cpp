@@ -45,12 +45,6 @@ void check_bucket_count(const Roster& roster, const Plan& plan, std::int64_t buc
   }
 }
 
-bool is_patchable(const Roster& roster, const Plan& plan, Index piece) {
-  return std::ranges::all_of(plan.wants(plan.pieces[piece]), [&](const ShardRef& want) {
-    return roster.parameters()[want.parameter].patchable;
-  });
-}
-
 /// Appends the contents of buckets that hold `pieces`, which are cut wherever a bucket is full.
 void cut_buckets(const Roster& roster, const std::vector<Index>& pieces, std::int64_t bucket_bytes,
                  Plan& plan) {
@@ -122,7 +116,8 @@ std::vector<BucketRange> fill_buckets(const Roster& roster, const Options& optio
     std::vector<Index> patchable;
     std::vector<Index> dense;
     for (const Index piece : pieces) {
-      (options.delta && is_patchable(roster, plan, piece) ? patchable : dense).push_back(piece);
+      const bool is_patchable = options.delta && !dense_cause_of(roster, plan, plan.pieces[piece]);
+      (is_patchable ? patchable : dense).push_back(piece);
     }
     cut_buckets(roster, patchable, plan.bucket_bytes, plan);
     for (BucketContents& contents : std::span(plan.contents).subspan(first_contents)) {

@@ -1,116 +1,100 @@
-// Chooses the dtype and quantisation in which each piece is sent. The trainer quantises every
-// parameter whose pieces all consist of whole quantisation blocks.
+// Chooses the dtype and quantisation in which each piece is sent. The trainer quantises every feed
+// whose blocks its shards hold whole.
 #include <algorithm>
 #include <utility>
 
+#include "plan/boxes.hpp"
+#include "plan/quantisable.hpp"
 #include "plan/stages.hpp"
 
 namespace weightcast::plan {
 namespace {
 
-std::optional<Encoding> encoding_of(const Roster& roster, const Plan& plan, const ShardRef& want) {
-  return plan.encoded[want.parameter] ? roster.parameters()[want.parameter].encoding : std::nullopt;
+bool takes_codes(const Plan& plan, const ShardRef& want) {
+  return plan.quantisers[want.group][want.entry] == Quantiser::trainer;
 }
 
-std::int64_t end_row_of(const Box& box) { return rows_of(box.offset) + rows_of(box.extent); }
-
-bool ends_inside_block(const Roster& roster, const Plan& plan, const Piece& piece) {
-  return std::ranges::any_of(plan.wants(piece), [&](const ShardRef& want) {
-    const std::optional<Encoding> encoding = encoding_of(roster, plan, want);
-    if (!encoding) {
-      return false;
+/// Adds a piece for each box of one of the cell's outputs that the same crops want.
+void add_output(const Roster& roster, const Cell& cell, Output output, Plan& plan) {
+  std::vector<Box> shares;  // relative to what the cell gives
+  std::vector<ShardRef> wants;
+  for (const Index index : cell.feeds) {
+    const Roster::Feed& feed = roster.feeds()[index];
+    const Box made =
+        feed.recipe.output_of(output, relative_to(roster.box(feed.want.box), cell.box));
+    for (Index crop = 0; crop < feed.crops.size(); ++crop) {
+      const auto [wanted, box] = feed.crops[crop];
+      if (const auto share =
+              wanted == output ? intersection(made, roster.box(box)) : std::nullopt) {
+        shares.push_back(relative_to(made, *share));
+        wants.emplace_back(feed.want).crop = crop;
+      }
     }
-    const Box& outer = roster.box(want.box);
-    const std::int64_t rows = end_row_of(plan.boxes[piece.box]) - rows_of(outer.offset);
-    return rows % encoding->block().rows != 0 && rows < rows_of(outer.extent);
+  }
+  overlay(shares, [&](const Box& box, std::span<const Index> inside) {
+    const auto first = static_cast<Index>(plan.refs.size());
+    plan.refs.insert(plan.refs.end(), cell.offers.begin(), cell.offers.end());
+    for (const Index share : inside) {
+      plan.refs.push_back(wants[share]);
+    }
+    plan.pieces.push_back(
+        {.tensor = roster.feeds()[cell.feeds.front()].tensor,
+         .box = plan.boxes.intern(cell.box),
+         .first_offer = first,
+         .first_want = first + static_cast<Index>(cell.offers.size()),
+         .end = static_cast<Index>(plan.refs.size()),
+         .quantised = Piece::Quantised{cell.feeds.front(), output, plan.boxes.intern(box)}});
   });
 }
 
-/// The union of two pieces, if `lower` is right below `upper` and both have the same holders and
-/// destinations.
-std::optional<Box> union_of(const Plan& plan, const Piece& upper, const Piece& lower) {
-  const auto place_of = [](const ShardRef& want) { return std::pair(want.group, want.entry); };
-  const Box& top = plan.boxes[upper.box];
-  const std::size_t dim = top.extent.size() - 2;
-  Box both = plan.boxes[lower.box];
-  both.offset[dim] -= top.extent[dim];
-  const std::int64_t added = std::exchange(both.extent[dim], top.extent[dim]);
-  if (both != top || upper.coding != lower.coding ||
-      !std::ranges::equal(plan.offers(upper), plan.offers(lower), {}, &ShardRef::group,
-                          &ShardRef::group) ||
-      !std::ranges::equal(plan.wants(upper), plan.wants(lower), {}, place_of, place_of)) {
-    return std::nullopt;
-  }
-  both.extent[dim] += added;
-  return both;
-}
-
-/// The plan's pieces, joined wherever a rank holds one block's rows in several shards, as Megatron
-/// does the heads of `k_proj`. A joined piece keeps the offers of its first rows.
-std::vector<Piece> join_blocks(const Roster& roster, Plan& plan) {
-  std::vector<Piece> pieces;
-  pieces.reserve(plan.pieces.size());
-  std::vector<std::size_t> unfinished;
-  for (const Piece& piece : plan.pieces) {
-    // A tensor's pieces are ordered by their first row.
-    std::erase_if(unfinished, [&](std::size_t index) {
-      return pieces[index].tensor != piece.tensor ||
-             end_row_of(plan.boxes[pieces[index].box]) < rows_of(plan.boxes[piece.box].offset);
-    });
-    std::size_t grown = pieces.size();
-    for (const std::size_t index : unfinished) {
-      if (const std::optional<Box> both = union_of(plan, pieces[index], piece)) {
-        pieces[index].box = plan.boxes.intern(*both);
-        grown = index;
-        break;
-      }
-    }
-    if (std::erase(unfinished, grown) == 0) {
-      pieces.push_back(piece);
-    }
-    if (ends_inside_block(roster, plan, pieces[grown])) {
-      unfinished.push_back(grown);
-    }
-  }
-  return pieces;
-}
-
-void rule_out_cut_blocks(const Roster& roster, Plan& plan) {
-  for (const Piece& piece : join_blocks(roster, plan)) {
-    for (const ShardRef& want : plan.wants(piece)) {
-      const std::optional<Encoding> encoding = encoding_of(roster, plan, want);
-      if (encoding && !encoding->is_whole(plan.boxes[piece.box], roster.box(want.box))) {
-        plan.encoded[want.parameter] = false;
-      }
-    }
+void add_quantised(const Roster& roster, Cell& cell, Plan& plan) {
+  std::erase_if(cell.feeds,
+                [&](Index feed) { return !takes_codes(plan, roster.feeds()[feed].want); });
+  // The scales go first, because computing them detects a NaN before its block is sent.
+  for (const Output output : {Output::global_scale, Output::scales, Output::values}) {
+    add_output(roster, cell, output, plan);
   }
 }
 
-/// The scales go first, because computing them detects a NaN before its block is sent.
-void add_piece(Piece piece, const std::optional<Encoding>& encoding, Plan& plan) {
-  if (!encoding) {
-    plan.pieces.push_back(piece);
-    return;
-  }
-  for (const Coding::Output output : {Coding::Output::scales, Coding::Output::values}) {
-    piece.coding = Coding{*encoding, output};
+/// Adds the piece for those of its wants that take floats, if any do.
+void add_floats(Piece piece, Plan& plan) {
+  const auto wants = std::span(plan.refs).subspan(piece.first_want, piece.end - piece.first_want);
+  const auto others =
+      std::ranges::remove_if(wants, [&](const ShardRef& want) { return takes_codes(plan, want); });
+  piece.end -= static_cast<Index>(others.size());
+  if (piece.end > piece.first_want) {
     plan.pieces.push_back(piece);
   }
 }
 
-/// Adds the piece once for each encoding in which it is wanted.
-void split_piece(const Roster& roster, Piece piece, Plan& plan) {
-  for (;;) {
-    const std::optional<Encoding> encoding = encoding_of(roster, plan, plan.wants(piece).front());
-    const auto is_alike = [&](const ShardRef& want) {
-      return encoding_of(roster, plan, want) == encoding;
-    };
-    if (std::ranges::all_of(plan.wants(piece), is_alike)) {
-      add_piece(piece, encoding, plan);
-      return;
+void quantise_pieces(const Roster& roster, Plan& plan) {
+  const std::vector<Piece> pieces = std::exchange(plan.pieces, {});
+  std::vector<bool> is_written(roster.tensors().size());
+  for (const Piece& piece : pieces) {
+    is_written[piece.tensor] = true;
+  }
+  std::vector<bool> has_partners(roster.tensors().size());
+  for (const Roster::Feed& feed : roster.feeds()) {
+    if (is_written[feed.tensor]) {
+      plan.quantisers[feed.want.group][feed.want.entry] = Quantiser::trainer;
+      has_partners[feed.tensor] = has_partners[feed.tensor] || roster.partners(feed).size() > 1;
     }
-    const Piece rest = split_wants(piece, is_alike, plan);
-    add_piece(std::exchange(piece, rest), encoding, plan);
+  }
+  // A tensor's shards also decide for its partners, which may come before it.
+  for (Index tensor = 0; tensor < has_partners.size(); ++tensor) {
+    if (has_partners[tensor]) {
+      std::ignore = find_cells(roster, tensor, plan);
+    }
+  }
+
+  std::optional<Index> tensor;
+  for (const Piece& piece : pieces) {
+    if (std::exchange(tensor, piece.tensor) != piece.tensor) {
+      for (Cell& cell : find_cells(roster, piece.tensor, plan)) {
+        add_quantised(roster, cell, plan);
+      }
+    }
+    add_floats(piece, plan);
   }
 }
 
@@ -139,19 +123,21 @@ void split_unrounded(const Roster& roster, Plan& plan) {
 
 void encode_pieces(const Roster& roster, Plan& plan) {
   split_unrounded(roster, plan);
+  for (const Roster::Group& group : roster.groups()) {
+    plan.quantisers.emplace_back(group.side == Side::rollout ? group.entries : 0);
+  }
+  if (!roster.feeds().empty()) {
+    quantise_pieces(roster, plan);
+  }
   for (const Roster::Parameter& parameter : roster.parameters()) {
-    plan.encoded.push_back(parameter.encoding.has_value());
+    plan.parameter_bytes.push_back(parameter.open_bytes);
   }
-  if (std::ranges::count(plan.encoded, true) == 0) {
-    return;
+  for (const Roster::Feed& feed : roster.feeds()) {
+    if (plan.quantisers[feed.want.group][feed.want.entry] == Quantiser::engine) {
+      plan.parameter_bytes[feed.want.parameter] +=
+          roster.box(feed.want.box).extent.elements() * size_of(feed.recipe.encoding.dtype);
+    }
   }
-  rule_out_cut_blocks(roster, plan);
-  const std::vector<Piece> pieces = std::exchange(plan.pieces, {});
-  plan.pieces.reserve(2 * pieces.size());
-  for (const Piece& piece : pieces) {
-    split_piece(roster, piece, plan);
-  }
-  plan.pieces = join_blocks(roster, plan);
 }
 
 void count_scratch(const Roster& roster, Plan& plan) {
@@ -163,10 +149,11 @@ void count_scratch(const Roster& roster, Plan& plan) {
     for (Index at = contents.first_chunk; at < contents.end_chunk; ++at) {
       const Chunk& chunk = plan.chunks[at];
       const Piece& piece = plan.pieces[chunk.piece];
-      if (const std::optional<Coding>& coding = piece.coding) {
-        const std::int64_t size = size_of(dtype_of(roster, piece));
+      if (piece.quantised) {
+        const Coding coding = coding_of(roster, *piece.quantised);
+        const std::int64_t size = size_of(coding.dtype());
         coded += chunk.count * size;
-        band = std::max(band, coding->band_rows() * columns_of(plan.extent(piece)) * size);
+        band = std::max(band, coding.band_rows() * columns_of(plan.extent(piece)) * size);
       }
     }
     for (const ShardRef& offer :

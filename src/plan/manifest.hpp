@@ -9,7 +9,7 @@
 #include <vector>
 
 #include "base/codec.hpp"
-#include "plan/encoding.hpp"
+#include "plan/recipe.hpp"
 #include "weightcast/tensor.hpp"
 
 namespace weightcast::plan {
@@ -25,17 +25,16 @@ struct Manifest {
     bool exempt = false;                       ///< ignored by a trainer, or frozen by an engine
     std::optional<DType> held = std::nullopt;  ///< the rank's own dtype, if it casts
     bool unrounded = false;  ///< an engine wants it as float32, whatever the trainer declares
+    std::optional<Derivation> derivation = std::nullopt;  ///< if an engine wants it quantised
 
     bool operator==(const Entry&) const = default;
   };
   struct Parameter {
     std::string name;
-    std::int64_t open_bytes = 0;  ///< extra memory from restore until post-process
+    std::int64_t open_bytes = 0;  ///< its layout's extra memory from restore until post-process
     bool invertible = true;
-    bool patchable = false;  ///< the bytes that arrived can be read back, so a delta can apply
-    /// Set if a trainer may quantise the parameter, in blocks that start at each entry's origin.
-    std::optional<Encoding> encoding = std::nullopt;
-    std::int64_t encoded_open_bytes = 0;  ///< replaces `open_bytes` if a trainer quantises
+    /// Why no delta can apply, unless the bytes that arrived can be read back.
+    std::optional<DenseCause> dense = DenseCause::layout;
 
     bool operator==(const Parameter&) const = default;
   };
@@ -66,11 +65,10 @@ struct Manifest {
 
 auto fields(Is<Manifest::Entry> auto& entry) {
   return std::tie(entry.tensor, entry.box, entry.parameter, entry.exempt, entry.held,
-                  entry.unrounded);
+                  entry.unrounded, entry.derivation);
 }
 auto fields(Is<Manifest::Parameter> auto& parameter) {
-  return std::tie(parameter.name, parameter.open_bytes, parameter.invertible, parameter.patchable,
-                  parameter.encoding, parameter.encoded_open_bytes);
+  return std::tie(parameter.name, parameter.open_bytes, parameter.invertible, parameter.dense);
 }
 auto fields(Is<Manifest::Tie::End> auto& end) { return std::tie(end.name, end.shape, end.box); }
 auto fields(Is<Manifest::Tie> auto& tie) { return std::tie(tie.ends[0], tie.ends[1]); }

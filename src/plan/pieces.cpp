@@ -42,6 +42,7 @@ struct Findings {
   Names gaps;
   Names lacking;
   Names lossy;
+  Names parted;
 
   void throw_if_any(const Roster& roster) const {
     const std::optional<std::string> cause =
@@ -74,6 +75,8 @@ struct Findings {
         "number.");
     add(lossy, "the update writes only a part of parameters whose layout cannot be inverted",
         "Send all their tensors together.");
+    add(parted, "the update omits tensors that share a global scale with one that it writes",
+        "Send them together.");
     if (!message.empty()) {
       throw PlanError(message);
     }
@@ -186,6 +189,18 @@ void cut_tensor(const Roster& roster, const EngineKinds& kinds, Index index, con
   }
 }
 
+/// The tensors that are not written although a partner is.
+Names find_parted(const Roster& roster, const std::vector<bool>& is_written) {
+  std::set<std::string> names;
+  const auto is_sent = [&](const Roster::Feed& feed) { return is_written[feed.tensor]; };
+  for (const Roster::Feed& feed : roster.feeds()) {
+    if (!is_sent(feed) && std::ranges::any_of(roster.partners(feed), is_sent)) {
+      names.insert(roster.tensors()[feed.tensor].spec.name);
+    }
+  }
+  return {names.begin(), names.end()};
+}
+
 Write write_of(const Roster::Parameter& parameter, Index written_entries, bool full_update) {
   if (written_entries == 0) {
     // A parameter of padding alone has no entries, but a full update still has to make it.
@@ -208,6 +223,7 @@ void find_pieces(const Roster& roster, const Subset& subset, const Limits& limit
   const NameSet chosen(patterns);
   const EngineKinds kinds = find_engine_kinds(roster);
   std::vector<Index> written_entries(roster.parameters().size());
+  std::vector<bool> is_written(roster.tensors().size());
   for (Index index = 0; index < roster.tensors().size(); ++index) {
     const Roster::Tensor& tensor = roster.tensors()[index];
     if (subset && !chosen.contains(tensor.spec.name)) {
@@ -218,6 +234,7 @@ void find_pieces(const Roster& roster, const Subset& subset, const Limits& limit
       continue;
     }
     cut_tensor(roster, kinds, index, limits, plan, findings);
+    is_written[index] = true;
     for (const ShardRef& want : tensor.wants) {
       ++written_entries[want.parameter];
     }
@@ -232,6 +249,7 @@ void find_pieces(const Roster& roster, const Subset& subset, const Limits& limit
     }
     plan.writes.push_back(write);
   }
+  findings.parted = find_parted(roster, is_written);
   findings.throw_if_any(roster);
   encode_pieces(roster, plan);
 }

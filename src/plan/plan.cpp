@@ -34,6 +34,16 @@ void check_writes_something(const Roster& roster, const Subset& subset, const Pl
 
 }  // namespace
 
+std::optional<DenseCause> dense_cause_of(const Roster& roster, const Plan& plan,
+                                         const Piece& piece) {
+  for (const ShardRef& want : plan.wants(piece)) {
+    if (const std::optional<DenseCause> cause = roster.parameters()[want.parameter].dense) {
+      return cause;
+    }
+  }
+  return std::nullopt;
+}
+
 std::optional<ReplicaSet> replicas_of(const Roster& roster, const Plan& plan, const Piece& piece) {
   ReplicaSet set = roster.tensors()[piece.tensor].spec.bytes() < kSmallTensorBytes ? 1 : 2;
   std::size_t ranks = 0;
@@ -56,6 +66,9 @@ std::uint64_t digest_of(const Roster& roster, const Plan& plan) {
     add(piece.tensor, piece.wave, dtype_of(roster, piece));
     std::ranges::for_each(plan.boxes[piece.box].offset, add);
     std::ranges::for_each(plan.extent(piece), add);
+    if (piece.quantised) {
+      std::ranges::for_each(plan.boxes[piece.quantised->box].offset, add);
+    }
   }
   for (const Chunk& chunk : plan.chunks) {
     add(chunk.piece, chunk.first, chunk.count, chunk.offset);

@@ -19,6 +19,9 @@ namespace weightcast::plan {
 /// Patterns for the tensors of a partial update, or nothing for a full one.
 using Subset = std::optional<std::vector<std::string>>;
 
+/// Which side quantises the floats of an engine's entry in an update.
+enum class Quantiser : std::uint8_t { nobody, trainer, engine };
+
 /// A box of one tensor, all of which the same groups hold and the same groups want.
 struct Piece {
   Index tensor;
@@ -29,8 +32,13 @@ struct Piece {
   Index first_want;
   Index end;
   Index wave = 0;  ///< 0 if it lands in place everywhere, and nothing is streamed
-  /// Set if the source quantises the piece. Values and scales are two pieces with the same shards.
-  std::optional<Coding> coding = std::nullopt;
+  /// A box of the codes or the scales that a source makes of the piece's box, and sends instead.
+  struct Quantised {
+    Index feed;  ///< one of those that want it, for its recipe and its partners
+    Output output;
+    Index box;  ///< in `Plan::boxes`
+  };
+  std::optional<Quantised> quantised = std::nullopt;
   bool unrounded = false;  ///< it travels as float32, whatever its tensor's dtype
 };
 
@@ -101,8 +109,10 @@ struct Plan {
   Interner<Box> boxes;
   std::vector<ShardRef> refs;
   std::vector<Piece> pieces;
-  std::vector<Write> writes;  ///< for each of the roster's parameters
-  std::vector<bool> encoded;  ///< for each parameter, whether it arrives quantised
+  std::vector<Write> writes;                       ///< for each of the roster's parameters
+  std::vector<std::vector<Quantiser>> quantisers;  ///< for each entry of each rollout group
+  /// For each parameter, the memory of its layout and of the floats that its engine quantises.
+  std::vector<std::int64_t> parameter_bytes;
 
   Index waves = 0;
   /// For each group, the extra memory that its largest wave or its quantising needs.
@@ -125,15 +135,17 @@ struct Plan {
   }
   /// The piece's shape as it is sent, after any quantisation.
   [[nodiscard]] Shape extent(const Piece& piece) const {
-    const Shape& held = boxes[piece.box].extent;
-    return piece.coding ? in_blocks(held, piece.coding->step()) : held;
+    return boxes[piece.quantised ? piece.quantised->box : piece.box].extent;
   }
 };
 
+[[nodiscard]] inline Coding coding_of(const Roster& roster, const Piece::Quantised& quantised) {
+  return roster.feeds()[quantised.feed].recipe.coding(quantised.output);
+}
 /// The piece's dtype as it is sent.
 [[nodiscard]] inline DType dtype_of(const Roster& roster, const Piece& piece) {
-  if (piece.coding) {
-    return piece.coding->dtype();
+  if (piece.quantised) {
+    return coding_of(roster, *piece.quantised).dtype();
   }
   return piece.unrounded ? DType::float32 : roster.tensors()[piece.tensor].spec.dtype;
 }
@@ -141,6 +153,10 @@ struct Plan {
                                            const Piece& piece) {
   return plan.extent(piece).elements() * size_of(dtype_of(roster, piece));
 }
+
+/// Why no delta can carry the piece, if any of the parameters that want it takes none.
+[[nodiscard]] std::optional<DenseCause> dense_cause_of(const Roster& roster, const Plan& plan,
+                                                       const Piece& piece);
 
 /// The set of ranks that hold a piece, or nothing if only one rank does.
 [[nodiscard]] std::optional<ReplicaSet> replicas_of(const Roster& roster, const Plan& plan,

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <map>
 #include <set>
+#include <tuple>
 #include <utility>
 
 #include "base/mix.hpp"
@@ -32,12 +33,7 @@ void cut_by_offers(const Roster& roster, const std::vector<Region>& regions, con
       }
     }
   }
-  std::vector<const Box*> boxes;
-  boxes.reserve(shares.size());
-  for (const Box& share : shares) {
-    boxes.push_back(&share);
-  }
-  overlay(boxes, [&](const Box& cell, std::span<const Index> inside) {
+  overlay(shares, [&](const Box& cell, std::span<const Index> inside) {
     std::vector<std::vector<ShardRef>> offers(regions.size());
     for (const Index share : inside) {
       offers[owners[share].first].push_back(owners[share].second);
@@ -55,8 +51,10 @@ class ProbeFinder {
     for (const BucketOp& op : schedule.ops) {
       Index chunk = plan_.contents[plan_.buckets[op.bucket].contents].first_chunk;
       for (const Copy& copy : op.packs) {
-        if (copy.coding) {
-          quantised_.insert(plan_.pieces[plan_.chunks[chunk].piece].tensor);
+        if (const auto& quantised = plan_.pieces[plan_.chunks[chunk].piece].quantised) {
+          for (const Roster::Feed& read : roster_.partners(roster_.feeds()[quantised->feed])) {
+            quantised_.insert(read.tensor);
+          }
         }
         packed_keys_[chunk++] += key_of(op, copy);
       }
@@ -82,22 +80,35 @@ class ProbeFinder {
     if (own == offers.end()) {
       return;
     }
-    if (!piece.coding) {
+    if (!piece.quantised) {
       Probe& probe = add_sent(copy_of(roster_, plan_, chunk, *own), piece, chunk.piece);
       const auto packed = packed_keys_.find(index);
       probe.packed_key = packed == packed_keys_.end() ? 0 : packed->second;
-    } else if (piece.coding->output == Coding::Output::values && chunk.first == 0) {
-      probe_quantised(piece, chunk.piece);
+    } else if (chunk.first == 0) {
+      const Roster::Feed& feed = roster_.feeds()[piece.quantised->feed];
+      std::uint64_t place = chunk.piece;
+      for (const Roster::Feed& read : roster_.partners(feed)) {
+        Piece floats = piece;
+        floats.tensor = read.tensor;
+        const Box& box = plan_.boxes[piece.box];
+        const Shape& shape = roster_.tensors()[read.tensor].spec.shape;
+        probe_quantised(floats, &read == &feed ? box : matrices_at(box, shape), place);
+      }
     }
   }
 
-  /// A quantised piece may span several of a rank's shards.
-  void probe_quantised(const Piece& piece, std::uint64_t place) {
-    const Region region{&roster_.tensors()[piece.tensor], plan_.boxes[piece.box]};
+  /// Many pieces may come from one box of floats, which may span several of a rank's shards.
+  void probe_quantised(const Piece& piece, const Box& box, std::uint64_t& place) {
+    place = mix(place + 1);
+    if (!probed_.emplace(piece.tensor, boxes_.intern(box), replicas_of(roster_, plan_, piece))
+             .second) {
+      return;
+    }
+    const Region region{&roster_.tensors()[piece.tensor], box};
+    std::uint64_t cells = mix(place);
     cut_by_offers(roster_, {region}, [&](const Box& cell, const auto& offers) {
       const ShardRef& own = *std::ranges::find(offers.front(), group_, &ShardRef::group);
-      place = mix(place + 1);
-      add_sent(whole_copy(region, cell, own), piece, place).is_quantised =
+      add_sent(whole_copy(region, cell, own), piece, ++cells).is_quantised =
           quantised_.contains(piece.tensor);
     });
   }
@@ -107,7 +118,7 @@ class ProbeFinder {
     const Roster::Tensor& tensor = roster_.tensors()[piece.tensor];
     Probe& probe =
         probes_.emplace_back(Probe{copy, piece.unrounded ? DType::float32 : tensor.spec.dtype});
-    probe.must_be_finite = tensor.is_quantised;
+    probe.must_be_finite = !tensor.feeds.empty();
     if (tensor.narrowest && !piece.unrounded) {
       probe.kept = tensor.narrowest;
       probe.narrowed_by = tensor.narrowed_by;
@@ -169,6 +180,8 @@ class ProbeFinder {
   int rank_;
   std::map<Index, std::uint64_t> packed_keys_;  // by chunk
   std::set<Index> quantised_;                   // the tensors that this rank quantises
+  Interner<Box> boxes_;
+  std::set<std::tuple<Index, Index, std::optional<ReplicaSet>>> probed_;  // tensors and boxes
   std::vector<Probe> probes_;
 };
 

@@ -12,7 +12,7 @@ namespace weightcast::plan {
 /// A run of elements to digest. Each key multiplies that digest for one check, and is zero if the
 /// check does not apply.
 struct Probe {
-  Copy copy;  ///< never has a coding
+  Copy copy;  ///< never quantised
   /// The narrowest dtype to which the run is cast. A tie's probes have none, and their values are
   /// not checked.
   std::optional<DType> kept = std::nullopt;

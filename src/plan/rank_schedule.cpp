@@ -167,8 +167,10 @@ void list_copies(const Roster& roster, const Plan& plan, const std::vector<Route
   for (Index index = 0; index < roster.parameters().size(); ++index) {
     if (roster.parameters()[index].group == rollout) {
       schedule.writes.push_back(plan.writes[index]);
-      schedule.encoded.push_back(plan.encoded[index]);
     }
+  }
+  if (rollout) {
+    schedule.quantisers = plan.quantisers[*rollout];
   }
 
   std::vector<std::optional<Index>> last_op(schedule.writes.size());
@@ -194,6 +196,9 @@ void list_copies(const Roster& roster, const Plan& plan, const std::vector<Route
         const auto offers = plan.offers(piece);
         const ShardRef& own = *std::ranges::find(offers, trainer, &ShardRef::group);
         op.packs.push_back(copy_of(roster, plan, chunk, own));
+        if (const std::optional<DenseCause> cause = dense_cause_of(roster, plan, piece)) {
+          schedule.dense_bytes[*cause] += chunk.count * size_of(dtype_of(roster, piece));
+        }
       }
       for (const ShardRef& want : plan.wants(piece)) {
         if (step.keeps && want.group == rollout) {
@@ -209,12 +214,35 @@ void list_copies(const Roster& roster, const Plan& plan, const std::vector<Route
   list_closings(last_op, schedule);
 }
 
+std::shared_ptr<const QuantisedBox> quantised_box(const Roster& roster, const Plan& plan,
+                                                  const Piece& piece, const ShardRef& ref) {
+  if (!piece.quantised) {
+    return nullptr;
+  }
+  const Roster::Feed& feed = roster.feeds()[piece.quantised->feed];
+  QuantisedBox result{
+      feed.recipe, {piece.quantised->output, plan.boxes[piece.quantised->box]}, ref.crop};
+  for (const Roster::Feed& partner : roster.partners(feed)) {
+    const Roster::Tensor& tensor = roster.tensors()[partner.tensor];
+    const Box box = matrices_at(plan.boxes[piece.box], tensor.spec.shape);
+    const auto own = std::ranges::find_if(tensor.offers, [&](const ShardRef& offer) {
+      return offer.group == ref.group && intersection(box, roster.box(offer.box));
+    });
+    if (&partner != &feed && own != tensor.offers.end()) {
+      result.partners.emplace_back(own->entry, relative_to(roster.box(own->box), box));
+    }
+  }
+  return std::make_shared<const QuantisedBox>(std::move(result));
+}
+
 }  // namespace
 
 Copy copy_of(const Roster& roster, const Plan& plan, const Chunk& chunk, const ShardRef& ref) {
   const Piece& piece = plan.pieces[chunk.piece];
   const Box box = relative_to(roster.box(ref.box), plan.boxes[piece.box]);
-  return {ref.entry, box, chunk.first, chunk.count, chunk.offset, piece.coding, piece.unrounded};
+  return {ref.entry,      box,          chunk.first,
+          chunk.count,    chunk.offset, quantised_box(roster, plan, piece, ref),
+          piece.unrounded};
 }
 
 std::uint64_t key_of(const BucketOp& op, const Copy& copy) {

@@ -3,6 +3,7 @@
 #pragma once
 
 #include <cstdint>
+#include <map>
 #include <memory>
 #include <optional>
 #include <vector>
@@ -12,6 +13,18 @@
 
 namespace weightcast::plan {
 
+/// A box of the codes or the scales that quantising a copy's box gives.
+struct QuantisedBox {
+  Recipe recipe;
+  Crop crop;
+  Index place = 0;  ///< on an engine, which of the entry's crops it lands in
+  /// On a trainer, the other floats under the global scale: an entry of each, and a box relative
+  /// to it.
+  std::vector<std::pair<Index, Box>> partners = {};
+
+  [[nodiscard]] Coding coding() const { return recipe.coding(crop.output); }
+};
+
 /// A run of a box's elements in one of this rank's manifest entries, and its place in a bucket.
 struct Copy {
   Index entry;
@@ -19,9 +32,9 @@ struct Copy {
   std::int64_t first;
   std::int64_t count;
   std::int64_t offset;
-  /// If set, the run is of the quantised values or the scales of the box. A trainer's box may then
-  /// extend below the entry, into the rank's other shards of that tensor.
-  std::optional<Coding> coding = std::nullopt;
+  /// If set, the run is of this instead. A trainer's boxes may then extend beyond their entries,
+  /// into the rank's other shards of those tensors.
+  std::shared_ptr<const QuantisedBox> quantised = nullptr;
   bool unrounded = false;  ///< as in Piece
 };
 
@@ -81,17 +94,20 @@ struct RankSchedule {
     Index ops_begun = 0;  ///< by the end of this round
   };
 
-  std::vector<BucketOp> ops;  ///< in the order in which they begin and are unpacked
-  std::vector<Round> rounds;  ///< the plan's rounds in which this rank takes part
-  Links links;                ///< that those rounds use
-  std::vector<Write> writes;  ///< for each parameter of the rollout manifest
-  std::vector<bool> encoded;  ///< for each parameter, whether it arrives quantised
+  std::vector<BucketOp> ops;          ///< in the order in which they begin and are unpacked
+  std::vector<Round> rounds;          ///< the plan's rounds in which this rank takes part
+  Links links;                        ///< that those rounds use
+  std::vector<Write> writes;          ///< for each parameter of the rollout manifest
+  std::vector<Quantiser> quantisers;  ///< for each of its entries
   std::vector<Index>
       bucketless;  ///< written parameters that no bucket touches, being empty or padding
   std::vector<Index> stream_ends;  ///< as in the plan
   /// See `plan/probes.hpp`. They are shared with a snapshot, which may outlive the plan.
   std::shared_ptr<const std::vector<Probe>> probes;
   std::uint64_t plan_digest = 0;
+
+  /// The payload that this rank packs and no delta could carry.
+  std::map<DenseCause, std::int64_t> dense_bytes;
 
   Index slots = 0;
   std::int64_t slot_bytes = 0;

@@ -31,18 +31,61 @@ void check_entry(const Manifest::Entry& entry, int rank) {
   }
 }
 
-void check_encodable(const Manifest::Parameter& parameter, const TensorSpec& tensor, int rank) {
-  try {
-    parameter.encoding.value_or(Encoding()).quantisation.check();
-  } catch (const UsageError& error) {
-    throw PlanError(text("rank ", rank, " wants ", tensor.name, " quantised, but ", error.what()));
+bool is_sound(const Manifest::Entry& entry, const Derivation& derivation) {
+  const Recipe& recipe = derivation.recipe;
+  const Shape& extent = entry.box.extent;
+  if (!is_wide_float(recipe.encoding.dtype) || !is_wide_float(entry.tensor.dtype) ||
+      entry.unrounded || extent.size() < 2 || extent.size() > 3 || extent.elements() == 0) {
+    return false;
   }
-  if (parameter.encoding &&
-      (parameter.invertible || parameter.patchable || !is_wide_float(parameter.encoding->dtype) ||
-       !is_wide_float(tensor.dtype) || tensor.shape.size() < 2 || tensor.shape.size() > 3)) {
-    throw PlanError(text("rank ", rank, " wants ", tensor.name, " quantised for ", parameter.name,
-                         ", which needs float32, bfloat16 or float16 matrices and a layout "
-                         "that is not invertible"));
+  const Box all = Box::whole(recipe.oriented(extent));
+  const std::vector<Output> outputs = recipe.encoding.outputs();
+  return recipe.encoding.is_whole(all, all) &&
+         columns_of(all.extent) % recipe.coding(Output::values).step().columns == 0 &&
+         std::ranges::all_of(derivation.crops, [&](const Crop& crop) {
+           return std::ranges::count(outputs, crop.output) > 0 &&
+                  fits(crop.box, in_blocks(all.extent, recipe.coding(crop.output).step()));
+         });
+}
+
+/// Whether two entries are the same whole matrices of their stacks, and can have one global scale.
+bool can_be_partners(const Manifest::Entry& one, const Manifest::Entry& other) {
+  const auto shares = [&](const Manifest::Entry& it) {
+    return it.derivation && it.derivation->recipe.encoding.quantisation.needs_largest() &&
+           it.derivation->recipe.encoding.dtype == it.tensor.dtype &&
+           it.tensor.shape.size() == one.tensor.shape.size() &&
+           it.box == matrices_at(one.box, it.tensor.shape);
+  };
+  return shares(one) && shares(other) && one.parameter == other.parameter;
+}
+
+void check_derivation(const Manifest& manifest, Index index, int rank) {
+  const Manifest::Entry& entry = manifest.entries[index];
+  if (!entry.derivation) {
+    return;
+  }
+  const auto refusal = [&](const auto&... reason) {
+    return PlanError(
+        text("rank ", rank, " wants ", entry.tensor.name, " quantised, but ", reason...));
+  };
+  try {
+    entry.derivation->recipe.encoding.quantisation.check();
+  } catch (const UsageError& error) {
+    throw refusal(error.what());
+  }
+  if (!is_sound(entry, *entry.derivation) || !manifest.parameters[entry.parameter].dense) {
+    throw refusal("that needs whole blocks of float32, bfloat16 or float16 matrices, and no delta");
+  }
+  if (!entry.derivation->is_partner) {
+    return;
+  }
+  if (index == 0 || !can_be_partners(entry, manifest.entries[index - 1])) {
+    throw refusal("it cannot share a global scale with the tensor before it");
+  }
+  if (const Manifest::Entry& partner = manifest.entries[index - 1];
+      partner.exempt != entry.exempt) {
+    throw refusal("it shares a global scale with ", partner.tensor.name,
+                  ", and only one of them is frozen; freeze both or neither");
   }
 }
 
@@ -79,10 +122,10 @@ void Roster::add(Side side, const Manifest& manifest, std::vector<int> ranks) {
   const int rank = ranks.front();
   const auto group = static_cast<Index>(groups_.size());
   const auto first_parameter = static_cast<Index>(parameters_.size());
-  groups_.push_back({side, std::move(ranks), first_parameter});
+  groups_.push_back(
+      {side, std::move(ranks), first_parameter, static_cast<Index>(manifest.entries.size())});
   for (const Manifest::Parameter& parameter : manifest.parameters) {
     count_bytes(parameter.open_bytes, parameter.name, rank);
-    count_bytes(parameter.encoded_open_bytes, parameter.name, rank);
     parameters_.push_back({parameter, group});
   }
 
@@ -118,7 +161,7 @@ void Roster::add(Side side, const Manifest& manifest, std::vector<int> ranks) {
       throw PlanError(text("rank ", rank, " wants ", entry.tensor.name,
                            " for a parameter that its manifest lacks"));
     }
-    check_encodable(manifest.parameters[entry.parameter], entry.tensor, rank);
+    check_derivation(manifest, index, rank);
     ++parameters_[ref.parameter].entries;
     if (entry.exempt) {
       ++parameters_[ref.parameter].frozen_entries;
@@ -126,9 +169,24 @@ void Roster::add(Side side, const Manifest& manifest, std::vector<int> ranks) {
     } else {
       Tensor& tensor = find(entry.tensor);
       add_want(tensor, entry, ref, rank);
-      tensor.is_quantised |= manifest.parameters[entry.parameter].encoding.has_value();
+      if (entry.derivation) {
+        add_feed(static_cast<Index>(&tensor - tensors_.data()), ref, *entry.derivation);
+      }
     }
   }
+}
+
+void Roster::add_feed(Index tensor, const ShardRef& want, const Derivation& derivation) {
+  const auto index = static_cast<Index>(feeds_.size());
+  const Index first_partner = derivation.is_partner ? feeds_.back().first_partner : index;
+  feeds_.push_back({tensor, want, derivation.recipe, {}, first_partner, index});
+  for (const Crop& crop : derivation.crops) {
+    feeds_.back().crops.emplace_back(crop.output, boxes_.intern(crop.box));
+  }
+  for (Feed& partner : std::span(feeds_).subspan(first_partner)) {
+    partner.end_partner = index + 1;
+  }
+  tensors_[tensor].feeds.push_back(index);
 }
 
 std::optional<Index> Roster::find_tensor(const std::string& name) const {

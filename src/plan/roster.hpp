@@ -4,6 +4,7 @@
 #include <cstdint>
 #include <optional>
 #include <set>
+#include <span>
 #include <string>
 #include <unordered_map>
 #include <unordered_set>
@@ -22,6 +23,7 @@ struct ShardRef {
   Index entry;
   Index parameter;  ///< in `Roster::parameters()`, on the rollout side
   Index box;        ///< for `Roster::box()`
+  Index crop = 0;   ///< in a quantised piece, which of the entry's crops wants it
 };
 
 /// Identifies a set of ranks that hold the same pieces. Small tensors have separate sets.
@@ -48,6 +50,7 @@ class Roster {
     Side side;
     std::vector<int> ranks;
     Index first_parameter;
+    Index entries;
     std::unordered_set<std::string> frozen = {};  ///< the names of the frozen tensors
     std::vector<std::int64_t> stream = {};        ///< the bytes of each entry, if they are streamed
   };
@@ -59,8 +62,18 @@ class Roster {
     bool ignored = true;                            ///< by every rank that offers it
     std::optional<DType> narrowest = std::nullopt;  ///< of the dtypes to which engines cast it
     int narrowed_by = 0;                            ///< the first rank that casts it to `narrowest`
-    bool is_quantised = false;             ///< for some engine, by a quantiser that the plan knows
-    std::vector<ShardRef> unrounded = {};  ///< the wants that take it as float32
+    std::vector<Index> feeds = {};                  ///< for the wants that have a derivation
+    std::vector<ShardRef> unrounded = {};           ///< the wants that take it as float32
+  };
+  /// A want that has a derivation.
+  struct Feed {
+    Index tensor;
+    ShardRef want;
+    Recipe recipe;
+    std::vector<std::pair<Output, Index>> crops;  ///< each with its box, for `box()`
+    /// The feeds that share its global scale, itself included, are [first_partner, end_partner).
+    Index first_partner;
+    Index end_partner;
   };
   struct Parameter : Manifest::Parameter {
     Index group = 0;
@@ -91,6 +104,10 @@ class Roster {
   [[nodiscard]] const std::vector<Group>& groups() const { return groups_; }
   [[nodiscard]] const std::vector<Tensor>& tensors() const { return tensors_; }
   [[nodiscard]] const std::vector<Parameter>& parameters() const { return parameters_; }
+  [[nodiscard]] const std::vector<Feed>& feeds() const { return feeds_; }
+  [[nodiscard]] std::span<const Feed> partners(const Feed& feed) const {
+    return std::span(feeds_).subspan(feed.first_partner, feed.end_partner - feed.first_partner);
+  }
   [[nodiscard]] const Box& box(Index index) const { return boxes_[index]; }
   [[nodiscard]] bool has_tensor(const std::string& name) const { return by_name_.contains(name); }
   [[nodiscard]] std::optional<Index> find_tensor(const std::string& name) const;
@@ -102,6 +119,7 @@ class Roster {
  private:
   void count_bytes(std::int64_t bytes, const std::string& name, int rank);
   Tensor& tensor_for(const TensorSpec& spec, int rank);
+  void add_feed(Index tensor, const ShardRef& want, const Derivation& derivation);
 
   std::vector<int> nodes_;
   std::vector<int> engines_;
@@ -109,6 +127,7 @@ class Roster {
   std::vector<Group> groups_;
   std::vector<Tensor> tensors_;
   std::vector<Parameter> parameters_;
+  std::vector<Feed> feeds_;
   std::unordered_map<std::string, Index> by_name_;
   std::vector<Tie> ties_;
   std::set<ReplicaSet> pinned_;

@@ -35,8 +35,8 @@ struct BucketRange {
 /// Fills in the pieces and the writes, and checks coverage.
 void find_pieces(const Roster& roster, const Subset& subset, const Limits& limits, Plan& plan);
 
-/// The last step of `find_pieces`: says which parameters arrive quantised, and replaces their
-/// pieces with values and scales. A piece that is wanted in several forms travels once in each.
+/// The last step of `find_pieces`: says which side quantises each feed, and has codes and scales
+/// sent where the trainer does. A piece that is wanted in several forms travels once in each.
 void encode_pieces(const Roster& roster, Plan& plan);
 
 /// Gives each piece a wave, such that no wave opens more than `max_open_bytes` on any rank, unless

@@ -1,5 +1,6 @@
 #include "plan/verify_plan.hpp"
 
+#include <algorithm>
 #include <map>
 #include <set>
 
@@ -35,13 +36,14 @@ class Differences {
   std::map<std::string, std::vector<std::string>> by_kind_;
 };
 
-/// For each group and each of its entries, what `RankDigests::wants` should be.
-using Expected = std::vector<std::vector<std::uint64_t>>;
+/// For each group and each of its entries that takes any piece, what `RankDigests::wants` should
+/// be.
+using Expected = std::vector<std::vector<std::optional<std::uint64_t>>>;
 
 void compare_engines(const Roster& roster, const Roster::Tensor& tensor, const Expected& expected,
                      const std::vector<RankDigests>& all_digests, Differences& differences) {
   for (const ShardRef& want : tensor.wants) {
-    if (roster.box(want.box).extent.elements() == 0) {
+    if (!expected[want.group][want.entry]) {
       continue;
     }
     for (const int rank : roster.groups()[want.group].ranks) {
@@ -56,11 +58,15 @@ void compare_engines(const Roster& roster, const Roster::Tensor& tensor, const E
 }  // namespace
 
 std::uint64_t key_of(const Copy& copy) {
-  std::uint64_t key =
-      copy.coding && copy.coding->output == Coding::Output::scales ? 1ULL << 48U : 1;
-  for (const std::int64_t index : copy.box.offset) {
+  std::uint64_t key = 1;
+  const auto add = [&](std::int64_t index) {
     key = (key + static_cast<std::uint64_t>(index)) * 0x9E3779B97F4A7C15U;
     key ^= key >> 29U;
+  };
+  std::ranges::for_each(copy.box.offset, add);
+  if (copy.quantised) {
+    add(copy.quantised->place);
+    std::ranges::for_each(copy.quantised->crop.box.offset, add);
   }
   return key | 1U;
 }
@@ -93,7 +99,10 @@ void VerifyPlan::compare(const std::vector<RankDigests>& all_digests) const {
   Differences differences;
   std::set<Index> disputed;  // tensors whose replicas disagree, so engines cannot be compared
   std::vector<std::size_t> next_offer(groups.size());
-  Expected expected(groups.size());
+  Expected expected;
+  for (const Roster::Group& group : groups) {
+    expected.emplace_back(group.side == Side::rollout ? group.entries : 0);
+  }
 
   for (Index index = 0; index < plan_.pieces.size(); ++index) {
     const Piece& piece = plan_.pieces[index];
@@ -112,9 +121,8 @@ void VerifyPlan::compare(const std::vector<RankDigests>& all_digests) const {
       ++next_offer[offer.group];
     }
     for (const ShardRef& want : plan_.wants(piece)) {
-      std::vector<std::uint64_t>& sums = expected[want.group];
-      sums.resize(std::max<std::size_t>(sums.size(), want.entry + std::size_t{1}));
-      sums[want.entry] += key_of(whole_piece(index, want)) * digest;
+      std::optional<std::uint64_t>& sum = expected[want.group][want.entry];
+      sum = sum.value_or(0) + (key_of(whole_piece(index, want)) * digest);
     }
   }
 

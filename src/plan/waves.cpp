@@ -35,11 +35,6 @@ class DisjointSets {
   std::vector<Index> parents_;
 };
 
-std::int64_t open_bytes_of(const Roster& roster, const Plan& plan, Index index) {
-  const Roster::Parameter& parameter = roster.parameters()[index];
-  return plan.encoded[index] ? parameter.encoded_open_bytes : parameter.open_bytes;
-}
-
 /// The units, interleaved by source, so that pipeline stages send in parallel.
 std::vector<Unit> find_units(const Roster& roster, const Plan& plan) {
   // Parameters and tensors share one union-find structure.
@@ -48,7 +43,7 @@ std::vector<Unit> find_units(const Roster& roster, const Plan& plan) {
   const auto for_each_opening = [&](const auto& action) {
     for (const Piece& piece : plan.pieces) {
       for (const ShardRef& want : plan.wants(piece)) {
-        if (open_bytes_of(roster, plan, want.parameter) > 0) {
+        if (plan.parameter_bytes[want.parameter] > 0) {
           action(piece, want.parameter);
         }
       }
@@ -71,7 +66,7 @@ std::vector<Unit> find_units(const Roster& roster, const Plan& plan) {
       units.push_back({.parameters = {}, .source = plan.offers(piece).front().group});
     }
     units[found->second].parameters.push_back(parameter);
-    units[found->second].bytes += open_bytes_of(roster, plan, parameter);
+    units[found->second].bytes += plan.parameter_bytes[parameter];
   });
 
   std::vector<std::int64_t> queued(roster.groups().size());
@@ -100,7 +95,7 @@ std::vector<Index> assign_waves(const Roster& roster, std::int64_t limit, Plan& 
   for (const Unit& unit : find_units(roster, plan)) {
     std::map<Index, std::int64_t> bytes_by_group;
     for (const Index index : unit.parameters) {
-      bytes_by_group[roster.parameters()[index].group] += open_bytes_of(roster, plan, index);
+      bytes_by_group[roster.parameters()[index].group] += plan.parameter_bytes[index];
     }
     Index common = 0;
     for (const auto& [group, bytes] : bytes_by_group) {
@@ -108,7 +103,7 @@ std::vector<Index> assign_waves(const Roster& roster, std::int64_t limit, Plan& 
     }
     for (const Index index : unit.parameters) {
       const Roster::Parameter& parameter = roster.parameters()[index];
-      const std::int64_t bytes = open_bytes_of(roster, plan, index);
+      const std::int64_t bytes = plan.parameter_bytes[index];
       Filling& filling = fillings[parameter.group];
       waves[index] = std::max(common, filling.wave_for(bytes, limit));
       filling = {waves[index], (waves[index] == filling.wave ? filling.bytes : 0) + bytes};

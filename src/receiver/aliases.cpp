@@ -3,12 +3,16 @@
 #include <algorithm>
 #include <cstdint>
 #include <optional>
+#include <set>
+#include <tuple>
 #include <typeinfo>
 #include <utility>
 
 #include "base/text.hpp"
 #include "layout/overlap.hpp"
 #include "plan/boxes.hpp"
+#include "receiver/feeds.hpp"
+#include "weightcast/derived.hpp"
 #include "weightcast/error.hpp"
 
 namespace weightcast::receiver {
@@ -29,15 +33,48 @@ struct Occupant {
   }
 };
 
-/// The part's share of a box of its local tensor, in the checkpoint's coordinates.
-plan::Manifest::Tie::End tie_end(const Part& part, const Box& local) {
+/// The part's share of a box of its local tensor.
+Part share_of(Part part, const Box& local) {
   const Box inside = plan::relative_to(plan::local_box(part), local);
   const std::size_t stacked = part.at.size() - part.box.extent.size();
   const auto unstacked = [&](const Shape& shape) {
     return Shape(std::span(shape).subspan(stacked));
   };
-  return {part.tensor.name, part.tensor.shape,
-          plan::placed_in(part.box, {unstacked(inside.offset), unstacked(inside.extent)})};
+  part.box = plan::placed_in(part.box, {unstacked(inside.offset), unstacked(inside.extent)});
+  part.at = local.offset;
+  return part;
+}
+
+/// What the trainer holds of a part.
+plan::Manifest::Tie::End tie_end(const Part& part) {
+  if (part.derived) {
+    return {part.derived->source.name, part.derived->source.shape, floats_of(part)};
+  }
+  return {part.tensor.name, part.tensor.shape, part.box};
+}
+
+/// Whether two parts hold equal bytes whenever the ends of their tie are equal.
+bool can_be_tied(const Part& one, const Part& other) {
+  if (!one.derived || !other.derived) {
+    return !one.derived && !other.derived && one.box.extent.size() == other.box.extent.size();
+  }
+  const auto form_of = [](const Derived& it) {
+    return std::tie(it.source.shape, it.quantisation, it.output, it.partners, it.transposed);
+  };
+  return form_of(*one.derived) == form_of(*other.derived) && one.box == other.box;
+}
+
+/// The pairs of a box before `split` and one from there on that overlap.
+std::set<std::pair<plan::Index, plan::Index>> find_overlaps(const std::vector<Box>& boxes,
+                                                            std::size_t split) {
+  std::set<std::pair<plan::Index, plan::Index>> pairs;
+  plan::overlay(boxes, [&](const Box& /*cell*/, std::span<const plan::Index> inside) {
+    // The boxes on each side tile a tensor, so a cell lies in at most one of each.
+    if (inside.front() < split && inside.back() >= split) {
+      pairs.emplace(inside.front(), inside.back());
+    }
+  });
+  return pairs;
 }
 
 /// Adds the ties of an `inner` tensor that lies in `outer` from `corner` on. Returns false if
@@ -46,24 +83,28 @@ bool tie_parts(const LocalTensor& outer, const LocalTensor& inner, const Shape& 
                Ties& ties) {
   const Box window{corner, inner.spec.shape};
   std::int64_t unmatched = 0;  // elements that are a part on one side alone
-  for (const Part& own : inner.parts) {
-    unmatched += own.box.extent.elements();
-  }
+  std::vector<Box> boxes;
   for (const Part& part : outer.parts) {
-    const std::optional<Box> covered = plan::intersection(plan::local_box(part), window);
+    const std::optional<Box> covered =
+        plan::intersection(boxes.emplace_back(plan::local_box(part)), window);
     unmatched += covered ? covered->extent.elements() : 0;
-    for (const Part& own : inner.parts) {
-      const std::optional<Box> shared =
-          plan::intersection(plan::local_box(part), plan::placed_in(window, plan::local_box(own)));
-      if (!shared || part.box.extent.size() != own.box.extent.size()) {
-        continue;
-      }
-      unmatched -= 2 * shared->extent.elements();
-      const plan::Manifest::Tie tie{
-          {tie_end(part, *shared), tie_end(own, plan::relative_to(window, *shared))}};
-      if (tie.ends[0] != tie.ends[1]) {
-        ties.push_back(tie);
-      }
+  }
+  for (const Part& own : inner.parts) {
+    unmatched +=
+        boxes.emplace_back(plan::placed_in(window, plan::local_box(own))).extent.elements();
+  }
+  for (const auto& [one, other] : find_overlaps(boxes, outer.parts.size())) {
+    const Box shared = plan::intersection(boxes[one], boxes[other]).value();
+    const Part part = share_of(outer.parts[one], shared);
+    const Part own =
+        share_of(inner.parts[other - outer.parts.size()], plan::relative_to(window, shared));
+    if (!can_be_tied(part, own)) {
+      continue;
+    }
+    unmatched -= 2 * shared.extent.elements();
+    const plan::Manifest::Tie tie{{tie_end(part), tie_end(own)}};
+    if (tie.ends[0] != tie.ends[1]) {
+      ties.push_back(tie);
     }
   }
   return unmatched == 0;

@@ -4,6 +4,7 @@
 #include <utility>
 
 #include "base/text.hpp"
+#include "binding/user_code.hpp"
 #include "layout/quantiser.hpp"
 #include "layout/views.hpp"
 #include "plan/boxes.hpp"
@@ -21,6 +22,9 @@ void check_parameter(const Parameter& parameter) {
     plan::check_tiling(tensor);
     for (const Part& part : tensor.parts) {
       check_cast(part.tensor, tensor.spec.dtype);
+      if (part.derived) {
+        check_derived(part);
+      }
     }
   }
   const std::vector<TensorSpec> specs = parameter.layout->runtime_specs(parameter.canonical);
@@ -49,29 +53,72 @@ bool is_opaque(const Layout& layout) {
   return (!layout.invertible() && !layout.in_place()) || !layout.stageable();
 }
 
-bool is_lossy(const Parameter& parameter) {
-  const auto is_cast = [](const LocalTensor& tensor) {
-    return std::ranges::any_of(
-        tensor.parts, [&](const Part& part) { return part.tensor.dtype != tensor.spec.dtype; });
-  };
-  return is_opaque(*parameter.layout) || std::ranges::any_of(parameter.canonical, is_cast);
+bool has_part(const Parameter& parameter, const auto& is_such) {
+  return std::ranges::any_of(parameter.canonical, [&](const LocalTensor& tensor) {
+    return std::ranges::any_of(tensor.parts,
+                               [&](const Part& part) { return is_such(tensor, part); });
+  });
 }
 
-bool is_patchable(const Parameter& parameter) {
-  return parameter.layout->invertible() && !is_lossy(parameter);
+bool is_cast(const LocalTensor& tensor, const Part& part) {
+  return part.tensor.dtype != tensor.spec.dtype;
+}
+
+bool is_derived(const LocalTensor& /*tensor*/, const Part& part) { return part.derived != nullptr; }
+
+bool is_lossy(const Parameter& parameter) {
+  return is_opaque(*parameter.layout) || has_part(parameter, is_cast) ||
+         has_part(parameter, is_derived);
+}
+
+/// Why no delta can patch the parameter, if none can.
+std::optional<DenseCause> dense_cause_of(const Parameter& parameter) {
+  if (layouts::split_of(*parameter.layout) || has_part(parameter, is_derived)) {
+    return DenseCause::quantised;
+  }
+  if (!parameter.layout->invertible() || is_opaque(*parameter.layout)) {
+    return DenseCause::layout;
+  }
+  return has_part(parameter, is_cast) ? std::optional(DenseCause::cast) : std::nullopt;
 }
 
 std::int64_t open_bytes_of(const Parameter& parameter) {
   return parameter.layout->in_place() ? 0 : canonical_bytes(parameter);
 }
 
-/// A copy into the values or the scales that a part becomes.
-BoundCopy bind_coded(const RestoredParameter& restored, const Part& part, plan::Copy copy,
-                     plan::Coding coding) {
-  const plan::Block step = coding.step();
-  copy.box = {plan::in_blocks(copy.box.offset, step), plan::in_blocks(copy.box.extent, step)};
-  return restored.binding(static_cast<std::size_t>(coding.output))
-      .bind({{"", coding.dtype(), {}}, {}, plan::in_blocks(part.at, step)}, copy);
+/// Calls `visit` with each part that no feed stands for, and the index of its canonical tensor.
+void for_each_ordinary_part(auto& parameter, const auto& visit) {
+  if (layouts::encoding_of(parameter)) {
+    return;
+  }
+  for (plan::Index canonical = 0; canonical < parameter.canonical.size(); ++canonical) {
+    for (auto& part : parameter.canonical[canonical].parts) {
+      if (!part.derived) {
+        visit(part, canonical);
+      }
+    }
+  }
+}
+
+void describe(const Parameter& parameter, const std::vector<Feed>& feeds, const NameSet& frozen,
+              plan::Manifest& manifest) {
+  const auto index = static_cast<plan::Index>(manifest.parameters.size());
+  const auto add = [&](const Part& part, DType held) {
+    manifest.entries.push_back({part.tensor, part.box, index, frozen.contains(part.tensor.name),
+                                held == part.tensor.dtype ? std::nullopt : std::optional(held)});
+  };
+  for_each_ordinary_part(parameter, [&](const Part& part, plan::Index canonical) {
+    add(part, parameter.canonical[canonical].spec.dtype);
+  });
+  for (const Feed& feed : feeds) {
+    add(feed.floats, feed.derivation.recipe.encoding.dtype);
+    manifest.entries.back().derivation = feed.derivation;
+  }
+  const std::int64_t open_bytes = layouts::encoding_of(parameter)
+                                      ? open_bytes_of(layouts::prequantised(parameter))
+                                      : open_bytes_of(parameter);
+  manifest.parameters.push_back(
+      {parameter.name, open_bytes, parameter.layout->invertible(), dense_cause_of(parameter)});
 }
 
 }  // namespace
@@ -85,18 +132,7 @@ std::int64_t canonical_bytes(const Parameter& parameter) {
 }
 
 void describe(const Parameter& parameter, const NameSet& frozen, plan::Manifest& manifest) {
-  const auto index = static_cast<plan::Index>(manifest.parameters.size());
-  for (const LocalTensor& tensor : parameter.canonical) {
-    for (const Part& part : tensor.parts) {
-      const DType held = tensor.spec.dtype;
-      manifest.entries.push_back({part.tensor, part.box, index, frozen.contains(part.tensor.name),
-                                  held == part.tensor.dtype ? std::nullopt : std::optional(held)});
-    }
-  }
-  const std::optional<plan::Encoding> encoding = layouts::encoding_of(parameter);
-  manifest.parameters.push_back({parameter.name, open_bytes_of(parameter),
-                                 parameter.layout->invertible(), is_patchable(parameter), encoding,
-                                 encoding ? open_bytes_of(layouts::prequantised(parameter)) : 0});
+  describe(parameter, feeds_of(parameter), frozen, manifest);
 }
 
 bool Target::Held::is_bare() const {
@@ -115,14 +151,17 @@ Target::Target(const Rollout& rollout, const int& rank, std::optional<int> gpu, 
     check_parameter(parameter);
     const auto index = static_cast<plan::Index>(held_.size());
     Held& held = held_.emplace_back(Held{.parameter = parameter,
+                                         .feeds = feeds_of(parameter),
                                          .first_entry = static_cast<plan::Index>(entries_.size()),
                                          .lossy = is_lossy(parameter)});
-    for (plan::Index canonical = 0; canonical < parameter.canonical.size(); ++canonical) {
-      for (Part& part : held.parameter.canonical[canonical].parts) {
-        entries_.push_back({index, canonical, &part, part.tensor.dtype});
-        ++held.entries;
-        held.frozen_entries += frozen_.contains(part.tensor.name) ? 1 : 0;
-      }
+    const auto add_entry = [&](Part& part, plan::Index canonical) {
+      entries_.push_back({index, canonical, &part, part.tensor.dtype});
+      ++held.entries;
+      held.frozen_entries += frozen_.contains(part.tensor.name) ? 1 : 0;
+    };
+    for_each_ordinary_part(held.parameter, add_entry);
+    for (Feed& feed : held.feeds) {
+      add_entry(feed.floats, 0);
     }
     held.valid = held.wholly_frozen() || rollout.initial_version.has_value();
     if (mode == Mode::staged && !held.wholly_frozen()) {
@@ -138,11 +177,10 @@ Target::Target(const Rollout& rollout, const int& rank, std::optional<int> gpu, 
 
 void Target::avoid_rounding(const Rounded& rounded) {
   for (Held& held : held_) {
-    const bool may_widen = has_narrow_floats_ && !layouts::encoding_of(held.parameter);
-    for (Entry& entry : entries_of(held)) {
+    for (Entry& entry : entries_of(held).first(held.entries - held.feeds.size())) {
       const auto declared = rounded.find(entry.part->tensor.name);
       const bool is_wide = held.parameter.canonical[entry.canonical].spec.dtype == DType::float32;
-      const bool widens = may_widen && is_wide && declared != rounded.end();
+      const bool widens = has_narrow_floats_ && is_wide && declared != rounded.end();
       entry.unrounded_from = widens ? std::optional(declared->second) : std::nullopt;
       entry.part->tensor.dtype = widens ? DType::float32 : entry.given;
     }
@@ -153,7 +191,7 @@ void Target::avoid_rounding(const Rounded& rounded) {
 plan::Manifest Target::manifest() const {
   plan::Manifest manifest;
   for (const Held& held : held_) {
-    describe(held.parameter, frozen_, manifest);
+    describe(held.parameter, held.feeds, frozen_, manifest);
   }
   for (std::size_t index = 0; index < entries_.size(); ++index) {
     if (const std::optional<DType> declared = entries_[index].unrounded_from) {
@@ -209,7 +247,7 @@ std::vector<Version> Target::bases(const std::vector<plan::Write>& writes) const
 
 void Target::keep_bases(std::vector<plan::Write>& writes) const {
   for (std::size_t index = 0; index < held_.size(); ++index) {
-    if (is_patchable(held_[index].parameter)) {
+    if (!dense_cause_of(held_[index].parameter)) {
       writes[index] = std::min(writes[index], plan::Write::all_but_frozen);
     }
   }
@@ -303,13 +341,20 @@ void Target::free_shadows() {
   shadows_.free();
 }
 
-void Target::restore(plan::Index parameter, plan::Write write, bool encoded) {
+void Target::restore(plan::Index parameter, plan::Write write,
+                     std::span<const plan::Quantiser> quantisers) {
   Held& held = held_[parameter];
   forget_uncommitted(held);
   const Parameter& written = mode_ == Mode::staged ? held.shadow.value() : held.parameter;
-  held.restored.emplace(
-      encoded ? held.prequantised.emplace(layouts::prequantised(written)) : written,
+  const RestoredParameter& restored = held.restored.emplace(
+      layouts::encoding_of(written) ? held.prequantised.emplace(layouts::prequantised(written))
+                                    : written,
       write == plan::Write::whole ? Overwrite::whole : Overwrite::part, rank_, gpu_);
+  const auto allocate = [&] {
+    held.scratch.emplace(held.feeds, quantisers.subspan(held.first_feed_entry(), held.feeds.size()),
+                         restored, gpu_);
+  };
+  run_user_code(rank_, allocate, "restoring ", written.name);
 }
 
 std::vector<BoundCopy> Target::bind(const plan::BucketOp& op) const {
@@ -317,9 +362,10 @@ std::vector<BoundCopy> Target::bind(const plan::BucketOp& op) const {
   copies.reserve(op.unpacks.size());
   for (const plan::Copy& copy : op.unpacks) {
     const Entry& entry = entries_[copy.entry];
-    const RestoredParameter& restored = held_[entry.parameter].restored.value();
-    copies.push_back(copy.coding ? bind_coded(restored, *entry.part, copy, *copy.coding)
-                                 : restored.binding(entry.canonical).bind(*entry.part, copy));
+    const Held& held = held_[entry.parameter];
+    copies.push_back(copy.entry < held.first_feed_entry()
+                         ? held.restored.value().binding(entry.canonical).bind(*entry.part, copy)
+                         : held.scratch.value().bind(copy.entry - held.first_feed_entry(), copy));
   }
   return copies;
 }
@@ -381,6 +427,8 @@ void Target::count_arrival(const plan::BucketOp& op, std::size_t index, std::uin
 
 void Target::post_process(plan::Index parameter, DigestSums& sums) {
   Held& held = held_[parameter];
+  const auto quantise = [&] { held.scratch.value().quantise(); };
+  run_user_code(rank_, quantise, "post-processing ", held.parameter.name);
   held.half_made = !held.shadow;
   held.restored.value().post_process();
   held.half_made = false;

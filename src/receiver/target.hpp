@@ -9,6 +9,7 @@
 
 #include "base/name_set.hpp"
 #include "binding/digest_sums.hpp"
+#include "receiver/feed_scratch.hpp"
 #include "receiver/restored_parameter.hpp"
 #include "receiver/shadow_buffers.hpp"
 #include "receiver/unrounded.hpp"
@@ -29,18 +30,20 @@ class Target {
     /// The sum of the pieces' keys. Other engines' sharding changes the pieces, and so the digest.
     std::uint64_t cut = 0;
   };
-  /// One part of a parameter. They are numbered as in the manifest.
+  /// One of a parameter's ordinary parts, or of its feeds, which come after those. They are
+  /// numbered as in the manifest.
   struct Entry {
     plan::Index parameter;
-    plan::Index canonical;
-    Part* part;   ///< with the dtype in which it arrives
-    DType given;  ///< the part's dtype as the program gave it
+    plan::Index canonical;  ///< for an ordinary part
+    Part* part;             ///< with the dtype in which it arrives
+    DType given;            ///< the part's dtype as the program gave it
     std::optional<DType> unrounded_from = std::nullopt;  ///< what the trainer declares instead
     std::optional<Arrival> arrived = std::nullopt;
     std::optional<Arrival> arriving = std::nullopt;  ///< replaces `arrived` at the commit
   };
   struct Held {
     Parameter parameter;
+    std::vector<Feed> feeds = {};
     plan::Index first_entry = 0;
     plan::Index entries = 0;
     plan::Index frozen_entries = 0;
@@ -51,12 +54,17 @@ class Target {
     /// Replaces `runtime_digest` at the commit.
     std::optional<std::uint64_t> coming_digest = std::nullopt;
     std::optional<Parameter> shadow = std::nullopt;        ///< if it is staged
-    std::optional<Parameter> prequantised = std::nullopt;  ///< if it arrives already quantised
+    std::optional<Parameter> prequantised = std::nullopt;  ///< if its layout's feeds are quantised
     std::optional<RestoredParameter> restored = std::nullopt;
+    std::optional<FeedScratch> scratch = std::nullopt;  ///< while it is restored
 
     void close() {
+      scratch.reset();
       restored.reset();
       prequantised.reset();
+    }
+    [[nodiscard]] plan::Index first_feed_entry() const {
+      return first_entry + entries - static_cast<plan::Index>(feeds.size());
     }
     /// Whether its runtime tensors hold nothing but its parts.
     [[nodiscard]] bool is_bare() const;
@@ -99,7 +107,8 @@ class Target {
   void free_shadows();
 
   // A parameter goes through these in order. They throw HookError if its layout does.
-  void restore(plan::Index parameter, plan::Write write, bool encoded);
+  void restore(plan::Index parameter, plan::Write write,
+               std::span<const plan::Quantiser> quantisers);
   /// `checksum`, unless it is null, gains the digest of each chunk times its `key_of` in the op.
   void unpack(const plan::BucketOp& op, device::Slot& slot, const device::Await& await,
               DigestSums& sums, std::uint64_t* checksum);

@@ -145,6 +145,9 @@ commit::DeltaOffer PhaseWork::offer_deltas() {
   commit::DeltaOffer offer = job_.epoch().deltas.offer(
       *schedule_, request_.subset, job_.sender() != nullptr ? &job_.sender()->source : nullptr,
       receiver_ == nullptr || receiver_->target.is_valid(), scratch, progress_of(progress_));
+  if (job_.sender() != nullptr && !job_.sender()->last_sent) {
+    offer.no_base = DenseCause::first_update;
+  }
   if (offer.base && receiver_ != nullptr) {
     receiver_->target.keep_bases(writes_);
   }

@@ -56,7 +56,7 @@ class Verifier {
         source.read(copy.entry + std::size_t{1}, {&copy, 1}, look);
       }
       source.find({&copy, 1});
-      if (copy.coding) {
+      if (copy.quantised) {
         digest_quantised(copy, digests_.offers[index]);
         progress();
       } else {
@@ -73,10 +73,9 @@ class Verifier {
   /// The engine digested what arrived. A run at a time needs little scratch memory.
   void digest_quantised(const plan::Copy& whole, std::uint64_t& sum) {
     constexpr std::int64_t kRun = std::int64_t{1} << 20U;
-    sender::QuantisingSource quantiser(job_.rank());
     for (plan::Copy run = whole; run.first < whole.count; run.first += kRun) {
       run.count = std::min(kRun, whole.count - run.first);
-      sums_.add(quantiser.bind(job_.sender()->source, {&run, 1}).front(), 1, sum);
+      sums_.add(quantiser_.bind(job_.sender()->source, {&run, 1}).front(), 1, sum);
       sums_.launch();
     }
   }
@@ -161,6 +160,7 @@ class Verifier {
   Job& job_;
   DigestSums& sums_;
   ProgressThread& progress_;
+  sender::QuantisingSource quantiser_{job_.rank()};
   plan::RankDigests digests_;
   std::vector<RuntimeDigests> runtimes_;  // for each parameter
 };

@@ -6,10 +6,8 @@
 #include <bit>
 
 #include "binding/user_code.hpp"
-#include "layout/matrices.hpp"
-#include "layout/quantiser.hpp"
+#include "layout/box_quantiser.hpp"
 #include "layout/views.hpp"
-#include "plan/boxes.hpp"
 
 namespace weightcast::sender {
 namespace {
@@ -17,11 +15,22 @@ namespace {
 using plan::columns_of;
 using plan::rows_of;
 
-bool are_of_one_piece(const plan::Copy& one, const plan::Copy& other) {
-  return one.coding == other.coding && one.entry == other.entry && one.box == other.box;
+bool have_same_floats(const plan::Copy& one, const plan::Copy& other) {
+  return one.entry == other.entry && one.box == other.box &&
+         one.quantised->recipe == other.quantised->recipe &&
+         one.quantised->partners == other.quantised->partners;
 }
 
-/// Up to `count` rows of one matrix in `box`, from row `first`.
+layouts::Floats floats_in(const Source& source, plan::Index entry, const Box& box, DType dtype) {
+  return {&source.part(entry), box, dtype, source.device(entry),
+          [&source, entry](const Box& slab) { return source.values(entry, slab); }};
+}
+
+layouts::Floats floats_of(const Source& source, const plan::Copy& copy) {
+  return floats_in(source, copy.entry, copy.box, copy.quantised->recipe.encoding.dtype);
+}
+
+/// `count` rows of one matrix in `box`, from row `first`.
 Box rows_in(Box box, std::int64_t matrix, std::int64_t first, std::int64_t count) {
   const std::size_t dim = box.extent.size() - 2;
   if (dim == 1) {
@@ -29,14 +38,8 @@ Box rows_in(Box box, std::int64_t matrix, std::int64_t first, std::int64_t count
     box.extent[0] = 1;
   }
   box.offset[dim] += first;
-  box.extent[dim] = std::min(count, box.extent[dim] - first);
+  box.extent[dim] = count;
   return box;
-}
-
-/// `box` of a part, as a local tensor of its own.
-LocalTensor local_of(Part part, const Box& box, DType dtype) {
-  part.box = plan::placed_in(part.box, box);
-  return {{part.tensor.name, dtype, box.extent}, {part}};
 }
 
 /// The copy's run, in memory that holds its box from element `first` on.
@@ -58,8 +61,8 @@ std::vector<BoundCopy> QuantisingSource::bind(const Source& source,
   std::vector<BoundCopy> bound;
   bound.reserve(copies.size());
   for (const plan::Copy& copy : copies) {
-    if (const std::optional<plan::Coding> coding = copy.coding) {
-      const auto make = [&] { last_ = cover(source, copy, *coding); };
+    if (copy.quantised) {
+      const auto make = [&] { last_ = cover(source, copy); };
       run_user_code(rank_, make, "quantising ", source.part(copy.entry).tensor.name);
       scratch_.push_back(last_.memory);
       bound.push_back(bind_run(copy, last_.memory, last_.begin * last_.memory.size(1)));
@@ -70,18 +73,23 @@ std::vector<BoundCopy> QuantisingSource::bind(const Source& source,
   return bound;
 }
 
-QuantisingSource::Rows QuantisingSource::cover(const Source& source, const plan::Copy& copy,
-                                               plan::Coding coding) const {
-  const Shape extent = plan::in_blocks(copy.box.extent, coding.step());
+QuantisingSource::Rows QuantisingSource::cover(const Source& source, const plan::Copy& copy) {
+  const plan::Coding coding = copy.quantised->coding();
+  const auto& [offset, extent] = copy.quantised->crop.box;
   const std::int64_t height = rows_of(extent);
   const std::int64_t band = coding.band_rows();
   const std::int64_t top = copy.first / columns_of(extent);
   const std::int64_t bottom = (copy.first + copy.count - 1) / columns_of(extent);
-  const auto band_of = [&](std::int64_t row) { return row - (row % height % band); };
-  Rows rows{copy, band_of(top), std::min(band_of(bottom) + band, (bottom / height + 1) * height)};
+  // A crop may begin or end inside a band.
+  const auto band_of = [&](std::int64_t row) {
+    return row - ((rows_of(offset) + (row % height)) % band);
+  };
+  Rows rows{copy, std::max(band_of(top), top / height * height),
+            std::min(band_of(bottom) + band, (bottom / height + 1) * height)};
 
-  const bool overlaps =
-      are_of_one_piece(copy, last_.copy) && last_.begin <= rows.begin && rows.begin < last_.end;
+  const bool overlaps = last_.copy.quantised && have_same_floats(copy, last_.copy) &&
+                        copy.quantised->crop == last_.copy.quantised->crop &&
+                        last_.begin <= rows.begin && rows.begin < last_.end;
   if (overlaps && rows.end <= last_.end) {
     return last_;
   }
@@ -92,29 +100,39 @@ QuantisingSource::Rows QuantisingSource::cover(const Source& source, const plan:
     const at::Tensor kept = last_.memory.slice(0, rows.begin - last_.begin);
     rows.memory.narrow(0, 0, kept.size(0)).copy_(kept);
   }
-  quantise(source, rows, coding, overlaps ? last_.end : rows.begin);
+  quantise(source, rows, overlaps ? last_.end : rows.begin);
   return rows;
 }
 
-void QuantisingSource::quantise(const Source& source, const Rows& rows, plan::Coding coding,
-                                std::int64_t first) {
-  const plan::Copy& copy = rows.copy;
-  const Part& part = source.part(copy.entry);
-  const std::int64_t step = coding.step().rows;
-  const std::int64_t height = plan::divide_up(rows_of(copy.box.extent), step);
-  // Work on one slab at a time, to bound the temporary copy that a cast makes.
-  const std::int64_t most = layouts::slab_rows(rows.memory.device(), columns_of(copy.box.extent),
-                                               coding.encoding.block().rows);
+void QuantisingSource::quantise(const Source& source, const Rows& rows, std::int64_t first) {
+  const plan::QuantisedBox& quantised = *rows.copy.quantised;
+  const at::Tensor largest = largest_of(source, rows.copy);
+  const layouts::Floats floats = floats_of(source, rows.copy);
+  const std::int64_t height = rows_of(quantised.crop.box.extent);
   for (std::int64_t row = first; row < rows.end;) {
-    const std::int64_t count = std::min({most / step, height - (row % height), rows.end - row});
-    const Box box = rows_in(copy.box, row / height, row % height * step, count * step);
-    const at::Tensor weight =
-        source.values(copy.entry, box).to(to_scalar_type(coding.encoding.dtype));
-    if (!layouts::quantise(coding, weight, rows.memory.narrow(0, row - rows.begin, count))) {
-      layouts::refuse_non_finite(local_of(part, box, coding.encoding.dtype), weight);
-    }
+    const std::int64_t count = std::min(height - (row % height), rows.end - row);
+    const Box box = rows_in(quantised.crop.box, row / height, row % height, count);
+    layouts::quantise_crop(quantised.recipe, floats, largest, {quantised.crop.output, box},
+                           rows.memory.narrow(0, row - rows.begin, count).view(box.extent));
     row += count;
   }
+}
+
+at::Tensor QuantisingSource::largest_of(const Source& source, const plan::Copy& copy) {
+  for (auto [it, end] = largest_.equal_range(copy.entry); it != end; ++it) {
+    if (have_same_floats(copy, it->second.copy)) {
+      return it->second.values;
+    }
+  }
+  std::vector partners{floats_of(source, copy)};
+  for (const auto& [entry, box] : copy.quantised->partners) {
+    partners.push_back(floats_in(source, entry, box, source.part(entry).tensor.dtype));
+  }
+  at::Tensor largest = layouts::find_largest(copy.quantised->recipe, partners);
+  if (largest.defined()) {
+    largest_.emplace(copy.entry, Largest{copy, largest});
+  }
+  return largest;
 }
 
 }  // namespace weightcast::sender

@@ -99,11 +99,20 @@ void Source::begin() {
 
 void Source::find(std::span<const plan::Copy> copies) {
   for (const plan::Copy& copy : copies) {
-    find_shard(copy.entry);
-    if (!fits(copy.box, parts_[copy.entry].box.extent)) {
-      for (const auto& [entry, share] : shares_of(copy.entry, copy.box)) {
-        find_shard(entry);
+    find_box(copy.entry, copy.box);
+    if (copy.quantised) {
+      for (const auto& [entry, box] : copy.quantised->partners) {
+        find_box(entry, box);
       }
+    }
+  }
+}
+
+void Source::find_box(plan::Index entry, const Box& box) {
+  find_shard(entry);
+  if (!fits(box, parts_[entry].box.extent)) {
+    for (const auto& [holder, share] : shares_of(entry, box)) {
+      find_shard(holder);
     }
   }
 }

@@ -36,7 +36,7 @@ class Source {
   void begin();
   /// Finds where the shards of these copies are now. The others may be offloaded.
   void find(std::span<const plan::Copy> copies);
-  // The copies' shards must have been found. A copy with a coding needs a QuantisingSource.
+  // The copies' shards must have been found. A quantised copy needs a QuantisingSource.
   [[nodiscard]] BoundCopy bind(const plan::Copy& copy) const;
   [[nodiscard]] std::vector<BoundCopy> bind(std::span<const plan::Copy> copies) const;
   /// The values in a box of an entry, in the declared dtype. They are copied only if necessary.
@@ -61,6 +61,7 @@ class Source {
 
  private:
   [[nodiscard]] std::vector<Shard> shards() const;
+  void find_box(plan::Index entry, const Box& box);
   void find_shard(plan::Index entry);
   /// The shards of the entry's tensor that overlap a box of it, each with its overlap.
   [[nodiscard]] std::map<plan::Index, Box> shares_of(plan::Index entry, const Box& box) const;

@@ -33,6 +33,7 @@ def test_delta_sends_only_what_changed(models, edited, dump):
     dense, delta = sync(models / "llama", "tp=2", "replicas=2", *flags)
     check_dumps(dump, folder, "replicas=2")
     assert (dense["delta_buckets"], delta["delta_buckets"]) == (0, delta["buckets"])
+    assert (list(dense["dense_bytes"]), delta["dense_bytes"]) == (["first_update"], {})
     assert 0 < delta["bytes_received_max"] < dense["bytes_received_max"] / 10
 
 

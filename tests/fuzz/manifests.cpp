@@ -87,12 +87,11 @@ std::int64_t choose_bucket_bytes(const Job& job, const plan::Roster& roster) {
 
 /// As they travel.
 std::int64_t elements_of(const plan::Copy& copy) {
-  const Shape& extent = copy.box.extent;
-  return (copy.coding ? plan::in_blocks(extent, copy.coding->step()) : extent).elements();
+  return (copy.quantised ? copy.quantised->crop.box : copy.box).extent.elements();
 }
 
 void check_run(const plan::Copy& copy, const Manifest::Entry& entry, const plan::BucketOp& op) {
-  const DType dtype = copy.coding ? copy.coding->dtype() : entry.tensor.dtype;
+  const DType dtype = copy.quantised ? copy.quantised->coding().dtype() : entry.tensor.dtype;
   require(copy.first >= 0 && copy.first + copy.count <= elements_of(copy));
   require(copy.offset >= 0 && copy.offset + copy.count * size_of(dtype) <= op.bytes);
 }
@@ -112,14 +111,16 @@ bool covers(const Manifest& manifest, const std::string& tensor, const Box& box)
   return covered;
 }
 
-/// A quantised box counts once, with the last of its values.
-std::int64_t elements_delivered(const plan::Copy& copy) {
-  if (!copy.coding) {
-    return copy.count;
+/// How many elements an entry takes in an update that writes it.
+std::int64_t elements_wanted(const Manifest::Entry& entry, plan::Quantiser quantiser) {
+  if (quantiser != plan::Quantiser::trainer) {
+    return entry.exempt ? 0 : entry.box.extent.elements();
   }
-  const bool completes = copy.coding->output == plan::Coding::Output::values &&
-                         copy.first + copy.count == elements_of(copy);
-  return completes ? copy.box.extent.elements() : 0;
+  std::int64_t elements = 0;
+  for (const plan::Crop& crop : entry.derivation.value().crops) {
+    elements += crop.box.extent.elements();
+  }
+  return elements;
 }
 
 void check_schedule(const plan::RankSchedule& schedule, const Manifest& offered,
@@ -130,19 +131,21 @@ void check_schedule(const plan::RankSchedule& schedule, const Manifest& offered,
     for (const plan::Copy& copy : op.packs) {
       const Manifest::Entry& entry = offered.entries.at(copy.entry);
       check_run(copy, entry, op);
-      require(copy.coding ? covers(offered, entry.tensor.name, plan::placed_in(entry.box, copy.box))
-                          : fits(copy.box, entry.box.extent));
+      require(copy.quantised
+                  ? covers(offered, entry.tensor.name, plan::placed_in(entry.box, copy.box))
+                  : fits(copy.box, entry.box.extent));
     }
     for (const plan::Copy& copy : op.unpacks) {
       const Manifest::Entry& entry = wanted.entries.at(copy.entry);
       check_run(copy, entry, op);
       require(fits(copy.box, entry.box.extent));
-      delivered[copy.entry] += elements_delivered(copy);
+      delivered[copy.entry] += copy.count;
     }
   }
   for (std::size_t index = 0; const Manifest::Entry& entry : wanted.entries) {
+    const std::int64_t expected = elements_wanted(entry, schedule.quantisers.at(index));
     const std::int64_t count = delivered[index++];
-    require(count == (entry.exempt ? 0 : entry.box.extent.elements()) || (!is_full && count == 0));
+    require(count == expected || (!is_full && count == 0));
   }
 }
 
@@ -205,7 +208,10 @@ Target make_target() {
   for (const int holder : {0, 1}) {
     quantised.groups[holder].manifest = half(0, 0);
     quantised.groups[holder].manifest.entries.push_back(half(0, 1).entries[0]);
-    quantised.groups[2 + holder].manifest.parameters[0].encoding = plan::Encoding();
+    Manifest::Entry& entry = quantised.groups[2 + holder].manifest.entries[0];
+    entry.derivation = {{},
+                        {{plan::Output::values, Box::whole(entry.box.extent)},
+                         {plan::Output::scales, Box::whole({1, 1})}}};
   }
   return target_of<Job, run>({resharded, colocated, streamed, quantised});
 }

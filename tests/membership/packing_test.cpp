@@ -22,27 +22,28 @@ Manifest draw_manifest(test::Dice& dice) {
   Manifest manifest;
   auto& [entries, parameters, streamed, ties, config] = manifest;
   for (int left = dice.between(0, 20); left > 0; --left) {
-    auto& [tensor, box, parameter, exempt, held, unrounded] = entries.emplace_back();
+    auto& [tensor, box, parameter, exempt, held, unrounded, derivation] = entries.emplace_back();
     tensor = {name(), dtype(), dice.shape()};
     box = dice.box_in(tensor.shape);
     parameter = dice.between(0, 300);
     exempt = dice.one_in(2);
     held = dice.one_in(2) ? std::optional(dtype()) : std::nullopt;
     unrounded = dice.one_in(2);
+    if (dice.one_in(2)) {
+      auto& [recipe, crops, is_partner] = derivation.emplace();
+      auto& [encoding, transposed] = recipe;
+      encoding = {kSlimeQuantisations.at(dice.between(0, 3)), dtype()};
+      transposed = dice.one_in(2);
+      crops.assign(dice.between(0, 2), {static_cast<plan::Output>(dice.between(0, 2)), box});
+      is_partner = dice.one_in(2);
+    }
   }
   for (int left = dice.between(0, 10); left > 0; --left) {
-    auto& [own_name, open_bytes, invertible, patchable, encoding, encoded_bytes] =
-        parameters.emplace_back();
+    auto& [own_name, open_bytes, invertible, dense] = parameters.emplace_back();
     own_name = name();
     open_bytes = std::int64_t{dice.between(0, 1000)} << 30;
     invertible = dice.one_in(2);
-    patchable = dice.one_in(2);
-    if (dice.one_in(2)) {
-      auto& [format, cast] = encoding.emplace();
-      format = kSlimeQuantisations.at(dice.between(0, 3));
-      cast = dtype();
-    }
-    encoded_bytes = dice.between(0, 1000);
+    dense = dice.one_in(2) ? std::optional(DenseCause::cast) : std::nullopt;
   }
   streamed = dice.one_in(2);
   for (int left = dice.between(0, 2); left > 0; --left) {

@@ -10,6 +10,7 @@
 #include <utility>
 
 #include "base/text.hpp"
+#include "plan/boxes.hpp"
 
 namespace weightcast::test {
 namespace {
@@ -39,31 +40,49 @@ std::pair<Element, std::int64_t> locate(const Manifest::Entry& entry, const plan
 }
 
 std::int64_t size_on_wire(const Manifest::Entry& entry, const plan::Copy& copy) {
-  return size_of(copy.coding ? copy.coding->dtype() : entry.tensor.dtype);
+  return size_of(copy.quantised ? copy.quantised->coding().dtype() : entry.tensor.dtype);
 }
 
-/// What element `n` of a quantised copy stands for, in the entry, if the blocks are those of
-/// `grid`. A trainer sees only the piece, and an engine goes by its whole entry.
-Box block_at(const plan::Copy& copy, plan::Block step, std::int64_t n, const Box& grid) {
-  Box block = copy.box;
-  for (std::int64_t rest = copy.first + n, dim = std::ssize(block.offset) - 1; dim >= 0; --dim) {
+/// The floats, in the entry, that the element at `index` of an output stands for, if the blocks
+/// are those of `grid`.
+Box block_at(plan::Block step, const Shape& index, const Box& grid) {
+  Box block = grid;
+  for (std::size_t dim = 0; dim < index.size(); ++dim) {
     const std::array<std::int64_t, 3> sides{step.columns, step.rows, 1};
-    const std::int64_t side = sides.at(block.offset.size() - 1 - dim);
-    const std::int64_t count = (copy.box.extent[dim] + side - 1) / side;
-    const std::int64_t index = copy.box.offset[dim] + (rest % count * side) - grid.offset[dim];
-    block.offset[dim] = grid.offset[dim] + (index / side * side);
-    block.extent[dim] = std::min(side, grid.extent[dim] - (index / side * side));
-    rest /= count;
+    const std::int64_t side = sides.at(index.size() - 1 - dim);
+    block.offset[dim] += index[dim] * side;
+    block.extent[dim] = std::min(side, grid.extent[dim] - (index[dim] * side));
   }
   return block;
 }
 
-Element identify(const Manifest::Entry& entry, plan::Coding coding, Box block) {
-  for (std::size_t dim = 0; dim < block.offset.size(); ++dim) {
-    block.offset[dim] += entry.box.offset[dim];
+Shape index_in(const Box& box, std::int64_t n) {
+  Shape index = box.offset;
+  for (std::int64_t dim = std::ssize(index) - 1; dim >= 0; --dim) {
+    index[dim] += n % box.extent[dim];
+    n /= box.extent[dim];
   }
-  return {text(entry.tensor.name, block, coding.encoding.dtype, coding.encoding.quantisation),
+  return index;
+}
+
+/// Identifies an element of an output by its floats, and by all those under their scale.
+Element identify(const Manifest::Entry& entry, plan::Coding coding, const Shape& index,
+                 const Box& grid) {
+  const plan::Block step = coding.step();
+  const plan::Block scaled = coding.encoding.quantisation.block;
+  Shape scale = index;
+  scale[scale.size() - 2] = plan::rows_of(index) * step.rows / scaled.rows;
+  scale[scale.size() - 1] = plan::columns_of(index) * step.columns / scaled.columns;
+  const Box placed = plan::placed_in(entry.box, grid);
+  return {text(entry.tensor.name, block_at(step, index, placed), block_at(scaled, scale, placed),
+               coding.encoding.dtype, coding.encoding.quantisation),
           static_cast<int>(coding.output)};
+}
+
+/// A trainer sees only the piece, so its blocks start at the origin of the copy's box.
+Element identify(const Manifest::Entry& entry, const plan::Copy& copy, std::int64_t n) {
+  return identify(entry, copy.quantised->coding(),
+                  index_in(copy.quantised->crop.box, copy.first + n), copy.box);
 }
 
 /// One rank. It takes a round at a time and buffers nothing, which is the least that NCCL gives.
@@ -124,11 +143,22 @@ class Player {
   void expect_complete() const {
     EXPECT_TRUE(open_.empty());
     for (Index entry = 0; entry < wants_.entries.size(); ++entry) {
-      for (std::int64_t at = 0; at < wants_.entries[entry].box.extent.elements(); ++at) {
-        EXPECT_EQ(writes_.count({entry, at}), 1);
-        EXPECT_EQ(scaled_.count({entry, at}),
-                  schedule.encoded[wants_.entries[entry].parameter] ? 1 : 0);
+      const Manifest::Entry& it = wants_.entries[entry];
+      const bool takes_codes = schedule.quantisers[entry] == plan::Quantiser::trainer;
+      EXPECT_EQ(schedule.quantisers[entry] != plan::Quantiser::nobody, it.derivation.has_value());
+      for (std::int64_t at = 0; at < it.box.extent.elements(); ++at) {
+        EXPECT_EQ(writes_.count({entry, at}), takes_codes ? 0 : 1);
       }
+      // An engine's blocks start at the origin of its entry.
+      std::multiset<Element> wanted;
+      for (const plan::Crop& crop :
+           takes_codes ? it.derivation->crops : std::vector<plan::Crop>()) {
+        for (std::int64_t n = 0; n < crop.box.extent.elements(); ++n) {
+          wanted.insert(identify(it, it.derivation->recipe.coding(crop.output),
+                                 index_in(crop.box, n), Box::whole(it.box.extent)));
+        }
+      }
+      EXPECT_EQ(codes_.contains(entry) ? codes_.at(entry) : std::multiset<Element>(), wanted);
     }
     EXPECT_EQ(opened_.size() + schedule.bucketless.size(), wants_.parameters.size());
   }
@@ -180,24 +210,29 @@ class Player {
   static void pack(const Manifest::Entry& entry, const plan::Copy& copy, Contents& bucket) {
     for (std::int64_t n = 0; n < copy.count; ++n) {
       bucket[copy.offset + (n * size_on_wire(entry, copy))] =
-          copy.coding
-              ? identify(entry, *copy.coding, block_at(copy, copy.coding->step(), n, copy.box))
-              : locate(entry, copy, n).first;
+          copy.quantised ? identify(entry, copy, n) : locate(entry, copy, n).first;
     }
   }
 
-  void unpack_quantised(const plan::Copy& copy, plan::Coding coding, Contents& bucket) {
+  void unpack_quantised(const plan::Copy& copy, Contents& bucket) {
     const Manifest::Entry& entry = wants_.entries[copy.entry];
-    EXPECT_TRUE(coding.encoding == wants_.parameters[entry.parameter].encoding);
+    EXPECT_EQ(entry.derivation.value().crops.at(copy.quantised->place).output,
+              copy.quantised->crop.output);
     for (std::int64_t n = 0; n < copy.count; ++n) {
-      const Box block = block_at(copy, coding.step(), n, Box::whole(entry.box.extent));
-      EXPECT_EQ(bucket[copy.offset + (n * size_on_wire(entry, copy))],
-                identify(entry, coding, block));
-      for (std::int64_t at = 0; at < block.extent.elements(); ++at) {
-        (coding.output == plan::Coding::Output::values ? writes_ : scaled_)
-            .emplace(copy.entry, locate(entry, {copy.entry, block, 0, 0, 0}, at).second);
+      const Element& arrived = bucket[copy.offset + (n * size_on_wire(entry, copy))];
+      EXPECT_EQ(arrived, identify(entry, copy, n));
+      codes_[copy.entry].insert(arrived);
+    }
+  }
+
+  [[nodiscard]] std::int64_t open_bytes_of(Index parameter) const {
+    std::int64_t bytes = wants_.parameters[parameter].open_bytes;
+    for (Index index = 0; const Manifest::Entry& entry : wants_.entries) {
+      if (schedule.quantisers[index++] == plan::Quantiser::engine && entry.parameter == parameter) {
+        bytes += entry.box.extent.elements() * size_of(entry.derivation->recipe.encoding.dtype);
       }
     }
+    return bytes;
   }
 
   void deliver(const plan::BucketOp& op, Contents& bucket) {
@@ -208,8 +243,7 @@ class Player {
     std::int64_t bytes = 0;
     int costly = 0;
     for (const Index parameter : open_) {
-      const Manifest::Parameter& it = wants_.parameters[parameter];
-      const std::int64_t own = schedule.encoded[parameter] ? it.encoded_open_bytes : it.open_bytes;
+      const std::int64_t own = open_bytes_of(parameter);
       bytes += own;
       costly += own > 0 ? 1 : 0;
     }
@@ -219,8 +253,8 @@ class Player {
     for (const plan::Copy& copy : op.unpacks) {
       const Manifest::Entry& entry = wants_.entries[copy.entry];
       EXPECT_TRUE(open_.contains(entry.parameter));
-      if (copy.coding) {
-        unpack_quantised(copy, *copy.coding, bucket);
+      if (copy.quantised) {
+        unpack_quantised(copy, bucket);
         continue;
       }
       for (std::int64_t n = 0; n < copy.count; ++n) {
@@ -247,7 +281,7 @@ class Player {
   std::set<Index> open_;
   std::set<Index> opened_;
   std::multiset<std::pair<Index, std::int64_t>> writes_;
-  std::multiset<std::pair<Index, std::int64_t>> scaled_;  // the elements whose scale has come
+  std::map<Index, std::multiset<Element>> codes_;  // the codes and scales that each entry got
 };
 
 /// Completes `from`'s first pending transfer to `to`, if its partner is posted.

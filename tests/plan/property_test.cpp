@@ -46,8 +46,8 @@ TEST(PlanProperty, SoItDoesThroughSharedRingsAndFromStreams) {
 }
 
 TEST(PlanProperty, WhatATrainerQuantisesIsWholeBlocksOfEachEngine) {
-  int encoded = 0;
-  int cut = 0;
+  std::int64_t encoded = 0;
+  std::int64_t cut = 0;
   for (int seed = 0; seed < 200 && !HasFailure(); ++seed) {
     SCOPED_TRACE(text("seed ", seed));
     Dice dice(seed);
@@ -58,28 +58,34 @@ TEST(PlanProperty, WhatATrainerQuantisesIsWholeBlocksOfEachEngine) {
     const plan::Roster roster = roster_of(scenario);
     const plan::Plan plan = make_plan(roster, scenario.options);
     play(scenario, roster, plan);
-    for (plan::Index index = 0; index < plan.encoded.size(); ++index) {
-      (plan.encoded[index] ? encoded : cut) += roster.parameters()[index].encoding ? 1 : 0;
+    for (const std::vector<plan::Quantiser>& quantisers : plan.quantisers) {
+      encoded += std::ranges::count(quantisers, plan::Quantiser::trainer);
+      cut += std::ranges::count(quantisers, plan::Quantiser::engine);
     }
   }
   EXPECT_GT(encoded, 100);
   EXPECT_GT(cut, 100);
 }
 
-TEST(PlanProperty, AnEncodingThatNoLayoutCouldAskForIsRefused) {
-  const auto add = [](const TensorSpec& tensor, DType cast, bool invertible) {
+TEST(PlanProperty, ADerivationThatNoEngineCouldAskForIsRefused) {
+  const auto add = [](const TensorSpec& tensor, DType cast, const plan::Crop& crop,
+                      bool is_partner = false) {
     plan::Manifest manifest;
-    want(manifest, {{tensor, Box::whole(tensor.shape)}}, false, invertible);
-    manifest.parameters[0].encoding = {Quantisation(), cast};
+    want(manifest, {{tensor, Box::whole(tensor.shape)}});
+    manifest.entries[0].derivation = {{{Quantisation(), cast}}, {crop}, is_partner};
     plan::Roster({0}, {0}).add(plan::Side::rollout, manifest, {0});
   };
   const DType wide = DType::bfloat16;
-  EXPECT_NO_THROW(add({"w", wide, {4, 4}}, wide, false));
-  EXPECT_THROW(add({"w", wide, {4, 4}}, wide, true), PlanError);
-  EXPECT_THROW(add({"w", wide, {4, 4}}, DType::int8, false), PlanError);
-  EXPECT_THROW(add({"w", DType::int8, {4, 4}}, wide, false), PlanError);
-  EXPECT_THROW(add({"w", wide, {4}}, wide, false), PlanError);
-  EXPECT_THROW(add({"w", wide, {1, 1, 4, 4}}, wide, false), PlanError);
+  const plan::Crop codes{plan::Output::values, Box::whole({4, 4})};
+  EXPECT_NO_THROW(add({"w", wide, {4, 4}}, wide, codes));
+  EXPECT_THROW(add({"w", wide, {4, 4}}, wide, codes, true), PlanError);
+  EXPECT_THROW(add({"w", wide, {4, 4}}, wide, {plan::Output::scales, codes.box}), PlanError);
+  EXPECT_THROW(add({"w", wide, {4, 4}}, wide, {plan::Output::global_scale, Box::whole({1, 1})}),
+               PlanError);
+  EXPECT_THROW(add({"w", wide, {4, 4}}, DType::int8, codes), PlanError);
+  EXPECT_THROW(add({"w", DType::int8, {4, 4}}, wide, codes), PlanError);
+  EXPECT_THROW(add({"w", wide, {4}}, wide, codes), PlanError);
+  EXPECT_THROW(add({"w", wide, {1, 1, 4, 4}}, wide, codes), PlanError);
 }
 
 }  // namespace

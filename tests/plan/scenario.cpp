@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <map>
+#include <span>
 
 #include "base/text.hpp"
 #include "plan/cluster.hpp"
@@ -24,6 +25,20 @@ std::vector<Box> halves(const Box& box, Dice& dice) {
   boxes[1].offset[dim] += cut;
   boxes[1].extent[dim] -= cut;
   return boxes;
+}
+
+/// Mostly has the entry want a box of its codes and one of its scales, if it can be quantised.
+void maybe_derive(Manifest::Entry& entry, Dice& dice) {
+  const plan::Recipe recipe{{kSlimeQuantisations.at(dice.between(0, 3)),
+                             dice.pick<DType>({DType::bfloat16, DType::float32})}};
+  const Box all = Box::whole(entry.box.extent);
+  if (all.extent.elements() == 0 || !recipe.encoding.is_whole(all, all) || dice.one_in(4)) {
+    return;
+  }
+  plan::Derivation& derivation = entry.derivation.emplace(plan::Derivation{recipe, {}});
+  for (const plan::Output output : recipe.encoding.outputs()) {
+    derivation.crops.push_back({output, dice.box_in(recipe.output_of(output, all).extent)});
+  }
 }
 
 }  // namespace
@@ -86,11 +101,9 @@ void add_matrices(Scenario& scenario, Dice& dice) {
         parts.emplace_back(tensor, dice.pick(halves(Box::whole(tensor.shape), dice)));
       }
       want(manifest, parts, false, false);
-      if (!dice.one_in(4)) {
-        Manifest::Parameter& parameter = manifest.parameters.back();
-        parameter.encoding = {kSlimeQuantisations.at(dice.between(0, 3)),
-                              dice.pick<DType>({DType::bfloat16, DType::float32})};
-        parameter.encoded_open_bytes = dice.one_in(2) ? 0 : parameter.open_bytes / 2;
+      manifest.parameters.back().open_bytes *= dice.between(0, 1);
+      for (Manifest::Entry& entry : std::span(manifest.entries).last(parts.size())) {
+        maybe_derive(entry, dice);
       }
     }
   }

@@ -5,12 +5,15 @@
 #include "base/throws.hpp"
 #include "support/gpu.hpp"
 #include "update/peer.hpp"
+#include "weightcast/layouts.hpp"
 
 namespace weightcast::test {
 namespace {
 
 constexpr std::int64_t kRows = 96;
 constexpr std::int64_t kColumns = 200;
+
+using DenseBytes = std::map<DenseCause, std::int64_t>;
 
 TensorSpec tensor(const char* name, DType dtype) { return {name, dtype, {kRows, kColumns}}; }
 
@@ -65,11 +68,19 @@ class Deltas : public testing::TestWithParam<Setting> {
     peer.connect();
     dense = expect_update(1);
     EXPECT_EQ(dense.delta_buckets, 0);
+    EXPECT_TRUE(dense.dense_bytes.contains(DenseCause::first_update));
   }
 
-  /// A failure costs one dense update.
+  /// What a report says of an update that goes dense altogether, for one cause.
+  [[nodiscard]] DenseBytes all_for(DenseCause cause) const {
+    return {{cause, dense.dense_bytes.at(DenseCause::first_update)}};
+  }
+
+  /// A new plan costs one dense update.
   void expect_healing() {
-    EXPECT_EQ(expect_update(kNudged + 1).delta_buckets, 0);
+    const Report report = expect_update(kNudged + 1);
+    EXPECT_EQ(report.delta_buckets, 0);
+    EXPECT_EQ(report.dense_bytes, all_for(DenseCause::new_plan));
     EXPECT_GT(expect_update(kNudged + 2).delta_buckets, 0);
   }
 
@@ -90,6 +101,7 @@ TEST_P(Deltas, OnlyChangesTravel) {
   for (const Version version : {kNudged, kNudged + 1, Version{1}}) {
     const Report report = expect_update(version);
     EXPECT_EQ(report.delta_buckets, report.buckets);
+    EXPECT_EQ(report.dense_bytes, DenseBytes());
     EXPECT_LT(report.bytes_received_max * 10, dense.bytes_received_max);
     EXPECT_TRUE(report.changed);
     peer.check();
@@ -102,25 +114,34 @@ TEST_P(Deltas, OnlyChangesTravel) {
 TEST_P(Deltas, WhatChangedALotGoesDenseAndIsTheNextBase) {
   start();
   EXPECT_EQ(expect_update(2).bytes_received_max, dense.bytes_received_max);
-  EXPECT_EQ(expect_update(1).bytes_received_max, dense.bytes_received_max);
+  EXPECT_EQ(expect_update(1).dense_bytes, all_for(DenseCause::many_changes));
   EXPECT_GT(expect_update(kNudged).delta_buckets, 0);
 }
 
-TEST_P(Deltas, LayoutsThatCannotInvertAndCastsGetEverything) {
+TEST_P(Deltas, WhatCannotBeReadBackGoesDenseAlone) {
   const TensorSpec reversed = tensor("reversed", DType::bfloat16);
   LocalTensor widened = local(tensor("widened", DType::bfloat16));
+  const TensorSpec coded = tensor("coded", DType::bfloat16);
   if (rank() < 2) {
+    offer(coded, false);
     offer(reversed, false);
     offer(widened.spec, false);
   } else {
     peer.want_reversed(local(reversed));
     widened.spec.dtype = DType::float32;
     peer.want(widened);
+    peer.rollout->parameters.push_back(
+        Parameter::allocate({local(coded)}, fp8_layout(Fp8Scales::channel), at::kCPU));
   }
   start();
   const Report report = expect_update(kNudged);
   EXPECT_GT(report.delta_buckets, 0);
+  const DenseBytes expected{{DenseCause::quantised, kRows * (kColumns + 4)},
+                            {DenseCause::layout, reversed.bytes()},
+                            {DenseCause::cast, reversed.bytes()}};
+  EXPECT_EQ(report.dense_bytes, expected);
   EXPECT_GE(report.bytes_received_max, 2 * reversed.bytes());
+  EXPECT_LT(report.bytes_received_max, 3 * reversed.bytes());
   peer.check();
 }
 
@@ -131,7 +152,8 @@ TEST_P(Deltas, AnEngineThatLostItsWeightsGetsEverything) {
     peer.broadcaster->wake_up();
   }
   // The double has no allocator that could release its memory.
-  EXPECT_EQ(expect_update(kNudged).delta_buckets == 0, !peer.options.gpu);
+  EXPECT_EQ(expect_update(kNudged).dense_bytes,
+            peer.options.gpu ? DenseBytes() : all_for(DenseCause::weights_lost));
   EXPECT_GT(expect_update(kNudged + 1).delta_buckets, 0);
 }
 
@@ -152,7 +174,7 @@ TEST_P(Deltas, AWrongBaseIsNeverServed) {
       modify(peer.memory(parameter).select(1, column), [](const auto& it) { it.fill_(3); });
     }
     expect_never_served();
-    EXPECT_EQ(expect_update(1).delta_buckets, 0);
+    EXPECT_EQ(expect_update(1).dense_bytes, all_for(DenseCause::after_failure));
   }
 }
 

@@ -2,6 +2,7 @@
 #include "weightcast/broadcaster.hpp"
 
 #include "base/fork_safe.hpp"
+#include "base/text.hpp"
 #include "python/core/module.hpp"
 #include "python/core/tensors.hpp"
 
@@ -189,6 +190,17 @@ struct Converter<PhaseTimes> : Mirrored<PhaseTimes> {
 };
 
 template <>
+struct Converter<std::map<DenseCause, std::int64_t>> {
+  static py::object write(const std::map<DenseCause, std::int64_t>& bytes_by_cause) {
+    py::dict causes;
+    for (const auto& [cause, bytes] : bytes_by_cause) {
+      causes[py::str(text(cause))] = bytes;
+    }
+    return causes;
+  }
+};
+
+template <>
 struct Converter<Report> : Mirrored<Report> {
   static constexpr auto kClass = "Report";
   static constexpr std::tuple kFields{Field{"version", &Report::version},
@@ -201,6 +213,7 @@ struct Converter<Report> : Mirrored<Report> {
                                       Field{"bytes_received_max", &Report::bytes_received_max},
                                       Field{"buckets", &Report::buckets},
                                       Field{"delta_buckets", &Report::delta_buckets},
+                                      Field{"dense_bytes", &Report::dense_bytes},
                                       Field{"engines", &Report::engines},
                                       Field{"dropped", &Report::dropped},
                                       Field{"joined", &Report::joined},

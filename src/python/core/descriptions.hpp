@@ -36,11 +36,14 @@ struct Converter<TensorSpec> : Mirrored<TensorSpec> {
                                       Field{"shape", &TensorSpec::shape}};
 };
 
+/// None is null.
+WEIGHTCAST_CONVERTER(std::shared_ptr<const Derived>);
+
 template <>
 struct Converter<Part> : Mirrored<Part> {
   static constexpr auto kClass = "Part";
   static constexpr std::tuple kFields{Field{"tensor", &Part::tensor}, Field{"box", &Part::box},
-                                      Field{"at", &Part::at}};
+                                      Field{"at", &Part::at}, Field{"derived", &Part::derived}};
 };
 
 template <>

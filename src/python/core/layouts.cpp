@@ -18,13 +18,44 @@ struct Converter<Fp8Scales> : Named<Fp8Scales> {
   static constexpr std::array kNames{"block", "block_ue8m0", "channel", "tensor"};
 };
 
+/// Canonical tensors, with the Python objects from which they were read, if those were kept.
+struct KeptTensors {
+  const std::vector<LocalTensor>& tensors;
+  const Held& objects;
+};
+
+struct KeptParameter {
+  const Parameter& parameter;
+  const Held& canonical;
+};
+
+template <>
+struct Converter<KeptTensors> {
+  static py::object write(const KeptTensors& kept) {
+    return kept.objects ? py::list(python::write(kept.objects)) : python::write(kept.tensors);
+  }
+};
+
+template <>
+struct Converter<KeptParameter> {
+  static py::object write(const KeptParameter& kept) {
+    const auto& [name, canonical, runtime, layout] = kept.parameter;
+    return from_package("Parameter")(python::write(name),
+                                     python::write(KeptTensors{canonical, kept.canonical}),
+                                     python::write(runtime), python::write(layout));
+  }
+};
+
 namespace {
 
 /// A subclass of `weightcast.Layout`, which this keeps alive.
 class PythonLayout final : public Layout {
  public:
-  explicit PythonLayout(py::handle layout)
+  /// A layout that serves one parameter keeps that one's `canonical` tensors, and hands them back.
+  /// Converting their parts at every call would take seconds for a model with many experts.
+  explicit PythonLayout(py::handle layout, Held canonical = nullptr)
       : layout_(hold(layout)),
+        canonical_(std::move(canonical)),
         in_place_(read_at<bool>(layout.attr("in_place")(), "in_place()")),
         invertible_(read_at<bool>(layout.attr("invertible")(), "invertible()")),
         stageable_(read_at<bool>(layout.attr("stageable")(), "stageable()")),
@@ -40,17 +71,18 @@ class PythonLayout final : public Layout {
 
   [[nodiscard]] std::vector<TensorSpec> runtime_specs(
       const std::vector<LocalTensor>& canonical) const override {
-    return call_back<std::vector<TensorSpec>>(runtime_specs_, canonical);
+    return call_back<std::vector<TensorSpec>>(runtime_specs_, KeptTensors{canonical, canonical_});
   }
   [[nodiscard]] Tensors restore(const Parameter& parameter, Overwrite overwrite) const override {
-    return call_back<Tensors>(restore_, parameter, overwrite);
+    return call_back<Tensors>(restore_, KeptParameter{parameter, canonical_}, overwrite);
   }
   void post_process(const Parameter& parameter, const Tensors& canonical) const override {
-    call_back<void>(post_process_, parameter, canonical);
+    call_back<void>(post_process_, KeptParameter{parameter, canonical_}, canonical);
   }
 
  private:
   Held layout_;
+  Held canonical_;
   bool in_place_;
   bool invertible_;
   bool stageable_;
@@ -100,6 +132,17 @@ SharedLayout Converter<SharedLayout>::read(py::handle object) {
 py::object Converter<SharedLayout>::write(const SharedLayout& value) {
   const auto* own = dynamic_cast<const PythonLayout*>(value.get());
   return own ? python::write(own->object()) : py::cast(BuiltInLayout{value});
+}
+
+Parameter Converter<Parameter>::read(py::handle object) {
+  Parameter parameter = Mirrored::read(object);
+  if (dynamic_cast<const PythonLayout*>(parameter.layout.get()) != nullptr) {
+    const py::tuple canonical(object.attr("canonical"));
+    if (canonical.size() == parameter.canonical.size()) {  // an iterator has been used up
+      parameter.layout = std::make_shared<PythonLayout>(object.attr("layout"), hold(canonical));
+    }
+  }
+  return parameter;
 }
 
 void bind_layouts(py::module_& module) {

@@ -29,6 +29,8 @@ struct Converter<Parameter> : Mirrored<Parameter> {
   static constexpr std::tuple kFields{
       Field{"name", &Parameter::name}, Field{"canonical", &Parameter::canonical},
       Field{"runtime", &Parameter::runtime}, Field{"layout", &Parameter::layout}};
+
+  static Parameter read(py::handle object);
 };
 
 }  // namespace weightcast::python

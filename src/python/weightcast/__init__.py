@@ -25,6 +25,7 @@ from weightcast._core import (
     transposed_layout,
     write_safetensors,
 )
+from weightcast._derived import Derived, derived_parameter
 from weightcast._errors import (
     AsleepError,
     CheckpointError,
@@ -94,6 +95,7 @@ __all__ = [
     "ChecksumError",
     "ClosedError",
     "Config",
+    "Derived",
     "DroppedEngine",
     "DroppedError",
     "EngineError",
@@ -155,6 +157,7 @@ __all__ = [
     "blocks",
     "built_in_families",
     "check_megatron",
+    "derived_parameter",
     "flashinfer_layout",
     "fp8_layout",
     "from_megatron",

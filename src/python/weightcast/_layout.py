@@ -51,7 +51,9 @@ class Layout(abc.ABC):
 
         For `Overwrite.part` they hold the present values, and the runtime tensors keep their bytes.
         """
-        return _core.default_restore(parameter, overwrite)
+        # Converting the parts would take long, and allocating needs only the specs.
+        specs = [LocalTensor(tensor.spec, ()) for tensor in parameter.canonical]
+        return _core.default_restore(Parameter(parameter.name, specs, parameter.runtime), overwrite)
 
     @abc.abstractmethod
     def post_process(self, parameter: "Parameter", canonical: Sequence[torch.Tensor]) -> None:

@@ -45,6 +45,8 @@ class Report:
     buckets: int
     delta_buckets: int
     """Of those, the ones that carried only changes."""
+    dense_bytes: dict[str, int] = field(default_factory=dict)
+    """With `Options.delta`, the bytes that all trainer ranks together sent whole, by cause."""
     engines: int
     """How many now serve `version`."""
     dropped: list[DroppedEngine]

@@ -4,11 +4,14 @@ import enum
 import math
 from collections.abc import Sequence
 from dataclasses import KW_ONLY, dataclass
-from typing import Self, TypeAlias
+from typing import TYPE_CHECKING, Self, TypeAlias
 
 import torch
 
 from weightcast import _core
+
+if TYPE_CHECKING:
+    from weightcast._derived import Derived
 
 Shape: TypeAlias = tuple[int, ...]
 
@@ -59,6 +62,8 @@ class Part:
     box: Box
     at: Shape
     """The local index of the box's first element. A stack has leading dimensions of its own."""
+    derived: "Derived | None" = None
+    """Set if `tensor` is made by quantising another of the trainer's."""
 
     def __post_init__(self) -> None:
         _freeze(self, "at")

@@ -39,9 +39,13 @@ commit::DeltaOffer Deltas::offer(const plan::RankSchedule& schedule, const plan:
     subset_.reset();
     reserve(schedule);
     subset_.emplace(subset);
-    holds_base = false;
+    offer.no_base = DenseCause::new_plan;
+  } else if (!offer.base) {
+    offer.no_base = DenseCause::after_failure;
+  } else if (!holds_base) {
+    offer.no_base = DenseCause::weights_lost;
   }
-  if (!holds_base) {
+  if (offer.no_base) {
     offer.base.reset();
   }
 

@@ -20,6 +20,7 @@ class BucketTransfer {
         schedule_(schedule),
         writes_(writes),
         lengths_(transferred_lengths(schedule, lengths)),
+        has_base_(!lengths.empty()),
         snapshot_(snapshot),
         progress_(progress),
         timeline_(timeline),
@@ -67,7 +68,9 @@ class BucketTransfer {
 
   [[nodiscard]] TransferResult summarise(const commit::RankStats& stats) const {
     TransferResult result{.stats = stats, .packed = std::nullopt, .quantised = quantised_};
-    result.stats.patches = patches_;
+    if (job_.options().delta) {
+      count_deltas(result.stats);
+    }
     for (const auto& [key, digest] : packed_) {
       result.packed = result.packed.value_or(0) + digest;
       if (job_.options().checksums) {
@@ -78,6 +81,21 @@ class BucketTransfer {
       result.checksums.arrived.push_back({key.first, key.second, digest});
     }
     return result;
+  }
+
+  void count_deltas(commit::RankStats& stats) const {
+    stats.dense_bytes = schedule_.dense_bytes;
+    for (const plan::BucketOp& op : schedule_.ops) {
+      if (!op.patchable || op.packs.empty()) {
+        continue;
+      }
+      if (is_patch(op)) {
+        ++stats.patches;
+      } else {
+        (has_base_ ? stats.dense_bytes[DenseCause::many_changes] : stats.baseless_bytes) +=
+            op.payload;
+      }
+    }
   }
 
   void read(plan::Index wave) {
@@ -98,7 +116,6 @@ class BucketTransfer {
     Deltas::Packed& packed = job_.epoch().deltas.packed(index_of(op));
     slot.pack(table_of_bytes(is_patch(op) ? std::span(packed.patch) : packed.whole));
     packed_[{op.route, op.source}] += packed.checksum;
-    patches_ += is_patch(op) ? 1 : 0;
   }
 
   /// The checksum is of the patched tensors, so it vouches for the base too.
@@ -138,7 +155,7 @@ class BucketTransfer {
     std::uint64_t& sum = packed_[{op.route, op.source}];
     for (std::size_t i = 0, on_host = 0; i < copies.size(); ++i) {
       const std::uint64_t key = key_of(op, op.packs[i]);
-      const bool is_quantised = op.packs[i].coding.has_value();
+      const bool is_quantised = op.packs[i].quantised != nullptr;
       if (copies[i].memory == device::Memory::host) {
         const std::uint64_t share = key * digests[on_host++];
         sum += share;
@@ -174,7 +191,7 @@ class BucketTransfer {
   void restore(receiver::Target& target, plan::Index parameter) {
     const Timeline::Scope scope(timeline_, "restore",
                                 receiver::canonical_bytes(target.held()[parameter].parameter));
-    target.restore(parameter, writes_[parameter], schedule_.encoded[parameter]);
+    target.restore(parameter, writes_[parameter], schedule_.quantisers);
   }
 
   void unpack(receiver::Target& target, const plan::BucketOp& op, device::Slot& slot) {
@@ -204,6 +221,7 @@ class BucketTransfer {
   const plan::RankSchedule& schedule_;
   const std::vector<plan::Write>& writes_;
   std::vector<std::int64_t> lengths_;
+  bool has_base_;
   sender::Snapshot* snapshot_;
   ProgressThread& progress_;
   Timeline& timeline_;
@@ -211,7 +229,6 @@ class BucketTransfer {
   device::Await await_;
   HostScratch scratch_;
   Bytes patch_;
-  std::int64_t patches_ = 0;
   sender::QuantisingSource quantiser_{job_.rank()};
   std::exception_ptr refusal_;
   Sums packed_;

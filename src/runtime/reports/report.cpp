@@ -20,6 +20,7 @@ Report report_of(const commit::UpdateStats& stats, Version version, std::int64_t
       .bytes_received_max = stats.highest.bytes_received,
       .buckets = buckets,
       .delta_buckets = stats.highest.patches,
+      .dense_bytes = stats.highest.dense_bytes,
       .engines = stats.engines,
       .joined = stats.joined,
       .changed = stats.highest.changed,

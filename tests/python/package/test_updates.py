@@ -33,7 +33,8 @@ def test_an_update_lands_in_the_engines_own_tensors_and_runs_the_hooks_in_order(
 def test_a_delta_follows_a_dense_update():
     sent, held = sample.weights(), sample.weights(1)
     with sample.served(sample.trainer(sent), sample.rollout(held), wc.Options(delta=True)) as pair:
-        assert pair[0].update(1).delta_buckets == 0
+        first = pair[0].update(1)
+        assert (first.delta_buckets, first.dense_bytes) == (0, {"first_update": 2 * 8 * 6 * 4})
         sent["b"][3, 2] += 1
         assert pair[0].update(2).delta_buckets == 1
         assert sample.equal(sent, held)
