@@ -1,7 +1,7 @@
 """Converts between a transformers model's live tensors and its checkpoint's, by its own rules.
 
 transformers renames, fuses and splits tensors as it loads them, and undoes that as it saves. Both
-directions run here on symbolic tensors. Every use of its private interfaces is in this file.
+directions are traced here. Every use of its private interfaces is in this file.
 
 Those interfaces change between releases. One that is missing or takes other arguments is refused by
 `_private_interfaces`, and one whose meaning has changed by `check_against_saving`.
@@ -13,20 +13,18 @@ import contextlib
 import copy
 import re
 import sys
-from collections import defaultdict
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 from torch import nn
 
-from weightcast._adapters._symbolic import Region, SymbolicTensor
 from weightcast._adapters._unwrap import shallow_copy, unwrap
 from weightcast._config import config_text
 from weightcast._errors import UsageError
-
-T = TypeVar("T", SymbolicTensor, torch.Tensor)
+from weightcast._tracing._regions import Composite, Region
+from weightcast._tracing._tracer import Tracer
 
 _OLDEST_RELEASE = (5, 0)
 
@@ -116,7 +114,7 @@ class Recipe:
     converter: Any  # None if the one input is only renamed
     inputs: dict[str, str | None] = field(default_factory=dict)  # with the pattern that each met
 
-    def apply(self, tensors: Mapping[str, T]) -> dict[str, T]:
+    def apply(self, tensors: Mapping[str, torch.Tensor]) -> dict[str, torch.Tensor]:
         if self.converter is None:
             (name,) = self.inputs
             return {self.target: tensors[name]}
@@ -139,24 +137,28 @@ class Conversion:
         """The live tensors that loading the model as `dtype` would not round."""
         return set()
 
-    def as_saved(self, live: Mapping[str, SymbolicTensor]) -> dict[str, SymbolicTensor]:
-        """What saving would make of these live tensors."""
-        return dict(live)
+    def as_saved(self, live: Mapping[str, torch.Tensor]) -> dict[str, Composite]:
+        """What saving would make of these live tensors. Their data is not used."""
+        return {name: Composite.whole(name, tensor.shape) for name, tensor in live.items()}
 
     def recipes(self, offered: Collection[str], live: Mapping[str, torch.Tensor]) -> list[Recipe]:
         """How the offered tensors would be loaded. Those that the model lacks are left out."""
         return [Recipe(None, name, None, {name: None}) for name in offered if name in live]
 
     def check_against_saving(
-        self,
-        loaded: Mapping[str, SymbolicTensor],
-        shapes: Mapping[str, Sequence[int]],
-        live: Mapping[str, torch.Tensor],
+        self, recipes: Sequence[Recipe], live: Mapping[str, torch.Tensor]
     ) -> None:
-        """Refuses recipes that put an element elsewhere than saving takes it from.
+        """Refuses recipes that put an element elsewhere than saving takes it from."""
 
-        `loaded` has what the recipes make of each live tensor, and `shapes` those of their inputs.
-        """
+
+def _sources(tracer: Tracer, live: Mapping[str, torch.Tensor]) -> dict[str, torch.Tensor]:
+    return {name: tracer.source(name, it.dtype, it.shape) for name, it in live.items()}
+
+
+def _is_unmoved(region: Region) -> bool:
+    sides = enumerate(zip(region.extent, region.source_dims, strict=True))
+    is_upright = all(size == 1 or along == dim for dim, (size, along) in sides)
+    return is_upright and region.offset == region.source_offset
 
 
 def conversion_of(model: nn.Module) -> Conversion:
@@ -197,52 +199,53 @@ class _TransformersConversion(Conversion):
         patterns = [it.replace("*", ".*") for it in self._model._get_dtype_plan(dtype)]
         return {name for name in names if any(re.search(it, name) for it in patterns)}
 
-    def as_saved(self, live: Mapping[str, SymbolicTensor]) -> dict[str, SymbolicTensor]:
+    def as_saved(self, live: Mapping[str, torch.Tensor]) -> dict[str, Composite]:
         with _private_interfaces():
             self._revert({})  # With no tensors, a failure is not a converter's.
         try:
-            return self._revert(live)
-        except (TypeError, AttributeError, NotImplementedError) as error:
-            raise UsageError(
-                f"the checkpoint of {type(self._model).__name__} has tensors that are not views "
-                f"of its parameters ({type(error).__name__}: {error}); convert them on the "
-                "trainer, and send them with from_stream"
-            ) from error
+            with Tracer() as tracer:
+                saved = self._revert(_sources(tracer, live))
+        except (TypeError, AttributeError, RuntimeError) as error:
+            raise self._not_views(f"{type(error).__name__}: {error}") from error
+        composites = {}
+        for name, tensor in saved.items():
+            if (composite := tracer.composite(tensor)) is None:
+                raise self._not_views(f"such as {name}")
+            composites[name] = composite
+        return composites
+
+    def _not_views(self, detail: str) -> UsageError:
+        return UsageError(
+            f"the checkpoint of {type(self._model).__name__} has tensors that are not views of its "
+            f"parameters ({detail}); convert them on the trainer, and send them with from_stream"
+        )
 
     def check_against_saving(
-        self,
-        loaded: Mapping[str, SymbolicTensor],
-        shapes: Mapping[str, Sequence[int]],
-        live: Mapping[str, torch.Tensor],
+        self, recipes: Sequence[Recipe], live: Mapping[str, torch.Tensor]
     ) -> None:
-        """Checks `recipes`, which imitates transformers' loader, against its real saving code."""
-        wholes = {
-            name: SymbolicTensor.whole(name, live[name].shape) for name in self.saved_names(live)
-        }
+        """`recipes` imitates transformers' loader, so it must undo the real saving code."""
         with _private_interfaces():
             self._revert({})
-        try:
-            saved = self._revert(wholes)
-        except Exception:
-            return  # Saving does more than cut and join, so it gives no boxes to compare.
-
-        def place(region: Region) -> object:
-            steps = [it for it in zip(region.extent, region.source_dims, strict=True) if it[0] > 1]
-            return id(live[region.source]), region.source_offset, region.offset, tuple(steps)
-
-        places: defaultdict[str, set[object]] = defaultdict(set)
-        for target, whole in loaded.items():
-            for region in whole.regions:
-                if region.source in saved and saved[region.source].shape == shapes[region.source]:
-                    places[region.source].add(place(region.reversed(target)))
-        for name, found in places.items():
-            if found != {place(region) for region in saved[name].regions}:
-                raise _unsupported(
-                    f"{name} of {type(self._model).__name__} would not be loaded to the place that "
-                    "it is saved from"
+        with Tracer() as tracer:
+            try:
+                saved = self._revert(
+                    _sources(tracer, {name: live[name] for name in self.saved_names(live)})
                 )
+            except Exception:
+                return  # Saving needs the values, so it gives no boxes to compare.
+            for recipe in recipes:
+                if not saved.keys() >= recipe.inputs.keys():
+                    continue
+                for target, tensor in recipe.apply(saved).items():
+                    made = tracer.composite(tensor)
+                    for region in made.regions if made else ():
+                        if live[region.source] is not live[target] or not _is_unmoved(region):
+                            raise _unsupported(
+                                f"{target} of {type(self._model).__name__} would not be loaded to "
+                                "the place that it is saved from"
+                            )
 
-    def _revert(self, live: Mapping[str, SymbolicTensor]) -> dict[str, SymbolicTensor]:
+    def _revert(self, live: Mapping[str, torch.Tensor]) -> dict[str, torch.Tensor]:
         from transformers.core_model_loading import revert_weight_conversion
 
         # Reversing a converter edits its patterns, so this works on copies of the converters.

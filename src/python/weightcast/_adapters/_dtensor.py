@@ -11,8 +11,8 @@ import torch
 from torch.distributed.tensor import DTensor, Replicate, Shard
 from torch.distributed.tensor.placement_types import _StridedShard
 
-from weightcast._adapters._symbolic import Region, SymbolicTensor
 from weightcast._errors import UsageError
+from weightcast._tracing._regions import Composite, Region
 
 
 class Split(NamedTuple):
@@ -30,12 +30,12 @@ class _Run(NamedTuple):
     local_start: int
 
 
-def held_part(name: str, tensor: DTensor) -> SymbolicTensor:
+def held_part(name: str, tensor: DTensor) -> Composite:
     """The global tensor, with a region for each box that the local tensor `name` holds."""
     mesh = tensor.device_mesh
     coordinate = mesh.get_coordinate()
     if coordinate is None:
-        return SymbolicTensor(tensor.shape, [])
+        return Composite(tuple(tensor.shape), [])
 
     splits: list[list[Split]] = [[] for _ in tensor.shape]
     for placement, ways, ours in zip(tensor.placements, mesh.shape, coordinate, strict=True):
@@ -63,7 +63,7 @@ def held_part(name: str, tensor: DTensor) -> SymbolicTensor:
         )
         for box in product(*runs)
     ]
-    return SymbolicTensor(tensor.shape, regions)
+    return Composite(tuple(tensor.shape), regions)
 
 
 def held_indices(indices: torch.Tensor, splits: Sequence[Split]) -> torch.Tensor:

@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import TypeVar
 
 import torch
 from torch import nn
@@ -21,7 +20,6 @@ from weightcast._adapters._conversion import (
     transformers_models_in,
 )
 from weightcast._adapters._converted import Converted, sent_as
-from weightcast._adapters._symbolic import SymbolicTensor
 from weightcast._adapters._unwrap import live_tensors, unwrap
 from weightcast._adapters._whole import merged_adapters, why_partial, why_unreadable
 from weightcast._config import check_config
@@ -32,8 +30,8 @@ from weightcast._names import Names, list_of_names
 from weightcast._roles import Rollout
 from weightcast._tensors import Shard, TensorSpec
 from weightcast._text import abridged
-
-T = TypeVar("T", SymbolicTensor, torch.Tensor)
+from weightcast._tracing._regions import Composite
+from weightcast._tracing._tracer import Tracer
 
 
 def into_module(
@@ -131,23 +129,23 @@ class _Engine:
         specs = {spec.name: spec for spec in offered}
 
         parameters = []
-        views: dict[str, SymbolicTensor] = {}
+        views: dict[str, Composite] = {}
+        viewed: list[Recipe] = []
         fed: set[str] = set()
         for recipe in self._conversion.recipes(specs, live):
             if recipe.target in fed:
                 continue  # offered in two spellings; the plan reports the second as unwanted
             inputs = [specs[name] for name in recipe.inputs]
-            symbolic = {it.name: SymbolicTensor.whole(it.name, it.shape) for it in inputs}
-            if made := self._try(recipe, symbolic):
-                views |= made
-                fed |= made.keys()
-            elif blanks := self._try(recipe, {it.name: _blank(it) for it in inputs}):
-                runtime = {name: self._bound[name] for name in blanks}
+            made = self._trace(recipe, inputs)
+            fed |= made.keys()
+            composites = {name: it for name, it in made.items() if it}
+            if len(composites) < len(made):
+                runtime = {name: self._bound[name] for name in made}
                 parameters.append(Converted(recipe, runtime).parameter(inputs))
-                fed |= blanks.keys()
-
-        shapes = {name: spec.shape for name, spec in specs.items()}
-        self._conversion.check_against_saving(views, shapes, live)
+            elif made:
+                views |= composites
+                viewed.append(recipe)
+        self._conversion.check_against_saving(viewed, live)
 
         ties: defaultdict[int, list[Parameter]] = defaultdict(list)
         for name, made_of in views.items():
@@ -228,19 +226,25 @@ class _Engine:
                 "did not load them; load them with load_state_dict, or let the trainer send them"
             )
 
-    def _try(self, recipe: Recipe, inputs: Mapping[str, T]) -> dict[str, T]:
-        """The recipe's outputs for these data-free inputs, or {} if it fails or a shape differs."""
+    def _trace(self, recipe: Recipe, inputs: Sequence[TensorSpec]) -> dict[str, Composite | None]:
+        """Each output of the recipe, with its boxes if it can be written through views.
+
+        There are none if the recipe fails on these inputs, or a shape differs.
+        """
         try:
-            made = recipe.apply(inputs)
+            with Tracer() as tracer:
+                made = recipe.apply(
+                    {it.name: tracer.source(it.name, it.dtype, it.shape) for it in inputs}
+                )
             fits = all(tensor.shape == self._bound[name].shape for name, tensor in made.items())
         except UsageError:
             raise
         except Exception:
             return {}
-        return made if fits else {}
+        return {name: tracer.composite(tensor) for name, tensor in made.items()} if fits else {}
 
     def _in_place(
-        self, name: str, made_of: SymbolicTensor, specs: Mapping[str, TensorSpec]
+        self, name: str, made_of: Composite, specs: Mapping[str, TensorSpec]
     ) -> Parameter:
         shards = []
         for region in made_of.regions:
@@ -252,7 +256,7 @@ class _Engine:
         return Parameter.from_shards(name, shards)
 
     def _as_saved(self, names: list[str], specs: Mapping[str, TensorSpec]) -> Iterator[Parameter]:
-        live = {name: SymbolicTensor.whole(name, self._bound[name].shape) for name in names}
+        live = {name: self._bound[name] for name in names}
         shards: defaultdict[str, list[Shard]] = defaultdict(list)
         for name, whole in (self._conversion.as_saved(live) if live else {}).items():
             for region in whole.regions:
@@ -268,10 +272,6 @@ class _Engine:
         names = [tensor.spec.name for parameter in tied for tensor in parameter.canonical]
         if len(tied) > 1 and len({name in self._frozen for name in names}) > 1:
             raise UsageError(f"this model ties {' and '.join(names)}; freeze all or none")
-
-
-def _blank(spec: TensorSpec) -> torch.Tensor:
-    return torch.empty(spec.shape, dtype=spec.dtype, device="meta")
 
 
 def _writable_tensors(model: nn.Module) -> dict[str, torch.Tensor]:

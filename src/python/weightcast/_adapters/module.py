@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from itertools import chain
 
 import torch
@@ -10,7 +10,6 @@ from torch import nn
 
 from weightcast._adapters._cast import Cast
 from weightcast._adapters._conversion import config_of, conversion_of
-from weightcast._adapters._symbolic import Region, SymbolicTensor
 from weightcast._adapters._trainer import AdapterTrainer
 from weightcast._adapters._unwrap import live_tensors, unwrap
 from weightcast._adapters._whole import is_dtensor, merged_adapters, why_partial, why_unreadable
@@ -20,6 +19,7 @@ from weightcast._names import Names
 from weightcast._roles import Trainer
 from weightcast._tensors import Shard
 from weightcast._text import abridged
+from weightcast._tracing._regions import Composite, Region
 
 Getter = Callable[[str, torch.Tensor], torch.Tensor]
 
@@ -76,7 +76,8 @@ class _ModuleShards:
         conversion = conversion_of(model)
         sent = conversion.saved_names(live)
         held = {name: _held_part(name, live[name]) for name in sent}
-        self._checkpoint = conversion.as_saved(held)
+        saved = conversion.as_saved({name: live[name] for name in sent})
+        self._checkpoint = {name: _held_regions(whole, held) for name, whole in saved.items()}
         self._leave_out_complex(live)
         self._left_out = self._leave_out_adapters()
         self._adapters = [it for it in self._checkpoint if ".lora_" in it]
@@ -226,15 +227,21 @@ def _placement_of(tensor: torch.Tensor) -> object:
     return (tensor.device_mesh, tensor.placements) if is_dtensor(tensor) else None
 
 
-def _held_part(name: str, tensor: torch.Tensor) -> SymbolicTensor:
+def _held_part(name: str, tensor: torch.Tensor) -> Composite:
     if not is_dtensor(tensor):
-        return SymbolicTensor.whole(name, tensor.shape)
+        return Composite.whole(name, tensor.shape)
     from weightcast._adapters._dtensor import held_part
 
     return held_part(name, tensor)
 
 
-def _local_shape(held: SymbolicTensor) -> torch.Size:
+def _held_regions(whole: Composite, held: Mapping[str, Composite]) -> Composite:
+    """What this rank has of a checkpoint's tensor, in terms of its local tensors."""
+    clipped = (it.within(own) for it in whole.regions for own in held[it.source].regions)
+    return Composite(whole.shape, [region for region in clipped if region])
+
+
+def _local_shape(held: Composite) -> torch.Size:
     last = held.regions[-1]
     return torch.Size(at + size for at, size in zip(last.source_offset, last.extent, strict=True))
 

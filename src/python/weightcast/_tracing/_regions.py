@@ -81,11 +81,11 @@ class Region:
 
 @dataclass(frozen=True, slots=True)
 class Composite:
-    """A tensor that consists of boxes of other tensors, and perhaps of constants."""
+    """A tensor, with those of its boxes that are known to be boxes of other tensors."""
 
     shape: Index
     regions: Sequence[Region]
-    gaps: Sequence[Box] = ()  # what no region covers
+    gaps: Sequence[Box] = ()  # what no move has written
 
     @staticmethod
     def whole(source: str, shape: Sequence[int]) -> Composite:
@@ -153,9 +153,9 @@ class Grid:
 
 def _levels(shape: Index, strides: Index) -> tuple[list[int | None], list[int]]:
     """A tensor's dimensions of more than one element, and their strides, from the outermost."""
-    dims: list[int | None] = []
-    dims += sorted((d for d, n in enumerate(shape) if n > 1), key=strides.__getitem__, reverse=True)
-    levels = [strides[dim] for dim in dims if dim is not None]
+    long = sorted((d for d, n in enumerate(shape) if n > 1), key=lambda dim: -strides[dim])
+    dims: list[int | None] = list(long)
+    levels = [strides[dim] for dim in long]
     if levels[-1:] != [1]:
         dims.append(None)
         levels.append(1)

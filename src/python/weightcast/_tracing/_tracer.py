@@ -245,6 +245,13 @@ class Tracer(TorchDispatchMode):
             return
 
         earlier = self._contents(record)
+        if (
+            record not in self._watched
+            and target.is_contiguous()
+            and target.nbytes == storage.nbytes()
+        ):
+            earlier.clear()
+            record.spans.clear()
         if target.dtype != record.dtype:
             is_placed = target.dtype.itemsize == record.dtype.itemsize
             moves = [it._replace(dtypes=(), is_placed=it.is_placed and is_placed) for it in moves]
