@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Literal
 
@@ -117,6 +118,8 @@ class Server(ABC):
             self.pause()
         finally:
             self.close()
+
+    _frozen: Sequence[str] = ()  # `attach` sends nothing that all of its servers name here
 
     def _endpoints(self) -> list[object]:
         """Two clients that drive the same server have an equal item."""

@@ -56,6 +56,9 @@ class Toy(LiveModel):
             elif name in self.module:
                 self.module[name].weight.data.copy_(tensor)
 
+    def checkpoint_folder(self):
+        return self.engine.folder
+
     def load_time(self, layer):
         return {"weight": self.forms[layer]} if layer in self.forms else {}
 
@@ -97,7 +100,7 @@ class StandIn:
         self.hooks = {}  # run before a route, or before "process"
         self.log = [] if log is None else log
         self.is_paused = self.is_asleep = self.is_in_session = False
-        self.collective = self.version = self.mode = None
+        self.collective = self.version = self.mode = self.folder = None
         self.models = [model(self, rank, size) for rank in range(size)]
         self.restart()
 

@@ -17,6 +17,12 @@ def attach(checkpoint, engine, ignore=(), **settings):
     return wc.attach(wc.Trainer(shards=shards, ignore=ignore), [wc.VLLM(engine, **settings)])
 
 
+def started_from(folder, checkpoint, engine):
+    wc.write_safetensors(folder / "model.safetensors", checkpoint)
+    engine.folder = folder
+    return engine
+
+
 def without(checkpoint, missing):
     return {name: tensor for name, tensor in checkpoint.items() if name != missing}
 
@@ -60,6 +66,26 @@ def test_frozen_layers_keep_their_values_and_ignored_tensors_stay_away():
     with attach(checkpoint, engine, ignore=["value"], frozen=["norm*"]) as engines:
         engines.update(1)
     assert engine.holds(weights(1) | {"norm": torch.zeros(4)})
+
+
+@pytest.mark.parametrize("is_held", [True, False])
+def test_a_frozen_part_is_named_once_as_the_checkpoint_spells_it(tmp_path, is_held):
+    """The engine calls the layer `gate_up`."""
+    engine = started_from(tmp_path, weights(0), StandIn(2))
+    checkpoint = weights(1) if is_held else without(without(weights(1), "gate"), "up")
+    with attach(checkpoint, engine, frozen=["gate", "up"]) as engines:
+        engines.update(1)
+    assert engine.holds(weights(1) | dict.fromkeys(["gate", "up"], torch.zeros(ROWS, 4)))
+
+
+def test_a_part_may_be_frozen_on_one_server_alone():
+    keeping, taking = StandIn(), StandIn()
+    shards = [wc.Shard.whole(*item) for item in weights(1).items()]
+    servers = [wc.VLLM(keeping, frozen=["norm"]), wc.VLLM(taking)]
+    with wc.attach(wc.Trainer(shards=shards), servers) as engines:
+        engines.update(1)
+    assert keeping.holds(weights(1) | {"norm": torch.zeros(4)})
+    assert taking.holds(weights(1))
 
 
 def wipe(engine):
@@ -139,12 +165,12 @@ def test_a_new_trainer_cannot_freeze_what_an_earlier_one_has_written():
             attach(checkpoint, engine, frozen=[frozen])
 
 
-def test_nor_can_it_freeze_another_part_of_a_fused_parameter():
+def test_nor_can_it_freeze_another_part_of_a_fused_parameter(tmp_path):
     class Unprocessed(Toy):
         def process(self, layer):
             pass
 
-    engine = StandIn(1, Unprocessed)
+    engine = started_from(tmp_path, weights(0), StandIn(1, Unprocessed))
     for version in (1, 2):
         with attach(weights(version), engine, frozen=["up"]) as engines:
             engines.update(version)
@@ -190,8 +216,9 @@ def test_a_post_processed_parameter_that_has_moved_is_refused():
     assert "/pause" not in engine.log
 
 
-def test_tied_tensors_that_a_loader_would_both_write_must_be_equal():
-    engine, checkpoint = StandIn(2), weights(1) | {"head": weights(1)["embed"]}
+def test_tied_tensors_that_a_loader_would_both_write_must_be_equal(tmp_path):
+    checkpoint = weights(1) | {"head": weights(1)["embed"]}
+    engine = started_from(tmp_path, checkpoint, StandIn(2))
     with attach(checkpoint, engine) as engines:
         engines.update(1)
         engines.check()

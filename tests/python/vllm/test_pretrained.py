@@ -70,7 +70,6 @@ def test_a_server_with_dummy_weights_gives_the_pretrained_text_and_then_other_te
         assert text_of(server) == smol.text() != first
         assert engines._servers[0]._workers._info.secret not in server.log()
     assert server.get("/weight_info") == {"weight_version": "2"}
-    assert "takes its own shards" in server.log()
 
 
 def test_an_update_that_fails_part_way_leaves_it_paused_for_a_new_trainer_to_heal(smol, server):

@@ -24,6 +24,7 @@ from weightcast._engines._collective_queue import CollectiveQueue
 from weightcast._engines._rendezvous import Rendezvous
 from weightcast._engines._summary import log_summary
 from weightcast._engines._threads import Requests
+from weightcast._names import list_of_names
 from weightcast._server import JoinInfo, Pause, Server
 from weightcast._store import LOOPBACK, launched_as
 
@@ -83,7 +84,7 @@ class Attachment:
         self._broadcaster: Broadcaster | None = None
         self._joining: Requests | None = None
         try:
-            self._join(trainer, len(engines), pause)
+            self._join(_less_frozen(trainer, engines), len(engines), pause)
         except BaseException as error:
             try:
                 rendezvous.give_up(error)
@@ -170,7 +171,6 @@ class Attachment:
             on_wait=self._on_wait,
             secret=store.secret,
         )
-        trainer = copy.copy(trainer)
         trainer.servers = self._servers
         if isinstance(stream := trainer.stream, Stream):
             open_in_order = partial(collectives.read, stream.open)
@@ -203,6 +203,14 @@ class Attachment:
             _log_failures(self._joining, _CLOSE_SECONDS / 2, log_level)
         self._servers, self._broadcaster, self._joining = [], None, None
         self._rendezvous.close()
+
+
+def _less_frozen(trainer: Trainer, engines: Sequence[Server]) -> Trainer:
+    """A copy of the trainer, which ignores what every server keeps `frozen`."""
+    frozen = [name for name in engines[0]._frozen if all(name in it._frozen for it in engines)]
+    trainer = copy.copy(trainer)
+    trainer.ignore = [*list_of_names("ignore", trainer.ignore), *frozen]
+    return trainer
 
 
 def _log_failures(requests: Requests, timeout: float, level: int = logging.WARNING) -> None:

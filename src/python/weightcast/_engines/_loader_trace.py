@@ -191,7 +191,7 @@ def _is_same_view(one: torch.Tensor, other: torch.Tensor) -> bool:
     return is_alike and one.untyped_storage() is other.untyped_storage()
 
 
-class _Touches(Sandbox):
+class _Touches(Sandbox):  # type: ignore[no-untyped-call]
     """Notes the storages that operators are given, and copies nothing into the parameters."""
 
     def __init__(self, read: Reader) -> None:

@@ -11,7 +11,7 @@ from weightcast import EngineError, Parameter, TensorSpec
 from weightcast._devices import is_same_memory
 from weightcast._engines._contents import Place, bytes_of
 from weightcast._engines._live import LiveModel, Slot, Unit, find_units, reloading
-from weightcast._engines._load_groups import LoadGroup, Way, landings_for_loader, renamed
+from weightcast._engines._load_groups import LoadGroup, Way, fill, landings_for_loader, renamed
 from weightcast._engines._offer_checks import checked_trace
 from weightcast._engines._quantised import StoredOffer, stored_offer
 from weightcast._engines._reload import Discard, Reload
@@ -183,7 +183,7 @@ class Parameters:
             slot: slot.new(live.device) if (held := slot.live()) is None else held
             for slot in group.slots
         }
-        if any(map(live.is_processed, group.layers)):
+        if group.blanks or any(map(live.is_processed, group.layers)):
             self._last_steps.append(partial(_process, live, group, tensors))
         parameters = []
         for slot, tensor in tensors.items():
@@ -201,4 +201,5 @@ class Parameters:
 
 def _process(live: LiveModel, group: LoadGroup, tensors: dict[Slot, torch.Tensor]) -> None:
     with reloading(live, group.units, tensors):
-        pass
+        for slot, blank in group.blanks.items():
+            fill(tensors[slot], blank)

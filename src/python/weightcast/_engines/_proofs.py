@@ -8,6 +8,7 @@ from __future__ import annotations
 import zlib
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from typing import Any
 
 import torch
 
@@ -101,9 +102,9 @@ def disprove_boxes(live: LiveModel, stored: StoredOffer, group: LoadGroup) -> st
         raise
     except Exception as error:
         return f"its loader failed on made-up values ({reason_of(error)})"
-    for ours, theirs in zip(one, other, strict=True):
-        if ours.keys() != theirs.keys() or not all(_are_same(ours[it], theirs[it]) for it in ours):
-            return "its loader reads more than its trace shows"
+    ours, theirs = ({**slots, **copies} for slots, copies in (one, other))
+    if ours.keys() != theirs.keys() or not all(_are_same(ours[it], theirs[it]) for it in ours):
+        return "its loader reads more than its trace shows"
     return None
 
 
@@ -182,7 +183,7 @@ def _load(
     group: LoadGroup,
     tensors: Callable[[Sandbox], Iterable[tuple[str, torch.Tensor]]],
     blanks: _Blanks,
-) -> tuple[dict[Slot, torch.Tensor], dict[torch.UntypedStorage, torch.Tensor]]:
+) -> tuple[dict[Slot, torch.Tensor], dict[Any, torch.Tensor]]:
     """Runs the loader on the host. Gives the slots, and copies of all else that it wrote."""
     sandbox, slots = Sandbox(HOST, reader_of(live)), {}
     for slot in group.slots:

@@ -24,7 +24,7 @@ def untie(
     is_head_tied = json.loads(live.config).get("tie_word_embeddings")
     heads = [spec for spec in skipped if is_head_tied and spec.name.endswith("lm_head.weight")]
     position = {spec.name: at for at, spec in enumerate(offered)}
-    ties = defaultdict(list)
+    ties: dict[Unit, list[tuple[str, TensorSpec]]] = defaultdict(list)
     for unit in units:
         for slot in unit.slots:
             moves = trace.moves[slot]

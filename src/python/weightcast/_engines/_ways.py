@@ -166,14 +166,13 @@ class Ways:
             return
         if fixed := [slot for slot in group.blanks if self._trace.moves[slot]]:
             group.blanks.update(load_constants(self._live, self._stored, group, fixed))
-        group.reason = self._why_not_in_place(group, is_partly_frozen) or ""
-        group.way = Way.processed if group.reason else Way.in_place
+        if group.landings:
+            group.reason = self._why_not_in_place(group, is_partly_frozen) or ""
+            group.way = Way.processed if group.reason else Way.in_place
 
     def _why_not_in_place(self, group: LoadGroup, is_partly_frozen: bool) -> str | None:
         live, reason = self._live, "the engine post-processes it"
-        if any(slot.form.numel() for slot in group.blanks):
-            return "some of its parameters are not the trainer's"
-        absent = [slot for slot in group.slots if slot.live() is None]
+        absent = [slot for slot in group.slots if slot.live() is None and slot.form.numel()]
         if not any(map(live.is_processed, group.layers)):
             return "its live parameters have another form" if absent else None
         if not (self._delta or is_partly_frozen) or not live.may_try_processing:

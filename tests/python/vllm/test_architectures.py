@@ -1,0 +1,119 @@
+"""Two workers of a real vLLM take only their shards, and then equal a cold load bit for bit."""
+
+import logging.handlers
+import multiprocessing
+import os
+
+import pytest
+import torch
+from architectures import IMAGE_PROMPT, has_vision, save
+from in_process import PROMPT, attach, launch
+
+import weightcast as wc
+
+FORKED = True
+TP = {"tensor_parallel_size": 2}
+
+
+def launch_workers(folder, model_type, settings):
+    """The workers are forks of this process, which spares them the import of vLLM."""
+    from vllm.model_executor.models import registry
+    from vllm.v1.executor import multiproc_executor
+
+    os.environ["VLLM_ALLOW_INSECURE_SERIALIZATION"] = "1"
+    registry._run_in_subprocess = lambda inspect: inspect()
+    multiproc_executor.get_mp_context = lambda: multiprocessing.get_context("fork")
+    if has_vision(model_type):
+        settings = settings | {"skip_tokenizer_init": False, "skip_mm_profiling": True}
+        settings["limit_mm_per_prompt"] = {"image": 1, "video": 0}
+    return launch(folder, distributed_executor_backend="mp", **settings)
+
+
+def log_probabilities(llm, model_type):
+    from PIL import Image
+    from vllm import SamplingParams
+
+    prompt = {"prompt_token_ids": PROMPT[1:]}
+    if has_vision(model_type):
+        pixels = bytes(at * at % 251 for at in range(64 * 64 * 3))
+        prompt["prompt_token_ids"] = IMAGE_PROMPT + PROMPT[1:]
+        prompt["multi_modal_data"] = {"image": Image.frombytes("RGB", (64, 64), pixels)}
+    sampling = SamplingParams(
+        temperature=0,
+        max_tokens=3,
+        ignore_eos=True,
+        prompt_logprobs=0,
+        logprobs=0,
+        detokenize=False,
+    )
+    [output] = llm.generate(prompt, sampling, use_tqdm=False)
+    steps = [*output.prompt_logprobs[1:], *output.outputs[0].logprobs]
+    found = torch.tensor([entry.logprob for step in steps for entry in step.values()])
+    assert found.isfinite().all()
+    return found
+
+
+def bytes_held(worker):
+    """Of the parameters as vLLM made them, since a CPU's kernels then keep them in handles."""
+    from vllm.model_executor.model_loader.reload.layerwise import get_layerwise_info
+
+    sizes = {}
+    for layer in worker.get_model().modules():
+        made, _ = get_layerwise_info(layer).restore_metadata
+        for name, live in layer.named_parameters(recurse=False):
+            sizes[id(live)] = made.get(name, live).nbytes
+    return sum(sizes.values())
+
+
+def assert_equals_cold_load(folder, model_type, settings):
+    model = save(folder / "trained", model_type, seed=1)
+    llm = launch_workers(folder / "trained", model_type, settings)
+    cold = log_probabilities(llm, model_type)
+    llm.llm_engine.engine_core.shutdown()
+
+    save(folder / "initial", model_type)
+    llm = launch_workers(folder / "initial", model_type, settings)
+    try:
+        assert not log_probabilities(llm, model_type).equal(cold)
+        log = logging.handlers.BufferingHandler(100)
+        logging.getLogger("weightcast").addHandler(log)
+        logging.getLogger("weightcast").setLevel(logging.INFO)
+        with attach(wc.from_module(model), llm) as engines:
+            report = engines.update(1)
+            engines.check()
+        assert log_probabilities(llm, model_type).equal(cold)
+        ratio = report.bytes_received_max / max(llm.collective_rpc(bytes_held))
+        [summary] = [it.getMessage() for it in log.buffer]
+        print(f"{model_type}: {ratio:.3f} times the bytes held. {summary}", flush=True)
+        assert ratio <= 1.1
+        assert "whole" not in summary
+    finally:
+        llm.llm_engine.engine_core.shutdown()
+
+
+@pytest.mark.parametrize(
+    "model_type",
+    [
+        "qwen3_5_moe_text",
+        "qwen3_next",
+        "qwen3_vl",
+        "glm4_moe",
+        "gpt_oss",
+        "gemma3_text",
+        "deepseek_v3",
+        "phi3",
+        "granitemoe",
+        "falcon_h1",
+    ],
+)
+def test_tensor_parallel_workers(tmp_path, model_type):
+    assert_equals_cold_load(tmp_path, model_type, TP)
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [TP | {"enable_expert_parallel": True}, {"pipeline_parallel_size": 2}],
+    ids=["ep", "pp"],
+)
+def test_other_parallel_workers(tmp_path, settings):
+    assert_equals_cold_load(tmp_path, "qwen3_moe", settings)
