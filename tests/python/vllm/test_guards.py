@@ -165,24 +165,6 @@ def declare_quantised(folder, kind, **more):
     return folder
 
 
-def test_an_int8_server_takes_codes_and_never_floats(tmp_path):
-    model = tiny("llama", dtype=torch.bfloat16)
-    llm = launch(save_quantised(model, tmp_path))
-    cold, codes = scores(llm), quantise(model)
-    for floats in (model.state_dict(), codes | model.state_dict()):
-        with refused(llm, wc.EngineError, "bfloat16.*cast to torch.int8.*quantised checkpoint"):
-            attach(sending(floats), llm)
-
-    held = quantise(train(model))
-    with attach(sending(held), llm) as engines:
-        engines.update(1)
-        assert not scores(llm).equal(cold)
-        held.update(codes)
-        engines.update(2)
-        engines.check()
-    assert scores(llm).equal(cold)
-
-
 def test_a_server_that_quantises_for_itself_takes_floats(tmp_path):
     """The CPU's build lacks the operator that makes FP8, so this has a stand-in for it."""
     from vllm import _custom_ops

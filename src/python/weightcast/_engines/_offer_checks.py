@@ -6,19 +6,17 @@ import math
 from collections import defaultdict
 from collections.abc import Sequence
 
-import torch
-
 from weightcast import ModelError, TensorSpec, _core
 from weightcast._engines._live import LiveModel, Slot, Unit
 from weightcast._engines._loader_trace import LoaderTrace, trace_loader
-from weightcast._engines._quantised import StoredOffer
+from weightcast._engines._quantised import StoredOffer, changes_meaning, is_code
 from weightcast._names import Names
 from weightcast._text import abridged
 from weightcast._tracing._moves import last_of
 
 _SEND_CODES = (
-    "send the quantised checkpoint's own tensors, or start it from an unquantised checkpoint, "
-    "which it may quantise itself"
+    "send the quantised checkpoint's own tensors, or start the server unquantised or with the "
+    "quantization_config of a format in docs/quantised.md"
 )
 
 
@@ -77,27 +75,13 @@ def never_written(unwritten: Sequence[str]) -> ModelError:
     )
 
 
-def is_code(dtype: torch.dtype) -> bool:
-    """Whether the dtype holds quantised codes, which are weights only along with scales."""
-    return _kind(dtype) not in (None, torch.float32)
-
-
-def _kind(dtype: torch.dtype) -> torch.dtype | None:
-    """The class of dtypes within which a cast keeps the meaning. None matches every class."""
-    if dtype in (torch.bool, torch.int64, torch.float8_e8m0fnu):  # masks, sizes and exponents
-        return None
-    if not dtype.is_floating_point:
-        return torch.int32
-    return dtype if dtype.itemsize == 1 else torch.float32
-
-
 def _check_casts(live: LiveModel, units: Sequence[Unit], trace: LoaderTrace) -> None:
     """A slot with a default, such as a zero point that the engine keeps as a float, is exempt."""
     for unit in units:
         slots = (slot for slot in unit.slots if live.default_of(slot.form) is None)
         for moves in (*(trace.moves[slot] for slot in slots), trace.side_moves[unit]):
             for move in moves:
-                if len(move.dtypes) > 1 and len(set(map(_kind, move.dtypes)) - {None}) > 1:
+                if len(move.dtypes) > 1 and changes_meaning(move.dtypes):
                     sent, kept = move.dtypes[0], move.dtypes[-1]
                     raise ModelError(
                         f"the trainer's {move.source} is {sent}, which the server would cast to "
@@ -131,7 +115,7 @@ def _find_cause(
     """Why the offer does not fit. `has_unknown` says that the loader did not know some name."""
     slots = [it for unit in units for it in unit.slots if live.default_of(it.form) is None]
     coded = [it for it in slots if is_code(it.form.dtype) and it.names[0] not in frozen]
-    if coded and not any(is_code(spec.dtype) for spec in stored.specs):
+    if coded and not stored.can_quantise and not any(is_code(it.dtype) for it in stored.specs):
         return (
             f"the server keeps {coded[0].names[0]} as quantised codes ({coded[0].form.dtype}), but "
             f"the trainer sends only floats; {_SEND_CODES}"
