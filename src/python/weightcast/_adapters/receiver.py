@@ -5,7 +5,7 @@ from __future__ import annotations
 import atexit
 import threading
 from collections.abc import Iterator, Sequence
-from contextlib import nullcontext
+from contextlib import AbstractContextManager, nullcontext
 from queue import SimpleQueue
 from typing import Self
 
@@ -105,9 +105,11 @@ class TensorUpdate:
     """
 
     def __init__(self, broadcaster: Broadcaster, device: torch.device) -> None:
-        # The thread and the consumer take turns. On a GPU they share the consumer's stream, which
-        # orders their work and keeps the caching allocator from reusing memory too early.
-        stream = torch.cuda.current_stream(device) if device.type == "cuda" else None
+        # The thread and the consumer take turns. They share the consumer's stream, which orders
+        # their work and keeps the caching allocator from reusing memory too early.
+        backend = torch.get_device_module(device)
+        has_streams = device.type != "cpu" and hasattr(backend, "stream")
+        stream = backend.stream(backend.current_stream(device)) if has_streams else nullcontext()
         self._thread = threading.Thread(
             target=self._receive, args=(broadcaster, stream), name="weightcast", daemon=True
         )
@@ -163,9 +165,9 @@ class TensorUpdate:
 
     # The rest runs on the thread.
 
-    def _receive(self, broadcaster: Broadcaster, stream: torch.cuda.Stream | None) -> None:
+    def _receive(self, broadcaster: Broadcaster, stream: AbstractContextManager[object]) -> None:
         try:
-            with nullcontext() if stream is None else torch.cuda.stream(stream):
+            with stream:
                 report = broadcaster.receive()
                 while report is not None and report.is_check:
                     report = broadcaster.receive()

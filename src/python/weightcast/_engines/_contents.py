@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 
 import torch
@@ -41,10 +41,10 @@ class Contents:
     To catch changes that no adapter reports, it also compares a few bytes of every parameter.
     """
 
-    def __init__(self, module: nn.Module) -> None:
+    def __init__(self, module: nn.Module, is_strided: Callable[[torch.Tensor], bool]) -> None:
         self.kept: Mapping[Place, str] = {}
         """The tensors that the latest trainer's updates do not write, with names for messages."""
-        self._module = module
+        self._module, self._is_strided = module, is_strided
         self._written: list[Place] = []
         self._sent: list[str] = []  # the checkpoint's names for what is written
         # The same two, summed over all trainers since the engine last loaded its checkpoint.
@@ -133,7 +133,7 @@ class Contents:
 
     def _detect_changes(self) -> None:
         if not self._windows:
-            self._windows = _windows_of(self._module)
+            self._windows = _windows_of(self._module, self._is_strided)
         before, now = self._sample, self._take_sample()
         if before is not None and not before.equal(now):
             sizes = [len(window) for window in self._windows.values()]
@@ -167,12 +167,14 @@ def bytes_of(tensor: torch.Tensor) -> torch.Tensor | None:
     return dense.view(-1).view(torch.uint8)
 
 
-def _windows_of(module: nn.Module) -> dict[Place, torch.Tensor]:
+def _windows_of(
+    module: nn.Module, is_strided: Callable[[torch.Tensor], bool]
+) -> dict[Place, torch.Tensor]:
     """Strided byte samples of each parameter. An odd step reaches every byte of an element."""
     views = {(layer, name): getattr(layer, name).data for layer, name in parameters_of(module)}
     is_on_gpu = any(not (view.is_cpu or view.is_meta) for view in views.values())
     return {
         place: flat[:: len(flat) // _SAMPLE_BYTES | 1][:_SAMPLE_BYTES]
         for place, view in views.items()
-        if view.is_cpu != is_on_gpu and (flat := bytes_of(view)) is not None
+        if view.is_cpu != is_on_gpu and is_strided(view) and (flat := bytes_of(view)) is not None
     }

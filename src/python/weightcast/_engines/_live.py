@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 from abc import ABC, abstractmethod
+from collections import ChainMap
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -37,7 +38,7 @@ class LiveModel(ABC):
         self.sharers = sharers  # the most workers among which it may split one tensor
         # The adapter calls `lose` for dummy weights and for each sleep that drops the weights, and
         # `reload` when the engine loads weights other than through weightcast.
-        self.contents = Contents(module)
+        self.contents = Contents(module, self.is_strided)
         self.kernel_tensors = KernelTensors()
         self._tables: dict[torch.UntypedStorage, torch.Tensor] = {}
 
@@ -79,6 +80,10 @@ class LiveModel(ABC):
     def is_strided(self, tensor: torch.Tensor) -> bool:
         """False if a live tensor is in its device's own format, which its strides do not show."""
         return True
+
+    def loads_at_once(self) -> bool:
+        """Whether `load` fails unless one call brings all of the model's tensors."""
+        return False
 
     def needs_loader(self, layer: nn.Module) -> str | None:
         """Why the layer's loader must run in every update, if no trace would show that."""
@@ -258,6 +263,15 @@ def restoring(owners: Iterable[object]) -> Iterator[None]:
             table.update(copy)
 
 
+@contextlib.contextmanager
+def keeping_storage(owners: Iterable[object]) -> Iterator[None]:
+    """Where the block replaces an object's tensor, the old tensor takes the values and stays."""
+    before = [(it, dict(ChainMap(*tables_of(it)))) for it in owners]
+    yield
+    for owner, attributes in before:
+        _put_back(owner, attributes)
+
+
 def tables_of(owner: object) -> list[dict[str, Any]]:
     if isinstance(owner, nn.Module):
         return [vars(owner), owner._parameters, owner._buffers]
@@ -285,7 +299,8 @@ def reloading(
             for layer in layers:
                 live.process(layer)
         for layer, (parameters, buffers, attributes) in zip(layers, before, strict=True):
-            _copy_back(layer, parameters, buffers | attributes)
+            _copy_back(layer, parameters)
+            _put_back(layer, buffers | attributes)
             live.kernel_tensors.copy_back(layer)
     finally:
         for layer, (parameters, _, _) in zip(layers, before, strict=True):
@@ -293,9 +308,7 @@ def reloading(
             layer._parameters.update(parameters)
 
 
-def _copy_back(
-    layer: nn.Module, parameters: dict[str, nn.Parameter | None], others: dict[str, object]
-) -> None:
+def _copy_back(layer: nn.Module, parameters: dict[str, nn.Parameter | None]) -> None:
     for name, old in parameters.items():
         new = getattr(layer, name, None)
         if old is not None and not (isinstance(new, torch.Tensor) and _copy(old, new)):
@@ -303,11 +316,21 @@ def _copy_back(
             raise ModelError(
                 f"post-processing made {made} for {name}, which is {list(old.shape)} {old.dtype}"
             )
-    for name, other in others.items():
-        new = getattr(layer, name, None)
-        are_tensors = isinstance(other, torch.Tensor) and isinstance(new, torch.Tensor)
-        if are_tensors and new is not other and _copy(other, new):  # type: ignore[arg-type]
-            setattr(layer, name, other)
+
+
+def _put_back(owner: object, attributes: dict[str, object]) -> None:
+    """Moves new values into the attributes' old tensors, and gives the owner those again."""
+    for name, old in attributes.items():
+        if (new := getattr(owner, name, None)) is not old:
+            olds, news = tensors_held(old), tensors_held(new)
+            if olds and len(olds) == len(news) and all(map(_copy, olds, news)):
+                setattr(owner, name, old)
+
+
+def tensors_held(attribute: object) -> Sequence[torch.Tensor]:
+    """The attribute itself if it is a tensor, or its items if it is a list of tensors."""
+    items = attribute if isinstance(attribute, list | tuple) else [attribute]
+    return items if all(isinstance(it, torch.Tensor) for it in items) else []
 
 
 def _copy(old: torch.Tensor, new: torch.Tensor) -> bool:
@@ -315,7 +338,8 @@ def _copy(old: torch.Tensor, new: torch.Tensor) -> bool:
         return False
     if not old.data.is_set_to(new.data):
         overlaps = old.untyped_storage().data_ptr() == new.untyped_storage().data_ptr()
-        old.data.copy_(new.data.clone() if overlaps else new.data)
+        with torch.inference_mode():  # in which `old` may have been made
+            old.data.copy_(new.data.clone() if overlaps else new.data)
     return True
 
 

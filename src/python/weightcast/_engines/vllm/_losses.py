@@ -4,30 +4,33 @@ from __future__ import annotations
 
 import contextlib
 import functools
-import glob
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from fnmatch import fnmatch
 from typing import Any
 
 import torch
 from torch import nn
 from vllm.model_executor.layers.attention.attention import set_default_quant_scales
-from vllm.model_executor.layers.fusion.mm_input_norm import FusedMMInputNorm, build_mm_input_norm
+from vllm.model_executor.layers.attention_layer_base import AttentionLayerBase
 from vllm.model_executor.model_loader.reload.layerwise import get_layerwise_info
-from vllm.model_executor.model_loader.reload.meta import SKIP_MODULES, SKIP_TENSORS
-from vllm.model_executor.model_loader.utils import get_draft_load_config
+from vllm.model_executor.model_loader.reload.meta import SKIP_TENSORS
 from vllm.platforms import current_platform
 
-from weightcast._engines._callers import find_caller
 from weightcast._engines._contents import DUMMY, Loss, Place, parameters_of
-from weightcast._engines._live import LiveModel
+from weightcast._engines._live import tensors_held
+from weightcast._engines.vllm._draft import PREFIX, DraftModel
+from weightcast._engines.vllm._model import VLLMModel
+from weightcast._engines.vllm._releases import optional
 
-_DRAFT = "draft."  # vLLM's prefix for the draft model's parameters
+_InputNorm = optional("vllm.model_executor.layers.fusion.mm_input_norm", "FusedMMInputNorm")
+_build_input_norm = optional(
+    "vllm.model_executor.layers.fusion.mm_input_norm", "build_mm_input_norm"
+)
+
 _CACHE_SCALES = ("_q_scale", "_k_scale", "_v_scale", "_prob_scale")
 
 _DUMMY_DRAFT = Loss(
-    "the server's draft model was started with dummy weights",
-    "start it without --load-format dummy",
+    "the server's draft model was started with dummy weights", DUMMY.remedy, is_by_design=True
 )
 _SLEEP = Loss(
     "a level-2 sleep has dropped its weights",
@@ -35,97 +38,82 @@ _SLEEP = Loss(
 )
 
 
-def calling_worker() -> Any:
-    """Finds the calling worker, which vLLM does not pass to its weight-transfer engine."""
-    return find_caller("weight_transfer_engine", "vLLM's worker")
-
-
-def unsent_parameters(worker: Any, model: nn.Module) -> dict[Place, str]:
-    """The draft model's own parameters, and those of which vLLM records no load-time form."""
-    unsent = {
-        (layer, name): path
-        for (layer, name), path in parameters_of(model).items()
-        if type(layer).__name__ in SKIP_MODULES
-    }
-    if worker.vllm_config.speculative_config and (draft := worker.get_draft_model()) is not None:
-        shared = {id(it) for it in model.parameters()}
-        for (layer, name), path in parameters_of(draft).items():
-            if id(getattr(layer, name)) not in shared:
-                unsent[layer, name] = _DRAFT + path
-    return unsent
-
-
-def watch(worker: Any, live: LiveModel) -> None:
-    """Installs the hooks. It runs after the model is loaded, and before CUDA graph capture."""
-    config, contents = worker.vllm_config, live.contents
+def watch(worker: Any, target: VLLMModel, draft: DraftModel | None) -> None:
+    """Installs the hooks. It runs after the models are loaded, and before graph capture."""
+    config = worker.vllm_config
+    models = [target, draft] if draft else [target]
     if config.load_config.load_format == "dummy":
-        contents.lose(DUMMY)
-        for layer in live.module.modules():
-            restored = _restore_constants(layer, live.module, config)
-            contents.lose(DUMMY, ((layer, it) for it in _randomised(layer) if it not in restored))
-    # The other kinds of draft model are loaded like the target, whatever `draft_load_config` says.
-    has_own_loader = config.speculative_config and config.speculative_config.use_eagle()
-    draft_loading = get_draft_load_config(config) if has_own_loader else config.load_config
-    if draft_loading.load_format == "dummy":
-        draft = (place for place, name in live.unsent().items() if name.startswith(_DRAFT))
-        contents.lose(_DUMMY_DRAFT, draft)
+        _note_dummy(target, DUMMY, config)
+    if draft:
+        draft.contents.kept = dict.fromkeys(_weights_of(draft), "")  # until a trainer attaches
+        if draft.is_dummy:
+            _note_dummy(draft, _DUMMY_DRAFT, config)
+    saved: list[tuple[torch.Tensor, torch.Tensor]] = []  # each with its copy on the host
 
-    def everything() -> list[Place]:
-        return [*parameters_of(live.module), *live.unsent()]
+    def set_released(is_released: bool) -> None:
+        for model in models:
+            model.is_released = is_released
 
+    # The allocators of CUDA and Ascend differ in what they record, so these hooks keep the state.
     @contextlib.contextmanager
     def sleep(level: int = 1) -> Iterator[None]:
         settings = worker.model_config
-        if level == 1 or not (settings.enable_sleep_mode or settings.enable_cumem_allocator):
-            yield
-            return
-        # vLLM offloads the parameters that these patterns name. Add those that no update sends.
-        patterns = settings.sleep_preserve_parameter_names
-        names = {id(it): name for name, it in worker._get_sleep_parameters(live.module).items()}
-        saved = []
-        lost = []
-        for layer, attribute in everything():
-            name = names.get(id(getattr(layer, attribute)), "")
-            is_wanted = (layer, attribute) in contents.kept or (layer, attribute) in live.unsent()
-            is_wanted |= any(fnmatch(name, pattern) for pattern in patterns)
-            if name and is_wanted and not _has_unsaved_tensors(live, layer):
-                saved.append(glob.escape(name))
-            else:
-                lost.append((layer, attribute))
-        contents.lose(_SLEEP, lost)
-        settings.sleep_preserve_parameter_names = [*patterns, *saved]
-        try:
-            yield
-        finally:
-            settings.sleep_preserve_parameter_names = patterns
+        has_pools = settings.enable_sleep_mode or settings.enable_cumem_allocator
+        if has_pools and not target.is_released:
+            patterns = getattr(settings, "sleep_preserve_parameter_names", ())
+            for model in models if level > 1 else ():
+                saved.extend((it, it.to("cpu", copy=True)) for it in _give_up(model, patterns))
+            set_released(True)
+        yield
+
+    @contextlib.contextmanager
+    def wake_up(tags: Iterable[str] | None = None) -> Iterator[None]:
+        yield
+        if tags is None or "weights" in tags:
+            with torch.inference_mode():
+                for tensor, values in saved:
+                    tensor.copy_(values)
+            saved.clear()
+            set_released(False)
 
     @contextlib.contextmanager
     def discard(tags: Iterable[str]) -> Iterator[None]:
         yield
         if "weights" in tags:
-            buffers = ((layer, it) for layer in live.module.modules() for it in layer._buffers)
-            contents.lose(Loss("the server's weights were discarded"), [*everything(), *buffers])
+            set_released(True)
+            for model in models:
+                buffers = ((layer, it) for layer in model.module.modules() for it in layer._buffers)
+                loss = Loss("the server's weights were discarded")
+                model.contents.lose(loss, [*_weights_of(model), *buffers])
+
+    def note_load() -> None:
+        for model in models:  # a draft may share the target's layers
+            model.contents.reload()
 
     @contextlib.contextmanager
     def reset_weights() -> Iterator[None]:
-        contents.lose(Loss("the server's weights were reset"))
+        note_load()
+        target.contents.lose(Loss("the server's weights were reset"), _weights_of(target))
         yield
 
     @contextlib.contextmanager
     def load_weights(*_: object, **__: object) -> Iterator[None]:
-        contents.reload()
+        note_load()
         yield
 
     @contextlib.contextmanager
     def reload_weights(weights_iterator: object = None, *_: object, **__: object) -> Iterator[None]:
-        contents.reload()
+        note_load()
         yield
         if weights_iterator is None:  # so it has read a whole checkpoint
-            contents.reload(it for it in parameters_of(live.module) if it not in live.unsent())
+            unsent = target.unsent()
+            target.contents.reload(it for it in _weights_of(target) if it not in unsent)
 
-    for hook in (sleep, discard, reset_weights, reload_weights):
-        _wrap(worker, hook)
-    _wrap(live.module, load_weights)
+    for hook in (sleep, wake_up, discard, reset_weights, reload_weights):
+        if hasattr(worker, hook.__name__):  # vllm-ascend's worker may lack some
+            _wrap(worker, hook)
+    for model in models:
+        _wrap(model.module, load_weights)
 
 
 def _wrap(owner: object, hook: Callable[..., contextlib.AbstractContextManager[None]]) -> None:
@@ -140,11 +128,58 @@ def _wrap(owner: object, hook: Callable[..., contextlib.AbstractContextManager[N
     setattr(owner, hook.__name__, wrapped)
 
 
-def _has_unsaved_tensors(live: LiveModel, layer: nn.Module) -> bool:
+def _weights_of(model: VLLMModel) -> list[Place]:
+    """Its own parameters, and those that post-processing has replaced by other tensors."""
+    replaced = [
+        (layer, name)
+        for layer in model.module.modules()
+        for name in get_layerwise_info(layer).restore_metadata[0]
+        if layer._parameters.get(name) is None and model.is_processed(layer)
+        if not isinstance(layer, AttentionLayerBase)  # whose scales have become buffers
+    ]
+    return [
+        *(model.own if isinstance(model, DraftModel) else parameters_of(model.module)),
+        *replaced,
+    ]
+
+
+def _give_up(model: VLLMModel, patterns: Sequence[str]) -> list[torch.Tensor]:
+    """Marks what a level-2 sleep loses. Gives the tensors to save, which no update would restore.
+
+    vLLM itself saves the buffers, and the parameters that `patterns` name.
+    """
+    prefix = PREFIX if isinstance(model, DraftModel) else ""
+    names = {id(it): prefix + name for name, it in model.module.named_parameters()}
+    kept = model.contents.kept.keys() | model.unsent().keys()
+    lost, wanted = [], {}
+    for place in _weights_of(model):
+        layer, attribute = place
+        parameter = layer._parameters.get(attribute)
+        name = names.get(id(parameter))
+        is_preserved = name and any(fnmatch(name, pattern) for pattern in patterns)
+        if not (place in kept or is_preserved) or _has_unsaved_tensors(model, layer):
+            lost.append(place)
+            continue
+        tensors = [] if is_preserved or parameter is None else [parameter]
+        if model.is_processed(layer) and not isinstance(layer, AttentionLayerBase):
+            tensors += [it for value in vars(layer).values() for it in tensors_held(value)]
+        wanted |= {id(it): it.data for it in tensors if it.device.type == model.device.type}
+    model.contents.lose(_SLEEP, lost)
+    return list(wanted.values())
+
+
+def _has_unsaved_tensors(live: VLLMModel, layer: nn.Module) -> bool:
     """A sleep saves parameters and buffers, but not what a quantised layer's kernels own."""
     saved = {it.untyped_storage() for it in (*layer.parameters(), *layer.buffers())}
     owned = live.kernel_tensors.of(layer)
     return any(not it.is_cpu and it.untyped_storage() not in saved for it in owned)
+
+
+def _note_dummy(model: VLLMModel, loss: Loss, config: Any) -> None:
+    model.contents.lose(loss, _weights_of(model))
+    for layer in model.module.modules():
+        restored = _restore_constants(layer, model.module, config)
+        model.contents.lose(loss, ((layer, it) for it in _randomised(layer) if it not in restored))
 
 
 def _randomised(layer: nn.Module) -> list[str]:
@@ -172,8 +207,8 @@ def _restore_constants(layer: Any, model: nn.Module, config: Any) -> Iterable[st
         set_default_quant_scales(layer)
         return _CACHE_SCALES
     # Nemotron's normalisation of images does not come from the model's configuration.
-    if isinstance(layer, FusedMMInputNorm) and "nemotron" not in type(model).__module__:
-        fresh = build_mm_input_norm(config.model_config).state_dict()
+    if _InputNorm and isinstance(layer, _InputNorm) and "nemotron" not in type(model).__module__:
+        fresh = _build_input_norm(config.model_config).state_dict()
         with torch.no_grad():
             for name, value in fresh.items():
                 getattr(layer, name).copy_(value)
