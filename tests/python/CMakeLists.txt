@@ -28,6 +28,7 @@ weightcast_add_python_test(benchmark benchmark ENVIRONMENT benchmark TIMEOUT 900
 weightcast_add_python_test(fsdp_example test_fsdp_example.py SLOW)
 weightcast_add_python_test(package package)
 weightcast_add_python_test(guards guards)
+weightcast_add_python_test(tracing tracing)
 weightcast_add_python_test(quantisation_libraries formats ENVIRONMENT formats)
 weightcast_add_python_test(engines engines TIMEOUT 280)
 weightcast_add_python_test(megatron megatron ENVIRONMENT megatron TIMEOUT 900)

@@ -32,12 +32,10 @@ FIELDS = {
     "glm4_moe": _ROUTED,
     "gpt_oss": {"num_local_experts": 8, "num_experts_per_tok": 2, "sliding_window": 16},
     "gemma3_text": {"layer_types": ["sliding_attention", "full_attention"], "sliding_window": 16},
-    "deepseek_v3": _ROUTED | _LATENT,
+    "deepseek_v3": _ROUTED | _LATENT | {"topk_method": "noaux_tc", "scoring_func": "sigmoid"},
     "qwen3_moe": _EXPERTS | {"num_experts": 8},
     "phi3": {"head_dim": 32},
     "granitemoe": {"num_local_experts": 4, "head_dim": 32},
-    "olmo3": {"head_dim": 32},
-    "mixtral": {"num_local_experts": 4},
     "falcon_h1": {"mamba_d_ssm": 128, "mamba_n_heads": 4, "mamba_n_groups": 2, "mamba_d_state": 16},
 }
 _VISION = {

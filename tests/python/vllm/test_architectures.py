@@ -1,8 +1,10 @@
 """Two workers of a real vLLM take only their shards, and then equal a cold load bit for bit."""
 
+import contextlib
 import logging.handlers
 import multiprocessing
 import os
+import zlib
 
 import pytest
 import torch
@@ -15,7 +17,8 @@ FORKED = True
 TP = {"tensor_parallel_size": 2}
 
 
-def launch_workers(folder, model_type, settings):
+@contextlib.contextmanager
+def workers(folder, model_type, settings):
     """The workers are forks of this process, which spares them the import of vLLM."""
     from vllm.model_executor.models import registry
     from vllm.v1.executor import multiproc_executor
@@ -26,7 +29,11 @@ def launch_workers(folder, model_type, settings):
     if has_vision(model_type):
         settings = settings | {"skip_tokenizer_init": False, "skip_mm_profiling": True}
         settings["limit_mm_per_prompt"] = {"image": 1, "video": 0}
-    return launch(folder, distributed_executor_backend="mp", **settings)
+    llm = launch(folder, distributed_executor_backend="mp", **settings)
+    try:
+        yield llm
+    finally:
+        llm.llm_engine.engine_core.shutdown()
 
 
 def log_probabilities(llm, model_type):
@@ -50,7 +57,7 @@ def log_probabilities(llm, model_type):
     steps = [*output.prompt_logprobs[1:], *output.outputs[0].logprobs]
     found = torch.tensor([entry.logprob for step in steps for entry in step.values()])
     assert found.isfinite().all()
-    return found
+    return found.tolist()
 
 
 def bytes_held(worker):
@@ -65,30 +72,34 @@ def bytes_held(worker):
     return sum(sizes.values())
 
 
-def assert_equals_cold_load(folder, model_type, settings):
-    model = save(folder / "trained", model_type, seed=1)
-    llm = launch_workers(folder / "trained", model_type, settings)
-    cold = log_probabilities(llm, model_type)
-    llm.llm_engine.engine_core.shutdown()
+def digests(worker):
+    """Of all that a worker's layers hold, but for the matrices that a CPU keeps in handles."""
+    tensors = dict(worker.get_model().named_parameters())
+    return {
+        name: zlib.crc32(it.detach().float().contiguous().numpy()) for name, it in tensors.items()
+    }
 
+
+def assert_equals_cold_load(folder, model_type, settings, observe):
+    model = save(folder / "trained", model_type, seed=1)
+    with workers(folder / "trained", model_type, settings) as llm:
+        cold = observe(llm)
+
+    log = logging.handlers.BufferingHandler(100)
+    logging.getLogger("weightcast").addHandler(log)
     save(folder / "initial", model_type)
-    llm = launch_workers(folder / "initial", model_type, settings)
-    try:
-        assert not log_probabilities(llm, model_type).equal(cold)
-        log = logging.handlers.BufferingHandler(100)
-        logging.getLogger("weightcast").addHandler(log)
+    with workers(folder / "initial", model_type, settings) as llm:
+        assert observe(llm) != cold
         logging.getLogger("weightcast").setLevel(logging.INFO)
         with attach(wc.from_module(model), llm) as engines:
             report = engines.update(1)
             engines.check()
-        assert log_probabilities(llm, model_type).equal(cold)
+        assert observe(llm) == cold
         ratio = report.bytes_received_max / max(llm.collective_rpc(bytes_held))
-        [summary] = [it.getMessage() for it in log.buffer]
-        print(f"{model_type}: {ratio:.3f} times the bytes held. {summary}", flush=True)
-        assert ratio <= 1.1
-        assert "whole" not in summary
-    finally:
-        llm.llm_engine.engine_core.shutdown()
+    [summary] = [it.getMessage() for it in log.buffer]
+    print(f"{model_type}: {ratio:.3f} times the bytes held. {summary}", flush=True)
+    assert ratio <= 1.1
+    assert "whole" not in summary
 
 
 @pytest.mark.parametrize(
@@ -107,7 +118,9 @@ def assert_equals_cold_load(folder, model_type, settings):
     ],
 )
 def test_tensor_parallel_workers(tmp_path, model_type):
-    assert_equals_cold_load(tmp_path, model_type, TP)
+    assert_equals_cold_load(
+        tmp_path, model_type, TP, lambda llm: log_probabilities(llm, model_type)
+    )
 
 
 @pytest.mark.parametrize(
@@ -116,4 +129,5 @@ def test_tensor_parallel_workers(tmp_path, model_type):
     ids=["ep", "pp"],
 )
 def test_other_parallel_workers(tmp_path, settings):
-    assert_equals_cold_load(tmp_path, "qwen3_moe", settings)
+    """vLLM's CPU build cannot generate in these ways without compiling."""
+    assert_equals_cold_load(tmp_path, "qwen3_moe", settings, lambda it: it.collective_rpc(digests))

@@ -13,7 +13,7 @@ from torch import nn
 
 from weightcast import Box, LocalTensor, Part, TensorSpec
 from weightcast._engines._contents import Place
-from weightcast._engines._live import Slot, Unit
+from weightcast._engines._live import LiveModel, Slot, Unit
 from weightcast._tensors import CASTABLE
 from weightcast._tracing._moves import Move
 from weightcast._tracing._regions import Composite, Region, boxes_read
@@ -70,6 +70,8 @@ class LoadGroup:
     # What a slot holds before the loader runs, or if nothing lands in it.
     blanks: dict[Slot, float | torch.Tensor] = field(default_factory=dict)
     buffers: list[Place] = field(default_factory=list)  # those that the loader writes
+    # Memory that a slot must be loaded in, because the model has kept a view of it.
+    viewed: dict[Slot, torch.Tensor] = field(default_factory=dict)
     # Offered tensors that the engine keeps in the memory of another, with the name of that.
     ties: list[tuple[str, TensorSpec]] = field(default_factory=list)
 
@@ -84,6 +86,9 @@ class LoadGroup:
     @property
     def runs_loader(self) -> bool:
         return self.way in (Way.loader, Way.whole)
+
+    def writable(self, slot: Slot, device: torch.device) -> torch.Tensor:
+        return self.viewed[slot] if slot in self.viewed else slot.writable(device)
 
     def follow(self, model: LoadGroup) -> None:
         """Goes the way of a group whose trace differs from this one's only in its names."""
@@ -117,6 +122,12 @@ class LoadGroup:
                 for box, tensor in boxes[name]:
                     view_of(whole, box).copy_(tensor)
                 yield name, whole
+
+
+def blank_of(live: LiveModel, slot: Slot) -> float:
+    """What a slot holds before a load. The engines' loaders expect an input scale of one."""
+    default = live.default_of(slot.form)
+    return float(slot.names[0].endswith("input_scale")) if default is None else default
 
 
 def fill(tensor: torch.Tensor, blank: float | torch.Tensor) -> None:

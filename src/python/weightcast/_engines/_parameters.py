@@ -149,7 +149,7 @@ class Parameters:
             (slot.names[0], (layer, name), tensor.data)
             for group in groups
             for slot in group.slots
-            for layer, name in slot.places
+            for layer, name in (slot.places if slot.is_strided else ())
             if (tensor := layer._parameters.get(name)) is not None and bytes_of(tensor) is not None
         ]
 
@@ -180,7 +180,7 @@ class Parameters:
     def _in_place(self, live: LiveModel, group: LoadGroup) -> list[Parameter]:
         """Plain parameters. Post-processing, which changes none of them, follows at the end."""
         tensors = {
-            slot: slot.new(live.device) if (held := slot.live()) is None else held
+            slot: group.writable(slot, live.device) if (held := slot.live()) is None else held
             for slot in group.slots
         }
         if group.blanks or any(map(live.is_processed, group.layers)):

@@ -5,6 +5,7 @@ Each function gives the reason why the claim is wrong, or None. No live tensor c
 
 from __future__ import annotations
 
+import math
 import zlib
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
@@ -15,15 +16,16 @@ import torch
 from weightcast import AsleepError, Box, ModelError, Part
 from weightcast._devices import is_same_memory
 from weightcast._engines._live import LiveModel, Slot, install, restoring
-from weightcast._engines._load_groups import Landing, LoadGroup, fill, view_of
+from weightcast._engines._load_groups import Landing, LoadGroup, blank_of, fill, view_of
 from weightcast._engines._loader_trace import HOST, pattern_of, reader_of, reason_of, rehearsing
 from weightcast._engines._quantised import StoredOffer
 from weightcast._tracing._moves import last_of
-from weightcast._tracing._sandbox import Sandbox
+from weightcast._tracing._sandbox import Sandbox, as_integers
 
 _Named = Iterator[tuple[str, torch.Tensor]]
 _Blanks = Mapping[Slot, float | torch.Tensor]
 
+_BAND_ELEMENTS = 1 << 20
 _STEPS = (23, 19, 13, 7, 3, 1)  # the strides of made-up values in the random numbers behind them
 
 
@@ -31,12 +33,12 @@ def disprove_landings(live: LiveModel, stored: StoredOffer, group: LoadGroup) ->
     """The loader must put each box where its landing does, and leave all else blank.
 
     Of tensors that differ only in their numbers, such as experts, it tries the first two and the
-    last.
+    last. Of a large box, it tries some rows, and leaves the others zero.
     """
     parts: dict[str, list[tuple[Landing, Part]]] = defaultdict(list)
     for landing in group.landings:
         for part in landing.local.parts:
-            parts[part.tensor.name].append((landing, part))
+            parts[part.tensor.name] += [(landing, band) for band in _bands(part)]
     alike = defaultdict(list)
     for name in group.specs:
         if name in parts:
@@ -51,8 +53,7 @@ def disprove_landings(live: LiveModel, stored: StoredOffer, group: LoadGroup) ->
                     view_of(tensor, part.box).copy_(_values_of(part, spec.dtype))
                 yield name, tensor
 
-    landed = {landing.slot for landing in group.landings}
-    blanks = {slot: blank for slot, blank in group.blanks.items() if slot not in landed}
+    blanks = {slot: blank_of(live, slot) for slot in group.slots}
     try:
         slots, copies = _load(live, stored, group, tensors, blanks)
     except AsleepError:
@@ -67,8 +68,8 @@ def disprove_landings(live: LiveModel, stored: StoredOffer, group: LoadGroup) ->
         found = view_of(tensor[part.at[:stacked]], box)
         if not _are_same(found, _values_of(part, found.dtype)):
             return "its loader treats real tensors otherwise than in its trace"
-        found.zero_()
-    if copies or not all(_is_blank(it, blanks.get(slot, 0.0)) for slot, it in slots.items()):
+        found.fill_(blanks[landing.slot])
+    if copies or not all(_is_blank(it, blanks[slot]) for slot, it in slots.items()):
         return "its loader writes more than its trace shows"
     return None
 
@@ -130,7 +131,7 @@ def elements_written(live: LiveModel, stored: StoredOffer, group: LoadGroup) -> 
             f"the server's loader failed at {group.units[0].name} ({reason_of(error)}); "
             "see that it runs the trainer's model"
         ) from error
-    return {slot: int((_as_integers(one[slot]) == _as_integers(other[slot])).sum()) for slot in one}
+    return {slot: int((as_integers(one[slot]) == as_integers(other[slot])).sum()) for slot in one}
 
 
 def load_constants(
@@ -199,6 +200,23 @@ def _load(
         return {slot: getattr(*slot.places[0]).data for slot in slots}, sandbox.written()
 
 
+def _bands(part: Part) -> list[Part]:
+    """The part, or if it is large its first, middle and last rows, so that the proof is small."""
+    extent = part.box.extent
+    count = math.prod(extent) // _BAND_ELEMENTS
+    if count < 4 or extent[0] < 4:
+        return [part]
+    rows, dim = max(extent[0] // count, 1), len(part.at) - len(extent)
+    return [
+        Part(
+            part.tensor,
+            Box((part.box.offset[0] + first, *part.box.offset[1:]), (rows, *extent[1:])),
+            (*part.at[:dim], part.at[dim] + first, *part.at[dim + 1 :]),
+        )
+        for first in (0, (extent[0] - rows) // 2, extent[0] - rows)
+    ]
+
+
 def _values_of(part: Part, dtype: torch.dtype) -> torch.Tensor:
     """Made-up values for a box of an offered tensor, cast to `dtype`."""
     spec = part.tensor
@@ -226,18 +244,9 @@ def _values(
         return numbers.to(device, cast or dtype).as_strided(shape, strides)
 
 
-def _as_integers(tensor: torch.Tensor) -> torch.Tensor:
-    """A view that compares by its bits, whatever the dtype."""
-    return tensor.view(
-        {1: torch.int8, 2: torch.int16, 4: torch.int32}.get(tensor.itemsize, torch.int64)
-    )
-
-
 def _are_same(one: torch.Tensor, other: torch.Tensor) -> bool:
-    return one.dtype == other.dtype and _as_integers(one).equal(_as_integers(other))
+    return one.dtype == other.dtype and as_integers(one).equal(as_integers(other))
 
 
-def _is_blank(tensor: torch.Tensor, blank: float | torch.Tensor) -> bool:
-    if not isinstance(blank, torch.Tensor):
-        blank = torch.tensor(blank, device=HOST).to(tensor.dtype) if blank else tensor.new_zeros(())
-    return _are_same(tensor, blank.expand(tensor.shape))
+def _is_blank(tensor: torch.Tensor, blank: float) -> bool:
+    return _are_same(tensor, tensor.new_full((), blank).expand(tensor.shape))

@@ -60,8 +60,10 @@ class Reload(Layout):
         for landing, tensor in zip(group.landings, canonical, strict=True):
             if landing.slot and landing.slot not in tensors:
                 tensors[landing.slot] = landing.slot_of(tensor)
+        for slot in tensors.keys() & group.viewed.keys() if group.ties else ():
+            tensors[slot] = group.viewed[slot].copy_(tensors[slot])
         for slot, blank in group.blanks.items():
-            tensors[slot] = slot.writable(live.device)
+            tensors[slot] = group.writable(slot, live.device)
             fill(tensors[slot], blank)
         with reloading(live, group.units, {slot: tensors[slot] for slot in group.slots}):
             if group.runs_loader:
@@ -71,7 +73,7 @@ class Reload(Layout):
         group, device = self._group, self._live.device
         # Tied tensors each need their own memory, since the core compares them.
         slots = {
-            slot: slot.new(device) if group.ties else slot.writable(device)
+            slot: slot.new(device) if group.ties else group.writable(slot, device)
             for slot in dict.fromkeys(landing.slot for landing in group.landings)
             if slot
         }

@@ -7,15 +7,17 @@ from collections.abc import Hashable, Sequence
 import torch
 
 from weightcast import ModelError
+from weightcast._engines._aliases import first_memory
 from weightcast._engines._live import LiveModel, Slot, Unit, format_of
 from weightcast._engines._load_groups import (
     Landing,
     LoadGroup,
     Way,
+    blank_of,
     landings_for_loader,
     landings_in_slot,
 )
-from weightcast._engines._loader_trace import LoaderTrace
+from weightcast._engines._loader_trace import LoaderTrace, pattern_of
 from weightcast._engines._offer_checks import never_written, shortfall
 from weightcast._engines._proofs import (
     disprove_boxes,
@@ -47,13 +49,15 @@ class Ways:
         ties = untie(self._live, units, stored.specs, trace)
         position = {spec.name: at for at, spec in enumerate(stored.specs)}
         models: dict[Hashable, LoadGroup] = {}
+        viewed = first_memory(self._live, units)
         groups = []
-        for connected in _connected_units(units, trace):
+        for connected in _connected_units(units, trace, at_once=self._live.loads_at_once()):
             names = set().union(*(trace.sources[unit] for unit in connected))
             specs = [stored.specs[at] for at in sorted(map(position.__getitem__, names))]
             group = LoadGroup(connected, {spec.name: spec for spec in specs})
             group.buffers = [place for unit in connected for place in trace.buffers[unit]]
             group.ties = [tie for unit in connected for tie in ties.get(unit, ())]
+            group.viewed = {slot: viewed[slot] for slot in group.slots if slot in viewed}
             self._check_ties(group)
             frozen = [self._is_frozen(name) for name in names if name not in stored.constants]
             if frozen and all(frozen):
@@ -81,7 +85,7 @@ class Ways:
                 )
 
     def _signature(self, group: LoadGroup) -> Hashable:
-        """All that the choice depends on, less the names."""
+        """All that the choice depends on, less the numbers in the names."""
         live, trace, constants = self._live, self._trace, self._stored.constants
         if any(unit in trace.untraced for unit in group.units):
             return group
@@ -91,13 +95,14 @@ class Ways:
             return tuple((number[move.source], move[1:]) for move in moves)
 
         return (
+            pattern_of(group.units[0].name),
             tuple(type(layer) for layer in group.layers),
             tuple(
                 (it.dtype, it.shape, name in constants, name in trace.mixed)
                 for name, it in group.specs.items()
             ),
             tuple(
-                (format_of(it.form), live.default_of(it.form), nameless(trace.moves[it]))
+                (format_of(it.form), blank_of(live, it), nameless(trace.moves[it]))
                 for it in group.slots
             ),
             tuple(nameless(trace.side_moves[unit]) for unit in group.units),
@@ -126,7 +131,7 @@ class Ways:
         """Lets the boxes land in the load-time parameters, or gives the reason why they cannot."""
         constants = self._stored.constants
         for slot in group.slots:
-            moves, default = self._trace.moves[slot], self._live.default_of(slot.form) or 0.0
+            moves, default = self._trace.moves[slot], blank_of(self._live, slot)
             sources = {move.source for move in moves} - {""}
             if sources <= constants.keys():
                 group.blanks[slot] = default
@@ -158,7 +163,7 @@ class Ways:
         specs = [it for it in group.specs.values() if it.name not in self._stored.constants]
         group.way, group.reason = way, reason
         group.landings = landings_for_loader(specs, moves, trace.mixed, is_whole=way is Way.whole)
-        group.blanks = {slot: live.default_of(slot.form) or 0.0 for slot in group.slots}
+        group.blanks = {slot: blank_of(live, slot) for slot in group.slots}
 
     def _complete(self, group: LoadGroup, is_partly_frozen: bool) -> None:
         """Settles what may differ among groups with one signature."""
@@ -173,6 +178,8 @@ class Ways:
     def _why_not_in_place(self, group: LoadGroup, is_partly_frozen: bool) -> str | None:
         live, reason = self._live, "the engine post-processes it"
         absent = [slot for slot in group.slots if slot.live() is None and slot.form.numel()]
+        if group.viewed.keys() - absent:
+            return "post-processing moves its weights"
         if not any(map(live.is_processed, group.layers)):
             return "its live parameters have another form" if absent else None
         if not (self._delta or is_partly_frozen) or not live.may_try_processing:
@@ -188,8 +195,12 @@ class Ways:
         return disprove_unchanged(live, group)
 
 
-def _connected_units(units: Sequence[Unit], trace: LoaderTrace) -> list[list[Unit]]:
+def _connected_units(
+    units: Sequence[Unit], trace: LoaderTrace, *, at_once: bool
+) -> list[list[Unit]]:
     """Groups the units, so that all that read the same offered tensor are loaded together."""
+    if at_once and (fed := [unit for unit in units if trace.sources[unit]]):
+        return [fed]
     group_of: dict[Unit, list[Unit]] = {}
     first_fed: dict[str, Unit] = {}
     for unit in units:

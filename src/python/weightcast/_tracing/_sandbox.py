@@ -13,8 +13,10 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_map_only
 
 from weightcast._tracing._moves import contiguous_strides, last_of
-from weightcast._tracing._operators import Kind, kind_of, tensors_in, written_by
+from weightcast._tracing._operators import Kind, aten, kind_of, tensors_in, written_by
 from weightcast._tracing._tracer import Reader
+
+_SLAB_BYTES = 1 << 22
 
 
 class Sandbox(TorchDispatchMode):
@@ -73,6 +75,9 @@ class Sandbox(TorchDispatchMode):
         if kwargs.get("device") and kwargs["device"].type != "cpu":
             kwargs = kwargs | {"device": self._device}
         inside_args, inside_kwargs = tree_map_only(torch.Tensor, self._inside, (args, kwargs))
+        if func is aten.copy_.default and args[0].nbytes > _SLAB_BYTES:
+            _copy_sparingly(*inside_args[:2])
+            return args[0]
         result = func(*inside_args, **inside_kwargs)
         if written:
             return written[0] if isinstance(result, torch.Tensor) else result
@@ -93,6 +98,21 @@ class Sandbox(TorchDispatchMode):
             self._copy(tensor)
         copy = self._copies.get(tensor.untyped_storage())
         return tensor if copy is None else same_view(tensor, copy)
+
+
+def _copy_sparingly(target: torch.Tensor, values: torch.Tensor) -> None:
+    """Leaves out slabs that are zero on both sides, whose pages then take no memory."""
+    rows = max(_SLAB_BYTES * len(target) // target.nbytes, 1)
+    slabs = (torch.split(it, rows) for it in (target, values.expand_as(target)))
+    for ours, theirs in zip(*slabs, strict=True):
+        if as_integers(theirs).count_nonzero() or as_integers(ours).count_nonzero():
+            ours.copy_(theirs)
+
+
+def as_integers(tensor: torch.Tensor) -> torch.Tensor:
+    """A view that compares by its bits, whatever the dtype."""
+    dtypes = {1: torch.int8, 2: torch.int16, 4: torch.int32}
+    return tensor.view(dtypes.get(tensor.itemsize, torch.int64))
 
 
 def same_view(tensor: torch.Tensor, other: torch.Tensor) -> torch.Tensor:
