@@ -138,8 +138,6 @@ def test_each_format_reaches_real_layers_as_its_checkpoint_would(tmp_path):
     }
     for name, form in FORMATS.items():
         print(name)
-        if name == "FP8":
-            continue
         assert_like_a_cold_load(tmp_path / name, model, form, loaded, [dict, *more.get(name, [])])
 
     # gpt-oss keeps its stacks whole, and latent attention derives matrices from a quantised one.
