@@ -9,6 +9,7 @@
 #include "plan/dice.hpp"
 #include "update/parameters.hpp"
 #include "update/peer.hpp"
+#include "weightcast/derived.hpp"
 #include "weightcast/layouts.hpp"
 
 namespace weightcast::test {
@@ -111,6 +112,44 @@ TEST(Quantised, ABlockMayLieInSeveralShardsOfOneRank) {
               boundary == 128 ? kElements + 32 + (kWeight.bytes() / 4) : kWeight.bytes());
     job.update(2);
     EXPECT_NO_THROW(job.peer.check());
+  }
+}
+
+TEST(Quantised, ACutBlockCostsOnlyItsOwnPartAndEngine) {
+  const TensorSpec cut{"cut", kWeight.dtype, kWeight.shape};
+  Job job;
+  job.offer(kWeight, 0, 128);
+  job.offer(cut, 0, 100);
+  if (rank() == 2) {
+    job.want(fused({{kWeight, Box::whole(kWeight.shape)}, {cut, Box::whole(cut.shape)}}),
+             "fp8-block");
+  } else {
+    job.want(local(kWeight, side_of(kWeight, 0, 50, true)), "plain");
+  }
+  job.peer.connect();
+  EXPECT_EQ(job.update(1).bytes_received_max, kElements + 32 + cut.bytes());
+  EXPECT_NO_THROW(job.peer.check());
+}
+
+TEST(Quantised, ADerivedPartIsABoxOfTheWholeTensorQuantised) {
+  const Quantisation int8{Quantisation::Format::int8, {1, Quantisation::Block::kAll}};
+  const std::vector<TensorSpec> outputs = int8.outputs(kWeight);
+  const Box columns = side_of(kWeight, 1, 256, rank() == 2);
+  for (const int dim : {0, 1}) {
+    Job job;
+    job.offer(kWeight, dim, 100);
+    const Parameter parameter = derived_parameter(
+        poisoned_parameter({local(outputs[0], columns), local(outputs[1])}, plain_layout()),
+        {{outputs[0].name, {kWeight, int8, 0}}, {outputs[1].name, {kWeight, int8, 1}}});
+    if (!trains()) {
+      job.peer.rollout.emplace().parameters = {parameter};
+    }
+    job.peer.connect();
+    EXPECT_EQ(job.peer.update(1).bytes_received_max,
+              dim == 0 ? (kElements / 2) + outputs[1].bytes() : kWeight.bytes());
+    const Tensors whole = quantise(int8, cold_load(local(kWeight), 1));
+    EXPECT_TRUE(trains() || same_bytes(parameter.runtime[0], narrowed(whole[0], columns)));
+    EXPECT_TRUE(trains() || same_bytes(parameter.runtime[1], whole[1]));
   }
 }
 
