@@ -86,7 +86,8 @@ def trace_loader(
             tracer.watch(held, record)
 
     with rehearsing(live, blanks):
-        states = [_LayerState(tracer, unit, it, records) for unit in units for it in unit.layers]
+        loaded = set(records.values())
+        states = [_LayerState(tracer, unit, it, loaded) for unit in units for it in unit.layers]
         failures = _load_around_failures(tracer, offered, load)
         for slot, record in records.items():
             trace.moves[slot], trace.written[slot] = record.moves, record.elements_written()
@@ -150,20 +151,20 @@ def _failed_at(spec: TensorSpec | None, error: Exception) -> ModelError:
 class _LayerState:
     """Finds what a loader does to a layer besides writing its parameters."""
 
-    def __init__(self, tracer: Tracer, unit: Unit, layer: Any, records: dict[Slot, Record]) -> None:
+    def __init__(self, tracer: Tracer, unit: Unit, layer: Any, loaded: set[Record]) -> None:
+        """`loaded` has the slots' records, which any view of a live parameter shares."""
         self._unit, self._layer = unit, layer
         self._slots = {
             name: slot for slot in unit.slots for owner, name in slot.places if owner is layer
         }
         owners = [layer, *(layer._parameters[name] for name in self._slots)]
         self._tables = [(table, dict(table)) for it in owners for table in tables_of(it)]
-        own = [records[slot] for slot in unit.slots]
         self._others = {
             name: record
             for table in tables_of(layer)
             for name, it in table.items()
             if isinstance(it, torch.Tensor) and it.layout == torch.strided
-            if name not in self._slots and (record := tracer.watch(it)) not in own
+            if name not in self._slots and (record := tracer.watch(it)) not in loaded
         }
 
     def note_changes(
