@@ -100,6 +100,10 @@ class LiveModel(ABC):
     def process(self, layer: nn.Module) -> None:  # noqa: B027
         """The engine's own post-processing of one layer, which may replace its parameters."""
 
+    def is_finished(self, layer: nn.Module) -> bool:
+        """Whether `finish`, and not `process`, makes the parameters that `load_time` lacks."""
+        return False
+
     def finish(self) -> None:  # noqa: B027
         """Recomputes what is derived from several layers. It runs last, before the vote."""
 
@@ -188,10 +192,19 @@ class Unit:
     name: str
     layers: list[nn.Module] = field(default_factory=list)
     slots: list[Slot] = field(default_factory=list)
+    finished: set[Place] = field(default_factory=set)  # parameters that a reload leaves to `finish`
+
+    def parameters(self) -> dict[Place, nn.Parameter]:
+        """The live parameters that a reload makes."""
+        return {
+            (layer, name): it
+            for layer in self.layers
+            for name, it in layer._parameters.items()
+            if it is not None and (layer, name) not in self.finished
+        }
 
     def runtime(self) -> list[torch.Tensor]:
-        own = {id(it): it.data for layer in self.layers for it in layer.parameters(recurse=False)}
-        return list(own.values())
+        return list({id(it): it.data for it in self.parameters().values()}.values())
 
 
 def find_units(live: LiveModel, targets: Sequence[LiveModel] = ()) -> list[Unit]:
@@ -219,6 +232,8 @@ def find_units(live: LiveModel, targets: Sequence[LiveModel] = ()) -> list[Unit]
         unit = owners[0] if owners else Unit(paths[0] or "the model")
         units.extend([] if owners else [unit])
         unit.layers.append(layer)
+        if live.is_finished(layer):
+            unit.finished.update((layer, name) for name in keys if name not in forms)
         for name, form in forms.items():
             if keys.get(name) in tied:
                 slot = tied[keys[name]][0]
@@ -288,18 +303,18 @@ def reloading(
     had, whose addresses CUDA graphs captured. The layers get those back even after an error.
     """
     layers = [layer for unit in units for layer in unit.layers]
+    remade = {place: it for unit in units for place, it in unit.parameters().items()}
     before = [(dict(it._parameters), dict(it._buffers), dict(vars(it))) for it in layers]
     try:
         with torch.inference_mode(False), torch.no_grad():
-            for layer in layers:
-                for name, _ in list(layer.named_parameters(recurse=False, remove_duplicate=False)):
-                    del layer._parameters[name]
+            for layer, name in remade:
+                del layer._parameters[name]
             install(tensors)
             yield
             for layer in layers:
                 live.process(layer)
-        for layer, (parameters, buffers, attributes) in zip(layers, before, strict=True):
-            _copy_back(layer, parameters)
+        _copy_back(remade)
+        for layer, (_, buffers, attributes) in zip(layers, before, strict=True):
             _put_back(layer, buffers | attributes)
             live.kernel_tensors.copy_back(layer)
     finally:
@@ -308,10 +323,10 @@ def reloading(
             layer._parameters.update(parameters)
 
 
-def _copy_back(layer: nn.Module, parameters: dict[str, nn.Parameter | None]) -> None:
-    for name, old in parameters.items():
+def _copy_back(parameters: dict[Place, nn.Parameter]) -> None:
+    for (layer, name), old in parameters.items():
         new = getattr(layer, name, None)
-        if old is not None and not (isinstance(new, torch.Tensor) and _copy(old, new)):
+        if not (isinstance(new, torch.Tensor) and _copy(old, new)):
             made = f"{list(new.shape)} {new.dtype}" if isinstance(new, torch.Tensor) else "nothing"
             raise ModelError(
                 f"post-processing made {made} for {name}, which is {list(old.shape)} {old.dtype}"
@@ -329,7 +344,7 @@ def _put_back(owner: object, attributes: dict[str, object]) -> None:
 
 def tensors_held(attribute: object) -> Sequence[torch.Tensor]:
     """The attribute itself if it is a tensor, or its items if it is a list of tensors."""
-    items = attribute if isinstance(attribute, list | tuple) else [attribute]
+    items: Sequence[Any] = attribute if isinstance(attribute, list | tuple) else [attribute]
     return items if all(isinstance(it, torch.Tensor) for it in items) else []
 
 

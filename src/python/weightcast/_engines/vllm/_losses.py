@@ -151,7 +151,8 @@ def _give_up(model: VLLMModel, patterns: Sequence[str]) -> list[torch.Tensor]:
     prefix = PREFIX if isinstance(model, DraftModel) else ""
     names = {id(it): prefix + name for name, it in model.module.named_parameters()}
     kept = model.contents.kept.keys() | model.unsent().keys()
-    lost, wanted = [], {}
+    lost = []
+    wanted: dict[int, torch.Tensor] = {}
     for place in _weights_of(model):
         layer, attribute = place
         parameter = layer._parameters.get(attribute)
@@ -160,7 +161,7 @@ def _give_up(model: VLLMModel, patterns: Sequence[str]) -> list[torch.Tensor]:
         if not (place in kept or is_preserved) or _has_unsaved_tensors(model, layer):
             lost.append(place)
             continue
-        tensors = [] if is_preserved or parameter is None else [parameter]
+        tensors: list[torch.Tensor] = [] if is_preserved or parameter is None else [parameter]
         if model.is_processed(layer) and not isinstance(layer, AttentionLayerBase):
             tensors += [it for value in vars(layer).values() for it in tensors_held(value)]
         wanted |= {id(it): it.data for it in tensors if it.device.type == model.device.type}

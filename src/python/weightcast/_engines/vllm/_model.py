@@ -30,6 +30,7 @@ from weightcast._engines._contents import Place, parameters_of
 from weightcast._engines._folders import find_folder
 from weightcast._engines._live import LiveModel, keeping_storage
 from weightcast._engines.vllm import _ascend
+from weightcast._engines.vllm._padding import unpadded_elements
 from weightcast._engines.vllm._releases import optional
 
 _DEFAULT = "weightcast_default"  # an attribute of load-time parameters that checkpoints may lack
@@ -123,6 +124,7 @@ class VLLMModel(LiveModel):
             loader: Any = getattr(form, "weight_loader", None)
             while getattr(loader, "__name__", "") == "online_process_loader":
                 form.weight_loader = loader = loader.__wrapped__
+            form.weight_loader_numel = unpadded_elements(layer, name, form)
             vars(form)[_DEFAULT] = _default_of(layer, name, form)
         return forms
 
@@ -130,7 +132,7 @@ class VLLMModel(LiveModel):
         return vars(form).get(_DEFAULT)
 
     def elements_to_load(self, form: torch.Tensor) -> int:
-        return int(getattr(form, "weight_loader_numel", form.numel()))
+        return int(vars(form)["weight_loader_numel"])
 
     def is_strided(self, tensor: torch.Tensor) -> bool:
         return tensor.device.type != _ascend.DEVICE or _ascend.is_strided(tensor)
@@ -154,6 +156,9 @@ class VLLMModel(LiveModel):
             method.moe_kernel = None  # the CPU's experts are packed only along with a new kernel
         with set_default_torch_dtype(self.model_config.dtype):
             method.process_weights_after_loading(layer)
+
+    def is_finished(self, layer: nn.Module) -> bool:
+        return _is_attention(layer)
 
     def finish(self) -> None:
         """Derives MLA's matrices and the like again. A layer's backend, `impl`, may hold them."""
