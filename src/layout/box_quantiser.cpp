@@ -37,8 +37,8 @@ std::vector<Box> slab_boxes(const Box& box, at::Device device, std::int64_t row_
 
 /// A box of the floats, in the quantiser's coordinates.
 at::Tensor read_oriented(const plan::Recipe& recipe, const Floats& floats, const Box& box) {
-  const at::Tensor read = floats.read(plan::placed_in(floats.box, recipe.oriented(box)))
-                              .to(to_scalar_type(floats.dtype));
+  at::Tensor read = floats.read(plan::placed_in(floats.box, recipe.oriented(box)))
+                        .to(to_scalar_type(floats.dtype));
   if (!recipe.transposed) {
     return read;
   }

@@ -158,6 +158,17 @@ void list_closings(const std::vector<std::optional<Index>>& last_op, RankSchedul
   }
 }
 
+void add_pack(const Roster& roster, const Plan& plan, const Chunk& chunk, Index group, BucketOp& op,
+              RankSchedule& schedule) {
+  const Piece& piece = plan.pieces[chunk.piece];
+  const auto offers = plan.offers(piece);
+  op.packs.push_back(
+      copy_of(roster, plan, chunk, *std::ranges::find(offers, group, &ShardRef::group)));
+  if (const std::optional<DenseCause> cause = dense_cause_of(roster, plan, piece)) {
+    schedule.dense_bytes[*cause] += chunk.count * size_of(dtype_of(roster, piece));
+  }
+}
+
 /// Fills in the copy tables, and each parameter's first and last bucket.
 void list_copies(const Roster& roster, const Plan& plan, const std::vector<RouteStep>& steps,
                  int rank, RankSchedule& schedule) {
@@ -193,12 +204,7 @@ void list_copies(const Roster& roster, const Plan& plan, const std::vector<Route
       const Chunk& chunk = plan.chunks[at];
       const Piece& piece = plan.pieces[chunk.piece];
       if (step.bucket->source == rank) {
-        const auto offers = plan.offers(piece);
-        const ShardRef& own = *std::ranges::find(offers, trainer, &ShardRef::group);
-        op.packs.push_back(copy_of(roster, plan, chunk, own));
-        if (const std::optional<DenseCause> cause = dense_cause_of(roster, plan, piece)) {
-          schedule.dense_bytes[*cause] += chunk.count * size_of(dtype_of(roster, piece));
-        }
+        add_pack(roster, plan, chunk, trainer.value(), op, schedule);
       }
       for (const ShardRef& want : plan.wants(piece)) {
         if (step.keeps && want.group == rollout) {

@@ -18,6 +18,8 @@ struct Converter<Fp8Scales> : Named<Fp8Scales> {
   static constexpr std::array kNames{"block", "block_ue8m0", "channel", "tensor"};
 };
 
+namespace {
+
 /// Canonical tensors, with the Python objects from which they were read, if those were kept.
 struct KeptTensors {
   const std::vector<LocalTensor>& tensors;
@@ -28,6 +30,8 @@ struct KeptParameter {
   const Parameter& parameter;
   const Held& canonical;
 };
+
+}  // namespace
 
 template <>
 struct Converter<KeptTensors> {
