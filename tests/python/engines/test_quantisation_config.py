@@ -32,6 +32,7 @@ def compressed(storage, *weights, inputs=None, **more):
     ("section", "scheme"),
     [
         (BLOCKS, FP8_BLOCKS),
+        (BLOCKS | {"weight_block_size": [128.0, "128"]}, FP8_BLOCKS),
         (BLOCKS | {"scale_fmt": "ue8m0"}, Scheme(Quantisation("fp8_ue8m0", (128, 128), "slime"))),
         (
             {

@@ -166,7 +166,6 @@ def modelopt(algorithm, quantise):
     return Format(config, quantise, "hf_quant_config.json")
 
 
-INT8 = compressed_tensors(group("W8A8", "int-quantized"))
 FORMATS = {
     "fp8 by block": fp8(lambda _, it, __: fp8_blocks(it, False), weight_block_size=[128, 128]),
     "fp8 ue8m0": fp8(
@@ -193,7 +192,7 @@ FORMATS = {
         mxfp8,
     ),
     "ModelOpt NVFP4": modelopt("NVFP4", modelopt_nvfp4),
-    "INT8": INT8,
+    "INT8": compressed_tensors(group("W8A8", "int-quantized")),
     **{
         preset: compressed_tensors(group(preset, storage))
         for preset, storage in {
@@ -214,6 +213,10 @@ FORMATS = {
         group("W4A16", "pack-quantized", r"re:.*\.1\.mlp\..*proj$", group_size=32),
     ),
 }
+MODELOPT_CHANNELS = Format(
+    {"quant_method": "modelopt", "quant_algo": "FP8_PER_CHANNEL_PER_TOKEN", "ignore": ["lm_head"]},
+    lambda _, weight, __: {end: it.squeeze(1) for end, it in fp8_scaled(weight, 1).items()},
+)
 GPT_OSS = Format({"quant_method": "mxfp4"}, lambda _, weight, __: {"weight": weight})
 
 

@@ -4,7 +4,16 @@ import dataclasses
 
 import torch
 from in_process import attach, launch, refused, saved, scores, sending, tiny, worker_of
-from quantised_checkpoints import FORMATS, GPT_OSS, compressed_tensors, group, quantised, save
+from quantised_checkpoints import (
+    FORMATS,
+    GPT_OSS,
+    MODELOPT_CHANNELS,
+    Format,
+    compressed_tensors,
+    group,
+    quantised,
+    save,
+)
 from safetensors.torch import load_file
 from without_kernels import remove_kernels
 
@@ -140,8 +149,17 @@ def test_each_format_reaches_real_layers_as_its_checkpoint_would(tmp_path):
         print(name)
         assert_like_a_cold_load(tmp_path / name, model, form, loaded, [dict, *more.get(name, [])])
 
+    # A stack has one scale for gate and up, so here they have the same largest magnitude.
+    for name in [it for it in model.first if ".experts." in it and "up_proj" in it]:
+        model.first[name] = -model.first[name.replace("up_proj", "gate_proj")].flip(0)
+    assert_like_a_cold_load(tmp_path / "stacks", model, FORMATS["fp8 by tensor"], loaded, [stacked])
+
     # gpt-oss keeps its stacks whole, and latent attention derives matrices from a quantised one.
-    for name, form in {"gpt_oss": GPT_OSS, "deepseek_v3": FORMATS["fp8 by block"]}.items():
+    for name, form in {
+        "llama": MODELOPT_CHANNELS,
+        "gpt_oss": GPT_OSS,
+        "deepseek_v3": FORMATS["fp8 by block"],
+    }.items():
         model = versions_of(name, tmp_path / name)
         compared = assert_like_a_cold_load(tmp_path / name, model, form, loaded)
     assert any(name.endswith("W_UV") for name in compared)
@@ -219,3 +237,8 @@ def test_a_format_that_cannot_be_made_is_refused_only_for_floats(tmp_path):
         with attach(sending(sent), llm) as engines:
             engines.update(1)
         assert differences(cold, bytes_by_name(llm, loaded)) == []
+
+    awq = Format({"quant_method": "awq", "bits": 4, "group_size": 128, "zero_point": True}, None)
+    llm = launch_another(save(tmp_path / "awq", model.config, awq), load_format="dummy")
+    with refused(llm, wc.EngineError, "in awq, which weightcast cannot make from floats; send"):
+        attach(sending(model.first), llm)

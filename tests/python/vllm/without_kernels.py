@@ -72,6 +72,13 @@ def remove_kernels():
             ):
                 value.process_weights_after_loading = recording(value.process_weights_after_loading)
     compressed_tensors.CompressedTensorsConfig._check_scheme_supported = lambda *_, **__: True
+    # The kernels for gpt-oss want padded experts.
+    padded = "mxfp4_round_up_hidden_size_and_intermediate_size"
+    setattr(
+        sys.modules[f"{_PACKAGE}.mxfp4"],
+        padded,
+        lambda _, hidden, inner: (hidden + 128, inner + 64),
+    )
     current_platform.has_device_capability = lambda *_, **__: True
     # Fused layers with a scale for each tensor are quantised again, by an operator for GPUs.
     _custom_ops.scaled_fp8_quant = lambda weight, scale: (

@@ -96,10 +96,12 @@ def _by_method(method: str, section: _Section) -> Scheme:
         case "fp8":
             if "e5m2" in str(section.get("fmt")):
                 raise _UnsupportedError("FP8 in E5M2")
-            block = section.get("weight_block_size")
-            is_ue8m0 = bool(block) and section.get("scale_fmt") == "ue8m0"
+            rows, columns = (
+                map(int, sides) if (sides := section.get("weight_block_size")) else _TENSOR
+            )
+            is_ue8m0 = bool(sides) and section.get("scale_fmt") == "ue8m0"
             return Scheme(
-                Quantisation("fp8_ue8m0" if is_ue8m0 else "fp8", tuple(block or _TENSOR), "slime"),
+                Quantisation("fp8_ue8m0" if is_ue8m0 else "fp8", (rows, columns), "slime"),
                 is_calibrated=section.get("activation_scheme") == "static",
             )
         case "fbgemm_fp8" | "w8a8_fp8":

@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import functools
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 
 import torch
 
-from weightcast import Derived, ModelError, Quantisation, TensorSpec, UsageError
+from weightcast import Derived, ModelError, TensorSpec, UsageError
 from weightcast._engines._live import LiveModel, Unit
 from weightcast._engines._quantised._checkpoint import (
     ACTIVATION_SCALES,
@@ -70,6 +70,7 @@ class _Derivation:
         # What is derived or constant takes the place of a frozen tensor with the same name.
         self._specs: dict[str, TensorSpec] = {}
         self._schemes: dict[QuantisedWeight, list[Scheme]] = {}
+        self._outputs: dict[Hashable, list[TensorSpec]] = {}  # which experts have in common
 
     def run(self, destinations: dict[str, QuantisedWeight]) -> StoredOffer:
         fused = defaultdict(list)
@@ -99,7 +100,9 @@ class _Derivation:
             schemes = [it for it in self._config.schemes if weight.endings(it.quantisation)]
             if len({it.quantisation for it in schemes}) > 1 or self._config.unsupported:
                 schemes = [it for it in schemes if weight.has_blocks_of(it.quantisation)]
-            self._schemes[weight] = schemes
+            self._schemes[weight] = [
+                Scheme(weight.adapt(it.quantisation), it.is_calibrated) for it in schemes
+            ]
         return self._schemes[weight]
 
     def _refusal(self, spec: TensorSpec) -> ModelError:
@@ -125,38 +128,52 @@ class _Derivation:
         self, spec: TensorSpec, weight: QuantisedWeight, fused: Sequence[TensorSpec]
     ) -> None:
         """`fused` are the floats that the layer keeps in one matrix, `spec` among them."""
-        quantisation, *others = (weight.adapt(it.quantisation) for it in self._schemes[weight])
+        quantisation = self._schemes[weight][0].quantisation
         stack = Stack.of(spec, self._offered, quantisation) if len(spec.shape) == 3 else None
         upright = stack.upright() if stack else spec
-        outputs = _outputs(quantisation, upright)
-        if any(_outputs(it, upright) != outputs for it in others):
-            raise ModelError(
-                f"several groups of the server's quantisation config fit this worker's share of "
-                f"{spec.name}; {_SEND_CODES}, or split the layer among fewer workers"
-            )
 
         # An engine keeps one global scale for a fused layer, so its matrices must agree on it.
         partners = tuple(fused) if quantisation.format == "nvfp4" and not stack else ()
         is_transposed = stack is not None and stack.is_transposed
         module = spec.name.removesuffix(".weight")
-        for index, ending in enumerate(weight.endings(quantisation)):
-            name, shape = f"{module}.{ending}", outputs[index].shape
+        for index, output in enumerate(self._outputs_of(upright, weight)):
+            name = f"{module}.{output.name}"
             if name != spec.name and name in self._sent:
                 raise ModelError(
                     f"the trainer sends {name} beside the floats of {spec.name}; "
                     f"send the floats alone, or {_SEND_CODES}"
                 )
             if stack:
-                self._stored.views[name] = functools.partial(stack.views, ending)
-            elif len(shape) == 2 and weight.forms[ending].dim() == 1:
-                shape = shape[:1]  # ModelOpt's scales for channels
-            self._specs[name] = TensorSpec(name, outputs[index].dtype, shape)
+                self._stored.views[name] = functools.partial(stack.views, output.name)
+            self._specs[name] = TensorSpec(name, output.dtype, output.shape)
             self._stored.derived[name] = Derived(spec, quantisation, index, partners, is_transposed)
 
         rows, columns = upright.shape[-2:]
         shape = rows // len(stack.projections) if stack else rows, columns
         for layer in stack.layers() if stack else [module]:
             self._add_constants_of(layer, weight, shape, spec.name in self._sent)
+
+    def _outputs_of(self, spec: TensorSpec, weight: QuantisedWeight) -> list[TensorSpec]:
+        """The codes and scales of `spec`, each under the ending that the layer has for it."""
+        key = weight, spec.dtype, spec.shape
+        if key in self._outputs:
+            return self._outputs[key]
+        schemes = self._schemes[weight]
+        try:
+            outputs, *others = (scheme.quantisation.outputs(spec) for scheme in schemes)
+        except UsageError as error:
+            raise ModelError(f"{error}; see that the server runs the trainer's model") from error
+        if any(other != outputs for other in others):
+            raise ModelError(
+                "several groups of the server's quantisation config fit this worker's share of "
+                f"{spec.name}; {_SEND_CODES}, or split the layer among fewer workers"
+            )
+        self._outputs[key] = []
+        for ending, output in zip(weight.endings(schemes[0].quantisation), outputs, strict=True):
+            is_flat = weight.forms[ending].dim() == 1  # as are ModelOpt's scales for channels
+            shape = output.shape[:1] if is_flat else output.shape
+            self._outputs[key].append(TensorSpec(ending, output.dtype, shape))
+        return self._outputs[key]
 
     def _add_constants_of(
         self, layer: str, weight: QuantisedWeight, shape: Sequence[int], is_sent: bool
@@ -194,10 +211,3 @@ class _Derivation:
 def _parent(name: str) -> str:
     """The module that holds the layer of a weight, such as an attention block or an expert."""
     return name.rsplit(".", 2)[0]
-
-
-def _outputs(quantisation: Quantisation, weight: TensorSpec) -> list[TensorSpec]:
-    try:
-        return quantisation.outputs(weight)
-    except UsageError as error:
-        raise ModelError(f"{error}; see that the server runs the trainer's model") from error

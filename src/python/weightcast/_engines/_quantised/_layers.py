@@ -35,7 +35,8 @@ class QuantisedWeight:
 
     def endings(self, quantisation: Quantisation) -> list[str]:
         """How this layer ends the names of the outputs. Empty if it does not hold them."""
-        codes, scales, *rest = quantisation.outputs(self._matrix())
+        any_weight = TensorSpec("weight", torch.bfloat16, (1, 8 * (quantisation.block[1] or 1)))
+        codes, scales, *rest = quantisation.outputs(any_weight)
         scale = next((it for it in (scales.name, *_SCALES) if it in self.forms), None)
         if scale is None or codes.dtype != self.slot.form.dtype:
             return []
@@ -55,7 +56,8 @@ class QuantisedWeight:
         is_per_tensor = scales.dim() < codes.dim() and count < codes.shape[-2]
         if is_per_tensor or quantisation.block == (None, None):
             return is_per_tensor == (quantisation.block == (None, None))
-        wanted = math.prod(quantisation.outputs(self._matrix())[1].shape)
+        sides = zip(self._matrix(), quantisation.block, strict=True)
+        wanted = math.prod(math.ceil(size / (side or size)) for size, side in sides)
         return wanted < 2 * count < 4 * wanted
 
     def adapt(self, quantisation: Quantisation) -> Quantisation:
@@ -67,15 +69,13 @@ class QuantisedWeight:
     def _scales(self) -> torch.Tensor:
         return next(self.forms[it] for it in _SCALES if it in self.forms)
 
-    def _matrix(self) -> TensorSpec:
-        """The floats that one matrix of the codes stands for."""
+    def _matrix(self) -> tuple[int, int]:
+        """The shape of the floats that one matrix of the codes stands for."""
         codes = self.slot.form
         rows, columns = codes.shape[-2:]
         if getattr(codes, "is_transposed", False):
             rows, columns = columns, rows
-        return TensorSpec(
-            "weight", torch.bfloat16, (rows, columns * _CODES_PER_ELEMENT.get(codes.dtype, 1))
-        )
+        return rows, columns * _CODES_PER_ELEMENT.get(codes.dtype, 1)
 
 
 def quantised_weights(units: Sequence[Unit]) -> list[QuantisedWeight]:
