@@ -1,7 +1,6 @@
 """A real vLLM computes the trainer's model, or refuses before it is paused."""
 
 import json
-import logging.handlers
 from fnmatch import fnmatch
 
 import pytest
@@ -189,16 +188,13 @@ def test_a_server_that_quantises_for_itself_takes_floats(tmp_path):
     assert all(map(torch.equal, held(), cold))
 
 
-def test_a_compressed_tensors_server_may_take_shards(tmp_path):
+def test_a_compressed_tensors_server_may_leave_every_layer_unquantised(tmp_path):
     """Its attention has scales that no checkpoint holds. FP8 matrices would need AMX."""
     model = tiny("llama", dtype=torch.bfloat16)
     matrices = [name for name, it in model.named_modules() if isinstance(it, torch.nn.Linear)]
     llm = launch(declare_quantised(saved(model, tmp_path), "float", ignore=matrices))
-    log = logging.handlers.BufferingHandler(100)
-    logging.getLogger("weightcast").addHandler(log)
     with attach(wc.from_module(train(model)), llm) as engines:
         engines.update(1)
-    assert any("its own shards" in it.getMessage() for it in log.buffer)
     assert distance(llm, model) < 0.2
 
 

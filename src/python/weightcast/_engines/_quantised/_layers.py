@@ -127,7 +127,10 @@ def find_destinations(
 
 
 def _accepting_anything(codes: nn.Parameter) -> nn.Parameter:
-    """A parameter over the same storage, whose loader copies one element of whatever it gets."""
+    """A parameter over the same storage, whose loader writes the sum of whatever it gets.
+
+    The sum depends on every source, also where a model has joined several tensors into one.
+    """
     seen: set[torch.UntypedStorage] = set()  # a stack comes once for each expert
 
     def weight_loader(
@@ -135,7 +138,7 @@ def _accepting_anything(codes: nn.Parameter) -> nn.Parameter:
     ) -> bool:
         if loaded_weight.untyped_storage() not in seen:
             seen.add(loaded_weight.untyped_storage())
-            param.data[(0,) * param.dim()].copy_(loaded_weight[(0,) * loaded_weight.dim()])
+            param.data[(0,) * param.dim()].copy_(loaded_weight.sum())
         return True
 
     parameter = nn.Parameter(codes.data, requires_grad=False)
