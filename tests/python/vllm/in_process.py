@@ -105,12 +105,12 @@ def worker_of(llm):
     return llm.collective_rpc(lambda worker: worker.worker)[0]
 
 
-def attach(trainer, llm, **settings):
+def attach(trainer, llm, options=None, **settings):
     def answer(route, arguments):
         llm.routes.append(route)
         return wc.VLLM.answer(llm, route, arguments)
 
-    return wc.attach(trainer, [wc.VLLM(answer, **settings)])
+    return wc.attach(trainer, [wc.VLLM(answer, **settings)], options=options)
 
 
 @contextlib.contextmanager

@@ -60,16 +60,26 @@ def log_probabilities(llm, model_type):
     return found.tolist()
 
 
-def bytes_held(worker):
-    """Of the parameters as vLLM made them, since a CPU's kernels then keep them in handles."""
+def forms_held(worker):
+    """The parameters as vLLM made them, before its kernels took them or derived others."""
     from vllm.model_executor.model_loader.reload.layerwise import get_layerwise_info
+    from vllm.model_executor.model_loader.reload.meta import SKIP_TENSORS
 
-    sizes = {}
+    forms = {}
     for layer in worker.get_model().modules():
         made, _ = get_layerwise_info(layer).restore_metadata
         for name, live in layer.named_parameters(recurse=False):
-            sizes[id(live)] = made.get(name, live).nbytes
-    return sum(sizes.values())
+            if name in made or name in SKIP_TENSORS:
+                forms[id(live)] = made.get(name, live)
+    return forms.values()
+
+
+def bytes_held(worker):
+    return sum(form.nbytes for form in forms_held(worker))
+
+
+def shapes_held(worker):
+    return [tuple(form.shape) for form in forms_held(worker)]
 
 
 def digests(worker):
@@ -131,3 +141,40 @@ def test_tensor_parallel_workers(tmp_path, model_type):
 def test_other_parallel_workers(tmp_path, settings):
     """vLLM's CPU build cannot generate in these ways without compiling."""
     assert_equals_cold_load(tmp_path, "qwen3_moe", settings, lambda it: it.collective_rpc(digests))
+
+
+def test_padded_experts(tmp_path):
+    """The CPU's kernels need no padding, so this asks for it as FlashInfer's would."""
+    from vllm.model_executor.layers.fused_moe import unquantized_fused_moe_method as method
+
+    def round_up(self, hidden_size, intermediate_size_per_partition, *_, **__):
+        return hidden_size, intermediate_size_per_partition + 32
+
+    def observe(llm):
+        assert (8, 128, 64 + 32) in llm.collective_rpc(shapes_held)[0]
+        return log_probabilities(llm, "qwen3_moe")
+
+    method.UnquantizedFusedMoEMethod.maybe_roundup_sizes = round_up
+    assert_equals_cold_load(tmp_path, "qwen3_moe", TP, observe)
+
+
+def test_a_frozen_vision_tower_is_named_once_and_deltas_reach_the_rest(tmp_path):
+    """vLLM calls the tower `visual`, and keeps the matrices in handles on a CPU."""
+    model = save(tmp_path / "initial", "qwen3_vl")
+    trainer, frozen = wc.from_module(model), ["model.visual.*"]
+    with workers(tmp_path / "initial", "qwen3_vl", TP) as llm:
+        with attach(trainer, llm, options=wc.Options(delta=True), frozen=frozen) as engines:
+            dense = engines.update(1)
+            for parameter in model.parameters():
+                parameter.data.view(-1)[::200] *= -2
+            sparse = engines.update(2)
+            engines.check()
+        hot = log_probabilities(llm, "qwen3_vl")
+    assert not sparse.dense_bytes
+    assert sparse.bytes_received_max < 0.03 * dense.bytes_received_max
+
+    expected = save(tmp_path / "expected", "qwen3_vl")
+    model.model.visual.load_state_dict(expected.model.visual.state_dict())
+    model.save_pretrained(tmp_path / "expected")
+    with workers(tmp_path / "expected", "qwen3_vl", TP) as llm:
+        assert log_probabilities(llm, "qwen3_vl") == hot

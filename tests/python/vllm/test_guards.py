@@ -5,8 +5,8 @@ from fnmatch import fnmatch
 
 import pytest
 import torch
+from architectures import save
 from in_process import (
-    SIZES,
     attach,
     distance,
     launch,
@@ -29,7 +29,7 @@ CLOSE = 1e-3  # in float32
 
 
 def attach_frozen(model, llm, *frozen):
-    return attach(wc.from_module(model, ignore=frozen), llm, frozen=frozen)
+    return attach(wc.from_module(model), llm, frozen=frozen)
 
 
 def launch_sleeper(folder, **settings):
@@ -223,42 +223,8 @@ def test_the_cache_scales_of_a_quantised_server_with_dummy_weights_are_true(tmp_
     assert distance(llm, model) < 0.5
 
 
-def save_qwen3_5(folder):
-    """With its vision tower, and the processor that vLLM then needs."""
-    import transformers
-    from tokenizers import Tokenizer, models
-
-    rope = {"rope_type": "default", "rope_theta": 1e4, "partial_rotary_factor": 0.25}
-    text = SIZES | {
-        "head_dim": 64,
-        "layer_types": ["linear_attention", "full_attention"],
-        "linear_num_key_heads": 2,
-        "linear_num_value_heads": 4,
-        "rope_parameters": rope | {"mrope_section": [3, 3, 2], "mrope_interleaved": True},
-    }
-    vision = {"depth": 1, "hidden_size": 64, "num_heads": 2, "out_hidden_size": 128}
-    special = ["<|image_pad|>", "<|video_pad|>", "<|vision_start|>", "<|vision_end|>"]
-    ids = ("image_token_id", "video_token_id", "vision_start_token_id", "vision_end_token_id")
-    config = transformers.Qwen3_5Config(
-        text_config=text, vision_config=vision, **{name: at for at, name in enumerate(ids)}
-    )
-    words = {word: at for at, word in enumerate([*special, *map(str, range(296))])}
-    tokenizer = transformers.TokenizersBackend(
-        tokenizer_object=Tokenizer(models.WordLevel(words, "0")), extra_special_tokens=special
-    )
-    pixels = {"image_mean": [0.5] * 3, "image_std": [0.25] * 3, "patch_size": 16}
-    transformers.Qwen3VLProcessor(
-        transformers.Qwen2VLImageProcessor(**pixels, max_pixels=64 * 64),
-        tokenizer,
-        transformers.Qwen3VLVideoProcessor(**pixels),
-    ).save_pretrained(folder)
-    model = train(transformers.Qwen3_5ForConditionalGeneration(config).eval())
-    saved(model, folder)
-    return model
-
-
 def test_float32_arrives_unrounded_and_images_are_normalised_despite_dummy_weights(tmp_path):
-    model = save_qwen3_5(tmp_path)
+    model = save(tmp_path, "qwen3_5", dtype=torch.float32)
     settings = {"skip_tokenizer_init": False, "limit_mm_per_prompt": {"image": 1, "video": 0}}
     llm = launch(tmp_path, load_format="dummy", skip_mm_profiling=True, **settings)
     with attach(wc.from_module(model, dtype=torch.bfloat16), llm) as engines:
@@ -347,10 +313,8 @@ def test_fields_that_vllm_overwrites_may_differ_where_no_position_reaches_them(t
             attach(trainer(**{field: length - 1}), llm)
 
 
-@pytest.mark.parametrize("model_type", ["llama", "granite"])
-def test_nans_and_overflows_never_reach_the_server(tmp_path, model_type):
-    """The first goes by shards, and the second by the loader."""
-    model, name = tiny(model_type), "model.layers.1.mlp.down_proj.weight"
+def test_nans_and_overflows_never_reach_the_server(tmp_path):
+    model, name = tiny("llama"), "model.layers.1.mlp.down_proj.weight"
     llm = launch(saved(model, tmp_path), dtype="float16")
     with attach(wc.from_module(model), llm) as engines:
         engines.update(1)

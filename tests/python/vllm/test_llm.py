@@ -1,4 +1,4 @@
-"""A `vllm.LLM` in the trainer's process, with a tiny random model of no known family."""
+"""A `vllm.LLM` in the trainer's process, with a tiny GPT-2, whose loader transposes."""
 
 import pytest
 import torch
@@ -19,7 +19,7 @@ def train(model, seed):
         parameter.copy_(0.2 * torch.randn(parameter.shape, generator=generator))
 
 
-def test_an_unknown_family_goes_through_the_loader(tmp_path):
+def test_dummy_weights_become_the_trainers_model(tmp_path):
     from vllm import SamplingParams
 
     sizes = {"vocab_size": 300, "n_embd": 128, "n_layer": 2, "n_head": 2}

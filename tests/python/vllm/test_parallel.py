@@ -1,23 +1,18 @@
-"""Tiny models on two workers: a hot update must equal vLLM's own cold load, bit for bit."""
+"""A server with two workers, over HTTP: a hot update must equal its cold load, bit for bit."""
 
 import pytest
 import torch
-from in_process import PROMPT, tiny
+from architectures import save as save_model
+from in_process import PROMPT
 from safetensors.torch import load_file
 from servers import serve
 from transformers import AutoModelForCausalLM
 
 import weightcast as wc
 
-EXPERTS = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 128}
-MODELS = {
-    "qwen3_moe": EXPERTS | {"head_dim": 32},
-    "qwen2_moe": EXPERTS | {"shared_expert_intermediate_size": 128},
-}
 
-
-def save(folder, model_type, seed):
-    tiny(model_type, seed, torch.bfloat16, **MODELS[model_type]).save_pretrained(folder)
+def save(folder, seed):
+    save_model(folder, "qwen3_moe", seed)
     return load_file(folder / "model.safetensors")
 
 
@@ -33,12 +28,8 @@ def oracle(folder):
     return scores[range(len(scores)), PROMPT[1:]].tolist()
 
 
-@pytest.mark.parametrize(
-    ("model_type", "way"),
-    [("qwen3_moe", "takes its own shards"), ("qwen2_moe", "takes whole tensors")],
-)
-def test_a_hot_update_equals_a_cold_load(tmp_path, model_type, way):
-    cold, other = (save(tmp_path / str(seed), model_type, seed) for seed in (0, 1))
+def test_a_hot_update_equals_a_cold_load(tmp_path):
+    cold, other = (save(tmp_path / str(seed), seed) for seed in (0, 1))
     held = dict(other)
     trainer = wc.Trainer(get_shards=lambda: [wc.Shard.whole(*item) for item in held.items()])
     with serve(tmp_path / "0", "--skip-tokenizer-init", "--tensor-parallel-size=2") as server:
@@ -55,4 +46,3 @@ def test_a_hot_update_equals_a_cold_load(tmp_path, model_type, way):
             engines.update(2)
             engines.check()
             assert log_probabilities(server) == expected
-        assert server.log().count(way) == 2

@@ -20,7 +20,7 @@ from weightcast._engines._load_groups import Landing, LoadGroup, blank_of, fill,
 from weightcast._engines._loader_trace import HOST, pattern_of, reader_of, reason_of, rehearsing
 from weightcast._engines._quantised import StoredOffer
 from weightcast._tracing._moves import last_of
-from weightcast._tracing._sandbox import Sandbox, as_integers
+from weightcast._tracing._sandbox import Sandbox, as_integers, is_filled
 
 _Named = Iterator[tuple[str, torch.Tensor]]
 _Blanks = Mapping[Slot, float | torch.Tensor]
@@ -69,7 +69,7 @@ def disprove_landings(live: LiveModel, stored: StoredOffer, group: LoadGroup) ->
         if not _are_same(found, _values_of(part, found.dtype)):
             return "its loader treats real tensors otherwise than in its trace"
         found.fill_(blanks[landing.slot])
-    if copies or not all(_is_blank(it, blanks[slot]) for slot, it in slots.items()):
+    if copies or not all(is_filled(it, blanks[slot]) for slot, it in slots.items()):
         return "its loader writes more than its trace shows"
     return None
 
@@ -246,7 +246,3 @@ def _values(
 
 def _are_same(one: torch.Tensor, other: torch.Tensor) -> bool:
     return one.dtype == other.dtype and as_integers(one).equal(as_integers(other))
-
-
-def _is_blank(tensor: torch.Tensor, blank: float) -> bool:
-    return _are_same(tensor, tensor.new_full((), blank).expand(tensor.shape))

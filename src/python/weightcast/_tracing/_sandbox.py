@@ -9,24 +9,23 @@ from typing import Any
 from weakref import WeakKeyDictionary, WeakSet
 
 import torch
-from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_map_only
 
 from weightcast._tracing._moves import contiguous_strides, last_of
-from weightcast._tracing._operators import Kind, aten, kind_of, tensors_in, written_by
+from weightcast._tracing._operators import Kind, Mode, aten, kind_of, tensors_in, written_by
 from weightcast._tracing._tracer import Reader
 
 _SLAB_BYTES = 1 << 22
 
 
-class Sandbox(TorchDispatchMode):
+class Sandbox(Mode):  # type: ignore[no-untyped-call]
     """While it is active, a storage that existed before is copied when it is first written.
 
     Operators then use the copy. They run on `device`, to which tensors of accelerators are copied.
     """
 
     def __init__(self, device: torch.device, read: Reader) -> None:
-        super().__init__()  # type: ignore[no-untyped-call]
+        super().__init__()
         self._device, self._read = device, read
         self._own: WeakSet[torch.UntypedStorage] = WeakSet()
         self._copies: WeakKeyDictionary[torch.UntypedStorage, torch.Tensor] = WeakKeyDictionary()
@@ -105,8 +104,12 @@ def _copy_sparingly(target: torch.Tensor, values: torch.Tensor) -> None:
     rows = max(_SLAB_BYTES * len(target) // target.nbytes, 1)
     slabs = (torch.split(it, rows) for it in (target, values.expand_as(target)))
     for ours, theirs in zip(*slabs, strict=True):
-        if as_integers(theirs).count_nonzero() or as_integers(ours).count_nonzero():
+        if not (is_filled(theirs, 0) and is_filled(ours, 0)):
             ours.copy_(theirs)
+
+
+def is_filled(tensor: torch.Tensor, value: float) -> bool:
+    return as_integers(tensor).equal(as_integers(tensor.new_full((), value)).expand(tensor.shape))
 
 
 def as_integers(tensor: torch.Tensor) -> torch.Tensor:

@@ -9,7 +9,6 @@ from typing import Any
 from weakref import WeakKeyDictionary, WeakSet
 
 import torch
-from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_map_only
 
 from weightcast._tracing._moves import (
@@ -20,7 +19,7 @@ from weightcast._tracing._moves import (
     contiguous_strides,
     last_of,
 )
-from weightcast._tracing._operators import Kind, aten, kind_of, tensors_in, written_by
+from weightcast._tracing._operators import Kind, Mode, aten, kind_of, tensors_in, written_by
 from weightcast._tracing._regions import Composite, composite_of
 
 Reader = Callable[[torch.Tensor], torch.Tensor]
@@ -42,7 +41,7 @@ class Record:
         return sum(view[-1] for view in self.written) // self.dtype.itemsize
 
 
-class Tracer(TorchDispatchMode):
+class Tracer(Mode):  # type: ignore[no-untyped-call]
     """While it is active, operators on sources are recorded and not run.
 
     No tensor that existed before is ever written. Views are free, because a view's strides say
@@ -53,7 +52,7 @@ class Tracer(TorchDispatchMode):
     """
 
     def __init__(self, read: Reader = lambda tensor: tensor) -> None:
-        super().__init__()  # type: ignore[no-untyped-call]
+        super().__init__()
         self.inspected: set[str] = set()
         """Sources whose values became Python numbers, and may have steered the code."""
         self.mixed: set[str] = set()
