@@ -8,6 +8,7 @@ no memory either, and nothing is updated.
     PYTHONPATH=build/python:tests/python .env-vllm/bin/python tests/python/vllm/attach_cost.py
 """
 
+import os
 import tempfile
 import time
 from pathlib import Path
@@ -67,6 +68,8 @@ def without_memory(spec):
 
 
 def main():
+    os.environ["VLLM_ENABLE_V1_MULTIPROCESSING"] = "0"
+    torch.set_num_threads(1)
     register()
     with tempfile.TemporaryDirectory() as name:
         config = save(Path(name), "deepseek_v3").config

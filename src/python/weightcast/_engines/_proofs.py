@@ -9,7 +9,6 @@ import math
 import zlib
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from typing import Any
 
 import torch
 
@@ -55,7 +54,7 @@ def disprove_landings(live: LiveModel, stored: StoredOffer, group: LoadGroup) ->
 
     blanks = {slot: blank_of(live, slot) for slot in group.slots}
     try:
-        slots, copies = _load(live, stored, group, tensors, blanks)
+        slots, sandbox = _load(live, stored, group, tensors, blanks)
     except AsleepError:
         raise
     except Exception as error:
@@ -69,7 +68,12 @@ def disprove_landings(live: LiveModel, stored: StoredOffer, group: LoadGroup) ->
         if not _are_same(found, _values_of(part, found.dtype)):
             return "its loader treats real tensors otherwise than in its trace"
         found.fill_(blanks[landing.slot])
-    if copies or not all(is_filled(it, blanks[slot]) for slot, it in slots.items()):
+    written = (
+        (view, blanks[slot])
+        for slot, tensor in slots.items()
+        for view in sandbox.views.get(tensor.untyped_storage(), [tensor])
+    )
+    if sandbox.written() or not all(is_filled(*it) for it in written):
         return "its loader writes more than its trace shows"
     return None
 
@@ -103,7 +107,7 @@ def disprove_boxes(live: LiveModel, stored: StoredOffer, group: LoadGroup) -> st
         raise
     except Exception as error:
         return f"its loader failed on made-up values ({reason_of(error)})"
-    ours, theirs = ({**slots, **copies} for slots, copies in (one, other))
+    ours, theirs = ({**slots, **sandbox.written()} for slots, sandbox in (one, other))
     if ours.keys() != theirs.keys() or not all(_are_same(ours[it], theirs[it]) for it in ours):
         return "its loader reads more than its trace shows"
     return None
@@ -184,20 +188,21 @@ def _load(
     group: LoadGroup,
     tensors: Callable[[Sandbox], Iterable[tuple[str, torch.Tensor]]],
     blanks: _Blanks,
-) -> tuple[dict[Slot, torch.Tensor], dict[Any, torch.Tensor]]:
-    """Runs the loader on the host. Gives the slots, and copies of all else that it wrote."""
+) -> tuple[dict[Slot, torch.Tensor], Sandbox]:
+    """Runs the loader on the host. Gives the slots, and the sandbox, which knows what it wrote."""
     sandbox, slots = Sandbox(HOST, reader_of(live)), {}
     for slot in group.slots:
         slots[slot] = sandbox.zeros(slot.form.shape, slot.form.dtype, slot.form.stride())
         if isinstance(blank := blanks.get(slot, 0.0), torch.Tensor) or blank:
             fill(slots[slot], blank)
+        sandbox.views[slots[slot].untyped_storage()] = []
         held = slot.live()  # a loader may have cached its parameters
         if held is not None and held.untyped_storage().nbytes() == held.nbytes:
             sandbox.redirect(held, slots[slot])
     with rehearsing(live, slots):
         with sandbox:
             stored.load(tensors(sandbox))
-        return {slot: getattr(*slot.places[0]).data for slot in slots}, sandbox.written()
+        return {slot: getattr(*slot.places[0]).data for slot in slots}, sandbox
 
 
 def _bands(part: Part) -> list[Part]:

@@ -26,6 +26,8 @@ class Sandbox(Mode):  # type: ignore[no-untyped-call]
 
     def __init__(self, device: torch.device, read: Reader) -> None:
         super().__init__()
+        self.views: dict[torch.UntypedStorage, list[torch.Tensor]] = {}
+        """For each storage that is put here, the views of it that operators have written."""
         self._device, self._read = device, read
         self._own: WeakSet[torch.UntypedStorage] = WeakSet()
         self._copies: WeakKeyDictionary[torch.UntypedStorage, torch.Tensor] = WeakKeyDictionary()
@@ -53,7 +55,7 @@ class Sandbox(Mode):  # type: ignore[no-untyped-call]
         self._copies[tensor.untyped_storage()] = to
         self._own.add(tensor.untyped_storage())
 
-    def written(self) -> dict[torch.UntypedStorage, torch.Tensor]:
+    def written(self) -> dict[Any, torch.Tensor]:
         """The copies that were written in the place of storages that were not redirected."""
         return dict(self._written)
 
@@ -74,6 +76,8 @@ class Sandbox(Mode):  # type: ignore[no-untyped-call]
         if kwargs.get("device") and kwargs["device"].type != "cpu":
             kwargs = kwargs | {"device": self._device}
         inside_args, inside_kwargs = tree_map_only(torch.Tensor, self._inside, (args, kwargs))
+        for view in map(self._inside, written):
+            self.views.get(view.untyped_storage(), []).append(view)
         if func is aten.copy_.default and args[0].nbytes > _SLAB_BYTES:
             _copy_sparingly(*inside_args[:2])
             return args[0]
