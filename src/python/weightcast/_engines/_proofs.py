@@ -241,7 +241,9 @@ def _values(
     with torch._C._DisableTorchDispatch():
         generator = torch.Generator().manual_seed(zlib.crc32(name.encode()))
         if dtype.is_floating_point and dtype.itemsize > 1:
-            numbers = torch.randn(count, generator=generator, device=HOST).to(dtype)
+            numbers = torch.randn(count, generator=generator, device=HOST, dtype=torch.float32).to(
+                dtype
+            )
         else:  # these are finite in every 8-bit float
             numbers = torch.randint(1, 120, [count], generator=generator, device=HOST)
             is_float = dtype.is_floating_point
