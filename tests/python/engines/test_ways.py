@@ -26,7 +26,7 @@ def copy(layer, whole, own):
     layer.weight.data.copy_(whole[own])
 
 
-def engine_with(load=copy, process=None, build=lambda layer: None):
+def engine_with(load=copy, process=None, build=lambda layer: None, order=iter):
     """Two workers, each with half the rows of two layers. The arguments are those of `odd`."""
 
     class TwoLayers(LiveModel):
@@ -38,7 +38,7 @@ def engine_with(load=copy, process=None, build=lambda layer: None):
             build(self.module.odd)
 
         def load(self, tensors):
-            for name, tensor in tensors:
+            for name, tensor in order(tensors):
                 (load if name == "odd" else copy)(self.module[name], tensor, self.own)
 
         def load_time(self, layer):
@@ -143,6 +143,8 @@ def reading_beyond_its_trace(layer, whole, own):
         (engine_with(unlike_its_trace), 0.5, "otherwise than in its trace"),
         (engine_with(lambda it, whole, own: copy(it, whole.cumsum(0), own)), 1, "computes"),
         (engine_with(reading_beyond_its_trace), 1, "whole tensors, because .* reads more"),
+        (engine_with(by_numpy, order=list), 1, "whole tensors, because .* cannot be traced"),
+        (engine_with(by_numpy, order=lambda it: list(it)[::-1]), 1, "cannot be traced"),
         (engine_with(by_numpy), 1, "whole tensors, because its loader cannot be traced"),
     ],
 )

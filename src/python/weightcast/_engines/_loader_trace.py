@@ -8,6 +8,7 @@ import textwrap
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
+from itertools import filterfalse
 from typing import Any
 from weakref import WeakKeyDictionary
 
@@ -88,7 +89,7 @@ def trace_loader(
     with rehearsing(live, blanks):
         loaded = set(records.values())
         states = [_LayerState(tracer, unit, it, loaded) for unit in units for it in unit.layers]
-        failures = _load_around_failures(tracer, offered, load)
+        failures = _load_around_failures(tracer, loaded, offered, load)
         for slot, record in records.items():
             trace.moves[slot], trace.written[slot] = record.moves, record.elements_written()
         for state in states:
@@ -105,39 +106,62 @@ def trace_loader(
             trace.side_effects.setdefault(unit, "its loader reads the values")
         if not sources.isdisjoint(escaped):
             trace.side_effects.setdefault(unit, "its loader writes a tensor outside the model")
-    if failures:
+    if failures.reasons:
         _find_takers(live, units, offered, load, failures, trace)
     return trace
 
 
+@dataclass
+class _Failures:
+    reasons: dict[str, str] = field(default_factory=dict)  # by the pattern of the tensor's name
+    is_listing: bool = False  # the loader lists its tensors first, so it must be given one a call
+
+    def of(self, spec: TensorSpec) -> str | None:
+        return self.reasons.get(pattern_of(spec.name)) if self.reasons else None
+
+
 def _load_around_failures(
-    tracer: Tracer, offered: Sequence[TensorSpec], load: Load
-) -> dict[str, str]:
-    """Starts the loader again after each failure. Gives the reason for each pattern of names."""
-    failures: dict[str, str] = {}
-    remaining = iter(offered)
-    last: TensorSpec | None = None
+    tracer: Tracer, records: Iterable[Record], offered: Sequence[TensorSpec], load: Load
+) -> _Failures:
+    """Starts the loader again after each failure, and passes over tensors like the failed one."""
+    failures = _Failures()
 
-    def tensors() -> Iterator[tuple[str, torch.Tensor]]:
-        nonlocal last
-        for last in remaining:
-            if not failures or pattern_of(last.name) not in failures:
-                yield last.name, tracer.source(last.name, last.dtype, last.shape)
+    def attempt(specs: Iterable[TensorSpec]) -> tuple[list[TensorSpec], Exception | None]:
+        given = []
 
-    while True:
-        last = None
+        def tensors() -> Iterator[tuple[str, torch.Tensor]]:
+            for spec in filterfalse(failures.of, specs):
+                given.append(spec)
+                yield spec.name, tracer.source(spec.name, spec.dtype, spec.shape)
+
         try:
             with tracer:
                 load(tensors())
-            return failures
         except AsleepError:
             raise
         except Exception as error:
-            if last is None and not failures:
-                raise _failed_at(None, error) from error
-            if last is None or pattern_of(last.name) in failures:
-                return failures
-            failures[pattern_of(last.name)] = reason_of(error)
+            return given, error
+        return given, None
+
+    remaining = iter(offered)
+    while True:
+        given, error = attempt(remaining)
+        if error and not given and not failures.reasons:
+            raise _failed_at(None, error) from error
+        if not error or not given:
+            return failures
+        if given[-1] is offered[-1]:
+            break
+        failures.reasons[pattern_of(given[-1].name)] = reason_of(error)
+
+    arrived = {move.source for record in records for move in record.moves}
+    for spec in given:
+        if spec.name not in arrived and not failures.of(spec) and (alone := attempt([spec])[1]):
+            failures.reasons[pattern_of(spec.name)] = reason_of(alone)
+            failures.is_listing |= spec is not given[-1]
+    if not failures.reasons:
+        failures.reasons[pattern_of(given[-1].name)] = reason_of(error)
+    return failures
 
 
 def _failed_at(spec: TensorSpec | None, error: Exception) -> ModelError:
@@ -215,7 +239,7 @@ def _find_takers(
     units: Sequence[Unit],
     offered: Sequence[TensorSpec],
     load: Load,
-    failures: dict[str, str],
+    failures: _Failures,
     trace: LoaderTrace,
 ) -> None:
     """Gives the loader zeros for each tensor that has not arrived, and sees what it touches.
@@ -236,29 +260,31 @@ def _find_takers(
     def note_touches() -> None:
         takers = {sandbox.units[it] for it in sandbox.touched if it in sandbox.units}
         taken = {names[it] for it in sandbox.touched if it in names}
-        if last and (reason := failures.get(pattern_of(last.name))):
+        if last and (reason := failures.of(last)):
             taken.add(last.name)
         else:
-            reason = next(iter(failures.values()))
+            reason = next(iter(failures.reasons.values()))
         for unit in takers if taken else ():
             trace.sources[unit] |= taken
             trace.untraced.setdefault(unit, reason)
         sandbox.touched.clear()
 
-    def tensors() -> Iterator[tuple[str, torch.Tensor]]:
+    def tensors(specs: Sequence[TensorSpec]) -> Iterator[tuple[str, torch.Tensor]]:
         nonlocal last
-        for spec in offered:
-            if spec.name not in arrived or pattern_of(spec.name) in failures:
-                last, tensor = spec, sandbox.zeros(spec.shape, spec.dtype)
-                names[tensor.untyped_storage()] = spec.name
-                yield spec.name, tensor
-                note_touches()
+        for last in specs:
+            tensor = sandbox.zeros(last.shape, last.dtype)
+            names[tensor.untyped_storage()] = last.name
+            yield last.name, tensor
+            note_touches()
 
+    left = [spec for spec in offered if spec.name not in arrived or failures.of(spec)]
+    calls = [[spec] for spec in left if failures.of(spec)] if failures.is_listing else [left]
     try:
         with rehearsing(live, blanks), sandbox:
-            load(tensors())
+            for specs in calls:
+                load(tensors(specs))
+                note_touches()
     except AsleepError:
         raise
     except Exception as error:
         raise _failed_at(last, error) from error
-    note_touches()

@@ -41,7 +41,7 @@ class Parameters:
             parameters += self._make_model(live, models[:at], own, dropped)
 
         # The plan wants a place for each offered tensor, also for those that nothing keeps.
-        wanted, discard = self._wanted, Discard(self._live.device)
+        wanted, discard = self._wanted, Discard()
         for spec in offered:
             if spec.name in self._frozen and spec.name not in wanted:
                 parameters.append(Parameter(spec.name, [whole_tensor(spec)], [], discard))
@@ -79,7 +79,7 @@ class Parameters:
                 if spec.name in shared and (name := stored.source_of(spec.name)) not in frozen:
                     moves = [(it, spec.dtype) for it in trace.escaped if it.source == spec.name]
                     boxes = landings_for_loader([spec], moves, set(), is_whole=False)
-                    canonical, layout = [it.local for it in boxes], Discard(live.device)
+                    canonical, layout = [it.local for it in boxes], Discard()
                     dropped.append(stored.parameter(Parameter(name, canonical, [], layout)))
 
         self._account_for(live, stored, units, groups)

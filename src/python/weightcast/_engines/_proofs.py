@@ -157,14 +157,14 @@ def disprove_unchanged(live: LiveModel, group: LoadGroup) -> str | None:
     """
     sandbox, changed = Sandbox(live.device, reader_of(live)), "post-processing changes its weights"
     expected, slots = {}, {}
-    for slot in group.slots:
-        form = slot.form
-        expected[slot] = _values(slot.names[0], form.dtype, tuple(form.shape), live.device)
-        slots[slot] = sandbox.zeros(form.shape, form.dtype, form.stride()).copy_(expected[slot])
     helpers = [
         getattr(it, name, None) for it in group.layers for name in ("quant_method", "scheme")
     ]
     try:
+        for slot in group.slots:
+            form = slot.form
+            expected[slot] = _values(slot.names[0], form.dtype, tuple(form.shape), live.device)
+            slots[slot] = sandbox.zeros(form.shape, form.dtype, form.stride()).copy_(expected[slot])
         with restoring([*group.layers, *helpers]), torch.inference_mode(False), torch.no_grad():
             install(slots)
             with sandbox:

@@ -91,18 +91,11 @@ class Reload(Layout):
 class Discard(Layout):
     """For tensors that an engine must accept, and does not keep."""
 
-    def __init__(self, device: torch.device) -> None:
-        self._device = device
-
     def stageable(self) -> bool:
         return False
 
     def runtime_specs(self, canonical: Sequence[LocalTensor]) -> list[TensorSpec]:
         return []
-
-    def restore(self, parameter: Parameter, overwrite: Overwrite) -> list[torch.Tensor]:
-        specs = (local.spec for local in parameter.canonical)
-        return [torch.empty(it.shape, dtype=it.dtype, device=self._device) for it in specs]
 
     def post_process(self, parameter: Parameter, canonical: Sequence[torch.Tensor]) -> None:
         pass
