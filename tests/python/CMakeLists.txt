@@ -35,7 +35,9 @@ weightcast_add_python_test(megatron megatron ENVIRONMENT megatron TIMEOUT 900)
 weightcast_add_python_test(sglang_stand_in sglang/stand_in TIMEOUT 280)
 # SGLang's schedulers spin while they wait, and would slow down any test beside them.
 weightcast_add_python_test(real_sglang sglang/real ENVIRONMENT sglang TIMEOUT 900
-  PROPERTIES PROCESSORS 2)
+  OPTIONS -m "not slow" PROPERTIES PROCESSORS 2)
+weightcast_add_python_test(sglang_models sglang/real ENVIRONMENT sglang TIMEOUT 1800
+  OPTIONS -m slow PROPERTIES PROCESSORS 2)
 weightcast_add_python_test(verl verl ENVIRONMENT verl TIMEOUT 280)
 weightcast_add_python_test(real_vllm vllm ENVIRONMENT vllm TIMEOUT 1500)
 

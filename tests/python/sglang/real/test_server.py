@@ -2,23 +2,17 @@
 
 import base64
 import contextlib
-import importlib.util
 import json
-import os
-import signal
-import subprocess
-import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
 from datetime import timedelta
-from pathlib import Path
 
 import httpx
 import pytest
 import torch
 import torch.distributed as dist
-from ranks import environment, free_port
 from safetensors.torch import save_file
+from servers import KEY, started
 
 import weightcast as wc
 from weightcast._engines.sglang import _group
@@ -41,8 +35,6 @@ CONFIG = {
     "tie_word_embeddings": False,
 }
 SPECS = wc.Model.parse(json.dumps(CONFIG)).tensors()
-KEY = "secret"
-PROMPT = [5, 17, 101, 42]
 OPTIONS = wc.Options(timeout=120, join_timeout=120)
 
 
@@ -52,86 +44,15 @@ def checkpoint(seed):
     return {name: (it + ("norm" in name)).bfloat16() for name, it in noise.items()}
 
 
-class Server:
-    def __init__(self, port):
-        self.url = f"http://127.0.0.1:{port}"
-        self.from_disk = {}  # by seed, what it gives after loading that checkpoint by itself
-
-    def ask(self, route, **body):
-        reply = httpx.request(
-            "GET" if route.endswith("_info") else "POST",
-            self.url + route,
-            json=body,
-            headers={"Authorization": f"Bearer {KEY}"},
-            timeout=120,
-            trust_env=False,
-        )
-        assert reply.is_success, reply.text
-        return reply.json() if reply.content else None
-
-    def generate(self, tokens=8):
-        sampling = {"temperature": 0, "max_new_tokens": tokens, "ignore_eos": True}
-        return self.ask(
-            "/generate", input_ids=PROMPT, sampling_params=sampling, return_logprob=True
-        )
-
-    def state(self):
-        """SGLang's own checksum of every rank's weights, and its greedy log-probabilities."""
-        checksum = self.ask("/weights_checker", action="checksum")["per_engine_checksum"]
-        return checksum, self.generate()["meta_info"]["output_token_logprobs"]
-
-    def version(self):
-        return self.ask("/model_info")["weight_version"]
-
-
-@contextlib.contextmanager
-def started(folder, port):
-    flags = f"""--model-path {folder} --host 127.0.0.1 --port {port} --admin-api-key {KEY}
-        --custom-weight-loader weightcast.sglang.receive --tp-size 2 --device cpu
-        --attention-backend torch_native --sampling-backend pytorch --grammar-backend none
-        --max-total-tokens 8192 --skip-tokenizer-init --skip-server-warmup
-        --disable-overlap-schedule --load-format dummy --log-requests --log-requests-level 3"""
-    cores = os.sched_getaffinity(0)
-    models = Path(importlib.util.find_spec("sglang").origin).parent / "srt" / "models"
-    others = [path.stem for path in models.glob("*.py") if path.stem != "qwen3_moe"]
-    variables = environment(
-        SGLANG_USE_CPU_ENGINE="1",
-        SGLANG_CPU_OMP_THREADS_BIND=f"{min(cores)}|{max(cores)}",
-        SGLANG_CACHE_DIR=str(folder / "cache"),
-        SGLANG_DISABLED_MODEL_ARCHS=",".join(others),  # importing them is slow
-        SGLANG_DISTRIBUTED_INIT_METHOD_OVERRIDE=f"file://{folder}/store",  # listens nowhere
-        SGLANG_HOST_IP="127.0.0.1",
-        TORCHDYNAMO_DISABLE="1",
-        HF_HUB_OFFLINE="1",
-        PYTHONDONTWRITEBYTECODE="",  # so that the first process compiles each file for the others
-    )
-    command = [sys.executable, Path(__file__).with_name("launch.py"), *flags.split()]
-    with (folder / "log").open("w") as log:
-        process = subprocess.Popen(
-            command, env=variables, stdout=log, stderr=log, start_new_session=True
-        )
-    try:
-        deadline = time.monotonic() + 480
-        while "ready to roll" not in (text := (folder / "log").read_text()):
-            assert process.poll() is None, text
-            assert time.monotonic() < deadline, text
-            time.sleep(0.2)
-        yield
-    finally:
-        with contextlib.suppress(ProcessLookupError):
-            os.killpg(process.pid, signal.SIGKILL)
-        process.wait()
-
-
 @pytest.fixture(scope="module")
 def server(tmp_path_factory):
     folders = {seed: tmp_path_factory.mktemp("model") for seed in (0, 1, 2)}
     for seed, folder in folders.items():
         (folder / "config.json").write_text(json.dumps(CONFIG))
         save_file(checkpoint(seed), folder / "model.safetensors")
-    server = Server(port := free_port())
-    server.log = folders[0] / "log"
-    with started(folders[0], port):
+    flags = "--tp-size 2 --load-format dummy --log-requests --log-requests-level 3"
+    with started(folders[0], flags) as server:
+        server.from_disk = {}  # by seed, what it gives after loading that checkpoint by itself
         with attached([server.url]) as (_, update):
             update(1)
         server.after_dummy = server.state()
@@ -274,13 +195,12 @@ def test_a_colocated_cycle_needs_only_the_weights_awake(server):
     assert server.state() == server.from_disk[1]
 
 
-def test_what_fits_no_family_goes_through_the_workers_own_loader(server):
-    """No family fuses tensors of two dtypes, but SGLang's loader casts them."""
+def test_tensors_of_two_dtypes_are_fused_into_one_shard(server):
     weights = {name: it.float() if "q_proj" in name else it for name, it in checkpoint(2).items()}
     trainer = wc.Trainer(shards=[wc.Shard.whole(name, it) for name, it in weights.items()])
     with wc.attach(trainer, [wc.SGLang(server.url, admin_key=KEY)], options=OPTIONS) as attachment:
         report = attachment.update(2)
-    assert report.bytes_received_max >= sum(it.nbytes for it in weights.values())
+    assert report.bytes_received_max < 0.55 * sum(it.nbytes for it in weights.values())
     assert server.state() == server.from_disk[2]
 
 

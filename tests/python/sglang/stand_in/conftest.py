@@ -1,8 +1,9 @@
 import contextlib
 import json
+import sys
 
 import pytest
-from stand_in import StandIn
+from stand_in import MODEL_LOADER, StandIn
 from stand_in_model import CONFIG, checkpoint
 
 import weightcast as wc
@@ -11,7 +12,7 @@ NAMES = tuple(checkpoint(0))
 
 
 @pytest.fixture
-def serve(tmp_path_factory):
+def serve(tmp_path_factory, monkeypatch):
     """Starts stand-ins, which end with the test. Each has a folder with its config, and
     with the tensors that are `stored` or else an index of those that are `listed`."""
 
@@ -26,5 +27,6 @@ def serve(tmp_path_factory):
         server = StandIn(*args, config=config, **{"model_path": str(folder)} | kwargs)
         return stack.enter_context(contextlib.closing(server))
 
+    monkeypatch.setitem(sys.modules, "sglang.srt.model_loader.loader", MODEL_LOADER)
     with contextlib.ExitStack() as stack:
         yield start

@@ -10,6 +10,7 @@ It is stricter in one way: it refuses fields that it does not know.
 """
 
 import base64
+import contextlib
 import importlib
 import io
 import json
@@ -48,18 +49,34 @@ _FIELDS = {
     "update_weights_from_distributed": _GROUP
     | _LOADING
     | dict.fromkeys(["names", "dtypes", "shapes"], REQUIRED),
-    "update_weights_from_tensor": _LOADING | {"serialized_named_tensors": REQUIRED},
+}
+_TENSORS = _LOADING | {"serialized_named_tensors": REQUIRED}
+_WITHOUT_SESSIONS = {
+    "update_weights_from_tensor": {name: it for name, it in _TENSORS.items() if name != "selector"}
+    | {"disable_draft_model": None}
 }
 _DIALECTS = {
-    "session": {"begin_weight_update": {"selector": "all"}, "end_weight_update": {}},
-    "slime": {
+    "session": {
+        "begin_weight_update": {"selector": "all"},
+        "end_weight_update": {},
+        "update_weights_from_tensor": _TENSORS,
+    },
+    "slime": _WITHOUT_SESSIONS
+    | {
         "post_process_weights": dict.fromkeys(
             ["restore_weights_before_load", "post_process_quantization"], False
         )
     },
-    "bare": {},
+    "bare": _WITHOUT_SESSIONS,
 }
 _READS = ("model_info", "server_info")
+
+# What the workers' receiver imports of SGLang.
+MODEL_LOADER = SimpleNamespace(
+    set_default_torch_dtype=contextlib.nullcontext,
+    _get_quantization_config=lambda *_: None,
+    _initialize_model=lambda config, *_: config.construct(),
+)
 
 
 class RefusedError(Exception):
@@ -75,8 +92,21 @@ class _TensorsOnly(pickle.Unpickler):
 class Worker:
     """One rank's scheduler."""
 
-    def __init__(self, rank, model):
-        self.rank, self.model = rank, model
+    def __init__(self, rank, size, kind, config, path):
+        self.rank, self.model = rank, Model(rank, size, **kind)
+        model_config = SimpleNamespace(
+            hf_config=SimpleNamespace(to_dict=lambda: dict(config)),
+            model_path=path,
+            revision=None,
+            dtype=torch.bfloat16,
+            construct=lambda: Model(rank, size, seed=None, **kind).to(
+                self.model.lm_head.weight.dtype
+            ),
+        )
+        runner = SimpleNamespace(model=self.model, model_config=model_config, load_config=None)
+        self.tp_worker, self.draft_worker = SimpleNamespace(model_runner=runner), None
+        stage = SimpleNamespace(rank_in_group=0, is_last_rank=True)
+        self.scheduler = SimpleNamespace(pp_group=stage)
         self.groups = {}
         self.offload_tags = set()
         self.memory_saver_adapter = SimpleNamespace(pause=lambda tag: None)
@@ -128,8 +158,9 @@ class StandIn:
             "api_key": None,
             "admin_api_key": "secret",
         } | arguments
-        self._kind = {"blocked": blocked, "keeps_halves": dialect == "session", "config": config}
-        self.workers = [Worker(rank, Model(rank, tp, **self._kind)) for rank in range(tp)]
+        self._kind = {"blocked": blocked, "keeps_halves": dialect == "session"}
+        self._config = config
+        self._start_workers(tp)
         self.is_paused, self.is_dead, self.version = False, False, "default"
         self.running, self.waiting, self.aborted, self.has_cache = 0, 0, 0, True
         self.log = []
@@ -148,8 +179,7 @@ class StandIn:
     def restart(self, **arguments):
         """It comes back with its first checkpoint, and with the version that `--weight-version`
         gives."""
-        size = len(self.workers)
-        self.workers = [Worker(rank, Model(rank, size, **self._kind)) for rank in range(size)]
+        self._start_workers(len(self.workers))
         self.arguments |= {"random_seed": self.arguments["random_seed"] + 1} | arguments
         self.version = arguments.get("weight_version", "default")
 
@@ -194,7 +224,7 @@ class StandIn:
             return 400, {"success": False, "message": str(refusal)}
 
     def model_info(self):
-        config = self._kind["config"]
+        config = self._config
         return {
             "model_path": self.arguments["model_path"],
             "model_type": config["model_type"],
@@ -245,7 +275,7 @@ class StandIn:
         )
 
     def update_weights_from_tensor(self, serialized_named_tensors, **request):
-        if len(serialized_named_tensors) != len(self.workers):
+        if self.dialect == "session" and len(serialized_named_tensors) != len(self.workers):
             raise RefusedError("serialized_named_tensors must hold one payload per engine rank")
         self._start_loading(request)
         path = request["load_format"]
@@ -278,6 +308,10 @@ class StandIn:
             self._on_workers(lambda it: Loader.restore_weights_before_loading(it.model, "cpu"))
         if post_process_quantization:
             self._on_workers(lambda it: Loader.postprocess_weights(it.model, "cpu"), "Failed")
+
+    def _start_workers(self, size):
+        path = self.arguments["model_path"]
+        self.workers = [Worker(rank, size, self._kind, self._config, path) for rank in range(size)]
 
     def _start_loading(self, request):
         assert not request["flush_cache"]

@@ -6,7 +6,6 @@ nothing of weightcast's.
 
 import re
 from itertools import chain
-from types import SimpleNamespace
 
 import torch
 from torch import nn
@@ -105,26 +104,27 @@ class BlockLayout:
 
 
 class Model(nn.Module):
-    def __init__(self, rank, size, *, blocked=True, keeps_halves=True, config=CONFIG, seed=0):
+    def __init__(self, rank, size, *, blocked=True, keeps_halves=True, seed=0):
         super().__init__()
-        self.config = SimpleNamespace(to_dict=lambda: dict(config))
         self._rank, self._size, self._blocked = rank, size, blocked
         self._keeps_halves, self._halves = keeps_halves, {}
         self.largest_load = 0
         self._build()
-        self.load_weights(checkpoint(seed).items())
-        Loader.postprocess_weights(self, "cpu")
+        if seed is not None:
+            self.load_weights(checkpoint(seed).items())
+            Loader.postprocess_weights(self, "cpu")
         self.largest_load = 0
 
     def load_weights(self, weights):
-        weights = list(weights)
-        self.largest_load = max(self.largest_load, sum(tensor.nbytes for _, tensor in weights))
+        sizes = {}
         if not self._keeps_halves:  # as before SGLang 1.0
             self._halves.clear()
         for name, tensor in weights:
+            sizes[name] = tensor.nbytes
             if name in _TENSORS:  # SGLang only warns of any other
                 self._load(name, tensor)
-        if any("kv_b_proj" in name for name, _ in weights):
+        self.largest_load = max(self.largest_load, sum(sizes.values()))
+        if any("kv_b_proj" in name for name in sizes):
             self.post_load_weights()
 
     def post_load_weights(self):
@@ -190,11 +190,6 @@ class Model(nn.Module):
             experts = self.get_submodule(f"{layer}.mlp.experts")
             experts.quant_method = BlockLayout(self._blocked)
             experts.use_flashinfer_trtllm_moe = self._blocked
-            experts.num_local_experts, experts.hidden_size = 2, 64
-            experts.intermediate_size_per_partition = cut
-            experts.moe_tp_rank, experts.moe_tp_size = self._rank, self._size
-            experts.moe_ep_rank, experts.moe_ep_size = 0, 1
-            experts.use_padded_loading = self._blocked
             derived = torch.zeros(4 // self._size, 4, 6, dtype=torch.bfloat16)
             self.get_submodule(f"{layer}.self_attn").register_buffer("w_kc", derived, False)
 

@@ -1,15 +1,11 @@
 """The receiver inside each worker, against the stand-in."""
 
-import json
-from types import SimpleNamespace
-
 import pytest
 import torch
 from jobs import LOADER, Job, engine
-from stand_in_model import CONFIG, checkpoint
+from stand_in_model import Model, checkpoint
 
 import weightcast as wc
-from weightcast._engines.sglang._experts import share_of_experts
 from weightcast.sglang import receive
 
 EXPERTS = "model.layers.1.mlp.experts"
@@ -25,9 +21,11 @@ def addresses(server):
     return [it.data_ptr() for worker in server.workers for it in worker.model.state_dict().values()]
 
 
-@pytest.mark.parametrize("blocked", [True, False])
-def test_each_worker_takes_only_its_shard_into_the_same_storage_and_layout(serve, blocked):
-    server = serve(tp=2, blocked=blocked)
+@pytest.mark.parametrize(
+    ("dialect", "blocked"), [("session", True), ("session", False), ("slime", True), ("bare", True)]
+)
+def test_each_worker_takes_only_its_shard_into_the_same_storage_and_layout(serve, dialect, blocked):
+    server = serve(dialect, tp=2, blocked=blocked)
     before = addresses(server)
     with Job([engine(server)]) as job:
         assert server.holds(0)
@@ -38,15 +36,6 @@ def test_each_worker_takes_only_its_shard_into_the_same_storage_and_layout(serve
             assert (server.version, server.is_paused, server.has_cache) == (str(seed), False, False)
     assert report.bytes_received_max < 0.52 * MODEL_BYTES
     assert addresses(server) == before
-    assert not any(worker.model.largest_load for worker in server.workers)
-
-
-def test_an_unknown_family_goes_through_the_workers_own_loader(serve):
-    server = serve(tp=2, config=CONFIG | {"model_type": "novel"})
-    with Job([engine(server)]) as job:
-        report = job.update(1)
-    assert server.holds(1)
-    assert report.bytes_received_max >= MODEL_BYTES
 
 
 def test_min_engines_goes_on_without_a_server_that_has_gone(serve):
@@ -146,22 +135,72 @@ def test_a_check_never_reads_sleeping_weights(serve):
 def test_another_model_is_refused_with_nothing_touched(serve):
     server = serve()
     weights = checkpoint(1) | {"model.norm.weight": torch.zeros(32, dtype=torch.bfloat16)}
-    with pytest.raises(wc.Error, match=rf"{server.url}.*another model.*model\.norm\.weight"):
+    with pytest.raises(wc.Error, match=rf"{server.url}.*at model\.norm\.weight.*trainer's model"):
         Job([engine(server)], weights)
     assert server.holds(0)
     assert not server.is_paused
 
 
 @pytest.mark.parametrize(
-    "arguments",
-    [{"dialect": "slime"}, {"speculative_algorithm": "EAGLE"}, {"enable_eplb": True}, {}],
+    ("arguments", "remedy"),
+    [
+        ({"enable_eplb": True}, r"SGLang\(\[url\]\)"),
+        ({"enable_dp_attention_local_control_broadcast": True}, "without that flag"),
+        ({"pp_size": 2, "disaggregation_mode": "prefill"}, "--pp-size 1"),
+    ],
 )
-def test_what_the_loader_cannot_serve_is_pointed_to_the_gateway(serve, arguments):
-    server = serve(**arguments)
-    if not arguments:
-        server.workers[0].model.get_submodule(EXPERTS).quant_config = "fp8"
-    with pytest.raises(wc.Error, match=r"SGLang\(\[url\]\)"):
+def test_what_the_loader_cannot_serve_is_refused_with_a_remedy(serve, arguments, remedy):
+    with pytest.raises(wc.Error, match=remedy):
+        Job([engine(serve(**arguments))])
+
+
+def test_a_repacked_model_that_cannot_be_constructed_again_is_refused(serve):
+    server = serve()
+    server.workers[0].tp_worker.model_runner.model_config.construct = lambda: 1 / 0
+    with pytest.raises(wc.Error, match=r"constructed again.*by zero.*SGLang\(\[url\]\)"):
         Job([engine(server)])
+    assert server.holds(0)
+
+
+def test_a_module_that_sglang_marks_is_never_written_without_its_loader(serve, caplog):
+    server = serve(blocked=False)
+    server.workers[0].model.get_submodule(EXPERTS)._direct_weight_update_error = "it has a copy"
+    with caplog.at_level("INFO", "weightcast"), Job([engine(server)]) as job:
+        job.update(1)
+    assert f"Through their loader, because it has a copy: {EXPERTS}" in caplog.text
+    assert server.holds(1)
+
+
+def test_a_loader_that_demands_every_tensor_gets_them_in_one_call(serve, monkeypatch):
+    load = Model.load_weights
+
+    def load_all(model, weights):
+        weights = dict(weights)
+        assert weights.keys() == checkpoint(0).keys()
+        load(model, weights.items())
+
+    server = serve(tp=2)
+    monkeypatch.setattr(Model, "load_weights", load_all)
+    with Job([engine(server)]) as job:
+        job.update(1)
+    assert server.holds(1)
+
+
+def test_what_the_model_changes_after_loading_is_changed_once(serve, monkeypatch):
+    """As LongCat scales its norms."""
+    derive = Model.post_load_weights
+
+    def scale(model):
+        derive(model)
+        model.model.norm.weight.data *= 2
+
+    monkeypatch.setattr(Model, "post_load_weights", scale)
+    server = serve()
+    with Job([engine(server)]) as job:
+        job.update(1)
+        job.update(1, ["lm_head.weight"])
+        job.attachment.check()
+    assert server.holds(1)
 
 
 @pytest.mark.parametrize("pairs", [[], [("lm_head.weight", torch.zeros(1))], [("{}", None)]])
@@ -170,64 +209,3 @@ def test_the_loader_survives_a_call_that_is_not_an_order(serve, pairs, caplog):
     receive(server.workers[0].model, pairs)
     assert "other than its own orders" in caplog.text
     assert server.holds(0)
-
-
-@pytest.mark.parametrize(
-    ("ep_rank", "tp_rank", "rows"), [(0, 0, slice(0, 192)), (1, 1, slice(192, 256))]
-)
-def test_experts_are_shared_out_and_padded_as_in_sglang(ep_rank, tp_rank, rows):
-    layer = SimpleNamespace(
-        num_local_experts=1,
-        intermediate_size_per_partition=192,
-        moe_ep_size=2,
-        moe_ep_rank=ep_rank,
-        moe_tp_size=2,
-        moe_tp_rank=tp_rank,
-        use_padded_loading=True,
-        use_flashinfer_trtllm_moe=True,
-        quant_method=None,
-    )
-    w13, w2 = (fill(layer, [f"{EXPERTS}.{name}"]) for name in ("w13_weight", "w2_weight"))
-    gate, up, down = (matrix(f"{EXPERTS}.{ep_rank}", name) for name in ("gate", "up", "down"))
-    zeros = gate.new_zeros(192 - len(gate[rows]), 64)
-    assert w13[0].equal(torch.cat([up[rows], zeros, gate[rows], zeros]))
-    assert w2[0].equal(torch.cat([down[:, rows], zeros.t()], dim=1))
-
-
-def test_a_fused_shared_expert_follows_the_routed_ones():
-    layer = SimpleNamespace(
-        num_local_experts=3,
-        intermediate_size_per_partition=128,
-        moe_ep_size=1,
-        moe_ep_rank=0,
-        moe_tp_size=2,
-        moe_tp_rank=1,
-        use_padded_loading=False,
-        use_flashinfer_trtllm_moe=False,
-        quant_method=None,
-    )
-    shared = "model.layers.1.mlp.shared_experts"
-    w13 = fill(layer, [f"{EXPERTS}.w13_weight", f"{shared}.gate_up_proj.weight"])
-    for held, source in zip(w13, [f"{EXPERTS}.0", f"{EXPERTS}.1", shared], strict=True):
-        assert held.equal(torch.cat([matrix(source, "gate")[128:], matrix(source, "up")[128:]]))
-
-
-def matrix(expert, name):
-    return checkpoint(1)[f"{expert}.{name}_proj.weight"]
-
-
-def fill(layer, names):
-    """What the layer would hold, with NaN wherever nothing is written."""
-    uncut = wc.Model.parse(json.dumps(CONFIG)).rollout_tensors(wc.RolloutSizes(), 0)
-    whole = {local.spec.name: local for local in uncut}
-    local = share_of_experts(layer, [whole[name] for name in names])
-    data = torch.full(local.spec.shape, torch.nan, dtype=local.spec.dtype)
-    for box in local.padding:
-        data[cut(box.offset, box.extent)] = 0
-    for shard in wc.shards_of(local, data):
-        shard.view.copy_(checkpoint(1)[shard.name][cut(shard.offset, shard.view.shape)])
-    return data
-
-
-def cut(offset, extent):
-    return tuple(slice(at, at + length) for at, length in zip(offset, extent, strict=True))

@@ -65,7 +65,9 @@ def connect(updater, *urls):
     )
 
 
-@pytest.mark.parametrize(("dialect", "loaders"), [("slime", []), ("session", [LOADER])])
+@pytest.mark.parametrize(
+    ("dialect", "loaders"), [("slime", []), ("slime", [LOADER]), ("session", [LOADER])]
+)
 def test_it_updates_engines_and_those_that_replace_them(serve, make_updater, dialect, loaders):
     kept, lost, new = (serve(dialect, tp=2, custom_weight_loader=loaders) for _ in range(3))
     weights = checkpoint(1)

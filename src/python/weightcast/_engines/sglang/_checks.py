@@ -8,7 +8,7 @@ import socket
 from urllib.parse import urlsplit
 
 from weightcast import EngineError
-from weightcast._engines.sglang._routes import Routes
+from weightcast._engines.sglang._routes import LOADER, Routes
 from weightcast._store import address_towards
 
 _log = logging.getLogger("weightcast")
@@ -29,16 +29,21 @@ _WEIGHT_COPY_FLAGS = ("kt_weight_path", "offload_group_size", "weight_cache_mode
 
 def check_topology(server: Routes, host: str) -> None:
     arguments = server.arguments
-    if arguments.get("pp_size", 1) > 1:
-        raise EngineError(
-            "the server's pipeline stages would all claim the same ranks; use --pp-size 1"
-        )
     if arguments.get("dp_size", 1) > 1 and not arguments.get("enable_dp_attention"):
         raise EngineError("SGLang cannot update --dp-size replicas; start a server for each")
     if server.url and _is_loopback(address_towards(host, 1)) and not _is_local(server.url):
         raise EngineError(
             f"the server is on another host, and cannot reach the store at {host}; "
             "give attach() an `address` of this one"
+        )
+
+
+def check_one_stage(server: Routes) -> None:
+    if server.stages > 1:
+        raise EngineError(
+            "in the gateway's group, the server's pipeline stages would all claim the same ranks; "
+            f"use --pp-size 1, or start it with --custom-weight-loader {LOADER} and give it its "
+            "own SGLang(url)"
         )
 
 

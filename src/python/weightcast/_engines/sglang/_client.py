@@ -14,6 +14,7 @@ from weightcast._engines._threads import on_each
 from weightcast._engines.sglang._checks import (
     check_base,
     check_caches,
+    check_one_stage,
     check_storage,
     check_topology,
 )
@@ -160,6 +161,7 @@ class SGLang(Server):
                 f"it out, or start each server with --custom-weight-loader {LOADER} and give each "
                 "its own SGLang(url)"
             )
+        on_each(self._servers, check_one_stage)
         return Gateway(
             self.name,
             self._servers,

@@ -5,14 +5,18 @@ from __future__ import annotations
 import base64
 import json
 import pickle
+import time
 from collections.abc import Sequence
 
 import torch
 
 from weightcast import EngineError, JoinInfo
+from weightcast._engines._signed_store import SignedStore
 from weightcast._engines._workers import Workers
-from weightcast._engines.sglang._loader import USE_GATEWAY
-from weightcast._engines.sglang._routes import LOADER, Dialect, Routes
+from weightcast._engines.sglang._models import USE_GATEWAY
+from weightcast._engines.sglang._routes import Routes
+
+_POLL_SECONDS = 0.002
 
 # Each puts weights where a worker's model does not show them, or moves them between updates.
 _UNSUPPORTED = (
@@ -22,7 +26,6 @@ _UNSUPPORTED = (
     "enable_lora",
     "enable_paged_experts",
     "ep_num_redundant_experts",
-    "speculative_algorithm",
 )
 
 
@@ -38,14 +41,22 @@ class LoaderClient:
         frozen: Sequence[str],
         differences: Sequence[str],
     ) -> None:
-        if server.dialect is not Dialect.session:
-            raise EngineError(f"the server is too old for weightcast's loader; {USE_GATEWAY}")
         for argument in _UNSUPPORTED:
             if server.arguments.get(argument):
                 raise EngineError(f"the server has --{argument.replace('_', '-')}; {USE_GATEWAY}")
         if server.arguments.get("init_expert_location", "trivial") != "trivial":
             raise EngineError(f"the server has --init-expert-location; {USE_GATEWAY}")
-        self._server = server
+        if server.arguments.get("enable_dp_attention_local_control_broadcast"):
+            raise EngineError(
+                "with --enable-dp-attention-local-control-broadcast the server's workers take an "
+                "order at different times, and wait for each other; start it without that flag"
+            )
+        if server.stages > 1 and server.arguments.get("disaggregation_mode", "null") != "null":
+            raise EngineError(
+                "orders cannot reach the later stages of a disaggregated server; use --pp-size 1"
+            )
+        self._server, self._info = server, info
+        self._generation: int | None = None  # the server's, when no session was open
         self._workers = Workers(name, info, self._send, frozen, differences)
         self._workers.inspect(is_partial=False)
         self._is_partial = False
@@ -79,22 +90,39 @@ class LoaderClient:
         self._workers.close()
 
     def _send(self, order: str) -> None:
+        server = self._server
+        if self._generation != server.generation:
+            server.end_session()
+            self._generation = server.generation
+        self._call(order)
+        if server.stages > 1:
+            self._await_stages(json.loads(order)["key"])
+
+    def _call(self, order: str | None) -> None:
+        server, arguments = self._server, self._server.arguments
+        draft_format = arguments.get("speculative_draft_load_format") or arguments["load_format"]
         message = {
             "order": order,
-            "size": self._server.ranks,
-            "is_dummy": self._server.has_dummy_weights,
-            "may_lose": self._server.may_lose_weights,
+            "size": server.ranks,
+            "is_dummy": server.has_dummy_weights,
+            "may_lose": server.may_lose_weights,
+            "is_draft_dummy": draft_format == "dummy",
+            "is_draft_saved": bool(arguments.get("enable_draft_weights_cpu_backup")),
         }
-        payloads = [_payload(message | {"rank": rank}) for rank in range(self._server.ranks)]
-        with self._server.empty_session():
-            self._server.order(
-                "/update_weights_from_tensor",
-                blocks=True,
-                serialized_named_tensors=payloads,
-                load_format=LOADER,
-                selector="target",
-                flush_cache=False,
-            )
+        # 1.0 wants a payload for each worker. 0.5.15 gives the first stage's to every stage.
+        payloads = [_payload(message | {"rank": rank}) for rank in range(server.ranks)]
+        server.call_loader(payloads * server.stages)
+
+    def _await_stages(self, key: str) -> None:
+        """Only the first stage replies, and it does so before it carries out the order."""
+        self._call(None)
+        store = SignedStore(self._info.store, self._info.secret)
+        deadline = time.monotonic() + self._info.options.timeout
+        workers = self._server.ranks * self._server.stages
+        while 0 < (answers := len(store.messages(key))) < workers:
+            if time.monotonic() > deadline:
+                raise EngineError(f"only {answers} of {workers} workers answered; see its log")
+            time.sleep(_POLL_SECONDS)
 
 
 def _payload(message: dict[str, object]) -> str:

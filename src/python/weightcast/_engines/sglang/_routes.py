@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import contextlib
 import enum
+import functools
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from weightcast import EngineError
@@ -66,7 +67,12 @@ class Routes:
 
     @property
     def ranks(self) -> int:
+        """Those of one pipeline stage."""
         return int(self.arguments["tp_size"])
+
+    @property
+    def stages(self) -> int:
+        return int(self.arguments.get("pp_size", 1))
 
     @property
     def has_dummy_weights(self) -> bool:
@@ -140,12 +146,34 @@ class Routes:
         elif self.dialect is Dialect.slime:
             self.order("/post_process_weights", post_process_quantization=True)
 
-    @contextlib.contextmanager
-    def empty_session(self) -> Iterator[None]:
-        """A custom loader needs a session. With no draft model, this one touches no weight."""
-        self._begin("draft")
-        yield
-        self.order("/end_weight_update", blocks=True)
+    def call_loader(self, payloads: Sequence[str]) -> None:
+        """Calls weightcast's loader once in each worker, on the target model."""
+        call = functools.partial(
+            self.order,
+            "/update_weights_from_tensor",
+            blocks=True,
+            serialized_named_tensors=list(payloads),
+            load_format=LOADER,
+            flush_cache=False,
+        )
+        if self.dialect is not Dialect.session:
+            call(disable_draft_model=True)
+            return
+        try:
+            call(selector="target")
+        except EngineError as error:
+            if "begin_weight_update" not in str(error):
+                raise
+            # Only a server's first call needs a session. This one leaves the target alone.
+            self._begin("draft")
+            call(selector="target")
+            self.order("/end_weight_update", blocks=True)
+
+    def end_session(self) -> None:
+        """Ends any session that a failed update left open, whose error the route may report."""
+        if self.dialect is Dialect.session:
+            with contextlib.suppress(EngineError):
+                self.order("/end_weight_update", blocks=True)
 
     def order(self, route: str, *, blocks: bool = False, **body: object) -> None:
         """Posts to a route that answers with `success`."""
@@ -163,9 +191,7 @@ class Routes:
         except EngineError as error:
             if "already open" not in str(error):
                 raise
-            # A failed update left its session open. It must be ended, which may report that error.
-            with contextlib.suppress(EngineError):
-                self.order("/end_weight_update")
+            self.end_session()
             self.order("/begin_weight_update", blocks=selector == "draft", selector=selector)
 
     def _read(self, route: str, key: str) -> Mapping[str, Any]:

@@ -9,6 +9,7 @@ from typing import Any
 
 from weightcast import Checkpoint, CheckpointError, EngineError, TensorSpec
 from weightcast._config import settings_of
+from weightcast._engines._folders import find_folder
 from weightcast._engines.sglang._routes import Routes
 
 _QUANTISING_FLAGS = ("quantization", "modelopt_quant", "torchao_config")
@@ -24,7 +25,9 @@ class Served:
     def __init__(self, server: Routes, folder: Path | None) -> None:
         self.server, self.name = server, server.name
         self.path: str = server.model_info["model_path"]
-        self.folder = folder or _find_folder(self.path, server.arguments.get("revision"))
+        self.folder = (
+            folder or find_folder(self.path, server.arguments.get("revision")) or Path(self.path)
+        )
         self._overrides = json.loads(server.arguments.get("json_model_override_args") or "{}")
         self.config = self._read_config()
         self.checkpoint = self._open_checkpoint()
@@ -120,16 +123,3 @@ def _is_same_type(stored: object, running: str) -> bool:
         ("deepseek_v3", "deepseek_v32"),
         ("deepseek_v3", "kimi_k2"),
     )
-
-
-def _find_folder(path: str, revision: str | None) -> Path:
-    """A name on the Hugging Face Hub is looked up in this host's cache, and never downloaded."""
-    if Path(path).is_dir():
-        return Path(path)
-    try:
-        from huggingface_hub import try_to_load_from_cache
-
-        cached = try_to_load_from_cache(path, "config.json", revision=revision)
-    except (ImportError, ValueError):  # The package is optional, and refuses what is no such name.
-        cached = None
-    return Path(cached).parent if isinstance(cached, str) else Path(path)

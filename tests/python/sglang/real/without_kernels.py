@@ -1,10 +1,6 @@
-"""Starts SGLang's own server, unmodified, where its compiled extensions are missing.
-
-SGLang's processes each import this file first.
-"""
+"""Lets SGLang be imported, unmodified, where its compiled extensions are missing."""
 
 import importlib.machinery
-import runpy
 import sys
 import types
 from unittest import mock
@@ -23,9 +19,14 @@ def missing_kernel(name):
 
 
 # SGLang publishes no CPU build of its kernels. It imports them, but torch_native calls none.
-kernels = sys.modules["sgl_kernel"] = types.ModuleType("sgl_kernel")
-kernels.__spec__ = importlib.machinery.ModuleSpec("sgl_kernel", None)
-kernels.__getattr__ = missing_kernel
+for package in ("sgl_kernel", "sgl_kernel.mamba"):
+    kernels = sys.modules[package] = types.ModuleType(package)
+    kernels.__spec__ = importlib.machinery.ModuleSpec(package, None)
+    kernels.__getattr__ = missing_kernel
+for operator in """fused_gdn_gating_cpu fused_qk_gemma_rmsnorm_cpu fused_sigmoid_mul_cpu
+    fused_qk_gemma_rmsnorm_with_gate_cpu fused_qkvzba_split_reshape_cat_contiguous_cpu
+    fused_qkvzba_split_reshape_cat_cpu fused_sigmoid_gating_delta_rule_update_cpu""".split():  # noqa: SIM905
+    setattr(torch.ops.sgl_kernel, operator, missing_kernel(operator))
 
 # torchvision's operators need CUDA's libraries, and importing it needs these two to be declared.
 for operator in ("nms", "qnms"):
@@ -43,6 +44,3 @@ with (
     mock.patch.object(stubs, "_patch_non_blocking"),
 ):
     stubs.install_platform_stubs()
-
-if __name__ == "__main__":
-    runpy.run_module("sglang.launch_server", run_name="__main__")
