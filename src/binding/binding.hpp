@@ -23,6 +23,9 @@ void check_reachable(const std::string& name, const at::Tensor& tensor, std::opt
 void check_cast(const TensorSpec& tensor, DType held);
 
 /// A tensor's current memory. The binding keeps that memory alive, even if the tensor is rebound.
+///
+/// The binding of a foreign tensor is only for reading. Each call brings the elements that it
+/// covers to the host, and gives a temporary there.
 class Binding {
  public:
   /// Throws UsageError if the tensor does not match `spec`, or this rank cannot access it.
@@ -34,9 +37,17 @@ class Binding {
   [[nodiscard]] BoundCopy whole(std::int64_t offset = 0) const;
   /// A view of a box of the tensor, valid while the binding lives.
   [[nodiscard]] at::Tensor view(const Box& box) const;
-  [[nodiscard]] at::Device device() const { return storage_.device(); }
+  /// Where its copies and views are.
+  [[nodiscard]] at::Device device() const {
+    return foreign_.defined() ? at::kCPU : storage_.device();
+  }
 
  private:
+  /// A run of the box that has these strides, and starts `origin` elements into the tensor.
+  [[nodiscard]] BoundCopy bind_run(std::int64_t origin, const Shape& strides, DType packed,
+                                   const kernels::Run& run) const;
+
+  at::Tensor foreign_;  // defined in place of `data_`
   at::Storage storage_;
   std::byte* data_ = nullptr;
   Shape shape_;

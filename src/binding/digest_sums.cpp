@@ -22,6 +22,9 @@ void DigestSums::reserve(std::size_t digests) {
 void DigestSums::add(const BoundCopy& copy, std::uint64_t key, std::uint64_t& sum) {
   unlaunched_.push_back(copy);
   terms_.push_back({terms_.empty() ? 0 : terms_.back().term + 1, key, &sum});
+  if (copy.temporary) {
+    launch();  // so that temporaries do not pile up
+  }
 }
 
 void DigestSums::add_again(std::uint64_t key, std::uint64_t& sum) {

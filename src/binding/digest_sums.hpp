@@ -20,7 +20,7 @@ class DigestSums {
   /// Like `begin`, and also allocates for that many calls of `add`.
   void reserve(std::size_t digests);
 
-  /// Adds the digest times `key`, which is odd, to `sum`. Nothing is read until `launch`.
+  /// Adds the digest times `key`, which is odd, to `sum`. It may not be read until `launch`.
   void add(const BoundCopy& copy, std::uint64_t key, std::uint64_t& sum);
   /// Adds the most recent digest to another sum, without computing it again.
   void add_again(std::uint64_t key, std::uint64_t& sum);

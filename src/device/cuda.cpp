@@ -207,7 +207,7 @@ class CudaDevice final : public Device {
     return std::make_shared<OnSideStream>(gpu_, *side_stream_);
   }
 
-  std::unique_ptr<Event> record() override {
+  std::unique_ptr<Event> record_own() override {
     auto event = std::make_unique<CudaEvent>(gpu_);
     event->record(current_stream(gpu_));
     return event;

@@ -1,11 +1,14 @@
 #include "device/device.hpp"
 
 #include <c10/core/CPUAllocator.h>
+#include <c10/core/Event.h>
+#include <c10/core/impl/VirtualGuardImpl.h>
 
 #include <algorithm>
 #include <utility>
 
 #include "base/failure.hpp"
+#include "base/text.hpp"
 #include "device/cuda.hpp"
 #include "kernels/digest.hpp"
 #include "weightcast/error.hpp"
@@ -26,6 +29,34 @@ c10::DataPtr allocate_on_host(std::size_t bytes) {
 class HostEvent final : public Event {
  public:
   bool done() override { return true; }
+};
+
+/// A point in the current stream of a foreign device, and another event.
+class ForeignEvent final : public Event {
+ public:
+  ForeignEvent(c10::Device device, std::unique_ptr<Event> other)
+      : device_(device), event_(device.type()), other_(std::move(other)) {
+    try {
+      event_.record(c10::impl::VirtualGuardImpl(device.type()).getStream(device));
+    } catch (const c10::Error& error) {
+      fail(error);
+    }
+  }
+
+  bool done() override try {
+    return other_->done() && event_.query();
+  } catch (const c10::Error& error) {
+    fail(error);
+  }
+
+ private:
+  [[noreturn]] void fail(const c10::Error& error) const {
+    throw Failure(text("waiting for ", device_, " failed: ", error.what_without_backtrace()));
+  }
+
+  c10::Device device_;
+  c10::Event event_;
+  std::unique_ptr<Event> other_;
 };
 
 class HostSlot final : public Slot {
@@ -95,7 +126,7 @@ class HostDevice final : public Device {
 
   std::unique_ptr<Digester> make_digester() override { return std::make_unique<HostDigester>(); }
 
-  std::unique_ptr<Event> record() override { return std::make_unique<HostEvent>(); }
+  std::unique_ptr<Event> record_own() override { return std::make_unique<HostEvent>(); }
 };
 
 }  // namespace
@@ -104,6 +135,20 @@ std::vector<std::uint64_t> Digester::collect(const Await& await) {
   std::vector<std::uint64_t> digests;
   std::ranges::transform(collect_scans(await), std::back_inserter(digests), &kernels::Scan::digest);
   return digests;
+}
+
+std::unique_ptr<Event> Device::record() {
+  std::unique_ptr<Event> event = record_own();
+  for (const c10::Device foreign : foreign_) {
+    event = std::make_unique<ForeignEvent>(foreign, std::move(event));
+  }
+  return event;
+}
+
+void Device::also_record_on(c10::Device foreign) {
+  if (std::ranges::find(foreign_, foreign) == foreign_.end()) {
+    foreign_.push_back(foreign);
+  }
 }
 
 std::shared_ptr<Device> open(std::optional<int> gpu) {

@@ -2,6 +2,8 @@
 // after whatever produced the weights and with the layouts' own kernels. Errors are Failures.
 #pragma once
 
+#include <c10/core/Device.h>
+
 #include <cstddef>
 #include <cstdint>
 #include <functional>
@@ -67,6 +69,8 @@ class Digester {
   struct Term {
     kernels::Copy copy;
     Memory memory;  ///< where its tensor is
+    /// Owns the host memory that the copy reads, if that is a temporary.
+    std::shared_ptr<void> temporary = nullptr;
   };
 
   virtual ~Digester() = default;
@@ -116,7 +120,15 @@ class Device {
   [[nodiscard]] virtual std::shared_ptr<void> use_side_stream() { return nullptr; }
 
   /// Marks the work now on the calling thread's current stream. Safe from any thread.
-  [[nodiscard]] virtual std::unique_ptr<Event> record() = 0;
+  [[nodiscard]] std::unique_ptr<Event> record();
+  /// From now on `record` also marks the current stream of `foreign`, a torch device for which
+  /// there are no kernels here. Call it before other threads use this device.
+  void also_record_on(c10::Device foreign);
+
+ private:
+  [[nodiscard]] virtual std::unique_ptr<Event> record_own() = 0;
+
+  std::vector<c10::Device> foreign_;
 };
 
 /// The CUDA device with that index, or the host. Throws UsageError if there is no such GPU, or if

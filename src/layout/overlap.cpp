@@ -39,7 +39,8 @@ bool can_add_up(const Steps& steps, Steps::const_iterator next, std::int64_t spa
 Occupancy::Occupancy(const at::Tensor& tensor)
     : dtype_(tensor.scalar_type()), shape_(tensor.sizes()) {
   const at::Storage& storage = tensor.storage();
-  const auto base = std::bit_cast<std::int64_t>(storage.nbytes() > 0 ? storage.data() : nullptr);
+  const bool has_address = storage.nbytes() > 0 && !is_foreign(tensor);
+  const auto base = std::bit_cast<std::int64_t>(has_address ? storage.data() : nullptr);
   space_ = {tensor.get_device(),
             base == 0 ? std::bit_cast<std::uintptr_t>(storage.unsafeGetStorageImpl()) : 0};
   begin_ = base + (tensor.storage_offset() * tensor.element_size());

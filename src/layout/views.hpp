@@ -9,6 +9,12 @@ namespace weightcast {
 
 [[nodiscard]] TensorSpec spec_of(const std::string& name, const at::Tensor& tensor);
 
+/// Whether the tensor is on a device for which there are no kernels here, such as an NPU. Only ATen
+/// may touch its elements, and its `data_ptr` need not be an address.
+[[nodiscard]] inline bool is_foreign(const at::Tensor& tensor) {
+  return tensor.defined() && !tensor.is_cpu() && !tensor.is_cuda() && !tensor.is_meta();
+}
+
 /// An uninitialised tensor. On the host it uses huge pages where they are available.
 [[nodiscard]] at::Tensor allocate_tensor(const TensorSpec& spec, at::Device device);
 

@@ -13,6 +13,7 @@
 #include "base/text.hpp"
 #include "binding/binding.hpp"
 #include "layout/views.hpp"
+#include "receiver/shadow_buffers.hpp"
 #include "weightcast/error.hpp"
 
 namespace weightcast::receiver {
@@ -40,7 +41,10 @@ OffloadStore::OffloadStore(const Tensors& tensors, const Ranges& pages, device::
     write_file();
   }
   for (const at::Tensor& tensor : tensors) {
-    if (!tensor.is_cpu() && tensor.numel() > 0) {
+    if (is_foreign(tensor)) {
+      foreign_tensors_.push_back(tensor);
+      foreign_contents_.push_back(tensor.detach().cpu());
+    } else if (!tensor.is_cpu() && tensor.numel() > 0) {
       // Rotary tables may be complex, which no update carries.
       gpu_tensors_.push_back(tensor.is_complex() ? at::view_as_real(tensor) : tensor);
     }
@@ -64,8 +68,9 @@ void OffloadStore::put_back(const device::Await& await) {
     device::CopyTable table;
     bind(table);
     slot_->unpack(table, await);
-    await(*device_.record());
   }
+  copy_each(foreign_tensors_, foreign_contents_);
+  await(*device_.record());
 }
 
 void OffloadStore::write_file() {

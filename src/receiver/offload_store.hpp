@@ -10,8 +10,8 @@
 
 namespace weightcast::receiver {
 
-/// The contents of tensors whose memory is about to be released. GPU tensors are saved in host
-/// memory, and host tensors in an unlinked file under `TMPDIR`.
+/// The contents of tensors whose memory is about to be released. A device's tensors are saved in
+/// host memory, and host tensors in an unlinked file under `TMPDIR`.
 class OffloadStore {
  public:
   /// Of host tensors, only what lies in `pages` is kept.
@@ -31,6 +31,8 @@ class OffloadStore {
 
   Ranges host_bytes_;
   std::unique_ptr<std::FILE, Close> file_;
+  Tensors foreign_tensors_;
+  Tensors foreign_contents_;  // on the host
   Tensors gpu_tensors_;
   std::optional<int> gpu_;
   device::Device& device_;

@@ -37,8 +37,19 @@ RestoredParameter::RestoredParameter(const Parameter& parameter, Overwrite overw
                             parameter.canonical.size(), " canonical ones"));
     }
     for (std::size_t i = 0; i < canonical_.size(); ++i) {
-      bindings_.emplace_back(parameter.canonical[i].spec, canonical_[i], gpu);
-      check_writable(parameter.canonical[i].spec.name, canonical_[i]);
+      const TensorSpec& spec = parameter.canonical[i].spec;
+      const Binding given(spec, canonical_[i], gpu);
+      check_writable(spec.name, canonical_[i]);
+      if (!is_foreign(canonical_[i])) {
+        landing_.push_back(canonical_[i]);
+        bindings_.push_back(given);
+        continue;
+      }
+      landing_.push_back(allocate_tensor(spec, at::kCPU));
+      bindings_.emplace_back(spec, landing_[i], gpu);
+      if (overwrite == Overwrite::part) {
+        landing_[i].copy_(canonical_[i]);
+      }
     }
   };
   run_user_code(rank_, restore, "restoring ", parameter.name);
@@ -47,7 +58,7 @@ RestoredParameter::RestoredParameter(const Parameter& parameter, Overwrite overw
 void RestoredParameter::copy_from(const RestoredParameter& other) const {
   const c10::InferenceMode inference;
   for (std::size_t i = 0; i < canonical_.size(); ++i) {
-    canonical_[i].copy_(other.canonical_[i]);
+    landing_[i].copy_(other.landing_[i]);
   }
 }
 
@@ -56,7 +67,10 @@ void RestoredParameter::post_process() const {
     const c10::InferenceMode inference;
     for (std::size_t i = 0; i < canonical_.size(); ++i) {
       for (const Box& padding : parameter_->canonical[i].padding) {
-        view_of(canonical_[i], padding).zero_();
+        view_of(landing_[i], padding).zero_();
+      }
+      if (!landing_[i].is_same(canonical_[i])) {
+        canonical_[i].copy_(landing_[i]);
       }
     }
     parameter_->layout->post_process(*parameter_, canonical_);

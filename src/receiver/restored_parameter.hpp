@@ -31,6 +31,10 @@ class RestoredParameter {
   int rank_;
   std::vector<const void*> runtime_addresses_;
   Tensors canonical_;
+  /// Where the bytes of each canonical tensor land: in itself, or on the host if it is foreign. A
+  /// device may keep a tensor in a format of its own, which only a copy into the whole tensor is
+  /// sure to respect.
+  Tensors landing_;
   std::vector<Binding> bindings_;
 };
 

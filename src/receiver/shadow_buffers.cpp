@@ -5,6 +5,7 @@
 #include <c10/core/InferenceMode.h>
 
 #include <algorithm>
+#include <bit>
 #include <cstring>
 #include <set>
 #include <tuple>
@@ -53,11 +54,19 @@ Tensors ShadowBuffers::of(const Tensors& originals) {
     }
     const Stretch own = stretch_of(original);
     const Stretch& stretch = *std::ranges::partition_point(stretches, [&](const Stretch& it) {
-      return std::tie(it.gpu, it.end) < std::tie(own.gpu, own.end);
+      return std::tie(it.space, it.end) < std::tie(own.space, own.end);
     });
     const at::Tensor& memory = memory_.at(stretch);
-    auto* data = static_cast<std::byte*>(memory.data_ptr()) + (stretch.begin % kAlignment) +
-                 (own.begin - stretch.begin);
+    const auto offset =
+        static_cast<std::int64_t>((stretch.begin % kAlignment) + (own.begin - stretch.begin));
+    if (is_foreign(original)) {
+      const at::Tensor bytes =
+          memory.narrow(0, offset, static_cast<std::int64_t>(span_bytes(original)));
+      shadows.push_back(
+          bytes.view(original.scalar_type()).as_strided(original.sizes(), original.strides()));
+      continue;
+    }
+    auto* data = static_cast<std::byte*>(memory.data_ptr()) + offset;
     shadows.push_back(at::from_blob(
         data, original.sizes(), original.strides(), [keep = memory](void* /*data*/) {},
         original.options(), original.device()));
@@ -66,8 +75,12 @@ Tensors ShadowBuffers::of(const Tensors& originals) {
 }
 
 ShadowBuffers::Stretch ShadowBuffers::stretch_of(const at::Tensor& tensor) {
-  const auto begin = reinterpret_cast<std::uintptr_t>(tensor.const_data_ptr());
-  return {tensor.is_cpu() ? c10::DeviceIndex{-1} : tensor.device().index(), begin,
+  const bool foreign = is_foreign(tensor);
+  const auto storage = std::bit_cast<std::uintptr_t>(tensor.storage().unsafeGetStorageImpl());
+  const std::uintptr_t begin = foreign ? tensor.storage_offset() * tensor.itemsize()
+                                       : std::bit_cast<std::uintptr_t>(tensor.const_data_ptr());
+  return {{tensor.device().type(), tensor.device().index(), foreign ? storage : 0},
+          begin,
           begin + span_bytes(tensor)};
 }
 
@@ -80,7 +93,7 @@ std::vector<ShadowBuffers::Stretch> ShadowBuffers::stretches_of(const Tensors& t
   }
   std::vector<Stretch> merged;
   for (const Stretch& next : each) {
-    if (!merged.empty() && merged.back().gpu == next.gpu && next.begin < merged.back().end) {
+    if (!merged.empty() && merged.back().space == next.space && next.begin < merged.back().end) {
       merged.back().end = std::max(merged.back().end, next.end);
     } else {
       merged.push_back(next);
@@ -103,8 +116,7 @@ void ShadowBuffers::provide(const std::vector<Stretch>& stretches) {
     }
     const auto bytes =
         static_cast<std::int64_t>((stretch.begin % kAlignment) + stretch.end - stretch.begin);
-    const at::Device device =
-        stretch.gpu < 0 ? at::Device(at::kCPU) : at::Device(at::kCUDA, stretch.gpu);
+    const at::Device device(std::get<0>(stretch.space), std::get<1>(stretch.space));
     try {
       memory_.emplace(stretch, allocate_tensor({"", DType::uint8, {bytes}}, device));
     } catch (const AllocationFailure& error) {

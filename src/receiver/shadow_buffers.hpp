@@ -4,6 +4,7 @@
 #include <compare>
 #include <cstdint>
 #include <map>
+#include <tuple>
 #include <vector>
 
 #include "weightcast/layout.hpp"
@@ -23,7 +24,8 @@ class ShadowBuffers {
  private:
   /// The addresses that some overlapping originals span.
   struct Stretch {
-    c10::DeviceIndex gpu;  ///< -1 for the host
+    /// The device, and for a foreign one the storage, from whose start its addresses count.
+    std::tuple<c10::DeviceType, c10::DeviceIndex, std::uintptr_t> space;
     std::uintptr_t begin;
     std::uintptr_t end;
 

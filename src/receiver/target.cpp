@@ -83,7 +83,9 @@ std::optional<DenseCause> dense_cause_of(const Parameter& parameter) {
 }
 
 std::int64_t open_bytes_of(const Parameter& parameter) {
-  return parameter.layout->in_place() ? 0 : canonical_bytes(parameter);
+  const bool lands_in_place =
+      parameter.layout->in_place() && std::ranges::none_of(parameter.runtime, is_foreign);
+  return lands_in_place ? 0 : canonical_bytes(parameter);
 }
 
 /// Calls `visit` with each part that no feed stands for, and the index of its canonical tensor.

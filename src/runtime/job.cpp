@@ -3,6 +3,7 @@
 #include "base/text.hpp"
 #include "binding/user_code.hpp"
 #include "control/tcp_endpoint.hpp"
+#include "layout/views.hpp"
 #include "membership/manifests.hpp"
 #include "membership/topology.hpp"
 #include "runtime/join.hpp"
@@ -21,6 +22,16 @@ std::optional<int> find_gpu(const std::vector<Parameter>& parameters) {
     }
   }
   return std::nullopt;
+}
+
+void record_on_foreign_devices(const std::vector<Parameter>& parameters, device::Device& device) {
+  for (const Parameter& parameter : parameters) {
+    for (const at::Tensor& tensor : parameter.runtime) {
+      if (is_foreign(tensor)) {
+        device.also_record_on(tensor.device());
+      }
+    }
+  }
 }
 
 void check_trainer(const Trainer& trainer, const Options& options) {
@@ -140,6 +151,12 @@ void Job::take_roles(std::optional<Rollout>& rollout, const receiver::Offers& of
     sender_->source.work_with(options_.gpu);
   }
   device_ = device::open(options_.gpu);
+  if (rollout) {
+    record_on_foreign_devices(rollout->parameters, *device_);
+  }
+  if (const auto foreign = sender_ ? sender_->source.foreign_device() : std::nullopt) {
+    device_->also_record_on(*foreign);
+  }
   sums_ = std::make_unique<DigestSums>(device_);
   if (sender_) {
     sender_->scanner = std::make_unique<sender::Scanner>(sender_->source, device_, rank_);

@@ -61,6 +61,9 @@ Source::Source(Trainer trainer, int rank) : trainer_(std::move(trainer)), rank_(
     if (!gpu_ && shard.view.is_cuda()) {
       gpu_ = shard.view.get_device();
     }
+    if (!foreign_device_ && is_foreign(shard.view)) {
+      foreign_device_ = shard.view.device();
+    }
   }
   for (plan::Index entry = 0; entry < parts_.size(); ++entry) {
     by_tensor_.emplace(parts_[entry].tensor.name, entry);

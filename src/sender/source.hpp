@@ -28,6 +28,8 @@ class Source {
   [[nodiscard]] const std::vector<std::string>& non_finite() const { return trainer_.non_finite; }
   /// The GPU of the first shard that is on a GPU.
   [[nodiscard]] std::optional<int> gpu() const { return gpu_; }
+  /// The device of the first shard that is foreign.
+  [[nodiscard]] std::optional<at::Device> foreign_device() const { return foreign_device_; }
   void work_with(std::optional<int> gpu) { gpu_ = gpu; }
 
   /// Returns once the trainer says that its shards hold `version`.
@@ -69,6 +71,7 @@ class Source {
   Trainer trainer_;
   int rank_;
   std::optional<int> gpu_;
+  std::optional<at::Device> foreign_device_;
   // For each shard:
   std::vector<Part> parts_;
   std::vector<DType> held_;  // the shard's dtype at construction

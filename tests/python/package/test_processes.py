@@ -36,6 +36,11 @@ def test_neither_a_fork_nor_hooks_that_still_run_disturb_the_exit():
     assert "Exception ignored" not in output
 
 
+def test_tensors_on_a_device_without_kernels():
+    job = ["-m", "pytest", "-q", "-p", "no:cacheprovider", HERE / "foreign_job.py"]
+    ranks.succeed([sys.executable, *job], timeout=100)
+
+
 def test_another_torch_is_refused_before_the_extension_is_loaded():
     output = ranks.succeed([sys.executable, "-c", OTHER_TORCH])
     assert "but this is torch 2.99.0+cu999, CUDA 99.9" in output
