@@ -144,17 +144,22 @@ def test_other_parallel_workers(tmp_path, settings):
 
 
 def test_padded_experts(tmp_path):
-    """The CPU's kernels need no padding, so this asks for it as FlashInfer's would."""
-    from vllm.model_executor.layers.fused_moe import unquantized_fused_moe_method as method
+    """The CPU's kernels need no padding, so this asks for it, and zeroes it, as FlashInfer's do."""
+    from vllm.model_executor.layers.fused_moe import UnquantizedFusedMoEMethod as Method
 
     def round_up(self, hidden_size, intermediate_size_per_partition, *_, **__):
         return hidden_size, intermediate_size_per_partition + 32
+
+    def create_zeros(self, layer, *arguments, create=Method.create_weights, **keywords):
+        create(self, layer, *arguments, **keywords)
+        for parameter in (layer.w13_weight, layer.w2_weight):
+            parameter.data.zero_()
 
     def observe(llm):
         assert (8, 128, 64 + 32) in llm.collective_rpc(shapes_held)[0]
         return log_probabilities(llm, "qwen3_moe")
 
-    method.UnquantizedFusedMoEMethod.maybe_roundup_sizes = round_up
+    Method.maybe_roundup_sizes, Method.create_weights = round_up, create_zeros
     assert_equals_cold_load(tmp_path, "qwen3_moe", TP, observe)
 
 
