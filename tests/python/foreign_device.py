@@ -53,6 +53,8 @@ def install():
         device=lambda device: contextlib.nullcontext(),
         synchronize=lambda device=None: None,
         empty_cache=lambda: None,
+        current_stream=torch.accelerator.current_stream,
+        stream=lambda stream: contextlib.nullcontext(),
     )
     _setup_privateuseone_for_python_backend(NAME, module)
     torch.accelerator.synchronize = module.synchronize  # which a Python backend cannot supply

@@ -18,7 +18,7 @@ def check_settings() -> None:
             "vllm-ascend takes no update while its weight_nz_mode is on; "
             """start it with --additional-config '{"weight_nz_mode": 0}'"""
         )
-    if settings.eplb_config.dynamic_eplb:
+    if getattr(settings.eplb_config, "dynamic_eplb", False):
         raise ModelError("the server moves experts between workers; start it without dynamic_eplb")
     if getattr(getattr(settings, "expert_offload_config", None), "enabled", False):
         raise ModelError(
