@@ -18,7 +18,7 @@ def with_image():
     return {"input_ids": IMAGE_PROMPT, "image_data": f"data:image/png;base64,{data}"}
 
 
-def assert_equals_cold_load(folder, weights, flags, prepare=None, request=None):
+def assert_equals_cold_load(folder, weights, flags, prepare=None, request=None, dummy=False):
     """The folder's `first` and `second` each hold a `target` checkpoint, and perhaps a `draft`.
 
     A server that was started from the first takes `weights` twice, and must then hold what one that
@@ -31,6 +31,7 @@ def assert_equals_cold_load(folder, weights, flags, prepare=None, request=None):
 
     def start(name):
         own = flags.format(draft=folder / name / "draft")
+        own += " --load-format dummy" * (dummy and name == "first")
         return started(folder / name / "target", own, prepare)
 
     def scores(server):
@@ -42,7 +43,9 @@ def assert_equals_cold_load(folder, weights, flags, prepare=None, request=None):
         cold, cold_scores = server.snapshot(workers), scores(server)
     with start("first") as server:
         before, old_scores = server.snapshot(workers), scores(server)
-        trainer = wc.Trainer(shards=[wc.Shard.whole(*item) for item in weights.items()])
+        shards = [wc.Shard.whole(*item) for item in weights.items()]
+        config = (folder / "second/target/config.json").read_text()
+        trainer = wc.Trainer(shards=shards, config=config)
         engine, options = wc.SGLang(server.url, admin_key=KEY), wc.Options(timeout=120)
         with wc.attach(trainer, [engine], options=options) as attachment:
             assert not differing(server.snapshot(workers), before, cold)

@@ -5,7 +5,10 @@ import torch
 from cold_loads import assert_equals_cold_load
 from kernels import with_drafts
 from models import rewrite, save_pair, with_noise
-from test_models import TWO
+from servers import KEY, started
+from test_models import FEW_STATES, TWO
+
+import weightcast as wc
 
 pytestmark = pytest.mark.slow
 
@@ -37,6 +40,26 @@ def test_multi_token_prediction(tmp_path, backend):
         rewrite(tmp_path / name / "target", weights, num_nextn_predict_layers=1)
     flags = f"{TWO} {SPECULATION} NEXTN --moe-runner-backend {backend}"
     assert_equals_cold_load(tmp_path, weights, flags, with_drafts)
+
+
+def test_a_draft_with_dummy_weights_is_filled_and_must_be_sent(tmp_path):
+    """Qwen3.5's draft also loads the target's embedding, which it shares."""
+    _, target = save_pair(tmp_path, "qwen3_5_moe")
+    last, norm = "model.language_model.layers.1.", target["model.language_model.norm.weight"]
+    own = {
+        name.replace(last, "layers.0."): it for name, it in target.items() if name.startswith(last)
+    }
+    own |= {f"{it}.weight": norm for it in ("norm", "pre_fc_norm_embedding", "pre_fc_norm_hidden")}
+    own["fc.weight"] = norm.new_zeros(128, 256)
+    weights = target | {f"mtp.{name}": it for name, it in with_noise(own, 3).items()}
+    rewrite(tmp_path / "second/target", weights)
+    flags = f"{FEW_STATES} {SPECULATION} NEXTN"
+    assert_equals_cold_load(tmp_path, weights, flags, with_drafts, dummy=True)
+
+    with started(tmp_path / "second/target", f"{flags} --load-format dummy", with_drafts) as server:
+        engine = wc.SGLang(server.url, admin_key=KEY)
+        with pytest.raises(wc.EngineError, match="dummy weights, and no update would restore"):
+            wc.attach(wc.from_stream(target.items), [engine])
 
 
 def test_a_draft_with_its_own_checkpoint_and_a_head_of_hot_tokens(tmp_path):

@@ -2,6 +2,7 @@
 
 import base64
 import contextlib
+import dataclasses
 import json
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -202,6 +203,23 @@ def test_tensors_of_two_dtypes_are_fused_into_one_shard(server):
         report = attachment.update(2)
     assert report.bytes_received_max < 0.55 * sum(it.nbytes for it in weights.values())
     assert server.state() == server.from_disk[2]
+
+
+def test_a_delta_reaches_linear_layers_and_experts(server):
+    weights = checkpoint(1)
+    trainer = wc.Trainer(shards=[wc.Shard.whole(name, it) for name, it in weights.items()])
+    options = dataclasses.replace(OPTIONS, delta=True)
+    changed = [
+        it for name, it in weights.items() if name.endswith(("o_proj.weight", "up_proj.weight"))
+    ]
+    for tensor in changed:
+        tensor[0].neg_()
+    with wc.attach(trainer, [wc.SGLang(server.url, admin_key=KEY)], options=options) as attachment:
+        dense = attachment.update(1).bytes_received_max
+        for tensor in changed:
+            tensor[0].neg_()
+        assert attachment.update(2).bytes_received_max < 0.05 * dense
+    assert server.state() == server.from_disk[1]
 
 
 def test_the_call_that_makes_an_nccl_group_meets_the_server(server, monkeypatch):

@@ -532,3 +532,14 @@ def test_an_encoder_may_change_only_where_the_server_follows(serve, settings, re
 def test_an_encoder_that_cannot_be_compared_is_refused_by_an_older_server(serve):
     weights = checkpoint(1) | {TOWER: torch.ones(2)}
     refused(serve("slime", config=SEEING, listed=weights), "cannot flush the embeddings", weights)
+
+
+def test_glms_routers_are_refused_where_the_server_would_keep_a_copy_of_the_old(serve):
+    config = CONFIG | {"model_type": "glm4_moe"}
+    refused(serve("slime", config=config), "GLM's old routers", checkpoint(1))
+    for server, frozen in [
+        (serve("slime", config=config, blocked=False), ["*.mlp.gate.weight"]),
+        (serve("session", config=config), []),
+    ]:
+        with Job([engine(server, frozen=frozen)]) as job:
+            job.update(1)

@@ -145,6 +145,8 @@ def test_another_model_is_refused_with_nothing_touched(serve):
     ("arguments", "remedy"),
     [
         ({"enable_eplb": True}, r"SGLang\(\[url\]\)"),
+        ({"load_format": "flash_rl"}, r"SGLang\(\[url\]\)"),
+        ({"dcp_replicate_q_proj": True}, "without that flag"),
         ({"enable_dp_attention_local_control_broadcast": True}, "without that flag"),
         ({"pp_size": 2, "disaggregation_mode": "prefill"}, "--pp-size 1"),
     ],
@@ -184,6 +186,16 @@ def test_a_loader_that_demands_every_tensor_gets_them_in_one_call(serve, monkeyp
     with Job([engine(server)]) as job:
         job.update(1)
     assert server.holds(1)
+
+
+def test_a_routers_float32_copy_is_refreshed_in_its_storage(serve):
+    server = serve("bare")
+    router = server.workers[0].model.get_submodule("model.layers.0.mlp.gate")
+    with torch.inference_mode():
+        router.register_buffer("_weight_fp32", copy := router.weight.float(), persistent=False)
+    with Job([engine(server)]) as job:
+        job.update(1)
+    assert copy.equal(checkpoint(1)["model.layers.0.mlp.gate.weight"].float())
 
 
 def test_what_the_model_changes_after_loading_is_changed_once(serve, monkeypatch):

@@ -1,1 +1,1 @@
-"""SGLang servers. Nothing here imports SGLang."""
+"""SGLang servers. Only code that runs inside a worker imports SGLang, when it needs to."""

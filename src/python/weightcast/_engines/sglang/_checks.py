@@ -24,7 +24,12 @@ _OUTER_CACHES = (
 )
 
 # These flags make the server compute with copies of its weights that its loader does not write.
-_WEIGHT_COPY_FLAGS = ("kt_weight_path", "offload_group_size", "weight_cache_mode")
+_WEIGHT_COPY_FLAGS = (
+    "dcp_replicate_q_proj",
+    "kt_weight_path",
+    "offload_group_size",
+    "weight_cache_mode",
+)
 
 
 def check_topology(server: Routes, host: str) -> None:

@@ -44,6 +44,7 @@ def check_fit(served: Served, offered: Sequence[TensorSpec], frozen: Names) -> N
             f"{reason}, and SGLang {server.arguments.get('version')} has no route that makes their "
             "layout again after an update; use a release that has /end_weight_update"
         )
+    _check_routers(served, offered, frozen)
     _check_quantised_alike(served, offered)
     try:
         model = Model.parse(json.dumps(served.config))
@@ -70,6 +71,22 @@ def key_of(served: Served, name: str) -> str:
     if any(it in served.names for it in _BASE_EMBEDDINGS):
         return re.sub(r"^(model|transformer)\.", "", name)
     return name
+
+
+def _check_routers(served: Served, offered: Sequence[TensorSpec], frozen: Names) -> None:
+    """Before 1.0, GLM's routers compute with a copy that they make in their first forward pass."""
+    is_glm = str(served.config.get("model_type")).startswith(("glm4_moe", "glm4v_moe"))
+    routers = (it.name for it in offered if it.name.endswith(".mlp.gate.weight"))
+    if (
+        is_glm
+        and served.server.dialect is not Dialect.session
+        and any(it not in frozen for it in routers)
+    ):
+        raise EngineError(
+            "this SGLang would go on computing with GLM's old routers; start it with "
+            f'--custom-weight-loader {LOADER}, or name "*.mlp.gate.weight" in `frozen` if they '
+            "are not trained"
+        )
 
 
 def _fit_family(

@@ -32,6 +32,7 @@ _HOLDERS = (
 )
 _LOADERS = ("weight_loader", "_weight_loader")
 _SHARDING = ("tp_rank", "tp_size", "moe_tp_rank", "moe_tp_size", "moe_ep_rank", "moe_ep_size")
+_EXPERT_SCALES = ("w13_weight_scale", "w2_weight_scale")
 _ABSENT = object()
 _OTHER = object()  # stands for an attribute that is no setting, such as a tensor, and is left alone
 
@@ -183,8 +184,9 @@ def _default(layer: Any, name: str, made: torch.Tensor) -> float | None:
     ):
         return 0.0  # post-processing makes these
     weights = [it for key, it in layer.named_parameters(recurse=False) if key.endswith("weight")]
-    if "scale" in name and weights and all(it.dtype == torch.get_default_dtype() for it in weights):
-        return 1.0  # the server quantises this layer itself
+    are_floats = weights and all(it.dtype == torch.get_default_dtype() for it in weights)
+    if are_floats and name.startswith(_EXPERT_SCALES):
+        return 1.0  # the server quantises these experts itself
     return None
 
 

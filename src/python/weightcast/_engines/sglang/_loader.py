@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import itertools
 import json
 import logging
 from collections.abc import Sequence
@@ -41,14 +40,15 @@ def receive(model: nn.Module, named_tensors: Sequence[tuple[str, torch.Tensor]])
 
 
 def _first_call(updater: Any, message: dict[str, Any]) -> Receiver:
-    size = message["size"]
-    target = SGLangModel(Runner(updater.tp_worker.model_runner), updater, size)
-    drafts = [DraftModel(it, updater, size, target) for it in draft_runners(updater.draft_worker)]
-    for live, draft in itertools.pairwise([target, *drafts]):
-        live.draft = draft
-    if getattr(updater, "_session", None) is not None:
+    size, is_in_session = message["size"], getattr(updater, "_session", None) is not None
+    runners = draft_runners(updater.draft_worker)
+    if is_in_session:
         dispense_with_sessions(updater)
-        for draft in drafts:
+    target = SGLangModel(Runner(updater.tp_worker.model_runner), updater, size)
+    drafts = [DraftModel(it, updater, size, target) for it in runners]
+    for live, draft in zip([target, *drafts], drafts, strict=False):
+        live.draft = draft
+        if is_in_session:
             draft.undo_restore()
     for live in [target] * message["is_dummy"] + drafts * message["is_draft_dummy"]:
         note_dummy_weights(live)

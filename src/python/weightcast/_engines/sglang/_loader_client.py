@@ -26,7 +26,10 @@ _UNSUPPORTED = (
     "enable_lora",
     "enable_paged_experts",
     "ep_num_redundant_experts",
+    "torchao_config",
 )
+# These quantise outside the model's own loader and post-processing.
+_UNSUPPORTED_FORMATS = ("bitsandbytes", "flash_rl", "gguf")
 
 
 class LoaderClient:
@@ -44,6 +47,8 @@ class LoaderClient:
         for argument in _UNSUPPORTED:
             if server.arguments.get(argument):
                 raise EngineError(f"the server has --{argument.replace('_', '-')}; {USE_GATEWAY}")
+        if (kind := server.arguments.get("load_format")) in _UNSUPPORTED_FORMATS:
+            raise EngineError(f"the server has --load-format {kind}; {USE_GATEWAY}")
         if server.arguments.get("init_expert_location", "trivial") != "trivial":
             raise EngineError(f"the server has --init-expert-location; {USE_GATEWAY}")
         if server.arguments.get("enable_dp_attention_local_control_broadcast"):

@@ -19,6 +19,7 @@ from weightcast import AsleepError, ModelError
 from weightcast._engines._contents import Loss
 from weightcast._engines._live import LiveModel
 from weightcast._engines._loader_trace import HOST, reader_of, rehearsing
+from weightcast._engines.sglang._forward_caches import refresh_forward_caches
 from weightcast._engines.sglang._load_time import DEFAULT, LoadTime
 from weightcast._engines.sglang._post_load import PostLoad, has_post_load
 from weightcast._engines.sglang._runners import Runner
@@ -132,6 +133,7 @@ class SGLangModel(LiveModel):
             self._post_load.run(self.device)
             if refresh := getattr(self.module, "_refresh_after_direct_weight_update", None):
                 refresh()
+        refresh_forward_caches(self.module)
 
     def is_asleep(self) -> bool:
         return "weights" in self._updater.offload_tags
