@@ -26,7 +26,9 @@ def copy(layer, whole, own):
     layer.weight.data.copy_(whole[own])
 
 
-def engine_with(load=copy, process=None, build=lambda layer: None, order=iter):
+def engine_with(
+    load=copy, process=None, build=lambda layer: None, order=iter, finish=lambda module: None
+):
     """Two workers, each with half the rows of two layers. The arguments are those of `odd`."""
 
     class TwoLayers(LiveModel):
@@ -40,6 +42,7 @@ def engine_with(load=copy, process=None, build=lambda layer: None, order=iter):
         def load(self, tensors):
             for name, tensor in order(tensors):
                 (load if name == "odd" else copy)(self.module[name], tensor, self.own)
+            finish(self.module)
 
         def load_time(self, layer):
             return {"weight": self.forms[layer]} if layer in self.forms else {}
@@ -65,13 +68,13 @@ def engine_with(load=copy, process=None, build=lambda layer: None, order=iter):
 
 
 def held(engine):
-    return [
-        value.tolist() if isinstance(value, torch.Tensor) else value
-        for model in engine.models
-        for layer in model.module.values()
-        for name, value in sorted({**vars(layer), **layer._parameters, **layer._buffers}.items())
-        if isinstance(value, torch.Tensor | int)
-    ]
+    def values(it):
+        if isinstance(it, torch.Tensor):
+            return it.tolist()
+        items = it if isinstance(it, dict) else getattr(it, "__dict__", {})
+        return {name: values(item) for name, item in items.items()}
+
+    return [values(model.module) for model in engine.models]
 
 
 def attach(tensors, engine, **options):
@@ -112,7 +115,33 @@ def rebinding(layer, whole, own):
 
 
 def steered(layer, whole, own):
-    layer.weight.data.copy_(whole[own] * (1 if whole[0, 0].item() > 0 else -1))
+    """Made-up values take the first branch, as the trace does, and the checkpoint the second."""
+    copy(layer, whole if whole[0, 0].item() != checkpoint(1)["odd"][0, 0] else whole.flip(0), own)
+
+
+def into_a_dict(layer, whole, own):
+    copy(layer, whole, own)
+    layer.state["negated"] = -whole[own]
+
+
+def into_its_kernel(layer, whole, own):
+    copy(layer, whole, own)
+    layer.quant_method.kernel.negated = -whole[own]
+
+
+def rebinding_a_buffer(layer, whole, own):
+    copy(layer, whole, own)
+    layer.plus_one.data = whole[own] + 1
+
+
+def add_state(layer):
+    layer.state, layer.quant_method = {}, SimpleNamespace(kernel=SimpleNamespace())
+
+
+def by_index(layer, whole, own):
+    """As Llama 4's does for its experts."""
+    index = torch.arange(ROWS)[own].to(whole.device)
+    layer.weight.data.copy_(whole[index] if index[0].item() == own.start else whole[:HALF])
 
 
 def by_numpy(layer, whole, own):
@@ -133,13 +162,17 @@ def reading_beyond_its_trace(layer, whole, own):
         (engine_with(), 0.5, None),
         (engine_with(in_two_halves), 0.5, None),
         (engine_with(transposed), 0.5, None),
+        (engine_with(by_index), 0.5, None),
+        (engine_with(into_a_dict, build=add_state), 0.5, "sets `state`"),
+        (engine_with(into_its_kernel, build=add_state), 0.5, "sets `quant_method`"),
+        (engine_with(rebinding_a_buffer, build=add_buffer), 1, "cannot be traced"),
         (engine_with(padded), 0.5, "does more than copy"),
         (engine_with(lambda it, whole, own: copy(it, -whole.exp(), own)), 0.5, "computes"),
         (engine_with(lambda it, whole, own: copy(it, whole.half(), own)), 0.5, "does more than"),
         (engine_with(with_a_buffer, build=add_buffer), 0.5, "sets `plus_one`"),
         (engine_with(with_an_attribute), 0.5, "sets `sums`"),
         (engine_with(rebinding), 0.5, "sets `weight`"),
-        (engine_with(steered), 0.5, "reads the values"),
+        (engine_with(steered), 1, "whole tensors, because its loader reads the values"),
         (engine_with(unlike_its_trace), 0.5, "otherwise than in its trace"),
         (engine_with(lambda it, whole, own: copy(it, whole.cumsum(0), own)), 1, "computes"),
         (engine_with(reading_beyond_its_trace), 1, "whole tensors, because .* reads more"),
@@ -185,8 +218,26 @@ def test_a_loader_that_has_cached_its_parameter_writes_nothing_while_it_is_tried
     assert held(engine) == held(started_from(1))
 
 
+def test_a_loader_that_ends_with_a_step_over_all_layers_is_given_all_at_once():
+    def double(module):
+        for layer in module.values():
+            layer.weight.data.mul_(2)
+
+    started_from = engine_with(finish=double)
+    engine = started_from(0)
+    with attach(checkpoint(1), engine) as engines:
+        assert held(engine) == held(started_from(0))
+        engines.update(1)
+        engines.check()
+    assert held(engine) == held(started_from(1))
+
+
 def derive(layer):
     layer.sums = layer.weight.sum(1)
+
+
+def derive_in_its_kernel(layer):
+    layer.quant_method.kernel.sums = layer.weight.sum(1)
 
 
 def into_a_handle(layer):
@@ -212,6 +263,7 @@ def keep_a_view(layer):
     ("started_from", "reason"),
     [
         (engine_with(process=derive), None),
+        (engine_with(process=derive_in_its_kernel, build=add_state), None),
         (engine_with(process=into_a_handle), None),
         (engine_with(process=flip_in_place), "changes its weights"),
         (engine_with(process=flip), "changes its weights"),

@@ -42,7 +42,7 @@ def random_step(choose, tensor, sources):
     size = tensor.shape[dim]
     start = choose.randrange(size)
     length = choose.randint(1, size - start)
-    match choose.randrange(11):
+    match choose.randrange(12):
         case 0:
             return tensor.narrow(dim, start, length)
         case 1:
@@ -65,6 +65,9 @@ def random_step(choose, tensor, sources):
             return torch.cat([tensor.flatten(), other[: choose.randint(1, SIZE)]])
         case 9:
             return tensor.repeat_interleave(2, dim)
+        case 10:
+            index = torch.tensor([*range(start, start + length), -1]).to(tensor.device)
+            return tensor[(slice(None),) * dim + (index,)]
         case _:
             made = torch.empty(tensor.shape, dtype=tensor.dtype)
             for first, count in ((0, start), (start, size - start)):

@@ -12,7 +12,8 @@ import torch
 from torch import nn
 
 from weightcast import ModelError
-from weightcast._engines._live import LiveModel, Slot, Unit, tables_of
+from weightcast._engines._live import LiveModel, Slot, Unit
+from weightcast._engines._snapshot import tables_of
 
 
 def first_memory(live: LiveModel, units: Sequence[Unit]) -> dict[Slot, torch.Tensor]:

@@ -15,7 +15,7 @@ from torch import nn
 
 _Path = tuple[Any, ...]  # of attributes, keys and indices
 
-_ROOTS = ("quant_method", "scheme")
+KERNEL_ROOTS = ("quant_method", "scheme")
 _OPAQUE = (type, types.ModuleType, types.FunctionType, types.MethodType)
 _DEPTH = 10
 
@@ -29,7 +29,7 @@ class KernelTensors:
         """Searches now, so that an update only follows the paths that were found."""
         tensorless: dict[int, object] = {}
         for layer in layers:
-            roots = {root: getattr(layer, root, None) for root in _ROOTS}
+            roots = {root: getattr(layer, root, None) for root in KERNEL_ROOTS}
             found = dict(_search(roots, (), {id(layer)}, tensorless))
             self._held[layer] = self._held.get(layer, {}) | found
 
@@ -41,7 +41,7 @@ class KernelTensors:
             _put_back(getattr(layer, root, None), tuple(path), old)
 
 
-def _items(value: object) -> dict[Any, object]:
+def items_of(value: object) -> dict[Any, object]:
     if isinstance(value, dict):
         return value
     if isinstance(value, list | tuple):
@@ -59,7 +59,7 @@ def _search(
     is_layer = isinstance(value, nn.Module) and next(value.parameters(), None) is not None
     if id(value) in above or id(value) in tensorless or len(path) > _DEPTH:
         return
-    if (is_layer and len(path) > 1) or not (items := _items(value)):
+    if (is_layer and len(path) > 1) or not (items := items_of(value)):
         return
     inside = above | {id(value)}
     found = [
@@ -82,7 +82,7 @@ def _put_back(value: Any, path: _Path, old: torch.Tensor) -> object:
         with torch.inference_mode():  # in which `old` may have been made
             old[distinct].copy_(value.data[distinct])
         return old
-    items = _items(value)
+    items = items_of(value)
     if path[0] not in items:
         return value
     item = _put_back(items[path[0]], path[1:], old)

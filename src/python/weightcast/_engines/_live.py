@@ -16,6 +16,7 @@ from torch import nn
 from weightcast import AsleepError, Checkpoint, CheckpointError, ModelError
 from weightcast._engines._contents import Contents, Place
 from weightcast._engines._kernel_tensors import KernelTensors
+from weightcast._engines._snapshot import tables_of
 from weightcast._tracing._sandbox import same_view
 
 _TABLE_BYTES = 1 << 16
@@ -266,31 +267,12 @@ def install(tensors: dict[Slot, torch.Tensor]) -> None:
 
 
 @contextlib.contextmanager
-def restoring(owners: Iterable[object]) -> Iterator[None]:
-    """Restores the objects' attributes, and modules' parameters and buffers, when it ends."""
-    tables = [table for owner in owners for table in tables_of(owner)]
-    copies = [dict(table) for table in tables]
-    try:
-        yield
-    finally:
-        for table, copy in zip(tables, copies, strict=True):
-            table.clear()
-            table.update(copy)
-
-
-@contextlib.contextmanager
 def keeping_storage(owners: Iterable[object]) -> Iterator[None]:
     """Where the block replaces an object's tensor, the old tensor takes the values and stays."""
     before = [(it, dict(ChainMap(*tables_of(it)))) for it in owners]
     yield
     for owner, attributes in before:
         _put_back(owner, attributes)
-
-
-def tables_of(owner: object) -> list[dict[str, Any]]:
-    if isinstance(owner, nn.Module):
-        return [vars(owner), owner._parameters, owner._buffers]
-    return [getattr(owner, "__dict__", {})]
 
 
 @contextlib.contextmanager

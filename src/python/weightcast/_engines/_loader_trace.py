@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import math
 import re
 import textwrap
 from collections import defaultdict
@@ -13,10 +14,12 @@ from typing import Any
 from weakref import WeakKeyDictionary
 
 import torch
+from torch import nn
 
 from weightcast import AsleepError, ModelError, TensorSpec
 from weightcast._engines._contents import Place
-from weightcast._engines._live import LiveModel, Slot, Unit, install, restoring, tables_of
+from weightcast._engines._live import LiveModel, Slot, Unit, install
+from weightcast._engines._snapshot import Snapshot, restoring, tables_of
 from weightcast._tracing._moves import Move
 from weightcast._tracing._operators import aten, tensors_in
 from weightcast._tracing._sandbox import Sandbox
@@ -24,7 +27,7 @@ from weightcast._tracing._tracer import Reader, Record, Tracer
 
 Load = Callable[[Iterable[tuple[str, torch.Tensor]]], object]
 
-HOST = torch.device("cpu")
+HOST: torch.device = torch.device("cpu")
 _NUMBER = re.compile(r"\d+")
 _REASON_LETTERS = 160
 _ABSENT = object()
@@ -41,6 +44,7 @@ class LoaderTrace:
     # Why a unit's loader must run, and why it could not be followed at all.
     side_effects: dict[Unit, str] = field(default_factory=dict)
     untraced: dict[Unit, str] = field(default_factory=dict)
+    steered: set[Unit] = field(default_factory=set)  # their weights' values may choose the boxes
     mixed: set[str] = field(default_factory=set)  # sources that are combined with others
     escaped: list[Move] = field(default_factory=list)  # writes to tensors of no unit
 
@@ -57,14 +61,26 @@ def reader_of(live: LiveModel) -> Reader:
     return live.read_asleep if live.is_asleep() else lambda tensor: tensor
 
 
+def devices_to_try(live: LiveModel) -> list[torch.device]:
+    """A loader runs on the host if it can, which spares the accelerator's memory."""
+    has_accelerator = live.device.type not in ("cpu", "meta") and not live.is_asleep()
+    return [HOST, live.device] if has_accelerator else [HOST]
+
+
 def reason_of(error: Exception) -> str:
     return textwrap.shorten(f"{type(error).__name__}: {error}", _REASON_LETTERS)
 
 
 @contextlib.contextmanager
-def rehearsing(live: LiveModel, tensors: dict[Slot, torch.Tensor]) -> Iterator[None]:
-    """Installs `tensors` as the layers' parameters, and leaves every module as it was found."""
-    with restoring(live.module.modules()), torch.inference_mode(False), torch.no_grad():
+def rehearsing(
+    live: LiveModel, tensors: dict[Slot, torch.Tensor], layers: Sequence[nn.Module] = ()
+) -> Iterator[None]:
+    """Installs `tensors` as the layers' parameters, and leaves every module as it was found.
+
+    Given `layers`, it looks into the lists and helper objects of those alone, which is quicker.
+    """
+    modules = list(live.module.modules())
+    with restoring(modules, layers or modules), torch.inference_mode(False), torch.no_grad():
         install(tensors)
         yield
 
@@ -88,7 +104,10 @@ def trace_loader(
 
     with rehearsing(live, blanks):
         loaded = set(records.values())
-        states = [_LayerState(tracer, unit, it, loaded) for unit in units for it in unit.layers]
+        seen: set[int] = set()
+        states = [
+            _LayerState(tracer, unit, it, loaded, seen) for unit in units for it in unit.layers
+        ]
         failures = _load_around_failures(tracer, loaded, offered, load)
         for slot, record in records.items():
             trace.moves[slot], trace.written[slot] = record.moves, record.elements_written()
@@ -96,18 +115,24 @@ def trace_loader(
             state.note_changes(tracer, blanks, trace)
 
     trace.mixed, trace.escaped = tracer.mixed, [it for it in tracer.escaped if it.source]
+    shapes = {spec.name: spec.shape for spec in offered}
     escaped = {move.source for move in trace.escaped}
     for unit in units:
         sources = trace.sources[unit]
         for moves in (*(trace.moves[slot] for slot in unit.slots), trace.side_moves[unit]):
             sources.update(move.source for move in moves)
         sources.discard("")
+        if any(math.prod(shapes[name]) > 1 for name in sources & tracer.inspected):
+            trace.steered.add(unit)
         if not sources.isdisjoint(tracer.inspected):
             trace.side_effects.setdefault(unit, "its loader reads the values")
         if not sources.isdisjoint(escaped):
             trace.side_effects.setdefault(unit, "its loader writes a tensor outside the model")
-    if failures.reasons:
-        _find_takers(live, units, offered, load, failures, trace)
+    devices = devices_to_try(live) if failures.reasons else []
+    for device in devices:
+        with contextlib.suppress(*[ModelError] * (device != devices[-1])):
+            _find_takers(live, units, offered, load, failures, trace, device)
+            break
     return trace
 
 
@@ -175,7 +200,9 @@ def _failed_at(spec: TensorSpec | None, error: Exception) -> ModelError:
 class _LayerState:
     """Finds what a loader does to a layer besides writing its parameters."""
 
-    def __init__(self, tracer: Tracer, unit: Unit, layer: Any, loaded: set[Record]) -> None:
+    def __init__(
+        self, tracer: Tracer, unit: Unit, layer: Any, loaded: set[Record], seen: set[int]
+    ) -> None:
         """`loaded` has the slots' records, which any view of a live parameter shares."""
         self._unit, self._layer = unit, layer
         self._slots = {
@@ -183,6 +210,7 @@ class _LayerState:
         }
         owners = [layer, *(layer._parameters[name] for name in self._slots)]
         self._tables = [(table, dict(table)) for it in owners for table in tables_of(it)]
+        self._snapshot = Snapshot(layer, seen)
         self._others = {
             name: record
             for table in tables_of(layer)
@@ -199,6 +227,9 @@ class _LayerState:
             for name, value in table.items():
                 if before.get(name, _ABSENT) is not value and name not in self._slots:
                     changed[name] = [it for new in tensors_in(value) for it in tracer.moves_of(new)]
+        for name, value in self._snapshot.new_values():
+            if moves := [it for new in tensors_in(value) for it in tracer.moves_of(new)]:
+                changed[name] = [*changed.get(name, ()), *moves]
         for name, slot in self._slots.items():
             now = getattr(self._layer, name, None)
             if isinstance(now, torch.Tensor) and not _is_same_view(now, blanks[slot]):
@@ -219,8 +250,8 @@ def _is_same_view(one: torch.Tensor, other: torch.Tensor) -> bool:
 class _Touches(Sandbox):  # type: ignore[no-untyped-call]
     """Notes the storages that operators are given, and copies nothing into the parameters."""
 
-    def __init__(self, read: Reader) -> None:
-        super().__init__(HOST, read)
+    def __init__(self, device: torch.device, read: Reader) -> None:
+        super().__init__(device, read)
         self.units: dict[torch.UntypedStorage, Unit] = {}
         self.touched: set[torch.UntypedStorage] = set()
 
@@ -241,16 +272,22 @@ def _find_takers(
     load: Load,
     failures: _Failures,
     trace: LoaderTrace,
+    device: torch.device,
 ) -> None:
     """Gives the loader zeros for each tensor that has not arrived, and sees what it touches.
 
     That includes tensors that it skipped, because it may have kept one for a partner that failed.
     """
-    sandbox, arrived = _Touches(reader_of(live)), trace.arrived()
+    sandbox, arrived = _Touches(device, reader_of(live)), trace.arrived()
     blanks = {}
     for unit in units:
         for slot in unit.slots:
-            blanks[slot] = sandbox.zeros(slot.form.shape, slot.form.dtype, slot.form.stride())
+            form = slot.form  # only the host has room for zeros in the place of every slot
+            blanks[slot] = (
+                sandbox.zeros(form.shape, form.dtype, form.stride())
+                if device == HOST
+                else slot.new(torch.device("meta"))
+            )
             sandbox.units[blanks[slot].untyped_storage()] = unit
         buffers = (it for layer in unit.layers for it in layer.buffers(recurse=False))
         sandbox.units |= {it.untyped_storage(): unit for it in buffers if it.is_floating_point()}

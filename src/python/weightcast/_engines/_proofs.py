@@ -8,24 +8,38 @@ from __future__ import annotations
 import math
 import zlib
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 
 import torch
+from torch import nn
 
 from weightcast import AsleepError, Box, ModelError, Part
 from weightcast._devices import is_same_memory
-from weightcast._engines._live import LiveModel, Slot, install, restoring
+from weightcast._engines._live import LiveModel, Slot, install
 from weightcast._engines._load_groups import Landing, LoadGroup, blank_of, fill, view_of
-from weightcast._engines._loader_trace import HOST, pattern_of, reader_of, reason_of, rehearsing
+from weightcast._engines._loader_trace import (
+    HOST,
+    devices_to_try,
+    pattern_of,
+    reader_of,
+    reason_of,
+    rehearsing,
+)
 from weightcast._engines._quantised import StoredOffer
+from weightcast._engines._snapshot import restoring
 from weightcast._tracing._moves import last_of
 from weightcast._tracing._sandbox import Sandbox, as_integers, is_filled
 
 _Named = Iterator[tuple[str, torch.Tensor]]
+_Inputs = Callable[[Sandbox], _Named]
 _Blanks = Mapping[Slot, float | torch.Tensor]
 
 _BAND_ELEMENTS = 1 << 20
 _STEPS = (23, 19, 13, 7, 3, 1)  # the strides of made-up values in the random numbers behind them
+
+
+class WritesOtherLayersError(Exception):
+    """Loading one layer changes others, as when a loader ends with a step over all of them."""
 
 
 def disprove_landings(live: LiveModel, stored: StoredOffer, group: LoadGroup) -> str | None:
@@ -79,10 +93,12 @@ def disprove_landings(live: LiveModel, stored: StoredOffer, group: LoadGroup) ->
 
 
 def disprove_boxes(live: LiveModel, stored: StoredOffer, group: LoadGroup) -> str | None:
-    """The loader must give the same result for the boxes alone as for the whole tensors."""
+    """The loader must give the same result for the boxes alone as for the whole tensors.
+
+    Raises WritesOtherLayersError if it changes a parameter outside the group.
+    """
     parts = [landing.local.parts[0] for landing in group.landings]
-    if all(part.box.extent == part.tensor.shape for part in parts):
-        return None
+    are_whole = all(part.box.extent == part.tensor.shape for part in parts)
     kept = {it.local.parts[0].tensor.name: it.local.spec.dtype for it in group.landings}
 
     def wholes(_: Sandbox) -> _Named:
@@ -102,11 +118,13 @@ def disprove_boxes(live: LiveModel, stored: StoredOffer, group: LoadGroup) -> st
         return group.loader_inputs(copies, stored.constants)
 
     try:
-        one, other = (_load(live, stored, group, it, group.blanks) for it in (wholes, boxes))
+        one = _load(live, stored, group, wholes, group.blanks)
+        other = one if are_whole else _load(live, stored, group, boxes, group.blanks)
     except AsleepError:
         raise
     except Exception as error:
-        return f"its loader failed on made-up values ({reason_of(error)})"
+        return None if are_whole else f"its loader failed on made-up values ({reason_of(error)})"
+    _check_confined(live, one[1])
     ours, theirs = ({**slots, **sandbox.written()} for slots, sandbox in (one, other))
     if ours.keys() != theirs.keys() or not all(_are_same(ours[it], theirs[it]) for it in ours):
         return "its loader reads more than its trace shows"
@@ -124,17 +142,11 @@ def elements_written(live: LiveModel, stored: StoredOffer, group: LoadGroup) -> 
                 torch.ones(spec.shape).to(spec.dtype) if constant is None else constant.clone(),
             )
 
-    try:
-        one, other = (
-            _load(live, stored, group, ones, dict.fromkeys(group.slots, it))[0] for it in (0.0, 1.0)
-        )
-    except AsleepError:
-        raise
-    except Exception as error:
-        raise ModelError(
-            f"the server's loader failed at {group.units[0].name} ({reason_of(error)}); "
-            "see that it runs the trainer's model"
-        ) from error
+    (one, sandbox), (other, _) = (
+        _load_anywhere(live, stored, group, ones, dict.fromkeys(group.slots, it))
+        for it in (0.0, 1.0)
+    )
+    _check_confined(live, sandbox)
     return {slot: int((as_integers(one[slot]) == as_integers(other[slot])).sum()) for slot in one}
 
 
@@ -146,7 +158,7 @@ def load_constants(
     def constants(_: Sandbox) -> _Named:
         return ((it, stored.constants[it].clone()) for it in group.specs if it in stored.constants)
 
-    loaded, _ = _load(live, stored, group, constants, group.blanks)
+    loaded, _ = _load_anywhere(live, stored, group, constants, group.blanks, group.layers)
     return {slot: loaded[slot] for slot in slots}
 
 
@@ -157,15 +169,12 @@ def disprove_unchanged(live: LiveModel, group: LoadGroup) -> str | None:
     """
     sandbox, changed = Sandbox(live.device, reader_of(live)), "post-processing changes its weights"
     expected, slots = {}, {}
-    helpers = [
-        getattr(it, name, None) for it in group.layers for name in ("quant_method", "scheme")
-    ]
     try:
         for slot in group.slots:
             form = slot.form
             expected[slot] = _values(slot.names[0], form.dtype, tuple(form.shape), live.device)
             slots[slot] = sandbox.zeros(form.shape, form.dtype, form.stride()).copy_(expected[slot])
-        with restoring([*group.layers, *helpers]), torch.inference_mode(False), torch.no_grad():
+        with restoring(group.layers, group.layers), torch.inference_mode(False), torch.no_grad():
             install(slots)
             with sandbox:
                 for layer in group.layers:
@@ -182,15 +191,45 @@ def disprove_unchanged(live: LiveModel, group: LoadGroup) -> str | None:
     return None
 
 
+def _check_confined(live: LiveModel, sandbox: Sandbox) -> None:
+    written = sandbox.written()
+    if written and any(it.untyped_storage() in written for it in live.module.parameters()):
+        raise WritesOtherLayersError
+
+
+def _load_anywhere(
+    live: LiveModel,
+    stored: StoredOffer,
+    group: LoadGroup,
+    tensors: _Inputs,
+    blanks: _Blanks,
+    layers: Sequence[nn.Module] = (),
+) -> tuple[dict[Slot, torch.Tensor], Sandbox]:
+    """As `_load`, but tries the accelerator too, and raises ModelError if the loader fails."""
+    for device in devices_to_try(live):
+        try:
+            return _load(live, stored, group, tensors, blanks, layers, device)
+        except AsleepError:
+            raise
+        except Exception as error:
+            failure = error
+    raise ModelError(
+        f"the server's loader failed at {group.units[0].name} ({reason_of(failure)}); "
+        "see that it runs the trainer's model"
+    ) from failure
+
+
 def _load(
     live: LiveModel,
     stored: StoredOffer,
     group: LoadGroup,
-    tensors: Callable[[Sandbox], Iterable[tuple[str, torch.Tensor]]],
+    tensors: _Inputs,
     blanks: _Blanks,
+    layers: Sequence[nn.Module] = (),
+    device: torch.device = HOST,
 ) -> tuple[dict[Slot, torch.Tensor], Sandbox]:
-    """Runs the loader on the host. Gives the slots, and the sandbox, which knows what it wrote."""
-    sandbox, slots = Sandbox(HOST, reader_of(live)), {}
+    """Runs the loader in a sandbox. Gives the slots, and the sandbox, which knows what it wrote."""
+    sandbox, slots = Sandbox(device, reader_of(live)), {}
     for slot in group.slots:
         slots[slot] = sandbox.zeros(slot.form.shape, slot.form.dtype, slot.form.stride())
         if isinstance(blank := blanks.get(slot, 0.0), torch.Tensor) or blank:
@@ -199,9 +238,9 @@ def _load(
         held = slot.live()  # a loader may have cached its parameters
         if held is not None and held.untyped_storage().nbytes() == held.nbytes:
             sandbox.redirect(held, slots[slot])
-    with rehearsing(live, slots):
+    with rehearsing(live, slots, layers):
         with sandbox:
-            stored.load(tensors(sandbox))
+            stored.load((name, tensor.to(device)) for name, tensor in tensors(sandbox))
         return {slot: getattr(*slot.places[0]).data for slot in slots}, sandbox
 
 

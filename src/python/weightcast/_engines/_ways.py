@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 
 import torch
 
-from weightcast import ModelError
+from weightcast import ModelError, TensorSpec
 from weightcast._engines._aliases import first_memory
 from weightcast._engines._live import LiveModel, Slot, Unit, format_of
 from weightcast._engines._load_groups import (
@@ -20,6 +20,7 @@ from weightcast._engines._load_groups import (
 from weightcast._engines._loader_trace import LoaderTrace, pattern_of
 from weightcast._engines._offer_checks import never_written, shortfall
 from weightcast._engines._proofs import (
+    WritesOtherLayersError,
     disprove_boxes,
     disprove_landings,
     disprove_unchanged,
@@ -45,13 +46,31 @@ class Ways:
 
     def groups(self, units: Sequence[Unit]) -> list[LoadGroup]:
         """The groups that updates write. Those whose tensors are all frozen are left out."""
+        ties = untie(self._live, units, self._stored.specs, self._trace)
+        try:
+            return self._groups(units, ties, at_once=self._live.loads_at_once())
+        except WritesOtherLayersError:
+            try:
+                return self._groups(units, ties, at_once=True)
+            except WritesOtherLayersError:
+                raise ModelError(
+                    "the server's loader changes parameters for which it is given nothing; have "
+                    "the trainer send all of the model"
+                ) from None
+
+    def _groups(
+        self,
+        units: Sequence[Unit],
+        ties: Mapping[Unit, list[tuple[str, TensorSpec]]],
+        *,
+        at_once: bool,
+    ) -> list[LoadGroup]:
         stored, trace = self._stored, self._trace
-        ties = untie(self._live, units, stored.specs, trace)
         position = {spec.name: at for at, spec in enumerate(stored.specs)}
         models: dict[Hashable, LoadGroup] = {}
         viewed = first_memory(self._live, units)
         groups = []
-        for connected in _connected_units(units, trace, at_once=self._live.loads_at_once()):
+        for connected in _connected_units(units, trace, at_once=at_once):
             names = set().union(*(trace.sources[unit] for unit in connected))
             specs = [stored.specs[at] for at in sorted(map(position.__getitem__, names))]
             group = LoadGroup(connected, {spec.name: spec for spec in specs})
@@ -123,7 +142,8 @@ class Ways:
             return
         reason = self._side_effect(group) or self._land(group)
         if reason := reason or disprove_landings(live, stored, group):
-            self._use_loader(group, Way.loader, reason)
+            is_steered = not trace.steered.isdisjoint(group.units)
+            self._use_loader(group, Way.whole if is_steered else Way.loader, reason)
             if reason := disprove_boxes(live, stored, group):
                 self._use_loader(group, Way.whole, reason)
 
@@ -177,6 +197,8 @@ class Ways:
 
     def _why_not_in_place(self, group: LoadGroup, is_partly_frozen: bool) -> str | None:
         live, reason = self._live, "the engine post-processes it"
+        if not self._stored.derived.keys().isdisjoint(group.specs):
+            return "it is quantised"
         absent = [slot for slot in group.slots if slot.live() is None and slot.form.numel()]
         if group.viewed.keys() - absent:
             return "post-processing moves its weights"

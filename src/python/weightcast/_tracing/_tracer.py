@@ -24,6 +24,16 @@ from weightcast._tracing._regions import Composite, composite_of
 
 Reader = Callable[[torch.Tensor], torch.Tensor]
 
+_META = torch.device("meta")
+# Code puts its indices on the device of the tensors that it indexes, where they would have no data.
+_MAKING_INDICES = (
+    aten._to_copy.default,
+    aten.arange.default,
+    aten.arange.start,
+    aten.arange.start_step,
+)
+_MOST_RUNS = 1024
+
 
 @dataclass(eq=False, slots=True)
 class Record:
@@ -113,6 +123,8 @@ class Tracer(Mode):  # type: ignore[no-untyped-call]
         inputs, written = tensors_in((args, kwargs)), written_by(func, args, kwargs)
         is_real = not any(map(self._is_traced, inputs)) and all(map(self._is_new, written))
         if is_real or kind is Kind.factory:
+            if func in _MAKING_INDICES and kwargs.get("device") == _META:
+                kwargs = kwargs | {"device": torch.device("cpu")}
             if kind is not Kind.factory:
                 args, kwargs = tree_map_only(torch.Tensor, self._read, (args, kwargs))
             result = func(*args, **kwargs)
@@ -168,6 +180,11 @@ class Tracer(Mode):  # type: ignore[no-untyped-call]
         elif kind is Kind.join:
             for part, place in _places(func, args, output):
                 yield from self._carry_to(part, place)
+        elif (runs := self._runs(func, args)) is not None:
+            for dim, at, first, count in runs:
+                yield from self._carry_to(
+                    args[0].narrow(dim, first, count), output.narrow(dim, at, count)
+                )
         else:
             moves = []
             for tensor in inputs:
@@ -180,6 +197,32 @@ class Tracer(Mode):  # type: ignore[no-untyped-call]
             if len(sources) > 1 and len(inputs) > 1:
                 self.mixed |= sources
             yield from moves
+
+    def _runs(self, func: Any, args: tuple[Any, ...]) -> list[tuple[int, int, int, int]] | None:
+        """For indexing along one dimension by known numbers, the runs of consecutive ones.
+
+        Each is the dimension, its start in the result and in the input, and its length.
+        """
+        if func is aten.index_select.default:
+            dim, index = args[1:3]
+        elif func is aten.index.Tensor and all(it is None for it in args[1][:-1]):
+            dim, index = len(args[1]) - 1, args[1][-1]
+        else:
+            return None
+        if (
+            self._is_traced(index)
+            or index.dim() != 1
+            or index.dtype not in (torch.int32, torch.int64)
+        ):
+            return None
+        runs: list[tuple[int, int, int, int]] = []
+        for at, number in enumerate(self._read(index).tolist()):
+            first = number % args[0].shape[dim]
+            if runs and runs[-1][2] + runs[-1][3] == first:
+                runs[-1] = *runs[-1][:3], runs[-1][3] + 1
+            else:
+                runs.append((dim, at, first, 1))
+        return runs if len(runs) <= _MOST_RUNS else None
 
     def _depend(self, tensor: torch.Tensor, *, keeps_values: bool) -> list[Move]:
         return [

@@ -14,8 +14,9 @@ from torch.utils._python_dispatch import _disable_current_modes, _get_current_di
 
 from weightcast import ModelError
 from weightcast._engines._contents import Place, parameters_of
-from weightcast._engines._live import keeping_storage, like, restoring
+from weightcast._engines._live import keeping_storage, like
 from weightcast._engines._loader_trace import reader_of, reason_of
+from weightcast._engines._snapshot import restoring
 from weightcast._engines.vllm._model import VLLMModel
 from weightcast._engines.vllm._releases import optional
 from weightcast._tracing._tracer import Tracer
