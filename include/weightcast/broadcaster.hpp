@@ -204,7 +204,7 @@ struct Observer {
 };
 
 /// One rank's end of the job. One update, check or service runs at a time. `gate()`, `sleep()`,
-/// `wake_up()` and `release()` are safe from any thread.
+/// `wake_up()`, `forget_delta_base()` and `release()` are safe from any thread.
 class Broadcaster {
  public:
   /// Every rank of `world` constructs one. Together they agree on a plan, or all throw.
@@ -276,6 +276,10 @@ class Broadcaster {
   void sleep(int level);
   /// Regains `weights`, `kv_cache`, or with no tags both. An update needs only the weights awake.
   void wake_up(const std::vector<std::string>& tags = {});
+
+  /// Says that the engine has dropped or changed its weights by its own means, so that the next
+  /// update is no delta. `sleep(2)` needs no such call.
+  void forget_delta_base();
 
   /// Waits for any update in progress, then frees this rank's buffers, communicator and staged
   /// copy. The plan stays, and the next update makes them again. NCCL frees its memory only

@@ -1,6 +1,7 @@
 // The rollout's role, which lasts as long as its Broadcaster, under one trainer after another.
 #pragma once
 
+#include <atomic>
 #include <functional>
 #include <set>
 #include <string>
@@ -48,6 +49,7 @@ class Receiver {
   Target target;
   Engine engine;
   SleepController sleep;
+  std::atomic<bool> has_lost_delta_base = false;
 
  private:
   const int& rank_;

@@ -142,9 +142,12 @@ commit::DeltaOffer PhaseWork::offer_deltas() {
   if (job_.gpu()) {
     scratch.reserve(*schedule_);  // now, while running out of memory closes no gate
   }
+  const bool holds_base =
+      receiver_ == nullptr ||
+      (!receiver_->has_lost_delta_base.exchange(false) && receiver_->target.is_valid());
   commit::DeltaOffer offer = job_.epoch().deltas.offer(
       *schedule_, request_.subset, job_.sender() != nullptr ? &job_.sender()->source : nullptr,
-      receiver_ == nullptr || receiver_->target.is_valid(), scratch, progress_of(progress_));
+      holds_base, scratch, progress_of(progress_));
   if (job_.sender() != nullptr && !job_.sender()->last_sent) {
     offer.no_base = DenseCause::first_update;
   }

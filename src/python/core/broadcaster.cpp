@@ -363,6 +363,7 @@ void bind_broadcaster(py::module_& module) {
       .def("serve", bridge(&serve), "stop"_a, "on_update"_a, "on_error"_a)
       .def("sleep", forward(&Broadcaster::sleep), "level"_a)
       .def("wake_up", forward(&Broadcaster::wake_up), "tags"_a)
+      .def("forget_delta_base", forward(&Broadcaster::forget_delta_base))
       .def("release", forward(&Broadcaster::release))
       .def("gate", &Broadcaster::gate)
       .def("ticket", &Broadcaster::ticket)

@@ -203,6 +203,11 @@ class Broadcaster:
         with self._call() as native:
             native.wake_up(tags)
 
+    def forget_delta_base(self) -> None:
+        """Makes the next update dense, after the engine has itself dropped or changed weights."""
+        with self._call() as native:
+            native.forget_delta_base()
+
     def release(self) -> None:
         """Frees this rank's buffers, communicator and staged copy, until the next update."""
         with self._call() as native:

@@ -10,6 +10,7 @@ from stand_in import StandIn, layer_of
 from torch import nn
 
 import weightcast as wc
+from weightcast._engines._contents import Loss
 from weightcast._engines._live import LiveModel, like
 
 ROWS, COLUMNS = 64, 256
@@ -288,3 +289,17 @@ def test_a_delta_reaches_a_layer_unless_post_processing_changes_it(caplog, start
     assert held(engine) == held(started_from(1))
     assert sum(nearly.dense_bytes.values()) == (TENSOR_BYTES if reason else 0)
     assert (f"Post-processed, because post-processing {reason}: odd" in caplog.text) == bool(reason)
+
+
+@pytest.mark.parametrize("is_reported", [True, False])
+def test_the_update_after_a_sleep_that_drops_the_weights_is_dense(is_reported):
+    started_from = engine_with(process=derive)
+    engine = started_from(0)
+    with attach(checkpoint(1), engine, delta=True) as engines:
+        engines.update(1)
+        engine.models[1].module.plain.weight.data.zero_()
+        if is_reported:
+            engine.models[1].contents.lose(Loss("a sleep"))
+        assert engines.update(2).dense_bytes == {"weights_lost": 2 * TENSOR_BYTES}
+        assert not engines.update(3).dense_bytes
+    assert held(engine) == held(started_from(1))

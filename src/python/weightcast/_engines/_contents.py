@@ -105,6 +105,10 @@ class Contents:
                 "send a full update"
             )
 
+    def has_version(self) -> bool:
+        """Whether the weights are still as the last update left them."""
+        return self._no_version is None
+
     def loss(self) -> str | None:
         """Why the weights must not be served, or None. Call it only while the engine is awake."""
         self._detect_changes()

@@ -132,6 +132,8 @@ class Receiver:
             self._parameters.check_bound()
             for model in self._live.with_drafts():
                 model.contents.check(partial)
+                if self._broadcaster and not model.contents.has_version():
+                    self._broadcaster.forget_delta_base()
 
     def _join(self, order: dict[str, Any], store: SignedStore) -> None:
         def on_wait() -> None:
