@@ -34,6 +34,7 @@ FIELDS = {
     "gemma3_text": {"layer_types": ["sliding_attention", "full_attention"], "sliding_window": 16},
     "deepseek_v3": _ROUTED | _LATENT | {"topk_method": "noaux_tc", "scoring_func": "sigmoid"},
     "qwen3_moe": _EXPERTS | {"num_experts": 8},
+    "llama4_text": {"num_local_experts": 8, "intermediate_size_mlp": 256},
     "phi3": {"head_dim": 32},
     "granitemoe": {"num_local_experts": 4, "head_dim": 32},
     "falcon_h1": {"mamba_d_ssm": 128, "mamba_n_heads": 4, "mamba_n_groups": 2, "mamba_d_state": 16},

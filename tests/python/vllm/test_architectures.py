@@ -15,6 +15,7 @@ import weightcast as wc
 
 FORKED = True
 TP = {"tensor_parallel_size": 2}
+EP = TP | {"enable_expert_parallel": True}
 
 
 @contextlib.contextmanager
@@ -134,13 +135,12 @@ def test_tensor_parallel_workers(tmp_path, model_type):
 
 
 @pytest.mark.parametrize(
-    "settings",
-    [TP | {"enable_expert_parallel": True}, {"pipeline_parallel_size": 2}],
-    ids=["ep", "pp"],
+    ("model_type", "settings"),
+    [("qwen3_moe", EP), ("llama4_text", EP), ("qwen3_moe", {"pipeline_parallel_size": 2})],
 )
-def test_other_parallel_workers(tmp_path, settings):
+def test_other_parallel_workers(tmp_path, model_type, settings):
     """vLLM's CPU build cannot generate in these ways without compiling."""
-    assert_equals_cold_load(tmp_path, "qwen3_moe", settings, lambda it: it.collective_rpc(digests))
+    assert_equals_cold_load(tmp_path, model_type, settings, lambda it: it.collective_rpc(digests))
 
 
 def test_padded_experts(tmp_path):
