@@ -9,6 +9,7 @@ from typing import Any
 from weakref import WeakKeyDictionary, WeakSet
 
 import torch
+from torch.utils._python_dispatch import _disable_current_modes
 from torch.utils._pytree import tree_map_only
 
 from weightcast._tracing._moves import contiguous_strides, last_of
@@ -40,7 +41,7 @@ class Sandbox(Mode):  # type: ignore[no-untyped-call]
         shape = tuple(shape)
         strides = contiguous_strides(shape) if strides is None else tuple(strides)
         size = max(last_of(0, shape, strides) + 1 if math.prod(shape) else 0, 1) * dtype.itemsize
-        with torch._C._DisableTorchDispatch():
+        with _disable_current_modes():
             if self._device.type == "cpu" and size >= 1 << 20:
                 memory = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
                 flat = torch.frombuffer(memory, dtype=torch.uint8)
