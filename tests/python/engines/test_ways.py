@@ -71,7 +71,7 @@ def engine_with(
 def held(engine):
     def values(it):
         if isinstance(it, torch.Tensor):
-            return it.tolist()
+            return it.tolist(), values(vars(it))
         items = it if isinstance(it, dict) else getattr(it, "__dict__", {})
         return {name: values(item) for name, item in items.items()}
 
@@ -247,6 +247,10 @@ def into_a_handle(layer):
     layer.weight = nn.Parameter(torch.empty(0), requires_grad=False)
 
 
+def hang_on_the_parameter(layer):
+    layer.weight.doubled = layer.weight * 2
+
+
 def flip_in_place(layer):
     layer.weight.data.copy_(layer.weight.flip(0))
 
@@ -265,6 +269,7 @@ def keep_a_view(layer):
     [
         (engine_with(process=derive), None),
         (engine_with(process=derive_in_its_kernel, build=add_state), None),
+        (engine_with(process=hang_on_the_parameter), None),
         (engine_with(process=into_a_handle), None),
         (engine_with(process=flip_in_place), "changes its weights"),
         (engine_with(process=flip), "changes its weights"),

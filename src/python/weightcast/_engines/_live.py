@@ -313,6 +313,12 @@ def _copy_back(parameters: dict[Place, nn.Parameter]) -> None:
             raise ModelError(
                 f"post-processing made {made} for {name}, which is {list(old.shape)} {old.dtype}"
             )
+        # Post-processing may hang tensors on a parameter, such as a copy for another kernel.
+        for key, held in list(vars(old).items()):
+            fresh = vars(new).get(key)
+            are_tensors = isinstance(held, torch.Tensor) and isinstance(fresh, torch.Tensor)
+            if are_tensors and fresh is not held and not _copy(held, fresh):  # type: ignore[arg-type]
+                vars(old)[key] = fresh
 
 
 def _put_back(owner: object, attributes: dict[str, object]) -> None:

@@ -215,9 +215,24 @@ def test_what_the_model_changes_after_loading_is_changed_once(serve, monkeypatch
     assert server.holds(1)
 
 
+def test_a_change_that_the_trial_of_the_model_did_not_show_fails_the_update(serve, monkeypatch):
+    derive, is_trial = Model.post_load_weights, [True]
+
+    def scale(model):
+        derive(model)
+        if not is_trial:
+            model.model.norm.weight.data *= 2
+
+    monkeypatch.setattr(Model, "post_load_weights", scale)
+    with Job([engine(serve())]) as job:
+        is_trial.clear()
+        with pytest.raises(wc.Error, match=r"changes model\.norm in place"):
+            job.attachment.update(1)
+
+
 @pytest.mark.parametrize("pairs", [[], [("lm_head.weight", torch.zeros(1))], [("{}", None)]])
 def test_the_loader_survives_a_call_that_is_not_an_order(serve, pairs, caplog):
     server = serve()
     receive(server.workers[0].model, pairs)
-    assert "other than its own orders" in caplog.text
+    assert "could not read its order" in caplog.text
     assert server.holds(0)

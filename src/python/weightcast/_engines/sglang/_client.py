@@ -37,7 +37,7 @@ class SGLang(Server):
             It raises NotImplementedError for a route that its server lacks.
         admin_key: The server's `--admin-api-key`, without which SGLang 1.0 takes no update.
         api_key: The server's `--api-key`.
-        frozen: Tensors that the trainer does not send. `*` matches any text.
+        frozen: Tensors that are not trained, by the checkpoint's names. `*` matches any text.
         config: For the gateway, a folder with the server's `config.json`, and its checkpoint if
             possible. It is needed if this host lacks the server's `--model-path`.
         config_differences: Fields in which the server's config differs from the trainer's on

@@ -44,7 +44,7 @@ def check_fit(served: Served, offered: Sequence[TensorSpec], frozen: Names) -> N
             f"{reason}, and SGLang {server.arguments.get('version')} has no route that makes their "
             "layout again after an update; use a release that has /end_weight_update"
         )
-    _check_routers(served, offered, frozen)
+    _check_copied(served, offered, frozen)
     _check_quantised_alike(served, offered)
     try:
         model = Model.parse(json.dumps(served.config))
@@ -73,20 +73,33 @@ def key_of(served: Served, name: str) -> str:
     return name
 
 
-def _check_routers(served: Served, offered: Sequence[TensorSpec], frozen: Names) -> None:
-    """Before 1.0, GLM's routers compute with a copy that they make in their first forward pass."""
-    is_glm = str(served.config.get("model_type")).startswith(("glm4_moe", "glm4v_moe"))
-    routers = (it.name for it in offered if it.name.endswith(".mlp.gate.weight"))
-    if (
-        is_glm
-        and served.server.dialect is not Dialect.session
-        and any(it not in frozen for it in routers)
+def _check_copied(served: Served, offered: Sequence[TensorSpec], frozen: Names) -> None:
+    """Some layers compute with a copy of a weight that they make in their first forward pass."""
+    model_type, arguments = str(served.config.get("model_type")), served.server.arguments
+    is_old = served.server.dialect is not Dialect.session
+    for what, ending, is_copied in (
+        (
+            "GLM's old routers",
+            ".mlp.gate.weight",
+            is_old and model_type.startswith(("glm4_moe", "glm4v_moe")),
+        ),
+        (
+            "its old hyper-connections",
+            ".input_mix_weight_up.weight",
+            arguments.get("device") != "cpu",
+        ),
+        (
+            "HunYuan's old norms",
+            "_norm.weight",
+            model_type == "hy_v3" and arguments.get("attention_backend") == "hpc_ops",
+        ),
     ):
-        raise EngineError(
-            "this SGLang would go on computing with GLM's old routers; start it with "
-            f'--custom-weight-loader {LOADER}, or name "*.mlp.gate.weight" in `frozen` if they '
-            "are not trained"
-        )
+        if is_copied and any(it.name.endswith(ending) and it.name not in frozen for it in offered):
+            raise EngineError(
+                f"this SGLang would go on computing with {what}; start it with "
+                f'--custom-weight-loader {LOADER}, or name "*{ending}" in `frozen` if they are not '
+                "trained"
+            )
 
 
 def _fit_family(

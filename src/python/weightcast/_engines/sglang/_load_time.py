@@ -22,6 +22,7 @@ from weightcast._engines._live import like
 DEFAULT = "weightcast_default"  # an attribute of load-time parameters that checkpoints may lack
 
 # The objects on which post-processing leaves flags and sizes, by their path from the layer.
+_KEPT_WITH_KERNEL = "_flashinfer_megamoe_"  # settings that a second pass reads from the first
 _HOLDERS = (
     "",
     "quant_method",
@@ -212,7 +213,7 @@ def _settings(layer: nn.Module) -> _Settings:
         (path, name): value if _is_setting(value) else _OTHER
         for path, holder in _holders(layer).items()
         for name, value in vars(holder).items()
-        if name != "training"
+        if name != "training" and not name.startswith(_KEPT_WITH_KERNEL)
     }
 
 

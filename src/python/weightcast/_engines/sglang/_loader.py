@@ -36,20 +36,20 @@ def receive(model: nn.Module, named_tensors: Sequence[tuple[str, torch.Tensor]])
         if order is not None:
             after_relay(updater, functools.partial(vars(model)[_RECEIVER].carry_out, order))
     except Exception:
-        _log.exception("weightcast's loader was called with something other than its own orders")
+        _log.exception("weightcast's loader could not read its order, or the server's model")
 
 
 def _first_call(updater: Any, message: dict[str, Any]) -> Receiver:
     size, is_in_session = message["size"], getattr(updater, "_session", None) is not None
     runners = draft_runners(updater.draft_worker)
-    if is_in_session:
-        dispense_with_sessions(updater)
     target = SGLangModel(Runner(updater.tp_worker.model_runner), updater, size)
     drafts = [DraftModel(it, updater, size, target) for it in runners]
     for live, draft in zip([target, *drafts], drafts, strict=False):
         live.draft = draft
         if is_in_session:
             draft.undo_restore()
+    if is_in_session:  # after an earlier failure, the session's end packs the drafts instead
+        dispense_with_sessions(updater)
     for live in [target] * message["is_dummy"] + drafts * message["is_draft_dummy"]:
         note_dummy_weights(live)
     if message["may_lose"]:

@@ -15,11 +15,11 @@ from typing import Any
 import torch
 from torch import nn
 from torch.overrides import TorchFunctionMode
-from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves
+from torch.utils._pytree import tree_map_only
 
 from weightcast import EngineError, ModelError
 from weightcast._engines._live import like
+from weightcast._tracing._operators import Kind, Mode, kind_of, tensors_in, written_by
 
 _HOOK = "post_load_weights"
 _MLA = ".kv_b_proj"
@@ -67,6 +67,20 @@ class PostLoad:
             }
 
     def run(self, device: torch.device) -> None:
+        """Raises if the hook has changed a served parameter, which it would do in every update."""
+        if not self._owners:
+            return
+        with _Watch(self._model) as watch:
+            self._run(device)
+        # MLA's own scales are derived afresh before they are changed.
+        changed = {it for it in watch.changed if not it.endswith((_MLA, "self_attn"))}
+        if unforeseen := sorted(changed - {_kind(self._paths[it]) for it in self.rewritten}):
+            raise ModelError(
+                f"the server's {_HOOK} changes {unforeseen[0]} in place, which its trial without "
+                "data did not show; start the server again, and update it through the gateway"
+            )
+
+    def _run(self, device: torch.device) -> None:
         for owner, path in _outermost(self._owners):
             inside = [it for it in owner.modules() if it in self._read]
             needed = [it for it in inside if it in self.kept]
@@ -167,18 +181,23 @@ def _kind(path: str) -> str:
 
 def _rehearse(twin: nn.Module) -> tuple[set[str], set[str]]:
     """The kinds of layer whose parameters the hook reads, and those that it changes."""
-    storages = [
-        (parameter.untyped_storage(), _kind(path))
-        for path, layer in twin.named_modules()
-        for parameter in layer.parameters(recurse=False)
-    ]
-    watch = _Watch({storage._cdata: kind for storage, kind in storages})
+    watch, before = _Watch(twin), _memory_of(twin)
     owners = {it: path for path, it in twin.named_modules() if hasattr(it, _HOOK)}
     for owner, _ in _outermost(owners):
         # It ends at the first kernel that needs data, which is enough to know MLA's layers.
         with contextlib.suppress(Exception), _WithoutKernels(), watch:
             getattr(owner, _HOOK)()
-    return watch.read, watch.written
+    after = _memory_of(twin)  # no operator shows an assignment to `data`
+    rebound = {path for (path, name), it in before.items() if after.get((path, name)) != it}
+    return watch.read, watch.written | set(map(_kind, rebound))
+
+
+def _memory_of(model: nn.Module) -> dict[tuple[str, str], object]:
+    return {
+        (path, name): (parameter.untyped_storage(), parameter.shape, parameter.stride())
+        for path, layer in model.named_modules()
+        for name, parameter in layer.named_parameters(recurse=False)
+    }
 
 
 class _WithoutKernels(TorchFunctionMode):
@@ -192,22 +211,33 @@ class _WithoutKernels(TorchFunctionMode):
         return func(*args, **kwargs or {})
 
 
-class _Watch(TorchDispatchMode):  # type: ignore[no-untyped-call]
-    def __init__(self, layers: dict[int, str]) -> None:
-        super().__init__()  # type: ignore[no-untyped-call]
-        self._layers = layers  # by the storage of their parameters
+class _Watch(Mode):  # type: ignore[no-untyped-call]
+    """Notes the kinds of layer whose parameters operators read, write, and change in place."""
+
+    def __init__(self, model: nn.Module) -> None:
+        super().__init__()
+        self._kinds = {
+            parameter.untyped_storage(): _kind(path)
+            for path, layer in model.named_modules()
+            for parameter in layer.parameters(recurse=False)
+        }
         self.read: set[str] = set()
         self.written: set[str] = set()
+        self.changed: set[str] = set()  # by an operator that gives another result when repeated
 
     def __torch_dispatch__(
         self, func: Any, types: object, args: tuple[Any, ...] = (), kwargs: Any = None
     ) -> Any:
-        self.read |= self._owners_of((args, kwargs))
-        if func._schema.is_mutable:
-            self.written |= self._owners_of((kwargs or {}).get("out", args[:1]))
-        return func(*args, **kwargs or {})
+        kwargs = kwargs or {}
+        inputs, written = tensors_in((args, kwargs)), written_by(func, args, kwargs)
+        self.read |= self._kinds_of(inputs)
+        self.written |= self._kinds_of(written)
+        if kind_of(func) is not Kind.copy:
+            self.changed |= self._kinds_of(written)
+        if any(it.is_meta for it in inputs):  # a twin's small tensors have data, and others none
+            args, kwargs = tree_map_only(torch.Tensor, lambda it: it.to("meta"), (args, kwargs))
+        return func(*args, **kwargs)
 
-    def _owners_of(self, values: object) -> set[str]:
-        tensors = (it for it in tree_leaves(values) if isinstance(it, torch.Tensor))
-        storages = (it.untyped_storage()._cdata for it in tensors)
-        return {self._layers[it] for it in storages if it in self._layers}
+    def _kinds_of(self, tensors: Iterable[torch.Tensor]) -> set[str]:
+        storages = (it.untyped_storage() for it in tensors)
+        return {self._kinds[it] for it in storages if it in self._kinds}

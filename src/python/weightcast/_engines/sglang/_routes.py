@@ -166,7 +166,11 @@ class Routes:
                 raise
             # Only a server's first call needs a session. This one leaves the target alone.
             self._begin("draft")
-            call(selector="target")
+            try:
+                call(selector="target")
+            except EngineError:
+                self.end_session()  # which packs the draft's layers again
+                raise
             self.order("/end_weight_update", blocks=True)
 
     def end_session(self) -> None:

@@ -25,7 +25,7 @@ class VLLM(Server):
     Args:
         server: Its URL, or a callable that takes a route and a dict of arguments, such as one that
             ends in `VLLM.answer`.
-        frozen: Tensors that the trainer does not send. `*` matches any text.
+        frozen: Tensors that are not trained, by the checkpoint's names. `*` matches any text.
         config_differences: Fields of `config.json` in which the server differs from the trainer on
             purpose. Any other difference that changes what the model computes is refused.
         headers: Go with each request: an API key, say.
