@@ -122,8 +122,14 @@ def _find_cause(
         )
     names = [spec.name for spec in stored.specs if stored.source_of(spec.name) not in frozen]
     if not coded and (checkpoint := live.open_checkpoint()):
-        wanted = (live.prefix + spec.name for spec in checkpoint.tensors())
-        return _core.explain_names(names, [name for name in wanted if name not in frozen])
+        shapes = {live.prefix + spec.name: spec.shape for spec in checkpoint.tensors()}
+        for spec in stored.specs:
+            if shapes.get(spec.name, spec.shape) != spec.shape:
+                return (
+                    f"the server runs another model, whose {spec.name} is "
+                    f"{list(shapes[spec.name])}, where the trainer's is {list(spec.shape)}"
+                )
+        return _core.explain_names(names, [name for name in shapes if name not in frozen])
     # The engine's names are not the checkpoint's, but they can reveal a wrapper's added prefix.
     own = [slot.names[0] for slot in slots]
     if has_unknown and any(_wraps(name, it) for name in names[:200] for it in own):
