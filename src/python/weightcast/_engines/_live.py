@@ -167,6 +167,11 @@ class Slot:
             return None
         return tensor.data if self.is_strided else None
 
+    def cached(self) -> torch.Tensor | None:
+        """The live tensor that a loader may have cached, if nothing else shares its storage."""
+        live = self.live()
+        return live if live is not None and live.untyped_storage().nbytes() == live.nbytes else None
+
     def is_released(self) -> bool:
         """Whether post-processing has left no tensor, or an empty one, under the slot's name."""
         layer, name = self.places[0]

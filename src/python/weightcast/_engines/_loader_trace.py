@@ -72,7 +72,7 @@ def reason_of(error: Exception) -> str:
 
 
 @contextlib.contextmanager
-def rehearsing(
+def dry_run(
     live: LiveModel, tensors: dict[Slot, torch.Tensor], layers: Sequence[nn.Module] = ()
 ) -> Iterator[None]:
     """Installs `tensors` as the layers' parameters, and leaves every module as it was found.
@@ -98,11 +98,10 @@ def trace_loader(
         blanks = {slot: slot.new(torch.device("meta")) for unit in units for slot in unit.slots}
     records = {slot: tracer.watch(blank) for slot, blank in blanks.items()}
     for slot, record in records.items():
-        held = slot.live()  # a loader may have cached its parameters
-        if held is not None and held.untyped_storage().nbytes() == held.nbytes:
+        if (held := slot.cached()) is not None:
             tracer.watch(held, record)
 
-    with rehearsing(live, blanks):
+    with dry_run(live, blanks):
         loaded = set(records.values())
         seen: set[int] = set()
         states = [
@@ -317,7 +316,7 @@ def _find_takers(
     left = [spec for spec in offered if spec.name not in arrived or failures.of(spec)]
     calls = [[spec] for spec in left if failures.of(spec)] if failures.is_listing else [left]
     try:
-        with rehearsing(live, blanks), sandbox:
+        with dry_run(live, blanks), sandbox:
             for specs in calls:
                 load(tensors(specs))
                 note_touches()

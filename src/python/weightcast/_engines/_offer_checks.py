@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from weightcast import ModelError, TensorSpec, _core
 from weightcast._engines._live import LiveModel, Slot, Unit
 from weightcast._engines._loader_trace import LoaderTrace, trace_loader
-from weightcast._engines._quantised import StoredOffer, changes_meaning, is_code
+from weightcast._engines._quantised import ServerCheckpoint, StoredOffer, changes_meaning, is_code
 from weightcast._names import Names
 from weightcast._text import abridged
 from weightcast._tracing._moves import last_of
@@ -121,15 +121,14 @@ def _find_cause(
             f"the trainer sends only floats; {_SEND_CODES}"
         )
     names = [spec.name for spec in stored.specs if stored.source_of(spec.name) not in frozen]
-    if not coded and (checkpoint := live.open_checkpoint()):
-        shapes = {live.prefix + spec.name: spec.shape for spec in checkpoint.tensors()}
+    if not coded and (own_specs := ServerCheckpoint(live).specs):
         for spec in stored.specs:
-            if shapes.get(spec.name, spec.shape) != spec.shape:
+            if own_specs.get(spec.name, spec).shape != spec.shape:
                 return (
                     f"the server runs another model, whose {spec.name} is "
-                    f"{list(shapes[spec.name])}, where the trainer's is {list(spec.shape)}"
+                    f"{list(own_specs[spec.name].shape)}, where the trainer's is {list(spec.shape)}"
                 )
-        return _core.explain_names(names, [name for name in shapes if name not in frozen])
+        return _core.explain_names(names, [name for name in own_specs if name not in frozen])
     # The engine's names are not the checkpoint's, but they can reveal a wrapper's added prefix.
     own = [slot.names[0] for slot in slots]
     if has_unknown and any(_wraps(name, it) for name in names[:200] for it in own):

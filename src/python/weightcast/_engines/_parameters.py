@@ -13,7 +13,7 @@ from weightcast._engines._contents import Place, bytes_of
 from weightcast._engines._live import LiveModel, Slot, Unit, find_units, reloading
 from weightcast._engines._load_groups import LoadGroup, Way, fill, landings_for_loader, renamed
 from weightcast._engines._offer_checks import checked_trace
-from weightcast._engines._quantised import StoredOffer, stored_offer
+from weightcast._engines._quantised import ServerCheckpoint, StoredOffer, stored_offer
 from weightcast._engines._reload import Discard, Reload
 from weightcast._engines._ways import Ways
 from weightcast._names import Names
@@ -96,12 +96,8 @@ class Parameters:
 
         The trace shows which layers those reach, whatever the engine calls the layers.
         """
-        if not self._frozen or not (checkpoint := live.open_checkpoint()):
-            return []
         names = {spec.name for spec in offered}
-        stored = (
-            TensorSpec(live.prefix + it.name, it.dtype, it.shape) for it in checkpoint.tensors()
-        )
+        stored = ServerCheckpoint(live).specs.values() if self._frozen else ()
         return [spec for spec in stored if spec.name in self._frozen and spec.name not in names]
 
     def _account_for(

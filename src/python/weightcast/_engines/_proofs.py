@@ -20,10 +20,10 @@ from weightcast._engines._load_groups import Landing, LoadGroup, blank_of, fill,
 from weightcast._engines._loader_trace import (
     HOST,
     devices_to_try,
+    dry_run,
     pattern_of,
     reader_of,
     reason_of,
-    rehearsing,
 )
 from weightcast._engines._quantised import StoredOffer
 from weightcast._engines._snapshot import restoring
@@ -235,10 +235,9 @@ def _load(
         if isinstance(blank := blanks.get(slot, 0.0), torch.Tensor) or blank:
             fill(slots[slot], blank)
         sandbox.views[slots[slot].untyped_storage()] = []
-        held = slot.live()  # a loader may have cached its parameters
-        if held is not None and held.untyped_storage().nbytes() == held.nbytes:
+        if (held := slot.cached()) is not None:
             sandbox.redirect(held, slots[slot])
-    with rehearsing(live, slots, layers):
+    with dry_run(live, slots, layers):
         with sandbox:
             stored.load((name, tensor.to(device)) for name, tensor in tensors(sandbox))
         return {slot: getattr(*slot.places[0]).data for slot in slots}, sandbox

@@ -18,7 +18,7 @@ from torch import nn
 from weightcast import AsleepError, ModelError
 from weightcast._engines._contents import Loss
 from weightcast._engines._live import LiveModel
-from weightcast._engines._loader_trace import HOST, reader_of, rehearsing
+from weightcast._engines._loader_trace import HOST, dry_run, reader_of
 from weightcast._engines.sglang._forward_caches import refresh_forward_caches
 from weightcast._engines.sglang._load_time import DEFAULT, LoadTime
 from weightcast._engines.sglang._post_load import PostLoad, has_post_load
@@ -85,7 +85,7 @@ class SGLangModel(LiveModel):
     def loads_at_once(self) -> bool:
         """Some loaders end by checking that they were given every tensor."""
         try:
-            with rehearsing(self, {}), Sandbox(HOST, reader_of(self)):
+            with dry_run(self, {}), Sandbox(HOST, reader_of(self)):
                 self.load([])
         except AsleepError:
             raise

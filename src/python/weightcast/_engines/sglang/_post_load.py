@@ -38,7 +38,7 @@ class PostLoad:
         self._owners = {it: path for it, path in self._paths.items() if hasattr(it, _HOOK)}
         self._keywords: dict[nn.Module, dict[str, Any]] = {}  # with which the loader calls it
         self._loaded: dict[nn.Module, dict[str, nn.Parameter]] = {}  # on the host
-        read, written = _rehearse(twin) if twin and self._owners else (set(), set())
+        read, written = _trace_hook(twin) if twin and self._owners else (set(), set())
         kinds = {layer: _kind(path) for layer, path in self._paths.items() if self._owners}
         self.rewritten = {layer for layer, kind in kinds.items() if kind in written}
         """Layers whose parameters it changes, which it must do only once for each load."""
@@ -179,7 +179,7 @@ def _kind(path: str) -> str:
     return re.sub(r"\.\d+", "", path)
 
 
-def _rehearse(twin: nn.Module) -> tuple[set[str], set[str]]:
+def _trace_hook(twin: nn.Module) -> tuple[set[str], set[str]]:
     """The kinds of layer whose parameters the hook reads, and those that it changes."""
     watch, before = _Watch(twin), _memory_of(twin)
     owners = {it: path for path, it in twin.named_modules() if hasattr(it, _HOOK)}
