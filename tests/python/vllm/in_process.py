@@ -13,7 +13,7 @@ import traceback
 import pytest
 import torch
 from ranks import DEADLINE
-from servers import SETTINGS
+from vllm_servers import SETTINGS
 
 import weightcast as wc
 

@@ -19,7 +19,7 @@ from in_process import (
     worker_of,
 )
 from safetensors.torch import save_file
-from servers import SETTINGS
+from vllm_servers import SETTINGS
 
 import weightcast as wc
 

@@ -5,8 +5,8 @@ import torch
 from architectures import save as save_model
 from in_process import PROMPT
 from safetensors.torch import load_file
-from servers import serve
 from transformers import AutoModelForCausalLM
+from vllm_servers import serve
 
 import weightcast as wc
 
@@ -14,11 +14,6 @@ import weightcast as wc
 def save(folder, seed):
     save_model(folder, "qwen3_moe", seed)
     return load_file(folder / "model.safetensors")
-
-
-def log_probabilities(server):
-    choice = server.complete(PROMPT, max_tokens=1, prompt_logprobs=0)
-    return [entry["logprob"] for token in choice["prompt_logprobs"][1:] for entry in token.values()]
 
 
 @torch.no_grad()
@@ -33,11 +28,11 @@ def test_a_hot_update_equals_a_cold_load(tmp_path):
     held = dict(other)
     trainer = wc.Trainer(get_shards=lambda: [wc.Shard.whole(*item) for item in held.items()])
     with serve(tmp_path / "0", "--skip-tokenizer-init", "--tensor-parallel-size=2") as server:
-        expected = log_probabilities(server)
+        expected = server.scores(PROMPT)
         with wc.attach(trainer, [wc.VLLM(server.url)], pause="wait") as engines:
             engines.update(1)
             # The median, since rounding may route a token to another expert.
-            errors = torch.tensor(log_probabilities(server)) - torch.tensor(oracle(tmp_path / "1"))
+            errors = torch.tensor(server.scores(PROMPT)) - torch.tensor(oracle(tmp_path / "1"))
             assert errors.abs().median() < 0.06
             with pytest.raises(wc.PlanError, match="nothing"):
                 engines.update(2, only=["nothing"])
@@ -45,4 +40,4 @@ def test_a_hot_update_equals_a_cold_load(tmp_path):
             held.update(cold)
             engines.update(2)
             engines.check()
-            assert log_probabilities(server) == expected
+            assert server.scores(PROMPT) == expected

@@ -10,8 +10,8 @@ import pytest
 import torch
 from huggingface_hub import hf_hub_download
 from ranks import succeed
-from servers import serve
 from transformers import AutoModelForCausalLM, AutoTokenizer
+from vllm_servers import serve
 
 import weightcast as wc
 
