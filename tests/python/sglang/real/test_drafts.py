@@ -3,10 +3,11 @@
 import pytest
 import torch
 from cold_loads import assert_equals_cold_load
+from delta_net import FEW_STATES
 from kernels import with_drafts
 from models import rewrite, save_pair, with_noise
 from servers import KEY, started
-from test_models import FEW_STATES, TWO
+from test_models import TWO
 
 import weightcast as wc
 

@@ -5,9 +5,10 @@ SGLang's own layers and post-processing run. The kernels that they call are stan
 
 import pytest
 from cold_loads import assert_equals_cold_load
+from delta_net import FEW_STATES
 from kernels import as_on_a_gpu, with_amx, with_flashinfer
 from models import quantised, rewrite, save_pair
-from test_models import FEW_STATES, TWO
+from test_models import TWO
 
 import weightcast as wc
 
