@@ -46,16 +46,24 @@ def check_fit(served: Served, offered: Sequence[TensorSpec], frozen: Names) -> N
         )
     _check_copied(served, offered, frozen)
     _check_quantised_alike(served, offered)
-    try:
-        model = Model.parse(json.dumps(served.config))
-    except ModelError:
-        unsent = _fit_checkpoint(served, offered, frozen)
-    else:
+    if model := _known_model(served):
         unsent = _fit_family(served, model, offered, frozen)
+    else:
+        unsent = _fit_checkpoint(served, offered, frozen)
     if kept := unsent + _unsent_cache_scales(served, offered):
         _check_kept(server, kept)
     if any(name in frozen for name in unsent):
         check_checkpoint_form(served, offered)
+
+
+def _known_model(served: Served) -> Model | None:
+    # Its trainers may stack the experts or leave out the vision tower, unlike its family's table.
+    if str(served.config.get("model_type")).startswith("qwen3_5"):
+        return None
+    try:
+        return Model.parse(json.dumps(served.config))
+    except ModelError:
+        return None
 
 
 def check_checkpoint_form(served: Served, offered: Sequence[TensorSpec]) -> None:
