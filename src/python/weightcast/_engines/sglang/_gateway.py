@@ -91,6 +91,8 @@ class Gateway:
         on_each(self._groups, self._follow_restart)
         if is_partial:
             on_each(self._servers, self._check_partial)
+        elif self._broadcaster and not all(map(self._takes_partial, self._servers)):
+            self._broadcaster.forget_delta_base()  # so that the untrained tensors travel too
 
     def join(self) -> None:
         info = self._info
@@ -177,6 +179,13 @@ class Gateway:
         with contextlib.suppress(RefusalError):
             group.close()
         self._generations[server] = server.generation
+
+    def _takes_partial(self, server: Routes) -> bool:
+        try:
+            self._check_partial(server)
+        except EngineError:
+            return False
+        return server.holds_last_version
 
     def _check_partial(self, server: Routes) -> None:
         check_checkpoint_form(self._models[server], self._taken)
