@@ -2,19 +2,17 @@
 
 import copy
 import itertools
-import tempfile
 import threading
-from pathlib import Path
 
 import pytest
 import torch
-import torch.distributed as dist
-from jobs import DEADLINE, assert_same, options, scramble
-from tiny_models import TEXT, checkpoint_of, tiny
+from gloo_ranks import assert_sends, job
+from jobs import assert_same, scramble
+from tiny_models import TEXT, saved_with, tiny
 from torch import nn
 from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
-from torch.distributed.fsdp import FullyShardedDataParallel, fully_shard
+from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distribute_tensor
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 from torch.distributed.tensor.placement_types import _StridedShard
@@ -25,29 +23,11 @@ import weightcast as wc
 
 RANKS = 4
 CASES = {}
-_jobs = itertools.count()
 
 
 def case(function):
     CASES[function.__name__] = function
     return function
-
-
-def job(store, trainer, received, **changes):
-    name = f"job-{next(_jobs)}"
-    seat = {"rank": dist.get_rank(), "size": RANKS, "engines": 0}
-    world = wc.join_trainer(store, **seat, name=name, join_timeout=DEADLINE)
-    return wc.Broadcaster(
-        world, trainer, wc.into_loader(received.__setitem__), options=options(**changes)
-    )
-
-
-def assert_sends(store, trainer, expected, **changes):
-    received = {}
-    with job(store, trainer, received, **changes) as broadcaster:
-        broadcaster.update(1)
-        broadcaster.check()
-    assert_same(received, expected)
 
 
 def mlp(*widths):
@@ -149,11 +129,9 @@ def sharded_transformers_models_send_their_checkpoints(store):
         ("qwen2-vl", None),
     ]:
         model = tiny(architecture)
-        with tempfile.TemporaryDirectory() as folder:  # Newer releases save only on rank 0.
-            saved = [checkpoint_of(model, Path(folder)) if dist.get_rank() == 0 else None]
-        dist.broadcast_object_list(saved)
+        saved = saved_with(model, model.state_dict())
         fully_shard(model, mesh=line(), shard_placement_fn=placement)
-        assert_sends(store, wc.from_module(model), saved[0])
+        assert_sends(store, wc.from_module(model), saved)
 
 
 @case
@@ -176,14 +154,6 @@ def what_has_no_boxes_is_refused(_):
     model.register_buffer("sum", DTensor.from_local(torch.ones(2), line(), [Partial()]))
     with pytest.raises(wc.UsageError, match=r"sum is placed as Partial.*redistribute"):
         wc.from_module(model)
-    for keeps_parameters in False, True:
-        inner, cpu = mlp(4, 4), torch.device("cpu")
-        wrapper = FullyShardedDataParallel(inner, device_id=cpu, use_orig_params=keeps_parameters)
-        for module, adapter in itertools.product(
-            (wrapper, inner, inner[0]), (wc.from_module, wc.into_module)
-        ):
-            with pytest.raises(wc.UsageError, match="partitioned by FullyShardedDataParallel"):
-                adapter(module)
     with pytest.raises(wc.UsageError, match="is sharded or packed inside a DTensor"):
         wc.into_transformers(fully_shard(tiny("llama"), mesh=line()))
 

@@ -409,9 +409,24 @@ def test_a_cast_before_a_converter_cannot_overflow(tmp_path):
 
 
 @pytest.mark.usefixtures("arithmetic_converter")
-def test_a_trainer_refuses_a_converter_that_is_not_a_view():
-    with pytest.raises(wc.UsageError, match=r"not views .* from_stream"):
-        wc.from_module(tiny("llama"))
+def test_a_trainer_runs_a_converter_that_is_not_a_view_and_says_so_once(tmp_path, caplog):
+    model, received = tiny("llama"), {}
+    with alone(wc.from_module(model), wc.into_loader(received.__setitem__)) as job:
+        for version in 1, 2:
+            scramble(model, seed=version)
+            job.update(version)
+            job.check()
+            assert_same(received, checkpoint_of(model, tmp_path / str(version)))
+    [warning] = [it.message for it in caplog.records if it.name == "weightcast"]
+    assert warning.startswith("the converter of model.norm.offset cannot be traced")
+
+
+@pytest.mark.usefixtures("arithmetic_converter")
+def test_a_tensor_with_such_a_converter_may_be_frozen_and_not_offered(tmp_path):
+    model, engine, name = tiny("llama"), tiny("llama", seed=1), "model.norm.offset"
+    expected = model.state_dict() | {"model.norm.weight": engine.model.norm.weight.detach().clone()}
+    offered = {k: v for k, v in checkpoint_of(model, tmp_path).items() if k != name}
+    assert_same(load(offered, engine, frozen=[name]).state_dict(), expected)
 
 
 class Rotate(ConversionOps):

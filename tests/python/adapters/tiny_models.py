@@ -1,6 +1,10 @@
 """Random transformers models, small enough to build in milliseconds."""
 
+import tempfile
+from pathlib import Path
+
 import torch
+import torch.distributed as dist
 import transformers as hf
 from jobs import scramble
 from safetensors.torch import load_file
@@ -79,9 +83,21 @@ def tiny(architecture, seed=0):
     config = cls.config_class(
         **{k: dict(v) if isinstance(v, dict) else v for k, v in sizes.items()}
     )
+    config._experts_implementation = "eager"  # The default needs larger matrices.
     return scramble(cls(config), seed).eval()
 
 
 def checkpoint_of(model, folder):
     model.save_pretrained(folder)
     return load_file(folder / "model.safetensors")
+
+
+def saved_with(model, weights):
+    """The checkpoint of an unsharded model with these weights, for every rank of a group."""
+    saved = [None]
+    if dist.get_rank() == 0:  # Newer releases save on no other.
+        model.load_state_dict(weights)
+        with tempfile.TemporaryDirectory() as folder:
+            saved = [checkpoint_of(model, Path(folder))]
+    dist.broadcast_object_list(saved)
+    return saved[0]

@@ -25,9 +25,11 @@ class Cast:
 
     def dtype_of(self, name: str, held: torch.dtype) -> torch.dtype:
         """The dtype in which the checkpoint's tensor `name` is sent."""
-        if self._dtype is None or held not in CASTABLE or name in self._kept:
-            return held
-        return self._dtype
+        return (held in CASTABLE and self.target_of(name)) or held
+
+    def target_of(self, name: str) -> torch.dtype | None:
+        """What the checkpoint's tensor `name` is cast to, if it is held in a dtype that can be."""
+        return None if self._dtype is None or name in self._kept else self._dtype
 
     def review(self, names: Iterable[str]) -> None:
         """Warns once of an unmatched pattern. Another pipeline stage may match it, so it passes."""

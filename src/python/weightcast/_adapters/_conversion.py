@@ -11,6 +11,7 @@ from __future__ import annotations
 
 import contextlib
 import copy
+import logging
 import re
 import sys
 from collections.abc import Collection, Iterator, Mapping, Sequence
@@ -20,6 +21,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from weightcast._adapters._saving import Saved, sources_like, trace_saving
 from weightcast._adapters._unwrap import shallow_copy, unwrap
 from weightcast._config import config_text
 from weightcast._errors import UsageError
@@ -27,6 +29,8 @@ from weightcast._tracing._regions import Composite, Region
 from weightcast._tracing._tracer import Tracer
 
 _OLDEST_RELEASE = (5, 0)
+
+_log = logging.getLogger("weightcast")
 
 
 def _is_pretrained_model(module: nn.Module) -> bool:
@@ -43,6 +47,19 @@ def transformers_models_in(model: nn.Module) -> list[Any]:
     if _is_pretrained_model(model):
         return [model]
     return [it for child in model.children() for it in transformers_models_in(child)]
+
+
+def warn_of_wrapper(model: nn.Module) -> None:
+    """Says where the transformers model is, if `model` is an unknown wrapper around just one."""
+    inside = transformers_models_in(model)
+    if len(inside) == 1 and inside[0] is not model:
+        path = next(name for name, it in model.named_modules() if it is inside[0])
+        _log.warning(
+            "from_module was given a %s, so its tensors travel under its own names, which only "
+            "another %s takes; for a server or a transformers engine, pass the %s inside it, `.%s`",
+            *(type(it).__name__ for it in (model, model, inside[0])),
+            path,
+        )
 
 
 def config_of(model: nn.Module) -> str:
@@ -137,9 +154,9 @@ class Conversion:
         """The live tensors that loading the model as `dtype` would not round."""
         return set()
 
-    def as_saved(self, live: Mapping[str, torch.Tensor]) -> dict[str, Composite]:
+    def as_saved(self, live: Mapping[str, torch.Tensor]) -> Saved:
         """What saving would make of these live tensors. Their data is not used."""
-        return {name: Composite.whole(name, tensor.shape) for name, tensor in live.items()}
+        return Saved({name: Composite.whole(name, it.shape) for name, it in live.items()}, [])
 
     def recipes(self, offered: Collection[str], live: Mapping[str, torch.Tensor]) -> list[Recipe]:
         """How the offered tensors would be loaded. Those that the model lacks are left out."""
@@ -149,10 +166,6 @@ class Conversion:
         self, recipes: Sequence[Recipe], live: Mapping[str, torch.Tensor]
     ) -> None:
         """Refuses recipes that put an element elsewhere than saving takes it from."""
-
-
-def _sources(tracer: Tracer, live: Mapping[str, torch.Tensor]) -> dict[str, torch.Tensor]:
-    return {name: tracer.source(name, it.dtype, it.shape) for name, it in live.items()}
 
 
 def _is_unmoved(region: Region) -> bool:
@@ -199,26 +212,24 @@ class _TransformersConversion(Conversion):
         patterns = [it.replace("*", ".*") for it in self._model._get_dtype_plan(dtype)]
         return {name for name in names if any(re.search(it, name) for it in patterns)}
 
-    def as_saved(self, live: Mapping[str, torch.Tensor]) -> dict[str, Composite]:
+    def as_saved(self, live: Mapping[str, torch.Tensor]) -> Saved:
         with _private_interfaces():
             self._revert({})  # With no tensors, a failure is not a converter's.
-        try:
-            with Tracer() as tracer:
-                saved = self._revert(_sources(tracer, live))
-        except (TypeError, AttributeError, RuntimeError) as error:
-            raise self._not_views(f"{type(error).__name__}: {error}") from error
-        composites = {}
-        for name, tensor in saved.items():
-            if (composite := tracer.composite(tensor)) is None:
-                raise self._not_views(f"such as {name}")
-            composites[name] = composite
-        return composites
+        return trace_saving(live, self._revert, self._converted_together)
 
-    def _not_views(self, detail: str) -> UsageError:
-        return UsageError(
-            f"the checkpoint of {type(self._model).__name__} has tensors that are not views of its "
-            f"parameters ({detail}); convert them on the trainer, and send them with from_stream"
-        )
+    @_private_interfaces()
+    def _converted_together(self, names: Collection[str]) -> list[list[str]]:
+        """The inputs of each converter that saving runs. Tensors that it only renames have none."""
+        from transformers import core_model_loading as loading
+
+        reverses = [it.reverse_transform() for it in reversed(self._saving_rules())]
+        converters = [it for it in reverses if isinstance(it, loading.WeightConverter)]
+        groups: dict[str, list[str]] = {}
+        for name in names:
+            target, pattern = loading.rename_source_key(name, [], converters)
+            if pattern is not None:
+                groups.setdefault(target, []).append(name)
+        return list(groups.values())
 
     def check_against_saving(
         self, recipes: Sequence[Recipe], live: Mapping[str, torch.Tensor]
@@ -229,7 +240,7 @@ class _TransformersConversion(Conversion):
         with Tracer() as tracer:
             try:
                 saved = self._revert(
-                    _sources(tracer, {name: live[name] for name in self.saved_names(live)})
+                    sources_like(tracer, {name: live[name] for name in self.saved_names(live)})
                 )
             except Exception:
                 return  # Saving needs the values, so it gives no boxes to compare.
@@ -248,10 +259,20 @@ class _TransformersConversion(Conversion):
     def _revert(self, live: Mapping[str, torch.Tensor]) -> dict[str, torch.Tensor]:
         from transformers.core_model_loading import revert_weight_conversion
 
-        # Reversing a converter edits its patterns, so this works on copies of the converters.
-        converters = copy.deepcopy(getattr(self._model, "_weight_conversions", None))
         revert: Any = revert_weight_conversion
-        return dict(revert(shallow_copy(self._model, _weight_conversions=converters), dict(live)))
+        model = shallow_copy(self._model, _weight_conversions=self._saving_rules())
+        return dict(revert(model, dict(live)))
+
+    def _saving_rules(self) -> list[Any]:
+        """Copies, because reversing a converter edits its patterns."""
+        from transformers import core_model_loading as loading
+        from transformers.conversion_mapping import get_model_conversion_mapping
+
+        rules = getattr(self._model, "_weight_conversions", None)
+        if rules is None:
+            rules = get_model_conversion_mapping(self._model, add_legacy=False)
+            rules = [it for it in rules if not isinstance(it, getattr(loading, "PrefixChange", ()))]
+        return copy.deepcopy(rules)
 
     @_private_interfaces()
     def recipes(self, offered: Collection[str], live: Mapping[str, torch.Tensor]) -> list[Recipe]:

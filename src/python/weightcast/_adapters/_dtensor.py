@@ -11,8 +11,10 @@ import torch
 from torch.distributed.tensor import DTensor, Replicate, Shard
 from torch.distributed.tensor.placement_types import _StridedShard
 
+from weightcast._adapters._holding import Holding, outdated
 from weightcast._errors import UsageError
-from weightcast._tracing._regions import Composite, Region
+from weightcast._tensors import Box
+from weightcast._tracing._moves import contiguous_strides
 
 
 class Split(NamedTuple):
@@ -30,12 +32,65 @@ class _Run(NamedTuple):
     local_start: int
 
 
-def held_part(name: str, tensor: DTensor) -> Composite:
-    """The global tensor, with a region for each box that the local tensor `name` holds."""
+class DTensorHolding(Holding):
+    def __init__(self, name: str, tensor: DTensor) -> None:
+        super().__init__(tensor.shape)
+        self._name = name
+        self._mesh, self._placements = tensor.device_mesh, tensor.placements
+        runs = _runs_of(name, tensor)
+        boxes = [] if runs is None else list(product(*runs))
+        self.boxes = [
+            Box(tuple(run.start for run in box), tuple(run.length for run in box)) for box in boxes
+        ]
+        self.local_shape = tuple(sum(run.length for run in its) for its in runs or ())
+        self._slices = [
+            tuple(slice(run.local_start, run.local_start + run.length) for run in box)
+            for box in boxes
+        ]
+
+    def sharding(self) -> object:
+        return self._mesh, self._placements
+
+    def local(self, tensor: torch.Tensor) -> torch.Tensor:
+        if not isinstance(tensor, DTensor) or _sharding_of(tensor) != self.sharding():
+            raise outdated(f"{self._name} has been sharded in another way")
+        with torch.no_grad():
+            return tensor.to_local()
+
+    def substitute(self, given: torch.Tensor) -> torch.Tensor | None:
+        if not isinstance(given, DTensor):
+            return given
+        return self.local(given) if self.sharding() == _sharding_of(given) else None
+
+    def views(self, local: torch.Tensor) -> list[torch.Tensor]:
+        return [local] if len(self._slices) == 1 else [local[it] for it in self._slices]
+
+    def gather(self, local: torch.Tensor) -> torch.Tensor:
+        shape, stride = torch.Size(self.shape), contiguous_strides(self.shape)
+        with torch.no_grad():
+            moved = local.to(self._mesh.device_type)  # FSDP2 may keep its shards on the host
+            sharded = DTensor.from_local(
+                moved, self._mesh, self._placements, shape=shape, stride=stride
+            )
+            return sharded.full_tensor()
+
+    def seat(self) -> tuple[int, int] | None:
+        if (coordinate := self._mesh.get_coordinate()) is None:
+            return None
+        number = sum(map(int.__mul__, coordinate, contiguous_strides(self._mesh.shape)))
+        return number, self._mesh.size()
+
+
+def _sharding_of(tensor: DTensor) -> object:
+    return tensor.device_mesh, tensor.placements
+
+
+def _runs_of(name: str, tensor: DTensor) -> list[list[_Run]] | None:
+    """The runs of indices that this rank holds in each dimension, if it is in the mesh."""
     mesh = tensor.device_mesh
     coordinate = mesh.get_coordinate()
     if coordinate is None:
-        return Composite(tuple(tensor.shape), [])
+        return None
 
     splits: list[list[Split]] = [[] for _ in tensor.shape]
     for placement, ways, ours in zip(tensor.placements, mesh.shape, coordinate, strict=True):
@@ -49,21 +104,12 @@ def held_part(name: str, tensor: DTensor) -> Composite:
                 "redistribute it to Shard or Replicate"
             )
 
-    runs = [
+    return [
         _runs(held_indices(torch.arange(size, device="cpu"), its_splits))
+        if its_splits
+        else [_Run(0, size, 0)]
         for size, its_splits in zip(tensor.shape, splits, strict=True)
     ]
-    regions = [
-        Region(
-            offset=tuple(run.start for run in box),
-            extent=tuple(run.length for run in box),
-            source=name,
-            source_offset=tuple(run.local_start for run in box),
-            source_dims=tuple(range(tensor.ndim)),
-        )
-        for box in product(*runs)
-    ]
-    return Composite(tuple(tensor.shape), regions)
 
 
 def held_indices(indices: torch.Tensor, splits: Sequence[Split]) -> torch.Tensor:

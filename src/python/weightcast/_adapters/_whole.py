@@ -42,6 +42,10 @@ def is_dtensor(tensor: torch.Tensor) -> TypeGuard[DTensor]:
     return package is not None and isinstance(tensor, package.DTensor)
 
 
+def is_flattened(tensor: torch.Tensor) -> bool:
+    return bool(vars(tensor).get("_fsdp_flattened"))
+
+
 def why_partial(model: nn.Module, *, for_writing: bool) -> str | None:
     """Names a parameter whose shape or elements are not those of the weight, with the cause."""
     return next(_faults(model, "", for_writing, is_one_rank=False), None)
@@ -58,7 +62,7 @@ def why_not_gathered(name: str, tensor: torch.Tensor) -> str | None:
     if cause := _why_marked(tensor, for_writing=False):
         return cause
     is_empty = tensor.shape == (0,)
-    if marks.get("_is_flat_param") or (marks.get("_fsdp_flattened") and is_empty):
+    if marks.get("_is_flat_param") or (is_flattened(tensor) and is_empty):
         return _FLATTENED
     if is_empty and name.endswith("weight") and "deepspeed" in sys.modules:
         return _ZERO_3  # `state_dict` drops the marks
@@ -146,7 +150,7 @@ def _fault_of(tensor: torch.Tensor, for_writing: bool, is_one_rank: bool) -> str
         return None
     if cause := _why_marked(tensor, for_writing):
         return cause
-    if marks.get("_is_flat_param") or marks.get("_fsdp_flattened"):
+    if marks.get("_is_flat_param") or is_flattened(tensor):
         return _FLATTENED
     if marks.get("tensor_model_parallel") and not is_one_rank:
         return _SLICED

@@ -20,6 +20,7 @@ from weightcast._adapters._conversion import (
     transformers_models_in,
 )
 from weightcast._adapters._converted import Converted, sent_as
+from weightcast._adapters._saving import Saved
 from weightcast._adapters._unwrap import live_tensors, unwrap
 from weightcast._adapters._whole import merged_adapters, why_partial, why_unreadable
 from weightcast._config import check_config
@@ -258,14 +259,21 @@ class _Engine:
     def _as_saved(self, names: list[str], specs: Mapping[str, TensorSpec]) -> Iterator[Parameter]:
         live = {name: self._bound[name] for name in names}
         shards: defaultdict[str, list[Shard]] = defaultdict(list)
-        for name, whole in (self._conversion.as_saved(live) if live else {}).items():
+        saved = self._conversion.as_saved(live) if live else Saved({}, [])
+        for name, whole in saved.composites.items():
             for region in whole.regions:
                 view = region.view_of(self._bound[region.source])
                 dtype = sent_as(view.dtype, specs.get(name))
                 shards[region.source].append(
                     Shard(name, tuple(whole.shape), region.offset, view, dtype=dtype)
                 )
-        return (Parameter.from_shards(name, its_shards) for name, its_shards in shards.items())
+        for name, its_shards in shards.items():
+            yield Parameter.from_shards(name, its_shards)
+        for untraced in saved.untraced:
+            for recipe in self._conversion.recipes(untraced.outputs, self._bound):
+                inputs = [untraced.outputs[name] for name in recipe.inputs]
+                runtime = {name: self._bound[name] for name in untraced.inputs}
+                yield Converted(recipe, runtime).parameter(inputs)
 
     def _check_tie(self, tied: list[Parameter]) -> None:
         """Refuses a partly frozen tie, because an update compares only the tensors it sends."""

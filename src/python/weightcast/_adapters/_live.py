@@ -1,0 +1,182 @@
+"""A trainer's parameters and persistent buffers, however it is wrapped and sharded."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any, NamedTuple
+
+import torch
+from torch import nn
+
+from weightcast._adapters._fsdp1 import flattened_by
+from weightcast._adapters._holding import Holding, outdated
+from weightcast._adapters._survey import Survey, survey
+from weightcast._adapters._unwrap import live_tensors, unwrap
+from weightcast._adapters._whole import is_dtensor, is_flattened, why_partial
+from weightcast._adapters._zero import Zero3Holding, is_partitioned
+from weightcast._errors import UsageError
+from weightcast._text import abridged
+
+Recogniser = Callable[[nn.Module, torch.Tensor], Holding | None]
+
+
+class Unsharded(NamedTuple):
+    """The model as it was before it was wrapped. It shares the model's memory, so do not keep it.
+
+    A flattened or packed parameter is replaced by one of the whole shape, on the meta device.
+    """
+
+    model: nn.Module
+    tensors: dict[str, torch.Tensor]
+
+
+class Present(Mapping[str, torch.Tensor]):
+    """The tensors that the model has at one moment, as their holdings take them."""
+
+    def __init__(self, numbers: Mapping[str, int], in_order: list[torch.Tensor]) -> None:
+        self._numbers = numbers
+        self.in_order = in_order
+
+    def __getitem__(self, name: str) -> torch.Tensor:
+        return self.in_order[self._numbers[name]]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._numbers)
+
+    def __len__(self) -> int:
+        return len(self._numbers)
+
+
+class _Inspection(NamedTuple):
+    unsharded: Unsharded
+    tensors: dict[str, torch.Tensor]  # those that the holdings take
+    holdings: dict[str, Holding]
+
+
+class LiveTensors:
+    """Names are those of the unwrapped model's `state_dict`. No tensor is kept between calls.
+
+    Args:
+        recognise: Given a module and one of its parameters, may say how that is held. Such a
+            parameter is not refused for being packed.
+    """
+
+    def __init__(self, model: nn.Module, recognise: Recogniser | None = None) -> None:
+        self._model, self._recognise = model, recognise
+        found = survey(model)
+        first = self._inspect()
+        self.holdings = first.holdings
+        self.numbers = {name: number for number, name in enumerate(self.holdings)}
+        """Where each name is in `Present.in_order`."""
+        self._remember(found, first)
+
+    def look(self) -> Unsharded:
+        return self._inspect().unsharded
+
+    def now(self) -> Present:
+        """Refuses a model that has gained or lost a tensor, or has been sharded in another way."""
+        found = survey(self._model)
+        if self._is_as_remembered(found):
+            slots = found.tensors + self._flattened
+            return Present(self.numbers, list(map(slots.__getitem__, self._places)))
+
+        latest = self._inspect()
+        if changed := latest.holdings.keys() ^ self.holdings.keys():
+            raise outdated(f"the model has gained or lost {abridged(sorted(changed))}")
+        for name, holding in latest.holdings.items():
+            if holding.sharding() != self.holdings[name].sharding():
+                raise outdated(f"{name} has been sharded in another way")
+        self._remember(found, latest)
+        return Present(self.numbers, [latest.tensors[name] for name in self.numbers])
+
+    def _is_as_remembered(self, found: Survey) -> bool:
+        if found.outline is None or found.outline != self._outline:
+            return False
+        return all(found.tensors[one] is found.tensors[other] for one, other in self._ties)
+
+    def _remember(self, found: Survey, inspection: _Inspection) -> None:
+        """Notes where a survey finds each tensor, so that only a change needs an inspection."""
+        self._outline: list[object] | None = None
+        self._places: list[int] = []
+        self._ties: list[tuple[int, int]] = []
+        self._flattened: list[torch.Tensor] = []  # FSDP1's, which their modules may not have
+        slots: dict[int, int] = {}
+        for place, tensor in enumerate(found.tensors):
+            if (first := slots.setdefault(id(tensor), place)) != place:
+                self._ties.append((first, place))
+        for name in self.numbers:
+            tensor = inspection.tensors[name]
+            if is_flattened(tensor):
+                self._places.append(len(found.tensors) + len(self._flattened))
+                self._flattened.append(tensor)
+            elif id(tensor) in slots:
+                self._places.append(slots[id(tensor)])
+            else:
+                return  # `state_dict` computes it.
+        self._outline = found.outline
+
+    def _inspect(self) -> _Inspection:
+        replaced: defaultdict[nn.Module, dict[str, nn.Parameter | None]] = defaultdict(dict)
+        actual = dict(self._restore(replaced))
+        model = unwrap(self._model, replaced)
+        if cause := why_partial(model, for_writing=False):
+            raise UsageError(f"{cause}, so from_module cannot send it; {_advice(cause)}")
+        whole = live_tensors(model)
+        tensors, holdings = {}, {}
+        for name, tensor in whole.items():
+            holding, tensors[name] = actual.get(id(tensor)) or (_holding_of(name, tensor), tensor)
+            holdings[name] = holding
+        return _Inspection(Unsharded(model, whole), tensors, holdings)
+
+    def _restore(
+        self, replaced: Mapping[nn.Module, dict[str, nn.Parameter | None]]
+    ) -> Iterator[tuple[int, tuple[Holding, torch.Tensor]]]:
+        """Fills `replaced` with placeholders. Gives each one's id, its holding and its original."""
+        placeholders: dict[int, nn.Parameter] = {}  # by the original's id, so that ties are kept
+        modules: list[tuple[str, Any]] = list(self._model.named_modules())
+        for _, wrapper in modules:
+            for holding, original, names in flattened_by(wrapper):
+                replaced[wrapper.module]["_flat_param"] = None
+                whole = placeholders[id(original)] = _placeholder(holding, original)
+                for module, name in names:
+                    replaced[module][name] = whole
+                yield id(whole), (holding, original)
+
+        for path, module in modules:
+            for name, parameter in module._parameters.items():
+                if parameter is None or name in replaced.get(module, ()):
+                    continue
+                if id(parameter) not in placeholders:
+                    packed = self._recognise(module, parameter) if self._recognise else None
+                    if packed is None and not is_partitioned(parameter):
+                        continue
+                    held = packed or Zero3Holding(f"{path}.{name}".lstrip("."), parameter)
+                    whole = placeholders[id(parameter)] = _placeholder(held, parameter)
+                    if packed:
+                        vars(whole).clear()
+                    yield id(whole), (held, parameter)
+                replaced[module][name] = placeholders[id(parameter)]
+
+
+def _placeholder(holding: Holding, original: torch.Tensor) -> nn.Parameter:
+    """It has the marks of other libraries, so that what they have sliced or packed is refused."""
+    whole = torch.empty(holding.shape, dtype=holding.dtype_of(original), device="meta")
+    parameter = nn.Parameter(whole, original.requires_grad)
+    marks = vars(original).items()
+    vars(parameter).update(it for it in marks if not it[0].startswith(("ds_", "_fsdp_")))
+    return parameter
+
+
+def _holding_of(name: str, tensor: torch.Tensor) -> Holding:
+    if not is_dtensor(tensor):
+        return Holding(tensor.shape)
+    from weightcast._adapters._dtensor import DTensorHolding
+
+    return DTensorHolding(name, tensor)
+
+
+def _advice(cause: str) -> str:
+    if "FullyShardedDataParallel" in cause:
+        return "pass the outermost FullyShardedDataParallel, and not a module inside it"
+    return "make each whole weight, and send it with from_stream"
