@@ -8,6 +8,7 @@ from itertools import pairwise, product
 from typing import NamedTuple
 
 import torch
+import torch.distributed as dist
 from torch.distributed.tensor import DTensor, Replicate, Shard
 from torch.distributed.tensor.placement_types import _StridedShard
 
@@ -73,6 +74,13 @@ class DTensorHolding(Holding):
                 moved, self._mesh, self._placements, shape=shape, stride=stride
             )
             return sharded.full_tensor()
+
+    def sum(self, partial: torch.Tensor) -> torch.Tensor:
+        total = partial.to(self._mesh.device_type, copy=True)
+        for dim, placement in enumerate(self._placements):
+            if self.seat() and not isinstance(placement, Replicate):
+                dist.all_reduce(total, group=self._mesh.get_group(dim))
+        return total
 
     def seat(self) -> tuple[int, int] | None:
         if (coordinate := self._mesh.get_coordinate()) is None:

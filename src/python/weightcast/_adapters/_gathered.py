@@ -12,7 +12,8 @@ from weightcast._adapters._held import CastOf
 from weightcast._adapters._holding import boxes_of_run
 from weightcast._adapters._live import Present
 from weightcast._adapters._memory import Memory, is_freed, without_storage
-from weightcast._adapters._saving import Untraced
+from weightcast._adapters._saving import Tensors, Untraced
+from weightcast._errors import UsageError
 from weightcast._tensors import CASTABLE, Shard
 from weightcast._text import abridged
 from weightcast._tracing._moves import contiguous_strides
@@ -32,36 +33,43 @@ class GatheredShards:
                 abridged(names),
             )
 
-    def __call__(self, present: Present) -> list[Shard]:
-        with torch.no_grad():
-            return [shard for it in self._untraced for shard in self._shards(it, present)]
+    def __call__(self, present: Present, is_reading: bool = True) -> list[Shard]:
+        """Unless `is_reading`, the shards have no memory, and no collective runs."""
+        shards: list[Shard] = []
+        freed: list[str] = []
+        for untraced in self._untraced:
+            holdings = [self._memory.live.holdings[name] for name in untraced.inputs]
+            if seats := [seat for it in holdings if (seat := it.seat())]:
+                made = self._convert(untraced, present, freed) if is_reading else None
+                shards += self._share(untraced, made, *max(seats, key=lambda it: it[1]))
+        if freed:
+            raise UsageError(f"{freed[0]} has no memory; if it was offloaded, bring it back first")
+        return shards
 
-    def _shards(self, untraced: Untraced, present: Present) -> Iterator[Shard]:
-        holdings = {name: self._memory.live.holdings[name] for name in untraced.inputs}
-        seats = [seat for it in holdings.values() if (seat := it.seat())]
-        if not seats:
-            return
-        number, count = max(seats, key=lambda it: it[1])
-
-        whole, is_away = {}, False
-        for name, holding in holdings.items():
+    @torch.no_grad()
+    def _convert(self, untraced: Untraced, present: Present, freed: list[str]) -> Tensors:
+        whole = {}
+        for name in untraced.inputs:
             local = self._memory.local(name, present)
             if local.numel() and is_freed(local):
-                # A plan can still be made. Should an update go on, no rank would send these.
-                filling = math.nan if local.is_floating_point() else 0
-                local, is_away = torch.full(local.shape, filling, dtype=local.dtype), True
-            whole[name] = holding.gather(local)
+                freed.append(name)
+                local = torch.ones(local.shape, dtype=local.dtype)  # The others wait for this rank.
+            whole[name] = self._memory.live.holdings[name].gather(local)
+        return untraced.save(whole)
 
-        for name, tensor in untraced.save(whole).items():
-            shape, size = tuple(tensor.shape), tensor.numel()
+    def _share(
+        self, untraced: Untraced, made: Tensors | None, number: int, count: int
+    ) -> Iterator[Shard]:
+        for name, spec in untraced.outputs.items():
             cast = self._cast_of(name, untraced.inputs[0])
-            dtype = cast if cast and tensor.dtype in CASTABLE else tensor.dtype
+            dtype = cast if cast and spec.dtype in CASTABLE else spec.dtype
+            size = math.prod(spec.shape)
             share = range(size * number // count, size * (number + 1) // count)
-            for box in boxes_of_run(share, shape, contiguous_strides(shape)):
-                sides = zip(box.offset, box.extent, strict=True)
-                view = tensor[tuple(slice(at, at + length) for at, length in sides)]
-                if is_away:
-                    view = without_storage(box.extent, tensor.dtype)
-                elif count > 1:
-                    view = view.clone()  # which lets the rest go
-                yield Shard(name, shape, box.offset, view, dtype=dtype)
+            for box in boxes_of_run(share, spec.shape, contiguous_strides(spec.shape)):
+                if made is None:
+                    view = without_storage(box.extent, spec.dtype)
+                else:
+                    sides = zip(box.offset, box.extent, strict=True)
+                    view = made[name][tuple(slice(at, at + length) for at, length in sides)]
+                    view = view.clone() if count > 1 else view  # which lets the rest go
+                yield Shard(name, spec.shape, box.offset, view, dtype=dtype)

@@ -54,6 +54,10 @@ class Holding:
         """The whole tensor. Every rank that shares the tensor must call it."""
         return local
 
+    def sum(self, partial: torch.Tensor) -> torch.Tensor:
+        """The sum of a small tensor over the ranks that hold different parts. All must call it."""
+        return partial
+
     def seat(self) -> tuple[int, int] | None:
         """This rank's number among those that gather, and their count. None if it is not one."""
         return 0, 1
@@ -109,6 +113,13 @@ class FlatHolding(Holding):
             # Runs differ in length. A sum of bytes, of which one rank's alone are not 0, is exact.
             dist.all_reduce(flat.view(torch.uint8), group=group)
         return flat.as_strided(self.shape, self._strides)
+
+    def sum(self, partial: torch.Tensor) -> torch.Tensor:
+        group, device = self.peers()
+        total = partial.to(device, copy=True)
+        if group is not None:
+            dist.all_reduce(total, group=group)
+        return total
 
     def seat(self) -> tuple[int, int] | None:
         group, _ = self.peers()

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
+from itertools import chain
 from typing import Any, NamedTuple
 
 import torch
@@ -123,6 +124,8 @@ class LiveTensors:
         if cause := why_partial(model, for_writing=False):
             raise UsageError(f"{cause}, so from_module cannot send it; {_advice(cause)}")
         whole = live_tensors(model)
+        if self._recognise:
+            _drop_extras(whole, model, actual)
         tensors, holdings = {}, {}
         for name, tensor in whole.items():
             holding, tensors[name] = actual.get(id(tensor)) or (_holding_of(name, tensor), tensor)
@@ -139,6 +142,8 @@ class LiveTensors:
             for holding, original, names in flattened_by(wrapper):
                 replaced[wrapper.module]["_flat_param"] = None
                 whole = placeholders[id(original)] = _placeholder(holding, original)
+                if self._recognise and self._recognise(names[0][0], original):
+                    vars(whole).clear()
                 for module, name in names:
                     replaced[module][name] = whole
                 yield id(whole), (holding, original)
@@ -166,6 +171,19 @@ def _placeholder(holding: Holding, original: torch.Tensor) -> nn.Parameter:
     marks = vars(original).items()
     vars(parameter).update(it for it in marks if not it[0].startswith(("ds_", "_fsdp_")))
     return parameter
+
+
+def _drop_extras(
+    tensors: dict[str, torch.Tensor], model: nn.Module, placeholders: Collection[int]
+) -> None:
+    """Drops what a layer with a packed weight adds to its `state_dict`, such as its scales."""
+    paths = {
+        name.rpartition(".")[0] + "." for name, it in tensors.items() if id(it) in placeholders
+    }
+    own = {id(it) for it in chain(model.parameters(), model.buffers())}
+    for name in [name for name, it in tensors.items() if id(it) not in own]:
+        if name.startswith(tuple(paths)):
+            del tensors[name]
 
 
 def _holding_of(name: str, tensor: torch.Tensor) -> Holding:
