@@ -3,21 +3,23 @@ target_link_libraries(no_dns_preload PRIVATE no_dns)
 
 # Tests the Python package, as python.<name>.
 #   SLOW         a plain launch/test leaves it out
-#   ENVIRONMENT  it runs in .env-<environment>, which launch/test makes from <environment>/ here
+#   ENVIRONMENT  it runs in .env-<environment>, which launch/test makes from <environment>/ here.
+#                Any further environments are those of the processes that it starts.
 #   TIMEOUT      in seconds
 function(weightcast_add_python_test name path)
-  cmake_parse_arguments(PARSE_ARGV 2 ARG "SLOW" "ENVIRONMENT" "")
+  cmake_parse_arguments(PARSE_ARGV 2 ARG "SLOW" "TIMEOUT" "ENVIRONMENT;ENV;OPTIONS;PROPERTIES")
   set(python ${Python3_EXECUTABLE})
-  set(labels)
+  list(TRANSFORM ARG_ENVIRONMENT PREPEND env- OUTPUT_VARIABLE labels)
+  if(ARG_ENVIRONMENT)
+    list(GET labels 0 first)
+    set(python ${PROJECT_SOURCE_DIR}/.${first}/bin/python)
+  endif()
   if(ARG_SLOW OR ARG_ENVIRONMENT)
     list(APPEND labels slow)
   endif()
-  if(ARG_ENVIRONMENT)
-    set(python ${PROJECT_SOURCE_DIR}/.env-${ARG_ENVIRONMENT}/bin/python)
-    list(APPEND labels env-${ARG_ENVIRONMENT})
-  endif()
-  weightcast_add_pytest(python.${name} ${path} PYTHON ${python} ${ARG_UNPARSED_ARGUMENTS}
-    ENV ${mpi_settings} PYTHONPATH=${PROJECT_BINARY_DIR}/python
+  weightcast_add_pytest(python.${name} ${path} PYTHON ${python} TIMEOUT ${ARG_TIMEOUT}
+    OPTIONS ${ARG_OPTIONS} PROPERTIES ${ARG_PROPERTIES}
+    ENV ${ARG_ENV} ${mpi_settings} PYTHONPATH=${PROJECT_BINARY_DIR}/python
       --modify LD_PRELOAD=path_list_append:$<TARGET_FILE:no_dns_preload>)
   set_tests_properties(python.${name} PROPERTIES LABELS "${labels}")
 endfunction()
@@ -32,6 +34,7 @@ weightcast_add_python_test(tracing tracing)
 weightcast_add_python_test(quantisation_libraries formats ENVIRONMENT formats)
 weightcast_add_python_test(engines engines TIMEOUT 280)
 weightcast_add_python_test(megatron megatron ENVIRONMENT megatron TIMEOUT 900)
+weightcast_add_python_test(megatron_bridge bridge ENVIRONMENT bridge vllm TIMEOUT 900)
 weightcast_add_python_test(sglang_stand_in sglang/stand_in TIMEOUT 280)
 # SGLang's schedulers spin while they wait, and would slow down any test beside them.
 weightcast_add_python_test(real_sglang sglang/real ENVIRONMENT sglang TIMEOUT 900

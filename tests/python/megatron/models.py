@@ -21,10 +21,10 @@ from megatron.core.transformer import (
     MLATransformerConfig,
     ModuleSpec,
     TransformerConfig,
+    dot_product_attention,
     multi_latent_attention,
     multi_token_prediction,
 )
-from megatron.core.transformer.dot_product_attention import DotProductAttention
 from megatron.core.transformer.transformer_layer import TransformerLayer, TransformerLayerSubmodules
 
 TOKENS = torch.randint(100, (4, 12), generator=torch.Generator().manual_seed(0))
@@ -97,12 +97,12 @@ class Build:
 
 # Latent attention and multi-token prediction assume Transformer Engine: they name its types, and
 # pass sizes that only its attention takes.
-class Attention(DotProductAttention):
+class DotProductAttention(dot_product_attention.DotProductAttention):
     def __init__(self, *args, k_channels=None, v_channels=None, **options):
         super().__init__(*args, **options)
 
 
-LocalSpecProvider.core_attention = lambda _: Attention
+LocalSpecProvider.core_attention = lambda _: DotProductAttention
 multi_latent_attention.QuantizedTensor = ()
 multi_token_prediction.is_inference_column_parallel_linear = lambda _: False
 

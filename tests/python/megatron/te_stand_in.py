@@ -2,7 +2,7 @@
 
 Megatron's own Transformer Engine spec and TEGroupedMLP assemble the model, so they decide the
 modules' names and what is fused. Only the leaves are stand-ins, with the parameter names and shapes
-of Transformer Engine 2.21.
+of Transformer Engine 2.21, and the class names by which Megatron-Bridge tells how they are cut.
 """
 
 import contextlib
@@ -19,14 +19,28 @@ from megatron.core.transformer.moe.experts import GroupedMLPSubmodules, TEGroupe
 from torch import nn
 
 
-class LayerNormLinear(ColumnParallelLinear):
-    def __init__(self, input_size, output_size, **options):
-        super().__init__(input_size, output_size, **options)
-        self.layer_norm_weight = nn.Parameter(torch.ones(input_size))
+def normalise(x, weight, config):
+    gain = weight + config.layernorm_zero_centered_gamma
+    return nn.functional.rms_norm(x, weight.shape, gain, config.layernorm_epsilon)
+
+
+class TENorm(nn.Module):
+    def __init__(self, config, hidden_size, eps=None):
+        super().__init__()
+        self.config = config
+        self.weight = nn.Parameter(torch.ones(hidden_size, dtype=config.params_dtype))
 
     def forward(self, x):
-        weight, epsilon = self.layer_norm_weight, self.config.layernorm_epsilon
-        return super().forward(nn.functional.rms_norm(x, weight.shape, weight, epsilon))
+        return normalise(x, self.weight, self.config)
+
+
+class TELayerNormColumnParallelLinear(ColumnParallelLinear):
+    def __init__(self, input_size, output_size, **options):
+        super().__init__(input_size, output_size, **options)
+        self.layer_norm_weight = nn.Parameter(torch.ones(input_size, dtype=self.weight.dtype))
+
+    def forward(self, x):
+        return super().forward(normalise(x, self.layer_norm_weight, self.config))
 
 
 class DuplicatedLinear(nn.Linear):
@@ -54,20 +68,31 @@ class GroupedTensor(torch.Tensor):
 
 
 class GroupedLinear(nn.Module):
-    def __init__(self, count, columns, rows, *, cut, single, pg_collection, **_):
+    def __init__(self, count, columns, rows, *, single, config, bias, pg_collection, **_):
         super().__init__()
         shape = [rows, columns]
-        shape[cut] //= pg_collection.expt_tp.size()
-        stack = torch.empty(count, *shape)
+        shape[self.cut] //= pg_collection.expt_tp.size()
+        stack = torch.empty(count, *shape, dtype=config.params_dtype)
         if single:
             self.weight = nn.Parameter(GroupedTensor(stack.shape, stack.view(-1)))
         for index in range(count):
             matrix = None if single else nn.Parameter(stack[index])
             self.register_parameter(f"weight{index}", matrix)
+            if bias:
+                self.register_parameter(f"bias{index}", nn.Parameter(stack.new_zeros(shape[0])))
         self.matrices = stack.unbind()
 
     def forward(self, x, counts):
+        assert not hasattr(self, "bias0"), "the stand-in only holds biases"
         return torch.cat(list(map(nn.functional.linear, x.split(counts), self.matrices))), None
+
+
+class TEColumnParallelGroupedLinear(GroupedLinear):
+    cut = 0
+
+
+class TERowParallelGroupedLinear(GroupedLinear):
+    cut = 1
 
 
 class Provider(LocalSpecProvider):
@@ -82,10 +107,14 @@ class Provider(LocalSpecProvider):
         return True
 
     def column_parallel_layer_norm_linear(self):
-        return LayerNormLinear
+        return TELayerNormColumnParallelLinear
+
+    def layer_norm(self, *_, **__):
+        return TENorm
 
     def grouped_mlp_modules(self, moe_use_grouped_gemm):
-        fc1, fc2 = (functools.partial(GroupedLinear, cut=cut, single=self.single) for cut in (0, 1))
+        layers = TEColumnParallelGroupedLinear, TERowParallelGroupedLinear
+        fc1, fc2 = (functools.partial(it, single=self.single) for it in layers)
         return functools.partial(TEGroupedMLP, submodules=GroupedMLPSubmodules(fc1, fc2))
 
 

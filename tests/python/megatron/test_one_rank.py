@@ -253,7 +253,6 @@ def test_multi_token_prediction_is_refused_until_it_is_skipped():
         ),
         ("qwen3", {"num_hidden_layers": 5}, "num_hidden_layers=5, but .* built for 4;"),
         ("qwen3", {"tie_word_embeddings": True}, "tie_word_embeddings=True, but .* False"),
-        ("qwen3", {"quantization_config": FP8}, "give a config without it"),
         # Every shape fits, but the rows of linear_qkv would go to the wrong tensors.
         ("qwen2", {"num_attention_heads": 4, "num_key_value_heads": 2}, "num_attention_heads=4"),
     ],
@@ -297,6 +296,13 @@ def test_a_model_that_computes_otherwise_than_its_config_is_refused(config, sett
     for adapter in wc.from_megatron, wc.into_megatron, wc.check_megatron:
         with pytest.raises(wc.ModelError, match=message):
             adapter(model, config)
+
+
+def test_a_quantised_checkpoints_config_gives_the_same_floats(model):
+    config = QWEN.to_dict()
+    plain = sent(wc.from_megatron(model, config))
+    quantised = sent(wc.from_megatron(model, config | {"quantization_config": FP8}))
+    torch.testing.assert_close(quantised, plain, rtol=0, atol=0)
 
 
 def test_a_model_that_is_exported_another_way_is_checked_too(model):

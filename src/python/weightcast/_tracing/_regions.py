@@ -122,7 +122,7 @@ def composite_of(
 
 def boxes_read(moves: Sequence[Move], shape: Index) -> list[Box]:
     """Disjoint boxes of one source that hold all that these moves read from it."""
-    boxes = list(dict.fromkeys(_bounds(move, shape) for move in moves))
+    boxes = list(dict.fromkeys(bounds_read(move, shape) for move in moves))
     if len(boxes) < 2:
         return boxes
     grid = Grid(shape, boxes)
@@ -244,7 +244,7 @@ def _simpler(move: Move, parts: Sequence[Piece], source_levels: Sequence[int]) -
     ]
 
 
-def _bounds(move: Move, shape: Index) -> Box:
+def bounds_read(move: Move, shape: Index) -> Box:
     """A box of the source around all that the move reads."""
     levels = contiguous_strides(shape)
     first = digits_of(move.source_start, levels)

@@ -94,8 +94,8 @@ class Tracer(Mode):  # type: ignore[no-untyped-call]
         shape = tuple(tensor.shape)
         return self._carry(tensor, shape, 0, contiguous_strides(shape), tensor.dtype)
 
-    def composite(self, tensor: torch.Tensor) -> Composite | None:
-        """The tensor as boxes of sources, if it is nothing else and no value was cast."""
+    def composite(self, tensor: torch.Tensor, casts: int = 0) -> Composite | None:
+        """The tensor as boxes of sources, if it is nothing else and was cast at most so often."""
         shape, record = tuple(tensor.shape), self._records.get(tensor.untyped_storage())
         strides = contiguous_strides(shape)
         if record and record.source and record.dtype == tensor.dtype:
@@ -103,7 +103,7 @@ class Tracer(Mode):  # type: ignore[no-untyped-call]
             if is_whole:
                 return Composite.whole(record.source, shape)
         moves = self.moves_of(tensor)
-        if any(len(move.dtypes) > 1 or move.source in self.inspected for move in moves):
+        if any(len(move.dtypes) > 1 + casts or move.source in self.inspected for move in moves):
             return None
         made = composite_of(moves, shape, strides, self._shapes.__getitem__)
         return made if made and not made.gaps else None

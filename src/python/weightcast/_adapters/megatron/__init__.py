@@ -1,9 +1,9 @@
-"""Megatron-core models, as trainers and as engines. Megatron itself is never imported."""
+"""Megatron-core models, as trainers and as engines. megatron-core is never imported."""
 
 from __future__ import annotations
 
-import json
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
+from functools import partial
 
 from torch import nn
 
@@ -17,14 +17,16 @@ from weightcast import (
     Trainer,
     UsageError,
     built_in_families,
-    shards_of,
 )
 from weightcast._adapters._trainer import AdapterTrainer
+from weightcast._adapters.megatron._converters import AutoBridge, Function, converter_of
+from weightcast._adapters.megatron._export import Export
 from weightcast._adapters.megatron._options import check_options
 from weightcast._adapters.megatron._settings import check_settings
-from weightcast._adapters.megatron._slots import Slot, find_slots, names_in
-from weightcast._adapters.megatron._tables import Tables
-from weightcast._adapters.megatron._wrappers import finish_gathers, unwrap
+from weightcast._adapters.megatron._slots import Slot, find_slots, shards_in
+from weightcast._adapters.megatron._state import members_of
+from weightcast._adapters.megatron._tables import Tables, unquantised
+from weightcast._adapters.megatron._wrappers import finish_gathers, language_models_in, unwrap
 from weightcast._adapters.module import Getter
 from weightcast._config import ConfigSource, check_config, config_text, settings_of
 from weightcast._devices import gpu_of, is_same_memory
@@ -40,6 +42,7 @@ def from_megatron(
     chunks: Chunks,
     config: ConfigSource,
     *,
+    converter: AutoBridge | Function | None = None,
     family: str | Family | None = None,
     get: Getter | None = None,
     skip: Sequence[str] = (),
@@ -48,14 +51,17 @@ def from_megatron(
 ) -> Trainer:
     """Sends what this rank holds of the model's parameters and persistent buffers.
 
-    They travel under the checkpoint's names, and in its dtype. Each update first finishes an
-    overlapped parameter gather, and then looks every tensor up anew.
+    Every trainer rank calls it. Tensors travel under the checkpoint's names. Each update first
+    finishes an overlapped parameter gather, and then looks every tensor up anew.
 
     Args:
         chunks: This rank's model, or one for each of its virtual stages, bare or wrapped.
         config: The Hugging Face config: its folder, a dict, or a transformers config. The
             model must compute as it says, and engines compare it with their own.
-        family: As for `Model.open`.
+        converter: The framework's own export, which is traced: Megatron-Bridge's `AutoBridge`, or
+            a function. That takes a name and this rank's slice, may all-gather it, and gives the
+            checkpoint's tensors with their names. Without one, a family's tables are used.
+        family: As for `Model.open`, if there is no `converter`.
         get: Takes each tensor's name and the live tensor, and returns what to send in its place.
             It is called when a Broadcaster is made, and at each update and check. Names are the
             bare model's, after `model0.` or the like where there are several chunks.
@@ -66,20 +72,28 @@ def from_megatron(
     """
     wrapped = _listed(chunks)
     skipped = Names("skip", skip)
-    slots = _resolve(wrapped, config, family, skipped, config_differences, receiving=False)
-    models, names = unwrap(wrapped), {slot.name for slot in slots}
+    models = unwrap(wrapped)
+    members = members_of(models, skipped)
+    names = {it.name for it in members}
+    shards: Callable[[Getter | None], Iterable[Shard]]
+    if converter is None:
+        slots = _resolve(wrapped, config, family, skipped, config_differences, receiving=False)
+        shards = partial(shards_in, slots)
+    elif family is not None:
+        raise UsageError("give from_megatron a converter or a family, but not both")
+    else:
+        # The converter comes first, since it may wait for ranks whose layers the check refuses.
+        export = Export(converter_of(converter, models, members, list(skip)), members)
+        check_megatron(models, config, config_differences=config_differences)
+        shards = export.shards
 
     def get_shards() -> list[Shard]:
-        if changed := names ^ names_in(models, skipped):
+        if changed := names ^ {it.name for it in members_of(models, skipped)}:
             raise UsageError(
                 f"the model has gained or lost {abridged(sorted(changed))} since "
                 "from_megatron; call it again, and make new Broadcasters"
             )
-        shards: list[Shard] = []
-        for slot in slots:
-            data = slot.memory(get)
-            shards += shards_of(slot.local(data.dtype), data)
-        return shards
+        return list(shards(get))
 
     return AdapterTrainer(
         after_ready=lambda: finish_gathers(wrapped),
@@ -155,19 +169,13 @@ def check_megatron(
     `from_megatron` does this by itself. Call it for a model that you export with `from_stream`,
     which may be of any family. The arguments are those of `from_megatron`.
     """
-    models = [
-        module
-        for chunk in _listed(chunks)
-        for module in chunk.modules()
-        if hasattr(module, "decoder") and hasattr(module, "max_sequence_length")
-    ]
+    models = [model for chunk in _listed(chunks) for model in language_models_in(chunk)]
     if not models:
         raise UsageError("the chunks hold no GPTModel or HybridModel of megatron-core")
     text = config_text(config)
     fields = settings_of(text)
     try:
-        unquantised = {k: v for k, v in json.loads(text).items() if k != "quantization_config"}
-        family = Model.parse(json.dumps(unquantised)).family
+        family = Model.parse(unquantised(text)).family
     except ModelError:
         family = None
     for model in models:
@@ -189,6 +197,11 @@ def _resolve(
 ) -> list[Slot]:
     models = unwrap(chunks)
     for model in models:
+        if not hasattr(model, "decoder"):
+            raise UsageError(
+                f"a chunk is a {type(model).__name__}, which no family describes; give its "
+                "GPTModel or HybridModel, or give from_megatron the framework's converter"
+            )
         for module in (model, *model.decoder.layers):
             check_options(module.config, receiving=receiving)
     tables = Tables(config, family, models[0])

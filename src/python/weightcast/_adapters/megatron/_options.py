@@ -69,8 +69,8 @@ def check_options(settings: Any, *, receiving: bool) -> None:
         for field, supported in rule.fields.items():
             value = getattr(settings, field, None)
             if value is not None and value != supported:
-                way_out = "" if receiving else ", or send your own export with from_stream"
+                way_out = "" if receiving else ", or give from_megatron the framework's converter"
                 raise ModelError(
-                    f"Megatron's {field}={value} {rule.effect}, and is not supported; "
-                    f"build the model with {field}={supported}{way_out}"
+                    f"Megatron's {field}={value} {rule.effect}, which the families' tables do not "
+                    f"describe; build the model with {field}={supported}{way_out}"
                 )

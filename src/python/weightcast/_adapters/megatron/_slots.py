@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 import dataclasses
-import operator
 import re
 from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
 
-from weightcast import Box, LocalTensor, ModelError, Part, TensorSpec, UsageError, _core
+from weightcast import Box, LocalTensor, ModelError, Part, Shard, TensorSpec, _core, shards_of
+from weightcast._adapters.megatron._state import Member, memory_of, prefixed, state_of
 from weightcast._adapters.megatron._tables import EMBEDDING, HEAD, Section, Tables
 from weightcast._adapters.module import Getter
 from weightcast._names import Names
@@ -34,26 +34,10 @@ _DOWN_PROJECTIONS = (
 
 
 @dataclasses.dataclass(frozen=True)
-class Slot:
-    """Where a model keeps one tensor. It holds no tensor, so that it cannot go stale."""
+class Slot(Member):
+    """A member, with what the tables say that it holds."""
 
-    name: str
-    model: torch.nn.Module
-    path: str
     expected: LocalTensor
-
-    def memory(self, get: Getter | None = None) -> torch.Tensor:
-        """The model's current tensor at `path`, or what `get` returns for it."""
-        tensor = operator.attrgetter(self.path)(self.model)
-        if get is not None and not isinstance(tensor := get(self.name, tensor), torch.Tensor):
-            raise UsageError(f"`get` returned {type(tensor).__name__} for {self.name}")
-        data = _memory_of(tensor)
-        if data.is_meta or data.untyped_storage().nbytes() == 0:
-            raise UsageError(
-                f"{self.name} has no memory; if it is offloaded, bring it back, or on a trainer "
-                "return its copy from `get`"
-            )
-        return data
 
     def local(self, dtype: torch.dtype) -> LocalTensor:
         """Describes the tensor as `dtype`. A dtype other than the checkpoint's declares a cast."""
@@ -61,32 +45,20 @@ class Slot:
         return LocalTensor(spec, self.expected.parts, padding=self.expected.padding)
 
 
-def _memory_of(tensor: torch.Tensor) -> torch.Tensor:
-    """Transformer Engine's GroupedTensor only wraps the flat tensor that holds its experts."""
-    flat: torch.Tensor | None = getattr(tensor, "rowwise_data", None)
-    if flat is not None and flat.dtype == tensor.dtype:
-        return flat.detach().view(tensor.shape)
-    return tensor.detach()
-
-
 def find_slots(models: Sequence[Any], tables: Tables, skip: Names) -> list[Slot]:
     """A slot for each tensor that `skip` does not name, or one ModelError with every fault."""
     matcher = _SlotMatcher(tables, skip)
-    for prefix, model in _prefixed(models):
+    for prefix, model in prefixed(models):
         _check_agreement(model, tables)
         matcher.add(model, prefix)
     matcher.refuse_faults()
     return matcher.slots
 
 
-def names_in(models: Sequence[Any], skip: Names) -> set[str]:
-    """The names that `find_slots` would give its slots now."""
-    names = (prefix + path for prefix, model in _prefixed(models) for path, _ in _state(model))
-    return {name for name in names if name not in skip}
-
-
-def _prefixed(models: Sequence[Any]) -> list[tuple[str, Any]]:
-    return [(f"model{index}." if len(models) > 1 else "", it) for index, it in enumerate(models)]
+def shards_in(slots: Sequence[Slot], get: Getter | None) -> Iterator[Shard]:
+    for slot in slots:
+        data = slot.memory(get)
+        yield from shards_of(slot.local(data.dtype), data)
 
 
 class _SlotMatcher:
@@ -101,7 +73,7 @@ class _SlotMatcher:
 
     def add(self, model: Any, prefix: str) -> None:
         unclaimed = _sections(model, self._tables)
-        for path, tensor in _state(model):
+        for path, tensor in state_of(model):
             name = prefix + path
             layer = match[0] if (match := _LAYER.match(path)) else ""
             expected = self._claim(unclaimed[layer], path.removeprefix(layer), tensor)
@@ -109,7 +81,7 @@ class _SlotMatcher:
                 continue
             if expected is None:
                 self._unknown.append(name)
-            elif type(_memory_of(tensor)) is not torch.Tensor:
+            elif type(memory_of(tensor)) is not torch.Tensor:
                 self._wrapped.append(f"{name} is a {type(tensor).__name__}")
             elif tuple(tensor.shape) != expected.spec.shape:
                 wanted = list(expected.spec.shape)
@@ -217,15 +189,6 @@ def _sections(model: Any, tables: Tables) -> dict[str, Section]:
         if any(layer.layer_number == model.config.num_layers for layer in model.decoder.layers):
             ends[norm] = tables.last_stage[norm]
     return sections
-
-
-def _state(model: torch.nn.Module) -> Iterator[tuple[str, torch.Tensor]]:
-    """Parameters and persistent buffers. state_dict() would pickle Transformer Engine's extras."""
-    yield from model.named_parameters(remove_duplicate=False)
-    for path, buffer in model.named_buffers(remove_duplicate=False):
-        owner, _, name = path.rpartition(".")
-        if name not in model.get_submodule(owner)._non_persistent_buffers_set:
-            yield path, buffer
 
 
 def _rows(whole: TensorSpec, rows: int, rank: int) -> LocalTensor:

@@ -64,14 +64,17 @@ def _open(
 ) -> tuple[Model, Mapping[str, Any]]:
     # Passing a Family skips the check of the config's type. The live model is checked instead.
     family = next((known for known in built_in_families() if known.name == family), family)
-    if isinstance(config, str | os.PathLike):
-        checkpoint = Model.open(config, family)
-    else:
-        checkpoint = Model.parse(text, family)
     fields = json.loads(text)
-    if fields.get("quantization_config"):
+    try:
+        if isinstance(config, str | os.PathLike) and not fields.get("quantization_config"):
+            return Model.open(config, family), fields
+        return Model.parse(unquantised(text), family), fields
+    except ModelError as error:
         raise ModelError(
-            "the config has a quantization_config, but Megatron's weights are not quantised; give "
-            "a config without it, and have the engines quantise what they receive"
-        )
-    return checkpoint, fields
+            f"{error}. With the framework's `converter`, from_megatron needs no family"
+        ) from None
+
+
+def unquantised(config: str) -> str:
+    """Megatron holds floats, whatever form the checkpoint and the engines keep them in."""
+    return json.dumps({k: v for k, v in json.loads(config).items() if k != "quantization_config"})

@@ -21,15 +21,25 @@ def unwrap(chunks: Sequence[torch.nn.Module]) -> list[Any]:
     """This rank's models, in the order of their virtual stages."""
     if not chunks:
         raise UsageError("there are no model chunks; give all of this rank's")
-    models = sorted(map(_unwrap, chunks), key=lambda model: model.vp_stage or 0)
-    stages = [model.vp_stage or 0 for model in models]
-    count = models[0].config.virtual_pipeline_model_parallel_size or 1
+    models = sorted(map(_unwrap, chunks), key=_stage_of)
+    stages = list(map(_stage_of, models))
+    count = language_models_in(models[0])[0].config.virtual_pipeline_model_parallel_size or 1
     if stages != list(range(count)):
         raise UsageError(
             f"the model has {count} virtual stages on each rank, but the chunks are those of "
             f"{stages}; give each of this rank's chunks once"
         )
     return models
+
+
+def language_models_in(chunk: torch.nn.Module) -> list[Any]:
+    """The chunk's GPTModel or HybridModel, which may lie beside a vision tower."""
+    marks = ("decoder", "max_sequence_length", "pg_collection", "vp_stage")
+    return [it for it in chunk.modules() if all(hasattr(it, mark) for mark in marks)]
+
+
+def _stage_of(model: torch.nn.Module) -> int:
+    return language_models_in(model)[0].vp_stage or 0
 
 
 def _unwrap(chunk: torch.nn.Module) -> Any:
@@ -41,7 +51,7 @@ def _unwrap(chunk: torch.nn.Module) -> Any:
                 "supported; wrap the model in Megatron's DistributedDataParallel, or send your own "
                 "export with from_stream"
             )
-    if not all(hasattr(model, name) for name in ("decoder", "pg_collection", "vp_stage")):
+    if not isinstance(model, torch.nn.Module) or not language_models_in(model):
         raise UsageError(
             f"a chunk is a {type(model).__name__}; give a GPTModel or HybridModel of "
             "megatron-core, bare or wrapped"

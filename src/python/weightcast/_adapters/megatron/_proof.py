@@ -1,0 +1,86 @@
+"""Compares what the trace says with what the real converter does to random values."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterator, Sequence
+
+import torch
+
+from weightcast._adapters.megatron._converters import Converter
+from weightcast._adapters.megatron._state import Member
+from weightcast._adapters.megatron._trace import Unit, cause_of, peer_name, with_attributes
+from weightcast._tensors import Box
+from weightcast._tracing._gathers import LocalGathers
+
+_MOST_BYTES = 64 << 20  # of a unit's whole tensors, which a proof makes on the host
+
+
+def prove(units: Sequence[Unit], converter: Converter) -> None:
+    """Tries each kind of unit until one passes, and gives an obstacle to those that fail.
+
+    The other ranks' boxes are compared too, so that every rank reaches the same verdict.
+    """
+    proven = set()
+    for unit in units:
+        size = sum(output.spec.bytes for output in unit.outputs)
+        if unit.obstacle or not 0 < size <= _MOST_BYTES:
+            continue
+        kind = (
+            tuple(re.sub(r"\d+(?=\.|$)(?<!fc\d)", "", it.name) for it in unit.members),
+            tuple((it.spec.shape, it.spec.dtype) for it in unit.outputs),
+        )
+        if kind not in proven:
+            try:
+                unit.obstacle = _difference(unit, converter)
+            except Exception as error:
+                unit.obstacle = cause_of(error)
+            if not unit.obstacle:
+                proven.add(kind)
+
+
+def random_like(tensor: torch.Tensor, generator: torch.Generator) -> torch.Tensor:
+    scale = 1 if tensor.is_floating_point() else 100
+    values = torch.rand(tensor.shape, generator=generator, dtype=torch.float32, device="cpu")
+    return values.mul_(scale).to(tensor.dtype)
+
+
+def box_of(tensor: torch.Tensor, box: Box) -> torch.Tensor:
+    sides = zip(box.offset, box.extent, strict=True)
+    return tensor[tuple(slice(at, at + size) for at, size in sides)]
+
+
+def _difference(unit: Unit, converter: Converter) -> str:
+    generator = torch.Generator().manual_seed(0)
+    sources = {it.name: random_like(it.live(), generator) for it in unit.members}
+    made: dict[str, torch.Tensor] = {}
+    for step in unit.steps:
+        made |= dict(_convert(step, converter, sources, generator))
+    for output in unit.outputs:
+        name, dtype = output.spec.name, output.spec.dtype
+        real = made.get(name)
+        if real is None or (real.dtype, real.shape) != (dtype, output.spec.shape):
+            return f"it does not give {name} for real values as it did in the trace"
+        traced = [(it.box, it.view_of(sources[it.source]).to(dtype)) for it in output.views]
+        traced += [(it.box, it.make(sources, dtype)) for it in output.rearranged]
+        if not all(torch.equal(box_of(real, box).cpu(), values) for box, values in traced):
+            return f"it puts real values elsewhere in {name} than the trace shows"
+    return ""
+
+
+def _convert(
+    step: list[Member],
+    converter: Converter,
+    sources: dict[str, torch.Tensor],
+    generator: torch.Generator,
+) -> Iterator[tuple[str, torch.Tensor]]:
+    """Runs one step, and adds what stands for the other ranks' tensors to `sources`."""
+    before = len(sources)
+
+    def peer(rank: int, like: torch.Tensor) -> torch.Tensor:
+        name = peer_name(step, len(sources) - before, rank)
+        return sources.setdefault(name, random_like(like, generator))
+
+    given = {it.name: with_attributes(sources[it.name].clone(), it) for it in step}
+    with torch.no_grad(), LocalGathers(peer):
+        return iter(list(converter.convert(given)))
