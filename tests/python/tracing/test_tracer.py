@@ -7,6 +7,7 @@ import pytest
 import torch
 from torch.nn.functional import pad
 
+from weightcast._tracing._rearrangements import rearrangements_of
 from weightcast._tracing._regions import boxes_read
 from weightcast._tracing._sandbox import Sandbox
 from weightcast._tracing._tracer import Tracer
@@ -96,6 +97,23 @@ def test_code_that_only_moves_values_gives_the_boxes_that_it_moves(is_inference)
             followed += 1
             assert rebuilt(composite).equal(code(numbered())), seed
     assert followed > 285  # the rest are too many boxes
+
+
+def test_rearrangements_hold_what_the_code_puts_in_their_boxes():
+    followed = 0
+    for seed in range(300):
+        tracer, result = traced(code := random_code(seed))
+        boxes = rearrangements_of(tracer.moves_of(result), tuple(result.shape), lambda it: it)
+        followed += boxes is not None
+        rest = code(numbered()).clone()
+        for it in boxes or ():
+            assert len({move.source for move in it.moves}) == 1
+            sides = zip(it.box.offset, it.box.extent, strict=True)
+            place = rest[tuple(slice(at, at + size) for at, size in sides)]
+            assert place.equal(it.make(numbered(), torch.float64)), seed
+            place.zero_()
+        assert boxes is None or not rest.any()
+    assert followed > 250  # in the rest, two sources share a box
 
 
 @pytest.mark.parametrize("last", [torch.neg, lambda it: it.sum(0), lambda it: it.flip(0)])
