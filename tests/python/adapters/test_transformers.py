@@ -278,6 +278,13 @@ def test_a_wrappers_prefix_is_named_and_nothing_harmful_is_advised():
         assert "ignore" not in str(raised.value)
 
 
+def test_an_unknown_wrapper_is_sent_as_it_is_with_a_pointer_to_the_model_inside(caplog):
+    wrapper = torch.nn.ModuleDict({"pretrained_model": tiny("mixtral"), "v": torch.nn.Linear(2, 1)})
+    assert_same(sent_by(wc.from_module(wrapper)), wrapper.state_dict())
+    [warning] = caplog.messages
+    assert warning.endswith("pass the MixtralForCausalLM inside it, `.pretrained_model`")
+
+
 def test_half_of_a_tie_cannot_be_frozen():
     with pytest.raises(wc.Error, match="freeze all or none"):
         load(tiny("llama-tied").state_dict(), tiny("llama-tied"), frozen=[HEAD])

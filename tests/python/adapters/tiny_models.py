@@ -25,6 +25,12 @@ EXPERTS = {"num_experts": 11, "num_experts_per_tok": 2, "moe_intermediate_size":
 QWEN_VISION = {"depth": 1, "hidden_size": 16, "num_heads": 2, "patch_size": 2}
 CLIP = {"hidden_size": 8, "intermediate_size": 12, "num_hidden_layers": 1, "num_attention_heads": 2}
 LATENT = {"q_lora_rank": 8, "kv_lora_rank": 8, "qk_rope_head_dim": 4, "qk_nope_head_dim": 4}
+DEEPSEEK = (
+    TEXT
+    | LATENT
+    | {"n_routed_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 12}
+    | {"first_k_dense_replace": 1, "n_group": 2, "topk_group": 1, "v_head_dim": 8}
+)
 
 ARCHITECTURES = {
     "llama": ("LlamaForCausalLM", TEXT),
@@ -33,13 +39,7 @@ ARCHITECTURES = {
     "mixtral": ("MixtralForCausalLM", TEXT | {"num_local_experts": 3}),
     "qwen3-moe": ("Qwen3MoeForCausalLM", TEXT | EXPERTS),
     # Its router's bias is a persistent buffer, which stays in float32.
-    "deepseek-v3": (
-        "DeepseekV3ForCausalLM",
-        TEXT
-        | LATENT
-        | {"n_routed_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 12}
-        | {"first_k_dense_replace": 1, "n_group": 2, "topk_group": 1, "v_head_dim": 8},
-    ),
+    "deepseek-v3": ("DeepseekV3ForCausalLM", DEEPSEEK),
     # Its checkpoint fuses what the live model keeps apart.
     "hrm": ("HrmTextForCausalLM", TEXT | {"head_dim": 8}),
     "t5": (
@@ -74,10 +74,33 @@ ARCHITECTURES = {
         },
     ),
 }
+QWEN_3_5 = TEXT | EXPERTS | {"layer_types": ["full_attention"] * 2, "head_dim": 8}
+QWEN_3_5 |= {"shared_expert_intermediate_size": 12}
+# For single tests. Older releases lack Kimi-K2.5.
+OTHERS = {
+    "qwen3.5-moe": (
+        "Qwen3_5MoeForConditionalGeneration",
+        {
+            "text_config": QWEN_3_5,
+            "vision_config": QWEN_VISION | {"intermediate_size": 12, "out_hidden_size": 16},
+        },
+    ),
+    "qwen3.5-moe-text": ("Qwen3_5MoeForCausalLM", QWEN_3_5),
+    # Its vision tower has the published number of rows, which its converter permutes one by one.
+    "kimi-k2.5": (
+        "Kimi_K25ForConditionalGeneration",
+        {
+            "text_config": DEEPSEEK,
+            "vision_config": {"num_hidden_layers": 1, "intermediate_size": 8, "patch_size": 2}
+            | {"pos_emb_height": 2, "pos_emb_width": 2, "merge_kernel_size": (1, 1)},
+            "tie_word_embeddings": False,
+        },
+    ),
+}
 
 
 def tiny(architecture, seed=0):
-    class_name, sizes = ARCHITECTURES[architecture]
+    class_name, sizes = (ARCHITECTURES | OTHERS)[architecture]
     cls = getattr(hf, class_name)
     torch.manual_seed(seed)
     config = cls.config_class(

@@ -11,6 +11,7 @@ from __future__ import annotations
 
 import contextlib
 import copy
+import functools
 import logging
 import re
 import sys
@@ -22,6 +23,7 @@ import torch
 from torch import nn
 
 from weightcast._adapters._saving import Saved, sources_like, trace_saving
+from weightcast._adapters._spelling import checkpoint_names, respelling
 from weightcast._adapters._unwrap import shallow_copy, unwrap
 from weightcast._config import config_text
 from weightcast._errors import UsageError
@@ -215,7 +217,8 @@ class _TransformersConversion(Conversion):
     def as_saved(self, live: Mapping[str, torch.Tensor]) -> Saved:
         with _private_interfaces():
             self._revert({})  # With no tensors, a failure is not a converter's.
-        return trace_saving(live, self._revert, self._converted_together)
+        saved = trace_saving(live, self._revert, self._converted_together)
+        return saved.renamed(self._respelling(saved.names(), live))
 
     @_private_interfaces()
     def _converted_together(self, names: Collection[str]) -> list[list[str]]:
@@ -264,15 +267,51 @@ class _TransformersConversion(Conversion):
         return dict(revert(model, dict(live)))
 
     def _saving_rules(self) -> list[Any]:
-        """Copies, because reversing a converter edits its patterns."""
+        """The architecture's rules, and not only those that this process's loading has used.
+
+        They are copies, because reversing a converter edits its patterns.
+        """
         from transformers import core_model_loading as loading
         from transformers.conversion_mapping import get_model_conversion_mapping
 
-        rules = getattr(self._model, "_weight_conversions", None)
-        if rules is None:
-            rules = get_model_conversion_mapping(self._model, add_legacy=False)
-            rules = [it for it in rules if not isinstance(it, getattr(loading, "PrefixChange", ()))]
-        return copy.deepcopy(rules)
+        used = getattr(self._model, "_weight_conversions", None)
+        if used is not None and getattr(self._model, "hf_quantizer", None) is not None:
+            return list(copy.deepcopy(used))  # The quantiser has added rules of its own.
+        # Whether a checkpoint has a prefix is for `_respelling` to find, if it can be read.
+        prefixes = [] if self._published else used or []
+        kept = [(it.source_patterns, getattr(it, "scope_prefix", None)) for it in prefixes]
+        return [
+            copy.deepcopy(it)
+            for it in get_model_conversion_mapping(self._model, add_legacy=False)
+            if not isinstance(it, getattr(loading, "PrefixChange", ()))
+            or (it.source_patterns, getattr(it, "scope_prefix", None)) in kept
+        ]
+
+    @functools.cached_property
+    def _published(self) -> set[str]:
+        return checkpoint_names(self._model.config)
+
+    def _respelling(self, names: list[str], live: Mapping[str, torch.Tensor]) -> dict[str, str]:
+        """The names that the config's checkpoint spells in another way, with that spelling."""
+        if not self._published or self._published.issuperset(names):
+            return {}
+        ours, theirs = self.recipes(names, live), self.recipes(self._published, live)
+        stored = {it.target: min(it.inputs) for it in theirs if it.converter is None}
+        if all(target == name for target, name in stored.items()):
+            return {}  # It was saved under the live names, which servers need not know.
+        pairs = {
+            min(it.inputs): stored[it.target]
+            for it in ours
+            if it.converter is None and it.target in stored
+        }
+        base = f"{self._model.base_model_prefix}."
+        if all(a in (b, base + b) or b == base + a for a, b in pairs.items()):
+            return {}  # Every loader takes these with or without the base model's prefix.
+
+        spelt = respelling([it for it in names if it not in self._published], pairs)
+        before = {it.target: [spelt.get(name, name) for name in it.inputs] for it in ours}
+        after = self.recipes([spelt.get(name, name) for name in names], live)
+        return spelt if before == {it.target: list(it.inputs) for it in after} else {}
 
     @_private_interfaces()
     def recipes(self, offered: Collection[str], live: Mapping[str, torch.Tensor]) -> list[Recipe]:

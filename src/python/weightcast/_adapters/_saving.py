@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Collection, Mapping, Sequence
-from dataclasses import dataclass
-from typing import NamedTuple
+from dataclasses import dataclass, replace
+from typing import NamedTuple, TypeVar
 
 import torch
 
@@ -13,6 +13,7 @@ from weightcast._tensors import TensorSpec
 from weightcast._tracing._regions import Composite
 from weightcast._tracing._tracer import Tracer
 
+_T = TypeVar("_T")
 Tensors = Mapping[str, torch.Tensor]
 Save = Callable[[Tensors], dict[str, torch.Tensor]]
 
@@ -25,10 +26,24 @@ class Untraced:
     outputs: Mapping[str, TensorSpec]
     save: Save
 
+    def renamed(self, names: Mapping[str, str]) -> Untraced:
+        def rename(tensors: Mapping[str, _T]) -> dict[str, _T]:
+            return {names.get(name, name): it for name, it in tensors.items()}
+
+        outputs = {name: replace(it, name=name) for name, it in rename(self.outputs).items()}
+        return Untraced(self.inputs, outputs, lambda inputs: rename(self.save(inputs)))
+
 
 class Saved(NamedTuple):
     composites: dict[str, Composite]
     untraced: list[Untraced]
+
+    def names(self) -> list[str]:
+        return [*self.composites, *(name for it in self.untraced for name in it.outputs)]
+
+    def renamed(self, names: Mapping[str, str]) -> Saved:
+        composites = {names.get(name, name): it for name, it in self.composites.items()}
+        return Saved(composites, [it.renamed(names) for it in self.untraced])
 
 
 def sources_like(tracer: Tracer, live: Tensors) -> dict[str, torch.Tensor]:
