@@ -77,6 +77,7 @@ from weightcast._adapters.in_place import into_module, into_transformers
 from weightcast._adapters.loader import into_loader
 from weightcast._adapters.megatron import check_megatron, from_megatron, into_megatron
 from weightcast._adapters.module import from_module
+from weightcast._adapters.peft.alone import from_lora
 from weightcast._adapters.receiver import TensorReceiver, TensorUpdate
 from weightcast._adapters.stream import from_stream
 from weightcast._engines._attachment import Attachment, attach
@@ -160,6 +161,7 @@ __all__ = [
     "derived_parameter",
     "flashinfer_layout",
     "fp8_layout",
+    "from_lora",
     "from_megatron",
     "from_module",
     "from_stream",

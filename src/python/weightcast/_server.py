@@ -11,6 +11,7 @@ from weightcast._options import Options
 
 if TYPE_CHECKING:
     from weightcast._engines._collective_queue import CollectiveQueue
+    from weightcast._lora import LoRA
 
 Pause = Literal["abort", "wait", "keep"]
 
@@ -29,6 +30,7 @@ class JoinInfo:
     """For each worker's Broadcaster: the trainer's, without `gpu`, `trace` and `on_wait`."""
     pause: Pause
     """What `Server.pause` should do to running requests."""
+    _lora: LoRA | None = field(default=None, repr=False)  # if the trainer sends an adapter alone
 
 
 class Server(ABC):
@@ -119,6 +121,7 @@ class Server(ABC):
         finally:
             self.close()
 
+    _serves_lora = False  # whether it takes an adapter alone
     _frozen: Sequence[str] = ()  # `attach` sends nothing that all of its servers name here
 
     def _endpoints(self) -> list[object]:

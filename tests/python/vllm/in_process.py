@@ -49,6 +49,7 @@ _FORKS.set_forkserver_preload(
         "weightcast._engines.vllm._worker",
         *(f"vllm.model_executor.models.{name}" for name in ARCHITECTURES.values()),
         "transformers.models.llama.modeling_llama",
+        "peft",
     ]
 )
 

@@ -24,6 +24,7 @@ from weightcast._engines._collective_queue import CollectiveQueue
 from weightcast._engines._rendezvous import Rendezvous
 from weightcast._engines._summary import log_summary
 from weightcast._engines._threads import Requests
+from weightcast._lora import SEND_MERGED, LoRATrainer
 from weightcast._names import list_of_names
 from weightcast._server import JoinInfo, Pause, Server
 from weightcast._store import LOOPBACK, launched_as
@@ -152,7 +153,12 @@ class Attachment:
         collectives = CollectiveQueue(trainer.gpu if options.gpu is None else options.gpu)
         shared = dataclasses.replace(options, on_wait=None, trace=None, gpu=None)
         info = partial(
-            JoinInfo, store=store.address, secret=store.secret, options=shared, pause=pause
+            JoinInfo,
+            store=store.address,
+            secret=store.secret,
+            options=shared,
+            pause=pause,
+            _lora=trainer.describe() if isinstance(trainer, LoRATrainer) else None,
         )
         for number, server in enumerate(self._servers):
             server.engine, server._collectives = number, collectives
@@ -230,6 +236,14 @@ def _check_arguments(
     endpoints = [endpoint for server in engines for endpoint in server._endpoints()]
     if not endpoints or any(endpoints.count(it) > 1 for it in endpoints):
         raise UsageError("engines must list at least one engine, and none twice")
+    for server in engines if isinstance(trainer, LoRATrainer) else ():
+        if not server._serves_lora:
+            raise UsageError(f"{server.name} cannot take an adapter alone; {SEND_MERGED}")
+        if server._frozen:
+            raise UsageError(
+                f"{server.name} has `frozen` tensors, but an adapter travels whole, and leaves all "
+                "of the base model as it is; leave `frozen` out"
+            )
     if pause not in get_args(Pause):
         raise UsageError(f"pause is {pause!r}; choose 'abort', 'wait' or 'keep'")
     if options.mode == "staged":

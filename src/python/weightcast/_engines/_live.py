@@ -8,7 +8,7 @@ from collections import ChainMap
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import nn
@@ -19,6 +19,9 @@ from weightcast._engines._kernel_tensors import KernelTensors
 from weightcast._engines._snapshot import tables_of
 from weightcast._tracing._sandbox import same_view
 
+if TYPE_CHECKING:
+    from weightcast._engines._lora import LoRAHost
+
 _TABLE_BYTES = 1 << 16
 
 
@@ -27,6 +30,8 @@ class LiveModel(ABC):
 
     draft: LiveModel | None = None
     """A model for speculative decoding, which the same updates write. It may have one in turn."""
+    lora_host: LoRAHost | None = None
+    """Serves the adapters that arrive alone, if the engine runs with LoRA enabled."""
     prefix = ""
     """What the trainer puts before the names that this model's loader takes."""
     may_try_processing = True

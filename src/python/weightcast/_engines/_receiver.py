@@ -22,10 +22,12 @@ from weightcast import (
 )
 from weightcast._config import check_config
 from weightcast._engines._live import LiveModel
+from weightcast._engines._lora import LoRAParameters
 from weightcast._engines._parameters import Parameters
 from weightcast._engines._signed_store import SignedStore
 from weightcast._engines._summary import post_summary
 from weightcast._errors import reason_for
+from weightcast._lora import LoRA
 
 _log = logging.getLogger("weightcast")
 
@@ -51,7 +53,7 @@ class Receiver:
         self._secret: str | None = None  # that of the Broadcaster's attachment
         self._timeout = 0.0
         self._is_joining = False
-        self._parameters: Parameters | None = None
+        self._parameters: Parameters | LoRAParameters | None = None
         self._is_inspected = False  # for the next update or check
         if not live.is_asleep():
             for model in live.with_drafts():
@@ -154,7 +156,11 @@ class Receiver:
                 on_wait=on_wait,
                 secret=store.secret,
             )
-            parameters = self._parameters = Parameters(self._live, order["frozen"], options.delta)
+            parameters = self._parameters = (
+                LoRAParameters(self._live, LoRA(**order["lora"]))
+                if order["lora"]
+                else Parameters(self._live, order["frozen"], options.delta)
+            )
             try:
                 self._broadcaster = Broadcaster(
                     world,
@@ -174,7 +180,10 @@ class Receiver:
             self._is_joining = False
 
     def _rollout(
-        self, parameters: Parameters, frozen: list[str], config_differences: list[str]
+        self,
+        parameters: Parameters | LoRAParameters,
+        frozen: list[str],
+        config_differences: list[str],
     ) -> Rollout:
         live, device = self._live, self._live.device
         return Rollout(

@@ -8,6 +8,7 @@ from collections import Counter, defaultdict
 from typing import Any
 
 from weightcast._engines._load_groups import Way
+from weightcast._engines._lora import LoRAParameters
 from weightcast._engines._parameters import Parameters
 from weightcast._engines._signed_store import SignedStore
 from weightcast._text import abridged
@@ -17,8 +18,19 @@ _KEY = "summaries"
 _NAMES_SHOWN = 2
 
 
-def post_summary(store: SignedStore, server: str, worker: int, parameters: Parameters) -> None:
-    """A worker's part. Post-processing is worth a line only where it keeps deltas away."""
+def post_summary(
+    store: SignedStore, server: str, worker: int, parameters: Parameters | LoRAParameters
+) -> None:
+    """A worker's part."""
+    if isinstance(parameters, LoRAParameters):
+        summary = {"bytes": parameters.bytes, "ways": {}, "fallbacks": [], "is_costly": False}
+    else:
+        summary = _summary_of(parameters)
+    store.post(_KEY, {"server": server, "worker": worker} | summary)
+
+
+def _summary_of(parameters: Parameters) -> dict[str, object]:
+    """Post-processing is worth a line only where it keeps deltas away."""
     groups = [group for group in parameters.groups if group.landings]
     notable = (Way.loader, Way.whole, *([Way.processed] if parameters.delta else ()))
     fallbacks = defaultdict(list)
@@ -32,9 +44,7 @@ def post_summary(store: SignedStore, server: str, worker: int, parameters: Param
             parameters.unsent_drafts
         )
     parts = (part for group in groups for it in group.landings for part in it.local.parts)
-    summary = {
-        "server": server,
-        "worker": worker,
+    return {
         "bytes": sum(math.prod(it.box.extent) * it.tensor.dtype.itemsize for it in parts),
         "ways": Counter(group.way for group in groups),
         "fallbacks": [
@@ -42,7 +52,6 @@ def post_summary(store: SignedStore, server: str, worker: int, parameters: Param
         ],
         "is_costly": bool(parameters.unsent_drafts) or any(it.way is Way.whole for it in groups),
     }
-    store.post(_KEY, summary)
 
 
 def log_summary(store: SignedStore) -> None:
@@ -71,4 +80,5 @@ def _describe(workers: list[dict[str, Any]]) -> str:
     counts = {way: max(it["ways"].get(way, 0) for it in workers) for way in Way}
     ways = ", ".join(f"{count} {way}" for way, count in counts.items() if count)
     fallbacks = dict.fromkeys(line for it in workers for line in it["fallbacks"])
-    return "\n  ".join([f"{taken} of an update. A worker's layers arrive: {ways}.", *fallbacks])
+    arrival = f" A worker's layers arrive: {ways}." if ways else ""
+    return "\n  ".join([f"{taken} of an update.{arrival}", *fallbacks])

@@ -52,6 +52,7 @@ class Workers:
             options=dataclasses.asdict(self._info.options),
             frozen=self._frozen,
             config_differences=self._config_differences,
+            lora=self._info._lora and dataclasses.asdict(self._info._lora),
         )
         self._has_joined = True
 

@@ -3,13 +3,16 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from weightcast import EngineError, JoinInfo, Server, UsageError
 from weightcast._engines._http import Call, HttpClient, RefusalError
+from weightcast._engines._lora_name import LoRAName
 from weightcast._engines._workers import Workers
 from weightcast._engines.vllm import BACKEND
+from weightcast._lora import SEND_MERGED
 from weightcast._names import list_of_names
 from weightcast._server import Pause
 
@@ -17,6 +20,8 @@ _HOW_TO_START = (
     "start vLLM with VLLM_SERVER_DEV_MODE=1 and "
     f"""--weight-transfer-config '{{"backend": "{BACKEND}"}}'"""
 )
+_HOW_TO_ENABLE_LORA = "start vLLM with VLLM_ALLOW_RUNTIME_LORA_UPDATING=1 and --enable-lora"
+_LOAD_LORA = "/v1/load_lora_adapter"
 
 
 class VLLM(Server):
@@ -30,6 +35,8 @@ class VLLM(Server):
             purpose. Any other difference that changes what the model computes is refused.
         headers: Go with each request: an API key, say.
     """
+
+    _serves_lora = True
 
     def __init__(
         self,
@@ -64,6 +71,8 @@ class VLLM(Server):
                 return {"success": llm.reset_prefix_cache(True, True)}
             case "/reset_encoder_cache":
                 llm.llm_engine.reset_encoder_cache()
+            case "/v1/models" | "/v1/load_lora_adapter":  # an LLM's requests bring their adapters
+                return {"data": []}
             case "/init_weight_transfer_engine" | "/update_weights":
                 getattr(llm, route[1:])(arguments)
             case "/start_weight_update" | "/finish_weight_update" | "/update_weight_version":
@@ -77,6 +86,8 @@ class VLLM(Server):
         self._workers = Workers(
             self.name, info, self._order, self._frozen, self._config_differences
         )
+        load = functools.partial(self._server.post, _LOAD_LORA)
+        self._lora = LoRAName(info._lora, self._server, load) if info._lora else None
 
     def inspect(self, is_partial: bool) -> bool:
         try:
@@ -92,6 +103,8 @@ class VLLM(Server):
             raise EngineError(
                 f"{len(answers)} of {self._size} workers answered; see the engine's log"
             )
+        if self._lora:
+            self._inspect_lora(self._lora, answers[0]["serves_lora"])
         self._is_in_session = answers[0]["in_session"]  # a trainer may have died in one
         self._steps_together = answers[0]["steps_together"]
         return not self._is_paused
@@ -111,6 +124,9 @@ class VLLM(Server):
             with self._between_steps():
                 self._workers.receive(after)
             return
+        if self._lora:  # the end of a session would unload the server's other adapters
+            self._workers.receive(after)
+            return
         if not self._is_in_session:
             self._server.post("/start_weight_update")
             self._is_in_session = True
@@ -118,6 +134,8 @@ class VLLM(Server):
 
     def finish(self) -> None:
         self._end_session()
+        if self._lora:
+            self._lora.register()
         # Requests that were kept go back to the queue, and compute their context again.
         query = {"reset_running_requests": True, "reset_external": True}
         reply = self._server.post("/reset_prefix_cache", query=query)
@@ -157,6 +175,17 @@ class VLLM(Server):
 
     def _endpoints(self) -> list[object]:
         return [self._server.identity]
+
+    def _inspect_lora(self, lora: LoRAName, is_enabled: bool) -> None:
+        if not is_enabled:
+            raise EngineError(f"LoRA is not enabled; {_HOW_TO_ENABLE_LORA}, or {SEND_MERGED}")
+        if lora.is_listed():
+            return
+        try:  # A server that has the route answers an empty request with 400.
+            self._server.post(_LOAD_LORA, {"lora_name": "", "lora_path": ""})
+        except RefusalError as error:
+            if error.status != 400:
+                raise EngineError(f"{error}; {_HOW_TO_ENABLE_LORA}") from error
 
     def _pause(self, mode: Pause) -> None:
         # `wait` would let the requests that an earlier pause kept run on, perhaps on torn weights.

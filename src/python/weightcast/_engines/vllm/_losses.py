@@ -74,6 +74,8 @@ def watch(worker: Any, target: VLLMModel, draft: DraftModel | None) -> None:
                 for tensor, values in saved:
                     tensor.copy_(values)
             saved.clear()
+            if target.lora_host and target.is_released:
+                target.lora_host.wake()
             set_released(False)
 
     @contextlib.contextmanager

@@ -176,8 +176,11 @@ class VLLMModel(LiveModel):
         return self.is_released
 
     def facts(self) -> dict[str, object]:
-        steps_together = self._parallel.data_parallel_size > 1
-        return {"in_session": self.is_in_session, "steps_together": steps_together}
+        return {
+            "in_session": self.is_in_session,
+            "steps_together": self._parallel.data_parallel_size > 1,
+            "serves_lora": self.lora_host is not None,
+        }
 
 
 def _is_attention(layer: nn.Module) -> bool:

@@ -18,6 +18,7 @@ from weightcast import UsageError
 from weightcast._engines._callers import find_caller
 from weightcast._engines._receiver import Receiver
 from weightcast._engines.vllm._draft import find_draft
+from weightcast._engines.vllm._lora import VLLMLoRAHost
 from weightcast._engines.vllm._losses import watch
 from weightcast._engines.vllm._model import VLLMModel
 
@@ -44,6 +45,8 @@ class WeightcastEngine(WeightTransferEngine):  # type: ignore[misc]
         vllm_worker = find_caller("weight_transfer_engine", "vLLM's worker")  # which is not passed
         self._live = VLLMModel(model, vllm_config, vllm_config.model_config, device)
         self._live.draft = draft = find_draft(vllm_worker, self._live)
+        if vllm_config.lora_config:
+            self._live.lora_host = VLLMLoRAHost(vllm_worker.model_runner)
         with set_current_vllm_config(vllm_config):
             watch(vllm_worker, self._live, draft)
         parallel = vllm_config.parallel_config

@@ -1,0 +1,1 @@
+"""PEFT models: their weights with the adapters merged, or an adapter alone."""

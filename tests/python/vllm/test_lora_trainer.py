@@ -1,0 +1,68 @@
+"""What `from_lora` sends, and which PEFT models it refuses. No server is needed."""
+
+import peft
+import pytest
+import torch
+from in_process import tiny
+from safetensors.torch import load_file
+from test_lora import adapted
+
+import weightcast as wc
+
+QUERIES = {"target_modules": ["q_proj"]}
+
+
+def test_it_sends_what_peft_saves_of_the_active_adapter(tmp_path):
+    policy = adapted(tiny("llama"))
+    policy.add_adapter("ref", peft.LoraConfig(target_modules=["q_proj", "lm_head"]))
+    policy.save_pretrained(tmp_path, selected_adapters=["default"], save_embedding_layers=False)
+    expected = load_file(tmp_path / "adapter_model.safetensors")
+    for model in (policy, torch.compile(policy), policy.get_base_model()):
+        sent = {it.name: it.view for it in wc.from_lora(model).get_shards()}
+        torch.testing.assert_close(sent, expected, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize(
+    ("settings", "reason"),
+    [
+        ({"use_dora": True}, "use_dora"),
+        ({"modules_to_save": ["lm_head"]}, "modules_to_save"),
+        ({"trainable_token_indices": [1]}, "trainable_token_indices"),
+        ({"bias": "all"}, "bias='all'"),
+        ({"init_lora_weights": "pissa"}, "'pissa' may have changed the base weights"),
+        ({"target_modules": ["embed_tokens"]}, "embed_tokens is no linear layer"),
+        ({"target_parameters": ["mlp.experts.down_proj"]}, "target_parameters"),
+    ],
+)
+def test_other_kinds_of_lora_are_refused(settings, reason):
+    model = tiny("qwen3_moe", num_experts=2, num_experts_per_tok=1, moe_intermediate_size=8)
+    with pytest.raises(wc.UsageError, match=f"{reason}.*merged weights with from_module"):
+        wc.from_lora(adapted(model, **QUERIES | settings))
+
+
+def test_other_models_are_refused():
+    with pytest.raises(wc.UsageError, match="LlamaForCausalLM has no adapter"):
+        wc.from_lora(tiny("llama"))
+    with pytest.raises(wc.UsageError, match="of the kind IA3"):
+        wc.from_lora(peft.get_peft_model(tiny("llama"), peft.IA3Config()))
+
+
+@pytest.mark.parametrize(
+    ("change", "reason"),
+    [
+        (lambda it: it.merge_adapter(), "is merged into its base weight"),
+        (lambda it: it.base_model.disable_adapter_layers(), "is disabled"),
+        (lambda it: it.set_adapter("second"), "another adapter is active"),
+        (lambda it: it.base_model.set_adapter(["default", "second"]), "2 active adapters"),
+        (lambda it: it.model.model.layers[0].self_attn.q_proj.scale_layer(2), "scale has changed"),
+        (lambda it: it.model.lm_head.requires_grad_(), "lm_head.weight trains too"),
+    ],
+)
+def test_later_changes_are_refused(change, reason):
+    policy = adapted(tiny("llama"), **QUERIES)
+    policy.add_adapter("second", peft.LoraConfig(**QUERIES))
+    trainer = wc.from_lora(policy)
+    trainer.get_shards()
+    change(policy)
+    with pytest.raises(wc.UsageError, match=reason):
+        trainer.get_shards()
