@@ -43,6 +43,7 @@ weightcast_add_python_test(sglang_models sglang/real ENVIRONMENT sglang TIMEOUT 
   OPTIONS -m slow PROPERTIES PROCESSORS 2)
 weightcast_add_python_test(verl verl ENVIRONMENT verl TIMEOUT 280)
 weightcast_add_python_test(real_vllm vllm ENVIRONMENT vllm TIMEOUT 1500)
+weightcast_add_python_test(real_trl trl/test_trainers.py ENVIRONMENT vllm TIMEOUT 900)
 
 # The GPU's tests. Those that make sense without one also run on the host.
 set(full_cache gpu/test_full_cache.py)

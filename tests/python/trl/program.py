@@ -1,0 +1,104 @@
+"""A user's TRL program with a tiny model, which compares the server with the trainer as it runs.
+
+program.py CASE URL MODEL_FOLDER OUTPUT_FOLDER
+"""
+
+import sys
+
+import peft
+import torch
+import trl
+from datasets import Dataset
+from vllm_servers import Server
+
+import weightcast.integrations.trl
+
+STEPS = 3
+PROMPT = list(range(3, 43))
+WORDS = 300
+
+
+def reward(completion_ids, **_):
+    return [float(sum(it)) for it in completion_ids]
+
+
+def trainer_for(url, folder, output, kind="GRPO", lora=None, **settings):
+    settings = {
+        "use_vllm": True,
+        "vllm_mode": "server",
+        "vllm_server_base_url": url,
+        "vllm_server_timeout": 10,
+        "use_cpu": True,
+        "bf16": False,
+        "gradient_checkpointing": False,
+        "max_steps": STEPS,
+        "learning_rate": 0.02 if lora else 0.003,
+        "lr_scheduler_type": "constant",
+        "per_device_train_batch_size": 4,
+        "num_generations": 4,
+        "max_completion_length": 6,
+        "logging_steps": 1,
+        "save_strategy": "no",
+        "report_to": "none",
+        "disable_tqdm": True,
+    } | settings
+    return getattr(trl, f"{kind}Trainer")(
+        model=str(folder),
+        reward_funcs=reward,
+        args=getattr(trl, f"{kind}Config")(output_dir=str(output), **settings),
+        train_dataset=Dataset.from_dict({"prompt": [f"w{it} w{it + 1}" for it in range(3, 35)]}),
+        peft_config=lora and peft.LoraConfig(**lora),
+    )
+
+
+@torch.no_grad()
+def scores_of(model):
+    logits = model(torch.tensor([PROMPT])).logits[0, :-1]
+    return logits.float().log_softmax(-1)[range(len(logits)), PROMPT[1:]]
+
+
+def train_and_compare(trainer, server, close):
+    """Each time that TRL generates, the server must have this step's policy, and not the last's."""
+    generation, history = trainer.vllm_generation, []
+    generate = generation.generate
+
+    def compare_and_generate(*arguments, **named):
+        history.append(scores_of(trainer.model_wrapped))
+        if trainer.accelerator.is_main_process:
+            served = torch.tensor(server.scores(PROMPT, model=generation.vllm_client.model))
+            errors = [(served - it).abs().mean().item() for it in history]
+            print(f"step {len(history)}: the server is {errors} from each step's policy")
+            assert errors[-1] < close
+            assert all(it > 3 * errors[-1] for it in errors[:-1])
+            assert server.get("/weight_info")["weight_version"] == str(len(history))
+        return generate(*arguments, **named)
+
+    generation.generate = compare_and_generate
+    trainer.train()
+    assert len(history) == STEPS
+    return generation.weightcast.report
+
+
+def sharded(case, url, folder, output):
+    strategy, method = case.split("-")
+    settings = {
+        "ddp": {},
+        "fsdp1": {"fsdp": True, "fsdp_config": {"version": 1, "use_orig_params": True}},
+        "fsdp2": {"fsdp": True, "fsdp_config": {"version": 2}},
+        "zero3": {
+            "deepspeed": {
+                "zero_optimization": {"stage": 3},
+                "train_batch_size": "auto",
+                "train_micro_batch_size_per_gpu": "auto",
+            }
+        },
+    }[strategy]
+    lora = None if method == "full" else {"r": 4, "target_modules": "all-linear"}
+    weightcast.integrations.trl.enable(check=True, merge_lora=method == "merged")
+    trainer = trainer_for(url, folder, output, lora=lora, **settings)
+    report = train_and_compare(trainer, Server(url, None), close=0.05)
+    print(f"rank {trainer.accelerator.process_index} sent {report.bytes_sent_max} bytes")
+
+
+if __name__ == "__main__":
+    sharded(*sys.argv[1:])
