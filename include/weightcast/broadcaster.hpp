@@ -75,6 +75,13 @@ struct Trainer {
   std::string config = {};
   /// The engines that act only on request. Only the first trainer rank's list counts.
   std::vector<Server> servers = {};
+  /// Tensors that training does not change, named as in `ignore`. An update omits them while every
+  /// engine is known to hold them. Both sides check that by digests, so one that changes after all
+  /// is sent. It has no effect if any rank streams.
+  std::vector<std::string> untrained = {};
+  /// Runs on every trainer rank in each update and check, just before `get_shards`. This is the
+  /// place for collectives, since the constructor and `sleep()` call `get_shards` without it.
+  std::function<void()> gather = {};
 };
 
 /// What an engine gives up while it sleeps, under the tags `weights` and `kv_cache`.
@@ -278,7 +285,7 @@ class Broadcaster {
   void wake_up(const std::vector<std::string>& tags = {});
 
   /// Says that the engine has dropped or changed its weights by its own means, so that the next
-  /// update is no delta. `sleep(2)` needs no such call.
+  /// update is no delta, and omits no untrained tensor. `sleep(2)` needs no such call.
   void forget_delta_base();
 
   /// Waits for any update in progress, then frees this rank's buffers, communicator and staged

@@ -4,6 +4,7 @@
 
 #include <ATen/core/Tensor.h>
 
+#include <functional>
 #include <optional>
 #include <string>
 #include <vector>
@@ -22,6 +23,11 @@ struct Shard {
   /// Declares a cast: the tensor is sent in this dtype, whatever the view holds. Casts are offered
   /// among float32, bfloat16 and float16, and round to nearest even.
   std::optional<DType> dtype = std::nullopt;
+  /// Makes the values on demand, for a trainer that does not hold them as they are sent. `view`
+  /// then gives only their shape, dtype and device. It runs several times in an update, on the
+  /// thread that takes it, and must give the same bytes each time. It must run no collective, since
+  /// ranks call it at different times. A rank keeps its last two results at most.
+  std::function<at::Tensor()> compute = {};
 
   /// A shard that is the entire tensor.
   [[nodiscard]] static Shard whole(std::string name, at::Tensor view);

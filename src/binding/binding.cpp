@@ -74,13 +74,14 @@ void check_cast(const TensorSpec& tensor, DType held) {
   }
 }
 
-Binding::Binding(const TensorSpec& spec, const at::Tensor& tensor, std::optional<int> gpu)
+Binding::Binding(const TensorSpec& spec, const at::Tensor& tensor, std::optional<int> gpu,
+                 bool is_computed)
     : shape_(spec.shape), dtype_(spec.dtype) {
   check_reachable(spec.name, tensor, gpu);
   check_spec(spec, tensor);
   storage_ = tensor.storage();
-  if (is_foreign(tensor)) {
-    foreign_ = tensor.detach();
+  if (is_computed || is_foreign(tensor)) {
+    fetched_from_ = tensor.detach();
   } else {
     data_ = static_cast<std::byte*>(tensor.data_ptr());
   }
@@ -109,25 +110,25 @@ BoundCopy Binding::whole(std::int64_t offset) const {
 
 BoundCopy Binding::bind_run(std::int64_t origin, const Shape& strides, DType packed,
                             const kernels::Run& run) const {
-  if (!foreign_.defined()) {
+  if (!fetched_from_.defined()) {
     return {kernels::make_copy(data_ + (origin * size_of(dtype_)), strides, dtype_, packed, run),
             memory_};
   }
   const auto fetched =
-      std::make_shared<at::Tensor>(allocate_tensor({"", dtype_, {run.count}}, at::kCPU));
-  fetch_run(foreign_.as_strided(run.extent, strides, foreign_.storage_offset() + origin), run.first,
-            *fetched);
+      std::make_shared<at::Tensor>(allocate_tensor({"", dtype_, {run.count}}, device()));
+  fetch_run(fetched_from_.as_strided(run.extent, strides, fetched_from_.storage_offset() + origin),
+            run.first, *fetched);
   // Digests depend on the position in the box, so compute its origin, which is never dereferenced.
   const std::uintptr_t start =
       std::bit_cast<std::uintptr_t>(fetched->data_ptr()) - (run.first * size_of(dtype_));
   return {kernels::make_copy(std::bit_cast<std::byte*>(start), {1}, dtype_, packed,
                              {{run.first + run.count}, run.first, run.count, run.offset}),
-          device::Memory::host, fetched};
+          memory_, fetched};
 }
 
 at::Tensor Binding::view(const Box& box) const {
-  if (foreign_.defined()) {
-    return allocate_tensor({"", dtype_, box.extent}, at::kCPU).copy_(view_of(foreign_, box));
+  if (fetched_from_.defined()) {
+    return allocate_tensor({"", dtype_, box.extent}, device()).copy_(view_of(fetched_from_, box));
   }
   const at::TensorOptions options = at::TensorOptions(device()).dtype(to_scalar_type(dtype_));
   return view_of(

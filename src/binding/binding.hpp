@@ -25,11 +25,13 @@ void check_cast(const TensorSpec& tensor, DType held);
 /// A tensor's current memory. The binding keeps that memory alive, even if the tensor is rebound.
 ///
 /// The binding of a foreign tensor is only for reading. Each call brings the elements that it
-/// covers to the host, and gives a temporary there.
+/// covers to the host, and gives a temporary there. That of a computed tensor does likewise on the
+/// tensor's own device, so that its copies do not keep all of the tensor alive.
 class Binding {
  public:
   /// Throws UsageError if the tensor does not match `spec`, or this rank cannot access it.
-  Binding(const TensorSpec& spec, const at::Tensor& tensor, std::optional<int> gpu);
+  Binding(const TensorSpec& spec, const at::Tensor& tensor, std::optional<int> gpu,
+          bool is_computed = false);
 
   /// A copy within one of the tensor's parts.
   [[nodiscard]] BoundCopy bind(const Part& part, const plan::Copy& copy) const;
@@ -39,7 +41,7 @@ class Binding {
   [[nodiscard]] at::Tensor view(const Box& box) const;
   /// Where its copies and views are.
   [[nodiscard]] at::Device device() const {
-    return foreign_.defined() ? at::kCPU : storage_.device();
+    return memory_ == device::Memory::gpu ? storage_.device() : at::kCPU;
   }
 
  private:
@@ -47,7 +49,7 @@ class Binding {
   [[nodiscard]] BoundCopy bind_run(std::int64_t origin, const Shape& strides, DType packed,
                                    const kernels::Run& run) const;
 
-  at::Tensor foreign_;  // defined in place of `data_`
+  at::Tensor fetched_from_;  // defined in place of `data_`
   at::Storage storage_;
   std::byte* data_ = nullptr;
   Shape shape_;

@@ -35,6 +35,7 @@ Attempt Coordinator::announce(Request request, Time now) {
   stats_ = StatsCollector(now);
   last_heartbeat_ = now;
   are_workers_engaged_ = are_servers_touched_ = is_written_ = is_committed_ = false;
+  sends_untrained_ = false;
   if (const std::optional<Diagnosis> departed = find_departed()) {
     members_.try_to_drop(*departed);
   }
@@ -206,6 +207,9 @@ void Coordinator::advance(Time now) {
     conclude(*std::exchange(failure_, std::nullopt), now);
     return;
   }
+  if (handle_untrained(now)) {
+    return;
+  }
   if (std::optional<Diagnosis> diagnosis = find_objection()) {
     act_on(std::move(*diagnosis), now);
     return;
@@ -229,6 +233,20 @@ void Coordinator::advance(Time now) {
   }
   begin_phase(*next, now);
   handle_departures(now);
+}
+
+/// Every rank has answered, and has done nothing yet that it must undo. So the run keeps its stamp,
+/// and the ranks keep their connection.
+bool Coordinator::handle_untrained(Time now) {
+  bool are_needed = false;
+  for_each_reply<Prepared>(
+      answers_, [&](int /*rank*/, const Prepared& reply) { are_needed |= reply.needs_untrained; });
+  if (!are_needed || sends_untrained_ || !prepares(phase_) || find_refusal(answers_, members_)) {
+    return false;
+  }
+  sends_untrained_ = true;
+  begin_run(now);
+  return true;
 }
 
 std::optional<Diagnosis> Coordinator::find_objection() {

@@ -72,6 +72,8 @@ class Coordinator {
   void begin_phase(Phase phase, Time now);
   void give_orders(const std::vector<int>& ranks);
   void advance(Time now);
+  /// Returns true if some rank needs the untrained tensors, so that all have to prepare again.
+  bool handle_untrained(Time now);
   [[nodiscard]] std::optional<Diagnosis> find_objection();
   /// Notes the tensors whose replicas differ. Returns true if it had to start over, so that one
   /// replica alone sends them.
@@ -108,6 +110,7 @@ class Coordinator {
   Stamp stamp_;
   StatsCollector stats_;
   bool may_start_over_ = false;
+  bool sends_untrained_ = false;
   bool are_workers_engaged_ = false;
   bool are_servers_touched_ = false;
   bool is_written_ = false;

@@ -129,7 +129,8 @@ void Coordinator::give_orders(const std::vector<int>& ranks) {
            (!confirmed_.contains(rank) || confirmed_[rank] != view().epoch);
   };
   const auto prepare_task = [&](bool has_view) {
-    const Prepare prepare{request_, rules_.is_traced, has_view ? pack_view(view()) : Bytes()};
+    const Prepare prepare{request_, rules_.is_traced, has_view ? pack_view(view()) : Bytes(),
+                          sends_untrained_};
     return phase_ == Phase::prepare ? Task(prepare) : PrepareWorkers{prepare};
   };
   const auto assign_tasks = [&]() -> Assignments {

@@ -43,8 +43,9 @@ using Lengths = std::map<RouteKey, std::vector<std::uint32_t>>;
 
 struct Prepare {
   Request request = {};
-  bool is_traced = false;  ///< answers should bring their spans
-  Bytes view = {};         ///< packed, for a rank that has yet to confirm this epoch
+  bool is_traced = false;        ///< answers should bring their spans
+  Bytes view = {};               ///< packed, for a rank that has yet to confirm this epoch
+  bool sends_untrained = false;  ///< some rank has answered that it needs them
 };
 struct Read {};
 struct PauseServers {};
@@ -120,6 +121,8 @@ struct Prepared {
   std::vector<Version> bases = {};
   Comparisons comparisons = {};
   Bytes result = {};  ///< the digests of a check, or the text of a gather
+  /// The update may not omit the untrained tensors, so the rank has prepared nothing.
+  bool needs_untrained = false;
 };
 
 struct Exchanged {
@@ -176,7 +179,9 @@ auto fields(T& /*it*/) {
 auto fields(Is<Request> auto& it) {
   return std::tie(it.kind, it.version, it.subset, it.resumes_servers, it.workers);
 }
-auto fields(Is<Prepare> auto& it) { return std::tie(it.request, it.is_traced, it.view); }
+auto fields(Is<Prepare> auto& it) {
+  return std::tie(it.request, it.is_traced, it.view, it.sends_untrained);
+}
 auto fields(Is<PrepareWorkers> auto& it) { return std::tie(it.prepare); }
 auto fields(Is<Connect> auto& it) { return std::tie(it.unique_id, it.addresses); }
 auto fields(Is<Pause> auto& it) { return std::tie(it.steps); }
@@ -191,7 +196,7 @@ auto fields(Is<DeltaOffer> auto& it) {
 }
 auto fields(Is<Prepared> auto& it) {
   return std::tie(it.plan, it.has_streams, it.is_disconnected, it.has_new_links, it.delta, it.bases,
-                  it.comparisons, it.result);
+                  it.comparisons, it.result, it.needs_untrained);
 }
 auto fields(Is<Exchanged> auto& it) { return std::tie(it.address, it.unique_id); }
 auto fields(Is<Held> auto& it) { return std::tie(it.steps); }

@@ -287,7 +287,8 @@ void Participant::obey(const Order& order, Time /*now*/) {
   }
   const bool opens_run = !phase_ && order.stamp.epoch >= stamp_.epoch &&
                          (order.prepare() != nullptr || order.phase() == Phase::recover_servers);
-  if (opens_run || (phase_ && order.stamp == stamp_ && order.phase() != Phase::prepare)) {
+  const bool goes_on = order.phase() != Phase::prepare || order.prepare()->sends_untrained;
+  if (opens_run || (phase_ && order.stamp == stamp_ && goes_on)) {
     heartbeat_ = {.stamp = order.stamp, .progress = heartbeat_.progress};
     stamp_ = order.stamp;
     phase_ = order.phase();

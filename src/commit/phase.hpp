@@ -7,6 +7,7 @@
 // brackets run only when a stream or the transport needs them, and no weight is invalidated before
 // they end. A server's workers can act only while it is paused, so an update with servers has
 // `pause_servers` and `prepare_workers` after `read`, and two more phases for servers at its end.
+// If a rank answers that it needs the untrained tensors, the phases begin again with `prepare`.
 #pragma once
 
 #include <algorithm>

@@ -69,7 +69,7 @@ class Digester {
   struct Term {
     kernels::Copy copy;
     Memory memory;  ///< where its tensor is
-    /// Owns the host memory that the copy reads, if that is a temporary.
+    /// Owns the memory that the copy reads, if that is a temporary.
     std::shared_ptr<void> temporary = nullptr;
   };
 

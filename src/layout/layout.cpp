@@ -53,6 +53,9 @@ Tensors Layout::restore(const Parameter& parameter, Overwrite overwrite) const {
 Parameter Parameter::from_shards(std::string name, const std::vector<Shard>& shards) {
   Parameter parameter{.name = std::move(name), .canonical = {}, .runtime = {}};
   for (const Shard& shard : shards) {
+    if (shard.compute) {
+      throw UsageError("an engine cannot receive into " + shard.name + ", which is computed");
+    }
     parameter.canonical.push_back({spec_of(shard.name, shard.view), {part_of(shard)}});
     parameter.runtime.push_back(shard.view);
   }

@@ -26,6 +26,7 @@ struct Manifest {
     std::optional<DType> held = std::nullopt;  ///< the rank's own dtype, if it casts
     bool unrounded = false;  ///< an engine wants it as float32, whatever the trainer declares
     std::optional<Derivation> derivation = std::nullopt;  ///< if an engine wants it quantised
+    bool untrained = false;                               ///< says a trainer
 
     bool operator==(const Entry&) const = default;
   };
@@ -65,7 +66,7 @@ struct Manifest {
 
 auto fields(Is<Manifest::Entry> auto& entry) {
   return std::tie(entry.tensor, entry.box, entry.parameter, entry.exempt, entry.held,
-                  entry.unrounded, entry.derivation);
+                  entry.unrounded, entry.derivation, entry.untrained);
 }
 auto fields(Is<Manifest::Parameter> auto& parameter) {
   return std::tie(parameter.name, parameter.open_bytes, parameter.invertible, parameter.dense);

@@ -149,6 +149,7 @@ void Roster::add(Side side, const Manifest& manifest, std::vector<int> ranks) {
     const ShardRef ref{group, index, first_parameter + entry.parameter, boxes_.intern(entry.box)};
     if (side == Side::trainer) {
       Tensor& tensor = find(entry.tensor);
+      tensor.untrained = entry.untrained && (tensor.offers.empty() || tensor.untrained);
       tensor.offers.push_back(ref);
       tensor.ignored &= entry.exempt;
       if (manifest.streamed) {

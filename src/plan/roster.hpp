@@ -64,6 +64,7 @@ class Roster {
     int narrowed_by = 0;                            ///< the first rank that casts it to `narrowest`
     std::vector<Index> feeds = {};                  ///< for the wants that have a derivation
     std::vector<ShardRef> unrounded = {};           ///< the wants that take it as float32
+    bool untrained = false;                         ///< on every rank that offers it
   };
   /// A want that has a derivation.
   struct Feed {

@@ -49,7 +49,10 @@ class Receiver {
   Target target;
   Engine engine;
   SleepController sleep;
+  // `forget_delta_base()` sets both. A delta's offer clears the first, and a full update the
+  // second.
   std::atomic<bool> has_lost_delta_base = false;
+  std::atomic<bool> has_lost_untrained = false;
 
  private:
   const int& rank_;

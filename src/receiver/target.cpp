@@ -237,6 +237,35 @@ void Target::check(const std::vector<plan::Write>& writes) const {
 
 bool Target::is_valid() const { return std::ranges::all_of(held_, &Held::valid); }
 
+void Target::watch(const std::vector<plan::Write>& writes) {
+  for (std::size_t index = 0; index < held_.size(); ++index) {
+    Held& held = held_[index];
+    held.watched |= writes[index] < plan::Write::all_but_frozen && !held.wholly_frozen();
+  }
+}
+
+bool Target::is_intact(DigestSums& sums, const device::Await& await,
+                       const std::function<void()>& progress) const {
+  const auto is_known = [](const Held& it) {
+    return it.valid && (!it.watched || it.runtime_digest);
+  };
+  if (!std::ranges::all_of(held_, is_known)) {
+    return false;
+  }
+  std::vector<std::uint64_t> found(held_.size());
+  sums.begin();
+  for (std::size_t index = 0; index < held_.size(); ++index) {
+    if (const Held& held = held_[index]; held.watched) {
+      sums.add_tensors(held.parameter.name, held.parameter.runtime, gpu_, found[index]);
+      progress();
+    }
+  }
+  sums.settle(await);
+  return std::ranges::equal(held_, found, [](const Held& held, std::uint64_t digest) {
+    return !held.watched || held.runtime_digest == digest;
+  });
+}
+
 std::vector<Version> Target::bases(const std::vector<plan::Write>& writes) const {
   for (std::size_t index = 0; index < held_.size(); ++index) {
     const bool trains = held_[index].frozen_entries < held_[index].entries;
@@ -435,7 +464,7 @@ void Target::post_process(plan::Index parameter, DigestSums& sums) {
   held.restored.value().post_process();
   held.half_made = false;
   held.close();
-  if (held.lossy) {
+  if (held.lossy || held.watched) {
     sums.add_tensors(held.parameter.name, held.written().runtime, gpu_,
                      held.coming_digest.emplace(0));
   }

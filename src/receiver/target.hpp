@@ -50,7 +50,9 @@ class Target {
     bool lossy = false;  ///< a cast or its layout hides the bytes that arrived
     bool valid = false;
     bool half_made = false;  ///< its layout failed part-way, so frozen parts may be damaged too
-    std::optional<std::uint64_t> runtime_digest = std::nullopt;  ///< if lossy and ever written
+    bool watched = false;    ///< an update may omit some of it, as untrained
+    /// If it is lossy or watched, and has been written.
+    std::optional<std::uint64_t> runtime_digest = std::nullopt;
     /// Replaces `runtime_digest` at the commit.
     std::optional<std::uint64_t> coming_digest = std::nullopt;
     std::optional<Parameter> shadow = std::nullopt;        ///< if it is staged
@@ -87,6 +89,12 @@ class Target {
   /// Throws, with nothing touched, unless these writes can be made and leave every parameter valid.
   void check(const std::vector<plan::Write>& writes) const;
   [[nodiscard]] bool is_valid() const;
+  /// From now on, records a digest of each parameter that these writes leave wholly or partly
+  /// alone.
+  void watch(const std::vector<plan::Write>& writes);
+  /// Whether all parameters are valid, and the watched ones are as their last update left them.
+  [[nodiscard]] bool is_intact(DigestSums& sums, const device::Await& await,
+                               const std::function<void()>& progress) const;
   /// The versions that the parameters left unwritten may hold, or none if all that train are
   /// written.
   [[nodiscard]] std::vector<Version> bases(const std::vector<plan::Write>& writes) const;

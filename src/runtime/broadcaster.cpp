@@ -251,7 +251,10 @@ void Broadcaster::wake_up(const std::vector<std::string>& tags) {
   impl_->rollout().sleep.wake_up(tags);
 }
 
-void Broadcaster::forget_delta_base() { impl_->rollout().has_lost_delta_base = true; }
+void Broadcaster::forget_delta_base() {
+  impl_->rollout().has_lost_delta_base = true;
+  impl_->rollout().has_lost_untrained = true;
+}
 
 void Broadcaster::release() { impl_->job().release(); }
 

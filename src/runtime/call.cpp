@@ -128,7 +128,10 @@ void Call::begin_source() {
 /// A GPU reads its shards in the order of the trainer's stream, so only host shards keep it
 /// waiting.
 void Call::begin_snapshot() {
-  const sender::Probes probes = job_.epoch().schedule(request_.subset).probes;
+  EpochState& epoch = job_.epoch();
+  const bool may_omit = !request_.subset && epoch.delivered;
+  const sender::Probes probes =
+      epoch.schedule(may_omit ? epoch.omission.value().sent : request_.subset).probes;
   bool has_host_shards = false;
   for (const plan::Probe& probe : *probes) {
     job_.sender()->source.find({&probe.copy, 1});

@@ -33,6 +33,7 @@ std::unique_ptr<transport::Connector> nccl_among(const membership::View& view,
 EpochState::EpochState(membership::View members, World::Backend& world, Options options)
     : view(std::move(members)),
       roster(make_roster(view, options)),
+      omission(find_omission(roster, world.rank())),
       connector(view.transport == Transport::nccl
                     ? nccl_among(view, roster, world.rank(), options.gpu)
                     : world.host_connector(view)),
@@ -54,7 +55,11 @@ const plan::RankSchedule& EpochState::schedule(const plan::Subset& subset) {
     log::debug(text("planned ", plan.buckets.size(), " buckets in ", plan.rounds, " rounds and ",
                     plan.waves, " waves"));
   }
-  return schedules_[subset] = make_schedule(roster, plan, rank_, options_.ring_slots);
+  plan::RankSchedule made = make_schedule(roster, plan, rank_, options_.ring_slots);
+  if (omission && subset == omission->sent) {
+    omission->add_probes(schedule(std::nullopt), made);
+  }
+  return schedules_[subset] = std::move(made);
 }
 
 }  // namespace weightcast::runtime

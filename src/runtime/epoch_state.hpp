@@ -5,7 +5,7 @@
 #include <memory>
 
 #include "membership/rendezvous/backend.hpp"
-#include "plan/rank_schedule.hpp"
+#include "plan/untrained.hpp"
 #include "runtime/pipeline/deltas.hpp"
 #include "runtime/pipeline/local_peers.hpp"
 
@@ -21,10 +21,14 @@ class EpochState {
 
   const membership::View view;
   const plan::Roster roster;
+  const std::optional<plan::Omission> omission;
   const std::unique_ptr<transport::Connector> connector;
   /// Each epoch has new shared memory, which a dropped rank that thaws cannot reach.
   LocalPeers local_peers;
   Deltas deltas;
+  /// On a trainer rank, the digest of the omitted tensors, while all engines are known to hold
+  /// them.
+  std::optional<std::uint64_t> delivered;
 
  private:
   int rank_;

@@ -81,7 +81,13 @@ commit::Prepared PhaseWork::run(const commit::Prepare& order) {
     return {.result =
                 encode(digest_rank(job_, verify_plan_.emplace(job_.epoch().roster), progress_))};
   }
+  omits_ = omission() != nullptr && !order.sends_untrained;
   return prepare_update();
+}
+
+const plan::Omission* PhaseWork::omission() const {
+  const std::optional<plan::Omission>& omission = job_.epoch().omission;
+  return omission && !request_.subset ? &*omission : nullptr;
 }
 
 void PhaseWork::adopt(const Bytes& view) {
@@ -100,7 +106,7 @@ commit::Prepared PhaseWork::plan() {
     buffers_lock_ = std::unique_lock(job_.buffers().mutex);
   }
   const Wire& wire = job_.buffers().wire;
-  schedule_ = &job_.epoch().schedule(request_.subset);
+  schedule_ = &job_.epoch().schedule(subset());
   return {.plan = schedule_->plan_digest,
           .has_streams = !schedule_->stream_ends.empty(),
           .is_disconnected = !wire.connection,
@@ -108,10 +114,15 @@ commit::Prepared PhaseWork::plan() {
 }
 
 commit::Prepared PhaseWork::prepare_update() {
+  if (receiver_ != nullptr && omission() != nullptr) {
+    receiver_->target.watch(job_.epoch().schedule(omission()->sent).writes);
+  }
   commit::Prepared prepared = plan();
+  if (omits_ && !may_omit()) {
+    return {.needs_untrained = true};
+  }
   if (call_ != nullptr) {
-    const Timeline::Scope span(timeline_, "scan");
-    snapshot_ = &call_->take_snapshot(*schedule_, progress_);
+    take_snapshot();
     if (!prepared.has_streams) {
       prepared.comparisons = snapshot_->comparisons(job_.epoch().roster);
     }
@@ -136,6 +147,27 @@ commit::Prepared PhaseWork::prepare_update() {
   return prepared;
 }
 
+bool PhaseWork::may_omit() {
+  if (call_ != nullptr) {
+    if (!job_.epoch().delivered) {
+      return false;
+    }
+    take_snapshot();
+    if (snapshot_->digest_of(*omission()) != job_.epoch().delivered) {
+      return false;
+    }
+  }
+  return receiver_ == nullptr ||
+         (!receiver_->has_lost_untrained &&
+          receiver_->target.is_intact(job_.sums(), for_events(progress_.waiter()),
+                                      progress_of(progress_)));
+}
+
+void PhaseWork::take_snapshot() {
+  const Timeline::Scope span(timeline_, "scan");
+  snapshot_ = &call_->take_snapshot(*schedule_, progress_);
+}
+
 commit::DeltaOffer PhaseWork::offer_deltas() {
   const Timeline::Scope span(timeline_, "compare");
   HostScratch scratch(job_.buffers().scratch, job_.device(), for_events(progress_.waiter()));
@@ -146,8 +178,8 @@ commit::DeltaOffer PhaseWork::offer_deltas() {
       receiver_ == nullptr ||
       (!receiver_->has_lost_delta_base.exchange(false) && receiver_->target.is_valid());
   commit::DeltaOffer offer = job_.epoch().deltas.offer(
-      *schedule_, request_.subset, job_.sender() != nullptr ? &job_.sender()->source : nullptr,
-      holds_base, scratch, progress_of(progress_));
+      *schedule_, subset(), job_.sender() != nullptr ? &job_.sender()->source : nullptr, holds_base,
+      scratch, progress_of(progress_));
   if (job_.sender() != nullptr && !job_.sender()->last_sent) {
     offer.no_base = DenseCause::first_update;
   }
@@ -216,6 +248,9 @@ Done PhaseWork::run(const commit::Handshake& /*order*/) {
 
 commit::Transferred PhaseWork::run(const commit::Transfer& order) {
   const std::shared_ptr<void> stream = choose_stream();
+  if (!omits_) {
+    job_.epoch().delivered.reset();
+  }
   if (mode_ == Mode::in_place) {
     close_gate();
   } else {
@@ -240,8 +275,11 @@ commit::RankStats PhaseWork::run(const commit::Resume& /*order*/) {
   commit::RankStats stats = transferred_.stats;
   if (call_ != nullptr) {
     call_->free_source();
-    const std::pair sent(request_.subset, transferred_.packed.value_or(0));
+    const std::pair sent(subset(), transferred_.packed.value_or(0));
     stats.changed = std::exchange(job_.sender()->last_sent, sent) != sent && transferred_.packed;
+    if (omission() != nullptr) {
+      job_.epoch().delivered = snapshot_->digest_of(*omission());
+    }
   }
   job_.epoch().local_peers.forget_rings();
   job_.epoch().deltas.commit(stamp_.attempt);
@@ -260,6 +298,9 @@ commit::RankStats PhaseWork::run(const commit::Resume& /*order*/) {
   }
   has_resumed_ = true;
   receiver_->target.commit(request_.version);
+  if (!subset()) {
+    receiver_->has_lost_untrained = false;
+  }
   receiver_->engine.resume(request_.version);
   stats.pause_seconds = Seconds(Clock::now() - held_since_.value_or(Clock::now())).count();
   return stats;

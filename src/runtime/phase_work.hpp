@@ -45,6 +45,14 @@ class PhaseWork {
   [[nodiscard]] bool is(commit::CallKind kind) const { return request_.kind == kind; }
   [[nodiscard]] ServerPool& servers() const { return job_.coordinator_state()->servers; }
   void adopt(const Bytes& view);
+  /// The epoch's, if this attempt is an update that names no tensors.
+  [[nodiscard]] const plan::Omission* omission() const;
+  [[nodiscard]] const plan::Subset& subset() const {
+    return omits_ ? omission()->sent : request_.subset;
+  }
+  /// Whether, for all that this rank knows, engines hold the untrained tensors as they are now.
+  [[nodiscard]] bool may_omit();
+  void take_snapshot();
   [[nodiscard]] commit::Prepared plan();
   [[nodiscard]] commit::Prepared prepare_update();
   [[nodiscard]] commit::DeltaOffer offer_deltas();
@@ -70,6 +78,7 @@ class PhaseWork {
   bool is_closed_ = false;
 
   std::optional<plan::VerifyPlan> verify_plan_;
+  bool omits_ = false;  // the untrained tensors
   const plan::RankSchedule* schedule_ = nullptr;
   sender::Snapshot* snapshot_ = nullptr;  // the call's
   std::vector<plan::Write> writes_;

@@ -55,12 +55,13 @@ void Scanner::launch(std::span<const plan::Probe> probes, const std::function<vo
     copy.kept = probe.kept.value_or(copy.packed);
     copy.is_scanned = probe.kept.has_value();
     bytes += copy.count * copy.packed_size;
-    if (bytes >= kBytesPerScan || &probe == &probes.back()) {
+    if (bytes >= kBytesPerScan || batch.back().temporary || &probe == &probes.back()) {
       digester_->add(std::exchange(batch, {}));
       bytes = 0;
       progress();
     }
   }
+  source_.drop_computed();
 }
 
 std::vector<kernels::Scan> Scanner::settle(const device::Await& await) {

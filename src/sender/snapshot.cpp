@@ -5,6 +5,7 @@
 #include <string_view>
 #include <utility>
 
+#include "base/mix.hpp"
 #include "base/text.hpp"
 
 namespace weightcast::sender {
@@ -56,6 +57,16 @@ commit::Comparisons Snapshot::comparisons(const plan::Roster& roster) const {
         {tie.rank, text(tie.ends[0].name, " and ", tie.ends[1].name), digest});
   }
   return comparisons;
+}
+
+std::uint64_t Snapshot::digest_of(const plan::Omission& omission) const {
+  std::uint64_t digest = 0;
+  for (std::size_t i = 0; i < probes_->size(); ++i) {
+    if (omission.watches((*probes_)[i])) {
+      digest = mix(digest + digests_.at(i) + 1);
+    }
+  }
+  return digest;
 }
 
 void Snapshot::confirm_packed(std::uint64_t packed, const device::Await& await,

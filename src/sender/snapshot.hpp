@@ -10,6 +10,7 @@
 #include <vector>
 
 #include "commit/messages.hpp"
+#include "plan/untrained.hpp"
 #include "sender/scanner.hpp"
 
 namespace weightcast::sender {
@@ -32,6 +33,8 @@ class Snapshot {
 
   // The rest need all shards to have been settled.
   [[nodiscard]] commit::Comparisons comparisons(const plan::Roster& roster) const;
+  /// A digest of the omitted tensors, which is the same whether or not this update omits them.
+  [[nodiscard]] std::uint64_t digest_of(const plan::Omission& omission) const;
   /// Throws WeightsError unless `packed`, the digest of all that this rank packed without
   /// quantising it, is that of the snapshot.
   void confirm_packed(std::uint64_t packed, const device::Await& await, const Progress& progress);

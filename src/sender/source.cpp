@@ -16,14 +16,25 @@ namespace weightcast::sender {
 
 namespace {
 
+/// Buckets for different ranks take turns, and each may go on where its route's last one ended.
+constexpr std::size_t kComputedShardsKept = 2;
+
+/// Compares without making a Part, since it runs for every shard in every update.
+bool is_still(const Shard& shard, const Part& part) {
+  return shard.view.defined() && shard.name == part.tensor.name &&
+         shard.shape == part.tensor.shape && shard.offset == part.box.offset &&
+         std::ranges::equal(shard.view.sizes(), part.box.extent) &&
+         (shard.dtype ? *shard.dtype : to_dtype(shard.view.scalar_type())) == part.tensor.dtype;
+}
+
 void check_unchanged(const std::vector<Shard>& shards, const std::vector<Part>& parts) {
   if (shards.size() != parts.size()) {
     throw UsageError(text("it gave ", shards.size(), " shards, but its first call gave ",
                           parts.size(), "; for other shards, make new Broadcasters"));
   }
   for (std::size_t i = 0; i < shards.size(); ++i) {
-    const Part now = part_of(shards[i]);
-    if (now.tensor != parts[i].tensor || now.box != parts[i].box) {
+    if (!is_still(shards[i], parts[i])) {
+      const Part now = part_of(shards[i]);
       throw UsageError(text("it gave ", now.tensor.name, now.box, " as ", now.tensor.dtype,
                             " in place of ", parts[i].tensor.name, parts[i].box, " as ",
                             parts[i].tensor.dtype, "; for other shards, make new Broadcasters"));
@@ -72,6 +83,7 @@ Source::Source(Trainer trainer, int rank) : trainer_(std::move(trainer)), rank_(
 
 plan::Manifest Source::manifest() const {
   const NameSet ignored(trainer_.ignore);
+  const NameSet untrained(trainer_.untrained);
   plan::Manifest manifest{.entries = {}, .streamed = streams(), .config = trainer_.config};
   for (std::size_t entry = 0; const Part& part : parts_) {
     const DType held = held_[entry++];
@@ -79,7 +91,8 @@ plan::Manifest Source::manifest() const {
         {.tensor = part.tensor,
          .box = part.box,
          .exempt = ignored.contains(part.tensor.name),
-         .held = held == part.tensor.dtype ? std::nullopt : std::optional(held)});
+         .held = held == part.tensor.dtype ? std::nullopt : std::optional(held),
+         .untrained = untrained.contains(part.tensor.name)});
   }
   return manifest;
 }
@@ -92,6 +105,9 @@ void Source::await(Version version) const {
 
 void Source::begin() {
   bindings_.resize(parts_.size());
+  if (trainer_.gather) {
+    run_user_code(rank_, trainer_.gather, "the gather hook");
+  }
   if (trainer_.stream) {
     reading_.emplace(*trainer_.stream, rank_);
   } else if (trainer_.get_shards) {
@@ -127,12 +143,42 @@ void Source::find_shard(plan::Index entry) {
     run_user_code(rank_, bind_item, "reading the stream");
   } else if (!bindings_[entry]) {
     const Part& part = parts_[entry];
-    const Shard& shard = (trainer_.get_shards ? gotten_ : trainer_.shards)[entry];
+    const Shard& shard = shard_of(entry);
     // With a declared cast, use the view's current dtype: an offloaded copy may have another.
     const DType held = shard.dtype ? to_dtype(shard.view.scalar_type()) : part.tensor.dtype;
     check_cast(part.tensor, held);
     bindings_[entry].emplace(TensorSpec{shard.name, held, part.box.extent}, shard.view, gpu_);
   }
+}
+
+const Shard& Source::shard_of(plan::Index entry) const {
+  return (trainer_.get_shards ? gotten_ : trainer_.shards)[entry];
+}
+
+const Binding& Source::readable(plan::Index entry) const {
+  if (streams() || !shard_of(entry).compute) {
+    return bindings_[entry].value();
+  }
+  for (const auto& [kept, binding] : computed_) {
+    if (kept == entry) {
+      return binding;
+    }
+  }
+  if (computed_.size() == kComputedShardsKept) {
+    computed_.pop_front();
+  }
+  const Shard& shard = shard_of(entry);
+  const auto compute = [&] {
+    const at::Tensor values = shard.compute();
+    Binding binding(spec_of(shard.name, shard.view), values, gpu_, /*is_computed=*/true);
+    if (values.device() != shard.view.device()) {
+      throw UsageError(text("the result is on ", values.device(), ", but the shard's view is on ",
+                            shard.view.device()));
+    }
+    computed_.emplace_back(entry, std::move(binding));
+  };
+  run_user_code(rank_, compute, "computing ", shard.name);
+  return computed_.back().second;
 }
 
 std::map<plan::Index, Box> Source::shares_of(plan::Index entry, const Box& box) const {
@@ -149,18 +195,18 @@ std::map<plan::Index, Box> Source::shares_of(plan::Index entry, const Box& box) 
 at::Tensor Source::values(plan::Index entry, const Box& box) const {
   const Part& part = parts_[entry];
   if (fits(box, part.box.extent)) {
-    return bindings_[entry].value().view(box).to(to_scalar_type(part.tensor.dtype));
+    return readable(entry).view(box).to(to_scalar_type(part.tensor.dtype));
   }
   at::Tensor joined = allocate_tensor({"", part.tensor.dtype, box.extent}, device(entry));
   for (const auto& [holder, share] : shares_of(entry, box)) {
     view_of(joined, plan::relative_to(plan::placed_in(part.box, box), share))
-        .copy_(bindings_[holder].value().view(plan::relative_to(parts_[holder].box, share)));
+        .copy_(readable(holder).view(plan::relative_to(parts_[holder].box, share)));
   }
   return joined;
 }
 
 BoundCopy Source::bind(const plan::Copy& copy) const {
-  return bindings_[copy.entry].value().bind(parts_[copy.entry], copy);
+  return readable(copy.entry).bind(parts_[copy.entry], copy);
 }
 
 std::vector<BoundCopy> Source::bind(std::span<const plan::Copy> copies) const {
@@ -175,6 +221,7 @@ std::vector<BoundCopy> Source::bind(std::span<const plan::Copy> copies) const {
 void Source::forget() {
   bindings_.clear();
   gotten_.clear();
+  drop_computed();
   reading_.reset();
   held_items_.clear();
   item_.reset();

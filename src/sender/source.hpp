@@ -1,6 +1,7 @@
 // The trainer's end of the pipeline: finds its shards, or reads its stream, for packing.
 #pragma once
 
+#include <deque>
 #include <functional>
 #include <map>
 #include <optional>
@@ -47,6 +48,9 @@ class Source {
     return bindings_[entry].value().device();
   }
   [[nodiscard]] const Part& part(plan::Index entry) const { return parts_[entry]; }
+  /// Frees the computed values that are kept. They belong to the stream on which they were made, so
+  /// this comes before any other stream reads the source.
+  void drop_computed() const { computed_.clear(); }
   /// Drops all references to the shards, so that the trainer may free them.
   void forget();
 
@@ -63,6 +67,9 @@ class Source {
 
  private:
   [[nodiscard]] std::vector<Shard> shards() const;
+  [[nodiscard]] const Shard& shard_of(plan::Index entry) const;
+  /// The binding that has the entry's values, which is valid until the next call.
+  [[nodiscard]] const Binding& readable(plan::Index entry) const;
   void find_box(plan::Index entry, const Box& box);
   void find_shard(plan::Index entry);
   /// The shards of the entry's tensor that overlap a box of it, each with its overlap.
@@ -79,6 +86,7 @@ class Source {
   std::unordered_multimap<std::string_view, plan::Index> by_tensor_;  // the names are in parts_
 
   std::vector<Shard> gotten_;
+  mutable std::deque<std::pair<plan::Index, Binding>> computed_;  // the latest last
   std::optional<Reading> reading_;
   std::vector<plan::Index> held_items_;  // the stream's items that are still held
   at::Tensor item_;                      // the latest item, while `look` runs

@@ -99,7 +99,9 @@ struct Converter<Trainer> : Mirrored<Trainer> {
                                       Field{"source_ready", &Trainer::source_ready},
                                       Field{"non_finite", &Trainer::non_finite},
                                       Field{"config", &Trainer::config},
-                                      Field{"servers", &Trainer::servers}};
+                                      Field{"servers", &Trainer::servers},
+                                      Field{"untrained", &Trainer::untrained},
+                                      Field{"gather", &Trainer::gather}};
 };
 
 template <>

@@ -18,9 +18,10 @@ WEIGHTCAST_CONVERTER(SharedLayout);
 template <>
 struct Converter<Shard> : Mirrored<Shard> {
   static constexpr auto kClass = "Shard";
-  static constexpr std::tuple kFields{Field{"name", &Shard::name}, Field{"shape", &Shard::shape},
-                                      Field{"offset", &Shard::offset}, Field{"view", &Shard::view},
-                                      Field{"dtype", &Shard::dtype}};
+  static constexpr std::tuple kFields{
+      Field{"name", &Shard::name},     Field{"shape", &Shard::shape},
+      Field{"offset", &Shard::offset}, Field{"view", &Shard::view},
+      Field{"dtype", &Shard::dtype},   Field{"compute", &Shard::compute}};
 };
 
 template <>

@@ -49,6 +49,12 @@ class Trainer:
     """The text of the model's `config.json`, if it has one, for `Rollout.check_config`."""
     servers: Sequence[Server] = ()
     """The engines that act only on request. `attach` fills it in, on the first trainer rank."""
+    untrained: Sequence[str] = ()
+    """Tensors that training does not change, named as in `ignore`. An update omits them while every
+    engine is known to hold them. Digests check that, so one that changes after all is sent."""
+    gather: Callable[[], object] | None = None
+    """Runs on every trainer rank in each update and check, just before `get_shards`. This is the
+    place for collectives, since the constructor and `sleep` call `get_shards` without it."""
     gpu: int | None = None
     """The default for `Options.gpu`."""
 

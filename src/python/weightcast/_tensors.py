@@ -2,7 +2,7 @@
 
 import enum
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import KW_ONLY, dataclass
 from typing import TYPE_CHECKING, Self, TypeAlias
 
@@ -130,6 +130,10 @@ class Shard:
     _: KW_ONLY
     dtype: torch.dtype | None = None
     """Declares a cast among float32, bfloat16 and float16: the tensor travels as this."""
+    compute: Callable[[], torch.Tensor] | None = None
+    """Makes a trainer's values on demand. `view` then gives only their shape, dtype and device. It
+    runs several times in an update, must give the same bytes each time, and may run no collective.
+    """
 
     def __post_init__(self) -> None:
         _core.check_tensor(self.name, self.view)

@@ -49,7 +49,7 @@ std::size_t count_digests(const Job& job, const plan::RankSchedule& schedule) {
   }
   for (std::size_t index = 0; index < schedule.writes.size(); ++index) {
     const receiver::Target::Held& held = job.receiver()->target.held()[index];
-    digests += held.lossy ? held.parameter.runtime.size() : 0;
+    digests += held.lossy || held.watched ? held.parameter.runtime.size() : 0;
   }
   return digests;
 }
