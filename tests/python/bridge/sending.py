@@ -42,12 +42,15 @@ def send(chunks, config, **arguments):
     logging.getLogger("weightcast").addHandler(handler)
     trainer = wc.from_megatron(chunks, config, **arguments)
     with Collectives() as collectives:
+        trainer.gather()
         shards = list(trainer.get_shards())
     tensors = _update(trainer)
+    # What is computed on demand is let go at once, unless it has been gathered.
+    kept = [it.compute() if it.compute and collectives.count else it.view for it in shards]
     logging.getLogger("weightcast").removeHandler(handler)
     live = [it for chunk in chunks for it in chunk.parameters()]
     own = {it.untyped_storage() for it in live}
-    copies = {it.view.untyped_storage() for it in shards} - own
+    copies = {it.untyped_storage() for it in kept} - own
     return Sent(
         tensors,
         held_bytes=sum(it.nbytes for it in live),

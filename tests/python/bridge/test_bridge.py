@@ -46,9 +46,7 @@ def test_ranks_send_their_own_slices_of_the_export(tmp_path, model_type, ranks, 
     assert_same(records[0][0].tensors, records[0][1])
     for sent, _ in records:
         assert (sent.collectives, sent.log) == (0, [])
-        assert (
-            sent.copied_bytes < 1024 or model_type == "gpt_oss"
-        )  # a norm, to which the converter adds one
+        assert sent.copied_bytes < 1024  # a norm, to which the converter adds one
         is_tied = model_type == "qwen3"  # The export then has the embedding twice.
         assert is_tied or sent.offered_bytes <= sent.held_bytes
 

@@ -75,17 +75,17 @@ def from_megatron(
     models = unwrap(wrapped)
     members = members_of(models, skipped)
     names = {it.name for it in members}
-    shards: Callable[[Getter | None], Iterable[Shard]]
+    shards: Callable[[], Iterable[Shard]]
     if converter is None:
         slots = _resolve(wrapped, config, family, skipped, config_differences, receiving=False)
-        shards = partial(shards_in, slots)
+        shards, gather = partial(shards_in, slots, get), None
     elif family is not None:
         raise UsageError("give from_megatron a converter or a family, but not both")
     else:
         # The converter comes first, since it may wait for ranks whose layers the check refuses.
-        export = Export(converter_of(converter, models, members, list(skip)), members)
+        export = Export(converter_of(converter, models, members, list(skip)), members, get)
         check_megatron(models, config, config_differences=config_differences)
-        shards = export.shards
+        shards, gather = export.shards, export.gather
 
     def get_shards() -> list[Shard]:
         if changed := names ^ {it.name for it in members_of(models, skipped)}:
@@ -93,10 +93,11 @@ def from_megatron(
                 f"the model has gained or lost {abridged(sorted(changed))} since "
                 "from_megatron; call it again, and make new Broadcasters"
             )
-        return list(shards(get))
+        return list(shards())
 
     return AdapterTrainer(
         after_ready=lambda: finish_gathers(wrapped),
+        gather=gather,
         get_shards=get_shards,
         ignore=ignore,
         config=config_text(config),

@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import contextlib
 import logging
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from functools import partial
+from typing import NamedTuple
 
 import torch
 
@@ -22,7 +24,7 @@ from weightcast._adapters.megatron._trace import (
     with_attributes,
 )
 from weightcast._adapters.module import Getter
-from weightcast._tensors import CASTABLE
+from weightcast._tensors import CASTABLE, Box, Shape, TensorSpec
 from weightcast._text import abridged
 from weightcast._tracing._gathers import LocalGathers, ObservedGathers
 
@@ -31,36 +33,61 @@ _TIED = ("word_embeddings.weight", "output_layer.weight")
 Tensors = Mapping[str, torch.Tensor]
 
 
+class _Share(NamedTuple):
+    """What this rank sends of a tensor that several ranks gather."""
+
+    spec: TensorSpec
+    box: Box
+    device: torch.device
+
+
+class _Untraced(NamedTuple):
+    unit: Unit
+    is_first_rank: bool
+    shares: list[_Share]
+
+
 class Export:
     """Traces the converter once. At an update it runs only where it changes values."""
 
-    def __init__(self, converter: Converter, members: Sequence[Member]) -> None:
+    def __init__(self, converter: Converter, members: Sequence[Member], get: Getter | None) -> None:
         _refuse_wrapped(members)
-        self._converter = converter
+        self._converter, self._get = converter, get
         self._shapes = {it.name: it.live().shape for it in members}
-        self._units = trace(converter)
-        prove(self._units, converter)
-        # This rank's place among those that all get the whole tensors of a unit.
-        self._places = {unit: self._try(unit) for unit in self._units if unit.obstacle}
-        _refuse_unused(members, self._units)
-        for unit in self._units:
+        units = trace(converter)
+        prove(units, converter)
+        self._untraced = [self._try(unit) for unit in units if unit.obstacle]
+        _refuse_unused(members, units)
+        for unit in units:
             unit.outputs = [own for it in unit.outputs if (own := _own_part(it))]
-        self._units = [it for it in self._units if it.outputs or it.obstacle]
-        self._report()
+        self._traced = [it for it in units if it.outputs and not it.obstacle]
+        self._gathered: dict[str, torch.Tensor] = {}  # from `gather` until `shards`
+        _report(self._untraced)
 
-    def shards(self, get: Getter | None) -> Iterator[Shard]:
-        for unit in self._units:
-            tensors = {it.name: self._memory(it, get) for it in unit.members}
-            yield from self._gathered(unit, tensors) if unit.obstacle else self._held(unit, tensors)
+    def gather(self) -> None:
+        """Each of the ranks that gather a tensor keeps only its share of the rows."""
+        self._gathered = {}
+        for unit, _, shares in self._untraced:
+            made = self._convert(unit, self._memory(unit), contextlib.nullcontext())
+            for spec, box, _ in shares:
+                self._gathered[spec.name] = box_of(made[spec.name], box).clone()
 
-    def _memory(self, member: Member, get: Getter | None) -> torch.Tensor:
-        data = member.memory(get)
-        if data.shape != self._shapes[member.name]:
-            raise UsageError(
-                f"{member.name} should have shape {list(self._shapes[member.name])} but has "
-                f"{list(data.shape)}; if it was resized, call from_megatron again"
-            )
-        return data
+    def shards(self) -> Iterator[Shard]:
+        for unit in self._traced:
+            yield from self._held(unit, self._memory(unit))
+        gathered, self._gathered = self._gathered, {}
+        for share in (share for it in self._untraced for share in it.shares):
+            yield _on_demand(*share, partial(gathered.__getitem__, share.spec.name))
+
+    def _memory(self, unit: Unit) -> Tensors:
+        tensors = {it.name: it.memory(self._get) for it in unit.members}
+        for name, data in tensors.items():
+            if data.shape != self._shapes[name]:
+                raise UsageError(
+                    f"{name} should have shape {list(self._shapes[name])} but has "
+                    f"{list(data.shape)}; if it was resized, call from_megatron again"
+                )
+        return tensors
 
     def _held(self, unit: Unit, tensors: Tensors) -> Iterator[Shard]:
         made: Tensors = {}
@@ -73,30 +100,24 @@ class Export:
                 view = region.view_of(tensors[region.source])
                 yield Shard(name, shape, region.offset, view, dtype=cast)
             for part in output.rearranged:
-                yield Shard(name, shape, part.box.offset, part.make(tensors, dtype))
+                device = tensors[part.moves[0].source].device
+                yield _on_demand(output.spec, part.box, device, partial(part.make, tensors, dtype))
             for box in output.computed:
                 yield Shard(name, shape, box.offset, box_of(made[name], box).clone(), dtype=cast)
 
-    def _gathered(self, unit: Unit, tensors: Tensors) -> Iterator[Shard]:
-        """Each of the ranks that gather keeps only its share of the rows."""
-        rank, size = self._places[unit]
-        for name, whole in self._convert(unit, tensors, contextlib.nullcontext()).items():
-            if whole.dim() == 0:
-                yield Shard.whole(name, whole)
-                continue
-            first, end = (len(whole) * it // size for it in (rank, rank + 1))
-            if first < end:
-                offset = (first, *(0,) * (whole.dim() - 1))
-                yield Shard(name, tuple(whole.shape), offset, whole[first:end].clone())
-
-    def _try(self, unit: Unit) -> tuple[int, int]:
-        """Really runs the converter on random values, so that its refusals come now."""
+    def _try(self, unit: Unit) -> _Untraced:
+        """Really runs the converter on random values, to learn what it gives or why it fails."""
         generator = torch.Generator().manual_seed(0)
         tensors = {it.name: random_like(it.live(), generator) for it in unit.members}
-        observed = ObservedGathers()
-        if self._convert(unit, tensors, observed):
+        group = ObservedGathers()
+        shares = []
+        for name, whole in self._convert(unit, tensors, group).items():
             unit.used.update(tensors)
-        return observed.rank, observed.size
+            spec = TensorSpec(name, whole.dtype, tuple(whole.shape))
+            box = _rows(spec.shape, group.rank, group.size)
+            if all(box.extent):
+                shares.append(_Share(spec, box, whole.device))
+        return _Untraced(unit, group.rank == 0, shares)
 
     def _convert(
         self, unit: Unit, tensors: Tensors, mode: contextlib.AbstractContextManager[object]
@@ -123,19 +144,34 @@ class Export:
             ) from error
         return made
 
-    def _report(self) -> None:
-        """Logs on the first of the ranks that gather together, and once for each cause."""
-        names: dict[str, list[str]] = {}
-        for unit, (rank, _) in self._places.items():
-            if rank == 0:
-                names.setdefault(unit.obstacle, []).extend(it.name for it in unit.members)
-        for obstacle, members in names.items():
-            _log.warning(
-                "the converter cannot be traced for %s, so each update gathers and converts "
-                "these whole. The cause: %s",
-                abridged(members),
-                obstacle,
-            )
+
+def _on_demand(
+    spec: TensorSpec, box: Box, device: torch.device, compute: Callable[[], torch.Tensor]
+) -> Shard:
+    like = torch.empty((), dtype=spec.dtype, device=device).expand(box.extent)
+    return Shard(spec.name, spec.shape, box.offset, like, compute=compute)
+
+
+def _rows(shape: Shape, rank: int, size: int) -> Box:
+    if not shape:
+        return Box.whole(shape)
+    first, end = (shape[0] * it // size for it in (rank, rank + 1))
+    return Box((first, *(0 for _ in shape[1:])), (end - first, *shape[1:]))
+
+
+def _report(untraced: Sequence[_Untraced]) -> None:
+    """Logs on the first of the ranks that gather together, and once for each cause."""
+    names: dict[str, list[str]] = {}
+    for unit, is_first, _ in untraced:
+        if is_first:
+            names.setdefault(unit.obstacle, []).extend(it.name for it in unit.members)
+    for obstacle, members in names.items():
+        _log.warning(
+            "the converter cannot be traced for %s, so each update gathers and converts these "
+            "whole. The cause: %s",
+            abridged(members),
+            obstacle,
+        )
 
 
 def _own_part(output: Output) -> Output | None:
