@@ -28,6 +28,8 @@ PYBIND11_MODULE(_core, module) {
   pybind11::register_local_exception_translator(python::translate_error);
   python::guard_exit();
   python::bind_tensors(module);
+  python::bind_shard_table(module);
+  python::bind_module_survey(module);
   python::bind_layouts(module);
   python::bind_models(module);
   python::bind_worlds(module);

@@ -8,6 +8,8 @@ namespace weightcast::python {
 using py::literals::operator""_a;  // NOLINT(misc-unused-using-decls)
 
 void bind_tensors(py::module_& module);
+void bind_shard_table(py::module_& module);
+void bind_module_survey(py::module_& module);
 void bind_layouts(py::module_& module);
 void bind_models(py::module_& module);
 void bind_worlds(py::module_& module);

@@ -24,6 +24,9 @@ struct Converter<Shard> : Mirrored<Shard> {
       Field{"dtype", &Shard::dtype},   Field{"compute", &Shard::compute}};
 };
 
+/// Any iterable. That of a ShardTable is read without its Python objects.
+WEIGHTCAST_CONVERTER(std::vector<Shard>);
+
 template <>
 struct Converter<Parameter> : Mirrored<Parameter> {
   static constexpr auto kClass = "Parameter";

@@ -1,7 +1,7 @@
 """The extension. Whatever `weightcast` does not export is internal."""
 
 import os
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Literal, NoReturn, TypeAlias, final
 
 import torch
@@ -14,7 +14,7 @@ from weightcast._options import Options, Transport
 from weightcast._quantisation import Quantisation
 from weightcast._report import Report
 from weightcast._roles import Rollout, Trainer
-from weightcast._tensors import LocalTensor, Shard, TensorSpec
+from weightcast._tensors import LocalTensor, Shape, Shard, TensorSpec
 
 _Path: TypeAlias = str | os.PathLike[str]
 
@@ -23,6 +23,32 @@ _Path: TypeAlias = str | os.PathLike[str]
 def check_tensor(name: str, tensor: torch.Tensor) -> None: ...
 def shards_of(local: LocalTensor, data: torch.Tensor) -> list[Shard]:
     """One shard for each part of `local`, as views of `data`, which has its shape and dtype."""
+
+def survey_module(
+    model: torch.nn.Module, before_reading: Callable[[torch.nn.Module], bool]
+) -> tuple[list[torch.Tensor], int | None]:
+    """`before_reading` gets each module with `state_dict` pre-hooks. False gives no digest."""
+
+_Row: TypeAlias = tuple[str, Shape, Shape, Shape, int, Shape, Sequence[int], torch.dtype | None]
+
+@final
+class ShardTable:
+    """Where shards lie in some tensors, which it does not keep.
+
+    A row has a shard's name, whole shape, offset and extent; its source's number, the offset there
+    and the source's dimension for each of its own, or -1; and what a castable source is sent as.
+    """
+
+    def __init__(self, source_shapes: Iterable[Shape], rows: Iterable[_Row]) -> None: ...
+    def misfits(self, sources: list[torch.Tensor]) -> list[int]:
+        """The numbers of the sources that are not dense, plain tensors of their shapes."""
+    def shards(self, sources: list[torch.Tensor], more: list[Shard]) -> TableShards: ...
+
+@final
+class TableShards:
+    """The core takes these from `get_shards` with no Python object for each."""
+
+    def __iter__(self) -> Iterator[Shard]: ...
 
 @final
 class Checkpoint:

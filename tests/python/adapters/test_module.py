@@ -102,6 +102,29 @@ def test_rebound_tensors_are_followed_and_the_old_ones_let_go(net):
     assert_same(received, weights_of(net))
 
 
+def test_what_hooks_make_of_a_state_dict_is_sent_at_every_update(net):
+    def double(module, state, prefix, _):
+        state[f"{prefix}bias"] = 2 * module.bias
+
+    def step(module, *_):
+        module.weight.data += 1
+
+    received, weight = {}, net.norm.weight.clone()
+    with alone(wc.from_module(net), wc.into_loader(received.__setitem__)) as job:
+        job.update(1)
+        hook = net.module.register_state_dict_post_hook(double)
+        for version in 2, 3:
+            net.module.bias.data += 1
+            job.update(version)
+            assert torch.equal(received["module.bias"], 2 * net.module.bias)
+        hook.remove()
+        net.norm.register_state_dict_pre_hook(step)
+        for version in 4, 5:
+            job.update(version)
+            assert (received["norm.weight"] > weight).all()
+            weight = received["norm.weight"]
+
+
 def test_the_getter_stands_in_for_offloaded_memory(net):
     expected, received = weights_of(net), {}
     model = torch.compile(net, backend="eager")
@@ -135,8 +158,10 @@ def test_memory_may_be_away_until_the_source_is_ready(net):
         (lambda net: setattr(net.module.bias, "data", torch.ones(9)), r"module.bias should have"),
         (lambda net: net.module.bias.untyped_storage().resize_(0), r"module.bias .*offloaded"),
         (lambda net: setattr(net, "lora", nn.Linear(1, 1)), "gained or lost lora.bias"),
+        (lambda net: setattr(net.module, "bias", None), "gained or lost module.bias"),
+        (lambda net: net.register_buffer("table", net.table), "gained or lost table"),
     ],
-    ids=["emptied", "resized", "freed", "grown"],
+    ids=["emptied", "resized", "freed", "grown", "shrunk", "made persistent"],
 )
 def test_a_model_that_no_longer_fits_its_plan_is_refused(net, change, message):
     received = {}

@@ -6,9 +6,10 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 
 import torch
 
+from weightcast import _core
 from weightcast._adapters._live import Present
 from weightcast._adapters._memory import Memory, is_freed, without_storage
-from weightcast._tensors import CASTABLE, Box, Shard
+from weightcast._tensors import Box, Shape, Shard
 from weightcast._tracing._regions import Composite, Region
 
 # Takes the names of a checkpoint's tensor and of the live one. None leaves the dtype as it is.
@@ -30,24 +31,41 @@ class HeldShards:
         checkpoint: Mapping[str, Composite],
         cast_of: CastOf,
     ) -> None:
-        self._memory, self._sources = memory, list(sources)
-        self._rows = [
-            (name, whole.shape, number, part, cast_of(name, region.source))
+        holdings = memory.live.holdings
+        self._memory = memory
+        # Plain tensors come first, and need no Python of their own at a call.
+        self._direct = [name for name in sources if memory.is_direct(name)]
+        self._others = [name for name in sources if not memory.is_direct(name)]
+        self._numbers = [memory.live.numbers[name] for name in self._direct]
+        firsts: dict[str, int] = {}
+        shapes: list[Shape] = []
+        for name in self._direct + self._others:
+            firsts[name] = len(shapes)
+            shapes += [box.extent for box in holdings[name].boxes]
+        rows = (
+            (
+                name,
+                whole.shape,
+                part.offset,
+                part.extent,
+                firsts[part.source] + number,
+                part.source_offset,
+                [-1 if dim is None else dim for dim in part.source_dims],
+                cast_of(name, part.source),
+            )
             for name, whole in checkpoint.items()
             for region in whole.regions
-            for number, part in parts_of(region, memory.live.holdings[region.source].boxes)
-        ]
+            for number, part in parts_of(region, holdings[region.source].boxes)
+        )
+        self._table = _core.ShardTable(shapes, rows)
 
     def __call__(self, present: Present, more: Sequence[Shard] = ()) -> Iterable[Shard]:
-        views = {name: views_of(self._memory, name, present) for name in self._sources}
-        shards = []
-        for name, shape, number, part, cast in self._rows:
-            source = views[part.source][number]
-            freed = is_freed(source)
-            view = without_storage(part.extent, source.dtype) if freed else part.view_of(source)
-            dtype = cast if cast and view.dtype in CASTABLE else view.dtype
-            shards.append(Shard(name, shape, part.offset, view, dtype=dtype))
-        return [*shards, *more]
+        views = list(map(present.in_order.__getitem__, self._numbers))
+        for name in self._others:
+            views += views_of(self._memory, name, present)
+        for number in self._table.misfits(views):  # This refuses one, unless it has been freed.
+            views[number] = self._memory.local(self._direct[number], present)
+        return self._table.shards(views, list(more))
 
 
 def parts_of(region: Region, boxes: Sequence[Box]) -> Iterator[tuple[int, Region]]:

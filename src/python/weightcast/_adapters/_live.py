@@ -98,7 +98,7 @@ class LiveTensors:
 
     def _remember(self, found: Survey, inspection: _Inspection) -> None:
         """Notes where a survey finds each tensor, so that only a change needs an inspection."""
-        self._outline: list[object] | None = None
+        self._outline: int | None = None
         self._places: list[int] = []
         self._ties: list[tuple[int, int]] = []
         self._flattened: list[torch.Tensor] = []  # FSDP1's, which their modules may not have

@@ -6,17 +6,19 @@ if the outline differs.
 
 from __future__ import annotations
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import nn
+
+from weightcast import _core
 
 
 class Survey(NamedTuple):
     tensors: list[torch.Tensor]
     """Every parameter and buffer, once for each name."""
-    outline: list[object] | None
-    """Names, types, and how many attributes each module and tensor has. It refers to none of them.
+    outline: int | None
+    """A digest of names, tensors' types, and how many attributes each module and tensor has.
 
     None if a hook of the program's must run before the tensors are read.
     """
@@ -24,35 +26,13 @@ class Survey(NamedTuple):
 
 def survey(model: nn.Module) -> Survey:
     """It first has FSDP2 put its shards back, in place of any copies that it has gathered."""
-    modules: list[Any] = [model]
-    tensors: list[Any] = []
-    outline: list[object] = []
-    has_hooks = False
-    for module in modules:
-        if module is None:
-            outline.append(None)
-            continue
-        own = module.__dict__
-        if own["_state_dict_pre_hooks"] and "_fsdp_wrapped_module" not in own["_modules"]:
-            has_hooks |= not _reshard(module)
-        outline.append(len(own) + len(own["_state_dict_hooks"]))
-        if named := own["_parameters"]:
-            outline += named
-            tensors += named.values()
-        if named := own["_buffers"]:
-            outline += (*named, frozenset(own["_non_persistent_buffers_set"]))
-            tensors += named.values()
-        if named := own["_modules"]:
-            outline += named
-            modules += named.values()
-    outline += map(type, tensors)
-    tensors = [it for it in tensors if it is not None]
-    outline += [len(it.__dict__) for it in tensors]
-    return Survey(tensors, None if has_hooks else outline)
+    return Survey(*_core.survey_module(model, _reshard))
 
 
 def _reshard(module: nn.Module) -> bool:
-    """Runs FSDP2's hooks, and says whether they are all that the module has."""
+    """Runs FSDP2's hooks, and says whether `state_dict` would run no others."""
+    if "_fsdp_wrapped_module" in module._modules:
+        return True  # FSDP1's hook gathers, so it is unwrapped before `state_dict` runs.
     hooks = module._state_dict_pre_hooks.values()
     ours = [it for it in hooks if str(it.__module__).startswith("torch.distributed.fsdp._fully")]
     for hook in ours:
