@@ -85,7 +85,7 @@ class RefusedError(Exception):
 
 class _TensorsOnly(pickle.Unpickler):
     def find_class(self, module, name):
-        assert name in ("_rebuild_tensor_v2", "_load_from_bytes", "OrderedDict")
+        assert (module, name) == ("torch", "Tensor")
         return super().find_class(module, name)
 
 

@@ -132,5 +132,14 @@ class LoaderClient:
 
 def _payload(message: dict[str, object]) -> str:
     """The route demands pickled, named tensors. One that is empty will do, with JSON for a name."""
-    name = json.dumps(message)
-    return base64.b64encode(pickle.dumps([(name, torch.empty(0, dtype=torch.uint8))])).decode()
+    return base64.b64encode(pickle.dumps([(json.dumps(message), _EmptyTensor())])).decode()
+
+
+class _EmptyTensor:
+    """A real tensor's pickle names a function that Megatron replaces with one of its own.
+
+    SGLang ends when a pickle names anything that it does not know.
+    """
+
+    def __reduce__(self) -> tuple[type, tuple[()]]:
+        return torch.Tensor, ()
