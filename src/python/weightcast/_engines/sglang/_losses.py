@@ -5,8 +5,9 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
-from weightcast._engines._contents import DUMMY, Loss
+from weightcast._engines._contents import DUMMY, Loss, parameters_of
 from weightcast._engines._live import LiveModel
+from weightcast._engines.sglang._models import SGLangModel
 
 
 def note_dummy_weights(live: LiveModel) -> None:
@@ -21,15 +22,16 @@ def note_dummy_weights(live: LiveModel) -> None:
     live.contents.lose(DUMMY, randomised)
 
 
-def watch_releases(updater: Any, models: Sequence[LiveModel]) -> None:
+def watch_releases(updater: Any, models: Sequence[SGLangModel]) -> None:
     """Takes the target and then drafts, whose weights may have been released before this call."""
 
     def lose() -> None:
         for live in models:
             flag = f"--enable-{'' if live is models[0] else 'draft-'}weights-cpu-backup"
             remedy = f"have the trainer send them, or start it with {flag}"
-            # SGLang itself saves the buffers.
-            live.contents.lose(Loss("a release may have dropped the weights", remedy))
+            # SGLang itself saves the buffers, and each update restores the cache's scales.
+            lost = parameters_of(live.module).keys() - live.cache_scales
+            live.contents.lose(Loss("a release may have dropped the weights", remedy), lost)
 
     def pause(tag: str) -> object:
         if tag == "weights":

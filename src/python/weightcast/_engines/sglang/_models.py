@@ -19,6 +19,7 @@ from weightcast import AsleepError, ModelError
 from weightcast._engines._contents import Loss
 from weightcast._engines._live import LiveModel
 from weightcast._engines._loader_trace import HOST, dry_run, reader_of
+from weightcast._engines.sglang._cache_scales import find_cache_scales, restore_cache_scales
 from weightcast._engines.sglang._forward_caches import refresh_forward_caches
 from weightcast._engines.sglang._load_time import DEFAULT, LoadTime
 from weightcast._engines.sglang._post_load import PostLoad, has_post_load
@@ -44,6 +45,7 @@ class SGLangModel(LiveModel):
         config = json.dumps(runner.runner.model_config.hf_config.to_dict(), default=str)
         super().__init__(module, config, next(module.parameters()).device, size)
         self._runner, self._updater = runner, updater
+        self.cache_scales = find_cache_scales(module)
         self._paths = {layer: path for path, layer in module.named_modules()}
         self._own = {it: dict(it._parameters) for it in self._paths if _method_of(it)}
         for layer in self._own:  # a loader's first use would cache it, which is no side effect
@@ -134,6 +136,7 @@ class SGLangModel(LiveModel):
             if refresh := getattr(self.module, "_refresh_after_direct_weight_update", None):
                 refresh()
         refresh_forward_caches(self.module)
+        restore_cache_scales(self.cache_scales)
 
     def is_asleep(self) -> bool:
         return "weights" in self._updater.offload_tags
