@@ -1,0 +1,48 @@
+"""What slime's servers need, which `--sglang-config` can make differ from one to the next."""
+
+from __future__ import annotations
+
+import os
+from argparse import Namespace
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from weightcast._engines._threads import on_each
+from weightcast._engines.sglang._routes import Routes
+
+
+@dataclass(frozen=True)
+class Needs:
+    url: str
+    encoders: bool
+    """It has lost the checkpoint's image and audio encoders, or will."""
+    mtp: bool
+    """Its draft is the model's own layer for multi-token prediction."""
+
+
+def keys_of(args: Namespace) -> dict[str, Any]:
+    admin_key = getattr(args, "sglang_admin_api_key", None)
+    admin_key = admin_key or os.environ.get("SGLANG_ADMIN_API_KEY")
+    return {"api_key": args.sglang_api_key, "admin_key": admin_key}
+
+
+def survey(args: Namespace, urls: Sequence[str], timeout: float) -> list[Needs]:
+    servers = {url: Routes(url, **keys_of(args)) for url in urls}
+    for server in servers.values():
+        server.start_over(timeout)
+    on_each(list(servers.values()), Routes.survey)
+    return [_needs_of(args, url, server) for url, server in servers.items()]
+
+
+def _needs_of(args: Namespace, url: str, server: Routes) -> Needs:
+    flags = server.arguments
+    # slime releases a colocated server's weights even before the first update, and saves none.
+    is_lost = server.may_lose_weights or server.has_dummy_weights
+    is_lost |= args.check_weight_update_equal  # which scrambles them before the first update
+    has_draft = flags.get("speculative_algorithm") not in (None, "NGRAM")
+    return Needs(
+        url,
+        encoders=is_lost and not flags.get("language_only"),
+        mtp=has_draft and flags.get("speculative_draft_model_path") in (None, flags["model_path"]),
+    )
