@@ -20,6 +20,7 @@ from weightcast._engines.sglang._checks import (
 )
 from weightcast._engines.sglang._gateway import Gateway
 from weightcast._engines.sglang._loader_client import LoaderClient
+from weightcast._engines.sglang._lora_client import LoRAClient
 from weightcast._engines.sglang._routes import LOADER, Routes
 from weightcast._names import list_of_names
 from weightcast._store import split_address
@@ -44,6 +45,8 @@ class SGLang(Server):
             purpose.
         gateway_bytes: What the gateway sends at a time. Larger tensors go alone.
     """
+
+    _serves_lora = True
 
     def __init__(
         self,
@@ -153,6 +156,12 @@ class SGLang(Server):
 
     def _choose(self) -> Gateway | LoaderClient:
         first = self._servers[0]
+        if lora := self._info._lora:
+            if self._is_list:
+                raise UsageError(
+                    "an adapter cannot go through the gateway; give each server its own SGLang(url)"
+                )
+            return LoRAClient(self.name, first, self._info, lora, self._differences)
         if not self._is_list and LOADER in (first.arguments.get("custom_weight_loader") or ()):
             return LoaderClient(self.name, first, self._info, self._frozen, self._differences)
         if self._info.options.min_engines is not None:

@@ -43,6 +43,10 @@ def _first_call(updater: Any, message: dict[str, Any]) -> Receiver:
     size, is_in_session = message["size"], getattr(updater, "_session", None) is not None
     runners = draft_runners(updater.draft_worker)
     target = SGLangModel(Runner(updater.tp_worker.model_runner), updater, size)
+    if manager := getattr(updater.tp_worker.model_runner, "lora_manager", None):
+        from weightcast._engines.sglang._lora import SGLangLoRAHost
+
+        target.lora_host = SGLangLoRAHost(manager)
     drafts = [DraftModel(it, updater, size, target) for it in runners]
     for live, draft in zip([target, *drafts], drafts, strict=False):
         live.draft = draft

@@ -45,7 +45,7 @@ class LoaderClient:
         differences: Sequence[str],
     ) -> None:
         for argument in _UNSUPPORTED:
-            if server.arguments.get(argument):
+            if server.arguments.get(argument) and not (info._lora and argument == "enable_lora"):
                 raise EngineError(f"the server has --{argument.replace('_', '-')}; {USE_GATEWAY}")
         if (kind := server.arguments.get("load_format")) in _UNSUPPORTED_FORMATS:
             raise EngineError(f"the server has --load-format {kind}; {USE_GATEWAY}")
