@@ -110,6 +110,18 @@ def test_after_a_failure_generation_stays_paused(start_actor, base, world):
         assert_holds_export(world, engine, "ep")
 
 
+def test_through_the_gateway(start_actor, base, world):
+    engine = world.engines["distributed"]
+    flags = {"sglang_custom_weight_loader": None, "weightcast": {"gateway": True}}
+    with start_actor(base, tp=2, **flags) as actor:
+        actor.set_engines({0: engine.url})
+        engine.take_update(actor)
+        assert engine.differs_from(world.cold["tp"])
+        actor.train(SEED)
+        engine.take_update(actor)
+    assert_holds_export(world, engine, "tp")
+
+
 @pytest.mark.parametrize("mode", ["colocated", "distributed"])
 def test_miles(start_actor, base, world, mode):
     engine = world.engines[mode]
