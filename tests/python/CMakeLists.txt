@@ -42,7 +42,8 @@ weightcast_add_python_test(real_sglang sglang/real ENVIRONMENT sglang TIMEOUT 90
   OPTIONS -m "not slow" PROPERTIES PROCESSORS 2)
 weightcast_add_python_test(sglang_models sglang/real ENVIRONMENT sglang TIMEOUT 1800
   OPTIONS -m slow PROPERTIES PROCESSORS 2)
-weightcast_add_python_test(verl verl ENVIRONMENT verl TIMEOUT 280)
+weightcast_add_python_test(real_verl verl ENVIRONMENT verl TIMEOUT 900
+  OPTIONS -m "not slow" PROPERTIES PROCESSORS 2)
 weightcast_add_python_test(real_vllm vllm ENVIRONMENT vllm TIMEOUT 1500)
 weightcast_add_python_test(real_trl trl/test_trainers.py ENVIRONMENT vllm TIMEOUT 900)
 

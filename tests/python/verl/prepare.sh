@@ -1,13 +1,10 @@
 # shellcheck shell=bash
-# Makes .env-verl, which adds verl to .env. Sourced by launch/test.
+# Makes .env-verl, which adds verl and Ray to .env-vllm. Sourced by launch/test.
 
-verl=verl==0.9.1
+# shellcheck source=tests/python/vllm/prepare.sh
+source "${root:?}/tests/python/vllm/prepare.sh"
+make_uv_venv verl
 
-# verl asks for a Python before 3.13, but its checkpoint engines run on later ones.
-fill_with_verl() {
-  fill_with_pip "$@" &&
-    "$1/bin/python" -I -m pip install --quiet --no-deps --ignore-requires-python "$verl"
-}
-
-make_stamped fill_with_verl .env-verl "${root:?}/tests/python/verl/requirements.txt" "$verl" \
-  "${environment:?}"/conda-meta/*.json
+for packages in "$root"/.env-verl/lib/python*/site-packages; do
+  echo "${packages/.env-verl/.env-vllm}" >"$packages/vllm.pth"
+done
