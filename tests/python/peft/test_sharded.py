@@ -2,13 +2,13 @@
 
 import copy
 import os
+import sys
 
 import deepspeed
 import peft
 import pytest
 import torch
 import torch.distributed as dist
-from deepspeed.comm import torch as backend
 from gloo_ranks import assert_offers_its_share, gloo_ranks, job
 from policies import EXPERTS, lora, merged, policy_of, quantised, with_adapters_of
 from torch import nn
@@ -56,7 +56,8 @@ def fsdp1_with_original_parameters(policy):
 def zero3(policy):
     rank = str(dist.get_rank())
     os.environ.update(LOCAL_RANK=rank, RANK=rank, WORLD_SIZE=str(RANKS))
-    backend.build_shm_op = lambda: None  # an optional kernel, which it would compile
+    # This kernel is optional, and DeepSpeed would compile it.
+    sys.modules["deepspeed.comm.torch"].build_shm_op = lambda: None
     zero = {"stage": 3, "reduce_bucket_size": 1 << 16, "stage3_param_persistence_threshold": 0}
     config = {"train_batch_size": RANKS, "zero_optimization": zero}
     config["bf16"] = {"enabled": next(policy.parameters()).dtype == BF16}

@@ -58,7 +58,7 @@ class LowRank:
         merged = self.added_to(values)
         if self.gain is not None:
             sizes = [-1 if dim == self.output_dim else 1 for dim in range(values.ndim)]
-            merged = self.gain.to(values.device).view(sizes) * merged
+            merged.mul_(self.gain.to(values.device).view(sizes))
         return merged.to(values.dtype)
 
     def added_to(self, values: torch.Tensor) -> torch.Tensor:
@@ -68,7 +68,8 @@ class LowRank:
             a, b = a.float(), b.float()
         product = (b @ a.flatten(b.ndim - 1)).mul_(self.scaling).to(self.b.dtype)
         product = product.mT if self.is_transposed else product.view(values.shape)
-        return values + (product.to(values.dtype) if self.rounds_first else product)
+        wider = torch.promote_types(values.dtype, product.dtype)
+        return product.to(values.dtype if self.rounds_first else wider).add_(values)
 
 
 @dataclass(frozen=True)
