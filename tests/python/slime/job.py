@@ -1,6 +1,6 @@
 """The two ranks of a training actor, in Megatron's environment. `actors.py` drives them.
 
-Importing Megatron is slow, so this does it once, and forks two ranks for each line of its input.
+Imports are slow, so this does those of a rank once, and forks two ranks for each line of input.
 """
 
 import dataclasses
@@ -17,10 +17,11 @@ from types import SimpleNamespace
 
 import qwen
 import torch
-import torch._dynamo  # which each rank would import when it traces
+import torch._dynamo
 import torch.distributed as dist
 from megatron.core import parallel_state
 from memory_saver import torch_memory_saver
+from transformers import AutoConfig, Qwen3_5MoeConfig  # noqa: F401
 
 from weightcast.integrations._slime import _updater
 

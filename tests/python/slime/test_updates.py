@@ -91,7 +91,7 @@ def test_after_a_failure_generation_stays_paused(start_actor, base, world):
     engine = world.engines["distributed"]
     with start_actor(base, pp=2) as actor, futures.ThreadPoolExecutor() as pool:
         actor.set_engines({0: f"http://127.0.0.1:{free_port()}"})
-        with pytest.raises(ActorError, match=r"EngineError: rank 0: .*no reply"):
+        with pytest.raises(ActorError, match=r"EngineError: rank 0: .*127.0.0.1.*no reply"):
             actor.update()
 
         actor.set_engines({1: engine.url})

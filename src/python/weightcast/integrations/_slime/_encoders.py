@@ -25,7 +25,8 @@ class UntrainedEncoders:
         others = {None, *map(encoder_of, sent)}
         stored = self._checkpoint.tensors() if self._checkpoint else []
         self._specs = [it for it in stored if encoder_of(it.name) not in others]
-        self.names = [it.name for it in self._specs]
+        found = (ENCODER.search(it.name) for it in self._specs)
+        self.patterns = sorted({f"{it.string[: it.end()]}*" for it in found if it})
 
     @functools.cached_property
     def shards(self) -> list[Shard]:

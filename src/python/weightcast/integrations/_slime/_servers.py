@@ -6,9 +6,11 @@ import os
 from argparse import Namespace
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
-from weightcast._engines._threads import on_each
+from weightcast import EngineError
+from weightcast._engines._threads import spawn
 from weightcast._engines.sglang._routes import Routes
 
 
@@ -28,14 +30,17 @@ def keys_of(args: Namespace) -> dict[str, Any]:
 
 
 def survey(args: Namespace, urls: Sequence[str], timeout: float) -> list[Needs]:
-    servers = {url: Routes(url, **keys_of(args)) for url in urls}
-    for server in servers.values():
-        server.start_over(timeout)
-    on_each(list(servers.values()), Routes.survey)
-    return [_needs_of(args, url, server) for url, server in servers.items()]
+    asked = [spawn(partial(_needs_of, args, url, timeout)) for url in urls]
+    return [it.result() for it in asked]
 
 
-def _needs_of(args: Namespace, url: str, server: Routes) -> Needs:
+def _needs_of(args: Namespace, url: str, timeout: float) -> Needs:
+    server = Routes(url, **keys_of(args))
+    server.start_over(timeout)
+    try:
+        server.survey()
+    except EngineError as error:
+        raise EngineError(f"SGLang at {server.name}: {error}") from error
     flags = server.arguments
     # slime releases a colocated server's weights even before the first update, and saves none.
     is_lost = server.may_lose_weights or server.has_dummy_weights

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import re
 from argparse import Namespace
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
@@ -16,6 +17,7 @@ from weightcast.integrations._slime._ranks import on_all_ranks
 from weightcast.integrations._slime._servers import Needs
 
 _Named = Iterable[tuple[str, torch.Tensor]]
+_EXPERT = re.compile(r"\.experts\.\d+\.")  # a few patterns are matched faster than many names
 
 
 class ActorWeights:
@@ -73,7 +75,7 @@ class ActorWeights:
 
     def unwanted_by(self, servers: Sequence[Needs]) -> list[str]:
         """The tensors that these servers all keep as they are, or have no place for."""
-        encoders = [] if any(it.encoders for it in servers) else self._encoders.names
+        encoders = [] if any(it.encoders for it in servers) else self._encoders.patterns
         return encoders + ([] if any(it.mtp for it in servers) else self._mtp)
 
     def _look_up(self, version: int) -> None:
@@ -85,7 +87,7 @@ class ActorWeights:
         converted = list(self._convert(self._names[name], tensor))
         self._of_encoders.update(it for it, _ in converted if encoder_of(it))
         if ".mtp." in self._names[name]:
-            self._of_mtp.update(it for it, _ in converted)
+            self._of_mtp.update(_EXPERT.sub(".experts.*.", it) for it, _ in converted)
         return converted
 
 
