@@ -120,7 +120,7 @@ class StandInWorker:
             "kv_cache": [model.attention.kv_cache],
         }
         self._asleep = {}
-        self.weight_transfer_engine = None
+        self.device, self.weight_transfer_engine = device, None
         with set_current_vllm_config(config):
             self.weight_transfer_engine = WeightcastEngine(None, config, device, model)
         self.routes = []

@@ -6,7 +6,6 @@ import logging
 from dataclasses import dataclass, field
 from typing import Any
 
-import torch
 from vllm.config import set_current_vllm_config
 from vllm.distributed.weight_transfer.base import (
     WeightTransferEngine,
@@ -39,10 +38,12 @@ class WeightcastEngine(WeightTransferEngine):  # type: ignore[misc]
     update_info_cls = Order
     supports_draft_weight_update = False  # a draft model is written in the target's session
 
-    def __init__(self, config: Any, vllm_config: Any, device: torch.device, model: Any) -> None:
-        super().__init__(config, vllm_config, device, model)
+    def __init__(self, *arguments: Any) -> None:
+        super().__init__(*arguments)  # which differ between releases, and never have the worker
         _log_as_vllm()
-        vllm_worker = find_caller("weight_transfer_engine", "vLLM's worker")  # which is not passed
+        vllm_worker = find_caller("weight_transfer_engine", "vLLM's worker")
+        self.vllm_config = vllm_config = vllm_worker.vllm_config
+        model, device = self.model, vllm_worker.device
         self._live = VLLMModel(model, vllm_config, vllm_config.model_config, device)
         self._live.draft = draft = find_draft(vllm_worker, self._live)
         if vllm_config.lora_config:
