@@ -2,6 +2,7 @@
 
 import copy
 import itertools
+from functools import partial
 
 import pytest
 import torch
@@ -11,6 +12,7 @@ from test_architectures import TP, workers
 from test_guards import launch_sleeper, nap
 
 import weightcast as wc
+from weightcast._engines._http import RefusalError
 
 FORKED = True
 LORA = {"enable_lora": True, "max_lora_rank": 8, "enable_prefix_caching": True}
@@ -124,6 +126,14 @@ def test_updates_evictions_and_sleeps(tmp_path):
     assert uncached(llm, request()) == served  # it outlives the attachment
 
 
+def without_the_lora_route(llm, route, arguments):
+    if route != "/v1/load_lora_adapter":
+        return wc.VLLM.answer(llm, route, arguments)
+    refusal = RefusalError(f"{route} answered 404")
+    refusal.status = 404
+    raise refusal
+
+
 def test_what_the_server_would_not_apply_is_refused(tmp_path):
     model = tiny("llama", dtype=torch.bfloat16)
     targets = ["qkv_proj", "gate_up_proj", "lm_head"]
@@ -142,6 +152,8 @@ def test_what_the_server_would_not_apply_is_refused(tmp_path):
     refuse(tiny("llama", seed=1), "base model has another model.embed_tokens.weight")
     with refused(llm, wc.UsageError, "leave `frozen` out"):
         attach(wc.from_lora(adapted(model)), llm, frozen=["lm_head.weight"])
+    with refused(llm, wc.EngineError, "VLLM_ALLOW_RUNTIME_LORA_UPDATING=1"):
+        wc.attach(wc.from_lora(adapted(model)), [wc.VLLM(partial(without_the_lora_route, llm))])
     other = adapted(tiny("llama", seed=1), target_modules=["q_proj"])
     attach(wc.from_lora(other, check_base=False), llm).close()
 
@@ -228,3 +240,16 @@ def test_the_language_model_of_qwen3_5(tmp_path):
         engines.update(1)
     assert distance(llm, request(), policy) < 0.25 < distance(llm, None, policy)
     assert generate(llm, cold(policy, tmp_path)) == generate(llm, None)
+
+
+def test_attention_of_a_mixture_of_experts(tmp_path):
+    """With LoRA enabled, vLLM's experts need Triton, so the slots are compared."""
+    model = save(tmp_path, "qwen3_moe")
+    policy = adapted(model, target_modules=["q_proj", "v_proj", "o_proj"])
+    llm = launch(tmp_path, **LORA, lora_target_modules=["qkv_proj", "o_proj"])
+    with attach(wc.from_lora(policy), llm) as engines:
+        engines.update(1)
+    llm.llm_engine.add_lora(request())
+    assert any(sums := sums_of_slots(worker_of(llm)))
+    llm.llm_engine.add_lora(cold(policy, tmp_path))
+    assert sums_of_slots(worker_of(llm)) == sums

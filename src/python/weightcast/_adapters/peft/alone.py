@@ -10,6 +10,7 @@ from weightcast._adapters._conversion import config_of
 from weightcast._adapters._holding import Holding
 from weightcast._adapters._live import LiveTensors
 from weightcast._adapters._unwrap import unwrap
+from weightcast._adapters.peft._quantised import recognise
 from weightcast._adapters.peft._servable import active_adapter
 from weightcast._devices import gpu_of
 from weightcast._errors import UsageError
@@ -116,4 +117,4 @@ def _is_plain(tensor: torch.Tensor) -> bool:
 
 def _as_it_is(module: nn.Module, tensor: torch.Tensor) -> Holding | None:
     """A quantised base weight is not sent, so its packing does not matter."""
-    return None if _is_plain(tensor) else Holding(tensor.shape)
+    return recognise(module, tensor) or (None if _is_plain(tensor) else Holding(tensor.shape))

@@ -3,23 +3,37 @@
 import peft
 import pytest
 import torch
-from in_process import tiny
+from policies import lora, policy_of, quantised
 from safetensors.torch import load_file
-from test_lora import adapted
+from tiny_models import tiny
 
 import weightcast as wc
 
-QUERIES = {"target_modules": ["q_proj"]}
-
 
 def test_it_sends_what_peft_saves_of_the_active_adapter(tmp_path):
-    policy = adapted(tiny("llama"))
-    policy.add_adapter("ref", peft.LoraConfig(target_modules=["q_proj", "lm_head"]))
+    policy = policy_of("llama", lora("all-linear"))
+    policy.add_adapter("ref", lora(["q_proj", "lm_head"]))
     policy.save_pretrained(tmp_path, selected_adapters=["default"], save_embedding_layers=False)
     expected = load_file(tmp_path / "adapter_model.safetensors")
     for model in (policy, torch.compile(policy), policy.get_base_model()):
         sent = {it.name: it.view for it in wc.from_lora(model).get_shards()}
         torch.testing.assert_close(sent, expected, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("kind", ["load_in_4bit", "load_in_8bit"])
+def test_the_base_may_be_quantised(kind):
+    model, plain = quantised(**{kind: True})
+    policy = policy_of(model, lora())
+    trainer = wc.from_lora(policy)
+    sent = {it.name: it.view for it in trainer.get_shards()}
+    torch.testing.assert_close(
+        sent, peft.get_peft_model_state_dict(policy, save_embedding_layers=False), rtol=0, atol=0
+    )
+    samples = trainer.describe().base
+    assert samples
+    for name, _, _, _, values in samples:
+        assert "_proj" not in name
+        assert values == plain.get_parameter(name).flatten()[: len(values)].tolist()
 
 
 @pytest.mark.parametrize(
@@ -35,9 +49,9 @@ def test_it_sends_what_peft_saves_of_the_active_adapter(tmp_path):
     ],
 )
 def test_other_kinds_of_lora_are_refused(settings, reason):
-    model = tiny("qwen3_moe", num_experts=2, num_experts_per_tok=1, moe_intermediate_size=8)
+    policy = policy_of("qwen3-moe", lora(**settings))
     with pytest.raises(wc.UsageError, match=f"{reason}.*merged weights with from_module"):
-        wc.from_lora(adapted(model, **QUERIES | settings))
+        wc.from_lora(policy)
 
 
 def test_other_models_are_refused():
@@ -59,8 +73,8 @@ def test_other_models_are_refused():
     ],
 )
 def test_later_changes_are_refused(change, reason):
-    policy = adapted(tiny("llama"), **QUERIES)
-    policy.add_adapter("second", peft.LoraConfig(**QUERIES))
+    policy = policy_of("llama", lora())
+    policy.add_adapter("second", lora())
     trainer = wc.from_lora(policy)
     trainer.get_shards()
     change(policy)
