@@ -24,6 +24,7 @@ class Checkpoint {
  public:
   /// Checks the index and every header, and reads no weights. Experts that transformers stored
   /// fused are listed one by one if `expected`, usually `Model::tensors()`, names them so.
+  /// Likewise, names lose the `language_model.` after `model.` if `expected` has none.
   [[nodiscard]] static Checkpoint open(const std::filesystem::path& folder,
                                        const std::vector<TensorSpec>& expected = {});
 

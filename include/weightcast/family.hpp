@@ -44,7 +44,7 @@ class Config {
   [[nodiscard]] std::string string(std::string_view field) const;
   [[nodiscard]] std::vector<std::string> strings(std::string_view field) const;
 
-  /// A nested object, which must be there. It has no defaults.
+  /// A nested object, which must be there. Its defaults are the same field of the defaults.
   [[nodiscard]] Config object(std::string_view field) const;
   [[nodiscard]] std::vector<std::string> fields() const;
 
@@ -88,6 +88,13 @@ struct Row {
   /// For a row of the last stage: the first stage's tensor that it shares.
   std::string tied_to = {};
   LatentHead head = {};  ///< for `Role::latent_up`
+  /// For a tensor that is stored fused: the lengths of its pieces along the split dimension. Each
+  /// is cut as if it were a row of its own, so `units` must divide each.
+  std::vector<std::int64_t> segments = {};
+  /// Each unit is a query head and then its gate. Megatron puts a group's gates after its queries.
+  bool gated = false;
+  /// vLLM leaves a shared expert whole on every rank once `tp`, `dp` and `ep` are all above 1.
+  bool shared_expert = false;
 };
 
 enum class Place : std::uint8_t { first_stage, layers, last_stage };
@@ -110,6 +117,13 @@ struct Table {
   std::int64_t ignored_layers = 0;
   /// A bound that vLLM's class for the family puts on `tp`.
   std::optional<Size> max_rollout_tp = std::nullopt;
+  /// Like `ignored_suffixes`, for the starts of names.
+  std::vector<std::string> ignored_prefixes = {};
+
+  // These differ where the language model is one part of a larger model.
+  std::optional<Size> layers = std::nullopt;  ///< if not the config's own `num_hidden_layers`
+  std::string layer_prefix = "model.layers.";
+  std::string megatron_layer_prefix = "decoder.layers.";
 };
 
 struct Family {
@@ -132,11 +146,15 @@ struct Attention {
   bool qkv_bias = false;
   bool output_bias = false;
   bool qk_norm = false;
+  bool output_gate = false;  ///< `q_proj` also holds a gate for each head
 };
 /// Grouped-query attention, and the norm before it.
 [[nodiscard]] Block attention(const Config& config, const Attention& options = {});
 /// DeepSeek's multi-head latent attention, and the norm before it.
 [[nodiscard]] Block latent_attention(const Config& config);
+/// Qwen3.5's linear attention, and the norm before it. `in_proj_b` and `in_proj_a` are never FP8,
+/// so for a `quantised` checkpoint the trainer holds them apart from Megatron's `in_proj`.
+[[nodiscard]] Block gated_delta_net(const Config& config, bool quantised = false);
 
 /// A gated MLP, and the norm before it.
 [[nodiscard]] Block dense_mlp(const Config& config, bool bias = false);
@@ -151,6 +169,8 @@ struct Experts {
   std::string gate = "gate_proj";
   std::string up = "up_proj";
   std::string down = "down_proj";
+  std::string shared = "shared_experts";
+  bool shared_gate = false;  ///< whether `<shared>_gate` weighs the shared experts' output
 };
 /// A router, routed and shared experts, and the norm before them.
 [[nodiscard]] Block experts(const Config& config, const Experts& options);

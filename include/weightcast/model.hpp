@@ -32,15 +32,17 @@ struct TrainerSizes {
   [[nodiscard]] int ranks() const { return tp * dp * pp; }
 };
 
-/// vLLM's parallel sizes. Within an engine, rank = stage * tp + t.
+/// vLLM's parallel sizes. Within an engine, rank = (d * pp + stage) * tp + t.
 struct RolloutSizes {
   int tp = 1;
   int pp = 1;
-  int ep = 1;  ///< 1, or equal to `tp`
+  int ep = 1;  ///< 1, or `tp * dp` for `--enable-expert-parallel`
   int replicas = 1;
+  /// Data-parallel groups within one engine. Each has its own attention, and all share the experts.
+  int dp = 1;
 
   /// These may overflow for sizes that `Model::check` refuses.
-  [[nodiscard]] int ranks_per_engine() const { return tp * pp; }
+  [[nodiscard]] int ranks_per_engine() const { return tp * pp * dp; }
   [[nodiscard]] int ranks() const { return ranks_per_engine() * replicas; }
 };
 

@@ -155,6 +155,23 @@ void read_unchanged(const WeightFile& scanned, const auto& work) {
   });
 }
 
+/// transformers saves a language model that it took out of a larger one under its names in that.
+void drop_language_model_prefix(std::vector<StoredTensor>& stored,
+                                const std::vector<TensorSpec>& expected) {
+  constexpr std::string_view kNested = "model.language_model.";
+  const std::string embedding = "model.embed_tokens.weight";
+  const auto name = [](const StoredTensor& tensor) -> const auto& { return tensor.spec.name; };
+  if (std::ranges::count(expected, embedding, &TensorSpec::name) == 0 ||
+      std::ranges::count(stored, embedding, name) > 0) {
+    return;
+  }
+  for (StoredTensor& tensor : stored) {
+    if (tensor.spec.name.starts_with(kNested)) {
+      tensor.spec.name.replace(0, kNested.size(), "model.");
+    }
+  }
+}
+
 }  // namespace
 
 Folder Folder::scan(const fs::path& path, const std::vector<TensorSpec>& expected) {
@@ -167,13 +184,14 @@ Folder Folder::scan(const fs::path& path, const std::vector<TensorSpec>& expecte
   }
 
   naming_file("read", path, [&] {
+    drop_language_model_prefix(folder.tensors, expected);
     folder.tensors = split_fused_experts(std::move(folder.tensors), expected);
     const auto name = [](const StoredTensor& tensor) -> const auto& { return tensor.spec.name; };
     std::ranges::sort(folder.tensors, {}, name);
     const auto duplicate = std::ranges::adjacent_find(folder.tensors, {}, name);
     if (duplicate != folder.tensors.end()) {
-      throw CheckpointError(
-          text("it has ", quote(duplicate->spec.name), " both fused and by itself"));
+      throw CheckpointError(text("it has ", quote(duplicate->spec.name),
+                                 " both fused and by itself, or under two prefixes"));
     }
   });
   return folder;

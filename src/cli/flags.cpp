@@ -94,7 +94,7 @@ CLI::Option* add_update_flags(CLI::App& app, Flags& flags) {
       "Any of tp, pp, vpp, dp, ep and etp, as in tp=3,pp=2 [all 1]. first_layers and last_layers "
       "give the ends of an uneven pipeline",
       [&](auto typed) { flags.trainer = parse_trainer(typed); });
-  add(app, "--rollout", "SIZES", "Any of tp, pp, ep and replicas [all 1]",
+  add(app, "--rollout", "SIZES", "Any of tp, pp, dp, ep and replicas [all 1]",
       [&](auto typed) { flags.rollout = parse_rollout(typed); });
   add(app, "--family", "NAME", "The family that a model of another type is built like",
       [&](auto typed) { flags.family = parse_word(typed); });

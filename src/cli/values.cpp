@@ -68,6 +68,7 @@ constexpr auto kTrainerKeys = std::to_array<Key<TrainerSizes>>({
 constexpr auto kRolloutKeys = std::to_array<Key<RolloutSizes>>({
     {"tp", &RolloutSizes::tp},
     {"pp", &RolloutSizes::pp},
+    {"dp", &RolloutSizes::dp},
     {"ep", &RolloutSizes::ep},
     {"replicas", &RolloutSizes::replicas},
 });

@@ -16,18 +16,22 @@ namespace {
 using Names = std::vector<std::string>;
 
 bool in_ignored_layer(const Catalog& catalog, std::string_view name) {
-  if (!name.starts_with(kLayers)) {
+  const std::string& stem = catalog.layer_stem;
+  if (!name.starts_with(stem)) {
     return false;
   }
   std::int64_t layer = -1;
-  std::from_chars(name.data() + kLayers.size(), name.data() + name.size(), layer);
+  std::from_chars(name.data() + stem.size(), name.data() + name.size(), layer);
   const std::int64_t layers = catalog.layer_count().value;
   return layer >= layers && layer - layers < catalog.ignored_layers &&
-         name.starts_with(layer_prefix(kLayers, layer));
+         name.starts_with(layer_prefix(stem, layer));
 }
 
 bool is_harmless(const Catalog& catalog, std::string_view name) {
   return in_ignored_layer(catalog, name) ||
+         std::ranges::any_of(
+             catalog.ignored_prefixes,
+             [name](const std::string& start) { return name.starts_with(start); }) ||
          std::ranges::any_of(catalog.ignored_suffixes,
                              [name](const std::string& suffix) { return name.ends_with(suffix); });
 }

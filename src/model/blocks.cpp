@@ -2,6 +2,7 @@
 #include <utility>
 
 #include "base/text.hpp"
+#include "model/linear.hpp"
 #include "weightcast/family.hpp"
 
 namespace weightcast::blocks {
@@ -12,24 +13,6 @@ using Rows = std::vector<Row>;
 constexpr const char* kEmbedding = "model.embed_tokens.weight";
 
 std::int64_t hidden_size(const Config& config) { return config.size("hidden_size").value; }
-
-/// Adds a linear layer, given as its weight's row without the `.weight` in its names.
-void add_linear(Rows& rows, Row layer, bool bias = false) {
-  if (layer.vllm.empty()) {
-    layer.vllm = layer.name;
-  }
-  const auto add = [&](const char* suffix, const Shape& shape, Split split, Role role) {
-    rows.push_back({layer.name + suffix, shape, layer.megatron + suffix, layer.vllm + suffix, split,
-                    layer.units, role});
-  };
-  add(".weight", layer.shape, layer.split,
-      layer.role == Role::other ? Role::projection : layer.role);
-  if (bias) {
-    // A bias runs along the rows, so cutting the columns leaves it whole.
-    add(".bias", {layer.shape[0]}, layer.split == Split::columns ? Split::none : layer.split,
-        Role::other);
-  }
-}
 
 /// Adds gate, up and down. `module` and `megatron` are their parent's two names.
 void add_gated_mlp(Rows& rows, const std::string& module, const std::string& megatron,
@@ -93,17 +76,19 @@ Block attention(const Config& config, const Attention& options) {
   }
 
   Rows rows{{"input_layernorm.weight", {hidden}, "self_attention.linear_qkv.layer_norm_weight"}};
-  const auto add_to_qkv = [&](const char* name, Split split, const Size& units) {
+  const auto add_to_qkv = [&](const char* name, Split split, const Size& units,
+                              bool gated = false) {
     add_linear(rows,
-               {name,
-                {units.value * head_dim, hidden},
-                "self_attention.linear_qkv",
-                "self_attn.qkv_proj",
-                split,
-                units},
+               {.name = name,
+                .shape = {units.value * head_dim * (gated ? 2 : 1), hidden},
+                .megatron = "self_attention.linear_qkv",
+                .vllm = "self_attn.qkv_proj",
+                .split = split,
+                .units = units,
+                .gated = gated},
                options.qkv_bias);
   };
-  add_to_qkv("self_attn.q_proj", Split::rows, heads);
+  add_to_qkv("self_attn.q_proj", Split::rows, heads, options.output_gate);
   add_to_qkv("self_attn.k_proj", Split::kv_heads, kv_heads);
   add_to_qkv("self_attn.v_proj", Split::kv_heads, kv_heads);
   if (options.qk_norm) {
@@ -183,6 +168,66 @@ Block latent_attention(const Config& config) {
   return {std::move(rows)};
 }
 
+Block gated_delta_net(const Config& config, bool quantised) {
+  const std::int64_t hidden = hidden_size(config);
+  const Size key_heads = config.size("linear_num_key_heads");
+  const Size value_heads = config.size("linear_num_value_heads");
+  if (value_heads.value % key_heads.value != 0) {
+    config.refuse(text(key_heads, " must divide ", value_heads));
+  }
+  const std::int64_t value_head_dim = config.size("linear_value_head_dim").value;
+  const std::int64_t keys = key_heads.value * config.size("linear_key_head_dim").value;
+  const std::int64_t values = value_heads.value * value_head_dim;
+  const std::int64_t channels = keys + keys + values;
+
+  Rows rows{{"input_layernorm.weight", {hidden}, "self_attention.in_proj.layer_norm_weight"}};
+  add_linear(rows, {.name = "linear_attn.in_proj_qkv",
+                    .shape = {channels, hidden},
+                    .megatron = "self_attention.in_proj",
+                    .vllm = "linear_attn.in_proj_qkvz",
+                    .split = Split::rows,
+                    .units = key_heads,
+                    .segments = {keys, keys, values}});
+  add_linear(rows, {"linear_attn.in_proj_z",
+                    {values, hidden},
+                    "self_attention.in_proj",
+                    "linear_attn.in_proj_qkvz",
+                    Split::rows,
+                    value_heads});
+  // These have one row for each head, which is too few to quantise.
+  for (const char* name : {"linear_attn.in_proj_b.weight", "linear_attn.in_proj_a.weight"}) {
+    rows.push_back(
+        {name,
+         {value_heads.value, hidden},
+         quantised ? "self_attention.in_proj_ba.weight" : "self_attention.in_proj.weight",
+         "linear_attn.in_proj_ba.weight",
+         Split::rows,
+         value_heads});
+  }
+  rows.push_back({.name = "linear_attn.conv1d.weight",
+                  .shape = {channels, 1, config.size("linear_conv_kernel_dim").value},
+                  .megatron = "self_attention.conv1d.weight",
+                  .split = Split::rows,
+                  .units = key_heads,
+                  .segments = {keys, keys, values}});
+  for (const char* name : {"dt_bias", "A_log"}) {
+    rows.push_back({text("linear_attn.", name),
+                    {value_heads.value},
+                    text("self_attention.", name),
+                    "",
+                    Split::rows,
+                    value_heads});
+  }
+  rows.push_back({"linear_attn.norm.weight", {value_head_dim}, "self_attention.out_norm.weight"});
+  add_linear(rows, {"linear_attn.out_proj",
+                    {hidden, values},
+                    "self_attention.out_proj",
+                    "",
+                    Split::columns,
+                    value_heads});
+  return {std::move(rows)};
+}
+
 Block dense_mlp(const Config& config, bool bias) {
   const std::int64_t hidden = hidden_size(config);
   Rows rows{{"post_attention_layernorm.weight", {hidden}, "mlp.linear_fc1.layer_norm_weight"}};
@@ -221,8 +266,17 @@ Block experts(const Config& config, const Experts& options) {
                   inner,
                   Role::experts_down});
   // With no shared experts these rows are empty, and transformers stores them all the same.
-  add_gated_mlp(rows, module + ".shared_experts", "mlp.shared_experts", hidden,
-                options.shared_intermediate, false);
+  const std::string shared = text(module, '.', options.shared);
+  Rows shared_rows;
+  add_gated_mlp(shared_rows, shared, "mlp.shared_experts", hidden, options.shared_intermediate,
+                false);
+  for (Row& row : shared_rows) {
+    row.shared_expert = true;
+    rows.push_back(std::move(row));
+  }
+  if (options.shared_gate) {
+    rows.push_back({shared + "_gate.weight", {1, hidden}, "mlp.shared_experts.gate_weight"});
+  }
   return {.rows = std::move(rows), .experts = options.count};
 }
 

@@ -16,10 +16,10 @@ namespace {
 
 using Blocks = std::vector<const Block*>;
 
-DType default_dtype(const Config& config) {
+std::optional<DType> stated_dtype(const Config& config) {
   const std::string_view field = config.has("dtype") ? "dtype" : "torch_dtype";
   if (!config.has(field)) {
-    return DType::bfloat16;
+    return std::nullopt;
   }
   const std::string name = config.string(field);
   for (const DType dtype : {DType::bfloat16, DType::float16, DType::float32, DType::float64}) {
@@ -28,6 +28,14 @@ DType default_dtype(const Config& config) {
     }
   }
   config.refuse(text(field, " must be bfloat16, float16, float32 or float64, not \"", name, '"'));
+}
+
+DType default_dtype(const Config& config) {
+  std::optional<DType> dtype = stated_dtype(config);
+  if (!dtype && config.has("text_config")) {
+    dtype = stated_dtype(config.object("text_config"));
+  }
+  return dtype.value_or(DType::bfloat16);
 }
 
 /// As a double, because the product may be too large for an integer.
@@ -58,17 +66,23 @@ class Expansion {
   Expansion(const Family& family, const Config& config)
       : config_(config),
         table_(family.table(config)),
-        layers_(config.size("num_hidden_layers").value),
+        layers_(table_.layers ? table_.layers->value : config.size("num_hidden_layers").value),
         dtype_(default_dtype(config)) {
     catalog_.family = family.name;
     catalog_.config = config.origin();
     catalog_.max_rollout_tp = table_.max_rollout_tp;
+    catalog_.layer_stem = table_.layer_prefix;
+    catalog_.megatron_layer_stem = table_.megatron_layer_prefix;
+    catalog_.ignored_prefixes = table_.ignored_prefixes;
     catalog_.ignored_suffixes = table_.ignored_suffixes;
     catalog_.ignored_layers = table_.ignored_layers;
     catalog_.scheme = read_scheme(config, dtype_);
   }
 
   Catalog run() && {
+    if (layers_ < 1) {
+      throw UsageError(text("the family's table has ", layers_, " layers; it needs at least one"));
+    }
     // Everything is counted before anything is made, so that a huge model is refused quickly.
     const Blocks first = choose(Place::first_stage);
     const Blocks last = choose(Place::last_stage);
@@ -81,7 +95,7 @@ class Expansion {
     catalog_.tensors.reserve(static_cast<std::size_t>(tensor_count_));
     catalog_.first_stage = add_section(first, "", 0);
     for (const Blocks& blocks : layers) {
-      const std::string prefix = layer_prefix(kLayers, std::ssize(catalog_.layers));
+      const std::string prefix = layer_prefix(catalog_.layer_stem, std::ssize(catalog_.layers));
       catalog_.layers.push_back(add_section(blocks, prefix, catalog_.tensors.size()));
     }
     catalog_.last_stage = add_section(last, "", 0);

@@ -15,8 +15,6 @@
 
 namespace weightcast::model {
 
-inline constexpr std::string_view kLayers = "model.layers.";
-
 /// One layer, or one end of the model.
 struct Section {
   std::size_t pattern = 0;  ///< an index into `Catalog::patterns`
@@ -28,6 +26,9 @@ struct Catalog {
   std::string config;  ///< the file's name, for messages
   Size experts;        ///< 0 if no layer has any
   std::optional<Size> max_rollout_tp;
+  /// What comes before a layer's number, in the checkpoint and in Megatron.
+  std::string layer_stem;
+  std::string megatron_layer_stem;
   /// Why the config alone does not show that the family is right. Adopting a checkpoint clears it.
   std::string refusal;
 
@@ -39,6 +40,7 @@ struct Catalog {
 
   /// Tied copies and empty tensors, which a checkpoint may store or not.
   std::vector<TensorSpec> optional;
+  std::vector<std::string> ignored_prefixes;
   std::vector<std::string> ignored_suffixes;
   std::int64_t ignored_layers = 0;
 

@@ -164,7 +164,8 @@ Config Config::object(std::string_view field) const {
   const std::string name = document_->name(field);
   const Json& value = document_->require(field);
   document_->expect(value.is_object(), name, value, "an object");
-  return Config(Document{origin(), name + '.', {document_->fields, &value}, Json::object()});
+  return Config(Document{
+      origin(), name + '.', {document_, &value}, document_->defaults.value(field, Json::object())});
 }
 
 std::vector<std::string> Config::fields() const {

@@ -57,7 +57,7 @@ LocalTensorBuilder::LocalTensorBuilder(std::string name, DType dtype, const Fusi
   next_ = Shape::zeros(shape.size());
 }
 
-void LocalTensorBuilder::append(const TensorSpec& tensor, Range range) {
+void LocalTensorBuilder::append(const TensorSpec& tensor, const FusedRow& member, Range range) {
   if (range.size() <= 0) {
     return;
   }
@@ -66,7 +66,7 @@ void LocalTensorBuilder::append(const TensorSpec& tensor, Range range) {
     ++next_[0];
   }
   Box box = Box::whole(tensor.shape);
-  box.offset[dim_] = range.begin;
+  box.offset[dim_] = member.start + range.begin;
   box.extent[dim_] = range.size();
   local_.parts.push_back({tensor, box, next_});
   next_[local_dim_] += range.size();

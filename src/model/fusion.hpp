@@ -28,6 +28,8 @@ struct FusedRow {
   Row row;
   /// The index of its tensor within its section. The other experts' tensors follow that one.
   std::size_t offset = 0;
+  /// For one of a row's segments: where it starts in the tensor. `row` then has its length.
+  std::int64_t start = 0;
 };
 
 /// The rows that one side holds under one name. They differ only in their split and their length.
@@ -67,8 +69,8 @@ class LocalTensorBuilder {
   LocalTensorBuilder(std::string name, DType dtype, const Fusion& fusion, std::int64_t length,
                      std::int64_t stacked = 0);
 
-  /// Does nothing if `range` is empty or reversed.
-  void append(const TensorSpec& tensor, Range range);
+  /// `range` counts from the start of `member`. Does nothing if it is empty or reversed.
+  void append(const TensorSpec& tensor, const FusedRow& member, Range range);
   /// Declares the rest to be padding.
   [[nodiscard]] LocalTensor finish() &&;
 

@@ -47,6 +47,9 @@ constexpr auto kRelatives = std::to_array<Relative>({
     {"kimi_k2", "deepseek_v3"},
 });
 
+/// The relatives that also compute as their families do, and so need not be named.
+constexpr auto kAliases = std::to_array<std::string_view>({"kimi_k2", "mistral"});
+
 /// Types with other tensors than any family's, such as further norms, which their configs need not
 /// mention. A test tries every type in transformers.
 const std::set<std::string_view> kLookalikes{
@@ -211,7 +214,27 @@ std::string describe_fields(const Json& fields, std::vector<std::string> strange
               ", which may change its tensors");
 }
 
+std::optional<std::string> find_qwen3_5_extension(const Config& config, bool has_tower) {
+  if (has_tower && !config.object("vision_config").counts("deepstack_visual_indexes").empty()) {
+    return "deepstack_visual_indexes asks for mergers that the family lacks";
+  }
+  const Config language = has_tower ? config.object("text_config") : config;
+  if (language.flag("layer_scale")) {
+    return "layer_scale asks for scales that the family lacks";
+  }
+  if (language.flag("qkv_bias") && !language.flag("attention_bias")) {
+    return "qkv_bias asks for other biases than attention_bias does";
+  }
+  return std::nullopt;
+}
+
 }  // namespace
+
+Kinship find_kinship(const Config& config) {
+  const std::string type = config.string("model_type");
+  const Relative* relative = find_relative(type);
+  return {relative != nullptr ? relative->family : "", std::ranges::count(kAliases, type) > 0};
+}
 
 std::string defaults_for(const Config& config, const Family& family) {
   const Relative* relative = find_relative(config.string("model_type"));
@@ -229,6 +252,9 @@ std::optional<std::string> find_unlikeness(std::string_view json, const Config& 
   const std::string_view known = known_family(config);
   if (!known.empty() && known != family.name) {
     return text("its family is ", known);
+  }
+  if (!kFamilyFields.contains(family.name)) {
+    return text("no class but ", family.architecture, " is known to have its tensors");
   }
   const Json fields = Json::parse(json);
   if (auto strange = find_strange_fields(fields, config, family, find_relative(type));
@@ -266,6 +292,9 @@ std::optional<std::string> find_extension(const Config& config, const Family& fa
   }
   if (family.name == "deepseek_v3" && config.has("index_topk")) {
     return "index_topk asks for an attention indexer that the family lacks";
+  }
+  if (family.name.starts_with("qwen3_5")) {
+    return find_qwen3_5_extension(config, !family.name.ends_with("_text"));
   }
   return std::nullopt;
 }

@@ -9,6 +9,14 @@
 
 namespace weightcast::model {
 
+/// What is known of a type that is not a family's own.
+struct Kinship {
+  std::string_view family;  ///< the one whose tensors it has, or empty
+  bool is_alias = false;    ///< whether it also computes as that family does
+};
+
+[[nodiscard]] Kinship find_kinship(const Config& config);
+
 /// The family's defaults, and over them those of the config's type, if that is a known relative.
 [[nodiscard]] std::string defaults_for(const Config& config, const Family& family);
 

@@ -27,6 +27,22 @@ struct Position {
   Range experts;
 };
 
+/// What one group holds of a row, in Megatron's order.
+std::vector<Range> slices_of(const Row& row, Share group) {
+  const Range slice = group.of(length(row));
+  if (!row.gated) {
+    return {slice};
+  }
+  const std::int64_t half = length(row) / row.units.value / 2;
+  std::vector<Range> halves;
+  for (const std::int64_t first : {slice.begin, slice.begin + half}) {
+    for (std::int64_t begin = first; begin < slice.end; begin += 2 * half) {
+      halves.push_back({begin, begin + half});
+    }
+  }
+  return halves;
+}
+
 /// The whole fused tensor is a series of groups, each with an equal slice of every member, and a
 /// rank holds one contiguous share of it. QKV has a group for each key head, so a share may cut
 /// through groups and heads. Anything else has a group for each rank.
@@ -52,12 +68,13 @@ LocalTensor cut(const Catalog& catalog, Section section, const Fusion& fusion, s
        group < groups && group * group_length < held.end; ++group) {
     std::int64_t position = group * group_length;
     for (const FusedRow& member : fusion.members) {
-      const Range slice = Share{group, groups}.of(length(member.row));
-      const std::int64_t shift = slice.begin - position;
-      local.append(
-          catalog.tensor(section, member, expert),
-          {std::max(slice.begin, held.begin + shift), std::min(slice.end, held.end + shift)});
-      position += slice.size();
+      for (const Range slice : slices_of(member.row, {group, groups})) {
+        const std::int64_t shift = slice.begin - position;
+        local.append(
+            catalog.tensor(section, member, expert), member,
+            {std::max(slice.begin, held.begin + shift), std::min(slice.end, held.end + shift)});
+        position += slice.size();
+      }
     }
   }
   return std::move(local).finish();
@@ -102,7 +119,8 @@ void check(const Catalog& catalog, const TrainerSizes& sizes) {
       add_split_rules(fusion, fusion.of_experts() ? etp_rules : tp_rules);
       if (fusion.kv_heads() > 0) {
         tp_rules.push_back(
-            {{fusion.length(), "(num_attention_heads + 2 * num_key_value_heads) * head_dim"}});
+            {{fusion.length(), text("(", fusion.front().gated ? "2 * " : "",
+                                    "num_attention_heads + 2 * num_key_value_heads) * head_dim")}});
       }
     }
   }
@@ -137,7 +155,7 @@ std::vector<LocalTensor> shard(const Catalog& catalog, const TrainerSizes& sizes
     const Range layers = stages.layers(stage, chunk);
     for (std::int64_t layer = layers.begin; layer < layers.end; ++layer) {
       add(catalog.layers[static_cast<std::size_t>(layer)],
-          prefix + layer_prefix("decoder.layers.", layer - layers.begin));
+          prefix + layer_prefix(catalog.megatron_layer_stem, layer - layers.begin));
     }
     if (stage == sizes.pp - 1 && chunk == sizes.vpp - 1) {
       add(catalog.last_stage, prefix);

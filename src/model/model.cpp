@@ -56,6 +56,14 @@ const Family& family_of(const Config& config) {
       return family;
     }
   }
+  const auto [kin, is_alias] = model::find_kinship(config);
+  if (is_alias) {
+    return family_named(kin);
+  }
+  if (!kin.empty()) {
+    config.refuse(text("the type ", type, " is not a family, but it usually has the tensors of ",
+                       kin, "; name that family, with --family or to Model::open"));
+  }
   config.refuse(text("unknown architecture: model_type is \"", type, "\" and architectures is [",
                      abridged(architectures), "]. ", known_families()));
 }

@@ -20,6 +20,8 @@ void check_row(const Row& row) {
   expect(split_dim(row) < row.shape.size(), row, "needs a dimension ", split_dim(row));
   expect(row.split == Split::none || (row.units.value > 0 && length(row) % row.units.value == 0),
          row, "needs `units` that divide its split dimension, not ", row.units.value);
+  expect(!row.gated || (row.split == Split::rows && length(row) % (2 * row.units.value) == 0), row,
+         "is gated, so it must be split by rows, into `units` of two equal halves");
   expect(per_expert(row.name) == per_expert(row.megatron), row,
          "needs {} in both its name and Megatron's, or in neither");
   if (per_expert(row.name)) {
@@ -30,6 +32,26 @@ void check_row(const Row& row) {
   }
 }
 
+/// One member for each of the row's segments, or else the member as it is.
+std::vector<FusedRow> segments_of(const FusedRow& member) {
+  const Row& row = member.row;
+  if (row.segments.empty()) {
+    return {member};
+  }
+  std::vector<FusedRow> segments;
+  std::int64_t start = 0;
+  for (const std::int64_t size : row.segments) {
+    expect(size > 0 && size <= length(row) - start, row, "has a segment of ", size,
+           " that does not fit; its `segments` must add up to its split dimension");
+    FusedRow& segment = segments.emplace_back(FusedRow{row, member.offset, start});
+    segment.row.shape[split_dim(row)] = size;
+    check_row(segment.row);
+    start += size;
+  }
+  expect(start == length(row), row, "needs `segments` that add up to its split dimension");
+  return segments;
+}
+
 bool can_fuse(const Row& one, const Row& other) {
   const auto across = [](const Row& row) {
     Shape shape = row.shape;
@@ -37,7 +59,8 @@ bool can_fuse(const Row& one, const Row& other) {
     return shape;
   };
   return across(one) == across(other) && one.float32 == other.float32 &&
-         one.tied_to == other.tied_to && per_expert(one.name) == per_expert(other.name) &&
+         one.shared_expert == other.shared_expert && one.tied_to == other.tied_to &&
+         per_expert(one.name) == per_expert(other.name) &&
          (one.split == Split::none) == (other.split == Split::none) &&
          one.split != Split::vocabulary && other.split != Split::vocabulary;
 }
@@ -64,8 +87,10 @@ void fuse(std::vector<Fusion>& fusions, const std::string& name, const FusedRow&
 void Pattern::add(const FusedRow& member) {
   const Row& row = member.row;
   check_row(row);
-  fuse(megatron, row.megatron, member);
-  fuse(vllm, row.vllm.empty() ? row.name : row.vllm, member);
+  for (const FusedRow& segment : segments_of(member)) {
+    fuse(megatron, row.megatron, segment);
+    fuse(vllm, row.vllm.empty() ? row.name : row.vllm, segment);
+  }
 }
 
 }  // namespace weightcast::model

@@ -100,7 +100,8 @@ void check_rank(std::string_view side, int rank, int ranks) {
 }
 
 void add_split_rules(const Fusion& fusion, std::vector<Rule>& rules) {
-  for (const auto& [row, offset] : fusion.members) {
+  for (const FusedRow& member : fusion.members) {
+    const Row& row = member.row;
     if (row.split == Split::rows || row.split == Split::columns) {
       rules.push_back({row.units});
     } else if (row.split == Split::kv_heads) {

@@ -1,4 +1,5 @@
 #include <algorithm>
+#include <cstdint>
 #include <utility>
 
 #include "base/limits.hpp"
@@ -11,6 +12,7 @@ namespace weightcast::model::vllm {
 namespace {
 
 constexpr std::string_view kSide = "rollout";
+constexpr std::string_view kTpAndDp = "tp * dp";
 constexpr std::int64_t kVocabularyMultiple = 64;  // over all ranks together
 
 /// Layers left over go one each to the second-last stage, the third-last, and so on.
@@ -57,17 +59,34 @@ LocalTensor cut(const Catalog& catalog, Section section, const Fusion& fusion, s
   for (std::int64_t expert = experts.begin; expert < experts.end; ++expert) {
     for (const FusedRow& member : fusion.members) {
       const Range slice = slice_of(member.row, tp);
-      local.append(catalog.tensor(section, member, expert),
+      local.append(catalog.tensor(section, member, expert), member,
                    {slice.begin, std::min(slice.end, length(member.row))});
     }
   }
   return std::move(local).finish();
 }
 
+/// Which ranks of a stage cut a tensor between them.
+enum class Cutters : std::uint8_t { none, tp, tp_and_dp };
+
+Cutters cutters_of(const Fusion& fusion, const RolloutSizes& sizes) {
+  if (fusion.of_experts()) {
+    // The same ranks either share the experts out or cut every one.
+    if (sizes.ep > 1) {
+      return Cutters::none;
+    }
+    return sizes.dp > 1 ? Cutters::tp_and_dp : Cutters::tp;
+  }
+  // vLLM's `use_sequence_parallel_moe`: each rank runs the whole layer on a share of the tokens.
+  const bool is_sequence_parallel = sizes.ep > 1 && sizes.dp > 1;
+  return fusion.front().shared_expert && is_sequence_parallel ? Cutters::none : Cutters::tp;
+}
+
 /// The engine's kernels count blocks from the start of the local tensor, and the stored scales
 /// from the start of the checkpoint's, so every part must start on a block in both.
 void add_block_rules(const Catalog& catalog, const Scheme& scheme, Section section,
-                     const Fusion& fusion, bool is_cut, std::vector<Rule>& rules) {
+                     const Fusion& fusion, bool is_cut, std::string_view remedy,
+                     std::vector<Rule>& rules) {
   for (const FusedRow& member : fusion.members) {
     const Row& row = member.row;
     const TensorSpec& weight = catalog.tensor(section, member);
@@ -84,41 +103,47 @@ void add_block_rules(const Catalog& catalog, const Scheme& scheme, Section secti
                             " cuts FP8 blocks at any tp; use the model's unquantised weights"));
     }
     if (is_cut && row.split != Split::none) {
-      rules.push_back(
-          {size, Rule::Kind::whole_blocks, block,
-           row.split == Split::kv_heads ? row.units.value : kMaxRanks,
-           fusion.of_experts() ? "; or make ep equal to tp, which cuts no expert" : ""});
+      rules.push_back({size, Rule::Kind::whole_blocks, block,
+                       row.split == Split::kv_heads ? row.units.value : kMaxRanks,
+                       std::string(remedy)});
     }
   }
 }
 
-std::vector<Rule> tp_rules(const Catalog& catalog, bool expert_parallel) {
+/// The rules for the number of `cutters`.
+std::vector<Rule> rules_for(Cutters cutters, const Catalog& catalog, const RolloutSizes& sizes) {
   std::vector<Rule> rules;
   std::vector<Rule> vocabulary;  // last, since heads are the likelier fault
   for (const Pattern& pattern : catalog.patterns) {
     for (const Fusion& fusion : pattern.vllm) {
       const Row& front = fusion.front();
+      if (cutters_of(fusion, sizes) != cutters) {
+        continue;
+      }
       if (front.split == Split::vocabulary) {
         vocabulary.push_back(
             {{round_up(length(front), kVocabularyMultiple),
               text(front.units, " padded to a multiple of ", kVocabularyMultiple)}});
-      } else if (!fusion.of_experts() || !expert_parallel) {
+      } else {
         add_split_rules(fusion, rules);
       }
     }
   }
   rules.insert(rules.end(), vocabulary.begin(), vocabulary.end());
-  if (expert_parallel) {
+  if (sizes.ep > 1 && (cutters == Cutters::tp_and_dp || sizes.dp == 1)) {
     rules.push_back({catalog.experts, Rule::Kind::at_most});
   }
-  if (catalog.max_rollout_tp) {
+  if (catalog.max_rollout_tp && cutters == Cutters::tp) {
     rules.push_back({*catalog.max_rollout_tp, Rule::Kind::at_most});
   }
   if (catalog.scheme) {
+    const std::string use_ep =
+        text("; or make ep equal to ", sizes.dp > 1 ? kTpAndDp : "tp", ", which cuts no expert");
     for (const Section section : catalog.sections()) {
       for (const Fusion& fusion : catalog.pattern(section).vllm) {
         add_block_rules(catalog, *catalog.scheme, section, fusion,
-                        !fusion.of_experts() || !expert_parallel, rules);
+                        cutters_of(fusion, sizes) == cutters,
+                        fusion.of_experts() ? std::string_view(use_ep) : "", rules);
       }
     }
   }
@@ -131,33 +156,52 @@ void check(const Catalog& catalog, const RolloutSizes& sizes) {
   const Parallelism tp{kSide, "tp", sizes.tp};
   const Parallelism pp{kSide, "pp", sizes.pp};
   const Parallelism ep{kSide, "ep", sizes.ep};
-  check_product({tp, pp, {kSide, "replicas", sizes.replicas}});
+  check_product({tp, pp, {kSide, "dp", sizes.dp}, {kSide, "replicas", sizes.replicas}});
   check_product({ep});
   check_has_experts(catalog, ep);
-  if (sizes.ep != 1 && sizes.ep != sizes.tp) {
+  if (sizes.dp > 1 && catalog.experts.value == 0) {
+    throw ModelError(
+        text("rollout dp=", sizes.dp, " shares experts among its groups, but the ", catalog.family,
+             " model in ", catalog.config,
+             " has none, so vLLM runs each group as an engine of its own; use replicas=",
+             sizes.dp * sizes.replicas, " and no dp"));
+  }
+  const int stage_ranks = sizes.tp * sizes.dp;
+  if (sizes.ep != 1 && sizes.ep != stage_ranks) {
     throw ModelError(text("rollout ep=", sizes.ep, " differs from tp=", sizes.tp,
+                          " * dp=", sizes.dp,
                           ", but vLLM spreads experts over the same ranks; make them equal, or use "
                           "ep=1"));
   }
-  check_rules(catalog, tp, tp_rules(catalog, sizes.ep > 1));
+  check_rules(catalog, tp, rules_for(Cutters::tp, catalog, sizes));
+  if (sizes.dp > 1) {
+    check_rules(catalog, {kSide, kTpAndDp, stage_ranks},
+                rules_for(Cutters::tp_and_dp, catalog, sizes));
+  }
   check_rules(catalog, pp, {{catalog.layer_count(), Rule::Kind::at_most}});
 }
 
 std::vector<LocalTensor> shard(const Catalog& catalog, const RolloutSizes& sizes, int rank) {
   check_rank("an engine", rank, sizes.ranks_per_engine());
-  const Share stage{rank / sizes.tp, sizes.pp};
   const Share tp{rank % sizes.tp, sizes.tp};
-  // The same ranks either cut every expert or share the experts out.
-  const Share expert_tp = sizes.ep > 1 ? Share{} : tp;
-  const Range experts = experts_of(catalog.experts.value, sizes.ep > 1 ? tp : Share{});
+  const Share stage{rank / sizes.tp % sizes.pp, sizes.pp};
+  const Share dp{rank / (sizes.tp * sizes.pp), sizes.dp};
+  const Share tp_and_dp{(dp.index * tp.count) + tp.index, dp.count * tp.count};
+  const Range experts = experts_of(catalog.experts.value, sizes.ep > 1 ? tp_and_dp : Share{});
+  const auto share_of = [&](const Fusion& fusion) {
+    const Cutters cutters = cutters_of(fusion, sizes);
+    if (cutters == Cutters::none) {
+      return Share{};
+    }
+    return cutters == Cutters::tp ? tp : tp_and_dp;
+  };
 
   std::vector<LocalTensor> held;
   const auto add = [&](Section section, const std::string& prefix) {
     for (const Fusion& fusion : catalog.pattern(section).vllm) {
-      if (fusion.of_experts()) {
-        held.push_back(cut(catalog, section, fusion, prefix + fusion.name, expert_tp, experts));
-      } else if (fusion.front().tied_to.empty() || stage.index > 0) {
-        held.push_back(cut(catalog, section, fusion, prefix + fusion.name, tp, {0, 1}));
+      if (fusion.front().tied_to.empty() || stage.index > 0) {
+        held.push_back(cut(catalog, section, fusion, prefix + fusion.name, share_of(fusion),
+                           fusion.of_experts() ? experts : Range{0, 1}));
       }
     }
   };
@@ -166,7 +210,7 @@ std::vector<LocalTensor> shard(const Catalog& catalog, const RolloutSizes& sizes
   }
   const Range layers = layers_of(catalog.layer_count().value, stage);
   for (std::int64_t layer = layers.begin; layer < layers.end; ++layer) {
-    add(catalog.layers[static_cast<std::size_t>(layer)], layer_prefix(kLayers, layer));
+    add(catalog.layers[static_cast<std::size_t>(layer)], layer_prefix(catalog.layer_stem, layer));
   }
   if (stage.index == stage.count - 1) {
     add(catalog.last_stage, "");

@@ -32,11 +32,11 @@ void check_size(const Model& model, const TrainerSizes& trainer, const RolloutSi
     if (shards > kMaxForecastShards) {
       throw UsageError(text("the ranks hold more than the limit of ", kMaxForecastShards,
                             " shards for a forecast, not counting replicas; use a smaller tp, or "
-                            "give the rollout an ep equal to its tp"));
+                            "give the rollout an ep equal to its tp * dp"));
     }
   };
   for (int stage = 0; stage < rollout.pp; ++stage) {
-    count(model.rollout_tensors(rollout, stage * rollout.tp), rollout.tp);
+    count(model.rollout_tensors(rollout, stage * rollout.tp), rollout.tp * rollout.dp);
   }
   for (int stage = 0; stage < trainer.pp; ++stage) {
     count(model.trainer_tensors(trainer, stage * trainer.tp * trainer.dp), replica_stride(trainer));

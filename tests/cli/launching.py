@@ -54,7 +54,7 @@ def mpirun(ranks, script='exec "$@"'):
 def ranks_for(model, trainer, rollout, *flags):
     """The same `sync` arguments for each rank that these sizes need."""
     a, b = parse_sizes(trainer), parse_sizes(rollout)
-    count = a["tp"] * a["dp"] * a["pp"] + b["tp"] * b["pp"] * b["replicas"]
+    count = a["tp"] * a["dp"] * a["pp"] + b["tp"] * b["dp"] * b["pp"] * b["replicas"]
     return [["sync", "--model", model, "--trainer", trainer, "--rollout", rollout, *flags]] * count
 
 

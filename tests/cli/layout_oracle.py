@@ -15,6 +15,8 @@ PROJECTIONS = {
     "q_proj",
     "q_b_proj",
     "kv_b_proj",
+    "in_proj_qkvz",
+    "out_proj",
 }
 
 

@@ -1,6 +1,7 @@
 """Has transformers save a small checkpoint of each family: make_checkpoints.py FOLDER."""
 
 import json
+import re
 import shutil
 import sys
 from pathlib import Path
@@ -36,6 +37,24 @@ DEEPSEEK = {
     "n_group": 1,
     "topk_group": 1,
 }
+QWEN3_5 = {
+    "head_dim": 12,
+    "layer_types": ["linear_attention", "full_attention"] * 2,
+    "linear_num_key_heads": 4,
+    "linear_num_value_heads": 8,
+    "linear_key_head_dim": 6,
+    "linear_value_head_dim": 4,
+}
+QWEN3_5_MOE = QWEN3_5 | QWEN3_MOE | {"shared_expert_intermediate_size": 20, "num_experts": 6}
+TOWER = {
+    "depth": 2,
+    "hidden_size": 16,
+    "intermediate_size": 28,
+    "num_heads": 4,
+    "patch_size": 2,
+    "num_position_embeddings": 9,
+    "out_hidden_size": 32,
+}
 FUSED = {"save_original_format": False}
 
 # Wide enough for several quantisation blocks. DeepSeek's kv_a_proj and kv_b_proj end within one.
@@ -55,6 +74,19 @@ WIDE_FAMILIES = {
         "moe_intermediate_size": 256,
     },
 }
+WIDE_QWEN3_5_MOE = (
+    QWEN3_5_MOE
+    | WIDE
+    | {
+        "head_dim": 128,
+        "layer_types": ["linear_attention", "full_attention"],
+        "linear_key_head_dim": 64,
+        "linear_value_head_dim": 64,
+        "moe_intermediate_size": 128,
+        "num_experts": 4,
+        "shared_expert_intermediate_size": 256,
+    }
+)
 UNQUANTISED = ["lm_head", "model.layers.1.mlp.gate", "model.layers.0.self_attn.o_proj"]
 FP8 = {"num_bits": 8, "type": "float", "symmetric": True}
 QUANTISATIONS = {
@@ -75,14 +107,20 @@ QUANTISATIONS = {
 
 
 def save(folder, family, settings, *, seed=0, dtype=torch.bfloat16, **saving):
-    routing = (
-        {"num_experts_per_tok": 2} if family in {"qwen3_moe", "mixtral", "deepseek_v3"} else {}
-    )
-    config = transformers.AutoConfig.for_model(family, **(DENSE | routing | settings))
-    model = transformers.AutoModelForCausalLM.from_config(config).to(dtype)
+    has_experts = "moe" in family or family in {"mixtral", "deepseek_v3"}
+    fields = DENSE | ({"num_experts_per_tok": 2} if has_experts else {}) | settings
+    kind = transformers.AutoModelForCausalLM
+    if family in {"qwen3_5", "qwen3_5_moe"}:
+        kind = transformers.AutoModelForImageTextToText
+        tied = fields["tie_word_embeddings"]
+        fields = {"text_config": fields, "vision_config": TOWER, "tie_word_embeddings": tied}
+    model = kind.from_config(transformers.AutoConfig.for_model(family, **fields)).to(dtype)
     for module in model.modules():
         if hasattr(module, "e_score_correction_bias"):
             module.e_score_correction_bias.data = module.e_score_correction_bias.float()
+        if hasattr(module, "A_log"):  # Qwen3.5 is published so.
+            for parameter in [module.A_log, module.norm.weight]:
+                parameter.data = parameter.data.float()
     # Norms start as ones and biases as zeros, which would hide a mix-up.
     generator = torch.Generator().manual_seed(seed)
     for tensor in model.state_dict().values():
@@ -95,7 +133,8 @@ def save_fp8(folder, source, scheme, scale_dtype, seed):
     generator = torch.Generator().manual_seed(seed)
     tensors = load_file(source / "model.safetensors")
     for name, weight in list(tensors.items()):
-        if "_proj" in name and name.removesuffix(".weight") not in UNQUANTISED:
+        is_left = name.removesuffix(".weight") in UNQUANTISED or re.search(r"in_proj_[ab]\.", name)
+        if "_proj" in name and not is_left:
             suffix, shape = {
                 "block": ("_scale_inv", [-(-size // 128) for size in weight.shape]),
                 "channel": ("_scale", [len(weight), 1]),
@@ -123,6 +162,28 @@ def save_wide(root, seed, ending):
         save_fp8(root / f"{family}-wide-{scheme}{ending}", source, scheme, scale_dtype, seed)
 
 
+def save_qwen3_5(root):
+    save(root / "qwen3_5", "qwen3_5", QWEN3_5 | TIED)
+    save(root / "qwen3_5_text", "qwen3_5_text", QWEN3_5)
+    save(root / "qwen3_5_moe_text", "qwen3_5_moe_text", QWEN3_5_MOE)
+
+    # The published checkpoints have fused experts, and a draft model that transformers lacks.
+    published = root / "qwen3_5_moe"
+    save(published, "qwen3_5_moe", QWEN3_5_MOE, **FUSED)
+    tensors = load_file(published / "model.safetensors")
+    last = "model.language_model.layers.3."
+    draft = {n.replace(last, "mtp.layers.0."): x.clone() for n, x in tensors.items() if last in n}
+    save_file(tensors | draft, published / "model.safetensors")
+
+    # A trainer of the language model alone starts from the whole model, and saves this.
+    language_model = transformers.AutoModelForCausalLM.from_pretrained(root / "qwen3_5")
+    language_model.save_pretrained(root / "qwen3_5-language")
+
+    wide = root / "qwen3_5_moe-wide"
+    save(wide, "qwen3_5_moe", WIDE_QWEN3_5_MOE)
+    save_fp8(root / "qwen3_5_moe-wide-block", wide, "block", torch.bfloat16, 0)
+
+
 def main(root):
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
@@ -140,6 +201,8 @@ def main(root):
     save(root / "mixtral-fused", "mixtral", MIXTRAL, **FUSED)
     save(root / "deepseek_v3", "deepseek_v3", DEEPSEEK)
     save(root / "deepseek_v3-plain-q", "deepseek_v3", DEEPSEEK | {"q_lora_rank": None})
+    save(root / "mistral", "mistral", {})
+    save_qwen3_5(root)
     save_wide(root, 0, "")
     save_wide(root, 1, "-next")
 

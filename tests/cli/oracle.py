@@ -12,8 +12,8 @@ import numpy as np
 from layout_oracle import lay_out
 from tensors import Tensor, read_checkpoint, read_file
 
-EMBEDDING = "model.embed_tokens.weight"
 HEAD = "lm_head.weight"
+CUT_BY_ROWS = (".q_proj.weight", ".q_b_proj.weight", ".kv_b_proj.weight", ".A_log", ".dt_bias")
 EXPERT_MATRICES = {"w1": "gate_proj", "w3": "up_proj", "w2": "down_proj"}
 
 
@@ -39,7 +39,32 @@ class Rank:
     tp: int
     t: int
     ep: int
+    dp: int
+    d: int
     cuts_columns: bool = True
+    block: int = 1  # the rows of a weight for which one row of the tensor stands
+
+    def pieces(self, tensor, sizes):
+        """This rank's rows of each of the tensors that are stored one after another."""
+        ends = np.cumsum(sizes)[:-1] // self.block
+        pieces = [Tensor(tensor.dtype, it) for it in np.split(tensor.array, ends)]
+        return combine(np.concatenate, [self.rows(piece) for piece in pieces])
+
+    def delta_net_qkv(self, tensor):
+        keys, values = (
+            self.config[f"linear_num_{kind}_heads"] * self.config[f"linear_{kind}_head_dim"]
+            for kind in ["key", "value"]
+        )
+        return self.pieces(tensor, [keys, keys, values])
+
+    def tower(self, name, tensor):
+        if ".attn.qkv." in name:
+            return self.pieces(tensor, [len(tensor.array) // 3] * 3)
+        if ".linear_fc1." in name:
+            return self.rows(tensor)
+        if name.endswith((".attn.proj.weight", ".linear_fc2.weight")):
+            return self.columns(tensor)
+        return tensor
 
     def rows(self, tensor):
         return cut(tensor, self.tp, self.t)
@@ -59,12 +84,13 @@ class Rank:
 
     def experts(self, experts):
         numbers = np.arange(len(experts))
+        flat = replace(self, tp=self.tp * self.dp, t=self.d * self.tp + self.t)
         if self.ep > 1:
-            mine = [experts[e] for e in np.array_split(numbers, self.ep)[self.t]]
+            mine = [experts[e] for e in np.array_split(numbers, self.ep)[flat.t]]
         else:
             mine = [
                 {
-                    name: self.columns(matrix) if name == "down_proj" else self.rows(matrix)
+                    name: flat.columns(matrix) if name == "down_proj" else flat.rows(matrix)
                     for name, matrix in experts[e].items()
                 }
                 for e in numbers
@@ -81,6 +107,18 @@ class Rank:
             if match := re.fullmatch(r"(.*\.experts)\.(\d+)\.(\w+)\.weight", name):
                 block, number, matrix = match.groups()
                 blocks[block][int(number)][EXPERT_MATRICES.get(matrix, matrix)] = tensors.pop(name)
+            elif name.endswith(".experts.gate_up_proj"):  # as Qwen3.5 is published
+                block = name.removesuffix(".gate_up_proj")
+                stack, downs = tensors.pop(name), tensors[f"{block}.down_proj"]
+                for number, (both, down) in enumerate(zip(stack.array, downs.array, strict=True)):
+                    matrices = zip(
+                        EXPERT_MATRICES.values(), [*np.split(both, 2), down], strict=True
+                    )
+                    blocks[block][number] = {n: Tensor(stack.dtype, it) for n, it in matrices}
+                del tensors[f"{block}.down_proj"]
+        if self.ep > 1 and self.dp > 1 and self.tp > 1:
+            shared = {n: tensors.pop(n) for n in list(tensors) if ".shared_expert" in n}
+            yield from replace(self, tp=1, t=0).layer(shared)
         for block, experts in blocks.items():
             yield from ((f"{block}.{name}", stacked) for name, stacked in self.experts(experts))
 
@@ -91,6 +129,8 @@ class Rank:
                 "v_proj": self.key_or_value,
             },
             "gate_up_proj": {"gate_proj": self.rows, "up_proj": self.rows},
+            "in_proj_qkvz": {"in_proj_qkv": self.delta_net_qkv, "in_proj_z": self.rows},
+            "in_proj_ba": {"in_proj_b": self.rows, "in_proj_a": self.rows},
             "fused_qkv_a_proj": dict.fromkeys(["q_a_proj", "kv_a_proj_with_mqa"], lambda x: x),
         }
         for name in list(tensors):
@@ -102,35 +142,43 @@ class Rank:
                     yield ".".join([*parents, fused, kind]), combine(np.concatenate, parts)
 
         for name, tensor in tensors.items():
-            if name.endswith((".o_proj.weight", ".down_proj.weight")):
+            if name.endswith((".o_proj.weight", ".out_proj.weight", ".down_proj.weight")):
                 yield name, self.columns(tensor)
-            elif name.endswith((".q_proj.weight", ".q_b_proj.weight", ".kv_b_proj.weight")):
+            elif name.endswith(CUT_BY_ROWS):
                 yield name, self.rows(tensor)
+            elif name.endswith(".conv1d.weight"):
+                yield name, self.delta_net_qkv(tensor)
             else:
                 yield name, tensor
 
 
 def held_by(config, checkpoint, sizes, number):
-    stage, t = divmod(number, sizes["tp"])
+    d, stage, t = np.unravel_index(number, [sizes["dp"], sizes["pp"], sizes["tp"]])
     first, last = stage == 0, stage == sizes["pp"] - 1
-    rank = Rank(config, sizes["tp"], t, sizes["ep"])
+    rank = Rank(config.get("text_config", config), sizes["tp"], t, sizes["ep"], sizes["dp"], d)
+    model = "model.language_model." if "text_config" in config else "model."
+    embedding = model + "embed_tokens.weight"
     held = {}
     if first:
-        held[EMBEDDING] = rank.vocabulary(checkpoint[EMBEDDING])
-    for layer in layers_of_stage(config["num_hidden_layers"], sizes["pp"], stage):
-        prefix = f"model.layers.{layer}."
+        held[embedding] = rank.vocabulary(checkpoint[embedding])
+        held |= {n: rank.tower(n, x) for n, x in checkpoint.items() if ".visual." in n}
+    for layer in layers_of_stage(rank.config["num_hidden_layers"], sizes["pp"], stage):
+        prefix = f"{model}layers.{layer}."
         tensors = {n: x for n, x in checkpoint.items() if n.startswith(prefix)}
         # Scales are cut like their weights, but that of a row serves all of its columns.
-        for end, how in [("_scale_inv", rank), ("_scale", replace(rank, cuts_columns=False))]:
+        for end, how in [
+            ("_scale_inv", replace(rank, block=128)),
+            ("_scale", replace(rank, cuts_columns=False)),
+        ]:
             scales = {n.removesuffix(end): tensors.pop(n) for n in list(tensors) if n.endswith(end)}
             held.update((name + end, scale) for name, scale in how.layer(scales))
         held.update(rank.layer(tensors))
     if last:
-        held["model.norm.weight"] = checkpoint["model.norm.weight"]
+        held[model + "norm.weight"] = checkpoint[model + "norm.weight"]
         if not config["tie_word_embeddings"]:
             held[HEAD] = rank.vocabulary(checkpoint[HEAD])
         elif not first:
-            held[HEAD] = rank.vocabulary(checkpoint[EMBEDDING])
+            held[HEAD] = rank.vocabulary(checkpoint[embedding])
     return held
 
 
@@ -144,7 +192,7 @@ def check_dumps(dump, model, rollout, layout="plain", engines=None):
     checkpoint = read_checkpoint(model)
     sizes = parse_sizes(rollout)
     files = set()
-    for number in range(sizes["tp"] * sizes["pp"]):
+    for number in range(sizes["tp"] * sizes["pp"] * sizes["dp"]):
         held = held_by(config, checkpoint, sizes, number)
         expected = lay_out(config, held, layout.split(","))
         for engine in engines or range(sizes["replicas"]):

@@ -1,9 +1,11 @@
 """Each family's dumps equal the oracle's slices, over shardings that differ on the two sides."""
 
+import re
+
 import pytest
 from launching import plan, sync
 from oracle import check_dumps
-from tensors import read_checkpoint
+from tensors import read_checkpoint, write_file
 
 CASES = [
     ("llama", "tp=2,pp=2,vpp=2", "tp=4", ""),
@@ -24,13 +26,23 @@ CASES = [
     ("deepseek_v3", "tp=2,pp=2,vpp=2,ep=2", "tp=2,ep=2,replicas=2", ""),
     ("deepseek_v3", "tp=4,ep=2,etp=2", "tp=2,pp=2", "--layout transposed --bucket-size 250"),
     ("deepseek_v3-plain-q", "tp=2", "tp=4,ep=4", "--schedule broadcast"),
+    ("mistral", "tp=2", "tp=2", ""),
+    ("qwen3_5", "tp=4", "tp=2,pp=2", ""),
+    ("qwen3_5_text", "tp=2,pp=2", "tp=4", ""),
+    ("qwen3_5_moe", "tp=2,ep=2", "tp=2,dp=2,ep=4", "--bucket-size 1001"),
+    ("qwen3_5_moe_text", "tp=2,etp=2", "dp=5,ep=5", ""),
+    ("qwen3_5_moe-wide", "tp=1", "tp=2,ep=2", "--layout fp8-block"),
+    ("qwen3_5_moe-wide-block", "tp=4,ep=2", "tp=2,ep=2", ""),
+    ("qwen3_moe", "tp=1", "tp=2,dp=2", ""),
+    ("deepseek_v3", "tp=1", "pp=3,dp=2,ep=2", ""),
 ]
 
 
 @pytest.mark.parametrize(("name", "trainer", "rollout", "flags"), CASES)
 def test_dumps_are_slices_of_the_checkpoint(models, dump, name, trainer, rollout, flags):
     (report,) = sync(models / name, trainer, rollout, "--dump", dump, *flags.split())
-    check_dumps(dump, models / name, rollout, "transposed" if "transposed" in flags else "plain")
+    layout = re.search(r"--layout (\S+)", flags)
+    check_dumps(dump, models / name, rollout, layout[1] if layout else "plain")
 
     forecast = plan(models / name, trainer, rollout, "--ranks-per-node", 64, *flags.split())
     for key in ["bytes_sent_max", "bytes_received_max", "buckets"]:
@@ -44,3 +56,13 @@ def test_fused_experts_arrive_like_those_stored_one_by_one(models, dump, name):
     assert "model.layers.0.mlp.experts.gate_up_proj" not in read_checkpoint(models / name)
     sync(fused, "tp=2,etp=2", "tp=2,ep=2", "--dump", dump)
     check_dumps(dump, models / name, "tp=2,ep=2")
+
+
+def test_a_language_model_keeps_no_prefix_of_the_model_that_it_came_from(models, copy_of, dump):
+    saved, renamed = models / "qwen3_5-language", copy_of("qwen3_5-language")
+    tensors = read_checkpoint(saved)
+    assert "model.language_model.embed_tokens.weight" in tensors
+    bare = {name.replace("language_model.", ""): it for name, it in tensors.items()}
+    write_file(renamed / "model.safetensors", bare)
+    sync(saved, "tp=1", "tp=2", "--dump", dump)
+    check_dumps(dump, renamed, "tp=2")

@@ -130,11 +130,11 @@ TEST(Config, TheDTypeHasTwoSpellings) {
 }
 
 TEST(Config, AnUnknownArchitectureListsTheKnown) {
-  const std::string mistral = config("mistral", R"("architectures": ["MistralForCausalLM"])");
-  expect_refused(mistral, {"\"mistral\"", "MistralForCausalLM",
-                           "llama, qwen2, qwen3, qwen3_moe, mixtral, deepseek_v3", "--family",
-                           "docs/models.md"});
-  EXPECT_THAT([&] { return Model::parse(mistral, "lama"); },
+  const std::string alpaca = config("alpaca", R"("architectures": ["AlpacaForCausalLM"])");
+  expect_refused(alpaca, {"\"alpaca\"", "AlpacaForCausalLM",
+                          "llama, qwen2, qwen3, qwen3_moe, mixtral, deepseek_v3", "--family",
+                          "docs/models.md"});
+  EXPECT_THAT([&] { return Model::parse(alpaca, "lama"); },
               refuses<ModelError>({"\"lama\"", "llama"}));
   expect_refused(config("llama", R"("architectures": ["LlamaForSequenceClassification"])"),
                  {"LlamaForSequenceClassification"});

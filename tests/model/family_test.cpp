@@ -60,6 +60,19 @@ TEST(Family, AMalformedRowIsNamed) {
               refuses<UsageError>({"mine has no table"}));
 }
 
+TEST(Family, SegmentsAndGatesMustFitTheirRow) {
+  Row row{"a", {6}, "m", "", Split::rows, {2}};
+  for (const auto& segments : std::vector<std::vector<std::int64_t>>{{2, 2}, {4, 4}, {6, 0}}) {
+    row.segments = segments;
+    expect_malformed({{row}}, {"row a", "add up"});
+  }
+  row.segments = {3, 3};
+  expect_malformed({{row}}, {"row a", "units"});
+  row.segments = {};
+  row.gated = true;
+  expect_malformed({{row}}, {"row a", "two equal halves"});
+}
+
 TEST(Family, RowsThatCannotBeFusedAreNamed) {
   expect_malformed({{{"a", {4, 2}, "m"}, {"b", {4, 3}, "m"}}}, {"row b", "fused with a"});
   expect_malformed({{{"a", {4}, "m"}, {"b", {4}, "m", "", Split::rows, {4}}}},

@@ -29,6 +29,15 @@ TEST(Likeness, AnOrdinaryRelativeHasTheFamilysTensors) {
               small("qwen2").tensors());
 }
 
+TEST(Likeness, OnlyARelativeThatComputesAsItsFamilyNeedsNoName) {
+  EXPECT_EQ(Model::parse(dense("mistral")).family(), "llama");
+  const Model kimi =
+      Model::parse(config("kimi_k2", R"("architectures": ["DeepseekV3ForCausalLM"])"));
+  EXPECT_TRUE(kimi.tensors() == small("deepseek_v3").tensors());
+  EXPECT_THAT([] { return Model::parse(dense("gemma")); },
+              refuses<ModelError>({"the tensors of llama", "--family"}));
+}
+
 TEST(Likeness, ARelativeKeepsItsOwnDefaults) {
   EXPECT_TRUE(Model::parse(dense("gemma"), "llama").tensors() ==
               small("llama", R"("tie_word_embeddings": true)").tensors());
@@ -38,6 +47,8 @@ TEST(Likeness, WhatTheConfigAsksForIsNeverDropped) {
   const std::vector<std::array<std::string, 3>> cases{
       {dense("qwen3"), "llama", "its family is qwen3"},
       {dense("mistral"), "qwen2", "its family is llama"},
+      {dense("mistral", R"("num_local_experts": 8)"), "", "asks for experts"},
+      {dense("mistral", R"("architectures": ["MistralModel"])"), "", "its head"},
       {dense("x", R"("architectures": ["Qwen2ForCausalLM"])"), "llama", "its family is qwen2"},
       {dense("llama", R"("qkv_bias": true)"), "", "other biases"},
       {dense("qwen2", R"("qk_norm": true)"), "", "query and key norms"},
@@ -72,7 +83,9 @@ TEST(Likeness, EveryFamilyCanBeNamedAndAFamilyObjectIsTrusted) {
   for (const Family& family : built_in_families()) {
     EXPECT_THAT([&] { return Model::parse(config("x", R"("memory_slots": 16)"), family.name); },
                 refuses<ModelError>({"cannot take this model for a " + family.name}));
-    EXPECT_TRUE(Model::parse(config("x"), family).tensors() == small(family.name).tensors());
+    const std::string nested = R"("text_config": )" + config("x");
+    EXPECT_TRUE(Model::parse(config("x", nested), family).tensors() ==
+                small(family.name, nested).tensors());
   }
 }
 

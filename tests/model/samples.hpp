@@ -17,7 +17,8 @@ namespace weightcast::samples {
 
 using Strings = std::vector<std::string>;
 
-/// A small config of any family. `fields` come last, so they replace earlier ones.
+/// A small config of any family but those with a vision tower. `fields` come last, so they replace
+/// earlier ones.
 inline std::string config(std::string_view type, std::string_view fields = "") {
   return text(R"({"model_type": ")", type, R"(",
     "vocab_size": 150, "hidden_size": 8, "intermediate_size": 24, "num_hidden_layers": 4,
@@ -59,6 +60,17 @@ Strings under(const std::vector<Tensor>& tensors, std::string_view prefix) {
       }
       found.push_back(text(name_of(tensor).substr(prefix.size()), " ", shape));
     }
+  }
+  return found;
+}
+
+/// Each part, without the start that its name shares with the others.
+inline Strings parts(const LocalTensor& local, std::string_view start = "") {
+  Strings found;
+  for (const Part& part : local.parts) {
+    const std::string& name = part.tensor.name;
+    found.push_back(text(name.starts_with(start) ? name.substr(start.size()) : name, part.box,
+                         " at ", part.at));
   }
   return found;
 }

@@ -6,17 +6,6 @@ namespace {
 using testing::ElementsAre;
 using testing::IsEmpty;
 
-/// Each part, without the start that its name shares with the others.
-Strings parts(const LocalTensor& local, std::string_view start = "") {
-  Strings found;
-  for (const Part& part : local.parts) {
-    const std::string& name = part.tensor.name;
-    found.push_back(text(name.starts_with(start) ? name.substr(start.size()) : name, part.box,
-                         " at ", part.at));
-  }
-  return found;
-}
-
 constexpr const char* kAttention = "model.layers.0.self_attn.";
 constexpr const char* kMegatronQkv = "decoder.layers.0.self_attention.linear_qkv.";
 constexpr const char* kTied = R"("tie_word_embeddings": true)";
@@ -83,6 +72,22 @@ TEST(Rollout, RanksTileEveryFamily) {
       }
     }
   }
+}
+
+TEST(Rollout, DataParallelGroupsRepeatAttentionAndShareTheExperts) {
+  const Model model = small("deepseek_v3");
+  const std::string layer = "model.layers.3.";
+  for (const int ep : {1, 6}) {
+    auto copies = expect_sound(model, RolloutSizes{.tp = 2, .pp = 2, .ep = ep, .dp = 3});
+    EXPECT_EQ(copies[layer + "self_attn.o_proj.weight"], 3);
+    EXPECT_EQ(copies[layer + "mlp.experts.5.up_proj.weight"], 1);
+    EXPECT_EQ(copies[layer + "mlp.shared_experts.up_proj.weight"], ep > 1 ? 6 : 3);
+    EXPECT_EQ(copies["model.layers.0.mlp.up_proj.weight"], 3);
+  }
+  // Rank 7 is in group 1, on its stage 1, with t = 1.
+  const auto held = model.rollout_tensors({.tp = 2, .pp = 2, .ep = 6, .dp = 3}, 7);
+  EXPECT_THAT(parts(named(held, layer + "mlp.experts.w2_weight"), layer),
+              ElementsAre("mlp.experts.3.down_proj.weight[0:8, 0:12] at [0, 0, 0]"));
 }
 
 TEST(Trainer, QkvIsInterleavedByGroup) {

@@ -37,8 +37,11 @@ TEST(Sizes, MustBePositiveAndSane) {
       expect_trainer_refused(model, sizes, {"trainer", text(" ", name, "=", value)});
     }
     using R = RolloutSizes;
-    for (const auto& [name, field] :
-         {std::pair{"tp", &R::tp}, {"pp", &R::pp}, {"ep", &R::ep}, {"replicas", &R::replicas}}) {
+    for (const auto& [name, field] : {std::pair{"tp", &R::tp},
+                                      {"pp", &R::pp},
+                                      {"dp", &R::dp},
+                                      {"ep", &R::ep},
+                                      {"replicas", &R::replicas}}) {
       RolloutSizes sizes;
       sizes.*field = value;
       expect_rollout_refused(model, sizes, {"rollout", text(" ", name, "=", value)});
@@ -141,6 +144,17 @@ TEST(Sizes, MoreRanksThanExpertsNeedEveryExpertCut) {
   EXPECT_NO_THROW(small("mixtral", few).check(RolloutSizes{.tp = 4}));
   expect_rollout_refused(small("mixtral", few), {.tp = 4, .ep = 4}, words);
   expect_rollout_refused(small("qwen3_moe", few), {.tp = 4}, words);
+}
+
+TEST(Sizes, AnEnginesExpertsSpanItsDataParallelGroups) {
+  const Model model = small("mixtral");
+  EXPECT_NO_THROW(model.check(RolloutSizes{.ep = 6, .dp = 6}));  // more than the 4 heads
+  expect_rollout_refused(model, {.tp = 2, .ep = 2, .dp = 2}, {"ep=2", "tp=2 * dp=2"});
+  expect_rollout_refused(model, {.tp = 2, .ep = 8, .dp = 4},
+                         {"tp * dp=8 is above num_local_experts (6)"});
+  expect_rollout_refused(model, {.dp = 5}, {"tp * dp=5 does not divide intermediate_size (24)"});
+  expect_rollout_refused(model, {.tp = 3, .ep = 6, .dp = 2}, {"tp=3", "num_attention_heads"});
+  expect_rollout_refused(small("llama"), {.replicas = 3, .dp = 2}, {"dp=2", "use replicas=6"});
 }
 
 TEST(Sizes, ARankMustExist) {

@@ -34,11 +34,19 @@ struct Converter<Size> : Mirrored<Size> {
 template <>
 struct Converter<Row> : Mirrored<Row> {
   static constexpr auto kClass = "Row";
-  static constexpr std::tuple kFields{
-      Field{"name", &Row::name}, Field{"shape", &Row::shape},     Field{"megatron", &Row::megatron},
-      Field{"vllm", &Row::vllm}, Field{"split", &Row::split},     Field{"units", &Row::units},
-      Field{"role", &Row::role}, Field{"float32", &Row::float32}, Field{"tied_to", &Row::tied_to},
-      Field{"head", &Row::head}};
+  static constexpr std::tuple kFields{Field{"name", &Row::name},
+                                      Field{"shape", &Row::shape},
+                                      Field{"megatron", &Row::megatron},
+                                      Field{"vllm", &Row::vllm},
+                                      Field{"split", &Row::split},
+                                      Field{"units", &Row::units},
+                                      Field{"role", &Row::role},
+                                      Field{"float32", &Row::float32},
+                                      Field{"tied_to", &Row::tied_to},
+                                      Field{"head", &Row::head},
+                                      Field{"segments", &Row::segments},
+                                      Field{"gated", &Row::gated},
+                                      Field{"shared_expert", &Row::shared_expert}};
 };
 
 template <>
@@ -52,10 +60,15 @@ struct Converter<Block> : Mirrored<Block> {
 template <>
 struct Converter<Table> : Mirrored<Table> {
   static constexpr auto kClass = "Table";
-  static constexpr std::tuple kFields{Field{"blocks", &Table::blocks},
-                                      Field{"ignored_suffixes", &Table::ignored_suffixes},
-                                      Field{"ignored_layers", &Table::ignored_layers},
-                                      Field{"max_rollout_tp", &Table::max_rollout_tp}};
+  static constexpr std::tuple kFields{
+      Field{"blocks", &Table::blocks},
+      Field{"ignored_suffixes", &Table::ignored_suffixes},
+      Field{"ignored_layers", &Table::ignored_layers},
+      Field{"max_rollout_tp", &Table::max_rollout_tp},
+      Field{"ignored_prefixes", &Table::ignored_prefixes},
+      Field{"layers", &Table::layers},
+      Field{"layer_prefix", &Table::layer_prefix},
+      Field{"megatron_layer_prefix", &Table::megatron_layer_prefix}};
 };
 
 template <>
@@ -84,7 +97,8 @@ struct Converter<RolloutSizes> : Mirrored<RolloutSizes> {
   static constexpr auto kClass = "RolloutSizes";
   static constexpr std::tuple kFields{
       Field{"tp", &RolloutSizes::tp}, Field{"pp", &RolloutSizes::pp},
-      Field{"ep", &RolloutSizes::ep}, Field{"replicas", &RolloutSizes::replicas}};
+      Field{"ep", &RolloutSizes::ep}, Field{"replicas", &RolloutSizes::replicas},
+      Field{"dp", &RolloutSizes::dp}};
 };
 
 namespace {
@@ -132,26 +146,30 @@ void bind_blocks(py::module_& module) {
   module.def("embedding", bridge(&blocks::embedding), "config"_a);
   module.def("head", bridge(&blocks::head), "config"_a);
   module.def("attention",
-             bridge([](const Config& config, bool qkv_bias, bool output_bias, bool qk_norm) {
-               return blocks::attention(config, {qkv_bias, output_bias, qk_norm});
+             bridge([](const Config& config, bool qkv_bias, bool output_bias, bool qk_norm,
+                       bool output_gate) {
+               return blocks::attention(config, {qkv_bias, output_bias, qk_norm, output_gate});
              }),
              "config"_a, py::kw_only(), "qkv_bias"_a = false, "output_bias"_a = false,
-             "qk_norm"_a = false);
+             "qk_norm"_a = false, "output_gate"_a = false);
   module.def("latent_attention", bridge(&blocks::latent_attention), "config"_a);
+  module.def("gated_delta_net", bridge(&blocks::gated_delta_net), "config"_a, py::kw_only(),
+             "quantised"_a = false);
   module.def("dense_mlp", bridge(&blocks::dense_mlp), "config"_a, py::kw_only(), "bias"_a = false);
 
   const blocks::Experts usual;
-  module.def("experts",
-             bridge([](const Config& config, const Size& count, const Size& intermediate,
-                       const std::optional<Size>& shared, bool router_bias, const std::string& name,
-                       const std::string& gate, const std::string& up, const std::string& down) {
-               return blocks::experts(config, {count, intermediate, shared.value_or(Size()),
-                                               router_bias, name, gate, up, down});
-             }),
-             "config"_a, py::kw_only(), "count"_a, "intermediate"_a,
-             "shared_intermediate"_a = py::none(), "router_bias"_a = false,
-             "module"_a = usual.module, "gate"_a = usual.gate, "up"_a = usual.up,
-             "down"_a = usual.down);
+  module.def(
+      "experts",
+      bridge([](const Config& config, const Size& count, const Size& intermediate,
+                const std::optional<Size>& shared_intermediate, bool router_bias,
+                const std::string& name, const std::string& gate, const std::string& up,
+                const std::string& down, const std::string& shared, bool shared_gate) {
+        return blocks::experts(config, {count, intermediate, shared_intermediate.value_or(Size()),
+                                        router_bias, name, gate, up, down, shared, shared_gate});
+      }),
+      "config"_a, py::kw_only(), "count"_a, "intermediate"_a, "shared_intermediate"_a = py::none(),
+      "router_bias"_a = false, "module"_a = usual.module, "gate"_a = usual.gate, "up"_a = usual.up,
+      "down"_a = usual.down, "shared"_a = usual.shared, "shared_gate"_a = false);
 }
 
 }  // namespace

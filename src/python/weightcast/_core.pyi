@@ -153,12 +153,20 @@ def head(config: Config) -> Block:
     """The final norm and the head, which follows `tie_word_embeddings`."""
 
 def attention(
-    config: Config, *, qkv_bias: bool = False, output_bias: bool = False, qk_norm: bool = False
+    config: Config,
+    *,
+    qkv_bias: bool = False,
+    output_bias: bool = False,
+    qk_norm: bool = False,
+    output_gate: bool = False,
 ) -> Block:
     """Grouped-query attention, and the norm before it."""
 
 def latent_attention(config: Config) -> Block:
     """DeepSeek's multi-head latent attention, and the norm before it."""
+
+def gated_delta_net(config: Config, *, quantised: bool = False) -> Block:
+    """Qwen3.5's linear attention, and the norm before it. `quantised` is for an FP8 checkpoint."""
 
 def dense_mlp(config: Config, *, bias: bool = False) -> Block:
     """A gated MLP, and the norm before it."""
@@ -174,6 +182,8 @@ def experts(
     gate: str = "gate_proj",
     up: str = "up_proj",
     down: str = "down_proj",
+    shared: str = "shared_experts",
+    shared_gate: bool = False,
 ) -> Block:
     """A router, routed and shared experts, and the norm before them, by the checkpoint's names."""
 

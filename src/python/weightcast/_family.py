@@ -30,17 +30,19 @@ class TrainerSizes:
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class RolloutSizes:
-    """vLLM's parallel sizes. Within an engine, rank = stage * tp + t."""
+    """vLLM's parallel sizes. Within an engine, rank = (d * pp + stage) * tp + t."""
 
     tp: int = 1
     pp: int = 1
+    dp: int = 1
+    """Data-parallel groups within one engine. Each has its own attention; all share the experts."""
     ep: int = 1
-    """1, or equal to `tp`."""
+    """1, or `tp * dp` for `--enable-expert-parallel`."""
     replicas: int = 1
 
     @property
     def ranks_per_engine(self) -> int:
-        return self.tp * self.pp
+        return self.tp * self.pp * self.dp
 
     @property
     def ranks(self) -> int:
@@ -88,6 +90,12 @@ class Row:
     tied_to: str = ""
     """For a row of the last stage: the first stage's tensor that it shares."""
     head: LatentHead = field(default_factory=LatentHead)
+    segments: list[int] = field(default_factory=list)
+    """For a tensor that is stored fused: the lengths of its pieces, which are cut one by one."""
+    gated: bool = False
+    """Each unit is a query head and then its gate, which Megatron puts after a group's queries."""
+    shared_expert: bool = False
+    """vLLM leaves a shared expert whole on every rank once `tp`, `dp` and `ep` are all above 1."""
 
 
 class Place(enum.StrEnum):
@@ -118,6 +126,12 @@ class Table:
     """How many layers a checkpoint may store after the last one, for nobody to use."""
     max_rollout_tp: Size | None = None
     """A bound that vLLM's class for the family puts on `tp`."""
+    ignored_prefixes: list[str] = field(default_factory=list)
+    """Like `ignored_suffixes`, for the starts of names."""
+    layers: Size | None = None
+    """How many layers there are, if not the config's own `num_hidden_layers`."""
+    layer_prefix: str = "model.layers."
+    megatron_layer_prefix: str = "decoder.layers."
 
 
 @dataclass(frozen=True, slots=True)

@@ -74,17 +74,16 @@ def test_a_python_family_is_read_from_a_checkpoint_and_resharded(tmp_path):
 
 def test_a_built_in_table_survives_the_trip_through_python():
     changes = {
-        "model_type": "qwen3_moe",
-        "num_experts": 4,
-        "moe_intermediate_size": 8,
-        "head_dim": 4,
-        "mlp_only_layers": [0],
+        "model_type": "qwen3_5_moe",
+        "text_config": CONFIG
+        | {"num_experts": 4, "moe_intermediate_size": 8, "full_attention_interval": 2},
+        "vision_config": {"depth": 1},
     }
-    [family] = [it for it in wc.built_in_families() if it.name == "qwen3_moe"]
+    [family] = [it for it in wc.built_in_families() if it.name == "qwen3_5_moe"]
     own = parse(dataclasses.replace(family, name="mine"), **changes)
     built_in = parse(**changes)
-    assert (own.family, built_in.family) == ("mine", "qwen3_moe")
-    trainer, rollout = wc.TrainerSizes(tp=2, ep=2), wc.RolloutSizes(tp=2, ep=2)
+    assert (own.family, built_in.family) == ("mine", "qwen3_5_moe")
+    trainer, rollout = wc.TrainerSizes(tp=2, ep=2), wc.RolloutSizes(tp=2, dp=2, ep=4)
     assert own.trainer_tensors(trainer, 1) == built_in.trainer_tensors(trainer, 1)
     assert own.rollout_tensors(rollout, 1) == built_in.rollout_tensors(rollout, 1)
     assert wc.Role.experts_gate_up in {it.role for it in own.rollout_tensors(rollout, 1)}
