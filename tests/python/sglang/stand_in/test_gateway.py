@@ -221,6 +221,21 @@ def test_a_partial_update_is_refused_by_a_server_that_has_restarted(serve):
     assert server.log.count("pause_generation") == 1
 
 
+@pytest.mark.parametrize("loss", ["restart", "memory saver", None])
+def test_untrained_tensors_are_omitted_unless_the_server_may_have_lost_them(serve, loss):
+    server = serve(blocked=False, enable_memory_saver=loss == "memory saver")
+    weights = checkpoint(1)
+    shards = [wc.Shard.whole(*it) for it in weights.items()]
+    trainer = wc.Trainer(shards=shards, untrained=["model.layers.*"])
+    with Job([engine(server)], trainer=trainer) as job:
+        whole = job.attachment.update(1).bytes_sent_max
+        job.attachment.release()
+        if loss == "restart":
+            server.restart()
+        assert (job.attachment.update(2).bytes_sent_max == whole) == bool(loss)
+    assert server.holds(1)
+
+
 def test_an_update_that_wrote_nothing_is_backed_out(serve):
     server = serve(blocked=False)
     with Job([engine(server)]) as job:
