@@ -270,3 +270,28 @@ def test_a_base_in_another_format_is_refused():
     policy.base_model.model[0].base_layer.to(torch.float8_e4m3fn)
     with pytest.raises(wc.UsageError, match=r"0\.weight has an adapter and is stored as .*float8"):
         wc.from_module(policy)
+
+
+@pytest.mark.parametrize("layer", ["base_layer", "lora_A.default"])
+def test_memory_may_be_away_until_the_update(layer):
+    policy = policy_of("llama", lora())
+    expected = merged(policy)
+    weight = policy.get_parameter(f"base_model.model.{Q}".replace("weight", f"{layer}.weight"))
+    kept = weight.detach().clone()
+    weight.untyped_storage().resize_(0)
+    with Receiving(policy) as engine:
+        with pytest.raises(wc.Error, match="bring it back first"):
+            engine.update()
+        weight.untyped_storage().resize_(kept.nbytes)
+        weight.data.copy_(kept)
+        engine.update()
+    assert_same(engine.held, expected)
+
+
+def test_shards_that_are_taken_apart_never_send_the_base_weights():
+    trainer = wc.from_module(policy_of("llama", lora()))
+    with pytest.raises(wc.HookError, match="keep the `gather`"):
+        sent_by(wc.Trainer(get_shards=trainer.get_shards))
+    shards = [wc.Shard(it.name, it.shape, it.offset, it.view) for it in trainer.get_shards()]
+    with pytest.raises(wc.WeightsError, match="a NaN"):
+        sent_by(wc.Trainer(shards=shards))

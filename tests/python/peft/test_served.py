@@ -27,9 +27,8 @@ def test_the_server_follows_the_policy_and_gets_only_its_adapted_layers(tmp_path
     qwen3(1).save_pretrained(tmp_path)
     policy = policy_of(qwen3(0), lora())
     base = policy.get_base_model()
-    adapted = sum(
-        it.nbytes for name, it in base.named_parameters() if name.endswith("base_layer.weight")
-    )
+    matrix = base.model.layers[0].self_attn.k_proj.weight.nbytes * len(base.model.layers)
+    adapted = 2 * matrix, 3 * matrix  # `k_proj` comes too, if the server repacks its fused layer
     with (
         serve(tmp_path, "--dtype=float32", "--skip-tokenizer-init") as server,
         wc.attach(wc.from_module(policy), [wc.VLLM(server.url)]) as engines,
@@ -45,7 +44,8 @@ def test_the_server_follows_the_policy_and_gets_only_its_adapted_layers(tmp_path
             return report.bytes_received_max
 
         whole = step(2)
-        assert whole > 5 * adapted
-        assert step(3) == adapted
+        assert whole > 10 * matrix
+        assert step(3) in adapted
         base.model.norm.weight.data *= 2
-        assert [step(4), step(5)] == [whole, adapted]
+        assert step(4) == whole
+        assert step(5) in adapted

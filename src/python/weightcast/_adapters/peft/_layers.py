@@ -127,8 +127,8 @@ class Layer:
         a, b = gather(module.lora_A[adapter].weight), gather(module.lora_B[adapter].weight)
         targets_parameter = "parameter_name" in vars(module)
         if targets_parameter and ndim == 3:
-            a = a.unflatten(0, (module.num_experts, -1))
-            b = b.unflatten(1, (-1, module.num_experts)).permute(2, 0, 1)
+            a = a.reshape(module.num_experts, -1, a.shape[1])
+            b = b.reshape(len(b), -1, module.num_experts).permute(2, 0, 1)
             is_transposed = not getattr(module, "_did_swap_in_out_features", False)
             return LowRank(a, b, scaling, is_transposed, rounds_first=True)
         is_transposed = bool(getattr(module, "fan_in_fan_out", False))

@@ -93,7 +93,7 @@ class BaseModel:
             name: it if it is None else self._strip(it, f"{path}{name}.")
             for name, it in module._modules.items()
         }
-        parameters = {
+        parameters: dict[str, Any] = {
             name: it if it is None else self._untied(path, name, it)
             for name, it in module._parameters.items()
         }

@@ -70,6 +70,7 @@ class MergedShards:
         ignore: Names,
     ) -> None:
         self._memory, self._ignore = memory, ignore
+        self._freed: list[str] = []  # the adapters' parameters that had no memory in this call
         self._boxes = {
             region.source: self._boxes_of(base.weights[region.source])
             for whole in checkpoint.values()
@@ -88,8 +89,12 @@ class MergedShards:
         """Unless `is_reading`, it runs no collective, and the shards have only their shapes."""
         if is_reading:
             self._check(base, [it for it in base.layers if self._merges(base, it)])
+        self._freed.clear()
         with torch.no_grad():
             blocks = {name: self._blocks(name, base, present, is_reading) for name in self._boxes}
+        if self._freed:
+            name = self._freed[0]
+            raise UsageError(f"{name} has no memory; if it was offloaded, bring it back first")
         shards = []
         for name, shape, number, part, cast in self._rows:
             block = blocks[part.source][number]
@@ -152,9 +157,8 @@ class MergedShards:
             source = base.source_of(parameter)
             local = self._memory.local(source, present)
             if local.numel() and is_freed(local):
-                raise UsageError(
-                    f"{source} has no memory; if it was offloaded, bring it back first"
-                )
+                self._freed.append(source)
+                local = torch.ones(local.shape, dtype=local.dtype)  # The others wait for this rank.
             return self._memory.live.holdings[source].gather(local)
 
         weight, attribute = base.weights[name], name.rpartition(".")[2]
