@@ -22,13 +22,15 @@ Manifest draw_manifest(test::Dice& dice) {
   Manifest manifest;
   auto& [entries, parameters, streamed, ties, config] = manifest;
   for (int left = dice.between(0, 20); left > 0; --left) {
-    auto& [tensor, box, parameter, exempt, held, unrounded, derivation] = entries.emplace_back();
+    auto& [tensor, box, parameter, exempt, held, unrounded, derivation, untrained] =
+        entries.emplace_back();
     tensor = {name(), dtype(), dice.shape()};
     box = dice.box_in(tensor.shape);
     parameter = dice.between(0, 300);
     exempt = dice.one_in(2);
     held = dice.one_in(2) ? std::optional(dtype()) : std::nullopt;
     unrounded = dice.one_in(2);
+    untrained = dice.one_in(2);
     if (dice.one_in(2)) {
       auto& [recipe, crops, is_partner] = derivation.emplace();
       auto& [encoding, transposed] = recipe;
