@@ -1,4 +1,4 @@
-"""Parameters that are not whole, plain weights. sharded_cases.py has FullyShardedDataParallel.
+"""Parameters that are not whole, plain weights. fsdp1_cases.py has FullyShardedDataParallel.
 
 The stand-ins set the attributes that DeepSpeed 0.20, bitsandbytes 0.51 and Megatron-core 0.21 do.
 """

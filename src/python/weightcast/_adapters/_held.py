@@ -60,7 +60,7 @@ class HeldShards:
         self._table = _core.ShardTable(shapes, rows)
 
     def __call__(self, present: Present, more: Sequence[Shard] = ()) -> Iterable[Shard]:
-        views = list(map(present.in_order.__getitem__, self._numbers))
+        views = present.numbered(self._numbers)
         for name in self._others:
             views += views_of(self._memory, name, present)
         for number in self._table.misfits(views):  # This refuses one, unless it has been freed.

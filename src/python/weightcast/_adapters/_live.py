@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from itertools import chain
 from typing import Any, NamedTuple
 
@@ -35,12 +35,17 @@ class Unsharded(NamedTuple):
 class Present(Mapping[str, torch.Tensor]):
     """The tensors that the model has at one moment, as their holdings take them."""
 
-    def __init__(self, numbers: Mapping[str, int], in_order: list[torch.Tensor]) -> None:
-        self._numbers = numbers
-        self.in_order = in_order
+    def __init__(
+        self, numbers: Mapping[str, int], tensors: list[torch.Tensor], places: Sequence[int]
+    ) -> None:
+        self._numbers, self._tensors, self._places = numbers, tensors, places
+
+    def numbered(self, numbers: Iterable[int]) -> list[torch.Tensor]:
+        """Many tensors at once, by `LiveTensors.numbers`."""
+        return list(map(self._tensors.__getitem__, map(self._places.__getitem__, numbers)))
 
     def __getitem__(self, name: str) -> torch.Tensor:
-        return self.in_order[self._numbers[name]]
+        return self._tensors[self._places[self._numbers[name]]]
 
     def __iter__(self) -> Iterator[str]:
         return iter(self._numbers)
@@ -69,7 +74,6 @@ class LiveTensors:
         first = self._inspect()
         self.holdings = first.holdings
         self.numbers = {name: number for number, name in enumerate(self.holdings)}
-        """Where each name is in `Present.in_order`."""
         self._remember(found, first)
 
     def look(self) -> Unsharded:
@@ -79,8 +83,8 @@ class LiveTensors:
         """Refuses a model that has gained or lost a tensor, or has been sharded in another way."""
         found = survey(self._model)
         if self._is_as_remembered(found):
-            slots = found.tensors + self._flattened
-            return Present(self.numbers, list(map(slots.__getitem__, self._places)))
+            found.tensors.extend(self._flattened)
+            return Present(self.numbers, found.tensors, self._places)
 
         latest = self._inspect()
         if changed := latest.holdings.keys() ^ self.holdings.keys():
@@ -89,7 +93,8 @@ class LiveTensors:
             if holding.sharding() != self.holdings[name].sharding():
                 raise outdated(f"{name} has been sharded in another way")
         self._remember(found, latest)
-        return Present(self.numbers, [latest.tensors[name] for name in self.numbers])
+        tensors = [latest.tensors[name] for name in self.numbers]
+        return Present(self.numbers, tensors, range(len(tensors)))
 
     def _is_as_remembered(self, found: Survey) -> bool:
         if found.outline is None or found.outline != self._outline:
