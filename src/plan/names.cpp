@@ -321,10 +321,17 @@ Cause find_wrapper(const NameList& offered, const NameList& wanted) {
       }
     }
   }
-  return text((in_offered ? offered : wanted).owner, "'s names have ", abridged(extras, 3),
-              ", which ", (in_offered ? wanted : offered).owner,
-              "'s lack; use the checkpoint's names on both sides, with no wrapper around the "
-              "model and no part taken out of it");
+  const std::string cause = text(
+      (in_offered ? offered : wanted).owner, "'s names have ", abridged(extras, 3), ", which ",
+      (in_offered ? wanted : offered).owner, "'s lack; use the checkpoint's names on both sides");
+  const Components& ours = pairs[0].offered->components;
+  const Components& theirs = pairs[0].wanted->components;
+  if (in_offered && extras.size() == 1 &&
+      std::equal(theirs.rbegin(), theirs.rend(), ours.rbegin())) {
+    return text(cause, ", and if the model is in a wrapper, pass that wrapper's `.",
+                dotted(std::span(ours).first(ours.size() - theirs.size())), "`");
+  }
+  return text(cause, ", with no wrapper around the model and no part taken out of it");
 }
 
 /// What is left of each name without the components that both start with and end with.

@@ -66,6 +66,13 @@ TEST(ExplainNames, APrefixIsFoundOnEitherSide) {
               says("the engine's names have the prefix `model.`"));
 }
 
+TEST(ExplainNames, TheModelInsideATrainersWrapperIsPointedAt) {
+  const TensorNames wrapped = replaced(decoder(), "", "pretrained_model.");
+  EXPECT_THAT(cause_of(with(wrapped, "v_head.weight")), says("wrapper's `.pretrained_model`"));
+  EXPECT_THAT(cause_of(replaced(decoder(), "", "model.")), says("wrapper's `.model`"));
+  EXPECT_THAT(cause_of(decoder(), wrapped), says("no part taken out of it"));
+}
+
 TEST(ExplainNames, SeveralWrappersAreFoundAtOnce) {
   const TensorNames compiled = replaced(decoder(), ".mlp", "._orig_mod.mlp");
   EXPECT_THAT(cause_of(compiled), says("have `._orig_mod`, which"));

@@ -4,6 +4,7 @@
 #include <cstdint>
 #include <memory>
 
+#include "base/tensor.hpp"
 #include "python/core/module.hpp"
 #include "python/core/tensors.hpp"
 
@@ -21,10 +22,6 @@ struct TableRow {
   Shape source_dims;  // negative where the extent is 1
   std::optional<DType> cast;
 };
-
-bool is_castable(DType dtype) {
-  return dtype == DType::float32 || dtype == DType::bfloat16 || dtype == DType::float16;
-}
 
 /// It refers to no tensor, so the trainer may move or free its memory between updates.
 class ShardTable {
@@ -67,7 +64,7 @@ class ShardTable {
                         .shape = row.shape,
                         .offset = row.offset,
                         .view = view_of(*source, row),
-                        .dtype = row.cast && is_castable(held) ? *row.cast : held});
+                        .dtype = row.cast && is_wide_float(held) ? *row.cast : held});
     }
     for (const py::handle shard : more) {
       shards.push_back(read<Shard>(shard));
@@ -102,9 +99,9 @@ class ShardTable {
     for (std::size_t dim = 0; dim < steps.size(); ++dim) {
       start += row.source_offset[dim] * steps[dim];
     }
-    Shape strides = row.source_dims;
-    for (std::size_t dim = 0; dim < strides.size(); ++dim) {
-      strides[dim] = strides[dim] < 0 ? 1 : steps.at(strides[dim]);
+    Shape strides;
+    for (const std::int64_t dim : row.source_dims) {
+      strides.push_back(dim < 0 ? 1 : steps.at(dim));
     }
     auto view = source.unsafeGetTensorImpl()->shallow_copy_and_detach(
         c10::VariableVersion(0), /*allow_tensor_metadata_change=*/true);

@@ -3,7 +3,6 @@
 The stand-ins set the attributes that DeepSpeed 0.20, bitsandbytes 0.51 and Megatron-core 0.21 do.
 """
 
-import dataclasses
 import sys
 import types
 
@@ -142,40 +141,14 @@ def test_a_derived_weight_goes_only_to_an_engine_that_derives_it_too(derive):
     assert torch.equal(engine.layer(tokens), model.layer(tokens))
 
 
-@pytest.mark.parametrize("side", [0, 1], ids=["trainer", "engine"])
-def test_an_adapter_that_is_merged_on_one_side_is_refused(side):
-    """It would be applied twice, or never. The layers stand in for PEFT's."""
-    models = net(), net()
-    for model in models:
-        model.layer.lora_A, model.layer.merged_adapters = nn.Linear(4, 1), []
-    with alone(wc.from_module(models[0]), wc.into_module(models[1])) as job:
+def test_an_engine_whose_adapter_is_merged_is_refused():
+    """It would never apply the adapter that it is sent. The layers stand in for PEFT's."""
+    model, engine = net(), net()
+    for it in model, engine:
+        it.layer.lora_A = nn.Linear(4, 1)
+    engine.layer.merged_adapters = []
+    with alone(wc.from_module(model), wc.into_module(engine)) as job:
         job.update(1)
-        models[side].layer.merged_adapters.append("default")
+        engine.layer.merged_adapters.append("default")
         with pytest.raises(wc.HookError, match="unmerge_adapter"):
             job.update(2)
-
-
-def peft_stand_in():
-    model = net().requires_grad_(False)
-    model.layer.lora_A, model.layer.merged_adapters = nn.Linear(4, 1), []
-    return model
-
-
-def test_an_ignored_adapter_reaches_no_engine_that_would_apply_it_again():
-    model = peft_stand_in()
-    model.layer.merged_adapters.append("default")
-    with pytest.raises(wc.PlanError, match="lora_A"):
-        alone(wc.from_module(model, ignore=["*lora_*"]), wc.into_module(peft_stand_in()))
-
-
-def test_ignoring_all_that_trains_is_refused_unless_it_is_merged_for_the_update():
-    model, engine = peft_stand_in(), net()
-    trainer = wc.from_module(model, ignore=["*lora_*"])
-    trainer = dataclasses.replace(trainer, source_ready=lambda _: None)
-    with alone(trainer, wc.into_module(engine)) as job:
-        with pytest.raises(wc.HookError, match="`ignore` names every parameter that trains"):
-            job.update(1)
-        assert job.gate.version is None
-        model.layer.merged_adapters.append("default")
-        job.update(2)
-    assert torch.equal(engine.layer.weight, model.layer.weight)

@@ -436,6 +436,30 @@ def test_a_tensor_with_such_a_converter_may_be_frozen_and_not_offered(tmp_path):
     assert_same(load(offered, engine, frozen=[name]).state_dict(), expected)
 
 
+class ThroughNumpy(AddOne):
+    def convert(self, input_dict, target_patterns, **_):
+        ((tensor,),) = input_dict.values()
+        return {target_patterns[0]: torch.from_numpy(tensor.detach().numpy()[::-1].copy())}
+
+    @property
+    def reverse_op(self):
+        return self
+
+
+def test_a_converter_that_needs_values_costs_only_its_own_tensors(monkeypatch, tmp_path):
+    give_llama(WeightConverter("up_proj.back", "up_proj.weight", [ThroughNumpy()]), monkeypatch)
+    model = tiny("llama")
+    trainer = wc.from_module(model)
+    assert_same(sent_by(trainer), checkpoint_of(model, tmp_path))
+    live = {it.data_ptr() for it in model.parameters()}
+    made = [it.name for it in trainer.get_shards() if it.view.data_ptr() not in live]
+    assert made == [f"model.layers.{layer}.mlp.up_proj.back" for layer in range(2)]
+
+    model.model.layers[1].mlp.up_proj.weight.data = torch.empty(0)
+    with pytest.raises(wc.HookError, match=r"layers\.1\.mlp\.up_proj\.weight has no memory"):
+        sent_by(trainer)
+
+
 class Rotate(ConversionOps):
     def __init__(self, first):
         self.first = first

@@ -32,8 +32,8 @@ def from_module(
 ) -> Trainer:
     """Sends what this rank holds of the model's parameters and persistent buffers.
 
-    Call it once the model is sharded. A transformers model's tensors travel as `save_pretrained`
-    would write them, and any other's as its `state_dict` has them, less the wrappers' prefixes.
+    Call it once the model is sharded. A transformers model's tensors travel under its
+    checkpoint's names, and any other's as its `state_dict` has them, less the wrappers' prefixes.
     A PEFT model's travel with the adapters merged, as docs/peft.md describes.
 
     Args:
