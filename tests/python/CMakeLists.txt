@@ -29,6 +29,7 @@ weightcast_add_python_test(newest_transformers adapters ENVIRONMENT transformers
 weightcast_add_python_test(benchmark benchmark ENVIRONMENT benchmark TIMEOUT 900)
 weightcast_add_python_test(fsdp_example test_fsdp_example.py SLOW)
 weightcast_add_python_test(peft peft ENVIRONMENT transformers vllm TIMEOUT 600)
+weightcast_add_python_test(deepspeed_and_kimi transformers ENVIRONMENT transformers)
 weightcast_add_python_test(package package)
 weightcast_add_python_test(guards guards)
 weightcast_add_python_test(tracing tracing)
@@ -41,6 +42,10 @@ weightcast_add_python_test(sglang_stand_in sglang/stand_in TIMEOUT 280)
 weightcast_add_python_test(real_sglang sglang/real ENVIRONMENT sglang TIMEOUT 900
   OPTIONS -m "not slow" PROPERTIES PROCESSORS 2)
 weightcast_add_python_test(sglang_models sglang/real ENVIRONMENT sglang TIMEOUT 1800
+  OPTIONS -m slow PROPERTIES PROCESSORS 2)
+weightcast_add_python_test(slime_updates slime ENVIRONMENT sglang megatron TIMEOUT 900
+  OPTIONS -m "not slow" PROPERTIES PROCESSORS 2)
+weightcast_add_python_test(slime_formats slime ENVIRONMENT sglang megatron TIMEOUT 900
   OPTIONS -m slow PROPERTIES PROCESSORS 2)
 weightcast_add_python_test(real_verl verl ENVIRONMENT verl TIMEOUT 900
   OPTIONS -m "not slow" PROPERTIES PROCESSORS 2)
