@@ -1,15 +1,15 @@
-"""A tiny model with a tokenizer, and real vLLM servers for it."""
+"""A tiny model with a tokenizer, and a real vLLM server for it."""
 
 import os
 import sys
 
 import pytest
-from vllm_servers import VARIABLES
+from vllm_servers import VARIABLES, serve
 
 # The environment comes without bytecode. The first process to import a file compiles it for all.
 sys.dont_write_bytecode = False
 os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
-os.environ.update(VARIABLES, HF_HUB_OFFLINE="1")
+os.environ.update(VARIABLES, HF_HUB_OFFLINE="1", DS_ACCELERATOR="cpu")
 
 
 @pytest.fixture(scope="session")
@@ -42,3 +42,10 @@ def folder(tmp_path_factory):
     torch.manual_seed(0)
     transformers.Qwen3ForCausalLM(config).bfloat16().save_pretrained(folder)
     return folder
+
+
+@pytest.fixture(scope="module")
+def server(folder):
+    flags = ["--enable-lora", "--max-lora-rank=8", "--logprobs-mode=processed_logprobs"]
+    with serve(folder, *flags, VLLM_ALLOW_RUNTIME_LORA_UPDATING="1") as server:
+        yield server

@@ -1,19 +1,13 @@
-"""A user's TRL program with a tiny model, which compares the server with the trainer as it runs.
-
-program.py CASE URL MODEL_FOLDER OUTPUT_FOLDER
-"""
-
-import sys
+"""A TRL program with a tiny model, which compares the server with the trainer as it runs."""
 
 import peft
 import torch
 import trl
 from datasets import Dataset
-from vllm_servers import Server
-
-import weightcast.integrations.trl
 
 STEPS = 3
+CLOSE = 0.02  # the mean error of log-probabilities that bfloat16 may cause
+LORA = {"r": 4, "target_modules": "all-linear"}
 PROMPT = list(range(3, 43))
 WORDS = 300
 
@@ -52,23 +46,25 @@ def trainer_for(url, folder, output, kind="GRPO", lora=None, **settings):
 
 
 @torch.no_grad()
-def scores_of(model):
-    logits = model(torch.tensor([PROMPT])).logits[0, :-1]
-    return logits.float().log_softmax(-1)[range(len(logits)), PROMPT[1:]]
+def scores_of(trainer):
+    """By the trainer's own method. Under ZeRO-3, a plain forward pass would break its next step."""
+    tokens = torch.tensor([PROMPT])
+    arguments = (trainer.model_wrapped, tokens, torch.ones_like(tokens), len(PROMPT) - 1)
+    return trainer._get_per_token_logps_and_entropies(*arguments)[0][0]
 
 
-def train_and_compare(trainer, server, close):
+def train_and_compare(trainer, server):
     """Each time that TRL generates, the server must have this step's policy, and not the last's."""
     generation, history = trainer.vllm_generation, []
     generate = generation.generate
 
     def compare_and_generate(*arguments, **named):
-        history.append(scores_of(trainer.model_wrapped))
+        history.append(scores_of(trainer))
         if trainer.accelerator.is_main_process:
             served = torch.tensor(server.scores(PROMPT, model=generation.vllm_client.model))
             errors = [(served - it).abs().mean().item() for it in history]
             print(f"step {len(history)}: the server is {errors} from each step's policy")
-            assert errors[-1] < close
+            assert errors[-1] < CLOSE
             assert all(it > 3 * errors[-1] for it in errors[:-1])
             assert server.get("/weight_info")["weight_version"] == str(len(history))
         return generate(*arguments, **named)
@@ -77,28 +73,3 @@ def train_and_compare(trainer, server, close):
     trainer.train()
     assert len(history) == STEPS
     return generation.weightcast.report
-
-
-def sharded(case, url, folder, output):
-    strategy, method = case.split("-")
-    settings = {
-        "ddp": {},
-        "fsdp1": {"fsdp": True, "fsdp_config": {"version": 1, "use_orig_params": True}},
-        "fsdp2": {"fsdp": True, "fsdp_config": {"version": 2}},
-        "zero3": {
-            "deepspeed": {
-                "zero_optimization": {"stage": 3},
-                "train_batch_size": "auto",
-                "train_micro_batch_size_per_gpu": "auto",
-            }
-        },
-    }[strategy]
-    lora = None if method == "full" else {"r": 4, "target_modules": "all-linear"}
-    weightcast.integrations.trl.enable(check=True, merge_lora=method == "merged")
-    trainer = trainer_for(url, folder, output, lora=lora, **settings)
-    report = train_and_compare(trainer, Server(url, None), close=0.05)
-    print(f"rank {trainer.accelerator.process_index} sent {report.bytes_sent_max} bytes")
-
-
-if __name__ == "__main__":
-    sharded(*sys.argv[1:])

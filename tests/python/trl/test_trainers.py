@@ -1,22 +1,13 @@
-"""TRL's real trainers against a real vLLM server, in one process."""
+"""TRL's real trainers against a real vLLM server, in one process.
+
+The tests that send adapters come first, since the others overwrite the base model.
+"""
 
 import pytest
-from program import train_and_compare, trainer_for
-from vllm_servers import serve
+from program import LORA, train_and_compare, trainer_for
 
 import weightcast as wc
 from weightcast.integrations import trl
-
-LORA = {"r": 4, "target_modules": "all-linear"}
-CLOSE = 0.02
-
-
-@pytest.fixture(scope="module")
-def server(folder):
-    """The tests that send adapters come first, since the others overwrite the base model."""
-    flags = ["--enable-lora", "--max-lora-rank=8", "--logprobs-mode=processed_logprobs"]
-    with serve(folder, *flags, VLLM_ALLOW_RUNTIME_LORA_UPDATING="1") as server:
-        yield server
 
 
 def bytes_of(parameters):
@@ -27,7 +18,7 @@ def bytes_of(parameters):
 def test_lora_sends_the_adapter_alone(server, folder, tmp_path, kind):
     trl.enable(check=True)
     trainer = trainer_for(server.url, folder, tmp_path, kind, LORA, beta=0.01)
-    report = train_and_compare(trainer, server, CLOSE)
+    report = train_and_compare(trainer, server)
     assert report.bytes_sent_max == bytes_of(
         it for it in trainer.model.parameters() if it.requires_grad
     )
@@ -44,21 +35,21 @@ def test_a_name_that_is_taken_is_refused(server, folder, tmp_path):
 def test_dora_is_merged(server, folder, tmp_path, caplog):
     trl.enable(check=True)
     trainer = trainer_for(server.url, folder, tmp_path, lora=LORA | {"use_dora": True})
-    train_and_compare(trainer, server, CLOSE)
+    train_and_compare(trainer, server)
     assert "sends merged weights, since it has `use_dora`" in caplog.text
 
 
 def test_lora_is_merged_on_request(server, folder, tmp_path):
     trl.enable(check=True, merge_lora=True)
     trainer = trainer_for(server.url, folder, tmp_path, lora=LORA)
-    train_and_compare(trainer, server, CLOSE)
+    train_and_compare(trainer, server)
     assert trainer.vllm_generation.vllm_client.model == str(folder)
 
 
 def test_full_training(server, folder, tmp_path):
     trl.enable(check=True)
     trainer = trainer_for(server.url, folder, tmp_path)
-    report = train_and_compare(trainer, server, CLOSE)
+    report = train_and_compare(trainer, server)
     assert report.bytes_sent_max == bytes_of(trainer.model.parameters())
 
 
