@@ -85,7 +85,7 @@ Cutters cutters_of(const Fusion& fusion, const RolloutSizes& sizes) {
 /// The engine's kernels count blocks from the start of the local tensor, and the stored scales
 /// from the start of the checkpoint's, so every part must start on a block in both.
 void add_block_rules(const Catalog& catalog, const Scheme& scheme, Section section,
-                     const Fusion& fusion, bool is_cut, std::string_view remedy,
+                     const Fusion& fusion, bool is_cut, const std::string& remedy,
                      std::vector<Rule>& rules) {
   for (const FusedRow& member : fusion.members) {
     const Row& row = member.row;
@@ -104,10 +104,16 @@ void add_block_rules(const Catalog& catalog, const Scheme& scheme, Section secti
     }
     if (is_cut && row.split != Split::none) {
       rules.push_back({size, Rule::Kind::whole_blocks, block,
-                       row.split == Split::kv_heads ? row.units.value : kMaxRanks,
-                       std::string(remedy)});
+                       row.split == Split::kv_heads ? row.units.value : kMaxRanks, remedy});
     }
   }
+}
+
+std::string remedy_for_cut_blocks(const Fusion& fusion, const RolloutSizes& sizes) {
+  if (!fusion.of_experts()) {
+    return "";
+  }
+  return text("; or make ep equal to ", sizes.dp > 1 ? kTpAndDp : "tp", ", which cuts no expert");
 }
 
 /// The rules for the number of `cutters`.
@@ -137,13 +143,11 @@ std::vector<Rule> rules_for(Cutters cutters, const Catalog& catalog, const Rollo
     rules.push_back({*catalog.max_rollout_tp, Rule::Kind::at_most});
   }
   if (catalog.scheme) {
-    const std::string use_ep =
-        text("; or make ep equal to ", sizes.dp > 1 ? kTpAndDp : "tp", ", which cuts no expert");
     for (const Section section : catalog.sections()) {
       for (const Fusion& fusion : catalog.pattern(section).vllm) {
         add_block_rules(catalog, *catalog.scheme, section, fusion,
-                        cutters_of(fusion, sizes) == cutters,
-                        fusion.of_experts() ? std::string_view(use_ep) : "", rules);
+                        cutters_of(fusion, sizes) == cutters, remedy_for_cut_blocks(fusion, sizes),
+                        rules);
       }
     }
   }
