@@ -70,6 +70,28 @@ TEST(Servers, WorkersAreNotTakenForSilentWhileTheTrainerPreparesAgain) {
   EXPECT_EQ(error_of(cluster[0]), "");
 }
 
+TEST(Servers, AllPrepareAgainInTheSameEpochIfAnyRankNeedsTheUntrainedTensors) {
+  for (const int needy : {1, 4}) {
+    Cluster cluster({.servers = 2});
+    const membership::Epoch epoch = cluster.attempt().stamp.epoch;
+    cluster[needy].on_order = [](const Order& order, Answer& answer) {
+      if (const Prepare* prepare = order.prepare()) {
+        std::get<Prepared>(answer.reply).needs_untrained = !prepare->sends_untrained;
+      }
+    };
+    const Outcome outcome = cluster.attempt();
+    EXPECT_FALSE(outcome.fault);
+    EXPECT_EQ(outcome.stamp.epoch, epoch);
+    EXPECT_THAT(running(cluster), Each(true));
+    for (int rank = 0; rank < 5; ++rank) {
+      const auto sends_them = [](const Order& order) {
+        return order.prepare() != nullptr && order.prepare()->sends_untrained;
+      };
+      EXPECT_TRUE(std::ranges::any_of(cluster[rank].orders, sends_them)) << "rank " << rank;
+    }
+  }
+}
+
 TEST(Servers, ATrainerRankThatIsStuckWhilePreparingIsBlamed) {
   Cluster cluster({.servers = 2});
   when(cluster[1], Phase::prepare, [&](Rank& it) { it.stick(cluster.env.now + (3 * kTimeout)); });
