@@ -11,7 +11,7 @@ import json
 from collections.abc import Collection, Mapping
 from typing import Any
 
-from weightcast._engines._folders import find_folder
+from weightcast._folders import find_folder
 
 
 def checkpoint_names(config: Any) -> set[str]:

@@ -14,7 +14,7 @@ import torch
 from torch import nn
 from torch.overrides import TorchFunctionMode
 
-from weightcast._engines._folders import find_folder
+from weightcast._folders import find_folder
 
 _FACTORIES = (torch.empty, torch.empty_strided, torch.full, torch.ones, torch.randn, torch.zeros)
 _SMALL_ELEMENTS = 4096

@@ -9,8 +9,8 @@ from typing import Any
 
 from weightcast import Checkpoint, CheckpointError, EngineError, TensorSpec
 from weightcast._config import settings_of
-from weightcast._engines._folders import find_folder
 from weightcast._engines.sglang._routes import Routes
+from weightcast._folders import find_folder
 
 _QUANTISING_FLAGS = ("quantization", "modelopt_quant", "torchao_config")
 _INDEXES = ("model.safetensors.index.json", "pytorch_model.bin.index.json")

@@ -27,11 +27,11 @@ from vllm.utils.torch_utils import set_default_torch_dtype
 from weightcast import ModelError
 from weightcast._config import settings_of
 from weightcast._engines._contents import Place, parameters_of
-from weightcast._engines._folders import find_folder
 from weightcast._engines._live import LiveModel, keeping_storage
 from weightcast._engines.vllm import _ascend
 from weightcast._engines.vllm._padding import unpadded_elements
 from weightcast._engines.vllm._releases import optional
+from weightcast._folders import find_folder
 
 _DEFAULT = "weightcast_default"  # an attribute of load-time parameters that checkpoints may lack
 _HOOK = "process_weights_after_loading"

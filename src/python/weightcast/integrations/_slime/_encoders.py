@@ -10,8 +10,8 @@ import torch
 import torch.distributed as dist
 
 from weightcast import Checkpoint, Shard
-from weightcast._engines._folders import find_folder
 from weightcast._engines.sglang._fit import ENCODER
+from weightcast._folders import find_folder
 
 
 class UntrainedEncoders:
