@@ -68,4 +68,5 @@ def init_process_group(
 
 
 torch.distributed.init_process_group = init_process_group
-sys.modules["trl"] = None  # vLLM's environment has a release that verl cannot import
+# vLLM's environment has a TRL that verl cannot import, and a DeepSpeed that is slow to import.
+sys.modules["trl"] = sys.modules["deepspeed"] = None

@@ -54,11 +54,11 @@ def is_offloaded(worker):
 
 def fail_once(worker):
     """Runs in vLLM's workers. The second one fails once everything has been written."""
-    from weightcast._engines.vllm._model import VLLMModel
+    from weightcast._engines.vllm import _model
 
-    def fail(_, original=VLLMModel.finish):
-        VLLMModel.finish = original
+    def fail(_, original=_model.keeping_storage):
+        _model.keeping_storage = original
         raise RuntimeError("out of luck")
 
     if worker.rank == 1:
-        VLLMModel.finish = fail
+        _model.keeping_storage = fail

@@ -134,5 +134,7 @@ def test_adapters_arrive_merged(job, name):
     trainer = Trainer(job, name, is_colocated=True)
     trainer.step(2, global_steps=1)
     assert jobs.generate(job.replica).log_probs != job.cold
-    print(trainer.step(0.5, global_steps=2))
+    metrics = trainer.step(0.5, global_steps=2)
     assert jobs.generate(job.replica).log_probs == job.cold
+    adapted = 2 * 128 * 128 * 2  # the bytes of both layers' o_proj
+    assert metrics["weightcast/bytes_received_max"] == adapted / 2

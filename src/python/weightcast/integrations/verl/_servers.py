@@ -16,13 +16,13 @@ from weightcast.integrations.verl._settings import Settings
 
 @dataclass(frozen=True)
 class RolloutServer:
-    """What the driver tells the actor ranks about one server."""
+    """What the driver tells the actor ranks about one server, which its URL identifies."""
 
     url: str
     actor: Any = field(compare=False)
     config: Any = field(compare=False, repr=False)  # verl's RolloutConfig
-    workers: int
-    is_colocated: bool
+    workers: int = field(compare=False)
+    is_colocated: bool = field(compare=False)
 
     @property
     def sleeps(self) -> bool:
