@@ -1,5 +1,7 @@
 """Converters that are plain functions, on two tensor-parallel ranks of a real Megatron model."""
 
+from contextlib import nullcontext
+
 import bridge_models
 import pytest
 import torch
@@ -130,6 +132,59 @@ def send_pairs(folder):
 
 def test_a_converter_may_keep_state_while_the_model_is_offloaded(folder):
     assert_same(*on_ranks(2, send_pairs, folder)[0])
+
+
+def send_reduced_parts(folder):
+    _, model = build(folder)
+
+    def convert(name, tensor):
+        if name != QKV:
+            return [(name, whole(tensor))]
+        return [(f"{name}.{at}", it.softmax(0)) for at, it in enumerate(whole(tensor).chunk(2))]
+
+    wanted = {k: v.detach() for it in model.named_parameters() for k, v in convert(*it)}
+    return send([model], folder, converter=convert), wanted
+
+
+def test_each_rank_computes_the_tensors_that_need_only_its_own_values(folder):
+    """A converter that quantises each expert does that."""
+    (first, wanted), (second, _) = on_ranks(2, send_reduced_parts, folder)
+    assert_same(first.tensors, wanted)
+    assert first.collectives == second.collectives == 0
+
+
+def fail_on_one_rank(folder):
+    _, model = build(folder)
+    rank = dist.get_rank()
+
+    def convert(name, tensor):
+        return [(name, whole(tensor) / whole(tensor).max())]
+
+    trainer = wc.from_megatron(model, folder, converter=convert, get=lambda _, it: rank or it)
+    with pytest.raises(wc.UsageError, match="`get` returned int") if rank else nullcontext():
+        trainer.gather()
+
+
+def test_a_rank_that_cannot_read_a_tensor_leaves_no_other_in_a_gather(folder):
+    on_ranks(2, fail_on_one_rank, folder)
+
+
+def change_dtypes(folder):
+    _, model = build(folder)
+    model.router = torch.nn.Module()
+    model.router.register_buffer("expert_bias", torch.zeros(2, dtype=torch.bfloat16))
+    trainer = wc.from_megatron(model, folder, converter=lambda *named: [named])
+    model.router.expert_bias = torch.tensor([5.001, 5.002])
+    [bias] = [it for it in trainer.get_shards() if it.name == "router.expert_bias"]
+    assert bias.dtype == torch.float32
+    assert bias.view.equal(model.router.expert_bias)
+    model.float()
+    with pytest.raises(wc.UsageError, match=r"was torch\.bfloat16 .* but is torch\.float32"):
+        trainer.get_shards()
+
+
+def test_a_tensor_that_is_widened_after_the_trace_is_not_rounded(folder):
+    on_ranks(1, change_dtypes, folder)
 
 
 def refuse(folder):

@@ -53,7 +53,7 @@ class Export:
     def __init__(self, converter: Converter, members: Sequence[Member], get: Getter | None) -> None:
         _refuse_wrapped(members)
         self._converter, self._get = converter, get
-        self._shapes = {it.name: it.live().shape for it in members}
+        self._specs = {it.name: it.spec() for it in members}
         units = trace(converter)
         prove(units, converter)
         self._untraced = [self._try(unit) for unit in units if unit.obstacle]
@@ -65,12 +65,22 @@ class Export:
         _report(self._untraced)
 
     def gather(self) -> None:
-        """Each of the ranks that gather a tensor keeps only its share of the rows."""
-        self._gathered = {}
+        """Each of the ranks that gather a tensor keeps only its share of the rows.
+
+        A rank that cannot read a tensor raises last, because the others wait for it.
+        """
+        gathered, failure = {}, None
         for unit, _, shares in self._untraced:
-            made = self._convert(unit, self._memory(unit), contextlib.nullcontext())
+            try:
+                tensors = self._memory(unit)
+            except Exception as error:
+                tensors, failure = self._random(unit), failure or error
+            made = self._convert(unit, tensors, contextlib.nullcontext())
             for spec, box, _ in shares:
-                self._gathered[spec.name] = box_of(made[spec.name], box).clone()
+                gathered[spec.name] = box_of(made[spec.name], box).clone()
+        if failure:
+            raise failure
+        self._gathered = gathered
 
     def shards(self) -> Iterator[Shard]:
         for unit in self._traced:
@@ -81,11 +91,15 @@ class Export:
 
     def _memory(self, unit: Unit) -> Tensors:
         tensors = {it.name: it.memory(self._get) for it in unit.members}
-        for name, data in tensors.items():
-            if data.shape != self._shapes[name]:
+        for member in unit.members:
+            traced, now = (
+                self._specs[member.name],
+                (member.spec().dtype, tensors[member.name].shape),
+            )
+            if now != (traced.dtype, traced.shape):
                 raise UsageError(
-                    f"{name} should have shape {list(self._shapes[name])} but has "
-                    f"{list(data.shape)}; if it was resized, call from_megatron again"
+                    f"{member.name} was {traced.dtype} {list(traced.shape)} when it was traced, "
+                    f"but is {now[0]} {list(now[1])}; call from_megatron again"
                 )
         return tensors
 
@@ -107,9 +121,7 @@ class Export:
 
     def _try(self, unit: Unit) -> _Untraced:
         """Really runs the converter on random values, to learn what it gives or why it fails."""
-        generator = torch.Generator().manual_seed(0)
-        tensors = {it.name: random_like(it.live(), generator) for it in unit.members}
-        group = ObservedGathers()
+        tensors, group = self._random(unit), ObservedGathers()
         shares = []
         for name, whole in self._convert(unit, tensors, group).items():
             unit.used.update(tensors)
@@ -118,6 +130,10 @@ class Export:
             if all(box.extent):
                 shares.append(_Share(spec, box, whole.device))
         return _Untraced(unit, group.rank == 0, shares)
+
+    def _random(self, unit: Unit) -> Tensors:
+        generator = torch.Generator().manual_seed(0)
+        return {it.name: random_like(self._specs[it.name], generator) for it in unit.members}
 
     def _convert(
         self, unit: Unit, tensors: Tensors, mode: contextlib.AbstractContextManager[object]
@@ -128,7 +144,7 @@ class Export:
             live = member.live()
             is_offloaded = live.is_cpu and torch.cuda.is_initialized()  # type: ignore[no-untyped-call]
             device = torch.device("cuda") if is_offloaded else live.device
-            copy = tensors[member.name].to(device, live.dtype, copy=True)
+            copy = tensors[member.name].to(device, self._specs[member.name].dtype, copy=True)
             copies[member.name] = with_attributes(copy, member)
         made: dict[str, torch.Tensor] = {}
         try:

@@ -10,7 +10,7 @@ import torch
 from weightcast._adapters.megatron._converters import Converter
 from weightcast._adapters.megatron._state import Member
 from weightcast._adapters.megatron._trace import Unit, cause_of, peer_name, with_attributes
-from weightcast._tensors import Box
+from weightcast._tensors import Box, TensorSpec
 from weightcast._tracing._gathers import LocalGathers
 
 _MOST_BYTES = 64 << 20  # of a unit's whole tensors, which a proof makes on the host
@@ -39,10 +39,9 @@ def prove(units: Sequence[Unit], converter: Converter) -> None:
                 proven.add(kind)
 
 
-def random_like(tensor: torch.Tensor, generator: torch.Generator) -> torch.Tensor:
-    scale = 1 if tensor.is_floating_point() else 100
-    values = torch.rand(tensor.shape, generator=generator, dtype=torch.float32, device="cpu")
-    return values.mul_(scale).to(tensor.dtype)
+def random_like(like: TensorSpec | torch.Tensor, generator: torch.Generator) -> torch.Tensor:
+    values = torch.rand(like.shape, generator=generator, dtype=torch.float32, device="cpu")
+    return values.mul_(1 if like.dtype.is_floating_point else 100).to(like.dtype)
 
 
 def box_of(tensor: torch.Tensor, box: Box) -> torch.Tensor:
@@ -52,7 +51,7 @@ def box_of(tensor: torch.Tensor, box: Box) -> torch.Tensor:
 
 def _difference(unit: Unit, converter: Converter) -> str:
     generator = torch.Generator().manual_seed(0)
-    sources = {it.name: random_like(it.live(), generator) for it in unit.members}
+    sources = {it.name: random_like(it.spec(), generator) for it in unit.members}
     made: dict[str, torch.Tensor] = {}
     for step in unit.steps:
         made |= dict(_convert(step, converter, sources, generator))

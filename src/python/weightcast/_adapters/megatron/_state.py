@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from weightcast import UsageError
+from weightcast import TensorSpec, UsageError
 from weightcast._adapters.module import Getter
 from weightcast._names import Names
 
@@ -25,6 +25,12 @@ class Member:
     def live(self) -> torch.Tensor:
         tensor: torch.Tensor = operator.attrgetter(self.path)(self.model)
         return tensor
+
+    def spec(self) -> TensorSpec:
+        """Float16Module rounds a router's bias, which is float32 again after a forward pass."""
+        live = self.live()
+        dtype = torch.float32 if self.path.endswith("router.expert_bias") else live.dtype
+        return TensorSpec(self.name, dtype, tuple(live.shape))
 
     def memory(self, get: Getter | None = None) -> torch.Tensor:
         """The model's current tensor at `path`, or what `get` returns for it."""

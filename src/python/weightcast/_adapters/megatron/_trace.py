@@ -96,8 +96,8 @@ class _Trace:
         self._step, self._peers, unit = step, 0, Unit([step])
         sources = {}
         for member in step:
-            live = member.live()
-            source = self._tracer.source(member.name, live.dtype, live.shape)
+            spec = member.spec()
+            source = self._tracer.source(spec.name, spec.dtype, spec.shape)
             sources[member.name] = with_attributes(source, member)
             self._unit_of[member.name] = unit
         self._tracer.inspected.clear()
@@ -141,8 +141,8 @@ class _Trace:
         boxes = rearrangements_of(moves, spec.shape, _holder_of)
         if boxes is not None and is_copy:
             return Output(spec, rearranged=boxes)
-        if all(is_own(move.source) for move in moves):
-            return Output(spec, computed=[Box.whole(spec.shape)])
+        if len(holders := {_holder_of(move.source) for move in moves if move.source}) <= 1:
+            return Output(spec, computed=[] if any(holders) else [Box.whole(spec.shape)])
         if boxes is not None:
             return Output(spec, computed=[it.box for it in own_rearrangements(boxes)])
         return None
