@@ -218,7 +218,7 @@ def refuse(folder):
         wc.from_megatron(model, config | {"model_type": "unheard_of"})
     model.output_layer.adapter = torch.nn.Linear(4, 1)
     with pytest.raises(wc.ModelError, match="LoRA"):
-        wc.from_megatron(model, folder, converter=bridge)
+        wc.from_megatron(model, folder, converter=bridge, skip=["value*"])
 
 
 def test_refusals(folder):

@@ -139,7 +139,7 @@ def test_miles(start_actor, base, world, mode):
     [
         ({"sglang_custom_weight_loader": None}, "add --sglang-custom-weight-loader weightcast"),
         ({"update_weight_transport": "disk"}, "--update-weight-transport disk does not work"),
-        ({"framework": "miles", "lora_rank": 8}, "does not send LoRA adapters"),
+        ({"framework": "miles", "lora_rank": 8}, "LoRA adapters"),
         ({"weightcast": {"options": {"deltas": True}}}, "`weightcast.options` .* keys mode,"),
         ({"weightcast": {"gateway": True}, **COLOCATED}, "with --colocate, leave out"),
         ({"moe_router_topk": 3}, "num_experts_per_tok=2 in the config, but moe_router_topk=3"),

@@ -33,7 +33,7 @@ class _MilesUpdater(Updater):
     def __init__(self, *arguments: Any, is_lora: bool = False, **options: Any) -> None:
         if is_lora:
             raise UsageError(
-                "weightcast does not send LoRA adapters to SGLang; for this run, leave out "
+                "this plug-in does not send miles's LoRA adapters; for this run, leave out "
                 "--custom-megatron-init-path"
             )
         super().__init__(*arguments, **options)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import inspect
 import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, Protocol, TypeAlias
@@ -64,20 +65,19 @@ class _Bridge:
     def __init__(
         self, bridge: Any, models: Sequence[Any], members: list[Member], skip: Sequence[str]
     ) -> None:
-        if adapters := [it.name for it in members if ".adapter." in it.name]:
-            raise ModelError(
-                f"the model has Megatron-Bridge's LoRA adapters, such as {adapters[0]}, which "
-                "from_megatron cannot merge; send bridge.export_hf_weights with from_stream"
-            )
         self._models, self._pretrained = list(models), bridge.hf_pretrained
         self._bridge = bridge._model_bridge  # One instance, since some keep tensors between tasks.
         # A few bridges end each export with frozen tensors that they read from the checkpoint.
         self._bridge._should_emit_hf_passthrough = lambda *_, **__: False
 
-        patterns = tuple(re.sub(r"^model[\d*]+\.", "", it) for it in skip)
-        options = {"exclude_param_patterns": patterns} if patterns else {}
+        # Older releases only warn of a tensor that they do not know, and cannot leave one out.
+        build = self._bridge.build_conversion_tasks
+        options = {
+            "exclude_param_patterns": tuple(re.sub(r"^model[\d*]+\.", "", it) for it in skip)
+        }
+        known = inspect.signature(build).parameters.keys() & options.keys() if skip else ()
         try:
-            tasks = self._bridge.build_conversion_tasks(self._pretrained, self._models, **options)
+            tasks = build(self._pretrained, self._models, **{it: options[it] for it in known})
         except ValueError as error:
             first, *names = str(error).splitlines()
             raise ModelError(
@@ -86,6 +86,13 @@ class _Bridge:
                 "not compute with a tensor, name it in skip"
             ) from error
 
+        # This comes after the bridge's collective, since other stages may have no adapters.
+        if adapters := [it.name for it in members if ".adapter." in it.name]:
+            raise ModelError(
+                f"the model has Megatron-Bridge's LoRA adapters, such as {adapters[0]}, which "
+                "from_megatron cannot merge; send bridge.export_hf_weights with from_stream"
+            )
+
         places = {(id(it.model), it.path): it for it in members}
         self._tasks: dict[str, Any] = {}
         self._steps: dict[object, list[Member]] = {}
@@ -93,7 +100,7 @@ class _Bridge:
             model = self._models[task.vp_stage]
             member = places.get((id(model), task.param_name))
             if member is not None and not _is_second_embedding(member):
-                self._tasks[member.name] = dataclasses.replace(task, param_weight=None)
+                self._tasks[member.name] = _without_tensor(task)
                 is_stacked = getattr(task.mapping, "is_grouped_export", False)
                 key = task.mapping.group_key if is_stacked else member.name
                 self._steps.setdefault(key, []).append(member)
@@ -116,6 +123,14 @@ class _Bridge:
                 merge_adapter_weights=False,
             )
             return list(exported)
+
+
+def _without_tensor(task: Any) -> Any:
+    """Without a dtype, some bridges quantise matrices as their published checkpoints are."""
+    weight = task.param_weight
+    is_matrix = weight.dim() > 1 and hasattr(task, "weight_dtype")
+    dtype = {"weight_dtype": weight.dtype} if is_matrix else {}
+    return dataclasses.replace(task, param_weight=None, **dtype)
 
 
 def _is_second_embedding(member: Member) -> bool:

@@ -19,6 +19,8 @@ class Settings:
     """Fields of the config from which Megatron's flags, or SGLang's, differ on purpose."""
     frozen: Sequence[str] = ()
     """Tensors besides an encoder's that the servers hold and the actor does not."""
+    skip: Sequence[str] = ()
+    """Tensors of the actor that servers do not compute with, by Megatron's names."""
     gateway: bool = False
     """Sends whole tensors through rank 0, to servers that the loader refuses."""
 
@@ -27,8 +29,8 @@ def settings_of(args: Namespace) -> Settings:
     section = _checked("weightcast", getattr(args, "weightcast", None), Settings)
     options = Options(**_checked("weightcast.options", section.get("options"), Options))
     settings = Settings(**section | {"options": options})
-    list_of_names("weightcast.config_differences", settings.config_differences)
-    list_of_names("weightcast.frozen", settings.frozen)
+    for key in ("config_differences", "frozen", "skip"):
+        list_of_names(f"weightcast.{key}", getattr(settings, key))
     if settings.gateway and args.colocate:
         raise UsageError(
             "the gateway cannot reach servers on the actor's own GPUs; with --colocate, leave "

@@ -78,7 +78,7 @@ class Updater(ABC):
             self.live_weights(),
             get=self.actor_weights,
             convert=lambda name, it: convert(args, model_name, name, self.gather(name, it)),
-            config_differences=self._settings.config_differences,
+            settings=self._settings,
             group=self._gloo_group(),
         )
         # Ray's nodes seldom share a home folder, which holds the default secret.

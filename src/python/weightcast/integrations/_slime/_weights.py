@@ -15,6 +15,7 @@ from weightcast import Shard, Trainer, from_megatron
 from weightcast.integrations._slime._encoders import UntrainedEncoders, encoder_of
 from weightcast.integrations._slime._ranks import on_all_ranks
 from weightcast.integrations._slime._servers import Needs
+from weightcast.integrations._slime._settings import Settings
 
 _Named = Iterable[tuple[str, torch.Tensor]]
 _EXPERT = re.compile(r"\.experts\.\d+\.")  # a few patterns are matched faster than many names
@@ -38,7 +39,7 @@ class ActorWeights:
         *,
         get: Callable[[], Mapping[str, torch.Tensor]],
         convert: Callable[[str, torch.Tensor], _Named],
-        config_differences: Sequence[str],
+        settings: Settings,
         group: Any,
     ) -> None:
         # Given the wrappers, an update would finish their gathers, in memory that may be unmapped.
@@ -54,7 +55,8 @@ class ActorWeights:
                 args.hf_checkpoint,
                 converter=self._converter,
                 get=lambda name, _: self._values[self._names[name]],
-                config_differences=config_differences,
+                skip=settings.skip,
+                config_differences=settings.config_differences,
             )
             return self._of_encoders, self._of_mtp
 
