@@ -38,6 +38,7 @@ class _Settings:
 
 class _ServerFacts(NamedTuple):
     url: str
+    model: str
     dtype: str
     serves_lora: bool
 
@@ -109,10 +110,10 @@ class Updater:
         self.report = self._attachment.update(self._version)
         if self._settings.check:
             self._attachment.check()
-        if generation.lora_sync:
-            generation.lora_name = _LORA_NAME
-            if generation.accelerator.is_main_process:
-                generation.vllm_client.model = _LORA_NAME
+        # The server keeps the adapter even after merged weights have taken its place.
+        generation.lora_name = _LORA_NAME if generation.lora_sync else None
+        if generation.accelerator.is_main_process:
+            generation.vllm_client.model = generation.lora_name or self._server.model
 
     def close(self) -> None:
         """Detaches from the server. Another update attaches again."""
@@ -160,7 +161,7 @@ def _connect(generation: Any) -> _ServerFacts:
         try:
             client = VLLMClient(base_url=url, connection_timeout=generation.server_timeout)
             generation.vllm_client = client
-            outcome = _facts_of(client.base_url, client.get_server_info())
+            outcome = _facts_of(client.base_url, client.model, client.get_server_info())
         except Exception as error:
             outcome = reason_for(error)
     [outcome] = broadcast_object_list([outcome])
@@ -169,13 +170,13 @@ def _connect(generation: Any) -> _ServerFacts:
     return outcome
 
 
-def _facts_of(url: str, config: dict[str, Any]) -> _ServerFacts:
+def _facts_of(url: str, model: str, config: dict[str, Any]) -> _ServerFacts:
     if (config["weight_transfer_config"] or {}).get("backend") != "weightcast":
         raise wc.EngineError(
             f"""start vLLM at {url} with --weight-transfer-config '{{"backend": "weightcast"}}'"""
         )
     dtype = config["model_config"]["dtype"].removeprefix("torch.")
-    return _ServerFacts(url, dtype, config["lora_config"] is not None)
+    return _ServerFacts(url, model, dtype, config["lora_config"] is not None)
 
 
 def _prepared_model(generation: Any) -> nn.Module | None:
