@@ -70,6 +70,11 @@ def config_of(model: nn.Module) -> str:
     return texts.pop() if len(texts) == 1 else ""
 
 
+def unquantised(model: nn.Module) -> nn.Module:
+    """A shallow copy that is saved by the architecture's rules, without those of its quantiser."""
+    return shallow_copy(model, hf_quantizer=None)
+
+
 def initialiser_of(module: nn.Module) -> Any:
     """The function that initialises each module inside a transformers model, or None."""
     return getattr(module, "_init_weights", None) if _is_pretrained_model(module) else None

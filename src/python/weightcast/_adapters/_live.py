@@ -4,7 +4,8 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
-from itertools import chain
+from itertools import chain, compress
+from operator import attrgetter
 from typing import Any, NamedTuple
 
 import torch
@@ -12,8 +13,9 @@ from torch import nn
 
 from weightcast._adapters._fsdp1 import flattened_by
 from weightcast._adapters._holding import Holding, outdated
+from weightcast._adapters._scope import Scope, modules_in, unwrap_within
 from weightcast._adapters._survey import Survey, survey
-from weightcast._adapters._unwrap import live_tensors, unwrap
+from weightcast._adapters._unwrap import live_tensors
 from weightcast._adapters._whole import is_dtensor, is_flattened, why_partial
 from weightcast._adapters._zero import Zero3Holding, is_partitioned
 from weightcast._errors import UsageError
@@ -43,6 +45,11 @@ class Present(Mapping[str, torch.Tensor]):
     def numbered(self, numbers: Iterable[int]) -> list[torch.Tensor]:
         """Many tensors at once, by `LiveTensors.numbers`."""
         return list(map(self._tensors.__getitem__, map(self._places.__getitem__, numbers)))
+
+    def trained(self) -> Iterator[str]:
+        """The names of the tensors that require a gradient."""
+        tensors = self.numbered(range(len(self)))
+        return compress(self._numbers, map(attrgetter("requires_grad"), tensors))
 
     def __getitem__(self, name: str) -> torch.Tensor:
         return self._tensors[self._places[self._numbers[name]]]
@@ -76,8 +83,9 @@ class LiveTensors:
         self.numbers = {name: number for number, name in enumerate(self.holdings)}
         self._remember(found, first)
 
-    def look(self) -> Unsharded:
-        return self._inspect().unsharded
+    def look(self, scope: Scope = None) -> Unsharded:
+        """A look at only a part leaves the guards to `now`."""
+        return self._unshard(scope)[0]
 
     def now(self) -> Present:
         """Refuses a model that has gained or lost a tensor, or has been sharded in another way."""
@@ -122,27 +130,32 @@ class LiveTensors:
                 return  # `state_dict` computes it.
         self._outline = found.outline
 
-    def _inspect(self) -> _Inspection:
+    def _unshard(self, scope: Scope) -> tuple[Unsharded, dict[int, tuple[Holding, torch.Tensor]]]:
+        """Also gives the holding and the original of each placeholder, by its id."""
         replaced: defaultdict[nn.Module, dict[str, nn.Parameter | None]] = defaultdict(dict)
-        actual = dict(self._restore(replaced))
-        model = unwrap(self._model, replaced)
-        if cause := why_partial(model, for_writing=False):
+        actual = dict(self._restore(replaced, scope))
+        model = unwrap_within(self._model, scope, replaced)
+        if scope is None and (cause := why_partial(model, for_writing=False)):
             raise UsageError(f"{cause}, so from_module cannot send it; {_advice(cause)}")
         whole = live_tensors(model)
         if self._recognise:
             _drop_extras(whole, model, actual)
+        return Unsharded(model, whole), actual
+
+    def _inspect(self) -> _Inspection:
+        unsharded, actual = self._unshard(None)
         tensors, holdings = {}, {}
-        for name, tensor in whole.items():
+        for name, tensor in unsharded.tensors.items():
             holding, tensors[name] = actual.get(id(tensor)) or (_holding_of(name, tensor), tensor)
             holdings[name] = holding
-        return _Inspection(Unsharded(model, whole), tensors, holdings)
+        return _Inspection(unsharded, tensors, holdings)
 
     def _restore(
-        self, replaced: Mapping[nn.Module, dict[str, nn.Parameter | None]]
+        self, replaced: Mapping[nn.Module, dict[str, nn.Parameter | None]], scope: Scope
     ) -> Iterator[tuple[int, tuple[Holding, torch.Tensor]]]:
         """Fills `replaced` with placeholders. Gives each one's id, its holding and its original."""
         placeholders: dict[int, nn.Parameter] = {}  # by the original's id, so that ties are kept
-        modules: list[tuple[str, Any]] = list(self._model.named_modules())
+        modules: list[tuple[str, Any]] = list(modules_in(self._model, scope))
         for _, wrapper in modules:
             for holding, original, names in flattened_by(wrapper):
                 replaced[wrapper.module]["_flat_param"] = None

@@ -4,22 +4,30 @@ from __future__ import annotations
 
 import contextlib
 import json
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Mapping
 from dataclasses import dataclass
+from itertools import chain
 from typing import Any
 
 import torch
 from torch import nn
 
-from weightcast._adapters._conversion import config_of, transformers_models_in
-from weightcast._adapters._live import LiveTensors, Present
+from weightcast._adapters._conversion import config_of, transformers_models_in, unquantised
+from weightcast._adapters._live import LiveTensors, Present, Unsharded
+from weightcast._adapters._scope import Scope, scope_of
 from weightcast._adapters._unwrap import live_tensors, shallow_copy
 from weightcast._adapters._whole import why_unreadable
 from weightcast._adapters.peft._layers import Layer, is_a
 from weightcast._adapters.peft._quantised import EightBit, FourBit, is_quantised, packing_of
 from weightcast._errors import UsageError
 from weightcast._tensors import CASTABLE
+
+_LAYERS = (
+    "tuners.tuners_utils.BaseTunerLayer",
+    "utils.other.ModulesToSaveWrapper",
+    "utils.other.TrainableTokensWrapper",
+)
 
 
 @dataclass(frozen=True)
@@ -37,18 +45,23 @@ class Weight:
 
 
 class BaseModel:
-    """A look at the model as it is now. It shares the model's memory, so do not keep it."""
+    """A look at the model as it is now. It shares the model's memory, so do not keep it.
 
-    def __init__(self, live: LiveTensors, present: Present) -> None:
+    Args:
+        scope: With `adapted_scope`, it has only the tensors that need a new look at each update.
+    """
+
+    def __init__(self, live: LiveTensors, present: Present, scope: Scope = None) -> None:
         self._holdings, self._present = live.holdings, present
-        self._look = live.look()  # which keeps alive the tensors whose ids are used
+        self._look = live.look(scope)  # which keeps alive the tensors whose ids are used
         self._sources = {id(it): name for name, it in self._look.tensors.items()}
         self._first_users: dict[int, object] = {}
         self._wrappers: defaultdict[str, list[Layer]] = defaultdict(list)
         self._packings: dict[str, FourBit | EightBit] = {}
         self._replaceable: list[str] = []
 
-        self.model = self._strip(self._look.model, "")
+        stripped = self._strip(self._look.model, "")
+        self.model = unquantised(stripped) if self._packings else stripped
         """A shallow copy without PEFT's layers, which is good for its names and shapes."""
         self.tensors = live_tensors(self.model)
         self.weights = {name: self._weight(name, it) for name, it in self.tensors.items()}
@@ -119,8 +132,8 @@ class BaseModel:
         return self._placeholder(packed, packing.shape, packing.dtype or self._float_dtype())
 
     def _float_dtype(self) -> torch.dtype:
-        dtypes = (it.dtype for it in self._look.tensors.values() if it.dtype in CASTABLE)
-        return next(dtypes, torch.float32)
+        dtypes = (it.dtype_of(self._present[name]) for name, it in self._holdings.items())
+        return next(filter(CASTABLE.__contains__, dtypes), torch.float32)
 
     def _placeholder(self, original: torch.Tensor, shape: Any, dtype: torch.dtype) -> nn.Parameter:
         whole = torch.empty(shape, dtype=dtype, device="meta")
@@ -144,6 +157,26 @@ class BaseModel:
             self._packings.get(name),
             name.startswith(tuple(self._replaceable)),
         )
+
+
+def adapted_scope(look: Unsharded) -> Scope:
+    """PEFT's layers, quantised ones, and those with a tied tensor, which an adapter may untie.
+
+    No other module can become one of PEFT's unless the model gains a tensor, which is refused.
+    """
+    uses = Counter(map(id, look.tensors.values()))
+
+    def is_wanted(module: nn.Module) -> bool:
+        if is_a(module, "tuners.tuners_utils.BaseTuner"):  # Its layers may have been unloaded.
+            return not any(map(_is_pefts, module.modules()))
+        own = chain(module._parameters.values(), module._buffers.values())
+        return _is_pefts(module) or is_quantised(module) or any(uses[id(it)] > 1 for it in own)
+
+    return scope_of(look.model, is_wanted)
+
+
+def _is_pefts(module: nn.Module) -> bool:
+    return any(is_a(module, it) for it in _LAYERS)
 
 
 def _active_copy(wrapper: Any) -> nn.Module:

@@ -9,6 +9,7 @@ import torch
 from torch import nn
 
 from weightcast._adapters._checkpoint import Checkpoint
+from weightcast._adapters._failures import DeferredFailure
 from weightcast._adapters._gathered import GatheredShards
 from weightcast._adapters._held import HeldShards
 from weightcast._adapters._holding import outdated
@@ -16,7 +17,7 @@ from weightcast._adapters._live import LiveTensors
 from weightcast._adapters._memory import Getter, Memory
 from weightcast._adapters._saving import Tensors, Untraced
 from weightcast._adapters.peft._quantised import recognise
-from weightcast._adapters.peft.base import BaseModel
+from weightcast._adapters.peft.base import BaseModel, adapted_scope
 from weightcast._adapters.peft.merged import MergedShards
 from weightcast._errors import UsageError
 from weightcast._names import Names
@@ -39,7 +40,8 @@ class PeftShards:
         self._live = LiveTensors(model, recognise)
         base = BaseModel(self._live, self._live.now())
         saved = Checkpoint(base.model, base.tensors, dtype, keep_dtype, ignore, get is not None)
-        self._checkpoint, self._names = saved, set(base.tensors)
+        self._checkpoint, self._scope = saved, adapted_scope(self._live.look())
+        self._names = set(BaseModel(self._live, self._live.now(), self._scope).tensors)
         self.config = base.config()
         self.untrained = _untrained(base, saved)
 
@@ -63,10 +65,14 @@ class PeftShards:
 
     def __call__(self, is_reading: bool) -> Iterable[Shard]:
         live = self._live.now()
-        base = BaseModel(self._live, live)
+        base = BaseModel(self._live, live, self._scope)
         if changed := self._names ^ base.tensors.keys():
             raise outdated(f"the base model has gained or lost {abridged(sorted(changed))}")
-        more = [*self._gathered(live, is_reading), *self._merged(base, live, is_reading)]
+        more: list[Shard] = []
+        with DeferredFailure() as failure:
+            with failure.deferred():  # It raises only after its own collectives.
+                more += self._gathered(live, is_reading)
+            more += self._merged(base, live, is_reading)
         self._checkpoint.check_ties(base.tensors)
         return self._held(live, more=more)
 
