@@ -3,9 +3,10 @@
 import peft
 import pytest
 import torch
-from policies import lora, policy_of, quantised
+from policies import lora, policy_of, quantised, train
 from safetensors.torch import load_file
-from tiny_models import tiny
+from tiny_models import checkpoint_of, tiny
+from transformers import AutoModelForCausalLM
 
 import weightcast as wc
 
@@ -80,3 +81,61 @@ def test_later_changes_are_refused(change, reason):
     change(policy)
     with pytest.raises(wc.UsageError, match=reason):
         trainer.get_shards()
+
+
+@pytest.mark.parametrize(
+    ("architecture", "loader"),
+    [
+        ("llama-tied", None),
+        ("llava", None),
+        ("qwen2-vl", None),
+        ("ernie-vl-moe", None),
+        ("qwen3.5-moe", AutoModelForCausalLM),
+    ],
+)
+def test_samples_of_the_base_have_the_checkpoints_names(tmp_path, architecture, loader):
+    model = tiny(architecture)
+    checkpoint = checkpoint_of(model, tmp_path)
+    policy = policy_of((loader or type(model)).from_pretrained(tmp_path), lora())
+    samples = wc.from_lora(policy).describe().base
+    assert len(samples) >= 16
+    for name, shape, _, _, values in samples:
+        assert checkpoint[name].shape == shape
+        assert checkpoint[name].flatten()[: len(values)].tolist() == values
+
+
+def merge_and_start_anew(policy):
+    """This is what ReLoRA does."""
+    for layer in policy.modules():
+        if isinstance(layer, peft.tuners.lora.Linear):
+            layer.base_layer.weight.data += layer.get_delta_weight("default")
+            layer.lora_B["default"].weight.data.zero_()
+
+
+def load_another_norm(policy):
+    policy.load_state_dict({"base_model.model.model.norm.weight": torch.ones(16)}, strict=False)
+
+
+@pytest.mark.parametrize(
+    ("change", "name"), [(merge_and_start_anew, "q_proj"), (load_another_norm, "model.norm")]
+)
+def test_a_base_weight_that_changes_is_refused(change, name):
+    policy = policy_of("llama", lora())
+    trainer, unchecked = wc.from_lora(policy), wc.from_lora(policy, check_base=False)
+    trainer.get_shards()
+    unchecked.get_shards()
+    change(policy)
+    with pytest.raises(wc.UsageError, match=f"{name}.weight has changed since attach"):
+        trainer.get_shards()
+    assert unchecked.get_shards()
+
+
+def test_training_and_casts_are_no_change_of_the_base():
+    policy = policy_of("llama", lora())
+    trainer = wc.from_lora(policy)
+    count = len(trainer.get_shards())
+    policy.merge_adapter()
+    policy.unmerge_adapter()
+    for change in (train, torch.nn.Module.bfloat16, torch.nn.Module.float):
+        change(policy)
+        assert len(trainer.get_shards()) == count

@@ -2,6 +2,7 @@
 
 import copy
 import itertools
+from dataclasses import replace
 from functools import partial
 
 import pytest
@@ -150,9 +151,14 @@ def test_what_the_server_would_not_apply_is_refused(tmp_path):
     refuse(tiny("llama", rms_norm_eps=0.1), "rms_norm_eps")
     refuse(tiny("llama", intermediate_size=64), r"up_proj is \[64, 128\] in the trainer")
     refuse(tiny("llama", seed=1), "base model has another model.embed_tokens.weight")
+    trainer = wc.from_lora(adapted(model, target_modules=["q_proj"]))
+    lora = trainer.describe()
+    renamed = replace(lora, base=[it._replace(name=it.name.upper()) for it in lora.base])
+    with refused(llm, wc.Error, "none of the trainer's sampled base weights.*check_base=False"):
+        attach(replace(trainer, describe=lambda: renamed), llm)
     with refused(llm, wc.UsageError, "leave `frozen` out"):
         attach(wc.from_lora(adapted(model)), llm, frozen=["lm_head.weight"])
-    with refused(llm, wc.EngineError, "VLLM_ALLOW_RUNTIME_LORA_UPDATING=1"):
+    with refused(llm, wc.EngineError, "RUNTIME_LORA_UPDATING=1.*--api-server-count 1"):
         wc.attach(wc.from_lora(adapted(model)), [wc.VLLM(partial(without_the_lora_route, llm))])
     other = adapted(tiny("llama", seed=1), target_modules=["q_proj"])
     attach(wc.from_lora(other, check_base=False), llm).close()

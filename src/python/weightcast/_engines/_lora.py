@@ -7,6 +7,7 @@ time. So it arrives in host memory, where the engine finds it in the place of a 
 from __future__ import annotations
 
 import json
+import logging
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -20,6 +21,8 @@ from weightcast._engines._live import LiveModel, find_units
 from weightcast._lora import SEND_MERGED, LoRA, Sample, factor_names
 from weightcast._names import Names
 from weightcast._tensors import CASTABLE, whole_tensor
+
+_log = logging.getLogger("weightcast")
 
 
 @dataclass(frozen=True)
@@ -132,19 +135,37 @@ def _keep_all(live: LiveModel) -> None:
     live.kernel_tensors.find(filter(live.is_processed, live.module.modules()))
 
 
+def _spec_of(sample: Sample, specs: Mapping[str, TensorSpec]) -> TensorSpec | None:
+    """A checkpoint may lack the base model's prefix, as GPT-2's does."""
+    spec = specs.get(sample.name) or specs.get(sample.name.partition(".")[2])
+    return spec if spec and spec.shape == tuple(sample.shape) else None
+
+
 def _check_base(live: LiveModel, samples: Sequence[Sample]) -> None:
     """A base model and its instruction-tuned one have the same config, but other weights."""
+    if not samples:
+        return
     is_quantised = json.loads(live.config).get("quantization_config")  # which may rescale norms
-    if not samples or is_quantised or not (checkpoint := live.open_checkpoint()):
+    if is_quantised or not (checkpoint := live.open_checkpoint()):
+        _log.warning(
+            "the server's checkpoint is %s, so it is not compared with the adapter's base model",
+            "quantised" if is_quantised else "not on this host as safetensors",
+        )
         return
     specs = {spec.name: spec for spec in checkpoint.tensors() if spec.dtype in CASTABLE}
-    for name, shape, offset, dtype, values in samples:
-        if (spec := specs.get(name)) is None or spec.shape != tuple(shape):
-            continue
+    pairs = [(spec, it) for it in samples if (spec := _spec_of(Sample(*it), specs))]
+    if not pairs:
+        name, shape, *_ = samples[0]
+        raise ModelError(
+            f"the server's checkpoint has none of the trainer's sampled base weights, such as "
+            f"{name} of shape {list(shape)}; start the server from the adapter's base model, or "
+            "if that only names its tensors in another way, give from_lora check_base=False"
+        )
+    for spec, (name, shape, offset, dtype, values) in pairs:
         theirs = torch.tensor(values, dtype=getattr(torch, dtype), device="cpu")
         theirs = theirs.view(*[1] * (len(shape) - 1), -1)
         own = torch.empty_like(theirs, dtype=spec.dtype)
-        checkpoint.read(Shard(name, spec.shape, tuple(offset), own))
+        checkpoint.read(Shard(spec.name, spec.shape, tuple(offset), own))
         if not (own.to(theirs.dtype).equal(theirs) or own.equal(theirs.to(own.dtype))):
             raise ModelError(
                 f"the trainer's base model has another {name} than the server's checkpoint; start "

@@ -5,10 +5,9 @@ PEFT's layers are recognised by their attributes, so it is not imported.
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
-import torch
 from torch import nn
 
 from weightcast._errors import UsageError
@@ -44,8 +43,8 @@ class ActiveAdapter(NamedTuple):
     """As in `LoRA.scales`."""
 
 
-def active_adapter(model: nn.Module, tensors: Mapping[str, torch.Tensor]) -> ActiveAdapter:
-    """Takes an unwrapped model, and the tensors of its `state_dict`."""
+def active_adapter(model: nn.Module, trained: Iterable[str]) -> ActiveAdapter:
+    """Takes an unwrapped model, and the names of its tensors that require a gradient."""
     prefix, base, configs = _base_of(model)
     layers: dict[str, Any] = {path: it for path, it in base.named_modules() if _is_tuned(it)}
     active = sorted({name for layer in layers.values() for name in layer.active_adapters})
@@ -65,8 +64,8 @@ def active_adapter(model: nn.Module, tensors: Mapping[str, torch.Tensor]) -> Act
             if cause := _why_unserved(layer, name):
                 raise UnservableError(f"{path} {cause}")
             scales[path] = float(layer.scaling[name])
-    for path, tensor in tensors.items():
-        if tensor.requires_grad and ".lora_" not in path:
+    for path in trained:
+        if ".lora_" not in path:
             raise UnservableError(f"{path.removeprefix(prefix)} trains too")
     return ActiveAdapter(name, prefix, scales)
 

@@ -20,7 +20,10 @@ _HOW_TO_START = (
     "start vLLM with VLLM_SERVER_DEV_MODE=1 and "
     f"""--weight-transfer-config '{{"backend": "{BACKEND}"}}'"""
 )
-_HOW_TO_ENABLE_LORA = "start vLLM with VLLM_ALLOW_RUNTIME_LORA_UPDATING=1 and --enable-lora"
+_HOW_TO_ENABLE_LORA = (
+    "start vLLM with VLLM_ALLOW_RUNTIME_LORA_UPDATING=1 and --enable-lora (and with "
+    "--api-server-count 1 if it has --data-parallel-size)"
+)
 _LOAD_LORA = "/v1/load_lora_adapter"
 
 
