@@ -18,18 +18,19 @@ void Call::take_head_start(std::function<void()> free_source) {
   free_source_ = std::move(free_source);
   overlaps_trainer_ = true;
   await_source();
-  try {
-    if (!failure_) {
-      begin_source();
-      begin_snapshot();
-    }
-  } catch (const std::exception&) {
-    failure_ = std::current_exception();
+  defer_failure([&] { begin_source(); });
+  if (!failure_) {
+    defer_failure([&] { begin_snapshot(); });
   }
 }
 
+/// The trainer's hooks may run collectives, so they run once, whatever else is wrong on this rank.
 void Call::prepare(const Request& announced, ProgressThread& progress) {
+  is_check_ = announced.kind == CallKind::check;
   await_source();
+  if (!announced.is_among_trainers()) {
+    defer_failure([&] { begin_source(); });
+  }
   if (failure_) {
     std::rethrow_exception(failure_);
   }
@@ -40,7 +41,6 @@ void Call::prepare(const Request& announced, ProgressThread& progress) {
   if (request_.is_among_trainers()) {
     return;
   }
-  begin_source();
   // The stream may still be writing host tensors, or hold collectives that ours must follow.
   for_events(progress.waiter())(*source_written_);
 }
@@ -89,6 +89,7 @@ void Call::confirm(std::uint64_t packed, ProgressThread& progress) {
 
 void Call::wind_up(const commit::Outcome& outcome) {
   if (outcome.then == commit::Outcome::Then::start_over && !job_.sender()->source.streams()) {
+    job_.sender()->source.drop_computed();
     return;
   }
   if (others_read_on(outcome)) {
@@ -106,20 +107,22 @@ void Call::forget_source() {
   snapshot_.reset();
 }
 
-/// The hook may be a collective of the trainer's, so it runs whatever else is wrong, and once.
-void Call::await_source() {
+void Call::defer_failure(const std::function<void()>& step) {
   try {
-    if (request_.kind == CallKind::update && !std::exchange(has_awaited_, true)) {
-      job_.sender()->source.await(request_.version);
-    }
-  } catch (const HookError&) {
-    failure_ = std::current_exception();
+    step();
+  } catch (const std::exception&) {
+    failure_ = failure_ ? failure_ : std::current_exception();
+  }
+}
+
+void Call::await_source() {
+  if (request_.kind == CallKind::update && !std::exchange(has_awaited_, true)) {
+    defer_failure([&] { job_.sender()->source.await(request_.version); });
   }
 }
 
 void Call::begin_source() {
-  if (!source_written_) {
-    has_begun_ = true;
+  if (!std::exchange(has_begun_, true)) {
     job_.sender()->source.begin();
     source_written_ = job_.device().record();
   }
@@ -179,8 +182,8 @@ void Call::check_agreement(const Request& announced) const {
 bool Call::others_read_on(const commit::Outcome& outcome) const {
   const bool trainer_is_lost = outcome.fault && outcome.fault->kind >= Fault::Kind::lost &&
                                job_.has_epoch() && job_.epoch().view.trains(outcome.fault->rank);
-  return !trainer_is_lost && (request_.kind == CallKind::check ||
-                              has_begun(outcome.reached, commit::Phase::read, job_.options().mode));
+  return !trainer_is_lost &&
+         (is_check_ || has_begun(outcome.reached, commit::Phase::read, job_.options().mode));
 }
 
 }  // namespace weightcast::runtime

@@ -40,6 +40,8 @@ class Call {
   void wind_up(const commit::Outcome& outcome);
 
  private:
+  /// Keeps the first failure of any step for `prepare` to throw.
+  void defer_failure(const std::function<void()>& step);
   void await_source();
   void begin_source();
   void begin_snapshot();
@@ -52,6 +54,7 @@ class Call {
   commit::Request request_;
   std::function<void()> work_;
   std::function<void()> free_source_ = [] {};
+  bool is_check_ = false;  // by what was announced, which the other ranks follow
   bool has_awaited_ = false;
   bool has_begun_ = false;
   bool has_read_ahead_ = false;
