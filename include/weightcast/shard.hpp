@@ -26,7 +26,7 @@ struct Shard {
   /// Makes the values on demand, for a trainer that does not hold them as they are sent. `view`
   /// then gives only their shape, dtype and device. It runs several times in an update, on the
   /// thread that takes it, and must give the same bytes each time. It must run no collective, since
-  /// ranks call it at different times. A rank keeps its last two results at most.
+  /// ranks call it at different times. A rank keeps only a few results for each of its routes.
   std::function<at::Tensor()> compute = {};
 
   /// A shard that is the entire tensor.

@@ -1,5 +1,5 @@
 weightcast_add_component(sender
-  SOURCES quantising_source.cpp reading.cpp scanner.cpp snapshot.cpp source.cpp
+  SOURCES computed_shards.cpp quantising_source.cpp reading.cpp scanner.cpp snapshot.cpp source.cpp
   OPTIMISE -O2
   DEPENDS binding commit
   USES torch)

@@ -69,6 +69,7 @@ std::vector<BoundCopy> QuantisingSource::bind(const Source& source,
     } else {
       bound.push_back(source.bind(copy));
     }
+    source.finish(copy);
   }
   return bound;
 }

@@ -16,9 +16,6 @@ namespace weightcast::sender {
 
 namespace {
 
-/// Buckets for different ranks take turns, and each may go on where its route's last one ended.
-constexpr std::size_t kComputedShardsKept = 2;
-
 /// Compares without making a Part, since it runs for every shard in every update.
 bool is_still(const Shard& shard, const Part& part) {
   return shard.view.defined() && shard.name == part.tensor.name &&
@@ -116,23 +113,51 @@ void Source::begin() {
   }
 }
 
-void Source::find(std::span<const plan::Copy> copies) {
-  for (const plan::Copy& copy : copies) {
-    find_box(copy.entry, copy.box);
-    if (copy.quantised) {
-      for (const auto& [entry, box] : copy.quantised->partners) {
-        find_box(entry, box);
+void Source::for_each_read(const plan::Copy& copy, const auto& visit) const {
+  const auto visit_box = [&](plan::Index entry, const Box& box) {
+    visit(entry);
+    if (!fits(box, parts_[entry].box.extent)) {
+      for (const auto& [holder, share] : shares_of(entry, box)) {
+        visit(holder);
       }
+    }
+  };
+  visit_box(copy.entry, copy.box);
+  if (copy.quantised) {
+    for (const auto& [entry, box] : copy.quantised->partners) {
+      visit_box(entry, box);
     }
   }
 }
 
-void Source::find_box(plan::Index entry, const Box& box) {
-  find_shard(entry);
-  if (!fits(box, parts_[entry].box.extent)) {
-    for (const auto& [holder, share] : shares_of(entry, box)) {
-      find_shard(holder);
+void Source::find(std::span<const plan::Copy> copies) {
+  for (const plan::Copy& copy : copies) {
+    for_each_read(copy, [&](plan::Index entry) { find_shard(entry); });
+  }
+}
+
+void Source::expect(const plan::RankSchedule& schedule, bool patchable) const {
+  if (!computes_) {
+    return;
+  }
+  std::vector<plan::Index> reads;
+  std::set<plan::Index> routes;
+  for (const plan::BucketOp& op : schedule.ops) {
+    if (op.patchable == patchable && !op.packs.empty()) {
+      routes.insert(op.route);
+      for (const plan::Copy& copy : op.packs) {
+        for_each_read(copy, [&](plan::Index entry) { reads.push_back(entry); });
+      }
     }
+  }
+  // The routes' buckets take turns. Each route may stop inside a large shard of its own, or all may
+  // take slices of the same small shards, whose dtype may be twice as wide as the one that travels.
+  computed_.expect(reads, {routes.size(), 2 * std::ssize(routes) * schedule.slot_bytes});
+}
+
+void Source::finish(const plan::Copy& copy) const {
+  if (computes_) {
+    for_each_read(copy, [&](plan::Index entry) { computed_.finish_read(entry); });
   }
 }
 
@@ -148,6 +173,7 @@ void Source::find_shard(plan::Index entry) {
     const DType held = shard.dtype ? to_dtype(shard.view.scalar_type()) : part.tensor.dtype;
     check_cast(part.tensor, held);
     bindings_[entry].emplace(TensorSpec{shard.name, held, part.box.extent}, shard.view, gpu_);
+    computes_ |= static_cast<bool>(shard.compute);
   }
 }
 
@@ -159,14 +185,10 @@ const Binding& Source::readable(plan::Index entry) const {
   if (streams() || !shard_of(entry).compute) {
     return bindings_[entry].value();
   }
-  for (const auto& [kept, binding] : computed_) {
-    if (kept == entry) {
-      return binding;
-    }
+  if (const Binding* kept = computed_.find(entry)) {
+    return *kept;
   }
-  if (computed_.size() == kComputedShardsKept) {
-    computed_.pop_front();
-  }
+  computed_.make_room();
   const Shard& shard = shard_of(entry);
   const auto compute = [&] {
     const at::Tensor values = shard.compute();
@@ -175,10 +197,10 @@ const Binding& Source::readable(plan::Index entry) const {
       throw UsageError(text("the result is on ", values.device(), ", but the shard's view is on ",
                             shard.view.device()));
     }
-    computed_.emplace_back(entry, std::move(binding));
+    computed_.keep(entry, std::move(binding), values.numel() * values.element_size());
   };
   run_user_code(rank_, compute, "computing ", shard.name);
-  return computed_.back().second;
+  return *computed_.find(entry);
 }
 
 std::map<plan::Index, Box> Source::shares_of(plan::Index entry, const Box& box) const {
@@ -214,6 +236,7 @@ std::vector<BoundCopy> Source::bind(std::span<const plan::Copy> copies) const {
   bound.reserve(copies.size());
   for (const plan::Copy& copy : copies) {
     bound.push_back(bind(copy));
+    finish(copy);
   }
   return bound;
 }

@@ -1,7 +1,6 @@
 // The trainer's end of the pipeline: finds its shards, or reads its stream, for packing.
 #pragma once
 
-#include <deque>
 #include <functional>
 #include <map>
 #include <optional>
@@ -10,6 +9,7 @@
 #include <vector>
 
 #include "binding/binding.hpp"
+#include "sender/computed_shards.hpp"
 #include "sender/reading.hpp"
 #include "weightcast/broadcaster.hpp"
 
@@ -41,6 +41,7 @@ class Source {
   void find(std::span<const plan::Copy> copies);
   // The copies' shards must have been found. A quantised copy needs a QuantisingSource.
   [[nodiscard]] BoundCopy bind(const plan::Copy& copy) const;
+  /// Binds and finishes each.
   [[nodiscard]] std::vector<BoundCopy> bind(std::span<const plan::Copy> copies) const;
   /// The values in a box of an entry, in the declared dtype. They are copied only if necessary.
   [[nodiscard]] at::Tensor values(plan::Index entry, const Box& box) const;
@@ -48,9 +49,13 @@ class Source {
     return bindings_[entry].value().device();
   }
   [[nodiscard]] const Part& part(plan::Index entry) const { return parts_[entry]; }
+  /// Says that the buckets of this kind are about to be packed, in order. Computed values are then
+  /// kept for the copies that need them, until `finish` has been called for each.
+  void expect(const plan::RankSchedule& schedule, bool patchable) const;
+  void finish(const plan::Copy& copy) const;
   /// Frees the computed values that are kept. They belong to the stream on which they were made, so
   /// this comes before any other stream reads the source.
-  void drop_computed() const { computed_.clear(); }
+  void drop_computed() const { computed_ = {}; }
   /// Drops all references to the shards, so that the trainer may free them.
   void forget();
 
@@ -70,7 +75,8 @@ class Source {
   [[nodiscard]] const Shard& shard_of(plan::Index entry) const;
   /// The binding that has the entry's values, which is valid until the next call.
   [[nodiscard]] const Binding& readable(plan::Index entry) const;
-  void find_box(plan::Index entry, const Box& box);
+  /// Calls `visit` with each entry that the copy reads.
+  void for_each_read(const plan::Copy& copy, const auto& visit) const;
   void find_shard(plan::Index entry);
   /// The shards of the entry's tensor that overlap a box of it, each with its overlap.
   [[nodiscard]] std::map<plan::Index, Box> shares_of(plan::Index entry, const Box& box) const;
@@ -86,7 +92,8 @@ class Source {
   std::unordered_multimap<std::string_view, plan::Index> by_tensor_;  // the names are in parts_
 
   std::vector<Shard> gotten_;
-  mutable std::deque<std::pair<plan::Index, Binding>> computed_;  // the latest last
+  bool computes_ = false;  // whether any shard that has been found is computed
+  mutable ComputedShards computed_;
   std::optional<Reading> reading_;
   std::vector<plan::Index> held_items_;  // the stream's items that are still held
   at::Tensor item_;                      // the latest item, while `look` runs

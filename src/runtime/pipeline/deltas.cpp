@@ -49,6 +49,9 @@ commit::DeltaOffer Deltas::offer(const plan::RankSchedule& schedule, const plan:
     offer.base.reset();
   }
 
+  if (source != nullptr) {
+    source->expect(schedule, /*patchable=*/true);
+  }
   std::set<commit::RouteKey> keys;
   Bytes room(offer.base && source != nullptr ? longest_patch(schedule.slot_bytes) : 0);
   for (std::size_t index = 0; const plan::BucketOp& op : schedule.ops) {

@@ -36,6 +36,9 @@ class BucketTransfer {
       work.begin_wave = std::bind_front(&BucketTransfer::read, this);
     }
 
+    if (job_.sender() != nullptr) {
+      job_.sender()->source.expect(schedule_, /*patchable=*/false);
+    }
     sums_.begin();
     const std::shared_ptr<Ring> ring =
         job_.buffers().wire.ring;  // outlives an abort by the progress thread

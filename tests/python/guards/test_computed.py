@@ -1,8 +1,11 @@
 """Shards whose values are made on demand pass the same guards as any others."""
 
+import collections
+import contextlib
 import weakref
 
 import pytest
+import ranks
 import torch
 from guarded import job, taking
 
@@ -47,6 +50,64 @@ def test_few_are_alive_at_once(options):
             it.check()
     assert max(most) == 1
     assert not any(it() for it in made)
+
+
+def rows_of(rank, size, wholes):
+    rows = SHAPE[0] // size
+    first = rank * rows
+    return [wc.Shard(name, SHAPE, (first, 0), it[first : first + rows]) for name, it in wholes]
+
+
+def own_tensors(rank, size, wholes):
+    return [wc.Shard.whole(*it) for it in list(wholes)[rank::size]]
+
+
+def send_to_ranks(engines, **options):
+    """Gives how often each shard was computed, and the most results that were alive at once."""
+    ours, calls, made, alive = tensors(32), collections.Counter(), [], []
+
+    def compute(source):
+        calls[id(source)] += 1
+        made.append(weakref.ref((result := source * 2).untyped_storage()))
+        alive.append(sum(it() is not None for it in made))
+        return result
+
+    def rollout(shards):
+        return wc.Rollout(parameters=[wc.Parameter.from_shards(it.name, [it]) for it in shards])
+
+    theirs = [tensors(32) for _ in engines]
+    rollouts = [
+        [rollout(split(rank, 4, held.items())) for rank in range(4)]
+        for split, held in zip(engines, theirs, strict=True)
+    ]
+    with (
+        ranks.broadcasters([doubling(ours, compute)], rollouts, wc.Options(**options)) as everyone,
+        contextlib.ExitStack() as services,
+    ):
+        for engine in everyone[1:]:
+            services.enter_context(engine.serve())
+        everyone[0].update(1)
+    assert all(torch.equal(held[name], ours[name] * 2) for held in theirs for name in ours)
+    return set(calls.values()), max(alive)
+
+
+@pytest.mark.parametrize("delta", [False, True])
+@pytest.mark.parametrize(
+    ("split", "bucket_bytes", "most"),
+    [(own_tensors, 512, 4), (rows_of, 512, 2), (rows_of, 8192, 8)],
+)
+def test_each_is_computed_once_to_scan_and_once_to_send(split, bucket_bytes, most, delta):
+    counts, alive = send_to_ranks([split], bucket_bytes=bucket_bytes, delta=delta)
+    assert counts == {2}
+    assert alive <= most
+
+
+def test_memory_is_bounded_when_routes_need_a_shard_at_distant_times():
+    def own_run(rank, size, wholes):
+        return [wc.Shard.whole(*it) for it in list(wholes)[rank * 8 : (rank + 1) * 8]]
+
+    _, alive = send_to_ranks([rows_of, own_run], bucket_bytes=512)
+    assert alive <= 4 * 4 + 1  # one for each pair of the engines' ranks, and the newest
 
 
 def test_they_are_quantised_as_stored_ones_are():
