@@ -8,12 +8,12 @@ from collections.abc import Iterator, Sequence
 
 import torch
 
+from weightcast._adapters._failures import DeferredFailure
 from weightcast._adapters._held import CastOf
 from weightcast._adapters._holding import boxes_of_run
 from weightcast._adapters._live import Present
-from weightcast._adapters._memory import Memory, is_freed, without_storage
+from weightcast._adapters._memory import Memory, without_storage
 from weightcast._adapters._saving import Tensors, Untraced
-from weightcast._errors import UsageError
 from weightcast._tensors import CASTABLE, Shard
 from weightcast._text import abridged
 from weightcast._tracing._moves import contiguous_strides
@@ -36,26 +36,27 @@ class GatheredShards:
     def __call__(self, present: Present, is_reading: bool = True) -> list[Shard]:
         """Unless `is_reading`, the shards have no memory, and no collective runs."""
         shards: list[Shard] = []
-        freed: list[str] = []
-        for untraced in self._untraced:
-            holdings = [self._memory.live.holdings[name] for name in untraced.inputs]
-            if seats := [seat for it in holdings if (seat := it.seat())]:
-                made = self._convert(untraced, present, freed) if is_reading else None
-                shards += self._share(untraced, made, *max(seats, key=lambda it: it[1]))
-        if freed:
-            raise UsageError(f"{freed[0]} has no memory; if it was offloaded, bring it back first")
+        with DeferredFailure() as failure, torch.no_grad():
+            for untraced in self._untraced:
+                inputs = untraced.inputs
+                seats = [seat for it in inputs if (seat := self._memory.live.holdings[it].seat())]
+                if not seats:
+                    continue
+                seat = max(seats, key=lambda it: it[1])
+                if is_reading:
+                    shards += self._convert(untraced, present, seat, failure)
+                else:
+                    self._memory.learn_dtypes(inputs, present)
+                    shards += self._share(untraced, None, *seat)
         return shards
 
-    @torch.no_grad()
-    def _convert(self, untraced: Untraced, present: Present, freed: list[str]) -> Tensors:
-        whole = {}
-        for name in untraced.inputs:
-            local = self._memory.local(name, present)
-            if local.numel() and is_freed(local):
-                freed.append(name)
-                local = torch.ones(local.shape, dtype=local.dtype)  # The others wait for this rank.
-            whole[name] = self._memory.live.holdings[name].gather(local)
-        return untraced.save(whole)
+    def _convert(
+        self, untraced: Untraced, present: Present, seat: tuple[int, int], failure: DeferredFailure
+    ) -> list[Shard]:
+        whole = {name: self._memory.gather(name, present, failure) for name in untraced.inputs}
+        with failure.deferred():
+            return list(self._share(untraced, untraced.save(whole), *seat))
+        return []
 
     def _share(
         self, untraced: Untraced, made: Tensors | None, number: int, count: int

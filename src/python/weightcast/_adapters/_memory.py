@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
+from functools import partial
 from itertools import chain
 
 import torch
 from torch import nn
 
+from weightcast._adapters._failures import DeferredFailure
 from weightcast._adapters._holding import Holding
 from weightcast._adapters._live import LiveTensors, Present
 from weightcast._adapters._whole import is_dtensor, why_unreadable
@@ -23,6 +25,7 @@ class Memory:
         named = chain(model.named_parameters(), model.named_buffers())
         own_names = {id(it): name for name, it in named}
         self._own_names = {name: own_names.get(id(it), name) for name, it in live.now().items()}
+        self._gotten_dtypes: dict[str, torch.dtype] = {}
 
     def is_direct(self, name: str) -> bool:
         """Whether the memory is the live tensor itself."""
@@ -46,6 +49,25 @@ class Memory:
             f"has {list(local.shape)}; if it was resized, call from_module again"
         )
 
+    def gather(self, name: str, present: Present, failure: DeferredFailure) -> torch.Tensor:
+        """The whole tensor. A rank that cannot read its part takes part all the same."""
+        holding = self.live.holdings[name]
+        dtype = self._gotten_dtypes.get(name) or holding.dtype_of(present[name])
+        read = partial(self.local, name, present)
+        return holding.gather(failure.values(read, name, holding.local_shape, dtype))
+
+    def learn_dtypes(self, names: Iterable[str], present: Present) -> None:
+        """Asks `get` ahead, so that `gather` knows the other ranks' dtype if `get` raises later."""
+        if self.get is not None:
+            for name in names:
+                if name not in self._gotten_dtypes:
+                    self._gotten(name, present)
+
+    def is_live(self, name: str, view: torch.Tensor, present: Present) -> bool:
+        """Whether a view of what `local` gave is the model's own memory."""
+        own = self.live.holdings[name].local(present[name])
+        return not why_unreadable(own) and own.untyped_storage() is view.untyped_storage()
+
     def _gotten(self, name: str, present: Present) -> torch.Tensor:
         assert self.get is not None
         holding, own_name = self.live.holdings[name], self._own_names[name]
@@ -55,6 +77,7 @@ class Memory:
         local = holding.substitute(given)
         if local is None or is_dtensor(local):
             raise UsageError(f"`get` returned {own_name} with other placements than it has")
+        self._gotten_dtypes[name] = local.dtype
         return local
 
 

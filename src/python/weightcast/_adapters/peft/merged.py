@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import logging
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
 
 import torch
 
+from weightcast._adapters._failures import DeferredFailure
 from weightcast._adapters._held import CastOf, parts_of, views_of
 from weightcast._adapters._holding import outdated
 from weightcast._adapters._live import Present
@@ -19,6 +21,8 @@ from weightcast._errors import UsageError
 from weightcast._names import Names
 from weightcast._tensors import CASTABLE, Box, Shape, Shard
 from weightcast._tracing._regions import Composite, Region
+
+_log = logging.getLogger("weightcast")
 
 
 @dataclass(frozen=True)
@@ -70,7 +74,8 @@ class MergedShards:
         ignore: Names,
     ) -> None:
         self._memory, self._ignore = memory, ignore
-        self._freed: list[str] = []  # the adapters' parameters that had no memory in this call
+        self._failure = DeferredFailure()
+        self._has_warned = False
         self._boxes = {
             region.source: self._boxes_of(base.weights[region.source])
             for whole in checkpoint.values()
@@ -87,14 +92,11 @@ class MergedShards:
 
     def __call__(self, base: BaseModel, present: Present, is_reading: bool) -> list[Shard]:
         """Unless `is_reading`, it runs no collective, and the shards have only their shapes."""
-        if is_reading:
-            self._check(base, [it for it in base.layers if self._merges(base, it)])
-        self._freed.clear()
-        with torch.no_grad():
+        with self._failure, torch.no_grad():
+            if is_reading:
+                with self._failure.deferred():
+                    self._check(base, [it for it in base.layers if self._merges(base, it)])
             blocks = {name: self._blocks(name, base, present, is_reading) for name in self._boxes}
-        if self._freed:
-            name = self._freed[0]
-            raise UsageError(f"{name} has no memory; if it was offloaded, bring it back first")
         shards = []
         for name, shape, number, part, cast in self._rows:
             block = blocks[part.source][number]
@@ -132,37 +134,78 @@ class MergedShards:
         self, name: str, base: BaseModel, present: Present, is_reading: bool
     ) -> list[_Block]:
         weight, tensor, boxes = base.weights[name], base.tensors[name], self._boxes[name]
-        if self._boxes_of(weight) != boxes:
-            raise outdated(f"{name} has been replaced by a copy that is sharded in another way")
-        if weight.packing:
-            local = self._memory.local(weight.source, present)
-            blocks = [_Block(box, weight, local, tensor.dtype) for box in boxes]
-        else:
-            views = zip(boxes, views_of(self._memory, weight.source, present), strict=True)
-            blocks = [_Block(box, weight, view, view.dtype) for box, view in views]
+        blocks: list[_Block] = []
+        with self._failure.deferred():
+            blocks = self._unmerged(name, base, present)
+            if is_reading:
+                self._check_left_to_get(name, base, present, blocks)
         if not weight.layers:
             return [replace(it, formulas=[]) for it in blocks]
+        layers = [it for it in weight.layers if self._merges(base, it) and not it.why_unmergeable()]
         if not is_reading:
+            sources = (
+                source for it in layers for source in _sources_of(it, name, base, self._memory)
+            )
+            self._memory.learn_dtypes(sources, present)
             return blocks
 
         # Each rank keeps only the rows and columns of the adapters that its own boxes need.
         keep = torch.Tensor.detach if boxes == [Box.whole(tensor.shape)] else torch.clone
-        formulas = list(self._formulas(name, base, present, blocks))
-        return [replace(it, formulas=[f.cropped(it.box, keep) for f in formulas]) for it in blocks]
+        formulas = list(self._formulas(name, layers, base, present, blocks))
+        with self._failure.deferred():
+            return [
+                replace(it, formulas=[f.cropped(it.box, keep) for f in formulas]) for it in blocks
+            ]
+        return []
+
+    def _unmerged(self, name: str, base: BaseModel, present: Present) -> list[_Block]:
+        weight, boxes = base.weights[name], self._boxes[name]
+        if self._boxes_of(weight) != boxes:
+            raise outdated(f"{name} has been replaced by a copy that is sharded in another way")
+        if weight.packing:
+            local = self._memory.local(weight.source, present)
+            return [_Block(box, weight, local, base.tensors[name].dtype) for box in boxes]
+        views = zip(boxes, views_of(self._memory, weight.source, present), strict=True)
+        return [_Block(box, weight, view, view.dtype) for box, view in views]
+
+    def _check_left_to_get(
+        self, name: str, base: BaseModel, present: Present, blocks: Sequence[_Block]
+    ) -> None:
+        """Only `get` can have merged an adapter that is ignored and that PEFT has not merged."""
+        weight = base.weights[name]
+        left = (it for it in weight.layers if not self._merges(base, it))
+        if not any(
+            it.why_unmergeable() or _sources_of(it, name, base, self._memory) for it in left
+        ):
+            return
+        remedy = "take the adapter out of `ignore`, or call merge_adapter() before each update"
+        if any(self._memory.is_live(weight.source, it.memory, present) for it in blocks):
+            raise UsageError(
+                f"{name} would be sent without its adapter, since `ignore` names that and `get` "
+                f"returns the base weight itself; {remedy}"
+            )
+        if not self._has_warned:
+            self._has_warned = True
+            _log.warning(
+                "`ignore` names the adapter of %s, so engines get it only if `get` merges it; if "
+                "`get` does not, %s",
+                name,
+                remedy,
+            )
 
     def _formulas(
-        self, name: str, base: BaseModel, present: Present, blocks: Sequence[_Block]
+        self,
+        name: str,
+        layers: Sequence[Layer],
+        base: BaseModel,
+        present: Present,
+        blocks: Sequence[_Block],
     ) -> Iterator[Formula]:
         def gather(parameter: torch.Tensor) -> torch.Tensor:
-            source = base.source_of(parameter)
-            local = self._memory.local(source, present)
-            if local.numel() and is_freed(local):
-                self._freed.append(source)
-                local = torch.ones(local.shape, dtype=local.dtype)  # The others wait for this rank.
-            return self._memory.live.holdings[source].gather(local)
+            return self._memory.gather(base.source_of(parameter), present, self._failure)
 
         weight, attribute = base.weights[name], name.rpartition(".")[2]
-        for layer in filter(partial(self._merges, base), weight.layers):
+        for layer in layers:
             for formula, magnitude in layer.formulas(attribute, base.tensors[name].ndim, gather):
                 if isinstance(formula, LowRank) and magnitude is not None:
                     norms = self._norms(weight, formula, blocks)
@@ -174,13 +217,27 @@ class MergedShards:
     def _norms(self, weight: Weight, formula: LowRank, blocks: Sequence[_Block]) -> torch.Tensor:
         """DoRA's norm for each output. Ranks may hold parts of one, so they add up the squares."""
         squares = formula.b.new_zeros(len(formula.b), dtype=torch.float64)
-        for block in blocks:
-            if is_freed(block.memory):
-                continue  # The update is refused when it reads that block.
-            with torch.autocast(block.memory.device.type, enabled=False):
-                values = block.base(Box.whole(block.box.extent))
-                merged = formula.cropped(block.box).added_to(values)
-            rows = merged.movedim(formula.output_dim, 0).flatten(1)
-            norms = torch.linalg.vector_norm(rows, dim=1, dtype=torch.float32).to(squares)
-            squares[slices_of(block.box)[formula.output_dim]] += norms.square()
+        with self._failure.deferred():
+            for block in blocks:
+                if is_freed(block.memory):
+                    continue  # The update is refused when it reads that block.
+                with torch.autocast(block.memory.device.type, enabled=False):
+                    values = block.base(Box.whole(block.box.extent))
+                    merged = formula.cropped(block.box).added_to(values)
+                rows = merged.movedim(formula.output_dim, 0).flatten(1)
+                dtype = torch.promote_types(rows.dtype, torch.float32)
+                norms = torch.linalg.vector_norm(rows, dim=1, dtype=dtype).to(squares)
+                squares[slices_of(block.box)[formula.output_dim]] += norms.square()
         return self._memory.live.holdings[weight.source].sum(squares).sqrt()
+
+
+def _sources_of(layer: Layer, name: str, base: BaseModel, memory: Memory) -> list[str]:
+    """The live tensors that the layer has still to merge into that one. No collective runs."""
+    sources = []
+
+    def note(parameter: torch.Tensor) -> torch.Tensor:
+        sources.append(base.source_of(parameter))
+        return torch.empty(memory.live.holdings[sources[-1]].shape, device="meta")
+
+    list(layer.formulas(name.rpartition(".")[2], base.tensors[name].ndim, note))
+    return sources
