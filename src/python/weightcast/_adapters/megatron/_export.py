@@ -11,6 +11,7 @@ from typing import NamedTuple
 import torch
 
 from weightcast import ModelError, Shard, UsageError
+from weightcast._adapters._failures import DeferredFailure
 from weightcast._adapters.megatron._converters import Converter
 from weightcast._adapters.megatron._proof import box_of, prove, random_like
 from weightcast._adapters.megatron._state import Member, memory_of
@@ -65,21 +66,16 @@ class Export:
         _report(self._untraced)
 
     def gather(self) -> None:
-        """Each of the ranks that gather a tensor keeps only its share of the rows.
-
-        A rank that cannot read a tensor raises last, because the others wait for it.
-        """
-        gathered, failure = {}, None
-        for unit, _, shares in self._untraced:
-            try:
-                tensors = self._memory(unit)
-            except Exception as error:
-                tensors, failure = self._random(unit), failure or error
-            made = self._convert(unit, tensors, contextlib.nullcontext())
-            for spec, box, _ in shares:
-                gathered[spec.name] = box_of(made[spec.name], box).clone()
-        if failure:
-            raise failure
+        """Each of the ranks that gather a tensor keeps only its share of the rows."""
+        gathered = {}
+        with DeferredFailure() as failure:
+            for unit, _, shares in self._untraced:
+                tensors = None
+                with failure.deferred():
+                    tensors = self._memory(unit)
+                made = self._convert(unit, tensors or self._random(unit), contextlib.nullcontext())
+                for spec, box, _ in shares:
+                    gathered[spec.name] = box_of(made[spec.name], box).clone()
         self._gathered = gathered
 
     def shards(self) -> Iterator[Shard]:
