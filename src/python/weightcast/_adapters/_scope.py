@@ -7,7 +7,7 @@ from typing import TypeAlias
 
 from torch import nn
 
-from weightcast._adapters._unwrap import _wrapped_by, shallow_copy, unwrap
+from weightcast._adapters._unwrap import shallow_copy, unwrap, wrapped_by
 
 Scope: TypeAlias = "Mapping[str, Scope] | None"
 """The children that count, by their names in the unwrapped model. None is the whole module."""
@@ -30,7 +30,7 @@ def modules_in(module: nn.Module, scope: Scope, path: str = "") -> Iterator[tupl
         yield from module.named_modules(prefix=path)
         return
     yield path, module
-    if (wrapped := _wrapped_by(module)) is not None:
+    if (wrapped := wrapped_by(module)) is not None:
         yield from modules_in(wrapped, scope, path)
         return
     for name, inner in scope.items():
@@ -41,7 +41,7 @@ def unwrap_within(module: nn.Module, scope: Scope, replaced: Replaced | None = N
     """What `unwrap` gives, less every tensor outside the scope."""
     if scope is None:
         return unwrap(module, replaced)
-    if (wrapped := _wrapped_by(module)) is not None:
+    if (wrapped := wrapped_by(module)) is not None:
         return unwrap_within(wrapped, scope, replaced)
     children = {
         name: unwrap_within(module.get_submodule(name), inner, replaced)

@@ -19,7 +19,7 @@ def unwrap(
     Args:
         replaced: For some modules, parameters that their copies have instead. None removes one.
     """
-    if (wrapped := _wrapped_by(module)) is not None:
+    if (wrapped := wrapped_by(module)) is not None:
         return unwrap(wrapped, replaced)
 
     children = {
@@ -37,7 +37,7 @@ def unwrap(
     return shallow_copy(module, _modules=children)
 
 
-def _wrapped_by(module: nn.Module) -> nn.Module | None:
+def wrapped_by(module: nn.Module) -> nn.Module | None:
     engine = getattr(sys.modules.get("deepspeed.runtime.engine"), "DeepSpeedEngine", ())
     if isinstance(module, (nn.parallel.DistributedDataParallel, nn.DataParallel, engine)):
         return module._modules["module"]
