@@ -44,7 +44,11 @@ device_module = types.SimpleNamespace(
 class PlatformCPU(PlatformCUDA):
     device_name = Accelerator("cpu")
     device_module = device_module
-    empty_cache = set_allocator_settings = set_device = synchronize = nothing
+    empty_cache = set_device = synchronize = nothing
+    allocator_settings = None
+
+    def set_allocator_settings(self, settings):
+        self.allocator_settings = settings
 
     def is_available(self):
         return True

@@ -39,6 +39,7 @@ SMALL = [
 MEGATRON = [
     "model_engine=megatron",
     "actor_rollout_ref.actor.megatron.param_offload=True",
+    "actor_rollout_ref.actor.megatron.sequence_parallel=False",  # which needs Apex's norms
     *(
         f"++actor_rollout_ref.actor.megatron.override_transformer_config.{it}"
         for it in (

@@ -2,6 +2,7 @@
 
 import torch
 from cpu_platform import Accelerator
+from verl.plugin.platform import get_platform
 
 
 def parameters(worker):
@@ -46,6 +47,10 @@ def emulate_offloading(worker):
 
     engine.to = to
     engine.to("cpu", optimizer=False, grad=False)
+
+
+def allocator_settings(_):
+    return get_platform().allocator_settings
 
 
 def is_offloaded(worker):

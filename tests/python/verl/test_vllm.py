@@ -94,6 +94,8 @@ def test_each_side_moves_only_its_shards(job, name, is_colocated):
     assert sample.log_probs == job.cold
     assert sample.extra_fields["global_steps"] == 8
     assert trainer.on_ranks(on_actors.is_offloaded) == [True, True]
+    if is_colocated:
+        assert trainer.on_ranks(on_actors.allocator_settings) == ["expandable_segments:True"] * 2
     print(f"{job.model_bytes=}, {metrics}")
     share = job.model_bytes / 2
     assert share <= metrics["weightcast/bytes_sent_max"] <= 1.1 * share

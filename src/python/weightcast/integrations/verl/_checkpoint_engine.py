@@ -8,7 +8,12 @@ from typing import Any, NoReturn
 
 import ray
 from verl.checkpoint_engine import CheckpointEngine
-from verl.utils.device import get_device_id, get_device_name, get_torch_device
+from verl.utils.device import (
+    get_device_id,
+    get_device_name,
+    get_torch_device,
+    set_expandable_segments,
+)
 from verl.utils.torch_dtypes import PrecisionType
 
 from weightcast import Attachment, Trainer, UsageError, attach
@@ -38,6 +43,7 @@ class WeightcastCheckpointEngine(CheckpointEngine):  # type: ignore[misc]
         # A trainer with colocated and standalone replicas updates each kind on its own.
         self._attachments: dict[Servers, Attachment] = {}
         self._trainer: Trainer | None = None  # for an attachment that is yet to be made
+        self._is_colocated = False  # the servers of the update in progress
         if is_master is not None:
             worker = find_caller("actor", "verl's actor worker")  # which is not passed
             check_rollout(worker.config.rollout, worker.config.model)
@@ -47,6 +53,9 @@ class WeightcastCheckpointEngine(CheckpointEngine):  # type: ignore[misc]
     def load(self, servers: Servers, secret: str) -> None:
         """Does what may fail on one rank alone, so that the others do not wait for that one."""
         os.environ.setdefault("WEIGHTCAST_SECRET", secret)  # the hosts may share no home folder
+        self._is_colocated = any(it.is_colocated for it in servers)
+        if self._is_colocated:
+            set_expandable_segments(False)
         self._move_parameters(get_device_name())
         if servers not in self._attachments:
             self._trainer = trainer_of(self._engine, self._dtype, self._settings)
@@ -70,6 +79,8 @@ class WeightcastCheckpointEngine(CheckpointEngine):  # type: ignore[misc]
     def finalize(self) -> None:
         self._trainer = None
         self._move_parameters("cpu")
+        if self._is_colocated:  # verl turns them on for training only in its own colocated update
+            set_expandable_segments(True)
 
     def _attach(self, servers: Servers) -> Attachment:
         assert self._trainer

@@ -35,7 +35,6 @@ def extend_manager(manager_class: Any) -> None:
 
 
 def _updating(method: _Method) -> Any:
-    @auto_await
     @functools.wraps(method)
     async def update_weights(manager: Any, global_steps: int | None = None) -> Any:
         # Trainers set the backend of a colocated manager to "naive", but leave the replicas' alone.
@@ -45,11 +44,10 @@ def _updating(method: _Method) -> Any:
         updater = _updaters.setdefault(manager, _Updater(manager.actor_wg))
         return await updater.update(manager.replicas, global_steps)
 
-    return update_weights
+    return auto_await(update_weights)
 
 
 def _unless_torn(method: _Method) -> Any:
-    @auto_await
     @functools.wraps(method)
     async def guarded(manager: Any) -> Any:
         if manager in _updaters and _updaters[manager].may_be_torn:
@@ -59,7 +57,7 @@ def _unless_torn(method: _Method) -> Any:
             )
         return await method(manager)
 
-    return guarded
+    return auto_await(guarded)
 
 
 class _Updater:

@@ -13,7 +13,7 @@ from weightcast._engines.vllm import BACKEND as VLLM_BACKEND
 BACKEND = "weightcast"
 
 _ROLLOUT = "actor_rollout_ref.rollout"
-_NAME_LISTS = ("frozen", "ignore", "config_differences")
+_NAME_LISTS = ("frozen", "ignore", "skip", "config_differences")
 # verl keeps sending requests to every replica, so none may be dropped. Servers cannot stage.
 _OPTIONS = {it.name for it in dataclasses.fields(Options)} - {"min_engines", "mode", "on_wait"}
 
@@ -25,6 +25,7 @@ class Settings:
     options: Options
     frozen: list[str]
     ignore: list[str]
+    skip: list[str]
     config_differences: list[str]
 
     @classmethod

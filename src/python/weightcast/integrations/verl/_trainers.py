@@ -27,6 +27,7 @@ def trainer_of(engine: Any, dtype: torch.dtype, settings: Settings) -> Trainer:
             engine.module,
             config,
             converter=engine.bridge,
+            skip=settings.skip,
             ignore=settings.ignore,
             config_differences=settings.config_differences,
         )
@@ -44,6 +45,8 @@ def _why_gathered(engine: Any) -> str | None:
         return "it traces only Megatron-Bridge, and vanilla_mbridge is set"
     if engine.engine_config.use_megatron_fsdp:
         return "use_megatron_fsdp is set"
+    if any(getattr(engine.tf_config, it, False) for it in ("fp8_param", "fp4_param")):
+        return "the model's parameters are quantised"
     if engine.peft_cls is not None:
         return "only Megatron-Bridge can merge the model's adapters"
     return None
