@@ -18,6 +18,7 @@ START_SECONDS = 600
 VARIABLES = {
     "DO_NOT_TRACK": "1",
     "HF_HUB_DISABLE_TELEMETRY": "1",
+    "OMP_NUM_THREADS": "1",  # Without AVX-512, attention fails if the number changes in mid-step.
     "TORCHDYNAMO_DISABLE": "1",  # Even in eager mode, vLLM would compile its log-probabilities.
     "VLLM_NO_USAGE_STATS": "1",
     "VLLM_HOST_IP": "127.0.0.1",

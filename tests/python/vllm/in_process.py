@@ -29,6 +29,7 @@ ARCHITECTURES = {
     "Qwen3_5ForConditionalGeneration": "qwen3_5",
 }
 PROMPT = list(range(3, 43))
+ENGINES = []  # Freeing one would destroy the process groups of the next.
 SIZES = {
     "vocab_size": 300,  # which vLLM pads
     "hidden_size": 128,
@@ -100,6 +101,17 @@ def launch(folder, **settings):
     llm = LLM(str(folder), **SETTINGS | own | settings)
     llm.routes = []
     return llm
+
+
+def launch_another(folder, **settings):
+    """The engines that this process has started before stop working."""
+    from vllm import distributed
+
+    distributed.destroy_model_parallel()
+    distributed.destroy_distributed_environment()
+    settings |= {"allow_deprecated_quantization": True, "kv_cache_memory_bytes": 8 << 20}
+    ENGINES.append(launch(folder, **settings))
+    return ENGINES[-1]
 
 
 def worker_of(llm):

@@ -10,6 +10,7 @@ from in_process import (
     attach,
     distance,
     launch,
+    launch_another,
     refused,
     saved,
     scores,
@@ -20,6 +21,7 @@ from in_process import (
 )
 from safetensors.torch import save_file
 from vllm_servers import SETTINGS
+from without_kernels import remove_attention_kernel
 
 import weightcast as wc
 
@@ -199,6 +201,7 @@ def test_a_compressed_tensors_server_may_leave_every_layer_unquantised(tmp_path)
 
 
 def test_calibrated_cache_scales_that_dummy_weights_lack_must_be_sent(tmp_path):
+    remove_attention_kernel()
     model = tiny("llama", dtype=torch.bfloat16)
     cache = {"num_bits": 8, "type": "float", "strategy": "tensor", "symmetric": True}
     declare_quantised(saved(model, tmp_path), "int", ignore=["lm_head"], kv_cache_scheme=cache)
@@ -215,12 +218,13 @@ def test_calibrated_cache_scales_that_dummy_weights_lack_must_be_sent(tmp_path):
 
 def test_the_cache_scales_of_a_quantised_server_with_dummy_weights_are_true(tmp_path):
     model = tiny("llama", dtype=torch.bfloat16)
-    llm = launch(save_quantised(model, tmp_path), load_format="dummy")
+    cold = scores(launch_another(save_quantised(model, tmp_path)))
+    llm = launch_another(tmp_path, load_format="dummy")
     with attach(sending(quantise(model)), llm) as engines:
         engines.update(1)
     attention = worker_of(llm).get_model().get_submodule("model.layers.1.self_attn.attn")
     assert attention._k_scale == attention._v_scale == attention._q_scale_float == 1
-    assert distance(llm, model) < 0.5
+    assert scores(llm).equal(cold)
 
 
 def test_float32_arrives_unrounded_and_images_are_normalised_despite_dummy_weights(tmp_path):

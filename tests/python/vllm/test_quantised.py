@@ -3,7 +3,16 @@
 import dataclasses
 
 import torch
-from in_process import attach, launch, refused, saved, scores, sending, tiny, worker_of
+from in_process import (
+    attach,
+    launch_another,
+    refused,
+    saved,
+    scores,
+    sending,
+    tiny,
+    worker_of,
+)
 from quantised_checkpoints import (
     FORMATS,
     GPT_OSS,
@@ -20,7 +29,6 @@ from without_kernels import remove_kernels
 import weightcast as wc
 
 FORKED = True
-ENGINES = []  # Freeing one would destroy the process groups of the next.
 
 EXPERTS = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 128}
 MODELS = {
@@ -66,17 +74,6 @@ def stacked(floats, is_transposed=False):
                 stack.mT.contiguous() if is_transposed else stack
             )
     return made
-
-
-def launch_another(folder, **settings):
-    """The engines that this process has started before stop working."""
-    from vllm import distributed
-
-    distributed.destroy_model_parallel()
-    distributed.destroy_distributed_environment()
-    settings |= {"allow_deprecated_quantization": True, "kv_cache_memory_bytes": 8 << 20}
-    ENGINES.append(launch(folder, **settings))
-    return ENGINES[-1]
 
 
 def start(folder, model, form, floats, more=None, **settings):

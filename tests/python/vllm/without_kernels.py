@@ -34,6 +34,15 @@ class StandInKernel:
         pass
 
 
+def remove_attention_kernel():
+    """Lets a server with an FP8 cache start. Its kernel needs AVX-512, so it cannot generate."""
+    from vllm.v1.attention.backends import cpu_attn
+    from vllm.v1.worker.cpu_worker import CPUWorker
+
+    cpu_attn._get_attn_isa = lambda *_, **__: "vec"
+    CPUWorker._should_warm_up_model = lambda _: False
+
+
 def remove_kernels():
     """Returns a dict that gets each layer's load-time parameters whenever it is post-processed."""
     from vllm import _custom_ops
@@ -42,7 +51,6 @@ def remove_kernels():
     from vllm.model_executor.layers.quantization.compressed_tensors import compressed_tensors
     from vllm.model_executor.models import registry
     from vllm.platforms import current_platform
-    from vllm.v1.worker.cpu_worker import CPUWorker
 
     loaded = {}
 
@@ -85,7 +93,7 @@ def remove_kernels():
         (weight / scale).clamp(-448, 448).to(torch.float8_e4m3fn),
         scale,
     )
-    CPUWorker._should_warm_up_model = lambda _: False
+    remove_attention_kernel()
     registry._run_in_subprocess = lambda inspect: inspect()  # which would import vLLM again
     gc.collect = lambda *_: 0  # which would take most of each engine's start
     return loaded
