@@ -14,9 +14,8 @@ foreach(group bad_input doctor families faults fp8_checkpoints gpu layouts plan 
 endforeach()
 set_tests_properties(cli.bad_input cli.doctor cli.families cli.faults cli.fp8_checkpoints cli.gpu
   cli.layouts cli.plan cli.sync PROPERTIES FIXTURES_REQUIRED checkpoints)
-set_tests_properties(cli.bad_input cli.families cli.fp8_checkpoints cli.layouts cli.scale
-  PROPERTIES LABELS thorough)
-set_tests_properties(cli.smollm2 PROPERTIES LABELS slow)
+set_tests_properties(cli.bad_input cli.fp8_checkpoints cli.scale PROPERTIES LABELS thorough)
+set_tests_properties(cli.families cli.layouts cli.smollm2 PROPERTIES LABELS slow)
 set_tests_properties(cli.gpu PROPERTIES LABELS "gpu;slow" TIMEOUT 3600 PROCESSORS 5)
 add_dependencies(gpu_tests weightcast_cli)
 

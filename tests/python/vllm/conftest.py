@@ -15,6 +15,10 @@ os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
 os.environ.update(VARIABLES)
 
 
+def pytest_configure(config):
+    config.addinivalue_line("markers", "slow: only `launch/test vllm_models` runs it")
+
+
 @pytest.fixture(scope="session", autouse=True)
 def plug_in(tmp_path_factory):
     site = tmp_path_factory.mktemp("site")

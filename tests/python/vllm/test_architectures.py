@@ -1,6 +1,7 @@
 """Two workers of a real vLLM take only their shards, and then equal a cold load bit for bit."""
 
 import contextlib
+import functools
 import logging.handlers
 import multiprocessing
 import os
@@ -113,20 +114,12 @@ def assert_equals_cold_load(folder, model_type, settings, observe):
     assert "whole" not in summary
 
 
+FURTHER = ["qwen3_next", "qwen3_vl", "glm4_moe", "gpt_oss", "gemma3_text", "phi3", "granitemoe"]
+slow = functools.partial(pytest.param, marks=pytest.mark.slow)
+
+
 @pytest.mark.parametrize(
-    "model_type",
-    [
-        "qwen3_5_moe_text",
-        "qwen3_next",
-        "qwen3_vl",
-        "glm4_moe",
-        "gpt_oss",
-        "gemma3_text",
-        "deepseek_v3",
-        "phi3",
-        "granitemoe",
-        "falcon_h1",
-    ],
+    "model_type", ["qwen3_5_moe_text", "deepseek_v3", "falcon_h1", *map(slow, FURTHER)]
 )
 def test_tensor_parallel_workers(tmp_path, model_type):
     assert_equals_cold_load(
@@ -136,7 +129,7 @@ def test_tensor_parallel_workers(tmp_path, model_type):
 
 @pytest.mark.parametrize(
     ("model_type", "settings"),
-    [("qwen3_moe", EP), ("llama4_text", EP), ("qwen3_moe", {"pipeline_parallel_size": 2})],
+    [("qwen3_moe", EP), slow("llama4_text", EP), slow("qwen3_moe", {"pipeline_parallel_size": 2})],
 )
 def test_other_parallel_workers(tmp_path, model_type, settings):
     """vLLM's CPU build cannot generate in these ways without compiling."""

@@ -4,6 +4,7 @@ import json
 import multiprocessing
 import os
 
+import pytest
 import torch
 from architectures import save
 from in_process import PROMPT, SIZES, attach, launch, refused, saved, sending, tiny
@@ -149,6 +150,7 @@ def test_multi_token_prediction_may_start_with_dummy_weights(tmp_path):
     assert update(llm, target | own) == expected
 
 
+@pytest.mark.slow
 def test_multi_token_prediction_on_two_workers_is_updated_only_if_it_is_sent(tmp_path):
     settings = {"distributed_executor_backend": "mp", "tensor_parallel_size": 2}
     save_with_mtp(tmp_path / "initial", "deepseek_v3", seed=0)

@@ -186,7 +186,9 @@ def test_a_lost_base_model_is_refused(tmp_path, loss):
         attach(wc.from_lora(adapted(model)), llm)
 
 
-@pytest.mark.parametrize(("model_type", "key_heads"), [("llama", 1), ("phi3", 2)])
+@pytest.mark.parametrize(
+    ("model_type", "key_heads"), [("llama", 1), pytest.param("phi3", 2, marks=pytest.mark.slow)]
+)
 def test_tensor_parallelism(tmp_path, model_type, key_heads):
     """Both workers have Llama's one key head, and Phi-3's checkpoint has fused matrices."""
     model = tiny(model_type, dtype=torch.bfloat16, num_key_value_heads=key_heads)
@@ -209,6 +211,7 @@ def sums_of_slots(worker):
     return [it.double().abs().sum().item() for it in slots]
 
 
+@pytest.mark.slow
 def test_a_pipeline_stage_without_an_adapter(tmp_path):
     """The CPU's pipeline does not generate in this process, so the slots are compared."""
     model = tiny("llama", dtype=torch.bfloat16)
@@ -227,6 +230,7 @@ def test_a_pipeline_stage_without_an_adapter(tmp_path):
         assert llm.collective_rpc(sums_of_slots) == [first, second]
 
 
+@pytest.mark.slow
 def test_the_language_model_of_qwen3_5(tmp_path):
     """vLLM would load this trainer's folder without a word, and apply none of it."""
     from transformers import AutoModelForCausalLM
@@ -248,6 +252,7 @@ def test_the_language_model_of_qwen3_5(tmp_path):
     assert generate(llm, cold(policy, tmp_path)) == generate(llm, None)
 
 
+@pytest.mark.slow
 def test_attention_of_a_mixture_of_experts(tmp_path):
     """With LoRA enabled, vLLM's experts need Triton, so the slots are compared."""
     model = save(tmp_path, "qwen3_moe")

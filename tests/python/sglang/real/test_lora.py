@@ -11,6 +11,8 @@ from servers import KEY, PROMPT, started
 
 import weightcast as wc
 
+pytestmark = pytest.mark.slow
+
 FLAGS = """--tp-size 2 --enable-lora --max-lora-rank 8 --lora-backend torch_native
     --lora-target-modules qkv_proj o_proj gate_up_proj --max-device-loras 2 --max-host-loras 2"""
 TARGETS = ["q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj"]
