@@ -39,6 +39,14 @@ class Box:
         return cls((0,) * len(shape), shape)
 
 
+def slices_of(box: Box) -> tuple[slice, ...]:
+    return tuple(slice(at, at + size) for at, size in zip(box.offset, box.extent, strict=True))
+
+
+def view_of(tensor: torch.Tensor, box: Box) -> torch.Tensor:
+    return tensor[slices_of(box)]
+
+
 @dataclass(frozen=True, slots=True)
 class TensorSpec:
     name: str

@@ -14,7 +14,7 @@ from weightcast._adapters._holding import boxes_of_run
 from weightcast._adapters._live import Present
 from weightcast._adapters._memory import Memory, without_storage
 from weightcast._adapters._saving import Tensors, Untraced
-from weightcast._tensors import CASTABLE, Shard
+from weightcast._tensors import CASTABLE, Shard, view_of
 from weightcast._text import abridged
 from weightcast._tracing._moves import contiguous_strides
 
@@ -70,7 +70,6 @@ class GatheredShards:
                 if made is None:
                     view = without_storage(box.extent, spec.dtype)
                 else:
-                    sides = zip(box.offset, box.extent, strict=True)
-                    view = made[name][tuple(slice(at, at + length) for at, length in sides)]
+                    view = view_of(made[name], box)
                     view = view.clone() if count > 1 else view  # which lets the rest go
                 yield Shard(name, spec.shape, box.offset, view, dtype=dtype)

@@ -14,7 +14,7 @@ from torch import nn
 from weightcast import Box, LocalTensor, Part, TensorSpec
 from weightcast._engines._contents import Place
 from weightcast._engines._live import LiveModel, Slot, Unit
-from weightcast._tensors import CASTABLE
+from weightcast._tensors import CASTABLE, view_of
 from weightcast._tracing._moves import Move
 from weightcast._tracing._regions import Composite, Region, boxes_read
 
@@ -135,11 +135,6 @@ def fill(tensor: torch.Tensor, blank: float | torch.Tensor) -> None:
         tensor.copy_(blank)
     else:
         tensor.fill_(blank)
-
-
-def view_of(tensor: torch.Tensor, box: Box) -> torch.Tensor:
-    sides = zip(box.offset, box.extent, strict=True)
-    return tensor[tuple(slice(at, at + size) for at, size in sides)]
 
 
 def landings_in_slot(slot: Slot, made: Composite, specs: Specs) -> list[Landing] | None:

@@ -16,7 +16,7 @@ from torch import nn
 from weightcast import AsleepError, Box, ModelError, Part
 from weightcast._devices import is_same_memory
 from weightcast._engines._live import LiveModel, Slot, install
-from weightcast._engines._load_groups import Landing, LoadGroup, blank_of, fill, view_of
+from weightcast._engines._load_groups import Landing, LoadGroup, blank_of, fill
 from weightcast._engines._loader_trace import (
     HOST,
     devices_to_try,
@@ -27,6 +27,7 @@ from weightcast._engines._loader_trace import (
 )
 from weightcast._engines._quantised import StoredOffer
 from weightcast._engines._snapshot import restoring
+from weightcast._tensors import view_of
 from weightcast._tracing._moves import last_of
 from weightcast._tracing._sandbox import Sandbox, as_integers, is_filled
 

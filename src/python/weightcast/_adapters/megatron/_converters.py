@@ -72,12 +72,12 @@ class _Bridge:
 
         # Older releases only warn of a tensor that they do not know, and cannot leave one out.
         build = self._bridge.build_conversion_tasks
-        options = {
-            "exclude_param_patterns": tuple(re.sub(r"^model[\d*]+\.", "", it) for it in skip)
-        }
-        known = inspect.signature(build).parameters.keys() & options.keys() if skip else ()
+        options = {}
+        if skip and "exclude_param_patterns" in inspect.signature(build).parameters:
+            patterns = tuple(re.sub(r"^model[\d*]+\.", "", it) for it in skip)
+            options = {"exclude_param_patterns": patterns}
         try:
-            tasks = build(self._pretrained, self._models, **{it: options[it] for it in known})
+            tasks = build(self._pretrained, self._models, **options)
         except ValueError as error:
             first, *names = str(error).splitlines()
             raise ModelError(

@@ -13,7 +13,7 @@ import torch
 from weightcast import ModelError, Shard, UsageError
 from weightcast._adapters._failures import DeferredFailure
 from weightcast._adapters.megatron._converters import Converter
-from weightcast._adapters.megatron._proof import box_of, prove, random_like
+from weightcast._adapters.megatron._proof import prove, random_like
 from weightcast._adapters.megatron._state import Member, memory_of
 from weightcast._adapters.megatron._trace import (
     Output,
@@ -25,7 +25,7 @@ from weightcast._adapters.megatron._trace import (
     with_attributes,
 )
 from weightcast._adapters.module import Getter
-from weightcast._tensors import CASTABLE, Box, Shape, TensorSpec
+from weightcast._tensors import CASTABLE, Box, Shape, TensorSpec, view_of
 from weightcast._text import abridged
 from weightcast._tracing._gathers import LocalGathers, ObservedGathers
 
@@ -75,7 +75,7 @@ class Export:
                     tensors = self._memory(unit)
                 made = self._convert(unit, tensors or self._random(unit), contextlib.nullcontext())
                 for spec, box, _ in shares:
-                    gathered[spec.name] = box_of(made[spec.name], box).clone()
+                    gathered[spec.name] = view_of(made[spec.name], box).clone()
         self._gathered = gathered
 
     def shards(self) -> Iterator[Shard]:
@@ -113,7 +113,7 @@ class Export:
                 device = tensors[part.moves[0].source].device
                 yield _on_demand(output.spec, part.box, device, partial(part.make, tensors, dtype))
             for box in output.computed:
-                yield Shard(name, shape, box.offset, box_of(made[name], box).clone(), dtype=cast)
+                yield Shard(name, shape, box.offset, view_of(made[name], box).clone(), dtype=cast)
 
     def _try(self, unit: Unit) -> _Untraced:
         """Really runs the converter on random values, to learn what it gives or why it fails."""

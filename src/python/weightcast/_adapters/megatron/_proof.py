@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 
 import torch
 
 from weightcast._adapters.megatron._converters import Converter
 from weightcast._adapters.megatron._state import Member
 from weightcast._adapters.megatron._trace import Unit, cause_of, peer_name, with_attributes
-from weightcast._tensors import Box, TensorSpec
+from weightcast._tensors import TensorSpec, view_of
 from weightcast._tracing._gathers import LocalGathers
 
 _MOST_BYTES = 64 << 20  # of a unit's whole tensors, which a proof makes on the host
@@ -44,17 +44,12 @@ def random_like(like: TensorSpec | torch.Tensor, generator: torch.Generator) -> 
     return values.mul_(1 if like.dtype.is_floating_point else 100).to(like.dtype)
 
 
-def box_of(tensor: torch.Tensor, box: Box) -> torch.Tensor:
-    sides = zip(box.offset, box.extent, strict=True)
-    return tensor[tuple(slice(at, at + size) for at, size in sides)]
-
-
 def _difference(unit: Unit, converter: Converter) -> str:
     generator = torch.Generator().manual_seed(0)
     sources = {it.name: random_like(it.spec(), generator) for it in unit.members}
     made: dict[str, torch.Tensor] = {}
     for step in unit.steps:
-        made |= dict(_convert(step, converter, sources, generator))
+        made |= _convert(step, converter, sources, generator)
     for output in unit.outputs:
         name, dtype = output.spec.name, output.spec.dtype
         real = made.get(name)
@@ -62,7 +57,7 @@ def _difference(unit: Unit, converter: Converter) -> str:
             return f"it does not give {name} for real values as it did in the trace"
         traced = [(it.box, it.view_of(sources[it.source]).to(dtype)) for it in output.views]
         traced += [(it.box, it.make(sources, dtype)) for it in output.rearranged]
-        if not all(torch.equal(box_of(real, box).cpu(), values) for box, values in traced):
+        if not all(torch.equal(view_of(real, box).cpu(), values) for box, values in traced):
             return f"it puts real values elsewhere in {name} than the trace shows"
     return ""
 
@@ -72,7 +67,7 @@ def _convert(
     converter: Converter,
     sources: dict[str, torch.Tensor],
     generator: torch.Generator,
-) -> Iterator[tuple[str, torch.Tensor]]:
+) -> dict[str, torch.Tensor]:
     """Runs one step, and adds what stands for the other ranks' tensors to `sources`."""
     before = len(sources)
 
@@ -82,4 +77,4 @@ def _convert(
 
     given = {it.name: with_attributes(sources[it.name].clone(), it) for it in step}
     with torch.no_grad(), LocalGathers(peer):
-        return iter(list(converter.convert(given)))
+        return dict(converter.convert(given))

@@ -11,7 +11,7 @@ from typing import Protocol, Self
 
 import torch
 
-from weightcast._tensors import Box
+from weightcast._tensors import Box, slices_of
 
 Keep = Callable[[torch.Tensor], torch.Tensor]
 
@@ -22,10 +22,6 @@ class Formula(Protocol):
 
     def apply(self, values: torch.Tensor) -> torch.Tensor:
         """The merged values, as a new tensor of the same dtype."""
-
-
-def slices_of(box: Box) -> tuple[slice, ...]:
-    return tuple(slice(at, at + size) for at, size in zip(box.offset, box.extent, strict=True))
 
 
 @dataclass(frozen=True)

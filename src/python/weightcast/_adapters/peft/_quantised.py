@@ -11,9 +11,8 @@ from torch import nn
 from weightcast._adapters._holding import Holding, boxes_of_run
 from weightcast._adapters._whole import is_dtensor
 from weightcast._adapters._zero import Zero3Holding, is_partitioned
-from weightcast._adapters.peft._formulas import slices_of
 from weightcast._errors import UsageError
-from weightcast._tensors import Box, Shape
+from weightcast._tensors import Box, Shape, slices_of
 from weightcast._tracing._moves import contiguous_strides
 
 

@@ -14,12 +14,12 @@ from weightcast._adapters._held import CastOf, parts_of, views_of
 from weightcast._adapters._holding import outdated
 from weightcast._adapters._live import Present
 from weightcast._adapters._memory import Memory, is_freed, without_storage
-from weightcast._adapters.peft._formulas import Formula, LowRank, slices_of
+from weightcast._adapters.peft._formulas import Formula, LowRank
 from weightcast._adapters.peft._layers import Layer
 from weightcast._adapters.peft.base import BaseModel, Weight
 from weightcast._errors import UsageError
 from weightcast._names import Names
-from weightcast._tensors import CASTABLE, Box, Shape, Shard
+from weightcast._tensors import CASTABLE, Box, Shape, Shard, slices_of
 from weightcast._tracing._regions import Composite, Region
 
 _log = logging.getLogger("weightcast")
