@@ -70,6 +70,7 @@ from weightcast._server import JoinInfo, Server
 from weightcast._service import Service
 from weightcast._store import join_engine, join_trainer
 from weightcast._tensors import Box, LatentHead, LocalTensor, Part, Role, Shape, Shard, TensorSpec
+from weightcast._versions import Versions, VersionSpan, versions_of
 
 # The rest is built on the names above.
 # isort: split
@@ -151,6 +152,8 @@ __all__ = [
     "Transport",
     "TransportError",
     "UsageError",
+    "VersionSpan",
+    "Versions",
     "WeightsError",
     "World",
     "allocate_parameters",
@@ -181,5 +184,6 @@ __all__ = [
     "shards_of",
     "stored_fp8_layout",
     "transposed_layout",
+    "versions_of",
     "write_safetensors",
 ]

@@ -1,0 +1,116 @@
+"""Which versions made a sample. A server stamps each token with the label of its latest update."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from weightcast._errors import UsageError
+
+# A server's label from its pause until its update is complete.
+INCOMPLETE = "incomplete"
+
+_WHERE_TO_FIND_THEM = (
+    "vLLM reports them from 0.32 on, if it runs with weightcast's plug-in and backend, except in "
+    "beam search. SGLang reports them from 1.0 on: on /generate, and on its OpenAI routes without "
+    "streaming, where a chat with several choices needs return_meta_info"
+)
+
+
+class VersionSpan(NamedTuple):
+    """The generated tokens `[start:end]` were sampled by `version`."""
+
+    version: int | None
+    """None for weights that no update committed, such as a restarted server's checkpoint."""
+    start: int
+    end: int
+
+
+@dataclass(frozen=True)
+class Versions:
+    """The versions that sampled one choice's tokens. Without a token, each of them is None."""
+
+    spans: tuple[VersionSpan, ...]
+
+    @property
+    def first(self) -> int | None:
+        return self.spans[0].version if self.spans else None
+
+    @property
+    def last(self) -> int | None:
+        return self.spans[-1].version if self.spans else None
+
+    @property
+    def single(self) -> int | None:
+        """The version of every token, if there is one. After a rollback, `first == last` is not
+        enough for that."""
+        return self.first if len(self.spans) == 1 else None
+
+
+def versions_of(reply: object) -> dict[int, Versions]:
+    """The versions of each choice that ends in this reply, by the choice's index.
+
+    It sends no request, and needs no attachment.
+
+    Args:
+        reply: What vLLM or SGLang answered, or one chunk of a stream: parsed JSON, an object of the
+            OpenAI client, or a `vllm.RequestOutput`.
+
+    Raises:
+        UsageError: It is no such reply, or a choice has ended without naming its versions.
+    """
+    found = {}
+    for index, finish_reason, spans in _choices_of(reply):
+        if finish_reason is None:
+            continue
+        if spans is None:
+            raise UsageError(f"choice {index} has no weight versions. {_WHERE_TO_FIND_THEM}")
+        parsed = (
+            VersionSpan(version_in(_field(it, "version")), _field(it, "start"), _field(it, "end"))
+            for it in spans
+        )
+        found[index] = Versions(tuple(it for it in parsed if it.start < it.end))
+    return found
+
+
+def version_in(label: object) -> int | None:
+    """The version that an update wrote as this label. Any other label gives None."""
+    is_number = isinstance(label, str) and re.fullmatch("0|-?[1-9][0-9]*", label)
+    return int(str(label)) if is_number else None
+
+
+def _choices_of(reply: object) -> Iterator[tuple[int, object, Any]]:
+    """Yields each choice's index, reason to finish and spans."""
+    if isinstance(reply, list):  # SGLang's /generate, for several prompts or samples
+        for index, item in enumerate(reply):
+            yield from ((index, reason, spans) for _, reason, spans in _choices_of(item))
+    elif (info := _field(reply, "meta_info")) is not None:
+        yield _field(reply, "index") or 0, _field(info, "finish_reason"), _spans_in(info)
+    elif (choices := _field(reply, "choices", "outputs")) is not None:
+        for choice in choices:
+            index = _field(choice, "index")
+            # SGLang's `metadata` describes only the first choice.
+            metadata = _field(reply, "metadata") if index == 0 else None
+            spans = _spans_in(choice, _field(choice, "meta_info"), metadata)
+            yield index, _field(choice, "finish_reason"), spans
+    else:
+        raise UsageError(
+            "versions_of() takes a server's parsed reply to a request for tokens, which has "
+            f"`choices`, `outputs` or `meta_info`, and got {reply!r:.300}"
+        )
+
+
+def _spans_in(*places: object) -> Any:
+    found = (_field(place, "weight_versions") for place in places)
+    return next((it for it in found if it is not None), None)
+
+
+def _field(holder: object, *names: str) -> Any:
+    """The first of these keys or attributes that is set, or None."""
+    for name in names:
+        value = holder.get(name) if isinstance(holder, Mapping) else getattr(holder, name, None)
+        if value is not None:
+            return value
+    return None
