@@ -43,9 +43,13 @@ runpy.run_module("vllm.entrypoints.launchers.api_server.entry", run_name="__main
 
 
 class Server:
-    def __init__(self, url, log):
-        self.url, self._log = url, log
+    def __init__(self, url, log, process):
+        self.url, self._log, self._process = url, log, process
         self.http = httpx.Client(base_url=url, timeout=200, trust_env=False)
+
+    def signal(self, number):
+        """Sends it to all of the server's processes."""
+        os.killpg(self._process.pid, number)
 
     def log(self):
         return os.pread(self._log.fileno(), 1 << 24, 0).decode(errors="replace")
@@ -84,11 +88,14 @@ def _environment(folder, changes):
 
 
 @contextlib.contextmanager
-def serve(model, *flags, **variables):
-    """A server with the plug-in. `flags` outrank the usual ones, and `variables` likewise."""
-    port = free_port()
-    command = [ROOT / ".env-vllm/bin/python", "-c", _LAUNCHER]
-    command += [f"--model={model}", "--host=127.0.0.1", f"--port={port}", "--enable-prefix-caching"]
+def serve(model, *flags, host="127.0.0.1", port=None, wrap=list, **variables):
+    """A server with the plug-in. `flags` outrank the usual ones, and `variables` likewise.
+
+    `wrap` turns the server's command into the one that is run.
+    """
+    port = port or free_port()
+    command = [str(ROOT / ".env-vllm/bin/python"), "-c", _LAUNCHER]
+    command += [f"--model={model}", f"--host={host}", f"--port={port}", "--enable-prefix-caching"]
     command += ['--weight-transfer-config={"backend": "weightcast"}']
     for name, value in SETTINGS.items():
         command.append("--" + name.replace("_", "-") + ("" if value is True else f"={value}"))
@@ -96,7 +103,7 @@ def serve(model, *flags, **variables):
         tempfile.TemporaryDirectory() as folder,
         tempfile.TemporaryFile() as log,
         subprocess.Popen(
-            [*command, *flags],
+            wrap([*command, *flags]),
             env=_environment(folder, variables),
             cwd=folder,
             stdin=subprocess.DEVNULL,
@@ -105,7 +112,7 @@ def serve(model, *flags, **variables):
             start_new_session=True,
         ) as process,
     ):
-        server = Server(f"http://127.0.0.1:{port}", log)
+        server = Server(f"http://{host}:{port}", log, process)
         try:
             await_health(server, process)
             yield server
@@ -116,7 +123,7 @@ def serve(model, *flags, **variables):
             with contextlib.suppress(subprocess.TimeoutExpired):
                 process.wait(20)
             with contextlib.suppress(ProcessLookupError):
-                os.killpg(process.pid, signal.SIGKILL)
+                server.signal(signal.SIGKILL)
 
 
 def await_health(server, process):
