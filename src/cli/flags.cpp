@@ -170,6 +170,7 @@ Arguments parse_arguments(int argc, const char* const* argv) {
   CLI::App app("Moves new weights from trainer ranks into rollout engines.", "weightcast");
   app.set_version_flag("--version", "weightcast " WEIGHTCAST_VERSION);
   app.require_subcommand(0, 1);
+  const CLI::App& push = *app.add_subcommand("push", "Load a checkpoint into running servers");
   CLI::App& sync = *app.add_subcommand("sync", "Move a checkpoint as a job would, under mpirun");
   CLI::App& plan = *app.add_subcommand("plan", "Show what an update costs, from config.json alone");
   CLI::App& doctor =
@@ -183,8 +184,9 @@ Arguments parse_arguments(int argc, const char* const* argv) {
 
   try {
     app.parse(argc, argv);
-    if (app.get_subcommands().empty()) {
-      throw UsageError("give a command, sync, plan or doctor; see --help");
+    // `run` has taken a `push` that comes first.
+    if (app.get_subcommands().empty() || push.parsed()) {
+      throw UsageError("begin with a command, push, sync, plan or doctor; see --help");
     }
   } catch (const CLI::Success& answer) {
     app.exit(answer);
