@@ -49,10 +49,12 @@ InputFile::~InputFile() { ::close(descriptor_); }
 Stamp InputFile::stamp() const {
   struct stat status{};
   checked([&] { return ::fstat(descriptor_, &status); });
-  // Unsigned, so that an absurd date wraps.
-  const auto seconds = static_cast<std::uint64_t>(status.st_mtim.tv_sec);
-  return {status.st_size,
-          static_cast<std::int64_t>(seconds * 1'000'000'000 + status.st_mtim.tv_nsec)};
+  const auto nanoseconds = [](const timespec& time) {
+    // Unsigned, so that an absurd date wraps.
+    const auto seconds = static_cast<std::uint64_t>(time.tv_sec);
+    return static_cast<std::int64_t>(seconds * 1'000'000'000 + time.tv_nsec);
+  };
+  return {status.st_size, nanoseconds(status.st_mtim), nanoseconds(status.st_ctim)};
 }
 
 void InputFile::read(std::int64_t offset, std::span<std::byte> into) const {

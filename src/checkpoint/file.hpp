@@ -22,10 +22,11 @@ auto naming_file(std::string_view verb, const std::filesystem::path& path, const
   }
 }
 
-/// A file's size and modification time, which change when it is rewritten.
+/// A file's size and times, which change when it is rewritten or replaced.
 struct Stamp {
   std::int64_t bytes = 0;
   std::int64_t modified_ns = 0;
+  std::int64_t changed_ns = 0;  ///< which `cp -p` and `rsync -t` cannot preserve
 
   bool operator==(const Stamp&) const = default;
 };

@@ -69,7 +69,8 @@ void bind_tensors(py::module_& module) {
   py::class_<Checkpoint>(module, "Checkpoint")
       .def_static("open", bridge(&Checkpoint::open), "folder"_a, "expected"_a = py::tuple())
       .def("tensors", bridge(&Checkpoint::tensors))
-      .def("read", bridge(&Checkpoint::read), "shard"_a);
+      .def("read", bridge(&Checkpoint::read), "shard"_a)
+      .def("fingerprint", bridge(&Checkpoint::fingerprint));
   module.def(
       "write_safetensors",
       [](py::handle path, const py::object& tensors) {
