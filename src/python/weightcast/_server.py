@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -14,6 +15,15 @@ if TYPE_CHECKING:
     from weightcast._lora import LoRA
 
 Pause = Literal["abort", "wait", "keep"]
+Staging = Literal["host", "gpu"]
+
+INCOMPLETE = "incomplete"
+"""The weight version that a server reports while it must not pass for holding one."""
+
+
+def version_in(label: object) -> int | None:
+    """The version that a server's label names, if `Server.set_version` could have written it."""
+    return int(label) if isinstance(label, str) and re.fullmatch(r"-?[0-9]+", label) else None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -23,20 +33,26 @@ class JoinInfo:
     store: str
     """For `join_engine`, as "host:port"."""
     engine: int
-    """For `join_engine`: the server's place in the list that `attach` was given."""
+    """For `join_engine`: the server's place in the list, which `Attachment.add` continues."""
     secret: str = field(repr=False)
     """For `join_engine`. It belongs to this attachment alone, and must not be logged."""
     options: Options
     """For each worker's Broadcaster: the trainer's, without `gpu`, `trace` and `on_wait`."""
     pause: Pause
     """What `Server.pause` should do to running requests."""
+    staging: Staging = "host"
+    """Where workers keep the next version in staged mode."""
+    take_over: bool = True
+    """If False, `inspect` and `join` raise UsageError while another live trainer has the server."""
     _lora: LoRA | None = field(default=None, repr=False)  # if the trainer sends an adapter alone
+    _is_late: bool = field(default=False, repr=False)  # it joins after `attach` has returned
+    _is_returning: bool = field(default=False, repr=False)  # and nobody called `add` for it
 
 
 class Server(ABC):
     """Trainer rank 0's client for one server, whose workers join the job as one engine.
 
-        attach            prepare, inspect, join
+        attach, add       prepare, inspect, join
         update            inspect, pause, receive, finish, set_version, resume
         check             inspect, receive
         resume            check_whole, wake
@@ -53,10 +69,14 @@ class Server(ABC):
     """The number with which its workers join. `attach` sets it."""
     pause_timeout: float | None = None
     """Replaces `Options.timeout` for `pause`. `attach` sets it if requests are waited for."""
+    can_stage: bool = False
+    """Whether its workers receive in the background when `JoinInfo.options` say "staged"."""
+    can_rejoin: bool = False
+    """Whether it may be prepared and joined again at any time. It must then obey `take_over`."""
     _collectives: CollectiveQueue  # set by `attach`, for a client that uses the trainer's GPU
 
     def prepare(self, info: JoinInfo) -> None:  # noqa: B027
-        """Starts a new attachment, on the thread that called `attach`. It sends no request."""
+        """Forgets any earlier join, before each new one. It sends no request."""
 
     @abstractmethod
     def inspect(self, is_partial: bool) -> bool:
@@ -96,6 +116,13 @@ class Server(ABC):
     def set_version(self, version: int) -> None:  # noqa: B027
         """Sets the version that the server reports. By then, every server holds it."""
 
+    def version(self) -> int | None:
+        """Asks the server for its version. None: it holds no committed one, as after a restart.
+
+        It works from any thread or process, attached or not, and during an update.
+        """
+        raise NotImplementedError(f"{self.name} does not report a version")
+
     def abandon(self, is_written: bool) -> bool:
         """Tidies up after a failure in `pause` or later, and never resumes.
 
@@ -123,6 +150,20 @@ class Server(ABC):
 
     _serves_lora = False  # whether it takes an adapter alone
     _frozen: Sequence[str] = ()  # `attach` sends nothing that all of its servers name here
+    _is_callable = False  # its owner may be using it, so it gets no request between calls
+    _why_not_async: str | None = None  # after `inspect`: why it cannot take `update_async`
+
+    def _hold(self) -> None:
+        """Stops a server that waits for a version. `join` may follow, and must not resume it."""
+        self.pause()
+
+    def _is_generating(self) -> bool | None:
+        """Asks the server, as `version` does. None if it does not tell."""
+        return None
+
+    def _worker_ids(self) -> Sequence[str]:
+        """After `inspect`, they reveal one server that has two addresses."""
+        return ()
 
     def _endpoints(self) -> list[object]:
         """Two clients that drive the same server have an equal item."""

@@ -136,6 +136,8 @@ class StandIn:
                 self.hand_out(arguments["update_info"]["order"])
             case "/reset_prefix_cache" | "/reset_encoder_cache":
                 return {"success": True}
+            case "/weight_info":
+                return {"weight_version": self.version or "default"}
             case "/update_weight_version":
                 self.version = arguments["new_version"]
             case _:

@@ -148,7 +148,7 @@ def test_a_refused_request_ends_the_update_at_once_and_leaves_engines_as_they_we
     ("upset", "reason"),
     [
         (lambda engine: setattr(engine, "is_asleep", True), "asleep; wake its `weights`"),
-        (lambda engine: engine.restart(), "restarted.*attach again"),
+        (lambda engine: engine.restart(), "restarted"),
         (lambda engine: engine.hooks.update({"/is_paused": fail("dead")}), "500.*dead"),
     ],
 )
@@ -375,10 +375,11 @@ def test_the_report_counts_all_the_time_that_a_server_refuses_work(resume):
     assert report.seconds <= whole_call
 
 
-def test_staged_mode_is_refused_before_any_request():
-    engine = StandIn()
+def test_staged_mode_is_refused_before_any_request_if_a_server_cannot_stage():
+    server = wc.VLLM(engine := StandIn())
+    server.can_stage = False
     with pytest.raises(wc.UsageError, match="cannot stage"):
-        attach(engine, options=wc.Options(mode="staged"))
+        wc.attach(Source().trainer, [server], options=wc.Options(mode="staged"))
     assert not [entry for entry in engine.log if entry.startswith("/")]
 
 

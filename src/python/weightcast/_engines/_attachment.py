@@ -26,7 +26,7 @@ from weightcast._engines._summary import log_summary
 from weightcast._engines._threads import Requests
 from weightcast._lora import SEND_MERGED, LoRATrainer
 from weightcast._names import list_of_names
-from weightcast._server import JoinInfo, Pause, Server
+from weightcast._server import JoinInfo, Pause, Server, Staging
 from weightcast._store import LOOPBACK, launched_as
 
 _log = logging.getLogger("weightcast")
@@ -39,6 +39,8 @@ def attach(
     *,
     pause: Pause = "abort",
     options: Options | None = None,
+    staging: Staging = "host",
+    take_over: bool = True,
     address: str = LOOPBACK,
     port: int = 0,
     rank: int | None = None,
@@ -53,20 +55,23 @@ def attach(
         pause: What an update does to running requests: `abort` them, `wait` for them, or `keep`
             them, to go on with the new weights.
         options: With `min_engines`, an engine that fails a request or falls silent is left out
-            from then on, and never resumed. Staged mode is refused.
+            from then on, and never resumed.
+        staging: Where workers keep the next version in staged mode: in pinned `host` memory, or
+            in spare `gpu` memory.
+        take_over: If False, a server that another live trainer has is refused.
         address: Where rank 0 hosts the store. Name one of its addresses if any trainer rank or
             engine is on another host.
         port: The store's. By default the system picks it, and torch.distributed tells the others.
         rank: With `size`, this rank's place in the trainer. By default that in torch.distributed.
     """
     options = options or Options()
-    _check_arguments(trainer, engines, pause, options)
+    _check_arguments(trainer, engines, pause, staging, options)
     if rank is None and size is None:
         rank, size = launched_as()
     if rank is None or size is None or not 0 <= rank < size:
         raise UsageError(f"rank is {rank} and size is {size}; give both, with 0 <= rank < size")
     rendezvous = Rendezvous(rank, size, address, port, options)
-    return Attachment(trainer, engines, pause, options, rendezvous)
+    return Attachment(trainer, engines, pause, staging, take_over, options, rendezvous)
 
 
 class Attachment:
@@ -77,6 +82,8 @@ class Attachment:
         trainer: Trainer,
         engines: Sequence[Server],
         pause: Pause,
+        staging: Staging,
+        take_over: bool,
         options: Options,
         rendezvous: Rendezvous,
     ) -> None:
@@ -85,7 +92,7 @@ class Attachment:
         self._broadcaster: Broadcaster | None = None
         self._joining: Requests | None = None
         try:
-            self._join(_less_frozen(trainer, engines), len(engines), pause)
+            self._join(_less_frozen(trainer, engines), len(engines), pause, staging, take_over)
         except BaseException as error:
             try:
                 rendezvous.give_up(error)
@@ -147,7 +154,9 @@ class Attachment:
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    def _join(self, trainer: Trainer, engines: int, pause: Pause) -> None:
+    def _join(
+        self, trainer: Trainer, engines: int, pause: Pause, staging: Staging, take_over: bool
+    ) -> None:
         rendezvous, options = self._rendezvous, self._options
         store = rendezvous.await_trainers()
         collectives = CollectiveQueue(trainer.gpu if options.gpu is None else options.gpu)
@@ -158,6 +167,8 @@ class Attachment:
             secret=store.secret,
             options=shared,
             pause=pause,
+            staging=staging,
+            take_over=take_over,
             _lora=trainer.describe() if isinstance(trainer, LoRATrainer) else None,
         )
         for number, server in enumerate(self._servers):
@@ -187,7 +198,7 @@ class Attachment:
         self._broadcaster.together(lambda: joining.wait(options.timeout))
         self._joining = None
         if self._servers:
-            log_summary(store)
+            log_summary(store, (it.name for it in self._servers))
 
     def _on_wait(self) -> object:
         if self._joining:
@@ -227,7 +238,7 @@ def _log_failures(requests: Requests, timeout: float, level: int = logging.WARNI
 
 
 def _check_arguments(
-    trainer: Trainer, engines: Sequence[Server], pause: Pause, options: Options
+    trainer: Trainer, engines: Sequence[Server], pause: Pause, staging: Staging, options: Options
 ) -> None:
     if not isinstance(trainer, Trainer) or trainer.servers:
         raise UsageError("attach() takes a Trainer that has no `servers` of its own")
@@ -246,11 +257,13 @@ def _check_arguments(
             )
     if pause not in get_args(Pause):
         raise UsageError(f"pause is {pause!r}; choose 'abort', 'wait' or 'keep'")
-    if options.mode == "staged":
-        raise UsageError(
-            "attach() cannot stage an update: servers load and post-process weights in their live "
-            "layers, while they are paused. Leave Options.mode at 'in_place'"
-        )
+    if staging not in get_args(Staging):
+        raise UsageError(f"staging is {staging!r}; choose 'host' or 'gpu'")
+    for server in engines if options.mode == "staged" else ():
+        if not server.can_stage:
+            raise UsageError(
+                f"{server.name} cannot stage an update; leave Options.mode at 'in_place'"
+            )
     least, most = options.min_engines, len(engines)
     if least is not None and not (isinstance(least, int) and 1 <= least <= most):
         raise UsageError(f"Options.min_engines is {least!r}; give a number from 1 to {most}")

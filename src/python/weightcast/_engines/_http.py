@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+import socket
 from collections.abc import Callable, Mapping
 from typing import Any
 from urllib.parse import urlsplit
@@ -11,6 +12,14 @@ from weightcast import EngineError, UsageError
 
 # Takes a route and its arguments, and returns what the server's JSON reply would hold.
 Call = Callable[[str, dict[str, Any]], Any]
+
+# With these, a connection to a host that has vanished fails after a minute.
+KEEP_ALIVE = [
+    (socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1),
+    (socket.IPPROTO_TCP, socket.TCP_KEEPIDLE, 30),
+    (socket.IPPROTO_TCP, socket.TCP_KEEPINTVL, 10),
+    (socket.IPPROTO_TCP, socket.TCP_KEEPCNT, 3),
+]
 
 _CONNECT_SECONDS = 10.0
 _MAX_QUOTE = 2000
@@ -26,6 +35,7 @@ class RefusalError(EngineError):
 class HttpClient:
     def __init__(self, target: str | Call, headers: Mapping[str, str] | None = None) -> None:
         self.timeout = 120.0  # for a reply
+        self.is_callable = callable(target)
         self._target = target
         self._headers = dict(headers or {})
         for name, value in self._headers.items():  # httpx would quote the value, which may be a key

@@ -5,6 +5,7 @@ from __future__ import annotations
 import dataclasses
 import json
 import logging
+import secrets
 from typing import Any
 
 from weightcast import (
@@ -24,7 +25,7 @@ from weightcast._config import check_config
 from weightcast._engines._live import LiveModel
 from weightcast._engines._lora import LoRAParameters
 from weightcast._engines._parameters import Parameters
-from weightcast._engines._signed_store import SignedStore
+from weightcast._engines._signed_store import FAILURES, SignedStore
 from weightcast._engines._summary import post_summary
 from weightcast._errors import reason_for
 from weightcast._lora import LoRA
@@ -33,7 +34,7 @@ _log = logging.getLogger("weightcast")
 
 
 class _TakenError(UsageError):
-    """The order comes from a trainer that another has replaced."""
+    """The server belongs to another trainer than the one that gives the order."""
 
 
 def _raise_if_trainer_lost(error: Exception) -> None:
@@ -50,7 +51,10 @@ class Receiver:
         self._live, self._worker = live, worker
         self._store: SignedStore | None = None  # that of the latest order
         self._broadcaster: Broadcaster | None = None
-        self._secret: str | None = None  # that of the Broadcaster's attachment
+        self._id = secrets.token_hex(8)
+        self._trainer: SignedStore | None = None  # the store of the Broadcaster's attachment
+        self._serial = 0  # that of the order that made the Broadcaster
+        self._joined: list[str] = []  # the secret of each attachment so far, with the latest last
         self._timeout = 0.0
         self._is_joining = False
         self._parameters: Parameters | LoRAParameters | None = None
@@ -73,7 +77,7 @@ class Receiver:
             _log.exception("weightcast could not answer the trainer")
 
     def close(self) -> None:
-        broadcaster, self._broadcaster, self._secret = self._broadcaster, None, None
+        broadcaster, self._broadcaster, self._trainer = self._broadcaster, None, None
         self._parameters = None
         if broadcaster:
             broadcaster.close()
@@ -91,13 +95,14 @@ class Receiver:
                     self._attached(order).release()
                 case "find_loss":
                     return {"worker": self._worker, "loss": self._find_loss(order)}
-                case "close" if order["secret"] == self._secret:
+                case "close" if self._is_own(order) and order["serial"] >= self._serial:
                     self.close()
                 case "close":
                     pass
                 case unknown:
                     raise UsageError(f"{unknown!r} is no order; install one weightcast everywhere")
-            return {"worker": self._worker, **self._live.facts()}
+            own = {"worker": self._worker, "id": self._id, "rival": self._rival(order)}
+            return own | self._live.facts()
         except Exception as error:
             _raise_if_trainer_lost(error)
             reason, is_taken = reason_for(error), isinstance(error, _TakenError)
@@ -105,11 +110,29 @@ class Receiver:
             _log.error("weightcast could not %s: %s", order["action"], reason, exc_info=trace)
             return {"worker": self._worker, "error": reason, "is_taken": is_taken}
 
+    def _is_own(self, order: dict[str, Any]) -> bool:
+        return self._trainer is not None and self._trainer.secret == order["secret"]
+
+    def _rival(self, order: dict[str, Any]) -> str | None:
+        """The address of another trainer that has this worker, and is alive."""
+        trainer = self._trainer
+        if trainer is None or self._is_own(order) or not trainer.is_alive():
+            return None
+        return trainer.address
+
+    def _check_free(self, order: dict[str, Any]) -> None:
+        if not order["take_over"] and (rival := self._rival(order)):
+            raise _TakenError(
+                f"the server belongs to another trainer, at {rival}; remove it there first"
+            )
+        if order["is_returning"] and order["secret"] in self._joined[:-1]:
+            raise _TakenError("another trainer has taken the server; remove it, or add it again")
+
     def _attached(self, order: dict[str, Any]) -> Broadcaster:
         if self._broadcaster is None:
-            raise EngineError("the server has restarted, or was dropped or detached; attach again")
-        if order["secret"] != self._secret:
-            raise _TakenError("another trainer has taken the server; attach again")
+            raise EngineError("the server has restarted, or was dropped or detached")
+        if not self._is_own(order):
+            raise _TakenError("another trainer has taken the server; remove it, or add it again")
         return self._broadcaster
 
     def _find_loss(self, order: dict[str, Any]) -> str | None:
@@ -121,6 +144,7 @@ class Receiver:
 
     def _inspect(self, order: dict[str, Any]) -> None:
         if not order["has_joined"]:
+            self._check_free(order)
             return  # a server can be attached in its sleep
         self._attached(order)
         self._is_inspected = False
@@ -138,11 +162,16 @@ class Receiver:
                     self._broadcaster.forget_delta_base()
 
     def _join(self, order: dict[str, Any], store: SignedStore) -> None:
+        # A server that joins late fails alone.
+        failures = f"{order['key']}/failures" if order["is_late"] else FAILURES
+
         def on_wait() -> None:
             if self._is_joining:
-                store.raise_if_given_up()
+                store.raise_if_given_up(failures)
 
+        self._check_free(order)
         self.close()
+        self._joined = [*(it for it in self._joined if it != store.secret), store.secret]
         options = Options(**order["options"])
         self._timeout, self._is_inspected = options.timeout, False
         self._is_joining = True
@@ -167,14 +196,16 @@ class Receiver:
                     self._rollout(parameters, order["frozen"], order["config_differences"]),
                     options=dataclasses.replace(options, on_wait=on_wait),
                 )
-                self._secret = order["secret"]
+                self._trainer, self._serial = store, order["serial"]
                 post_summary(store, order["name"], self._worker, parameters)
-            except Error as error:  # every rank has it
+            except Error as error:  # in `attach`, every rank has it
+                if order["is_late"]:
+                    raise
                 _raise_if_trainer_lost(error)
                 _log.warning("weightcast could not attach: %s", error)
         except Exception as error:  # the request waits for this engine's other workers
             _raise_if_trainer_lost(error)
-            store.give_up(EngineError(f"{order['name']}: worker {self._worker}: {error}"))
+            store.give_up(EngineError(f"{order['name']}: worker {self._worker}: {error}"), failures)
             raise
         finally:
             self._is_joining = False

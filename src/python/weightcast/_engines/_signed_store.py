@@ -14,9 +14,10 @@ from typing import Any
 import torch.distributed as dist
 
 from weightcast import Error, TransportError, _errors
+from weightcast._engines._http import KEEP_ALIVE
 from weightcast._store import split_address
 
-_FAILURES = "attach/failures"
+FAILURES = "attach/failures"
 _CONNECT_SECONDS = 10.0
 
 
@@ -40,8 +41,18 @@ class SignedStore:
             raise TransportError(f"cannot reach the store at {address}: {error}") from None
         weakref.finalize(self, self._probe.close)
         self._probe.setblocking(False)
+        for option in KEEP_ALIVE:
+            self._probe.setsockopt(*option)
         with self._checked():
             self.client = dist.TCPStore(host, port, timeout=timedelta(seconds=_CONNECT_SECONDS))
+
+    def is_alive(self) -> bool:
+        """Whether the store is still there. It does not wait, and a frozen store counts."""
+        try:
+            self._probe.recv(1)
+        except OSError as error:
+            return isinstance(error, BlockingIOError)
+        return False
 
     def post(self, key: str, message: object) -> None:
         text = json.dumps(message)
@@ -56,14 +67,14 @@ class SignedStore:
             if hmac.compare_digest(tag.encode(), self._tag(key, text).encode())
         ]
 
-    def give_up(self, error: Error) -> Error | None:
-        """Makes `attach` fail in every process. Returns another's error, if that came first."""
-        self.post(_FAILURES, [type(error).__name__, str(error)])
-        first = self._first_failure()
+    def give_up(self, error: Error, key: str = FAILURES) -> Error | None:
+        """Makes a join fail in all who watch `key`. Returns another's error, if that came first."""
+        self.post(key, [type(error).__name__, str(error)])
+        first = self._first_failure(key)
         return None if str(first) == str(error) else first
 
-    def raise_if_given_up(self) -> None:
-        if failure := self._first_failure():
+    def raise_if_given_up(self, key: str = FAILURES) -> None:
+        if failure := self._first_failure(key):
             raise failure
 
     def append(self, key: str, line: str) -> None:
@@ -84,8 +95,8 @@ class SignedStore:
         with self._checked():
             self.client.delete_key(key)
 
-    def _first_failure(self) -> Error | None:
-        for kind, message in self.messages(_FAILURES):
+    def _first_failure(self, key: str) -> Error | None:
+        for kind, message in self.messages(key):
             error: Error = getattr(_errors, kind, Error)(message)
             return error
         return None
@@ -96,8 +107,7 @@ class SignedStore:
     @contextlib.contextmanager
     def _checked(self) -> Iterator[None]:
         try:
-            with contextlib.suppress(BlockingIOError):
-                self._probe.recv(1)
+            if not self.is_alive():
                 raise ConnectionResetError
             yield
         except (ConnectionError, TimeoutError, dist.DistError):

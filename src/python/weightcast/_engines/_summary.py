@@ -5,6 +5,7 @@ from __future__ import annotations
 import logging
 import math
 from collections import Counter, defaultdict
+from collections.abc import Iterable
 from typing import Any
 
 from weightcast._engines._load_groups import Way
@@ -26,7 +27,7 @@ def post_summary(
         summary = {"bytes": parameters.bytes, "ways": {}, "fallbacks": [], "is_costly": False}
     else:
         summary = _summary_of(parameters)
-    store.post(_KEY, {"server": server, "worker": worker} | summary)
+    store.post(f"{_KEY}/{server}", {"worker": worker} | summary)
 
 
 def _summary_of(parameters: Parameters) -> dict[str, object]:
@@ -54,15 +55,14 @@ def _summary_of(parameters: Parameters) -> dict[str, object]:
     }
 
 
-def log_summary(store: SignedStore) -> None:
-    """One message, in which servers that are alike share their lines."""
-    summaries = sorted(store.messages(_KEY), key=lambda it: (it["server"], it["worker"]))
-    workers = defaultdict(list)
-    for summary in summaries:
-        workers[summary["server"]].append(summary)
-    servers = defaultdict(list)
-    for server, own in workers.items():
-        servers[_describe(own)].append(server)
+def log_summary(store: SignedStore, joined: Iterable[str]) -> None:
+    """One message about the servers of these names, in which those that are alike share lines."""
+    summaries, servers = [], defaultdict(list)
+    for server in sorted(set(joined)):
+        if own := sorted(store.messages(f"{_KEY}/{server}"), key=lambda it: it["worker"]):
+            store.delete(f"{_KEY}/{server}")
+            summaries += own
+            servers[_describe(own)].append(server)
     if servers:
         level = logging.WARNING if any(it["is_costly"] for it in summaries) else logging.INFO
         lines = (f"{abridged(names)}: {text}" for text, names in servers.items())

@@ -9,6 +9,7 @@ from __future__ import annotations
 import dataclasses
 import itertools
 import json
+import logging
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
@@ -16,6 +17,9 @@ from typing import Any
 from weightcast import EngineError, JoinInfo, UsageError
 from weightcast._engines._signed_store import SignedStore
 from weightcast._engines._threads import without_secret
+
+_log = logging.getLogger("weightcast")
+_serials = itertools.count()  # so that no order is taken for one of a later join
 
 
 class Workers:
@@ -32,7 +36,9 @@ class Workers:
         self._name, self._info, self._send = name, info, send
         self._store = SignedStore(info.store, info.secret)
         self._frozen, self._config_differences = list(frozen), list(config_differences)
-        self._orders = itertools.count()
+        self._serial, self._orders = next(_serials), itertools.count()
+        self.ids: list[str] = []
+        """One for each worker that answered the first `inspect`. No other worker has it."""
         self._workers: list[int] = []
         self._has_joined = False
 
@@ -41,6 +47,9 @@ class Workers:
         answers = self._ask("inspect", partial=is_partial, has_joined=self._has_joined)
         if not self._has_joined:
             self._workers = sorted(answer["worker"] for answer in answers)
+            self.ids = [answer["id"] for answer in answers]
+            if rival := next(filter(None, (answer["rival"] for answer in answers)), None):
+                _log.warning("taking %s over from the live trainer at %s", self._name, rival)
         return answers
 
     def join(self) -> None:
@@ -50,6 +59,8 @@ class Workers:
             engine=self._info.engine,
             workers=self._workers,
             options=dataclasses.asdict(self._info.options),
+            staging=self._info.staging,
+            is_late=self._info._is_late,
             frozen=self._frozen,
             config_differences=self._config_differences,
             lora=self._info._lora and dataclasses.asdict(self._info._lora),
@@ -78,8 +89,16 @@ class Workers:
         self, action: str, send: Callable[[str], object] | None = None, **details: object
     ) -> list[dict[str, Any]]:
         info = self._info
-        key = f"answers/{info.engine}/{next(self._orders)}"
-        order = {"action": action, "store": info.store, "secret": info.secret, "key": key}
+        key = f"answers/{self._serial}/{next(self._orders)}"
+        order = {
+            "action": action,
+            "store": info.store,
+            "secret": info.secret,
+            "key": key,
+            "serial": self._serial,
+            "take_over": info.take_over,
+            "is_returning": info._is_returning,
+        }
         without_secret(partial(send or self._send, json.dumps(order | details)))
 
         answers: list[dict[str, Any]] = self._store.messages(key)

@@ -14,7 +14,7 @@ from weightcast._engines._workers import Workers
 from weightcast._engines.vllm import BACKEND
 from weightcast._lora import SEND_MERGED
 from weightcast._names import list_of_names
-from weightcast._server import Pause
+from weightcast._server import Pause, version_in
 
 _HOW_TO_START = (
     "start vLLM with VLLM_SERVER_DEV_MODE=1 and "
@@ -39,7 +39,7 @@ class VLLM(Server):
         headers: Go with each request: an API key, say.
     """
 
-    _serves_lora = True
+    can_stage = can_rejoin = _serves_lora = True
 
     def __init__(
         self,
@@ -50,6 +50,7 @@ class VLLM(Server):
         headers: Mapping[str, str] | None = None,
     ) -> None:
         self._server = HttpClient(server, headers)
+        self._is_callable = self._server.is_callable
         self._frozen = list_of_names("frozen", frozen)
         self._config_differences = list_of_names("config_differences", config_differences)
         self.name = f"vLLM at {self._server.name}"
@@ -66,6 +67,8 @@ class VLLM(Server):
                 return {"world_size": llm.get_world_size()}
             case "/is_paused":
                 return {"is_paused": llm.llm_engine.is_sleeping()}
+            case "/weight_info":
+                return {"weight_version": llm.get_weight_version()}
             case "/pause":
                 llm.sleep(level=0, mode=arguments["mode"])
             case "/wake_up":
@@ -149,6 +152,9 @@ class VLLM(Server):
     def set_version(self, version: int) -> None:
         self._server.post("/update_weight_version", {"new_version": str(version)})
 
+    def version(self) -> int | None:
+        return version_in(self._server.get("/weight_info")["weight_version"])
+
     def resume(self) -> None:
         # Unlike /resume, this waits for a cache that still sleeps.
         self._server.post("/wake_up", query={"tags": "scheduling"})
@@ -175,6 +181,9 @@ class VLLM(Server):
     def close(self) -> None:
         if self._size is not None:
             self._workers.close()
+
+    def _worker_ids(self) -> Sequence[str]:
+        return self._workers.ids
 
     def _endpoints(self) -> list[object]:
         return [self._server.identity]
