@@ -109,9 +109,10 @@ def test_another_rotary_base_is_refused_and_the_same_config_is_not(server, targe
 
 
 def test_the_server_logs_neither_the_secret_nor_the_request_that_holds_it(server):
-    with attached(server.url) as (attachment, update):
-        update(1)
-        secret = attachment._servers[0]._info.secret.encode()
+    engine = wc.SGLang(server.url, admin_key=KEY)
+    with wc.attach(wc.from_stream(checkpoint(1).items), [engine], options=OPTIONS) as attachment:
+        attachment.update(1)
+    secret = engine._info.secret.encode()
     log = server.log.read_bytes()
     assert b"/update_weights_from_tensor" in log
     assert secret not in log

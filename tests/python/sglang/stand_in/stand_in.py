@@ -17,6 +17,7 @@ import json
 import math
 import pickle
 import threading
+import time
 from datetime import timedelta
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from types import SimpleNamespace
@@ -39,7 +40,9 @@ _FIELDS = {
     "model_info": {},
     "server_info": {},
     "flush_cache": {},
-    "pause_generation": {"mode": "abort"},
+    "pause_generation": {"mode": "abort", "rid": None},
+    "abort_request": {"abort_all": REQUIRED},
+    "set_internal_state": {"server_args": REQUIRED, "rid": None},
     "continue_generation": {},
     "update_weight_version": {"new_version": REQUIRED, "abort_all_requests": True},
     "init_weights_update_group": _GROUP
@@ -83,6 +86,18 @@ class RefusedError(Exception):
     """A reply of 400. Any other exception kills SGLang's scheduler, and with it the server."""
 
 
+class SetInternalStateReq(SimpleNamespace):
+    pass
+
+
+class SetInternalStateReqOutput(SimpleNamespace):
+    updated: bool
+
+
+class ReleaseMemoryOccupationReqInput(SimpleNamespace):
+    pass
+
+
 class _TensorsOnly(pickle.Unpickler):
     def find_class(self, module, name):
         assert (module, name) == ("torch", "Tensor")
@@ -106,10 +121,22 @@ class Worker:
         runner = SimpleNamespace(model=self.model, model_config=model_config, load_config=None)
         self.tp_worker, self.draft_worker = SimpleNamespace(model_runner=runner), None
         stage = SimpleNamespace(rank_in_group=0, is_last_rank=True)
-        self.scheduler = SimpleNamespace(pp_group=stage)
+        self._handlers = {
+            SetInternalStateReq: lambda _: SetInternalStateReqOutput(updated=False),
+            ReleaseMemoryOccupationReqInput: self._release,
+        }
+        dispatcher = SimpleNamespace(_mapping=self._handlers)
+        self.scheduler = SimpleNamespace(pp_group=stage, _request_dispatcher=dispatcher)
         self.groups = {}
         self.offload_tags = set()
         self.memory_saver_adapter = SimpleNamespace(pause=lambda tag: None)
+
+    def dispatch(self, request):
+        return self._handlers[type(request)](request)
+
+    def _release(self, request):
+        for tag in request.tags:
+            self.memory_saver_adapter.pause(tag)
 
     def init_group(self, master_address, master_port, rank_offset, world_size, group_name, backend):
         assert backend == "gloo"
@@ -163,9 +190,9 @@ class StandIn:
         self._start_workers(tp)
         self.is_paused, self.is_dead, self.version = False, False, "default"
         self.running, self.waiting, self.aborted, self.has_cache = 0, 0, 0, True
+        self.awaited = 0  # requests for whose end an update route has waited
         self.log = []
         self.before = {}  # by route: a function that runs first, and may raise RefusedError
-        self._session = None
         self._scheduler = threading.Lock()
         self._http = ThreadingHTTPServer(("127.0.0.1", 0), _Handler)
         self._http.stand_in = self
@@ -182,11 +209,12 @@ class StandIn:
         self._start_workers(len(self.workers))
         self.arguments |= {"random_seed": self.arguments["random_seed"] + 1} | arguments
         self.version = arguments.get("weight_version", "default")
+        self.is_paused = False
 
     def release_and_resume(self, tag):
         """The memory keeps its bytes, so that only hearing of the release can tell."""
         for worker in self.workers:
-            worker.memory_saver_adapter.pause(tag)
+            worker.dispatch(ReleaseMemoryOccupationReqInput(tags=[tag]))
 
     def holds(self, seed):
         """Whether each rank has the bytes and shapes that a cold load of that checkpoint gives."""
@@ -215,7 +243,7 @@ class StandIn:
         request = fields | (body or {})
         if request.keys() != fields.keys() or REQUIRED in request.values():
             return 400, {"message": f"{route} takes {list(fields)}"}
-        self.log.append(route)
+        self.log.append("hold_new_requests" if request.get("mode") == "in_place" else route)
         try:
             self.before.get(route, lambda: None)()
             with self._scheduler:
@@ -241,7 +269,16 @@ class StandIn:
         self.has_cache = False
         return "Cache flushed."
 
-    def pause_generation(self, mode):
+    def set_internal_state(self, **request):
+        replies = [worker.dispatch(SetInternalStateReq(**request)) for worker in self.workers]
+        return [replies[0].updated]
+
+    def abort_request(self, abort_all):
+        assert abort_all
+        self._abort()
+
+    def pause_generation(self, mode, rid):
+        assert mode != "in_place" or rid  # which the real server's tests follow further
         self.is_paused = True
         if mode == "abort":
             self._abort()
@@ -310,7 +347,9 @@ class StandIn:
             self._on_workers(lambda it: Loader.postprocess_weights(it.model, "cpu"), "Failed")
 
     def _start_workers(self, size):
-        path = self.arguments["model_path"]
+        path, self._session = self.arguments["model_path"], None
+        if self.dialect == "session":
+            self.arguments["startup_time"] = {"load_weight": time.perf_counter()}
         self.workers = [Worker(rank, size, self._kind, self._config, path) for rank in range(size)]
 
     def _start_loading(self, request):
@@ -323,6 +362,7 @@ class StandIn:
     def _take_writer_lock(self):
         """Unless it is paused, SGLang lets its requests finish first."""
         if not self.is_paused:
+            self.awaited += self.running + self.waiting
             self.running = self.waiting = 0
 
     def _abort(self):

@@ -95,12 +95,7 @@ def test_a_release_without_a_backup_needs_a_full_update(either):
         server.release_and_resume("weights")
         with pytest.raises(wc.EngineError, match="send a full update"):
             job.update(2, [NORM])
-        # The gateway refuses before the pause.
-        was_paused = server.log.count("pause_generation") == 2
-        assert (server.version, server.is_paused) == (
-            "incomplete" if was_paused else "1",
-            was_paused,
-        )
+        assert server.log.count("pause_generation") == 1
         with pytest.raises(wc.EngineError, match=r"release.*dropped the weights; send a full"):
             job.attachment.resume()
         assert server.log.count("continue_generation") == 1

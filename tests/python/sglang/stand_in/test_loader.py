@@ -49,13 +49,6 @@ def test_min_engines_goes_on_without_a_server_that_has_gone(serve):
     assert (sound.holds(3), sound.is_paused) == (True, False)
 
 
-def test_min_engines_is_refused_through_the_gateway(serve):
-    inside, behind = serve(), serve()
-    with pytest.raises(wc.EngineError, match=f"{behind.url}.*min_engines does not work"):
-        Job([engine(inside), wc.SGLang([behind.url], admin_key="secret")], min_engines=1)
-    assert "pause_generation" not in inside.log + behind.log
-
-
 def test_a_list_goes_through_the_gateway_beside_workers_that_receive(serve):
     inside, behind = serve(tp=2), serve()
     with Job([engine(inside), wc.SGLang([behind.url], admin_key="secret")]) as job:
@@ -113,9 +106,7 @@ def test_sleeping_weights_are_refused_and_a_sleeping_cache_is_not(serve):
         asleep.workers[0].offload_tags = {"weights", "kv_cache"}
         with pytest.raises(wc.EngineError, match=f"{asleep.url}.*asleep"):
             job.update(1)
-        assert (asleep.is_paused, asleep.version) == (True, "incomplete")
-        assert other.holds(0)
-        assert (other.is_paused, other.version) == (False, "default")
+        assert "pause_generation" not in asleep.log + other.log
         asleep.workers[0].offload_tags = {"kv_cache"}
         job.update(2, resume=False)
     assert asleep.holds(2)

@@ -5,9 +5,10 @@ from __future__ import annotations
 import logging
 import os
 import socket
+from collections.abc import Sequence
 from urllib.parse import urlsplit
 
-from weightcast import EngineError
+from weightcast import EngineError, UsageError
 from weightcast._engines.sglang._routes import LOADER, Routes
 from weightcast._store import address_towards
 
@@ -41,6 +42,13 @@ def check_topology(server: Routes, host: str) -> None:
             f"the server is on another host, and cannot reach the store at {host}; "
             "give attach() an `address` of this one"
         )
+
+
+def check_distinct(servers: Sequence[Routes]) -> None:
+    first: dict[str, Routes] = {}
+    for server in servers:
+        if server.process and (other := first.setdefault(server.process, server)) is not server:
+            raise UsageError(f"{other.name} and {server.name} are one server; list it once")
 
 
 def check_one_stage(server: Routes) -> None:

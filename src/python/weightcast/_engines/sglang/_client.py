@@ -14,6 +14,7 @@ from weightcast._engines._threads import on_each
 from weightcast._engines.sglang._checks import (
     check_base,
     check_caches,
+    check_distinct,
     check_one_stage,
     check_storage,
     check_topology,
@@ -24,6 +25,10 @@ from weightcast._engines.sglang._lora_client import LoRAClient
 from weightcast._engines.sglang._routes import LOADER, Routes
 from weightcast._names import list_of_names
 from weightcast._store import split_address
+
+_USE_LOADER = (
+    f"start each server with --custom-weight-loader {LOADER} and give each its own SGLang(url)"
+)
 
 
 class SGLang(Server):
@@ -46,6 +51,7 @@ class SGLang(Server):
         gateway_bytes: What the gateway sends at a time. Larger tensors go alone.
     """
 
+    can_stage = True  # `inspect` refuses a server that needs the gateway
     _serves_lora = True
 
     def __init__(
@@ -75,9 +81,13 @@ class SGLang(Server):
         self._frozen, self._gateway_bytes = list_of_names("frozen", frozen), gateway_bytes
         self._differences = list_of_names("config_differences", config_differences)
         self._chosen: Gateway | LoaderClient | None = None
+        self._is_callable = any(map(callable, targets))
+        self.can_rejoin = not self._is_list
+        self._has_gateway = False  # which, unlike workers, stays connected through a restart
 
     def prepare(self, info: JoinInfo) -> None:
-        self._info, self._mode, self._chosen = info, info.pause, None
+        self._info, self._chosen, self._why_not_async = info, None, None
+        self.can_rejoin, self._has_gateway = not self._is_list, False
         self._has_failed = False  # the latest update, at whichever step
         self._gpu = self._collectives.gpu
         if self._gpu is None and torch.cuda.is_available():
@@ -93,16 +103,17 @@ class SGLang(Server):
             host, _ = split_address(self._info.store)
             on_each(self._servers, lambda server: check_topology(server, host))
             self._chosen = self._choose()
-        self._members.inspect(is_partial)
         if is_partial:
             on_each(self._servers, check_base)
+        self._members.inspect(is_partial)
         return not any(server.is_paused for server in self._servers)
 
     def join(self, info: JoinInfo) -> None:
         self._members.join()
 
     def pause(self) -> None:
-        on_each(self._servers, lambda it: it.pause(self._mode, self._info.options.join_timeout))
+        info = self._info
+        on_each(self._servers, lambda it: it.pause(info.pause, info.options.join_timeout))
         self._members.prepare()
 
     def receive(self, after: int, is_check: bool) -> None:
@@ -114,6 +125,12 @@ class SGLang(Server):
     def set_version(self, version: int) -> None:
         on_each(self._servers, lambda server: server.label(str(version)))
         self._has_failed = False
+
+    def version(self) -> int | None:
+        """A list has a version only if all of its servers report that one."""
+        found: set[int | None] = set()
+        on_each(self._servers, lambda it: found.add(it.version(finds_restart=self._has_gateway)))
+        return found.pop() if len(found) == 1 else None
 
     def resume(self) -> None:
         on_each(self._servers, Routes.resume)
@@ -133,15 +150,30 @@ class SGLang(Server):
         return True
 
     def retire(self) -> None:
-        self._mode = "abort"
-        super().retire()
+        try:
+            self._hold()
+        finally:
+            self.close()
 
     def release(self) -> None:
         self._members.release()
 
     def close(self) -> None:
+        self._has_gateway = False
         if self._chosen:
             self._chosen.close()
+
+    def _hold(self) -> None:
+        on_each(self._servers, Routes.hold)
+
+    def _is_generating(self) -> bool | None:
+        found: set[bool | None] = set()
+        on_each(self._servers, lambda it: found.add(it.is_generating()))
+        return False if False in found else None if None in found else True
+
+    def _worker_ids(self) -> Sequence[str]:
+        workers = self._chosen.worker_ids if isinstance(self._chosen, LoaderClient) else ()
+        return [*workers, *filter(None, (it.process for it in self._servers))]
 
     def _endpoints(self) -> list[object]:
         return [server.identity for server in self._servers]
@@ -164,13 +196,24 @@ class SGLang(Server):
             return LoRAClient(self.name, first, self._info, lora, self._differences)
         if not self._is_list and LOADER in (first.arguments.get("custom_weight_loader") or ()):
             return LoaderClient(self.name, first, self._info, self._frozen, self._differences)
-        if self._info.options.min_engines is not None:
+        self.can_rejoin = False  # the gateway cannot tell whether another trainer has a server
+        if self._info._is_returning:
             raise UsageError(
-                "min_engines does not work through the gateway, which outlives its servers. Leave "
-                f"it out, or start each server with --custom-weight-loader {LOADER} and give each "
-                "its own SGLang(url)"
+                f"the gateway takes no server back by itself; add it, or {_USE_LOADER}"
             )
+        if self._info.options.mode == "staged":
+            raise UsageError(
+                "the gateway cannot stage an update; leave Options.mode at 'in_place', or "
+                + _USE_LOADER
+            )
+        if self._gpu is not None and first.arguments.get("device") == "cuda":
+            self._why_not_async = (
+                "the gateway's broadcasts could deadlock beside the trainer's own collectives; "
+                f"call update(), or {_USE_LOADER}"
+            )
+        check_distinct(self._servers)
         on_each(self._servers, check_one_stage)
+        self._has_gateway = True
         return Gateway(
             self.name,
             self._servers,

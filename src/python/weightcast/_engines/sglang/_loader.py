@@ -19,6 +19,7 @@ from weightcast._engines.sglang._scheduler import (
     after_relay,
     calling_updater,
     dispense_with_sessions,
+    install_hooks,
     stage_of,
 )
 
@@ -58,4 +59,6 @@ def _first_call(updater: Any, message: dict[str, Any]) -> Receiver:
         note_dummy_weights(live)
     if message["may_lose"]:
         watch_releases(updater, [target] if message["is_draft_saved"] else [target, *drafts])
-    return Receiver(target, stage_of(updater) * size + message["rank"])
+    receiver = Receiver(target, stage_of(updater) * size + message["rank"])
+    install_hooks(updater, receiver.carry_out)
+    return receiver

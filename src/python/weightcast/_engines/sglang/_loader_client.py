@@ -33,8 +33,8 @@ _UNSUPPORTED_FORMATS = ("bitsandbytes", "flash_rl", "gguf")
 
 
 class LoaderClient:
-    """A running server lets its requests finish before each order, so updates send none until
-    they have paused it."""
+    """A running server lets its requests finish before each call of the loader. So an update calls
+    it only in the pause, and orders that need no idle server go to the scheduler's hooks."""
 
     def __init__(
         self,
@@ -62,24 +62,46 @@ class LoaderClient:
             )
         self._server, self._info = server, info
         self._generation: int | None = None  # the server's, when no session was open
+        self._is_staged = info.options.mode == "staged"
+        # Freeing a communicator waits for all stages, and a stage relays an order only afterwards.
+        may_free = server.stages == 1 or self._is_staged
+        self._for_hooks = {"inspect", "find_loss", *("release", "close") * may_free}
+        self._store = SignedStore(info.store, info.secret)
         self._workers = Workers(name, info, self._send, frozen, differences)
-        self._workers.inspect(is_partial=False)
-        self._is_partial = False
+        self._has_joined = self._is_partial = self._is_inspected = False
+        self._uses_hooks = server.tell(None)
+        # A server that has restarted belongs to no trainer, and gets its first order once paused.
+        if not (info._is_returning and self._uses_hooks is False):
+            self._workers.inspect(is_partial=False)
+
+    @property
+    def worker_ids(self) -> Sequence[str]:
+        return self._workers.ids
 
     def inspect(self, is_partial: bool) -> None:
-        self._is_partial = is_partial
+        self._is_partial, self._is_inspected = is_partial, False
+        if self._has_joined and self._uses_hooks:
+            self._workers.inspect(is_partial)
+            self._is_inspected = self._generation == self._server.generation
 
     def join(self) -> None:
+        if not self._workers.ids:
+            self._workers.inspect(is_partial=False)
         self._workers.join()
+        self._has_joined, self._uses_hooks = True, self._server.tell(None)
 
     def prepare(self) -> None:
-        self._workers.inspect(self._is_partial)
+        if not self._is_inspected:
+            self._end_session()
+            self._workers.inspect(self._is_partial)
 
     def receive(self, after: int) -> None:
         self._workers.receive(after)
 
     def finish(self) -> None:
-        self._server.flush()
+        """The pause has flushed the cache. A long one gives others time to resume the server."""
+        if not self._is_staged:
+            self._server.flush()
 
     def find_loss(self, has_failed: bool) -> str | None:
         return self._workers.find_loss(must_be_attached=True)
@@ -95,13 +117,23 @@ class LoaderClient:
         self._workers.close()
 
     def _send(self, order: str) -> None:
-        server = self._server
-        if self._generation != server.generation:
-            server.end_session()
-            self._generation = server.generation
+        action, key = map(json.loads(order).get, ("action", "key"))
+        if self._uses_hooks and action in self._for_hooks:
+            if self._server.tell(order):
+                self._await_answers(key)
+                return
+            if action == "inspect":
+                raise EngineError("the server has restarted")
+        self._end_session()
         self._call(order)
-        if server.stages > 1:
-            self._await_stages(json.loads(order)["key"])
+        if self._server.stages > 1:  # the first replies before it carries out the order
+            self._call(None)
+            self._await_answers(key)
+
+    def _end_session(self) -> None:
+        if self._generation != self._server.generation:
+            self._server.end_session()
+            self._generation = self._server.generation
 
     def _call(self, order: str | None) -> None:
         server, arguments = self._server, self._server.arguments
@@ -118,13 +150,11 @@ class LoaderClient:
         payloads = [_payload(message | {"rank": rank}) for rank in range(server.ranks)]
         server.call_loader(payloads * server.stages)
 
-    def _await_stages(self, key: str) -> None:
-        """Only the first stage replies, and it does so before it carries out the order."""
-        self._call(None)
-        store = SignedStore(self._info.store, self._info.secret)
+    def _await_answers(self, key: str) -> None:
+        """The server's reply is that of its first worker alone."""
         deadline = time.monotonic() + self._info.options.timeout
         workers = self._server.ranks * self._server.stages
-        while 0 < (answers := len(store.messages(key))) < workers:
+        while 0 < (answers := len(self._store.messages(key))) < workers:
             if time.monotonic() > deadline:
                 raise EngineError(f"only {answers} of {workers} workers answered; see its log")
             time.sleep(_POLL_SECONDS)

@@ -12,14 +12,13 @@ from typing import Any
 from weightcast import EngineError
 from weightcast._engines._http import Call, HttpClient, RefusalError
 from weightcast._server import Pause
-
-# A server's weight version from its pause until its update is complete. SGLang does not say whether
-# it is paused, so this is how a later trainer knows not to resume it.
-INCOMPLETE = "incomplete"
+from weightcast._versions import INCOMPLETE, version_in
 
 LOADER = "weightcast.sglang.receive"
+# Marks a request for the hooks that the loader's first call installs in each scheduler.
+HOOKS = "weightcast"
 
-_FLUSH_RETRY_SECONDS = 0.05
+_FIRST_RETRY_SECONDS, _LAST_RETRY_SECONDS = 0.002, 0.05
 # Fields that reveal a restart, because they change even if the flags do not.
 _RESTART_FIELDS = ("random_seed", "startup_time")
 
@@ -43,7 +42,9 @@ class Routes:
         self.model_info: Mapping[str, Any] = {}
         self.dialect = Dialect.bare
         self.generation = 0  # rises when the server has restarted, or something else has updated it
+        self.has_hooks: bool | None = None  # as `tell` last found
         self._marks: list[object] | None = None
+        self._labelled_marks: list[object] | None = None  # the marks at the last commit
         self._is_held = False  # this client has paused the server, and not resumed it
         self._label: str | None = None  # the server's weight version, as last read or set
         self._own_label: str | None = None  # the version that this client last committed
@@ -52,18 +53,43 @@ class Routes:
     def start_over(self, timeout: float) -> None:
         self._open.timeout = self._admin.timeout = timeout
         self._marks, self._own_label, self._is_held = None, None, False
+        self.has_hooks = self._labelled_marks = None
 
     def survey(self) -> None:
         """Reads what the server says of itself, and changes nothing."""
         self.model_info = self._read("/model_info", "model_path")
         self.arguments = self._read("/server_info", "tp_size")
         label = self.model_info.get("weight_version")
-        marks = [self.model_info["model_path"], *map(self.arguments.get, _RESTART_FIELDS)]
+        marks = _marks_of(self.model_info, self.arguments)
         if (marks, label) != (self._marks, self._label):
             self.dialect = next(it for it in Dialect if not it.value or self._has(it.value))
             self.generation += 1
             self._own_label = None
         self._marks, self._label, self._former_label = marks, label, None
+
+    def version(self, *, finds_restart: bool) -> int | None:
+        """Changes nothing here. Finding a restart since the last `label` takes a second request."""
+        marks, model_info = self._labelled_marks, self._read("/model_info", "model_path")
+        version = version_in(model_info.get("weight_version"))
+        if finds_restart and marks and version is not None:  # --weight-version may have given it
+            arguments = self._read("/server_info", "tp_size")
+            return version if _marks_of(model_info, arguments) == marks else None
+        return version
+
+    def is_generating(self) -> bool | None:
+        """Only SGLang 1.0 tells."""
+        try:
+            self._open.get("/ready")
+        except NotImplementedError:
+            return None
+        except RefusalError as refusal:
+            return False if refusal.status == 503 else None
+        return True
+
+    @property
+    def process(self) -> str | None:
+        """No other server has it, since it holds the times that this one's start took."""
+        return repr(self._marks) if self.arguments.get("startup_time") else None
 
     @property
     def ranks(self) -> int:
@@ -93,6 +119,7 @@ class Routes:
 
     @property
     def is_paused(self) -> bool:
+        """The label tells a later trainer not to resume a server whose update has failed."""
         return self._is_held or self._label == INCOMPLETE
 
     @property
@@ -102,12 +129,22 @@ class Routes:
 
     def pause(self, mode: Pause, timeout: float) -> None:
         """Uses `retract` to keep requests, because `in_place` would keep stale KV cache entries."""
-        if mode == "wait":  # SGLang has no such mode, but it flushes only when idle
-            self.flush(timeout)
-        self._admin.post("/pause_generation", {"mode": "abort" if mode == "abort" else "retract"})
-        self._is_held = True
+        if mode == "abort" and not (self.has_hooks and self.dialect is Dialect.session):
+            self._pause("abort")
+        elif mode != "keep" and self.has_hooks:
+            self._drain(mode, timeout)
+        else:
+            if mode == "wait":  # SGLang flushes only when it is idle
+                self.flush(timeout)
+            self._pause("retract")
         self.flush()  # a server that cannot flush should fail before any weight is overwritten
         self._former_label = self._label
+        self._set_label(INCOMPLETE)
+
+    def hold(self) -> None:
+        """Stops the server until an update is whole. It needs no survey."""
+        self._pause("abort")
+        self._former_label = None
         self._set_label(INCOMPLETE)
 
     def resume(self) -> None:
@@ -115,16 +152,17 @@ class Routes:
         self._is_held = False
 
     def label(self, version: str) -> None:
-        self._set_label(version)
-        self._own_label, self._former_label = version, None
+        self._replace_incomplete(version)
+        self._own_label, self._former_label, self._labelled_marks = version, None, self._marks
 
     def restore_label(self) -> None:
         if self._former_label is not None:
-            self._set_label(self._former_label)
+            self._replace_incomplete(self._former_label)
 
     def flush(self, timeout: float | None = None) -> None:
         # Retries stop at half the timeout, so that the server's error is reported, not a timeout.
         deadline = time.monotonic() + (timeout or self._admin.timeout) / 2
+        delay = _FIRST_RETRY_SECONDS
         while True:
             try:
                 self._admin.post("/flush_cache")
@@ -132,7 +170,8 @@ class Routes:
             except RefusalError as refusal:
                 if refusal.status != 400 or time.monotonic() > deadline:
                     raise
-            time.sleep(_FLUSH_RETRY_SECONDS)
+            time.sleep(delay)
+            delay = min(1.5 * delay, _LAST_RETRY_SECONDS)
 
     def restore(self) -> None:
         if self.dialect is Dialect.session:
@@ -173,6 +212,25 @@ class Routes:
                 raise
             self.order("/end_weight_update", blocks=True)
 
+    def tell(self, order: str | None) -> bool | None:
+        """Hands an order to the hooks, between two batches, by a route that waits for no request.
+
+        Returns False if the loader has not been called since the server's start, and None if the
+        route is missing. A server without the hooks logs the mark, but not the order.
+        """
+        try:
+            reply = self._admin.post(
+                "/set_internal_state", {"server_args": {HOOKS: 1}, "rid": order}
+            )
+        except NotImplementedError:
+            reply = None
+        except RefusalError as refusal:
+            if refusal.status != 404:
+                raise
+            reply = None
+        self.has_hooks = all(reply) if reply and isinstance(reply, list) else None
+        return self.has_hooks
+
     def end_session(self) -> None:
         """Ends any session that a failed update left open, whose error the route may report."""
         if self.dialect is Dialect.session:
@@ -184,6 +242,29 @@ class Routes:
         reply = self._admin.post(route, body, blocks=blocks)
         if not isinstance(reply, Mapping) or reply.get("success") is not True:
             raise EngineError(f"{route} answered {reply!r}")
+
+    def _pause(self, mode: str, **body: object) -> None:
+        self._admin.post("/pause_generation", {"mode": mode, **body})
+        self._is_held = True
+
+    def _drain(self, mode: Pause, timeout: float) -> None:
+        """Pauses as soon as the running requests have ended, while new ones wait.
+
+        SGLang has no mode that waits, and its `abort` sleeps for a second if any request runs.
+        """
+        self._pause("in_place", rid=HOOKS)  # which the hooks keep from the scheduler
+        try:
+            if mode == "abort":
+                self._admin.post("/abort_request", {"abort_all": True})
+            self.flush(timeout if mode == "wait" else None)
+        finally:
+            self._pause("retract")  # for a request that was still being tokenised
+
+    def _replace_incomplete(self, label: str) -> None:
+        """A server that has restarted since its pause must not pass for holding a version."""
+        if self._read("/model_info", "model_path").get("weight_version") != INCOMPLETE:
+            raise EngineError("the server has restarted, or was given a version, since its pause")
+        self._set_label(label)
 
     def _set_label(self, label: str) -> None:
         self.order("/update_weight_version", new_version=label, abort_all_requests=False)
@@ -218,6 +299,10 @@ class Routes:
                 raise
             return refusal.status != 404
         return isinstance(reply, Mapping) and "success" in reply
+
+
+def _marks_of(model_info: Mapping[str, Any], arguments: Mapping[str, Any]) -> list[object]:
+    return [model_info["model_path"], *map(arguments.get, _RESTART_FIELDS)]
 
 
 def _bearer(key: str | None) -> dict[str, str]:

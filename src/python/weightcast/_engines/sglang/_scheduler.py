@@ -1,12 +1,18 @@
-"""Fits weightcast's orders into SGLang's scheduler: its sessions, and its pipeline's relay."""
+"""Fits weightcast into SGLang's scheduler: its handlers, its sessions and its pipeline's relay."""
 
 from __future__ import annotations
 
+import re
+import sys
 from collections.abc import Callable
+from contextlib import AbstractContextManager
+from functools import partial
 from typing import Any
 
 from weightcast._engines._callers import find_caller
-from weightcast._engines.sglang._routes import LOADER
+from weightcast._engines.sglang._routes import HOOKS, LOADER
+
+_Handler = Callable[[Any], object]
 
 
 def calling_updater() -> Any:
@@ -25,11 +31,8 @@ def dispense_with_sessions(updater: Any) -> None:
     of that one is made to leave the drafts alone.
     """
     session, speculator = updater._session, updater.draft_worker
-    handlers = updater.scheduler._request_dispatcher._mapping
-    (kind,) = (it for it in handlers if it.__name__ == "UpdateWeightsFromTensorReqInput")
-    handle = handlers[kind]
 
-    def handle_order(request: Any) -> object:
+    def handle_order(handle: _Handler, request: Any) -> object:
         if request.load_format != LOADER or updater._session is not None:
             return handle(request)
         updater._session = session
@@ -42,9 +45,51 @@ def dispense_with_sessions(updater: Any) -> None:
         del speculator.weight_update_runners
         return []
 
-    handlers[kind] = handle_order
+    _wrap(updater, "UpdateWeightsFromTensorReqInput", handle_order)
     if speculator is not None:
         speculator.weight_update_runners = no_runners_once
+
+
+def install_hooks(updater: Any, carry_out: Callable[[str], None]) -> None:
+    """Serves the requests that `Routes` marks for the hooks."""
+
+    def take_order(handle: _Handler, request: Any) -> object:
+        if HOOKS not in request.server_args:
+            return handle(request)
+        if request.rid is not None:
+            carry_out(request.rid)
+        reply = sys.modules[type(request).__module__].SetInternalStateReqOutput
+        others: dict[str, object] = (
+            {"server_args": {}} if "server_args" in reply.__annotations__ else {}
+        )  # 0.5.15
+        return reply(updated=True, **others)
+
+    def pause(handle: _Handler, request: Any) -> object:
+        """The server now holds new requests back, and the running ones go on to their end."""
+        return None if request.rid == HOOKS else handle(request)
+
+    _wrap(updater, "SetInternalStateReq", take_order)
+    _wrap(updater, "PauseGenerationReqInput", pause)
+
+
+def guard_weights(updater: Any, exclusively: Callable[[], AbstractContextManager[object]]) -> None:
+    """Has SGLang release or write the weights only while no update arrives in the background."""
+    touches_weights: dict[str, Callable[[Any], bool]] = {
+        "ReleaseMemoryOccupation": lambda it: not it.tags or "weights" in it.tags,
+        "UpdateWeights?From": lambda it: getattr(it, "load_format", None) != LOADER,
+        "(Begin|Plugin)WeightUpdate|PostProcessWeights": lambda _: True,
+        "EndWeightUpdate": lambda _: updater._session is not None,
+        "CheckWeights": lambda it: it.action == "reset_tensors",
+    }
+
+    def guarded(applies: Callable[[Any], bool], handle: _Handler, request: Any) -> object:
+        if not applies(request):
+            return handle(request)
+        with exclusively():
+            return handle(request)
+
+    for kinds, applies in touches_weights.items():
+        _wrap(updater, f"({kinds}).*", partial(guarded, applies))
 
 
 def after_relay(updater: Any, work: Callable[[], None]) -> None:
@@ -71,3 +116,10 @@ def after_relay(updater: Any, work: Callable[[], None]) -> None:
         return sent
 
     setattr(scheduler, name, send_and_work)
+
+
+def _wrap(updater: Any, kinds: str, wrapper: Callable[[_Handler, Any], object]) -> None:
+    """Puts `wrapper` before the handler of each kind of request whose name matches."""
+    handlers = updater.scheduler._request_dispatcher._mapping
+    for kind in [it for it in handlers if re.fullmatch(kinds, it.__name__)]:
+        handlers[kind] = partial(wrapper, handlers[kind])
