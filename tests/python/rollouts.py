@@ -9,6 +9,8 @@ import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 
+from tokenizers import Tokenizer, models, pre_tokenizers
+
 import weightcast as wc
 
 # The longest outgrow a block of the prefix cache, so a cache that was not flushed would show.
@@ -45,6 +47,16 @@ def claims_by_version(samples):
         for version, context, steps in sample.claims():
             found.setdefault(version, {}).setdefault(context, []).append(steps)
     return found
+
+
+def save_tokenizer(folder):
+    """Its words are "t0", "t1" and so on, and a chat is its first message."""
+    words = Tokenizer(models.WordLevel({f"t{it}": it for it in range(300)}, unk_token="t0"))
+    words.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
+    words.save(str(folder / "tokenizer.json"))
+    config = {"tokenizer_class": "PreTrainedTokenizerFast"}
+    config |= {"chat_template": "{{ messages[0].content }}"}
+    (folder / "tokenizer_config.json").write_text(json.dumps(config))
 
 
 def chunks_of(http, route, body):

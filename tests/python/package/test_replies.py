@@ -64,7 +64,7 @@ def test_sglangs_metadata_speaks_for_the_first_choice_alone():
     first, second = ({"index": it, "finish_reason": "stop"} for it in (0, 1))
     reply = {"choices": [first], "metadata": {"weight_versions": spans("1")}}
     assert singles(reply) == {0: 1}
-    with pytest.raises(wc.UsageError, match="choice 1 has no weight versions.*return_meta_info"):
+    with pytest.raises(wc.UsageError, match=r"choice 1 has no weight versions.*return_meta_info"):
         wc.versions_of(reply | {"choices": [first, second]})
     assert singles(reply | {"choices": [first, second | generated("2")]}) == {0: 1, 1: 2}
 

@@ -3,9 +3,7 @@
 import itertools
 
 from in_process import in_a_fork, launch_another, saved, tiny
-from rollouts import PROMPTS, chunks_of, claims_by_version
-from tokenizers import Tokenizer, models, pre_tokenizers
-from transformers import PreTrainedTokenizerFast
+from rollouts import PROMPTS, chunks_of, claims_by_version, save_tokenizer
 from vllm_servers import serve
 
 import weightcast as wc
@@ -13,6 +11,8 @@ import weightcast as wc
 # In float32, neither batches nor the prefix cache change a token's bits. `_compare` checks that.
 SETTINGS = {"dtype": "float32", "max_model_len": 4096, "max_num_seqs": 16}
 GREEDY = {"temperature": 0, "ignore_eos": True}
+# The API server forks the engine's process, and the worker runs in that.
+_AS_ON_ONE_GPU = {"VLLM_ENABLE_V1_MULTIPROCESSING": "0", "VLLM_WORKER_MULTIPROC_METHOD": "fork"}
 
 
 class Checkpoints:
@@ -20,11 +20,7 @@ class Checkpoints:
 
     def __init__(self, root):
         self._root = root
-        words = Tokenizer(models.WordLevel({f"t{it}": it for it in range(300)}, unk_token="t0"))
-        words.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
-        template = "{{ messages[0].content }}"
-        tokenizer = PreTrainedTokenizerFast(tokenizer_object=words, chat_template=template)
-        tokenizer.save_pretrained(self[None])
+        save_tokenizer(self[None])
 
     def __getitem__(self, version):
         folder = self._root / str(version)
@@ -34,8 +30,7 @@ class Checkpoints:
 
     def serve(self, *flags, port=None):
         flags += tuple(f"--{name.replace('_', '-')}={it}" for name, it in SETTINGS.items())
-        # The worker runs in the engine's process, as it does on one GPU.
-        return serve(self[None], *flags, port=port, VLLM_ENABLE_V1_MULTIPROCESSING="0")
+        return serve(self[None], *flags, port=port, **_AS_ON_ONE_GPU)
 
     def judge(self, samples):
         """Each span must be, bit for bit, what a cold load of its version makes of its context."""
