@@ -8,6 +8,7 @@ import torch
 from actors import ActorError
 from cold_loads import differing
 from delta_net import FEW_STATES, with_delta_net
+from kernels import with_memory_saver
 from models import rewrite
 from safetensors.torch import load_file
 from servers import started
@@ -74,24 +75,8 @@ def serving(folder, is_colocated, flags="", prepare=with_delta_net):
 
 def _prepare(folder, prepare):
     prepare()
-    _lose_released_weights()
+    with_memory_saver()
     _watch_post_processing(folder)
-
-
-def _lose_released_weights():
-    """A stand-in for torch_memory_saver, which gives back other memory than it took."""
-    from sglang.srt.managers.scheduler_components import weight_updater
-    from sglang.srt.utils import torch_memory_saver_adapter as adapters
-
-    adapters.TorchMemorySaverAdapter.create = lambda enable: adapters._TorchMemorySaverAdapterNoop()
-    save_buffers = weight_updater._export_static_state
-
-    def release(model):
-        for parameter in model.parameters():
-            parameter.data.untyped_storage().fill_(0xFF)
-        return save_buffers(model)
-
-    weight_updater._export_static_state = release
 
 
 def _watch_post_processing(folder):

@@ -1,6 +1,6 @@
 """Stand-ins for kernels that repack weights, with which SGLang's own post-processing runs here.
 
-Each public function prepares a server's process. A server with a stand-in cannot generate.
+Each public function prepares a server's process. A server with such a kernel cannot generate.
 """
 
 import importlib.machinery
@@ -51,6 +51,22 @@ def with_flashinfer():
     core.get_w2_permute_indices_with_cache = lambda _, tile, *__: _rows(tile, 4)
     core.convert_to_block_layout = lambda tile, width: torch.stack(tile.split(width, dim=1))
     sys.modules[core.__name__] = core
+
+
+def with_memory_saver():
+    """A stand-in for torch_memory_saver, which gives back other memory than it took."""
+    from sglang.srt.managers.scheduler_components import weight_updater
+    from sglang.srt.utils import torch_memory_saver_adapter as adapters
+
+    adapters.TorchMemorySaverAdapter.create = lambda enable: adapters._TorchMemorySaverAdapterNoop()
+    save_buffers = weight_updater._export_static_state
+
+    def release(model):
+        for parameter in model.parameters():
+            parameter.data.untyped_storage().fill_(0xFF)
+        return save_buffers(model)
+
+    weight_updater._export_static_state = release
 
 
 def _rows(tile, groups):

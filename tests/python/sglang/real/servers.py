@@ -12,6 +12,7 @@ import signal
 import sys
 import tempfile
 import time
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import httpx
@@ -47,7 +48,7 @@ FORKS.set_forkserver_preload(
 
 class Server:
     def __init__(self, port, log):
-        self.url, self.log = f"http://127.0.0.1:{port}", log
+        self.port, self.url, self.log = port, f"http://127.0.0.1:{port}", log
 
     def ask(self, route, **body):
         reply = httpx.request(
@@ -84,11 +85,33 @@ class Server:
     def version(self):
         return self.ask("/model_info")["weight_version"]
 
+    def is_busy(self):
+        """If it is not, its cache is flushed."""
+        headers = {"Authorization": f"Bearer {KEY}"}
+        return httpx.post(f"{self.url}/flush_cache", headers=headers, trust_env=False).is_error
+
+    def count(self, route):
+        """How many requests for the route it has answered."""
+        return self.log.read_text().count(f" {route} HTTP/")
+
+    @contextlib.contextmanager
+    def long_request(self):
+        """Gives the future of a running request, which outlasts the block unless it is aborted."""
+        with ThreadPoolExecutor() as pool:
+            request = pool.submit(self.generate, 4000, input_ids=[7, 7, 7])
+            try:
+                while not request.done() and not self.is_busy():
+                    time.sleep(0.005)
+                yield request
+            finally:
+                if not request.done():
+                    self.ask("/abort_request", abort_all=True)
+
 
 @contextlib.contextmanager
-def started(model, flags="--tp-size 2", prepare=None):
-    """`prepare` runs first in the server's process."""
-    port = free_port()
+def started(model, flags="--tp-size 2", prepare=None, port=None):
+    """`prepare` runs first in the server's process. The server is killed at the end."""
+    port = port or free_port()
     with tempfile.TemporaryDirectory() as folder:
         log = Path(folder, "log")
         log.touch()

@@ -4,9 +4,11 @@ import pytest
 import torch
 from cold_loads import assert_equals_cold_load, with_image
 from delta_net import FEW_STATES, with_delta_net
-from kernels import with_absorbed_attention
+from kernels import with_absorbed_attention, with_memory_saver
 from models import save, save_pair
-from servers import FORKS, PROMPT, started
+from servers import FORKS, KEY, PROMPT, started
+
+import weightcast as wc
 
 pytestmark = pytest.mark.slow
 
@@ -60,3 +62,18 @@ def transformers_scores(folder, tokens):
     model = transformers.AutoModelForImageTextToText.from_pretrained(folder, dtype=torch.float32)
     logits = model(torch.tensor([[*PROMPT, *tokens]])).logits[0, len(PROMPT) - 1 : -1]
     return logits.log_softmax(-1)[range(len(tokens)), tokens].tolist()
+
+
+def test_a_shard_that_is_all_padding_comes_back_after_a_release(tmp_path):
+    """The vocabulary is padded to 64, and so the second worker has none of it."""
+    _, weights = save_pair(tmp_path, "qwen3_moe", vocab_size=30)
+    trainer = wc.Trainer(shards=[wc.Shard.whole(*it) for it in weights.items()])
+    flags = f"{TWO} --enable-memory-saver"
+    with started(tmp_path / "second/target", flags, with_memory_saver) as server:
+        cold = server.state(input_ids=[5, 17, 29])
+        with wc.attach(trainer, [wc.SGLang(server.url, admin_key=KEY)]) as attachment:
+            server.ask("/release_memory_occupation")
+            server.ask("/resume_memory_occupation")
+            attachment.update(1, resume=False)
+            attachment.resume()
+        assert server.state(input_ids=[5, 17, 29]) == cold

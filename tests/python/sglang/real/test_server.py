@@ -1,85 +1,19 @@
 """A real SGLang server on the CPU: a small Qwen3-MoE on two ranks, with torch-native kernels."""
 
 import base64
-import contextlib
 import dataclasses
 import json
 import time
 from concurrent.futures import ThreadPoolExecutor
 from datetime import timedelta
 
-import httpx
 import pytest
-import torch
 import torch.distributed as dist
-from safetensors.torch import save_file
-from servers import KEY, started
+from servers import KEY
+from small_moe import CONFIG, OPTIONS, attached, checkpoint
 
 import weightcast as wc
 from weightcast._engines.sglang import _group
-
-CONFIG = {
-    "architectures": ["Qwen3MoeForCausalLM"],
-    "model_type": "qwen3_moe",
-    "dtype": "bfloat16",
-    "vocab_size": 250,
-    "hidden_size": 128,
-    "intermediate_size": 256,
-    "moe_intermediate_size": 128,
-    "num_experts": 4,
-    "num_experts_per_tok": 2,
-    "num_hidden_layers": 2,
-    "num_attention_heads": 4,
-    "num_key_value_heads": 2,
-    "head_dim": 32,
-    "max_position_embeddings": 4096,
-    "tie_word_embeddings": False,
-}
-SPECS = wc.Model.parse(json.dumps(CONFIG)).tensors()
-OPTIONS = wc.Options(timeout=120, join_timeout=120)
-
-
-def checkpoint(seed):
-    generator = torch.Generator().manual_seed(seed)
-    noise = {spec.name: 0.1 * torch.randn(spec.shape, generator=generator) for spec in SPECS}
-    return {name: (it + ("norm" in name)).bfloat16() for name, it in noise.items()}
-
-
-@pytest.fixture(scope="module")
-def server(tmp_path_factory):
-    folders = {seed: tmp_path_factory.mktemp("model") for seed in (0, 1, 2)}
-    for seed, folder in folders.items():
-        (folder / "config.json").write_text(json.dumps(CONFIG))
-        save_file(checkpoint(seed), folder / "model.safetensors")
-    flags = "--tp-size 2 --load-format dummy --log-requests --log-requests-level 3"
-    with started(folders[0], flags) as server:
-        server.from_disk = {}  # by seed, what it gives after loading that checkpoint by itself
-        with attached([server.url]) as (_, update):
-            update(1)
-        server.after_dummy = server.state()
-        for seed in (1, 2, 0):
-            path = str(folders[seed])
-            server.ask("/update_weights_from_disk", model_path=path, load_format="auto")
-            server.from_disk[seed] = server.state()
-        for part in zip(*server.from_disk.values(), strict=True):
-            assert len(set(map(str, part))) == 3
-        yield server
-
-
-@contextlib.contextmanager
-def attached(target, **arguments):
-    """Gives the attachment, and a function that sends the checkpoint of a seed."""
-    weights = checkpoint(0)
-    trainer = wc.Trainer(shards=[wc.Shard.whole(name, it) for name, it in weights.items()])
-    engine = wc.SGLang(target, admin_key=KEY, gateway_bytes=200_000)
-
-    def update(seed, **arguments):
-        for name, tensor in checkpoint(seed).items():
-            weights[name].copy_(tensor)
-        return attachment.update(seed, **arguments)
-
-    with wc.attach(trainer, [engine], options=OPTIONS, **arguments) as attachment:
-        yield attachment, update
 
 
 @pytest.fixture(params=["gateway", "loader"])
@@ -139,7 +73,7 @@ def test_a_running_request_is_aborted_kept_or_awaited(server, target, pause):
         update(1)
         # Only an awaited request is short. The others must outlast the update on any machine.
         request = pool.submit(server.generate, 100 if pause == "wait" else 4000)
-        while not request.done() and not is_busy(server):
+        while not request.done() and not server.is_busy():
             time.sleep(0.005)
         server.generate(3)  # Meanwhile the request gains a token too.
         update(2)
@@ -157,14 +91,9 @@ def test_a_running_request_is_aborted_kept_or_awaited(server, target, pause):
         [[found, *_]] = server.generate(1)["meta_info"]["output_token_logprobs"]
         old, new = (server.from_disk[seed][1][0][0] for seed in (1, 2))
         assert abs(found - new) < abs(old - new) / 4
-        while is_busy(server):  # which flushes the cache
+        while server.is_busy():  # which flushes the cache
             time.sleep(0.005)
     assert server.state() == server.from_disk[2]
-
-
-def is_busy(server):
-    headers = {"Authorization": f"Bearer {KEY}"}
-    return httpx.post(f"{server.url}/flush_cache", headers=headers, trust_env=False).is_error
 
 
 def test_a_failed_load_leaves_it_paused_until_an_update_heals_it(server, tmp_path):

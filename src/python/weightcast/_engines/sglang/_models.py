@@ -101,7 +101,7 @@ class SGLangModel(LiveModel):
         return self._refusals.get(layer)
 
     def load_time(self, layer: nn.Module) -> dict[str, torch.Tensor]:
-        return self._load_time.forms(layer)
+        return {} if layer in self._all_padding else self._load_time.forms(layer)
 
     def default_of(self, form: torch.Tensor) -> float | None:
         return vars(form).get(DEFAULT)
@@ -137,6 +137,9 @@ class SGLangModel(LiveModel):
                 refresh()
         refresh_forward_caches(self.module)
         restore_cache_scales(self.cache_scales)
+        for layer in self._all_padding:  # no tensor reaches it, and a release may have dropped it
+            for parameter in layer.parameters(recurse=False):
+                parameter.data.zero_()
 
     def is_asleep(self) -> bool:
         return "weights" in self._updater.offload_tags
@@ -167,6 +170,12 @@ class SGLangModel(LiveModel):
             _log.warning("weightcast: %s: %s", problem, error)
         with self._runner.loading():
             return load_time, PostLoad(model, twin, _is_repacked)
+
+    @functools.cached_property
+    def _all_padding(self) -> set[nn.Module]:
+        """Embeddings and heads of whose vocabulary this worker has no token."""
+        shards = ((layer, getattr(layer, "shard_indices", None)) for layer in self._paths)
+        return {layer for layer, shard in shards if shard and not shard.num_org_elements}
 
     @functools.cached_property
     def _refusals(self) -> dict[nn.Module, str]:
