@@ -73,7 +73,8 @@ struct Trainer {
   std::vector<std::string> non_finite = {};
   /// The text of the model's `config.json`, if it has one, for `Rollout::check_config`.
   std::string config = {};
-  /// The engines that act only on request. Only the first trainer rank's list counts.
+  /// The engines that act only on request. Only the first trainer rank's list counts. A job that
+  /// has any admits a late engine only through `Broadcaster::add_server`.
   std::vector<Server> servers = {};
   /// Tensors that training does not change, named as in `ignore`. An update omits them while every
   /// engine is known to hold them. Both sides check that by digests, so one that changes after all
@@ -126,6 +127,15 @@ struct Rollout {
   /// Is given `Trainer::config` whenever this rank meets a trainer that has one, before
   /// `get_parameters`. A ModelError from it refuses that trainer, as a PlanError on every rank.
   std::function<void(const std::string& config)> check_config = {};
+
+  /// Derives what depends on several parameters, once all of them hold the new version. In staged
+  /// mode that is after the commit.
+  std::function<void()> finish = {};
+  /// In staged mode, keeps the new version in pinned host memory, and not beside the parameters.
+  bool stages_on_host = false;
+  /// In staged mode, leaves the paused part of each update to the thread that calls
+  /// `Broadcaster::install`. That part begins with a second call of `target_ready`.
+  bool installs_on_request = false;
 };
 
 /// An engine that the job went on without.
@@ -133,6 +143,14 @@ struct DroppedEngine {
   std::optional<int> engine = std::nullopt;  ///< its number, if it had one
   std::vector<int> ranks = {};
   std::string reason = {};
+};
+
+/// The job's engines, by number. One that has lost a rank, or was dropped, is in neither list.
+struct Fleet {
+  /// The last that was committed. There is none while an update overwrites it, or has left it torn.
+  std::optional<Version> version = std::nullopt;
+  std::vector<int> current = {};  ///< they hold `version`, if there is one
+  std::vector<int> waiting = {};  ///< they came late, and have yet to get their first version
 };
 
 /// Seconds, which add up to those of the update.
@@ -181,7 +199,7 @@ class PendingUpdate {
   ~PendingUpdate();
 
   /// Waits until this rank's shards may change again, whether or not the update succeeds. While it
-  /// may yet drop an engine and send again, that is not before the commit.
+  /// may yet drop an engine and send again, that is not before every rank has received all.
   void wait_source_free() const;
   /// The same, but returns false if `timeout` passes first.
   [[nodiscard]] bool wait_source_free(Seconds timeout) const;
@@ -238,6 +256,21 @@ class Broadcaster {
   /// Every trainer rank calls this. It throws EngineError unless all servers hold a whole version.
   void resume_servers();
 
+  /// Every trainer rank calls this. It sends the last committed version to the engines that wait
+  /// for their first, and no other engine takes part. One that fails is dropped. It throws
+  /// WeightsError if any waits, and the trainer's weights have changed since that version.
+  Report catch_up();
+
+  /// These three are for the first trainer rank, and are safe from any thread, during a call too.
+  [[nodiscard]] Fleet fleet() const;
+  /// Call it once the server's workers have made their Broadcasters in this elastic World. It
+  /// throws PlanError if they cannot take the model. Otherwise the next full update or `catch_up()`
+  /// admits them, in the place of any engine with their number.
+  void add_server(Server server);
+  /// From the next call on, the job goes on without that server, which is neither paused nor
+  /// retired.
+  void remove_server(int engine);
+
   /// Runs `source_ready` and `get_shards`, and leaves the rest of `update()` to a new thread. No
   /// other update or check may begin until it is done. A Stream cannot be sent this way.
   [[nodiscard]] PendingUpdate update_async(Version version);
@@ -271,6 +304,11 @@ class Broadcaster {
   [[nodiscard]] std::jthread serve(Observer observer = {});
   /// The same on the calling thread, until the trainer leaves or `stop` is requested.
   void serve(const Observer& observer, const std::stop_token& stop);
+
+  /// With `Rollout::installs_on_request`, runs the paused part of the staged update that `serve()`
+  /// is taking, and returns once that update has ended. `after` is what `Server::receive` is given.
+  /// A failure goes to the service's observer.
+  void install(Ticket after);
 
   /// Leaves the job for good. On a rollout rank it closes the gate, and the next update goes on
   /// without that whole engine. On the trainer's ranks it ends the job. During an update or a

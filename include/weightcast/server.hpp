@@ -17,6 +17,9 @@ namespace weightcast {
 ///   resume_servers   check_whole, wake
 ///   a failed update  abandon, and then resume if no server was written to
 ///
+/// In staged mode the workers are in `Broadcaster::serve()`, and receive between `inspect` and
+/// `pause` with no request. A check then has no `receive` either.
+///
 /// Each step runs on all servers at once, on threads of the library's, and ends on all before the
 /// next begins. A step that throws, or outlasts `Options::timeout`, fails the call with an
 /// EngineError, or under `Options::min_engines` drops that server. A UsageError never drops one.
@@ -26,7 +29,9 @@ struct Server {
   int engine = 0;    ///< the number with which its workers joined
 
   /// Has each worker call `receive(stop, after)`, and returns when all have. It should not pass on
-  /// what that call throws, since the trainer hears of it by itself, with the right blame.
+  /// what that call throws, since the trainer hears of it by itself, with the right blame. In
+  /// staged mode, workers with `Rollout::installs_on_request` call `install(after)`, and others do
+  /// nothing.
   std::function<void(Ticket after, bool is_check)> receive = {};
 
   /// Changes nothing, and throws unless the server can take the call. Returns whether the server is

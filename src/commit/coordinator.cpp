@@ -18,7 +18,8 @@ Coordinator::Coordinator(const Rules& rules, View first, std::vector<Outgoing>& 
     : rules_(rules),
       outbox_(outbox),
       members_(std::move(first), rules.min_engines),
-      detector_(rules, members_.view()) {}
+      detector_(rules, members_.view()),
+      servers_(rules.servers) {}
 
 void Coordinator::send_evictions() {
   for (auto& [ranks, fault] : members_.take_evictions()) {
@@ -27,15 +28,24 @@ void Coordinator::send_evictions() {
   }
 }
 
+std::optional<Version> Coordinator::version() const {
+  return weights_ == Weights::whole ? std::optional(version_) : std::nullopt;
+}
+
 Attempt Coordinator::announce(Request request, Time now) {
   request_ = std::move(request);
   stamp_.attempt += request_.kind == CallKind::setup ? 0 : 1;
-  course_ = {request_.kind, rules_.mode, !rules_.servers.empty(), request_.resumes_servers};
+  course_ = {request_.kind, rules_.mode, !servers_.empty(),
+             request_.is_catch_up ? do_servers_run_ : request_.resumes_servers};
   phase_ = Phase::prepare;
   stats_ = StatsCollector(now);
   last_heartbeat_ = now;
   are_workers_engaged_ = are_servers_touched_ = is_written_ = is_committed_ = false;
   sends_untrained_ = false;
+  if (request_.is_catch_up && members_.has_provisional() && !find_obstacle()) {
+    members_.set_confirmed_aside();
+  }
+  course_.is_moot = request_.is_catch_up && !members_.has_set_aside();
   if (const std::optional<Diagnosis> departed = find_departed()) {
     members_.try_to_drop(*departed);
   }
@@ -57,13 +67,32 @@ std::optional<Fault> Coordinator::find_early_failure() {
       return std::move(fault);
     }
   }
-  if (request_.kind != CallKind::resume_servers || server_weights_ == Weights::whole) {
-    return std::nullopt;
+  return find_obstacle();
+}
+
+std::optional<Fault> Coordinator::find_obstacle() const {
+  const bool catches_up = request_.is_catch_up && members_.has_provisional();
+  if ((catches_up || request_.kind == CallKind::resume_servers) && weights_ != Weights::whole) {
+    return Fault{
+        Fault::Kind::engine, rules_.coordinator,
+        text(weights_ == Weights::torn ? "the last update failed part-way; update again before "
+                                       : "what the engines hold is unknown; update them before ",
+             catches_up ? "catching any up" : "resuming")};
   }
-  return Fault{Fault::Kind::engine, rules_.coordinator,
-               server_weights_ == Weights::torn
-                   ? "the last update failed part-way; update again before resuming"
-                   : "what the engines hold is unknown; update them before resuming"};
+  const auto has_both_roles = [](const auto& it) { return it.second.offers && it.second.wants; };
+  if (catches_up && std::ranges::any_of(view().members, has_both_roles)) {
+    return Fault{Fault::Kind::usage, rules_.coordinator,
+                 "catch_up() cannot leave out an engine that is in the trainer's ranks; a late "
+                 "engine joins with the next full update"};
+  }
+  const int least = rules_.min_engines.value_or(1);
+  if (request_.kind == CallKind::update && !request_.is_catch_up &&
+      view().count_engines() < least) {
+    return Fault{Fault::Kind::engine, rules_.coordinator,
+                 text("the job has ", view().count_engines(), " engines left, and needs ", least,
+                      "; add a server, and send a full update")};
+  }
+  return std::nullopt;
 }
 
 void Coordinator::hear(int from, const Answer& answer, Time now) {
@@ -133,7 +162,7 @@ void Coordinator::hear_server_failures(const std::vector<ServerFailure>& failure
   // A server's request also fails if its workers have given up on a coordinator that was frozen.
   diagnosis.counts_as_loss &= !detector_.was_away(rules_.coordinator, now);
   if (const auto left = view().count_engines() - std::ssize(diagnosis.culprits);
-      left < rules_.min_engines) {
+      left < rules_.min_engines && !request_.is_catch_up) {
     diagnosis.fault.message += text("\nThat would leave ", left, " engines, and min_engines is ",
                                     rules_.min_engines.value_or(0), ".");
   }
@@ -169,6 +198,7 @@ bool Coordinator::is_current(int from, Attempt attempt) const {
 void Coordinator::begin_run(Time now) {
   stamp_.epoch = view().epoch;
   course_.reads = course_.reconnects = course_.shakes_hands = true;
+  course_.is_moot |= request_.is_catch_up && !members_.has_provisional();
   prepared_.clear();
   diverged_.clear();
   begin_phase(Phase::prepare, now);
@@ -181,7 +211,7 @@ void Coordinator::begin_phase(Phase phase, Time now) {
   is_committed_ |= phase == Phase::resume;
   if (phase == overwriting(rules_.mode)) {
     is_written_ = true;
-    server_weights_ = Weights::torn;
+    weights_ = request_.is_catch_up ? weights_ : Weights::torn;
   }
   const std::vector<int> ranks = ranks_where([&](int rank) { return has_part(rank, phase); });
   give_orders(ranks);
@@ -217,11 +247,7 @@ void Coordinator::advance(Time now) {
   if (handle_divergence(now)) {
     return;
   }
-  if (prepares(phase_)) {
-    choose_optional_phases();
-  } else if (phase_ == Phase::finish_servers && request_.kind == CallKind::update) {
-    server_weights_ = Weights::whole;
-  }
+  note_end_of_phase();
   const std::optional<Phase> next = course_.after(phase_);
   if (!next) {
     conclude(outcome_with(std::nullopt), now);
@@ -287,10 +313,23 @@ void Coordinator::choose_optional_phases() {
   delta_sizes_ = DeltaSizeTable(prepared_);
 }
 
+void Coordinator::note_end_of_phase() {
+  const Phase last_write = course_.has_servers ? Phase::finish_servers : Phase::resume;
+  if (prepares(phase_)) {
+    choose_optional_phases();
+  } else if (phase_ == Phase::resume_servers) {
+    do_servers_run_ = true;
+  } else if (phase_ == last_write && request_.kind == CallKind::update && !request_.is_catch_up) {
+    weights_ = Weights::whole;
+    version_ = request_.version;
+    do_servers_run_ = false;
+  }
+}
+
 /// Workers speak only once their server has been asked to receive, and the coordinator's rank says
 /// that it has asked by answering `prepare_workers`.
 void Coordinator::excuse_unasked_workers(Time now) {
-  if (phase_ < Phase::prepare_workers ||
+  if (!has_begun(phase_, Phase::prepare_workers, rules_.mode) ||
       (phase_ == Phase::prepare_workers && awaited_.contains(rules_.coordinator))) {
     for (const auto& [rank, member] : view().members) {
       if (is_worker(member) && detector_.monitors(rank)) {
@@ -321,7 +360,7 @@ std::optional<Diagnosis> Coordinator::find_departed() const {
   Diagnosis diagnosis;
   std::vector<std::string> news;
   for (const auto& [rank, how] : members_.departed()) {
-    if (is_needed(rank)) {
+    if (view().has(rank) && is_needed(rank)) {
       diagnosis.culprits.push_back(rank);
       news.push_back(view().name(rank) + (how == Departure::died ? " has died" : " has left"));
     }
@@ -344,11 +383,12 @@ void Coordinator::act_on(Diagnosis diagnosis, Time now) {
   if (failure_) {
     return;  // the attempt has failed already, and ends once the servers have recovered
   }
-  // Dropping an engine before the commit means starting over, for which the trainer must still
-  // have its source tensors.
-  const bool is_decided = is_committed_ || phase_ >= Phase::finish_servers;
+  // Dropping an engine before the transfer has ended means starting over, for which the trainer
+  // must still have its source tensors.
+  const bool is_delivered = has_begun(phase_, Phase::transfer, rules_.mode) &&
+                            phase_ != Phase::transfer && phase_ != Phase::compare;
   const bool has_sources = may_start_over_ || phase_ == Phase::prepare;
-  const bool may_drop = request_.kind != CallKind::together && (is_decided || has_sources);
+  const bool may_drop = request_.kind != CallKind::together && (is_delivered || has_sources);
   Outcome interim = outcome_with(diagnosis.fault);
   if (!may_drop || !members_.try_to_drop(diagnosis)) {
     fail(std::move(diagnosis), now);
@@ -356,11 +396,11 @@ void Coordinator::act_on(Diagnosis diagnosis, Time now) {
   }
   send_evictions();
   detector_.forget_dropped();
-  if (!is_decided) {
+  if (!is_delivered) {
     start_over(std::move(interim), now);
     return;
   }
-  // The others hold the new version already, and hear of the new epoch with the next attempt.
+  // The others have received the new version, and hear of the new epoch with the next attempt.
   std::erase_if(answers_, [&](const auto& it) { return !view().has(it.first); });
   std::erase_if(awaited_, [&](int rank) { return !view().has(rank); });
   if (awaited_.empty()) {
@@ -378,8 +418,8 @@ void Coordinator::fail(Diagnosis diagnosis, Time now) {
   Fault& fault = diagnosis.fault;
   const std::optional<int> number =
       view().has(fault.rank) ? view().members.at(fault.rank).engine_number : std::nullopt;
-  if (number && rules_.servers.contains(*number)) {
-    membership::blame_server(fault, rules_.servers.at(*number));
+  if (number && servers_.contains(*number)) {
+    membership::blame_server(fault, servers_.at(*number));
   }
   Outcome outcome = outcome_with(fault);
   if (fault.kind == Fault::Kind::lost) {
@@ -408,10 +448,11 @@ void Coordinator::release_workers(Outcome outcome, Time now) {
 void Coordinator::conclude(Outcome outcome, Time now) {
   outcome.stats = stats_.total(view(), now);
   outcome.stats.diverged = std::move(diverged_);
-  if (is_committed_) {
+  // A failed update leaves all engines torn, but a failed catch-up leaves no such record.
+  if (is_committed_ && !(request_.is_catch_up && outcome.fault)) {
     members_.confirm_engines();
   }
-  if (!outcome.fault && (is_committed_ || request_.kind == CallKind::gather)) {
+  if (!outcome.fault && (request_.kind == CallKind::update || request_.kind == CallKind::gather)) {
     outcome.stats.dropped = members_.take_dropped();
     outcome.stats.joined = members_.take_joined();
   }
@@ -421,12 +462,14 @@ void Coordinator::conclude(Outcome outcome, Time now) {
   }
   is_running_ = false;
 
+  std::vector<int> others =
+      ranks_where([&](int rank) { return rank != rules_.coordinator && is_engaged(rank); });
+  members_.take_back();
+  outcome.stats.engines = view().count_engines();
   Outcome own = outcome;
   outcome.stats.spans.clear();
   std::erase_if(outcome.results, [&](const auto& it) { return it.first != rules_.coordinator; });
-  outbox_.push_back(
-      {ranks_where([&](int rank) { return rank != rules_.coordinator && is_engaged(rank); }),
-       std::move(outcome)});
+  outbox_.push_back({std::move(others), std::move(outcome)});
   outbox_.push_back({{rules_.coordinator}, std::move(own)});
 }
 

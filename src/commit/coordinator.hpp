@@ -35,6 +35,10 @@ class Coordinator {
   [[nodiscard]] membership::MemberList& members() { return members_; }
   /// Puts the evictions that the member list has decided into the outbox.
   void send_evictions();
+  /// Says, between attempts, that a server's workers are the engine with this number.
+  void name_server(int engine, std::string name) { servers_[engine] = std::move(name); }
+  /// What every engine holds that is not provisional, unless the weights are torn or unknown.
+  [[nodiscard]] std::optional<Version> version() const;
 
   Attempt announce(Request request, Time now);
 
@@ -51,7 +55,7 @@ class Coordinator {
   void excuse_freeze(Time::duration gap, Time now) { detector_.excuse_freeze(gap, now); }
 
  private:
-  /// The only record of the state of the servers' weights.
+  /// The only record of the state of the engines' weights.
   enum class Weights : std::uint8_t { unknown, torn, whole };
 
   [[nodiscard]] const View& view() const { return members_.view(); }
@@ -68,6 +72,7 @@ class Coordinator {
 
   /// Why the call that has just been announced must fail at once, if it must.
   [[nodiscard]] std::optional<Fault> find_early_failure();
+  [[nodiscard]] std::optional<Fault> find_obstacle() const;
   void begin_run(Time now);
   void begin_phase(Phase phase, Time now);
   void give_orders(const std::vector<int>& ranks);
@@ -79,6 +84,7 @@ class Coordinator {
   /// replica alone sends them.
   bool handle_divergence(Time now);
   void choose_optional_phases();
+  void note_end_of_phase();
 
   void excuse_unasked_workers(Time now);
   [[nodiscard]] Diagnosis judge_abort(int from, const Fault& fault, Time now) const;
@@ -98,7 +104,10 @@ class Coordinator {
   membership::MemberList members_;
   FailureDetector detector_;
   std::map<int, membership::Epoch> confirmed_;  // the last view that each rank has adopted
-  Weights server_weights_ = Weights::unknown;
+  std::map<int, std::string> servers_;          // as in Rules
+  Weights weights_ = Weights::unknown;
+  Version version_ = 0;          // of whole weights
+  bool do_servers_run_ = false;  // they have been resumed since the last commit
   /// The calls that each rank has given up before they were announced.
   std::multimap<int, std::pair<Request, Fault>> aborted_early_;
   Time last_heartbeat_;

@@ -82,13 +82,14 @@ Compare collect_digests(const Answers& prepared) {
 
 bool Coordinator::is_worker(const membership::Member& member) const {
   return course_.has(Phase::prepare_workers) && !member.is_trainer() && member.engine_number &&
-         rules_.servers.contains(*member.engine_number);
+         servers_.contains(*member.engine_number);
 }
 
 bool Coordinator::is_engaged(int rank) const {
   const membership::Member& member = view().members.at(rank);
-  return request_.is_among_trainers() ? member.is_trainer()
-                                      : are_workers_engaged_ || !is_worker(member);
+  return request_.is_among_trainers() || course_.is_moot
+             ? member.is_trainer()
+             : are_workers_engaged_ || !is_worker(member);
 }
 
 bool Coordinator::is_needed(int rank) const {
@@ -106,7 +107,9 @@ bool Coordinator::has_part(int rank, Phase phase) const {
       return is_worker(member) || rank == rules_.coordinator;
     case Phase::pause:
       return member.engine.has_value();
-    case Phase::pause_servers:
+    case Phase::pause_servers:  // a staged transfer is over, so the trainer's ranks free their
+                                // source
+      return rules_.mode == Mode::staged ? member.is_trainer() : rank == rules_.coordinator;
     case Phase::compare:
     case Phase::finish_servers:
     case Phase::resume_servers:
@@ -124,13 +127,14 @@ std::vector<int> Coordinator::ranks_where(const std::function<bool(int)>& condit
 }
 
 void Coordinator::give_orders(const std::vector<int>& ranks) {
+  // No plan can be made for a view without engines, and the next engine begins another epoch.
+  const bool is_plannable = request_.kind != CallKind::gather && view().count_engines() > 0;
   const auto needs_view = [&](int rank) {
-    return request_.kind != CallKind::gather &&
-           (!confirmed_.contains(rank) || confirmed_[rank] != view().epoch);
+    return is_plannable && (!confirmed_.contains(rank) || confirmed_[rank] != view().epoch);
   };
   const auto prepare_task = [&](bool has_view) {
     const Prepare prepare{request_, rules_.is_traced, has_view ? pack_view(view()) : Bytes(),
-                          sends_untrained_};
+                          sends_untrained_, course_.is_moot};
     return phase_ == Phase::prepare ? Task(prepare) : PrepareWorkers{prepare};
   };
   const auto assign_tasks = [&]() -> Assignments {
@@ -147,7 +151,7 @@ void Coordinator::give_orders(const std::vector<int>& ranks) {
       case Phase::compare:
         return {{ranks, collect_digests(prepared_)}};
       case Phase::recover_servers:
-        return {{ranks, RecoverServers{is_written_, server_weights_ != Weights::torn}}};
+        return {{ranks, RecoverServers{is_written_, weights_ != Weights::torn}}};
       default:
         return {{ranks, plain_task(phase_)}};
     }

@@ -31,7 +31,7 @@ struct Rules {
   std::optional<int> min_engines = std::nullopt;
   // These two count on the coordinator's rank alone.
   bool is_traced = false;
-  std::map<int, std::string> servers = {};  ///< the name of each, by its engine's number
+  std::map<int, std::string> servers = {};  ///< each initial one's name, by its engine's number
 
   [[nodiscard]] Seconds heartbeat_interval() const { return std::min(timeout / 8, Seconds(1)); }
 };

@@ -26,6 +26,7 @@ struct Request {
   std::optional<std::vector<std::string>> subset = std::nullopt;
   bool resumes_servers = true;
   std::optional<int> workers = std::nullopt;  ///< as in `Group::gather`
+  bool is_catch_up = false;                   ///< an update of the provisional engines alone
 
   bool operator==(const Request&) const = default;
   [[nodiscard]] bool is_among_trainers() const {
@@ -46,6 +47,7 @@ struct Prepare {
   bool is_traced = false;        ///< answers should bring their spans
   Bytes view = {};               ///< packed, for a rank that has yet to confirm this epoch
   bool sends_untrained = false;  ///< some rank has answered that it needs them
+  bool is_moot = false;          ///< as in Course
 };
 struct Read {};
 struct PauseServers {};
@@ -177,10 +179,10 @@ auto fields(T& /*it*/) {
   return std::tie();
 }
 auto fields(Is<Request> auto& it) {
-  return std::tie(it.kind, it.version, it.subset, it.resumes_servers, it.workers);
+  return std::tie(it.kind, it.version, it.subset, it.resumes_servers, it.workers, it.is_catch_up);
 }
 auto fields(Is<Prepare> auto& it) {
-  return std::tie(it.request, it.is_traced, it.view, it.sends_untrained);
+  return std::tie(it.request, it.is_traced, it.view, it.sends_untrained, it.is_moot);
 }
 auto fields(Is<PrepareWorkers> auto& it) { return std::tie(it.prepare); }
 auto fields(Is<Connect> auto& it) { return std::tie(it.unique_id, it.addresses); }

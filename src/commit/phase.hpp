@@ -5,8 +5,9 @@
 //
 // The answers before the bar are the vote, and the order to resume is the commit. The phases in
 // brackets run only when a stream or the transport needs them, and no weight is invalidated before
-// they end. A server's workers can act only while it is paused, so an update with servers has
-// `pause_servers` and `prepare_workers` after `read`, and two more phases for servers at its end.
+// they end. An update with servers has `prepare_workers` after `read`, and two more phases for
+// servers at its end. `pause_servers` comes before `prepare_workers` in place, since workers then
+// act only while their server is paused, and before `hold` when staged.
 // If a rank answers that it needs the untrained tensors, the phases begin again with `prepare`.
 #pragma once
 
@@ -60,6 +61,7 @@ constexpr CallKind last_enumerator(CallKind /*unused*/) { return CallKind::gathe
   if (mode == Mode::staged) {
     const auto at = [&](Phase phase) { return std::ranges::find(order, phase); };
     std::rotate(at(hold), at(handshake), at(resume));
+    std::rotate(at(pause_servers), at(prepare_workers), at(hold));
   }
   return order;
 }
@@ -71,11 +73,15 @@ struct Course {
   Mode mode = Mode::in_place;
   bool has_servers = false;
   bool resumes_servers = true;
+  bool is_moot = false;      ///< it is a catch-up, and no engine waits
   bool reads = true;         ///< some trainer rank streams
   bool reconnects = true;    ///< some rank has no connection, so all make a new one
   bool shakes_hands = true;  ///< some rank has a link that its connection has never used
 
   [[nodiscard]] constexpr bool has(Phase phase) const {
+    if (is_moot) {
+      return phase == Phase::prepare;
+    }
     const bool is_update = kind == CallKind::update;
     switch (phase) {
       case Phase::prepare:

@@ -62,8 +62,7 @@ void Admission::check(View job, const View& engine) {
   for (auto& [rank, member] : job.members) {
     member.wants.reset();  // the other engines have been planned for
   }
-  job.members.insert(engine.members.begin(), engine.members.end());
-  job.manifests.insert(engine.manifests.begin(), engine.manifests.end());
+  job.merge(engine);
 
   Options options = options_;
   options.transport = job.transport == host_transport_ ? host_transport_ : options_.transport;
@@ -74,8 +73,11 @@ void Admission::check(View job, const View& engine) {
     }
   }
   options.transport = choose_transport(job.members, options, host_transport_);
+  std::unique_lock lock(mutex_);
   if (!planned_.contains(manifests)) {
+    lock.unlock();
     std::ignore = make_plan(make_roster(job, options), options);
+    lock.lock();
     planned_.insert(std::move(manifests));
   }
 }

@@ -1,6 +1,7 @@
 // Whether a job can work with the members that want to be in it.
 #pragma once
 
+#include <mutex>
 #include <set>
 #include <vector>
 
@@ -19,11 +20,13 @@ class Admission {
 
   /// Throws unless the next update could serve a late engine, which would replace any other with
   /// its number. It plans for that engine alone, and only once for engines with equal manifests.
+  /// Several threads may call it at once.
   void check(View job, const View& engine);
 
  private:
   Options options_;
   Transport host_transport_;
+  std::mutex mutex_;
   std::set<std::multiset<ManifestId>> planned_;
 };
 

@@ -63,12 +63,15 @@ std::vector<View> JoinService::waiting_engines() const {
   return engines;
 }
 
+bool JoinService::is_waiting(const View& engine) const {
+  return std::ranges::all_of(engine.ranks(), [&](int rank) { return progress_.contains(rank); });
+}
+
 bool JoinService::take(const View& engine) {
-  const std::vector<int> ranks = engine.ranks();
-  if (!std::ranges::all_of(ranks, [&](int rank) { return progress_.contains(rank); })) {
+  if (!is_waiting(engine)) {
     return false;
   }
-  std::ranges::for_each(ranks, [&](int rank) { forget(rank); });
+  std::ranges::for_each(engine.ranks(), [&](int rank) { forget(rank); });
   return true;
 }
 

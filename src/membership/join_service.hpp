@@ -36,7 +36,9 @@ class JoinService {
 
   /// The engines all of whose ranks have been accepted but not admitted, each in a view of its own.
   [[nodiscard]] std::vector<View> waiting_engines() const;
-  /// Forgets such an engine. Returns false, and forgets nothing, if it has lost a rank meanwhile.
+  /// Whether such an engine still has all of its ranks.
+  [[nodiscard]] bool is_waiting(const View& engine) const;
+  /// Forgets such an engine, if it still waits, and says whether it did.
   bool take(const View& engine);
   /// The ranks that have come, and are not members.
   [[nodiscard]] std::vector<int> waiting_ranks() const;

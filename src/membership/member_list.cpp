@@ -16,8 +16,7 @@ void MemberList::admit(const View& engine) {
     }
     joined_.push_back(*number);
   }
-  view_.members.insert(engine.members.begin(), engine.members.end());
-  view_.manifests.insert(engine.manifests.begin(), engine.manifests.end());
+  view_.merge(engine);
   ++view_.epoch;
   provisional_.insert(first);
 }
@@ -43,13 +42,36 @@ void MemberList::drop(int engine, const Fault& fault) {
   dropped_.push_back({number, ranks, fault.message});
 }
 
+void MemberList::remove(int engine) {
+  drop(engine, {Fault::Kind::lost, engine, "the trainer has removed it"});
+  dropped_.pop_back();
+}
+
+void MemberList::set_confirmed_aside() {
+  std::vector<int> confirmed;
+  std::vector<int> others;
+  for (const auto& [rank, member] : view_.members) {
+    (member.engine && !is_provisional(rank) ? confirmed : others).push_back(rank);
+  }
+  aside_.emplace(view_).remove(others);
+  view_.remove(confirmed);
+  ++view_.epoch;
+}
+
+void MemberList::take_back() {
+  if (const std::optional<View> aside = std::exchange(aside_, std::nullopt)) {
+    view_.merge(*aside);
+    ++view_.epoch;
+  }
+}
+
 void MemberList::pin(const std::set<ReplicaSet>& sets) {
   view_.pinned.insert(view_.pinned.end(), sets.begin(), sets.end());
   ++view_.epoch;
 }
 
 void MemberList::note_departure(int rank, Departure how) {
-  if (view_.has(rank)) {
+  if (view_.has(rank) || (aside_ && aside_->has(rank))) {
     departed_.emplace(rank, how);
   }
 }
@@ -57,6 +79,25 @@ void MemberList::note_departure(int rank, Departure how) {
 bool MemberList::is_provisional(int rank) const {
   const std::optional<int> engine = view_.members.at(rank).engine;
   return engine && provisional_.contains(*engine);
+}
+
+std::map<int, Standing> MemberList::standings() const {
+  std::map<int, Standing> standings;
+  const auto add = [&](const View& view, bool is_set_aside) {
+    for (const auto& [rank, member] : view.members) {
+      if (member.engine_number) {
+        Standing& standing = standings[*member.engine_number];
+        standing.is_provisional = !is_set_aside && is_provisional(rank);
+        standing.is_set_aside = is_set_aside;
+        standing.has_departed |= departed_.contains(rank);
+      }
+    }
+  };
+  add(view_, false);
+  if (aside_) {
+    add(*aside_, true);
+  }
+  return standings;
 }
 
 bool MemberList::try_to_drop(const Diagnosis& diagnosis) {
@@ -70,7 +111,8 @@ bool MemberList::try_to_drop(const Diagnosis& diagnosis) {
       return false;
     }
   }
-  if (engines.empty() || view_.count_engines() - std::ssize(engines) < min_engines_.value_or(1)) {
+  const int least = aside_ ? 0 : min_engines_.value_or(1);
+  if (engines.empty() || view_.count_engines() - std::ssize(engines) < least) {
     return false;
   }
   for (const int engine : engines) {

@@ -30,6 +30,13 @@ struct Drop {
 };
 auto fields(Is<Drop> auto& it) { return std::tie(it.engine_number, it.ranks, it.reason); }
 
+/// What the member list knows of one engine.
+struct Standing {
+  bool is_provisional = false;
+  bool is_set_aside = false;
+  bool has_departed = false;  ///< any of its ranks
+};
+
 /// Engines come and go with all of their ranks, and each change begins an epoch.
 class MemberList {
  public:
@@ -46,6 +53,13 @@ class MemberList {
   void evict(const std::vector<int>& ranks, const Fault& fault);
   /// Drops an engine whatever `min_engines` says.
   void drop(int engine, const Fault& fault);
+  /// Likewise, between attempts, and keeps no record of it for the next report.
+  void remove(int engine);
+  /// Leaves only the provisional engines in the view, until `take_back`. The others remain members,
+  /// and hear nothing of it. No engine may be in the trainer's ranks.
+  void set_confirmed_aside();
+  void take_back();
+  [[nodiscard]] bool has_set_aside() const { return aside_.has_value(); }
   /// Begins an epoch in which only the lowest rank of each of these sets sends.
   void pin(const std::set<ReplicaSet>& sets);
 
@@ -56,6 +70,9 @@ class MemberList {
   /// Whether some fault could make the job drop an engine that has not departed.
   [[nodiscard]] bool may_drop_any() const { return min_engines_ || !provisional_.empty(); }
   [[nodiscard]] bool is_provisional(int rank) const;
+  [[nodiscard]] bool has_provisional() const { return !provisional_.empty(); }
+  /// Every engine that has a number, by that number, whether it is set aside or not.
+  [[nodiscard]] std::map<int, Standing> standings() const;
   /// Drops the culprits' engines if the rules allow it, and says whether they did. A diagnosis with
   /// no culprits falls on the provisional engines.
   bool try_to_drop(const Diagnosis& diagnosis);
@@ -71,6 +88,7 @@ class MemberList {
   [[nodiscard]] bool is_expendable(int engine, const Diagnosis& diagnosis) const;
 
   View view_;
+  std::optional<View> aside_;
   std::optional<int> min_engines_;
   std::set<int> provisional_;  // engines
   std::map<int, Departure> departed_;

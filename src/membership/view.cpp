@@ -48,6 +48,11 @@ void View::add(int rank, Member member, const std::optional<Bytes>& offers,
   members[rank] = std::move(member);
 }
 
+void View::merge(const View& other) {
+  members.insert(other.members.begin(), other.members.end());
+  manifests.insert(other.manifests.begin(), other.manifests.end());
+}
+
 void View::remove(const std::vector<int>& ranks) {
   for (const int rank : ranks) {
     members.erase(rank);

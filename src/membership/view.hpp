@@ -73,6 +73,8 @@ struct View {
   /// Adds a rank with its packed manifests. Add the ranks of an engine in ascending order.
   void add(int rank, Member member, const std::optional<Bytes>& offers,
            const std::optional<Bytes>& wants);
+  /// Adds the ranks of another view.
+  void merge(const View& other);
   /// Also forgets the manifests that no other rank has.
   void remove(const std::vector<int>& ranks);
 

@@ -33,6 +33,9 @@ struct Probe {
   /// The keyed sum over a tie's probes, on all ranks together, must be zero.
   std::optional<Index> tie = std::nullopt;  ///< in `Roster::ties()`
   std::uint64_t tie_key = 0;
+
+  /// In a catch-up, the digest that the run had when its version was committed.
+  std::optional<std::uint64_t> committed = std::nullopt;
 };
 
 /// A rank's probes, in the order of its entries. They cover everything that the rank holds and the

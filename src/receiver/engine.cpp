@@ -10,6 +10,7 @@ Engine::Engine(const Rollout& rollout, const int& rank, std::shared_ptr<device::
     : target_ready_(rollout.target_ready),
       pause_(rollout.pause),
       invalidate_caches_(rollout.invalidate_caches),
+      finish_(rollout.finish),
       resume_(rollout.resume),
       rank_(rank),
       gate_(std::make_shared<Gate::State>(std::move(device), rollout.initial_version)) {}
@@ -36,6 +37,12 @@ void Engine::run_pause_hook() {
 void Engine::drop_caches() const {
   if (invalidate_caches_ && !asleep_) {
     run_user_code(rank_, invalidate_caches_, "the invalidate_caches hook");
+  }
+}
+
+void Engine::finish() const {
+  if (finish_) {
+    run_user_code(rank_, finish_, "the finish hook");
   }
 }
 

@@ -29,6 +29,7 @@ class Engine {
   void invalidate() { gate_->set_version(std::nullopt); }
   /// Not while asleep: they went when it fell asleep, and their memory may be unmapped.
   void drop_caches() const;
+  void finish() const;
   void resume(Version version);
 
   /// Goes back to generating, unless the gate is closed or the engine is asleep.
@@ -56,6 +57,7 @@ class Engine {
   std::function<void()> target_ready_;
   std::function<void()> pause_;
   std::function<void()> invalidate_caches_;
+  std::function<void()> finish_;
   std::function<void(Version)> resume_;
   const int& rank_;
   std::shared_ptr<Gate::State> gate_;

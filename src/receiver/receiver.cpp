@@ -66,6 +66,9 @@ Receiver::Receiver(Rollout& rollout, const int& rank, const Options& options,
       sleep({rank, options.gpu, options.timeout, *device, target, buffers_mutex, engine, source,
              options.on_wait},
             rollout.memory),
+      engine_thread(options.mode == Mode::staged && rollout.installs_on_request
+                        ? std::make_unique<EngineThread>()
+                        : nullptr),
       rank_(rank),
       check_config_(rollout.check_config) {}
 

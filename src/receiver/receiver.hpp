@@ -3,10 +3,12 @@
 
 #include <atomic>
 #include <functional>
+#include <memory>
 #include <set>
 #include <string>
 #include <vector>
 
+#include "receiver/engine_thread.hpp"
 #include "receiver/sleep_controller.hpp"
 #include "receiver/unrounded.hpp"
 
@@ -49,6 +51,8 @@ class Receiver {
   Target target;
   Engine engine;
   SleepController sleep;
+  /// Null unless the rank installs staged updates on request.
+  const std::unique_ptr<EngineThread> engine_thread;
   // `forget_delta_base()` sets both. A delta's offer clears the first, and a full update the
   // second.
   std::atomic<bool> has_lost_delta_base = false;

@@ -62,9 +62,7 @@ class Broadcaster::Impl : public std::enable_shared_from_this<Impl> {
 
   Report send(commit::Request request, std::function<void()> work = {}) {
     const std::unique_ptr<Exclusive> turn = take_turn_to_send();
-    ++ticket_;
-    runtime::Call call(job_, std::move(request), std::move(work));
-    return take_part(call);
+    return send_in_turn(std::move(request), std::move(work));
   }
 
   PendingUpdate send_async(commit::Request request) {
@@ -113,6 +111,18 @@ class Broadcaster::Impl : public std::enable_shared_from_this<Impl> {
     return *job_.receiver();
   }
 
+  [[nodiscard]] runtime::FleetChanges& fleet_changes() {
+    if (!job_.coordinator_state()) {
+      throw UsageError("only the first trainer rank knows the job's engines; ask there");
+    }
+    return job_.coordinator_state()->changes;
+  }
+
+  Report catch_up() {
+    const std::unique_ptr<Exclusive> turn = take_turn_to_send();
+    return send_in_turn({.version = job_.sender()->committed.version(), .is_catch_up = true});
+  }
+
   void serve(const Observer& observer, const std::stop_token& stop) {
     const auto report_error = [&](const Error& error) {
       if (observer.on_error) {
@@ -143,6 +153,12 @@ class Broadcaster::Impl : public std::enable_shared_from_this<Impl> {
   }
 
  private:
+  Report send_in_turn(commit::Request request, std::function<void()> work = {}) {
+    ++ticket_;
+    runtime::Call call(job_, std::move(request), std::move(work));
+    return take_part(call);
+  }
+
   Report take_part(runtime::Call& call) {
     return runtime::send(job_, call, [&](Ticket attempt) { ticket_ = attempt; });
   }
@@ -222,6 +238,16 @@ Report Broadcaster::update_paused(Version version, std::optional<std::vector<std
 
 void Broadcaster::resume_servers() { impl_->send({.kind = Kind::resume_servers}); }
 
+Report Broadcaster::catch_up() { return impl_->catch_up(); }
+
+Fleet Broadcaster::fleet() const { return impl_->fleet_changes().fleet(); }
+
+void Broadcaster::add_server(Server server) {
+  impl_->fleet_changes().add_server(std::move(server));
+}
+
+void Broadcaster::remove_server(int engine) { impl_->fleet_changes().remove_server(engine); }
+
 Ticket Broadcaster::ticket() const { return impl_->ticket(); }
 
 std::optional<Report> Broadcaster::receive(const std::stop_token& stop, Ticket after) {
@@ -241,6 +267,14 @@ void Broadcaster::serve(const Observer& observer, const std::stop_token& stop) {
   const std::shared_ptr<Impl> impl = impl_;  // an observer may destroy this Broadcaster
   const std::unique_ptr<Exclusive> turn = impl->take_turn_to_receive();
   impl->serve(observer, stop);
+}
+
+void Broadcaster::install(Ticket after) {
+  const std::unique_ptr<receiver::EngineThread>& engine_thread = impl_->rollout().engine_thread;
+  if (!engine_thread) {
+    throw UsageError("install() needs staged mode, and a Rollout with `installs_on_request`");
+  }
+  engine_thread->work_for(after + 1);
 }
 
 void Broadcaster::leave() { impl_->leave(); }

@@ -158,8 +158,8 @@ void Call::check_agreement(const Request& announced) const {
   const auto describe = [](const Request& request) -> std::string {
     switch (request.kind) {
       case CallKind::update:
-        return text(" sends version ", request.version,
-                    request.resumes_servers ? "" : " without resuming");
+        return text(request.is_catch_up ? " catches engines up to version " : " sends version ",
+                    request.version, request.resumes_servers ? "" : " without resuming");
       case CallKind::check:
         return " calls check()";
       case CallKind::resume_servers:

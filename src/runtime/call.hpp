@@ -27,6 +27,8 @@ class Call {
   /// `free_source` runs if the shards are done with before the update ends, perhaps twice.
   void take_head_start(std::function<void()> free_source);
 
+  /// Throws PlanError if the coordinator has announced another call.
+  void check_agreement(const commit::Request& announced) const;
   /// Returns once the source can be read. An update that starts over calls it again.
   void prepare(const commit::Request& announced, ProgressThread& progress);
   /// Makes sure of a snapshot for this plan, and throws WeightsError for what it shows. That of a
@@ -47,7 +49,6 @@ class Call {
   void begin_snapshot();
   void forget_source();
   [[nodiscard]] device::Await await_own_gpu() const;
-  void check_agreement(const commit::Request& announced) const;
   [[nodiscard]] bool others_read_on(const commit::Outcome& outcome) const;
 
   Job& job_;

@@ -40,9 +40,6 @@ void check_trainer(const Trainer& trainer, const Options& options) {
         "most of a Stream is read once engines have paused, too late for a delta; "
         "give shards, or turn delta off");
   }
-  if (!trainer.servers.empty() && options.mode == Mode::staged) {
-    throw UsageError("servers load into their live layers, so they take no staged update");
-  }
 }
 
 }  // namespace
@@ -184,17 +181,11 @@ void Job::describe(membership::Member& member) const {
 
 void Job::init_coordinator_state() {
   if (is_coordinator_ && !coordinator_state_) {
-    coordinator_state_ = std::make_unique<CoordinatorState>(
-        CoordinatorState{{std::move(servers_), *progress_, options_.timeout}});
+    coordinator_state_ = std::make_unique<CoordinatorState>(std::move(servers_), *progress_,
+                                                            admission_, options_.timeout);
     if (!options_.trace.empty()) {
       coordinator_state_->trace.emplace(options_.trace);
     }
-  }
-}
-
-void Job::admit_waiting_engines() {
-  if (is_coordinator_) {
-    runtime::admit_waiting_engines(*progress_, admission_);
   }
 }
 

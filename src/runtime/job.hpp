@@ -9,9 +9,11 @@
 #include "membership/admission.hpp"
 #include "receiver/receiver.hpp"
 #include "runtime/epoch_state.hpp"
+#include "runtime/fleet_changes.hpp"
 #include "runtime/pipeline/wire.hpp"
 #include "runtime/reports/trace.hpp"
 #include "runtime/server_pool.hpp"
+#include "sender/committed.hpp"
 #include "sender/scanner.hpp"
 
 namespace weightcast::runtime {
@@ -24,6 +26,7 @@ struct Sender {
   std::unique_ptr<sender::Scanner> scanner;  ///< once the rank has chosen its device
   /// The subset of the last committed update, and a digest of what this rank packed for it.
   std::optional<std::pair<plan::Subset, std::uint64_t>> last_sent;
+  sender::Committed committed;
 };
 
 /// What an update makes, and `release()` or an abort frees until the next update.
@@ -35,8 +38,13 @@ struct Buffers {
 
 /// What only the coordinator's rank has. It is made in the set-up.
 struct CoordinatorState {
+  CoordinatorState(std::vector<Server> initial, ProgressThread& progress,
+                   membership::Admission& admission, Seconds timeout)
+      : servers(std::move(initial), progress, timeout), changes(progress, admission, servers) {}
+
   ServerPool servers;
-  std::optional<Trace> trace = std::nullopt;
+  FleetChanges changes;
+  std::optional<Trace> trace;
 };
 
 class Job {
@@ -68,7 +76,6 @@ class Job {
   /// Null on every other rank, and before `init_coordinator_state`.
   [[nodiscard]] CoordinatorState* coordinator_state() const { return coordinator_state_.get(); }
   void init_coordinator_state();
-  void admit_waiting_engines();
 
   // This lasts until the membership changes. A late rank has none until it is admitted.
   [[nodiscard]] bool has_epoch() const { return epoch_ != nullptr; }

@@ -1,6 +1,5 @@
 #include "runtime/join.hpp"
 
-#include "base/log.hpp"
 #include "base/options.hpp"
 #include "base/text.hpp"
 #include "membership/topology.hpp"
@@ -75,34 +74,6 @@ membership::Accepted join(ProgressThread& progress, const World::Backend& world,
     description.fault = current_fault(rank, "describing its tensors");
   }
   return ask_root<membership::Accepted>(progress, rank, std::move(description), timeout);
-}
-
-void admit_waiting_engines(ProgressThread& progress, membership::Admission& admission) {
-  const std::vector<membership::View> engines = progress.with_protocol([](RankProtocol& protocol) {
-    const bool admits = protocol.join_service() != nullptr && protocol.participant().is_engaged();
-    return admits ? protocol.join_service()->waiting_engines() : std::vector<membership::View>();
-  });
-  const auto members_in = [](RankProtocol& protocol) -> membership::MemberList& {
-    return protocol.participant().coordinator()->members();
-  };
-  // Planning takes long, so it runs outside the lock, while heartbeats go to the ranks that wait.
-  for (const membership::View& engine : engines) {
-    const int first = engine.members.begin()->first;
-    std::optional<Fault> refusal;
-    try {
-      admission.check(
-          progress.with_protocol([&](RankProtocol& it) { return members_in(it).view(); }), engine);
-    } catch (const std::exception& error) {
-      log::warn(text("the engine of rank ", first, " cannot join: ", error.what()));
-      refusal = {Fault::Kind::plan, first, error.what()};
-    }
-    progress.with_protocol([&](RankProtocol& protocol) {
-      if (protocol.join_service()->take(engine)) {
-        refusal ? members_in(protocol).evict(engine.ranks(), *refusal)
-                : members_in(protocol).admit(engine);
-      }
-    });
-  }
 }
 
 }  // namespace weightcast::runtime

@@ -5,7 +5,6 @@
 #include <functional>
 #include <optional>
 
-#include "membership/admission.hpp"
 #include "membership/rendezvous/backend.hpp"
 #include "runtime/progress_thread.hpp"
 
@@ -26,9 +25,5 @@ struct SelfDescription {
 /// DroppedError.
 membership::Accepted join(ProgressThread& progress, const World::Backend& world,
                           const Options& options, const SelfDescription& self);
-
-/// On the coordinator's rank, before it announces a full update. Each waiting engine is admitted or
-/// told why not, and the other ranks hear nothing of one that is refused.
-void admit_waiting_engines(ProgressThread& progress, membership::Admission& admission);
 
 }  // namespace weightcast::runtime

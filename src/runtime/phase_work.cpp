@@ -51,6 +51,12 @@ commit::Prepared PhaseWork::run(const commit::Prepare& order) {
   if (order.is_traced) {
     timeline_.switch_on();
   }
+  if (order.is_moot) {
+    call_->check_agreement(request_);
+    adopt(order.view);
+    schedule_ = nullptr;
+    return {};
+  }
   if (call_ != nullptr) {
     call_->prepare(request_, progress_);
   }
@@ -87,7 +93,7 @@ commit::Prepared PhaseWork::run(const commit::Prepare& order) {
 
 const plan::Omission* PhaseWork::omission() const {
   const std::optional<plan::Omission>& omission = job_.epoch().omission;
-  return omission && !request_.subset ? &*omission : nullptr;
+  return omission && !request_.subset && !request_.is_catch_up ? &*omission : nullptr;
 }
 
 void PhaseWork::adopt(const Bytes& view) {
@@ -107,6 +113,11 @@ commit::Prepared PhaseWork::plan() {
   }
   const Wire& wire = job_.buffers().wire;
   schedule_ = &job_.epoch().schedule(subset());
+  if (request_.is_catch_up && call_ != nullptr) {
+    catch_up_schedule_ = *schedule_;
+    catch_up_schedule_->probes = job_.sender()->committed.add_probes(schedule_->probes);
+    schedule_ = &*catch_up_schedule_;
+  }
   return {.plan = schedule_->plan_digest,
           .has_streams = !schedule_->stream_ends.empty(),
           .is_disconnected = !wire.connection,
@@ -196,7 +207,15 @@ commit::Comparisons PhaseWork::run(const commit::Read& /*order*/) {
 }
 
 Done PhaseWork::run(const commit::PauseServers& /*order*/) {
-  servers().pause();
+  if (mode_ == Mode::staged) {
+    call_->free_source();
+  }
+  if (job_.is_coordinator()) {
+    servers().pause();
+    if (mode_ == Mode::staged) {
+      servers().start_receiving(stamp_.attempt - 1, /*is_check=*/false);
+    }
+  }
   return {};
 }
 
@@ -204,7 +223,9 @@ commit::Reply PhaseWork::run(const commit::PrepareWorkers& order) {
   if (!job_.is_coordinator()) {
     return run(order.prepare);
   }
-  servers().start_receiving(stamp_.attempt - 1, is(CallKind::check));
+  if (mode_ == Mode::in_place) {
+    servers().start_receiving(stamp_.attempt - 1, is(CallKind::check));
+  }
   return Done();
 }
 
@@ -227,6 +248,8 @@ commit::Held PhaseWork::run(const commit::Hold& /*order*/) {
     const std::shared_ptr<void> stream = choose_stream();
     leases_ =
         open_leases(job_, *schedule_, stamp_.attempt);  // now, while a failure can still be a no
+  } else if (call_ != nullptr) {
+    call_->free_source();
   }
   held_since_ = held_since_.value_or(Clock::now());
   return {receiver_ != nullptr ? receiver_->engine.hold() : 0};
@@ -234,6 +257,9 @@ commit::Held PhaseWork::run(const commit::Hold& /*order*/) {
 
 Done PhaseWork::run(const commit::Pause& order) {
   receiver_->engine.pause(order.steps, progress_.waiter());
+  if (receiver_->engine_thread) {
+    receiver_->engine.check_ready();  // its own thread has worked since `prepare`
+  }
   if (mode_ == Mode::staged) {
     receiver_->engine.drop_caches();  // now, while a failure can still be a no
   }
@@ -275,11 +301,7 @@ commit::RankStats PhaseWork::run(const commit::Resume& /*order*/) {
   commit::RankStats stats = transferred_.stats;
   if (call_ != nullptr) {
     call_->free_source();
-    const std::pair sent(subset(), transferred_.packed.value_or(0));
-    stats.changed = std::exchange(job_.sender()->last_sent, sent) != sent && transferred_.packed;
-    if (omission() != nullptr) {
-      job_.epoch().delivered = snapshot_->digest_of(*omission());
-    }
+    stats.changed = !request_.is_catch_up && commit_source();
   }
   job_.epoch().local_peers.forget_rings();
   job_.epoch().deltas.commit(stamp_.attempt);
@@ -287,14 +309,7 @@ commit::RankStats PhaseWork::run(const commit::Resume& /*order*/) {
     return stats;
   }
   if (mode_ == Mode::staged) {
-    close_gate();
-    const std::shared_ptr<void> stream = choose_stream();
-    receiver_->target.install(writes_);
-    // The version is committed, so neither an outcome nor `on_wait` may end this wait.
-    const Wait wait =
-        wait_with_timeout(job_.rank(), job_.options().timeout,
-                          "for its GPU to copy the new version; look for a stuck kernel");
-    for_events(wait)(*job_.device().record());
+    install();
   }
   has_resumed_ = true;
   receiver_->target.commit(request_.version);
@@ -304,6 +319,28 @@ commit::RankStats PhaseWork::run(const commit::Resume& /*order*/) {
   receiver_->engine.resume(request_.version);
   stats.pause_seconds = Seconds(Clock::now() - held_since_.value_or(Clock::now())).count();
   return stats;
+}
+
+bool PhaseWork::commit_source() {
+  Sender& sender = *job_.sender();
+  sender.committed.record(request_.version, *snapshot_, request_.subset.has_value());
+  if (omission() != nullptr) {
+    job_.epoch().delivered = snapshot_->digest_of(*omission());
+  }
+  const std::pair sent(subset(), transferred_.packed.value_or(0));
+  return std::exchange(sender.last_sent, sent) != sent && transferred_.packed;
+}
+
+void PhaseWork::install() {
+  close_gate();
+  const std::shared_ptr<void> stream = choose_stream();
+  receiver_->target.install(writes_);
+  receiver_->engine.finish();
+  // The version is committed, so neither an outcome nor `on_wait` may end this wait.
+  const Wait wait =
+      wait_with_timeout(job_.rank(), job_.options().timeout,
+                        "for its GPU to copy the new version; look for a stuck kernel");
+  for_events(wait)(*job_.device().record());
 }
 
 Done PhaseWork::run(const commit::Compare& order) {

@@ -22,7 +22,9 @@ class PhaseWork {
   void wind_up(commit::Outcome& outcome);
 
   [[nodiscard]] const commit::Request& request() const { return request_; }
-  [[nodiscard]] std::int64_t buckets() const { return schedule_->buckets; }
+  [[nodiscard]] std::int64_t buckets() const {
+    return schedule_ != nullptr ? schedule_->buckets : 0;
+  }
   [[nodiscard]] std::vector<commit::Span> take_spans() { return timeline_.take(); }
 
  private:
@@ -45,7 +47,7 @@ class PhaseWork {
   [[nodiscard]] bool is(commit::CallKind kind) const { return request_.kind == kind; }
   [[nodiscard]] ServerPool& servers() const { return job_.coordinator_state()->servers; }
   void adopt(const Bytes& view);
-  /// The epoch's, if this attempt is an update that names no tensors.
+  /// The epoch's, if this attempt is an update that names no tensors, and no catch-up.
   [[nodiscard]] const plan::Omission* omission() const;
   [[nodiscard]] const plan::Subset& subset() const {
     return omits_ ? omission()->sent : request_.subset;
@@ -56,6 +58,9 @@ class PhaseWork {
   [[nodiscard]] commit::Prepared plan();
   [[nodiscard]] commit::Prepared prepare_update();
   [[nodiscard]] commit::DeltaOffer offer_deltas();
+  /// Returns whether this rank has sent other bytes than in the update before.
+  bool commit_source();
+  void install();
   void settle_engine(commit::RecoveryAction recovery, const std::string& reason);
   void close_gate();
   [[nodiscard]] std::shared_ptr<void> choose_stream() const;
@@ -80,7 +85,8 @@ class PhaseWork {
   std::optional<plan::VerifyPlan> verify_plan_;
   bool omits_ = false;  // the untrained tensors
   const plan::RankSchedule* schedule_ = nullptr;
-  sender::Snapshot* snapshot_ = nullptr;  // the call's
+  std::optional<plan::RankSchedule> catch_up_schedule_;  // the epoch's, with further probes
+  sender::Snapshot* snapshot_ = nullptr;                 // the call's
   std::vector<plan::Write> writes_;
   std::unique_ptr<SlotLeases> leases_;
   TransferResult transferred_;

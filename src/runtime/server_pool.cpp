@@ -1,7 +1,7 @@
 #include "runtime/server_pool.hpp"
 
 #include <algorithm>
-#include <set>
+#include <map>
 
 #include "base/log.hpp"
 #include "base/text.hpp"
@@ -20,29 +20,44 @@ bool call_if_given(const auto& hook, const auto&... arguments) {
   return true;
 }
 
-bool has_engine(ProgressThread& progress, int number) {
-  return progress.with_protocol([&](commit::RankProtocol& protocol) {
-    return protocol.participant().coordinator()->members().view().find_engine(number).has_value();
-  });
+auto with_members(ProgressThread& progress, const auto& read) {
+  return progress.with_protocol(
+      [&](commit::RankProtocol& it) { return read(it.participant().coordinator()->members()); });
 }
 
 }  // namespace
 
+void check_hooks(const Server& server) {
+  if (!server.receive) {
+    throw UsageError(text("the server '", server.name, "' needs a `receive` hook"));
+  }
+}
+
 ServerPool::ServerPool(std::vector<Server> servers, ProgressThread& progress, Seconds timeout)
     : progress_(progress), timeout_(timeout) {
-  std::set<int> numbers;
+  auto unclaimed = with_members(progress, std::mem_fn(&membership::MemberList::standings));
   for (Server& server : servers) {
-    if (!server.receive || !numbers.insert(server.engine).second ||
-        !has_engine(progress, server.engine)) {
-      throw UsageError(
-          text("the server '", server.name, "' needs a `receive` hook, and the number of an ",
-               "engine that has joined and that no other server has; it gives ", server.engine));
+    check_hooks(server);
+    if (unclaimed.erase(server.engine) == 0) {
+      throw UsageError(text("the server '", server.name, "' needs the number of an engine that ",
+                            "has joined and that no other server has; it gives ", server.engine));
     }
     handles_.emplace_back().server = std::make_shared<Server>(std::move(server));
   }
 }
 
-void ServerPool::begin_attempt() {
+void ServerPool::add(std::shared_ptr<const Server> server) {
+  forget(server->engine);
+  handles_.emplace_back().server = std::move(server);
+}
+
+void ServerPool::forget(int engine) {
+  handles_.remove_if([&](const Handle& it) { return it.server->engine == engine; });
+}
+
+void ServerPool::begin_attempt(const commit::Request& request) {
+  followed_.reset();
+  is_resumption_ = request.kind == CallKind::resume_servers;
   for (Handle& handle : handles_) {
     handle.step = Step::none;
     handle.was_paused = false;
@@ -65,6 +80,7 @@ void ServerPool::pause() {
 }
 
 void ServerPool::start_receiving(Ticket after, bool is_check) {
+  follow_view();
   progress_.check();
   for (Handle& handle : handles_) {
     if (handle.step < Step::receive) {
@@ -81,7 +97,6 @@ void ServerPool::watch() {
 }
 
 void ServerPool::finish(const commit::Request& request) {
-  follow_view();
   for (Handle& handle : handles_) {
     handle.step = Step::collect;
   }
@@ -121,7 +136,7 @@ void ServerPool::recover(const commit::RecoverServers& order) {
     std::erase_if(paused, [&](const Handle* it) { return it->server->engine == failure.engine; });
   }
   for (Handle* handle : paused) {
-    if (order.may_resume && handle->was_generating && *handle->result) {
+    if (order.may_resume && !handle->is_provisional && handle->was_generating && *handle->result) {
       start(*handle, Step::resume, "resume",
             [](const Server& it) { return call_if_given(it.resume); });
     }
@@ -132,8 +147,17 @@ void ServerPool::recover(const commit::RecoverServers& order) {
 }
 
 void ServerPool::follow_view() {
-  handles_.remove_if([&](const Handle& handle) {
-    if (has_engine(progress_, handle.server->engine)) {
+  const auto standings = with_members(progress_, [&](const membership::MemberList& members) {
+    const bool is_new = std::exchange(followed_, members.view().epoch) != members.view().epoch;
+    return is_new ? std::optional(members.standings()) : std::nullopt;
+  });
+  if (!standings) {
+    return;
+  }
+  handles_.remove_if([&](Handle& handle) {
+    if (const auto found = standings->find(handle.server->engine); found != standings->end()) {
+      handle.is_provisional = found->second.is_provisional;
+      handle.takes_part = !found->second.is_set_aside && !(is_resumption_ && handle.is_provisional);
       return false;
     }
     log::warn(text("going on without ", handle.server->name));
@@ -152,6 +176,9 @@ void ServerPool::follow_view() {
 }
 
 void ServerPool::start(Handle& handle, Step step, const char* doing, Hook hook) {
+  if (!handle.takes_part) {
+    return;
+  }
   handle.step = step;
   handle.doing = doing;
   handle.was_paused |= step == Step::pause;
@@ -216,6 +243,7 @@ std::vector<ServerFailure> ServerPool::await(const std::function<void()>& on_wai
   const Clock::time_point began = Clock::now();
   std::vector<ServerFailure> failures;
   for (const Backoff backoff;; backoff.pause()) {
+    follow_view();  // nothing waits for a server that has been dropped meanwhile
     std::ranges::move(collect(Clock::now() - began), std::back_inserter(failures));
     if (std::ranges::none_of(handles_, [](const Handle& it) { return it.request.has_value(); })) {
       return failures;

@@ -15,6 +15,9 @@
 
 namespace weightcast::runtime {
 
+/// Throws UsageError if the server lacks a hook that it needs.
+void check_hooks(const Server& server);
+
 /// It decides nothing: it reports failures to the coordinator, which drops the server or ends the
 /// attempt. A step that an attempt has already taken is not repeated when that attempt starts over.
 class ServerPool {
@@ -24,7 +27,11 @@ class ServerPool {
   ServerPool(std::vector<Server> servers, ProgressThread& progress, Seconds timeout);
 
   [[nodiscard]] bool empty() const { return handles_.empty(); }
-  void begin_attempt();
+  /// These two come between attempts, and retire nobody. The first replaces any namesake.
+  void add(std::shared_ptr<const Server> server);
+  void forget(int engine);
+
+  void begin_attempt(const commit::Request& request);
   void inspect(const commit::Request& request);
   void pause();
   /// Returns at once. `watch` must then be called now and then, to report a request that fails.
@@ -53,7 +60,9 @@ class ServerPool {
 
   struct Handle {
     std::shared_ptr<const Server> server;
-    Step step = Step::none;  // the last that was started in this attempt
+    bool takes_part = true;       // in this attempt
+    bool is_provisional = false;  // so only an update that succeeds resumes it
+    Step step = Step::none;       // the last that was started in this attempt
     bool was_generating = false;
     bool was_paused = false;  // by this attempt
     // A request to resume holds this. One that has timed out may still take effect, so the server
@@ -65,6 +74,7 @@ class ServerPool {
     std::shared_ptr<bool> result = {};
   };
 
+  /// Does nothing to a server that takes no part.
   static void start(Handle& handle, Step step, const char* doing, Hook hook);
   /// Starts a step where it is due, waits for it, and reports the failures together.
   void run(Step step, const char* doing, const Hook& hook);
@@ -77,6 +87,8 @@ class ServerPool {
   std::list<Handle> handles_;
   ProgressThread& progress_;
   Seconds timeout_;
+  std::optional<membership::Epoch> followed_;  // that of the view, when this attempt last looked
+  bool is_resumption_ = false;                 // the attempt is that of `resume_servers()`
 };
 
 }  // namespace weightcast::runtime

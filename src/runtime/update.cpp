@@ -21,8 +21,16 @@ class Update {
   Update(Job& job, Call* call, const std::function<void()>& on_wait)
       : job_(job),
         progress_(job.progress()),
+        engine_thread_(job.receiver() ? job.receiver()->engine_thread.get() : nullptr),
         work_(job, call),
         activity_(progress_, watching_servers(on_wait)) {}
+  Update(const Update&) = delete;
+  Update& operator=(const Update&) = delete;
+  ~Update() {
+    if (engine_thread_ != nullptr) {
+      engine_thread_->set_attempt(std::nullopt);
+    }
+  }
 
   /// Returns the final outcome, once the rank has wound up.
   std::optional<Outcome> take_part(const std::stop_token& stop = {},
@@ -35,6 +43,9 @@ class Update {
       if (const auto* order = std::get_if<commit::Order>(&*next)) {
         if (on_ticket) {
           on_ticket(order->stamp.attempt);
+        }
+        if (engine_thread_ != nullptr) {
+          engine_thread_->set_attempt(order->stamp.attempt);
         }
         obey(*order);
       } else if (auto& outcome = std::get<Outcome>(*next); outcome.is_final()) {
@@ -71,10 +82,9 @@ class Update {
  private:
   [[nodiscard]] std::function<void()> watching_servers(const std::function<void()>& on_wait) const {
     CoordinatorState* const coordinator_state = job_.coordinator_state();
-    if (coordinator_state == nullptr || coordinator_state->servers.empty()) {
+    if (coordinator_state == nullptr) {
       return on_wait;
     }
-    coordinator_state->servers.begin_attempt();
     return [coordinator_state, on_wait] {
       coordinator_state->servers.watch();
       if (on_wait) {
@@ -83,12 +93,25 @@ class Update {
     };
   }
 
+  [[nodiscard]] commit::Reply carry_out(const commit::Order& order) {
+    if (engine_thread_ == nullptr ||
+        (order.phase() != commit::Phase::pause && order.phase() != commit::Phase::resume)) {
+      return work_.carry_out(order);
+    }
+    if (!engine_thread_->has_come()) {  // an order to resume is carried out whatever follows it
+      progress_.await([&] { return engine_thread_->has_come(); });
+    }
+    commit::Reply reply;
+    engine_thread_->run([&] { reply = work_.carry_out(order); });
+    return reply;
+  }
+
   void obey(const commit::Order& order) {
     commit::Answer answer{.stamp = order.stamp, .phase = order.phase()};
     const Clock::time_point start = Clock::now() - progress_.time_starved();
     progress_.note_progress();
     try {
-      answer.reply = work_.carry_out(order);
+      answer.reply = carry_out(order);
     } catch (const Interrupted&) {
       return;
     } catch (const std::exception&) {
@@ -115,6 +138,7 @@ class Update {
 
   Job& job_;
   ProgressThread& progress_;
+  receiver::EngineThread* engine_thread_;
   PhaseWork work_;
   ProgressThread::Activity activity_;  // last, so that it ends before the work's locks do
 };
@@ -122,8 +146,9 @@ class Update {
 void begin_call(Job& job, const commit::Request& request) {
   job.progress().with_protocol(
       [&](RankProtocol& it) { it.participant().begin(request, Clock::now()); });
-  if (request.kind == CallKind::update && !request.subset) {
-    job.admit_waiting_engines();
+  if (CoordinatorState* const coordinator_state = job.coordinator_state()) {
+    coordinator_state->changes.apply(request);
+    coordinator_state->servers.begin_attempt(request);
   }
   job.progress().with_protocol([](RankProtocol& it) { it.participant().announce(Clock::now()); });
 }

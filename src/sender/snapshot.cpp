@@ -28,7 +28,9 @@ void Snapshot::settle(const device::Await& await) {
     return;
   }
   const std::vector<kernels::Scan> scans = scanner_.settle(await);
-  scanner_.judge(std::span(*probes_).subspan(digests_.size(), scans.size()), scans);
+  const std::span probes = std::span(*probes_).subspan(digests_.size(), scans.size());
+  check_committed(probes, scans);
+  scanner_.judge(probes, scans);
   std::ranges::transform(scans, std::back_inserter(digests_), &kernels::Scan::digest);
 }
 
@@ -106,6 +108,23 @@ void Snapshot::confirm_unchanged(bool only_quantised, const device::Await& await
   }
   if (!names.empty()) {
     throw changed(abridged(names, 4));
+  }
+}
+
+void Snapshot::check_committed(std::span<const plan::Probe> probes,
+                               std::span<const kernels::Scan> scans) const {
+  std::vector<std::string> names;
+  for (std::size_t i = 0; i < probes.size(); ++i) {
+    if (probes[i].committed && probes[i].committed != scans[i].digest) {
+      names.push_back(source_.part(probes[i].copy.entry).tensor.name);
+    }
+  }
+  if (!names.empty()) {
+    names.erase(std::unique(names.begin(), names.end()), names.end());
+    throw WeightsError(rank_,
+                       text("rank ", rank_, " of the trainer has changed ", abridged(names, 4),
+                            " since the version that the engines hold; call catch_up() ",
+                            "before the optimiser steps, or send a full update"));
   }
 }
 

@@ -7,6 +7,7 @@
 #include <cstdint>
 #include <functional>
 #include <memory>
+#include <span>
 #include <vector>
 
 #include "commit/messages.hpp"
@@ -25,13 +26,16 @@ class Snapshot {
   Snapshot(Probes probes, Scanner& scanner, const Source& source, int rank);
 
   [[nodiscard]] bool is_of(const Probes& probes) const { return probes == probes_; }
+  [[nodiscard]] const Probes& probes() const { return probes_; }
 
   /// Begins to read the shards before `end` that it has not read yet.
   void launch(std::size_t end, const Progress& progress);
-  /// Waits for the launched reads, and throws as `Scanner::judge` does.
+  /// Waits for the launched reads. It throws as `Scanner::judge` does, and if a probe no longer has
+  /// its committed digest.
   void settle(const device::Await& await);
 
   // The rest need all shards to have been settled.
+  [[nodiscard]] const std::vector<std::uint64_t>& digests() const { return digests_; }
   [[nodiscard]] commit::Comparisons comparisons(const plan::Roster& roster) const;
   /// A digest of the omitted tensors, which is the same whether or not this update omits them.
   [[nodiscard]] std::uint64_t digest_of(const plan::Omission& omission) const;
@@ -42,6 +46,8 @@ class Snapshot {
   void confirm_unchanged(bool only_quantised, const device::Await& await, const Progress& progress);
 
  private:
+  void check_committed(std::span<const plan::Probe> probes,
+                       std::span<const kernels::Scan> scans) const;
   [[nodiscard]] WeightsError changed(const std::string& what) const;
 
   Probes probes_;

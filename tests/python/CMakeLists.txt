@@ -17,7 +17,8 @@ function(weightcast_add_python_test name path)
   if(ARG_SLOW OR ARG_ENVIRONMENT)
     list(APPEND labels slow)
   endif()
-  weightcast_add_pytest(python.${name} ${path} PYTHON ${python} TIMEOUT ${ARG_TIMEOUT}
+  list(TRANSFORM ARG_TIMEOUT PREPEND "TIMEOUT;")
+  weightcast_add_pytest(python.${name} ${path} PYTHON ${python} ${ARG_TIMEOUT}
     OPTIONS ${ARG_OPTIONS} PROPERTIES ${ARG_PROPERTIES}
     ENV ${ARG_ENV} ${mpi_settings} PYTHONPATH=${PROJECT_BINARY_DIR}/python
       --modify LD_PRELOAD=path_list_append:$<TARGET_FILE:no_dns_preload>)
@@ -26,7 +27,7 @@ endfunction()
 
 weightcast_add_python_test(adapters adapters)
 weightcast_add_python_test(newest_transformers adapters ENVIRONMENT transformers)
-weightcast_add_python_test(benchmark benchmark ENVIRONMENT benchmark TIMEOUT 900)
+weightcast_add_python_test(benchmark benchmark ENVIRONMENT benchmark vllm TIMEOUT 1500)
 weightcast_add_python_test(fsdp_example test_fsdp_example.py SLOW)
 weightcast_add_python_test(peft peft ENVIRONMENT transformers vllm TIMEOUT 600)
 weightcast_add_python_test(deepspeed_and_kimi transformers ENVIRONMENT transformers)

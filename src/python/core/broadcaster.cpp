@@ -125,7 +125,10 @@ struct Converter<Rollout> : Mirrored<Rollout> {
                                       Field{"invalidate_caches", &Rollout::invalidate_caches},
                                       Field{"resume", &Rollout::resume},
                                       Field{"memory", &Rollout::memory},
-                                      Field{"check_config", &Rollout::check_config}};
+                                      Field{"check_config", &Rollout::check_config},
+                                      Field{"finish", &Rollout::finish},
+                                      Field{"stages_on_host", &Rollout::stages_on_host},
+                                      Field{"installs_on_request", &Rollout::installs_on_request}};
 };
 
 template <>
@@ -181,6 +184,14 @@ struct Converter<DroppedEngine> : Mirrored<DroppedEngine> {
   static constexpr std::tuple kFields{Field{"engine", &DroppedEngine::engine},
                                       Field{"ranks", &DroppedEngine::ranks},
                                       Field{"reason", &DroppedEngine::reason}};
+};
+
+template <>
+struct Converter<Fleet> : Mirrored<Fleet> {
+  static constexpr auto kClass = "Fleet";
+  static constexpr std::tuple kFields{Field{"version", &Fleet::version},
+                                      Field{"current", &Fleet::current},
+                                      Field{"waiting", &Fleet::waiting}};
 };
 
 template <>
@@ -357,6 +368,11 @@ void bind_broadcaster(py::module_& module) {
       .def("together", forward(&Broadcaster::together), "work"_a)
       .def("update_paused", forward(&Broadcaster::update_paused), "version"_a, "only"_a)
       .def("resume_servers", forward(&Broadcaster::resume_servers))
+      .def("catch_up", forward(&Broadcaster::catch_up))
+      .def("fleet", bridge([](const SharedBroadcaster& self) { return self->fleet(); }))
+      .def("add_server", forward(&Broadcaster::add_server), "server"_a)
+      .def("remove_server", forward(&Broadcaster::remove_server), "engine"_a)
+      .def("install", forward(&Broadcaster::install), "after"_a)
       .def("receive",
            bridge([](const SharedBroadcaster& self, const std::stop_source& stop, Ticket after) {
              return self->receive(stop.get_token(), after);

@@ -64,7 +64,7 @@ from weightcast._mpi import mpi_world
 from weightcast._options import Mode, Options, Schedule, Transport
 from weightcast._pending import PendingUpdate
 from weightcast._quantisation import Quantisation
-from weightcast._report import DroppedEngine, PhaseTimes, Report
+from weightcast._report import DroppedEngine, Fleet, PhaseTimes, Report
 from weightcast._roles import Memory, Rollout, Stream, Trainer
 from weightcast._server import JoinInfo, Server
 from weightcast._service import Service
@@ -103,6 +103,7 @@ __all__ = [
     "EngineError",
     "Error",
     "Family",
+    "Fleet",
     "Gate",
     "HookError",
     "InDoubtError",

@@ -14,8 +14,9 @@ from weightcast._errors import ClosedError, Error, UsageError
 from weightcast._gate import Gate, seconds_of
 from weightcast._options import Options, Transport
 from weightcast._pending import PendingUpdate
-from weightcast._report import Report
+from weightcast._report import Fleet, Report
 from weightcast._roles import Rollout, Trainer
+from weightcast._server import Server
 from weightcast._service import Service
 
 _open: "weakref.WeakSet[Broadcaster]" = weakref.WeakSet()
@@ -126,6 +127,34 @@ class Broadcaster:
         with self._call() as native:
             native.resume_servers()
 
+    def catch_up(self) -> Report:
+        """Sends the last committed version to the engines that wait for their first, and no other.
+
+        Every trainer rank calls it. An engine that fails is dropped. It raises WeightsError if any
+        waits, and the trainer's weights have changed since that version.
+        """
+        with self._call() as native:
+            return native.catch_up()
+
+    def fleet(self) -> Fleet:
+        """This and the next two are for the first trainer rank, on any thread and at any time."""
+        with self._call() as native:
+            return native.fleet()
+
+    def add_server(self, server: Server) -> None:
+        """Call it once the server's workers have made their Broadcasters in this elastic World.
+
+        It raises PlanError if they cannot take the model. Otherwise the next full update or
+        `catch_up` admits them, in the place of any engine with their number.
+        """
+        with self._call() as native:
+            native.add_server(server)
+
+    def remove_server(self, engine: int) -> None:
+        """From the next call on, goes on without that server, and neither pauses nor retires it."""
+        with self._call() as native:
+            native.remove_server(engine)
+
     def update_async(self, version: int, *, only: Iterable[str] | None = None) -> PendingUpdate:
         """Runs `source_ready` and `get_shards`, and leaves the rest of `update` to a new thread.
 
@@ -192,6 +221,15 @@ class Broadcaster:
             held.push(stack.pop_all())
         service._thread.start()
         return service
+
+    def install(self, *, after: int) -> None:
+        """Runs the paused part of the staged update that `serve` is taking, until that has ended.
+
+        It is for a Rollout with `installs_on_request`, and `after` is what `Server.receive` is
+        given. A failure goes to the service's `on_error`.
+        """
+        with self._call() as native:
+            native.install(after)
 
     def sleep(self, level: int) -> None:
         """Releases this rank's weights and cache. After level 2, a full update must follow."""

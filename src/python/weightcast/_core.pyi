@@ -12,8 +12,9 @@ from weightcast._family import Block, Family, RolloutSizes, Size, TrainerSizes
 from weightcast._layout import Layout, LayoutRule, Overwrite, Parameter
 from weightcast._options import Options, Transport
 from weightcast._quantisation import Quantisation
-from weightcast._report import Report
+from weightcast._report import Fleet, Report
 from weightcast._roles import Rollout, Trainer
+from weightcast._server import Server
 from weightcast._tensors import LocalTensor, Shape, Shard, TensorSpec
 
 _Path: TypeAlias = str | os.PathLike[str]
@@ -61,6 +62,8 @@ class Checkpoint:
         """In order of name."""
     def read(self, shard: Shard) -> None:
         """Fills the shard's view, converting to its dtype, and reads no byte outside its box."""
+    def fingerprint(self) -> int:
+        """A hash of every name, dtype and shape, and of 64 KiB of values at most."""
 
 def write_safetensors(
     path: _Path, tensors: Mapping[str, torch.Tensor] | Iterable[tuple[str, torch.Tensor]]
@@ -299,6 +302,11 @@ class Broadcaster:
     def together(self, work: Callable[[], object]) -> None: ...
     def update_paused(self, version: int, only: Iterable[str] | None) -> Report: ...
     def resume_servers(self) -> None: ...
+    def catch_up(self) -> Report: ...
+    def fleet(self) -> Fleet: ...
+    def add_server(self, server: Server) -> None: ...
+    def remove_server(self, engine: int) -> None: ...
+    def install(self, after: int) -> None: ...
     def receive(self, stop: Stop, after: int) -> Report | None: ...
     def serve(
         self, stop: Stop, on_update: Callable[[Report], object], on_error: Callable[[Error], object]

@@ -1,4 +1,4 @@
-"""What an update did."""
+"""What an update did, and which engines hold it."""
 
 from dataclasses import dataclass, field
 
@@ -11,6 +11,18 @@ class DroppedEngine:
     """Its number, if it had one."""
     ranks: list[int]
     reason: str
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Fleet:
+    """The job's engines, by number. One that is lost or dropped is in neither list."""
+
+    version: int | None
+    """The last that was committed. None while an update overwrites it, or has left it torn."""
+    current: list[int]
+    """They hold `version`, if there is one."""
+    waiting: list[int]
+    """They came late, and have yet to get their first version."""
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)

@@ -97,5 +97,13 @@ class Rollout:
     check_config: Callable[[str], object] | None = None
     """Called with `Trainer.config` whenever this rank joins a trainer that has one, before
     `get_parameters`. A ModelError from it refuses that trainer, as a PlanError on every rank."""
+    finish: Callable[[], object] | None = None
+    """Derives what depends on several parameters, once all of them hold the new version. In staged
+    mode that is after the commit."""
+    stages_on_host: bool = False
+    """In staged mode, keeps the new version in pinned host memory, not beside the parameters."""
+    installs_on_request: bool = False
+    """In staged mode, leaves the paused part of each update to the thread that calls
+    `Broadcaster.install`. That part begins with a second call of `target_ready`."""
     gpu: int | None = None
     """The default for `Options.gpu`."""

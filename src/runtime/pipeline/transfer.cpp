@@ -54,6 +54,7 @@ class BucketTransfer {
         post_process(target, parameter);
       }
       if (job_.options().mode == Mode::in_place) {
+        job_.receiver()->engine.finish();
         job_.receiver()->engine.drop_caches();
       }
     });

@@ -1,0 +1,164 @@
+#include "runtime/fleet_changes.hpp"
+
+#include <algorithm>
+#include <utility>
+
+#include "base/log.hpp"
+#include "base/text.hpp"
+
+namespace weightcast::runtime {
+namespace {
+
+commit::Coordinator& coordinator_in(commit::RankProtocol& protocol) {
+  return *protocol.participant().coordinator();
+}
+
+std::optional<int> number_of(const membership::View& engine) {
+  return engine.members.begin()->second.engine_number;
+}
+
+}  // namespace
+
+Fleet FleetChanges::fleet() const {
+  return progress_.with_protocol([&](commit::RankProtocol& protocol) {
+    Fleet fleet{.version = coordinator_in(protocol).version()};
+    std::set<int> waiting;
+    for (const auto& [number, standing] : coordinator_in(protocol).members().standings()) {
+      if (standing.has_departed || removed_.contains(number)) {
+        continue;
+      }
+      if (standing.is_provisional) {
+        waiting.insert(number);
+      } else {
+        fleet.current.push_back(number);
+      }
+    }
+    for (const auto& [number, late] : late_servers_) {
+      if (protocol.join_service()->is_waiting(late.workers)) {
+        waiting.insert(number);
+      }
+    }
+    if (!has_servers_ && protocol.join_service() != nullptr) {
+      for (const membership::View& engine : protocol.join_service()->waiting_engines()) {
+        if (const std::optional<int> number = number_of(engine)) {
+          waiting.insert(*number);
+        }
+      }
+    }
+    std::erase_if(fleet.current, [&](int number) { return waiting.contains(number); });
+    fleet.waiting.assign(waiting.begin(), waiting.end());
+    return fleet;
+  });
+}
+
+void FleetChanges::add_server(Server server) {
+  check_hooks(server);
+  const std::vector<membership::View> engines = waiting_engines();
+  const auto workers = std::ranges::find(engines, std::optional(server.engine), number_of);
+  if (workers == engines.end()) {
+    throw EngineError(-1, text("the workers of ", server.name, " do not wait as engine ",
+                               server.engine, "; first have all of them join this elastic World ",
+                               "and make their Broadcasters, and see their logs if they have"));
+  }
+  if (const std::optional<std::string> refusal = try_planning(*workers)) {
+    throw PlanError(text(server.name, ": ", *refusal));
+  }
+  LateServer late{std::make_shared<const Server>(std::move(server)), *workers};
+  progress_.with_protocol([&](commit::RankProtocol& /*protocol*/) {
+    has_servers_ = true;
+    std::swap(late_servers_[late.server->engine], late);  // no hook is destroyed under the lock
+  });
+}
+
+void FleetChanges::remove_server(int engine) {
+  std::ignore = progress_.with_protocol([&](commit::RankProtocol& /*protocol*/) {
+    removed_.insert(engine);
+    return late_servers_.extract(engine);
+  });
+}
+
+void FleetChanges::apply(const commit::Request& request) {
+  const auto [is_engaged, has_servers] = progress_.with_protocol([&](commit::RankProtocol& it) {
+    return std::pair(it.participant().is_engaged(), has_servers_);
+  });
+  if (!is_engaged) {
+    return;
+  }
+  remove_servers();
+  if (request.kind == commit::CallKind::update && !request.subset) {
+    has_servers ? admit_servers() : admit_engines();
+  }
+}
+
+void FleetChanges::remove_servers() {
+  const std::set<int> removed = progress_.with_protocol([&](commit::RankProtocol& protocol) {
+    membership::MemberList& members = coordinator_in(protocol).members();
+    for (const int number : removed_) {
+      if (const std::optional<int> engine = members.view().find_engine(number)) {
+        members.remove(*engine);
+      }
+    }
+    return std::exchange(removed_, {});
+  });
+  for (const int number : removed) {
+    pool_.forget(number);
+  }
+}
+
+void FleetChanges::admit_servers() {
+  std::vector<std::shared_ptr<const Server>> admitted;
+  std::ignore = progress_.with_protocol([&](commit::RankProtocol& protocol) {
+    for (const auto& [number, late] : late_servers_) {
+      if (protocol.join_service()->take(late.workers)) {
+        coordinator_in(protocol).members().admit(late.workers);
+        coordinator_in(protocol).name_server(number, late.server->name);
+        admitted.push_back(late.server);
+      }
+    }
+    return std::exchange(late_servers_, {});
+  });
+  for (std::shared_ptr<const Server>& server : admitted) {
+    pool_.add(std::move(server));
+  }
+}
+
+void FleetChanges::admit_engines() {
+  for (const membership::View& engine : waiting_engines()) {
+    if (const std::optional<std::string> refusal = try_planning(engine)) {
+      log::warn(text("the engine of rank ", engine.ranks().front(), " cannot join: ", *refusal));
+      continue;
+    }
+    progress_.with_protocol([&](commit::RankProtocol& protocol) {
+      if (protocol.join_service()->take(engine)) {
+        coordinator_in(protocol).members().admit(engine);
+      }
+    });
+  }
+}
+
+std::vector<membership::View> FleetChanges::waiting_engines() const {
+  return progress_.with_protocol([](commit::RankProtocol& protocol) {
+    return protocol.join_service() != nullptr ? protocol.join_service()->waiting_engines()
+                                              : std::vector<membership::View>();
+  });
+}
+
+/// Planning takes long, so it runs outside the lock, while heartbeats go to the ranks that wait.
+std::optional<std::string> FleetChanges::try_planning(const membership::View& engine) try {
+  admission_.check(progress_.with_protocol([](commit::RankProtocol& it) {
+    return coordinator_in(it).members().view();
+  }),
+                   engine);
+  return std::nullopt;
+} catch (const std::exception& error) {
+  progress_.with_protocol([&](commit::RankProtocol& protocol) {
+    if (protocol.join_service()->take(engine)) {
+      coordinator_in(protocol).members().evict(
+          engine.ranks(), {Fault::Kind::plan, engine.ranks().front(), error.what()});
+      coordinator_in(protocol).send_evictions();
+    }
+  });
+  return error.what();
+}
+
+}  // namespace weightcast::runtime

@@ -1,0 +1,53 @@
+// Admits late engines and removes servers, on the coordinator's rank and between attempts.
+#pragma once
+
+#include <map>
+#include <memory>
+#include <optional>
+#include <set>
+
+#include "membership/admission.hpp"
+#include "runtime/server_pool.hpp"
+#include "weightcast/broadcaster.hpp"
+
+namespace weightcast::runtime {
+
+class FleetChanges {
+ public:
+  /// All three must outlive it.
+  FleetChanges(ProgressThread& progress, membership::Admission& admission, ServerPool& pool)
+      : progress_(progress), admission_(admission), pool_(pool), has_servers_(!pool.empty()) {}
+
+  // Any thread may call these three, which are as in Broadcaster.
+  [[nodiscard]] Fleet fleet() const;
+  void add_server(Server server);
+  void remove_server(int engine);
+
+  /// Comes before the call is announced. A full update admits each engine that waits or tells it
+  /// why not, and the other ranks hear nothing of one that is refused.
+  void apply(const commit::Request& request);
+
+ private:
+  struct LateServer {
+    std::shared_ptr<const Server> server;
+    membership::View workers;
+  };
+
+  void remove_servers();
+  void admit_servers();
+  void admit_engines();
+  [[nodiscard]] std::vector<membership::View> waiting_engines() const;
+  /// Plans for the engine. If that fails, it evicts the engine, and gives the reason.
+  [[nodiscard]] std::optional<std::string> try_planning(const membership::View& engine);
+
+  ProgressThread& progress_;
+  membership::Admission& admission_;
+  ServerPool& pool_;
+  // The protocol's lock guards these, so that `fleet` never misses an engine that is being
+  // admitted.
+  bool has_servers_;
+  std::map<int, LateServer> late_servers_;  // by number, as is the next
+  std::set<int> removed_;
+};
+
+}  // namespace weightcast::runtime
