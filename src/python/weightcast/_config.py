@@ -28,6 +28,15 @@ class TransformersConfig(Protocol):
 ConfigSource: TypeAlias = str | os.PathLike[str] | Mapping[str, Any] | TransformersConfig
 _Fields: TypeAlias = dict[str, Any]
 
+SENDS_STORED_CODES = "_weightcast_sends_stored_codes"
+"""A field by which a trainer says that any codes which it sends follow its config's scheme."""
+
+# What codes mean, which their names, dtypes and shapes may not show.
+_SCHEME_FIELDS = (
+    *("bits", "num_bits", "group_size", "weight_block_size", "sym", "symmetric", "desc_act"),
+    *("checkpoint_format", "transform_config"),
+)
+
 _HARMLESS = Names(
     "harmless",
     " ".join(
@@ -124,7 +133,7 @@ def check_config(trainer: str, engine: str, differences: Sequence[str] = ()) -> 
     configs = [_parse(trainer, "the trainer's"), _parse(engine, "the engine's")]
     found = [
         (name, ours, theirs)
-        for name, ours, theirs in _differences(*_with_defaults(configs))
+        for name, ours, theirs in (*_differences(*_with_defaults(configs)), *_schemes(*configs))
         if not is_named(name, allowed)
     ]
     if found:
@@ -211,6 +220,29 @@ def _differences(trainer: _Fields, engine: _Fields) -> Iterator[tuple[str, Any, 
     if all(kinds) and _model_names(trainer).isdisjoint(_model_names(engine)):
         yield "model_type", kinds[0], kinds[1]
     yield from _compare(_canonical(trainer), _canonical(engine), "")
+
+
+def _schemes(trainer: _Fields, engine: _Fields) -> Iterator[tuple[str, Any, Any]]:
+    """Where the scheme of the trainer's stored codes differs from the engine's."""
+    sections = [
+        [fields.get(name) for name in ("quantization_config", "compression_config")]
+        for fields in (it | _text_section(it) for it in (trainer, engine))
+    ]
+    if trainer.get(SENDS_STORED_CODES) and all(map(any, sections)):
+        for name in _SCHEME_FIELDS:
+            ours, theirs = (sorted(set(_values_of(name, it))) for it in sections)
+            if ours != theirs:
+                one, other = (list(map(json.loads, it)) or None for it in (ours, theirs))
+                yield f"quantization_config.{name}", one, other
+
+
+def _values_of(field: str, tree: Any) -> Iterator[str]:
+    """As JSON, at any depth. A value that means the same as none is left out."""
+    if isinstance(tree, dict) and tree.get(field) and tree[field] != "gptq":
+        yield json.dumps(tree[field], sort_keys=True)
+    if isinstance(tree, dict | list):
+        for branch in tree.values() if isinstance(tree, dict) else tree:
+            yield from _values_of(field, branch)
 
 
 def _model_names(config: _Fields) -> set[str]:

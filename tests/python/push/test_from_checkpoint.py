@@ -1,0 +1,273 @@
+"""`from_checkpoint`, into engines that are plain tensors."""
+
+import collections
+import functools
+import json
+import math
+import os
+import sys
+
+import pytest
+import torch
+import torch.distributed as dist
+from folders import save
+from ranks import broadcasters, free_port, in_threads, succeed
+
+import weightcast as wc
+from weightcast._config import check_config
+from weightcast._push import _trainer
+from weightcast._push._ranks import Ranks
+
+SHAPES = {"embed": (700, 8), "stack": (3, 40, 20), "wide": (2, 900), "scalar": (), "none": (0, 4)}
+
+
+def weights(seed):
+    generator = torch.Generator().manual_seed(seed)
+    return {name: torch.randn(shape, generator=generator) for name, shape in SHAPES.items()}
+
+
+def taking(tensors, **settings):
+    parameters = [wc.Parameter.from_shards(k, [wc.Shard.whole(k, v)]) for k, v in tensors.items()]
+    return wc.Rollout(parameters=parameters, **settings)
+
+
+def update(trainers, rollout, **options):
+    with (
+        broadcasters(trainers, [[rollout]], wc.Options(**options)) as (*senders, engine),
+        engine.serve(on_error=lambda _: None),
+    ):
+        in_threads(*(functools.partial(it.update, 1) for it in senders))
+
+
+def equal(ours, theirs):
+    return all(torch.equal(tensor, theirs[name]) for name, tensor in ours.items())
+
+
+def on_ranks(folders, progress=None):
+    """Each rank's trainer, or its error."""
+    store = dist.HashStore()
+
+    def make(rank):
+        own = progress and functools.partial(progress, rank)
+        try:
+            return _trainer.open_trainer(
+                folders[rank], None, (), own, Ranks(store, rank, len(folders))
+            )
+        except wc.Error as error:
+            return error
+
+    return in_threads(*(functools.partial(make, rank) for rank in range(len(folders))))
+
+
+@pytest.fixture(autouse=True)
+def small_pieces(monkeypatch):
+    monkeypatch.setattr(_trainer, "_PIECE_BYTES", 1024)
+
+
+@pytest.mark.parametrize(("files", "size"), [(1, 1), (3, 3)])
+def test_ranks_send_equal_shares_of_every_shape(tmp_path, files, size):
+    folder, held, read = save(tmp_path, weights(1), files), weights(0), collections.Counter()
+    trainers = on_ranks([folder] * size, lambda rank, stage, n: read.update({(stage, rank): n}))
+    update(trainers, taking(held))
+    assert equal(held, weights(1))
+    total = sum(it.nbytes for it in held.values())
+    for stage in ("checking", "sending"):
+        shares = [read[stage, rank] for rank in range(size)]
+        assert sum(shares) == total
+        assert max(shares) - min(shares) <= 1024
+
+
+def test_ranks_with_different_checkpoints_all_refuse(tmp_path):
+    one, other = save(tmp_path / "one", weights(1)), save(tmp_path / "other", weights(2))
+    for folders, words in (
+        ([one, other], "rank 1 has other weights"),
+        ([one, "/"], "has no config"),
+    ):
+        for error in on_ranks(folders):
+            assert isinstance(error, wc.CheckpointError)
+            assert words in str(error)
+
+
+@pytest.mark.parametrize(
+    ("name", "config", "is_ignored"),
+    [
+        ("model.layers.0.self_attn.rotary_emb.inv_freq", {}, True),
+        ("mtp.fc.weight", {}, True),
+        ("model.layers.2.enorm.weight", {"num_nextn_predict_layers": 1}, True),
+        ("model.layers.2.enorm.weight", {"num_nextn_predict_layers": 0}, False),
+        ("model.layers.1.mlp.up_proj.bias", {"num_nextn_predict_layers": 1}, False),
+    ],
+)
+def test_only_what_no_model_reads_may_lack_a_place(tmp_path, name, config, is_ignored):
+    extra = {name: torch.full((4,), torch.nan)}  # which would be refused if it were read
+    folder = save(tmp_path, weights(1) | extra, num_hidden_layers=2, **config)
+    if not is_ignored:
+        with pytest.raises(wc.PlanError, match=name.rpartition(".")[0]):
+            update([wc.from_checkpoint(folder)], taking(weights(0)))
+    held = weights(0)
+    update([wc.from_checkpoint(folder, ignore=[] if is_ignored else [name])], taking(held))
+    assert equal(held, weights(1))
+
+
+def truncate(path):
+    os.truncate(path, 500)
+
+
+def replace_with_the_same_times(path):
+    other, status = save(path.parent / "other", weights(2)) / path.name, path.stat()
+    os.utime(other, ns=(status.st_atime_ns, status.st_mtime_ns))
+    other.replace(path)
+
+
+@pytest.mark.parametrize("damage", [truncate, replace_with_the_same_times, os.unlink])
+@pytest.mark.parametrize(("when", "mode"), [("checking", "in_place"), ("sending", "staged")])
+def test_a_file_that_changes_in_mid_update_leaves_the_old_weights(tmp_path, damage, when, mode):
+    folder, held, reads = save(tmp_path, weights(1)), weights(0), collections.Counter()
+
+    def progress(stage, _):
+        reads[stage] += 1
+        if stage == when and reads[stage] == 20:
+            damage(folder / "model.safetensors")
+
+    trainer = wc.from_checkpoint(folder, progress=progress)
+    with pytest.raises(wc.HookError, match=r"cannot read .*model\.safetensors") as raised:
+        update([trainer], taking(held), mode=mode, bucket_bytes=1024)
+    assert isinstance(raised.value.__cause__, wc.CheckpointError)
+    assert equal(held, weights(0))
+
+
+def test_a_link_that_moves_on_does_not_change_what_is_sent(tmp_path):
+    latest, held = tmp_path / "latest", weights(0)
+    latest.symlink_to(save(tmp_path / "1", weights(1)))
+    trainer = wc.from_checkpoint(latest)
+    latest.unlink()
+    latest.symlink_to(save(tmp_path / "2", weights(2)))
+    update([trainer], taking(held))
+    assert equal(held, weights(1))
+
+
+@pytest.mark.parametrize(
+    ("files", "words"),
+    [
+        ({"adapter_config.json": "{}", "adapter_model.safetensors": ""}, "PEFT adapter.*from_lora"),
+        ({"config.json": '{"a": 1}', "pytorch_model.bin": ""}, "pickled.*save_pretrained"),
+        ({"model.safetensors": ""}, "has no config.json"),
+        ({"config.json": '{"a": 1'}, "cannot read .*config.json"),
+        ({"config.json": "[]"}, "no JSON object"),
+    ],
+)
+def test_a_folder_of_another_kind_is_refused(tmp_path, files, words):
+    for name, text in files.items():
+        (tmp_path / name).write_text(text)
+    with pytest.raises(wc.CheckpointError, match=words):
+        wc.from_checkpoint(tmp_path)
+
+
+def test_a_path_that_is_no_folder_is_refused(tmp_path):
+    folder = save(tmp_path, weights(1))
+    with pytest.raises(wc.CheckpointError, match="is a file"):
+        wc.from_checkpoint(folder / "model.safetensors")
+    with pytest.raises(wc.CheckpointError, match=r"there is no folder \S+absent$"):
+        wc.from_checkpoint(str(folder / "absent"))
+    with pytest.raises(wc.UsageError, match="only a model on the Hub has a revision"):
+        wc.from_checkpoint(folder, revision="v2")
+
+
+def test_a_revision_on_the_hub_is_read_from_the_cache_when_offline(tmp_path, monkeypatch):
+    from huggingface_hub import constants
+
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path))
+    repository = tmp_path / "models--org--toy"
+    (repository / "refs").mkdir(parents=True)
+    for seed, reference in ((1, "main"), (2, "v2")):
+        (repository / "refs" / reference).write_text(str(seed) * 40)
+        save(repository / "snapshots" / (str(seed) * 40), weights(seed), files=seed)
+    for seed, revision in ((1, None), (2, "v2")):
+        held = weights(0)
+        update([wc.from_checkpoint("org/toy", revision=revision)], taking(held))
+        assert equal(held, weights(seed))
+
+    with pytest.raises(wc.CheckpointError, match=r"no folder org/toy.*at revision v3"):
+        wc.from_checkpoint("org/toy", revision="v3")
+    (repository / "snapshots" / ("2" * 40) / "model-1.safetensors").unlink()
+    with pytest.raises(wc.CheckpointError, match=r"its cache gives the model-1\.safetensors"):
+        wc.from_checkpoint("org/toy", revision="v2")
+
+
+GPTQ = {"quant_method": "gptq", "bits": 4, "group_size": 128, "sym": True, "desc_act": False}
+
+
+@pytest.mark.parametrize(
+    ("change", "field"),
+    [
+        ({"damp_percent": 0.1, "checkpoint_format": "gptq"}, None),
+        ({"desc_act": True}, "desc_act"),
+        ({"sym": False}, "sym"),
+        ({"checkpoint_format": "gptq_v2"}, "checkpoint_format"),
+    ],
+)
+def test_codes_of_another_scheme_with_the_same_shapes_are_refused(tmp_path, change, field):
+    ours = wc.from_checkpoint(save(tmp_path, weights(1), quantization_config=GPTQ | change)).config
+    theirs = json.dumps({"model_type": "toy", "quantization_config": GPTQ})
+    if field:
+        with pytest.raises(wc.ModelError, match=rf"differ in quantization_config\.{field} "):
+            check_config(ours, theirs)
+    check_config(ours, theirs, ["quantization_config"] if field else [])
+
+
+_SENDER = """
+import json, re, sys
+import weightcast as wc
+
+def used():
+    text = open("/proc/self/status").read() + open("/proc/self/io").read()
+    return [int(re.search(rf"{it}:\\s+(\\d+)", text)[1]) for it in ("VmRSS", "VmHWM", "rchar")]
+
+held, _, read = used()
+trainer = wc.from_checkpoint(sys.argv[1], ignore=["frozen"])
+with wc.Broadcaster(wc.join_trainer(sys.argv[2]), trainer) as sender:
+    sender.update(1)
+_, peak, now_read = used()
+print(json.dumps([(peak - held) << 10, now_read - read]))
+"""
+
+
+def test_memory_is_bounded_and_only_what_is_sent_is_read(tmp_path):
+    bound = 80 << 20
+    shapes = {"large": (32768, 4096), "mtp.fc.weight": (32768, 4096), "frozen": (32768, 4096)}
+    shapes |= {f"layer{at}": (4096, 4096) for at in range(12)}
+    header, end = {}, 0
+    for name, shape in shapes.items():
+        header[name] = {"dtype": "BF16", "shape": shape}
+        header[name]["data_offsets"] = [end, end := end + 2 * math.prod(shape)]
+    text = json.dumps(header).encode()
+    file = save(tmp_path, {}) / "model.safetensors"
+    file.write_bytes(len(text).to_bytes(8, "little") + text)
+    os.truncate(file, 8 + len(text) + end)  # zeros, which take no room on the disk
+    sent = {name: it for name, it in shapes.items() if name not in ("mtp.fc.weight", "frozen")}
+    address = f"127.0.0.1:{free_port()}"
+
+    def receive(rank):
+        """One of two ranks that take columns, and so both need every piece."""
+        parameters = []
+        for name, (rows, columns) in (sent | {"frozen": shapes["frozen"]}).items():
+            half = torch.empty(rows, columns // 2, dtype=torch.bfloat16)
+            half[-1] = 1
+            shard = wc.Shard(name, (rows, columns), (0, rank * columns // 2), half)
+            parameters.append(wc.Parameter.from_shards(name, [shard]))
+        world = wc.join_engine(address, rank=rank, size=2, join_timeout=120)
+        with wc.Broadcaster(world, wc.Rollout(parameters=parameters, frozen=["frozen"])) as engine:
+            engine.receive()
+        return [it.name for it in parameters if it.runtime[0][-1].any()]
+
+    output, *unwritten = in_threads(
+        lambda: succeed([sys.executable, "-c", _SENDER, tmp_path, address]),
+        *(functools.partial(receive, rank) for rank in range(2)),
+    )
+    growth, read = json.loads(output.splitlines()[-1])
+    print(f"the sender grew by {growth >> 20} MiB, and read {read >> 20} MiB")
+    size = sum(2 * math.prod(it) for it in sent.values())
+    assert unwritten == [["frozen"]] * 2
+    assert growth < bound == size / 8
+    assert 2 * size <= read < 2.01 * size
