@@ -84,6 +84,7 @@ from weightcast._adapters.stream import from_stream
 from weightcast._engines._attachment import Attachment, attach
 from weightcast._engines.sglang._client import SGLang
 from weightcast._engines.vllm._client import VLLM
+from weightcast._push._trainer import from_checkpoint
 
 __all__ = [
     "VLLM",
@@ -165,6 +166,7 @@ __all__ = [
     "derived_parameter",
     "flashinfer_layout",
     "fp8_layout",
+    "from_checkpoint",
     "from_lora",
     "from_megatron",
     "from_module",
