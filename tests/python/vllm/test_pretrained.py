@@ -1,6 +1,8 @@
 """vLLM starts with dummy weights, and must then say what transformers says."""
 
 import dataclasses
+import json
+import os
 import sys
 import threading
 import time
@@ -14,7 +16,9 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 from vllm_servers import serve
 
 import weightcast as wc
+from weightcast._push._command import main
 
+SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 # Longer than a block of the prefix cache, so a cache that was not flushed would show.
 PROMPT = "One, two, three, four, five, six, seven, eight. " * 8 + "The capital of France is"
 TOKENS = 12
@@ -27,6 +31,7 @@ class Pretrained:
         # Other processes get the downloaded folder, and so need not ask the hub again.
         self.folder = Path(hf_hub_download(name, "config.json")).parent
         self.trainer = wc.from_module(self.model)
+        self.first_text = self.text()
 
     def text(self):
         prompt = self.tokenizer(PROMPT, return_tensors="pt")
@@ -43,7 +48,7 @@ class Pretrained:
 
 @pytest.fixture(scope="module")
 def smol():
-    return Pretrained("HuggingFaceTB/SmolLM2-135M-Instruct")
+    return Pretrained(SMOL)
 
 
 @pytest.fixture(scope="module")
@@ -57,10 +62,11 @@ def text_of(server):
 
 
 def test_a_server_with_dummy_weights_gives_the_pretrained_text_and_then_other_text(smol, server):
-    first = smol.text()
+    first = smol.first_text
     assert "Paris" in first
     assert text_of(server) != first
-    with wc.attach(smol.trainer, [wc.VLLM(server.url)]) as engines:
+    client = wc.VLLM(server.url)
+    with wc.attach(smol.trainer, [client]) as engines:
         engines.update(1)
         assert text_of(server) == first
         engines.check()
@@ -68,7 +74,9 @@ def test_a_server_with_dummy_weights_gives_the_pretrained_text_and_then_other_te
         smol.train(seed=2)
         engines.update(2)
         assert text_of(server) == smol.text() != first
-        assert engines._servers[0]._workers._info.secret not in server.log()
+        reply = server.http.post("/v1/completions", json={"prompt": "Once", "max_tokens": 2}).json()
+        assert wc.versions_of(reply)[0].single == 2
+        assert client._workers._info.secret not in server.log()
     assert server.get("/weight_info") == {"weight_version": "2"}
 
 
@@ -122,12 +130,36 @@ def test_a_running_request_is_aborted_kept_or_awaited(smol, server, pause, token
     if pause == "wait":  # The request was still generating in the time that counts as paused.
         assert sum(at > ended - report.pause_seconds for at in arrivals) > len(arrivals) / 4
     assert f'"finish_reason":"{ending}"' in "".join(lines)
+    chunks = [json.loads(it[6:]) for it in lines if it.startswith("data: {")]
+    assert wc.versions_of(chunks[-1])[0].spans[-1].end <= tokens
 
 
 def test_the_example_teaches_the_server_a_sentence(smol, server):
     example = Path(__file__).parents[3] / "examples/vllm_trainer.py"
     output = succeed([sys.executable, example, smol.folder, server.url])
     assert "weightcast" in output.splitlines()[-1]
+
+
+def test_push_swaps_a_tuned_model_in_and_rolls_back_to_the_hubs(smol, server, tmp_path, capsys):
+    def push(checkpoint, *flags):
+        status = main([str(checkpoint), server.url, "--json", *flags])
+        output, errors = capsys.readouterr()
+        return errors if status else json.loads(output)
+
+    smol.train(seed=3)
+    smol.model.save_pretrained(tmp_path, max_shard_size="200MB")
+    tuned = push(tmp_path, "--label=7")
+    assert (tuned["mode"], tuned["bytes"]) == ("staged", 4 * smol.model.num_parameters())
+    assert text_of(server) == smol.text() != smol.first_text
+
+    os.truncate(next(tmp_path.glob("model-00002-*")), 1 << 20)
+    assert "truncated" in push(tmp_path)
+    assert server.get("/weight_info") == {"weight_version": "7"}
+
+    original = push(SMOL, "--revision=main")
+    assert original["servers"] == [{"name": f"vLLM at {server.url}", "former_version": 7}]
+    assert server.get("/weight_info") == {"weight_version": str(original["version"])}
+    assert text_of(server) == smol.first_text
 
 
 def test_a_trainer_with_another_model_is_refused(server):

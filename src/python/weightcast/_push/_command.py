@@ -1,0 +1,197 @@
+"""`weightcast push`."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import ipaddress
+import json
+import logging
+import os
+import socket
+import time
+from collections.abc import Sequence
+from urllib.parse import urlsplit
+
+from weightcast import Error, Mode, Options, Report, Server, UsageError, attach
+from weightcast._engines.sglang._routes import LOADER
+from weightcast._push._arguments import Arguments, parse_arguments
+from weightcast._push._launch import launched
+from weightcast._push._ranks import Ranks
+from weightcast._push._servers import Kind, client_of, identify
+from weightcast._push._terminal import Bars, Interrupts, Notes, tell
+from weightcast._push._trainer import Stage, open_trainer
+from weightcast._store import address_towards
+
+
+@dataclasses.dataclass
+class _Plan:
+    """What rank 0 finds out from the servers, and tells the other ranks."""
+
+    kinds: list[Kind]
+    mode: Mode
+    version: int
+    former_versions: list[int | None]
+    address: str
+    port: int
+
+
+def main(words: Sequence[str]) -> int:
+    """Gives the exit status. Every rank meets the same errors, so only rank 0 shows them."""
+    interrupts, notes, log = Interrupts(), Notes(logging.WARNING), logging.getLogger("weightcast")
+    is_first = True
+    log.addHandler(notes)
+    try:
+        with interrupts.handled():
+            arguments = parse_arguments(words)
+            with launched(arguments.ranks, words) as ranks:
+                is_first = ranks.rank == 0
+                _push(arguments, ranks, interrupts)
+    except (Error, KeyboardInterrupt) as error:
+        if is_first:
+            tell("error", "the push was interrupted" if interrupts.received else error)
+            for note in getattr(error, "__notes__", ()):
+                tell("note", note)
+        return 128 + interrupts.received if interrupts.received else 1
+    finally:
+        log.removeHandler(notes)
+    return 0
+
+
+def _push(arguments: Arguments, ranks: Ranks, interrupts: Interrupts) -> None:
+    with ranks.together():  # before any download, which a mistyped URL would waste
+        own = dataclasses.asdict(_make_plan(arguments, ranks.size)) if ranks.rank == 0 else None
+    plan = _Plan(**ranks.gather(own)[0])
+    servers = _clients(arguments, plan.kinds)
+    bars, is_attached = Bars(ranks), False
+
+    def progress(stage: Stage, size: int) -> None:
+        if stage == "checking" or plan.mode == "staged":  # Servers still have their old weights.
+            interrupts.raise_if_received()
+        bars.advance(stage, size)
+
+    def on_wait() -> None:
+        if ranks.on_wait and not is_attached:  # From then on, the library notices a lost rank.
+            ranks.on_wait()
+
+    trainer = open_trainer(
+        arguments.checkpoint, arguments.revision, arguments.ignore, progress, ranks
+    )
+    bars.total = sum(ranks.gather(sum(shard.view.nbytes for shard in trainer.shards)))
+    with attach(
+        trainer,
+        servers,
+        pause=arguments.pause,
+        options=Options(mode=plan.mode, timeout=arguments.timeout, on_wait=on_wait),
+        staging=arguments.staging,
+        take_over=arguments.take_over,
+        address=plan.address,
+        port=plan.port,
+        rank=ranks.rank,
+        size=ranks.size,
+    ) as engines:
+        is_attached = True
+        try:
+            with interrupts.deferred(), contextlib.closing(bars):
+                report = engines.update(plan.version)
+        except (Error, KeyboardInterrupt) as error:
+            for server in servers if ranks.rank == 0 else ():
+                error.add_note(_state_of(server))
+            raise
+        if is_checked := arguments.check and not interrupts.received:
+            engines.check()
+        if ranks.rank == 0:
+            _print_result(arguments, plan, servers, report, bars.bytes_checked(), is_checked)
+
+
+def _make_plan(arguments: Arguments, size: int) -> _Plan:
+    kinds = [identify(url, arguments) for url in arguments.urls]
+    servers = _clients(arguments, kinds)
+    mode = arguments.mode or "staged"
+    if mode == "staged" and "sglang's gateway" in kinds:
+        name = servers[kinds.index("sglang's gateway")].name
+        reason = (
+            f"{name} cannot stage, since it was started without --custom-weight-loader {LOADER}"
+        )
+        if arguments.mode:
+            raise UsageError(f"{reason}; start it with that, or give --mode in-place")
+        tell("note", f"{reason}; so all servers pause for the whole transfer")
+        mode = "in_place"
+
+    former = [server.version() for server in servers]
+    version = arguments.label
+    if version is None:
+        version = int(time.strftime("%Y%m%d%H%M%S", time.gmtime()))
+        while version in former:
+            version += 1
+    address = arguments.address or _address_for(arguments.urls)
+    port = arguments.port or (_free_port(address) if size > 1 else 0)
+    return _Plan(kinds, mode, version, former, address, port)
+
+
+def _clients(arguments: Arguments, kinds: Sequence[Kind]) -> list[Server]:
+    return [client_of(url, it, arguments) for url, it in zip(arguments.urls, kinds, strict=True)]
+
+
+def _address_for(urls: Sequence[str]) -> str:
+    """This host's address on the route to the first server, or rank, that is on another host."""
+    hosts = [urlsplit(url).hostname or "" for url in urls]
+    hosts += [os.environ.get("MASTER_ADDR", hosts[0])] if "RANK" in os.environ else []
+    for host in hosts:
+        address = address_towards(host, 80)
+        if not ipaddress.ip_address(address).is_loopback:
+            return address
+    return address_towards(hosts[0], 80)
+
+
+def _free_port(address: str) -> int:
+    try:
+        family, kind, _, _, target = socket.getaddrinfo(address, 0, type=socket.SOCK_STREAM)[0]
+        with socket.socket(family, kind) as probe:
+            probe.bind(target)
+            return int(probe.getsockname()[1])
+    except (OSError, UnicodeError) as error:
+        raise UsageError(f"--address {address} is not an address of this host: {error}") from error
+
+
+def _state_of(server: Server) -> str:
+    """What a failed update has left, as the server itself reports it."""
+    try:
+        version, is_generating = server.version(), server._is_generating()
+    except Error:
+        return f"{server.name} does not answer"
+    if is_generating is False:
+        return f"{server.name} is paused; push again to have it serve"
+    return f"{server.name} serves " + (
+        "the same weights" if version is None else f"version {version}"
+    )
+
+
+def _print_result(
+    arguments: Arguments,
+    plan: _Plan,
+    servers: Sequence[Server],
+    report: Report,
+    size: int,
+    is_checked: bool,
+) -> None:
+    formers = list(zip(servers, plan.former_versions, strict=True))
+    if arguments.json:
+        result = {
+            "version": report.version,
+            "mode": plan.mode.replace("_", "-"),
+            "bytes": size,
+            "seconds": report.seconds,
+            "pause_seconds": report.pause_seconds,
+            "checked": is_checked,
+            "servers": [{"name": it.name, "former_version": former} for it, former in formers],
+        }
+        print(json.dumps(result))
+        return
+    for server, former in formers:
+        after = "" if former is None else f", after {former}"
+        print(f"{server.name} serves version {report.version}{after}")
+    print(
+        f"{size / 2**20:,.1f} MiB in {report.seconds:.2f} s, {plan.mode.replace('_', ' ')}, "
+        f"with a pause of {report.pause_seconds:.3f} s" + (", checked" if is_checked else "")
+    )

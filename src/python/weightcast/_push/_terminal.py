@@ -1,0 +1,105 @@
+"""What a user at a terminal sees of a push, and how Ctrl-C ends one."""
+
+from __future__ import annotations
+
+import contextlib
+import logging
+import os
+import re
+import signal
+import sys
+from collections.abc import Iterator
+from typing import Any
+
+from weightcast._push._ranks import Ranks
+from weightcast._push._trainer import Stage
+
+_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
+
+
+def tell(kind: str, message: object) -> None:
+    """Names come from users' files, so control characters are spelled out."""
+    shown = re.sub(r"[\0-\t\v-\x1f\x7f]", lambda it: f"\\x{ord(it[0]):02x}", str(message))
+    with contextlib.suppress(OSError):  # A terminal that has hung up must not fail an update.
+        print(f"weightcast: {kind}:", shown.replace("\n", "\n  "), file=sys.stderr, flush=True)
+
+
+class Notes(logging.Handler):
+    """Shows the library's warnings as the command's notes."""
+
+    def emit(self, record: logging.LogRecord) -> None:
+        tell("note", record.getMessage())
+
+
+class Bars:
+    """Rank 0 draws the bytes that all ranks have read, if standard error is a terminal."""
+
+    def __init__(self, ranks: Ranks) -> None:
+        self._store, self._is_shown = ranks.store, ranks.rank == 0 and sys.stderr.isatty()
+        self._stage: Stage | None = None
+        self._bar: Any = None
+        self.total = 0
+        """The checkpoint's size, of which servers may take less."""
+
+    def advance(self, stage: Stage, size: int) -> None:
+        done = self._store.add(stage, size)
+        if not self._is_shown:
+            return
+        if stage != self._stage:
+            from tqdm import tqdm
+
+            self.close()
+            total = self.total if stage == "checking" else self.bytes_checked()
+            units = {"unit": "B", "unit_scale": True, "unit_divisor": 1024}
+            self._stage, self._bar = stage, tqdm(desc=stage, total=total, leave=False, **units)
+        self._bar.update(done - self._bar.n)
+
+    def bytes_checked(self) -> int:
+        """Once sending has begun, these are the bytes that the servers take."""
+        return self._store.add("checking", 0)
+
+    def close(self) -> None:
+        if self._bar is not None:
+            self._bar.close()
+
+
+class Interrupts:
+    """Turns the signals that ask for an end into KeyboardInterrupt, at a time that does no harm."""
+
+    def __init__(self) -> None:
+        self.received: int | None = None
+        self._is_deferring = False
+
+    @contextlib.contextmanager
+    def handled(self) -> Iterator[None]:
+        heeded = [it for it in _SIGNALS if signal.getsignal(it) != signal.SIG_IGN]  # as by nohup
+        former = {it: signal.signal(it, self._handle) for it in heeded}
+        try:
+            yield
+        finally:
+            for number, handler in former.items():
+                signal.signal(number, handler)
+
+    @contextlib.contextmanager
+    def deferred(self) -> Iterator[None]:
+        """In the block, only `raise_if_received` or a second Ctrl-C raises."""
+        self._is_deferring = True
+        try:
+            yield
+        finally:
+            self._is_deferring = False
+
+    def raise_if_received(self) -> None:
+        if self.received:
+            raise KeyboardInterrupt
+
+    def _handle(self, number: int, _: object) -> None:
+        # torchrun passes on a Ctrl-C that its workers may have had already.
+        is_second = number == self.received == signal.SIGINT and "RANK" not in os.environ
+        is_first, self.received = self.received is None, number
+        if is_second or (is_first and not self._is_deferring):
+            raise KeyboardInterrupt
+        if is_first:
+            note = "ending as soon as that leaves the servers serving; Ctrl-C again ends it now"
+            with contextlib.suppress(OSError):  # `print` cannot be entered twice.
+                os.write(2, f"\nweightcast: note: {note}\n".encode())
