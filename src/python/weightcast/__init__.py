@@ -82,6 +82,7 @@ from weightcast._adapters.peft.alone import from_lora
 from weightcast._adapters.receiver import TensorReceiver, TensorUpdate
 from weightcast._adapters.stream import from_stream
 from weightcast._engines._attachment import Attachment, attach
+from weightcast._engines._status import ServerStatus
 from weightcast._engines.sglang._client import SGLang
 from weightcast._engines.vllm._client import VLLM
 from weightcast._push._trainer import from_checkpoint
@@ -139,6 +140,7 @@ __all__ = [
     "SGLang",
     "Schedule",
     "Server",
+    "ServerStatus",
     "Service",
     "Shape",
     "Shard",

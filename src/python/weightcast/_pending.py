@@ -47,7 +47,7 @@ class PendingUpdate:
 
     def result(self, timeout: float | None = None) -> Report:
         """Returns or raises what `update` would, or raises TimeoutError after `timeout` seconds."""
-        _wait(self._ended.wait, timeout, "is still running")
+        self._await_end(timeout)
         if isinstance(self._outcome, Report):
             return self._outcome
         if self._unheard:
@@ -62,6 +62,9 @@ class PendingUpdate:
             self.result()
         elif not issubclass(kind, KeyboardInterrupt):
             self._ended.wait()
+
+    def _await_end(self, timeout: float | None = None) -> None:
+        _wait(self._ended.wait, timeout, "is still running")
 
     def _end(self, on_end: Callable[[], None]) -> None:
         try:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import re
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -16,14 +15,6 @@ if TYPE_CHECKING:
 
 Pause = Literal["abort", "wait", "keep"]
 Staging = Literal["host", "gpu"]
-
-INCOMPLETE = "incomplete"
-"""The weight version that a server reports while it must not pass for holding one."""
-
-
-def version_in(label: object) -> int | None:
-    """The version that a server's label names, if `Server.set_version` could have written it."""
-    return int(label) if isinstance(label, str) and re.fullmatch(r"-?[0-9]+", label) else None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -144,7 +135,7 @@ class Server(ABC):
         If that step resumes the server, this is called again once it has ended.
         """
         try:
-            self.pause()
+            self._hold()
         finally:
             self.close()
 

@@ -1,5 +1,9 @@
 """A toy trainer, attached to stand-in engines."""
 
+import functools
+import time
+
+from ranks import free_port, in_threads
 from stand_in import weights
 
 import weightcast as wc
@@ -24,6 +28,26 @@ class Source:
 def attach(*targets, options=OPTIONS, **settings):
     engines = [wc.VLLM(target) for target in targets]
     return wc.attach(Source().trainer, engines, options=options, **settings)
+
+
+def on_two_ranks(targets, work, options=OPTIONS):
+    """What `work(attachment, rank)` gives on each rank of a trainer."""
+    port = free_port()
+
+    def train(rank):
+        trainer = Source([("embed", "gate"), ("up", "norm")][rank]).trainer
+        servers = [wc.VLLM(it) for it in targets]
+        with wc.attach(trainer, servers, options=options, rank=rank, size=2, port=port) as engines:
+            return work(engines, rank)
+
+    return in_threads(*(functools.partial(train, rank) for rank in (0, 1)))
+
+
+def eventually(condition):
+    deadline = time.monotonic() + 60
+    while not condition():
+        assert time.monotonic() < deadline
+        time.sleep(0.01)
 
 
 def fail(reason):

@@ -99,13 +99,27 @@ class StandIn:
     def __init__(self, size=1, model=Toy, log=None):
         self.hooks = {}  # run before a route, or before "process"
         self.log = [] if log is None else log
-        self.is_paused = self.is_asleep = self.is_in_session = False
+        self.is_paused = self.is_asleep = self.is_in_session = self.is_down = False
         self.collective = self.version = self.mode = self.folder = None
         self.models = [model(self, rank, size) for rank in range(size)]
         self.restart()
 
     def restart(self):
         self.receivers = [Receiver(model, rank) for rank, model in enumerate(self.models)]
+
+    def kill(self):
+        """Until `start`, it fails every request."""
+        self.is_down = True
+        for receiver in self.receivers:
+            receiver.close()
+
+    def start(self, model=Toy):
+        """Like a new process at the same address."""
+        self.is_paused = self.is_in_session = False
+        self.version = None
+        self.models = [model(self, rank, len(self.models)) for rank in range(len(self.models))]
+        self.restart()
+        self.is_down = False
 
     def holds(self, checkpoint):
         return all(model.holds(checkpoint) for model in self.models)
@@ -115,6 +129,8 @@ class StandIn:
         self.hooks.get(step, lambda: None)()
 
     def __call__(self, route, arguments):
+        if self.is_down:
+            raise ConnectionError("it is down")
         self.before(route)
         match route:
             case "/is_paused":

@@ -12,7 +12,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from driving import OPTIONS, Source, attach, fail
+from driving import OPTIONS, Source, attach, fail, on_two_ranks
 from ranks import free_port, in_threads, succeed
 from stand_in import StandIn, served, weights
 
@@ -99,6 +99,7 @@ def test_no_engine_takes_a_step_before_all_have_ended_the_last():
     steps = ["/pause", "process", "/reset_prefix_cache", "/update_weight_version", "/wake_up"]
     with attach(quick, slow) as engines:
         slow.hooks = dict.fromkeys(steps, lambda: (time.sleep(0.05), log.append("slow")))
+        steps.insert(1, "/update_weight_version")  # to `incomplete`
         log.clear()
         engines.update(1)
     seen = [entry for entry in log if entry in [*steps, "slow"]]
@@ -120,7 +121,7 @@ def test_a_failure_after_writing_leaves_all_paused_until_an_update_heals(step):
         faulty.hooks = {"/pause": fail("busy")}  # touches nothing, but repairs nothing either
         with pytest.raises(wc.EngineError, match="busy"):
             engines.update(2)
-        assert [(it.is_paused, it.version) for it in (sound, faulty)] == [(True, "1")] * 2
+        assert [(it.is_paused, it.version) for it in (sound, faulty)] == [(True, "incomplete")] * 2
 
         faulty.hooks.clear()
         engines.update(3)
@@ -137,7 +138,7 @@ def test_a_refused_request_ends_the_update_at_once_and_leaves_engines_as_they_we
         with pytest.raises(wc.EngineError, match=f"{url}.*{route} answered 500.*no room"):
             engines.update(2)
         assert [it.is_paused for it in (running, paused, faulty)] == [False, True, False]
-        assert all(it.holds(weights(1)) for it in (running, paused, faulty))
+        assert all(it.holds(weights(1)) and it.version == "1" for it in (running, paused, faulty))
 
         faulty.hooks.clear()
         engines.update(3)
@@ -324,19 +325,6 @@ def test_every_trainer_rank_gets_the_same_result_or_error():
     first, second = in_threads(*(functools.partial(failure_of, it) for it in attempts))
     assert first == second
     assert f"vLLM at {nobody} failed to get ready: /is_paused got no reply" in first
-
-
-def on_two_ranks(engines, work):
-    """What `work(attachment, rank)` gives on each rank of a trainer."""
-    port = free_port()
-
-    def train(rank):
-        trainer = Source([("embed", "gate"), ("up", "norm")][rank]).trainer
-        targets = [wc.VLLM(it) for it in engines]
-        with wc.attach(trainer, targets, options=OPTIONS, rank=rank, size=2, port=port) as attached:
-            return work(attached, rank)
-
-    return in_threads(*(functools.partial(train, rank) for rank in (0, 1)))
 
 
 def test_every_rank_may_resume_after_a_failure_that_wrote_nothing():

@@ -3,21 +3,13 @@
 import dataclasses
 import functools
 import threading
-import time
 
 import pytest
-from driving import OPTIONS, Source, attach, fail
+from driving import OPTIONS, Source, attach, eventually, fail
 from ranks import free_port, in_threads
 from stand_in import StandIn, served, weights
 
 import weightcast as wc
-
-
-def eventually(condition):
-    deadline = time.monotonic() + 60
-    while not condition():
-        assert time.monotonic() < deadline
-        time.sleep(0.01)
 
 
 def is_retired(engine):
@@ -36,11 +28,12 @@ def test_min_engines_goes_on_without_a_server_that_fails_a_request(route, tmp_pa
         first = engines.update(2)
         assert (sound.holds(weights(2)), sound.is_paused) == (True, False)
         eventually(lambda: is_retired(faulty))
+        assert faulty.version == "incomplete"
 
-        faulty.hooks, faulty.log = {}, []
+        faulty.hooks = {"/is_paused": fail("still dead")}
         second = engines.update(3)
         engines.check()
-    assert (sound.holds(weights(3)), sound.is_paused, faulty.log) == (True, False, [])
+    assert (sound.holds(weights(3)), sound.is_paused, faulty.is_paused) == (True, False, True)
     (dropped,) = first.dropped
     assert (dropped.engine, dropped.ranks, "dead" in dropped.reason) == (0, [1, 2], True)
     assert (first.engines, second.engines, second.dropped) == (1, 1, [])
@@ -57,6 +50,7 @@ def test_min_engines_never_resumes_a_server_that_froze_in_an_update():
             report = engines.update(1)
             latch.set()
             eventually(lambda: is_retired(frozen))
+            frozen.is_down = True
             return report, engines.update(2)
 
     frozen.hooks["process"] = latch.wait
@@ -65,7 +59,7 @@ def test_min_engines_never_resumes_a_server_that_froze_in_an_update():
     assert [[it.engine for it in report.dropped] for report in first] == [[1], []]
     assert "rank 4" in first[0].dropped[0].reason
     assert (sound.holds(weights(2)), sound.is_paused) == (True, False)
-    assert ("/wake_up" in frozen.log, frozen.version) == (False, None)
+    assert ("/wake_up" in frozen.log, frozen.version) == (False, "incomplete")
 
 
 def test_min_engines_drops_a_server_that_refuses_connections_without_waiting():
@@ -94,7 +88,7 @@ def test_a_server_that_falls_silent_before_any_write_stays_paused_until_it_is_re
         silent.hooks.clear()
         assert (sound.is_paused, silent.is_paused) == (False, True)
         engines.resume()
-    assert (silent.holds(weights(1)), silent.is_paused) == (True, False)
+    assert (silent.holds(weights(1)), silent.is_paused, silent.version) == (True, False, "1")
 
 
 def test_min_engines_is_a_floor_and_spares_another_trainers_engine():

@@ -2,13 +2,18 @@
 
 from __future__ import annotations
 
+import functools
+import os
 import re
 import socket
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import TYPE_CHECKING, Any
 from urllib.parse import urlsplit
 
 from weightcast import EngineError, UsageError
+
+if TYPE_CHECKING:
+    import httpx
 
 # Takes a route and its arguments, and returns what the server's JSON reply would hold.
 Call = Callable[[str, dict[str, Any]], Any]
@@ -22,6 +27,7 @@ KEEP_ALIVE = [
 ]
 
 _CONNECT_SECONDS = 10.0
+_IDLE_SECONDS = 1.0  # well below the 5 s after which vLLM and SGLang close a connection
 _MAX_QUOTE = 2000
 _HEADER_VALUE = re.compile(r"([!-~]+([ \t]+[!-~]+)*)?")
 
@@ -90,28 +96,39 @@ class HttpClient:
         import httpx
 
         try:
-            # Each request opens a connection, since servers close idle ones between updates. Proxy
-            # variables are meant for the internet, so they are ignored.
-            reply = httpx.request(
+            with _client(os.getpid(), self.name.startswith("https:")).stream(
                 method,
                 self._target.rstrip("/") + route,
                 params=query,
                 json=body,
                 headers=self._headers,
                 timeout=httpx.Timeout(_CONNECT_SECONDS, read=None if blocks else self.timeout),
-                trust_env=False,
-                # Loading the certificates takes 20 ms, which plain HTTP can spare.
-                verify=self.name.startswith("https:") and httpx.create_ssl_context(),
-            )
+            ) as reply:
+                if not reply.is_success:
+                    # A reply that is not read to its end closes the connection, as the server may.
+                    quote = next(reply.iter_text(), "")[:_MAX_QUOTE]
+                    refusal = RefusalError(f"{route} answered {reply.status_code}: {quote}")
+                    refusal.status = reply.status_code
+                    raise refusal
+                reply.read()
         except httpx.HTTPError as error:
             raise EngineError(f"{route} got no reply ({type(error).__name__}: {error})") from error
-        if not reply.is_success:
-            refusal = RefusalError(
-                f"{route} answered {reply.status_code}: {reply.text[:_MAX_QUOTE]}"
-            )
-            refusal.status = reply.status_code
-            raise refusal
         try:
             return reply.json()
         except ValueError:
             return reply.text
+
+
+@functools.cache
+def _client(process: int, is_https: bool) -> httpx.Client:
+    """Requests in quick succession share a connection, but never with a forked process."""
+    import httpx
+
+    transport = httpx.HTTPTransport(
+        # Loading the certificates takes 20 ms, which plain HTTP can spare.
+        verify=is_https and httpx.create_ssl_context(),
+        limits=httpx.Limits(max_connections=None, keepalive_expiry=_IDLE_SECONDS),
+        socket_options=KEEP_ALIVE,
+    )
+    # Proxy variables are meant for the internet, so they are ignored.
+    return httpx.Client(transport=transport, trust_env=False)

@@ -1,4 +1,4 @@
-"""How the trainer's ranks find the store of an attachment, and agree on its secret."""
+"""How the trainer's ranks find an attachment's store, agree on its secret, and share errors."""
 
 from __future__ import annotations
 
@@ -11,7 +11,17 @@ from collections.abc import Callable
 
 import torch.distributed as dist
 
-from weightcast import Error, LostRankError, Options, TransportError, UsageError, _core, host_store
+from weightcast import (
+    Broadcaster,
+    Error,
+    HookError,
+    LostRankError,
+    Options,
+    TransportError,
+    UsageError,
+    _core,
+    host_store,
+)
 from weightcast._engines._signed_store import SignedStore, sign
 
 _LEAVE_SECONDS = 5.0
@@ -38,6 +48,11 @@ class Rendezvous:
             host, port = self._look_up(key)
         self._address = f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
 
+    @property
+    def store(self) -> SignedStore:
+        assert self._store
+        return self._store
+
     def await_trainers(self) -> SignedStore:
         """Comes before any request, so that no engine stands still for a slow trainer rank."""
 
@@ -55,6 +70,45 @@ class Rendezvous:
             self._store.secret = self._agree_on_secret(self._store)
         return self._store
 
+    def share(self, name: str, value: int) -> int:
+        """Gives rank 0's `value` on every rank."""
+        store, key = self.store, f"attach/{name}"
+        if self.rank == 0:
+            store.post(key, value)
+
+        def has_come() -> bool:
+            store.raise_if_given_up()
+            return bool(store.messages(key))
+
+        self._await(has_come, "trainer rank 0")
+        return int(store.messages(key)[0])
+
+    def on_rank_0(self, broadcaster: Broadcaster, work: Callable[[], object]) -> None:
+        """Every rank calls it, and raises what `work` does on rank 0, with the same type."""
+        store, key = self.store, f"failures/{broadcaster.ticket}"
+        failures: list[Error] = []
+
+        def run() -> None:
+            try:
+                work()
+            except Error as error:
+                failures.append(error)
+                store.give_up(error, key)
+                raise
+
+        try:
+            broadcaster.together(run if self.rank == 0 else lambda: None)
+            return
+        except HookError:
+            if self.rank != 0:
+                with contextlib.suppress(TransportError):
+                    failures += filter(None, [store.first_failure(key)])
+            if not failures:
+                raise
+        with contextlib.suppress(TransportError):
+            self._leave(store, f"{key}/read")
+        raise failures[0]
+
     def raise_if_given_up(self) -> None:
         if self._store:
             self._store.raise_if_given_up()
@@ -67,16 +121,19 @@ class Rendezvous:
         earlier = None
         with contextlib.suppress(TransportError):  # the store has gone, and so all know
             earlier = store.give_up(own)
-            store.add("attach/left", 1)
-            # The store ends with rank 0, which therefore leaves last.
-            deadline = time.monotonic() + (_LEAVE_SECONDS if self.rank == 0 else 0)
-            while time.monotonic() < deadline and store.add("attach/left", 0) < self.size:
-                time.sleep(0.01)
+            self._leave(store, "attach/left")
         if earlier:
             raise earlier
 
     def close(self) -> None:
         self._hosted = self._store = None
+
+    def _leave(self, store: SignedStore, key: str) -> None:
+        """The store may end once rank 0 has raised an error, so that rank leaves last."""
+        store.add(key, 1)
+        deadline = time.monotonic() + (_LEAVE_SECONDS if self.rank == 0 else 0)
+        while time.monotonic() < deadline and store.add(key, 0) < self.size:
+            time.sleep(0.01)
 
     def _agree_on_secret(self, store: SignedStore) -> str:
         """Derives the attachment's secret from the job's default one and a nonce of each rank's.

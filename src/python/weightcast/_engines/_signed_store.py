@@ -70,12 +70,18 @@ class SignedStore:
     def give_up(self, error: Error, key: str = FAILURES) -> Error | None:
         """Makes a join fail in all who watch `key`. Returns another's error, if that came first."""
         self.post(key, [type(error).__name__, str(error)])
-        first = self._first_failure(key)
+        first = self.first_failure(key)
         return None if str(first) == str(error) else first
 
     def raise_if_given_up(self, key: str = FAILURES) -> None:
-        if failure := self._first_failure(key):
+        if failure := self.first_failure(key):
             raise failure
+
+    def first_failure(self, key: str) -> Error | None:
+        for kind, message in self.messages(key):
+            error: Error = getattr(_errors, kind, Error)(message)
+            return error
+        return None
 
     def append(self, key: str, line: str) -> None:
         with self._checked():
@@ -94,12 +100,6 @@ class SignedStore:
     def delete(self, key: str) -> None:
         with self._checked():
             self.client.delete_key(key)
-
-    def _first_failure(self, key: str) -> Error | None:
-        for kind, message in self.messages(key):
-            error: Error = getattr(_errors, kind, Error)(message)
-            return error
-        return None
 
     def _tag(self, key: str, text: str) -> str:
         return sign(self.secret.encode(), f"{key} {text}")

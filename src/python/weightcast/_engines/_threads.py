@@ -2,16 +2,18 @@
 
 from __future__ import annotations
 
+import logging
 import re
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from concurrent.futures import Future, wait
 from functools import partial
-from typing import Protocol, TypeVar
+from typing import Generic, Protocol, TypeVar
 
-from weightcast import EngineError
+from weightcast import EngineError, PlanError
 from weightcast._errors import reason_for
-from weightcast._server import Server
+
+_log = logging.getLogger("weightcast")
 
 
 class Named(Protocol):
@@ -66,30 +68,51 @@ def without_secret(step: Callable[[], object]) -> None:
         raise
 
 
-class Requests:
+class Requests(Generic[Target]):
     """Starts a step that is no part of the commit, such as `join`, on all servers at once."""
 
     def __init__(
-        self, servers: Sequence[Server], doing: str, step: Callable[[Server], object]
+        self, servers: Sequence[Target], doing: str, step: Callable[[Target], object]
     ) -> None:
         self._doing = doing
-        self._futures = {spawn(partial(without_secret, partial(step, it))): it for it in servers}
+        self.futures = {it: spawn(partial(without_secret, partial(step, it))) for it in servers}
 
     def raise_failures(self) -> None:
-        """Raises EngineError if any request has failed so far."""
-        failures = [
-            (f"{server.name} failed to {self._doing}: {reason_for(error)}", error)
-            for future, server in self._futures.items()
-            if future.done() and (error := future.exception())
-        ]
-        if failures:
-            raise EngineError("\n".join(line for line, _ in failures)) from failures[0][1]
+        """Raises if any request has failed so far."""
+        raise_all(self.failures(0, [it for it in self.futures if self.futures[it].done()]).values())
 
     def wait(self, timeout: float) -> None:
-        _, late = wait(self._futures, min(timeout, threading.TIMEOUT_MAX))
-        self.raise_failures()
-        if names := [server.name for future, server in self._futures.items() if future in late]:
-            raise EngineError(
-                f"{' and '.join(names)} did not {self._doing} within {timeout:g} s; "
-                "see whether it is alive, or raise Options.timeout"
-            )
+        raise_all(self.failures(timeout).values())
+
+    def log_failures(
+        self, timeout: float, level: int = logging.WARNING, among: Sequence[Target] | None = None
+    ) -> None:
+        for failure in self.failures(timeout, among).values():
+            _log.log(level, "%s", failure)
+
+    def failures(
+        self, timeout: float, among: Sequence[Target] | None = None
+    ) -> dict[Target, EngineError]:
+        """Waits for the requests to all servers, or to those `among` them."""
+        futures = self.futures if among is None else {it: self.futures[it] for it in among}
+        wait(futures.values(), min(timeout, threading.TIMEOUT_MAX))
+        failures = {}
+        for server, future in futures.items():
+            if not future.done():
+                failures[server] = EngineError(
+                    f"{server.name} did not {self._doing} within {timeout:g} s; "
+                    "see whether it is alive, or raise Options.timeout"
+                )
+            elif error := future.exception():
+                message = f"{server.name} failed to {self._doing}: {reason_for(error)}"
+                failures[server] = EngineError(message)
+                failures[server].__cause__ = error
+        return failures
+
+
+def raise_all(failures: Collection[EngineError], *remarks: str) -> None:
+    """Raises one error that has a line for each, if there are any."""
+    if failures:
+        cause = next(iter(failures)).__cause__
+        kind = PlanError if isinstance(cause, PlanError) else EngineError
+        raise kind("\n".join([*map(str, failures), *remarks])) from cause

@@ -40,7 +40,7 @@ class Workers:
         self.ids: list[str] = []
         """One for each worker that answered the first `inspect`. No other worker has it."""
         self._workers: list[int] = []
-        self._has_joined = False
+        self._has_joined = self._may_have_joined = False
 
     def inspect(self, is_partial: bool) -> list[dict[str, Any]]:
         """Gives each worker's answer, with its `LiveModel.facts`."""
@@ -53,6 +53,7 @@ class Workers:
         return answers
 
     def join(self) -> None:
+        self._may_have_joined = True
         self._ask(
             "join",
             name=self._name,
@@ -81,8 +82,9 @@ class Workers:
             self._ask("release")
 
     def close(self) -> None:
-        has_answered, self._workers, self._has_joined = bool(self._workers), [], False
-        if has_answered:
+        may_have_joined = self._may_have_joined
+        self._workers, self._has_joined, self._may_have_joined = [], False, False
+        if may_have_joined:  # or else it may be attached under another address
             self._ask("close")
 
     def _ask(

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import threading
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
@@ -14,7 +15,8 @@ from weightcast._engines._workers import Workers
 from weightcast._engines.vllm import BACKEND
 from weightcast._lora import SEND_MERGED
 from weightcast._names import list_of_names
-from weightcast._server import Pause, version_in
+from weightcast._server import Pause
+from weightcast._versions import INCOMPLETE, version_in
 
 _HOW_TO_START = (
     "start vLLM with VLLM_SERVER_DEV_MODE=1 and "
@@ -58,37 +60,18 @@ class VLLM(Server):
         self._is_paused = False
         self._is_in_session = False  # between vLLM's start_weight_update and finish_weight_update
         self._steps_together = False
+        self._true_label: str | None = None  # while INCOMPLETE stands in its place
 
     @staticmethod
     def answer(llm: Any, route: str, arguments: dict[str, Any]) -> object:
         """Does to a `vllm.LLM` what a server would for this request."""
-        match route:
-            case "/get_world_size":
-                return {"world_size": llm.get_world_size()}
-            case "/is_paused":
-                return {"is_paused": llm.llm_engine.is_sleeping()}
-            case "/weight_info":
-                return {"weight_version": llm.get_weight_version()}
-            case "/pause":
-                llm.sleep(level=0, mode=arguments["mode"])
-            case "/wake_up":
-                llm.wake_up([arguments["tags"]])
-            case "/reset_prefix_cache":
-                return {"success": llm.reset_prefix_cache(True, True)}
-            case "/reset_encoder_cache":
-                llm.llm_engine.reset_encoder_cache()
-            case "/v1/models" | "/v1/load_lora_adapter":  # an LLM's requests bring their adapters
-                return {"data": []}
-            case "/init_weight_transfer_engine" | "/update_weights":
-                getattr(llm, route[1:])(arguments)
-            case "/start_weight_update" | "/finish_weight_update" | "/update_weight_version":
-                getattr(llm, route[1:])(**arguments)
-            case _:
-                raise UsageError(f"{route} is not among the routes that weightcast uses")
-        return {}
+        # An LLM is not thread-safe, and `Attachment.status` may ask during an update.
+        with vars(llm).setdefault("_weightcast_lock", threading.Lock()):
+            return _answer(llm, route, arguments)
 
     def prepare(self, info: JoinInfo) -> None:
         self._server.timeout, self._mode, self._size = info.options.timeout, info.pause, None
+        self._true_label, self._is_paused = None, False
         self._workers = Workers(
             self.name, info, self._order, self._frozen, self._config_differences
         )
@@ -98,6 +81,7 @@ class VLLM(Server):
     def inspect(self, is_partial: bool) -> bool:
         try:
             self._is_paused = self._server.get("/is_paused")["is_paused"]
+            self._label = self._read_label()
             answers = self._workers.inspect(is_partial)
         except RefusalError as error:
             if self._size is None:
@@ -130,6 +114,8 @@ class VLLM(Server):
             with self._between_steps():
                 self._workers.receive(after)
             return
+        self._true_label = self._true_label or self._label
+        self._set_label(INCOMPLETE)  # which stays if the trainer dies
         if self._lora:  # the end of a session would unload the server's other adapters
             self._workers.receive(after)
             return
@@ -150,10 +136,11 @@ class VLLM(Server):
         self._server.post("/reset_encoder_cache")
 
     def set_version(self, version: int) -> None:
-        self._server.post("/update_weight_version", {"new_version": str(version)})
+        self._true_label = None
+        self._set_label(str(version))
 
     def version(self) -> int | None:
-        return version_in(self._server.get("/weight_info")["weight_version"])
+        return version_in(self._read_label())
 
     def resume(self) -> None:
         # Unlike /resume, this waits for a cache that still sleeps.
@@ -164,16 +151,18 @@ class VLLM(Server):
             raise EngineError(f"{loss}; send a full update, with its weights awake")
 
     def wake(self) -> None:
+        self._restore_label()
         # vLLM resumes once all of it is awake, even if this tag was not asleep.
         self._server.post("/wake_up", query={"tags": "kv_cache"})
 
     def abandon(self, is_written: bool) -> bool:
+        if is_written:
+            self._true_label = None
         self._end_session()
-        return not is_written and not self._workers.find_loss(must_be_attached=True)
-
-    def retire(self) -> None:
-        self._mode = "abort"
-        super().retire()
+        if is_written or self._workers.find_loss(must_be_attached=True):
+            return False
+        self._restore_label()
+        return True
 
     def release(self) -> None:
         self._workers.release()
@@ -181,6 +170,14 @@ class VLLM(Server):
     def close(self) -> None:
         if self._size is not None:
             self._workers.close()
+
+    def _hold(self) -> None:
+        self._pause("abort")
+        self._is_paused, self._true_label = True, None
+        self._set_label(INCOMPLETE)
+
+    def _is_generating(self) -> bool:
+        return not self._server.get("/is_paused")["is_paused"]
 
     def _worker_ids(self) -> Sequence[str]:
         return self._workers.ids
@@ -204,6 +201,17 @@ class VLLM(Server):
         query = {"mode": "keep" if self._is_paused else mode, "clear_cache": False}
         self._server.post("/pause", query=query, blocks=mode == "wait")
 
+    def _read_label(self) -> str:
+        return str(self._server.get("/weight_info")["weight_version"])
+
+    def _set_label(self, label: str) -> None:
+        self._server.post("/update_weight_version", {"new_version": label})
+
+    def _restore_label(self) -> None:
+        if self._true_label is not None:
+            self._set_label(self._true_label)
+            self._true_label = None
+
     def _end_session(self) -> None:
         if self._is_in_session:
             self._server.post("/finish_weight_update")
@@ -225,3 +233,30 @@ class VLLM(Server):
         finally:
             if holds:
                 self.resume()
+
+
+def _answer(llm: Any, route: str, arguments: dict[str, Any]) -> object:
+    match route:
+        case "/get_world_size":
+            return {"world_size": llm.get_world_size()}
+        case "/is_paused":
+            return {"is_paused": llm.llm_engine.is_sleeping()}
+        case "/weight_info":
+            return {"weight_version": llm.get_weight_version()}
+        case "/pause":
+            llm.sleep(level=0, mode=arguments["mode"])
+        case "/wake_up":
+            llm.wake_up([arguments["tags"]])
+        case "/reset_prefix_cache":
+            return {"success": llm.reset_prefix_cache(True, True)}
+        case "/reset_encoder_cache":
+            llm.llm_engine.reset_encoder_cache()
+        case "/v1/models" | "/v1/load_lora_adapter":  # an LLM's requests bring their adapters
+            return {"data": []}
+        case "/init_weight_transfer_engine" | "/update_weights":
+            getattr(llm, route[1:])(arguments)
+        case "/start_weight_update" | "/finish_weight_update" | "/update_weight_version":
+            getattr(llm, route[1:])(**arguments)
+        case _:
+            raise UsageError(f"{route} is not among the routes that weightcast uses")
+    return {}

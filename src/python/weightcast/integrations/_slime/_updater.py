@@ -123,8 +123,6 @@ class Updater(ABC):
             except BaseException:
                 self.detach()  # which frees the GPU, and leaves a paused server paused
                 raise
-            if report.dropped:
-                self.detach()  # only a new attachment takes them back
             self._metrics = {
                 f"weightcast/{name}": float(getattr(report, name))
                 for name in ("seconds", "pause_seconds", "bytes_sent_max", "changed")

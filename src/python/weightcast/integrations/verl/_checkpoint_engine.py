@@ -66,7 +66,7 @@ class WeightcastCheckpointEngine(CheckpointEngine):  # type: ignore[misc]
             attachment = self._attachments.get(servers) or self._attach(servers)
             report = attachment.update(version, resume=False)
         except BaseException:
-            self._detach(servers)  # a server that has restarted takes only a new attachment
+            self._detach(servers)  # so that the next update attaches any server that has restarted
             raise
         return {f"weightcast/{name}": getattr(report, name) for name in _METRICS}
 

@@ -59,6 +59,8 @@ class _VLLM(Server):
     So the server needs none of vLLM's development routes, which verl would open to the network.
     """
 
+    can_stage = True
+
     def __init__(self, server: RolloutServer, settings: Settings) -> None:
         self.name = f"vLLM at {server.url}"
         self._actor, self._size, self._settings = server.actor, server.workers, settings
@@ -105,6 +107,9 @@ class _VLLM(Server):
 
     def close(self) -> None:
         self._workers.close()
+
+    def _worker_ids(self) -> list[str]:
+        return self._workers.ids
 
     def _order(self, order: str) -> None:
         arguments = {"init_info": {"order": order}}

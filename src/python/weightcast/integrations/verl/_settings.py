@@ -14,8 +14,8 @@ BACKEND = "weightcast"
 
 _ROLLOUT = "actor_rollout_ref.rollout"
 _NAME_LISTS = ("frozen", "ignore", "skip", "config_differences")
-# verl keeps sending requests to every replica, so none may be dropped. Servers cannot stage.
-_OPTIONS = {it.name for it in dataclasses.fields(Options)} - {"min_engines", "mode", "on_wait"}
+# verl keeps sending requests to every replica, so none may be dropped.
+_OPTIONS = {it.name for it in dataclasses.fields(Options)} - {"min_engines", "on_wait"}
 
 
 @dataclasses.dataclass(frozen=True)

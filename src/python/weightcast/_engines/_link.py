@@ -1,0 +1,128 @@
+"""What the core holds of a server, from one join until the next."""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Callable
+from typing import TypeVar
+
+from weightcast import EngineError, Error, JoinInfo, Server
+
+Result = TypeVar("Result")
+
+DISCONNECTED = "the server has restarted, or was dropped or detached"
+
+
+class Link(Server):
+    """Passes each step on to the server, until it is revoked.
+
+    The core leaves requests running that have timed out, and retires a server without waiting. None
+    of those may reach a server that has joined again.
+    """
+
+    def __init__(self, server: Server, retire_later: Callable[[Link], None]) -> None:
+        """`retire_later` takes the place of `retire` once the server may be joining again."""
+        self.name, self.engine = server.name, server.engine
+        self.pause_timeout = server.pause_timeout
+        self.is_lost = False
+        """Its workers are not connected, so other processes may now answer at its address."""
+        self.is_over = False
+        """It has been retired or revoked."""
+        self.is_paused = False
+        """It has been asked to pause, and has not resumed since."""
+        self._server, self._retire_later = server, retire_later
+        self._changed = threading.Condition()
+        self._requests = 0
+        self._refusal: Error | None = None
+        self._holding = threading.Lock()
+        self._is_admitted = False
+
+    def revoke(self, refusal: Error) -> None:
+        """Every later step raises `refusal`."""
+        with self._changed:
+            self._refusal, self.is_lost, self.is_over = refusal, True, True
+
+    def await_requests(self) -> None:
+        with self._changed:
+            self._changed.wait_for(lambda: not self._requests)
+
+    def hold(self) -> None:
+        """Stops the server until it has a version, unless an update has begun to see to that."""
+        with self._holding:
+            if not (self._is_admitted or self.is_paused):
+                self.is_paused = True
+                self._call(self._server._hold)
+
+    def inspect(self, is_partial: bool) -> bool:
+        with self._holding:
+            self._is_admitted = True
+        return self._call(self._server.inspect, is_partial)
+
+    def join(self, info: JoinInfo) -> None:
+        self._call(self._server.join, info)
+
+    def pause(self) -> None:
+        self.is_paused = True
+        self._call(self._server.pause)
+
+    def receive(self, after: int, is_check: bool) -> None:
+        self._call(self._server.receive, after, is_check)
+
+    def finish(self) -> None:
+        self._call(self._server.finish)
+
+    def set_version(self, version: int) -> None:
+        self._check_connected()
+        self._call(self._server.set_version, version)
+
+    def resume(self) -> None:
+        self._check_connected()
+        self._call(self._server.resume)
+        self.is_paused = False
+
+    def abandon(self, is_written: bool) -> bool:
+        return self._call(self._server.abandon, is_written)
+
+    def check_whole(self) -> None:
+        self._call(self._server.check_whole)
+
+    def wake(self) -> None:
+        self._check_connected()
+        self._call(self._server.wake)
+        self.is_paused = False
+
+    def retire(self) -> None:
+        with self._changed:
+            self.is_lost = self.is_over = True
+            # A new join waits for the running requests, which may take for ever.
+            is_in_time = self._refusal is None or self._requests > 0
+            self._requests += is_in_time
+        if is_in_time:
+            self._run_counted(self._server.retire)
+        else:
+            self._retire_later(self)
+
+    def release(self) -> None:
+        self._call(self._server.release)
+
+    def close(self) -> None:
+        self._call(self._server.close)
+
+    def _check_connected(self) -> None:
+        if self.is_lost:
+            raise EngineError(DISCONNECTED)
+
+    def _call(self, step: Callable[..., Result], *arguments: object) -> Result:
+        with self._changed:
+            if self._refusal:
+                raise type(self._refusal)(str(self._refusal))
+            self._requests += 1
+        return self._run_counted(step, *arguments)
+
+    def _run_counted(self, step: Callable[..., Result], *arguments: object) -> Result:
+        try:
+            return step(*arguments)
+        finally:
+            with self._changed:
+                self._requests -= 1
+                self._changed.notify_all()

@@ -1,0 +1,135 @@
+"""One server on an attachment's list, and the steps by which it joins and leaves."""
+
+from __future__ import annotations
+
+import dataclasses
+import logging
+import re
+import threading
+import time
+from concurrent.futures import Future
+from functools import partial
+
+from weightcast import Broadcaster, EngineError, JoinInfo, Server, UsageError
+from weightcast._engines._link import DISCONNECTED, Link
+from weightcast._engines._threads import without_secret
+
+_log = logging.getLogger("weightcast")
+
+_FIRST_DELAY = 1.0
+_LONGEST_DELAY = 60.0
+_NUMBER = re.compile(r"\d+")
+
+
+class Member:
+    def __init__(self, server: Server, engine: int) -> None:
+        self.server, self.name, self.engine = server, server.name, engine
+        self.link: Link | None = None
+        """The latest that the core was given."""
+        self.turn = threading.RLock()
+        """Whoever makes a request that bypasses `link` holds it."""
+        self.is_listed = False
+        self.worker_ids: frozenset[str] = frozenset()
+        self.reason = DISCONNECTED
+        """Why it is absent, if it is."""
+        self.is_refused = False
+        """A UsageError has ended the attempts to take it back."""
+        self.attempt: Future[None] | None = None
+        """The latest to take it back."""
+        self.next_attempt = 0.0
+        self.leaving: Future[None] | None = None
+        """It ends when a server that was removed, or could not be added, has no request left."""
+        self.question: Future[tuple[int | None, bool | None]] | None = None
+        """The latest of `status`."""
+        self._delay = _FIRST_DELAY
+        self._is_prepared = False  # and so must be closed, though it has no link yet
+
+    @property
+    def is_present(self) -> bool:
+        return self.link is not None and not self.link.is_lost
+
+    @property
+    def may_rejoin(self) -> bool:
+        return self.server.can_rejoin and not self.is_refused
+
+    @property
+    def is_busy(self) -> bool:
+        if is_free := self.turn.acquire(blocking=False):
+            self.turn.release()
+        return not is_free
+
+    def shares_endpoint(self, server: Server) -> bool:
+        return any(it in server._endpoints() for it in self.server._endpoints())
+
+    def prepare(self, info: JoinInfo) -> None:
+        """First waits for the last link's requests, however long they take."""
+        if self.link:
+            self.link.revoke(self._refusal())
+            self.link.await_requests()
+        self._info = dataclasses.replace(info, engine=self.engine)
+        self.server.engine = self.engine
+        self.server.pause_timeout = info.options.join_timeout if info.pause == "wait" else None
+        self.server.prepare(self._info)
+        self._is_prepared = True
+
+    def inspect(self) -> None:
+        with self.turn:
+            without_secret(partial(self.server.inspect, False))
+            check_mode(self.server, self._info.options.mode)
+
+    def join(self) -> None:
+        without_secret(partial(self.server.join, self._info))
+
+    def first_link(self) -> Link:
+        self.link, self._is_prepared = Link(self.server, self._retire_later), False
+        return self.link
+
+    def enter(self, broadcaster: Broadcaster, is_held: bool = False) -> None:
+        """Follows a late `join`. The server then waits for a version."""
+        link = Link(self.server, self._retire_later)
+        link.is_paused = is_held
+        broadcaster.add_server(link)
+        self.link, self._is_prepared = link, False
+        self.reason, self.is_refused, self._delay = DISCONNECTED, False, _FIRST_DELAY
+
+    def hold(self) -> None:
+        """Follows `enter`. If this fails, the server is unfit all the same until it is updated."""
+        assert self.link
+        try:
+            self.link.hold()
+        except Exception as error:
+            _log.warning("%s serves on while it waits for a version: %s", self.name, error)
+
+    def note_absence(self, reason: str, *, is_final: bool = False, is_costly: bool = False) -> None:
+        """Logs each new reason. An attempt that `is_costly` is repeated ever more seldom."""
+        # Workers get new ranks at each join, so numbers do not make a reason new.
+        if self.is_listed and _NUMBER.sub("", reason) != _NUMBER.sub("", self.reason):
+            _log.warning("%s is absent: %s", self.name, reason)
+        self.reason, self.is_refused = reason, is_final
+        self._delay = min(2 * self._delay, _LONGEST_DELAY) if is_costly else _FIRST_DELAY
+        self.next_attempt = time.monotonic() + self._delay
+        if self.link:
+            self.link.revoke(self._refusal())
+
+    def detach(self) -> None:
+        """Leaves the server paused or running as it is."""
+        with self.turn:
+            is_prepared, self._is_prepared = self._is_prepared, False
+            is_linked = self.link is not None and not self.link.is_over
+            if self.link:
+                self.link.revoke(self._refusal())
+            if is_prepared or is_linked:
+                self.server.close()
+
+    def _refusal(self) -> UsageError | EngineError:
+        return (UsageError if self.is_refused else EngineError)(self.reason)
+
+    def _retire_later(self, link: Link) -> None:
+        with self.turn:
+            if self.is_listed and self.link is link and not self.is_refused:
+                self.server.retire()
+
+
+def check_mode(server: Server, mode: str) -> None:
+    if mode == "staged" and not server.can_stage:
+        raise UsageError(f"{server.name} cannot stage an update; leave Options.mode at 'in_place'")

@@ -1,0 +1,274 @@
+"""Trainer rank 0's list of servers. Which of them are connected, and hold what, the core knows."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import itertools
+import logging
+import threading
+import time
+from collections.abc import Iterator, Sequence
+from concurrent.futures import wait
+from functools import partial
+
+from weightcast import Broadcaster, ClosedError, EngineError, JoinInfo, Server, UsageError
+from weightcast._engines._collective_queue import CollectiveQueue
+from weightcast._engines._link import Link
+from weightcast._engines._member import Member
+from weightcast._engines._threads import Requests, raise_all, spawn
+from weightcast._errors import reason_for
+
+_log = logging.getLogger("weightcast")
+
+_WATCH_SECONDS = 0.1
+CLOSE_SECONDS = 10.0
+
+
+class Roster:
+    """It joins the first servers, adds and removes others, and takes back those that are absent."""
+
+    def __init__(self, info: JoinInfo, collectives: CollectiveQueue) -> None:
+        self._info, self._options, self._collectives = info, info.options, collectives
+        self._numbers = itertools.count()
+        self._lock = threading.RLock()
+        self._members: list[Member] = []  # with those that are still being added or detached
+        self.has_updated = False
+        """An update has begun. Since then, a server must not generate without a version."""
+        self._stopped = threading.Event()
+        self._broadcaster: Broadcaster
+
+    @property
+    def listed(self) -> list[Member]:
+        with self._lock:
+            return [it for it in self._members if it.is_listed]
+
+    @property
+    def links(self) -> list[Link]:
+        """Those that may still be asked for a step."""
+        return [it.link for it in self.listed if it.link and not it.link.is_over]
+
+    def gather(self, servers: Sequence[Server]) -> list[Member]:
+        """Lists the first servers, and gives those that are ready to join."""
+        members = [self._member_for(server) for server in servers]
+        for member in members:
+            member.is_listed = True
+            member.prepare(self._info)
+        failures = Requests(members, "get ready", self._inspect).failures(self._options.timeout)
+        ready = [it for it in members if it not in failures]
+        least = self._options.min_engines
+        is_wrong = any(isinstance(it.__cause__, UsageError) for it in failures.values())
+        if least is None or is_wrong:
+            raise_all(failures.values())
+        elif len(ready) < least:
+            raise_all(failures.values(), f"That leaves {len(ready)}, and min_engines is {least}.")
+        for member, failure in failures.items():
+            member.note_absence(str(failure).replace(member.name, "it", 1))
+        return ready
+
+    def watch(self, broadcaster: Broadcaster) -> None:
+        """From now on, a thread takes servers back. It makes no request to one that is present."""
+
+        def run() -> None:
+            with contextlib.suppress(ClosedError):
+                while not self._stopped.wait(_WATCH_SECONDS):
+                    for member in self._absent():
+                        is_due = member.next_attempt <= time.monotonic()
+                        if is_due and not member.server._is_callable:
+                            self._start_attempt(member)
+
+        self._broadcaster = broadcaster
+        threading.Thread(target=run, name="weightcast roster", daemon=True).start()
+
+    def take_back(self) -> None:
+        """Precedes a call that sends a version, and waits for the servers that it needs.
+
+        It also waits for each callable, which may be asked at no other time.
+        """
+        absent, count = self._absent(), len(self.listed)
+        are_needed = count - len(absent) < (self._options.min_engines or count)
+        deadline = time.monotonic() + self._options.timeout
+        if are_needed:  # an attempt that is under way may have been too early
+            wait([it.attempt for it in absent if it.attempt], _left_until(deadline))
+        awaited = [it for it in self._absent() if are_needed or it.server._is_callable]
+        awaited = [it for it in awaited if self._start_attempt(it) or are_needed]
+        wait([it.attempt for it in awaited if it.attempt], _left_until(deadline))
+
+    def require_all(self) -> None:
+        """Without `min_engines`, an update must not go on without a server that is listed."""
+        if self._options.min_engines is not None:
+            return
+        if gone := [it for it in self.listed if it.link is None or it.link.is_over]:
+            lines = [f"{it.name} is absent: {it.reason}" for it in gone]
+            advice = "To go on without a server, remove() it, or set Options.min_engines."
+            raise EngineError("\n".join([*lines, advice]))
+
+    def add(self, servers: Sequence[Server]) -> None:
+        """Adds all of them, or leaves all as they were."""
+        self._absent()
+        namesakes = [self._find(server) for server in servers]
+        for server, it in zip(servers, namesakes, strict=True):
+            if it and (it.is_present or it.may_rejoin):
+                raise UsageError(f"{server.name} is added twice: it is engine {it.engine} already")
+        self._await_departures(servers)
+        for it in filter(None, namesakes):
+            it.note_absence(it.reason, is_final=it.is_refused)
+        members = [self._member_for(*pair) for pair in zip(servers, namesakes, strict=True)]
+        info = dataclasses.replace(self._info, take_over=False, _is_late=True)
+
+        def get_ready(member: Member) -> None:
+            with member.turn:
+                member.prepare(info)
+                self._inspect(member)
+
+        def join(member: Member) -> None:
+            with member.turn:
+                member.join()
+                member.enter(self._broadcaster)
+
+        try:
+            Requests(members, "get ready", get_ready).wait(self._options.timeout)
+            Requests(members, "join", join).wait(self._options.join_timeout)
+        except BaseException:
+            self._detach(members, logging.DEBUG)
+            raise
+        with self._lock:
+            for member, namesake in zip(members, namesakes, strict=True):
+                if namesake and namesake is not member:
+                    namesake.is_listed = False
+                    self._members.remove(namesake)
+                member.is_listed = True
+        if self.has_updated:
+            Requests(members, "pause", Member.hold).log_failures(self._options.timeout)
+
+    def remove(self, servers: Sequence[Server]) -> None:
+        members = []
+        for server in servers:
+            member = self._find(server)
+            if member is None or member in members:
+                raise UsageError(f"{server.name} is not among the servers, or is given twice")
+            if len(server._endpoints()) < len(member.server._endpoints()):
+                raise UsageError(f"{server.name} is part of {member.name}; remove all of that")
+            members.append(member)
+        left, least = len(self.listed) - len(members), self._options.min_engines or 1
+        if left < least:
+            raise UsageError(
+                f"that would leave {left} servers, and the attachment needs {least}; add others "
+                "first, or close it"
+            )
+        for member in members:
+            member.is_listed = False
+            self._broadcaster.remove_server(member.engine)
+        self._detach(members, logging.WARNING)
+
+    @contextlib.contextmanager
+    def closing(self, log_level: int) -> Iterator[None]:
+        """Detaches every server while the caller closes the trainer's side."""
+        self._stopped.set()
+        members = self.listed
+        for member in members:
+            member.is_listed = False
+        idle = [it for it in members if not it.is_busy]  # the others may be frozen
+        detaching = Requests(members, "detach", Member.detach)
+        yield
+        detaching.log_failures(CLOSE_SECONDS, log_level, among=idle)
+
+    def _member_for(self, server: Server, namesake: Member | None = None) -> Member:
+        if namesake and namesake.server is server:
+            return namesake
+        server._collectives = self._collectives
+        member = Member(server, namesake.engine if namesake else next(self._numbers))
+        with self._lock:
+            self._members.append(member)
+        return member
+
+    def _find(self, server: Server) -> Member | None:
+        return next((it for it in self.listed if it.shares_endpoint(server)), None)
+
+    def _await_departures(self, servers: Sequence[Server]) -> None:
+        with self._lock:
+            former = [it for it in self._members if any(map(it.shares_endpoint, servers))]
+        for member in former:
+            if member.leaving and wait([member.leaving], self._options.timeout).not_done:
+                raise EngineError(
+                    f"{member.name} has yet to answer an earlier request; see whether it is alive"
+                )
+
+    def _inspect(self, member: Member) -> None:
+        member.inspect()
+        ids = frozenset(member.server._worker_ids())
+        with self._lock:
+            for other in self._members:
+                if other.engine != member.engine and other.worker_ids & ids:
+                    raise UsageError(f"it is the same server as {other.name}; give each one once")
+            member.worker_ids = ids
+
+    def _absent(self) -> list[Member]:
+        links = [(it, it.link) for it in self.listed]  # first, so that the core knows all of them
+        fleet = self._broadcaster.fleet()
+        for member, link in links:
+            if link and member.engine not in (*fleet.current, *fleet.waiting):
+                link.is_lost = True
+        return [member for member, _ in links if not member.is_present]
+
+    def _start_attempt(self, member: Member) -> bool:
+        with self._lock:
+            is_trying = member.attempt is not None and not member.attempt.done()
+            if is_trying or member.is_present or not member.may_rejoin:
+                return False
+            member.attempt = spawn(partial(self._rejoin, member))
+            return True
+
+    def _rejoin(self, member: Member) -> None:
+        info = dataclasses.replace(self._info, take_over=False, _is_late=True, _is_returning=True)
+        doing = "get ready"
+        with member.turn:
+            try:
+                member.prepare(info)
+                if member.is_listed:
+                    self._inspect(member)
+                doing, is_held = "join", self.has_updated
+                if member.is_listed and is_held:  # since joining may take minutes
+                    member.server._hold()
+                if not member.is_listed:
+                    return
+                member.join()
+                member.enter(self._broadcaster, is_held)
+            except Exception as error:
+                member.note_absence(
+                    f"it failed to {doing}: {reason_for(error)}",
+                    is_final=isinstance(error, UsageError),
+                    is_costly=doing == "join",
+                )
+                if doing == "join":
+                    with contextlib.suppress(Exception):  # the first error says more
+                        member.detach()
+                return
+            if member.is_listed:
+                if self.has_updated:  # the first update may have begun meanwhile
+                    member.hold()
+                _log.warning("%s is back, and waits for a version", member.name)
+
+    def _detach(self, members: Sequence[Member], log_level: int) -> None:
+        def detach(member: Member) -> None:
+            with member.turn:  # a join that is under way ends first
+                try:
+                    self._broadcaster.remove_server(member.engine)
+                    member.detach()
+                finally:
+                    member.worker_ids = frozenset()
+                    if member.link:
+                        member.link.await_requests()
+                    with self._lock:
+                        if not member.is_listed:
+                            self._members.remove(member)
+
+        idle = [it for it in members if not it.is_busy]
+        detaching = Requests(members, "detach", detach)
+        for member, future in detaching.futures.items():
+            member.leaving = future
+        detaching.log_failures(CLOSE_SECONDS, log_level, among=idle)
+
+
+def _left_until(deadline: float) -> float:
+    return min(deadline - time.monotonic(), threading.TIMEOUT_MAX)

@@ -1,0 +1,92 @@
+"""Which servers are fit for traffic."""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Sequence
+from concurrent.futures import wait
+from dataclasses import dataclass
+from functools import partial
+
+from weightcast import Broadcaster, Fleet, Server
+from weightcast._engines._member import Member
+from weightcast._engines._threads import spawn
+from weightcast._errors import reason_for
+
+
+@dataclass(frozen=True, kw_only=True)
+class ServerStatus:
+    """One server in `Attachment.status`. All that are fit in one list have the same version."""
+
+    server: Server
+    name: str
+    engine: int
+    """Its number in a Report's `joined` and `dropped`."""
+    version: int | None
+    """What it reports now. None if that is no version, or if it does not answer."""
+    is_fit: bool
+    """It is attached, holds the last committed version, and is not paused."""
+    reason: str | None
+    """Why it is not fit."""
+
+
+def survey(
+    members: Sequence[Member], broadcaster: Broadcaster, timeout: float
+) -> list[ServerStatus]:
+    for member in members:
+        if member.question is None or member.question.done():  # a frozen server gets only one
+            member.question = spawn(partial(_ask, member.server))
+    questions = {it: it.question for it in members if it.question}
+    wait(questions.values(), min(timeout, threading.TIMEOUT_MAX))
+    fleet = broadcaster.fleet()  # last, and once for all
+
+    statuses = []
+    for member, question in questions.items():
+        version, is_generating, silence = None, None, None
+        if not question.done():
+            silence = f"it did not answer within {timeout:g} s"
+        elif isinstance(error := question.exception(), NotImplementedError):
+            version = fleet.version if member.engine in fleet.current else None
+        elif error:
+            silence = reason_for(error)
+        else:
+            version, is_generating = question.result()
+        reason = _find_absence(member, fleet) or silence
+        reason = reason or _find_flaw(member, fleet, version, is_generating)
+        statuses.append(
+            ServerStatus(
+                server=member.server,
+                name=member.name,
+                engine=member.engine,
+                version=version,
+                is_fit=reason is None,
+                reason=reason,
+            )
+        )
+    return statuses
+
+
+def _ask(server: Server) -> tuple[int | None, bool | None]:
+    return server.version(), server._is_generating()
+
+
+def _find_absence(member: Member, fleet: Fleet) -> str | None:
+    if not member.is_present or member.engine not in (*fleet.current, *fleet.waiting):
+        return member.reason
+    if fleet.version is None:
+        return "no version is committed: the first is to come, or an update has begun to write"
+    if member.engine in fleet.waiting:
+        return "it waits for a version, from the next full update or catch_up()"
+    return None
+
+
+def _find_flaw(
+    member: Member, fleet: Fleet, version: int | None, is_generating: bool | None
+) -> str | None:
+    if is_generating is None and member.link:
+        is_generating = not member.link.is_paused
+    if not is_generating:
+        return "it is paused"
+    if version != fleet.version:
+        return f"it reports version {version}, and the last committed one is {fleet.version}"
+    return None
