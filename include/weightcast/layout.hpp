@@ -43,7 +43,8 @@ class Layout {
   [[nodiscard]] virtual bool invertible() const { return in_place(); }
 
   /// False if `post_process` changes anything but its parameter's runtime tensors, as when it calls
-  /// an engine's own loader. Staged mode runs it on a shadow copy, and so refuses such a layout.
+  /// an engine's own loader. Staged mode then keeps the canonical tensors, and runs the layout
+  /// after the commit, in the pause. It runs any other layout earlier, on a shadow copy.
   [[nodiscard]] virtual bool stageable() const { return true; }
 
   /// The runtime tensors that a parameter must have. By default, like the canonical ones. Throws

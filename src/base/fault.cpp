@@ -54,6 +54,8 @@ Fault current_fault(int rank, std::string_view doing) {
     return {Fault::Kind::lost, error.rank(), error.what()};
   } catch (const UsageError& error) {
     return {Fault::Kind::usage, rank, text("rank ", rank, ": ", error.what())};
+  } catch (const OutOfMemoryError& error) {
+    return {Fault::Kind::memory, rank, error.what()};
   } catch (const AllocationFailure& error) {
     return lack_of_memory(rank, doing, error);
   } catch (const std::bad_alloc& error) {

@@ -5,7 +5,7 @@ else()
   set(gpu_half SOURCES no_cuda.cpp)
 endif()
 weightcast_add_component(device
-  SOURCES device.cpp segment.cpp
+  SOURCES device.cpp host_memory.cpp segment.cpp
   OPTIMISE -O2
   DEPENDS base kernels
   USES c10

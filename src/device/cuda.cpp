@@ -190,6 +190,10 @@ class CudaDevice final : public Device {
 
   std::unique_ptr<Digester> make_digester() override { return make_cuda_digester(gpu_); }
 
+  std::shared_ptr<void> pin(std::span<std::byte> memory) override {
+    return register_host_memory(gpu_, memory);
+  }
+
   void make_room(std::int64_t bytes) override {
     const OnGpu on(gpu_);
     std::size_t available = 0;

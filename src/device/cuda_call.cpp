@@ -92,6 +92,13 @@ std::shared_ptr<std::byte> allocate(int gpu, std::size_t bytes, Memory memory) {
   return own(gpu, static_cast<std::byte*>(data), pinned ? cudaFreeHost : cudaFree);
 }
 
+std::shared_ptr<void> register_host_memory(int gpu, std::span<std::byte> memory) {
+  const OnGpu on(gpu);
+  check_cuda(cudaHostRegister(memory.data(), memory.size(), cudaHostRegisterDefault),
+             text("pinning ", memory.size(), " bytes for GPU ", gpu));
+  return own(gpu, memory.data(), cudaHostUnregister);
+}
+
 std::shared_ptr<std::byte> open_ipc(int gpu, const cudaIpcMemHandle_t& handle) {
   const OnGpu on(gpu);
   cudaStream_t stream = current_stream(gpu);

@@ -40,6 +40,9 @@ void empty_torch_cache();
 /// address.
 [[nodiscard]] std::shared_ptr<std::byte> allocate(int gpu, std::size_t bytes, Memory memory);
 
+/// Pins memory that the caller has allocated, until the result is destroyed.
+[[nodiscard]] std::shared_ptr<void> register_host_memory(int gpu, std::span<std::byte> memory);
+
 /// Memory that another process has exported. Closing it waits for the stream that is current now.
 [[nodiscard]] std::shared_ptr<std::byte> open_ipc(int gpu, const cudaIpcMemHandle_t& handle);
 

@@ -111,6 +111,11 @@ class Device {
   /// The digester may outlive the device.
   [[nodiscard]] virtual std::unique_ptr<Digester> make_digester() = 0;
 
+  /// Pins host memory while the result lives, so that copies to the GPU run at full speed.
+  [[nodiscard]] virtual std::shared_ptr<void> pin(std::span<std::byte> /*memory*/) {
+    return nullptr;
+  }
+
   /// Empties torch's cache if the GPU has fewer bytes free, for a library that allocates by itself.
   virtual void make_room(std::int64_t /*bytes*/) {}
 

@@ -61,7 +61,7 @@ Receiver::Receiver(Rollout& rollout, const int& rank, const Options& options,
                    const std::shared_ptr<device::Device>& device, CheckedMutex& buffers_mutex,
                    const sender::Source* source)
     : engine_number(rollout.engine),
-      target(rollout, rank, options.gpu, options.mode),
+      target(rollout, rank, options, *device),
       engine(rollout, rank, device),
       sleep({rank, options.gpu, options.timeout, *device, target, buffers_mutex, engine, source,
              options.on_wait},

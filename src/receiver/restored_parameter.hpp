@@ -21,6 +21,8 @@ class RestoredParameter {
                     std::optional<int> gpu);
 
   [[nodiscard]] const Binding& binding(std::size_t canonical) const { return bindings_[canonical]; }
+  /// The canonical tensors, or for a foreign one its copy on the host.
+  [[nodiscard]] const Tensors& tensors() const { return landing_; }
   void copy_from(const RestoredParameter& other) const;
 
   /// Zeroes the padding, and makes the runtime tensors.

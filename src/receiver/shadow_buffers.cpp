@@ -7,11 +7,13 @@
 #include <algorithm>
 #include <bit>
 #include <cstring>
-#include <set>
 #include <tuple>
+#include <utility>
 
 #include "base/failure.hpp"
+#include "base/log.hpp"
 #include "base/text.hpp"
+#include "device/host_memory.hpp"
 #include "layout/views.hpp"
 #include "weightcast/error.hpp"
 
@@ -19,7 +21,7 @@ namespace weightcast::receiver {
 namespace {
 
 /// A shadow copy is aligned like its original, up to this, so that kernels take the same paths.
-constexpr std::uintptr_t kAlignment = 64;
+constexpr std::int64_t kAlignment = 256;
 /// Less is not worth waking a thread for.
 constexpr std::int64_t kLeastTaskBytes = std::int64_t{8} << 20U;
 
@@ -39,103 +41,135 @@ void copy_host_bytes(const at::Tensor& to, const at::Tensor& from) {
                    });
 }
 
+/// The addresses that an original spans.
+struct Stretch {
+  /// The place of its copy, and if it has no real address, the storage from whose start it counts.
+  std::tuple<c10::DeviceType, c10::DeviceIndex, std::uintptr_t> space;
+  std::int64_t begin;
+  std::int64_t end;
+  std::size_t original;
+
+  auto operator<=>(const Stretch&) const = default;
+};
+
+/// In order of address. An empty tensor has none.
+std::vector<Stretch> stretches_of(const std::vector<ShadowBuffers::Original>& originals) {
+  std::vector<Stretch> stretches;
+  for (std::size_t index = 0; index < originals.size(); ++index) {
+    const auto& [tensor, place] = originals[index];
+    if (tensor.numel() == 0) {
+      continue;
+    }
+    const bool has_address = tensor.is_cpu() || tensor.is_cuda();
+    const auto storage = std::bit_cast<std::uintptr_t>(tensor.storage().unsafeGetStorageImpl());
+    const std::int64_t begin = has_address ? std::bit_cast<std::int64_t>(tensor.const_data_ptr())
+                                           : tensor.storage_offset() * tensor.element_size();
+    stretches.push_back({{place.type(), place.index(), has_address ? 0 : storage},
+                         begin,
+                         begin + static_cast<std::int64_t>(span_bytes(tensor)),
+                         index});
+  }
+  std::ranges::sort(stretches);
+  return stretches;
+}
+
+at::Tensor shadow_in(const at::Tensor& block, std::int64_t offset, const at::Tensor& original) {
+  if (is_foreign(block)) {
+    const at::Tensor bytes =
+        block.narrow(0, offset, static_cast<std::int64_t>(span_bytes(original)));
+    return bytes.view(original.scalar_type()).as_strided(original.sizes(), original.strides());
+  }
+  return at::from_blob(
+      static_cast<std::byte*>(block.data_ptr()) + offset, original.sizes(), original.strides(),
+      [block](void* /*data*/) {}, original.options().device(block.device()), block.device());
+}
+
 }  // namespace
 
-Tensors ShadowBuffers::of(const Tensors& originals) {
+Tensors ShadowBuffers::of(const std::vector<Original>& originals,
+                          const std::function<void()>& progress) {
   const c10::InferenceMode inference;
-  const std::vector<Stretch> stretches = stretches_of(originals);
-  provide(stretches);
+  std::unordered_map<at::Device, std::int64_t> sizes;
+  std::vector<std::int64_t> offsets(originals.size());
+  std::optional<Stretch> run;  // of the latest originals that overlap
+  std::int64_t shift = 0;      // from their addresses to their offsets
+  for (const Stretch& next : stretches_of(originals)) {
+    std::int64_t& size = sizes[originals[next.original].place];
+    if (!run || run->space != next.space || run->end <= next.begin) {
+      run = next;
+      shift = size + ((next.begin - size) & (kAlignment - 1)) - next.begin;
+    }
+    run->end = std::max(run->end, next.end);
+    offsets[next.original] = next.begin + shift;
+    size = run->end + shift;
+  }
+  for (const auto& [place, bytes] : sizes) {
+    provide(place, bytes, progress);
+  }
 
   Tensors shadows;
-  for (const at::Tensor& original : originals) {
-    if (original.numel() == 0) {
-      shadows.push_back(original);
-      continue;
-    }
-    const Stretch own = stretch_of(original);
-    const Stretch& stretch = *std::ranges::partition_point(stretches, [&](const Stretch& it) {
-      return std::tie(it.space, it.end) < std::tie(own.space, own.end);
-    });
-    const at::Tensor& memory = memory_.at(stretch);
-    const auto offset =
-        static_cast<std::int64_t>((stretch.begin % kAlignment) + (own.begin - stretch.begin));
-    if (is_foreign(original)) {
-      const at::Tensor bytes =
-          memory.narrow(0, offset, static_cast<std::int64_t>(span_bytes(original)));
-      shadows.push_back(
-          bytes.view(original.scalar_type()).as_strided(original.sizes(), original.strides()));
-      continue;
-    }
-    auto* data = static_cast<std::byte*>(memory.data_ptr()) + offset;
-    shadows.push_back(at::from_blob(
-        data, original.sizes(), original.strides(), [keep = memory](void* /*data*/) {},
-        original.options(), original.device()));
+  for (std::size_t index = 0; index < originals.size(); ++index) {
+    const auto& [tensor, place] = originals[index];
+    shadows.push_back(tensor.numel() == 0 ? allocate_tensor(spec_of("a weight", tensor), place)
+                                          : shadow_in(blocks_.at(place), offsets[index], tensor));
   }
   return shadows;
 }
 
-ShadowBuffers::Stretch ShadowBuffers::stretch_of(const at::Tensor& tensor) {
-  const bool foreign = is_foreign(tensor);
-  const auto storage = std::bit_cast<std::uintptr_t>(tensor.storage().unsafeGetStorageImpl());
-  const std::uintptr_t begin = foreign ? tensor.storage_offset() * tensor.itemsize()
-                                       : std::bit_cast<std::uintptr_t>(tensor.const_data_ptr());
-  return {{tensor.device().type(), tensor.device().index(), foreign ? storage : 0},
-          begin,
-          begin + span_bytes(tensor)};
-}
-
-std::vector<ShadowBuffers::Stretch> ShadowBuffers::stretches_of(const Tensors& tensors) {
-  std::set<Stretch> each;
-  for (const at::Tensor& tensor : tensors) {
-    if (tensor.numel() > 0) {
-      each.insert(stretch_of(tensor));
-    }
-  }
-  std::vector<Stretch> merged;
-  for (const Stretch& next : each) {
-    if (!merged.empty() && merged.back().space == next.space && next.begin < merged.back().end) {
-      merged.back().end = std::max(merged.back().end, next.end);
-    } else {
-      merged.push_back(next);
-    }
-  }
-  return merged;
-}
-
-/// Buffers that a partial update does not need are kept, unless the engine's tensors may have
-/// moved.
-void ShadowBuffers::provide(const std::vector<Stretch>& stretches) {
-  if (std::ranges::all_of(stretches, [&](const Stretch& it) { return memory_.contains(it); })) {
+void ShadowBuffers::provide(at::Device place, std::int64_t bytes,
+                            const std::function<void()>& progress) {
+  if (const auto held = blocks_.find(place);
+      held != blocks_.end() && held->second.numel() >= bytes) {
     return;
   }
-  std::erase_if(memory_,
-                [&](const auto& it) { return !std::ranges::binary_search(stretches, it.first); });
-  for (const Stretch& stretch : stretches) {
-    if (memory_.contains(stretch)) {
-      continue;
-    }
-    const auto bytes =
-        static_cast<std::int64_t>((stretch.begin % kAlignment) + stretch.end - stretch.begin);
-    const at::Device device(std::get<0>(stretch.space), std::get<1>(stretch.space));
-    try {
-      memory_.emplace(stretch, allocate_tensor({"", DType::uint8, {bytes}}, device));
-    } catch (const AllocationFailure& error) {
-      free();
-      throw UsageError(text("staged mode has no room on ", device, " for a second copy of the ",
-                            "weights; make room, or update in place: ", error.what()));
-    }
+  blocks_.erase(place);  // first, to make room
+  try {
+    blocks_.emplace(place, place.is_cpu() ? allocate_on_host(bytes, progress)
+                                          : allocate_tensor({"", DType::uint8, {bytes}}, place));
+  } catch (const AllocationFailure& error) {
+    free();
+    throw OutOfMemoryError(
+        rank_, text("rank ", rank_, " needs ", device::in_mebibytes(bytes), " of ",
+                    place.is_cpu() ? "host" : place.str(), " memory to stage the new version, but ",
+                    place.is_cpu() ? "" : "the allocator says: ", error.what(), "; make room, ",
+                    place.is_cpu() ? "" : "stage on the host, ", "or update in place"));
+  }
+}
+
+at::Tensor ShadowBuffers::allocate_on_host(std::int64_t bytes,
+                                           const std::function<void()>& progress) const {
+  struct Block {
+    std::shared_ptr<std::byte> memory;
+    std::shared_ptr<void> pin = nullptr;  // last, so that it ends first
+  };
+  const auto find_room = [&] {
+    progress();
+    return device::find_host_room();
+  };
+  const auto block = std::make_shared<Block>(Block{device::take_host_memory(bytes, find_room)});
+  try {
+    block->pin = device_.pin({block->memory.get(), static_cast<std::size_t>(bytes)});
+  } catch (const Failure& failure) {
+    log::warn(text("rank ", rank_,
+                   " stages in pageable memory, which makes the pause longer: ", failure.what()));
+  }
+  return at::from_blob(
+      block->memory.get(), {bytes}, [block](void* /*data*/) {}, at::TensorOptions(at::kByte));
+}
+
+void copy_tensor(const at::Tensor& to, const at::Tensor& from) {
+  // Unlike merely turning autograd off, this may also write an engine's inference tensors.
+  const c10::InferenceMode inference;
+  if (are_alike_host_blocks(to, from)) {
+    copy_host_bytes(to, from);
+  } else if (to.numel() > 0) {
+    to.copy_(from, /*non_blocking=*/to.is_cuda());
   }
 }
 
 void copy_each(const Tensors& to, const Tensors& from) {
-  // Unlike merely turning autograd off, this may also write an engine's inference tensors.
-  const c10::InferenceMode inference;
   for (std::size_t i = 0; i < to.size(); ++i) {
-    if (are_alike_host_blocks(to[i], from[i])) {
-      copy_host_bytes(to[i], from[i]);
-    } else if (to[i].numel() > 0) {
-      to[i].copy_(from[i]);
-    }
+    copy_tensor(to[i], from[i]);
   }
 }
 

@@ -6,148 +6,26 @@
 #include "base/text.hpp"
 #include "binding/user_code.hpp"
 #include "layout/quantiser.hpp"
-#include "layout/views.hpp"
-#include "plan/boxes.hpp"
 #include "plan/verify_plan.hpp"
 #include "receiver/aliases.hpp"
 
 namespace weightcast::receiver {
-namespace {
-
-void check_parameter(const Parameter& parameter) {
-  if (!parameter.layout) {
-    throw UsageError(text(parameter.name, " has no layout; use plain_layout()"));
-  }
-  for (const LocalTensor& tensor : parameter.canonical) {
-    plan::check_tiling(tensor);
-    for (const Part& part : tensor.parts) {
-      check_cast(part.tensor, tensor.spec.dtype);
-      if (part.derived) {
-        check_derived(part);
-      }
-    }
-  }
-  const std::vector<TensorSpec> specs = parameter.layout->runtime_specs(parameter.canonical);
-  if (specs.size() != parameter.runtime.size()) {
-    throw UsageError(text(parameter.name, " has ", parameter.runtime.size(),
-                          " runtime tensors, but its layout's runtime_specs() lists ",
-                          specs.size()));
-  }
-  for (std::size_t i = 0; i < specs.size(); ++i) {
-    check_spec(specs[i], parameter.runtime[i]);
-  }
-}
-
-void check_stageable(const Parameter& parameter) {
-  if (parameter.runtime.empty() || !parameter.layout->stageable()) {
-    throw UsageError(text(parameter.name, " cannot be staged, because ",
-                          parameter.runtime.empty()
-                              ? "it has no runtime tensors"
-                              : "its layout writes more than its runtime tensors",
-                          "; update in place, or give it another layout"));
-  }
-}
-
-/// Whether `check()` cannot read the canonical tensors back, or run the layout on a shadow copy.
-bool is_opaque(const Layout& layout) {
-  return (!layout.invertible() && !layout.in_place()) || !layout.stageable();
-}
-
-bool has_part(const Parameter& parameter, const auto& is_such) {
-  return std::ranges::any_of(parameter.canonical, [&](const LocalTensor& tensor) {
-    return std::ranges::any_of(tensor.parts,
-                               [&](const Part& part) { return is_such(tensor, part); });
-  });
-}
-
-bool is_cast(const LocalTensor& tensor, const Part& part) {
-  return part.tensor.dtype != tensor.spec.dtype;
-}
-
-bool is_derived(const LocalTensor& /*tensor*/, const Part& part) { return part.derived != nullptr; }
-
-bool is_lossy(const Parameter& parameter) {
-  return is_opaque(*parameter.layout) || has_part(parameter, is_cast) ||
-         has_part(parameter, is_derived);
-}
-
-/// Why no delta can patch the parameter, if none can.
-std::optional<DenseCause> dense_cause_of(const Parameter& parameter) {
-  if (layouts::split_of(*parameter.layout) || has_part(parameter, is_derived)) {
-    return DenseCause::quantised;
-  }
-  if (!parameter.layout->invertible() || is_opaque(*parameter.layout)) {
-    return DenseCause::layout;
-  }
-  return has_part(parameter, is_cast) ? std::optional(DenseCause::cast) : std::nullopt;
-}
-
-std::int64_t open_bytes_of(const Parameter& parameter) {
-  const bool lands_in_place =
-      parameter.layout->in_place() && std::ranges::none_of(parameter.runtime, is_foreign);
-  return lands_in_place ? 0 : canonical_bytes(parameter);
-}
-
-/// Calls `visit` with each part that no feed stands for, and the index of its canonical tensor.
-void for_each_ordinary_part(auto& parameter, const auto& visit) {
-  if (layouts::encoding_of(parameter)) {
-    return;
-  }
-  for (plan::Index canonical = 0; canonical < parameter.canonical.size(); ++canonical) {
-    for (auto& part : parameter.canonical[canonical].parts) {
-      if (!part.derived) {
-        visit(part, canonical);
-      }
-    }
-  }
-}
-
-void describe(const Parameter& parameter, const std::vector<Feed>& feeds, const NameSet& frozen,
-              plan::Manifest& manifest) {
-  const auto index = static_cast<plan::Index>(manifest.parameters.size());
-  const auto add = [&](const Part& part, DType held) {
-    manifest.entries.push_back({part.tensor, part.box, index, frozen.contains(part.tensor.name),
-                                held == part.tensor.dtype ? std::nullopt : std::optional(held)});
-  };
-  for_each_ordinary_part(parameter, [&](const Part& part, plan::Index canonical) {
-    add(part, parameter.canonical[canonical].spec.dtype);
-  });
-  for (const Feed& feed : feeds) {
-    add(feed.floats, feed.derivation.recipe.encoding.dtype);
-    manifest.entries.back().derivation = feed.derivation;
-  }
-  const std::int64_t open_bytes = layouts::encoding_of(parameter)
-                                      ? open_bytes_of(layouts::prequantised(parameter))
-                                      : open_bytes_of(parameter);
-  manifest.parameters.push_back(
-      {parameter.name, open_bytes, parameter.layout->invertible(), dense_cause_of(parameter)});
-}
-
-}  // namespace
-
-std::int64_t canonical_bytes(const Parameter& parameter) {
-  std::int64_t bytes = 0;
-  for (const LocalTensor& tensor : parameter.canonical) {
-    bytes += tensor.spec.bytes();
-  }
-  return bytes;
-}
-
-void describe(const Parameter& parameter, const NameSet& frozen, plan::Manifest& manifest) {
-  describe(parameter, feeds_of(parameter), frozen, manifest);
-}
 
 bool Target::Held::is_bare() const {
   return parameter.layout == plain_layout() &&
          std::ranges::all_of(parameter.canonical, [](auto& it) { return it.padding.empty(); });
 }
 
-Target::Target(const Rollout& rollout, const int& rank, std::optional<int> gpu, Mode mode)
+Target::Target(const Rollout& rollout, const int& rank, const Options& options,
+               device::Device& device)
     : frozen_(rollout.frozen),
       has_narrow_floats_(has_narrow_floats(rollout.parameters)),
       rank_(rank),
-      gpu_(gpu),
-      mode_(mode) {
+      gpu_(options.gpu),
+      device_(device) {
+  if (options.mode == Mode::staged) {
+    staging_.emplace(rollout.stages_on_host, rank, gpu_, device);
+  }
   held_.reserve(rollout.parameters.size());  // entries point into it
   for (const Parameter& parameter : rollout.parameters) {
     check_parameter(parameter);
@@ -166,9 +44,6 @@ Target::Target(const Rollout& rollout, const int& rank, std::optional<int> gpu, 
       add_entry(feed.floats, 0);
     }
     held.valid = held.wholly_frozen() || rollout.initial_version.has_value();
-    if (mode == Mode::staged && !held.wholly_frozen()) {
-      check_stageable(parameter);
-    }
   }
   ties_ = present_ties();
   addresses_ = addresses();
@@ -320,63 +195,60 @@ void Target::commit(Version version) {
   }
 }
 
-void Target::stage(const std::vector<plan::Write>& writes) {
-  if (mode_ != Mode::staged) {
+bool Target::lands_on_host(plan::Index parameter) const {
+  const Parameter& held = held_[parameter].parameter;
+  return staging_ ? staging_->is_on_host(held)
+                  : std::ranges::any_of(held.runtime, &at::Tensor::is_cpu);
+}
+
+void Target::stage(const std::vector<plan::Write>& writes, const device::Await& await,
+                   const std::function<void()>& progress) {
+  if (!staging_) {
     return;
   }
   abandon();
-  Tensors originals;
-  for (std::size_t index = 0; index < held_.size(); ++index) {
-    Held& held = held_[index];
+  std::vector<const Parameter*> parameters;
+  for (Held& held : held_) {
     forget_uncommitted(held);
-    held.shadow.reset();
-    if (writes[index] != plan::Write::none) {
-      const Tensors& runtime = held.parameter.runtime;
-      originals.insert(originals.end(), runtime.begin(), runtime.end());
-    }
+    parameters.push_back(&held.parameter);
   }
-
-  const Tensors shadows = shadows_.of(originals);
-  auto next = shadows.begin();
-  for (std::size_t index = 0; index < held_.size(); ++index) {
-    Held& held = held_[index];
-    if (writes[index] == plan::Write::none) {
-      continue;
-    }
-    for (at::Tensor& tensor : held.shadow.emplace(held.parameter).runtime) {
-      tensor = *next++;
-    }
-    // Installing copies everything back, so what the update may not write must be in the shadow
-    // copy.
-    if (writes[index] != plan::Write::whole || !held.is_bare()) {
-      copy_each(held.written().runtime, held.parameter.runtime);
-    }
+  if (staging_->prepare(parameters, writes, progress)) {
+    await(*device_.record());  // the host may write a shadow copy that the GPU is filling
   }
 }
 
-void Target::install(const std::vector<plan::Write>& writes) {
-  for (std::size_t index = 0; index < held_.size(); ++index) {
-    if (mode_ == Mode::staged && writes[index] != plan::Write::none) {
-      copy_each(held_[index].parameter.runtime, held_[index].shadow.value().runtime);
+void Target::install(const std::vector<plan::Write>& writes, DigestSums& sums,
+                     const device::Await& await, const std::function<void()>& progress) {
+  if (!staging_) {
+    return;
+  }
+  sums.begin();
+  for (plan::Index index = 0; index < held_.size(); ++index) {
+    if (Held& held = held_[index]; writes[index] != plan::Write::none) {
+      held.half_made = true;
+      staging_->install(index, held.parameter);
+      held.half_made = false;
+      if (staging_->is_canonical(held.parameter)) {
+        record_digest(held, held.parameter.runtime, sums);
+      }
+      progress();
     }
   }
+  sums.settle(await);
 }
 
 void Target::free_shadows() {
-  for (Held& held : held_) {
-    if (held.shadow) {
-      held.close();
-      held.shadow.reset();
-    }
+  if (staging_) {
+    abandon();
+    staging_->free();
   }
-  shadows_.free();
 }
 
 void Target::restore(plan::Index parameter, plan::Write write,
                      std::span<const plan::Quantiser> quantisers) {
   Held& held = held_[parameter];
   forget_uncommitted(held);
-  const Parameter& written = mode_ == Mode::staged ? held.shadow.value() : held.parameter;
+  const Parameter& written = staging_ ? staging_->shadow(parameter) : held.parameter;
   const RestoredParameter& restored = held.restored.emplace(
       layouts::encoding_of(written) ? held.prequantised.emplace(layouts::prequantised(written))
                                     : written,
@@ -460,13 +332,20 @@ void Target::post_process(plan::Index parameter, DigestSums& sums) {
   Held& held = held_[parameter];
   const auto quantise = [&] { held.scratch.value().quantise(); };
   run_user_code(rank_, quantise, "post-processing ", held.parameter.name);
-  held.half_made = !held.shadow;
+  held.half_made = !staging_;
   held.restored.value().post_process();
   held.half_made = false;
   held.close();
+  if (!staging_) {
+    record_digest(held, held.parameter.runtime, sums);
+  } else if (!staging_->is_canonical(held.parameter)) {
+    record_digest(held, staging_->shadow(parameter).runtime, sums);
+  }
+}
+
+void Target::record_digest(Held& held, const Tensors& runtime, DigestSums& sums) const {
   if (held.lossy || held.watched) {
-    sums.add_tensors(held.parameter.name, held.written().runtime, gpu_,
-                     held.coming_digest.emplace(0));
+    sums.add_tensors(held.parameter.name, runtime, gpu_, held.coming_digest.emplace(0));
   }
 }
 

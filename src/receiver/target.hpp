@@ -9,18 +9,14 @@
 
 #include "base/name_set.hpp"
 #include "binding/digest_sums.hpp"
+#include "receiver/description.hpp"
 #include "receiver/feed_scratch.hpp"
 #include "receiver/restored_parameter.hpp"
-#include "receiver/shadow_buffers.hpp"
+#include "receiver/staging.hpp"
 #include "receiver/unrounded.hpp"
 #include "weightcast/broadcaster.hpp"
 
 namespace weightcast::receiver {
-
-[[nodiscard]] std::int64_t canonical_bytes(const Parameter& parameter);
-
-/// Adds a parameter and its parts to a manifest. Its runtime tensors are not looked at.
-void describe(const Parameter& parameter, const NameSet& frozen, plan::Manifest& manifest);
 
 class Target {
  public:
@@ -55,7 +51,6 @@ class Target {
     std::optional<std::uint64_t> runtime_digest = std::nullopt;
     /// Replaces `runtime_digest` at the commit.
     std::optional<std::uint64_t> coming_digest = std::nullopt;
-    std::optional<Parameter> shadow = std::nullopt;        ///< if it is staged
     std::optional<Parameter> prequantised = std::nullopt;  ///< if its layout's feeds are quantised
     std::optional<RestoredParameter> restored = std::nullopt;
     std::optional<FeedScratch> scratch = std::nullopt;  ///< while it is restored
@@ -70,13 +65,12 @@ class Target {
     }
     /// Whether its runtime tensors hold nothing but its parts.
     [[nodiscard]] bool is_bare() const;
-    [[nodiscard]] const Parameter& written() const { return shadow ? *shadow : parameter; }
     [[nodiscard]] bool wholly_frozen() const { return entries > 0 && frozen_entries == entries; }
   };
 
-  /// Throws UsageError for a parameter that is inconsistent, or that the mode does not support.
-  /// `rank` outlives the target, and changes when the trainer restarts.
-  Target(const Rollout& rollout, const int& rank, std::optional<int> gpu, Mode mode);
+  /// Throws UsageError for a parameter that is inconsistent. `rank` and `device` outlive the
+  /// target, and the rank changes when the trainer restarts.
+  Target(const Rollout& rollout, const int& rank, const Options& options, device::Device& device);
 
   /// Runs whenever the rank connects to a trainer. A tensor that the trainer would round, and that
   /// this rank keeps wider than its other weights, arrives as float32 from now on.
@@ -107,11 +101,17 @@ class Target {
   bool drop();
   void commit(Version version);
 
+  /// Whether some of the bytes that arrive for the parameter may land in host memory.
+  [[nodiscard]] bool lands_on_host(plan::Index parameter) const;
+
   // Staged mode writes a shadow copy of each parameter. In-place mode ignores these three calls.
   /// Prepares shadow copies for these writes while the engine generates. No runtime tensor changes.
-  void stage(const std::vector<plan::Write>& writes);
-  /// Copies what was written over the runtime tensors. GPU work is left on the current stream.
-  void install(const std::vector<plan::Write>& writes);
+  void stage(const std::vector<plan::Write>& writes, const device::Await& await,
+             const std::function<void()>& progress);
+  /// Makes the runtime tensors from what was written, in the parameters' order. GPU work is left on
+  /// the current stream. It throws HookError if a layout does.
+  void install(const std::vector<plan::Write>& writes, DigestSums& sums, const device::Await& await,
+               const std::function<void()>& progress);
   void free_shadows();
 
   // A parameter goes through these in order. They throw HookError if its layout does.
@@ -131,6 +131,7 @@ class Target {
   [[nodiscard]] std::vector<const void*> addresses() const;
   [[nodiscard]] std::vector<plan::Manifest::Tie> present_ties() const;
   void forget_uncommitted(Held& held);
+  void record_digest(Held& held, const Tensors& runtime, DigestSums& sums) const;
   void note_cuts(const plan::BucketOp& op);
   /// Calls `count` for each sum to which the digest of one of the op's unpacks is added.
   using Count = std::function<void(std::uint64_t key, std::uint64_t& sum)>;
@@ -148,8 +149,8 @@ class Target {
   std::vector<Version> bases_;
   const int& rank_;
   std::optional<int> gpu_;
-  Mode mode_;
-  ShadowBuffers shadows_;
+  device::Device& device_;
+  std::optional<Staging> staging_;  // in staged mode
 };
 
 }  // namespace weightcast::receiver

@@ -153,7 +153,7 @@ commit::Prepared PhaseWork::prepare_update() {
     prepared.delta = offer_deltas();
   }
   if (receiver_ != nullptr) {
-    receiver_->target.stage(writes_);
+    receiver_->target.stage(writes_, for_events(progress_.waiter()), progress_of(progress_));
   }
   return prepared;
 }
@@ -334,12 +334,13 @@ bool PhaseWork::commit_source() {
 void PhaseWork::install() {
   close_gate();
   const std::shared_ptr<void> stream = choose_stream();
-  receiver_->target.install(writes_);
-  receiver_->engine.finish();
   // The version is committed, so neither an outcome nor `on_wait` may end this wait.
   const Wait wait =
       wait_with_timeout(job_.rank(), job_.options().timeout,
                         "for its GPU to copy the new version; look for a stuck kernel");
+  receiver_->target.install(writes_, job_.sums(), for_events(wait),
+                            [&] { progress_.note_progress(); });
+  receiver_->engine.finish();
   for_events(wait)(*job_.device().record());
 }
 

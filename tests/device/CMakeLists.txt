@@ -1,4 +1,4 @@
-weightcast_add_rank_tests(device SOURCES device_test.cpp kernels_test.cpp
+weightcast_add_rank_tests(device SOURCES device_test.cpp host_memory_test.cpp kernels_test.cpp
   LINK weightcast_device torch RANKS 1 GPU_RANKS 1)
 # The double runs no ATen operator.
 weightcast_add_rank_tests(layout_kernels SOURCES layout_kernels_test.cpp

@@ -160,6 +160,9 @@ void check_scenario(int seed, Schedule schedule, Mode mode = Mode::in_place) {
   SCOPED_TRACE(text("seed ", seed));
   Scenario scenario(seed, schedule, mode);
   Peer& peer = scenario.peer;
+  if (peer.rollout) {
+    peer.rollout->stages_on_host = seed % 3 == 0;
+  }
   peer.connect();
   int updates = 0;
   for (const Version version : {1, 2, 1}) {

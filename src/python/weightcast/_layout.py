@@ -38,7 +38,8 @@ class Layout(abc.ABC):
     def stageable(self) -> bool:
         """False if `post_process` changes anything but its parameter's runtime tensors.
 
-        Staged mode runs it on a shadow copy while the engine generates, so it refuses such layouts.
+        Staged mode then keeps the canonical tensors, and runs the layout after the commit, in the
+        pause. It runs any other layout on a shadow copy, while the engine generates.
         """
         return True
 

@@ -29,9 +29,8 @@ device::Slot::Needs needs_of_slots(const Job& job, const plan::RankSchedule& sch
       return !job.sender()->source.streams() && job.sender()->source.device(copy.entry).is_cpu();
     };
     const auto goes_to_host = [&](const plan::Copy& copy) {
-      const plan::Index parameter = job.receiver()->target.entries()[copy.entry].parameter;
-      return std::ranges::any_of(job.receiver()->target.held()[parameter].parameter.runtime,
-                                 &at::Tensor::is_cpu);
+      const receiver::Target& target = job.receiver()->target;
+      return target.lands_on_host(target.entries()[copy.entry].parameter);
     };
     // A patch is made and applied on the host, even for GPU tensors.
     const bool is_patched = op.patchable && !(op.packs.empty() && op.unpacks.empty());

@@ -1,5 +1,6 @@
 """Staged updates, and engines that leave or are dropped."""
 
+import dataclasses
 import json
 import threading
 
@@ -50,12 +51,16 @@ def test_a_staged_engine_serves_the_old_version_until_the_commit():
     assert sample.equal(held, {name: 2 * it for name, it in sample.weights().items()})
 
 
-def test_a_layout_that_cannot_be_staged_is_refused_by_name():
-    [world] = ranks.worlds(engines=())
-    layout = Doubled(stageable=False)
+def test_a_layout_that_cannot_be_staged_runs_in_the_pause():
+    calls = []
+    layout = Doubled(lambda: calls.append("layout"), stageable=False)
     assert (wc.fp8_layout().stageable(), wc.transposed_layout(layout).stageable()) == (True, False)
-    with pytest.raises(wc.Error, match=r"\ba\b.*stage"):
-        wc.Broadcaster(world, sample.trainer(), laid_out(sample.weights(), layout), options=STAGED)
+    held = {name: torch.zeros_like(it) for name, it in sample.weights().items()}
+    rollout = dataclasses.replace(laid_out(held, layout), pause=lambda: calls.append("pause"))
+    with sample.served(sample.trainer(), rollout, STAGED) as (source, _):
+        source.update(1)
+    assert calls == ["pause", *["layout"] * len(held)]
+    assert sample.equal(held, {name: 2 * it for name, it in sample.weights().items()})
 
 
 def test_the_report_and_the_trace_tell_where_the_time_went(tmp_path):

@@ -200,6 +200,16 @@ cudaError_t cudaFreeHost(void* data) {
   return unsafe_call(__func__, [&] { release(data, Memory::host); });
 }
 
+cudaError_t cudaHostRegister(void* data, std::size_t bytes, unsigned /*flags*/) {
+  return unsafe_call(__func__, [&] {
+    adopt({static_cast<std::byte*>(data), [](std::byte* /*the caller's*/) {}}, bytes, Memory::host);
+  });
+}
+
+cudaError_t cudaHostUnregister(void* data) {
+  return unsafe_call(__func__, [&] { release(data, Memory::host); });
+}
+
 // A handle is its length, and then its bytes.
 cudaError_t cudaIpcGetMemHandle(cudaIpcMemHandle_t* handle, void* data) {
   return call(__func__, [&] {
