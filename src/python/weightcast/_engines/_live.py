@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 from abc import ABC, abstractmethod
 from collections import ChainMap
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -46,6 +46,12 @@ class LiveModel(ABC):
         # `reload` when the engine loads weights other than through weightcast.
         self.contents = Contents(module, self.is_strided)
         self.kernel_tensors = KernelTensors()
+        self.exclusively: Callable[[], contextlib.AbstractContextManager[object]]
+        """The adapter runs all that unmaps or replaces weights, its drafts' too, in such a block.
+
+        No other thread reads them meanwhile, and a staged update that is under way fails.
+        """
+        self.exclusively = contextlib.nullcontext  # until a Receiver has it
         self._tables: dict[torch.UntypedStorage, torch.Tensor] = {}
 
     @abstractmethod

@@ -7,7 +7,7 @@ from functools import partial
 
 import torch
 
-from weightcast import EngineError, Parameter, TensorSpec
+from weightcast import EngineError, ModelError, Parameter, TensorSpec
 from weightcast._devices import is_same_memory
 from weightcast._engines._contents import Place, bytes_of
 from weightcast._engines._live import LiveModel, Slot, Unit, find_units, reloading
@@ -21,7 +21,10 @@ from weightcast._tensors import whole_tensor
 
 
 class Parameters:
-    def __init__(self, live: LiveModel, frozen: Sequence[str], delta: bool) -> None:
+    def __init__(
+        self, live: LiveModel, frozen: Sequence[str], delta: bool, *, is_staged: bool = False
+    ) -> None:
+        self._is_staged = is_staged
         self._live, self._frozen, self.delta = live, Names("frozen", frozen), delta
         self._wanted: set[str] = set()  # the trainer's names for what the groups read
         self.groups: list[LoadGroup] = []
@@ -156,7 +159,13 @@ class Parameters:
         if group.way is Way.in_place:
             return self._in_place(live, group)
         held = [it for unit in group.units for it in unit.runtime() if live.is_strided(it)]
-        is_deferred = any(map(live.is_processed_together, group.layers))
+        is_together = any(map(live.is_processed_together, group.layers))
+        is_deferred = is_together and not self._is_staged  # which installs in the parameters' order
+        if is_together and self._is_staged and not group.landings:
+            raise ModelError(
+                f"this worker holds nothing of {group.units[0].name}, so it cannot post-process "
+                "that in step with the others; split it among fewer workers, or update in place"
+            )
         # `check()` records its digest right after `post_process`, too early for a deferred layer.
         runtime = [] if is_deferred else [view for it in held if (view := bytes_of(it)) is not None]
         if group.ties and not runtime:  # the core detects a tie by the shared memory

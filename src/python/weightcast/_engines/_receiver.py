@@ -2,16 +2,15 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
+import functools
 import json
 import logging
 import secrets
 from typing import Any
 
 from weightcast import (
-    AsleepError,
-    Broadcaster,
-    DroppedError,
     EngineError,
     Error,
     LostRankError,
@@ -27,6 +26,7 @@ from weightcast._engines._lora import LoRAParameters
 from weightcast._engines._parameters import Parameters
 from weightcast._engines._signed_store import FAILURES, SignedStore
 from weightcast._engines._summary import post_summary
+from weightcast._engines._updates import Updates, raise_if_trainer_lost
 from weightcast._errors import reason_for
 from weightcast._lora import LoRA
 
@@ -37,12 +37,6 @@ class _TakenError(UsageError):
     """The server belongs to another trainer than the one that gives the order."""
 
 
-def _raise_if_trainer_lost(error: Exception) -> None:
-    """Skips the answer, since a dying trainer's store may break in the middle of a call."""
-    if isinstance(error, LostRankError) and error.rank == 0:
-        raise error
-
-
 class Receiver:
     """Lives as long as its worker, and serves one trainer after another."""
 
@@ -50,15 +44,12 @@ class Receiver:
         """`worker` is any number that no other worker of this engine has."""
         self._live, self._worker = live, worker
         self._store: SignedStore | None = None  # that of the latest order
-        self._broadcaster: Broadcaster | None = None
+        self._updates: Updates | None = None
         self._id = secrets.token_hex(8)
-        self._trainer: SignedStore | None = None  # the store of the Broadcaster's attachment
-        self._serial = 0  # that of the order that made the Broadcaster
+        self._trainer: SignedStore | None = None  # the store of their attachment
+        self._serial = 0  # that of the order that joined it
         self._joined: list[str] = []  # the secret of each attachment so far, with the latest last
-        self._timeout = 0.0
-        self._is_joining = False
-        self._parameters: Parameters | LoRAParameters | None = None
-        self._is_inspected = False  # for the next update or check
+        live.exclusively = self._exclusively
         if not live.is_asleep():
             for model in live.with_drafts():
                 model.remember_tables()
@@ -77,20 +68,24 @@ class Receiver:
             _log.exception("weightcast could not answer the trainer")
 
     def close(self) -> None:
-        broadcaster, self._broadcaster, self._trainer = self._broadcaster, None, None
-        self._parameters = None
-        if broadcaster:
-            broadcaster.close()
+        updates, self._updates, self._trainer = self._updates, None, None
+        if updates:
+            updates.close()
+
+    def _exclusively(self) -> contextlib.AbstractContextManager[object]:
+        return self._updates.exclusively() if self._updates else contextlib.nullcontext()
 
     def _answer(self, order: dict[str, Any], store: SignedStore) -> dict[str, object]:
         try:
+            if self._updates and self._updates.is_closed:
+                self.close()
             match order["action"]:
                 case "inspect":
                     self._inspect(order)
                 case "join":
                     self._join(order, store)
                 case "receive":
-                    self._receive(order)
+                    self._attached(order).receive(order["after"])
                 case "release":
                     self._attached(order).release()
                 case "find_loss":
@@ -104,7 +99,7 @@ class Receiver:
             own = {"worker": self._worker, "id": self._id, "rival": self._rival(order)}
             return own | self._live.facts()
         except Exception as error:
-            _raise_if_trainer_lost(error)
+            raise_if_trainer_lost(error)
             reason, is_taken = reason_for(error), isinstance(error, _TakenError)
             trace = not isinstance(error, Error)
             _log.error("weightcast could not %s: %s", order["action"], reason, exc_info=trace)
@@ -128,12 +123,12 @@ class Receiver:
         if order["is_returning"] and order["secret"] in self._joined[:-1]:
             raise _TakenError("another trainer has taken the server; remove it, or add it again")
 
-    def _attached(self, order: dict[str, Any]) -> Broadcaster:
-        if self._broadcaster is None:
+    def _attached(self, order: dict[str, Any]) -> Updates:
+        if self._updates is None:
             raise EngineError("the server has restarted, or was dropped or detached")
         if not self._is_own(order):
             raise _TakenError("another trainer has taken the server; remove it, or add it again")
-        return self._broadcaster
+        return self._updates
 
     def _find_loss(self, order: dict[str, Any]) -> str | None:
         if order["must_be_attached"]:
@@ -146,35 +141,17 @@ class Receiver:
         if not order["has_joined"]:
             self._check_free(order)
             return  # a server can be attached in its sleep
-        self._attached(order)
-        self._is_inspected = False
-        self._check_ready(order["partial"])
-        self._is_inspected = True
-
-    def _check_ready(self, partial: bool) -> None:
-        if self._live.is_asleep():
-            raise AsleepError("the server is asleep; wake its `weights` first")
-        if self._parameters and not self._is_inspected:  # which spares the pause this work
-            self._parameters.check_bound()
-            for model in self._live.with_drafts():
-                model.contents.check(partial)
-                if self._broadcaster and not model.contents.has_version():
-                    self._broadcaster.forget_delta_base()
+        self._attached(order).inspect(order["partial"])
 
     def _join(self, order: dict[str, Any], store: SignedStore) -> None:
         # A server that joins late fails alone.
         failures = f"{order['key']}/failures" if order["is_late"] else FAILURES
 
-        def on_wait() -> None:
-            if self._is_joining:
-                store.raise_if_given_up(failures)
-
+        on_wait = functools.partial(store.raise_if_given_up, failures)
         self._check_free(order)
         self.close()
         self._joined = [*(it for it in self._joined if it != store.secret), store.secret]
         options = Options(**order["options"])
-        self._timeout, self._is_inspected = options.timeout, False
-        self._is_joining = True
         try:
             world = join_engine(
                 store.address,
@@ -185,66 +162,41 @@ class Receiver:
                 on_wait=on_wait,
                 secret=store.secret,
             )
-            parameters = self._parameters = (
+            parameters = (
                 LoRAParameters(self._live, LoRA(**order["lora"]))
                 if order["lora"]
-                else Parameters(self._live, order["frozen"], options.delta)
+                else Parameters(
+                    self._live, order["frozen"], options.delta, is_staged=options.mode == "staged"
+                )
             )
             try:
-                self._broadcaster = Broadcaster(
+                self._updates = Updates(
+                    self._live,
+                    parameters,
                     world,
-                    self._rollout(parameters, order["frozen"], order["config_differences"]),
-                    options=dataclasses.replace(options, on_wait=on_wait),
+                    self._rollout(order),
+                    dataclasses.replace(options, on_wait=on_wait),
+                    store.is_alive,
                 )
                 self._trainer, self._serial = store, order["serial"]
                 post_summary(store, order["name"], self._worker, parameters)
             except Error as error:  # in `attach`, every rank has it
                 if order["is_late"]:
                     raise
-                _raise_if_trainer_lost(error)
+                raise_if_trainer_lost(error)
                 _log.warning("weightcast could not attach: %s", error)
         except Exception as error:  # the request waits for this engine's other workers
-            _raise_if_trainer_lost(error)
+            raise_if_trainer_lost(error)
             store.give_up(EngineError(f"{order['name']}: worker {self._worker}: {error}"), failures)
             raise
-        finally:
-            self._is_joining = False
 
-    def _rollout(
-        self,
-        parameters: Parameters | LoRAParameters,
-        frozen: list[str],
-        config_differences: list[str],
-    ) -> Rollout:
+    def _rollout(self, order: dict[str, Any]) -> Rollout:
         live, device = self._live, self._live.device
         return Rollout(
-            get_parameters=parameters.make,
-            frozen=frozen,
-            target_ready=lambda: self._check_ready(partial=False),
-            invalidate_caches=parameters.finish,
+            frozen=order["frozen"],
             check_config=lambda text: check_config(
-                text, live.config, config_differences + live.config_differences(text)
+                text, live.config, order["config_differences"] + live.config_differences(text)
             ),
             gpu=device.index if device.type == "cuda" else None,
+            stages_on_host=order["staging"] == "host",
         )
-
-    def _receive(self, order: dict[str, Any]) -> None:
-        broadcaster = self._attached(order)
-        gate = broadcaster.gate
-        invalidations = gate.invalidations
-        try:
-            broadcaster.receive(timeout=self._timeout, after=order["after"])
-        except DroppedError as error:
-            _log.warning("weightcast goes on without this engine: %s", error)
-            self.close()  # so that no later order succeeds
-        except (Error, TimeoutError) as error:  # the trainer's call has failed too, and knows why
-            _raise_if_trainer_lost(error)
-            _log.warning("weightcast did not take the update: %s", error)
-        finally:
-            self._is_inspected = False
-            if gate.invalidations != invalidations:
-                for model in self._live.with_drafts():
-                    if gate.version is None:
-                        model.contents.tear()
-                    else:
-                        model.contents.commit()

@@ -59,12 +59,13 @@ def watch(worker: Any, target: VLLMModel, draft: DraftModel | None) -> None:
     def sleep(level: int = 1) -> Iterator[None]:
         settings = worker.model_config
         has_pools = settings.enable_sleep_mode or settings.enable_cumem_allocator
-        if has_pools and not target.is_released:
-            patterns = getattr(settings, "sleep_preserve_parameter_names", ())
-            for model in models if level > 1 else ():
-                saved.extend((it, it.to("cpu", copy=True)) for it in _give_up(model, patterns))
-            set_released(True)
-        yield
+        with target.exclusively():
+            if has_pools and not target.is_released:
+                patterns = getattr(settings, "sleep_preserve_parameter_names", ())
+                for model in models if level > 1 else ():
+                    saved.extend((it, it.to("cpu", copy=True)) for it in _give_up(model, patterns))
+                set_released(True)
+            yield
 
     @contextlib.contextmanager
     def wake_up(tags: Iterable[str] | None = None) -> Iterator[None]:
@@ -80,36 +81,37 @@ def watch(worker: Any, target: VLLMModel, draft: DraftModel | None) -> None:
 
     @contextlib.contextmanager
     def discard(tags: Iterable[str]) -> Iterator[None]:
-        yield
-        if "weights" in tags:
+        if "weights" not in tags:
+            yield
+            return
+        with target.exclusively():
+            yield
             set_released(True)
             for model in models:
                 buffers = ((layer, it) for layer in model.module.modules() for it in layer._buffers)
                 loss = Loss("the server's weights were discarded")
                 model.contents.lose(loss, [*_weights_of(model), *buffers])
 
-    def note_load() -> None:
-        for model in models:  # a draft may share the target's layers
-            model.contents.reload()
+    @contextlib.contextmanager
+    def load_weights(*_: object, **__: object) -> Iterator[None]:
+        with target.exclusively():
+            for model in models:  # a draft may share the target's layers
+                model.contents.reload()
+            yield
 
     @contextlib.contextmanager
     def reset_weights() -> Iterator[None]:
-        note_load()
-        target.contents.lose(Loss("the server's weights were reset"), _weights_of(target))
-        yield
-
-    @contextlib.contextmanager
-    def load_weights(*_: object, **__: object) -> Iterator[None]:
-        note_load()
-        yield
+        with load_weights():
+            target.contents.lose(Loss("the server's weights were reset"), _weights_of(target))
+            yield
 
     @contextlib.contextmanager
     def reload_weights(weights_iterator: object = None, *_: object, **__: object) -> Iterator[None]:
-        note_load()
-        yield
-        if weights_iterator is None:  # so it has read a whole checkpoint
-            unsent = target.unsent()
-            target.contents.reload(it for it in _weights_of(target) if it not in unsent)
+        with load_weights():
+            yield
+            if weights_iterator is None:  # so it has read a whole checkpoint
+                unsent = target.unsent()
+                target.contents.reload(it for it in _weights_of(target) if it not in unsent)
 
     for hook in (sleep, wake_up, discard, reset_weights, reload_weights):
         if hasattr(worker, hook.__name__):  # vllm-ascend's worker may lack some
