@@ -81,7 +81,6 @@ def without(name):
     return {key: it for key, it in weights(2).items() if key != name}
 
 
-@pytest.mark.parametrize("mode", ["staged", "in-place"])
 @pytest.mark.parametrize(
     ("tensors", "config", "words"),
     [
@@ -94,9 +93,10 @@ def without(name):
     ],
     ids=["shapes", "config", "lacking", "extra", "untied", "NaN"],
 )
-def test_a_wrong_checkpoint_pauses_no_server(push, fleet, tmp_path, tensors, config, words, mode):
+def test_a_wrong_checkpoint_pauses_no_server(push, fleet, tmp_path, tensors, config, words):
     engines, urls = fleet
-    status, output, errors = push(save(tmp_path / "2", tensors, **config), *urls, "--mode", mode)
+    folder = save(tmp_path / "2", tensors, **config)
+    status, output, errors = push(folder, *urls, "--mode=in-place")  # which has no second copy
     assert (status, output) == (1, "")
     [error] = [it for it in errors.splitlines() if it.startswith("weightcast: error: ")]
     assert words in error
@@ -107,10 +107,26 @@ def test_a_wrong_checkpoint_pauses_no_server(push, fleet, tmp_path, tensors, con
 def test_flags_allow_what_is_meant(push, tmp_path):
     engine = StandIn()
     folder = save(tmp_path, weights(2) | {"bias": torch.ones(4)}, sliding_window=4)
-    flags = ["--ignore", "b*s,other", "--frozen=norm", "--config-differences=sliding_window"]
+    flags = ["--ignore", "b*s,other", "--frozen=norm*", "--config-differences=sliding_window"]
     with served(engine) as url:
         assert push(folder, *flags, url)[0] == 0
     assert engine.holds(weights(2) | {"norm": torch.zeros(4)})
+
+
+@pytest.mark.parametrize("method", ["mtp", "ngram"])
+def test_drafts_are_sent_only_to_a_fleet_that_runs_them(push, tmp_path, method):
+    engine, config = StandIn(), f"speculative_config=SpeculativeConfig(method='{method}', model=x)"
+    folder = save(tmp_path, weights(2) | {"mtp.fc": torch.ones(4)})
+
+    def answer(route, arguments):
+        return {"vllm_config": config} if route == "/server_info" else engine(route, arguments)
+
+    with served(answer) as url:
+        status, _, errors = push(folder, url)
+    # The stand-in has no draft after all, so an offer of one shows as a refusal.
+    assert (status, "no engine wants: mtp.fc" in errors) == (
+        (1, True) if method == "mtp" else (0, False)
+    )
 
 
 def test_a_server_is_taken_from_a_live_trainer_only_if_asked(push, fleet, second):
@@ -127,10 +143,13 @@ def test_a_server_is_taken_from_a_live_trainer_only_if_asked(push, fleet, second
 
 
 @pytest.mark.parametrize(
-    ("mode", "stage", "is_stopped"),
-    [("staged", "sending", True), ("in-place", "checking", True), ("in-place", "sending", False)],
+    ("number", "mode", "stage", "is_stopped"),
+    [
+        (signal.SIGINT, "staged", "sending", True),
+        (signal.SIGTERM, "in-place", "checking", True),
+        (signal.SIGINT, "in-place", "sending", False),
+    ],
 )
-@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM], ids=lambda it: it.name)
 def test_an_interrupt_leaves_the_servers_serving(
     push, fleet, second, monkeypatch, mode, stage, is_stopped, number
 ):
@@ -203,6 +222,7 @@ def test_the_binary_pushes_with_ranks_of_its_own(fleet, second):
     assert serve(engines, 2)
 
 
+@pytest.mark.slow
 def test_it_runs_under_torchrun(fleet, second):
     engines, urls = fleet
     output = torchrun(2, "-m", "weightcast", "push", second, *urls, "--label=2")

@@ -51,7 +51,7 @@ def on_ranks(folders, progress=None):
         own = progress and functools.partial(progress, rank)
         try:
             return _trainer.open_trainer(
-                folders[rank], None, (), own, Ranks(store, rank, len(folders))
+                folders[rank], None, (), bool, own, Ranks(store, rank, len(folders))
             )
         except wc.Error as error:
             return error
@@ -107,6 +107,18 @@ def test_only_what_no_model_reads_may_lack_a_place(tmp_path, name, config, is_ig
     held = weights(0)
     update([wc.from_checkpoint(folder, ignore=[] if is_ignored else [name])], taking(held))
     assert equal(held, weights(1))
+
+
+@pytest.mark.parametrize("drafts", [False, True])
+def test_drafts_are_offered_if_asked(tmp_path, drafts):
+    folder, offered = save(tmp_path, weights(1) | {"mtp.fc.weight": torch.ones(4)}), {}
+
+    def take_all(specs):
+        offered.update({it.name: torch.zeros(it.shape) for it in specs})
+        return taking(offered).parameters
+
+    update([wc.from_checkpoint(folder, drafts=drafts)], wc.Rollout(get_parameters=take_all))
+    assert ("mtp.fc.weight" in offered) == drafts
 
 
 def truncate(path):

@@ -5,7 +5,7 @@ import torch
 from in_process import attach, launch_another, saved, scores, tiny
 from quantised_checkpoints import FORMATS, quantised, save
 from safetensors.torch import load_file
-from test_draft import rewrite, save_with_mtp
+from test_draft import MTP, behaviour, cold, rewrite, save_with_mtp, start
 from test_quantised import versions_of
 
 import weightcast as wc
@@ -15,9 +15,9 @@ FORKED = True
 pytestmark = pytest.mark.slow
 
 
-def check_push(folder, served, cold=None):
+def check_push(folder, served, like=None):
     _trainer._PIECE_BYTES = 20_000  # so that most tensors are read in pieces
-    expected = scores(launch_another(cold or folder))
+    expected = scores(launch_another(like or folder))
     llm = launch_another(served)
     assert not scores(llm).equal(expected)
     with attach(wc.from_checkpoint(folder), llm) as engines:
@@ -51,3 +51,14 @@ def test_a_server_without_a_draft_takes_a_checkpoint_with_one(tmp_path):
     for seed in (0, 1):
         save_with_mtp(tmp_path / str(seed), "glm4_moe", seed)
     check_push(tmp_path / "1", tmp_path / "0")
+
+
+def test_a_server_with_a_draft_takes_that_too(tmp_path):
+    for seed in (0, 1):
+        save_with_mtp(tmp_path / str(seed), "glm4_moe", seed)
+    expected = cold(tmp_path / "1", MTP)
+    llm = start(tmp_path / "0", MTP)
+    assert "SpeculativeConfig(method='mtp'" in str(llm.llm_engine.vllm_config)  # as push asks
+    with attach(wc.from_checkpoint(tmp_path / "1", drafts=True), llm) as engines:
+        engines.update(1)
+    assert behaviour(llm) == expected

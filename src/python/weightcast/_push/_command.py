@@ -18,7 +18,7 @@ from weightcast._engines.sglang._routes import LOADER
 from weightcast._push._arguments import Arguments, parse_arguments
 from weightcast._push._launch import launched
 from weightcast._push._ranks import Ranks
-from weightcast._push._servers import Kind, client_of, identify
+from weightcast._push._servers import Kind, client_of, has_drafts, identify
 from weightcast._push._terminal import Bars, Interrupts, Notes, tell
 from weightcast._push._trainer import Stage, open_trainer
 from weightcast._store import address_towards
@@ -59,9 +59,8 @@ def main(words: Sequence[str]) -> int:
 
 
 def _push(arguments: Arguments, ranks: Ranks, interrupts: Interrupts) -> None:
-    with ranks.together():  # before any download, which a mistyped URL would waste
-        own = dataclasses.asdict(_make_plan(arguments, ranks.size)) if ranks.rank == 0 else None
-    plan = _Plan(**ranks.gather(own)[0])
+    # This comes before any download, which a mistyped URL would waste.
+    plan = _Plan(**ranks.from_first(lambda: dataclasses.asdict(_make_plan(arguments, ranks.size))))
     servers = _clients(arguments, plan.kinds)
     bars, is_attached = Bars(ranks), False
 
@@ -74,8 +73,17 @@ def _push(arguments: Arguments, ranks: Ranks, interrupts: Interrupts) -> None:
         if ranks.on_wait and not is_attached:  # From then on, the library notices a lost rank.
             ranks.on_wait()
 
+    def are_drafts_wanted() -> bool:
+        pairs = zip(arguments.urls, plan.kinds, strict=True)
+        return bool(ranks.from_first(lambda: any(has_drafts(*it, arguments) for it in pairs)))
+
     trainer = open_trainer(
-        arguments.checkpoint, arguments.revision, arguments.ignore, progress, ranks
+        arguments.checkpoint,
+        arguments.revision,
+        arguments.ignore,
+        are_drafts_wanted,
+        progress,
+        ranks,
     )
     bars.total = sum(ranks.gather(sum(shard.view.nbytes for shard in trainer.shards)))
     with attach(

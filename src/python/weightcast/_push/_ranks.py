@@ -54,6 +54,12 @@ class Ranks:
         except dist.DistError as error:
             raise LostRankError("the store of the ranks has gone; see the log of rank 0") from error
 
+    def from_first(self, work: Callable[[], object]) -> Any:
+        """What `work` gives on rank 0, which alone runs it."""
+        with self.together():
+            own = work() if self.rank == 0 else None
+        return self.gather(own)[0]
+
     @contextlib.contextmanager
     def together(self) -> Iterator[None]:
         """If the block raises on any rank, it raises on all."""

@@ -8,39 +8,56 @@ from typing import Any, Literal, TypeAlias
 from weightcast import VLLM, EngineError, Server, SGLang
 from weightcast._engines._http import HttpClient, RefusalError
 from weightcast._engines.sglang._routes import LOADER
+from weightcast._engines.vllm._client import _HOW_TO_START
 from weightcast._push._arguments import API_KEY, Arguments
 
 Kind: TypeAlias = Literal["vllm", "sglang", "sglang's gateway"]
 
 
-def identify(url: str, arguments: Arguments) -> Kind:
+class _Probe:
     """Sends only requests that change nothing."""
-    http = HttpClient(url, _bearer(arguments.api_key))
-    http.timeout = arguments.timeout
-    statuses = set()
 
-    def ask(route: str) -> Mapping[str, Any]:
+    def __init__(self, url: str, arguments: Arguments) -> None:
+        self._http = HttpClient(url, _bearer(arguments.api_key))
+        self._http.timeout, self.name = arguments.timeout, self._http.name
+        self.wants_key = False
+
+    def ask(self, route: str) -> Mapping[str, Any]:
+        """The reply is empty if the server lacks the route."""
         try:
-            reply = http.get(route)
+            reply = self._http.get(route)
         except RefusalError as refusal:
-            statuses.add(refusal.status)
+            self.wants_key |= refusal.status in (401, 403)
             return {}
         except EngineError as error:
-            raise EngineError(f"{http.name}: {error}") from error
+            raise EngineError(f"{self.name}: {error}") from error
         return reply if isinstance(reply, Mapping) else {}
 
-    if "model_path" in ask("/model_info"):
-        loaders = ask("/server_info").get("custom_weight_loader") or ()
+
+def identify(url: str, arguments: Arguments) -> Kind:
+    probe = _Probe(url, arguments)
+    if "model_path" in probe.ask("/model_info"):
+        loaders = probe.ask("/server_info").get("custom_weight_loader") or ()
         return "sglang" if LOADER in loaders else "sglang's gateway"
-    # A vLLM without its development routes has only the second. `attach` says how to start it.
-    if "is_paused" in ask("/is_paused") or "version" in ask("/version"):
+    if "is_paused" in probe.ask("/is_paused"):
         return "vllm"
-    if statuses & {401, 403}:
-        raise EngineError(f"{http.name} wants its API key; set {API_KEY}, or give --api-key")
+    if "version" in probe.ask("/version"):
+        raise EngineError(f"vLLM at {probe.name} takes no weights; {_HOW_TO_START}")
+    if probe.wants_key:
+        raise EngineError(f"{probe.name} wants its API key; set {API_KEY}, or give --api-key")
     raise EngineError(
-        f"{http.name} answers as neither vLLM nor SGLang; give the address of a server itself, "
+        f"{probe.name} answers as neither vLLM nor SGLang; give the address of a server itself, "
         "without /v1, and not that of a router"
     )
+
+
+def has_drafts(url: str, kind: Kind, arguments: Arguments) -> bool:
+    """Whether the server speculates with layers of the model's own checkpoint."""
+    info = _Probe(url, arguments).ask("/server_info")
+    if kind == "vllm":
+        return "SpeculativeConfig(method='mtp'" in str(info.get("vllm_config"))
+    is_own = info.get("speculative_draft_model_path") in (None, info.get("model_path"))
+    return is_own and info.get("speculative_algorithm") in ("EAGLE", "NEXTN")
 
 
 def client_of(url: str, kind: Kind, arguments: Arguments) -> Server:

@@ -21,7 +21,7 @@ from weightcast._push._ranks import Ranks
 from weightcast._push._source import fetch_folder
 from weightcast._roles import Trainer
 from weightcast._tensors import Box, Shard, TensorSpec
-from weightcast._unused import is_unused
+from weightcast._unused import is_constant, is_draft
 
 Stage: TypeAlias = Literal["checking", "sending"]
 Progress: TypeAlias = Callable[[Stage, int], object]
@@ -35,6 +35,7 @@ def from_checkpoint(
     *,
     revision: str | None = None,
     ignore: Sequence[str] = (),
+    drafts: bool = False,
     progress: Progress | None = None,
 ) -> Trainer:
     """Sends a Hugging Face checkpoint from its safetensors files, a few MiB at a time.
@@ -46,21 +47,24 @@ def from_checkpoint(
     Args:
         checkpoint: A folder, or the name of a model on the Hub, which is then downloaded.
         revision: A branch, tag or commit on the Hub.
-        ignore: Tensors that engines may lack, besides rotary tables, attention masks and layers
-            for multi-token prediction. `*` matches any text.
+        ignore: Tensors that engines may lack, besides rotary tables and attention masks. `*`
+            matches any text.
+        drafts: Sends the layers for multi-token prediction too. Some engine must then take them.
         progress: Is called with "checking" or "sending" and the size of each piece, when this rank
             first reads the piece for that purpose in an update. By raising, it fails the update.
     """
-    return open_trainer(checkpoint, revision, ignore, progress, Ranks.of_torch())
+    return open_trainer(checkpoint, revision, ignore, lambda: drafts, progress, Ranks.of_torch())
 
 
 def open_trainer(
     checkpoint: str | os.PathLike[str],
     revision: str | None,
     ignore: Sequence[str],
+    are_drafts_wanted: Callable[[], bool],
     progress: Progress | None,
     ranks: Ranks,
 ) -> Trainer:
+    """`are_drafts_wanted` is called on all ranks, if the checkpoint has such layers."""
     with ranks.together():
         if not isinstance(checkpoint, str | os.PathLike):
             raise UsageError(f"checkpoint is {checkpoint!r}; give a folder, or a name on the Hub")
@@ -77,9 +81,13 @@ def open_trainer(
 
     specs, reader = files.tensors(), _Reader(files, progress)
     layers = _layers_before_drafts(config)
+    ignore += [spec.name for spec in specs if is_constant(spec.name)]
+    drafts = [spec.name for spec in specs if is_draft(spec.name, layers)]
+    if drafts and not are_drafts_wanted():
+        ignore += drafts
     return Trainer(
         shards=[reader.shard(spec, box) for spec, box in _share_of(specs, ranks.rank, ranks.size)],
-        ignore=[*ignore, *(spec.name for spec in specs if is_unused(spec.name, layers))],
+        ignore=ignore,
         source_ready=reader.begin,
         config=json.dumps(config | {SENDS_STORED_CODES: True}),
     )
