@@ -44,10 +44,12 @@ class Server(ABC):
     """Trainer rank 0's client for one server, whose workers join the job as one engine.
 
         attach, add       prepare, inspect, join
-        update            inspect, pause, receive, finish, set_version, resume
+        update, catch_up  inspect, pause, receive, finish, set_version, resume
         check             inspect, receive
         resume            check_whole, wake
         a failed update   abandon, and then resume if no server was written to
+
+    In staged mode the workers are in `Broadcaster.serve`, and receive before `pause`.
 
     Each step runs on all servers at once, on threads of the library's, and ends on all before the
     next begins. A step that raises, or outlasts `Options.timeout`, fails the call with an
@@ -85,7 +87,8 @@ class Server(ABC):
     def receive(self, after: int, is_check: bool) -> None:
         """Has each worker call `Broadcaster.receive(after=after)`, and returns when all have.
 
-        It should not pass on what that call raises, since the trainer hears of it by itself.
+        It should not pass on what that call raises, since the trainer hears of it by itself. In
+        staged mode, workers with `Rollout.installs_on_request` call `install`, and others nothing.
         """
 
     @abstractmethod

@@ -176,9 +176,10 @@ def served(engine):
                 status, reply = 200, engine(url.path, dict(parse_qsl(url.query)) | body)
             except Exception as error:
                 status, reply = 500, {"error": str(error)}
-            self.send_response(status)
-            self.end_headers()
-            self.wfile.write(json.dumps(reply).encode())
+            with contextlib.suppress(ConnectionError):  # the client may have timed out
+                self.send_response(status)
+                self.end_headers()
+                self.wfile.write(json.dumps(reply).encode())
 
         do_GET = do_POST  # noqa: N815
 

@@ -13,7 +13,7 @@ import weightcast as wc
 
 
 def is_retired(engine):
-    return engine.is_paused and not any(it._broadcaster for it in engine.receivers)
+    return engine.is_paused and not any(it._updates for it in engine.receivers)
 
 
 @pytest.mark.parametrize(

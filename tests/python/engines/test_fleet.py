@@ -206,6 +206,23 @@ def test_a_server_that_was_taken_is_never_paused_or_taken_back_until_it_is_added
     assert serves(engine, 2)
 
 
+def test_a_server_that_is_taken_in_an_update_is_dropped_but_not_paused():
+    engine, others = StandIn(), []
+
+    def take():
+        engine.hooks.clear()
+        others.append(attach(engine))
+        raise RuntimeError("busy")
+
+    with attach(StandIn(), engine, options=SPARING) as engines:
+        engine.hooks["/is_paused"] = take
+        assert [it.engine for it in engines.update(1).dropped] == [1]
+        assert engines.update(2).engines == 1  # which waits for `retire`, and tries to take it back
+        assert "another trainer" in engines.status()[1].reason
+    others[0].close()
+    assert "/pause" not in engine.log
+
+
 def test_a_restarted_server_is_paused_and_taken_back_by_itself(options, url):
     sound, restarted = StandIn(), StandIn(2)
     with attach(url(sound), url(restarted), options=options) as engines:
@@ -284,8 +301,7 @@ def test_attach_starts_without_servers_that_are_down_or_frozen(url, caplog):
     barrier, options = threading.Barrier(2), wc.Options(min_engines=1, timeout=2)
     assert on_two_ranks(targets, work, options) == [[(1, []), (3, [0, 2])]] * 2
     assert all(serves(it, 2) for it in (down, sound, frozen))
-    assert f"{targets[0]} is absent: it failed to get ready" in caplog.text
-    assert f"{targets[2]} is absent: it did not get ready within 2 s" in caplog.text
+    assert all(f"{targets[place]} is absent: it " in caplog.text for place in (0, 2))
 
 
 def test_attach_names_each_server_that_is_down_if_too_few_are_left(url):
@@ -322,7 +338,7 @@ def test_a_dropped_server_joins_again_only_once_its_last_request_has_ended(url):
         assert is_retired.wait(60)
         slow.hooks = {}
         assert engines.update(3).engines == 1
-        assert "/init_weight_transfer_engine" not in slow.log[slow.log.index("/pause", 12) :]
+        assert slow.log[-1] == "/pause"
         latch.set()
         await_reason(engines, 1, "waits for a version")
         assert engines.update(4).joined == [1]

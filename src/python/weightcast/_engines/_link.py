@@ -4,13 +4,16 @@ from __future__ import annotations
 
 import threading
 from collections.abc import Callable
+from concurrent.futures import wait
 from typing import TypeVar
 
-from weightcast import EngineError, Error, JoinInfo, Server
+from weightcast import EngineError, Error, JoinInfo, Server, UsageError
+from weightcast._engines._threads import spawn
 
 Result = TypeVar("Result")
 
 DISCONNECTED = "the server has restarted, or was dropped or detached"
+_PATIENCE_SECONDS = 1.0  # for which a dropped server may serve on, while it is asked who has it
 
 
 class Link(Server):
@@ -98,7 +101,7 @@ class Link(Server):
             is_in_time = self._refusal is None or self._requests > 0
             self._requests += is_in_time
         if is_in_time:
-            self._run_counted(self._server.retire)
+            self._run_counted(self._retire_unless_taken)
         else:
             self._retire_later(self)
 
@@ -107,6 +110,19 @@ class Link(Server):
 
     def close(self) -> None:
         self._call(self._server.close)
+
+    def _retire_unless_taken(self) -> None:
+        """The core also drops a server that another trainer takes in the middle of an update."""
+        if not self._server.can_rejoin:
+            self._server.retire()
+            return
+        check = spawn(self._server.check_whole)
+        wait([check], _PATIENCE_SECONDS)
+        try:
+            if not (check.done() and isinstance(check.exception(), UsageError)):
+                self._server.retire()
+        finally:
+            wait([check])
 
     def _check_connected(self) -> None:
         if self.is_lost:
