@@ -8,7 +8,7 @@ from typing import Any, Literal, TypeAlias
 from weightcast import VLLM, EngineError, Server, SGLang
 from weightcast._engines._http import HttpClient, RefusalError
 from weightcast._engines.sglang._routes import LOADER
-from weightcast._engines.vllm._client import _HOW_TO_START
+from weightcast._engines.vllm._client import HOW_TO_START
 from weightcast._push._arguments import API_KEY, Arguments
 
 Kind: TypeAlias = Literal["vllm", "sglang", "sglang's gateway"]
@@ -42,7 +42,7 @@ def identify(url: str, arguments: Arguments) -> Kind:
     if "is_paused" in probe.ask("/is_paused"):
         return "vllm"
     if "version" in probe.ask("/version"):
-        raise EngineError(f"vLLM at {probe.name} takes no weights; {_HOW_TO_START}")
+        raise EngineError(f"vLLM at {probe.name} takes no weights; {HOW_TO_START}")
     if probe.wants_key:
         raise EngineError(f"{probe.name} wants its API key; set {API_KEY}, or give --api-key")
     raise EngineError(

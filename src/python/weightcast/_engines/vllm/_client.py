@@ -18,7 +18,7 @@ from weightcast._names import list_of_names
 from weightcast._server import Pause
 from weightcast._versions import INCOMPLETE, version_in
 
-_HOW_TO_START = (
+HOW_TO_START = (
     "start vLLM with VLLM_SERVER_DEV_MODE=1 and "
     f"""--weight-transfer-config '{{"backend": "{BACKEND}"}}'"""
 )
@@ -85,7 +85,7 @@ class VLLM(Server):
             answers = self._workers.inspect(is_partial)
         except RefusalError as error:
             if self._size is None:
-                raise EngineError(f"{error}; {_HOW_TO_START}") from error
+                raise EngineError(f"{error}; {HOW_TO_START}") from error
             raise
         if self._size is None:
             self._size = self._server.get("/get_world_size")["world_size"]
