@@ -21,10 +21,10 @@ def with_image():
 def assert_equals_cold_load(folder, weights, flags, prepare=None, request=None, dummy=False):
     """The folder's `first` and `second` each hold a `target` checkpoint, and perhaps a `draft`.
 
-    A server that was started from the first takes `weights` twice, and must then hold what one that
-    was started from the second does, at its former addresses. If there is a `request`, both must
-    also give the same log-probabilities for it. Returns the largest ratio of bytes that a worker
-    received to those that it holds.
+    In each mode, a server that was started from the first takes other values and then `weights`. It
+    must then hold what one that was started from the second does, at its former addresses. If there
+    is a `request`, both must also give the same log-probabilities for it. Returns the largest ratio
+    of bytes that a worker received to those that it holds.
     """
 
     workers = 2 if "-size 2" in flags else 1
@@ -43,23 +43,27 @@ def assert_equals_cold_load(folder, weights, flags, prepare=None, request=None, 
         cold, cold_scores = server.snapshot(workers), scores(server)
     with start("first") as server:
         before, old_scores = server.snapshot(workers), scores(server)
-        shards = [wc.Shard.whole(*item) for item in weights.items()]
-        config = (folder / "second/target/config.json").read_text()
-        trainer = wc.Trainer(shards=shards, config=config)
-        engine, options = wc.SGLang(server.url, admin_key=KEY), wc.Options(timeout=120)
-        with wc.attach(trainer, [engine], options=options) as attachment:
-            assert not differing(server.snapshot(workers), before, cold)
-            attachment.update(1)
-            report = attachment.update(2)
-            attachment.check()
-        hot = server.snapshot(workers)
         assert differing(before, cold, cold)
-        assert not differing(hot, cold, cold)
-        assert not [name for name in cold if hot[name][1] != before[name][1]]
-        hot_scores = scores(server)
-        assert hot_scores == cold_scores, (hot_scores, cold_scores)
-        assert request is None or hot_scores != old_scores, hot_scores
-    return report.bytes_received_max / max(_held(hot, rank) for rank in range(workers))
+        assert request is None or cold_scores != old_scores, cold_scores
+        sent = {name: it.clone() for name, it in weights.items()}
+        config = (folder / "second/target/config.json").read_text()
+        trainer = wc.Trainer(shards=[wc.Shard.whole(*it) for it in sent.items()], config=config)
+        hot, received = before, 0
+        for mode in ("staged", "in_place"):
+            engine, options = wc.SGLang(server.url, admin_key=KEY), wc.Options(mode=mode)
+            with wc.attach(trainer, [engine], options=options) as attachment:
+                assert not differing(server.snapshot(workers), hot, cold)
+                for version, factor in enumerate((0.5, 1)):
+                    for name, it in weights.items():
+                        if it.is_floating_point() and it.itemsize > 1:
+                            sent[name].copy_(it * factor)
+                    received = max(received, attachment.update(version).bytes_received_max)
+                attachment.check()
+            hot = server.snapshot(workers)
+            assert not differing(hot, cold, cold), mode
+            assert not [name for name in cold if hot[name][1] != before[name][1]], mode
+            assert scores(server) == cold_scores, mode
+    return received / max(_held(hot, rank) for rank in range(workers))
 
 
 def differing(one, other, names):

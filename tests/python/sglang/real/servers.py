@@ -24,7 +24,7 @@ PROMPT = [5, 17, 101, 42]
 
 _FLAGS = f"""--host 127.0.0.1 --admin-api-key {KEY} --custom-weight-loader weightcast.sglang.receive
     --device cpu --attention-backend torch_native --sampling-backend pytorch --grammar-backend none
-    --max-total-tokens 8192 --skip-tokenizer-init --skip-server-warmup --disable-overlap-schedule"""
+    --max-total-tokens 8192 --skip-tokenizer-init --skip-server-warmup"""
 _USED = ("deepseek_nextn", "deepseek_v2", "gemma3_causal", "glm4_moe", "gpt_oss", "llama", "qwen3")
 _MODELS = Path(importlib.util.find_spec("sglang").origin).parent / "srt" / "models"
 _CACHE = tempfile.TemporaryDirectory()
@@ -109,9 +109,10 @@ class Server:
 
 
 @contextlib.contextmanager
-def started(model, flags="--tp-size 2", prepare=None, port=None):
+def started(model, flags="--tp-size 2", prepare=None, port=None, overlaps=False):
     """`prepare` runs first in the server's process. The server is killed at the end."""
     port = port or free_port()
+    flags += " --disable-overlap-schedule" * (not overlaps)
     with tempfile.TemporaryDirectory() as folder:
         log = Path(folder, "log")
         log.touch()

@@ -10,14 +10,11 @@ LOADER = "weightcast.sglang.receive"
 
 
 class Job:
-    def __init__(
-        self, engines, weights=None, timeout=60, min_engines=None, trainer=None, **arguments
-    ):
+    def __init__(self, engines, weights=None, timeout=60, trainer=None, **arguments):
         self.weights = checkpoint(0) if weights is None else weights
         shards = [wc.Shard.whole(name, tensor) for name, tensor in self.weights.items()]
-        options = wc.Options(
-            timeout=timeout, join_timeout=60, bucket_bytes=1 << 16, min_engines=min_engines
-        )
+        chosen = {it: arguments.pop(it) for it in ("min_engines", "mode") if it in arguments}
+        options = wc.Options(timeout=timeout, join_timeout=60, bucket_bytes=1 << 16, **chosen)
         self.attachment = wc.attach(
             trainer or wc.Trainer(shards=shards), engines, options=options, **arguments
         )

@@ -73,6 +73,7 @@ _DIALECTS = {
     "bare": _WITHOUT_SESSIONS,
 }
 _READS = ("model_info", "server_info")
+_NO_SESSION = "it must run between begin_weight_update() and end_weight_update()"
 
 # What the workers' receiver imports of SGLang.
 MODEL_LOADER = SimpleNamespace(
@@ -95,6 +96,10 @@ class SetInternalStateReqOutput(SimpleNamespace):
 
 
 class ReleaseMemoryOccupationReqInput(SimpleNamespace):
+    pass
+
+
+class UpdateWeightsFromTensorReqInput(SimpleNamespace):
     pass
 
 
@@ -124,7 +129,9 @@ class Worker:
         self._handlers = {
             SetInternalStateReq: lambda _: SetInternalStateReqOutput(updated=False),
             ReleaseMemoryOccupationReqInput: self._release,
+            UpdateWeightsFromTensorReqInput: self._call_loader,
         }
+        self._session = None
         dispatcher = SimpleNamespace(_mapping=self._handlers)
         self.scheduler = SimpleNamespace(pp_group=stage, _request_dispatcher=dispatcher)
         self.groups = {}
@@ -160,11 +167,12 @@ class Worker:
         self.groups[group_name].broadcast(data, 0).wait()
         self.model.load_weights(weights)
 
-    def call_loader(self, path, payloads):
-        pairs = _TensorsOnly(
-            io.BytesIO(base64.b64decode(payloads[self.rank], validate=True))
-        ).load()
-        module, _, function = path.rpartition(".")
+    def _call_loader(self, request):
+        if request.needs_session and not self._session:
+            raise RefusedError(_NO_SESSION)
+        payload = base64.b64decode(request.payloads[self.rank], validate=True)
+        pairs = _TensorsOnly(io.BytesIO(payload)).load()
+        module, _, function = request.load_format.rpartition(".")
         loader = getattr(importlib.import_module(module), function)
         loader(self.model, [(name, tensor.to("cpu")) for name, tensor in pairs])
 
@@ -191,7 +199,7 @@ class StandIn:
         self.is_paused, self.is_dead, self.version = False, False, "default"
         self.running, self.waiting, self.aborted, self.has_cache = 0, 0, 0, True
         self.awaited = 0  # requests for whose end an update route has waited
-        self.log = []
+        self.log, self._former_workers = [], []
         self.before = {}  # by route: a function that runs first, and may raise RefusedError
         self._scheduler = threading.Lock()
         self._http = ThreadingHTTPServer(("127.0.0.1", 0), _Handler)
@@ -199,17 +207,34 @@ class StandIn:
         self.url = f"http://127.0.0.1:{self._http.server_port}"
         threading.Thread(target=self._http.serve_forever, args=(0.01,), daemon=True).start()
 
+    def as_callable(self, lacks=()):
+        def call(route, arguments):
+            method = "GET" if route.endswith("_info") else "POST"
+            if route in lacks:
+                raise NotImplementedError(route)
+            status, reply = self.answer(method, route[1:], "Bearer secret", arguments)
+            if status == 404:
+                raise NotImplementedError(route)
+            return reply
+
+        return call
+
     def close(self):
         self._http.shutdown()
         self._http.server_close()
 
     def restart(self, **arguments):
         """It comes back with its first checkpoint, and with the version that `--weight-version`
-        gives."""
+        gives. Its former workers stay connected, as if their host had vanished."""
+        self._former_workers += self.workers
         self._start_workers(len(self.workers))
         self.arguments |= {"random_seed": self.arguments["random_seed"] + 1} | arguments
         self.version = arguments.get("weight_version", "default")
-        self.is_paused = False
+        self.is_paused = self.is_dead = False
+
+    def disconnect_former_workers(self):
+        for worker in self._former_workers:
+            vars(worker.model)["_weightcast_receiver"].close()
 
     def release_and_resume(self, tag):
         """The memory keeps its bytes, so that only hearing of the release can tell."""
@@ -306,6 +331,8 @@ class StandIn:
 
     def update_weights_from_distributed(self, names, dtypes, shapes, group_name, **request):
         self._start_loading(request)
+        if self.dialect == "session" and not self.workers[0]._session:
+            raise RefusedError(_NO_SESSION)
         self._on_workers(
             lambda it: it.receive(names, dtypes, shapes, group_name, request["load_format"]),
             "Failed to update parameter online",
@@ -315,21 +342,25 @@ class StandIn:
         if self.dialect == "session" and len(serialized_named_tensors) != len(self.workers):
             raise RefusedError("serialized_named_tensors must hold one payload per engine rank")
         self._start_loading(request)
-        path = request["load_format"]
-        assert path in self.arguments["custom_weight_loader"]
-        self._on_workers(lambda worker: worker.call_loader(path, serialized_named_tensors))
+        assert request["load_format"] in self.arguments["custom_weight_loader"]
+        order = UpdateWeightsFromTensorReqInput(
+            load_format=request["load_format"],
+            payloads=serialized_named_tensors,
+            needs_session=self.dialect == "session",
+        )
+        self._on_workers(lambda worker: worker.dispatch(order))
 
     def begin_weight_update(self, selector):
         self._take_writer_lock()
-        if self._session:
+        if self.workers[0]._session:
             raise RefusedError("a weight-update session is already open; call end_weight_update()")
-        self._session = selector
+        self._swap_session(selector)
         if selector != "draft":
             self._on_workers(lambda it: Loader.restore_weights_before_loading(it.model, "cpu"))
 
     def end_weight_update(self):
         self._take_writer_lock()
-        selector, self._session = self._session, None
+        selector = self._swap_session(None)
         if selector is None:
             raise RefusedError("no weight-update session is open; call begin_weight_update() first")
         if selector != "draft":
@@ -347,7 +378,7 @@ class StandIn:
             self._on_workers(lambda it: Loader.postprocess_weights(it.model, "cpu"), "Failed")
 
     def _start_workers(self, size):
-        path, self._session = self.arguments["model_path"], None
+        path = self.arguments["model_path"]
         if self.dialect == "session":
             self.arguments["startup_time"] = {"load_weight": time.perf_counter()}
         self.workers = [Worker(rank, size, self._kind, self._config, path) for rank in range(size)]
@@ -356,8 +387,12 @@ class StandIn:
         assert not request["flush_cache"]
         assert not request["abort_all_requests"]
         self._take_writer_lock()
-        if self.dialect == "session" and not self._session:
-            raise RefusedError("it must run between begin_weight_update() and end_weight_update()")
+
+    def _swap_session(self, selector):
+        former = self.workers[0]._session
+        for worker in self.workers:
+            worker._session = selector
+        return former
 
     def _take_writer_lock(self):
         """Unless it is paused, SGLang lets its requests finish first."""

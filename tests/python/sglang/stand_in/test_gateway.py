@@ -182,7 +182,7 @@ def test_a_gateway_that_has_sent_nothing_yet_does_not_vouch_for_a_silent_engine(
     behind, torn = serve(), serve(custom_weight_loader=[LOADER])
 
     def fall_silent(_):
-        fail_at(torn, "begin_weight_update", torn.log.count("begin_weight_update") + 1, refusal)
+        fail_at(torn, "set_internal_state", torn.log.count("set_internal_state") + 1, refusal)
         raise refusal
 
     refusal = RefusedError("no room")
@@ -308,15 +308,7 @@ def test_the_caller_may_resume_and_buffers_may_be_released(serve):
 @pytest.mark.parametrize("dialect", ["session", "slime", "bare"])
 def test_a_callable_stands_for_a_url(serve, dialect):
     server = serve(dialect, blocked=dialect != "bare")
-
-    def call(route, arguments):
-        method = "GET" if route.endswith("_info") else "POST"
-        status, reply = server.answer(method, route[1:], "Bearer secret", arguments)
-        if status == 404:
-            raise NotImplementedError(route)
-        return reply
-
-    with Job([wc.SGLang(call)]) as job:
+    with Job([wc.SGLang(server.as_callable())]) as job:
         job.update(1)
     assert server.holds(1)
 

@@ -19,14 +19,11 @@ from weightcast._engines.sglang._served import Served
 from weightcast._names import Names
 from weightcast._tensors import CASTABLE
 from weightcast._text import abridged
+from weightcast._unused import is_unused
 
 ENCODER = re.compile(r"(^|\.)(\w*(visual|vision|audio)\w*|(multi_modal|mm)_projector|mlp1)\.")
 HEAD = re.compile(r"(^|\.)lm_head\.weight$")
 
-# Checkpoints hold these, but only a draft model reads them, or nothing does.
-_UNUSED = re.compile(
-    r"(^|\.)mtp[._]|\.(inv_freq|(cos|sin)_cached|position_ids|(attn|attention)\.(masked_)?bias)$"
-)
 # These scales come from calibration, and are never trained.
 _CACHE_SCALE = re.compile(r"\.(k|v|kv|q|prob|output)_(scale|zero_point)$")
 _INPUT_SCALE = re.compile(r"[._](input|activation)_(global_)?(scale(_ub)?|zero_point)$")
@@ -182,14 +179,12 @@ def _fit_checkpoint(served: Served, offered: Sequence[TensorSpec], frozen: Names
 def _by_key(served: Served, names: Sequence[str]) -> dict[str, str]:
     """The names that the server computes with, indexed by `key_of`."""
     layers = served.field("num_hidden_layers")
-    found = {}
-    for name in names:
-        layer = re.match(r"model\.(?:language_model\.)?layers\.(\d+)\.", name)
-        is_draft = layer and isinstance(layers, int) and int(layer[1]) >= layers
-        if _UNUSED.search(name) or is_draft or (HEAD.search(name) and served.ties_embeddings):
-            continue
-        found[key_of(served, name)] = name
-    return found
+    return {
+        key_of(served, name): name
+        for name in names
+        if not is_unused(name, layers if isinstance(layers, int) else None)
+        and not (HEAD.search(name) and served.ties_embeddings)
+    }
 
 
 def _match_experts(

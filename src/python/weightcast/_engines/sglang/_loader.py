@@ -19,6 +19,7 @@ from weightcast._engines.sglang._scheduler import (
     after_relay,
     calling_updater,
     dispense_with_sessions,
+    guard_weights,
     install_hooks,
     stage_of,
 )
@@ -60,5 +61,6 @@ def _first_call(updater: Any, message: dict[str, Any]) -> Receiver:
     if message["may_lose"]:
         watch_releases(updater, [target] if message["is_draft_saved"] else [target, *drafts])
     receiver = Receiver(target, stage_of(updater) * size + message["rank"])
+    guard_weights(updater, target.exclusively)
     install_hooks(updater, receiver.carry_out)
     return receiver

@@ -70,8 +70,9 @@ class LoaderClient:
         self._workers = Workers(name, info, self._send, frozen, differences)
         self._has_joined = self._is_partial = self._is_inspected = False
         self._uses_hooks = server.tell(None)
-        # A server that has restarted belongs to no trainer, and gets its first order once paused.
-        if not (info._is_returning and self._uses_hooks is False):
+        # A server that has had no order belongs to no trainer, so its first can wait for `join`. By
+        # then one that has restarted is paused, and `process` has revealed one with two URLs.
+        if not (self._uses_hooks is False and (info._is_returning or server.process)):
             self._workers.inspect(is_partial=False)
 
     @property

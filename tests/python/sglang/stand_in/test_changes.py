@@ -1,0 +1,131 @@
+"""Staged updates, and servers that restart, come and go, against the stand-in."""
+
+import pytest
+from jobs import LOADER, Job, engine
+from rollouts import await_that
+
+import weightcast as wc
+
+WITH_LOADER = {"custom_weight_loader": [LOADER]}
+
+
+def fitness(job):
+    return [it.is_fit for it in job.attachment.status()]
+
+
+@pytest.mark.parametrize(
+    ("dialect", "pause", "stopping"),
+    [
+        ("session", "keep", ["pause_generation"]),
+        ("session", "wait", ["hold_new_requests", "flush_cache", "pause_generation"]),
+        (
+            "session",
+            "abort",
+            ["hold_new_requests", "abort_request", "flush_cache", "pause_generation"],
+        ),
+        ("bare", "abort", ["pause_generation"]),
+    ],
+)
+def test_a_staged_pause_holds_one_call_of_the_loader(serve, dialect, pause, stopping):
+    server = serve(dialect, tp=2, **WITH_LOADER)
+    with Job([engine(server)], mode="staged", pause=pause) as job:
+        server.log.clear()
+        job.update(1)
+        assert server.log[server.log.index(stopping[0]) :] == [
+            *stopping,
+            *("flush_cache", "update_weight_version", "update_weights_from_tensor"),
+            *("model_info", "update_weight_version", "continue_generation"),
+        ]
+    assert (server.holds(1), server.version, server.has_cache) == (True, "1", False)
+
+
+@pytest.mark.parametrize("mode", ["in_place", "staged"])
+def test_without_the_hooks_route_the_workers_are_inspected_in_the_pause(serve, mode):
+    server = serve(enable_memory_saver=True, **WITH_LOADER)
+    with Job([wc.SGLang(server.as_callable(lacks=["/set_internal_state"]))], mode=mode) as job:
+        server.running = 3
+        job.update(1)
+        assert (server.holds(1), server.aborted, server.awaited) == (True, 3, 0)
+        server.release_and_resume("weights")
+        with pytest.raises(wc.Error, match="send a full update"):
+            job.update(2, ["model.norm.weight"])
+    assert (server.is_paused, server.version) == (True, "incomplete")
+
+
+@pytest.mark.parametrize("mode", ["in_place", "staged"])
+def test_a_busy_server_that_has_restarted_is_stopped_and_catches_up(serve, mode):
+    steady, mortal = serve(**WITH_LOADER), serve(tp=2, **WITH_LOADER)
+    with Job([engine(steady), engine(mortal)], mode=mode, min_engines=1) as job:
+        job.update(1)
+        mortal.running = 3
+        mortal.restart(weight_version="1")
+        mortal.disconnect_former_workers()
+        await_that(lambda: mortal.version == "incomplete", "it was labelled")
+        assert (mortal.is_paused, mortal.aborted, fitness(job)) == (True, 3, [True, False])
+        await_that(lambda: job.attachment.catch_up() and all(fitness(job)), "it was fit")
+    assert (mortal.holds(1), mortal.is_paused, mortal.has_cache) == (True, False, False)
+    assert (mortal.awaited, steady.log.count("pause_generation")) == (0, 1)
+
+
+@pytest.mark.parametrize("settings", [{}, WITH_LOADER], ids=["gateway", "loader"])
+def test_a_server_that_restarts_before_its_label_does_not_get_it(serve, settings):
+    server = serve(**settings)
+    with Job([client := engine(server)]) as job:
+        client.finish = server.restart
+        with pytest.raises(wc.Error, match="has restarted"):
+            job.update(1)
+    assert client.version() is None
+
+
+@pytest.mark.parametrize("settings", [{}, WITH_LOADER], ids=["gateway", "loader"])
+def test_one_server_under_two_urls_is_named(serve, settings):
+    server = serve(**settings)
+    urls = [server.url, server.url.replace("127.0.0.1", "localhost")]
+    for targets in ([urls], urls):
+        with pytest.raises(wc.Error, match=f"(?s)(?=.*{urls[0]})(?=.*{urls[1]})"):
+            Job([wc.SGLang(it, admin_key="secret") for it in targets])
+    assert "pause_generation" not in server.log
+
+
+def test_a_list_has_a_version_only_while_all_of_it_holds_that_one(serve):
+    one, other = serve(), serve()
+    unattached = engine(one, other)
+    assert unattached.version() is None
+    with Job([engine(one, other)]) as job:
+        job.update(1)
+        assert (unattached.version(), fitness(job)) == (1, [True])
+        other.version = "2"
+        assert (unattached.version(), fitness(job)) == (None, [False])
+        other.restart(weight_version="1")
+        assert fitness(job) == [False]
+        job.update(2)
+        assert (other.holds(2), fitness(job)) == (True, [True])
+
+
+def test_min_engines_drops_a_list_as_one_engine_and_add_takes_it_back(serve):
+    steady, beside, mortal = serve(**WITH_LOADER), serve(), serve()
+    with Job([engine(steady), listed := engine(beside, mortal)], min_engines=1) as job:
+        job.update(1)
+        mortal.is_dead = True
+        (dropped,) = job.update(2).dropped
+        assert mortal.url in dropped.reason
+        await_that(lambda: not beside.workers[0].groups, "the list was detached")
+        assert (beside.is_paused, beside.version, fitness(job)) == (
+            True,
+            "incomplete",
+            [True, False],
+        )
+
+        mortal.restart()
+        job.attachment.add(listed)
+        job.attachment.catch_up()
+        assert fitness(job) == [True, True]
+    assert all(it.holds(2) and not it.is_paused for it in (steady, beside, mortal))
+    assert steady.log.count("pause_generation") == 2
+
+
+def test_the_gateway_refuses_to_stage(serve):
+    server = serve()
+    with pytest.raises(wc.Error, match=f"gateway cannot stage.*--custom-weight-loader {LOADER}"):
+        Job([engine(server)], mode="staged")
+    assert "init_weights_update_group" not in server.log
