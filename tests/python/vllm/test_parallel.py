@@ -1,5 +1,7 @@
 """A server with two workers, over HTTP: a hot update must equal its cold load, bit for bit."""
 
+from concurrent.futures import ThreadPoolExecutor
+
 import pytest
 import torch
 from architectures import save as save_model
@@ -9,6 +11,8 @@ from transformers import AutoModelForCausalLM
 from vllm_servers import serve
 
 import weightcast as wc
+
+STAGED = wc.Options(mode="staged")
 
 
 def save(folder, seed):
@@ -39,5 +43,20 @@ def test_a_hot_update_equals_a_cold_load(tmp_path):
 
             held.update(cold)
             engines.update(2)
+            engines.check()
+            assert server.scores(PROMPT) == expected
+
+        with (
+            wc.attach(trainer, [wc.VLLM(server.url)], options=STAGED, pause="wait") as engines,
+            ThreadPoolExecutor(1) as client,
+        ):
+            held.update(other)
+            engines.update(3)
+            allowed = [server.scores(PROMPT), expected]
+            assert allowed[0] != expected
+            held.update(cold)
+            requests = [client.submit(server.scores, PROMPT) for _ in range(20)]
+            engines.update(4)
+            assert all(it.result() in allowed for it in requests)
             engines.check()
             assert server.scores(PROMPT) == expected
