@@ -21,6 +21,7 @@ from typing import NoReturn
 
 MAX_HOSTS = 250
 SCRATCH = Path("/run")  # inside isolate(), a file system in memory that ends with the cluster
+AGENT = SCRATCH / "on-host"  # a copy, as mpirun splits its agent's path at spaces
 LIFELINE = "WEIGHTCAST_CLUSTER_LIFELINE"
 TOOLS = {"ip": "iproute2", "tc": "iproute2", "unshare": "util-linux", "hostname": "hostname"}
 STOP_SIGNALS = (signal.SIGHUP, signal.SIGINT, signal.SIGQUIT, signal.SIGTERM)
@@ -147,18 +148,18 @@ class Cluster:
 
         (SCRATCH / "hosts").write_text("\n".join(names) + "\n")
         set_up(f"mount --bind {SCRATCH}/hosts /etc/hosts")
-        # mpirun splits its agent's path at spaces, which the checkout's may have.
-        self._agent = shutil.copy(Path(__file__).with_name("on-host"), SCRATCH)
+        shutil.copy(Path(__file__).with_name(AGENT.name), AGENT)
 
-    def on(self, host: str, command: list[str]) -> list[str]:
-        """A command line that runs `command` on `host`."""
-        return [str(self._agent), host, f"exec {shlex.join(command)}"]
+    @staticmethod
+    def on(host: str, command: list[str]) -> list[str]:
+        """A command line that runs `command` on `host`, from anywhere in the cluster."""
+        return [str(AGENT), host, f"exec {shlex.join(command)}"]
 
     def mpi_settings(self) -> list[str]:
         """The variables with which mpirun finds its way among the hosts."""
         return f"""
             OMPI_ALLOW_RUN_AS_ROOT=1 OMPI_ALLOW_RUN_AS_ROOT_CONFIRM=1
-            PRTE_MCA_plm=ssh PRTE_MCA_plm_ssh_agent={self._agent}
+            PRTE_MCA_plm=ssh PRTE_MCA_plm_ssh_agent={AGENT}
             PRTE_MCA_plm_ssh_no_tree_spawn=1 PRTE_MCA_prte_tmpdir_base={SCRATCH}
             OMPI_MCA_pml=ob1 OMPI_MCA_btl=self,sm,tcp OMPI_MCA_btl_tcp_if_include=eth0
             OMPI_MCA_btl_sm_backing_directory={SCRATCH} OMPI_MCA_mpi_yield_when_idle=1

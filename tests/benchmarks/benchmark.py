@@ -9,8 +9,8 @@ import sys
 from pathlib import Path
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[2] / "launch/lib"))
-from bench import link_rows, local_rows, scale_rows
-from bench.figures import HEADING, MARKER, SCALE_MARKER, Figure, replace_table
+from bench import link_rows, local_rows, scale_rows, server_rows
+from bench.figures import HEADING, MARKER, SCALE_MARKER, SERVERS_MARKER, Figure, replace_table
 from bench.testbed import HOSTS, Testbed
 from cluster import Cluster, count, isolate, rate
 
@@ -26,7 +26,10 @@ ROWS = {
     "memory": local_rows.memory,
     "plan": local_rows.plan,
     "scale": scale_rows.scale,
+    "servers": server_rows.servers,
 }
+USUAL_ROWS = [row for row in ROWS if row != "servers"]  # which needs vLLM and a download
+OWN_MARKERS = {"scale": SCALE_MARKER, "servers": SERVERS_MARKER}
 OWN_FLAGS = {
     *("--model", "--trainer", "--rollout", "--layout", "--schedule", "--mode"),
     *("--delta", "--random", "--check", "--dump", "--json"),
@@ -36,8 +39,8 @@ OWN_FLAGS = {
 def by_table(rows: list[str] | None) -> dict[str, list[str]]:
     """The rows to run, under the marker of their table in the page."""
     tables: dict[str, list[str]] = {}
-    for row in dict.fromkeys(rows or ROWS):
-        tables.setdefault(SCALE_MARKER if row == "scale" else MARKER, []).append(row)
+    for row in dict.fromkeys(rows or USUAL_ROWS):
+        tables.setdefault(OWN_MARKERS.get(row, MARKER), []).append(row)
     return tables
 
 
@@ -46,7 +49,7 @@ def parse_arguments() -> tuple[argparse.Namespace, list[str]]:
         prog="launch/benchmark", description=__doc__, allow_abbrev=False
     )
     parser.add_argument(
-        "--row", choices=ROWS, action="append", help="may be repeated; default: every row"
+        "--row", choices=ROWS, action="append", help="may be repeated; default: all but servers"
     )
     parser.add_argument("--rate", type=rate, default="400mbit", help="default: %(default)s")
     parser.add_argument("--steps", type=count, default=3, help="default: %(default)s")
@@ -73,9 +76,10 @@ def describe(marker: str, arguments: argparse.Namespace, flags: list[str]) -> st
     if marker == SCALE_MARKER:
         sentences = ["All ranks are on one host, and talk over its loopback."]
     else:
+        has_flags = flags and marker == MARKER
         sentences = [
             f"Links of {arguments.rate / 1e6:g} Mbit/s, and medians of {arguments.steps} steps.",
-            *([f"`weightcast sync` ran with `{' '.join(flags)}`."] if flags else []),
+            *([f"`weightcast sync` ran with `{' '.join(flags)}`."] if has_flags else []),
         ]
     if arguments.tiny:
         sentences.append("The models are tiny, so the figures mean nothing.")
@@ -84,6 +88,8 @@ def describe(marker: str, arguments: argparse.Namespace, flags: list[str]) -> st
 
 def main() -> None:
     arguments, flags = parse_arguments()
+    if "servers" in (arguments.row or ()) and not arguments.tiny:
+        server_rows.download()  # no route leads out of the cluster
     isolate()
     testbed = Testbed(Cluster(HOSTS, arguments.rate), arguments.steps, arguments.tiny, flags)
     for marker, rows in by_table(arguments.row).items():

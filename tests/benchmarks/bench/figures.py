@@ -9,6 +9,7 @@ MIB = 1 << 20
 HEADING = "| Work | Figure | Target | Measured |\n|---|---|---|---|"
 MARKER = "<!-- written by launch/benchmark -->"
 SCALE_MARKER = "<!-- written by launch/benchmark: scale -->"
+SERVERS_MARKER = "<!-- written by launch/benchmark: servers -->"
 
 
 @dataclass(frozen=True)
@@ -45,7 +46,8 @@ class Figure:
         return bound if self.at_least <= self.value <= self.at_most else f"{bound}: **missed**"
 
     def __str__(self) -> str:
-        digits = 0 if self.value >= 100 else 1 if self.value >= 10 else 2
+        is_whole = self.value >= 100 or isinstance(self.value, int)
+        digits = 0 if is_whole else 1 if self.value >= 10 else 2
         figure = f"{self.value:.{digits}f} {self.unit}"
         return f"| {self.work} | {figure} | {self.target()} | {self.evidence} |"
 

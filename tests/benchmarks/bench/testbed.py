@@ -17,7 +17,8 @@ from bench.figures import Times, mebibytes
 
 HOSTS = 8
 BENCHMARKS = Path(__file__).resolve().parents[1]
-MODELS = BENCHMARKS.parents[1] / "launch/models"
+ROOT = BENCHMARKS.parents[1]
+MODELS = ROOT / "launch/models"
 TINY = {
     "vocab_size": 1024,
     "hidden_size": 256,

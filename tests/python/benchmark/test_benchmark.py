@@ -15,6 +15,7 @@ BENCHMARK = Path(__file__).resolve().parents[3] / "tests/benchmarks/benchmark.py
 PROGRAMS = Path(wc._core.__file__).parents[2] / "bin"
 MARKER = "<!-- written by launch/benchmark -->"
 SCALE_MARKER = "<!-- written by launch/benchmark: scale -->"
+SERVERS_MARKER = "<!-- written by launch/benchmark: servers -->"
 SHARD_MIB = 1.7  # half of 2 * (2 * 1024 * 256 + 2 * 256 * (1024 + 1536)) bytes, and the norms
 
 
@@ -65,6 +66,19 @@ def test_the_scale_rows_have_a_table_of_their_own(tmp_path):
     assert "stale" not in text
     assert rows_of(text) == rows_of(result.stdout)
     assert len(rows_of(text)) == 9
+
+
+def test_real_servers_are_measured_from_their_clients_side(tmp_path):
+    page = tmp_path / "page.md"
+    page.write_text(f"{SERVERS_MARKER}\n{SERVERS_MARKER}\n")
+    result = benchmark("--row", "servers", "--page", page)
+    assert result.returncode == 0, result.stderr
+    rows = rows_of(page.read_text())
+    assert rows == rows_of(result.stdout)
+    assert len(rows) == 15
+    [pauses] = [row for row in rows if "requests to pause" in row[1]]
+    assert pauses[1] == "0 requests to pause"
+    assert pauses[3].endswith("made 3")  # so the logs would have shown one
 
 
 def test_wrong_weights_fail_the_benchmark(tmp_path):
