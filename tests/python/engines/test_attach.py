@@ -164,6 +164,16 @@ def test_an_unfit_engine_is_named_before_any_is_paused(upset, reason):
     kept[0].close()
 
 
+def test_a_generating_server_gets_the_requests_before_an_update_all_at_once():
+    engine, step = StandIn(), threading.Barrier(3)
+    routes = ["/is_paused", "/weight_info", "/init_weight_transfer_engine"]
+    with served(engine) as url, attach(url) as engines:
+        engine.hooks = dict.fromkeys(routes, lambda: step.wait(30))
+        engines.update(1)
+        engine.hooks = {}
+    assert engine.holds(weights(1))
+
+
 def test_an_engine_that_hangs_is_named_at_the_timeout():
     engine, latch = StandIn(), threading.Event()
     with attach(engine, options=wc.Options(timeout=2)) as engines:

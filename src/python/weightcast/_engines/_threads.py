@@ -40,6 +40,13 @@ def spawn(work: Callable[[], Result]) -> Future[Result]:
     return future
 
 
+def at_once(calls: Sequence[Callable[[], Result]]) -> list[Result]:
+    """Waits for all, and then raises the error of the first in the list that has failed."""
+    futures = [spawn(call) for call in calls]
+    wait(futures)
+    return [future.result() for future in futures]
+
+
 def on_each(targets: Sequence[Target], step: Callable[[Target], object]) -> None:
     """Waits for `step` on all servers, and then names each one on which it failed."""
     if len(targets) == 1:  # the caller names it

@@ -5,12 +5,13 @@ from __future__ import annotations
 import contextlib
 import functools
 import threading
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 from weightcast import EngineError, JoinInfo, Server, UsageError
 from weightcast._engines._http import Call, HttpClient, RefusalError
 from weightcast._engines._lora_name import LoRAName
+from weightcast._engines._threads import at_once
 from weightcast._engines._workers import Workers
 from weightcast._engines.vllm import BACKEND
 from weightcast._lora import SEND_MERGED
@@ -79,14 +80,19 @@ class VLLM(Server):
         self._lora = LoRAName(info._lora, self._server, load) if info._lora else None
 
     def inspect(self, is_partial: bool) -> bool:
+        inspect = functools.partial(self._workers.inspect, is_partial)
+        requests: list[Callable[[], Any]] = [self._is_generating, self._read_label, inspect]
         try:
-            self._is_paused = self._server.get("/is_paused")["is_paused"]
-            self._label = self._read_label()
-            answers = self._workers.inspect(is_partial)
+            if self._size is None or self._is_callable:
+                replies = [request() for request in requests]
+            else:  # a generating server reads requests between its steps, so these share one wait
+                replies = at_once(requests)
         except RefusalError as error:
             if self._size is None:
                 raise EngineError(f"{error}; {HOW_TO_START}") from error
             raise
+        is_generating, self._label, answers = replies
+        self._is_paused = not is_generating
         if self._size is None:
             self._size = self._server.get("/get_world_size")["world_size"]
         if len(answers) != self._size:
