@@ -59,8 +59,8 @@ def test_lora_is_merged_on_request(server, folder, tmp_path):
     assert trainer.vllm_generation.vllm_client.model == str(folder)
 
 
-def test_full_training(server, folder, tmp_path):
-    trl.enable(check=True)
+def test_full_training_in_staged_mode(server, folder, tmp_path):
+    trl.enable(check=True, options=wc.Options(mode="staged"))
     trainer = trainer_for(server.url, folder, tmp_path)
     report = train_and_compare(trainer, server)
     assert report.bytes_sent_max == bytes_of(trainer.model.parameters())

@@ -54,6 +54,7 @@ def test_servers_that_cannot_be_updated_are_refused(override, cause):
 def test_settings_are_options_and_lists_of_names():
     settings = Settings.parse({"delta": True, "frozen": "model.visual.*", "ignore": ["a", "b"]})
     assert settings == Settings(wc.Options(delta=True), ["model.visual.*"], ["a", "b"], [], [])
+    assert Settings.parse({"mode": "staged"}).options.mode == "staged"
     with pytest.raises(wc.UsageError, match="cannot have min_engines, timeot; it takes"):
         Settings.parse({"timeot": 3, "min_engines": 1})
 
