@@ -30,7 +30,9 @@ def test_a_busy_server_that_has_restarted_rejoins_and_catches_up(tmp_path, mode)
     def catch_up(newcomer):
         pauses = steady.count(PAUSE)
         with steady.long_request() as request:
-            await_that(lambda: engines.catch_up() and all(fitness()), "the newcomer was fit")
+            await_that(lambda: "catch_up" in engines.status()[1].reason, "it had joined")
+            assert not engines.catch_up().dropped
+            assert fitness() == [True, True]
             assert not request.done()
         assert steady.count(PAUSE) == pauses
         assert_serves(newcomer, 2)
@@ -58,7 +60,7 @@ def test_a_busy_server_that_has_restarted_rejoins_and_catches_up(tmp_path, mode)
                 assert fitness() == [True, False]
                 catch_up(second)
 
-                with pytest.raises(wc.UsageError, match=str(second.port)):
+                with pytest.raises(wc.EngineError, match=f"same server as .*{second.url}"):
                     engines.add(client(f"http://localhost:{second.port}"))
                 assert_serves(second, 2)
 

@@ -199,6 +199,7 @@ class StandIn:
         self.is_paused, self.is_dead, self.version = False, False, "default"
         self.running, self.waiting, self.aborted, self.has_cache = 0, 0, 0, True
         self.awaited = 0  # requests for whose end an update route has waited
+        self.is_warming_up = False
         self.log, self._former_workers = [], []
         self.before = {}  # by route: a function that runs first, and may raise RefusedError
         self._scheduler = threading.Lock()
@@ -213,7 +214,7 @@ class StandIn:
             if route in lacks:
                 raise NotImplementedError(route)
             status, reply = self.answer(method, route[1:], "Bearer secret", arguments)
-            if status == 404:
+            if status == 404 or route == "/ready":
                 raise NotImplementedError(route)
             return reply
 
@@ -259,6 +260,8 @@ class StandIn:
         wanted = (is_admin and admin_key) or api_key
         if wanted and key != f"Bearer {wanted}":
             return 401, {"error": "Unauthorized"}
+        if route == "ready" and self.dialect == "session":
+            return (503 if self.is_paused or self.is_warming_up else 200), ""
         if fields is None:
             return 404, {"detail": "Not Found"}
         if route != "flush_cache" and (method == "GET") != (route in _READS):

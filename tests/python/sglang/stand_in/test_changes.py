@@ -3,6 +3,7 @@
 import pytest
 from jobs import LOADER, Job, engine
 from rollouts import await_that
+from stand_in_model import checkpoint
 
 import weightcast as wc
 
@@ -57,12 +58,16 @@ def test_a_busy_server_that_has_restarted_is_stopped_and_catches_up(serve, mode)
     steady, mortal = serve(**WITH_LOADER), serve(tp=2, **WITH_LOADER)
     with Job([engine(steady), engine(mortal)], mode=mode, min_engines=1) as job:
         job.update(1)
-        mortal.running = 3
+        mortal.running, mortal.is_warming_up = 3, True
         mortal.restart(weight_version="1")
         mortal.disconnect_former_workers()
+        await_that(lambda: "warming" in (job.attachment.status()[1].reason or ""), "it was asked")
+        assert not mortal.is_paused
+        mortal.is_warming_up = False
         await_that(lambda: mortal.version == "incomplete", "it was labelled")
         assert (mortal.is_paused, mortal.aborted, fitness(job)) == (True, 3, [True, False])
-        await_that(lambda: job.attachment.catch_up() and all(fitness(job)), "it was fit")
+        await_that(lambda: "catch_up" in job.attachment.status()[1].reason, "it had joined")
+        assert (job.attachment.catch_up().joined, fitness(job)) == ([1], [True, True])
     assert (mortal.holds(1), mortal.is_paused, mortal.has_cache) == (True, False, False)
     assert (mortal.awaited, steady.log.count("pause_generation")) == (0, 1)
 
@@ -129,3 +134,10 @@ def test_the_gateway_refuses_to_stage(serve):
     with pytest.raises(wc.Error, match=f"gateway cannot stage.*--custom-weight-loader {LOADER}"):
         Job([engine(server)], mode="staged")
     assert "init_weights_update_group" not in server.log
+
+
+def test_a_gateway_on_the_host_overlaps_with_training(serve):
+    server = serve()
+    with Job([engine(server)], checkpoint(1)) as job:
+        job.attachment.update_async(1).result()
+    assert (server.holds(1), server.version) == (True, "1")

@@ -127,8 +127,10 @@ def test_the_gateway_joins_without_a_gpu_so_that_the_library_keeps_off_nccl(serv
     monkeypatch.setattr(_gateway.Gateway, "prepare", lambda _: None)  # which would need the GPU
     monkeypatch.setattr("torch.cuda.is_available", lambda: True)
     monkeypatch.setattr("torch.cuda.current_device", lambda: 0)
-    with Job([engine(serve(device="cuda"))]):
+    with Job([engine(serve(device="cuda"))]) as job:
         assert gpus == [None, None]
+        with pytest.raises(wc.UsageError, match=r"update_async.*could deadlock"):
+            job.attachment.update_async(1)
 
 
 def test_the_nccl_transport_is_refused(serve):

@@ -102,6 +102,14 @@ def check_base(server: Routes) -> None:
         raise EngineError("the server has no complete version to update; send a full update")
 
 
+def check_started(server: Routes) -> None:
+    """SGLang answers during its warm-up, and ends itself if a pause holds that up for too long."""
+    if server.is_generating() is False:
+        raise EngineError(
+            "the server is not ready; if it is not warming up but paused, resume it or add it again"
+        )
+
+
 def _is_loopback(address: str) -> bool:
     return address.startswith("127.") or address == "::1"
 

@@ -13,6 +13,7 @@ import torch
 from weightcast import EngineError, JoinInfo
 from weightcast._engines._signed_store import SignedStore
 from weightcast._engines._workers import Workers
+from weightcast._engines.sglang._checks import check_started
 from weightcast._engines.sglang._models import USE_GATEWAY
 from weightcast._engines.sglang._routes import Routes
 
@@ -70,9 +71,12 @@ class LoaderClient:
         self._workers = Workers(name, info, self._send, frozen, differences)
         self._has_joined = self._is_partial = self._is_inspected = False
         self._uses_hooks = server.tell(None)
+        is_fresh = self._uses_hooks is False
+        if is_fresh and info._is_returning and not server.is_paused:
+            check_started(server)
         # A server that has had no order belongs to no trainer, so its first can wait for `join`. By
         # then one that has restarted is paused, and `process` has revealed one with two URLs.
-        if not (self._uses_hooks is False and (info._is_returning or server.process)):
+        if not (is_fresh and (info._is_returning or server.process)):
             self._workers.inspect(is_partial=False)
 
     @property
