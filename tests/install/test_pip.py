@@ -27,7 +27,9 @@ def test_route(tmp_path, source, route):
     shared = ["--system-site-packages"] if source == "conda" else []
     run(tmp_path, sys.executable, "-m", "venv", *shared, "venv")
     python = tmp_path / "venv/bin/python"
-    run(tmp_path, python, *PIP, "install", "torch", "httpx", "scikit-build-core", "pybind11")
+    run(
+        tmp_path, python, *PIP, "install", "torch", "httpx", "tqdm", "scikit-build-core", "pybind11"
+    )
 
     url = f"git+{ROOT.as_uri()}"
     build = ["--no-build-isolation", "--no-deps", "--no-cache-dir", url]
@@ -38,4 +40,5 @@ def test_route(tmp_path, source, route):
         run(tmp_path, python, *PIP, "install", *build, WEIGHTCAST_MPI="ON")
 
     check_command(tmp_path, tmp_path / "venv/bin/weightcast")
+    assert "--revision" in run(tmp_path, tmp_path / "venv/bin/weightcast", "push", "--help")
     assert run(tmp_path, python, "-c", JOB).split() == ["True", str(source == "pypi")]

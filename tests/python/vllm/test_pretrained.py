@@ -144,7 +144,7 @@ def test_push_swaps_a_tuned_model_in_and_rolls_back_to_the_hubs(smol, server, tm
     def push(checkpoint, *flags):
         status = main([str(checkpoint), server.url, "--json", *flags])
         output, errors = capsys.readouterr()
-        return errors if status else json.loads(output)
+        return errors if status else json.loads(output.splitlines()[-1])  # vLLM logs here too
 
     smol.train(seed=3)
     smol.model.save_pretrained(tmp_path, max_shard_size="200MB")

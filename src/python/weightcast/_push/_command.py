@@ -13,7 +13,7 @@ import time
 from collections.abc import Sequence
 from urllib.parse import urlsplit
 
-from weightcast import Error, Mode, Options, Report, Server, UsageError, attach
+from weightcast import Error, LostRankError, Mode, Options, Report, Server, UsageError, attach
 from weightcast._engines.sglang._routes import LOADER
 from weightcast._push._arguments import Arguments, parse_arguments
 from weightcast._push._launch import launched
@@ -48,7 +48,7 @@ def main(words: Sequence[str]) -> int:
                 is_first = ranks.rank == 0
                 _push(arguments, ranks, interrupts)
     except (Error, KeyboardInterrupt) as error:
-        if is_first:
+        if is_first or (isinstance(error, LostRankError) and not error.rank):  # Rank 0 has gone.
             tell("error", "the push was interrupted" if interrupts.received else error)
             for note in getattr(error, "__notes__", ()):
                 tell("note", note)
@@ -86,21 +86,24 @@ def _push(arguments: Arguments, ranks: Ranks, interrupts: Interrupts) -> None:
         ranks,
     )
     bars.total = sum(ranks.gather(sum(shard.view.nbytes for shard in trainer.shards)))
-    with attach(
-        trainer,
-        servers,
-        pause=arguments.pause,
-        options=Options(mode=plan.mode, timeout=arguments.timeout, on_wait=on_wait),
-        staging=arguments.staging,
-        take_over=arguments.take_over,
-        address=plan.address,
-        port=plan.port,
-        rank=ranks.rank,
-        size=ranks.size,
-    ) as engines:
+    with (
+        interrupts.deferred(),
+        attach(
+            trainer,
+            servers,
+            pause=arguments.pause,
+            options=Options(mode=plan.mode, timeout=arguments.timeout, on_wait=on_wait),
+            staging=arguments.staging,
+            take_over=arguments.take_over,
+            address=plan.address,
+            port=plan.port,
+            rank=ranks.rank,
+            size=ranks.size,
+        ) as engines,
+    ):
         is_attached = True
         try:
-            with interrupts.deferred(), contextlib.closing(bars):
+            with contextlib.closing(bars):
                 report = engines.update(plan.version)
         except (Error, KeyboardInterrupt) as error:
             for server in servers if ranks.rank == 0 else ():
