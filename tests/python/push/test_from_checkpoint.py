@@ -246,9 +246,9 @@ print(json.dumps([(peak - held) << 10, now_read - read]))
 
 
 def test_memory_is_bounded_and_only_what_is_sent_is_read(tmp_path):
-    bound = 80 << 20
+    bound = 128 << 20
     shapes = {"large": (32768, 4096), "mtp.fc.weight": (32768, 4096), "frozen": (32768, 4096)}
-    shapes |= {f"layer{at}": (4096, 4096) for at in range(12)}
+    shapes |= {f"layer{at}": (4096, 4096) for at in range(24)}
     header, end = {}, 0
     for name, shape in shapes.items():
         header[name] = {"dtype": "BF16", "shape": shape}
