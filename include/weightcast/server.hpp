@@ -23,7 +23,8 @@ namespace weightcast {
 /// Each step runs on all servers at once, on threads of the library's, and ends on all before the
 /// next begins. A step that throws, or outlasts `Options::timeout`, fails the call with an
 /// EngineError, or under `Options::min_engines` drops that server. A UsageError never drops one.
-/// Every hook but `receive` may be left out.
+/// An EngineError from a worker's `target_ready` or `on_wait` counts as a step that failed. Every
+/// hook but `receive` may be left out.
 struct Server {
   std::string name;  ///< for messages: "vLLM at http://host:8000"
   int engine = 0;    ///< the number with which its workers joined

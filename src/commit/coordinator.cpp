@@ -86,8 +86,7 @@ std::optional<Fault> Coordinator::find_obstacle() const {
                  "engine joins with the next full update"};
   }
   const int least = rules_.min_engines.value_or(1);
-  if (request_.kind == CallKind::update && !request_.is_catch_up &&
-      view().count_engines() < least) {
+  if (request_.needs_engines() && !request_.is_catch_up && view().count_engines() < least) {
     return Fault{Fault::Kind::engine, rules_.coordinator,
                  text("the job has ", view().count_engines(), " engines left, and needs ", least,
                       "; add a server, and send a full update")};
@@ -198,7 +197,7 @@ bool Coordinator::is_current(int from, Attempt attempt) const {
 void Coordinator::begin_run(Time now) {
   stamp_.epoch = view().epoch;
   course_.reads = course_.reconnects = course_.shakes_hands = true;
-  course_.is_moot |= request_.is_catch_up && !members_.has_provisional();
+  course_.is_moot |= request_.needs_engines() && view().count_engines() == 0;
   prepared_.clear();
   diverged_.clear();
   begin_phase(Phase::prepare, now);
@@ -220,8 +219,7 @@ void Coordinator::begin_phase(Phase phase, Time now) {
   std::erase_if(awaited_, [&](int rank) { return !is_needed(rank); });
 
   // The work of the set-up and of together() has no deadline, and ServerPool times the servers.
-  const bool is_untimed_work = phase == Phase::prepare && request_.kind != CallKind::update &&
-                               request_.kind != CallKind::check;
+  const bool is_untimed_work = phase == Phase::prepare && !request_.needs_engines();
   const bool is_for_servers = phase == Phase::pause_servers || phase > Phase::compare;
   detector_.begin_phase(phase, ranks_where([&](int rank) { return is_needed(rank); }), awaited_,
                         !is_untimed_work && !is_for_servers, now);
@@ -277,6 +275,9 @@ bool Coordinator::handle_untrained(Time now) {
 
 std::optional<Diagnosis> Coordinator::find_objection() {
   std::optional<Diagnosis> found = find_refusal(answers_, members_);
+  if (found && (phase_ == Phase::prepare_workers || phase_ == Phase::pause)) {
+    found->counts_as_loss = is_withdrawal(found->culprits.front(), found->fault);
+  }
   if (!found && prepares(phase_)) {
     prepared_.insert(answers_.begin(), answers_.end());
     found = find_other_plan(prepared_, view(), rules_.coordinator);
@@ -351,7 +352,14 @@ Diagnosis Coordinator::judge_abort(int from, const Fault& fault, Time now) const
       return detector_.blame_those_away(now).value_or(Diagnosis());
     }
   }
+  if (is_withdrawal(from, fault)) {
+    return {fault, {from}, /*counts_as_loss=*/true};
+  }
   return {fault, {members_.is_provisional(from) ? from : rules_.coordinator}};
+}
+
+bool Coordinator::is_withdrawal(int rank, const Fault& fault) const {
+  return fault.kind == Fault::Kind::engine && is_worker(view().members.at(rank));
 }
 
 /// A server's workers count only once they are engaged. The requests to the server come before
@@ -396,7 +404,8 @@ void Coordinator::act_on(Diagnosis diagnosis, Time now) {
   }
   send_evictions();
   detector_.forget_dropped();
-  if (!is_delivered) {
+  // A catch-up may drop its last engine, and is then moot.
+  if (!is_delivered || (!is_committed_ && view().count_engines() == 0)) {
     start_over(std::move(interim), now);
     return;
   }

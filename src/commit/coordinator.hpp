@@ -88,6 +88,8 @@ class Coordinator {
 
   void excuse_unasked_workers(Time now);
   [[nodiscard]] Diagnosis judge_abort(int from, const Fault& fault, Time now) const;
+  /// Whether a worker says that its server cannot go on, which is like a failed request to it.
+  [[nodiscard]] bool is_withdrawal(int rank, const Fault& fault) const;
   [[nodiscard]] std::optional<Diagnosis> find_departed() const;
   void handle_departures(Time now);
   /// Drops the culprits and goes on if it may, and otherwise ends the attempt.

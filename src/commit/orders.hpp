@@ -29,6 +29,9 @@ struct Request {
   bool is_catch_up = false;                   ///< an update of the provisional engines alone
 
   bool operator==(const Request&) const = default;
+  [[nodiscard]] bool needs_engines() const {
+    return kind == CallKind::update || kind == CallKind::check;
+  }
   [[nodiscard]] bool is_among_trainers() const {
     return kind == CallKind::together || kind == CallKind::resume_servers;
   }

@@ -73,7 +73,7 @@ struct Course {
   Mode mode = Mode::in_place;
   bool has_servers = false;
   bool resumes_servers = true;
-  bool is_moot = false;      ///< it is a catch-up, and no engine waits
+  bool is_moot = false;      ///< it needs engines, and there are none for it
   bool reads = true;         ///< some trainer rank streams
   bool reconnects = true;    ///< some rank has no connection, so all make a new one
   bool shakes_hands = true;  ///< some rank has a link that its connection has never used

@@ -149,6 +149,11 @@ void TcpRouter::note_root_stopped() {
   root_seen_stopped_ = Clock::now();
 }
 
+bool TcpRouter::has_open_channel() const {
+  const std::scoped_lock lock(mutex_);
+  return !inboxes_.empty() && inboxes_.begin()->first < next_channel_;
+}
+
 std::unique_ptr<Channel> TcpRouter::open_channel() {
   const std::scoped_lock lock(mutex_);
   Inbox& inbox = inboxes_[next_channel_];

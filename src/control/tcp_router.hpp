@@ -40,6 +40,7 @@ class TcpRouter {
   void note_root_stopped();
 
   [[nodiscard]] std::unique_ptr<Channel> open_channel();
+  [[nodiscard]] bool has_open_channel() const;
 
  private:
   class TcpChannel;

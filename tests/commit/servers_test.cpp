@@ -59,6 +59,94 @@ TEST(Servers, OneThatFailsAnyStepIsDroppedIfEnoughAreLeft) {
   }
 }
 
+TEST(Servers, StagedOnesRunThroughTheTransferAndAfterItsFailure) {
+  Cluster cluster({.servers = 2, .mode = Mode::staged});
+  when(cluster[4], Phase::transfer, &Rank::fail);
+  EXPECT_EQ(kind_of(cluster.attempt()), Fault::Kind::engine);
+  EXPECT_THAT(cluster.servers.all, Each(testing::Field(&Server::was_paused, false)));
+
+  when(cluster[4], Phase::pause, &Rank::fail);
+  EXPECT_EQ(kind_of(cluster.attempt()), Fault::Kind::engine);
+  EXPECT_THAT(running(cluster), Each(true));
+  EXPECT_THAT(served(cluster), Each(0));
+  EXPECT_FALSE(cluster.attempt().fault);
+}
+
+TEST(Servers, LosingOneAfterAStagedTransferSendsNothingAgain) {
+  for (const Step step : {Step::pause, Step::receive}) {
+    Cluster cluster({.servers = 2, .mode = Mode::staged, .min_engines = 1});
+    cluster.servers.all[0].fails_at = step;
+    EXPECT_EQ(cluster.attempt().stats.dropped.size(), 1);
+    EXPECT_EQ(cluster[4].serves(), 1);
+    EXPECT_EQ(std::ranges::count(cluster[1].orders, Phase::transfer, &Order::phase), 1);
+  }
+}
+
+TEST(Servers, OneWhoseWorkerWithdrawsIsDroppedButNotOneThatFailsToLoad) {
+  for (const Phase phase : {Phase::prepare_workers, Phase::transfer, Phase::pause}) {
+    Cluster cluster({.servers = 2, .mode = Mode::staged, .min_engines = 1});
+    cluster[4].on_order = [&](const Order& order, Answer& answer) {
+      if (order.phase() == phase) {
+        answer.fault = {Fault::Kind::engine, 4, "it is asleep"};
+      }
+    };
+    EXPECT_EQ(cluster.attempt().fault.has_value(), phase == Phase::transfer);
+  }
+  Cluster cluster({.servers = 2, .mode = Mode::staged, .min_engines = 1});
+  when(cluster[4], Phase::transfer, [&](Rank& it) {
+    it.participant.abort({Fault::Kind::engine, 4, "it shuts down"}, cluster.env.now);
+  });
+  EXPECT_EQ(cluster.attempt().stats.dropped.at(0).reason, "it shuts down");
+}
+
+TEST(Servers, ARestartedOneCatchesUpAloneAndRunsOnlyIfTheOthersDo) {
+  for (const Mode mode : {Mode::in_place, Mode::staged}) {
+    for (const bool resumes : {false, true}) {
+      Cluster cluster({.servers = 2, .mode = mode});
+      cluster.attempt({.resumes_servers = resumes});
+      cluster[4].crash(/*is_reported=*/true);
+      const int newcomer = cluster.join(1, 1);
+      cluster[2].orders.clear();
+      const Outcome outcome = cluster.attempt({.is_catch_up = true});
+      EXPECT_THAT(outcome.stats.joined, ElementsAre(1));
+      EXPECT_EQ(outcome.stats.engines, 2);
+      EXPECT_EQ(cluster[newcomer].serves(), 1);
+      EXPECT_THAT(running(cluster), Each(resumes));
+      EXPECT_TRUE(cluster[2].orders.empty());
+      EXPECT_FALSE(cluster.attempt().fault);
+    }
+  }
+}
+
+TEST(Servers, ACatchUpDropsANewcomerThatFailsAndCostsNoEpochIfNobodyWaits) {
+  Cluster cluster({.servers = 2, .min_engines = 1});
+  const membership::Epoch epoch = cluster.attempt().stamp.epoch;
+  EXPECT_FALSE(cluster.attempt({.is_catch_up = true}).fault);
+  EXPECT_EQ(cluster.referee.view().epoch, epoch);
+
+  when(cluster[cluster.join(1, 1)], Phase::transfer, &Rank::fail);
+  const Outcome outcome = cluster.attempt({.is_catch_up = true});
+  EXPECT_FALSE(outcome.fault);
+  EXPECT_THAT(outcome.stats.dropped.back().reason, HasSubstr("a hook threw"));
+  EXPECT_EQ(outcome.stats.engines, 1);
+  EXPECT_THAT(running(cluster), ElementsAre(true, false));
+}
+
+TEST(Servers, NoNewcomerIsCaughtUpToATornVersionOrResumedWithoutOne) {
+  Cluster cluster({.servers = 2});
+  cluster.attempt({.resumes_servers = false});
+  cluster.join(1, 1);
+  when(cluster[1], Phase::prepare, &Rank::fail);
+  EXPECT_TRUE(cluster.attempt().fault);
+  EXPECT_FALSE(cluster.attempt({.kind = CallKind::resume_servers}).fault);
+  EXPECT_THAT(running(cluster), ElementsAre(true, false));
+
+  when(cluster[2], Phase::transfer, &Rank::fail);
+  EXPECT_TRUE(cluster.attempt().fault);
+  cluster.attempt({.is_catch_up = true});
+  EXPECT_THAT(error_of(cluster[1]), HasSubstr("update again before catching any up"));
+}
+
 TEST(Servers, WorkersAreNotTakenForSilentWhileTheTrainerPreparesAgain) {
   Cluster cluster({.servers = 2, .min_engines = 1});
   when(cluster[3], Phase::transfer, [&](Rank& it) {

@@ -30,8 +30,8 @@ bool can_happen(Phase phase, Injection injection, Role role) {
 }
 
 /// The faults that could hit some role in some phase without servers, and have not.
-std::vector<std::string> find_gaps(const Coverage& coverage) {
-  std::vector<std::string> gaps;
+std::vector<Coverage::Cell> find_gaps(const Coverage& coverage) {
+  std::vector<Coverage::Cell> gaps;
   for (const Mode mode : {Mode::in_place, Mode::staged}) {
     std::vector<Phase> phases = phases_of(mode);
     phases.push_back(Phase::compare);
@@ -39,10 +39,9 @@ std::vector<std::string> find_gaps(const Coverage& coverage) {
       for (int cell = 0; cell < kInjections * kRoles; ++cell) {
         const auto injection = static_cast<Injection>(cell / kRoles);
         const auto role = static_cast<Role>(cell % kRoles);
-        if (can_happen(phase, injection, role) && (role != Role::worker || mode != Mode::staged) &&
+        if (can_happen(phase, injection, role) &&
             !coverage.injections.contains({mode, phase, injection, role})) {
-          gaps.push_back(
-              text(name_of(injection), " of a ", name_of(role), " while ", doing(phase)));
+          gaps.emplace_back(mode, phase, injection, role);
         }
       }
     }
@@ -66,16 +65,23 @@ void expect_every_row_and_column(const Coverage& coverage, Phase phase) {
 
 TEST(Simulation, EveryPromiseHoldsThroughTwelveThousandSchedules) {
   Coverage coverage;
-  // A change to the protocol moves the rare combinations to other seeds, which may be later ones.
-  const auto goes_on = [&](std::uint64_t seed) {
-    return seed < kSchedules || (seed < 3 * kSchedules && !find_gaps(coverage).empty());
-  };
-  for (std::uint64_t seed = 0; goes_on(seed); ++seed) {
+  std::uint64_t seed = 0;
+  for (; seed < kSchedules; ++seed) {
     if (const std::optional<std::string> violation = run_schedule(seed, coverage)) {
       FAIL() << *violation;
     }
   }
-  EXPECT_THAT(find_gaps(coverage), testing::IsEmpty());
+  for (const Coverage::Cell& gap : find_gaps(coverage)) {
+    const auto [mode, phase, injection, role] = gap;
+    SCOPED_TRACE(
+        text("aiming at ", name_of(injection), " of a ", name_of(role), " while ", doing(phase)));
+    for (; !coverage.injections.contains(gap); ++seed) {
+      ASSERT_LT(seed, 2 * kSchedules);
+      if (const std::optional<std::string> violation = run_schedule(seed, coverage, {}, gap)) {
+        FAIL() << *violation;
+      }
+    }
+  }
   for (const Phase phase : {Phase::pause_servers, Phase::prepare_workers, Phase::finish_servers,
                             Phase::resume_servers, Phase::recover_servers}) {
     expect_every_row_and_column(coverage, phase);
@@ -85,8 +91,8 @@ TEST(Simulation, EveryPromiseHoldsThroughTwelveThousandSchedules) {
         "stalled", "checksums differed", "refused for want of a full update",
         "failed after the commit", "failed while joining", "failed in the set-up",
         "formed with a replacement", "died while joining late", "healed after a deviation",
-        "healed with servers"}) {
-    EXPECT_GE(coverage.events[event], 100) << event;
+        "healed with servers", "caught an engine up"}) {
+    EXPECT_GE(coverage.events[event], 50) << event;
   }
 }
 

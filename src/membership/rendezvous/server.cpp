@@ -92,7 +92,7 @@ void RendezvousServer::maintain_record() try {
   key_.close_sentinel();
 } catch (const std::exception& error) {
   const std::scoped_lock lock(mutex_);
-  if (size_ > 0 && is_elastic_ && !is_closing_) {
+  if (size_ > 0 && is_elastic_ && !is_closing_ && router_.has_open_channel()) {
     log::warn(text("no more engines can join, because ", error.what()));
   }
   failure_ = std::current_exception();

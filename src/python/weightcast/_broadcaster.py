@@ -74,7 +74,7 @@ class Broadcaster:
     ) -> None:
         trainer, rollout = _sort_roles(role, rollout)
         options = _settle_gpu(options or Options(), (trainer, rollout))
-        self._world = world
+        self._world: _core.World | None = world
         self._is_trainer = trainer is not None
 
         # Reentrant, as a signal handler may close. It guards the next four.
@@ -336,3 +336,4 @@ class Broadcaster:
                         self._native.leave()
                 finally:
                     self._native.close()
+                    self._world = None  # so that its sockets close with the last other user

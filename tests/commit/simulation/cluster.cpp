@@ -31,6 +31,7 @@ void Cluster::start(membership::Seat seat) {
 
 void Cluster::request(Request request, std::optional<Deviation> deviation) {
   request.version = request.kind == CallKind::update ? std::ssize(env.script) + 1 : 0;
+  request.version = request.is_catch_up ? referee.last_version() : request.version;
   env.script.push_back({std::move(request), deviation});
 }
 

@@ -27,7 +27,7 @@ class Cluster {
   [[nodiscard]] Rank& operator[](int rank) { return ranks.at(rank); }
 
   /// The trainer's ranks make the call when they are ready. An update's version is the number of
-  /// the call, from 1.
+  /// the call, from 1, and a catch-up's is the last that was committed.
   void request(Request request = {}, std::optional<Deviation> deviation = std::nullopt);
   /// Starts an engine, and returns its first rank.
   int launch(int number, int size);

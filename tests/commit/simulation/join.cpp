@@ -1,5 +1,5 @@
 // A simulated rank's constructor, and rank 0's admission of late engines, as in
-// src/runtime/join.cpp.
+// src/runtime.
 #include <numeric>
 
 #include "commit/simulation/rank.hpp"
@@ -105,11 +105,19 @@ void Rank::admit_waiting_engines() {
   membership::MemberList& members = participant.coordinator()->members();
   for (const View& late : protocol.join_service()->waiting_engines()) {
     const int first = late.members.begin()->first;
+    const int number = late.members.at(first).seat.engine.value();
+    const int size = std::ssize(late.members);
+    if (number < env_.shape.servers && late.ranks().back() != first + size - 1) {
+      continue;  // its workers are of several launches, and no server has those
+    }
     require(protocol.join_service()->take(late), "a waiting engine cannot be taken");
     try {
       admission.check(members.view(), late);
       env_.note(id(), "admits the engine of rank ", first);
       members.admit(late);
+      if (number < env_.shape.servers) {
+        servers_.all.at(number) = {number, first, size, /*is_running=*/false};
+      }
     } catch (const PlanError& error) {
       members.evict(late.ranks(), {Fault::Kind::plan, first, error.what()});
     }

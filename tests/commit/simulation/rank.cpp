@@ -216,8 +216,10 @@ void Rank::pass_time() {
     }
   } else if (participant.is_orphaned()) {
     has_failed_request_ |= !std::exchange(requests_, {}).empty();
-  } else if ((!is_worker() || is_asked()) && !std::exchange(is_listening_, true)) {
-    participant.listen(is_worker() ? requests_.front() : 0, env_.now);
+  } else if (is_staged() && is_asked()) {
+    requests_.clear();  // there is no update to install
+  } else if ((!acts_on_request() || is_asked()) && !std::exchange(is_listening_, true)) {
+    participant.listen(acts_on_request() ? requests_.front() : 0, env_.now);
   }
 }
 
@@ -236,10 +238,15 @@ void Rank::make_call(const ScriptedCall& call) {
 
 void Rank::begin(const Request& request) {
   call_ = request;
+  if (request.kind == CallKind::update && !request.is_catch_up) {
+    held_.reset();
+  }
   referee_.see_call(*this, request);
   participant.begin(request, env_.now);
+  if (is_coordinator()) {
+    servers_.begin_attempt(request);
+  }
   if (is_coordinator() && participant.is_engaged()) {
-    servers_.begin_attempt();
     if (writes_of(request).all()) {
       admit_waiting_engines();
     }
@@ -265,7 +272,7 @@ void Rank::wind_up(const Outcome& outcome) {
   outcomes.push_back(outcome);
   resumed_ = false;
   writes_.reset();
-  if (std::exchange(is_listening_, false) && is_worker()) {
+  if (std::exchange(is_listening_, false) && acts_on_request()) {
     requests_.pop_front();
     has_failed_request_ = outcome.fault.has_value();
   }
@@ -289,8 +296,8 @@ bool Rank::carry_out(Work& work) {
         prepare(order, work.answer);
       }
       return !is_coordinator() || servers_.all.empty() || work.answer.fault ||
-             request_.kind == CallKind::setup || request_.kind == CallKind::together ||
-             drive_servers();
+             order.prepare()->is_moot || request_.kind == CallKind::setup ||
+             request_.kind == CallKind::together || drive_servers();
     case Phase::prepare_workers:
       if (is_coordinator()) {
         return drive_servers();
@@ -310,7 +317,7 @@ bool Rank::carry_out(Work& work) {
       }
       return true;
     case Phase::pause:
-      return pause(std::get<Pause>(order.task));
+      return (!is_worker() || is_asked()) && pause(std::get<Pause>(order.task));
     case Phase::transfer:
       return transfer(work);
     case Phase::resume:
@@ -320,7 +327,7 @@ bool Rank::carry_out(Work& work) {
     case Phase::compare:
       return true;
     default:
-      return drive_servers();
+      return !is_coordinator() || drive_servers();
   }
 }
 
@@ -337,6 +344,13 @@ void Rank::prepare(const Order& order, Answer& answer) {
       !packed.empty() && (view_.members.empty() || view_.epoch != order.stamp.epoch)) {
     view_ = membership::unpack_view(packed);
     abort_connection();
+  }
+  if (order.prepare()->is_moot || request_.is_among_trainers()) {
+    writes_.reset();
+    return;
+  }
+  if (request_.is_catch_up && is_trainer() && held_ != request_.version) {
+    answer.fault = {Fault::Kind::weights, id(), text("rank ", id(), " has trained on")};
   }
   require(view_.has(id()) && view_.epoch == order.stamp.epoch, "rank ", id(),
           " was not told of epoch ", order.stamp.epoch);
@@ -369,6 +383,7 @@ bool Rank::pause(const Pause& order) {
 void Rank::resume() {
   resumed_ = true;
   is_provisional_ = false;
+  held_ = request_.subset ? std::nullopt : std::optional(request_.version);
   if (!engine) {
     return;
   }

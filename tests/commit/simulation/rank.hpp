@@ -43,7 +43,7 @@ class Rank {
   /// Frees its connection, unless it is in an attempt.
   void release();
 
-  /// A server's worker takes part in an attempt only on request.
+  /// A server's worker takes part in an attempt only on request, or if staged, installs only then.
   void ask_to_receive(Attempt after) { requests_.push_back(after); }
   [[nodiscard]] bool is_asked() const { return !requests_.empty(); }
   [[nodiscard]] bool has_failed_request() const { return has_failed_request_; }
@@ -100,6 +100,7 @@ class Rank {
 
   [[nodiscard]] bool is_coordinator() const { return id() == 0; }
   [[nodiscard]] bool is_staged() const { return env_.shape.mode == Mode::staged; }
+  [[nodiscard]] bool acts_on_request() const { return is_worker() && !is_staged(); }
   [[nodiscard]] bool is_in_attempt() const;
 
   // The progress thread runs these.
@@ -163,7 +164,8 @@ class Rank {
   std::deque<Attempt> requests_;
   bool is_listening_ = false;
   bool has_failed_request_ = false;
-  Request request_;  // as announced
+  Request request_;              // as announced
+  std::optional<Version> held_;  // the committed version that a trainer rank still has whole
   Writes writes_;
   bool resumed_ = false;
   std::optional<Work> work_;

@@ -16,7 +16,7 @@ std::string in_words(const Request& request) {
   constexpr auto kNames = std::to_array<std::string_view>(
       {"setup", "update", "check", "together", "resume_servers", "gather"});
   return text(kNames.at(static_cast<std::size_t>(request.kind)), '(', request.version,
-              request.subset ? ", partial)" : ")");
+              request.subset ? ", partial" : "", request.is_catch_up ? ", catch-up)" : ")");
 }
 
 /// It is empty for a message that is not worth a line of the history.
@@ -90,11 +90,12 @@ void Referee::see_ordered(const Order& order) {
   position_ = {order.stamp, order.phase(), env_.now};
   standstill_ = {};
   if (const Prepare* prepare = order.prepare()) {
-    attempts_.try_emplace(order.stamp.attempt, AttemptRecord{prepare->request});
+    attempts_.try_emplace(order.stamp.attempt, AttemptRecord{prepare->request})
+        .first->second.is_moot = prepare->is_moot;
   }
   AttemptRecord& attempt = attempts_.at(order.stamp.attempt);
   attempt.has_asked_workers &= order.phase() != Phase::prepare;
-  attempt.is_written |= order.phase() == Phase::transfer;
+  attempt.is_written |= order.phase() == overwriting(env_.shape.mode);
   if (order.phase() == Phase::resume) {
     see_commit(attempt);
   }
@@ -104,13 +105,20 @@ void Referee::see_commit(AttemptRecord& attempt) {
   const Request& request = attempt.request;
   require(attempt.committed.empty(), "an attempt commits twice");
   require_equal_calls(attempt);
+  attempt.committed = view_.ranks();
+  if (!request.is_catch_up) {
+    last_committed_.clear();
+  }
+  last_committed_.insert(attempt.committed.begin(), attempt.committed.end());
   const Writes writes = writes_of(request);
   Weights weights = commits_.rbegin()->second;
   for (std::size_t parameter = 0; parameter < kParameters; ++parameter) {
     weights[parameter] = writes[parameter] ? request.version : weights[parameter];
   }
+  require(!request.is_catch_up ||
+              *commits_.rbegin() == std::pair<const Version, Weights>(request.version, weights),
+          "a catch-up commits other weights than the last update did");
   commits_[request.version] = weights;
-  last_committed_ = attempt.committed = view_.ranks();
   env_.note(0, "commits version ", request.version);
 }
 
@@ -204,7 +212,8 @@ void Referee::see_outcome(const Rank& rank, const Outcome& outcome) {
 void Referee::check_gate(const Rank& rank, const Outcome& outcome) {
   const RankRecord& record = ranks_[rank.id()];
   const AttemptRecord* attempt = record.attempt ? &attempts_.at(*record.attempt) : nullptr;
-  const bool is_update = attempt != nullptr && attempt->request.kind == CallKind::update;
+  const bool is_update =
+      attempt != nullptr && attempt->request.kind == CallKind::update && !attempt->is_moot;
   if (!outcome.fault) {
     require(rank.serves() == (is_update ? attempt->request.version : record.version_before),
             "rank ", rank.id(), " does not serve after a success");
@@ -235,7 +244,13 @@ void Referee::see_servers(const std::vector<Server>& servers, const Outcome& out
     if (!view_.has(server.first)) {
       continue;
     }
-    if (!outcome.fault) {
+    if (call.is_catch_up && (attempt.is_moot || !server.is_provisional)) {
+      require(!server.was_paused && !server.request, "server ", server.number,
+              " is disturbed by a catch-up");
+    } else if (call.is_catch_up ||
+               (server.is_provisional && (outcome.fault || call.kind != CallKind::update))) {
+      continue;  // `inspect` sees to it that this one runs only with the last version
+    } else if (!outcome.fault) {
       require(server.is_running || !resumes, "server ", server.number,
               " is paused after a success");
       require(!server.is_running || call.resumes_servers, "server ", server.number,
@@ -276,9 +291,7 @@ void Referee::inspect(const Server& server, const std::deque<Rank>& ranks) const
   }
 }
 
-bool Referee::was_in_last_commit(int rank) const {
-  return std::ranges::binary_search(last_committed_, rank);
-}
+bool Referee::was_in_last_commit(int rank) const { return last_committed_.contains(rank); }
 
 void Referee::check_weights(const Rank& rank) const {
   const std::optional<Version> version = rank.serves();
@@ -312,7 +325,8 @@ void Referee::check_deadlines(const Rank& rank) {
   for (const auto& [other, member] : view_.members) {
     const bool is_worker = !member.is_trainer() && member.engine_number < env_.shape.servers;
     const bool is_engaged =
-        member.is_trainer() || (is_worker ? has_workers : !request.is_among_trainers());
+        member.is_trainer() ||
+        (!attempt.is_moot && (is_worker ? has_workers : !request.is_among_trainers()));
     Time::duration& silent = ranks_[other].silent;
     silent = is_engaged ? silent + kTick : Time::duration();
     require(silent <= kDeadline, "the coordinator waits for rank ", other, " past the deadline");

@@ -5,6 +5,7 @@
 #include <deque>
 #include <map>
 #include <optional>
+#include <set>
 #include <stdexcept>
 #include <vector>
 
@@ -55,6 +56,7 @@ class Referee {
   [[nodiscard]] const std::optional<Position>& position() const { return position_; }
   /// As of the coordinator's last message.
   [[nodiscard]] const View& view() const { return view_; }
+  [[nodiscard]] Version last_version() const { return commits_.rbegin()->first; }
   [[nodiscard]] bool is_initial(int rank) const { return initial_.has(rank); }
 
  private:
@@ -73,6 +75,7 @@ class Referee {
     Request request;
     std::map<int, Request> calls = {};  // with which each trainer rank entered it
     bool has_asked_workers = false;     // in its present run
+    bool is_moot = false;
     bool is_written = false;
     std::vector<int> committed = {};  // the members at the commit
   };
@@ -95,7 +98,7 @@ class Referee {
   Time::duration standstill_{};
 
   std::map<Version, Weights> commits_{{0, {}}};
-  std::vector<int> last_committed_;                    // the members at the last commit
+  std::set<int> last_committed_;  // the members at the last commit, and those caught up since
   std::map<int, std::vector<Version>> step_versions_;  // by engine
 };
 

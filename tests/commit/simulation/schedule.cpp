@@ -23,11 +23,11 @@ JobShape draw_shape(std::uint64_t seed) {
   }
   shape.streams = !dice.one_in(4);
   shape.is_polled = dice.one_in(2);
-  if (shape.mode == Mode::in_place && dice.one_in(2)) {
+  if (dice.one_in(2)) {
     shape.servers =
         dice.one_in(2) ? std::ssize(shape.engines) : dice.between(0, std::ssize(shape.engines));
   }
-  shape.is_elastic = shape.servers == 0 && dice.one_in(2);
+  shape.is_elastic = dice.one_in(2);
   return shape;
 }
 
@@ -44,8 +44,9 @@ Role role_of(const Rank& rank) {
 class Schedule {
  public:
   /// The arguments must outlive it.
-  Schedule(const JobShape& shape, Cluster& cluster, Coverage& coverage)
-      : shape_(shape), cluster_(cluster), coverage_(coverage) {}
+  Schedule(const JobShape& shape, Cluster& cluster, Coverage& coverage,
+           std::optional<Coverage::Cell> aim)
+      : shape_(shape), cluster_(cluster), coverage_(coverage), aim_(aim) {}
 
   void run() {
     cluster_.env.connections_break = dice_.one_in(2);
@@ -92,8 +93,8 @@ class Schedule {
     coverage_.count("failed in the set-up", !victim.is_joining() && !victim.is_idle());
     inject(injection, victim);
     all_survivable_ = false;
-    const bool is_replaced =
-        shape_.is_elastic && !victim.is_trainer() && injection <= Injection::reported_crash;
+    const bool is_replaced = shape_.is_elastic && role_of(victim) == Role::engine &&
+                             injection <= Injection::reported_crash;
     if (is_replaced) {
       launch(victim.seat.engine.value());
     }
@@ -109,7 +110,8 @@ class Schedule {
   }
 
   void run_attempt() {
-    if (dice_.one_in(3)) {
+    const bool has_newcomer = dice_.one_in(3);
+    if (has_newcomer) {
       add_late_engine();
     }
     if (dice_.one_in(2)) {
@@ -123,7 +125,8 @@ class Schedule {
     if (shape_.servers > 0 && dice_.one_in(3)) {
       break_a_server();
     }
-    const Request request = draw_request();
+    const Request request =
+        dice_.one_in(has_newcomer ? 3 : 12) ? Request{.is_catch_up = true} : draw_request();
     const std::optional<Deviation> deviation = draw_deviation();
     const std::size_t outcomes = cluster_[0].outcomes.size();
     cluster_.request(request, deviation);
@@ -167,7 +170,7 @@ class Schedule {
 
   /// The next update may come at any point of its join, and one of its ranks may die on the way.
   void add_late_engine() {
-    const int first = launch(dice_.between(shape_.servers, 4));
+    const int first = launch(dice_.between(0, 4));
     cluster_.run_for(dice_.between(0, 3) * kTick);
     if (Rank& victim = cluster_[dice_.between(first, cluster_.env.ranks - 1)];
         dice_.one_in(6) && victim.is_joining()) {
@@ -260,6 +263,13 @@ class Schedule {
     } else if (request.kind != CallKind::update) {
       planned.phase =
           request.is_among_trainers() || dice_.one_in(4) ? Phase::prepare : Phase::compare;
+    }
+    if (aim_) {
+      Role role{};
+      std::tie(std::ignore, planned.phase, planned.injection, role) = *aim_;
+      for (const Rank& rank : cluster_.ranks) {
+        planned.victim = role_of(rank) == role ? rank.id() : planned.victim;
+      }
     }
     if (planned.injection < Injection::stuck && !dice_.one_in(3)) {
       planned.ticks = dice_.between(0, planned.phase == Phase::transfer ? 8 : 3);
@@ -379,8 +389,11 @@ class Schedule {
         ++unharmed;
       }
     }
-    const bool may_be_refused =
-        request.kind == CallKind::resume_servers;  // before the first update
+    // Both need a whole version, and a catch-up needs the trainer to hold it still.
+    const bool may_be_refused = request.kind == CallKind::resume_servers || request.is_catch_up;
+    if (request.is_catch_up && !outcome.fault) {
+      coverage_.count("caught an engine up", !outcome.stats.joined.empty());
+    }
     if (all_survivable_ && !may_be_refused && unharmed >= shape_.min_engines.value_or(1)) {
       require(!outcome.fault, "only engines that it can do without failed, yet so did the attempt");
       coverage_.count("finished without an engine", !outcome.stats.dropped.empty());
@@ -422,9 +435,6 @@ class Schedule {
     std::erase_if(whole, [&](const auto& it) { return is_broken(it.second); });
     if (!shape_.min_engines || count_whole() < *shape_.min_engines) {
       for (const auto& [number, first] : last_launches()) {
-        if (number < shape_.servers && !whole.contains(number)) {
-          return;  // a server cannot join a job that is running
-        }
         if (!whole.contains(number)) {
           whole[number] = launch(number);
         }
@@ -476,6 +486,7 @@ class Schedule {
   const JobShape& shape_;
   Cluster& cluster_;
   Coverage& coverage_;
+  std::optional<Coverage::Cell> aim_;
   test::Dice& dice_ = cluster_.env.dice;
   std::vector<PlannedFault> planned_;
   Time calm_from_;
@@ -491,7 +502,8 @@ class Schedule {
 
 /// A history is slow to write, so only a second run of a schedule that failed keeps one.
 std::optional<std::string> run_schedule(std::uint64_t seed, Coverage& coverage,
-                                        const Sabotage& sabotage) {
+                                        const Sabotage& sabotage,
+                                        std::optional<Coverage::Cell> aim) {
   for (const bool keeps_history : {false, true}) {
     const JobShape shape = draw_shape(seed);
     Cluster cluster(shape, /*sets_up=*/false);
@@ -502,7 +514,7 @@ std::optional<std::string> run_schedule(std::uint64_t seed, Coverage& coverage,
       sabotage(cluster);
     }
     try {
-      Schedule(shape, cluster, coverage).run();
+      Schedule(shape, cluster, coverage, aim).run();
       require(!keeps_history, "it failed once, but not again");
       break;
     } catch (const std::exception& error) {

@@ -19,7 +19,9 @@ inline constexpr int kTriesAfterDeviation = 3;
 using Sabotage = std::function<void(Cluster&)>;
 
 /// Returns the violation, if there is one, with the seed and the history that led to it.
-[[nodiscard]] std::optional<std::string> run_schedule(std::uint64_t seed, Coverage& coverage,
-                                                      const Sabotage& sabotage = {});
+/// With an `aim`, the faults that are planned for a phase are all of that kind.
+[[nodiscard]] std::optional<std::string> run_schedule(
+    std::uint64_t seed, Coverage& coverage, const Sabotage& sabotage = {},
+    std::optional<Coverage::Cell> aim = std::nullopt);
 
 }  // namespace weightcast::commit::simulation

@@ -6,7 +6,8 @@
 
 namespace weightcast::commit::simulation {
 
-void Servers::begin_attempt() {
+void Servers::begin_attempt(const Request& request) {
+  is_resumption_ = request.kind == CallKind::resume_servers;
   for (Server& server : all) {
     server.step = Step::none;
     server.was_paused = false;
@@ -27,9 +28,14 @@ bool Servers::carry_out(const Order& order, const Request& request) {
     case Phase::prepare:
       return run(Step::inspect);
     case Phase::pause_servers:
-      return run(Step::pause);
+      if (!run(Step::pause)) {
+        return false;
+      }
+      [[fallthrough]];
     case Phase::prepare_workers:
-      start_receiving(order.stamp.attempt);
+      if ((env_.shape.mode == Mode::staged) == (order.phase() == Phase::pause_servers)) {
+        start_receiving(order.stamp.attempt);
+      }
       return true;
     case Phase::finish_servers:
       return run(Step::collect) && (request.kind != CallKind::update || run(Step::finish));
@@ -57,9 +63,9 @@ bool Servers::run(Step step) {
     return true;  // the attempt has started over
   }
   for (Server& server : all) {
-    if (step == Step::collect && !server.is_dropped) {
+    if (step == Step::collect && server.takes_part) {
       server.step = step;  // it only waits for the request to receive
-    } else if (server.step < step && !server.is_dropped) {
+    } else if (server.step < step && server.takes_part) {
       start(server, step);
     }
   }
@@ -73,7 +79,7 @@ bool Servers::run(Step step) {
 
 void Servers::start_receiving(Attempt attempt) {
   for (Server& server : all) {
-    if (server.step < Step::receive && !server.is_dropped) {
+    if (server.step < Step::receive && server.takes_part) {
       start(server, Step::receive);
       for (int worker = 0; worker < server.size && !server.is_doomed; ++worker) {
         ranks_[server.first + worker].ask_to_receive(attempt - 1);
@@ -95,7 +101,8 @@ bool Servers::recover(const RecoverServers& order) {
     return true;
   }
   for (Server& server : all) {
-    if (order.may_resume && server.was_paused && server.was_running && !server.is_dropped) {
+    if (order.may_resume && server.was_paused && server.was_running && server.takes_part &&
+        !server.is_provisional) {
       start(server, Step::resume);
     }
   }
@@ -164,10 +171,13 @@ std::optional<bool> Servers::result_of_workers(const Server& server) const {
 }
 
 void Servers::follow_view() {
-  const View& view = ranks_.front().participant.coordinator()->members().view();
+  const auto standings = ranks_.front().participant.coordinator()->members().standings();
   for (Server& server : all) {
-    if (!view.has(server.first)) {
-      server.is_dropped = true;
+    if (const auto found = standings.find(server.number); found != standings.end()) {
+      server.is_provisional = found->second.is_provisional;
+      server.takes_part = !found->second.is_set_aside && !(is_resumption_ && server.is_provisional);
+    } else {
+      server.takes_part = false;
       server.step = Step::none;
       server.request.reset();
     }

@@ -24,7 +24,8 @@ struct Server {
   bool hangs = false;
 
   // The rest is what the pool knows.
-  bool is_dropped = false;
+  bool is_provisional = false;
+  bool takes_part = true;  ///< in this attempt
   Step step = Step::none;  ///< the last that was started in this attempt
   bool was_running = false;
   bool was_paused = false;
@@ -37,7 +38,7 @@ class Servers {
   /// Both must outlive it.
   Servers(Environment& env, std::deque<Rank>& ranks) : env_(env), ranks_(ranks) {}
 
-  void begin_attempt();
+  void begin_attempt(const Request& request);
   /// Works on the servers' part of an order for one tick, and returns whether it is done.
   [[nodiscard]] bool carry_out(const Order& order, const Request& request);
   /// Reports the requests to receive that have failed.
@@ -65,7 +66,8 @@ class Servers {
   std::deque<Rank>& ranks_;
   std::vector<ServerFailure> failures_;
   Time::duration waited_{};
-  bool is_resuming_ = false;  // in a recovery
+  bool is_resuming_ = false;    // in a recovery
+  bool is_resumption_ = false;  // the call is `resume_servers`
 };
 
 }  // namespace weightcast::commit::simulation
