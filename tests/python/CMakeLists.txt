@@ -55,7 +55,10 @@ weightcast_add_python_test(real_verl verl ENVIRONMENT verl TIMEOUT 900
 weightcast_add_python_test(verl_standalone verl ENVIRONMENT verl bridge TIMEOUT 900
   OPTIONS -m slow PROPERTIES PROCESSORS 2)
 weightcast_add_python_test(real_vllm vllm ENVIRONMENT vllm TIMEOUT 1500 OPTIONS -m "not slow")
-weightcast_add_python_test(vllm_models vllm ENVIRONMENT vllm TIMEOUT 1500 OPTIONS -m slow)
+weightcast_add_python_test(vllm_models vllm ENVIRONMENT vllm TIMEOUT 1500
+  OPTIONS -m slow --ignore=${CMAKE_CURRENT_SOURCE_DIR}/vllm/test_faults.py)
+weightcast_add_python_test(vllm_faults vllm/test_faults.py ENVIRONMENT vllm TIMEOUT 1800
+  PROPERTIES PROCESSORS 2)
 weightcast_add_python_test(real_trl trl/test_trainers.py ENVIRONMENT vllm TIMEOUT 900)
 weightcast_add_python_test(sharded_trl trl/test_sharded.py ENVIRONMENT vllm TIMEOUT 1800
   PROPERTIES PROCESSORS 2)

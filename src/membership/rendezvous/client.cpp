@@ -49,6 +49,11 @@ std::optional<Seated> RendezvousClient::rejoin(const std::stop_token& stop,
   for (InterruptCheck interrupts(on_wait);; interrupts.run()) {
     std::unique_lock lock(mutex_);
     options_.self.seat.is_returning = true;
+    if (!wants_seat_) {
+      // A store in the dying trainer's process needs a moment to go, and torch prints a stack trace
+      // if that happens during a call.
+      changed_.wait_for(lock, stop, InterruptCheck::kInterval, [&] { return has_answer_; });
+    }
     if (!has_answer_ && !refusal_ && !std::exchange(wants_seat_, true)) {
       store_failure_ = nullptr;
       changed_.notify_all();
