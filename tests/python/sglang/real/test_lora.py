@@ -57,9 +57,9 @@ def train(policy):
     return policy
 
 
-def attach(server, policy, name="policy"):
+def attach(server, policy, name="policy", mode="in_place"):
     trainer = wc.from_lora(policy, name, dtype=torch.bfloat16)
-    return wc.attach(trainer, [wc.SGLang(server.url, admin_key=KEY)])
+    return wc.attach(trainer, [wc.SGLang(server.url, admin_key=KEY)], options=wc.Options(mode=mode))
 
 
 def top(server, name):
@@ -104,10 +104,11 @@ def test_updates_and_evictions(server, tmp_path):
             attach(server, policy, f"cold{next(NUMBERS) - 1}")
 
 
-def test_what_sglang_would_drop_from_a_folder_is_applied(server):
+@pytest.mark.parametrize("mode", ["in_place", "staged"])
+def test_what_sglang_would_drop_from_a_folder_is_applied(server, mode):
     patterns = {"rank_pattern": {"up_proj": 8}, "alpha_pattern": {"1.self_attn.v_proj": 20}}
     policy = adapted(server, target_modules=["v_proj", "up_proj"], use_rslora=True, **patterns)
-    with attach(server, policy) as engines:
+    with attach(server, policy, mode=mode) as engines:
         engines.update(1)
     assert distance(top(server, "policy"), policy) < 0.05 < distance(top(server, None), policy) / 4
 
