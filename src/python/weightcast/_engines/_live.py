@@ -173,10 +173,10 @@ class Slot:
     def live(self) -> torch.Tensor | None:
         """The live tensor, if it can stand in for the load-time one."""
         layer, name = self.places[0]
-        tensor = layer._parameters.get(name)
-        if tensor is None or tensor.is_meta or format_of(tensor) != format_of(self.form):
+        if (held := layer._parameters.get(name)) is None or not self.is_strided:
             return None
-        return tensor.data if self.is_strided else None
+        tensor = held.data
+        return None if tensor.is_meta or format_of(tensor) != format_of(self.form.data) else tensor
 
     def cached(self) -> torch.Tensor | None:
         """The live tensor that a loader may have cached, if nothing else shares its storage."""
@@ -353,12 +353,13 @@ def tensors_held(attribute: object) -> Sequence[torch.Tensor]:
 
 
 def _copy(old: torch.Tensor, new: torch.Tensor) -> bool:
+    old, new = old.data, new.data  # each attribute of an engine's subclass would call into Python
     if (old.shape, old.dtype) != (new.shape, new.dtype):
         return False
-    if not old.data.is_set_to(new.data):
+    if not old.is_set_to(new):
         overlaps = old.untyped_storage().data_ptr() == new.untyped_storage().data_ptr()
         with torch.inference_mode():  # in which `old` may have been made
-            old.data.copy_(new.data.clone() if overlaps else new.data)
+            old.copy_(new.clone() if overlaps else new)
     return True
 
 
