@@ -93,8 +93,8 @@ class Updates:
             else:
                 self._broadcaster.receive(timeout=self._timeout, after=after)
         except (Error, TimeoutError) as error:
-            raise_if_trainer_lost(error)
             self._note_failure(error)
+            raise_if_trainer_lost(error)
         finally:
             self._receiving, self._is_inspected, self._is_partial = None, False, False
             if gate.invalidations != invalidations:
@@ -169,6 +169,9 @@ class Updates:
         if isinstance(error, DroppedError):
             _log.warning("weightcast goes on without this engine: %s", error)
             self._end()  # so that no later order succeeds
+        elif not self._is_trainer_alive():
+            _log.warning("weightcast has lost its trainer, and waits to be attached again")
+            self._end()
         else:
             _log.warning("weightcast did not take the update: %s", error)
 
