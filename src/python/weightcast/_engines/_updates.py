@@ -9,7 +9,6 @@ import threading
 from collections.abc import Callable, Iterator
 
 from weightcast import (
-    AsleepError,
     Broadcaster,
     ClosedError,
     DroppedError,
@@ -147,7 +146,7 @@ class Updates:
 
     def _check_weights(self, is_partial: bool) -> None:
         if self._live.is_asleep():
-            raise AsleepError("the server is asleep; wake its `weights` first")
+            raise EngineError("the server is asleep; wake its `weights` first")
         self._parameters.check_bound()
         for model in self._live.with_drafts():
             model.contents.check(is_partial)
