@@ -9,10 +9,10 @@
 namespace weightcast::receiver {
 namespace {
 
-/// The parameter as its bytes arrive: for a quantising layout, as codes and scales.
-const Parameter& as_it_arrives(const Parameter& parameter, std::optional<Parameter>& storage) {
-  return layouts::encoding_of(parameter) ? storage.emplace(layouts::prequantised(parameter))
-                                         : parameter;
+/// The parameter as codes and scales, if it arrives as those.
+std::optional<Parameter> coded_form_of(const Parameter& parameter) {
+  return layouts::encoding_of(parameter) ? std::optional(layouts::prequantised(parameter))
+                                         : std::nullopt;
 }
 
 }  // namespace
@@ -74,9 +74,8 @@ bool Staging::prepare(std::span<const Parameter* const> parameters,
 void Staging::install(plan::Index index, const Parameter& parameter) {
   const Tensors& staged = shadow(index).runtime;
   if (is_canonical(parameter)) {
-    std::optional<Parameter> prequantised;
-    const RestoredParameter restored(as_it_arrives(parameter, prequantised), Overwrite::whole,
-                                     rank_, gpu_);
+    const std::optional<Parameter> coded = coded_form_of(parameter);
+    const RestoredParameter restored(coded ? *coded : parameter, Overwrite::whole, rank_, gpu_);
     copy_each(restored.tensors(), staged);
     restored.post_process();
     return;
@@ -100,8 +99,8 @@ Parameter Staging::outline_of(const Parameter& parameter) const {
     return parameter;
   }
   Parameter outline{parameter.name, {}, {}};
-  std::optional<Parameter> prequantised;
-  for (const LocalTensor& tensor : as_it_arrives(parameter, prequantised).canonical) {
+  const std::optional<Parameter> coded = coded_form_of(parameter);
+  for (const LocalTensor& tensor : (coded ? *coded : parameter).canonical) {
     outline.canonical.push_back({tensor.spec, {}});  // its padding is zeroed when it is installed
     outline.runtime.push_back(allocate_tensor(tensor.spec, at::kMeta));
   }
