@@ -26,6 +26,7 @@ dependencies:
   - pip
   - pybind11
   - scikit-build-core
+  - tqdm
   # Tests and examples
   - gmock
   - gtest
