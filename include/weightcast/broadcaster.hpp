@@ -265,7 +265,7 @@ class Broadcaster {
   [[nodiscard]] Fleet fleet() const;
   /// Call it once the server's workers have made their Broadcasters in this elastic World. It
   /// throws PlanError if they cannot take the model. Otherwise the next full update or `catch_up()`
-  /// admits them, in the place of any engine with their number.
+  /// admits them. Any engine with their number is removed at the next call.
   void add_server(Server server);
   /// From the next call on, the job goes on without that server, which is neither paused nor
   /// retired.

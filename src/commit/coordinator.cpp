@@ -35,17 +35,13 @@ std::optional<Version> Coordinator::version() const {
 Attempt Coordinator::announce(Request request, Time now) {
   request_ = std::move(request);
   stamp_.attempt += request_.kind == CallKind::setup ? 0 : 1;
-  course_ = {request_.kind, rules_.mode, !servers_.empty(),
-             request_.is_catch_up ? do_servers_run_ : request_.resumes_servers};
+  course_ = {request_.kind, rules_.mode, !servers_.empty(), request_.resumes_servers};
   phase_ = Phase::prepare;
   stats_ = StatsCollector(now);
   last_heartbeat_ = now;
   are_workers_engaged_ = are_servers_touched_ = is_written_ = is_committed_ = false;
   sends_untrained_ = false;
-  if (request_.is_catch_up && members_.has_provisional() && !find_obstacle()) {
-    members_.set_confirmed_aside();
-  }
-  course_.is_moot = request_.is_catch_up && !members_.has_set_aside();
+  choose_engines();
   if (const std::optional<Diagnosis> departed = find_departed()) {
     members_.try_to_drop(*departed);
   }
@@ -59,6 +55,18 @@ Attempt Coordinator::announce(Request request, Time now) {
   }
   handle_departures(now);
   return stamp_.attempt;
+}
+
+void Coordinator::choose_engines() {
+  if (request_.is_catch_up) {
+    course_.is_moot = !members_.has_provisional() || find_obstacle();
+    if (!course_.is_moot) {
+      members_.set_aside(membership::Tenure::confirmed);
+    }
+  } else if (members_.has_provisional() && (request_.subset || request_.kind == CallKind::check ||
+                                            request_.kind == CallKind::resume_servers)) {
+    members_.set_aside(membership::Tenure::provisional);
+  }
 }
 
 std::optional<Fault> Coordinator::find_early_failure() {
@@ -318,12 +326,9 @@ void Coordinator::note_end_of_phase() {
   const Phase last_write = course_.has_servers ? Phase::finish_servers : Phase::resume;
   if (prepares(phase_)) {
     choose_optional_phases();
-  } else if (phase_ == Phase::resume_servers) {
-    do_servers_run_ = true;
   } else if (phase_ == last_write && request_.kind == CallKind::update && !request_.is_catch_up) {
     weights_ = Weights::whole;
     version_ = request_.version;
-    do_servers_run_ = false;
   }
 }
 
@@ -464,6 +469,11 @@ void Coordinator::conclude(Outcome outcome, Time now) {
   if (!outcome.fault && (request_.kind == CallKind::update || request_.kind == CallKind::gather)) {
     outcome.stats.dropped = members_.take_dropped();
     outcome.stats.joined = members_.take_joined();
+    // A router goes by a server's number, and must not remove one that has come back.
+    std::erase_if(outcome.stats.dropped, [&](const membership::Drop& it) {
+      return it.engine_number && servers_.contains(*it.engine_number) &&
+             std::ranges::count(outcome.stats.joined, *it.engine_number) > 0;
+    });
   }
   if (request_.kind == CallKind::gather) {
     for_each_reply<Prepared>(
@@ -474,7 +484,7 @@ void Coordinator::conclude(Outcome outcome, Time now) {
   std::vector<int> others =
       ranks_where([&](int rank) { return rank != rules_.coordinator && is_engaged(rank); });
   members_.take_back();
-  outcome.stats.engines = view().count_engines();
+  outcome.stats.engines = members_.count_confirmed();
   Outcome own = outcome;
   outcome.stats.spans.clear();
   std::erase_if(outcome.results, [&](const auto& it) { return it.first != rules_.coordinator; });

@@ -73,6 +73,8 @@ class Coordinator {
   /// Why the call that has just been announced must fail at once, if it must.
   [[nodiscard]] std::optional<Fault> find_early_failure();
   [[nodiscard]] std::optional<Fault> find_obstacle() const;
+  /// A catch-up is for the provisional engines alone, and only a full update is for both kinds.
+  void choose_engines();
   void begin_run(Time now);
   void begin_phase(Phase phase, Time now);
   void give_orders(const std::vector<int>& ranks);
@@ -108,8 +110,7 @@ class Coordinator {
   std::map<int, membership::Epoch> confirmed_;  // the last view that each rank has adopted
   std::map<int, std::string> servers_;          // as in Rules
   Weights weights_ = Weights::unknown;
-  Version version_ = 0;          // of whole weights
-  bool do_servers_run_ = false;  // they have been resumed since the last commit
+  Version version_ = 0;  // of whole weights
   /// The calls that each rank has given up before they were announced.
   std::multimap<int, std::pair<Request, Fault>> aborted_early_;
   Time last_heartbeat_;

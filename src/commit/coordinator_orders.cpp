@@ -151,7 +151,7 @@ void Coordinator::give_orders(const std::vector<int>& ranks) {
       case Phase::compare:
         return {{ranks, collect_digests(prepared_)}};
       case Phase::recover_servers:
-        return {{ranks, RecoverServers{is_written_, weights_ != Weights::torn}}};
+        return {{ranks, RecoverServers{is_written_, !is_written_ && weights_ != Weights::torn}}};
       default:
         return {{ranks, plain_task(phase_)}};
     }

@@ -47,20 +47,27 @@ void MemberList::remove(int engine) {
   dropped_.pop_back();
 }
 
-void MemberList::set_confirmed_aside() {
-  std::vector<int> confirmed;
-  std::vector<int> others;
+void MemberList::confirm_engines() {
+  std::erase_if(provisional_, [&](int engine) { return view_.has(engine); });
+}
+
+void MemberList::set_aside(Tenure tenure) {
+  std::vector<int> leaving;
+  std::vector<int> staying;
   for (const auto& [rank, member] : view_.members) {
-    (member.engine && !is_provisional(rank) ? confirmed : others).push_back(rank);
+    const bool leaves = member.engine && is_provisional(rank) == (tenure == Tenure::provisional);
+    (leaves ? leaving : staying).push_back(rank);
   }
-  aside_.emplace(view_).remove(others);
-  view_.remove(confirmed);
+  aside_.emplace(view_).remove(staying);
+  are_confirmed_aside_ = tenure == Tenure::confirmed;
+  view_.remove(leaving);
   ++view_.epoch;
 }
 
 void MemberList::take_back() {
   if (const std::optional<View> aside = std::exchange(aside_, std::nullopt)) {
     view_.merge(*aside);
+    are_confirmed_aside_ = false;
     ++view_.epoch;
   }
 }
@@ -87,7 +94,7 @@ std::map<int, Standing> MemberList::standings() const {
     for (const auto& [rank, member] : view.members) {
       if (member.engine_number) {
         Standing& standing = standings[*member.engine_number];
-        standing.is_provisional = !is_set_aside && is_provisional(rank);
+        standing.is_provisional = provisional_.contains(member.engine.value());
         standing.is_set_aside = is_set_aside;
         standing.has_departed |= departed_.contains(rank);
       }
@@ -100,10 +107,28 @@ std::map<int, Standing> MemberList::standings() const {
   return standings;
 }
 
+int MemberList::count_confirmed() const {
+  const int all = view_.count_engines() + (aside_ ? aside_->count_engines() : 0);
+  return all - static_cast<int>(provisional_.size());
+}
+
+std::vector<int> MemberList::take_joined() {
+  std::vector<int> joined = std::exchange(joined_, {});
+  std::erase_if(joined, [&](int number) {
+    const bool is_aside = !view_.find_engine(number);
+    if (is_aside) {
+      joined_.push_back(number);
+    }
+    return is_aside;
+  });
+  return joined;
+}
+
 bool MemberList::try_to_drop(const Diagnosis& diagnosis) {
   std::set<int> engines;
   if (diagnosis.culprits.empty() && diagnosis.fault.stalls_others()) {
-    engines = provisional_;
+    std::ranges::copy_if(provisional_, std::inserter(engines, engines.end()),
+                         [&](int engine) { return view_.has(engine); });
   }
   for (const int rank : diagnosis.culprits) {
     const std::optional<int> engine = view_.members.at(rank).engine;
@@ -111,7 +136,7 @@ bool MemberList::try_to_drop(const Diagnosis& diagnosis) {
       return false;
     }
   }
-  const int least = aside_ ? 0 : min_engines_.value_or(1);
+  const int least = are_confirmed_aside_ ? 0 : min_engines_.value_or(1);
   if (engines.empty() || view_.count_engines() - std::ssize(engines) < least) {
     return false;
   }

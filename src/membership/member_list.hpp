@@ -30,6 +30,8 @@ struct Drop {
 };
 auto fields(Is<Drop> auto& it) { return std::tie(it.engine_number, it.ranks, it.reason); }
 
+enum class Tenure : std::uint8_t { provisional, confirmed };
+
 /// What the member list knows of one engine.
 struct Standing {
   bool is_provisional = false;
@@ -48,18 +50,18 @@ class MemberList {
   /// Adds an engine between attempts, in the place of any with its number. The engine is
   /// provisional until `confirm_engines`, and any fault of its own is then a reason to drop it.
   void admit(const View& engine);
-  void confirm_engines() { provisional_.clear(); }
+  /// Leaves out those that are set aside.
+  void confirm_engines();
   /// Tells ranks, which need not be members, that the job goes on without them.
   void evict(const std::vector<int>& ranks, const Fault& fault);
   /// Drops an engine whatever `min_engines` says.
   void drop(int engine, const Fault& fault);
   /// Likewise, between attempts, and keeps no record of it for the next report.
   void remove(int engine);
-  /// Leaves only the provisional engines in the view, until `take_back`. The others remain members,
-  /// and hear nothing of it. No engine may be in the trainer's ranks.
-  void set_confirmed_aside();
+  /// Takes the engines of that kind out of the view, until `take_back`. They remain members, and
+  /// hear nothing of it. None of them may be in the trainer's ranks.
+  void set_aside(Tenure tenure);
   void take_back();
-  [[nodiscard]] bool has_set_aside() const { return aside_.has_value(); }
   /// Begins an epoch in which only the lowest rank of each of these sets sends.
   void pin(const std::set<ReplicaSet>& sets);
 
@@ -67,6 +69,7 @@ class MemberList {
   void note_departure(int rank, Departure how);
   [[nodiscard]] const std::map<int, Departure>& departed() const { return departed_; }
 
+  [[nodiscard]] int count_confirmed() const;
   /// Whether some fault could make the job drop an engine that has not departed.
   [[nodiscard]] bool may_drop_any() const { return min_engines_ || !provisional_.empty(); }
   [[nodiscard]] bool is_provisional(int rank) const;
@@ -82,13 +85,15 @@ class MemberList {
     return std::exchange(evictions_, {});
   }
   [[nodiscard]] std::vector<Drop> take_dropped() { return std::exchange(dropped_, {}); }
-  [[nodiscard]] std::vector<int> take_joined() { return std::exchange(joined_, {}); }
+  /// Engines that are set aside are kept for a later call.
+  [[nodiscard]] std::vector<int> take_joined();
 
  private:
   [[nodiscard]] bool is_expendable(int engine, const Diagnosis& diagnosis) const;
 
   View view_;
   std::optional<View> aside_;
+  bool are_confirmed_aside_ = false;
   std::optional<int> min_engines_;
   std::set<int> provisional_;  // engines
   std::map<int, Departure> departed_;

@@ -66,6 +66,7 @@ void FleetChanges::add_server(Server server) {
   LateServer late{std::make_shared<const Server>(std::move(server)), *workers};
   progress_.with_protocol([&](commit::RankProtocol& /*protocol*/) {
     has_servers_ = true;
+    removed_.insert(late.server->engine);                 // any namesake
     std::swap(late_servers_[late.server->engine], late);  // no hook is destroyed under the lock
   });
 }
@@ -84,39 +85,39 @@ void FleetChanges::apply(const commit::Request& request) {
   if (!is_engaged) {
     return;
   }
-  remove_servers();
-  if (request.kind == commit::CallKind::update && !request.subset) {
-    has_servers ? admit_servers() : admit_engines();
+  const bool admits = request.kind == commit::CallKind::update && !request.subset;
+  change_servers(admits);
+  if (admits && !has_servers) {
+    admit_engines();
   }
 }
 
-void FleetChanges::remove_servers() {
-  const std::set<int> removed = progress_.with_protocol([&](commit::RankProtocol& protocol) {
+void FleetChanges::change_servers(bool admits) {
+  std::set<int> removed;
+  std::map<int, LateServer> late;
+  std::vector<std::shared_ptr<const Server>> admitted;
+  progress_.with_protocol([&](commit::RankProtocol& protocol) {
     membership::MemberList& members = coordinator_in(protocol).members();
-    for (const int number : removed_) {
+    removed.swap(removed_);
+    for (const int number : removed) {
       if (const std::optional<int> engine = members.view().find_engine(number)) {
         members.remove(*engine);
       }
     }
-    return std::exchange(removed_, {});
+    if (admits) {
+      late.swap(late_servers_);
+    }
+    for (const auto& [number, it] : late) {
+      if (protocol.join_service()->take(it.workers)) {
+        members.admit(it.workers);
+        coordinator_in(protocol).name_server(number, it.server->name);
+        admitted.push_back(it.server);
+      }
+    }
   });
   for (const int number : removed) {
     pool_.forget(number);
   }
-}
-
-void FleetChanges::admit_servers() {
-  std::vector<std::shared_ptr<const Server>> admitted;
-  std::ignore = progress_.with_protocol([&](commit::RankProtocol& protocol) {
-    for (const auto& [number, late] : late_servers_) {
-      if (protocol.join_service()->take(late.workers)) {
-        coordinator_in(protocol).members().admit(late.workers);
-        coordinator_in(protocol).name_server(number, late.server->name);
-        admitted.push_back(late.server);
-      }
-    }
-    return std::exchange(late_servers_, {});
-  });
   for (std::shared_ptr<const Server>& server : admitted) {
     pool_.add(std::move(server));
   }

@@ -33,8 +33,7 @@ class FleetChanges {
     membership::View workers;
   };
 
-  void remove_servers();
-  void admit_servers();
+  void change_servers(bool admits);
   void admit_engines();
   [[nodiscard]] std::vector<membership::View> waiting_engines() const;
   /// Plans for the engine. If that fails, it evicts the engine, and gives the reason.

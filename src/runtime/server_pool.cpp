@@ -47,7 +47,6 @@ ServerPool::ServerPool(std::vector<Server> servers, ProgressThread& progress, Se
 }
 
 void ServerPool::add(std::shared_ptr<const Server> server) {
-  forget(server->engine);
   handles_.emplace_back().server = std::move(server);
 }
 
@@ -55,9 +54,8 @@ void ServerPool::forget(int engine) {
   handles_.remove_if([&](const Handle& it) { return it.server->engine == engine; });
 }
 
-void ServerPool::begin_attempt(const commit::Request& request) {
+void ServerPool::begin_attempt() {
   followed_.reset();
-  is_resumption_ = request.kind == CallKind::resume_servers;
   for (Handle& handle : handles_) {
     handle.step = Step::none;
     handle.was_paused = false;
@@ -136,7 +134,7 @@ void ServerPool::recover(const commit::RecoverServers& order) {
     std::erase_if(paused, [&](const Handle* it) { return it->server->engine == failure.engine; });
   }
   for (Handle* handle : paused) {
-    if (order.may_resume && !handle->is_provisional && handle->was_generating && *handle->result) {
+    if (order.may_resume && handle->was_generating && *handle->result) {
       start(*handle, Step::resume, "resume",
             [](const Server& it) { return call_if_given(it.resume); });
     }
@@ -156,8 +154,7 @@ void ServerPool::follow_view() {
   }
   handles_.remove_if([&](Handle& handle) {
     if (const auto found = standings->find(handle.server->engine); found != standings->end()) {
-      handle.is_provisional = found->second.is_provisional;
-      handle.takes_part = !found->second.is_set_aside && !(is_resumption_ && handle.is_provisional);
+      handle.takes_part = !found->second.is_set_aside;
       return false;
     }
     log::warn(text("going on without ", handle.server->name));

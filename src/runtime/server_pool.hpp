@@ -27,11 +27,11 @@ class ServerPool {
   ServerPool(std::vector<Server> servers, ProgressThread& progress, Seconds timeout);
 
   [[nodiscard]] bool empty() const { return handles_.empty(); }
-  /// These two come between attempts, and retire nobody. The first replaces any namesake.
+  /// These two come between attempts, and retire nobody.
   void add(std::shared_ptr<const Server> server);
   void forget(int engine);
 
-  void begin_attempt(const commit::Request& request);
+  void begin_attempt();
   void inspect(const commit::Request& request);
   void pause();
   /// Returns at once. `watch` must then be called now and then, to report a request that fails.
@@ -60,9 +60,8 @@ class ServerPool {
 
   struct Handle {
     std::shared_ptr<const Server> server;
-    bool takes_part = true;       // in this attempt
-    bool is_provisional = false;  // so only an update that succeeds resumes it
-    Step step = Step::none;       // the last that was started in this attempt
+    bool takes_part = true;  // in this attempt
+    Step step = Step::none;  // the last that was started in this attempt
     bool was_generating = false;
     bool was_paused = false;  // by this attempt
     // A request to resume holds this. One that has timed out may still take effect, so the server
@@ -88,7 +87,6 @@ class ServerPool {
   ProgressThread& progress_;
   Seconds timeout_;
   std::optional<membership::Epoch> followed_;  // that of the view, when this attempt last looked
-  bool is_resumption_ = false;                 // the attempt is that of `resume_servers()`
 };
 
 }  // namespace weightcast::runtime

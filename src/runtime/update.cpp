@@ -148,7 +148,7 @@ void begin_call(Job& job, const commit::Request& request) {
       [&](RankProtocol& it) { it.participant().begin(request, Clock::now()); });
   if (CoordinatorState* const coordinator_state = job.coordinator_state()) {
     coordinator_state->changes.apply(request);
-    coordinator_state->servers.begin_attempt(request);
+    coordinator_state->servers.begin_attempt();
   }
   job.progress().with_protocol([](RankProtocol& it) { it.participant().announce(Clock::now()); });
 }

@@ -99,7 +99,7 @@ TEST(Servers, OneWhoseWorkerWithdrawsIsDroppedButNotOneThatFailsToLoad) {
   EXPECT_EQ(cluster.attempt().stats.dropped.at(0).reason, "it shuts down");
 }
 
-TEST(Servers, ARestartedOneCatchesUpAloneAndRunsOnlyIfTheOthersDo) {
+TEST(Servers, ARestartedOneCatchesUpAndResumesAlone) {
   for (const Mode mode : {Mode::in_place, Mode::staged}) {
     for (const bool resumes : {false, true}) {
       Cluster cluster({.servers = 2, .mode = mode});
@@ -111,7 +111,8 @@ TEST(Servers, ARestartedOneCatchesUpAloneAndRunsOnlyIfTheOthersDo) {
       EXPECT_THAT(outcome.stats.joined, ElementsAre(1));
       EXPECT_EQ(outcome.stats.engines, 2);
       EXPECT_EQ(cluster[newcomer].serves(), 1);
-      EXPECT_THAT(running(cluster), Each(resumes));
+      EXPECT_THAT(running(cluster), ElementsAre(resumes, true));
+      EXPECT_TRUE(outcome.stats.dropped.empty());
       EXPECT_TRUE(cluster[2].orders.empty());
       EXPECT_FALSE(cluster.attempt().fault);
     }

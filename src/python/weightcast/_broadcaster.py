@@ -145,7 +145,7 @@ class Broadcaster:
         """Call it once the server's workers have made their Broadcasters in this elastic World.
 
         It raises PlanError if they cannot take the model. Otherwise the next full update or
-        `catch_up` admits them, in the place of any engine with their number.
+        `catch_up` admits them. Any engine with their number is removed at the next call.
         """
         with self._call() as native:
             native.add_server(server)

@@ -244,7 +244,7 @@ void Rank::begin(const Request& request) {
   referee_.see_call(*this, request);
   participant.begin(request, env_.now);
   if (is_coordinator()) {
-    servers_.begin_attempt(request);
+    servers_.begin_attempt();
   }
   if (is_coordinator() && participant.is_engaged()) {
     if (writes_of(request).all()) {

@@ -248,7 +248,7 @@ void Referee::see_servers(const std::vector<Server>& servers, const Outcome& out
       require(!server.was_paused && !server.request, "server ", server.number,
               " is disturbed by a catch-up");
     } else if (call.is_catch_up ||
-               (server.is_provisional && (outcome.fault || call.kind != CallKind::update))) {
+               (server.is_provisional && (outcome.fault || !writes_of(call).all()))) {
       continue;  // `inspect` sees to it that this one runs only with the last version
     } else if (!outcome.fault) {
       require(server.is_running || !resumes, "server ", server.number,

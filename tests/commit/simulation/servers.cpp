@@ -6,8 +6,7 @@
 
 namespace weightcast::commit::simulation {
 
-void Servers::begin_attempt(const Request& request) {
-  is_resumption_ = request.kind == CallKind::resume_servers;
+void Servers::begin_attempt() {
   for (Server& server : all) {
     server.step = Step::none;
     server.was_paused = false;
@@ -101,8 +100,7 @@ bool Servers::recover(const RecoverServers& order) {
     return true;
   }
   for (Server& server : all) {
-    if (order.may_resume && server.was_paused && server.was_running && server.takes_part &&
-        !server.is_provisional) {
+    if (order.may_resume && server.was_paused && server.was_running && server.takes_part) {
       start(server, Step::resume);
     }
   }
@@ -175,7 +173,7 @@ void Servers::follow_view() {
   for (Server& server : all) {
     if (const auto found = standings.find(server.number); found != standings.end()) {
       server.is_provisional = found->second.is_provisional;
-      server.takes_part = !found->second.is_set_aside && !(is_resumption_ && server.is_provisional);
+      server.takes_part = !found->second.is_set_aside;
     } else {
       server.takes_part = false;
       server.step = Step::none;

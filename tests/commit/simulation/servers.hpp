@@ -38,7 +38,7 @@ class Servers {
   /// Both must outlive it.
   Servers(Environment& env, std::deque<Rank>& ranks) : env_(env), ranks_(ranks) {}
 
-  void begin_attempt(const Request& request);
+  void begin_attempt();
   /// Works on the servers' part of an order for one tick, and returns whether it is done.
   [[nodiscard]] bool carry_out(const Order& order, const Request& request);
   /// Reports the requests to receive that have failed.
@@ -66,8 +66,7 @@ class Servers {
   std::deque<Rank>& ranks_;
   std::vector<ServerFailure> failures_;
   Time::duration waited_{};
-  bool is_resuming_ = false;    // in a recovery
-  bool is_resumption_ = false;  // the call is `resume_servers`
+  bool is_resuming_ = false;  // in a recovery
 };
 
 }  // namespace weightcast::commit::simulation

@@ -64,6 +64,7 @@ def test_a_newcomer_gets_the_committed_version_and_no_other(stack, streams, opti
     assert job.trainer.fleet().waiting == [3]
 
     sent["b"].copy_(committed)
+    job.trainer.check()  # which passes over the newcomer
     report = job.trainer.catch_up()
     assert (report.version, report.joined, report.engines) == (7, [3], 2)
     assert newcomer.gate.version == 7
