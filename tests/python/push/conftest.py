@@ -1,3 +1,4 @@
+import gc
 import sys
 from pathlib import Path
 
@@ -6,3 +7,7 @@ sys.path.append(str(Path(__file__).parents[1] / "engines"))  # for the stand-in 
 
 def pytest_configure(config):
     config.addinivalue_line("markers", "slow: only `launch/test push_launchers` runs it")
+
+
+def pytest_sessionfinish():
+    gc.freeze()  # Searching all of torch's objects for cycles at the exit would take a second.

@@ -1,21 +1,28 @@
 """`weightcast push`, into stand-ins for vLLM whose workers run the real Receiver."""
 
 import contextlib
+import functools
 import json
 import os
 import pty
+import shutil
 import signal
 import sys
 import termios
+import threading
+from types import SimpleNamespace
 
 import pytest
 import torch
+import torch.distributed as dist
 from folders import save
-from ranks import succeed, torchrun
-from stand_in import StandIn, served, weights
+from ranks import free_port, in_threads, succeed, torchrun
+from stand_in import StandIn, Toy, served, weights
 
 import weightcast as wc
-from weightcast._push import _command, _terminal
+from weightcast._push import _command, _launch, _servers, _terminal
+from weightcast._push._arguments import parse_arguments
+from weightcast._push._ranks import Ranks
 
 
 @pytest.fixture
@@ -24,16 +31,25 @@ def push(capfd):
     return lambda *words: (_command.main(list(map(str, words))), *capfd.readouterr())
 
 
+class Loaded(Toy):
+    def __init__(self, *arguments):
+        super().__init__(*arguments)
+        fused = self.module.gate_up
+        fused.weight.data = fused.weight.data.t().contiguous()
+        self.load(weights(1).items())
+        self.process(fused)
+        self.process(self.module.head)
+
+
 @pytest.fixture
-def fleet(tmp_path, push):
-    """Two servers that hold version 1."""
-    engines = [StandIn(), StandIn(size=2)]
+def fleet(tmp_path):
+    """Two servers that hold version 1, which is in the folder of that name."""
+    save(tmp_path / "1", weights(1))
+    engines = [StandIn(size, Loaded) for size in (1, 2)]
+    for engine in engines:
+        engine.version = "1"
     with contextlib.ExitStack() as stack:
-        urls = [stack.enter_context(served(it)) for it in engines]
-        assert push(save(tmp_path / "1", weights(1)), *urls, "--label=1")[0] == 0
-        for engine in engines:
-            engine.log.clear()
-        yield engines, urls
+        yield engines, [stack.enter_context(served(it)) for it in engines]
 
 
 @pytest.fixture
@@ -129,6 +145,26 @@ def test_drafts_are_sent_only_to_a_fleet_that_runs_them(push, tmp_path, method):
     )
 
 
+@pytest.mark.parametrize("route", ["/is_paused", "/server_info"])
+def test_a_route_that_fails_is_not_taken_for_one_that_is_missing(push, tmp_path, route):
+    engine, folder = StandIn(), save(tmp_path, weights(2) | {"mtp.fc": torch.ones(4)})
+    engine.hooks[route] = lambda: 1 / 0
+    others = {"/version": {"version": "0.32"}, "/model_info": {}}
+    with served(lambda it, body: others[it] if it in others else engine(it, body)) as url:
+        status, _, errors = push(folder, url)
+    assert status == 1
+    assert f"{route} answered 500" in errors
+
+
+def test_a_label_that_any_server_reports_is_refused(push, fleet, second):
+    engines, urls = fleet
+    engines[1].version = "2"
+    status, _, errors = push(second, *urls, "--label=2")
+    assert status == 1
+    assert f"{urls[1]} already reports version 2" in errors
+    assert all(it.holds(weights(1)) for it in engines)
+
+
 def test_a_server_is_taken_from_a_live_trainer_only_if_asked(push, fleet, second):
     engines, urls = fleet
     with wc.attach(wc.from_checkpoint(second.with_name("1")), [wc.VLLM(urls[1])]) as attachment:
@@ -169,15 +205,99 @@ def test_an_interrupt_leaves_the_servers_serving(
     assert (f"{urls[0]} serves version 1" in errors) == is_stopped
 
 
-def test_a_failure_in_place_says_that_servers_are_paused(push, fleet, second):
+@pytest.mark.parametrize("pauses", [False, True])
+def test_a_signal_ends_a_join_unless_the_server_is_paused_for_it(push, second, monkeypatch, pauses):
+    engine, detached, were_ended = StandIn(), threading.Event(), []
+    monkeypatch.setattr(Toy, "facts", lambda _: {"in_session": False, "steps_together": pauses})
+
+    def hang_in_the_join(order):
+        action = json.loads(order)["action"]
+        if action == "close":
+            detached.set()
+        if action == "join":
+            signal.pthread_kill(threading.main_thread().ident, signal.SIGTERM)
+            were_ended.append(detached.wait(0.5 if pauses else 60))
+        StandIn.hand_out(engine, order)
+
+    engine.hand_out = hang_in_the_join
+    with served(engine) as url:
+        assert push(second, url)[0] == 128 + signal.SIGTERM
+    assert (were_ended, engine.is_paused, engine.version) == ([not pauses], False, None)
+
+
+@pytest.mark.parametrize(
+    ("mode", "step"), [("in-place", "process"), ("staged", "process"), ("staged", "/pause")]
+)
+def test_a_failure_in_the_pause_says_what_each_server_does(push, fleet, second, mode, step):
     engines, urls = fleet
-    engines[0].hooks["process"] = lambda: 1 / 0
-    status, _, errors = push(second, *urls, "--mode=in-place")
+
+    def restart():
+        engines[0].kill()
+        engines[0].start()
+
+    engines[0].hooks[step] = restart if step == "/pause" else lambda: 1 / 0
+    status, _, errors = push(second, *urls, "--mode", mode)
     assert status == 1
-    assert all(f"{url} is paused; push again" in errors for url in urls)
+    assert engines[1].is_paused == (step == "process")
+    for engine, url in zip(engines, urls, strict=True):
+        serving = " version 1" if engine.version == "1" else ", but has lost its version"
+        assert f"{url} " + ("is paused" if engine.is_paused else f"serves{serving}") in errors
     engines[0].hooks.clear()
     assert push(second, *urls, "--label=2")[0] == 0
     assert serve(engines, 2)
+
+
+@pytest.mark.parametrize(
+    ("former", "label", "is_generating", "words"),
+    [
+        (None, "incomplete", None, "is paused"),  # SGLang 0.5.15 does not tell
+        (None, "default", None, "no version, as before"),
+        (1, "default", True, "has lost its version"),
+    ],
+)
+def test_a_server_without_a_version_is_described_truly(
+    monkeypatch, former, label, is_generating, words
+):
+    monkeypatch.setattr(_servers, "label_of", lambda *_: label)
+    server = SimpleNamespace(name="it", _is_generating=lambda: is_generating)
+    assert words in _servers.state_of(server, "", "sglang", former, None)
+
+
+def test_a_failed_check_says_what_the_servers_serve(push, fleet, second):
+    [engine, _], [url, _] = fleet
+    engine.hooks["/wake_up"] = engine.models[0].module.norm.weight.data.zero_
+    status, output, errors = push(second, url, "--label=2", "--check")
+    assert (status, output) == (1, "")
+    assert f"{url} serves version 2" in errors
+
+
+def test_output_that_nobody_reads_fails_no_push(push, fleet, second, monkeypatch):
+    [engine, _], [url, _] = fleet
+    reader, writer = os.pipe()
+    os.close(reader)
+    with os.fdopen(writer, "w") as output, monkeypatch.context() as patch:  # Closing flushes it.
+        patch.setattr(sys, "stdout", output)
+        patch.setattr(sys, "stderr", None)  # as after 2>&-
+        assert push(second, url, "--label=2")[0] == 0
+    assert serve([engine], 2)
+
+
+def test_a_name_that_is_no_folder_gets_a_note_before_any_download(push, fleet, monkeypatch):
+    monkeypatch.setitem(sys.modules, "huggingface_hub", None)
+    errors = push("runs/step-10", *fleet[1])[2]
+    assert errors.startswith("weightcast: note: there is no folder runs/step-10, so it is taken")
+
+
+def test_a_launchers_variables_get_a_note_before_any_wait(push, second, monkeypatch):
+    launcher = {"RANK": 0, "WORLD_SIZE": 2, "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": free_port()}
+    for name, value in launcher.items():
+        monkeypatch.setenv(name, str(value))
+    monkeypatch.setattr(wc.Options, "join_timeout", 0)
+    monkeypatch.setattr(_launch, "_LEAVE_SECONDS", 0)
+    with served(StandIn()) as url:
+        note, error = push(second, url)[2].splitlines()
+    assert "RANK and WORLD_SIZE make this rank 0 of 2" in note
+    assert "ranks [1] were silent" in error
 
 
 def test_a_terminal_gets_progress_bars(push, fleet, second, monkeypatch):
@@ -214,6 +334,36 @@ def test_a_wrong_command_line_gives_one_message(push, second, words, error):
     assert error in errors
 
 
+def test_two_ranks_push_together_and_print_once(fleet, second, capfd):
+    engines, urls = fleet
+    arguments = parse_arguments([str(second), *urls, "--label=2", "--json"])
+    push, store = functools.partial(_command._push, arguments), dist.HashStore()
+    in_threads(
+        *(functools.partial(push, Ranks(store, it, 2), _terminal.Interrupts()) for it in (0, 1))
+    )
+    assert json.loads(capfd.readouterr().out)["bytes"] == sum(
+        it.nbytes for it in weights(2).values()
+    )
+    assert serve(engines, 2)
+
+
+def test_it_starts_ranks_of_its_own_and_notices_their_end(push, fleet, second, monkeypatch):
+    python = second / "python"
+    python.write_text('#!/bin/sh\necho "$RANK of $WORLD_SIZE at $MASTER_ADDR: $*"\nexit 3\n')
+    python.chmod(0o700)
+    monkeypatch.setattr(sys, "executable", str(python))
+    status, output, errors = push(second, url := fleet[1][0], "--ranks=2")
+    assert output == f"1 of 2 at 127.0.0.1: -P -m weightcast push {second} {url} --ranks=2\n"
+    assert (status, errors) == (1, "weightcast: error: rank 1 has ended with status 3\n")
+
+
+def test_the_binary_hands_the_command_to_python(tmp_path):
+    (tmp_path / "python3").symlink_to(shutil.which("echo"))
+    output = succeed([shutil.which("weightcast"), "push", "--json"], PATH=str(tmp_path))
+    assert output == "-P -m weightcast push --json\n"
+
+
+@pytest.mark.slow
 def test_the_binary_pushes_with_ranks_of_its_own(fleet, second):
     engines, urls = fleet
     assert "push" in succeed(["weightcast", "--help"])

@@ -5,7 +5,9 @@ import functools
 import json
 import math
 import os
+import re
 import sys
+from pathlib import Path
 
 import pytest
 import torch
@@ -107,6 +109,17 @@ def test_only_what_no_model_reads_may_lack_a_place(tmp_path, name, config, is_ig
     held = weights(0)
     update([wc.from_checkpoint(folder, ignore=[] if is_ignored else [name])], taking(held))
     assert equal(held, weights(1))
+
+
+@pytest.mark.parametrize("layers", [1, 1.0, "1", 1.5, True])
+def test_a_layer_count_in_another_form_is_read_or_named(tmp_path, layers):
+    tensors = {f"model.layers.{at}.weight": torch.ones(4) for at in range(2)}
+    folder = save(tmp_path, tensors, num_hidden_layers=layers, num_nextn_predict_layers=1)
+    if layers is True or layers == 1.5:
+        with pytest.raises(wc.CheckpointError, match=f"num_hidden_layers is {layers}"):
+            wc.from_checkpoint(folder)
+    else:
+        assert list(wc.from_checkpoint(folder).ignore) == ["model.layers.1.weight"]
 
 
 @pytest.mark.parametrize("drafts", [False, True])
@@ -228,27 +241,50 @@ def test_codes_of_another_scheme_with_the_same_shapes_are_refused(tmp_path, chan
     check_config(ours, theirs, ["quantization_config"] if field else [])
 
 
-_SENDER = """
-import json, re, sys
-import weightcast as wc
-
 def used():
-    text = open("/proc/self/status").read() + open("/proc/self/io").read()
-    return [int(re.search(rf"{it}:\\s+(\\d+)", text)[1]) for it in ("VmRSS", "VmHWM", "rchar")]
-
-held, _, read = used()
-trainer = wc.from_checkpoint(sys.argv[1], ignore=["frozen"])
-with wc.Broadcaster(wc.join_trainer(sys.argv[2]), trainer) as sender:
-    sender.update(1)
-_, peak, now_read = used()
-print(json.dumps([(peak - held) << 10, now_read - read]))
-"""
+    """The bytes that this process holds, has held at most, and has read."""
+    text = Path("/proc/self/status").read_text() + Path("/proc/self/io").read_text()
+    held, peak, read = (re.search(rf"{it}:\s+(\d+)", text)[1] for it in ("VmRSS", "VmHWM", "rchar"))
+    return int(held) << 10, int(peak) << 10, int(read)
 
 
-def test_memory_is_bounded_and_only_what_is_sent_is_read(tmp_path):
-    bound = 128 << 20
-    shapes = {"large": (32768, 4096), "mtp.fc.weight": (32768, 4096), "frozen": (32768, 4096)}
-    shapes |= {f"layer{at}": (4096, 4096) for at in range(24)}
+def send(folder, address, **options):
+    """Gives the bytes by which this process grew, and those that it read."""
+    Path("/proc/self/clear_refs").write_text("5")  # which resets the peak
+    held, _, read = used()
+    trainer = wc.from_checkpoint(folder, ignore=["frozen"])
+    with wc.Broadcaster(wc.join_trainer(address), trainer, options=wc.Options(**options)) as sender:
+        sender.update(1)
+    _, peak, now_read = used()
+    return peak - held, now_read - read
+
+
+def send_from_a_process(folder, address):
+    code = "import sys, test_from_checkpoint as it; print(list(it.send(*sys.argv[1:])))"
+    code = f"import sys; sys.path.append({str(Path(__file__).parent)!r}); {code}"
+    return json.loads(succeed([sys.executable, "-c", code, folder, address]).splitlines()[-1])
+
+
+@pytest.mark.parametrize(
+    ("rows", "layers", "bound", "sender", "options"),
+    [
+        (
+            1024,
+            12,
+            64 << 20,
+            send,
+            {"bucket_bytes": 1 << 19},
+        ),  # whose process holds the receivers too
+        pytest.param(4096, 24, 128 << 20, send_from_a_process, {}, marks=pytest.mark.slow),
+    ],
+    ids=["160 MiB", "1 GiB"],
+)
+def test_memory_is_bounded_and_only_what_is_sent_is_read(
+    tmp_path, monkeypatch, rows, layers, bound, sender, options
+):
+    monkeypatch.setattr(_trainer, "_PIECE_BYTES", 1 << 19)
+    sent = {"large": (8 * rows, 4096)} | {f"layer{at}": (rows, 4096) for at in range(layers)}
+    shapes = sent | dict.fromkeys(["mtp.fc.weight", "frozen"], sent["large"])
     header, end = {}, 0
     for name, shape in shapes.items():
         header[name] = {"dtype": "BF16", "shape": shape}
@@ -257,29 +293,34 @@ def test_memory_is_bounded_and_only_what_is_sent_is_read(tmp_path):
     file = save(tmp_path, {}) / "model.safetensors"
     file.write_bytes(len(text).to_bytes(8, "little") + text)
     os.truncate(file, 8 + len(text) + end)  # zeros, which take no room on the disk
-    sent = {name: it for name, it in shapes.items() if name not in ("mtp.fc.weight", "frozen")}
     address = f"127.0.0.1:{free_port()}"
+    # All tensors of a rank are written before the sender begins, and so are no part of its growth.
+    halves = [
+        {
+            name: torch.ones(shapes[name][0], 2048, dtype=torch.bfloat16)
+            for name in (*sent, "frozen")
+        }
+        for _ in range(2)
+    ]
 
     def receive(rank):
         """One of two ranks that take columns, and so both need every piece."""
-        parameters = []
-        for name, (rows, columns) in (sent | {"frozen": shapes["frozen"]}).items():
-            half = torch.empty(rows, columns // 2, dtype=torch.bfloat16)
-            half[-1] = 1
-            shard = wc.Shard(name, (rows, columns), (0, rank * columns // 2), half)
-            parameters.append(wc.Parameter.from_shards(name, [shard]))
+        parameters = [
+            wc.Parameter.from_shards(name, [wc.Shard(name, shapes[name], (0, rank * 2048), half)])
+            for name, half in halves[rank].items()
+        ]
         world = wc.join_engine(address, rank=rank, size=2, join_timeout=120)
-        with wc.Broadcaster(world, wc.Rollout(parameters=parameters, frozen=["frozen"])) as engine:
+        rollout = wc.Rollout(parameters=parameters, frozen=["frozen"])
+        with wc.Broadcaster(world, rollout, options=wc.Options(**options)) as engine:
             engine.receive()
-        return [it.name for it in parameters if it.runtime[0][-1].any()]
+        return [name for name, half in halves[rank].items() if half[-1].any()]
 
-    output, *unwritten = in_threads(
-        lambda: succeed([sys.executable, "-c", _SENDER, tmp_path, address]),
+    (growth, read), *unwritten = in_threads(
+        functools.partial(sender, tmp_path, address, **options),
         *(functools.partial(receive, rank) for rank in range(2)),
     )
-    growth, read = json.loads(output.splitlines()[-1])
     print(f"the sender grew by {growth >> 20} MiB, and read {read >> 20} MiB")
     size = sum(2 * math.prod(it) for it in sent.values())
     assert unwritten == [["frozen"]] * 2
-    assert growth < bound == size / 8
+    assert growth < bound <= 2 * math.prod(sent["large"])
     assert 2 * size <= read < 2.01 * size

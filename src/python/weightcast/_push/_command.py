@@ -11,17 +11,29 @@ import os
 import socket
 import time
 from collections.abc import Sequence
+from functools import partial
 from urllib.parse import urlsplit
 
 from weightcast import Error, LostRankError, Mode, Options, Report, Server, UsageError, attach
+from weightcast._engines._threads import at_once
 from weightcast._engines.sglang._routes import LOADER
 from weightcast._push._arguments import Arguments, parse_arguments
 from weightcast._push._launch import launched
 from weightcast._push._ranks import Ranks
-from weightcast._push._servers import Kind, client_of, has_drafts, identify
-from weightcast._push._terminal import Bars, Interrupts, Notes, tell
+from weightcast._push._servers import (
+    Kind,
+    client_of,
+    has_drafts,
+    identify,
+    label_of,
+    pauses_to_join,
+    state_of,
+)
+from weightcast._push._source import is_hub_name
+from weightcast._push._terminal import Bars, Interrupts, Notes, show_result, tell
 from weightcast._push._trainer import Stage, open_trainer
 from weightcast._store import address_towards
+from weightcast._versions import version_in
 
 
 @dataclasses.dataclass
@@ -77,6 +89,8 @@ def _push(arguments: Arguments, ranks: Ranks, interrupts: Interrupts) -> None:
         pairs = zip(arguments.urls, plan.kinds, strict=True)
         return bool(ranks.from_first(lambda: any(has_drafts(*it, arguments) for it in pairs)))
 
+    if ranks.rank == 0 and is_hub_name(arguments.checkpoint):
+        tell("note", f"there is no folder {arguments.checkpoint}, so it is taken from the Hub")
     trainer = open_trainer(
         arguments.checkpoint,
         arguments.revision,
@@ -86,33 +100,38 @@ def _push(arguments: Arguments, ranks: Ranks, interrupts: Interrupts) -> None:
         ranks,
     )
     bars.total = sum(ranks.gather(sum(shard.view.nbytes for shard in trainer.shards)))
-    with (
-        interrupts.deferred(),
-        attach(
-            trainer,
-            servers,
-            pause=arguments.pause,
-            options=Options(mode=plan.mode, timeout=arguments.timeout, on_wait=on_wait),
-            staging=arguments.staging,
-            take_over=arguments.take_over,
-            address=plan.address,
-            port=plan.port,
-            rank=ranks.rank,
-            size=ranks.size,
-        ) as engines,
-    ):
-        is_attached = True
-        try:
+    # Only rank 0 knows whether a server is paused for its join. If it ends, it ends the others.
+    interrupts.must_defer = lambda: (
+        is_attached or ranks.rank != 0 or any(map(pauses_to_join, servers))
+    )
+    engines = attach(
+        trainer,
+        servers,
+        pause=arguments.pause,
+        options=Options(mode=plan.mode, timeout=arguments.timeout, on_wait=on_wait),
+        staging=arguments.staging,
+        take_over=arguments.take_over,
+        address=plan.address,
+        port=plan.port,
+        rank=ranks.rank,
+        size=ranks.size,
+    )
+    try:
+        with engines:
+            is_attached = True
             with contextlib.closing(bars):
                 report = engines.update(plan.version)
-        except (Error, KeyboardInterrupt) as error:
-            for server in servers if ranks.rank == 0 else ():
-                error.add_note(_state_of(server))
-            raise
-        if is_checked := arguments.check and not interrupts.received:
-            engines.check()
-        if ranks.rank == 0:
-            _print_result(arguments, plan, servers, report, bars.bytes_checked(), is_checked)
+            if is_checked := arguments.check and not interrupts.received:
+                engines.check()
+            if ranks.rank == 0:
+                size = bars.bytes_checked()
+                show_result(_result(arguments, plan, servers, report, size, is_checked))
+    except (Error, KeyboardInterrupt) as error:
+        if ranks.rank == 0:  # Until the attachment has closed, it may still pause a server.
+            known = zip(servers, arguments.urls, plan.kinds, plan.former_versions, strict=True)
+            for state in at_once([partial(state_of, *it, arguments) for it in known]):
+                error.add_note(state)
+        raise
 
 
 def _make_plan(arguments: Arguments, size: int) -> _Plan:
@@ -129,12 +148,20 @@ def _make_plan(arguments: Arguments, size: int) -> _Plan:
         tell("note", f"{reason}; so all servers pause for the whole transfer")
         mode = "in_place"
 
-    former = [server.version() for server in servers]
+    former = [
+        version_in(label_of(*it, arguments)) for it in zip(arguments.urls, kinds, strict=True)
+    ]
     version = arguments.label
     if version is None:
         version = int(time.strftime("%Y%m%d%H%M%S", time.gmtime()))
         while version in former:
             version += 1
+    elif version in former:
+        raise UsageError(
+            f"{servers[former.index(version)].name} already reports version {version}, and replies "
+            "could not tell the two sets of weights apart; give another --label or none, or leave "
+            "out each server that has this checkpoint already"
+        )
     address = arguments.address or _address_for(arguments.urls)
     port = arguments.port or (_free_port(address) if size > 1 else 0)
     return _Plan(kinds, mode, version, former, address, port)
@@ -165,27 +192,14 @@ def _free_port(address: str) -> int:
         raise UsageError(f"--address {address} is not an address of this host: {error}") from error
 
 
-def _state_of(server: Server) -> str:
-    """What a failed update has left, as the server itself reports it."""
-    try:
-        version, is_generating = server.version(), server._is_generating()
-    except Error:
-        return f"{server.name} does not answer"
-    if is_generating is False:
-        return f"{server.name} is paused; push again to have it serve"
-    return f"{server.name} serves " + (
-        "the same weights" if version is None else f"version {version}"
-    )
-
-
-def _print_result(
+def _result(
     arguments: Arguments,
     plan: _Plan,
     servers: Sequence[Server],
     report: Report,
     size: int,
     is_checked: bool,
-) -> None:
+) -> str:
     formers = list(zip(servers, plan.former_versions, strict=True))
     if arguments.json:
         result = {
@@ -197,12 +211,14 @@ def _print_result(
             "checked": is_checked,
             "servers": [{"name": it.name, "former_version": former} for it, former in formers],
         }
-        print(json.dumps(result))
-        return
-    for server, former in formers:
-        after = "" if former is None else f", after {former}"
-        print(f"{server.name} serves version {report.version}{after}")
-    print(
+        return json.dumps(result)
+    lines = [
+        f"{it.name} serves version {report.version}"
+        + ("" if former is None else f", after {former}")
+        for it, former in formers
+    ]
+    lines.append(
         f"{size / 2**20:,.1f} MiB in {report.seconds:.2f} s, {plan.mode.replace('_', ' ')}, "
         f"with a pause of {report.pause_seconds:.3f} s" + (", checked" if is_checked else "")
     )
+    return "\n".join(lines)

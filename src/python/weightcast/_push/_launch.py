@@ -15,10 +15,12 @@ import torch.distributed as dist
 from weightcast._core import host_store
 from weightcast._errors import LostRankError, UsageError
 from weightcast._push._ranks import Ranks
+from weightcast._push._terminal import tell
 from weightcast._store import LOOPBACK
 
 _CONNECT_SECONDS = 300
 _LEAVE_SECONDS = 10.0
+_IS_OWN = "_WEIGHTCAST_STARTED_BY_PUSH"
 
 
 @contextlib.contextmanager
@@ -48,6 +50,12 @@ def _joined(count: int | None) -> Iterator[Ranks]:
         raise UsageError(f"RANK is {rank}, and must be from 0 to WORLD_SIZE - 1")
     if count not in (None, size):
         raise UsageError(f"--ranks is {count}, but WORLD_SIZE is {size}; leave out --ranks")
+    if _IS_OWN not in os.environ:  # A shell in a training job has these variables too.
+        tell(
+            "note",
+            f"RANK and WORLD_SIZE make this rank {rank} of {size}, so it waits for the others at "
+            f"{host}:{port}; unset them to push from this process alone",
+        )
     is_host = rank == 0 and os.environ.get("TORCHELASTIC_USE_AGENT_STORE") != "True"
     try:
         timeout = timedelta(seconds=_CONNECT_SECONDS)
@@ -81,7 +89,7 @@ def _started(size: int, words: Sequence[str]) -> Iterator[Ranks]:
     ranks.on_wait = raise_if_ended
     try:
         for rank in range(1, size):  # In a group of their own, they leave Ctrl-C to rank 0.
-            own = os.environ | variables | {"RANK": str(rank)}
+            own = os.environ | variables | {"RANK": str(rank), _IS_OWN: "1"}
             others.append(subprocess.Popen(command, env=own, process_group=0))
         yield ranks
     finally:  # They only read files, so nothing is lost.

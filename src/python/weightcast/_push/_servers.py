@@ -1,15 +1,16 @@
-"""Finds out what runs at a URL, and makes its client."""
+"""Finds out what runs at a URL and what it serves, and makes its client."""
 
 from __future__ import annotations
 
 from collections.abc import Mapping
 from typing import Any, Literal, TypeAlias
 
-from weightcast import VLLM, EngineError, Server, SGLang
+from weightcast import VLLM, EngineError, Error, Server, SGLang
 from weightcast._engines._http import HttpClient, RefusalError
 from weightcast._engines.sglang._routes import LOADER
 from weightcast._engines.vllm._client import HOW_TO_START
 from weightcast._push._arguments import API_KEY, Arguments
+from weightcast._versions import INCOMPLETE, version_in
 
 Kind: TypeAlias = Literal["vllm", "sglang", "sglang's gateway"]
 
@@ -20,35 +21,61 @@ class _Probe:
     def __init__(self, url: str, arguments: Arguments) -> None:
         self._http = HttpClient(url, _bearer(arguments.api_key))
         self._http.timeout, self.name = arguments.timeout, self._http.name
-        self.wants_key = False
+        self.refusals: list[RefusalError] = []
 
-    def ask(self, route: str) -> Mapping[str, Any]:
-        """The reply is empty if the server lacks the route."""
+    def ask(self, route: str, *, may_refuse: bool = False) -> Mapping[str, Any]:
+        """The reply is empty if the server lacks the route, or else if it may refuse and does."""
         try:
             reply = self._http.get(route)
-        except RefusalError as refusal:
-            self.wants_key |= refusal.status in (401, 403)
-            return {}
         except EngineError as error:
-            raise EngineError(f"{self.name}: {error}") from error
+            if not isinstance(error, RefusalError) or not (may_refuse or error.status == 404):
+                raise EngineError(f"{self.name}: {error}") from error
+            self.refusals += [error] if error.status != 404 else []
+            return {}
         return reply if isinstance(reply, Mapping) else {}
 
 
 def identify(url: str, arguments: Arguments) -> Kind:
     probe = _Probe(url, arguments)
-    if "model_path" in probe.ask("/model_info"):
+    if "model_path" in probe.ask("/model_info", may_refuse=True):
         loaders = probe.ask("/server_info").get("custom_weight_loader") or ()
         return "sglang" if LOADER in loaders else "sglang's gateway"
-    if "is_paused" in probe.ask("/is_paused"):
+    if "is_paused" in probe.ask("/is_paused", may_refuse=True):
         return "vllm"
-    if "version" in probe.ask("/version"):
-        raise EngineError(f"vLLM at {probe.name} takes no weights; {HOW_TO_START}")
-    if probe.wants_key:
+    if any(it.status in (401, 403) for it in probe.refusals):
         raise EngineError(f"{probe.name} wants its API key; set {API_KEY}, or give --api-key")
+    if not probe.refusals and "version" in probe.ask("/version", may_refuse=True):
+        raise EngineError(f"vLLM at {probe.name} takes no weights; {HOW_TO_START}")
+    refusal = f" ({probe.refusals[0]})" if probe.refusals else ""
     raise EngineError(
-        f"{probe.name} answers as neither vLLM nor SGLang; give the address of a server itself, "
-        "without /v1, and not that of a router"
+        f"{probe.name} answers as neither vLLM nor SGLang{refusal}; give the address of a server "
+        "itself, without /v1, and not that of a router"
     )
+
+
+def label_of(url: str, kind: Kind, arguments: Arguments) -> object:
+    route = "/weight_info" if kind == "vllm" else "/model_info"
+    return _Probe(url, arguments).ask(route).get("weight_version")
+
+
+def state_of(server: Server, url: str, kind: Kind, former: int | None, arguments: Arguments) -> str:
+    """What a failed push has left, as the server itself reports it."""
+    try:
+        label, is_generating = label_of(url, kind, arguments), server._is_generating()
+    except Error:
+        return f"{server.name} does not answer"
+    if is_generating is False or (is_generating is None and label == INCOMPLETE):
+        return f"{server.name} is paused; push again to have it serve"
+    if (version := version_in(label)) is not None:
+        return f"{server.name} serves version {version}"
+    if former is None and label != INCOMPLETE:
+        return f"{server.name} serves weights that have no version, as before"
+    return f"{server.name} serves, but has lost its version, as in a restart; push again"
+
+
+def pauses_to_join(server: Server) -> bool:
+    """Known once `attach` has inspected it. This process resumes it when its join has ended."""
+    return isinstance(server, VLLM) and server._steps_together
 
 
 def has_drafts(url: str, kind: Kind, arguments: Arguments) -> bool:

@@ -31,9 +31,14 @@ def fetch_folder(checkpoint: str | os.PathLike[str], revision: str | None) -> Pa
         return path.resolve()
     if exists:
         raise CheckpointError(f"{path} is a file; give the folder that holds it and {_CONFIG}")
-    if not isinstance(checkpoint, str) or not _HUB_NAME.fullmatch(checkpoint):
+    if not isinstance(checkpoint, str) or not is_hub_name(checkpoint):
         raise CheckpointError(f"there is no folder {path}")
     return _download(checkpoint, revision)
+
+
+def is_hub_name(checkpoint: str) -> bool:
+    """Anything of that name on this host comes first, even a broken link."""
+    return bool(_HUB_NAME.fullmatch(checkpoint)) and not os.path.lexists(checkpoint)
 
 
 def _check_kind(checkpoint: str, has: Callable[[str], object]) -> None:

@@ -8,8 +8,9 @@ import os
 import re
 import signal
 import sys
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any, TextIO
 
 from weightcast._push._ranks import Ranks
 from weightcast._push._trainer import Stage
@@ -20,8 +21,25 @@ _SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 def tell(kind: str, message: object) -> None:
     """Names come from users' files, so control characters are spelled out."""
     shown = re.sub(r"[\0-\t\v-\x1f\x7f]", lambda it: f"\\x{ord(it[0]):02x}", str(message))
-    with contextlib.suppress(OSError):  # A terminal that has hung up must not fail an update.
-        print(f"weightcast: {kind}:", shown.replace("\n", "\n  "), file=sys.stderr, flush=True)
+    _write(sys.stderr, f"weightcast: {kind}: " + shown.replace("\n", "\n  "))
+
+
+def show_result(text: str) -> None:
+    if error := _write(sys.stdout, text):
+        tell("note", f"the push has succeeded, but its result could not be printed: {error}")
+
+
+def _write(stream: TextIO | None, text: str) -> OSError | None:
+    """A closed pipe, or a terminal that has hung up, must not change the outcome of a push."""
+    if stream is None:
+        return None
+    try:
+        print(text, file=stream, flush=True)
+    except OSError as error:
+        with Path(os.devnull).open("wb") as null:  # Python flushes again at its exit.
+            os.dup2(null.fileno(), stream.fileno())
+        return error
+    return None
 
 
 class Notes(logging.Handler):
@@ -35,7 +53,8 @@ class Bars:
     """Rank 0 draws the bytes that all ranks have read, if standard error is a terminal."""
 
     def __init__(self, ranks: Ranks) -> None:
-        self._store, self._is_shown = ranks.store, ranks.rank == 0 and sys.stderr.isatty()
+        self._store = ranks.store
+        self._is_shown = ranks.rank == 0 and sys.stderr is not None and sys.stderr.isatty()
         self._stage: Stage | None = None
         self._bar: Any = None
         self.total = 0
@@ -68,7 +87,8 @@ class Interrupts:
 
     def __init__(self) -> None:
         self.received: int | None = None
-        self._is_deferring = False
+        self.must_defer: Callable[[], bool] = lambda: False
+        """While it holds, only `raise_if_received` or a second Ctrl-C raises."""
 
     @contextlib.contextmanager
     def handled(self) -> Iterator[None]:
@@ -80,15 +100,6 @@ class Interrupts:
             for number, handler in former.items():
                 signal.signal(number, handler)
 
-    @contextlib.contextmanager
-    def deferred(self) -> Iterator[None]:
-        """In the block, only `raise_if_received` or a second Ctrl-C raises."""
-        self._is_deferring = True
-        try:
-            yield
-        finally:
-            self._is_deferring = False
-
     def raise_if_received(self) -> None:
         if self.received:
             raise KeyboardInterrupt
@@ -97,7 +108,7 @@ class Interrupts:
         # torchrun passes on a Ctrl-C that its workers may have had already.
         is_second = number == self.received == signal.SIGINT and "RANK" not in os.environ
         is_first, self.received = self.received is None, number
-        if is_second or (is_first and not self._is_deferring):
+        if is_second or (is_first and not self.must_defer()):
             raise KeyboardInterrupt
         if is_first:
             note = "ending as soon as that leaves the servers serving; Ctrl-C again ends it now"

@@ -5,6 +5,7 @@ from __future__ import annotations
 import json
 import math
 import os
+import re
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
@@ -71,7 +72,7 @@ def open_trainer(
         ignore = list_of_names("ignore", ignore)
         folder = fetch_folder(checkpoint, revision)
         config, files = _read_config(folder), Checkpoint.open(folder)
-        fingerprint = files.fingerprint()
+        fingerprint, layers = files.fingerprint(), _layers_before_drafts(config)
     fingerprints = ranks.gather(fingerprint)
     if others := [rank for rank, it in enumerate(fingerprints) if it != fingerprints[0]]:
         raise CheckpointError(
@@ -80,7 +81,6 @@ def open_trainer(
         )
 
     specs, reader = files.tensors(), _Reader(files, progress)
-    layers = _layers_before_drafts(config)
     ignore += [spec.name for spec in specs if is_constant(spec.name)]
     drafts = [spec.name for spec in specs if is_draft(spec.name, layers)]
     if drafts and not are_drafts_wanted():
@@ -131,9 +131,16 @@ def _layers_before_drafts(config: dict[str, Any]) -> int | None:
     """None unless the config declares layers for multi-token prediction."""
     text = config.get("text_config")
     fields = config | (text if isinstance(text, dict) else {})
-    has_drafts = any(it for name, it in fields.items() if "nextn" in name or "mtp" in name)
+    declared = [it for name, it in fields.items() if "nextn" in name or "mtp" in name]
     layers = fields.get("num_hidden_layers")
-    return layers if has_drafts and isinstance(layers, int) else None
+    if layers is None or not any(it and it != "0" for it in declared):
+        return None
+    if not (count := re.fullmatch(r"([0-9]{1,9})(\.0)?", str(layers))):
+        raise CheckpointError(
+            f"num_hidden_layers is {layers!r} in config.json, so the layers for multi-token "
+            "prediction cannot be told from the others; make it a whole number"
+        )
+    return int(count[1])
 
 
 def _share_of(
