@@ -11,6 +11,7 @@ from weightcast._options import Options
 
 if TYPE_CHECKING:
     from weightcast._engines._collective_queue import CollectiveQueue
+    from weightcast._engines._member import Member
     from weightcast._lora import LoRA
 
 Pause = Literal["abort", "wait", "keep"]
@@ -67,6 +68,7 @@ class Server(ABC):
     can_rejoin: bool = False
     """Whether it may be prepared and joined again at any time. It must then obey `take_over`."""
     _collectives: CollectiveQueue  # set by `attach`, for a client that uses the trainer's GPU
+    _member: Member | None = None  # its place in the latest attachment that was given it
 
     def prepare(self, info: JoinInfo) -> None:  # noqa: B027
         """Forgets any earlier join, before each new one. It sends no request."""
@@ -144,7 +146,7 @@ class Server(ABC):
 
     _serves_lora = False  # whether it takes an adapter alone
     _frozen: Sequence[str] = ()  # `attach` sends nothing that all of its servers name here
-    _is_callable = False  # its owner may be using it, so it gets no request between calls
+    _is_callable = False  # its owner may be using it, so no background thread takes it back
     _why_not_async: str | None = None  # after `inspect`: why it cannot take `update_async`
 
     def _hold(self) -> None:

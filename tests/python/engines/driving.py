@@ -1,15 +1,18 @@
 """A toy trainer, attached to stand-in engines."""
 
+import dataclasses
 import functools
 import time
 
 from ranks import free_port, in_threads
-from stand_in import weights
+from stand_in import Toy, layer_of, weights
 
 import weightcast as wc
+from weightcast._engines._live import like
 
 # Long enough that a test which waited for it would fail.
 OPTIONS = wc.Options(timeout=300, join_timeout=300)
+SPARING = dataclasses.replace(OPTIONS, min_engines=1)
 
 
 class Source:
@@ -55,3 +58,29 @@ def fail(reason):
         raise RuntimeError(reason)
 
     return hook
+
+
+class OtherModel(Toy):
+    def __init__(self, *arguments):
+        super().__init__(*arguments)
+        self.module["extra"] = layer = layer_of(3)
+        self.forms[layer] = like(layer.weight, layer.weight.data.to("meta"))
+
+
+def serves(engine, version):
+    return engine.holds(weights(version)) and (engine.version, engine.is_paused) == (
+        str(version),
+        False,
+    )
+
+
+def is_held(engine):
+    return (engine.is_paused, engine.version) == (True, "incomplete")
+
+
+def fitness(engines):
+    return [it.is_fit for it in engines.status()]
+
+
+def await_reason(engines, place, words):
+    eventually(lambda: words in (engines.status()[place].reason or ""))

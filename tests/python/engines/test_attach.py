@@ -169,8 +169,8 @@ def test_a_generating_server_gets_the_requests_before_an_update_all_at_once():
     routes = ["/is_paused", "/weight_info", "/init_weight_transfer_engine"]
     with served(engine) as url, attach(url) as engines:
         engine.hooks = dict.fromkeys(routes, lambda: step.wait(30))
+        engine.hooks["/pause"] = engine.hooks.clear
         engines.update(1)
-        engine.hooks = {}
     assert engine.holds(weights(1))
 
 
@@ -405,7 +405,10 @@ def test_trainer_ranks_find_the_store_through_torch_distributed(tmp_path):
 @pytest.mark.parametrize(
     ("call", "reason"),
     [
-        (lambda: wc.VLLM("host:8000"), "neither a URL"),
+        *(
+            (functools.partial(wc.VLLM, url), "neither a URL")
+            for url in ["host:8000", "http://h:80o0", "http://h:65536", "http://h\r", "http://h..i"]
+        ),
         (lambda: wc.VLLM(StandIn(), frozen="norm"), "list of names"),
         (lambda: wc.attach(Source().trainer, ["http://127.0.0.1:1"]), "must be a list such as"),
         (attach, "at least one engine"),

@@ -78,7 +78,7 @@ def test_unsigned_answers_and_notices_are_passed_over():
 
     def write_unsigned(order):
         store = dist.TCPStore("127.0.0.1", port)
-        answer = {"worker": 0, "error": "unsigned", "is_taken": False}
+        answer = {"worker": 0, "error": "unsigned", "kind": "EngineError"}
         for key, message in [(order["key"], answer), ("attach/failures", ["Error", "unsigned"])]:
             store.append(key, f"\n{'0' * 64} {json.dumps(message)}\n".encode() + b"\xff")
             store.check([key])

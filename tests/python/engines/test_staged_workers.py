@@ -126,6 +126,18 @@ def test_min_engines_goes_on_without_a_server_that_leaves_in_mid_update(event):
         assert gone.holds(weights(1))
 
 
+def test_a_sleep_between_updates_or_a_detach_logs_no_failed_update(caplog, monkeypatch):
+    stop = wc.Service.stop
+    monkeypatch.setattr(wc.Service, "stop", lambda it: (time.sleep(0.25), stop(it)))
+    engine = StandIn()
+    with attach(engine, options=STAGED) as engines:
+        engines.update(1)
+        with engine.models[0].exclusively():
+            pass
+        engines.update(2)
+    assert "did not take the update" not in caplog.text
+
+
 def test_the_service_ends_when_the_trainer_goes_without_a_word():
     engine = StandIn()
     engines = attach(engine, options=STAGED)

@@ -5,6 +5,8 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import logging
+import threading
+import weakref
 from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 from typing import Self
@@ -27,7 +29,7 @@ from weightcast._engines._rendezvous import Rendezvous
 from weightcast._engines._roster import CLOSE_SECONDS, Roster
 from weightcast._engines._status import ServerStatus, survey
 from weightcast._engines._summary import log_summary
-from weightcast._engines._threads import Requests
+from weightcast._engines._threads import Requests, spawn
 from weightcast._gate import seconds_of
 from weightcast._lora import LoRATrainer
 from weightcast._server import JoinInfo, Pause, Server, Staging
@@ -103,6 +105,7 @@ class Attachment:
         self._broadcaster: Broadcaster | None = None
         self._joining: Requests[Member] | None = None
         self._pending: PendingUpdate | None = None
+        self._thread = threading.current_thread()
         try:
             self._join(self._rules.less_frozen(trainer), engines, make_info)
         except BaseException as error:
@@ -131,8 +134,10 @@ class Attachment:
 
     def update_async(self, version: int, *, only: Iterable[str] | None = None) -> PendingUpdate:
         """Starts `update`, and returns. The weights must not change before `wait_source_free`."""
-        self._pending = self._begin_update(overlaps=True).update_async(version, only=only)
-        return self._pending
+        pending = self._begin_update(overlaps=True).update_async(version, only=only)
+        self._pending = pending
+        spawn(partial(self._outlive, pending))
+        return pending
 
     def catch_up(self) -> Report:
         """Sends the current version to the servers that wait for one. The others get no request.
@@ -167,12 +172,15 @@ class Attachment:
     def status(self, timeout: float = 2.0) -> list[ServerStatus]:
         """Asks every server whether it is fit for traffic. One that is silent for `timeout` is not.
 
-        It is for rank 0, on any thread, and during an update too.
+        It is for rank 0, on any thread, and during an update too. A server that is given as a
+        callable is asked only on the thread that attached, since its owner may be using it.
         """
         broadcaster, roster = self._open()
         if self._rendezvous.rank != 0:
             raise UsageError("only trainer rank 0 talks to the servers, so call status() there")
-        return survey(roster.listed, broadcaster, seconds_of(timeout))
+        asks_all = threading.current_thread() is self._thread
+        store = self._rendezvous.store
+        return survey(roster.listed, broadcaster, store, seconds_of(timeout), asks_all)
 
     def resume(self) -> None:
         """Resumes the engines after `update(resume=False)`, and wakes vLLM's KV cache.
@@ -219,8 +227,14 @@ class Attachment:
         collectives = CollectiveQueue(trainer.gpu if options.gpu is None else options.gpu)
         info = make_info(store=store.address, secret=store.secret, engine=0)
         roster = self._roster = Roster(info, collectives)
+        self._stop_roster = weakref.finalize(self, roster.stop)  # whose thread would never end
         ready = roster.gather(engines) if rendezvous.rank == 0 else []
         count = rendezvous.share("engines", len(ready))
+
+        weak = weakref.ref(self)  # since the roster's thread holds the world and the broadcaster
+
+        def on_wait() -> object:
+            return (it := weak()) and it._on_wait()
 
         joining = self._joining = Requests(ready, "join", Member.join)
         world = join_trainer(
@@ -230,7 +244,7 @@ class Attachment:
             engines=count,
             elastic=True,
             join_timeout=options.join_timeout,
-            on_wait=self._on_wait,
+            on_wait=on_wait,
             secret=store.secret,
         )
         trainer.servers = [member.first_link() for member in ready]
@@ -238,7 +252,9 @@ class Attachment:
             open_in_order = partial(collectives.read, stream.open)
             trainer.stream = dataclasses.replace(stream, open=open_in_order)
         self._broadcaster = Broadcaster(
-            world, trainer, options=dataclasses.replace(options, on_wait=self._on_wait)
+            world,
+            trainer,
+            options=dataclasses.replace(options, on_wait=on_wait),
         )
         self._broadcaster.together(lambda: joining.wait(options.timeout))
         self._joining = None
@@ -279,6 +295,10 @@ class Attachment:
         self._await_pending()
         return self._open()
 
+    def _outlive(self, pending: PendingUpdate) -> None:
+        """An update needs this object's store, even if the caller has dropped the object."""
+        pending._await_end()
+
     def _await_pending(self) -> None:
         """Its failure is for `result` to raise, and is logged if nobody asks."""
         if self._pending:
@@ -289,6 +309,7 @@ class Attachment:
         broadcaster, self._broadcaster = self._broadcaster, None
         roster, self._roster = self._roster, None
         if roster:
+            self._stop_roster.detach()
             with roster.closing(log_level), contextlib.suppress(ClosedError):  # as in `release`
                 if broadcaster:
                     broadcaster.leave()  # so that no worker waits for another trainer

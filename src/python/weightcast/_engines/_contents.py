@@ -44,6 +44,8 @@ class Contents:
     def __init__(self, module: nn.Module, is_strided: Callable[[torch.Tensor], bool]) -> None:
         self.kept: Mapping[Place, str] = {}
         """The tensors that the latest trainer's updates do not write, with names for messages."""
+        self.on_version: Callable[[str | None], object] = lambda _: None
+        """Is told why the weights have ceased to be a version, or None once they are one again."""
         self._module, self._is_strided = module, is_strided
         self._written: list[Place] = []
         self._sent: list[str] = []  # the checkpoint's names for what is written
@@ -59,7 +61,7 @@ class Contents:
         """Marks `places`, by default all parameters, as invalid until an update writes them."""
         places = parameters_of(self._module) if places is None else places
         self._lost = dict.fromkeys(places, loss) | self._lost
-        self._no_version, self._sample = loss.cause, None
+        self._note(loss.cause, None)
 
     def reload(self, places: Iterable[Place] = ()) -> None:
         """Records a load that bypassed weightcast. `places` now hold the checkpoint's values."""
@@ -67,7 +69,7 @@ class Contents:
             self._lost.pop(place, None)
             self._ever_written.discard(place)
             self._ever_sent.clear()
-        self._no_version, self._sample = "something else has loaded weights into it", None
+        self._note("something else has loaded weights into it", None)
 
     def attach(
         self,
@@ -117,11 +119,17 @@ class Contents:
     def commit(self) -> None:
         self._note_writes()
         self._lost = {place: loss for place, loss in self._lost.items() if place in self.kept}
-        self._no_version, self._sample = None, self._take_sample()
+        self._note(None, self._take_sample())
 
     def tear(self) -> None:
         self._note_writes()
         self.lose(_FAILED_UPDATE, self._written)
+
+    def _note(self, no_version: str | None, sample: torch.Tensor | None) -> None:
+        had_version = self.has_version()
+        self._no_version, self._sample = no_version, sample
+        if self.has_version() != had_version:
+            self.on_version(no_version)
 
     def _note_writes(self) -> None:
         self._ever_written.update(self._written)

@@ -8,7 +8,7 @@ import re
 import socket
 from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any
-from urllib.parse import urlsplit
+from urllib.parse import SplitResult, urlsplit
 
 from weightcast import EngineError, UsageError
 
@@ -53,11 +53,8 @@ class HttpClient:
         if callable(target):
             self.name = getattr(target, "__qualname__", type(target).__name__)
             return
-        try:
-            url = urlsplit(target) if isinstance(target, str) else None
-        except ValueError:
-            url = None
-        if url is None or url.scheme not in ("http", "https") or not url.hostname:
+        url = _split(target)
+        if url is None:
             shown = str(target).rpartition("@")[2]  # without a password
             raise UsageError(f"{shown!r} is neither a URL such as http://host:8000 nor a callable")
         self.name = f"{url.scheme}://{url.netloc.rpartition('@')[2]}{url.path.rstrip('/')}"
@@ -117,6 +114,20 @@ class HttpClient:
             return reply.json()
         except ValueError:
             return reply.text
+
+
+def _split(target: object) -> SplitResult | None:
+    """None unless a request can be sent to it."""
+    import httpx
+
+    if not isinstance(target, str) or any(map(str.isspace, target)):
+        return None
+    try:
+        url = urlsplit(target)
+        httpx.URL(target).host.encode("idna")  # as the resolver will
+        return url if url.scheme in ("http", "https") and url.hostname and url.port != 0 else None
+    except (ValueError, httpx.InvalidURL):
+        return None
 
 
 @functools.cache

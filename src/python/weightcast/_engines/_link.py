@@ -9,6 +9,7 @@ from typing import TypeVar
 
 from weightcast import EngineError, Error, JoinInfo, Server, UsageError
 from weightcast._engines._threads import spawn
+from weightcast._engines._workers import DetachedError
 
 Result = TypeVar("Result")
 
@@ -138,6 +139,9 @@ class Link(Server):
     def _run_counted(self, step: Callable[..., Result], *arguments: object) -> Result:
         try:
             return step(*arguments)
+        except DetachedError:
+            self.is_lost = True
+            raise
         finally:
             with self._changed:
                 self._requests -= 1

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import logging
+import math
 import re
 import threading
 import time
@@ -11,8 +12,11 @@ from concurrent.futures import Future
 from functools import partial
 
 from weightcast import Broadcaster, EngineError, JoinInfo, Server, UsageError
+from weightcast._engines._collective_queue import CollectiveQueue
 from weightcast._engines._link import DISCONNECTED, Link
 from weightcast._engines._threads import without_secret
+from weightcast._engines._workers import InUseError
+from weightcast._errors import reason_for
 
 _log = logging.getLogger("weightcast")
 
@@ -22,8 +26,10 @@ _NUMBER = re.compile(r"\d+")
 
 
 class Member:
-    def __init__(self, server: Server, engine: int) -> None:
+    def __init__(self, server: Server, engine: int, collectives: CollectiveQueue) -> None:
         self.server, self.name, self.engine = server, server.name, engine
+        self._collectives = collectives
+        self._former, server._member = server._member, self
         self.link: Link | None = None
         """The latest that the core was given."""
         self.turn = threading.RLock()
@@ -33,10 +39,11 @@ class Member:
         self.reason = DISCONNECTED
         """Why it is absent, if it is."""
         self.is_refused = False
-        """A UsageError has ended the attempts to take it back."""
+        """It is absent for a UsageError, so it may be another trainer's, and is never paused."""
         self.attempt: Future[None] | None = None
         """The latest to take it back."""
         self.next_attempt = 0.0
+        """Infinite once the attempts have ended."""
         self.leaving: Future[None] | None = None
         """It ends when a server that was removed, or could not be added, has no request left."""
         self.question: Future[tuple[int | None, bool | None]] | None = None
@@ -50,7 +57,7 @@ class Member:
 
     @property
     def may_rejoin(self) -> bool:
-        return self.server.can_rejoin and not self.is_refused
+        return self.server.can_rejoin and self.next_attempt < math.inf
 
     @property
     def is_busy(self) -> bool:
@@ -61,13 +68,25 @@ class Member:
     def shares_endpoint(self, server: Server) -> bool:
         return any(it in server._endpoints() for it in self.server._endpoints())
 
+    def claim(self) -> None:
+        """A client has the state of one join. So its former member must finish, and then stop."""
+        if former := self._former:
+            with former.turn:
+                former.claim()
+                former.note_absence(UsageError("another trainer has taken the server"))
+                former._is_prepared = False
+                if former.link:
+                    former.link.await_requests()
+            self._former = None
+
     def prepare(self, info: JoinInfo) -> None:
         """First waits for the last link's requests, however long they take."""
+        self.claim()
         if self.link:
-            self.link.revoke(self._refusal())
+            self.link.revoke(self.refusal())
             self.link.await_requests()
         self._info = dataclasses.replace(info, engine=self.engine)
-        self.server.engine = self.engine
+        self.server.engine, self.server._collectives = self.engine, self._collectives
         self.server.pause_timeout = info.options.join_timeout if info.pause == "wait" else None
         self.server.prepare(self._info)
         self._is_prepared = True
@@ -90,7 +109,8 @@ class Member:
         link.is_paused = is_held
         broadcaster.add_server(link)
         self.link, self._is_prepared = link, False
-        self.reason, self.is_refused, self._delay = DISCONNECTED, False, _FIRST_DELAY
+        self.reason, self.is_refused = DISCONNECTED, False
+        self.next_attempt, self._delay = 0.0, _FIRST_DELAY
 
     def hold(self) -> None:
         """Follows `enter`. If this fails, the server is unfit all the same until it is updated."""
@@ -100,16 +120,18 @@ class Member:
         except Exception as error:
             _log.warning("%s serves on while it waits for a version: %s", self.name, error)
 
-    def note_absence(self, reason: str, *, is_final: bool = False, is_costly: bool = False) -> None:
-        """Logs each new reason. An attempt that `is_costly` is repeated ever more seldom."""
+    def note_absence(self, cause: Exception, doing: str | None = None) -> None:
+        """Logs each new reason. A join is costly, so it is repeated ever more seldom."""
+        reason = f"it failed to {doing}: {reason_for(cause)}" if doing else str(cause)
         # Workers get new ranks at each join, so numbers do not make a reason new.
         if self.is_listed and _NUMBER.sub("", reason) != _NUMBER.sub("", self.reason):
             _log.warning("%s is absent: %s", self.name, reason)
-        self.reason, self.is_refused = reason, is_final
-        self._delay = min(2 * self._delay, _LONGEST_DELAY) if is_costly else _FIRST_DELAY
-        self.next_attempt = time.monotonic() + self._delay
+        self.reason, self.is_refused = reason, isinstance(cause, UsageError)
+        self._delay = min(2 * self._delay, _LONGEST_DELAY) if doing == "join" else _FIRST_DELAY
+        is_final = self.is_refused and not isinstance(cause, InUseError)
+        self.next_attempt = math.inf if is_final else time.monotonic() + self._delay
         if self.link:
-            self.link.revoke(self._refusal())
+            self.link.revoke(self.refusal())
 
     def detach(self) -> None:
         """Leaves the server paused or running as it is."""
@@ -117,11 +139,11 @@ class Member:
             is_prepared, self._is_prepared = self._is_prepared, False
             is_linked = self.link is not None and not self.link.is_over
             if self.link:
-                self.link.revoke(self._refusal())
+                self.link.revoke(self.refusal())
             if is_prepared or is_linked:
                 self.server.close()
 
-    def _refusal(self) -> UsageError | EngineError:
+    def refusal(self) -> UsageError | EngineError:
         return (UsageError if self.is_refused else EngineError)(self.reason)
 
     def _retire_later(self, link: Link) -> None:

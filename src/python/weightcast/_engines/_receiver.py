@@ -27,14 +27,13 @@ from weightcast._engines._parameters import Parameters
 from weightcast._engines._signed_store import FAILURES, SignedStore
 from weightcast._engines._summary import post_summary
 from weightcast._engines._updates import Updates, raise_if_trainer_lost
+from weightcast._engines._workers import DetachedError, InUseError, TakenError, loss_key
 from weightcast._errors import reason_for
 from weightcast._lora import LoRA
 
 _log = logging.getLogger("weightcast")
 
-
-class _TakenError(UsageError):
-    """The server belongs to another trainer than the one that gives the order."""
+_TAKEN = "another trainer has taken the server; remove it, or add it again"
 
 
 class Receiver:
@@ -48,7 +47,8 @@ class Receiver:
         self._id = secrets.token_hex(8)
         self._trainer: SignedStore | None = None  # the store of their attachment
         self._serial = 0  # that of the order that joined it
-        self._joined: list[str] = []  # the secret of each attachment so far, with the latest last
+        self._may_return: dict[str, bool] = {}
+        """For the secret of each attachment so far: no other has committed since it joined."""
         live.exclusively = self._exclusively
         if not live.is_asleep():
             for model in live.with_drafts():
@@ -84,6 +84,9 @@ class Receiver:
                     self._inspect(order)
                 case "join":
                     self._join(order, store)
+                case "check_attached":
+                    self._attached(order)
+                    return {"worker": self._worker}
                 case "receive":
                     self._attached(order).receive(order["after"])
                 case "release":
@@ -100,10 +103,10 @@ class Receiver:
             return own | self._live.facts()
         except Exception as error:
             raise_if_trainer_lost(error)
-            reason, is_taken = reason_for(error), isinstance(error, _TakenError)
+            reason = reason_for(error)
             trace = not isinstance(error, Error)
             _log.error("weightcast could not %s: %s", order["action"], reason, exc_info=trace)
-            return {"worker": self._worker, "error": reason, "is_taken": is_taken}
+            return {"worker": self._worker, "error": reason, "kind": type(error).__name__}
 
     def _is_own(self, order: dict[str, Any]) -> bool:
         return self._trainer is not None and self._trainer.secret == order["secret"]
@@ -116,18 +119,19 @@ class Receiver:
         return trainer.address
 
     def _check_free(self, order: dict[str, Any]) -> None:
+        may_return = self._may_return.get(order["secret"]) if order["is_returning"] else None
+        if may_return is False:
+            raise TakenError(_TAKEN)
         if not order["take_over"] and (rival := self._rival(order)):
-            raise _TakenError(
+            raise (InUseError if may_return else TakenError)(
                 f"the server belongs to another trainer, at {rival}; remove it there first"
             )
-        if order["is_returning"] and order["secret"] in self._joined[:-1]:
-            raise _TakenError("another trainer has taken the server; remove it, or add it again")
 
     def _attached(self, order: dict[str, Any]) -> Updates:
+        if self._trainer and not self._is_own(order):
+            raise TakenError(_TAKEN)
         if self._updates is None:
-            raise EngineError("the server has restarted, or was dropped or detached")
-        if not self._is_own(order):
-            raise _TakenError("another trainer has taken the server; remove it, or add it again")
+            raise DetachedError("the server has restarted, or was dropped or detached")
         return self._updates
 
     def _find_loss(self, order: dict[str, Any]) -> str | None:
@@ -150,7 +154,10 @@ class Receiver:
         on_wait = functools.partial(store.raise_if_given_up, failures)
         self._check_free(order)
         self.close()
-        self._joined = [*(it for it in self._joined if it != store.secret), store.secret]
+        self._trainer, self._serial = store, order["serial"]
+        self._may_return[store.secret] = True
+        for model in self._live.with_drafts():
+            model.contents.on_version = functools.partial(self._post_version, order["engine"])
         options = Options(**order["options"])
         try:
             world = join_engine(
@@ -178,7 +185,6 @@ class Receiver:
                     dataclasses.replace(options, on_wait=on_wait),
                     store.is_alive,
                 )
-                self._trainer, self._serial = store, order["serial"]
                 post_summary(store, order["name"], self._worker, parameters)
             except Error as error:  # in `attach`, every rank has it
                 if order["is_late"]:
@@ -189,6 +195,17 @@ class Receiver:
             raise_if_trainer_lost(error)
             store.give_up(EngineError(f"{order['name']}: worker {self._worker}: {error}"), failures)
             raise
+
+    def _post_version(self, engine: int, loss: str | None) -> None:
+        """Tells `Attachment.status` of a loss, which the server's own label would not show."""
+        if not (store := self._trainer):
+            return
+        with contextlib.suppress(TransportError):  # the trainer has gone
+            if loss:
+                store.post(loss_key(engine), loss)
+            else:
+                self._may_return = {it: it == store.secret for it in self._may_return}
+                store.delete(loss_key(engine))
 
     def _rollout(self, order: dict[str, Any]) -> Rollout:
         live, device = self._live, self._live.device

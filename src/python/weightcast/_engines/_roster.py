@@ -9,7 +9,7 @@ import logging
 import threading
 import time
 from collections.abc import Iterator, Sequence
-from concurrent.futures import wait
+from concurrent.futures import FIRST_COMPLETED, wait
 from functools import partial
 
 from weightcast import Broadcaster, ClosedError, EngineError, JoinInfo, Server, UsageError
@@ -17,7 +17,6 @@ from weightcast._engines._collective_queue import CollectiveQueue
 from weightcast._engines._link import Link
 from weightcast._engines._member import Member
 from weightcast._engines._threads import Requests, raise_all, spawn
-from weightcast._errors import reason_for
 
 _log = logging.getLogger("weightcast")
 
@@ -53,9 +52,12 @@ class Roster:
         members = [self._member_for(server) for server in servers]
         for member in members:
             member.is_listed = True
-            member.prepare(self._info)
-        failures = Requests(members, "get ready", self._inspect).failures(self._options.timeout)
+        failures = Requests(members, "get ready", Member.claim).failures(self._options.timeout)
         ready = [it for it in members if it not in failures]
+        for member in ready:  # on this thread, whose GPU a client may use
+            member.prepare(self._info)
+        failures |= Requests(ready, "get ready", self._inspect).failures(self._options.timeout)
+        ready = [it for it in ready if it not in failures]
         least = self._options.min_engines
         is_wrong = any(isinstance(it.__cause__, UsageError) for it in failures.values())
         if least is None or is_wrong:
@@ -63,7 +65,7 @@ class Roster:
         elif len(ready) < least:
             raise_all(failures.values(), f"That leaves {len(ready)}, and min_engines is {least}.")
         for member, failure in failures.items():
-            member.note_absence(str(failure).replace(member.name, "it", 1))
+            member.note_absence(EngineError(str(failure).replace(member.name, "it", 1)))
         return ready
 
     def watch(self, broadcaster: Broadcaster) -> None:
@@ -81,18 +83,29 @@ class Roster:
         threading.Thread(target=run, name="weightcast roster", daemon=True).start()
 
     def take_back(self) -> None:
-        """Precedes a call that sends a version, and waits for the servers that it needs.
+        """Precedes a call that sends a version, and tries once for the servers that it needs.
 
-        It also waits for each callable, which may be asked at no other time.
+        It also tries each callable, which may be asked at no other time, and each server that is
+        refused, which would fail the call.
         """
-        absent, count = self._absent(), len(self.listed)
-        are_needed = count - len(absent) < (self._options.min_engines or count)
         deadline = time.monotonic() + self._options.timeout
-        if are_needed:  # an attempt that is under way may have been too early
-            wait([it.attempt for it in absent if it.attempt], _left_until(deadline))
-        awaited = [it for it in self._absent() if are_needed or it.server._is_callable]
-        awaited = [it for it in awaited if self._start_attempt(it) or are_needed]
-        wait([it.attempt for it in awaited if it.attempt], _left_until(deadline))
+        tried: set[Member] = set()  # an attempt that is under way may have been too early
+        while (left := min(deadline - time.monotonic(), threading.TIMEOUT_MAX)) > 0:
+            absent, count = self._absent(), len(self.listed)
+            are_needed = count - len(absent) < (self._options.min_engines or count)
+            awaited = []
+            for it in {*absent, *tried}:
+                is_needed = are_needed or it.is_refused
+                if not (is_needed or it.server._is_callable):
+                    continue
+                if it not in tried and self._start_attempt(it):
+                    tried.add(it)
+                is_early = is_needed and it.may_rejoin and it not in tried
+                if it.attempt and (is_early or (it in tried and not it.attempt.done())):
+                    awaited.append(it.attempt)
+            if not awaited:
+                return
+            wait(awaited, left, FIRST_COMPLETED)
 
     def require_all(self) -> None:
         """Without `min_engines`, an update must not go on without a server that is listed."""
@@ -108,11 +121,15 @@ class Roster:
         self._absent()
         namesakes = [self._find(server) for server in servers]
         for server, it in zip(servers, namesakes, strict=True):
-            if it and (it.is_present or it.may_rejoin):
+            if it and (it.is_present or (it.may_rejoin and not it.is_refused)):
                 raise UsageError(f"{server.name} is added twice: it is engine {it.engine} already")
+            if (owner := server._member) and owner.is_listed and owner is not it:
+                raise EngineError(
+                    f"{server.name} belongs to another trainer; remove it there first"
+                )
         self._await_departures(servers)
         for it in filter(None, namesakes):
-            it.note_absence(it.reason, is_final=it.is_refused)
+            it.note_absence(it.refusal())
         members = [self._member_for(*pair) for pair in zip(servers, namesakes, strict=True)]
         info = dataclasses.replace(self._info, take_over=False, _is_late=True)
 
@@ -161,23 +178,27 @@ class Roster:
             self._broadcaster.remove_server(member.engine)
         self._detach(members, logging.WARNING)
 
+    def stop(self) -> None:
+        """Ends the thread, and lets go of every server without a request."""
+        self._stopped.set()
+        for member in self.listed:
+            member.is_listed = False
+
     @contextlib.contextmanager
     def closing(self, log_level: int) -> Iterator[None]:
         """Detaches every server while the caller closes the trainer's side."""
-        self._stopped.set()
         members = self.listed
-        for member in members:
-            member.is_listed = False
+        self.stop()
         idle = [it for it in members if not it.is_busy]  # the others may be frozen
         detaching = Requests(members, "detach", Member.detach)
         yield
         detaching.log_failures(CLOSE_SECONDS, log_level, among=idle)
 
     def _member_for(self, server: Server, namesake: Member | None = None) -> Member:
-        if namesake and namesake.server is server:
+        if namesake and namesake is server._member:
             return namesake
-        server._collectives = self._collectives
-        member = Member(server, namesake.engine if namesake else next(self._numbers))
+        engine = namesake.engine if namesake else next(self._numbers)
+        member = Member(server, engine, self._collectives)
         with self._lock:
             self._members.append(member)
         return member
@@ -223,6 +244,8 @@ class Roster:
         info = dataclasses.replace(self._info, take_over=False, _is_late=True, _is_returning=True)
         doing = "get ready"
         with member.turn:
+            if not (member.is_listed and member.may_rejoin):
+                return
             try:
                 member.prepare(info)
                 if member.is_listed:
@@ -235,11 +258,7 @@ class Roster:
                 member.join()
                 member.enter(self._broadcaster, is_held)
             except Exception as error:
-                member.note_absence(
-                    f"it failed to {doing}: {reason_for(error)}",
-                    is_final=isinstance(error, UsageError),
-                    is_costly=doing == "join",
-                )
+                member.note_absence(error, doing)
                 if doing == "join":
                     with contextlib.suppress(Exception):  # the first error says more
                         member.detach()
@@ -268,7 +287,3 @@ class Roster:
         for member, future in detaching.futures.items():
             member.leaving = future
         detaching.log_failures(CLOSE_SECONDS, log_level, among=idle)
-
-
-def _left_until(deadline: float) -> float:
-    return min(deadline - time.monotonic(), threading.TIMEOUT_MAX)

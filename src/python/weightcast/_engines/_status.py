@@ -10,7 +10,9 @@ from functools import partial
 
 from weightcast import Broadcaster, Fleet, Server
 from weightcast._engines._member import Member
+from weightcast._engines._signed_store import SignedStore
 from weightcast._engines._threads import spawn
+from weightcast._engines._workers import loss_key
 from weightcast._errors import reason_for
 
 
@@ -31,27 +33,36 @@ class ServerStatus:
 
 
 def survey(
-    members: Sequence[Member], broadcaster: Broadcaster, timeout: float
+    members: Sequence[Member],
+    broadcaster: Broadcaster,
+    store: SignedStore,
+    timeout: float,
+    asks_callables: bool,
 ) -> list[ServerStatus]:
-    for member in members:
+    asked = [it for it in members if asks_callables or not it.server._is_callable]
+    for member in asked:
         if member.question is None or member.question.done():  # a frozen server gets only one
             member.question = spawn(partial(_ask, member.server))
-    questions = {it: it.question for it in members if it.question}
+    questions = {it: it.question for it in asked if it.question}
     wait(questions.values(), min(timeout, threading.TIMEOUT_MAX))
+    losses = {it: store.messages(loss_key(it.engine)) for it in members}
     fleet = broadcaster.fleet()  # last, and once for all
 
     statuses = []
-    for member, question in questions.items():
+    for member in members:
+        question = questions.get(member)
         version, is_generating, silence = None, None, None
-        if not question.done():
+        if question and not question.done():
             silence = f"it did not answer within {timeout:g} s"
-        elif isinstance(error := question.exception(), NotImplementedError):
+        elif not question or isinstance(error := question.exception(), NotImplementedError):
             version = fleet.version if member.engine in fleet.current else None
         elif error:
             silence = reason_for(error)
         else:
             version, is_generating = question.result()
         reason = _find_absence(member, fleet) or silence
+        if not reason and losses[member]:
+            reason = f"it no longer holds the version, since {losses[member][0]}"
         reason = reason or _find_flaw(member, fleet, version, is_generating)
         statuses.append(
             ServerStatus(

@@ -171,7 +171,7 @@ class Updates:
         elif not self._is_trainer_alive():
             _log.warning("weightcast has lost its trainer, and waits to be attached again")
             self._end()
-        else:
+        elif not self._is_stopping:  # which also ends a wait between updates with an error
             _log.warning("weightcast did not take the update: %s", error)
 
     def _serve(self) -> None:

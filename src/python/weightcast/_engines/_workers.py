@@ -22,6 +22,26 @@ _log = logging.getLogger("weightcast")
 _serials = itertools.count()  # so that no order is taken for one of a later join
 
 
+class DetachedError(EngineError):
+    """A worker has no attachment, although its old connection may still seem open."""
+
+
+class TakenError(UsageError):
+    """The server belongs to another trainer than the one that gives the order."""
+
+
+class InUseError(TakenError):
+    """The other trainer has committed nothing, so the server may yet come back."""
+
+
+_KINDS = {it.__name__: it for it in (DetachedError, TakenError, InUseError)}
+
+
+def loss_key(engine: int) -> str:
+    """Where an engine's workers post why they no longer hold the last version."""
+    return f"losses/{engine}"
+
+
 class Workers:
     """`send` hands an order to every worker, and returns when all have carried it out."""
 
@@ -72,6 +92,10 @@ class Workers:
         """Serves for an update or a check. It may go by a `send` of its own."""
         self._ask("receive", send, after=after)
 
+    def check_attached(self) -> None:
+        """Raises if the server has restarted, or has been taken, since it joined."""
+        self._ask("check_attached")
+
     def find_loss(self, *, must_be_attached: bool) -> str | None:
         """Why some worker's weights must not be served, if they must not."""
         answers = self._ask("find_loss", must_be_attached=must_be_attached)
@@ -112,7 +136,7 @@ class Workers:
             )
         if failures := [answer for answer in answers if "error" in answer]:
             first = min(failures, key=lambda answer: answer["worker"])
-            kind = UsageError if first["is_taken"] else EngineError  # the former drops no server
+            kind = _KINDS.get(first["kind"], EngineError)
             raise kind(f"worker {first['worker']}: {first['error']}")
         if silent := sorted(set(self._workers) - {answer["worker"] for answer in answers}):
             raise EngineError(f"workers {silent} did not answer; see the engine's log")

@@ -110,7 +110,8 @@ class VLLM(Server):
             self._workers.join()
 
     def pause(self) -> None:
-        self._pause(self._mode)
+        # `wait` would let the requests that an earlier pause kept run on, perhaps on torn weights.
+        self._pause("keep" if self._is_paused else self._mode)
 
     def receive(self, after: int, is_check: bool) -> None:
         def send(order: str) -> None:
@@ -142,6 +143,7 @@ class VLLM(Server):
         self._server.post("/reset_encoder_cache")
 
     def set_version(self, version: int) -> None:
+        self._workers.check_attached()
         self._true_label = None
         self._set_label(str(version))
 
@@ -149,14 +151,15 @@ class VLLM(Server):
         return version_in(self._read_label())
 
     def resume(self) -> None:
-        # Unlike /resume, this waits for a cache that still sleeps.
-        self._server.post("/wake_up", query={"tags": "scheduling"})
+        self._workers.check_attached()
+        self._resume()
 
     def check_whole(self) -> None:
         if loss := self._workers.find_loss(must_be_attached=True):
             raise EngineError(f"{loss}; send a full update, with its weights awake")
 
     def wake(self) -> None:
+        self._workers.check_attached()
         self._restore_label()
         # vLLM resumes once all of it is awake, even if this tag was not asleep.
         self._server.post("/wake_up", query={"tags": "kv_cache"})
@@ -203,9 +206,12 @@ class VLLM(Server):
                 raise EngineError(f"{error}; {_HOW_TO_ENABLE_LORA}") from error
 
     def _pause(self, mode: Pause) -> None:
-        # `wait` would let the requests that an earlier pause kept run on, perhaps on torn weights.
-        query = {"mode": "keep" if self._is_paused else mode, "clear_cache": False}
+        query = {"mode": mode, "clear_cache": False}
         self._server.post("/pause", query=query, blocks=mode == "wait")
+
+    def _resume(self) -> None:
+        # Unlike /resume, this waits for a cache that still sleeps.
+        self._server.post("/wake_up", query={"tags": "scheduling"})
 
     def _read_label(self) -> str:
         return str(self._server.get("/weight_info")["weight_version"])
@@ -238,7 +244,7 @@ class VLLM(Server):
             yield
         finally:
             if holds:
-                self.resume()
+                self._resume()
 
 
 def _answer(llm: Any, route: str, arguments: dict[str, Any]) -> object:
