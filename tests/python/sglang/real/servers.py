@@ -62,8 +62,8 @@ class Server:
         assert reply.is_success, reply.text
         return reply.json() if reply.content else None
 
-    def generate(self, tokens=8, **request):
-        sampling = {"temperature": 0, "max_new_tokens": tokens, "ignore_eos": True}
+    def generate(self, tokens=8, n=1, **request):
+        sampling = {"temperature": 0, "max_new_tokens": tokens, "ignore_eos": True, "n": n}
         request = {"input_ids": PROMPT} | request
         return self.ask("/generate", sampling_params=sampling, return_logprob=True, **request)
 

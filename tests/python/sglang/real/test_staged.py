@@ -5,6 +5,7 @@ import dataclasses
 import os
 import signal
 import uuid
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 from rollouts import await_that, steady_load
@@ -90,6 +91,18 @@ def test_an_abort_returns_the_tokens_so_far(server):
     assert server.state() == server.from_disk[2]
 
 
+def test_an_abort_reaches_the_samples_of_a_request_that_is_in_prefill(server):
+    with attached(server.url, options=STAGED) as (_, update), ThreadPoolExecutor() as pool:
+        request = pool.submit(server.generate, 2000, n=4, input_ids=[9] * 2000)
+        await_that(lambda: "[9, 9, 9" in server.log.read_text(), "the request had arrived")
+        update(1)
+        try:
+            replies = request.result(60)
+        finally:
+            server.ask("/abort_request", abort_all=True)
+    assert [it["meta_info"]["finish_reason"]["type"] for it in replies] == ["abort"] * 4
+
+
 def test_a_delta_is_staged(server):
     weights = checkpoint(1)
     trainer = wc.Trainer(shards=[wc.Shard.whole(*it) for it in weights.items()])
@@ -104,7 +117,7 @@ def test_a_delta_is_staged(server):
     assert max(sizes[1:]) < 0.05 * sizes[0]
 
 
-def test_a_check_a_status_a_refusal_and_detaching_leave_requests_alone(server):
+def test_a_check_a_status_a_refusal_and_another_attach_leave_requests_alone(server):
     with attached(server.url, options=STAGED) as (attachment, update):
         update(1)
         before = server.count(LOADER), server.count(PAUSE)
@@ -116,6 +129,8 @@ def test_a_check_a_status_a_refusal_and_detaching_leave_requests_alone(server):
             with pytest.raises(wc.Error, match="another trainer"):
                 attached(server.url, take_over=False).__enter__()
             attachment.close()
+            with attached(server.url, options=STAGED):
+                server.generate(2)
             assert not request.done()
     assert (server.count(LOADER), server.count(PAUSE)) == before
     assert_serves(server, 1)

@@ -124,6 +124,7 @@ class Worker:
             ),
         )
         runner = SimpleNamespace(model=self.model, model_config=model_config, load_config=None)
+        runner.weight_update_scope = contextlib.nullcontext
         self.tp_worker, self.draft_worker = SimpleNamespace(model_runner=runner), None
         stage = SimpleNamespace(rank_in_group=0, is_last_rank=True)
         self._handlers = {
@@ -298,7 +299,8 @@ class StandIn:
         return "Cache flushed."
 
     def set_internal_state(self, **request):
-        replies = [worker.dispatch(SetInternalStateReq(**request)) for worker in self.workers]
+        replies = []
+        self._on_workers(lambda it: replies.append(it.dispatch(SetInternalStateReq(**request))))
         return [replies[0].updated]
 
     def abort_request(self, abort_all):
@@ -385,6 +387,8 @@ class StandIn:
         if self.dialect == "session":
             self.arguments["startup_time"] = {"load_weight": time.perf_counter()}
         self.workers = [Worker(rank, size, self._kind, self._config, path) for rank in range(size)]
+        for worker in self.workers if self.dialect == "session" else ():
+            worker.scheduler.wait_for_launched_forward = lambda: None
 
     def _start_loading(self, request):
         assert not request["flush_cache"]

@@ -40,6 +40,31 @@ def test_a_staged_pause_holds_one_call_of_the_loader(serve, dialect, pause, stop
     assert (server.holds(1), server.version, server.has_cache) == (True, "1", False)
 
 
+def test_an_abort_reaches_samples_that_follow_their_prompt(serve):
+    server = serve(**WITH_LOADER)
+    late = [4, 4]  # before the first flush, and between the drain and the label
+
+    def send_samples():
+        if late and server.is_paused and server.log.count("flush_cache") != 2:
+            setattr(server, "running" if len(late) == 2 else "waiting", late.pop())
+
+    with Job([engine(server)], timeout=4) as job:
+        server.before["flush_cache"] = send_samples
+        job.update(1)
+    assert (server.aborted, server.running) == (8, 0)
+
+
+@pytest.mark.parametrize(("dialect", "awaited"), [("session", 0), ("bare", 3)])
+def test_a_later_trainer_joins_without_a_drain_on_a_recent_sglang(serve, dialect, awaited):
+    server = serve(dialect, tp=2, **WITH_LOADER)
+    Job([engine(server)]).attachment.close()
+    server.running = 3
+    with Job([engine(server)], pause="abort") as job:
+        assert server.awaited == awaited
+        job.update(1)
+    assert server.holds(1)
+
+
 @pytest.mark.parametrize("mode", ["in_place", "staged"])
 def test_without_the_hooks_route_the_workers_are_inspected_in_the_pause(serve, mode):
     server = serve(enable_memory_saver=True, **WITH_LOADER)

@@ -67,6 +67,7 @@ class LoaderClient:
         # Freeing a communicator waits for all stages, and a stage relays an order only afterwards.
         may_free = server.stages == 1 or self._is_staged
         self._for_hooks = {"inspect", "find_loss", *("release", "close") * may_free}
+        self._for_hooks |= {"join"} if server.stages == 1 else set()  # which waits for them too
         self._store = SignedStore(info.store, info.secret)
         self._workers = Workers(name, info, self._send, frozen, differences)
         self._has_joined = self._is_partial = self._is_inspected = False
@@ -92,6 +93,7 @@ class LoaderClient:
     def join(self) -> None:
         if not self._workers.ids:
             self._workers.inspect(is_partial=False)
+        self._uses_hooks = self._server.tell(None)
         self._workers.join()
         self._has_joined, self._uses_hooks = True, self._server.tell(None)
 
@@ -124,7 +126,9 @@ class LoaderClient:
     def _send(self, order: str) -> None:
         action, key = map(json.loads(order).get, ("action", "key"))
         if self._uses_hooks and action in self._for_hooks:
-            if self._server.tell(order):
+            if self._server.tell(order, is_join=action == "join"):
+                if action == "join":  # which the hooks decline while a session is open
+                    self._generation = self._server.generation
                 self._await_answers(key)
                 return
             if action == "inspect":

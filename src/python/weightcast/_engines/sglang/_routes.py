@@ -139,7 +139,7 @@ class Routes:
             self._pause("retract")
         self.flush()  # a server that cannot flush should fail before any weight is overwritten
         self._former_label = self._label
-        self._set_label(INCOMPLETE)
+        self._set_label(INCOMPLETE, aborts=mode == "abort")  # any that the drain has missed
 
     def hold(self) -> None:
         """Stops the server until an update is whole. It needs no survey."""
@@ -159,11 +159,13 @@ class Routes:
         if self._former_label is not None:
             self._replace_incomplete(self._former_label)
 
-    def flush(self, timeout: float | None = None) -> None:
+    def flush(self, timeout: float | None = None, *, aborts: bool = False) -> None:
         # Retries stop at half the timeout, so that the server's error is reported, not a timeout.
         deadline = time.monotonic() + (timeout or self._admin.timeout) / 2
         delay = _FIRST_RETRY_SECONDS
         while True:
+            if aborts:  # each time, since a request for several samples sends them after its prompt
+                self._admin.post("/abort_request", {"abort_all": True})
             try:
                 self._admin.post("/flush_cache")
                 return
@@ -212,16 +214,15 @@ class Routes:
                 raise
             self.order("/end_weight_update", blocks=True)
 
-    def tell(self, order: str | None) -> bool | None:
+    def tell(self, order: str | None, *, is_join: bool = False) -> bool | None:
         """Hands an order to the hooks, between two batches, by a route that waits for no request.
 
-        Returns False if the loader has not been called since the server's start, and None if the
-        route is missing. A server without the hooks logs the mark, but not the order.
+        Returns False if the hooks decline a join, or are not installed yet, and None if the route
+        is missing. A server without the hooks logs the mark, but not the order.
         """
+        body = {"server_args": {HOOKS: int(is_join)}, "rid": order}
         try:
-            reply = self._admin.post(
-                "/set_internal_state", {"server_args": {HOOKS: 1}, "rid": order}
-            )
+            reply = self._admin.post("/set_internal_state", body, blocks=is_join)
         except NotImplementedError:
             reply = None
         except RefusalError as refusal:
@@ -254,9 +255,7 @@ class Routes:
         """
         self._pause("in_place", rid=HOOKS)  # which the hooks keep from the scheduler
         try:
-            if mode == "abort":
-                self._admin.post("/abort_request", {"abort_all": True})
-            self.flush(timeout if mode == "wait" else None)
+            self.flush(timeout if mode == "wait" else None, aborts=mode == "abort")
         finally:
             self._pause("retract")  # for a request that was still being tokenised
 
@@ -266,8 +265,8 @@ class Routes:
             raise EngineError("the server has restarted, or was given a version, since its pause")
         self._set_label(label)
 
-    def _set_label(self, label: str) -> None:
-        self.order("/update_weight_version", new_version=label, abort_all_requests=False)
+    def _set_label(self, label: str, *, aborts: bool = False) -> None:
+        self.order("/update_weight_version", new_version=label, abort_all_requests=aborts)
         self._label = label
 
     def _begin(self, selector: str) -> None:

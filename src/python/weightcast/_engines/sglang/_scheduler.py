@@ -56,13 +56,27 @@ def install_hooks(updater: Any, carry_out: Callable[[str], None]) -> None:
     def take_order(handle: _Handler, request: Any) -> object:
         if HOOKS not in request.server_args:
             return handle(request)
-        if request.rid is not None:
+        is_taken = True
+        if request.server_args[HOOKS]:
+            is_taken = join(request.rid)
+        elif request.rid is not None:
             carry_out(request.rid)
         reply = sys.modules[type(request).__module__].SetInternalStateReqOutput
         others: dict[str, object] = (
             {"server_args": {}} if "server_args" in reply.__annotations__ else {}
         )  # 0.5.15
-        return reply(updated=True, **others)
+        return reply(updated=is_taken, **others)
+
+    def join(order: str) -> bool:
+        """Runs the engine's loading code, so it prepares as SGLang 1.0 does for its loader."""
+        scheduler = updater.scheduler
+        if not hasattr(scheduler, "wait_for_launched_forward") or updater._session is not None:
+            return False
+        scheduler.wait_for_launched_forward()
+        scheduler.cur_batch_for_debug = None  # or the watchdog would end the server in a long wait
+        with updater.tp_worker.model_runner.weight_update_scope():
+            carry_out(order)
+        return True
 
     def pause(handle: _Handler, request: Any) -> object:
         """The server now holds new requests back, and the running ones go on to their end."""
