@@ -13,9 +13,9 @@ from weightcast._errors import UsageError
 INCOMPLETE = "incomplete"
 
 _WHERE_TO_FIND_THEM = (
-    "vLLM reports them from 0.32 on, if it runs with weightcast's plug-in and backend, except in "
-    "beam search. SGLang reports them from 1.0 on: on /generate, and on its OpenAI routes without "
-    "streaming, where a chat with several choices needs return_meta_info"
+    "vLLM 0.32 reports them if it runs with weightcast's plug-in and backend, except in beam "
+    "search. SGLang 1.0 reports them on /generate, and on its OpenAI routes without streaming, "
+    "where a chat with several choices needs return_meta_info"
 )
 
 

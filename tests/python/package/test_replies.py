@@ -69,8 +69,8 @@ def test_sglangs_metadata_speaks_for_the_first_choice_alone():
     assert singles(reply | {"choices": [first, second | generated("2")]}) == {0: 1, 1: 2}
 
 
-def test_the_label_that_an_older_sglang_reads_at_the_end_is_not_taken_for_all_tokens():
-    with pytest.raises(wc.UsageError, match=r"SGLang reports them from 1\.0 on"):
+def test_the_label_that_a_server_reads_at_the_end_is_not_taken_for_all_tokens():
+    with pytest.raises(wc.UsageError, match=r"SGLang 1\.0 reports them"):
         wc.versions_of({"meta_info": {"finish_reason": {"type": "stop"}, "weight_version": "2"}})
 
 

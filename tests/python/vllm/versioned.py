@@ -49,7 +49,9 @@ def _compare(claims):
             prompts = [{"prompt_token_ids": list(it)} for it in lengths]
             shared = GREEDY | {"logprobs": 0, "detokenize": False}
             sampling = [SamplingParams(max_tokens=it, **shared) for it in lengths.values()]
-            outputs = [it.outputs[0] for it in llm.generate(prompts, sampling, use_tqdm=False)]
+            results = llm.generate(prompts, sampling, use_tqdm=False)
+            assert wc.versions_of(results[0])[0].spans == ((None, 0, sampling[0].max_tokens),)
+            outputs = [it.outputs[0] for it in results]
             return [
                 [(token, step[token].logprob) for token, step in zip(*pair, strict=True)]
                 for pair in ((it.token_ids, it.logprobs) for it in outputs)
