@@ -85,7 +85,14 @@ def _choices_of(reply: object) -> Iterator[tuple[int, object, Any]]:
     """Yields each choice's index, reason to finish and spans."""
     if isinstance(reply, list):  # SGLang's /generate, for several prompts or samples
         for index, item in enumerate(reply):
-            yield from ((index, reason, spans) for _, reason, spans in _choices_of(item))
+            info = _field(item, "meta_info")
+            reason = _field(info, "finish_reason")
+            if reason is None or _field(item, "index") not in (None, index):
+                raise UsageError(
+                    "versions_of() takes a list only if it is one whole reply of SGLang's "
+                    "/generate; call it on each reply, or on each chunk of a stream"
+                )
+            yield index, reason, _spans_in(info)
     elif (info := _field(reply, "meta_info")) is not None:
         yield _field(reply, "index") or 0, _field(info, "finish_reason"), _spans_in(info)
     elif (choices := _field(reply, "choices", "outputs")) is not None:
@@ -93,7 +100,7 @@ def _choices_of(reply: object) -> Iterator[tuple[int, object, Any]]:
             index = _field(choice, "index")
             # SGLang's `metadata` describes only the first choice.
             metadata = _field(reply, "metadata") if index == 0 else None
-            spans = _spans_in(choice, _field(choice, "meta_info"), metadata)
+            spans = _spans_in(choice, _field(choice, "meta_info"), metadata, _field(reply, "usage"))
             yield index, _field(choice, "finish_reason"), spans
     else:
         raise UsageError(
@@ -103,8 +110,12 @@ def _choices_of(reply: object) -> Iterator[tuple[int, object, Any]]:
 
 
 def _spans_in(*places: object) -> Any:
-    found = (_field(place, "weight_versions") for place in places)
-    return next((it for it in found if it is not None), None)
+    for place in places:
+        if (spans := _field(place, "weight_versions")) is not None:
+            return spans
+        if _field(place, "completion_tokens") == 0:  # as when SGLang aborts before it dispatches
+            return ()
+    return None
 
 
 def _field(holder: object, *names: str) -> Any:

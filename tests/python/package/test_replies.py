@@ -48,6 +48,37 @@ def test_a_request_that_was_aborted_before_its_first_token_has_no_version():
     assert wc.versions_of(reply) == {0: wc.Versions(())}
 
 
+def test_a_request_that_sglang_aborted_before_its_dispatch_has_no_version_either():
+    def replies(tokens):
+        counts = {"completion_tokens": tokens, "weight_version": "5"}
+        alone = {"meta_info": counts | {"finish_reason": {"type": "abort"}}}
+        return (
+            alone,
+            [alone],
+            {"choices": [{"index": 0, "finish_reason": "abort"}], "usage": counts},
+        )
+
+    for reply in replies(0):
+        assert wc.versions_of(reply) == {0: wc.Versions(())}
+    for reply in replies(1):
+        with pytest.raises(wc.UsageError, match="has no weight versions"):
+            wc.versions_of(reply)
+
+
+@pytest.mark.parametrize(
+    "replies",
+    [
+        [{"outputs": [choice(0, "1"), choice(1, "2")]}] * 2,
+        [{"choices": [choice(0, finish_reason=None)]}, {"choices": [choice(0, "1")]}],
+        [{"meta_info": {"finish_reason": None}}, generated("1")],
+        [generated("1") | {"index": 1}, generated("2") | {"index": 0}],
+    ],
+)
+def test_a_list_of_replies_or_chunks_is_refused(replies):
+    with pytest.raises(wc.UsageError, match="call it on each"):
+        wc.versions_of(replies)
+
+
 def test_each_choice_has_its_own_versions():
     assert singles([generated("1"), generated("2")]) == {0: 1, 1: 2}
     assert singles(generated("1") | {"index": 3}) == {3: 1}
