@@ -6,7 +6,7 @@ import dataclasses
 import os
 import threading
 import weakref
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Container, Iterable, Iterator
 from typing import Self
 
 from weightcast import _core
@@ -22,7 +22,7 @@ from weightcast._service import Service
 _open: "weakref.WeakSet[Broadcaster]" = weakref.WeakSet()
 
 
-def close_all(worlds: Iterable[_core.World] | None = None) -> None:
+def close_all(worlds: Container[_core.World | None] | None = None) -> None:
     """Closes every Broadcaster, or those of `worlds`."""
     with contextlib.ExitStack() as stack:
         for broadcaster in list(_open):

@@ -12,7 +12,7 @@ import torch
 
 from weightcast import EngineError, JoinInfo
 from weightcast._engines._signed_store import SignedStore
-from weightcast._engines._workers import Workers
+from weightcast._engines._workers import DetachedError, Workers
 from weightcast._engines.sglang._checks import check_started
 from weightcast._engines.sglang._models import USE_GATEWAY
 from weightcast._engines.sglang._routes import Routes
@@ -132,7 +132,7 @@ class LoaderClient:
                 self._await_answers(key)
                 return
             if action == "inspect":
-                raise EngineError("the server has restarted")
+                raise DetachedError("the server has restarted")
         self._end_session()
         self._call(order)
         if self._server.stages > 1:  # the first replies before it carries out the order
