@@ -28,7 +28,9 @@ def stream(connection: http.client.HTTPConnection) -> list[float]:
     connection.request("POST", "/v1/completions", json.dumps(body), headers)
     arrivals, ending = [], None
     for line in connection.getresponse():
-        if line.startswith(b"data: {"):
+        if line.startswith(b"data: [DONE]") and not arrivals:
+            ending = "abort"  # vLLM sends no chunk for a request that is aborted before any token
+        elif line.startswith(b"data: {"):
             [choice] = json.loads(line.removeprefix(b"data: "))["choices"]
             if choice.get("token_ids"):
                 arrivals.append(time.monotonic())
