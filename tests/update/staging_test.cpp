@@ -251,8 +251,8 @@ TEST_F(Staging, InferenceTensorsLeavesAndInterleavedViewsAreWrittenWhereverTheyN
 
 /// Like an engine's own loader, it writes the engine's tensors whichever parameter it is given.
 struct Loader : Layout {
-  Loader(Tensors live, std::function<void()> on_call)
-      : live(std::move(live)), on_call(std::move(on_call)) {}
+  Loader(Tensors tensors, std::function<void()> hook)
+      : live(std::move(tensors)), on_call(std::move(hook)) {}
 
   bool stageable() const override { return false; }
   bool invertible() const override { return true; }

@@ -8,6 +8,7 @@
 #include "benchmarks/scale/planned_job.hpp"
 #include "benchmarks/scale/processes.hpp"
 #include "benchmarks/scale/rows.hpp"
+#include "membership/admission.hpp"
 #include "membership/rendezvous/store_world.hpp"
 #include "membership/topology.hpp"
 #include "runtime/join.hpp"
