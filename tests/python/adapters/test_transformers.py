@@ -391,8 +391,11 @@ def test_an_engine_runs_a_converter_that_is_not_a_view(tmp_path):
     assert "model.norm.offset" in checkpoint
     engine = load(checkpoint, tiny("llama", seed=1))
     assert_same(engine.state_dict(), type(model).from_pretrained(tmp_path).state_dict())
-    with pytest.raises(wc.Error, match=r"model\.norm\.weight.*stage"):
-        alone(sending(checkpoint), wc.into_transformers(engine), mode="staged")
+    staged = tiny("llama", seed=2)
+    with alone(sending(checkpoint), wc.into_transformers(staged), mode="staged") as job:
+        job.update(1)
+        job.check()
+    assert_same(staged.state_dict(), engine.state_dict())
 
 
 @pytest.mark.usefixtures("arithmetic_converter")

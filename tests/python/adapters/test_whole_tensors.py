@@ -66,10 +66,13 @@ def test_a_stream_can_be_read_on_and_closed_after_its_getter_has_failed(tensors)
     assert list(source) == []
 
 
-def test_a_loader_and_a_receiver_refuse_to_be_staged(tensors):
-    refusal = r"layers\.0\.weight.*stage"
-    with pytest.raises(wc.Error, match=refusal):
-        alone(sending(tensors), wc.into_loader(print), mode="staged")
+def test_a_loader_is_staged_but_a_receiver_refuses_to_be(tensors):
+    loaded = {}
+    with alone(sending(tensors), wc.into_loader(loaded.__setitem__), mode="staged") as job:
+        job.update(1)
+    assert_same(loaded, tensors)
+
+    refusal = "TensorReceiver votes by reading"
     with (
         trainer_thread(sending(tensors), print, mode="staged") as (world, trainer),
         pytest.raises(wc.Error, match=refusal),

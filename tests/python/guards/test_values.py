@@ -191,6 +191,6 @@ def test_a_staged_engine_without_room_for_a_second_copy_is_told_to_update_in_pla
         target = torch.empty(0).set_(storage, 0, (2,), (1 << 55,))
         with (
             job([sending({"w": torch.ones(2)})], [taking({"w": target})], mode="staged") as it,
-            pytest.raises(wc.UsageError, match="update in place"),
+            pytest.raises(wc.OutOfMemoryError, match="update in place"),
         ):
             it.update(1)

@@ -25,6 +25,7 @@ def into_loader(
     `load` runs on the thread that takes the update, in inference mode and before the vote, so by
     raising it fails the update on every rank. The tensors come in no set order, and `load` may keep
     them. Tensors in transit take at most `Options.max_open_bytes`, or the size of one if larger.
+    In staged mode all of them wait in host memory, and `load` runs after the commit.
 
     Args:
         frozen: Tensors that are for other engines alone. `*` matches any text.

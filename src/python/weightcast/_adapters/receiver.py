@@ -7,7 +7,7 @@ import threading
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from queue import SimpleQueue
-from typing import Self
+from typing import NoReturn, Self
 
 import torch
 
@@ -21,6 +21,13 @@ from weightcast._report import Report
 
 # A tensor, or how the update ended. None means that the trainer has left.
 _Event = tuple[str, torch.Tensor] | Report | BaseException | None
+
+
+def _refuse_staging(offered: object) -> NoReturn:
+    raise UsageError(
+        "a TensorReceiver votes by reading an update to its end, but a staged one would reach it "
+        "only after the commit; update in place"
+    )
 
 
 class TensorReceiver:
@@ -51,6 +58,8 @@ class TensorReceiver:
         rollout = into_loader(
             self._load, self._device, frozen=frozen, initial_version=initial_version
         )
+        if options and options.mode == "staged":
+            rollout.get_parameters = _refuse_staging  # so that every rank gets the error
         self._broadcaster = Broadcaster(world, rollout, options=options)
         # At exit the Broadcaster waits for its update, which may be waiting for the consumer.
         atexit.register(self.close)

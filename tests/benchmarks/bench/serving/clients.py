@@ -26,7 +26,8 @@ def stream(connection: http.client.HTTPConnection) -> list[float]:
     body |= {"stream": True, "ignore_eos": True, "return_token_ids": True}
     headers = {"Content-Type": "application/json"}
     connection.request("POST", "/v1/completions", json.dumps(body), headers)
-    arrivals, ending = [], None
+    arrivals: list[float] = []
+    ending = None
     for line in connection.getresponse():
         if line.startswith(b"data: [DONE]") and not arrivals:
             ending = "abort"  # vLLM sends no chunk for a request that is aborted before any token
