@@ -38,7 +38,7 @@ weightcast_add_python_test(push_launchers push SLOW OPTIONS -m slow)
 weightcast_add_python_test(tracing tracing)
 weightcast_add_python_test(quantisation_libraries formats ENVIRONMENT formats)
 weightcast_add_python_test(engines engines TIMEOUT 280)
-weightcast_add_python_test(megatron megatron ENVIRONMENT megatron TIMEOUT 900)
+weightcast_add_python_test(megatron_core megatron ENVIRONMENT megatron TIMEOUT 900)
 weightcast_add_python_test(megatron_bridge bridge ENVIRONMENT bridge vllm TIMEOUT 900)
 weightcast_add_python_test(sglang_stand_in sglang/stand_in TIMEOUT 280)
 # SGLang's schedulers spin while they wait, and would slow down any test beside them.

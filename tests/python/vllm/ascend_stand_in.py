@@ -160,4 +160,5 @@ class StandInWorker:
                     engine.init_transfer_engine(engine.parse_init_info(arguments["init_info"]))
                 case "/update_weights":
                     engine.update_weights(arguments["update_info"])
-        return {"world_size": 1, "is_paused": bool(self._asleep), "success": True}
+        state = {"is_paused": bool(self._asleep), "weight_version": "default"}
+        return state | {"world_size": 1, "success": True}
