@@ -45,7 +45,7 @@ class Schedule {
  public:
   /// The arguments must outlive it.
   Schedule(const JobShape& shape, Cluster& cluster, Coverage& coverage,
-           std::optional<Coverage::Cell> aim)
+           const std::optional<Coverage::Cell>& aim)
       : shape_(shape), cluster_(cluster), coverage_(coverage), aim_(aim) {}
 
   void run() {
@@ -125,8 +125,7 @@ class Schedule {
     if (shape_.servers > 0 && dice_.one_in(3)) {
       break_a_server();
     }
-    const Request request =
-        dice_.one_in(has_newcomer ? 3 : 12) ? Request{.is_catch_up = true} : draw_request();
+    const Request request = draw_request(has_newcomer);
     const std::optional<Deviation> deviation = draw_deviation();
     const std::size_t outcomes = cluster_[0].outcomes.size();
     cluster_.request(request, deviation);
@@ -201,7 +200,10 @@ class Schedule {
     }
   }
 
-  Request draw_request() {
+  Request draw_request(bool has_newcomer) {
+    if (dice_.one_in(has_newcomer ? 3 : 12)) {
+      return {.is_catch_up = true};
+    }
     const int lot = dice_.between(0, shape_.servers > 0 ? 13 : 11);
     if (lot < 3) {
       return {.kind = lot == 0 ? CallKind::together : CallKind::check};
@@ -486,7 +488,7 @@ class Schedule {
   const JobShape& shape_;
   Cluster& cluster_;
   Coverage& coverage_;
-  std::optional<Coverage::Cell> aim_;
+  const std::optional<Coverage::Cell>& aim_;
   test::Dice& dice_ = cluster_.env.dice;
   std::vector<PlannedFault> planned_;
   Time calm_from_;
@@ -503,7 +505,7 @@ class Schedule {
 /// A history is slow to write, so only a second run of a schedule that failed keeps one.
 std::optional<std::string> run_schedule(std::uint64_t seed, Coverage& coverage,
                                         const Sabotage& sabotage,
-                                        std::optional<Coverage::Cell> aim) {
+                                        const std::optional<Coverage::Cell>& aim) {
   for (const bool keeps_history : {false, true}) {
     const JobShape shape = draw_shape(seed);
     Cluster cluster(shape, /*sets_up=*/false);

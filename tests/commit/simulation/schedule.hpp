@@ -22,6 +22,6 @@ using Sabotage = std::function<void(Cluster&)>;
 /// With an `aim`, the faults that are planned for a phase are all of that kind.
 [[nodiscard]] std::optional<std::string> run_schedule(
     std::uint64_t seed, Coverage& coverage, const Sabotage& sabotage = {},
-    std::optional<Coverage::Cell> aim = std::nullopt);
+    const std::optional<Coverage::Cell>& aim = std::nullopt);
 
 }  // namespace weightcast::commit::simulation
