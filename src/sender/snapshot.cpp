@@ -120,7 +120,7 @@ void Snapshot::check_committed(std::span<const plan::Probe> probes,
     }
   }
   if (!names.empty()) {
-    names.erase(std::unique(names.begin(), names.end()), names.end());
+    names.erase(std::ranges::unique(names).begin(), names.end());
     throw WeightsError(rank_,
                        text("rank ", rank_, " of the trainer has changed ", abridged(names, 4),
                             " since the version that the engines hold; call catch_up() ",
