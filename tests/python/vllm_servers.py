@@ -47,8 +47,8 @@ runpy.run_module("vllm.entrypoints.launchers.api_server.entry", run_name="__main
 
 
 class Server:
-    def __init__(self, url, log, process):
-        self.url, self._log, self.pid = url, log, process.pid
+    def __init__(self, url, log, process=None):
+        self.url, self._log, self.pid = url, log, process and process.pid
         # A server closes idle connections as it thaws, even one that has a new request.
         limits = httpx.Limits(max_keepalive_connections=0)
         self.http = httpx.Client(base_url=url, timeout=200, trust_env=False, limits=limits)
