@@ -22,6 +22,7 @@ CASES: dict[str, tuple[tuple[int, ...], dict[str, Any]]] = {
     "in place, keep": ((1,), {"pause": "keep"}),
     "staged, keep": ((1,), {"options": STAGED, "pause": "keep"}),
 }
+PROGRESS = "{case}, {servers} of the servers: {seconds:.2f} s, with a gap of {longest_gap:.3f} s"
 
 
 def attach(rig: Rig, count: int, **arguments: Any) -> wc.Attachment:
@@ -87,5 +88,7 @@ def measure(rig: Rig, steps: int) -> Iterator[Record]:
 
 if __name__ == "__main__":
     steps, *folders = sys.argv[1:]
-    records = list(measure(Rig([Path(folder) for folder in folders]), int(steps)))
-    print(*map(json.dumps, records), sep="\n")
+    output = sys.stdout  # the rig redirects it while the servers run
+    for record in measure(Rig([Path(folder) for folder in folders]), int(steps)):
+        print(json.dumps(record), file=output, flush=True)
+        print(PROGRESS.format_map(record), file=sys.stderr)
