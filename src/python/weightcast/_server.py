@@ -36,6 +36,7 @@ class JoinInfo:
     """Where workers keep the next version in staged mode."""
     take_over: bool = True
     """If False, `inspect` and `join` raise UsageError while another live trainer has the server."""
+    _config: str | None = field(default=None, repr=False)  # the trainer's `config.json`
     _lora: LoRA | None = field(default=None, repr=False)  # if the trainer sends an adapter alone
     _is_late: bool = field(default=False, repr=False)  # it joins after `attach` has returned
     _is_returning: bool = field(default=False, repr=False)  # and nobody called `add` for it

@@ -1,5 +1,6 @@
 """A stand-in server that passes from one attachment to another."""
 
+import dataclasses
 import gc
 import threading
 
@@ -11,6 +12,7 @@ from driving import (
     attach,
     await_reason,
     eventually,
+    fitness,
     serves,
 )
 from stand_in import StandIn
@@ -32,6 +34,21 @@ def test_only_attach_takes_a_server_from_a_live_trainer_and_it_warns(caplog):
         assert "over from" not in caplog.text
         attach(engine).close()
     assert "StandIn over from the live trainer at 127.0.0.1:" in caplog.text
+
+
+def test_a_trainer_of_another_config_leaves_a_server_with_its_owner(options):
+    engine = StandIn(2)
+    trainer = dataclasses.replace(Source().trainer, config='{"model_type": "other"}')
+    with attach(engine, options=options) as owner:
+        owner.update(1)
+        with pytest.raises(wc.EngineError, match=r"stays with its trainer at 127.*model_type"):
+            wc.attach(trainer, [wc.VLLM(engine)], options=OPTIONS)
+        assert fitness(owner) == [True]
+        assert owner.update(2).joined == []
+        server = wc.VLLM(engine, config_differences=["model_type"])
+        with wc.attach(trainer, [server], options=OPTIONS) as other:
+            other.update(3)
+    assert serves(engine, 3)
 
 
 def test_a_server_that_was_taken_is_never_paused_or_taken_back_until_it_is_added(url):

@@ -79,6 +79,7 @@ def attach(
         pause=pause,
         staging=staging,
         take_over=take_over,
+        _config=trainer.config,
         _lora=trainer.describe() if isinstance(trainer, LoRATrainer) else None,
     )
     rendezvous = Rendezvous(rank, size, address, port, options)

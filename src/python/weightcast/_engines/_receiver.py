@@ -14,6 +14,7 @@ from weightcast import (
     EngineError,
     Error,
     LostRankError,
+    ModelError,
     Options,
     Rollout,
     TransportError,
@@ -142,10 +143,20 @@ class Receiver:
         return next(filter(None, (it.contents.loss() for it in self._live.with_drafts())), None)
 
     def _inspect(self, order: dict[str, Any]) -> None:
-        if not order["has_joined"]:
-            self._check_free(order)
-            return  # a server can be attached in its sleep
-        self._attached(order).inspect(order["partial"])
+        if order["has_joined"]:
+            self._attached(order).inspect(order["partial"])
+            return
+        self._check_free(order)  # and not the weights, since a server can be attached in its sleep
+        # The join would refuse another model too, but only after it has cut the rival off.
+        if order["config"] and (rival := self._rival(order)):
+            try:
+                self._check_config(order, order["config"])
+            except ModelError as error:
+                raise TakenError(f"the server stays with its trainer at {rival}: {error}") from None
+
+    def _check_config(self, order: dict[str, Any], trainer: str) -> None:
+        differences = order["config_differences"] + self._live.config_differences(trainer)
+        check_config(trainer, self._live.config, differences)
 
     def _join(self, order: dict[str, Any], store: SignedStore) -> None:
         # A server that joins late fails alone.
@@ -208,12 +219,10 @@ class Receiver:
                 store.delete(loss_key(engine))
 
     def _rollout(self, order: dict[str, Any]) -> Rollout:
-        live, device = self._live, self._live.device
+        device = self._live.device
         return Rollout(
             frozen=order["frozen"],
-            check_config=lambda text: check_config(
-                text, live.config, order["config_differences"] + live.config_differences(text)
-            ),
+            check_config=functools.partial(self._check_config, order),
             gpu=device.index if device.type == "cuda" else None,
             stages_on_host=order["staging"] == "host",
         )

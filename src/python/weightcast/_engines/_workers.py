@@ -64,12 +64,18 @@ class Workers:
 
     def inspect(self, is_partial: bool) -> list[dict[str, Any]]:
         """Gives each worker's answer, with its `LiveModel.facts`."""
-        answers = self._ask("inspect", partial=is_partial, has_joined=self._has_joined)
-        if not self._has_joined:
-            self._workers = sorted(answer["worker"] for answer in answers)
-            self.ids = [answer["id"] for answer in answers]
-            if rival := next(filter(None, (answer["rival"] for answer in answers)), None):
-                _log.warning("taking %s over from the live trainer at %s", self._name, rival)
+        if self._has_joined:
+            return self._ask("inspect", partial=is_partial, has_joined=True)
+        answers = self._ask(
+            "inspect",
+            has_joined=False,
+            config=self._info._config,
+            config_differences=self._config_differences,
+        )
+        self._workers = sorted(answer["worker"] for answer in answers)
+        self.ids = [answer["id"] for answer in answers]
+        if rival := next(filter(None, (answer["rival"] for answer in answers)), None):
+            _log.warning("taking %s over from the live trainer at %s", self._name, rival)
         return answers
 
     def join(self) -> None:
