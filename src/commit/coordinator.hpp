@@ -108,7 +108,7 @@ class Coordinator {
   membership::MemberList members_;
   FailureDetector detector_;
   std::map<int, membership::Epoch> confirmed_;  // the last view that each rank has adopted
-  std::map<int, std::string> servers_;          // as in Rules
+  std::map<int, std::string> servers_;          // those of the Rules, and those added since
   Weights weights_ = Weights::unknown;
   Version version_ = 0;  // of whole weights
   /// The calls that each rank has given up before they were announced.

@@ -41,7 +41,9 @@ class RankProtocol {
   void leave(bool on_purpose);
 
   [[nodiscard]] Participant& participant() { return participant_; }
-  /// Null on every other rank.
+  /// Only the coordinator's rank may call it, once the job has formed.
+  [[nodiscard]] Coordinator& coordinator() { return *participant_.coordinator(); }
+  /// Null on every rank but rank 0.
   [[nodiscard]] membership::JoinService* join_service() {
     return join_service_ ? &*join_service_ : nullptr;
   }

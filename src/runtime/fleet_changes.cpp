@@ -9,10 +9,6 @@
 namespace weightcast::runtime {
 namespace {
 
-commit::Coordinator& coordinator_in(commit::RankProtocol& protocol) {
-  return *protocol.participant().coordinator();
-}
-
 std::optional<int> number_of(const membership::View& engine) {
   return engine.members.begin()->second.engine_number;
 }
@@ -21,9 +17,9 @@ std::optional<int> number_of(const membership::View& engine) {
 
 Fleet FleetChanges::fleet() const {
   return progress_.with_protocol([&](commit::RankProtocol& protocol) {
-    Fleet fleet{.version = coordinator_in(protocol).version()};
+    Fleet fleet{.version = protocol.coordinator().version()};
     std::set<int> waiting;
-    for (const auto& [number, standing] : coordinator_in(protocol).members().standings()) {
+    for (const auto& [number, standing] : protocol.coordinator().members().standings()) {
       if (standing.has_departed || removed_.contains(number)) {
         continue;
       }
@@ -97,7 +93,7 @@ void FleetChanges::change_servers(bool admits) {
   std::map<int, LateServer> late;
   std::vector<std::shared_ptr<const Server>> admitted;
   progress_.with_protocol([&](commit::RankProtocol& protocol) {
-    membership::MemberList& members = coordinator_in(protocol).members();
+    membership::MemberList& members = protocol.coordinator().members();
     removed.swap(removed_);
     for (const int number : removed) {
       if (const std::optional<int> engine = members.view().find_engine(number)) {
@@ -110,7 +106,7 @@ void FleetChanges::change_servers(bool admits) {
     for (const auto& [number, it] : late) {
       if (protocol.join_service()->take(it.workers)) {
         members.admit(it.workers);
-        coordinator_in(protocol).name_server(number, it.server->name);
+        protocol.coordinator().name_server(number, it.server->name);
         admitted.push_back(it.server);
       }
     }
@@ -131,7 +127,7 @@ void FleetChanges::admit_engines() {
     }
     progress_.with_protocol([&](commit::RankProtocol& protocol) {
       if (protocol.join_service()->take(engine)) {
-        coordinator_in(protocol).members().admit(engine);
+        protocol.coordinator().members().admit(engine);
       }
     });
   }
@@ -146,17 +142,16 @@ std::vector<membership::View> FleetChanges::waiting_engines() const {
 
 /// Planning takes long, so it runs outside the lock, while heartbeats go to the ranks that wait.
 std::optional<std::string> FleetChanges::try_planning(const membership::View& engine) try {
-  admission_.check(progress_.with_protocol([](commit::RankProtocol& it) {
-    return coordinator_in(it).members().view();
-  }),
-                   engine);
+  const membership::View view = progress_.with_protocol(
+      [](commit::RankProtocol& it) { return it.coordinator().members().view(); });
+  admission_.check(view, engine);
   return std::nullopt;
 } catch (const std::exception& error) {
   progress_.with_protocol([&](commit::RankProtocol& protocol) {
     if (protocol.join_service()->take(engine)) {
-      coordinator_in(protocol).members().evict(
+      protocol.coordinator().members().evict(
           engine.ranks(), {Fault::Kind::plan, engine.ranks().front(), error.what()});
-      coordinator_in(protocol).send_evictions();
+      protocol.coordinator().send_evictions();
     }
   });
   return error.what();

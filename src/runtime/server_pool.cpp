@@ -20,11 +20,6 @@ bool call_if_given(const auto& hook, const auto&... arguments) {
   return true;
 }
 
-auto with_members(ProgressThread& progress, const auto& read) {
-  return progress.with_protocol(
-      [&](commit::RankProtocol& it) { return read(it.participant().coordinator()->members()); });
-}
-
 }  // namespace
 
 void check_hooks(const Server& server) {
@@ -35,7 +30,8 @@ void check_hooks(const Server& server) {
 
 ServerPool::ServerPool(std::vector<Server> servers, ProgressThread& progress, Seconds timeout)
     : progress_(progress), timeout_(timeout) {
-  auto unclaimed = with_members(progress, std::mem_fn(&membership::MemberList::standings));
+  auto unclaimed = progress.with_protocol(
+      [](commit::RankProtocol& it) { return it.coordinator().members().standings(); });
   for (Server& server : servers) {
     check_hooks(server);
     if (unclaimed.erase(server.engine) == 0) {
@@ -145,7 +141,8 @@ void ServerPool::recover(const commit::RecoverServers& order) {
 }
 
 void ServerPool::follow_view() {
-  const auto standings = with_members(progress_, [&](const membership::MemberList& members) {
+  const auto standings = progress_.with_protocol([&](commit::RankProtocol& protocol) {
+    const membership::MemberList& members = protocol.coordinator().members();
     const bool is_new = std::exchange(followed_, members.view().epoch) != members.view().epoch;
     return is_new ? std::optional(members.standings()) : std::nullopt;
   });
@@ -259,7 +256,7 @@ void ServerPool::report(const std::vector<ServerFailure>& failures) {
     return;
   }
   progress_.with_protocol([&](commit::RankProtocol& protocol) {
-    protocol.participant().coordinator()->hear_server_failures(failures, Clock::now());
+    protocol.coordinator().hear_server_failures(failures, Clock::now());
     protocol.deliver_to_self(Clock::now());  // so that the caller's next check sees the decision
   });
 }
