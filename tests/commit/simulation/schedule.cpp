@@ -1,8 +1,10 @@
 #include "commit/simulation/schedule.hpp"
 
 #include <algorithm>
-#include <set>
 #include <utility>
+
+#include "commit/simulation/blame.hpp"
+#include "commit/simulation/healing.hpp"
 
 namespace weightcast::commit::simulation {
 namespace {
@@ -60,7 +62,7 @@ class Schedule {
     }
     cluster_.run_until([&] { return cluster_.env.now >= calm_from_; });
     cluster_.settle();
-    heal();
+    heal(cluster_, has_deviated_, coverage_);
     for (const Rank& rank : cluster_.ranks) {
       for (const Outcome& outcome : rank.outcomes) {
         coverage_.count(outcome);
@@ -92,7 +94,7 @@ class Schedule {
     coverage_.count("failed while joining", victim.is_joining());
     coverage_.count("failed in the set-up", !victim.is_joining() && !victim.is_idle());
     inject(injection, victim);
-    all_survivable_ = false;
+    blame_.are_all_survivable = false;
     const bool is_replaced = shape_.is_elastic && role_of(victim) == Role::engine &&
                              injection <= Injection::reported_crash;
     if (is_replaced) {
@@ -103,7 +105,7 @@ class Schedule {
       require(!is_replaced || !rank.is_trainer() || !rank.is_gone(),
               "an elastic job fails to form, though the engine that died was started again");
       if (rank.join_error) {
-        blame(rank, /*survivable=*/false);
+        blame_.add(rank, /*survivable=*/false);
       }
     }
     coverage_.count("formed with a replacement", is_replaced);
@@ -120,7 +122,7 @@ class Schedule {
     if (dice_.one_in(20)) {
       Rank& late = cluster_[dice_.between(0, shape_.trainers - 1)];
       late.train(draw_end());
-      blame(late, /*survivable=*/false);
+      blame_.add(late, /*survivable=*/false);
     }
     if (shape_.servers > 0 && dice_.one_in(3)) {
       break_a_server();
@@ -156,7 +158,7 @@ class Schedule {
     });
     planned_.clear();
     if (!cluster_[0].is_gone() && cluster_[0].outcomes.size() > outcomes) {
-      judge(request, cluster_[0].outcomes.back());
+      blame_.judge(cluster_, request, cluster_[0].outcomes.back(), coverage_);
     }
     if (deviation && dice_.one_in(2)) {
       cluster_.settle();  // the trainer's ranks meet at a barrier of their own
@@ -176,18 +178,17 @@ class Schedule {
       coverage_.count("died while joining late");
       cluster_.env.note(victim.id(), "dies while it joins");
       victim.crash(/*is_reported=*/dice_.one_in(2));
-      harmed_ranks_.insert(victim.id());
+      blame_.ranks.insert(victim.id());
     }
     if (!dice_.one_in(4)) {
       cluster_.run_for(6 * kTick);
     }
   }
 
-  /// An engine with that number is replaced. Engines keep their sizes when they restart.
+  /// An engine with that number is replaced.
   int launch(int number) {
-    harmed_numbers_.insert(number);
-    return cluster_.launch(
-        number, number < std::ssize(shape_.engines) ? shape_.engines[number] : 1 + (number % 2));
+    blame_.engine_numbers.insert(number);
+    return launch_engine(cluster_, number);
   }
 
   void break_a_server() {
@@ -196,7 +197,7 @@ class Schedule {
     server.fails_at = dice_.pick<Server::Step>({inspect, pause, receive, finish, resume});
     server.hangs = dice_.one_in(3);
     for (int worker = 0; worker < server.size; ++worker) {
-      blame(cluster_[server.first + worker], /*survivable=*/shape_.min_engines.has_value());
+      blame_.add(cluster_[server.first + worker], /*survivable=*/shape_.min_engines.has_value());
     }
   }
 
@@ -223,7 +224,7 @@ class Schedule {
     const Deviation deviation{dice_.between(0, shape_.trainers - 1),
                               static_cast<Deviation::Kind>(dice_.between(0, 2))};
     for (int rank = 0; rank < shape_.trainers; ++rank) {
-      blame(cluster_[rank], /*survivable=*/false);  // each side finds that the other is absent
+      blame_.add(cluster_[rank], /*survivable=*/false);  // each side finds that the other is absent
     }
     has_deviated_ = true;
     return deviation;
@@ -303,8 +304,8 @@ class Schedule {
 
   void inject(Injection injection, Rank& victim) {
     cluster_.env.note(victim.id(), "suffers: ", name_of(injection));
-    blame(victim, is_survivable(injection, role_of(victim)));
-    coordinator_was_cut_ |= injection == Injection::cut && victim.id() == 0;
+    blame_.add(victim, is_survivable(injection, role_of(victim)));
+    blame_.was_coordinator_cut |= injection == Injection::cut && victim.id() == 0;
     switch (injection) {
       case Injection::crash:
       case Injection::reported_crash:
@@ -359,129 +360,9 @@ class Schedule {
   void delay(const Rank& far_end) {
     const int other = far_end.id();
     const bool is_outward = dice_.one_in(2);
-    blame(far_end, /*survivable=*/true);
+    blame_.add(far_end, /*survivable=*/true);
     if (other != 0) {
       cluster_.env.network.delay(is_outward ? 0 : other, is_outward ? other : 0, draw_end());
-    }
-  }
-
-  void blame(const Rank& rank, bool survivable) {
-    ++injections_;
-    harmed_ranks_.insert(rank.id());
-    if (rank.seat.engine) {
-      harmed_numbers_.insert(*rank.seat.engine);
-    }
-    all_survivable_ &= survivable;
-  }
-
-  /// The promises that depend on what went wrong.
-  void judge(const Request& request, const Outcome& outcome) {
-    // A coordinator that is cut off cannot tell that from the silence of the others. It spares them
-    // if they all fall silent together, unless it has an engine of its own to go on with,
-    // or a server reports the failure first.
-    if (coordinator_was_cut_ && (shape_.colocated || shape_.servers > 0 || injections_ > 1)) {
-      return;
-    }
-    int unharmed = 0;
-    for (const Rank& rank : cluster_.ranks) {
-      if (rank.seat.rank == 0 && cluster_.referee.is_initial(rank.id()) &&
-          (rank.seat.engine ? !harmed_numbers_.contains(*rank.seat.engine) : shape_.colocated)) {
-        require(cluster_.referee.view().has(rank.id()), "engine ", rank.id(),
-                " was dropped for no fault of its own");
-        ++unharmed;
-      }
-    }
-    // Both need a whole version, and a catch-up needs the trainer to hold it still.
-    const bool may_be_refused = request.kind == CallKind::resume_servers || request.is_catch_up;
-    if (request.is_catch_up && !outcome.fault) {
-      coverage_.count("caught an engine up", !outcome.stats.joined.empty());
-    }
-    if (all_survivable_ && !may_be_refused && unharmed >= shape_.min_engines.value_or(1)) {
-      require(!outcome.fault, "only engines that it can do without failed, yet so did the attempt");
-      coverage_.count("finished without an engine", !outcome.stats.dropped.empty());
-    }
-    if (outcome.fault && outcome.fault->kind == Fault::Kind::lost && !coordinator_was_cut_) {
-      require(outcome.fault->rank == 0 || harmed_ranks_.contains(outcome.fault->rank), "rank ",
-              outcome.fault->rank, " is blamed for another's fault");
-    }
-  }
-
-  /// The first rank of the last engine that was started with each number.
-  [[nodiscard]] std::map<int, int> last_launches() const {
-    std::map<int, int> launches;
-    for (const Rank& rank : cluster_.ranks) {
-      if (rank.seat.engine && rank.seat.rank == 0) {
-        launches[*rank.seat.engine] = rank.id();
-      }
-    }
-    return launches;
-  }
-
-  /// An engine is also broken if some of its ranks were admitted with those of an earlier launch.
-  [[nodiscard]] bool is_broken(int first) const {
-    const View& view = cluster_.referee.view();
-    const auto ranks = cluster_.ranks.begin() + first;
-    return std::any_of(ranks, ranks + ranks->seat.size, [&](const Rank& it) {
-      return it.is_gone() || view.has(it.id()) != view.has(first);
-    });
-  }
-
-  /// Engines are restarted only if the rules need them. Then a full update repairs everything.
-  void heal() {
-    if (std::ranges::any_of(cluster_.ranks,
-                            [](const Rank& it) { return it.is_trainer() && it.is_gone(); })) {
-      return;
-    }
-    std::map<int, int> whole = last_launches();
-    const auto count_whole = [&] { return std::ssize(whole) + (shape_.colocated ? 1 : 0); };
-    std::erase_if(whole, [&](const auto& it) { return is_broken(it.second); });
-    if (!shape_.min_engines || count_whole() < *shape_.min_engines) {
-      for (const auto& [number, first] : last_launches()) {
-        if (!whole.contains(number)) {
-          whole[number] = launch(number);
-        }
-      }
-      cluster_.settle();
-    }
-    for (Server& server : cluster_.servers.all) {
-      server.fails_at.reset();
-    }
-
-    update_until_it_succeeds();
-    for (const auto& [number, first] : whole) {
-      for (int rank = first; rank < first + cluster_[first].seat.size; ++rank) {
-        require(cluster_[rank].serves() == cluster_.env.script.back().request.version, "rank ",
-                rank, " was not healed");
-      }
-    }
-    coverage_.count("healed");
-    coverage_.count("healed after a deviation", has_deviated_);
-    coverage_.count("healed with servers", shape_.servers > 0);
-  }
-
-  /// The ranks meet between their tries or do not, and they repeat a version or take the next.
-  void update_until_it_succeeds() {
-    const int style = has_deviated_ ? dice_.between(0, 2) : 0;
-    const int tries = has_deviated_ ? kTriesAfterDeviation : 1;
-    cluster_.request();
-    for (int done = 1; done < tries; ++done) {
-      if (style != 0) {
-        cluster_.settle();
-        if (!cluster_[0].outcomes.back().fault) {
-          break;
-        }
-      }
-      if (style == 1) {
-        ScriptedCall again = cluster_.env.script.back();
-        cluster_.env.script.push_back(std::move(again));
-      } else {
-        cluster_.request();
-      }
-    }
-    cluster_.settle();
-    for (int rank = 0; rank < shape_.trainers; ++rank) {
-      require(!cluster_[rank].outcomes.back().fault,
-              "the faults have stopped, yet full update number ", tries, " fails");
     }
   }
 
@@ -492,12 +373,8 @@ class Schedule {
   test::Dice& dice_ = cluster_.env.dice;
   std::vector<PlannedFault> planned_;
   Time calm_from_;
-  std::set<int> harmed_ranks_;
-  std::set<int> harmed_numbers_;
-  int injections_ = 0;
-  bool all_survivable_ = true;
   bool has_deviated_ = false;
-  bool coordinator_was_cut_ = false;
+  Blame blame_;
 };
 
 }  // namespace

@@ -11,10 +11,6 @@
 
 namespace weightcast::commit::simulation {
 
-/// Once the faults have stopped, the first full update must succeed. If a trainer rank has skipped,
-/// given up or changed a call, one of this many must.
-inline constexpr int kTriesAfterDeviation = 3;
-
 /// Changes a cluster before it runs.
 using Sabotage = std::function<void(Cluster&)>;
 
