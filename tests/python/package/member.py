@@ -12,6 +12,7 @@ import time
 import warnings
 from pathlib import Path
 
+import remote_calls
 import sample
 import torch.distributed as dist
 
@@ -134,20 +135,13 @@ class Rank:
     listening = staticmethod(listening)
 
 
-def _obey(pipe, log, environment):
+def _run(pipe, log, environment):
     with log.open("a") as file:
         os.dup2(file.fileno(), 1)
         os.dup2(file.fileno(), 2)
     os.environ.clear()
     os.environ.update({name: str(it) for name, it in environment.items() if it is not None})
-    rank = Rank()
-    with contextlib.suppress(EOFError):
-        while True:
-            method, arguments, keywords = pipe.recv()
-            try:
-                pipe.send(getattr(rank, method)(*arguments, **keywords))
-            except Exception as error:
-                pipe.send(error)
+    remote_calls.obey(Rank(), pipe)
     os._exit(0)
 
 
@@ -158,20 +152,16 @@ class Member:
         self._log = log
         self._pipe, theirs = _CONTEXT.Pipe()
         arguments = (theirs, log, os.environ | environment)
-        self.process = _CONTEXT.Process(target=_obey, args=arguments, daemon=True)
+        self.process = _CONTEXT.Process(target=_run, args=arguments, daemon=True)
         with theirs:
             self.process.start()
 
     def tell(self, method, *arguments, **keywords):
-        self._pipe.send((method, arguments, keywords))
+        remote_calls.tell(self._pipe, method, *arguments, **keywords)
         return self
 
     def hear(self):
-        """Returns or raises what the oldest call that `tell` began did."""
-        assert self._pipe.poll(DEADLINE), f"no answer in {DEADLINE} s:\n{self.output()}"
-        if isinstance(answer := self._pipe.recv(), Exception):
-            raise answer
-        return answer
+        return remote_calls.hear(self._pipe, DEADLINE)
 
     def ask(self, method, *arguments, **keywords):
         return self.tell(method, *arguments, **keywords).hear()

@@ -11,6 +11,7 @@ from pathlib import Path
 
 import torch
 from ranks import DEADLINE, environment
+from remote_calls import hear, tell
 from servers import KEY
 
 HERE = Path(__file__).parent
@@ -49,7 +50,7 @@ class Actor:
 
         def call(*arguments):
             for connection in self._connections:
-                connection.send((command, arguments))
+                tell(connection, command, *arguments)
             results, errors = zip(*map(_answer_of, self._connections), strict=True)
             if all(errors):
                 raise ActorError("\n".join(errors))
@@ -67,8 +68,13 @@ class Actor:
 
 
 def _answer_of(connection):
-    assert connection.poll(DEADLINE), "a rank does not answer"
-    return connection.recv()
+    """The result and the traceback, of which one is None."""
+    try:
+        return hear(connection, DEADLINE), None
+    except Exception as error:
+        if error.__cause__ is None:  # the rank is silent or dead
+            raise
+        return None, str(error.__cause__)
 
 
 @contextlib.contextmanager

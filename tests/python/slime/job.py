@@ -8,7 +8,6 @@ import faulthandler
 import os
 import signal
 import sys
-import traceback
 import zlib
 from argparse import Namespace
 from multiprocessing.connection import Client
@@ -21,6 +20,7 @@ import torch._dynamo
 import torch.distributed as dist
 from megatron.core import parallel_state
 from memory_saver import torch_memory_saver
+from remote_calls import obey
 from transformers import AutoConfig, Qwen3_5MoeConfig  # noqa: F401
 
 from weightcast.integrations._slime import _updater
@@ -139,15 +139,6 @@ class Rank:
         }
 
 
-def serve(rank, connection):
-    while True:
-        command, arguments = connection.recv()
-        try:
-            connection.send((getattr(rank, command)(*arguments), None))
-        except Exception:
-            connection.send((None, traceback.format_exc()))
-
-
 def main(make_actor):
     sys.modules["ray"] = ray
     faulthandler.enable()
@@ -156,7 +147,7 @@ def main(make_actor):
         for number in range(2):
             if os.fork() == 0:
                 try:
-                    serve(Rank(number, make_actor), Client(address.strip()))
+                    obey(Rank(number, make_actor), Client(address.strip()))
                 finally:
                     os._exit(0)
 

@@ -6,8 +6,8 @@ import multiprocessing
 import os
 import signal
 import threading
-import traceback
 
+from remote_calls import hear, obey, tell
 from rollouts import PATIENCE
 from safetensors.torch import load_file
 
@@ -24,7 +24,7 @@ class RemoteTrainer:
         forks = multiprocessing.get_context("forkserver")
         (self._calls, calls), (self._statuses, statuses) = forks.Pipe(), forks.Pipe()
         self._asking = threading.Lock()
-        self.process = forks.Process(target=_obey, args=(calls, statuses, arguments), daemon=True)
+        self.process = forks.Process(target=_run, args=(calls, statuses, arguments), daemon=True)
         self.process.start()
         calls.close()
         statuses.close()
@@ -32,35 +32,21 @@ class RemoteTrainer:
 
     def call(self, method, *arguments):
         """Raises EOFError if the trainer dies."""
-        return _ask(self._calls, (method, arguments))
+        tell(self._calls, method, *arguments)
+        return hear(self._calls, PATIENCE)
 
     def status(self):
         """By URL. It may be called during another call, and is empty once the trainer is dead."""
         with self._asking, contextlib.suppress(EOFError, ConnectionError):
-            return _ask(self._statuses, ("status", ()))
+            tell(self._statuses, "status")
+            return hear(self._statuses, PATIENCE)
         return {}
 
 
-def _ask(pipe, question):
-    pipe.send(question)
-    assert pipe.poll(PATIENCE), f"the trainer did not answer {question}"
-    answer, failure = pipe.recv()
-    assert not failure, failure
-    return answer
-
-
-def _obey(calls, statuses, arguments):
-    def answer(pipe):
-        while True:
-            method, arguments = pipe.recv()
-            try:
-                pipe.send((getattr(trainer, method)(*arguments), None))
-            except Exception:
-                pipe.send((None, traceback.format_exc()))
-
+def _run(calls, statuses, arguments):
     trainer = _Trainer(*arguments)
-    threading.Thread(target=answer, args=(statuses,), daemon=True).start()
-    answer(calls)
+    threading.Thread(target=obey, args=(trainer, statuses), daemon=True).start()
+    obey(trainer, calls)
 
 
 class _Trainer:
