@@ -86,7 +86,7 @@ void ServerPool::start_receiving(Ticket after, bool is_check) {
 
 void ServerPool::watch() {
   if (std::ranges::count(handles_, Step::receive, &Handle::step) > 0) {
-    report(collect(std::nullopt));
+    report(collect(/*keeps_deadlines=*/false));
   }
 }
 
@@ -94,7 +94,7 @@ void ServerPool::finish(const commit::Request& request) {
   for (Handle& handle : handles_) {
     handle.step = Step::collect;
   }
-  report(await(progress_of(progress_)));
+  report(await());
   if (request.kind == CallKind::update) {
     run(Step::finish, "finish the update",
         [](const Server& it) { return call_if_given(it.finish); });
@@ -110,33 +110,43 @@ void ServerPool::resume(const commit::Request& request) {
   });
 }
 
+/// Each server takes its steps by itself, so that one which is silent keeps no other paused.
 void ServerPool::recover(const commit::RecoverServers& order) {
-  follow_view();
-  std::vector<Handle*> paused;
   for (Handle& handle : handles_) {
-    if (handle.was_paused) {
-      paused.push_back(&handle);
-    }
-    handle.step = Step::collect;
+    handle.step = Step::collect;  // so that no request to resume overtakes one to pause
+    handle.awaited_since = Clock::now();
   }
-  const auto wait = [&] { return await([] {}); };
-  std::ignore = wait();  // so that no request to resume overtakes one to pause
-  for (Handle* handle : paused) {
-    start(*handle, Step::abandon, "abandon the update",
+  std::optional<ServerFailure> not_resumed;
+  for (const Backoff backoff;; backoff.pause()) {
+    follow_view();
+    for (Handle& handle : handles_) {
+      const std::optional<ServerFailure> failure = collect(handle, /*keeps_deadline=*/true);
+      if (failure && handle.step == Step::abandon) {
+        log::warn(failure->message);
+        handle.was_paused = false;  // and so gets no further step
+      } else if (failure && handle.step == Step::resume) {
+        not_resumed = not_resumed.value_or(*failure);
+      } else if (handle.was_paused && !handle.request) {
+        start_recovery_step(handle, order);
+      }
+    }
+    if (is_idle()) {
+      break;
+    }
+  }
+  if (not_resumed) {
+    throw EngineError(-1, not_resumed->message);
+  }
+}
+
+void ServerPool::start_recovery_step(Handle& handle, const commit::RecoverServers& order) {
+  if (handle.step == Step::collect) {
+    start(handle, Step::abandon, "abandon the update",
           [order](const Server& it) { return !it.abandon || it.abandon(order.is_written); });
-  }
-  for (const ServerFailure& failure : wait()) {
-    log::warn(failure.message);
-    std::erase_if(paused, [&](const Handle* it) { return it->server->engine == failure.engine; });
-  }
-  for (Handle* handle : paused) {
-    if (order.may_resume && handle->was_generating && *handle->result) {
-      start(*handle, Step::resume, "resume",
-            [](const Server& it) { return call_if_given(it.resume); });
-    }
-  }
-  if (const std::vector<ServerFailure> failures = wait(); !failures.empty()) {
-    throw EngineError(-1, failures.front().message);
+  } else if (handle.step == Step::abandon && order.may_resume && handle.was_generating &&
+             *handle.result) {
+    start(handle, Step::resume, "resume",
+          [](const Server& it) { return call_if_given(it.resume); });
   }
 }
 
@@ -175,6 +185,7 @@ void ServerPool::start(Handle& handle, Step step, const char* doing, Hook hook) 
   }
   handle.step = step;
   handle.doing = doing;
+  handle.awaited_since = Clock::now();
   handle.was_paused |= step == Step::pause;
   handle.result = std::make_shared<bool>();
   handle.request.emplace([server = handle.server, result = handle.result,
@@ -200,46 +211,59 @@ void ServerPool::run(Step step, const char* doing, const Hook& hook) {
       start(handle, step, doing, hook);
     }
   }
-  report(await(progress_of(progress_)));
+  report(await());
 }
 
-std::vector<ServerFailure> ServerPool::collect(std::optional<Seconds> waited) {
+bool ServerPool::is_idle() const {
+  return std::ranges::none_of(handles_, [](const Handle& it) { return it.request.has_value(); });
+}
+
+std::optional<ServerFailure> ServerPool::collect(Handle& handle, bool keeps_deadline) const {
+  if (!handle.request) {
+    return std::nullopt;
+  }
+  const Server& server = *handle.server;
+  const Seconds limit =
+      handle.step == Step::pause ? server.pause_timeout.value_or(timeout_) : timeout_;
+  std::optional<ServerFailure> failure;
+  try {
+    if (handle.request->finish_by(Clock::now())) {
+      handle.was_generating = handle.step == Step::inspect ? *handle.result : handle.was_generating;
+    } else if (keeps_deadline && Clock::now() - handle.awaited_since >= limit) {
+      failure = {server.engine,
+                 text(server.name, " did not ", handle.doing, " within ", limit.count(),
+                      " s; see whether it is alive, or raise Options.timeout")};
+    } else {
+      return std::nullopt;
+    }
+  } catch (const std::exception& error) {
+    failure = {server.engine, text(server.name, " failed to ", handle.doing, ": ", error.what()),
+               dynamic_cast<const UsageError*>(&error) == nullptr};
+  }
+  handle.request.reset();
+  return failure;
+}
+
+std::vector<ServerFailure> ServerPool::collect(bool keeps_deadlines) {
   std::vector<ServerFailure> failures;
   for (Handle& handle : handles_) {
-    const Server& server = *handle.server;
-    const Seconds limit =
-        handle.step == Step::pause ? server.pause_timeout.value_or(timeout_) : timeout_;
-    try {
-      if (!handle.request) {
-        continue;
-      }
-      if (handle.request->finish_by(Clock::now())) {
-        handle.was_generating =
-            handle.step == Step::inspect ? *handle.result : handle.was_generating;
-      } else if (waited >= limit) {
-        failures.push_back(
-            {server.engine, text(server.name, " did not ", handle.doing, " within ", limit.count(),
-                                 " s; see whether it is alive, or raise Options.timeout")});
-      } else {
-        continue;
-      }
-    } catch (const std::exception& error) {
-      failures.push_back({server.engine,
-                          text(server.name, " failed to ", handle.doing, ": ", error.what()),
-                          dynamic_cast<const UsageError*>(&error) == nullptr});
+    if (std::optional<ServerFailure> failure = collect(handle, keeps_deadlines)) {
+      failures.push_back(std::move(*failure));
     }
-    handle.request.reset();
   }
   return failures;
 }
 
-std::vector<ServerFailure> ServerPool::await(const std::function<void()>& on_wait) {
-  const Clock::time_point began = Clock::now();
+std::vector<ServerFailure> ServerPool::await() {
+  for (Handle& handle : handles_) {
+    handle.awaited_since = Clock::now();
+  }
+  const std::function<void()> on_wait = progress_of(progress_);
   std::vector<ServerFailure> failures;
   for (const Backoff backoff;; backoff.pause()) {
     follow_view();  // nothing waits for a server that has been dropped meanwhile
-    std::ranges::move(collect(Clock::now() - began), std::back_inserter(failures));
-    if (std::ranges::none_of(handles_, [](const Handle& it) { return it.request.has_value(); })) {
+    std::ranges::move(collect(/*keeps_deadlines=*/true), std::back_inserter(failures));
+    if (is_idle()) {
       return failures;
     }
     try {

@@ -69,18 +69,23 @@ class ServerPool {
     std::shared_ptr<std::mutex> resuming = std::make_shared<std::mutex>();
     // These are for the request in progress, whose thread may outlive the pool.
     const char* doing = "";
+    Clock::time_point awaited_since = {};
     std::optional<DetachableThread> request = std::nullopt;
     std::shared_ptr<bool> result = {};
   };
 
   /// Does nothing to a server that takes no part.
   static void start(Handle& handle, Step step, const char* doing, Hook hook);
+  static void start_recovery_step(Handle& handle, const commit::RecoverServers& order);
   /// Starts a step where it is due, waits for it, and reports the failures together.
   void run(Step step, const char* doing, const Hook& hook);
-  /// Returns the failures of the requests that have ended. Those that have `waited` too long fail.
-  [[nodiscard]] std::vector<commit::ServerFailure> collect(std::optional<Seconds> waited);
-  /// Waits for all requests, and calls `on_wait` meanwhile.
-  [[nodiscard]] std::vector<commit::ServerFailure> await(const std::function<void()>& on_wait);
+  [[nodiscard]] bool is_idle() const;
+  /// Gives the failure of a request that has ended, or that has been awaited for too long.
+  [[nodiscard]] std::optional<commit::ServerFailure> collect(Handle& handle,
+                                                             bool keeps_deadline) const;
+  [[nodiscard]] std::vector<commit::ServerFailure> collect(bool keeps_deadlines);
+  /// Waits for all requests.
+  [[nodiscard]] std::vector<commit::ServerFailure> await();
   void report(const std::vector<commit::ServerFailure>& failures);
 
   std::list<Handle> handles_;

@@ -68,10 +68,9 @@ class OtherModel(Toy):
 
 
 def serves(engine, version):
-    return engine.holds(weights(version)) and (engine.version, engine.is_paused) == (
-        str(version),
-        False,
-    )
+    """The weights come last, since a server that is joining has none to read."""
+    is_running = (engine.version, engine.is_paused) == (str(version), False)
+    return is_running and engine.holds(weights(version))
 
 
 def is_held(engine):

@@ -91,6 +91,21 @@ def test_a_server_that_falls_silent_before_any_write_stays_paused_until_it_is_re
     assert (silent.holds(weights(1)), silent.is_paused, silent.version) == (True, False, "1")
 
 
+def test_a_server_that_is_silent_after_a_failure_keeps_no_other_paused():
+    sound, silent, resumed = StandIn(), StandIn(), threading.Event()
+
+    def fall_silent():
+        silent.hooks["/init_weight_transfer_engine"] = resumed.wait
+        raise RuntimeError("busy")
+
+    with attach(sound, silent) as engines:
+        engines.update(1)
+        silent.hooks["/pause"], sound.hooks["/wake_up"] = fall_silent, resumed.set
+        with pytest.raises(wc.EngineError, match="busy"):
+            in_threads(lambda: engines.update(2), timeout=60)
+    assert (sound.is_paused, sound.version) == (False, "1")
+
+
 def test_min_engines_is_a_floor_and_spares_another_trainers_engine():
     one, other = StandIn(), StandIn()
     with attach(one, other, options=dataclasses.replace(OPTIONS, min_engines=1)) as engines:
