@@ -97,6 +97,27 @@ def test_a_busy_server_that_has_restarted_is_stopped_and_catches_up(serve, mode)
     assert (mortal.awaited, steady.log.count("pause_generation")) == (0, 1)
 
 
+def test_a_restart_that_closes_no_connection_is_not_believed_for_its_label(serve):
+    server = serve(**WITH_LOADER)
+    with Job([engine(server)], mode="staged") as job:
+        job.update(1)
+        server.restart(weight_version="1")
+        assert fitness(job) == [False]
+
+
+def test_a_server_that_restarts_without_the_loader_stays_absent_until_it_has_it(serve):
+    steady, mortal = serve(**WITH_LOADER), serve(**WITH_LOADER)
+    with Job([engine(steady), engine(mortal)], min_engines=1) as job:
+        job.update(1)
+        mortal.restart(custom_weight_loader=[])
+        mortal.disconnect_former_workers()
+        await_that(lambda: LOADER in (job.attachment.status()[1].reason or ""), "it was asked")
+        assert [it.engine for it in job.update(2).dropped] == [1]
+        mortal.restart(**WITH_LOADER)
+        await_that(lambda: "catch_up" in job.attachment.status()[1].reason, "it had joined")
+        assert job.update(3).joined == [1]
+
+
 @pytest.mark.parametrize("settings", [{}, WITH_LOADER], ids=["gateway", "loader"])
 def test_a_server_that_restarts_before_its_label_does_not_get_it(serve, settings):
     server = serve(**settings)

@@ -83,11 +83,10 @@ class SGLang(Server):
         self._chosen: Gateway | LoaderClient | None = None
         self._is_callable = any(map(callable, targets))
         self.can_rejoin = not self._is_list
-        self._has_gateway = False  # which, unlike workers, stays connected through a restart
 
     def prepare(self, info: JoinInfo) -> None:
         self._info, self._chosen, self._why_not_async = info, None, None
-        self.can_rejoin, self._has_gateway = not self._is_list, False
+        self.can_rejoin = not self._is_list
         self._has_failed = False  # the latest update, at whichever step
         self._gpu = self._collectives.gpu
         if self._gpu is None and torch.cuda.is_available():
@@ -129,7 +128,7 @@ class SGLang(Server):
     def version(self) -> int | None:
         """A list has a version only if all of its servers report that one."""
         found: set[int | None] = set()
-        on_each(self._servers, lambda it: found.add(it.version(finds_restart=self._has_gateway)))
+        on_each(self._servers, lambda it: found.add(it.version()))
         return found.pop() if len(found) == 1 else None
 
     def resume(self) -> None:
@@ -159,7 +158,8 @@ class SGLang(Server):
         self._members.release()
 
     def close(self) -> None:
-        self._has_gateway = False
+        for server in self._servers:
+            server.forget_label()
         if self._chosen:
             self._chosen.close()
 
@@ -196,11 +196,11 @@ class SGLang(Server):
             return LoRAClient(self.name, first, self._info, lora, self._differences)
         if not self._is_list and LOADER in (first.arguments.get("custom_weight_loader") or ()):
             return LoaderClient(self.name, first, self._info, self._frozen, self._differences)
-        self.can_rejoin = False  # the gateway cannot tell whether another trainer has a server
         if self._info._is_returning:
-            raise UsageError(
-                f"the gateway takes no server back by itself; add it, or {_USE_LOADER}"
+            raise EngineError(
+                f"it has restarted without --custom-weight-loader {LOADER}; start it with that"
             )
+        self.can_rejoin = False  # the gateway cannot tell whether another trainer has a server
         if self._info.options.mode == "staged":
             raise UsageError(
                 "the gateway cannot stage an update; leave Options.mode at 'in_place', or "
@@ -213,7 +213,6 @@ class SGLang(Server):
             )
         check_distinct(self._servers)
         on_each(self._servers, check_one_stage)
-        self._has_gateway = True
         return Gateway(
             self.name,
             self._servers,

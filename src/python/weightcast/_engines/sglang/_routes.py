@@ -53,7 +53,12 @@ class Routes:
     def start_over(self, timeout: float) -> None:
         self._open.timeout = self._admin.timeout = timeout
         self._marks, self._own_label, self._is_held = None, None, False
-        self.has_hooks = self._labelled_marks = None
+        self.has_hooks = None
+        self.forget_label()
+
+    def forget_label(self) -> None:
+        """From now on `version` believes the server, which another trainer may label."""
+        self._labelled_marks = None
 
     def survey(self) -> None:
         """Reads what the server says of itself, and changes nothing."""
@@ -67,11 +72,11 @@ class Routes:
             self._own_label = None
         self._marks, self._label, self._former_label = marks, label, None
 
-    def version(self, *, finds_restart: bool) -> int | None:
+    def version(self) -> int | None:
         """Changes nothing here. Finding a restart since the last `label` takes a second request."""
         marks, model_info = self._labelled_marks, self._read("/model_info", "model_path")
         version = version_in(model_info.get("weight_version"))
-        if finds_restart and marks and version is not None:  # --weight-version may have given it
+        if marks and version is not None:  # --weight-version may have given it
             arguments = self._read("/server_info", "tp_size")
             return version if _marks_of(model_info, arguments) == marks else None
         return version
