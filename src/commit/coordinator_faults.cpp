@@ -36,7 +36,7 @@ std::optional<Fault> Coordinator::find_obstacle() const {
   if (request_.needs_engines() && !request_.is_catch_up && view().count_engines() < least) {
     return Fault{Fault::Kind::engine, rules_.coordinator,
                  text("the job has ", view().count_engines(), " engines left, and needs ", least,
-                      "; add a server, and send a full update")};
+                      "; one that has joined since counts from its first full update")};
   }
   return std::nullopt;
 }

@@ -1,6 +1,7 @@
 #include "runtime/fleet_changes.hpp"
 
 #include <algorithm>
+#include <set>
 #include <utility>
 
 #include "base/log.hpp"
@@ -20,7 +21,7 @@ Fleet FleetChanges::fleet() const {
     Fleet fleet{.version = protocol.coordinator().version()};
     std::set<int> waiting;
     for (const auto& [number, standing] : protocol.coordinator().members().standings()) {
-      if (standing.has_departed || removed_.contains(number)) {
+      if (standing.has_departed || leaving_.contains(number)) {
         continue;
       }
       if (standing.is_provisional) {
@@ -62,14 +63,14 @@ void FleetChanges::add_server(Server server) {
   LateServer late{std::make_shared<const Server>(std::move(server)), *workers};
   progress_.with_protocol([&](commit::RankProtocol& /*protocol*/) {
     has_servers_ = true;
-    removed_.insert(late.server->engine);                 // any namesake
+    leaving_.emplace(late.server->engine, Leaving::replaced);
     std::swap(late_servers_[late.server->engine], late);  // no hook is destroyed under the lock
   });
 }
 
 void FleetChanges::remove_server(int engine) {
   std::ignore = progress_.with_protocol([&](commit::RankProtocol& /*protocol*/) {
-    removed_.insert(engine);
+    leaving_[engine] = Leaving::removed;
     return late_servers_.extract(engine);
   });
 }
@@ -89,15 +90,17 @@ void FleetChanges::apply(const commit::Request& request) {
 }
 
 void FleetChanges::change_servers(bool admits) {
-  std::set<int> removed;
+  std::map<int, Leaving> leaving;
   std::map<int, LateServer> late;
   std::vector<std::shared_ptr<const Server>> admitted;
   progress_.with_protocol([&](commit::RankProtocol& protocol) {
     membership::MemberList& members = protocol.coordinator().members();
-    removed.swap(removed_);
-    for (const int number : removed) {
+    leaving.swap(leaving_);
+    for (const auto& [number, how] : leaving) {
       if (const std::optional<int> engine = members.view().find_engine(number)) {
-        members.remove(*engine);
+        how == Leaving::removed
+            ? members.remove(*engine)
+            : members.drop(*engine, {Fault::Kind::lost, *engine, "its server has joined again"});
       }
     }
     if (admits) {
@@ -111,7 +114,7 @@ void FleetChanges::change_servers(bool admits) {
       }
     }
   });
-  for (const int number : removed) {
+  for (const auto& [number, how] : leaving) {
     pool_.forget(number);
   }
   for (std::shared_ptr<const Server>& server : admitted) {

@@ -1,10 +1,10 @@
 // Admits late engines and removes servers, on the coordinator's rank and between attempts.
 #pragma once
 
+#include <cstdint>
 #include <map>
 #include <memory>
 #include <optional>
-#include <set>
 
 #include "membership/admission.hpp"
 #include "runtime/server_pool.hpp"
@@ -28,6 +28,9 @@ class FleetChanges {
   void apply(const commit::Request& request);
 
  private:
+  /// Why an engine leaves before the next call. A report names only one that was replaced.
+  enum class Leaving : std::uint8_t { removed, replaced };
+
   struct LateServer {
     std::shared_ptr<const Server> server;
     membership::View workers;
@@ -46,7 +49,7 @@ class FleetChanges {
   // admitted.
   bool has_servers_;
   std::map<int, LateServer> late_servers_;  // by number, as is the next
-  std::set<int> removed_;
+  std::map<int, Leaving> leaving_;
 };
 
 }  // namespace weightcast::runtime

@@ -162,7 +162,7 @@ def test_a_newcomer_that_is_paused_already_loses_its_kept_requests():
     assert newcomer.mode == "abort"
 
 
-def test_a_server_that_is_back_blocks_no_call_and_is_only_among_the_joined(options, url):
+def test_without_min_engines_a_server_that_is_back_blocks_only_a_partial_update(options, url):
     sound, restarted = StandIn(), StandIn()
     options = dataclasses.replace(options, min_engines=None)
     with attach(sound, url(restarted), options=options) as engines:
@@ -172,10 +172,38 @@ def test_a_server_that_is_back_blocks_no_call_and_is_only_among_the_joined(optio
         await_reason(engines, 1, "waits for a version")
         engines.resume()
         engines.check()
-        reports = [engines.update(1, only=["norm"])]
+        with pytest.raises(wc.EngineError, match="is back, and needs a full update"):
+            engines.update(1, only=["norm"])
         assert (serves(sound, 1), is_held(restarted)) == (True, True)
-        reports.append(engines.update(2))
-    assert [(it.joined, it.dropped) for it in reports] == [([], []), ([1], [])]
+        reports = [engines.update(2), engines.update(2, only=["norm"])]
+    assert [(it.joined, it.dropped) for it in reports] == [([1], []), ([], [])]
+
+
+@pytest.mark.parametrize("only", [None, ["norm"]])
+def test_a_server_that_came_back_and_takes_no_part_is_among_the_dropped(url, only):
+    engine = StandIn()
+    with attach(StandIn(), url(engine), options=SPARING) as engines:
+        engines.update(1)
+        engine.kill()
+        engine.start()
+        await_reason(engines, 1, "waits for a version")
+        if not only:
+            engine.kill()
+            await_reason(engines, 1, "it is down")
+        report = engines.update(1, only=only)
+    assert (report.joined, [it.engine for it in report.dropped]) == ([], [1])
+
+
+def test_without_min_engines_no_update_goes_on_without_a_newcomer_that_has_died():
+    newcomer = StandIn()
+    (server := wc.VLLM(newcomer)).can_rejoin = False
+    with attach(StandIn()) as engines:
+        engines.update(1)
+        engines.add(server)
+        newcomer.kill()
+        await_reason(engines, 1, "has restarted")
+        with pytest.raises(wc.EngineError, match="is absent"):
+            engines.update(2)
 
 
 def test_catch_up_resumes_a_newcomer_after_an_update_that_resumed_nobody():

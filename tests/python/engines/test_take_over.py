@@ -3,6 +3,7 @@
 import dataclasses
 import gc
 import threading
+from contextlib import ExitStack
 
 import pytest
 from driving import (
@@ -12,6 +13,7 @@ from driving import (
     attach,
     await_reason,
     eventually,
+    fail,
     fitness,
     serves,
 )
@@ -101,6 +103,41 @@ def test_a_server_comes_back_from_a_trainer_that_committed_nothing(options, url,
                 assert serves(engine, 1)
         engines.update(2)
         eventually(lambda: engines.catch_up() and serves(engine, 2))
+
+
+def test_a_refused_add_does_not_end_the_attempts_to_take_a_server_back(url):
+    engine = StandIn()
+    with attach(StandIn(), address := url(engine), options=SPARING) as engines:
+        engines.update(1)
+        with attach(engine):
+            await_reason(engines, 1, "belongs to another trainer")
+            with pytest.raises(wc.EngineError, match="another trainer"):
+                engines.add(wc.VLLM(address))
+        await_reason(engines, 1, "waits for a version")
+        assert engines.update(2).joined == [1]
+
+
+@pytest.mark.parametrize("has_plug_in", [True, False])
+def test_dropping_a_server_that_has_restarted_for_another_trainer_leaves_it_running(
+    url, monkeypatch, has_plug_in
+):
+    monkeypatch.setattr("weightcast._engines._member._FIRST_DELAY", 600)  # so only one attempt
+    engine, retired = StandIn(), threading.Event()
+    with attach(StandIn(), url(engine), options=SPARING) as engines, ExitStack() as stack:
+        engines.update(1)
+        link = engines._roster.listed[1].link
+        retire = link._retire_later
+        link._retire_later = lambda it: (retire(it), retired.set())
+        engine.kill()
+        await_reason(engines, 1, "it is down")
+        engine.start()
+        if has_plug_in:
+            stack.enter_context(attach(engine, take_over=False)).update(50)
+        else:
+            engine.hooks["/init_weight_transfer_engine"] = fail("no such backend")
+        assert [it.engine for it in engines.update(2).dropped] == [1]
+        assert retired.wait(60)
+        assert not engine.is_paused
 
 
 def test_a_second_attachment_may_be_given_the_same_clients(url):

@@ -131,11 +131,11 @@ class Attachment:
             only: Sends only these tensors, as in `Broadcaster.update`.
             resume: If False, the engines stay paused for the caller to wake or `resume`.
         """
-        return self._begin_update(overlaps=False).update(version, only=only, resume=resume)
+        return self._begin_update(only, overlaps=False).update(version, only=only, resume=resume)
 
     def update_async(self, version: int, *, only: Iterable[str] | None = None) -> PendingUpdate:
         """Starts `update`, and returns. The weights must not change before `wait_source_free`."""
-        pending = self._begin_update(overlaps=True).update_async(version, only=only)
+        pending = self._begin_update(only, overlaps=True).update_async(version, only=only)
         self._pending = pending
         spawn(partial(self._outlive, pending))
         return pending
@@ -263,7 +263,7 @@ class Attachment:
             log_summary(store, (it.name for it in ready))
             roster.watch(self._broadcaster)
 
-    def _begin_update(self, *, overlaps: bool) -> Broadcaster:
+    def _begin_update(self, only: Iterable[str] | None, *, overlaps: bool) -> Broadcaster:
         broadcaster, roster = self._settled()
 
         def begin() -> None:
@@ -275,7 +275,7 @@ class Attachment:
                 server._begin_update()
             roster.has_updated = True
             roster.take_back()
-            roster.require_all()
+            roster.require_all(is_partial=only is not None)
 
         self._rendezvous.on_rank_0(broadcaster, begin)
         return broadcaster

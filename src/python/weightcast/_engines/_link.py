@@ -8,6 +8,7 @@ from concurrent.futures import wait
 from typing import TypeVar
 
 from weightcast import EngineError, Error, JoinInfo, Server, UsageError
+from weightcast._engines._http import RefusalError
 from weightcast._engines._threads import spawn
 from weightcast._engines._workers import DetachedError
 
@@ -34,6 +35,8 @@ class Link(Server):
         """It has been retired or revoked."""
         self.is_paused = False
         """It has been asked to pause, and has not resumed since."""
+        self.last_version: int | None = None
+        """The latest that the server has been told to report."""
         self._server, self._retire_later = server, retire_later
         self._changed = threading.Condition()
         self._requests = 0
@@ -78,6 +81,7 @@ class Link(Server):
     def set_version(self, version: int) -> None:
         self._check_connected()
         self._call(self._server.set_version, version)
+        self.last_version = version
 
     def resume(self) -> None:
         self._check_connected()
@@ -113,14 +117,14 @@ class Link(Server):
         self._call(self._server.close)
 
     def _retire_unless_taken(self) -> None:
-        """The core also drops a server that another trainer takes in the middle of an update."""
+        """The core also drops a server that another trainer has taken, or that has no plug-in."""
         if not self._server.can_rejoin:
             self._server.retire()
             return
         check = spawn(self._server.check_whole)
         wait([check], _PATIENCE_SECONDS)
         try:
-            if not (check.done() and isinstance(check.exception(), UsageError)):
+            if not (check.done() and isinstance(check.exception(), UsageError | RefusalError)):
                 self._server.retire()
         finally:
             wait([check])

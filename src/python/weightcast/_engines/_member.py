@@ -36,10 +36,8 @@ class Member:
         """Whoever makes a request that bypasses `link` holds it."""
         self.is_listed = False
         self.worker_ids: frozenset[str] = frozenset()
-        self.reason = DISCONNECTED
+        self.absence: EngineError | UsageError = EngineError(DISCONNECTED)
         """Why it is absent, if it is."""
-        self.is_refused = False
-        """It is absent for a UsageError, so it may be another trainer's, and is never paused."""
         self.attempt: Future[None] | None = None
         """The latest to take it back."""
         self.next_attempt = 0.0
@@ -54,6 +52,16 @@ class Member:
     @property
     def is_present(self) -> bool:
         return self.link is not None and not self.link.is_lost
+
+    @property
+    def is_refused(self) -> bool:
+        """It may be another trainer's, and so is never paused."""
+        return isinstance(self.absence, UsageError)
+
+    @property
+    def is_returning(self) -> bool:
+        """It has been taken back, and has had no version since."""
+        return self.link is not None and self._info._is_returning and self.link.last_version is None
 
     @property
     def may_rejoin(self) -> bool:
@@ -83,7 +91,7 @@ class Member:
         """First waits for the last link's requests, however long they take."""
         self.claim()
         if self.link:
-            self.link.revoke(self.refusal())
+            self.link.revoke(self.absence)
             self.link.await_requests()
         self._info = dataclasses.replace(info, engine=self.engine)
         self.server.engine, self.server._collectives = self.engine, self._collectives
@@ -109,7 +117,7 @@ class Member:
         link.is_paused = is_held
         broadcaster.add_server(link)
         self.link, self._is_prepared = link, False
-        self.reason, self.is_refused = DISCONNECTED, False
+        self.absence = EngineError(DISCONNECTED)
         self.next_attempt, self._delay = 0.0, _FIRST_DELAY
 
     def hold(self) -> None:
@@ -124,14 +132,14 @@ class Member:
         """Logs each new reason. A join is costly, so it is repeated ever more seldom."""
         reason = f"it failed to {doing}: {reason_for(cause)}" if doing else str(cause)
         # Workers get new ranks at each join, so numbers do not make a reason new.
-        if self.is_listed and _NUMBER.sub("", reason) != _NUMBER.sub("", self.reason):
+        if self.is_listed and _NUMBER.sub("", reason) != _NUMBER.sub("", str(self.absence)):
             _log.warning("%s is absent: %s", self.name, reason)
-        self.reason, self.is_refused = reason, isinstance(cause, UsageError)
+        self.absence = (UsageError if isinstance(cause, UsageError) else EngineError)(reason)
         self._delay = min(2 * self._delay, _LONGEST_DELAY) if doing == "join" else _FIRST_DELAY
         is_final = self.is_refused and not isinstance(cause, InUseError)
         self.next_attempt = math.inf if is_final else time.monotonic() + self._delay
         if self.link:
-            self.link.revoke(self.refusal())
+            self.link.revoke(self.absence)
 
     def detach(self) -> None:
         """Leaves the server paused or running as it is."""
@@ -139,17 +147,26 @@ class Member:
             is_prepared, self._is_prepared = self._is_prepared, False
             is_linked = self.link is not None and not self.link.is_over
             if self.link:
-                self.link.revoke(self.refusal())
+                self.link.revoke(self.absence)
             if is_prepared or is_linked:
                 self.server.close()
 
-    def refusal(self) -> UsageError | EngineError:
-        return (UsageError if self.is_refused else EngineError)(self.reason)
-
     def _retire_later(self, link: Link) -> None:
         with self.turn:
-            if self.is_listed and self.link is link and not self.is_refused:
+            if (
+                self.is_listed
+                and self.link is link
+                and not self.is_refused
+                and self._may_serve(link)
+            ):
                 self.server.retire()
+
+    def _may_serve(self, link: Link) -> bool:
+        """Whether it may still report that link's version. If not, it may be anybody's by now."""
+        try:
+            return link.last_version is not None and self.server.version() == link.last_version
+        except Exception:
+            return True
 
 
 def check_mode(server: Server, mode: str) -> None:

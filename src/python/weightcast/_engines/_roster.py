@@ -32,6 +32,7 @@ class Roster:
         self._numbers = itertools.count()
         self._lock = threading.RLock()
         self._members: list[Member] = []  # with those that are still being added or detached
+        self._being_added: set[Member] = set()  # which no attempt may take back meanwhile
         self.has_updated = False
         """An update has begun. Since then, a server must not generate without a version."""
         self._stopped = threading.Event()
@@ -107,12 +108,17 @@ class Roster:
                 return
             wait(awaited, left, FIRST_COMPLETED)
 
-    def require_all(self) -> None:
+    def require_all(self, is_partial: bool) -> None:
         """Without `min_engines`, an update must not go on without a server that is listed."""
         if self._options.min_engines is not None:
             return
-        if gone := [it for it in self.listed if it.link is None or it.link.is_over]:
-            lines = [f"{it.name} is absent: {it.reason}" for it in gone]
+        lines = [f"{it.name} is absent: {it.absence}" for it in self._absent()]
+        lines += [
+            f"{it.name} is back, and needs a full update or catch_up() before a partial one"
+            for it in self.listed
+            if is_partial and it.is_present and it.is_returning
+        ]
+        if lines:
             advice = "To go on without a server, remove() it, or set Options.min_engines."
             raise EngineError("\n".join([*lines, advice]))
 
@@ -127,34 +133,20 @@ class Roster:
                 raise EngineError(
                     f"{server.name} belongs to another trainer; remove it there first"
                 )
-        self._await_departures(servers)
-        for it in filter(None, namesakes):
-            it.note_absence(it.refusal())
-        members = [self._member_for(*pair) for pair in zip(servers, namesakes, strict=True)]
-        info = dataclasses.replace(self._info, take_over=False, _is_late=True)
-
-        def get_ready(member: Member) -> None:
-            with member.turn:
-                member.prepare(info)
-                self._inspect(member)
-
-        def join(member: Member) -> None:
-            with member.turn:
-                member.join()
-                member.enter(self._broadcaster)
-
-        try:
-            Requests(members, "get ready", get_ready).wait(self._options.timeout)
-            Requests(members, "join", join).wait(self._options.join_timeout)
-        except BaseException:
-            self._detach(members, logging.DEBUG)
-            raise
         with self._lock:
-            for member, namesake in zip(members, namesakes, strict=True):
-                if namesake and namesake is not member:
-                    namesake.is_listed = False
-                    self._members.remove(namesake)
-                member.is_listed = True
+            self._being_added = {it for it in namesakes if it}
+        try:
+            self._await_requests(servers)
+            members = [self._member_for(*pair) for pair in zip(servers, namesakes, strict=True)]
+            self._join_late(members)
+            with self._lock:
+                for member, namesake in zip(members, namesakes, strict=True):
+                    if namesake and namesake is not member:
+                        namesake.is_listed = False
+                        self._members.remove(namesake)
+                    member.is_listed = True
+        finally:
+            self._being_added = set()
         if self.has_updated:
             Requests(members, "pause", Member.hold).log_failures(self._options.timeout)
 
@@ -206,14 +198,39 @@ class Roster:
     def _find(self, server: Server) -> Member | None:
         return next((it for it in self.listed if it.shares_endpoint(server)), None)
 
-    def _await_departures(self, servers: Sequence[Server]) -> None:
+    def _await_requests(self, servers: Sequence[Server]) -> None:
+        """Ends what earlier members with these addresses were doing."""
         with self._lock:
             former = [it for it in self._members if any(map(it.shares_endpoint, servers))]
         for member in former:
-            if member.leaving and wait([member.leaving], self._options.timeout).not_done:
+            if member.link:
+                member.link.revoke(member.absence)
+            requests = [it for it in (member.leaving, member.attempt) if it]
+            if wait(requests, self._options.timeout).not_done:
                 raise EngineError(
                     f"{member.name} has yet to answer an earlier request; see whether it is alive"
                 )
+
+    def _join_late(self, members: Sequence[Member]) -> None:
+        """All of them, or none."""
+        info = dataclasses.replace(self._info, take_over=False, _is_late=True)
+
+        def get_ready(member: Member) -> None:
+            with member.turn:
+                member.prepare(info)
+                self._inspect(member)
+
+        def join(member: Member) -> None:
+            with member.turn:
+                member.join()
+                member.enter(self._broadcaster)
+
+        try:
+            Requests(members, "get ready", get_ready).wait(self._options.timeout)
+            Requests(members, "join", join).wait(self._options.join_timeout)
+        except BaseException:
+            self._detach(members, logging.DEBUG)
+            raise
 
     def _inspect(self, member: Member) -> None:
         member.inspect()
@@ -235,7 +252,12 @@ class Roster:
     def _start_attempt(self, member: Member) -> bool:
         with self._lock:
             is_trying = member.attempt is not None and not member.attempt.done()
-            if is_trying or member.is_present or not member.may_rejoin:
+            if (
+                is_trying
+                or member.is_present
+                or not member.may_rejoin
+                or member in self._being_added
+            ):
                 return False
             member.attempt = spawn(partial(self._rejoin, member))
             return True

@@ -83,7 +83,7 @@ def _ask(server: Server) -> tuple[int | None, bool | None]:
 
 def _find_absence(member: Member, fleet: Fleet) -> str | None:
     if not member.is_present or member.engine not in (*fleet.current, *fleet.waiting):
-        return member.reason
+        return str(member.absence)
     if fleet.version is None:
         return "no version is committed: the first is to come, or an update has begun to write"
     if member.engine in fleet.waiting:
