@@ -106,8 +106,9 @@ def without(name):
         (weights(2) | {"bias": torch.ones(4)}, {}, "bias"),
         (weights(2) | {"head": torch.ones(6, 4)}, {}, "head"),
         (weights(2) | {"up": weights(2)["up"].log()}, {}, "a NaN in up"),
+        (weights(2) | {"up": weights(2)["up"] / 0}, {}, "an infinity in up"),
     ],
-    ids=["shapes", "config", "lacking", "extra", "untied", "NaN"],
+    ids=["shapes", "config", "lacking", "extra", "untied", "NaN", "infinity"],
 )
 def test_a_wrong_checkpoint_pauses_no_server(push, fleet, tmp_path, tensors, config, words):
     engines, urls = fleet
@@ -118,6 +119,23 @@ def test_a_wrong_checkpoint_pauses_no_server(push, fleet, tmp_path, tensors, con
     assert words in error
     assert serve(engines, 1)
     assert not any("/pause" in it.log for it in engines)
+
+
+@pytest.mark.parametrize(
+    ("tensors", "config"),
+    [(weights(2), {"sliding_window": 4}), (weights(2) | {"up": weights(2)["up"].log()}, {})],
+    ids=["config", "NaN"],
+)
+def test_a_wrong_checkpoint_takes_no_server_over(push, fleet, tmp_path, tensors, config):
+    engines, urls = fleet
+    with wc.attach(wc.from_checkpoint(tmp_path / "1"), list(map(wc.VLLM, urls))) as owner:
+        owner.update(1)
+        assert push(save(tmp_path / "2", tensors, **config), *urls, "--take-over")[0] == 1
+        assert all(it.is_fit for it in owner.status())
+        assert owner.update(3).joined == []
+        status, output, _ = push(save(tmp_path / "4", weights(4)), *urls, "--take-over", "--json")
+    assert (status, serve(engines, 4, engines[0].version)) == (0, True)
+    assert json.loads(output)["bytes"] == sum(it.nbytes for it in weights(4).values())
 
 
 def test_flags_allow_what_is_meant(push, tmp_path):

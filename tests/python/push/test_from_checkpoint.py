@@ -53,7 +53,7 @@ def on_ranks(folders, progress=None):
         own = progress and functools.partial(progress, rank)
         try:
             return _trainer.open_trainer(
-                folders[rank], None, (), bool, own, Ranks(store, rank, len(folders))
+                folders[rank], None, (), (), bool, own, Ranks(store, rank, len(folders))
             )
         except wc.Error as error:
             return error
@@ -159,6 +159,40 @@ def test_a_file_that_changes_in_mid_update_leaves_the_old_weights(tmp_path, dama
         update([trainer], taking(held), mode=mode, bucket_bytes=1024)
     assert isinstance(raised.value.__cause__, wc.CheckpointError)
     assert equal(held, weights(0))
+
+
+@pytest.mark.parametrize(
+    ("tensor", "words"),
+    [
+        (torch.tensor([1, torch.nan]).bfloat16(), "a NaN in odd"),
+        (torch.tensor([1, -torch.inf]).half(), "an infinity in odd"),
+        (torch.zeros(256, 128), "128 KiB of zeros.* in odd"),
+        (torch.zeros(256, 256, dtype=torch.int8), "64 KiB of zeros.* in odd"),
+    ],
+)
+def test_values_that_show_damage_are_refused_unless_they_are_meant(
+    tmp_path, monkeypatch, tensor, words
+):
+    monkeypatch.setattr(_trainer, "_PIECE_BYTES", 1 << 20)
+    folder, held = save(tmp_path, {"odd": tensor}), {"odd": torch.ones_like(tensor)}
+    with pytest.raises(wc.HookError, match=words):
+        update([wc.from_checkpoint(folder)], taking(held))
+    assert (held["odd"] == 1).all()
+    update([wc.from_checkpoint(folder, unchecked=["o*"])], taking(held))
+    assert torch.equal(held["odd"].view(torch.uint8), tensor.view(torch.uint8))
+
+
+def test_bounds_zero_points_and_padding_are_no_damage(tmp_path, monkeypatch):
+    monkeypatch.setattr(_trainer, "_PIECE_BYTES", 64 << 10)
+    tensors = {
+        "input_max": torch.tensor(torch.inf),
+        "bias": torch.zeros(4096),
+        "up.qzeros": torch.zeros(128, 128, dtype=torch.int32),
+        "embed": torch.cat([torch.ones(128, 128), torch.zeros(128, 128)]),
+    }
+    held = {name: torch.ones_like(it) for name, it in tensors.items()}
+    update([wc.from_checkpoint(save(tmp_path, tensors))], taking(held))
+    assert equal(held, tensors)
 
 
 def test_a_link_that_moves_on_does_not_change_what_is_sent(tmp_path):
@@ -293,6 +327,9 @@ def test_memory_is_bounded_and_only_what_is_sent_is_read(
     file = save(tmp_path, {}) / "model.safetensors"
     file.write_bytes(len(text).to_bytes(8, "little") + text)
     os.truncate(file, 8 + len(text) + end)  # zeros, which take no room on the disk
+    with file.open("r+b") as opened:
+        for at in range(0, end, 1 << 19):  # a piece that is all zeros would be refused
+            os.pwrite(opened.fileno(), b"\1", 8 + len(text) + at)
     address = f"127.0.0.1:{free_port()}"
     # All tensors of a rank are written before the sender begins, and so are no part of its growth.
     halves = [

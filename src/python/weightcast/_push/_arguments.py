@@ -30,6 +30,7 @@ class Arguments:
     take_over: bool
     check: bool
     ignore: list[str]
+    unchecked: list[str]
     frozen: list[str]
     config_differences: list[str]
     gateway_config: str | None
@@ -87,6 +88,7 @@ def parse_arguments(words: Sequence[str]) -> Arguments:
     add("--check", action="store_true", help="Then prove by digests that servers hold the bytes")
     for flag, meaning in (
         ("--ignore", "Tensors of the checkpoint that servers may lack"),
+        ("--unchecked", "Tensors that hold NaNs, infinities or many zeros on purpose"),
         ("--frozen", "Tensors that servers keep as they are"),
         ("--config-differences", "Fields of config.json in which servers differ on purpose"),
     ):

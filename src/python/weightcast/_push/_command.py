@@ -14,9 +14,20 @@ from collections.abc import Sequence
 from functools import partial
 from urllib.parse import urlsplit
 
-from weightcast import Error, LostRankError, Mode, Options, Report, Server, UsageError, attach
+from weightcast import (
+    Error,
+    LostRankError,
+    Mode,
+    Options,
+    Report,
+    Server,
+    Trainer,
+    UsageError,
+    attach,
+)
 from weightcast._engines._threads import at_once
 from weightcast._engines.sglang._routes import LOADER
+from weightcast._names import Names
 from weightcast._push._arguments import Arguments, parse_arguments
 from weightcast._push._launch import launched
 from weightcast._push._ranks import Ranks
@@ -60,7 +71,9 @@ def main(words: Sequence[str]) -> int:
                 is_first = ranks.rank == 0
                 _push(arguments, ranks, interrupts)
     except (Error, KeyboardInterrupt) as error:
-        if is_first or (isinstance(error, LostRankError) and not error.rank):  # Rank 0 has gone.
+        if not is_first and isinstance(error, LostRankError) and not error.rank:
+            tell("error", "rank 0 has gone; see its log, and push again")
+        elif is_first:
             tell("error", "the push was interrupted" if interrupts.received else error)
             for note in getattr(error, "__notes__", ()):
                 tell("note", note)
@@ -95,11 +108,15 @@ def _push(arguments: Arguments, ranks: Ranks, interrupts: Interrupts) -> None:
         arguments.checkpoint,
         arguments.revision,
         arguments.ignore,
+        arguments.unchecked,
         are_drafts_wanted,
         progress,
         ranks,
     )
     bars.total = sum(ranks.gather(sum(shard.view.nbytes for shard in trainer.shards)))
+    if arguments.take_over:  # A damaged checkpoint must not cost a trainer its servers.
+        with ranks.together(), bars.before_the_update():
+            _read_all(trainer, arguments.frozen)
     # Only rank 0 knows whether a server is paused for its join. If it ends, it ends the others.
     interrupts.must_defer = lambda: (
         is_attached or ranks.rank != 0 or any(map(pauses_to_join, servers))
@@ -132,6 +149,13 @@ def _push(arguments: Arguments, ranks: Ranks, interrupts: Interrupts) -> None:
             for state in at_once([partial(state_of, *it, arguments) for it in known]):
                 error.add_note(state)
         raise
+
+
+def _read_all(trainer: Trainer, frozen: Sequence[str]) -> None:
+    unsent = Names("ignore", [*trainer.ignore, *frozen])
+    for shard in trainer.shards:
+        if shard.compute and shard.name not in unsent:
+            shard.compute()
 
 
 def _make_plan(arguments: Arguments, size: int) -> _Plan:

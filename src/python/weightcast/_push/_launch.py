@@ -77,6 +77,7 @@ def _joined(count: int | None) -> Iterator[Ranks]:
 def _started(size: int, words: Sequence[str]) -> Iterator[Ranks]:
     store, port = host_store(LOOPBACK)
     variables = {"WORLD_SIZE": str(size), "MASTER_ADDR": LOOPBACK, "MASTER_PORT": str(port)}
+    variables["TORCH_CPP_LOG_LEVEL"] = "ERROR"  # torch warns with a stack trace if rank 0 is killed
     command = [sys.executable, "-P", "-m", "weightcast", "push", *words]
     others: list[subprocess.Popen[bytes]] = []
 

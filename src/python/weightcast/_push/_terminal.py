@@ -55,22 +55,32 @@ class Bars:
     def __init__(self, ranks: Ranks) -> None:
         self._store = ranks.store
         self._is_shown = ranks.rank == 0 and sys.stderr is not None and sys.stderr.isatty()
-        self._stage: Stage | None = None
+        self._stage: str | None = None
+        self._is_early = False
         self._bar: Any = None
         self.total = 0
         """The checkpoint's size, of which servers may take less."""
 
+    @contextlib.contextmanager
+    def before_the_update(self) -> Iterator[None]:
+        """What is read in the block counts for neither of the update's stages."""
+        self._is_early = True
+        with contextlib.closing(self):
+            yield
+        self._is_early = False
+
     def advance(self, stage: Stage, size: int) -> None:
-        done = self._store.add(stage, size)
+        name = "reading" if self._is_early else stage
+        done = self._store.add(name, size)
         if not self._is_shown:
             return
-        if stage != self._stage:
+        if name != self._stage:
             from tqdm import tqdm
 
             self.close()
-            total = self.total if stage == "checking" else self.bytes_checked()
+            total = self.bytes_checked() if name == "sending" else self.total
             units = {"unit": "B", "unit_scale": True, "unit_divisor": 1024}
-            self._stage, self._bar = stage, tqdm(desc=stage, total=total, leave=False, **units)
+            self._stage, self._bar = name, tqdm(desc=name, total=total, leave=False, **units)
         self._bar.update(done - self._bar.n)
 
     def bytes_checked(self) -> int:

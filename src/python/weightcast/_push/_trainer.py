@@ -17,9 +17,10 @@ import torch
 from weightcast._config import SENDS_STORED_CODES
 from weightcast._core import Checkpoint
 from weightcast._errors import CheckpointError, UsageError
-from weightcast._names import list_of_names
+from weightcast._names import Names, list_of_names
 from weightcast._push._ranks import Ranks
 from weightcast._push._source import fetch_folder
+from weightcast._push._values import find_damage
 from weightcast._roles import Trainer
 from weightcast._tensors import Box, Shard, TensorSpec
 from weightcast._unused import is_constant, is_draft
@@ -36,6 +37,7 @@ def from_checkpoint(
     *,
     revision: str | None = None,
     ignore: Sequence[str] = (),
+    unchecked: Sequence[str] = (),
     drafts: bool = False,
     progress: Progress | None = None,
 ) -> Trainer:
@@ -50,17 +52,20 @@ def from_checkpoint(
         revision: A branch, tag or commit on the Hub.
         ignore: Tensors that engines may lack, besides rotary tables and attention masks. `*`
             matches any text.
+        unchecked: Tensors that hold NaNs, infinities or many zeros on purpose, named likewise.
         drafts: Sends the layers for multi-token prediction too. Some engine must then take them.
         progress: Is called with "checking" or "sending" and the size of each piece, when this rank
             first reads the piece for that purpose in an update. By raising, it fails the update.
     """
-    return open_trainer(checkpoint, revision, ignore, lambda: drafts, progress, Ranks.of_torch())
+    ranks = Ranks.of_torch()
+    return open_trainer(checkpoint, revision, ignore, unchecked, lambda: drafts, progress, ranks)
 
 
 def open_trainer(
     checkpoint: str | os.PathLike[str],
     revision: str | None,
     ignore: Sequence[str],
+    unchecked: Sequence[str],
     are_drafts_wanted: Callable[[], bool],
     progress: Progress | None,
     ranks: Ranks,
@@ -70,6 +75,7 @@ def open_trainer(
         if not isinstance(checkpoint, str | os.PathLike):
             raise UsageError(f"checkpoint is {checkpoint!r}; give a folder, or a name on the Hub")
         ignore = list_of_names("ignore", ignore)
+        unchecked = list_of_names("unchecked", unchecked)
         folder = fetch_folder(checkpoint, revision)
         config, files = _read_config(folder), Checkpoint.open(folder)
         fingerprint, layers = files.fingerprint(), _layers_before_drafts(config)
@@ -80,7 +86,7 @@ def open_trainer(
             "the same checkpoint, and wait until it is completely written"
         )
 
-    specs, reader = files.tensors(), _Reader(files, progress)
+    specs, reader = files.tensors(), _Reader(files, Names("unchecked", unchecked), progress)
     ignore += [spec.name for spec in specs if is_constant(spec.name)]
     drafts = [spec.name for spec in specs if is_draft(spec.name, layers)]
     if drafts and not are_drafts_wanted():
@@ -88,14 +94,15 @@ def open_trainer(
     return Trainer(
         shards=[reader.shard(spec, box) for spec, box in _share_of(specs, ranks.rank, ranks.size)],
         ignore=ignore,
+        non_finite=unchecked,
         source_ready=reader.begin,
         config=json.dumps(config | {SENDS_STORED_CODES: True}),
     )
 
 
 class _Reader:
-    def __init__(self, files: Checkpoint, progress: Progress | None) -> None:
-        self._files, self._progress = files, progress
+    def __init__(self, files: Checkpoint, unchecked: Names, progress: Progress | None) -> None:
+        self._files, self._unchecked, self._progress = files, unchecked, progress
         self._reads: Counter[tuple[str, Box]] = Counter()  # in this update
 
     def shard(self, spec: TensorSpec, box: Box) -> Shard:
@@ -111,9 +118,20 @@ class _Reader:
         values = torch.empty(box.extent, dtype=spec.dtype, device="cpu")
         self._files.read(Shard(spec.name, spec.shape, box.offset, values))
         self._reads[spec.name, box] += 1
-        if self._progress and (reads := self._reads[spec.name, box]) <= 2:
+        reads = self._reads[spec.name, box]
+        if reads == 1 and spec.name not in self._unchecked:
+            _check_values(spec, box, values)
+        if self._progress and reads <= 2:
             self._progress("checking" if reads == 1 else "sending", values.nbytes)
         return values
+
+
+def _check_values(spec: TensorSpec, box: Box, values: torch.Tensor) -> None:
+    if damage := find_damage(spec, box, values):
+        raise CheckpointError(
+            f"the checkpoint has {damage} in {spec.name}; use a sound copy, or if that is meant, "
+            "name the tensor in --unchecked, or in from_checkpoint's `unchecked`"
+        )
 
 
 def _read_config(folder: Path) -> dict[str, Any]:

@@ -1,0 +1,31 @@
+"""Finds values that no sound checkpoint has. safetensors itself has no checksums."""
+
+import math
+
+import torch
+
+from weightcast._tensors import Box, TensorSpec
+
+_WIDE_FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
+_LEAST_GAP_BYTES = 64 << 10  # Smaller tensors, such as biases and gates, often start as zeros.
+
+
+def find_damage(spec: TensorSpec, box: Box, values: torch.Tensor) -> str | None:
+    """What is wrong with one piece of a tensor, if anything. The guards find a NaN in FP8."""
+    if values.dtype in _WIDE_FLOATS and values.numel():
+        extremes = [it.item() for it in torch.aminmax(values)]
+        if any(map(math.isnan, extremes)):
+            return "a NaN"
+        if any(map(math.isinf, extremes)) and math.prod(spec.shape) > 1:  # or it may be a bound
+            return "an infinity"
+    if values.nbytes >= _LEAST_GAP_BYTES and not _may_be_zeros(spec, box):
+        held = values.view(-1).view(torch.uint8)
+        if not (held[:64].any() or held.max()):
+            return f"{values.nbytes >> 10} KiB of zeros, as after an interrupted download or copy,"
+    return None
+
+
+def _may_be_zeros(spec: TensorSpec, box: Box) -> bool:
+    """Zero points may, and so may the last rows of a padded vocabulary."""
+    is_last = box.offset[0] > 0 and box.offset[0] + box.extent[0] == spec.shape[0]
+    return "zero" in spec.name.rpartition(".")[2] or (is_last and len(spec.shape) == 2)
