@@ -128,14 +128,14 @@ class Member:
         except Exception as error:
             _log.warning("%s serves on while it waits for a version: %s", self.name, error)
 
-    def note_absence(self, cause: Exception, doing: str | None = None) -> None:
+    def note_absence(self, cause: Exception, *, was_joining: bool = False) -> None:
         """Logs each new reason. A join is costly, so it is repeated ever more seldom."""
-        reason = f"it failed to {doing}: {reason_for(cause)}" if doing else str(cause)
+        reason = f"it failed to join: {reason_for(cause)}" if was_joining else reason_for(cause)
         # Workers get new ranks at each join, so numbers do not make a reason new.
         if self.is_listed and _NUMBER.sub("", reason) != _NUMBER.sub("", str(self.absence)):
             _log.warning("%s is absent: %s", self.name, reason)
         self.absence = (UsageError if isinstance(cause, UsageError) else EngineError)(reason)
-        self._delay = min(2 * self._delay, _LONGEST_DELAY) if doing == "join" else _FIRST_DELAY
+        self._delay = min(2 * self._delay, _LONGEST_DELAY) if was_joining else _FIRST_DELAY
         is_final = self.is_refused and not isinstance(cause, InUseError)
         self.next_attempt = math.inf if is_final else time.monotonic() + self._delay
         if self.link:

@@ -125,7 +125,8 @@ class Receiver:
             raise TakenError(_TAKEN)
         if not order["take_over"] and (rival := self._rival(order)):
             raise (InUseError if may_return else TakenError)(
-                f"the server belongs to another trainer, at {rival}; remove it there first"
+                f"the server belongs to another trainer, at {rival}; remove it there first, or "
+                "take it with attach() or with push --take-over"
             )
 
     def _attached(self, order: dict[str, Any]) -> Updates:

@@ -264,7 +264,7 @@ class Roster:
 
     def _rejoin(self, member: Member) -> None:
         info = dataclasses.replace(self._info, take_over=False, _is_late=True, _is_returning=True)
-        doing = "get ready"
+        is_joining = False
         with member.turn:
             if not (member.is_listed and member.may_rejoin):
                 return
@@ -272,7 +272,7 @@ class Roster:
                 member.prepare(info)
                 if member.is_listed:
                     self._inspect(member)
-                doing, is_held = "join", self.has_updated
+                is_joining, is_held = True, self.has_updated
                 if member.is_listed and is_held:  # since joining may take minutes
                     member.server._hold()
                 if not member.is_listed:
@@ -280,8 +280,8 @@ class Roster:
                 member.join()
                 member.enter(self._broadcaster, is_held)
             except Exception as error:
-                member.note_absence(error, doing)
-                if doing == "join":
+                member.note_absence(error, was_joining=is_joining)
+                if is_joining:
                     with contextlib.suppress(Exception):  # the first error says more
                         member.detach()
                 return
