@@ -113,6 +113,8 @@ def started(model, flags="--tp-size 2", prepare=None, port=None, overlaps=False)
     """`prepare` runs first in the server's process. The server is killed at the end."""
     port = port or free_port()
     flags += " --disable-overlap-schedule" * (not overlaps)
+    if "--attn-dp-size" in flags:  # It takes several ports from here on, so none may be ephemeral.
+        flags += f" --dist-init-addr 127.0.0.1:{20_000 + port % 10_000}"
     with tempfile.TemporaryDirectory() as folder:
         log = Path(folder, "log")
         log.touch()
