@@ -186,7 +186,9 @@ def test_bounds_zero_points_and_padding_are_no_damage(tmp_path, monkeypatch):
     monkeypatch.setattr(_trainer, "_PIECE_BYTES", 64 << 10)
     tensors = {
         "input_max": torch.tensor(torch.inf),
-        "bias": torch.zeros(4096),
+        "gate": torch.zeros(64, 64),
+        "down.g_idx": torch.zeros(18944, dtype=torch.int32),
+        "up.weight_offset": torch.zeros(18944, 1),
         "up.qzeros": torch.zeros(128, 128, dtype=torch.int32),
         "embed": torch.cat([torch.ones(128, 128), torch.zeros(128, 128)]),
     }

@@ -7,7 +7,7 @@ import torch
 from weightcast._tensors import Box, TensorSpec
 
 _WIDE_FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
-_LEAST_GAP_BYTES = 64 << 10  # Smaller tensors, such as biases and gates, often start as zeros.
+_LEAST_GAP_BYTES = 64 << 10  # Smaller matrices, such as gates, often start as zeros.
 
 
 def find_damage(spec: TensorSpec, box: Box, values: torch.Tensor) -> str | None:
@@ -26,6 +26,7 @@ def find_damage(spec: TensorSpec, box: Box, values: torch.Tensor) -> str | None:
 
 
 def _may_be_zeros(spec: TensorSpec, box: Box) -> bool:
-    """Zero points may, and so may the last rows of a padded vocabulary."""
-    is_last = box.offset[0] > 0 and box.offset[0] + box.extent[0] == spec.shape[0]
-    return "zero" in spec.name.rpartition(".")[2] or (is_last and len(spec.shape) == 2)
+    """Vectors such as biases may, and zero points, and the last rows of a padded matrix."""
+    if sum(size > 1 for size in spec.shape) < 2 or "zero" in spec.name.rpartition(".")[2]:
+        return True
+    return len(spec.shape) == 2 and 0 < box.offset[0] == spec.shape[0] - box.extent[0]
