@@ -5,7 +5,7 @@ import functools
 import threading
 
 import pytest
-from driving import OPTIONS, Source, attach, eventually, fail
+from driving import OPTIONS, SPARING, Source, attach, await_reason, eventually, fail, is_held
 from ranks import free_port, in_threads
 from stand_in import StandIn, served, weights
 
@@ -71,6 +71,26 @@ def test_min_engines_drops_a_server_that_refuses_connections_without_waiting():
     gone.receivers[0].close()
     assert f"{url} failed to get ready: /is_paused got no reply" in dropped.reason
     assert (sound.holds(weights(1)), sound.is_paused) == (True, False)
+
+
+def test_a_dropped_server_that_refuses_orders_is_paused_if_it_has_the_old_version(url):
+    engine = StandIn()
+    with attach(StandIn(), url(engine), options=SPARING) as engines:
+        engines.update(1)
+        engine.hooks["/init_weight_transfer_engine"] = fail("broken")
+        assert [it.engine for it in engines.update(2).dropped] == [1]
+        eventually(lambda: is_held(engine))
+
+
+def test_a_server_that_is_dropped_from_the_first_update_does_not_serve_an_earlier_trainers(url):
+    engine = StandIn()
+    engine.version = "5"
+    with attach(StandIn(), url(engine), options=SPARING) as engines:
+        engine.hooks["/is_paused"] = fail("broken")
+        engine.receivers[0].close()
+        await_reason(engines, 1, "broken")
+        assert [it.engine for it in engines.update(6).dropped] == [1]
+        eventually(lambda: is_held(engine))
 
 
 def test_a_server_that_falls_silent_before_any_write_stays_paused_until_it_is_resumed():

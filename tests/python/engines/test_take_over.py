@@ -105,7 +105,7 @@ def test_a_server_comes_back_from_a_trainer_that_committed_nothing(options, url,
         eventually(lambda: engines.catch_up() and serves(engine, 2))
 
 
-def test_a_refused_add_does_not_end_the_attempts_to_take_a_server_back(url):
+def test_a_refused_add_neither_removes_a_server_nor_ends_the_attempts_to_take_it_back(url):
     engine = StandIn()
     with attach(StandIn(), address := url(engine), options=SPARING) as engines:
         engines.update(1)
@@ -113,6 +113,8 @@ def test_a_refused_add_does_not_end_the_attempts_to_take_a_server_back(url):
             await_reason(engines, 1, "belongs to another trainer")
             with pytest.raises(wc.EngineError, match="another trainer"):
                 engines.add(wc.VLLM(address))
+            with pytest.raises(wc.EngineError, match="another trainer"):
+                engines.update(2)
         await_reason(engines, 1, "waits for a version")
         assert engines.update(2).joined == [1]
 

@@ -60,6 +60,14 @@ class Link(Server):
                 self.is_paused = True
                 self._call(self._server._hold)
 
+    def may_be_stale(self) -> bool:
+        """Whether it still reports the version that it had here. If not, it may be anybody's."""
+        try:
+            reported = self._server.version()
+        except Exception:
+            return True
+        return reported is not None and self.last_version in (None, reported)
+
     def inspect(self, is_partial: bool) -> bool:
         with self._holding:
             self._is_admitted = True
@@ -124,7 +132,9 @@ class Link(Server):
         check = spawn(self._server.check_whole)
         wait([check], _PATIENCE_SECONDS)
         try:
-            if not (check.done() and isinstance(check.exception(), UsageError | RefusalError)):
+            error = check.exception() if check.done() else None
+            lacks_plug_in = isinstance(error, RefusalError) and not self.may_be_stale()
+            if not (isinstance(error, UsageError) or lacks_plug_in):
                 self._server.retire()
         finally:
             wait([check])

@@ -153,20 +153,8 @@ class Member:
 
     def _retire_later(self, link: Link) -> None:
         with self.turn:
-            if (
-                self.is_listed
-                and self.link is link
-                and not self.is_refused
-                and self._may_serve(link)
-            ):
+            if self.is_listed and self.link is link and not self.is_refused and link.may_be_stale():
                 self.server.retire()
-
-    def _may_serve(self, link: Link) -> bool:
-        """Whether it may still report that link's version. If not, it may be anybody's by now."""
-        try:
-            return link.last_version is not None and self.server.version() == link.last_version
-        except Exception:
-            return True
 
 
 def check_mode(server: Server, mode: str) -> None:

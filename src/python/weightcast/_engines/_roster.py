@@ -294,7 +294,9 @@ class Roster:
         def detach(member: Member) -> None:
             with member.turn:  # a join that is under way ends first
                 try:
-                    self._broadcaster.remove_server(member.engine)
+                    # After a failed `add`, the number may still be that of an absent server.
+                    if all(it.engine != member.engine for it in self.listed):
+                        self._broadcaster.remove_server(member.engine)
                     member.detach()
                 finally:
                     member.worker_ids = frozenset()
