@@ -20,7 +20,7 @@ from weightcast._errors import CheckpointError, UsageError
 from weightcast._names import Names, list_of_names
 from weightcast._push._ranks import Ranks
 from weightcast._push._source import fetch_folder
-from weightcast._push._values import find_damage
+from weightcast._push._values import check_values
 from weightcast._roles import Trainer
 from weightcast._tensors import Box, Shard, TensorSpec
 from weightcast._unused import is_constant, is_draft
@@ -120,18 +120,10 @@ class _Reader:
         self._reads[spec.name, box] += 1
         reads = self._reads[spec.name, box]
         if reads == 1 and spec.name not in self._unchecked:
-            _check_values(spec, box, values)
+            check_values(spec, box, values)
         if self._progress and reads <= 2:
             self._progress("checking" if reads == 1 else "sending", values.nbytes)
         return values
-
-
-def _check_values(spec: TensorSpec, box: Box, values: torch.Tensor) -> None:
-    if damage := find_damage(spec, box, values):
-        raise CheckpointError(
-            f"the checkpoint has {damage} in {spec.name}; use a sound copy, or if that is meant, "
-            "name the tensor in --unchecked, or in from_checkpoint's `unchecked`"
-        )
 
 
 def _read_config(folder: Path) -> dict[str, Any]:

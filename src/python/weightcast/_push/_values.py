@@ -4,13 +4,22 @@ import math
 
 import torch
 
-from weightcast._tensors import Box, TensorSpec
+from weightcast._errors import CheckpointError
+from weightcast._tensors import CASTABLE, Box, TensorSpec
 
-_WIDE_FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
+_WIDE_FLOATS = (*CASTABLE, torch.float64)
 _LEAST_GAP_BYTES = 64 << 10  # Smaller matrices, such as gates, often start as zeros.
 
 
-def find_damage(spec: TensorSpec, box: Box, values: torch.Tensor) -> str | None:
+def check_values(spec: TensorSpec, box: Box, values: torch.Tensor) -> None:
+    if damage := _find_damage(spec, box, values):
+        raise CheckpointError(
+            f"the checkpoint has {damage} in {spec.name}; use a sound copy, or if that is meant, "
+            "name the tensor in --unchecked, or in from_checkpoint's `unchecked`"
+        )
+
+
+def _find_damage(spec: TensorSpec, box: Box, values: torch.Tensor) -> str | None:
     """What is wrong with one piece of a tensor, if anything. The guards find a NaN in FP8."""
     if values.dtype in _WIDE_FLOATS and values.numel():
         extremes = [it.item() for it in torch.aminmax(values)]
