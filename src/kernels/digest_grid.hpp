@@ -33,6 +33,9 @@ struct DigestLaunch {
     }
     return {decltype(grid)::over(table, on_gpu), sums, flaws};
   }
+
+  [[nodiscard]] unsigned blocks() const { return grid.blocks(); }
+  WEIGHTCAST_HOST_DEVICE void run(Block block) const;
 };
 
 /// On a GPU, the threads of a warp that have the same index share one atomic addition.
@@ -109,6 +112,10 @@ WEIGHTCAST_HOST_DEVICE inline void run_thread(const DigestLaunch& launch, unsign
     }
   });
   hand_in();
+}
+
+WEIGHTCAST_HOST_DEVICE inline void DigestLaunch::run(Block block) const {
+  Block::each_thread([&](unsigned thread) { run_thread(*this, block.index(), thread); });
 }
 
 }  // namespace weightcast::kernels

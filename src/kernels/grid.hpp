@@ -9,11 +9,11 @@
 #include <span>
 
 #include "base/limits.hpp"
+#include "kernels/block.hpp"
 #include "kernels/move.hpp"
 
 namespace weightcast::kernels {
 
-inline constexpr unsigned kThreadsPerBlock = 256;
 inline constexpr std::int64_t kBytesPerSweep = kThreadsPerBlock * kRunAlignment;
 
 /// A copy table as a kernel sees it. Each block of threads makes `Sweeps` sweeps.
@@ -149,6 +149,9 @@ struct CopyLaunch {
                          std::byte* bucket) {
     return {decltype(grid)::over(table, on_gpu), direction, bucket};
   }
+
+  [[nodiscard]] unsigned blocks() const { return grid.blocks(); }
+  WEIGHTCAST_HOST_DEVICE void run(Block block) const;
 };
 
 WEIGHTCAST_HOST_DEVICE inline void run_thread(const CopyLaunch& launch, unsigned block,
@@ -157,6 +160,10 @@ WEIGHTCAST_HOST_DEVICE inline void run_thread(const CopyLaunch& launch, unsigned
     const Copy& copy = launch.grid.copies[index];
     move_slice(launch.direction, copy, slice_at(copy, position), launch.bucket + position);
   });
+}
+
+WEIGHTCAST_HOST_DEVICE inline void CopyLaunch::run(Block block) const {
+  Block::each_thread([&](unsigned thread) { run_thread(*this, block.index(), thread); });
 }
 
 }  // namespace weightcast::kernels

@@ -11,6 +11,7 @@
 #include "base/bytes.hpp"
 #include "base/text.hpp"
 #include "kernels/digest.hpp"
+#include "kernels/grid.hpp"
 #include "kernels/pieces.hpp"
 #include "support/grid.hpp"
 #include "weightcast/error.hpp"

@@ -8,6 +8,7 @@
 #include <set>
 
 #include "base/text.hpp"
+#include "kernels/digest_grid.hpp"
 #include "kernels/digest_keys.hpp"
 #include "kernels/pieces.hpp"
 #include "support/grid.hpp"

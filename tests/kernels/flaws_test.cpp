@@ -7,6 +7,7 @@
 #include "base/tensor.hpp"
 #include "base/text.hpp"
 #include "kernels/digest.hpp"
+#include "kernels/digest_grid.hpp"
 #include "kernels/pieces.hpp"
 #include "support/grid.hpp"
 

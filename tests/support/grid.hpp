@@ -1,21 +1,14 @@
 #pragma once
 
-#include "kernels/digest_grid.hpp"
-#include "kernels/grid.hpp"
+#include "kernels/block.hpp"
 
 namespace weightcast::test {
 
-/// Runs a kernel's threads on the host. Backwards, because a GPU promises no order.
-void run_grid(const auto& launch, unsigned blocks, unsigned threads) {
-  for (unsigned block = blocks; block-- > 0;) {
-    for (unsigned thread = threads; thread-- > 0;) {
-      kernels::run_thread(launch, block, thread);
-    }
+/// Runs a kernel's blocks on the host. Backwards, because a GPU promises no order.
+void run_grid(const auto& kernel) {
+  for (unsigned block = kernel.blocks(); block-- > 0;) {
+    kernel.run(kernels::Block(block));
   }
-}
-
-void run_grid(const auto& launch) {
-  run_grid(launch, launch.grid.blocks(), kernels::kThreadsPerBlock);
 }
 
 }  // namespace weightcast::test

@@ -11,6 +11,9 @@
 #include "device/segment.hpp"
 #include "kernels/launch.hpp"
 #include "support/gpu_double/context.hpp"
+#include "support/gpu_double/copy_checks.hpp"
+#include "support/gpu_double/delta_checks.hpp"
+#include "support/gpu_double/layout_checks.hpp"
 #include "support/gpu_double/state.hpp"
 #include "support/gpu_double/stream.hpp"
 #include "support/grid.hpp"
@@ -102,57 +105,24 @@ void release(void* data, Memory memory) {
   }
 }
 
-bool is_input(const kernels::CopyLaunch& /*launch*/, const std::byte* start) {
-  return gpu::on_gpu(start, 1);
-}
-
-/// A digest may also be of a bucket, which may be pinned.
-bool is_input(const kernels::DigestLaunch& /*launch*/, const std::byte* start) {
-  return gpu::find_region(start, 1) != nullptr;
-}
-
-bool table_is_sound(const auto& launch) {
-  const auto& grid = launch.grid;
-  if (!require(gpu::on_gpu(grid.copies, grid.size * sizeof(kernels::Copy)),
-               "a copy table is not in GPU memory")) {
+/// Looks when the kernel runs, not when it is launched, to catch what was freed in between.
+template <typename Kernel>
+bool submit_if_it_is(const void* address, const void* argument, cudaStream_t stream) {
+  if (address != kernels::address_of<Kernel>()) {
     return false;
   }
-  const std::span copies(grid.copies, grid.size);
-  const auto overlap = [](const auto& a, const auto& b) {
-    const bool twins = a.offset == b.offset && end_of(a) == end_of(b);
-    return !twins && end_of(a) > b.offset;
-  };
-  const auto in_reach = [&](const auto& copy) {
-    return is_input(launch, copy.origin + kernels::locate(copy, copy.first).bytes);
-  };
-  return require(std::ranges::adjacent_find(copies, overlap) == copies.end(),
-                 "a copy table is not in bucket order") &&
-         require(std::ranges::all_of(copies, in_reach),
-                 "a kernel's tensor is on the host, or has been freed");
-}
-
-bool output_is_sound(const kernels::CopyLaunch& launch) {
-  return require(gpu::find_region(launch.bucket, launch.grid.end) != nullptr,
-                 "a kernel's bucket is too small, or out of the GPU's reach");
-}
-
-/// Atomic additions need the GPU's own memory.
-bool output_is_sound(const kernels::DigestLaunch& launch) {
-  return require(gpu::on_gpu(launch.sums, launch.grid.size * sizeof(std::uint64_t)),
-                 "a kernel's sums are not in GPU memory") &&
-         require(launch.flaws == nullptr ||
-                     gpu::on_gpu(launch.flaws, launch.grid.size * sizeof(kernels::Flaws)),
-                 "a kernel's flaws are not in GPU memory");
-}
-
-/// Looks when the kernel runs, not when it is launched, to catch what was freed in between.
-template <typename Launch>
-void submit_kernel(const void* argument, dim3 grid, dim3 block, cudaStream_t stream) {
-  Stream::find(stream)->submit([=, launch = *static_cast<const Launch*>(argument)] {
-    if (table_is_sound(launch) && output_is_sound(launch)) {
-      weightcast::test::run_grid(launch, grid.x, block.x);
+  Stream::find(stream)->submit([kernel = *static_cast<const Kernel*>(argument)] {
+    if (gpu::is_sound(kernel)) {
+      weightcast::test::run_grid(kernel);
     }
   });
+  return true;
+}
+
+template <typename... Kernels>
+void submit_kernel(std::type_identity<std::tuple<Kernels...>> /*kernels*/, const void* address,
+                   const void* argument, cudaStream_t stream) {
+  require((submit_if_it_is<Kernels>(address, argument, stream) || ...), "a kernel is unknown");
 }
 
 }  // namespace
@@ -291,15 +261,11 @@ cudaError_t cudaMemcpyAsync(void* to, const void* from, std::size_t bytes, cudaM
   });
 }
 
-cudaError_t cudaLaunchKernel(const void* kernel, dim3 grid, dim3 block, void** arguments,
+cudaError_t cudaLaunchKernel(const void* kernel, dim3 grid, dim3 /*block*/, void** arguments,
                              std::size_t /*shared_bytes*/, cudaStream_t stream) {
   require(grid.x > 0, "a kernel was launched with an empty grid");
   return call(__func__, [&] {
-    if (kernel == kernels::copy_kernel()) {
-      submit_kernel<kernels::CopyLaunch>(*arguments, grid, block, stream);
-    } else if (require(kernel == kernels::digest_kernel(), "a kernel is unknown")) {
-      submit_kernel<kernels::DigestLaunch>(*arguments, grid, block, stream);
-    }
+    submit_kernel(std::type_identity<kernels::AllKernels>(), kernel, *arguments, stream);
   });
 }
 

@@ -1,0 +1,9 @@
+#pragma once
+
+#include <tuple>
+
+namespace weightcast::kernels {
+
+using DeltaKernels = std::tuple<>;
+
+}  // namespace weightcast::kernels

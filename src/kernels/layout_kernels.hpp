@@ -1,0 +1,9 @@
+#pragma once
+
+#include <tuple>
+
+namespace weightcast::kernels {
+
+using LayoutKernels = std::tuple<>;
+
+}  // namespace weightcast::kernels
