@@ -27,8 +27,52 @@ void DigestSums::add(const BoundCopy& copy, std::uint64_t key, std::uint64_t& su
   }
 }
 
-void DigestSums::add_again(std::uint64_t key, std::uint64_t& sum) {
-  terms_.push_back({terms_.back().term, key, &sum});
+namespace {
+
+void add_host_shares(std::span<const BoundCopy> copies, std::span<const DigestSums::Share> shares,
+                     std::span<const std::uint64_t> host_digests) {
+  std::vector<std::uint64_t> digests(copies.size());
+  for (std::size_t i = 0, on_host = 0; on_host < host_digests.size(); ++i) {
+    digests[i] = copies[i].memory == device::Memory::host ? host_digests[on_host++] : 0;
+  }
+  for (const DigestSums::Share& share : shares) {
+    *share.sum += share.key * digests[share.copy];
+  }
+}
+
+}  // namespace
+
+void DigestSums::pack(device::Slot& slot, std::span<const BoundCopy> copies,
+                      std::span<const Share> shares) {
+  device::CopyTable table = table_of(copies);
+  std::vector<std::uint64_t> digests(table.host.size());
+  table.host_digests = digests;
+  slot.pack(table);
+  add_host_shares(copies, shares, digests);
+  for (const Share& share : shares) {
+    if (copies[share.copy].memory == device::Memory::gpu) {
+      // From the tensor: a GPU reads later, when the slot may have moved on to another bucket.
+      add(copies[share.copy], share.key, *share.sum);
+    }
+  }
+  launch();
+}
+
+void DigestSums::unpack(device::Slot& slot, std::span<const BoundCopy> copies,
+                        std::span<const Share> shares, const device::Await& await) {
+  // A GPU must read the bucket before the slot counts as idle.
+  for (const Share& share : shares) {
+    if (copies[share.copy].memory == device::Memory::gpu) {
+      add({as_packed(copies[share.copy].copy, slot.data()), device::Memory::gpu}, share.key,
+          *share.sum);
+    }
+  }
+  launch();
+  device::CopyTable table = table_of(copies);
+  std::vector<std::uint64_t> digests(shares.empty() ? 0 : table.host.size());
+  table.host_digests = digests;
+  slot.unpack(table, await);
+  add_host_shares(copies, shares, digests);
 }
 
 void DigestSums::add_tensors(const std::string& name, const std::vector<at::Tensor>& tensors,

@@ -13,6 +13,13 @@ namespace weightcast {
 /// Adds digests to sums. GPU digests are asynchronous, so a sum must not move until `settle`.
 class DigestSums {
  public:
+  /// Says that the digest of one of a bucket's copies, times an odd key, counts towards a sum.
+  struct Share {
+    std::size_t copy;
+    std::uint64_t key;
+    std::uint64_t* sum;
+  };
+
   explicit DigestSums(std::shared_ptr<device::Device> device) : device_(std::move(device)) {}
 
   /// Discards any digests that a failure left pending.
@@ -22,11 +29,14 @@ class DigestSums {
 
   /// Adds the digest times `key`, which is odd, to `sum`. It may not be read until `launch`.
   void add(const BoundCopy& copy, std::uint64_t key, std::uint64_t& sum);
-  /// Adds the most recent digest to another sum, without computing it again.
-  void add_again(std::uint64_t key, std::uint64_t& sum);
   /// Adds the digests of entire tensors to `sum`, and launches them.
   void add_tensors(const std::string& name, const std::vector<at::Tensor>& tensors,
                    std::optional<int> gpu, std::uint64_t& sum);
+
+  /// These two move a bucket's copies, and digest the bytes that they move.
+  void pack(device::Slot& slot, std::span<const BoundCopy> copies, std::span<const Share> shares);
+  void unpack(device::Slot& slot, std::span<const BoundCopy> copies, std::span<const Share> shares,
+              const device::Await& await);
 
   void launch();
   void settle(const device::Await& await);

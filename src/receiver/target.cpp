@@ -277,33 +277,12 @@ void Target::unpack(const plan::BucketOp& op, device::Slot& slot, const device::
                     DigestSums& sums, std::uint64_t* checksum) {
   const std::vector<BoundCopy> copies = bind(op);
   note_cuts(op);
-  // A GPU must read the bucket before the slot counts as idle.
-  bool host_is_counted = false;
+  std::vector<DigestSums::Share> shares;
   for (std::size_t i = 0; i < copies.size(); ++i) {
-    bool is_first = true;
-    count_arrival(op, i, checksum, [&](std::uint64_t key, std::uint64_t& sum) {
-      if (copies[i].memory == device::Memory::host) {
-        host_is_counted = true;
-      } else if (std::exchange(is_first, false)) {
-        sums.add({as_packed(copies[i].copy, slot.data()), device::Memory::gpu}, key, sum);
-      } else {
-        sums.add_again(key, sum);
-      }
-    });
+    count_arrival(op, i, checksum,
+                  [&](std::uint64_t key, std::uint64_t& sum) { shares.push_back({i, key, &sum}); });
   }
-  sums.launch();
-
-  device::CopyTable table = table_of(copies);
-  std::vector<std::uint64_t> digests(host_is_counted ? table.host.size() : 0);
-  table.host_digests = digests;
-  slot.unpack(table, await);
-  for (std::size_t i = 0, on_host = 0; on_host < digests.size(); ++i) {
-    if (copies[i].memory == device::Memory::host) {
-      const std::uint64_t digest = digests[on_host++];
-      count_arrival(op, i, checksum,
-                    [&](std::uint64_t key, std::uint64_t& sum) { sum += key * digest; });
-    }
-  }
+  sums.unpack(slot, copies, shares, await);
 }
 
 void Target::note_cuts(const plan::BucketOp& op) {

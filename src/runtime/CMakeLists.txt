@@ -2,8 +2,9 @@ weightcast_add_component(runtime
   SOURCES background.cpp broadcaster.cpp call.cpp epoch_state.cpp fleet_changes.cpp forecast.cpp
           group.cpp job.cpp join.cpp pending.cpp phase_work.cpp progress_thread.cpp server_pool.cpp
           setup.cpp update.cpp verifier.cpp
-          pipeline/deltas.cpp pipeline/local_peers.cpp pipeline/patch.cpp pipeline/pipeline.cpp
-          pipeline/readiness.cpp pipeline/transfer.cpp pipeline/waves.cpp pipeline/wire.cpp
+          pipeline/deltas.cpp pipeline/patch.cpp pipeline/patcher.cpp
+          pipeline/local_peers.cpp pipeline/packer.cpp pipeline/pipeline.cpp pipeline/readiness.cpp
+          pipeline/transfer.cpp pipeline/waves.cpp pipeline/wire.cpp
           reports/report.cpp reports/trace.cpp
   OPTIMISE -O2
   DEPENDS model commit transport rendezvous receiver

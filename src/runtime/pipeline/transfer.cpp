@@ -4,9 +4,10 @@
 #include <map>
 #include <utility>
 
+#include "runtime/pipeline/packer.hpp"
+#include "runtime/pipeline/patcher.hpp"
 #include "runtime/pipeline/pipeline.hpp"
 #include "runtime/pipeline/waves.hpp"
-#include "sender/quantising_source.hpp"
 
 namespace weightcast::runtime {
 namespace {
@@ -19,14 +20,13 @@ class BucketTransfer {
       : job_(job),
         schedule_(schedule),
         writes_(writes),
-        lengths_(transferred_lengths(schedule, lengths)),
-        has_base_(!lengths.empty()),
         snapshot_(snapshot),
         progress_(progress),
         timeline_(timeline),
         sums_(job.sums()),
         await_(for_events(progress.waiter())),
-        scratch_(job.buffers().scratch, job.device(), await_) {}
+        packer_(job, progress),
+        patcher_(job, schedule, lengths, await_) {}
 
   TransferResult run(SlotLeases& leases) {
     const bool streams = job_.sender() != nullptr && job_.sender()->source.streams();
@@ -44,7 +44,7 @@ class BucketTransfer {
         job_.buffers().wire.ring;  // outlives an abort by the progress thread
     progress_.drive(job_.buffers().wire, commit::Phase::transfer);
     const commit::RankStats stats =
-        run_pipeline(schedule_, lengths_, *ring, leases, progress_, work);
+        run_pipeline(schedule_, patcher_.lengths(), *ring, leases, progress_, work);
     if (streams) {
       read(static_cast<plan::Index>(schedule_.stream_ends.size() + 1));
     }
@@ -73,7 +73,7 @@ class BucketTransfer {
   [[nodiscard]] TransferResult summarise(const commit::RankStats& stats) const {
     TransferResult result{.stats = stats, .packed = std::nullopt, .quantised = quantised_};
     if (job_.options().delta) {
-      count_deltas(result.stats);
+      patcher_.count(result.stats);
     }
     for (const auto& [key, digest] : packed_) {
       result.packed = result.packed.value_or(0) + digest;
@@ -87,21 +87,6 @@ class BucketTransfer {
     return result;
   }
 
-  void count_deltas(commit::RankStats& stats) const {
-    stats.dense_bytes = schedule_.dense_bytes;
-    for (const plan::BucketOp& op : schedule_.ops) {
-      if (!op.patchable || op.packs.empty()) {
-        continue;
-      }
-      if (is_patch(op)) {
-        ++stats.patches;
-      } else {
-        (has_base_ ? stats.dense_bytes[DenseCause::many_changes] : stats.baseless_bytes) +=
-            op.payload;
-      }
-    }
-  }
-
   void read(plan::Index wave) {
     if (wave > 1) {  // the first was read before the pause
       const Timeline::Scope scope(timeline_, "read");
@@ -109,70 +94,14 @@ class BucketTransfer {
     }
   }
 
-  [[nodiscard]] std::size_t index_of(const plan::BucketOp& op) const {
-    return &op - schedule_.ops.data();
-  }
-  [[nodiscard]] bool is_patch(const plan::BucketOp& op) const {
-    return lengths_[index_of(op)] < op.bytes;
-  }
-
-  void pack_compared(const plan::BucketOp& op, device::Slot& slot) {
-    Deltas::Packed& packed = job_.epoch().deltas.packed(index_of(op));
-    slot.pack(table_of_bytes(is_patch(op) ? std::span(packed.patch) : packed.whole));
-    packed_[{op.route, op.source}] += packed.checksum;
-  }
-
-  /// The checksum is of the patched tensors, so it vouches for the base too.
-  void patch(const receiver::Target& target, const plan::BucketOp& op, device::Slot& slot) {
-    const Timeline::Scope scope(timeline_, "patch", lengths_[index_of(op)]);
-    patch_.resize(lengths_[index_of(op)]);
-    slot.unpack(table_of_bytes(patch_), await_);
-    const std::vector<BoundCopy> copies = target.bind(op);
-    apply_patch(patch_, op, copies, scratch_);
-    std::uint64_t& sum = arrived_[{op.route, op.source}];
-    for (std::size_t i = 0; i < copies.size(); ++i) {
-      const std::uint64_t key = key_of(op, op.unpacks[i]);
-      if (repeats_chunk(op, i)) {
-        // A further place for one chunk adds nothing, unless it differs from the one before.
-        const std::uint64_t own_key = key + (2 * i);
-        sums_.add(copies[i], own_key, sum);
-        sums_.add(copies[i - 1], -own_key, sum);
-      } else {
-        sums_.add(copies[i], key, sum);
-      }
-    }
-    sums_.launch();
-  }
-
   void pack(const plan::BucketOp& op, device::Slot& slot) {
     const Timeline::Scope scope(timeline_, "pack", op.payload);
-    if (op.patchable) {
-      pack_compared(op, slot);
-      return;
-    }
-    std::vector<BoundCopy> copies;
-    or_abort(progress_, [&] { copies = quantiser_.bind(job_.sender()->source, op.packs); });
-    device::CopyTable table = table_of(copies);
-    std::vector<std::uint64_t> digests(table.host.size());
-    table.host_digests = digests;
-    slot.pack(table);
     std::uint64_t& sum = packed_[{op.route, op.source}];
-    for (std::size_t i = 0, on_host = 0; i < copies.size(); ++i) {
-      const std::uint64_t key = key_of(op, op.packs[i]);
-      const bool is_quantised = op.packs[i].quantised != nullptr;
-      if (copies[i].memory == device::Memory::host) {
-        const std::uint64_t share = key * digests[on_host++];
-        sum += share;
-        quantised_ += is_quantised ? share : 0;
-      } else {
-        // From the tensor: a GPU reads later, when the slot may have moved on to another bucket.
-        sums_.add(copies[i], key, sum);
-        if (is_quantised) {
-          sums_.add_again(key, quantised_);
-        }
-      }
+    if (op.patchable) {
+      patcher_.pack(op, slot, sum, quantised_);
+    } else {
+      packer_.pack(op, slot, sum, quantised_);
     }
-    sums_.launch();
   }
 
   void deliver(const plan::BucketOp& op, device::Slot& slot) {
@@ -180,8 +109,9 @@ class BucketTransfer {
       for (const plan::Index parameter : op.opens) {
         restore(target, parameter);
       }
-      if (is_patch(op)) {
-        patch(target, op, slot);
+      if (patcher_.is_patch(op)) {
+        const Timeline::Scope scope(timeline_, "patch", patcher_.length_of(op));
+        patcher_.apply(target, op, slot, arrived_[{op.route, op.source}]);
       } else {
         unpack(target, op, slot);
       }
@@ -224,16 +154,13 @@ class BucketTransfer {
   Job& job_;
   const plan::RankSchedule& schedule_;
   const std::vector<plan::Write>& writes_;
-  std::vector<std::int64_t> lengths_;
-  bool has_base_;
   sender::Snapshot* snapshot_;
   ProgressThread& progress_;
   Timeline& timeline_;
   DigestSums& sums_;
   device::Await await_;
-  HostScratch scratch_;
-  Bytes patch_;
-  sender::QuantisingSource quantiser_{job_.rank()};
+  Packer packer_;
+  Patcher patcher_;
   std::exception_ptr refusal_;
   Sums packed_;
   std::uint64_t quantised_ = 0;

@@ -1,0 +1,48 @@
+// The transfer phase's work on the buckets that deltas can carry.
+#pragma once
+
+#include <cstdint>
+#include <span>
+#include <vector>
+
+#include "runtime/job.hpp"
+
+namespace weightcast::runtime {
+
+class Patcher {
+ public:
+  Patcher(Job& job, const plan::RankSchedule& schedule, const commit::Lengths& lengths,
+          const device::Await& await);
+
+  /// How many bytes each op sends or receives.
+  [[nodiscard]] std::span<const std::int64_t> lengths() const { return lengths_; }
+  [[nodiscard]] std::int64_t length_of(const plan::BucketOp& op) const {
+    return lengths_[index_of(op)];
+  }
+  [[nodiscard]] bool is_patch(const plan::BucketOp& op) const { return length_of(op) < op.bytes; }
+
+  /// Like `Packer::pack`, for a patchable op. It fills the slot with the patch or the whole bucket.
+  void pack(const plan::BucketOp& op, device::Slot& slot, std::uint64_t& sum,
+            std::uint64_t& quantised);
+  /// Adds the digest of the patched tensors to `sum`, so that it vouches for the base too.
+  void apply(receiver::Target& target, const plan::BucketOp& op, device::Slot& slot,
+             std::uint64_t& sum);
+
+  /// Counts this rank's patches, and the bytes that it sent whole.
+  void count(commit::RankStats& stats) const;
+
+ private:
+  [[nodiscard]] std::size_t index_of(const plan::BucketOp& op) const {
+    return &op - schedule_.ops.data();
+  }
+
+  Job& job_;
+  const plan::RankSchedule& schedule_;
+  std::vector<std::int64_t> lengths_;
+  bool has_base_;
+  device::Await await_;
+  HostScratch scratch_;
+  Bytes patch_;
+};
+
+}  // namespace weightcast::runtime
