@@ -6,6 +6,7 @@ before COMMAND.
 """
 
 import argparse
+import contextlib
 import json
 import os
 import re
@@ -15,6 +16,7 @@ import signal
 import subprocess
 import sys
 import threading
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import NoReturn
@@ -129,9 +131,7 @@ class Cluster:
 
     def __init__(self, hosts: int, bits_per_second: int) -> None:
         self.hosts = [f"host{index}" for index in range(hosts)]
-        # The bucket holds at least a millisecond of traffic, or fast links fall short of the rate.
-        burst = max(256 * 1024, bits_per_second // 8000)
-        shape = f"root tbf rate {bits_per_second}bit burst {burst} latency 50ms"
+        self._bits_per_second = bits_per_second
         names = ["127.0.0.1 localhost"]
 
         set_up("ip link add name switch up type bridge")
@@ -143,12 +143,30 @@ class Cluster:
             set_up(f"ip -n {host} address add {address}/24 dev eth0")
             set_up(f"ip -n {host} link set eth0 up")
             set_up(f"ip -n {host} link set lo up")
-            set_up(f"tc qdisc add dev {host} {shape}")
-            set_up(f"tc -n {host} qdisc add dev eth0 {shape}")
+        self._shape()
 
         (SCRATCH / "hosts").write_text("\n".join(names) + "\n")
         set_up(f"mount --bind {SCRATCH}/hosts /etc/hosts")
         shutil.copy(Path(__file__).with_name(AGENT.name), AGENT)
+
+    def _shape(self) -> None:
+        # The bucket holds at least a millisecond of traffic, or fast links fall short of the rate.
+        burst = max(256 * 1024, self._bits_per_second // 8000)
+        self._at_each_end("add", f"tbf rate {self._bits_per_second}bit burst {burst} latency 50ms")
+
+    def _at_each_end(self, action: str, discipline: str = "") -> None:
+        for host in self.hosts:
+            set_up(f"tc qdisc {action} dev {host} root {discipline}")
+            set_up(f"tc -n {host} qdisc {action} dev eth0 root {discipline}")
+
+    @contextlib.contextmanager
+    def unshaped(self) -> Iterator[None]:
+        """Meanwhile the links have no limit, and are as fast as the machine's cores."""
+        self._at_each_end("delete")
+        try:
+            yield
+        finally:
+            self._shape()
 
     @staticmethod
     def on(host: str, command: list[str]) -> list[str]:
@@ -188,9 +206,11 @@ def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(prog="launch/cluster", description=__doc__)
     parser.add_argument("--hosts", type=count, required=True, help=f"at most {MAX_HOSTS}")
     parser.add_argument("--ranks-per-host", type=count, default=1, help="default: %(default)s")
-    parser.add_argument(
+    links = parser.add_mutually_exclusive_group()
+    links.add_argument(
         "--rate", type=rate, default="400mbit", help="of each link, each way; default: %(default)s"
     )
+    links.add_argument("--unshaped", action="store_true", help="put no limit on the links")
     parser.add_argument(
         "--counters", action="store_true", help="show what each link carried, on standard error"
     )
@@ -216,7 +236,8 @@ def main() -> int:
         job = cluster.login(cluster.hosts[0], arguments.command)
     else:
         job = cluster.mpirun(cluster.hosts, arguments.ranks_per_host, arguments.command)
-    status = exit_status(subprocess.call(job))
+    with cluster.unshaped() if arguments.unshaped else contextlib.nullcontext():
+        status = exit_status(subprocess.call(job))
     if arguments.counters:
         print(f"{'host':<8}{'bytes sent':>16}{'bytes received':>16}", file=sys.stderr)
         for host in cluster.hosts:

@@ -9,7 +9,7 @@ import sys
 from pathlib import Path
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[2] / "launch/lib"))
-from bench import link_rows, local_rows, scale_rows, server_rows
+from bench import link_rows, local_rows, scale_rows, server_rows, unshaped_rows
 from bench.figures import HEADING, MARKER, SCALE_MARKER, SERVERS_MARKER, Figure, replace_table
 from bench.testbed import HOSTS, Testbed
 from cluster import Cluster, count, isolate, rate
@@ -22,6 +22,7 @@ ROWS = {
     "fp8": link_rows.fp8,
     "delta": link_rows.delta,
     "pause": link_rows.pause,
+    "unshaped": unshaped_rows.unshaped,
     "host": local_rows.host,
     "memory": local_rows.memory,
     "plan": local_rows.plan,

@@ -78,6 +78,12 @@ def test_both_ends_of_each_link_are_shaped():
     assert all("tbf" in line and "rate 250Mbit" in line for line in lines)
 
 
+def test_neither_end_of_an_unshaped_link_is_shaped():
+    script = "tc qdisc show dev eth0; nsenter -t 1 -n tc qdisc show dev $(hostname)"
+    lines = run("--hosts", "2", "--unshaped", "sh", "-c", script).stdout.splitlines()
+    assert [line.split()[1] for line in lines] == ["noqueue"] * 4
+
+
 def test_no_route_leads_out_of_the_cluster():
     result = run("--hosts", "1", "ip", "route")
     assert [line.split()[0] for line in result.stdout.splitlines()] == ["10.77.0.0/24"]

@@ -1,0 +1,1 @@
+"""Moves one model between two hosts in several ways, which take turns."""
