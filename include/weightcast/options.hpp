@@ -34,12 +34,16 @@ enum class Mode : std::uint8_t {
 };
 
 enum class Transport : std::uint8_t {
-  /// NCCL if every rank has a GPU and the mode is in place, and otherwise the World's own: `mpi` or
-  /// `torch`. Communicators that share a GPU can deadlock when they run at once, so NCCL overlaps
-  /// generation or training only if it is asked for by name.
+  /// NCCL if every rank has a GPU and the mode is in place. Otherwise UCX, if it joins the ranks by
+  /// RDMA or by CUDA IPC, and otherwise the World's own: `mpi` or `torch`. Communicators that share
+  /// a GPU can deadlock when they run at once, so NCCL overlaps generation or training only if it
+  /// is asked for by name.
   automatic,
   mpi,
   nccl,
+  /// It launches no kernel, and so may overlap generation and training. It sends from GPU memory if
+  /// every rank has a GPU and a UCX with CUDA support.
+  ucx,
   /// That of a World over a torch store: TCP sockets, or the backend that the World names.
   torch,
 };
@@ -49,8 +53,8 @@ struct Options {
   Mode mode = Mode::in_place;
   Schedule schedule = Schedule::relay;
   Transport transport = Transport::automatic;
-  /// Ranks that share a GPU under NCCL read buckets from one another's rings. Under `relay`, so do
-  /// ranks without GPUs that share a host.
+  /// Ranks that share a GPU under NCCL or UCX read buckets from one another's rings. Under `relay`,
+  /// so do ranks without GPUs that share a host.
   bool share_rings = true;
   /// No update commits unless each bucket arrived with the checksum that its source made.
   bool checksums = true;

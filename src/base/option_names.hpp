@@ -13,7 +13,7 @@ namespace weightcast {
 inline constexpr auto kModeNames = std::to_array<std::string_view>({"in-place", "staged"});
 inline constexpr auto kScheduleNames = std::to_array<std::string_view>({"relay", "broadcast"});
 inline constexpr auto kTransportNames =
-    std::to_array<std::string_view>({"auto", "mpi", "nccl", "torch"});
+    std::to_array<std::string_view>({"auto", "mpi", "nccl", "ucx", "torch"});
 
 constexpr std::string_view name_of(Mode it) { return kModeNames.at(static_cast<std::size_t>(it)); }
 constexpr std::string_view name_of(Schedule it) {

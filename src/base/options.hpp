@@ -1,4 +1,4 @@
-// Which options are valid.
+// Which options are valid, and what they imply.
 #pragma once
 
 #include "weightcast/options.hpp"
@@ -13,5 +13,10 @@ void check_options(const Options& options);
 
 /// Throws UsageError for a timeout that is not valid.
 void check_join_timeout(Seconds timeout);
+
+/// Whether the transport can send from GPU memory. Its plans assume the links of a GPU cluster.
+[[nodiscard]] constexpr bool is_gpu_transport(Transport transport) {
+  return transport == Transport::nccl || transport == Transport::ucx;
+}
 
 }  // namespace weightcast

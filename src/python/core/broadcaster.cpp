@@ -143,7 +143,7 @@ struct Converter<Schedule> : Named<Schedule> {
 
 template <>
 struct Converter<Transport> : Named<Transport> {
-  static constexpr std::array kNames{"auto", "mpi", "nccl", "torch"};
+  static constexpr std::array kNames{"auto", "mpi", "nccl", "ucx", "torch"};
   static py::object write(Transport value) { return py::str(kNames.at(static_cast<int>(value))); }
 };
 

@@ -7,7 +7,7 @@ from typing import Literal, TypeAlias
 
 Mode: TypeAlias = Literal["in_place", "staged"]
 Schedule: TypeAlias = Literal["relay", "broadcast"]
-Transport: TypeAlias = Literal["auto", "mpi", "nccl", "torch"]
+Transport: TypeAlias = Literal["auto", "mpi", "nccl", "ucx", "torch"]
 
 
 @dataclass(kw_only=True)
