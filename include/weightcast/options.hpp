@@ -88,6 +88,10 @@ struct Options {
   /// Runs about ten times a second on a thread that is inside the Broadcaster. By throwing, it
   /// makes this rank give up, which fails an update on every rank. This is how to honour Ctrl-C.
   std::function<void()> on_wait = {};
+
+  /// With `delta`, a trainer rank on a GPU keeps its copy of the last version there, and not in
+  /// pinned host memory. Comparing is then not bound by PCIe. Ranks may differ in this.
+  bool delta_base_on_gpu = false;
 };
 
 }  // namespace weightcast
