@@ -7,11 +7,12 @@
 namespace weightcast {
 
 void DigestSums::begin() {
-  if (!digester_ || !terms_.empty()) {
+  if (!digester_ || count_ > 0) {
     digester_ = device_->make_digester();
   }
   unlaunched_.clear();
   terms_.clear();
+  count_ = 0;
 }
 
 void DigestSums::reserve(std::size_t digests) {
@@ -21,10 +22,19 @@ void DigestSums::reserve(std::size_t digests) {
 
 void DigestSums::add(const BoundCopy& copy, std::uint64_t key, std::uint64_t& sum) {
   unlaunched_.push_back(copy);
-  terms_.push_back({terms_.empty() ? 0 : terms_.back().term + 1, key, &sum});
+  terms_.push_back({count_++, key, &sum});
   if (copy.temporary) {
     launch();  // so that temporaries do not pile up
   }
+}
+
+std::uint64_t* DigestSums::gpu_digests(std::size_t count, std::span<const Share> shares) {
+  launch();  // so that the digester gets its terms in the order of their numbers
+  for (const Share& share : shares) {
+    terms_.push_back({count_ + share.copy, share.key, share.sum});
+  }
+  count_ += count;
+  return digester_->add_words(count);
 }
 
 namespace {
@@ -94,6 +104,7 @@ void DigestSums::launch() {
 
 void DigestSums::settle(const device::Await& await) {
   const std::vector<PendingTerm> terms = std::exchange(terms_, {});
+  count_ = 0;
   const std::vector<std::uint64_t> digests = digester_->collect(await);
   for (const PendingTerm& pending : terms) {
     *pending.sum += pending.key * digests[pending.term];

@@ -24,7 +24,8 @@ class DigestSums {
 
   /// Discards any digests that a failure left pending.
   void begin();
-  /// Like `begin`, and also allocates for that many calls of `add`.
+  /// Like `begin`, and also allocates for that many digests: calls of `add`, copies of buckets,
+  /// and words of `gpu_digests`.
   void reserve(std::size_t digests);
 
   /// Adds the digest times `key`, which is odd, to `sum`. It may not be read until `launch`.
@@ -37,6 +38,18 @@ class DigestSums {
   void pack(device::Slot& slot, std::span<const BoundCopy> copies, std::span<const Share> shares);
   void unpack(device::Slot& slot, std::span<const BoundCopy> copies, std::span<const Share> shares,
               const device::Await& await);
+
+  // These two serve a kernel that the caller launches on the current stream, before its next call
+  // here. They give GPU memory that lasts until `settle`.
+
+  /// Returns `count` zeroed words. The kernel adds a digest to each, and a share's `copy` is the
+  /// index of its word.
+  [[nodiscard]] std::uint64_t* gpu_digests(std::size_t count, std::span<const Share> shares);
+  /// The kernel's table. It is uploaded only if the GPU does not have these very bytes already.
+  template <typename Row>
+  [[nodiscard]] const Row* gpu_table(std::span<const Row> rows) {
+    return reinterpret_cast<const Row*>(digester_->keep(std::as_bytes(rows)));
+  }
 
   void launch();
   void settle(const device::Await& await);
@@ -52,6 +65,7 @@ class DigestSums {
   std::unique_ptr<device::Digester> digester_;
   std::vector<BoundCopy> unlaunched_;
   std::vector<PendingTerm> terms_;
+  std::size_t count_ = 0;  ///< of the digester's terms, launched or not
 };
 
 }  // namespace weightcast

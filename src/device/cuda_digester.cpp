@@ -1,9 +1,8 @@
 #include "device/cuda_digester.hpp"
 
-#include <algorithm>
+#include <optional>
 #include <utility>
 
-#include "base/failure.hpp"
 #include "device/cuda_call.hpp"
 #include "device/table_pool.hpp"
 #include "kernels/digest.hpp"
@@ -14,112 +13,130 @@ namespace {
 
 using kernels::Copy;
 
+/// A batch is the work between two calls of `collect` that succeed. All of it is in one order on
+/// the GPU, whichever streams it is on, so one event and one download serve it.
 class CudaDigester final : public Digester {
  public:
-  explicit CudaDigester(int gpu) : gpu_(gpu), pool_(gpu) {}
+  explicit CudaDigester(int gpu) : gpu_(gpu), tables_(gpu), results_(gpu), latest_(gpu) {}
 
   void reserve(std::size_t terms) override {
-    // At worst each term has a launch to itself, which takes a table and a scan.
-    pool_.reserve(terms * (sizeof(Copy) + (2 * TablePool::kGranule)));
+    tables_.reserve(terms * kTableBytesPerTerm);
+    // At worst each term has a launch to itself, whose sum and flaws fill one granule.
+    results_.reserve(terms * TablePool::kGranule);
   }
 
   void add(std::span<const Term> terms) override {
-    // Launch first, so that the GPU works while the host scans its own terms.
-    PendingScan pending = launch(terms);
+    std::vector<Copy> on_gpu;
     for (const Term& term : terms) {
       if (term.memory == Memory::gpu) {
-        batch_.pending.push_back({batch_.scans.size(), pending.sum++, pending.flaws++});
+        on_gpu.push_back(term.copy);
       }
-      batch_.scans.push_back(term.memory == Memory::host ? kernels::scan(term.copy)
-                                                         : kernels::Scan());
     }
+    // Launch first, so that the GPU works while the host scans its own terms.
+    Result result = on_gpu.empty() ? Result() : launch(on_gpu);
+    for (const Term& term : terms) {
+      if (term.memory == Memory::gpu) {
+        expect(result.sum++, result.flaws++);
+      } else {
+        scans_.push_back(kernels::scan(term.copy));
+      }
+    }
+  }
+
+  std::uint64_t* add_words(std::size_t count) override {
+    const OnGpu on(gpu_);
+    const Mirrored<std::uint64_t> words = results_.take_zeroed<std::uint64_t>(count, enter());
+    for (const std::uint64_t& word : words.pinned) {
+      expect(&word, nullptr);
+    }
+    return words.gpu;
+  }
+
+  const std::byte* keep(std::span<const std::byte> table) override {
+    const OnGpu on(gpu_);
+    return tables_.keep(table, enter());
   }
 
   std::vector<kernels::Scan> collect_scans(const Await& await) override {
-    Batch batch = std::exchange(batch_, {});
-    for (const std::size_t event : batch.events) {
-      await(events_[event]);
+    std::vector<kernels::Scan> scans = std::exchange(scans_, {});
+    const std::vector<Result> pending = std::exchange(pending_, {});
+    if (stream_) {
+      download();
+      await(latest_);  // If this throws, the batch goes on, since the GPU may still be at work.
+      stream_.reset();
     }
-    for (const PendingScan& pending : batch.pending) {
-      batch.scans[pending.term] = {*pending.sum, *pending.flaws};
+    for (const Result& result : pending) {
+      scans[result.term] = {*result.sum, result.flaws != nullptr ? *result.flaws : 0};
     }
-    return std::move(batch.scans);
+    results_.reuse();
+    return scans;
   }
 
  private:
-  /// A scan that the GPU has yet to deliver.
-  struct PendingScan {
+  /// Where a scan will arrive from the GPU.
+  struct Result {
     std::size_t term = 0;
     const std::uint64_t* sum = nullptr;
     const kernels::Flaws* flaws = nullptr;
   };
 
-  /// What has been added since the last `collect`.
-  struct Batch {
-    std::vector<kernels::Scan> scans;
-    std::vector<PendingScan> pending;
-    std::vector<std::size_t> events;  ///< one for each launch, since their streams may differ
-  };
+  void expect(const std::uint64_t* sum, const kernels::Flaws* flaws) {
+    pending_.push_back({scans_.size(), sum, flaws});
+    scans_.emplace_back();
+  }
 
-  /// Returns where the scans of the terms on the GPU will arrive, one after another.
-  PendingScan launch(std::span<const Term> terms) {
-    const auto count = std::ranges::count(terms, Memory::gpu, &Term::memory);
-    if (count == 0) {
-      return {};
-    }
-    const OnGpu on(gpu_);
+  /// Returns the current stream, on which later work now follows all of the batch.
+  cudaStream_t enter() {
     cudaStream_t stream = current_stream(gpu_);
-    reuse_if_idle();
-    if (recorded_ == events_.size()) {
-      events_.emplace_back(gpu_);
+    if (!stream_) {
+      tables_.begin_batch();
+    } else if (*stream_ != stream) {
+      if (!is_marked_) {
+        mark();
+      }
+      latest_.block(stream);
     }
+    stream_ = stream;
+    is_marked_ = false;
+    return stream;
+  }
 
-    const Mirrored<Copy> table = pool_.take<Copy>(count);
-    // The flaws follow the sums, so that one copy clears both and one fetches both.
-    const Mirrored<std::uint64_t> sums = pool_.take<std::uint64_t>(count + ((count + 1) / 2));
+  void mark() {
+    latest_.record(stream_.value());
+    is_marked_ = true;
+  }
+
+  /// Returns where the first scan will arrive. The others follow it.
+  Result launch(std::span<Copy> copies) {
+    const OnGpu on(gpu_);
+    cudaStream_t stream = enter();
+    const std::size_t count = copies.size();
+    // The flaws follow the sums.
+    const auto sums = results_.take_zeroed<std::uint64_t>(count + ((count + 1) / 2), stream);
     const auto flaws_in = [&](std::uint64_t* it) {
       return reinterpret_cast<kernels::Flaws*>(it + count);
     };
-    auto row = table.pinned.begin();
-    for (const Term& term : terms) {
-      if (term.memory == Memory::gpu) {
-        *row++ = term.copy;
-      }
-    }
-    std::ranges::fill(std::as_writable_bytes(sums.pinned), std::byte{});
-    const auto argument =
-        kernels::DigestLaunch::over(table.pinned, table.gpu, sums.gpu, flaws_in(sums.gpu));
-
-    const std::size_t event = recorded_++;
-    try {
-      table.upload(stream);
-      sums.upload(stream);
-      check_cuda(kernels::enqueue(argument, stream), "launching the digest kernel");
-      sums.download(stream);
-    } catch (const Failure&) {
-      events_[event].record(stream);  // Work already enqueued still uses the pool.
-      throw;
-    }
-    events_[event].record(stream);
-    batch_.events.push_back(event);
+    auto kernel = kernels::DigestLaunch::over(copies, nullptr, sums.gpu, flaws_in(sums.gpu));
+    kernel.grid.copies = reinterpret_cast<const Copy*>(tables_.keep(std::as_bytes(copies), stream));
+    check_cuda(kernels::enqueue(kernel, stream), "launching the digest kernel");
+    mark();  // now, so that another thread's `collect` does not wait for later work on this stream
     return {0, sums.pinned.data(), flaws_in(sums.pinned.data())};
   }
 
-  /// After a `collect` that threw, the GPU may still be at work in the pool.
-  void reuse_if_idle() {
-    if (batch_.events.empty() &&
-        std::ranges::all_of(std::span(events_).first(recorded_), &CudaEvent::done)) {
-      pool_.reuse();
-      recorded_ = 0;
-    }
+  void download() {
+    const OnGpu on(gpu_);
+    results_.download(enter());
+    mark();
   }
 
   int gpu_;
-  TablePool pool_;
-  /// The first `recorded_` cover all work in the pool. The rest are spare.
-  std::vector<CudaEvent> events_;
-  std::size_t recorded_ = 0;
-  Batch batch_;
+  TableCache tables_;
+  TablePool results_;
+  std::optional<cudaStream_t> stream_;  ///< has the latest work of the batch, if there is any
+  CudaEvent latest_;
+  bool is_marked_ = false;  ///< whether `latest_` covers all of the batch
+  std::vector<kernels::Scan> scans_;
+  std::vector<Result> pending_;
 };
 
 }  // namespace

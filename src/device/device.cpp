@@ -96,6 +96,9 @@ class HostDigester final : public Digester {
     }
   }
 
+  std::uint64_t* add_words(std::size_t /*count*/) override { throw UsageError(kNoGpu); }
+  const std::byte* keep(std::span<const std::byte> /*table*/) override { throw UsageError(kNoGpu); }
+
   std::vector<kernels::Scan> collect_scans(const Await& /*await*/) override {
     return std::exchange(scans_, {});
   }

@@ -30,12 +30,18 @@ class Event {
 /// Returns once the event is done, or throws. The caller owns the deadline.
 using Await = std::function<void(Event&)>;
 
+class Digester;
+
 /// A bucket's copies, by where their tensors are. Each list is in bucket order.
 struct CopyTable {
   std::vector<kernels::Copy> host;
   std::vector<kernels::Copy> gpu;
   /// If not empty, receives the digest of each copy in `host`, computed while copying.
   std::span<std::uint64_t> host_digests = {};
+  /// If not null, the kernel adds the digest of each copy in `gpu` to its own word in GPU memory.
+  std::uint64_t* gpu_digests = nullptr;
+  /// If not null, keeps the kernel's table on the GPU. A slot by itself keeps only its last few.
+  Digester* keeper = nullptr;
 };
 
 /// One buffer of the ring. `pack` and `unpack` need it idle, and are done with the table when they
@@ -73,14 +79,26 @@ class Digester {
     std::shared_ptr<void> temporary = nullptr;
   };
 
+  /// The room that `reserve` makes for tables, for each term.
+  static constexpr std::size_t kTableBytesPerTerm = 256;
+
   virtual ~Digester() = default;
 
-  /// Allocates now what `add` otherwise would, for that many terms between two calls of `collect`.
+  /// Allocates now what other calls would, for that many terms between two calls of `collect`.
   virtual void reserve(std::size_t /*terms*/) {}
 
   /// Host tensors have been read when this returns. GPU tensors may be freed in stream order. If it
   /// throws, none of the terms count.
   virtual void add(std::span<const Term> terms) = 0;
+
+  // These two serve a kernel that the caller launches on the current stream, before its next call
+  // here. They give GPU memory that lasts until `collect`, and throw UsageError without a GPU.
+
+  /// Adds that many terms, and returns a zeroed word for each, to which the kernel adds its digest.
+  [[nodiscard]] virtual std::uint64_t* add_words(std::size_t count) = 0;
+  /// A replica of `table`, aligned to 16 bytes. It is uploaded unless the GPU has the same bytes.
+  [[nodiscard]] virtual const std::byte* keep(std::span<const std::byte> table) = 0;
+
   /// One scan for each term since the last call, in order. The digester is then reusable, even if
   /// `await` threw.
   [[nodiscard]] virtual std::vector<kernels::Scan> collect_scans(const Await& await) = 0;

@@ -14,6 +14,7 @@
 #include "kernels/digest_keys.hpp"
 #include "kernels/flaws.hpp"
 #include "kernels/grid.hpp"
+#include "kernels/words.hpp"
 
 namespace weightcast::kernels {
 
@@ -54,26 +55,16 @@ WEIGHTCAST_HOST_DEVICE inline void add_to(std::uint64_t* sums, std::int64_t inde
 #endif
 }
 
-/// Flaws are either rare or everywhere, so skipping known ones avoids nearly all atomic writes.
-WEIGHTCAST_HOST_DEVICE inline void note_flaws(Flaws& known, Flaws found) {
-  if ((found & ~known) != 0) {
-#ifdef __CUDA_ARCH__
-    atomicOr(&known, found);
-#else
-    known |= found;
-#endif
-  }
-}
-
 /// The packed bytes at `position`, padded with zeros where the copy ends.
-WEIGHTCAST_HOST_DEVICE inline Word<kRunAlignment> read_word(const Copy& copy,
-                                                            std::int64_t position) {
+WEIGHTCAST_HOST_DEVICE inline Access<kRunAlignment> read_word(const Copy& copy,
+                                                              std::int64_t position) {
   const Slice slice = slice_at(copy, position);
   if (slice.dense != nullptr && slice.bytes == kRunAlignment &&
       reinterpret_cast<std::uintptr_t>(slice.dense) % kRunAlignment == 0) {
-    return *reinterpret_cast<const Word<kRunAlignment>*>(slice.dense);  // Straight into registers.
+    return *reinterpret_cast<const Access<kRunAlignment>*>(
+        slice.dense);  // Straight into registers.
   }
-  Word<kRunAlignment> word{};
+  Access<kRunAlignment> word{};
   move_slice(Direction::pack, copy, slice, word.bytes.data());
   return word;
 }

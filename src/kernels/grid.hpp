@@ -72,7 +72,7 @@ struct Grid {
 
 /// One access of that many bytes.
 template <std::size_t Bytes>
-struct alignas(Bytes) [[gnu::may_alias]] Word {
+struct alignas(Bytes) [[gnu::may_alias]] Access {
   std::array<std::byte, Bytes> bytes;
 };
 
@@ -90,7 +90,8 @@ struct Words {
       }
     }
     for (std::int64_t at = 0; at < bytes; at += Bytes) {
-      *reinterpret_cast<Word<Bytes>*>(to + at) = *reinterpret_cast<const Word<Bytes>*>(from + at);
+      *reinterpret_cast<Access<Bytes>*>(to + at) =
+          *reinterpret_cast<const Access<Bytes>*>(from + at);
     }
   }
 };
@@ -128,7 +129,7 @@ WEIGHTCAST_HOST_DEVICE inline void move_slice(Direction direction, const Copy& c
   }
 
   // Elements that move singly are gathered first: the bucket may be at the far end of PCIe.
-  Word<kRunAlignment> gathered{};
+  Access<kRunAlignment> gathered{};
   if (!packing) {
     Words::copy(gathered.bytes.data(), packed, slice.bytes);
   }

@@ -188,7 +188,8 @@ TEST_F(CudaDigests, ASteadyStateAllocatesAndFreesNothing) {
             0);
 }
 
-// The abandoned kernel runs last, so it would spoil the later results if it shared their memory.
+// The abandoned kernel has yet to run, so it would spoil the later results if it shared their
+// memory.
 TEST_F(CudaDigests, WorkThatACollectGaveUpOnSpoilsNothing) {
   std::promise<void> release;
   std::unique_ptr<Event> abandoned;
@@ -201,7 +202,6 @@ TEST_F(CudaDigests, WorkThatACollectGaveUpOnSpoilsNothing) {
   EXPECT_THROW((void)digester_->collect([](Event&) { throw Failure("too late"); }), Failure);
 
   const auto expected = add(5, 100);
-  test::synchronize();
   release.set_value();
   await(*abandoned);
   EXPECT_EQ(digester_->collect(await), expected);
