@@ -36,6 +36,8 @@ class MemberConnector final : public Connector {
       : real_(std::move(real)), members_(std::move(members)) {}
 
   [[nodiscard]] device::Memory memory() const override { return real_->memory(); }
+  [[nodiscard]] bool takes_any_buffer() const override { return real_->takes_any_buffer(); }
+  std::unique_ptr<Fence> make_fence() override { return real_->make_fence(); }
   Bytes make_unique_id() override { return real_->make_unique_id(); }
   std::unique_ptr<Connection> connect(const Bytes& unique_id) override {
     return std::make_unique<MemberConnection>(real_->connect(unique_id), members_);

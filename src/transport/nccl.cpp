@@ -25,6 +25,7 @@ class NcclConnector final : public Connector {
   explicit NcclConnector(const NcclRank& self) : self_(self) {}
 
   [[nodiscard]] device::Memory memory() const override { return device::Memory::gpu; }
+  std::unique_ptr<Fence> make_fence() override { return nccl_fence(self_.gpu); }
 
   Bytes make_unique_id() override {
     const device::OnGpu on(self_.gpu);

@@ -109,7 +109,9 @@ std::unique_lock<std::timed_mutex> NcclCommunicator::lock_for_call() {
 }
 
 ncclResult_t NcclCommunicator::add(const Transfer& transfer) {
-  const auto& [kind, peer, bytes] = transfer;
+  const Transfer::Kind kind = transfer.kind;
+  const int peer = transfer.peer;
+  const std::span<std::byte> bytes = transfer.bytes;
   if (kind == Transfer::Kind::send) {
     return ncclSend(bytes.data(), bytes.size(), ncclUint8, peer, comm_, stream());
   }

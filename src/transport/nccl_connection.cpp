@@ -8,11 +8,13 @@
 #include "transport/nccl_connection.hpp"
 
 #include <algorithm>
+#include <atomic>
 #include <condition_variable>
 #include <deque>
 #include <exception>
 #include <mutex>
 #include <optional>
+#include <set>
 #include <thread>
 #include <utility>
 
@@ -31,6 +33,37 @@ namespace {
 constexpr std::chrono::seconds kNcclTeardownLimit{4};
 /// A round takes about this long, and the next one should be on the stream by then.
 constexpr std::chrono::microseconds kLongestNapInRound{100};
+
+class NcclFence final : public Fence {
+ public:
+  explicit NcclFence(int gpu) : gpu_(gpu), event_(gpu) {}
+
+  void signal() override { event_.record(device::current_stream(gpu_)); }
+  void wait() override { event_.block(device::current_stream(gpu_)); }
+  [[nodiscard]] std::uint64_t rounds() const override { return rounds_; }
+
+  void hold_back(cudaStream_t stream) { event_.block(stream); }
+  void follow_round(cudaStream_t stream) {
+    event_.record(stream);
+    ++rounds_;
+  }
+
+ private:
+  int gpu_;
+  device::CudaEvent event_;
+  std::atomic<std::uint64_t> rounds_ = 0;
+};
+
+/// The round's distinct fences of one kind.
+std::set<NcclFence*> fences_of(const Round& round, Fence* Transfer::* kind) {
+  std::set<NcclFence*> fences;
+  for (const Transfer& transfer : round) {
+    if (transfer.*kind != nullptr) {
+      fences.insert(&dynamic_cast<NcclFence&>(*(transfer.*kind)));
+    }
+  }
+  return fences;
+}
 
 /// What a connection shares with its threads. The mutex is never held in a CUDA or NCCL call.
 struct NcclSharedState {
@@ -98,7 +131,7 @@ class NcclProgress {
   bool await_work() {
     std::unique_lock lock(shared_.mutex);
     shared_.for_progress.wait(lock, [&] {
-      return shared_.is_closing || !shared_.posted.empty() || next_ || is_launching_ ||
+      return shared_.is_closing || !shared_.posted.empty() || next_ || launching_ ||
              !running_.empty();
     });
     if (!next_ && !shared_.posted.empty()) {
@@ -116,19 +149,23 @@ class NcclProgress {
     if (!communicator_.ready("running a round")) {
       return false;
     }
-    const bool moves = completed > 0 || is_launching_ || next_;
+    const bool moves = completed > 0 || launching_ || next_;
     running_.erase(running_.begin(), unfinished);
     report([&] { shared_.completed += completed; });
 
     // NCCL launches the group from a thread of its own, so an earlier event could precede it.
-    if (std::exchange(is_launching_, false)) {
+    if (const std::optional<Round> round = std::exchange(launching_, std::nullopt)) {
+      for (NcclFence* fence : fences_of(*round, &Transfer::signals)) {
+        fence->follow_round(communicator_.stream());
+      }
       running_.emplace_back(gpu_).record(communicator_.stream());
     }
-    if (const std::optional<Round> round = std::exchange(next_, std::nullopt)) {
-      is_launching_ = true;
-      if (!round->empty()) {  // NCCL leaks a little memory for an empty group
-        communicator_.launch(*round);
+    launching_ = std::exchange(next_, std::nullopt);
+    if (launching_ && !launching_->empty()) {  // NCCL leaks a little memory for an empty group
+      for (NcclFence* fence : fences_of(*launching_, &Transfer::after)) {
+        fence->hold_back(communicator_.stream());
       }
+      communicator_.launch(*launching_);
     }
     return moves;
   }
@@ -138,7 +175,7 @@ class NcclProgress {
   NcclSharedState& shared_;
   // A round passes through these three stages in order.
   std::optional<Round> next_;
-  bool is_launching_ = false;
+  std::optional<Round> launching_;
   std::deque<device::CudaEvent> running_;
 };
 
@@ -235,5 +272,7 @@ class NcclConnection final : public Connection {
 std::unique_ptr<Connection> nccl_connection(const NcclRank& self, const ncclUniqueId& id) {
   return std::make_unique<NcclConnection>(self, id);
 }
+
+std::unique_ptr<Fence> nccl_fence(int gpu) { return std::make_unique<NcclFence>(gpu); }
 
 }  // namespace weightcast::transport

@@ -14,4 +14,6 @@ namespace weightcast::transport {
 [[nodiscard]] std::unique_ptr<Connection> nccl_connection(const NcclRank& self,
                                                           const ncclUniqueId& id);
 
+[[nodiscard]] std::unique_ptr<Fence> nccl_fence(int gpu);
+
 }  // namespace weightcast::transport

@@ -3,6 +3,7 @@
 
 #include <cstddef>
 #include <cstdint>
+#include <map>
 #include <memory>
 #include <span>
 #include <vector>
@@ -12,12 +13,32 @@
 
 namespace weightcast::transport {
 
+/// A point in a GPU stream. Through these, a transport's stream and the caller's wait for each
+/// other without the host. The transport's part is on a thread of its own.
+class Fence {
+ public:
+  virtual ~Fence() = default;
+
+  /// Moves the fence behind all that is now on the calling thread's current stream.
+  virtual void signal() = 0;
+  /// Makes later work on that stream wait for the fence, where it is now.
+  virtual void wait() = 0;
+  /// How many times the transport has moved the fence behind a round.
+  [[nodiscard]] virtual std::uint64_t rounds() const = 0;
+};
+
 struct Transfer {
   enum class Kind : std::uint8_t { send, receive, broadcast };
 
   Kind kind;
   int peer;                    ///< never this rank, except as the root of a broadcast
   std::span<std::byte> bytes;  ///< at most 1 GiB, and equally long at both ends. Skipped if empty
+
+  // These are from `Connector::make_fence`, and are lent with the buffer.
+  Fence* after = nullptr;  ///< the round waits for it, so the buffer may still be in use at `post`
+  /// The transport moves it behind the round, once that is on its stream. Work that waits for it
+  /// also runs if the round fails or is aborted.
+  Fence* signals = nullptr;
 };
 
 /// Transfers that may wait for one another.
@@ -32,7 +53,8 @@ inline constexpr std::size_t kMaxTransfersPerRound = 256;
 /// - Transfers between two ranks match in the order posted, as do broadcasts. A send may
 ///   wait for its receive, and a small one may also complete before it.
 /// - A buffer is lent from `post` until its round completes. Meanwhile its one other use is that a
-///   later round may send what an earlier one receives: the transport orders the two.
+///   later round may send what an earlier one receives: the transport orders the two. A
+///   transport that has fences runs whole rounds in order, and they order any further use.
 /// - `post` and `poll` wait for no peer and make no CUDA call, since their thread also sends the
 ///   heartbeats. Work need not advance between polls.
 /// - One thread calls at a time, though not always the same one.
@@ -62,11 +84,27 @@ class Connector {
   virtual ~Connector() = default;
 
   [[nodiscard]] virtual device::Memory memory() const = 0;
+  /// Whether a buffer may be any host memory, such as a tensor's own. The transport then touches it
+  /// only inside `poll`, and keeps nothing after an abort.
+  [[nodiscard]] virtual bool takes_any_buffer() const { return false; }
+  /// Null unless rounds run on a GPU stream.
+  [[nodiscard]] virtual std::unique_ptr<Fence> make_fence() { return nullptr; }
 
   /// One rank makes a unique id, good for one connection, and all pass it to `connect`. A rank
   /// may miss an id, but the rank that makes the next id must have seen the last.
   [[nodiscard]] virtual Bytes make_unique_id() = 0;
   [[nodiscard]] virtual std::unique_ptr<Connection> connect(const Bytes& unique_id) = 0;
+
+  /// For a transport whose addresses are new for each connection. Before `connect`, every rank
+  /// makes its own, and is then given those of all ranks.
+  [[nodiscard]] virtual Bytes make_address() { return {}; }
+  virtual void learn_addresses(const std::map<int, Bytes>& /*addresses*/) {}
+
+  /// Registers memory with the network for as long as the result lives, which must end before the
+  /// memory is freed. Other memory may be posted too, at the cost of registering it each time.
+  [[nodiscard]] virtual std::shared_ptr<void> register_memory(std::span<std::byte> /*memory*/) {
+    return nullptr;
+  }
 };
 
 }  // namespace weightcast::transport
