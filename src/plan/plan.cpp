@@ -37,6 +37,9 @@ void check_writes_something(const Roster& roster, const Subset& subset, const Pl
 std::optional<DenseCause> dense_cause_of(const Roster& roster, const Plan& plan,
                                          const Piece& piece) {
   for (const ShardRef& want : plan.wants(piece)) {
+    if (plan.quantisers[want.group][want.entry] == Quantiser::engine) {
+      return DenseCause::quantised;  // the engine keeps none of the floats that arrive
+    }
     if (const std::optional<DenseCause> cause = roster.parameters()[want.parameter].dense) {
       return cause;
     }
