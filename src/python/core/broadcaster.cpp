@@ -156,6 +156,7 @@ struct Converter<Options> : Mirrored<Options> {
                                       Field{"share_rings", &Options::share_rings},
                                       Field{"checksums", &Options::checksums},
                                       Field{"delta", &Options::delta},
+                                      Field{"delta_base_on_gpu", &Options::delta_base_on_gpu},
                                       Field{"bucket_bytes", &Options::bucket_bytes},
                                       Field{"ring_slots", &Options::ring_slots},
                                       Field{"max_open_bytes", &Options::max_open_bytes},

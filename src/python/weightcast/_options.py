@@ -12,7 +12,7 @@ Transport: TypeAlias = Literal["auto", "mpi", "nccl", "ucx", "torch"]
 
 @dataclass(kw_only=True)
 class Options:
-    """The same on every rank, except for `join_timeout`, `trace`, `gpu` and `on_wait`."""
+    """Alike on all ranks, but for `join_timeout`, `trace`, `gpu`, `on_wait` and where noted."""
 
     mode: Mode = "in_place"
     """With "staged", engines generate while a second copy arrives, and pause for one local copy."""
@@ -24,6 +24,8 @@ class Options:
     """No update commits unless each bucket arrived with the checksum that its source made."""
     delta: bool = False
     """Sends only what changed. Each trainer rank keeps a copy of what it sends, in host memory."""
+    delta_base_on_gpu: bool = False
+    """A trainer rank on a GPU keeps that copy there, and so compares faster. Ranks may differ."""
     bucket_bytes: int | None = None
     """The largest message. The result never depends on it. Without it, the plan chooses one."""
     ring_slots: int = 8
