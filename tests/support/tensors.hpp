@@ -21,7 +21,7 @@ inline at::Tensor replicate(const at::Tensor& tensor, const at::Tensor& bytes) {
 }
 
 /// A copy on this run's device, with the same strides. On the double, the only ATen operators that
-/// work on it are `copy_` and the views that `as_strided` makes, such as `narrow` and `t`.
+/// work on it are those that copy or fill it, and views such as `narrow` and `t`.
 [[nodiscard]] inline at::Tensor to_device(const at::Tensor& host) {
   return replicate(host, device_bytes(static_cast<std::int64_t>(host.storage().nbytes())));
 }

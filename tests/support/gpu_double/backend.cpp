@@ -4,7 +4,9 @@
 #include <ATen/core/Tensor.h>
 #include <ATen/ops/as_strided_native.h>
 #include <ATen/ops/empty.h>
+#include <ATen/ops/empty_strided.h>
 #include <ATen/ops/from_blob.h>
+#include <ATen/ops/view_native.h>
 #include <c10/core/impl/DeviceGuardImplInterface.h>
 #include <torch/library.h>
 
@@ -69,8 +71,22 @@ class Guard final : public c10::impl::DeviceGuardImplInterface {
 
 C10_REGISTER_GUARD_IMPL(CUDA, Guard)
 
+/// Keeps GPU memory known. As with torch's allocator, work that is already on the stream for which
+/// it was allocated may still use it after it has been freed.
+struct Holder {
+  std::shared_ptr<Region> region;
+  std::weak_ptr<Stream> allocated_for;
+
+  ~Holder() {
+    const std::shared_ptr<Stream> stream = allocated_for.lock();
+    if (stream && !stream->reached(stream->mark())) {
+      stream->enqueue([kept = std::move(region)] {});
+    }
+  }
+};
+
 /// The same bytes, known to the double as GPU memory for as long as the result lives.
-c10::Storage adopt(const c10::Storage& host) {
+c10::Storage adopt(const c10::Storage& host, const std::shared_ptr<Stream>& allocated_for) {
   auto* const start = static_cast<std::byte*>(host.mutable_data());
   std::shared_ptr<Region> region = gpu_double::find_region(start, host.nbytes());
   if (!region && host.nbytes() > 0) {
@@ -78,16 +94,17 @@ c10::Storage adopt(const c10::Storage& host) {
         {start, host.nbytes(), device::Memory::gpu, std::make_shared<c10::Storage>(host)});
   }
   c10::DataPtr data(
-      start, new std::shared_ptr<Region>(std::move(region)),
-      [](void* held) { delete static_cast<std::shared_ptr<Region>*>(held); },
-      cuda(gpu_double::kGpu));
+      start, new Holder{std::move(region), allocated_for},
+      [](void* held) { delete static_cast<Holder*>(held); }, cuda(gpu_double::kGpu));
   return {c10::Storage::use_byte_size_t(), host.nbytes(), std::move(data)};
 }
 
 /// A GPU tensor that takes over the memory of `host`.
-at::Tensor on_device(const at::Tensor& host) {
+at::Tensor on_device(const at::Tensor& host,
+                     const std::shared_ptr<Stream>& allocated_for = nullptr) {
   at::Tensor tensor = at::detail::make_tensor<c10::TensorImpl>(
-      adopt(host.storage()), c10::DispatchKeySet(c10::DispatchKey::CUDA), host.dtype());
+      adopt(host.storage(), allocated_for), c10::DispatchKeySet(c10::DispatchKey::CUDA),
+      host.dtype());
   tensor.unsafeGetTensorImpl()->set_sizes_and_strides(host.sizes(), host.strides());
   return tensor;
 }
@@ -98,31 +115,58 @@ void require_outside_stream() {
   gpu_double::require(!is_stream_thread, "a host function on a stream used the GPU");
 }
 
+at::Tensor poisoned_on_device(const at::Tensor& host) {
+  gpu_double::check_capture_mode("torch's allocator");
+  std::memset(host.data_ptr(), 0xFF, host.storage().nbytes());
+  return on_device(host, Stream::find(current_stream));
+}
+
 at::Tensor allocate(at::IntArrayRef sizes, std::optional<at::ScalarType> dtype,
                     std::optional<at::Layout> /*layout*/, std::optional<at::Device> /*device*/,
                     std::optional<bool> /*pinned*/, std::optional<at::MemoryFormat> /*format*/) {
-  gpu_double::check_capture_mode("torch's allocator");
-  const at::Tensor host = at::empty(sizes, at::TensorOptions().dtype(dtype));
-  std::memset(host.data_ptr(), 0xFF, host.nbytes());
-  return on_device(host);
+  return poisoned_on_device(at::empty(sizes, at::TensorOptions().dtype(dtype)));
 }
 
-at::Tensor& copy(at::Tensor& to, const at::Tensor& from, bool /*non_blocking*/) {
+at::Tensor allocate_strided(at::IntArrayRef sizes, at::IntArrayRef strides,
+                            std::optional<at::ScalarType> dtype,
+                            std::optional<at::Layout> /*layout*/,
+                            std::optional<at::Device> /*device*/, std::optional<bool> /*pinned*/) {
+  return poisoned_on_device(at::empty_strided(sizes, strides, at::TensorOptions().dtype(dtype)));
+}
+
+at::Tensor host_alias(const at::Tensor& it) {
+  return at::from_blob(it.data_ptr(), it.sizes(), it.strides(), it.scalar_type());
+}
+
+/// Like torch's, a blocking copy to the host waits for the stream.
+at::Tensor& copy(at::Tensor& to, const at::Tensor& from, bool non_blocking) {
   require_outside_stream();
-  Stream::find(current_stream)->submit([to, from] {
-    const auto on_host = [](const at::Tensor& it) {
-      return at::from_blob(it.data_ptr(), it.sizes(), it.strides(), it.scalar_type());
-    };
-    on_host(to).copy_(on_host(from));
-  });
+  const std::shared_ptr<Stream> stream = Stream::find(current_stream);
+  stream->submit([to, from] { host_alias(to).copy_(host_alias(from)); });
+  if (to.is_cpu() && !non_blocking) {
+    gpu_double::enter("copy_ to the host");
+    stream->synchronize();
+  }
   return to;
 }
 
-// What staged mode asks of LibTorch, and views for the tests.
+at::Tensor& fill(at::Tensor& tensor, const at::Scalar& value) {
+  require_outside_stream();
+  Stream::find(current_stream)->submit([tensor, value] { host_alias(tensor).fill_(value); });
+  return tensor;
+}
+
+at::Tensor& zero(at::Tensor& tensor) { return fill(tensor, 0); }
+
+// LibTorch's operators that allocate, view, copy and fill. None of them computes.
 TORCH_LIBRARY_IMPL(aten, CUDA, library) {
   library.impl("empty.memory_format", allocate);
-  library.impl("copy_", copy);
+  library.impl("empty_strided", allocate_strided);
   library.impl("as_strided", at::native::as_strided_tensorimpl);
+  library.impl("view", at::native::view);
+  library.impl("copy_", copy);
+  library.impl("fill_.Scalar", fill);
+  library.impl("zero_", zero);
 }
 
 }  // namespace
