@@ -1,6 +1,8 @@
 // FlashInfer's TRT-LLM layout for BF16 experts. Rows are shuffled in groups of 32, so that new row
 // 32g + 8u + v is old row 32g + 4v + u, and columns are cut into blocks of 64. Before that, the
 // rows of `w13` are interleaved: up 0, gate 0, up 1, gate 1.
+#include <c10/util/accumulate.h>
+
 #include "base/text.hpp"
 #include "layout/host.hpp"
 #include "layout/matrices.hpp"
@@ -17,21 +19,43 @@ constexpr std::int64_t kIntermediateMultiple = 128;
 
 bool is_gated(const LocalTensor& local) { return local.role == Role::experts_gate_up; }
 
-/// Moves one matrix, which is `w2` or a half of `w13`, to or from `places`: a view of the runtime
-/// tensor that lists the padded matrix in row-major order.
-void move_matrix(Toward toward, const at::Tensor& matrix, const at::Tensor& places) {
-  const std::int64_t columns = places.size(-2) * kBlockColumns;
-  const std::int64_t rows = places.numel() / columns;
-  const bool pads = matrix.size(0) != rows || matrix.size(1) != columns;
-  const at::Tensor padded = pads ? matrix.new_zeros({rows, columns}) : matrix;
-  const at::Tensor real = padded.narrow(0, 0, matrix.size(0)).narrow(1, 0, matrix.size(1));
-  // Where nothing is padded, `real` is `matrix`, and ATen skips a copy onto itself.
-  if (toward == Toward::runtime) {
-    real.copy_(matrix);
-    places.copy_(padded.view(places.sizes()));
-  } else {
-    padded.view(places.sizes()).copy_(places);
-    matrix.copy_(real);
+/// Moves a stack of `w2`, or of one half of `w13`, to or from `places`: a view of the runtime
+/// tensor as [expert, g, v, u, block, column], which lists each padded matrix in row-major order.
+/// The number of operators does not depend on that of the experts, and none makes a temporary.
+void move_stack(Toward toward, const at::Tensor& stack, const at::Tensor& places) {
+  const auto copy = [&](const at::Tensor& canonical, const at::Tensor& runtime) {
+    toward == Toward::runtime ? runtime.copy_(canonical) : canonical.copy_(runtime);
+  };
+  if (toward == Toward::runtime && stack.numel() != places.numel()) {
+    places.zero_();
+  }
+  // The real rows are some whole groups, some whole runs of the next group, and some single rows.
+  at::Tensor rows_left = stack;
+  at::Tensor places_left = places;
+  for (int level = 0; level < 3; ++level) {
+    const std::int64_t step = c10::multiply_integers(places_left.sizes().slice(2, 2 - level));
+    const std::int64_t whole = rows_left.size(1) / step;
+    if (whole > 0) {
+      const at::Tensor target = places_left.narrow(1, 0, whole);
+      const at::Tensor rows =
+          rows_left.narrow(1, 0, whole * step).unflatten(1, target.sizes().slice(1, 3 - level));
+      // Likewise the real columns are some whole blocks, and some single columns.
+      const std::int64_t blocks = stack.size(2) / kBlockColumns;
+      const std::int64_t columns = stack.size(2) % kBlockColumns;
+      if (blocks > 0) {
+        copy(rows.narrow(-1, 0, blocks * kBlockColumns).unflatten(-1, {blocks, kBlockColumns}),
+             target.narrow(-2, 0, blocks));
+      }
+      if (columns > 0) {
+        copy(rows.narrow(-1, blocks * kBlockColumns, columns),
+             target.select(-2, blocks).narrow(-1, 0, columns));
+      }
+    }
+    rows_left = rows_left.slice(1, whole * step);
+    if (rows_left.size(1) == 0) {
+      return;
+    }
+    places_left = places_left.select(1, whole);
   }
 }
 
@@ -44,17 +68,15 @@ void move(Toward toward, const Parameter& parameter, const at::Tensor& experts) 
   if (host::move_blocks(toward, gated, experts, runtime)) {
     return;
   }
-  for (std::int64_t expert = 0; expert < experts.size(0); ++expert) {
-    // From [block, g, u, v, column] to [g, v, u, block, column].
-    const at::Tensor places = runtime[expert].unflatten(1, {-1, 4, 8}).permute({1, 3, 2, 0, 4});
-    if (gated) {
-      const Tensors halves = experts[expert].chunk(2);
-      move_matrix(toward, halves[0], places.slice(2, 1, {}, 2));
-      move_matrix(toward, halves[1], places.slice(2, 0, {}, 2));
-    } else {
-      move_matrix(toward, experts[expert], places);
-    }
+  // From [expert, block, g, u, v, column] to [expert, g, v, u, block, column].
+  const at::Tensor places = runtime.unflatten(2, {-1, 4, 8}).permute({0, 2, 4, 3, 1, 5});
+  if (!gated) {
+    move_stack(toward, experts, places);
+    return;
   }
+  const Tensors halves = experts.chunk(2, 1);
+  move_stack(toward, halves[0], places.slice(3, 1, {}, 2));
+  move_stack(toward, halves[1], places.slice(3, 0, {}, 2));
 }
 
 class FlashInfer final : public Layout {

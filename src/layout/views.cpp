@@ -4,7 +4,9 @@
 #include <ATen/ops/empty.h>
 #include <sys/mman.h>
 
+#include <map>
 #include <memory>
+#include <vector>
 
 #include "base/failure.hpp"
 #include "base/text.hpp"
@@ -76,6 +78,28 @@ at::Tensor view_of(const at::Tensor& tensor, const Box& box) {
     offset += box.offset[dim] * tensor.strides()[dim];
   }
   return tensor.as_strided(box.extent, tensor.strides(), offset);
+}
+
+void zero_boxes(const at::Tensor& tensor, std::span<const Box> boxes) {
+  std::map<std::vector<std::int64_t>, std::map<std::int64_t, Box>> by_other_dims;
+  for (const Box& box : boxes) {
+    std::vector<std::int64_t> others;
+    for (std::size_t dim = 1; dim < box.offset.size(); ++dim) {
+      others.insert(others.end(), {box.offset[dim], box.extent[dim]});
+    }
+    if (box.extent.elements() > 0) {
+      by_other_dims[others].emplace(box.offset[0], box);
+    }
+  }
+  for (const auto& [others, by_start] : by_other_dims) {
+    for (auto next = by_start.begin(); next != by_start.end();) {
+      Box joined = next->second;
+      while (++next != by_start.end() && next->first == joined.offset[0] + joined.extent[0]) {
+        joined.extent[0] += next->second.extent[0];
+      }
+      view_of(tensor, joined).zero_();
+    }
+  }
 }
 
 }  // namespace weightcast

@@ -1,6 +1,7 @@
 // Converts between tensors and their descriptions. Errors are UsageErrors that name the tensor.
 #pragma once
 
+#include <span>
 #include <string>
 
 #include "weightcast/shard.hpp"
@@ -29,5 +30,9 @@ void check_spec(const TensorSpec& expected, const at::Tensor& tensor);
 
 /// A view of `box`, which must lie inside `tensor`.
 [[nodiscard]] at::Tensor view_of(const at::Tensor& tensor, const Box& box);
+
+/// Zeroes boxes of a tensor. Those that repeat down its first dimension, as the padding of each
+/// expert does, take one operator.
+void zero_boxes(const at::Tensor& tensor, std::span<const Box> boxes);
 
 }  // namespace weightcast

@@ -66,9 +66,7 @@ void RestoredParameter::post_process() const {
   const auto finish = [&] {
     const c10::InferenceMode inference;
     for (std::size_t i = 0; i < canonical_.size(); ++i) {
-      for (const Box& padding : parameter_->canonical[i].padding) {
-        view_of(landing_[i], padding).zero_();
-      }
+      zero_boxes(landing_[i], parameter_->canonical[i].padding);
       if (!landing_[i].is_same(canonical_[i])) {
         canonical_[i].copy_(landing_[i]);
       }

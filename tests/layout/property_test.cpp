@@ -253,7 +253,7 @@ TEST(Property, NoTemporaryGrowsWithTheParameter) {
         poisoned(names, {whole({"w", DType::bfloat16, weight.sizes()}, Role::experts_gate_up)});
     const LargestAllocation largest;
     parameter.layout->post_process(parameter, {weight});
-    EXPECT_GT(largest.bytes, 0) << names;
+    EXPECT_EQ(largest.bytes == 0, names == std::string_view("flashinfer")) << names;
     EXPECT_LT(largest.bytes, weight.nbytes() / 8) << names;
   }
 }
