@@ -2,8 +2,10 @@
 
 #include <tuple>
 
+#include "kernels/quantise.hpp"
+
 namespace weightcast::kernels {
 
-using LayoutKernels = std::tuple<>;
+using LayoutKernels = std::tuple<QuantiseLaunch>;
 
 }  // namespace weightcast::kernels

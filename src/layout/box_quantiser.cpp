@@ -12,33 +12,9 @@
 namespace weightcast::layouts {
 namespace {
 
-/// Cuts a box into boxes of whole rows whose temporaries do not matter. Each starts a multiple of
-/// `row_step` below the box's first row.
-std::vector<Box> slab_boxes(const Box& box, at::Device device, std::int64_t row_step) {
-  const std::size_t dim = box.extent.size() - 2;
-  const std::int64_t height = box.extent[dim];
-  const std::int64_t rows = slab_rows(device, plan::columns_of(box.extent), row_step);
-  const std::int64_t depth = dim == 1 ? box.extent[0] : 1;
-  const std::int64_t matrices = plan::divide_up(rows, height);
-  std::vector<Box> boxes;
-  for (std::int64_t matrix = 0; matrix < depth; matrix += matrices) {
-    for (std::int64_t row = 0; row < height; row += rows) {
-      Box& slab = boxes.emplace_back(box);
-      if (dim == 1) {
-        slab.offset[0] += matrix;
-        slab.extent[0] = std::min(matrices, depth - matrix);
-      }
-      slab.offset[dim] += row;
-      slab.extent[dim] = std::min(rows, height - row);
-    }
-  }
-  return boxes;
-}
-
 /// A box of the floats, in the quantiser's coordinates.
 at::Tensor read_oriented(const plan::Recipe& recipe, const Floats& floats, const Box& box) {
-  at::Tensor read = floats.read(plan::placed_in(floats.box, recipe.oriented(box)))
-                        .to(to_scalar_type(floats.dtype));
+  at::Tensor read = floats.read(recipe.oriented(box)).to(to_scalar_type(floats.dtype()));
   if (!recipe.transposed) {
     return read;
   }
@@ -48,16 +24,13 @@ at::Tensor read_oriented(const plan::Recipe& recipe, const Floats& floats, const
 }
 
 [[noreturn]] void refuse_floats(const Floats& floats) {
-  const std::string& name = floats.part->tensor.name;
-  for (const Box& slab : slab_boxes(floats.box, floats.device, 1)) {
-    const at::Tensor weight = floats.read(slab).to(to_scalar_type(floats.dtype));
+  for (const Box& slab : slab_boxes(Box::whole(floats.shape()), floats.device, 1)) {
+    const at::Tensor weight = floats.read(slab).to(to_scalar_type(floats.dtype()));
     if (!weight.isfinite().all().item<bool>()) {
-      const Part part{floats.part->tensor, plan::placed_in(floats.part->box, slab),
-                      Shape::zeros(slab.extent.size())};
-      refuse_non_finite({{name, floats.dtype, slab.extent}, {part}}, weight);
+      refuse_non_finite(*floats.local, weight, slab.offset);
     }
   }
-  throw UsageError(text(name, " changed while it was being quantised"));
+  throw UsageError(text(floats.local->spec.name, " changed while it was being quantised"));
 }
 
 /// What one element of `find_largest`'s result covers, in the quantiser's coordinates.
@@ -66,7 +39,7 @@ plan::Block largest_step(const plan::Recipe& recipe) {
 }
 
 at::Tensor largest_of_one(const plan::Recipe& recipe, const Floats& floats) {
-  const Box all = Box::whole(recipe.oriented(floats.box.extent));
+  const Box all = Box::whole(recipe.oriented(floats.shape()));
   at::Tensor rows = allocate_tensor(
       {"", DType::float32, plan::in_blocks(all.extent, plan::kChannel)}, floats.device);
   for (const Box& slab : slab_boxes(all, floats.device, 1)) {
@@ -78,17 +51,6 @@ at::Tensor largest_of_one(const plan::Recipe& recipe, const Floats& floats) {
     refuse_floats(floats);
   }
   return largest_step(recipe) == plan::kChannel ? rows : rows.amax(-2, true);
-}
-
-/// The floats that must be read to make a box of an output, once `find_largest` has run.
-Box window_of(const plan::Coding& coding, const Box& box, const Shape& shape, plan::Block block) {
-  const plan::Block step = coding.step();
-  Box window = plan::in_elements(box, step, shape);
-  // A scale for a whole row or matrix follows from the largest magnitude alone.
-  const std::size_t dim = shape.size() - 2;
-  window.extent[dim] = step.rows == plan::Block::kAll ? 1 : window.extent[dim];
-  window.extent[dim + 1] = step.columns == plan::Block::kAll ? 1 : window.extent[dim + 1];
-  return plan::rounded_out(window, block, shape);
 }
 
 /// The elements of `largest` that a slab needs.
@@ -103,13 +65,18 @@ at::Tensor largest_over(const plan::Recipe& recipe, const at::Tensor& largest, c
 
 }  // namespace
 
-at::Tensor find_largest(const plan::Recipe& recipe, std::span<const Floats> partners) {
+at::Tensor find_largest(const plan::Recipe& recipe, std::span<const Floats> partners,
+                        GpuQuantiser& gpu) {
   at::Tensor largest;
-  if (largest_step(recipe).columns == plan::Block::kAll) {
-    for (const Floats& floats : partners) {
-      const at::Tensor own = largest_of_one(recipe, floats);
-      largest = largest.defined() ? largest.maximum(own.to(largest.device())) : own;
-    }
+  if (largest_step(recipe).columns != plan::Block::kAll) {
+    return largest;
+  }
+  if (std::ranges::all_of(partners, [&](const Floats& it) { return gpu.takes(recipe, it); })) {
+    return gpu.find_largest(recipe, partners);
+  }
+  for (const Floats& floats : partners) {
+    const at::Tensor own = largest_of_one(recipe, floats);
+    largest = largest.defined() ? largest.maximum(own.to(largest.device())) : own;
   }
   return largest;
 }
@@ -118,12 +85,8 @@ void quantise_crop(const plan::Recipe& recipe, const Floats& floats, const at::T
                    const plan::Crop& crop, const at::Tensor& to) {
   const plan::Coding coding = recipe.coding(crop.output);
   const plan::Block step = coding.step();
-  plan::Block block = recipe.encoding.block();
-  if (block == plan::kChannel) {
-    block = recipe.coding(plan::Output::values).step();
-  }
-  const Box window = window_of(coding, crop.box, recipe.oriented(floats.box.extent), block);
-  for (const Box& slab : slab_boxes(window, floats.device, block.rows)) {
+  const Box window = window_of(coding, crop.box, recipe.oriented(floats.shape()));
+  for (const Box& slab : slab_boxes(window, floats.device, unit_of(recipe.encoding).rows)) {
     const Box made = plan::in_blocks(slab, step);
     const Box share = plan::intersection(made, crop.box).value();
     const at::Tensor place = view_of(to, plan::relative_to(crop.box, share));
@@ -142,16 +105,21 @@ void quantise_crop(const plan::Recipe& recipe, const Floats& floats, const at::T
 }
 
 void quantise_crops(const plan::Recipe& recipe, const Floats& floats, const at::Tensor& largest,
-                    std::span<const plan::Crop> crops, const Tensors& to) {
+                    std::span<const plan::Crop> crops, const Tensors& to, GpuQuantiser& gpu) {
+  if (gpu.takes(recipe, floats, crops, to)) {
+    gpu.quantise(recipe, floats, largest, crops, to);
+    return;
+  }
+  gpu.launch();  // which may have yet to find `largest`
   const auto is_all_of = [&](std::size_t index, plan::Output output) {
     return crops[index] ==
-               plan::Crop{output, recipe.output_of(output, Box::whole(floats.box.extent))} &&
+               plan::Crop{output, recipe.output_of(output, Box::whole(floats.shape()))} &&
            to[index].scalar_type() == to_scalar_type(recipe.coding(output).dtype()) &&
            to[index].device() == floats.device;
   };
   if (!largest.defined() && !recipe.transposed && crops.size() == 2 &&
       is_all_of(0, plan::Output::values) && is_all_of(1, plan::Output::scales)) {
-    if (!quantise_all(recipe.encoding, read_oriented(recipe, floats, Box::whole(floats.box.extent)),
+    if (!quantise_all(recipe.encoding, read_oriented(recipe, floats, Box::whole(floats.shape())),
                       to)) {
       refuse_floats(floats);
     }

@@ -17,6 +17,7 @@ thread_local int aten_only = 0;
 
 AtenOnly::AtenOnly() { ++aten_only; }
 AtenOnly::~AtenOnly() { --aten_only; }
+bool AtenOnly::is_on() { return aten_only > 0; }
 
 namespace host {
 namespace {
@@ -32,7 +33,7 @@ constexpr std::int64_t kBandRows = 128;
 constexpr std::int64_t kLeastTaskElements = std::int64_t{1} << 18U;
 
 const Kernels* available_kernels() {
-  return aten_only > 0 ? nullptr : kernels::host::find_kernels();
+  return AtenOnly::is_on() ? nullptr : kernels::host::find_kernels();
 }
 
 /// Whether `stack` is in host memory, with adjacent elements along `dim`.

@@ -14,14 +14,16 @@
 
 namespace weightcast::layouts {
 
-/// While an instance lives, the host path declines on this thread, so that it can be compared with
-/// ATen.
+/// While an instance lives, the host path and the GPU's kernel decline on this thread, so that they
+/// can be compared with ATen.
 class AtenOnly {
  public:
   AtenOnly();
   AtenOnly(const AtenOnly&) = delete;
   AtenOnly& operator=(const AtenOnly&) = delete;
   ~AtenOnly();
+
+  [[nodiscard]] static bool is_on();
 };
 
 using kernels::host::Scaling;

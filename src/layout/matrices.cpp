@@ -87,7 +87,12 @@ void copy_matrices(const at::Tensor& to, const at::Tensor& from) {
   }
 }
 
-void refuse_non_finite(const LocalTensor& local, const at::Tensor& weight) {
+void refuse_element(const LocalTensor& local, const Shape& index, bool is_nan) {
+  throw UsageError(text(name_element(local, index), " is ", is_nan ? "NaN" : "infinite", " in ",
+                        local.spec.dtype, ", which cannot be quantised; send finite weights"));
+}
+
+void refuse_non_finite(const LocalTensor& local, const at::Tensor& weight, const Shape& corner) {
   const at::Tensor stack = stacked(weight);
   for (const Slab& slab : slabs(stack)) {
     const at::Tensor bad = slab.of(stack).isfinite().logical_not_();
@@ -98,10 +103,11 @@ void refuse_non_finite(const LocalTensor& local, const at::Tensor& weight) {
     const std::int64_t matrix = slab.first_matrix + (first / stack.size(2) / slab.rows);
     const std::int64_t row = slab.first_row + (first / stack.size(2) % slab.rows);
     const std::int64_t column = first % stack.size(2);
-    const Shape index = weight.dim() == 2 ? Shape{row, column} : Shape{matrix, row, column};
-    const bool nan = stack[matrix][row][column].isnan().item<bool>();
-    throw UsageError(text(name_element(local, index), " is ", nan ? "NaN" : "infinite", " in ",
-                          local.spec.dtype, ", which cannot be quantised; send finite weights"));
+    Shape index = weight.dim() == 2 ? Shape{row, column} : Shape{matrix, row, column};
+    for (std::size_t dim = 0; dim < corner.size(); ++dim) {
+      index[dim] += corner[dim];
+    }
+    refuse_element(local, index, stack[matrix][row][column].isnan().item<bool>());
   }
   throw UsageError(text(local.spec.name, " changed while it was being quantised"));
 }

@@ -49,7 +49,11 @@ struct Slab {
 /// `to.copy_(from)`, which is quick on the host even if one of them is a transposed view.
 void copy_matrices(const at::Tensor& to, const at::Tensor& from);
 
-/// Throws UsageError for the first NaN or infinity in `weight`, which holds `local`.
-[[noreturn]] void refuse_non_finite(const LocalTensor& local, const at::Tensor& weight);
+/// Throws UsageError for an element of `local` that is a NaN, or else infinite.
+[[noreturn]] void refuse_element(const LocalTensor& local, const Shape& index, bool is_nan);
+/// Throws UsageError for the first NaN or infinity in `weight`, which holds `local`, or a box of it
+/// that starts at `corner`.
+[[noreturn]] void refuse_non_finite(const LocalTensor& local, const at::Tensor& weight,
+                                    const Shape& corner = {});
 
 }  // namespace weightcast::layouts

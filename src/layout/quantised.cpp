@@ -2,9 +2,11 @@
 #include <c10/core/GradMode.h>
 
 #include <algorithm>
+#include <array>
 #include <cctype>
 
 #include "base/text.hpp"
+#include "layout/box_quantiser.hpp"
 #include "layout/formats.hpp"
 #include "layout/fp8.hpp"
 #include "layout/matrices.hpp"
@@ -38,6 +40,33 @@ std::string name_blocks(const Quantisation& quantisation) {
     return static_cast<char>(std::toupper(letter));
   });
   return text("the ", name, quantisation.block.rows == 1 ? " groups" : " blocks");
+}
+
+/// Writes the outputs of a weight that holds `local`, in the shapes of `Quantisation::outputs`.
+/// `largest` is as for `quantise_all`.
+void quantise_whole(const Quantisation& quantisation, const LocalTensor& local,
+                    const at::Tensor& weight, const Tensors& outputs, at::Tensor largest,
+                    GpuQuantiser& gpu) {
+  const plan::Recipe recipe{{quantisation, local.spec.dtype}};
+  if (weight.is_cuda()) {
+    // One scale for each matrix is stored as a vector.
+    const auto as_stack = [&](const at::Tensor& it) {
+      return it.dim() == weight.dim() ? it : it.view(in_blocks(weight.sizes(), plan::kWholeMatrix));
+    };
+    const Floats floats = Floats::of(local, weight);
+    const Tensors to{outputs.at(0), as_stack(outputs.at(1))};
+    const std::array crops{plan::Crop{plan::Output::values, Box::whole(to[0].sizes())},
+                           plan::Crop{plan::Output::scales, Box::whole(to[1].sizes())}};
+    if (gpu.takes(recipe, floats, crops, to)) {
+      largest = largest.defined() ? as_stack(largest.flatten().expand({to[1].numel()}))
+                                  : find_largest(recipe, {&floats, 1}, gpu);
+      gpu.quantise(recipe, floats, largest, crops, to);
+      return;
+    }
+  }
+  if (!quantise_all(recipe.encoding, weight, outputs, largest)) {
+    refuse_non_finite(local, weight);
+  }
 }
 
 /// For codes and scales that a trainer made. They land in place.
@@ -82,9 +111,14 @@ class Quantised final : public Splittable {
 
   void post_process(const Parameter& parameter, const Tensors& canonical) const override {
     const LocalTensor& local = parameter.canonical.at(0);
-    if (!quantise_all({quantisation_, local.spec.dtype}, canonical.at(0), parameter.runtime)) {
-      refuse_non_finite(local, canonical[0]);
+    // The kernel trusts these shapes.
+    check_spec(local.spec, canonical.at(0));
+    for (std::size_t index = 0; const TensorSpec& spec : quantisation_.outputs(local.spec)) {
+      check_spec(spec, parameter.runtime.at(index++));
     }
+    GpuQuantiser::use([&](GpuQuantiser& gpu) {
+      quantise_whole(quantisation_, local, canonical[0], parameter.runtime, {}, gpu);
+    });
     write_shape(quantisation_, parameter);
   }
 
@@ -141,9 +175,10 @@ Tensors quantise(const Quantisation& quantisation, const at::Tensor& weight,
   for (const TensorSpec& spec : specs) {
     outputs.push_back(allocate_tensor(spec, weight.device()));
   }
-  if (!layouts::quantise_all({quantisation, local.spec.dtype}, weight, outputs, largest)) {
-    layouts::refuse_non_finite(local, weight);
-  }
+  layouts::GpuQuantiser gpu;
+  layouts::quantise_whole(quantisation, local, weight, outputs, largest, gpu);
+  gpu.launch();
+  gpu.check();
   return outputs;
 }
 

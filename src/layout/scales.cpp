@@ -1,5 +1,7 @@
 #include "layout/scales.hpp"
 
+#include <algorithm>
+#include <cmath>
 #include <limits>
 
 namespace weightcast::layouts {
@@ -8,6 +10,7 @@ namespace {
 using Format = Quantisation::Format;
 using Convention = Quantisation::Convention;
 using Operation = Scales::Operation;
+using kernels::CodeRule;
 
 // The fields of a float32. Logarithms would round, and differently on each device.
 constexpr std::int32_t kFractionBits = 23;
@@ -43,79 +46,85 @@ at::Tensor divided(const at::Tensor& values, float divisor) {
   return values.div(values.new_full({1}, divisor));
 }
 
-/// The biased exponents of `values`, after `increment` has been added to their bits.
-at::Tensor exponents_of(const at::Tensor& values, std::int32_t increment) {
-  return values.view(at::kInt).add(increment).bitwise_right_shift_(kFractionBits);
-}
-
 /// The powers of two that have these biased exponents. Zero gives the subnormal 2^-127.
 at::Tensor powers_of(const at::Tensor& exponents) {
   return exponents.mul(kOne).clamp_min_(kOne / 2).view(at::kFloat);
 }
 
-Scales ue8m0_scales(const at::Tensor& largest) {
-  const at::Tensor exact = divided(largest.clamp_min(1e-4F), kLargestFp8);
-  const at::Tensor scales = powers_of(exponents_of(exact, kOne - 1));
-  // SGLang divides, but a power of two has an exact reciprocal.
-  return {scales, scales, Operation::reciprocal};
+/// `kernels::scale_from`, in ATen's operators.
+Scales scales_by(const CodeRule& rule, const at::Tensor& largest) {
+  const Operation operation = rule.by_reciprocal ? Operation::reciprocal : Operation::quotient;
+  const at::Tensor quotients = divided(largest, rule.divisor);
+  const at::Tensor exact = quotients.clamp(rule.least, rule.most);
+  if (!rule.power) {
+    const at::Tensor scales = rounded_to(rule.scales, exact);
+    scales.masked_fill_(scales.eq(0), rule.for_zero);
+    return {scales, scales, operation, rule.precision};
+  }
+  const CodeRule::Power& power = *rule.power;
+  const at::Tensor exponents = exact.view(at::kInt).add_(power.increment);
+  exponents.bitwise_right_shift_(kFractionBits).sub_(power.shift).clamp_min_(0);
+  if (power.tiny > 0) {
+    exponents.masked_fill_(quotients.lt(power.tiny), power.tiny_exponent);
+  }
+  const at::Tensor factors = powers_of(exponents.clamp_min(power.least_applied));
+  return {rule.scales == DType::uint8 ? exponents : factors, factors, operation, rule.precision};
 }
 
-Scales slime_fp8_scales(const plan::Encoding& encoding, const at::Tensor& largest) {
-  const plan::Block block = encoding.quantisation.block;
+void set_ue8m0(CodeRule& rule) {
+  rule.divisor = kLargestFp8;
+  rule.least = 1e-4F / kLargestFp8;
+  rule.power = {.increment = kOne - 1};
+  rule.by_reciprocal = true;  // SGLang divides, but a power of two has an exact reciprocal.
+}
+
+void set_slime_fp8(CodeRule& rule, plan::Block block) {
   const bool has_blocks = block.columns != plan::Block::kAll;
   // A smaller magnitude counts as this one, so that a block of zeros has a scale above zero.
   float least = has_blocks ? 1e-10F : 1e-12F;
-  if (!has_blocks && encoding.dtype != DType::float32) {
-    least = encoding.dtype == DType::float16 ? limits_of(DType::float16).least
-                                             : static_cast<float>(c10::BFloat16(least));
+  if (!has_blocks && rule.weight != DType::float32) {
+    least = rule.weight == DType::float16 ? limits_of(DType::float16).least
+                                          : static_cast<float>(c10::BFloat16(least));
   }
-  const DType dtype = scale_dtype_of(encoding);
-  const FloatLimits limits = limits_of(dtype);
-  const at::Tensor scales = rounded_to(
-      dtype, divided(largest.clamp_min(least), kLargestFp8).clamp_(limits.least, limits.most));
-  return {scales, scales, has_blocks ? Operation::reciprocal : Operation::quotient,
-          block == plan::kWholeMatrix ? DType::bfloat16 : DType::float32};
+  rule.divisor = kLargestFp8;
+  rule.least = std::max(least / kLargestFp8, limits_of(rule.scales).least);
+  rule.most = limits_of(rule.scales).most;
+  rule.by_reciprocal = has_blocks;
+  rule.precision = block == plan::kWholeMatrix ? DType::bfloat16 : DType::float32;
+}
+
+/// compressed-tensors computes in the weight's dtype. `half_range` is half the range of the codes.
+void set_compressed_tensors(CodeRule& rule, float half_range) {
+  rule.divisor = half_range;
+  rule.most = limits_of(rule.scales).most;
+  rule.for_zero = limits_of(rule.scales).epsilon;
+  rule.precision = rule.scales == rule.weight ? rule.weight : DType::float32;
+}
+
+void set_mx(CodeRule& rule, Convention convention, std::int32_t largest_code_exponent) {
+  rule.by_reciprocal = true;  // which is exact for a power of two
+  if (convention == Convention::modelopt) {
+    rule.divisor = kLargestFp8;
+    rule.power = {.increment = kOne - 1, .tiny = std::nextafter(0x1p-127F, 1.0F)};
+  } else if (convention == Convention::torchao) {
+    rule.power = {.shift = largest_code_exponent, .least_applied = 1};
+  } else {
+    // compressed-tensors rounds the bits of the weight's own dtype, where a subnormal becomes
+    // either the least normal value or zero. The scale of a zero underflows in float16, and is
+    // replaced by 1.
+    rule.least = limits_of(rule.weight).least_normal;
+    rule.power = {.increment = kOne / 4,
+                  .shift = largest_code_exponent,
+                  .tiny = rule.weight == DType::float16 ? 0.75F * rule.least : 0,
+                  .tiny_exponent = kExponentBias};
+    rule.precision = rule.weight;
+  }
 }
 
 Scales slime_int4_scales(const plan::Encoding& encoding, const at::Tensor& largest) {
   const at::Tensor scales =
       largest.mul(1.0F / 7.0F).clamp_(1e-5F, limits_of(scale_dtype_of(encoding)).most);
   return {scales, scales};
-}
-
-/// compressed-tensors computes in the weight's dtype. `half_range` is half the range of the codes.
-Scales compressed_tensors_scales(const plan::Encoding& encoding, const at::Tensor& largest,
-                                 float half_range) {
-  const DType dtype = scale_dtype_of(encoding);
-  const FloatLimits limits = limits_of(dtype);
-  at::Tensor scales = rounded_to(dtype, divided(largest, half_range).clamp_max_(limits.most));
-  scales.masked_fill_(scales.eq(0), limits.epsilon);
-  return {scales, scales, Operation::quotient, dtype == encoding.dtype ? dtype : DType::float32};
-}
-
-Scales mx_scales(const plan::Encoding& encoding, const at::Tensor& largest) {
-  const Convention convention = encoding.quantisation.convention;
-  if (convention == Convention::modelopt) {
-    const at::Tensor exact = divided(largest, kLargestFp8);
-    const at::Tensor exponents = exponents_of(exact, kOne - 1).masked_fill_(exact.le(0x1p-127F), 0);
-    return {exponents, powers_of(exponents)};
-  }
-  const std::int32_t largest_code_exponent = encoding.quantisation.format == Format::mxfp8 ? 8 : 2;
-  if (convention == Convention::torchao) {
-    const at::Tensor exponents = exponents_of(largest, 0).sub_(largest_code_exponent).clamp_min_(0);
-    return {exponents, powers_of(exponents.clamp_min(1))};
-  }
-  // compressed-tensors rounds the bits of the weight's own dtype, where a subnormal becomes either
-  // the least normal value or zero. The scale of a zero underflows in float16, and is replaced
-  // by 1.
-  const float least_normal = limits_of(encoding.dtype).least_normal;
-  at::Tensor exponents = exponents_of(largest.clamp_min(least_normal), kOne / 4)
-                             .sub_(largest_code_exponent)
-                             .clamp_min_(0);
-  if (encoding.dtype == DType::float16) {
-    exponents.masked_fill_(largest.lt(0.75F * least_normal), kExponentBias);
-  }
-  return {exponents, powers_of(exponents), Operation::quotient, encoding.dtype};
 }
 
 Scales nvfp4_scales(const plan::Encoding& encoding, const at::Tensor& largest,
@@ -141,27 +150,37 @@ Scales nvfp4_scales(const plan::Encoding& encoding, const at::Tensor& largest,
 
 }  // namespace
 
+std::optional<CodeRule> rule_of(const plan::Encoding& encoding) {
+  const auto& [format, block, convention, scale_dtype] = encoding.quantisation;
+  const bool is_slime = convention == Convention::slime;
+  if (format == Format::nvfp4 || (format == Format::int4 && is_slime)) {
+    return std::nullopt;
+  }
+  CodeRule rule{.weight = encoding.dtype,
+                .codes = plan::Coding{encoding, plan::Output::values}.dtype(),
+                .scales = scale_dtype_of(encoding)};
+  if (format == Format::mxfp8 || format == Format::mxfp4) {
+    set_mx(rule, convention, format == Format::mxfp8 ? 8 : 2);
+  } else if (format == Format::fp8_ue8m0) {
+    set_ue8m0(rule);
+  } else if (is_slime) {
+    set_slime_fp8(rule, block);
+  } else if (format == Format::fp8) {
+    set_compressed_tensors(rule, kLargestFp8);
+  } else {
+    set_compressed_tensors(rule, format == Format::int8 ? 127.5F : 7.5F);
+  }
+  return rule;
+}
+
 Scales scales_from(const plan::Encoding& encoding, const at::Tensor& largest,
                    const at::Tensor& global_scale) {
-  const bool is_slime = encoding.quantisation.convention == Convention::slime;
-  switch (encoding.quantisation.format) {
-    case Format::fp8:
-      return is_slime ? slime_fp8_scales(encoding, largest)
-                      : compressed_tensors_scales(encoding, largest, kLargestFp8);
-    case Format::fp8_ue8m0:
-      return ue8m0_scales(largest);
-    case Format::int8:
-      return compressed_tensors_scales(encoding, largest, 127.5F);
-    case Format::int4:
-      return is_slime ? slime_int4_scales(encoding, largest)
-                      : compressed_tensors_scales(encoding, largest, 7.5F);
-    case Format::mxfp8:
-    case Format::mxfp4:
-      return mx_scales(encoding, largest);
-    case Format::nvfp4:
-      break;
+  if (const std::optional<CodeRule> rule = rule_of(encoding)) {
+    return scales_by(*rule, largest);
   }
-  return nvfp4_scales(encoding, largest, global_scale);
+  return encoding.quantisation.format == Format::nvfp4
+             ? nvfp4_scales(encoding, largest, global_scale)
+             : slime_int4_scales(encoding, largest);
 }
 
 at::Tensor global_scale_from(const plan::Encoding& encoding, const at::Tensor& largest) {

@@ -4,7 +4,9 @@
 #pragma once
 
 #include <cstdint>
+#include <optional>
 
+#include "kernels/codes.hpp"
 #include "plan/encoding.hpp"
 #include "weightcast/layout.hpp"
 
@@ -26,6 +28,10 @@ struct Scales {
   Operation operation = Operation::quotient;
   DType precision = DType::float32;  ///< to which the result of the operation is rounded
 };
+
+/// The numbers from which both ATen and the GPU's kernel make the scales. NVFP4 and slime's INT4
+/// have formulas of their own.
+[[nodiscard]] std::optional<kernels::CodeRule> rule_of(const plan::Encoding& encoding);
 
 /// `global_scale` is defined only for NVFP4.
 [[nodiscard]] Scales scales_from(const plan::Encoding& encoding, const at::Tensor& largest,

@@ -45,27 +45,30 @@ BoundCopy FeedScratch::bind(std::size_t feed, const plan::Copy& copy) const {
 
 void FeedScratch::quantise() {
   const c10::InferenceMode inference;
-  for (std::size_t first = 0, end = 1; first < feeds_.size(); first = end++) {
-    while (end < feeds_.size() && feeds_[end].derivation.is_partner) {
-      ++end;
+  layouts::GpuQuantiser::use([&](layouts::GpuQuantiser& gpu) {
+    for (std::size_t first = 0, end = 1; first < feeds_.size(); first = end++) {
+      while (end < feeds_.size() && feeds_[end].derivation.is_partner) {
+        ++end;
+      }
+      if (floats_[first]) {
+        quantise_partners(first, end, gpu);
+      }
     }
-    if (floats_[first]) {
-      quantise_partners(first, end);
-    }
-  }
+  });
   floats_.clear();
 }
 
-void FeedScratch::quantise_partners(std::size_t first, std::size_t end) const {
+void FeedScratch::quantise_partners(std::size_t first, std::size_t end,
+                                    layouts::GpuQuantiser& gpu) const {
   std::vector<layouts::Floats> partners;
   for (std::size_t index = first; index < end; ++index) {
-    const Binding& held = floats_[index].value();
     const Feed& feed = feeds_[index];
-    partners.push_back({&feed.floats, Box::whole(feed.floats.box.extent),
-                        feed.derivation.recipe.encoding.dtype, held.device(),
-                        [&held](const Box& box) { return held.view(box); }});
+    const Box all = Box::whole(feed.floats.box.extent);
+    partners.push_back(layouts::Floats::of(
+        layouts::local_tensor_of(feed.floats, all, feed.derivation.recipe.encoding.dtype),
+        floats_[index].value().view(all)));
   }
-  const at::Tensor largest = layouts::find_largest(feeds_[first].derivation.recipe, partners);
+  const at::Tensor largest = layouts::find_largest(feeds_[first].derivation.recipe, partners, gpu);
   for (std::size_t index = first; index < end; ++index) {
     const Feed& feed = feeds_[index];
     Tensors places;
@@ -75,7 +78,7 @@ void FeedScratch::quantise_partners(std::size_t first, std::size_t end) const {
       places.push_back(restored_->binding(place.canonical).view(local).view(box.extent));
     }
     layouts::quantise_crops(feed.derivation.recipe, partners[index - first], largest,
-                            feed.derivation.crops, places);
+                            feed.derivation.crops, places, gpu);
   }
 }
 

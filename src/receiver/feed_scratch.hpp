@@ -8,6 +8,10 @@
 #include "receiver/feeds.hpp"
 #include "receiver/restored_parameter.hpp"
 
+namespace weightcast::layouts {
+class GpuQuantiser;
+}
+
 namespace weightcast::receiver {
 
 /// Lives while its parameter is restored.
@@ -22,11 +26,11 @@ class FeedScratch {
   [[nodiscard]] BoundCopy bind(std::size_t feed, const plan::Copy& copy) const;
 
   /// Writes the crops of the floats to the canonical tensors, and frees the floats. Throws
-  /// UsageError for a NaN or an infinity.
+  /// UsageError for a NaN or an infinity, unless a `GpuQuantiser::Scope` puts that off.
   void quantise();
 
  private:
-  void quantise_partners(std::size_t first, std::size_t end) const;
+  void quantise_partners(std::size_t first, std::size_t end, layouts::GpuQuantiser& gpu) const;
 
   std::span<const Feed> feeds_;
   const RestoredParameter* restored_;

@@ -227,6 +227,12 @@ at::Tensor Source::values(plan::Index entry, const Box& box) const {
   return joined;
 }
 
+at::Tensor Source::held_values(plan::Index entry, const Box& box) const {
+  const bool is_computed = !streams() && shard_of(entry).compute;
+  return is_computed || !fits(box, parts_[entry].box.extent) ? at::Tensor()
+                                                             : bindings_[entry].value().view(box);
+}
+
 BoundCopy Source::bind(const plan::Copy& copy) const {
   return readable(copy.entry).bind(parts_[copy.entry], copy);
 }

@@ -45,6 +45,9 @@ class Source {
   [[nodiscard]] std::vector<BoundCopy> bind(std::span<const plan::Copy> copies) const;
   /// The values in a box of an entry, in the declared dtype. They are copied only if necessary.
   [[nodiscard]] at::Tensor values(plan::Index entry, const Box& box) const;
+  /// A view of that box as its shard holds it, for a shard on the GPU. It is undefined if the
+  /// values would have to be computed or joined.
+  [[nodiscard]] at::Tensor held_values(plan::Index entry, const Box& box) const;
   [[nodiscard]] at::Device device(plan::Index entry) const {
     return bindings_[entry].value().device();
   }

@@ -1,8 +1,10 @@
 weightcast_add_rank_tests(device SOURCES device_test.cpp host_memory_test.cpp kernels_test.cpp
   LINK weightcast_device torch RANKS 1 GPU_RANKS 1)
-# The double runs no ATen operator.
+if(WEIGHTCAST_HAS_CUDA)
+  set(against_cuda SOURCES conversions_test.cpp LINK CUDA::cudart)
+endif()
 weightcast_add_rank_tests(layout_kernels SOURCES layout_kernels_test.cpp
-  LINK weightcast_layout torch BACKENDS mpi gpu RANKS 1 GPU_RANKS 1)
+  LINK weightcast_layout torch BACKENDS mpi nccl-double gpu RANKS 1 GPU_RANKS 1 ${against_cuda})
 
 if(WEIGHTCAST_HAS_CUDA)
   weightcast_add_rank_tests(cuda SOURCES cuda_test.cpp LINK weightcast_device NCCL::nccl

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "base/text.hpp"
+#include "support/tensors.hpp"
 #include "update/values.hpp"
 #include "weightcast/layout.hpp"
 
@@ -31,7 +32,7 @@ inline testing::AssertionResult equals_cold_load(const Parameter& hot,
   }
   cold.layout->post_process(cold, canonical);
   for (std::size_t i = 0; i < cold.runtime.size(); ++i) {
-    if (auto same = same_bytes(hot.runtime[i], cold.runtime[i]); !same) {
+    if (auto same = same_bytes(to_host(hot.runtime[i]), cold.runtime[i]); !same) {
       return same << " in runtime tensor " << i << " of " << hot.name;
     }
   }

@@ -3,6 +3,7 @@
 #include <gtest/gtest.h>
 
 #include <atomic>
+#include <cmath>
 #include <limits>
 
 #include "base/throws.hpp"
@@ -30,7 +31,7 @@ class Job {
   /// The two trainer ranks share the tensor.
   void offer(const TensorSpec& tensor, int dim, std::int64_t cut) {
     if (trains()) {
-      peer.offer(local(tensor, side_of(tensor, dim, cut, rank() == 0)));
+      peer.offer(local(tensor, side_of(tensor, dim, cut, rank() == 0)), {}, on_gpu);
       peer.trainer->ignore = {"*"};
     }
   }
@@ -39,8 +40,15 @@ class Job {
     tensor.role = role;
     if (!trains()) {
       (peer.rollout ? *peer.rollout : peer.rollout.emplace())
-          .parameters.push_back(poisoned_parameter({tensor}, layout_rule(names)({tensor})));
+          .parameters.push_back(placed(poisoned_parameter({tensor}, layout_rule(names)({tensor}))));
     }
+  }
+
+  [[nodiscard]] Parameter placed(Parameter parameter) const {
+    for (at::Tensor& tensor : parameter.runtime) {
+      tensor = on_gpu ? to_device(tensor) : tensor;
+    }
+    return parameter;
   }
 
   Report update(Version version) {
@@ -56,6 +64,7 @@ class Job {
   }
 
   Peer peer;
+  bool on_gpu = false;  ///< whether the next tensors are on this run's device
 };
 
 const TensorSpec kWeight{"w", DType::bfloat16, {256, 512}};
@@ -92,12 +101,13 @@ TEST(Quantised, ABlockMayLieInSeveralShardsOfOneRank) {
   for (const std::int64_t boundary : {128, 144}) {
     SCOPED_TRACE(text("the ranks meet at row ", boundary));
     Job job;
+    job.on_gpu = true;
     std::int64_t row = 0;
     for (const std::int64_t rows : {48, 48, 32, 16, 64, 48}) {
       if (rank() == (row < boundary ? 0 : 1)) {
         LocalTensor held = local(kWeight, Box{{row, 0}, {rows, 512}});
         held.spec.dtype = rows == 48 ? DType::float32 : DType::bfloat16;
-        job.peer.offer(held);
+        job.peer.offer(held, {}, job.on_gpu);
         job.peer.trainer->ignore = {"*"};
       }
       row += rows;
@@ -137,9 +147,11 @@ TEST(Quantised, ADerivedPartIsABoxOfTheWholeTensorQuantised) {
   const Box columns = side_of(kWeight, 1, 256, rank() == 2);
   for (const int dim : {0, 1}) {
     Job job;
+    job.on_gpu = true;
     job.offer(kWeight, dim, 100);
     const Parameter parameter = derived_parameter(
-        poisoned_parameter({local(outputs[0], columns), local(outputs[1])}, plain_layout()),
+        job.placed(
+            poisoned_parameter({local(outputs[0], columns), local(outputs[1])}, plain_layout())),
         {{outputs[0].name, {kWeight, int8, 0}}, {outputs[1].name, {kWeight, int8, 1}}});
     if (!trains()) {
       job.peer.rollout.emplace().parameters = {parameter};
@@ -148,8 +160,8 @@ TEST(Quantised, ADerivedPartIsABoxOfTheWholeTensorQuantised) {
     EXPECT_EQ(job.peer.update(1).bytes_received_max,
               dim == 0 ? (kElements / 2) + outputs[1].bytes() : kWeight.bytes());
     const Tensors whole = quantise(int8, cold_load(local(kWeight), 1));
-    EXPECT_TRUE(trains() || same_bytes(parameter.runtime[0], narrowed(whole[0], columns)));
-    EXPECT_TRUE(trains() || same_bytes(parameter.runtime[1], whole[1]));
+    EXPECT_TRUE(trains() || same_bytes(to_host(parameter.runtime[0]), narrowed(whole[0], columns)));
+    EXPECT_TRUE(trains() || same_bytes(to_host(parameter.runtime[1]), whole[1]));
   }
 }
 
@@ -167,8 +179,9 @@ TEST(Quantised, PaddingGetsItsScalesFromTheEngine) {
 /// Fused, ragged, stacked and cast weights. Every rank throws the same dice.
 class Scenario : public Job {
  public:
-  explicit Scenario(int seed) : dice_(seed), own_dice_((seed * 100) + rank()) {
-    peer.options.bucket_bytes = dice_.pick<int>({1001, 20000, 1 << 20});
+  Scenario(int seed, bool uses_gpu)
+      : dice_(seed), own_dice_((seed * 100) + rank()), uses_gpu_(uses_gpu) {
+    peer.options.bucket_bytes = dice_.pick<int>({uses_gpu ? 9001 : 1001, 20000, 1 << 20});
     peer.options.max_open_bytes = dice_.pick<int>({0, 1 << 30});
     peer.options.mode = dice_.pick<Mode>({Mode::in_place, Mode::staged});
     peer.options.schedule = dice_.pick<Schedule>({Schedule::relay, Schedule::broadcast});
@@ -208,7 +221,9 @@ class Scenario : public Job {
     held.spec.dtype = own_dice_.one_in(3) ? DType::float32 : tensor.dtype;
     const at::Tensor memory = poisoned(held.spec.shape, held.spec.dtype);
     // The vectorised path declines a transposed view, so the ATen form runs too.
-    peer.offer(held, own_dice_.one_in(3) ? memory.mT().contiguous().mT() : memory);
+    const at::Tensor view = own_dice_.one_in(3) ? memory.mT().contiguous().mT() : memory;
+    on_gpu = uses_gpu_ && !own_dice_.one_in(6);
+    peer.offer(held, on_gpu ? to_device(view) : view, on_gpu);
     peer.trainer->ignore = {"*"};
   }
 
@@ -216,21 +231,29 @@ class Scenario : public Job {
     if (own_dice_.one_in(4)) {
       tensor.spec.dtype = own_dice_.pick<DType>({DType::bfloat16, DType::float16, DType::float32});
     }
-    want(tensor,
-         own_dice_.pick<const char*>({"plain", "fp8-block", "fp8-block,ue8m0", "fp8-channel",
-                                      "int4", "fp8-block,transposed", "fp8-channel,transposed",
-                                      "int4,transposed"}),
-         role);
+    // The test double has the kernel for 8-bit codes, and none of ATen's.
+    const std::vector<const char*> others = uses_gpu_ ? std::vector{"int8", "mxfp8", "fp8-tensor"}
+                                                      : std::vector{"int4", "int4,transposed"};
+    std::vector names{"plain",
+                      "fp8-block",
+                      "fp8-block,ue8m0",
+                      "fp8-channel",
+                      "fp8-block,transposed",
+                      "fp8-channel,transposed"};
+    names.insert(names.end(), others.begin(), others.end());
+    on_gpu = uses_gpu_;
+    want(tensor, own_dice_.pick(names), role);
   }
 
   Dice dice_;
   Dice own_dice_;
+  bool uses_gpu_;
 };
 
 TEST(Quantised, UpdatesEqualColdLoads) {
-  for (int seed = 0; seed < 16; ++seed) {
+  for (int seed = 0; seed < (has_gpu() ? 24 : 16); ++seed) {
     SCOPED_TRACE(text("seed ", seed));
-    Scenario scenario(seed);
+    Scenario scenario(seed, /*uses_gpu=*/seed >= 16);
     scenario.peer.connect();
     scenario.update(1);
     scenario.update(2);
@@ -292,6 +315,50 @@ TEST(Quantised, ANanOrAnInfinityFailsEveryRankByPositionAndAStagedEngineServesOn
     job.expect_to_hold(1);
     EXPECT_TRUE(trains() || job.peer.broadcaster->gate().try_enter());
     job.update(3);
+  }
+}
+
+TEST(Quantised, AGpuReportsANanOrAnInfinityBeforeTheVoteOnEitherSide) {
+  struct Case {
+    const char* layout;
+    int cut;  ///< a cut block is quantised by the engines
+    const char* rank;
+    float value;
+  };
+  const float nan = std::numeric_limits<float>::quiet_NaN();
+  const float infinity = std::numeric_limits<float>::infinity();
+  for (const Case& it :
+       {Case{"fp8-block", 128, "rank 1", nan}, Case{"int8", 128, "rank 1", -infinity},
+        Case{"fp8-block", 130, "rank 3", infinity}, Case{"fp8-tensor", 128, "rank 3", nan}}) {
+    for (const Mode mode : {Mode::in_place, Mode::staged}) {
+      SCOPED_TRACE(text(it.layout, " cut at ", it.cut));
+      Job job;
+      job.on_gpu = true;
+      job.offer(kWeight, 0, it.cut);
+      job.want(local(kWeight, side_of(kWeight, 0, 128, rank() == 2)), it.layout);
+      if (rank() == 1) {
+        job.peer.trainer->non_finite = {"w"};
+        job.peer.trainer->source_ready = [&](Version version) {
+          if (version == 2) {
+            modify(job.peer.trainer->shards[0].view,
+                   [&](const at::Tensor& view) { view[133 - it.cut][300].fill_(it.value); });
+          }
+        };
+      }
+      job.peer.options.mode = mode;
+      job.peer.options.bucket_bytes = 20000;
+      job.peer.connect();
+      job.update(1);
+      EXPECT_THAT(
+          [&] { job.peer.update(2); },
+          throws<HookError>(it.rank, "w[133, 300]", std::isnan(it.value) ? "NaN" : "infinite"));
+      if (mode == Mode::staged) {
+        job.expect_to_hold(1);
+      }
+      const bool is_torn = mode == Mode::in_place;
+      EXPECT_TRUE(trains() || job.peer.broadcaster->gate().try_enter().has_value() != is_torn);
+      job.update(3);
+    }
   }
 }
 

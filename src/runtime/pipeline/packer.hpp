@@ -18,6 +18,9 @@ class Packer {
   /// `quantised`. Both are complete once the job's sums have settled.
   void pack(const plan::BucketOp& op, device::Slot& slot, std::uint64_t& sum,
             std::uint64_t& quantised);
+  /// Throws HookError if a GPU has met a NaN or an infinity in what it quantised. Call it before
+  /// the vote, once the stream has finished.
+  void confirm_finite() { quantiser_.confirm_finite(); }
 
  private:
   Job& job_;
