@@ -1,6 +1,7 @@
 #include "plan/links.hpp"
 
 #include <algorithm>
+#include <iterator>
 #include <map>
 #include <ranges>
 #include <utility>
@@ -16,6 +17,16 @@ constexpr std::int64_t kNcclReceiveBytes = std::int64_t{10} << 20;
 constexpr std::int64_t kNcclSendBytes = std::int64_t{2} << 20;
 /// All peers on other nodes share this, once for each direction (transport/net.cc).
 constexpr std::int64_t kNcclSharedNetBytes = std::int64_t{2} << 20;
+
+std::int64_t count_connected_on(const Roster& roster, int node) {
+  std::set<int> ranks;
+  for (const Roster::Group& group : roster.groups()) {
+    std::ranges::copy_if(group.ranks, std::inserter(ranks, ranks.end()), [&](int rank) {
+      return roster.nodes()[rank] == node && roster.sharing().uses_transport(rank);
+    });
+  }
+  return std::ssize(ranks);
+}
 
 }  // namespace
 
@@ -82,6 +93,10 @@ std::int64_t count_nccl_bytes(const Roster& roster, const Links& links, int rank
     } else {
       bytes += channels * (kind == Link::Kind::send ? kNcclSendBytes : kNcclReceiveBytes);
     }
+  }
+  if (!is_one_node && roster.sharing().uses_transport(rank)) {
+    // Under PXN any rank of the node may send through this one's NIC, from a buffer on this GPU.
+    shared[Link::Kind::send] = kNcclSharedNetBytes * count_connected_on(roster, nodes[rank]);
   }
   for (const auto& [kind, each] : shared) {
     bytes += kMostNcclChannels * each;

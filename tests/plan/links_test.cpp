@@ -75,14 +75,16 @@ TEST(Links, AHandshakeThatIsOverTheLimitIsSplitAlikeAtBothEnds) {
 
 TEST(Links, NcclsBuffersAreForEachPeerOnTheNodeAndSharedByTheRest) {
   const auto mebibytes = [](int ranks_per_node, const Links& links) {
-    const plan::Roster roster(nodes_of(8, ranks_per_node), std::vector<int>(8));
+    plan::Roster roster(nodes_of(8, ranks_per_node), std::vector<int>(8));
+    roster.add(plan::Side::rollout, {}, {0, 1, 2, 3, 4, 5, 6, 7});
     return count_nccl_bytes(roster, links, 0) >> 20;
   };
   using enum Link::Kind;
   EXPECT_EQ(mebibytes(8, {}), 0);
   EXPECT_EQ(mebibytes(8, {{receive, 1}, {receive, 2}, {send, 3}}), 160 + 160 + 32);
-  EXPECT_EQ(mebibytes(4, {{receive, 1}, {receive, 2}, {send, 3}}), 80 + 80 + 16);
-  EXPECT_EQ(mebibytes(4, {{receive, 4}, {receive, 5}, {receive, 6}, {send, 7}}), 32 + 32);
+  constexpr int kForPxn = 4 * 32;
+  EXPECT_EQ(mebibytes(4, {{receive, 1}, {receive, 2}, {send, 3}}), 80 + 80 + 16 + kForPxn);
+  EXPECT_EQ(mebibytes(4, {{receive, 4}, {receive, 5}, {receive, 6}, {send, 7}}), 32 + kForPxn);
   EXPECT_EQ(mebibytes(8, {{broadcast, 0}, {broadcast, 1}}), 192);
 }
 
