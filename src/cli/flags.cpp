@@ -73,7 +73,7 @@ CLI::Option* add(CLI::App& app, const std::string& flag, const std::string& valu
 }
 
 void add_common_flags(CLI::App& app, Flags& flags) {
-  add(app, "--transport", "NAME", "auto, mpi or nccl [auto]",
+  add(app, "--transport", "NAME", "auto, mpi, nccl or ucx [auto]",
       [&](auto typed) { flags.options.transport = parse_choice<Transport>(typed, kTransports); });
   app.add_flag("--json", flags.json, "Print one JSON object a line");
 }
@@ -144,6 +144,9 @@ void add_sync_flags(CLI::App& app, Flags& flags) {
   add(app, "--seed", "N", "The seed of the random weights [0]", [&](auto typed) {
     flags.seed = parse_integer(typed, 0, kLargest);
   })->needs(random);
+  app.add_flag("--delta-base-on-gpu", options.delta_base_on_gpu,
+               "Keep the copy that deltas are taken against on the GPU, not in host memory")
+      ->needs("--delta");
   app.add_flag("--check", flags.check,
                "After each update, prove by digests that every engine holds what was sent");
   add(app, "--dump", "DIR", "Write each rollout rank's tensors here after the last update",
@@ -156,9 +159,23 @@ void add_plan_flags(CLI::App& app, Flags& flags) {
       text("Consecutive ranks that share a node [", flags.ranks_per_node, ']'), [&](auto typed) {
         flags.ranks_per_node = static_cast<int>(parse_integer(typed, 1, kMaxRanks));
       });
+  Network& network = flags.network;
+  add(app, "--nics", "N", text("The NICs of a node [", network.nics, ']'),
+      [&](auto typed) { network.nics = static_cast<int>(parse_integer(typed, 1, kMaxRanks)); });
   add(app, "--link", "RATE",
-      text("What one node's network carries, each way [", format_rate(flags.link), ']'),
-      [&](auto typed) { flags.link = parse_rate(typed); });
+      text("What one NIC carries, each way [", format_rate(network.nic_bytes_per_second), ']'),
+      [&](auto typed) { network.nic_bytes_per_second = parse_rate(typed); });
+  add(app, "--nvlink", "RATE",
+      text("What a rank exchanges within its node, each way [",
+           format_rate(network.nvlink_bytes_per_second), ']'),
+      [&](auto typed) { network.nvlink_bytes_per_second = parse_rate(typed); });
+  add(app, "--round-cost", "TIME",
+      text("What a round takes besides its bytes [", format_seconds(network.round_cost.count()),
+           ']'),
+      [&](auto typed) { network.round_cost = parse_seconds(typed); });
+  app.add_flag_callback(
+      "--no-pxn", [&] { network.pxn = false; },
+      "Predict for NCCL_PXN_DISABLE=1, under which a rank sends through its own NIC");
 }
 
 }  // namespace

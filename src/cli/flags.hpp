@@ -7,6 +7,7 @@
 #include <string>
 #include <vector>
 
+#include "weightcast/forecast.hpp"
 #include "weightcast/model.hpp"
 #include "weightcast/options.hpp"
 
@@ -39,7 +40,7 @@ struct Flags {
 
   // plan
   int ranks_per_node = 8;
-  double link = 400e9 / 8;  ///< bytes a second, each way
+  Network network;
 };
 
 /// The engine that a rank belongs to, if it is not in the trainer, and its rank there.

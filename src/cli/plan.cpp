@@ -23,6 +23,7 @@ namespace {
 using Json = nlohmann::ordered_json;
 using Rank = Forecast::Rank;
 using Node = Forecast::Node;
+using Nic = Forecast::Nic;
 
 /// Returns whether the model took the dtypes of weights in the folder. Weights that can be read and
 /// do not fit are refused, since the plan would be that of another model.
@@ -59,8 +60,33 @@ struct Costs {
   bool stored_dtypes;
   Forecast forecast;
 
+  /// What all the NICs of a node carry together.
+  [[nodiscard]] double link_rate() const {
+    return flags.network.nics * flags.network.nic_bytes_per_second;
+  }
   [[nodiscard]] double least_seconds() const {
-    return static_cast<double>(most(forecast.nodes, link_bytes)) / flags.link;
+    return static_cast<double>(most(forecast.nodes, link_bytes)) / link_rate();
+  }
+  /// The fewest NICs through which bytes enter a node that receives any, or 0 if none does.
+  [[nodiscard]] std::int64_t nics_in_use() const {
+    std::int64_t fewest = 0;
+    for (const Node& node : forecast.nodes) {
+      const std::int64_t used =
+          std::ranges::count_if(node.nics, [](const Nic& nic) { return nic.bytes_received > 0; });
+      if (used > 0 && (fewest == 0 || used < fewest)) {
+        fewest = used;
+      }
+    }
+    return fewest;
+  }
+  [[nodiscard]] std::int64_t nic_bytes_max() const {
+    return most(forecast.nodes, [](const Node& node) {
+      return most(node.nics,
+                  [](const Nic& nic) { return std::max(nic.bytes_sent, nic.bytes_received); });
+    });
+  }
+  [[nodiscard]] bool uses_pxn() const {
+    return flags.network.pxn && flags.options.transport == Transport::nccl;
   }
   /// The worst ratio of what a node's link carries to what it must.
   [[nodiscard]] double link_ratio_max() const {
@@ -112,12 +138,17 @@ void print_object(const Costs& costs) {
   Json nodes = Json::array();
   for (const std::int64_t extra : costs.extra_bytes_by_node()) {
     const Node& cost = forecast.nodes[nodes.size()];
+    Json nics = Json::array();
+    for (const Nic& nic : cost.nics) {
+      nics.push_back({{"bytes_sent", nic.bytes_sent}, {"bytes_received", nic.bytes_received}});
+    }
     nodes.push_back({
         {"node", nodes.size()},
         {"bytes_sent", cost.bytes_sent},
         {"bytes_received", cost.bytes_received},
         {"unavoidable_bytes", cost.unavoidable_bytes},
         {"extra_bytes", extra},
+        {"nics", nics},
     });
   }
   print_json({
@@ -125,7 +156,14 @@ void print_object(const Costs& costs) {
       {"bytes_sent_max", most(forecast.ranks, &Rank::bytes_sent)},
       {"extra_bytes_max", most(forecast.ranks, &Rank::extra_bytes)},
       {"least_seconds", costs.least_seconds()},
-      {"link_bytes_per_second", flags.link},
+      {"predicted_seconds", forecast.predicted_seconds},
+      {"nics", flags.network.nics},
+      {"nics_in_use", costs.nics_in_use()},
+      {"nic_bytes_max", costs.nic_bytes_max()},
+      {"link_bytes_per_second", costs.link_rate()},
+      {"nvlink_bytes_per_second", flags.network.nvlink_bytes_per_second},
+      {"round_cost_seconds", flags.network.round_cost.count()},
+      {"pxn", costs.uses_pxn()},
       {"link_ratio_max", costs.link_ratio_max()},
       {"family", costs.model.family()},
       {"model_bytes", costs.model_bytes()},
@@ -205,8 +243,44 @@ const char* origin_of_bucket_size(const Options& options) {
   if (options.bucket_bytes) {
     return "as given";
   }
-  return options.transport == Transport::nccl ? "chosen for NCCL"
-                                              : "chosen for a host transport; see --transport";
+  if (options.transport == Transport::nccl) {
+    return "chosen for NCCL";
+  }
+  return options.transport == Transport::ucx ? "chosen for UCX"
+                                             : "chosen for a host transport; see --transport";
+}
+
+void print_links(const Costs& costs) {
+  const std::vector<Node>& nodes = costs.forecast.nodes;
+  const auto busiest = std::ranges::max_element(nodes, {}, link_bytes);
+  if (link_bytes(*busiest) == 0) {
+    print_line("No byte crosses a link: the ranks share one node. See --ranks-per-node.");
+    return;
+  }
+  print_line(text("At least ", format_seconds(costs.least_seconds()), ": node ",
+                  busiest - nodes.begin(),
+                  busiest->bytes_sent > busiest->bytes_received ? " sends " : " receives ",
+                  format_bytes(link_bytes(*busiest)), " at ", format_rate(costs.link_rate()), '.'));
+  print_line(text("No link carries more than ", std::fixed, std::setprecision(2),
+                  costs.link_ratio_max(), " times its unavoidable bytes."));
+  print_line(text("NICs in use: ", costs.nics_in_use(), " of ", costs.flags.network.nics,
+                  ", on the receiving node with the fewest. The busiest carries ",
+                  format_bytes(costs.nic_bytes_max()), '.'));
+}
+
+void print_prediction(const Costs& costs) {
+  const Network& network = costs.flags.network;
+  const double seconds = costs.forecast.predicted_seconds;
+  const double least = costs.least_seconds();
+  print_line(text("Predicted ", format_seconds(seconds),
+                  least > 0 ? text(", or ", std::fixed, std::setprecision(2), seconds / least,
+                                   " times the least")
+                            : "",
+                  ", with nothing for packing, layouts or control."));
+  print_line(text("The model has ", format_rate(network.nic_bytes_per_second), " for a NIC, ",
+                  format_rate(network.nvlink_bytes_per_second), " within a node, ",
+                  format_seconds(network.round_cost.count()), " for a round, and ",
+                  costs.uses_pxn() ? "PXN." : "no PXN."));
 }
 
 void print_text(const Costs& costs) {
@@ -223,18 +297,8 @@ void print_text(const Costs& costs) {
                   origin_of_bucket_size(flags.options), '\n'));
 
   print_table(tabulate(costs));
-
-  const auto busiest = std::ranges::max_element(forecast.nodes, {}, link_bytes);
-  if (link_bytes(*busiest) == 0) {
-    print_line("No byte crosses a link: the ranks share one node. See --ranks-per-node.");
-    return;
-  }
-  print_line(text("At least ", format_seconds(costs.least_seconds()), ": node ",
-                  busiest - forecast.nodes.begin(),
-                  busiest->bytes_sent > busiest->bytes_received ? " sends " : " receives ",
-                  format_bytes(link_bytes(*busiest)), " at ", format_rate(flags.link), '.'));
-  print_line(text("No link carries more than ", std::fixed, std::setprecision(2),
-                  costs.link_ratio_max(), " times its unavoidable bytes."));
+  print_links(costs);
+  print_prediction(costs);
 }
 
 }  // namespace
@@ -243,9 +307,9 @@ void plan(const Flags& flags) {
   const LayoutRule layouts = layout_rule(flags.layout);
   Model model = Model::open(flags.models.front(), flags.family);
   const bool stored_dtypes = adopt_if_readable(model, flags.models.front());
-  const Costs costs{
-      flags, model, stored_dtypes,
-      forecast(model, flags.trainer, flags.rollout, layouts, flags.ranks_per_node, flags.options)};
+  const Costs costs{flags, model, stored_dtypes,
+                    forecast(model, flags.trainer, flags.rollout, layouts, flags.ranks_per_node,
+                             flags.options, flags.network)};
   note_unused_layouts(model, flags.layout);
   if (flags.json) {
     print_object(costs);

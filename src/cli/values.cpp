@@ -191,8 +191,14 @@ double parse_rate(std::string_view typed) {
 
 Seconds parse_seconds(std::string_view typed) {
   using Unit = std::pair<std::string_view, double>;
-  constexpr auto kUnits = std::to_array<Unit>(
-      {{"", 1}, {"s", 1}, {"sec", 1}, {"ms", 1e-3}, {"m", 60}, {"min", 60}, {"h", 3600}});
+  constexpr auto kUnits = std::to_array<Unit>({{"", 1},
+                                               {"s", 1},
+                                               {"sec", 1},
+                                               {"ms", 1e-3},
+                                               {"us", 1e-6},
+                                               {"m", 60},
+                                               {"min", 60},
+                                               {"h", 3600}});
   constexpr double kLongest = 1e6;
   if (const std::optional<Quantity> time = parse_quantity(typed)) {
     const auto* unit = std::ranges::find(kUnits, parse_word(time->unit), &Unit::first);

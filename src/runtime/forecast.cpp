@@ -7,6 +7,7 @@
 #include "base/options.hpp"
 #include "base/text.hpp"
 #include "plan/links.hpp"
+#include "plan/timing.hpp"
 #include "plan/traffic.hpp"
 #include "receiver/target.hpp"
 #include "weightcast/error.hpp"
@@ -100,13 +101,15 @@ std::vector<std::int64_t> add_engines(const Model& model, const RolloutSizes& si
 }  // namespace
 
 Forecast forecast(const Model& model, const TrainerSizes& trainer, const RolloutSizes& rollout,
-                  const LayoutRule& layouts, int ranks_per_node, const Options& options) {
+                  const LayoutRule& layouts, int ranks_per_node, const Options& options,
+                  const Network& network) {
   check_options(options);
   model.check(trainer);
   model.check(rollout);
   if (ranks_per_node < 1) {
     throw UsageError(text("a node cannot have ", ranks_per_node, " ranks"));
   }
+  plan::check_network(network, ranks_per_node);
   check_size(model, trainer, rollout);
   std::vector<int> nodes(trainer.ranks() + rollout.ranks());
   std::vector<int> engines(nodes.size());
@@ -124,6 +127,11 @@ Forecast forecast(const Model& model, const TrainerSizes& trainer, const Rollout
       make_plan(roster, options, std::nullopt,
                 {.shard_pieces = kMaxForecastShardPieces, .bucket_ranks = kMaxForecastBucketRanks});
   Forecast result = count_traffic(roster, plan, options.ring_slots);
+  plan::Timing timing = predict_timing(roster, plan, options.transport, network, ranks_per_node);
+  result.predicted_seconds = timing.seconds;
+  for (std::size_t node = 0; node < result.nodes.size(); ++node) {
+    result.nodes[node].nics = std::move(timing.nics[node]);
+  }
   if (options.transport == Transport::nccl) {
     for (int rank = 0; const plan::Links& links : find_links(roster, plan)) {
       result.ranks[rank].nccl_bytes = count_nccl_bytes(roster, links, rank);

@@ -68,6 +68,24 @@ def test_the_least_time_is_that_of_the_busiest_link(models, link, bytes_a_second
     assert [rank["node"] for rank in forecast["ranks"]] == [0, 0, 1, 1, 2, 2]
 
 
+def test_the_prediction_follows_the_flags(models):
+    def predict(*flags):
+        job = ["--ranks-per-node", 2, "--bucket-size", "1GiB", "--round-cost", "250us", *flags]
+        return plan(models / "llama", "tp=1", "replicas=2", *job)
+
+    # The one bucket goes to the trainer's neighbour, and from there to the next node.
+    forecast = predict("--nics", 2, "--link", "1MB/s", "--nvlink", "4MB/s")
+    model = forecast["model_bytes"]
+    assert forecast["predicted_seconds"] == pytest.approx(model / 4e6 + model / 1e6 + 500e-6)
+    assert forecast["least_seconds"] == pytest.approx(model / 2e6)
+    assert (forecast["nics"], forecast["nics_in_use"], forecast["nic_bytes_max"]) == (2, 1, model)
+
+    for flags, sent in [([], [model, 0]), (["--no-pxn"], [0, model])]:
+        forecast = predict("--nics", 2, "--transport", "nccl", *flags)
+        assert [nic["bytes_sent"] for nic in forecast["nodes"][0]["nics"]] == sent
+        assert forecast["pxn"] == (not flags)
+
+
 def test_extra_memory_is_the_ring_and_what_a_layout_opens(models):
     plain = plan(models / "mixtral", "tp=1", "tp=1")
     assert plain["ranks"][1]["open_bytes"] == 0
@@ -109,7 +127,7 @@ def test_the_table_for_1280_ranks_fits_a_screen(models):
     lines = result.stdout.splitlines()
     assert len(lines) < 50
     assert max(map(len, lines)) <= 100
-    for start in ["trainer rank", "rollout rank", "node", "At least"]:
+    for start in ["trainer rank", "rollout rank", "node", "At least", "NICs in use", "Predicted"]:
         assert any(line.startswith(start) for line in lines), start
 
 
@@ -127,6 +145,10 @@ def test_the_table_for_1280_ranks_fits_a_screen(models):
         ("--rollout replicas=1000000", "limit of 32768 ranks"),
         ("--trainer dp=16385 --rollout replicas=16384", "limit of 32768 ranks"),
         ("--link 400", "--link: '400' is not a rate"),
+        ("--nics 0", "--nics: '0'"),
+        ("--nics 9", "9 NICs are more than its 8 ranks"),
+        ("--nvlink fast", "--nvlink: 'fast' is not a rate"),
+        ("--round-cost soon", "--round-cost: 'soon' is not a time"),
         ("--ranks-per-node 0", "--ranks-per-node: '0'"),
         ("--bucket-size 2GiB", "--bucket-size: '2GiB' is not from 8 bytes to 1 GiB"),
         ("--schedule ring", "--schedule: 'ring' is not one of relay, broadcast"),
