@@ -104,7 +104,7 @@ Plan make_plan(const Roster& roster, const Options& options, const Subset& subse
       options.bucket_bytes ? *options.bucket_bytes : choose_bucket_size(roster, plan, options);
   const std::vector<BucketRange> ranges = fill_buckets(roster, options, limits, plan);
   count_scratch(roster, plan);
-  schedule_rounds(roster, ranges, options.ring_slots, plan);
+  schedule_rounds(roster, ranges, options, plan);
   return plan;
 }
 

@@ -1,20 +1,30 @@
-// Puts every bucket in the earliest round that has room for it all along its route.
+// Puts every bucket in the earliest round that has room for it all along its route. Between GPUs,
+// it also picks the ranks at which the bucket enters the nodes, and books the NICs that it leaves
+// by.
 #include <algorithm>
 #include <array>
 #include <limits>
+#include <map>
 #include <memory>
 #include <optional>
 #include <utility>
 
+#include "base/options.hpp"
+#include "plan/rails.hpp"
+#include "plan/rotations.hpp"
 #include "plan/stages.hpp"
 
 namespace weightcast::plan {
 namespace {
 
-/// Counts the buckets that one rank sends, or receives, in each round.
+/// Counts the buckets that pass one place, such as into a rank, in each round.
 class Port {
  public:
-  [[nodiscard]] Index first_free(Index round, std::uint8_t capacity) const {
+  [[nodiscard]] std::uint8_t booked(Index round) const {
+    const std::size_t page = round / kPageRounds;
+    return page < pages_.size() && pages_[page] ? (*pages_[page])[round % kPageRounds] : 0;
+  }
+  [[nodiscard]] Index first_free(Index round, int capacity) const {
     while (booked(round) >= capacity) {
       ++round;
     }
@@ -37,31 +47,54 @@ class Port {
   static constexpr Index kPageRounds = 1024;
   using Page = std::array<std::uint8_t, kPageRounds>;
 
-  [[nodiscard]] std::uint8_t booked(Index round) const {
-    const std::size_t page = round / kPageRounds;
-    return page < pages_.size() && pages_[page] ? (*pages_[page])[round % kPageRounds] : 0;
-  }
-
   std::vector<std::unique_ptr<Page>> pages_;
 };
 
+/// For each node, how many of its ranks' sends a rail must take. That is more than one if no node
+/// of the engines has as many GPUs, since then they receive on fewer rails.
+std::vector<int> count_ranks_per_rail(const Roster& roster, const Rails& rails) {
+  int receiving = 1;
+  for (const Roster::Group& group : roster.groups()) {
+    for (const int rank : group.ranks) {
+      receiving = std::max(receiving, group.side == Side::rollout ? rails.gpu_of(rank) + 1 : 1);
+    }
+  }
+  std::vector<int> ranks(roster.size());
+  for (int node = 0; node < std::ssize(ranks); ++node) {
+    ranks[node] = static_cast<int>((std::ssize(rails.ranks_on(node)) + receiving - 1) / receiving);
+  }
+  return ranks;
+}
+
 class RoundScheduler {
  public:
-  RoundScheduler(const Roster& roster, int ring_slots, Plan& plan)
-      : nodes_(roster.nodes()),
+  RoundScheduler(const Roster& roster, const Options& options, Plan& plan)
+      : rails_(roster),
         plan_(plan),
-        capacity_(static_cast<std::uint8_t>(buckets_per_round(ring_slots))),
-        has_room_for_extra_(2 * (capacity_ + 1) <= ring_slots),
-        ranks_(nodes_.size()),
-        node_bytes_(nodes_.size()),
-        latest_round_(plan.routes.size()) {}
+        capacity_(buckets_per_round(options.ring_slots)),
+        has_room_for_extra_(2 * (capacity_ + 1) <= options.ring_slots),
+        rotates_(is_gpu_transport(options.transport)),
+        books_rails_(options.transport == Transport::nccl),
+        ranks_(roster.size()),
+        ranks_per_rail_(count_ranks_per_rail(roster, rails_)),
+        node_bytes_(roster.size()) {
+    for (const Route& route : plan.routes) {
+      chains_.push_back({Rotations(route, roster.nodes())});
+    }
+  }
 
   /// Starts a wave, whose buckets reach a rank only after those of earlier waves. Streams are read
   /// between waves while the transport is idle, so with streams no round spans two waves.
-  void begin_wave() {
+  void begin_wave(std::span<const BucketRange> ranges) {
     earliest_round_ = plan_.stream_ends.empty() ? 0 : plan_.rounds;
     for (Rank& rank : ranks_) {
       rank.wave_begins = rank.wave_ends;
+      rank.wave_entries = 0;
+    }
+    for (const BucketRange& range : ranges) {
+      if (chains_[range.route].rotations.count() > 1) {
+        entry_of(range).wave_entries += range.end_contents - range.first_contents;
+      }
     }
   }
 
@@ -69,95 +102,188 @@ class RoundScheduler {
   /// that one, and may exceed its capacity by one bucket.
   Index place(const BucketRange& range, Index contents,
               std::optional<Index> extra_from = std::nullopt) {
-    const Route& route = plan_.routes[range.route];
-    const int source = choose_source(route, plan_.contents[contents].bytes);
-    const bool opens_memory = range.wave > 0;
-
-    Index round = std::max({earliest_round_, latest_round_[range.route], extra_from.value_or(0)});
-    const auto for_each_opener = [&](const auto& action) {
-      for (std::size_t at = 0; opens_memory && at < route.receivers.size(); ++at) {
-        action(ranks_[route.receivers[at]], route.lag(at));
-      }
-      for (std::size_t at = 0; opens_memory && at < route.readers.size(); ++at) {
-        action(ranks_[route.readers[at].rank], route.lag(route.readers[at].position));
-      }
-    };
-    for_each_opener([&](const Rank& rank, Index lag) {
-      round = std::max(round + lag, rank.wave_begins) - lag;
-    });
-    list_uses(route, source);
-    round = first_fit(round, extra_from && has_room_for_extra_ ? capacity_ + 1 : capacity_);
-
-    for (const auto& [port, lag] : uses_) {
-      port->book(round + lag);
-      plan_.rounds = std::max(plan_.rounds, round + lag + 1);
+    Chain& chain = chains_[range.route];
+    Bucket bucket{contents, range.route,
+                  choose_source(plan_.routes[range.route], plan_.contents[contents].bytes),
+                  std::max({earliest_round_, chain.latest_round, extra_from.value_or(0)})};
+    const int capacity = extra_from && has_room_for_extra_ ? capacity_ + 1 : capacity_;
+    if (gains_by_rotating(range)) {
+      choose_rotation(range, capacity, bucket);
+    } else {
+      bucket.round = first_fit(bucket, after_earlier_waves(range, bucket), capacity);
     }
-    for_each_opener(
-        [&](Rank& rank, Index lag) { rank.wave_ends = std::max(rank.wave_ends, round + lag); });
-    latest_round_[range.route] = round;
-    plan_.buckets.push_back({contents, range.route, source, round});
-    return round;
+
+    all_uses(bucket, capacity, [&](Port& port, Index lag, int /*room*/) {
+      port.book(bucket.round + lag);
+      plan_.rounds = std::max(plan_.rounds, bucket.round + lag + 1);
+      return true;
+    });
+    for_each_opener(range, bucket, [&](Rank& rank, Index lag) {
+      rank.wave_ends = std::max(rank.wave_ends, bucket.round + lag);
+    });
+    plan_.buckets.push_back(bucket);
+    return chain.latest_round = bucket.round;
   }
 
  private:
   struct Rank {
     Port out;
     Port in;
+    Port rail;     // the sends of the node's ranks that leave through this rank's NIC
+    Port entries;  // into the cycle that this rank begins, at any of its stops
     std::int64_t bytes_packed = 0;
     Index wave_begins = 0;
     Index wave_ends = 0;
+    Index wave_entries = 0;  // how many buckets of this wave enter that cycle
+  };
+  /// One of the routes that the buckets came with.
+  struct Chain {
+    Rotations rotations;
+    std::map<Index, Index> routes = {};  // of the rotations that have been tried
+    Index latest_round = 0;              // where its search starts
   };
 
   /// Picks the replica that has sent the least so far.
   int choose_source(const Route& route, std::int64_t bytes) {
     const int source = std::ranges::min(route.sources, {}, [&](int rank) {
-      return std::pair(ranks_[rank].bytes_packed, node_bytes_[nodes_[rank]]);
+      return std::pair(ranks_[rank].bytes_packed, node_bytes_[rails_.node_of(rank)]);
     });
     ranks_[source].bytes_packed += bytes;
-    node_bytes_[nodes_[source]] += bytes;
+    node_bytes_[rails_.node_of(source)] += bytes;
     return source;
   }
 
-  void list_uses(const Route& route, int source) {
-    uses_.clear();
-    switch (route.kind) {
-      case Route::Kind::local:
-        uses_.emplace_back(&ranks_[source].out, 0);
-        break;
-      case Route::Kind::broadcast:
-        uses_.emplace_back(&everybody_, 0);
-        break;
-      case Route::Kind::relay:
-        for (std::size_t at = 0; at < route.receivers.size(); ++at) {
-          uses_.emplace_back(&ranks_[at == 0 ? source : route.receivers[at - 1]].out,
-                             route.lag(at));
-          uses_.emplace_back(&ranks_[route.receivers[at]].in, route.lag(at));
+  Rank& entry_of(const BucketRange& range) {
+    const Index position = chains_[range.route].rotations.first_entry();
+    return ranks_[plan_.routes[range.route].receivers[position]];
+  }
+
+  /// A rotated wave must have gone round a node's cycle before the next one enters, which idles
+  /// the NICs for two rounds fewer than the cycle has stops. That must be a small part of the wave.
+  bool gains_by_rotating(const BucketRange& range) {
+    constexpr Index kRoundsPerIdleRound = 16;
+    const Rotations& rotations = chains_[range.route].rotations;
+    if (!rotates_ || rotations.count() == 1) {
+      return false;
+    }
+    return range.wave == 0 || entry_of(range).wave_entries >=
+                                  (rotations.widest() - 2) * kRoundsPerIdleRound * capacity_;
+  }
+
+  /// Gives the bucket a rotation's route, and the earliest round for it.
+  ///
+  /// No more buckets enter a cycle in a round than one rank could take. In bursts they would leave
+  /// a node with a single NIC idle while they go round. Buckets move on by one stop a round, so the
+  /// entries move back by one. That uses all NICs equally, and with an even capacity it fills every
+  /// rank's rounds. Any other choice tends to repeat for the rest of the update, so only an odd
+  /// capacity takes another rotation to fill a gap.
+  void choose_rotation(const BucketRange& range, int capacity, Bucket& bucket) {
+    const Rotations& rotations = chains_[range.route].rotations;
+    Port& entries = entry_of(range).entries;
+    const Index lag = rotations.first_entry();
+    const Index choices = capacity % 2 == 0 ? 1 : rotations.widest();
+    const auto has_room = [&](const Port& port, Index later, int room) {
+      return port.booked(bucket.round + later) < room;
+    };
+    for (;; ++bucket.round) {
+      const Index entered = entries.first_free(bucket.round + lag, capacity);
+      bucket.round = entered - lag;
+      const Index first =
+          entries.booked(entered) + rotations.count() - (entered % rotations.count());
+      for (Index rotation = first; rotation < first + choices; ++rotation) {
+        bucket.route = route_of(range, rotation % rotations.count());
+        if (all_uses(bucket, capacity, has_room) &&
+            after_earlier_waves(range, bucket) == bucket.round) {
+          entries.book(entered);
+          return;
         }
-        break;
+      }
     }
   }
 
-  [[nodiscard]] Index first_fit(Index round, std::uint8_t capacity) const {
+  Index route_of(const BucketRange& range, Index rotation) {
+    if (rotation == 0) {
+      return range.route;
+    }
+    Chain& chain = chains_[range.route];
+    const auto [found, is_new] = chain.routes.try_emplace(rotation, plan_.routes.size());
+    if (is_new) {
+      plan_.routes.push_back(chain.rotations.rotate(plan_.routes[range.route], rotation));
+    }
+    return found->second;
+  }
+
+  /// Calls `action` with each rank on which the bucket may open a parameter, and its lag.
+  template <typename Action>
+  void for_each_opener(const BucketRange& range, const Bucket& bucket, const Action& action) {
+    const Route& route = plan_.routes[bucket.route];
+    for (std::size_t at = 0; range.wave > 0 && at < route.receivers.size(); ++at) {
+      action(ranks_[route.receivers[at]], route.lag(at));
+    }
+    for (std::size_t at = 0; range.wave > 0 && at < route.readers.size(); ++at) {
+      action(ranks_[route.readers[at].rank], route.lag(route.readers[at].position));
+    }
+  }
+
+  /// The first round, from the bucket's, in which it would overtake no bucket of an earlier wave.
+  Index after_earlier_waves(const BucketRange& range, const Bucket& bucket) {
+    Index round = bucket.round;
+    for_each_opener(range, bucket, [&](const Rank& rank, Index lag) {
+      round = std::max(round + lag, rank.wave_begins) - lag;
+    });
+    return round;
+  }
+
+  /// Whether `accepts` is true of each port that the bucket uses, with its lag and its capacity.
+  template <typename Predicate>
+  bool all_uses(const Bucket& bucket, int capacity, const Predicate& accepts) {
+    const Route& route = plan_.routes[bucket.route];
+    if (route.kind != Route::Kind::relay) {
+      const bool is_local = route.kind == Route::Kind::local;
+      return accepts(is_local ? ranks_[bucket.source].out : everybody_, 0, capacity);
+    }
+    int from = bucket.source;
+    for (Index lag = 0; const int to : route.receivers) {
+      if (!accepts(ranks_[from].out, lag, capacity) || !accepts(ranks_[to].in, lag, capacity)) {
+        return false;
+      }
+      // The receiver's end of the rail is its own NIC, which `in` has booked.
+      if (const int node = rails_.node_of(from); books_rails_ && node != rails_.node_of(to)) {
+        const int room = std::min(capacity * ranks_per_rail_[node], int{UINT8_MAX});
+        if (!accepts(ranks_[rails_.proxy(from, to)].rail, lag, room)) {
+          return false;
+        }
+      }
+      from = to;
+      ++lag;
+    }
+    return true;
+  }
+
+  Index first_fit(const Bucket& bucket, Index round, int capacity) {
     for (bool moved = true; moved;) {
       const Index tried = round;
-      for (const auto& [port, lag] : uses_) {
-        round = port->first_free(round + lag, capacity) - lag;
-      }
+      all_uses(bucket, capacity, [&](const Port& port, Index lag, int room) {
+        round = port.first_free(round + lag, room) - lag;
+        return true;
+      });
       moved = round != tried;
     }
     return round;
   }
 
-  const std::vector<int>& nodes_;
+  Rails rails_;
   Plan& plan_;
-  std::uint8_t capacity_;
+  int capacity_;
   bool has_room_for_extra_;  // whether the ring has slots for one more bucket in a round
+  bool rotates_;             // ranks have GPUs, which may have a NIC each
+  bool books_rails_;         // a send may leave through another rank's NIC
   Index earliest_round_ = 0;
   std::vector<Rank> ranks_;
   Port everybody_;  // stands for every rank's `in` under the broadcast schedule
+  std::vector<int> ranks_per_rail_;
   std::vector<std::int64_t> node_bytes_;
-  std::vector<Index> latest_round_;            // for each route, where its search starts
-  std::vector<std::pair<Port*, Index>> uses_;  // of the bucket being placed, with their lags
+  std::vector<Chain> chains_;
 };
 
 struct QueuedBucket {
@@ -198,7 +324,7 @@ void place_wave(std::span<const BucketRange> ranges, const Plan& plan, RoundSche
     return 2 * stops_of(queued) * queue.size() <= 3 * stops;
   });
 
-  scheduler.begin_wave();
+  scheduler.begin_wave(ranges);
   Index first = std::numeric_limits<Index>::max();
   Index last = 0;
   for (const QueuedBucket& queued : std::span(queue.begin(), extras.begin())) {
@@ -215,9 +341,9 @@ void place_wave(std::span<const BucketRange> ranges, const Plan& plan, RoundSche
 
 }  // namespace
 
-void schedule_rounds(const Roster& roster, const std::vector<BucketRange>& ranges, int ring_slots,
-                     Plan& plan) {
-  RoundScheduler scheduler(roster, ring_slots, plan);
+void schedule_rounds(const Roster& roster, const std::vector<BucketRange>& ranges,
+                     const Options& options, Plan& plan) {
+  RoundScheduler scheduler(roster, options, plan);
   for (auto first = ranges.begin(); first != ranges.end(); ++plan.waves) {
     const auto end =
         std::ranges::upper_bound(first, ranges.end(), first->wave, {}, &BucketRange::wave);

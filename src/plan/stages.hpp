@@ -70,8 +70,9 @@ void count_scratch(const Roster& roster, Plan& plan);
   return std::max(1, ring_slots / 4);
 }
 
-/// Gives each bucket of each range a source and a round.
-void schedule_rounds(const Roster& roster, const std::vector<BucketRange>& ranges, int ring_slots,
-                     Plan& plan);
+/// Gives each bucket of each range a source and a round. Between GPUs, it may also give the bucket
+/// a rotation of its route, which it adds to the plan's.
+void schedule_rounds(const Roster& roster, const std::vector<BucketRange>& ranges,
+                     const Options& options, Plan& plan);
 
 }  // namespace weightcast::plan

@@ -1,4 +1,4 @@
-"""`weightcast plan` for the models under launch/models, in bytes and never in time."""
+"""`weightcast plan` for the models under launch/models, in bytes and in predicted time."""
 
 import json
 from pathlib import Path
@@ -59,6 +59,22 @@ def test_deepseek_v3_plans_in_fp8_too(tmp_path):
     forecast = plan(folder, "pp=16,dp=16,ep=16", "tp=16,ep=16,replicas=4", "--transport", "nccl")
     assert 671e9 < forecast["model_bytes"] < 675e9
     assert_near_the_bound(forecast)
+
+
+def on_eight_nics(name, trainer, rollout):
+    return plan(MODELS / name, trainer, rollout, "--transport", "nccl", "--nics", 8)
+
+
+def test_deepseek_v3_is_predicted_near_the_bound_of_eight_nics():
+    forecast = on_eight_nics("deepseek-v3", "pp=16,dp=16,ep=16", "tp=32,replicas=8")
+    assert 1 <= forecast["predicted_seconds"] / forecast["least_seconds"] <= 1.25
+
+
+@pytest.mark.parametrize("rollout", ["tp=1,replicas=32", "tp=2,replicas=16", "tp=4,replicas=8"])
+def test_small_engines_load_all_nics_evenly(rollout):
+    forecast = on_eight_nics("llama-8b", "dp=8", rollout)
+    assert forecast["nics_in_use"] == 8
+    assert forecast["nic_bytes_max"] <= 1.02 * forecast["model_bytes"] / 8
 
 
 def test_a_broadcast_shows_as_far_above_the_bound():

@@ -45,6 +45,30 @@ TEST(PlanProperty, SoItDoesThroughSharedRingsAndFromStreams) {
   EXPECT_GT(borrowed, 1000);
 }
 
+TEST(PlanProperty, SoItDoesAlongRotatedChains) {
+  std::size_t rotations = 0;
+  for (int seed = 0; seed < 500 && !HasFailure(); ++seed) {
+    SCOPED_TRACE(text("seed ", seed));
+    Dice dice(seed);
+    Scenario scenario = random_scenario(dice);
+    // Engines that are all alike have the longest chains.
+    std::ranges::fill(scenario.wants, plan::Manifest(scenario.wants.back()));
+    scenario.options.schedule = Schedule::relay;
+    if (dice.one_in(2)) {
+      share_rings(scenario, dice);
+    }
+    maybe_stream(scenario, dice);
+    const plan::Roster roster = roster_of(scenario);
+    scenario.options.transport = Transport::mpi;
+    const std::size_t chains = make_plan(roster, scenario.options).routes.size();
+    scenario.options.transport = Transport::nccl;
+    const plan::Plan plan = make_plan(roster, scenario.options);
+    play(scenario, roster, plan);
+    rotations += plan.routes.size() - chains;
+  }
+  EXPECT_GT(rotations, 300);
+}
+
 TEST(PlanProperty, WhatATrainerQuantisesIsWholeBlocksOfEachEngine) {
   std::int64_t encoded = 0;
   std::int64_t cut = 0;

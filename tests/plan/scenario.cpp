@@ -75,6 +75,7 @@ Scenario random_scenario(Dice& dice) {
     }
   }
   scenario.options = {.schedule = dice.pick<Schedule>({Schedule::relay, Schedule::broadcast}),
+                      .transport = dice.pick<Transport>({Transport::mpi, Transport::nccl}),
                       .bucket_bytes = dice.pick<int>({8, 37, 64, 200, 4096}),
                       .ring_slots = dice.pick<int>({2, 3, 8, 13}),
                       .max_open_bytes = dice.pick<int>({0, 100, 1000, 1 << 30})};
