@@ -1,5 +1,5 @@
-// What the MPI and TCP transports share. Both move a buffer in segments, so that a relay forwards
-// one segment while the next arrives.
+// What the MPI, TCP and UCX transports share. They move a buffer in segments, so that a relay
+// forwards one segment while the next arrives.
 #pragma once
 
 #include <deque>

@@ -2,7 +2,6 @@
 
 #include <algorithm>
 #include <cstring>
-#include <deque>
 #include <map>
 #include <utility>
 
@@ -10,7 +9,7 @@
 #include "base/text.hpp"
 #include "control/mpi_call.hpp"
 #include "transport/common.hpp"
-#include "transport/flows.hpp"
+#include "transport/lane.hpp"
 
 namespace weightcast::transport {
 namespace {
@@ -25,103 +24,47 @@ void check_transfer(int code, const Flow& flow) {
   }
 }
 
-/// Flows that MPI matches by order: those either to one peer or from it.
-class Lane {
- public:
-  Lane(MPI_Comm comm, int tag) : comm_(comm), tag_(tag) {}
+/// MPI's calls for a Lane.
+struct MpiPort {
+  using Request = MPI_Request;
 
-  void add(std::shared_ptr<Flow> flow) { waiting_.push_back(std::move(flow)); }
+  MPI_Comm comm;
+  int tag;
 
-  [[nodiscard]] bool in_flight() const { return !segments_.empty(); }
-
-  /// Returns whether anything moved.
-  bool advance() {
-    bool moved = false;
-    while (finish_segment()) {
-      moved = true;
-    }
-    while (start_segment()) {
-      moved = true;
-    }
-    return moved;
-  }
-
- private:
-  struct Segment {
-    std::shared_ptr<Flow> flow;
-    std::size_t bytes;
-    MPI_Request request = MPI_REQUEST_NULL;
-  };
-
-  bool finish_segment() {
-    if (segments_.empty()) {
-      return false;
-    }
-    Segment& oldest = segments_.front();
-    const Transfer& transfer = oldest.flow->transfer;
-    int done = 0;
-    MPI_Status status;
-    check_transfer(MPI_Test(&oldest.request, &done, &status), *oldest.flow);
-    if (done == 0) {
-      return false;
-    }
-    if (transfer.kind == Kind::receive) {
-      int count = 0;
-      check_transfer(MPI_Get_count(&status, MPI_BYTE, &count), *oldest.flow);
-      if (std::cmp_not_equal(count, oldest.bytes)) {
-        throw Failure(text("rank ", transfer.peer, " sent fewer than the ", transfer.bytes.size(),
-                           " bytes that were expected"));
-      }
-    }
-    oldest.flow->finished += oldest.bytes;
-    segments_.pop_front();
-    return true;
-  }
-
-  bool start_segment() {
-    if (waiting_.empty() || segments_.size() == control::kMpiWindow) {
-      return false;
-    }
-    Flow& flow = *waiting_.front();
-    const std::span<std::byte> bytes = flow.next_segment(control::kMpiSegmentBytes);
-    if (bytes.empty()) {
-      return false;
-    }
-    Segment& segment = segments_.emplace_back(Segment{waiting_.front(), bytes.size()});
-    check_transfer(start(flow, bytes, &segment.request), flow);
-    flow.started += bytes.size();
-    if (flow.started == flow.transfer.bytes.size()) {
-      waiting_.pop_front();
-    }
-    return true;
-  }
-
-  int start(const Flow& flow, std::span<std::byte> bytes, MPI_Request* request) const {
+  [[nodiscard]] Request start(const Flow& flow, std::span<std::byte> bytes) const {
     const auto count = static_cast<int>(bytes.size());
     const int peer = flow.transfer.peer;
-    if (flow.transfer.kind == Kind::receive) {
-      return MPI_Irecv(bytes.data(), count, MPI_BYTE, peer, tag_, comm_, request);
-    }
-    // A buffer's first segment waits for its receive. Otherwise a sender could run ahead without
-    // limit, and MPI would hold all that it sent in the receiver's memory.
     const auto send = flow.started == 0 ? MPI_Issend : MPI_Isend;
-    return send(bytes.data(), count, MPI_BYTE, peer, tag_, comm_, request);
+    Request request = MPI_REQUEST_NULL;
+    check_transfer(flow.transfer.kind == Kind::receive
+                       ? MPI_Irecv(bytes.data(), count, MPI_BYTE, peer, tag, comm, &request)
+                       : send(bytes.data(), count, MPI_BYTE, peer, tag, comm, &request),
+                   flow);
+    return request;
   }
 
-  MPI_Comm comm_;
-  int tag_;
-  std::deque<std::shared_ptr<Flow>> waiting_;  ///< not wholly started
-  std::deque<Segment> segments_;
+  static bool test(Request& request, const Flow& flow, std::size_t bytes) {
+    int done = 0;
+    MPI_Status status;
+    check_transfer(MPI_Test(&request, &done, &status), flow);
+    if (done != 0 && flow.transfer.kind == Kind::receive) {
+      int count = 0;
+      check_transfer(MPI_Get_count(&status, MPI_BYTE, &count), flow);
+      check_arrival(flow, static_cast<std::size_t>(count), bytes);
+    }
+    return done != 0;
+  }
 };
 
 class MpiConnection final : public FlowConnection {
  public:
   MpiConnection(MPI_Comm comm, int tag, const std::vector<int>& members, int rank)
-      : FlowConnection(members, rank), comm_(comm), tag_(tag) {}
+      : FlowConnection(members, rank), port_{comm, tag} {}
 
   // MPI cannot take back a send or a matched receive, so requests are left running.
   void abort(std::shared_ptr<void> lent) noexcept override {
-    if (std::ranges::any_of(lanes_, [](const auto& lane) { return lane.second.in_flight(); })) {
+    if (std::ranges::any_of(lanes_,
+                            [](const auto& lane) { return !lane.second.in_flight().empty(); })) {
       keep_for_ever(std::move(lent));
     }
   }
@@ -129,7 +72,8 @@ class MpiConnection final : public FlowConnection {
  private:
   void start(std::shared_ptr<Flow> flow) override {
     const std::pair key(flow->transfer.kind, flow->transfer.peer);
-    lanes_.try_emplace(key, comm_, tag_).first->second.add(std::move(flow));
+    lanes_.try_emplace(key, port_, control::kMpiSegmentBytes, control::kMpiWindow)
+        .first->second.add(std::move(flow));
   }
 
   bool advance() override {
@@ -141,9 +85,8 @@ class MpiConnection final : public FlowConnection {
     return moved;
   }
 
-  MPI_Comm comm_;
-  int tag_;
-  std::map<std::pair<Kind, int>, Lane> lanes_;
+  MpiPort port_;
+  std::map<std::pair<Kind, int>, Lane<MpiPort>> lanes_;
 };
 
 /// The tag of the connection with that number.
