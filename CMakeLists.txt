@@ -26,6 +26,7 @@ if(WEIGHTCAST_PYTHON)
 endif()
 include(cmake/dependencies.cmake)
 include(cmake/cuda.cmake)
+include(cmake/ucx.cmake)
 include(cmake/components.cmake)
 
 add_subdirectory(src)

@@ -12,6 +12,15 @@ struct Setup {
     std::string model;
   };
 
+  struct Ucx {
+    std::string version = {};               ///< empty unless UCX has loaded and started
+    std::string obstacle = {};              ///< why it could not
+    std::vector<std::string> devices = {};  ///< those that it may use, such as `rc_mlx5/mlx5_0:1`
+    bool has_rdma = false;
+    bool has_cuda = false;  ///< it takes buffers in GPU memory
+    bool has_cuda_ipc = false;
+  };
+
   std::string weightcast;  ///< the version of the library that is loaded
   std::string torch;       ///< the version that it was built against
   bool torch_has_cuda = false;
@@ -20,9 +29,11 @@ struct Setup {
   std::string nccl = {};    ///< the version that is loaded
   std::string driver = {};  ///< the newest CUDA that it supports
   std::vector<Gpu> gpus = {};
+
+  Ucx ucx = {};
 };
 
-/// Allocates nothing on any GPU.
+/// Allocates nothing on any GPU. It loads UCX, if that is installed.
 [[nodiscard]] Setup describe_setup();
 
 }  // namespace weightcast

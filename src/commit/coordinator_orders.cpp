@@ -2,6 +2,7 @@
 #include <algorithm>
 
 #include "commit/coordinator.hpp"
+#include "membership/compression.hpp"
 
 namespace weightcast::commit {
 namespace {
@@ -33,12 +34,14 @@ Assignments assign(const std::vector<int>& ranks, const auto& key_of, const auto
   return assignments;
 }
 
-/// Each rank gets the coordinator's unique id, and the addresses on its own host.
+/// Each rank gets the coordinator's unique id, the addresses of its local peers on its own host,
+/// and the transport's addresses of all ranks.
 Assignments assign_connect(const std::vector<int>& ranks, const Answers& exchanged,
                            const View& view, int coordinator) {
   const auto host_of = [&](int rank) { return view.members.at(rank).host; };
   Bytes unique_id;
   std::map<std::string, std::map<int, Bytes>> addresses;
+  std::map<int, Bytes> on_transport;
   for_each_reply<Exchanged>(exchanged, [&](int rank, const Exchanged& reply) {
     if (rank == coordinator) {
       unique_id = reply.unique_id;
@@ -46,9 +49,14 @@ Assignments assign_connect(const std::vector<int>& ranks, const Answers& exchang
     if (!reply.address.empty()) {
       addresses[host_of(rank)][rank] = reply.address;
     }
+    if (!reply.transport_address.empty()) {
+      on_transport[rank] = reply.transport_address;
+    }
   });
-  return assign(ranks, host_of,
-                [&](const std::string& host) { return Connect{unique_id, addresses[host]}; });
+  const Bytes packed = on_transport.empty() ? Bytes() : membership::compress(encode(on_transport));
+  return assign(ranks, host_of, [&](const std::string& host) {
+    return Connect{unique_id, addresses[host], packed};
+  });
 }
 
 /// Each rank runs on to the highest count of steps in its engine.

@@ -61,6 +61,7 @@ struct Exchange {};
 struct Connect {
   Bytes unique_id = {};
   std::map<int, Bytes> addresses = {};  ///< of the ranks on the same host
+  Bytes transport_addresses = {};  ///< every rank's, as a compressed map, if the transport has any
 };
 struct Hold {};
 struct Pause {
@@ -133,6 +134,7 @@ struct Prepared {
 struct Exchanged {
   Bytes address = {};    ///< of the control block for its local peers
   Bytes unique_id = {};  ///< from the coordinator's rank
+  Bytes transport_address = {};
 };
 
 struct Held {
@@ -188,7 +190,9 @@ auto fields(Is<Prepare> auto& it) {
   return std::tie(it.request, it.is_traced, it.view, it.sends_untrained, it.is_moot);
 }
 auto fields(Is<PrepareWorkers> auto& it) { return std::tie(it.prepare); }
-auto fields(Is<Connect> auto& it) { return std::tie(it.unique_id, it.addresses); }
+auto fields(Is<Connect> auto& it) {
+  return std::tie(it.unique_id, it.addresses, it.transport_addresses);
+}
 auto fields(Is<Pause> auto& it) { return std::tie(it.steps); }
 auto fields(Is<Transfer> auto& it) { return std::tie(it.may_start_over, it.lengths); }
 auto fields(Is<Compare> auto& it) { return std::tie(it.digests); }
@@ -203,7 +207,9 @@ auto fields(Is<Prepared> auto& it) {
   return std::tie(it.plan, it.has_streams, it.is_disconnected, it.has_new_links, it.delta, it.bases,
                   it.comparisons, it.result, it.needs_untrained);
 }
-auto fields(Is<Exchanged> auto& it) { return std::tie(it.address, it.unique_id); }
+auto fields(Is<Exchanged> auto& it) {
+  return std::tie(it.address, it.unique_id, it.transport_address);
+}
 auto fields(Is<Held> auto& it) { return std::tie(it.steps); }
 constexpr bool is_flat(const Checksum* /*unused*/) { return true; }
 auto fields(Is<Checksums> auto& it) { return std::tie(it.packed, it.arrived); }

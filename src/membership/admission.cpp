@@ -30,6 +30,23 @@ void remove_namesake(View& job, const View& engine) {
   job.remove(ranks);
 }
 
+/// A job keeps the transport that it chose at the start.
+void check_chosen_transport(const View& job, const Options& options, Transport own) {
+  if (job.transport == Transport::nccl) {
+    if (const std::optional<std::string> obstacle = obstacle_to_nccl(job.members, options)) {
+      throw PlanError(text("the job runs on NCCL, but ", *obstacle));
+    }
+  } else if (job.transport == Transport::ucx) {
+    if (const std::optional<std::string> obstacle = find_rank_without_ucx(job.members)) {
+      throw PlanError(text("the job runs on UCX, but ", *obstacle, "; install UCX there, or start ",
+                           "the job with the ", name_of(own), " transport"));
+    }
+    if (const std::optional<std::string> obstacle = obstacle_to_ucx(job.members)) {
+      log::warn(text("updates may be slower with the engine that joins, because ", *obstacle));
+    }
+  }
+}
+
 }  // namespace
 
 void Admission::settle(View& first) const {
@@ -43,10 +60,11 @@ void Admission::settle(View& first) const {
   }
   first.transport = choose_transport(first.members, options_, host_transport_);
   const auto has_gpu = [](const auto& it) { return !it.second.gpu.empty(); };
-  if (first.transport != Transport::nccl && options_.transport == Transport::automatic &&
-      std::ranges::any_of(first.members, has_gpu)) {
+  if (options_.transport == Transport::automatic && std::ranges::any_of(first.members, has_gpu) &&
+      !has_rings_on_gpus(first.members, first.transport)) {
     log::warn(text("weights go over ", name_of(first.transport), ", via the host, because ",
-                   obstacle_to_nccl(first.members, options_).value()));
+                   obstacle_to_nccl(first.members, options_).value(), ", and ",
+                   obstacle_to_ucx(first.members).value_or("some rank's UCX has no GPU to use")));
   }
 }
 
@@ -64,14 +82,11 @@ void Admission::check(View job, const View& engine) {
   }
   job.merge(engine);
 
-  Options options = options_;
-  options.transport = job.transport == host_transport_ ? host_transport_ : options_.transport;
-  if (job.transport == Transport::nccl) {
-    if (const auto obstacle = obstacle_to_nccl(job.members, options);
-        obstacle && options.transport == Transport::automatic) {
-      throw PlanError(text("the job runs on NCCL, but ", *obstacle));
-    }
+  if (options_.transport == Transport::automatic) {
+    check_chosen_transport(job, options_, host_transport_);
   }
+  Options options = options_;
+  options.transport = job.transport;
   options.transport = choose_transport(job.members, options, host_transport_);
   std::unique_lock lock(mutex_);
   if (!planned_.contains(manifests)) {

@@ -199,7 +199,7 @@ void JoinService::form() {
   config_.settle(view);
 
   is_formed_ = true;
-  transport_ = view.transport;
+  transport_ = job_config_.value().transport = view.transport;
   take(view);
   const int coordinator = job_config_.value().coordinator;
   std::vector<int> others = view.ranks();

@@ -89,9 +89,9 @@ plan::Roster make_roster(const View& view, const Options& options) {
   for (const auto& [rank, member] : view.members) {
     engines[rank] = member.engine.value_or(rank);
   }
-  plan::Roster roster(
-      std::move(nodes), std::move(engines),
-      {find_ring_groups(view.members, options, view.transport), view.transport == Transport::nccl});
+  plan::Roster roster(std::move(nodes), std::move(engines),
+                      {find_ring_groups(view.members, options, view.transport),
+                       has_rings_on_gpus(view.members, view.transport)});
   // Tensors travel in the order first named, so the engines' parameters fill one after another.
   add_side(view, plan::Side::rollout, roster);
   add_side(view, plan::Side::trainer, roster);

@@ -26,7 +26,8 @@ struct JobConfig {
   int coordinator = 0;  ///< the first trainer rank
   std::string coordinator_name = {};
   std::vector<std::string> settings = {};
-  std::vector<Bytes> offers = {};  ///< each distinct trainer manifest
+  std::vector<Bytes> offers = {};              ///< each distinct trainer manifest
+  Transport transport = Transport::automatic;  ///< the job's, once it has formed
 };
 
 struct Description {
@@ -64,7 +65,7 @@ struct Outgoing {
 
 auto fields(Is<JoinRequest> auto& it) { return std::tie(it.member, it.offers, it.fault); }
 auto fields(Is<JobConfig> auto& it) {
-  return std::tie(it.coordinator, it.coordinator_name, it.settings, it.offers);
+  return std::tie(it.coordinator, it.coordinator_name, it.settings, it.offers, it.transport);
 }
 auto fields(Is<Description> auto& it) { return std::tie(it.member, it.wants, it.fault); }
 auto fields(Is<Accepted> auto& it) { return std::tie(it.transport, it.is_initial, it.view); }

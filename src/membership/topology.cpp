@@ -98,6 +98,34 @@ void check_addresses(const Members& members) {
   }
 }
 
+void check_nccl_alike(const Members& members, const Options& options) {
+  const std::vector<int> firsts = find_ring_groups(members, options, Transport::nccl);
+  Members connected = members;
+  std::erase_if(connected, [&](const auto& it) { return firsts[it.first] != it.first; });
+  check_alike(connected, &Member::nccl, "make them equal, or NCCL may hang while connecting");
+  std::map<std::string, Members> by_host;
+  for (const auto& [rank, member] : connected) {
+    by_host[member.host].emplace(rank, member);
+  }
+  for (const auto& [host, together] : by_host) {
+    check_alike(together, &Member::nccl_on_host,
+                "make them equal, since NCCL shares memory between the ranks of one host");
+  }
+}
+
+/// Why the ranks cannot use a transport other than their World's own, if they cannot.
+std::optional<std::string> find_obstacle_to(Transport transport, const Members& members) {
+  switch (transport) {
+    case Transport::nccl:
+      // Whoever asks for NCCL with several ranks on a GPU may have set it up for that.
+      return find_rank_without_nccl(members);
+    case Transport::ucx:
+      return find_rank_without_ucx(members);
+    default:
+      return "this World was not launched with it";
+  }
+}
+
 }  // namespace
 
 std::vector<std::string> describe_settings(const Options& options) {
@@ -139,34 +167,65 @@ std::optional<std::string> obstacle_to_nccl(const Members& members, const Option
   return find_unreachable_rank(members, options);
 }
 
+std::optional<std::string> find_rank_without_ucx(const Members& members) {
+  for (const auto& [rank, member] : members) {
+    if (!member.ucx.obstacle.empty()) {
+      return text("on rank ", rank, ", ", member.ucx.obstacle);
+    }
+    if (member.ucx.version.empty()) {
+      return text("rank ", rank, " loads UCX only if it is asked for by name");
+    }
+  }
+  return std::nullopt;
+}
+
+bool should_load_ucx(const Member& member, const Options& options, Transport own, Transport chosen,
+                     bool sees_rdma) {
+  const Transport known = chosen == Transport::automatic ? options.transport : chosen;
+  if (known != Transport::automatic) {
+    return known == Transport::ucx;
+  }
+  if (own == Transport::torch && member.address.port == 0) {
+    return false;  // the user has named a backend of torch.distributed
+  }
+  return member.gpu.empty() ? sees_rdma : options.mode == Mode::staged;
+}
+
+std::optional<std::string> obstacle_to_ucx(const Members& members) {
+  if (std::optional<std::string> obstacle = find_rank_without_ucx(members)) {
+    return obstacle;
+  }
+  const std::string& host = members.begin()->second.host;
+  const bool is_one_host =
+      std::ranges::all_of(members, [&](const auto& it) { return it.second.host == host; });
+  for (const auto& [rank, member] : members) {
+    const bool has_gpu_link = !member.gpu.empty() && member.ucx.has_cuda &&
+                              (member.ucx.has_cuda_ipc || member.ucx.has_rdma);
+    if (is_one_host ? !has_gpu_link : !member.ucx.has_rdma) {
+      return text("UCX finds no ", is_one_host ? "link between GPUs" : "RDMA device", " on rank ",
+                  rank);
+    }
+  }
+  return std::nullopt;
+}
+
 Transport choose_transport(const Members& members, const Options& options, Transport own) {
   Transport chosen = options.transport;
-  if (chosen == Transport::automatic) {
-    chosen = obstacle_to_nccl(members, options) ? own : Transport::nccl;
+  if (chosen == Transport::automatic && !obstacle_to_nccl(members, options)) {
+    chosen = Transport::nccl;
+  } else if (chosen == Transport::automatic) {
+    chosen = obstacle_to_ucx(members) ? own : Transport::ucx;
   }
   if (chosen == own) {
     check_addresses(members);
     return own;
   }
-  // Whoever asks for NCCL with several ranks on a GPU may have set it up for that.
-  const std::optional<std::string> obstacle = chosen == Transport::nccl
-                                                  ? find_rank_without_nccl(members)
-                                                  : "this World was not launched with it";
-  if (obstacle) {
+  if (const std::optional<std::string> obstacle = find_obstacle_to(chosen, members)) {
     throw PlanError(text("the ", name_of(chosen), " transport was asked for, but ", *obstacle,
                          "; use ", name_of(own)));
   }
-  const std::vector<int> firsts = find_ring_groups(members, options, chosen);
-  Members connected = members;
-  std::erase_if(connected, [&](const auto& it) { return firsts[it.first] != it.first; });
-  check_alike(connected, &Member::nccl, "make them equal, or NCCL may hang while connecting");
-  std::map<std::string, Members> by_host;
-  for (const auto& [rank, member] : connected) {
-    by_host[member.host].emplace(rank, member);
-  }
-  for (const auto& [host, together] : by_host) {
-    check_alike(together, &Member::nccl_on_host,
-                "make them equal, since NCCL shares memory between the ranks of one host");
+  if (chosen == Transport::nccl) {
+    check_nccl_alike(members, options);
   }
   return chosen;
 }
@@ -185,9 +244,15 @@ int choose_nccl_channels(const Members& members, const std::vector<int>& connect
                                                     : kNcclChannelsOverPcie;
 }
 
+bool has_rings_on_gpus(const Members& members, Transport transport) {
+  const auto can = [](const auto& it) { return !it.second.gpu.empty() && it.second.ucx.has_cuda; };
+  return transport == Transport::nccl ||
+         (transport == Transport::ucx && std::ranges::all_of(members, can));
+}
+
 std::vector<int> find_ring_groups(const Members& members, const Options& options,
                                   Transport transport) {
-  if (transport == Transport::nccl && !find_unreachable_rank(members, options)) {
+  if (has_rings_on_gpus(members, transport) && !find_unreachable_rank(members, options)) {
     return find_firsts(members, &Member::gpu);
   }
   // A collective reaches every rank anyway, and a kernel cannot read another's host memory.

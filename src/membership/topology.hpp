@@ -22,6 +22,18 @@ void check_settings(const std::vector<std::string>& expected, int rank,
 [[nodiscard]] std::optional<std::string> obstacle_to_nccl(const Members& members,
                                                           const Options& options);
 
+/// Whether a joining rank has to load UCX and describe it, because the job may run on it. Loading
+/// hooks the process's memory calls, so other ranks leave it alone. `own` is as below, `chosen` is
+/// `automatic` until the job has formed, and `sees_rdma` says that the host has an RDMA device.
+[[nodiscard]] bool should_load_ucx(const Member& member, const Options& options, Transport own,
+                                   Transport chosen, bool sees_rdma);
+
+/// Why these ranks cannot use UCX at all, if they cannot.
+[[nodiscard]] std::optional<std::string> find_rank_without_ucx(const Members& members);
+
+/// Why UCX would be no faster for these ranks than the World's own transport, if it would not.
+[[nodiscard]] std::optional<std::string> obstacle_to_ucx(const Members& members);
+
 /// Never `automatic`. `own` is the World's transport for host memory. Throws PlanError if the ranks
 /// cannot use the one that is asked for, or if their NCCLs differ, and UsageError if a rank listens
 /// where the others cannot reach it.
@@ -34,8 +46,11 @@ void check_settings(const std::vector<std::string>& expected, int rank,
 /// allows.
 [[nodiscard]] int choose_nccl_channels(const Members& members, const std::vector<int>& connected);
 
-/// For each rank, the first of those whose rings it may read. Under NCCL, they share a GPU, and
-/// that one alone is in the communicator: the trainer among them, if there is one.
+/// Whether the transport takes these ranks' buckets from GPU memory.
+[[nodiscard]] bool has_rings_on_gpus(const Members& members, Transport transport);
+
+/// For each rank, the first of those whose rings it may read. With rings on GPUs, they share a GPU,
+/// and that one alone is on the transport: the trainer among them, if there is one.
 [[nodiscard]] std::vector<int> find_ring_groups(const Members& members, const Options& options,
                                                 Transport transport);
 

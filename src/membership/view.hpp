@@ -10,9 +10,14 @@
 #include "base/codec.hpp"
 #include "control/socket.hpp"
 #include "weightcast/options.hpp"
+#include "weightcast/setup.hpp"
 
 namespace weightcast {
 constexpr Transport last_enumerator(Transport /*unused*/) { return Transport::torch; }
+/// The list of devices does not travel.
+auto fields(Is<Setup::Ucx> auto& it) {
+  return std::tie(it.version, it.obstacle, it.has_rdma, it.has_cuda, it.has_cuda_ipc);
+}
 }  // namespace weightcast
 
 namespace weightcast::membership {
@@ -38,7 +43,7 @@ struct Seat {
   [[nodiscard]] std::optional<std::string> flaw() const;
 };
 
-/// One rank. Its World fills in the first three fields, its Broadcaster the next six, and rank 0
+/// One rank. Its World fills in the first three fields, its Broadcaster the next seven, and rank 0
 /// the last three.
 struct Member {
   std::string host;
@@ -52,6 +57,7 @@ struct Member {
   std::vector<std::string> nccl_on_host = {};  ///< likewise, but only among the ranks of one host
   int switch_links = 0;                        ///< the NVLinks to an NVSwitch that NCCL may use
   std::optional<int> engine_number = std::nullopt;  ///< the user's
+  Setup::Ucx ucx = {};                              ///< blank unless `should_load_ucx`
 
   std::optional<ManifestId> offers = std::nullopt;  ///< on a trainer rank
   std::optional<ManifestId> wants = std::nullopt;   ///< on a rollout rank
@@ -98,7 +104,7 @@ auto fields(Is<Seat> auto& it) {
 }
 auto fields(Is<Member> auto& it) {
   return std::tie(it.host, it.seat, it.address, it.memory_domain, it.gpu, it.nccl, it.nccl_on_host,
-                  it.switch_links, it.engine_number, it.offers, it.wants, it.engine);
+                  it.switch_links, it.engine_number, it.ucx, it.offers, it.wants, it.engine);
 }
 auto fields(Is<View> auto& it) {
   return std::tie(it.epoch, it.transport, it.members, it.manifests, it.pinned);

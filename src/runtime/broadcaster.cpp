@@ -178,7 +178,7 @@ class Broadcaster::Impl : public std::enable_shared_from_this<Impl> {
     if (job_.transport() == Transport::nccl && job_.options().transport != Transport::nccl) {
       throw UsageError(
           "update_async() would run NCCL beside the trainer's own collectives, which can deadlock; "
-          "use staged mode, or name a transport in the options");
+          "use staged mode, or name a transport in the options, such as ucx");
     }
   }
 

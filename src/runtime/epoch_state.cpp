@@ -8,6 +8,7 @@
 #include "membership/topology.hpp"
 #include "transport/among.hpp"
 #include "transport/nccl.hpp"
+#include "transport/ucx.hpp"
 
 namespace weightcast::runtime {
 namespace {
@@ -15,10 +16,8 @@ namespace {
 constexpr std::size_t kCachedSchedules = 16;
 
 std::unique_ptr<transport::Connector> nccl_among(const membership::View& view,
-                                                 const plan::Roster& roster, int rank,
+                                                 std::vector<int> ranks, int rank,
                                                  std::optional<int> gpu) {
-  std::vector<int> ranks = view.ranks();
-  std::erase_if(ranks, [&](int other) { return !roster.sharing().uses_transport(other); });
   const int channels = membership::choose_nccl_channels(view.members, ranks);
   if (rank == ranks.front()) {
     log::debug(text("NCCL gets ", channels, " channels for each peer on another node"));
@@ -28,15 +27,33 @@ std::unique_ptr<transport::Connector> nccl_among(const membership::View& view,
   });
 }
 
+std::unique_ptr<transport::Connector> make_connector(const membership::View& view,
+                                                     const plan::Sharing& sharing,
+                                                     World::Backend& world,
+                                                     std::optional<int> gpu) {
+  if (view.transport == world.host_transport()) {
+    return world.host_connector(view);
+  }
+  if (!sharing.uses_transport(world.rank())) {
+    return transport::null_connector();
+  }
+  std::vector<int> ranks = view.ranks();
+  std::erase_if(ranks, [&](int rank) { return !sharing.uses_transport(rank); });
+  if (view.transport == Transport::nccl) {
+    return nccl_among(view, std::move(ranks), world.rank(), gpu);
+  }
+  const bool is_on_gpus = membership::has_rings_on_gpus(view.members, view.transport);
+  return transport::ucx_connector(std::move(ranks), world.rank(), gpu,
+                                  is_on_gpus ? device::Memory::gpu : device::Memory::host);
+}
+
 }  // namespace
 
 EpochState::EpochState(membership::View members, World::Backend& world, Options options)
     : view(std::move(members)),
       roster(make_roster(view, options)),
       omission(find_omission(roster, world.rank())),
-      connector(view.transport == Transport::nccl
-                    ? nccl_among(view, roster, world.rank(), options.gpu)
-                    : world.host_connector(view)),
+      connector(make_connector(view, roster.sharing(), world, options.gpu)),
       local_peers(roster.sharing(), world.rank()),
       rank_(world.rank()),
       options_(std::move(options)) {

@@ -1,8 +1,11 @@
 #include "runtime/join.hpp"
 
+#include <filesystem>
+
 #include "base/options.hpp"
 #include "base/text.hpp"
 #include "membership/topology.hpp"
+#include "transport/ucx.hpp"
 
 namespace weightcast::runtime {
 namespace {
@@ -12,6 +15,11 @@ using membership::JoinAbort;
 
 /// After a rank's time has run out, rank 0 has this long to say who is absent.
 constexpr std::chrono::seconds kTimeToExplain{1};
+
+bool sees_rdma_device() {
+  std::error_code error;
+  return !std::filesystem::is_empty("/sys/class/infiniband", error) && !error;
+}
 
 template <typename Reply>
 Reply ask_root(ProgressThread& progress, int rank, membership::Message question, Seconds timeout) {
@@ -69,6 +77,10 @@ membership::Accepted join(ProgressThread& progress, const World::Backend& world,
     if (!description.fault) {
       membership::check_settings(config.settings, rank, membership::describe_settings(options));
       description.wants = self.describe(config, description.member);
+      if (should_load_ucx(description.member, options, world.host_transport(), config.transport,
+                          sees_rdma_device())) {
+        description.member.ucx = transport::describe_ucx();
+      }
     }
   } catch (const std::exception&) {
     description.fault = current_fault(rank, "describing its tensors");

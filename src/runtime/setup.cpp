@@ -6,6 +6,7 @@
 #include "base/failure.hpp"
 #include "device/cuda.hpp"
 #include "transport/nccl.hpp"
+#include "transport/ucx.hpp"
 
 namespace weightcast {
 
@@ -16,7 +17,8 @@ Setup describe_setup() {
             .torch_has_cuda = c10::impl::hasDeviceGuardImpl(c10::kCUDA),
             .nccl = transport::nccl_version(),
             .driver = device::driver_version(),
-            .gpus = device::list_gpus()};
+            .gpus = device::list_gpus(),
+            .ucx = transport::describe_ucx()};
   });
 }
 

@@ -70,10 +70,12 @@ class NullConnector final : public Connector {
 
 }  // namespace
 
+std::unique_ptr<Connector> null_connector() { return std::make_unique<NullConnector>(); }
+
 std::unique_ptr<Connector> connector_among(std::vector<int> members, int rank,
                                            const ConnectorFactory& make) {
   if (!std::ranges::binary_search(members, rank)) {
-    return std::make_unique<NullConnector>();
+    return null_connector();
   }
   auto real = make(number_among(members, rank), static_cast<int>(members.size()));
   return std::make_unique<MemberConnector>(std::move(real), std::move(members));

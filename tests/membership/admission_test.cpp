@@ -78,5 +78,20 @@ TEST(Admission, ALateEngineMustBeAbleToUseTheJobsTransport) {
   EXPECT_THAT([&] { admission.check(job, late); }, throws<UsageError>("loopback"));
 }
 
+TEST(Admission, ALateEngineOfAJobOnUcxNeedsUcxButNoRdma) {
+  View job = small_job();
+  job.transport = Transport::ucx;
+  for (auto& [rank, member] : job.members) {
+    member.ucx = {.version = "1.22.0", .has_rdma = true};
+  }
+  View late = engine_view(4, 7);
+  late.members.at(4).ucx.obstacle = "UCX could not be loaded";
+  Admission admission({}, Transport::torch);
+  EXPECT_THAT([&] { admission.check(job, late); },
+              throws<PlanError>("the job runs on UCX, but on rank 4, UCX could not be loaded"));
+  late.members.at(4).ucx = {.version = "1.13.1"};
+  EXPECT_NO_THROW(admission.check(job, late));
+}
+
 }  // namespace
 }  // namespace weightcast::membership

@@ -119,6 +119,7 @@ TEST(Packing, EveryFieldOfAViewSurvives) {
                         {"b"},
                         18,
                         1,
+                        {"1.22", "why", {}, true, false, true},
                         view.members.at(0).offers,
                         view.members.at(3).wants,
                         3};
@@ -126,12 +127,14 @@ TEST(Packing, EveryFieldOfAViewSurvives) {
   EXPECT_EQ(std::tie(epoch, transport, manifests, pinned),
             std::tie(view.epoch, view.transport, view.manifests, view.pinned));
   EXPECT_EQ(members.size(), 4);
-  const auto& [host, seat, address, domain, gpu, nccl, on_host, links, number, offers, wants,
+  const auto& [host, seat, address, domain, gpu, nccl, on_host, links, number, ucx, offers, wants,
                first] = members.at(3);
   const auto& [seat_engine, rank, size, engines, is_returning] = seat;
   EXPECT_EQ(text(host, seat_engine.value_or(0), rank, size, engines, static_cast<int>(is_returning),
                  address.host, address.port, domain, gpu, nccl.at(0), on_host.at(0), links),
             "host12341::180domaingpuab18");
+  EXPECT_EQ(std::tie(ucx.version, ucx.obstacle, ucx.has_rdma, ucx.has_cuda, ucx.has_cuda_ipc),
+            std::tuple("1.22", "why", true, false, true));
   EXPECT_EQ(std::tuple(number, first), std::tuple(1, 3));
   EXPECT_EQ(std::tuple(offers, wants),
             std::tuple(manifests.begin()->first, manifests.begin()->first));

@@ -32,6 +32,85 @@ TEST(Topology, NcclIsTheDefaultOnlyIfEveryRankHasAGpu) {
               throws<PlanError>("not launched with it; use mpi"));
 }
 
+/// Each rank is on a host of its own, and has a UCX with all features.
+Members with_ucx(const std::vector<std::string>& gpus) {
+  Members members = on_gpus(gpus);
+  for (auto& [rank, member] : members) {
+    member.host = std::to_string(rank);
+    member.ucx = {.version = "1.22.0", .has_rdma = true, .has_cuda = true, .has_cuda_ipc = true};
+  }
+  return members;
+}
+
+TEST(Topology, UcxIsTheDefaultWhereNcclIsNotAndEveryRankHasRdma) {
+  const Options staged{.mode = Mode::staged};
+  EXPECT_EQ(choose(with_ucx({"x", "y"})), Transport::nccl);
+  EXPECT_EQ(choose(with_ucx({"x", "y"}), staged), Transport::ucx);
+  EXPECT_EQ(choose(with_ucx({"", ""})), Transport::ucx);
+  EXPECT_EQ(choose(with_ucx({"", ""}), {.transport = Transport::mpi}), Transport::mpi);
+
+  Members members = with_ucx({"x", "y"});
+  members[1].ucx.has_rdma = false;
+  EXPECT_EQ(choose(members, staged), Transport::mpi);
+  EXPECT_EQ(obstacle_to_ucx(members), "UCX finds no RDMA device on rank 1");
+  EXPECT_EQ(choose(members, {.transport = Transport::ucx}), Transport::ucx);
+}
+
+TEST(Topology, OnOneHostUcxIsTheDefaultOnlyBetweenGpus) {
+  const Options staged{.mode = Mode::staged};
+  Members members = with_ucx({"x", "y"});
+  members[1].host = members[0].host;
+  members[0].ucx.has_rdma = members[1].ucx.has_rdma = false;
+  EXPECT_EQ(choose(members, staged), Transport::ucx);
+  members[1].ucx.has_cuda_ipc = false;
+  EXPECT_EQ(choose(members, staged), Transport::mpi);
+
+  members = with_ucx({"", ""});
+  members[1].host = members[0].host;
+  EXPECT_EQ(choose(members), Transport::mpi);
+}
+
+TEST(Topology, UcxByNameIsRefusedWithTheReasonOfTheRankThatLacksIt) {
+  Members members = with_ucx({"", ""});
+  members[1].ucx = {.obstacle = "UCX could not be loaded"};
+  EXPECT_EQ(choose(members), Transport::mpi);
+  EXPECT_THAT([&] { return choose(members, {.transport = Transport::ucx}); },
+              throws<PlanError>("but on rank 1, UCX could not be loaded; use mpi"));
+}
+
+TEST(Topology, UcxKeepsRingsOnGpusOnlyIfEveryRankCan) {
+  Members members = with_ucx({"x", "x", "y"});
+  members[1].offers = 1;
+  EXPECT_TRUE(has_rings_on_gpus(members, Transport::ucx));
+  EXPECT_FALSE(has_rings_on_gpus(members, Transport::mpi));
+  EXPECT_THAT(find_ring_groups(members, {}, Transport::ucx), testing::ElementsAre(1, 1, 2));
+  members[0].offers = 1;
+  EXPECT_THAT(find_ring_groups(members, {}, Transport::ucx), testing::ElementsAre(0, 1, 2))
+      << "two trainers of one GPU each have a worker";
+  members[0].offers.reset();
+  members[2].ucx.has_cuda = false;
+  EXPECT_FALSE(has_rings_on_gpus(members, Transport::ucx));
+  EXPECT_THAT(find_ring_groups(members, {}, Transport::ucx), testing::ElementsAre(0, 1, 2));
+}
+
+TEST(Topology, ARankLoadsUcxOnlyIfItsJobMayRunOnIt) {
+  using enum Transport;
+  const Member on_host{.host = "a", .address = {"a", 1}};
+  const Member on_gpu{.host = "a", .gpu = "x"};
+  const Options staged{.mode = Mode::staged};
+  EXPECT_FALSE(should_load_ucx(on_host, staged, mpi, automatic, /*sees_rdma=*/false));
+  EXPECT_TRUE(should_load_ucx(on_host, {}, torch, automatic, /*sees_rdma=*/true));
+  EXPECT_FALSE(should_load_ucx(on_gpu, {}, mpi, automatic, /*sees_rdma=*/true));
+  EXPECT_TRUE(should_load_ucx(on_gpu, staged, mpi, automatic, /*sees_rdma=*/false));
+  EXPECT_FALSE(should_load_ucx(on_gpu, staged, torch, automatic, /*sees_rdma=*/true))
+      << "a World without a TCP listener has a backend that the user named";
+  EXPECT_TRUE(should_load_ucx(on_host, {.transport = ucx}, mpi, automatic, /*sees_rdma=*/false));
+  EXPECT_FALSE(should_load_ucx(on_host, {.transport = mpi}, mpi, automatic, /*sees_rdma=*/true));
+  // A late joiner follows the job.
+  EXPECT_TRUE(should_load_ucx(on_host, {}, torch, ucx, /*sees_rdma=*/false));
+  EXPECT_FALSE(should_load_ucx(on_host, {}, torch, torch, /*sees_rdma=*/true));
+}
+
 TEST(Topology, RanksOnOneGpuAreFedByTheTrainerAmongThem) {
   Members members = on_gpus({"x", "y", "x", "y", "z"});
   members[2].offers = 1;

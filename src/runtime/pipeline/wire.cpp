@@ -2,6 +2,13 @@
 
 namespace weightcast::runtime {
 
+void Ring::register_with(transport::Connector& connector) {
+  for (const std::unique_ptr<device::Slot>& slot : slots) {
+    registrations.push_back(
+        connector.register_memory({slot->data(), static_cast<std::size_t>(slot_bytes)}));
+  }
+}
+
 Ring make_private_ring(device::Device& device, std::size_t slots, std::int64_t slot_bytes,
                        device::Memory memory) {
   Ring ring{.slots = {}, .slot_bytes = slot_bytes};

@@ -16,6 +16,10 @@ struct Ring {
   std::int64_t slot_bytes = 0;
   device::Export exported = {};  ///< on a rank that has local peers, all the slots in a row
   std::unique_ptr<device::Slot> handshake = {};  ///< the bytes of that phase
+  /// With the transport. They come last, so that they end before the memory is freed.
+  std::vector<std::shared_ptr<void>> registrations = {};
+
+  void register_with(transport::Connector& connector);
 };
 
 [[nodiscard]] Ring make_private_ring(device::Device& device, std::size_t slots,
