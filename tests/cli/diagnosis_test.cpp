@@ -44,6 +44,8 @@ TEST(Diagnosis, EachFaultIsOneFindingThatNamesItsRank) {
       {[](RankInfo& it) { it.setup.nccl = "2.27.3"; },
        "E NCCL differs: 2.28.9 on ranks 0-1, 3; 2.27.3 on rank 2."},
       {[](RankInfo& it) { it.setup.weightcast = "0.9.0"; }, "E weightcast differs"},
+      {[](RankInfo& it) { it.setup.ucx = {.version = "1.22", .has_rdma = true, .has_cuda = true}; },
+       "W UCX differs: none on ranks 0-1, 3; 1.22 with RDMA, CUDA on rank 2."},
       {[](RankInfo& it) { it.mpi = "Open MPI v4"; }, "E MPI differs"},
       {[](RankInfo& it) { it.setup = {"1.0.0", "2.14.0", true}; },
        "E rank 2: weightcast was built"},

@@ -7,8 +7,10 @@ import torch
 from launching import alone, finish, mpirun, only_error, ranks_for, refusal, started, succeed
 
 
-def doctor(count, script='exec "$@"'):
-    with started(mpirun([["doctor", "--json"]] * count, script), CUDA_VISIBLE_DEVICES="") as job:
+def doctor(count, script='exec "$@"', *flags):
+    with started(
+        mpirun([["doctor", "--json", *flags]] * count, script), CUDA_VISIBLE_DEVICES=""
+    ) as job:
         result = finish(job)
     assert result.returncode == 0, result.stderr
     lines = [json.loads(line) for line in result.stdout.splitlines()]
@@ -32,6 +34,26 @@ def test_it_shows_each_rank_measures_a_ring_and_names_what_differs():
         assert link["bytes_per_second"] > 0
     difference = "NCCL_IB_HCA differs: unset on ranks 0, 2; mlx5_0 on rank 1"
     assert sum(difference in warning["message"] for warning in found["warning"]) == 1
+
+
+def test_it_shows_the_devices_of_ucx_and_measures_it():
+    found = doctor(2, 'UCX_TLS=tcp exec "$@"', "--transport", "ucx")
+    for view in found["rank"]:
+        ucx = view["ucx"]
+        assert ucx["version"].startswith("1.")
+        assert (ucx["devices"], ucx["has_rdma"], ucx["has_cuda"]) == (["tcp/lo"], False, False)
+    assert [(it["transport"], it["bytes_per_second"] > 0) for it in found["link"]] == [
+        ("ucx", True)
+    ] * 2
+
+
+def test_a_rank_whose_ucx_cannot_start_is_named():
+    script = '[ $OMPI_COMM_WORLD_RANK = 1 ] && export UCX_TLS=none-such; exec "$@"'
+    with started(mpirun([["doctor", "--transport", "ucx"]] * 2, script)) as job:
+        result = finish(job)
+    assert result.returncode == 1
+    assert "UCX on rank 1: UCX failed while opening its devices" in result.stdout
+    assert "the ucx transport was asked for, but on rank 1, UCX failed" in result.stdout
 
 
 def test_a_rank_on_one_core_is_named():

@@ -135,3 +135,13 @@ def test_min_engines_is_a_floor(running):
         job.strike(1, KILL)
         for status, errors in job.ends(without=1).values():
             assert (status, "rank 1 on" in errors) == (1, True), errors
+
+
+def test_every_survivor_names_a_trainer_that_dies_over_ucx(running):
+    rank = 1
+    flags = ["--steps", 10**9, "--timeout", 2, "--transport", "ucx", "--no-share-rings"]
+    with running("tp=2", "replicas=2", *flags) as job:
+        job.strike(rank, KILL)
+        for survivor, (status, errors) in job.ends(without=rank).items():
+            assert status == 1, (survivor, errors)
+            assert f"rank {rank} on {socket.gethostname()}" in errors.split(ERROR)[1], survivor

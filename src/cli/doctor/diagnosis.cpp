@@ -67,6 +67,8 @@ void check_software(Checks& checks) {
                       [](const RankInfo& info) { return if_gpu(info, info.setup.nccl); });
   checks.expect_alike(Severity::warning, "torch", "Layouts and logits may then differ too.",
                       [](const RankInfo& info) { return info.setup.torch; });
+  checks.expect_alike(Severity::warning, "UCX", "A job uses only what every rank's UCX has.",
+                      &RankInfo::ucx);
   checks.expect_none(Severity::warning,
                      "one core, which two busy threads must share. Launch with --bind-to none, or "
                      "with fewer ranks.",
@@ -142,6 +144,19 @@ void add_ring(const std::vector<int>& ring, bool between_hosts,
 
 std::optional<Setup::Gpu> RankInfo::own_gpu() const {
   return setup.gpus.empty() ? std::nullopt : std::optional(setup.gpus.at(gpu));
+}
+
+std::string RankInfo::ucx() const {
+  std::string words = setup.ucx.version.empty() ? "none" : setup.ucx.version;
+  const char* separator = " with ";
+  for (const auto& [has, feature] : {std::pair(setup.ucx.has_rdma, "RDMA"),
+                                     {setup.ucx.has_cuda, "CUDA"},
+                                     {setup.ucx.has_cuda_ipc, "CUDA IPC"}}) {
+    if (has) {
+      words += text(std::exchange(separator, ", "), feature);
+    }
+  }
+  return words;
 }
 
 std::vector<Finding> diagnose(const std::vector<RankInfo>& infos) {

@@ -19,9 +19,11 @@ struct RankInfo {
   Setup setup;
   bool torch_sees_gpu = false;
   int gpu = 0;                                        ///< its own, if `setup.gpus` has any
-  std::map<std::string, std::string> variables = {};  ///< those that begin with NCCL_
+  std::map<std::string, std::string> variables = {};  ///< those that begin with NCCL_ or UCX_
 
   [[nodiscard]] std::optional<Setup::Gpu> own_gpu() const;
+  /// "1.22.0 with RDMA, CUDA", or "none".
+  [[nodiscard]] std::string ucx() const;
 };
 
 /// One direction between two ranks.

@@ -3,6 +3,7 @@
 #include <ranges>
 #include <tuple>
 
+#include "base/option_names.hpp"
 #include "base/text.hpp"
 #include "cli/commands.hpp"
 #include "cli/doctor/probe.hpp"
@@ -26,14 +27,28 @@ std::vector<Link> measure_links(MpiJob& job) {
         round, [&](const Link& link) { return link.from == job.rank() || link.to == job.rank(); });
     const std::optional<World> pair = job.pair_up(
         own == round.end() ? std::nullopt : std::optional(std::pair(own->from, own->to)));
-    TextsByRank reports =
-        job.gather([&] { return pair ? write_report(measure(*own, *pair, job)) : ""; });
-    for (std::size_t i = 0; job.rank() == 0 && i < round.size(); ++i) {
-      const Link sent = read_link(reports[round[i].from]);
-      links.push_back(sent.failure.empty() ? read_link(reports[round[i].to]) : sent);
+    // NCCL takes no staged update unless it is named, so such a link has a second transport.
+    bool is_due = pair.has_value();
+    for (const Mode mode : {Mode::in_place, Mode::staged}) {
+      TextsByRank reports = job.gather([&] {
+        if (!is_due) {
+          return std::string();
+        }
+        const Link link = measure(*own, *pair, job, mode);
+        is_due = link.transport == name_of(Transport::nccl) &&
+                 job.options().transport == Transport::automatic;
+        return write_report(link);
+      });
+      for (const Link& link : round) {
+        if (!reports[link.from].empty() && !reports[link.to].empty()) {
+          const Link sent = read_link(reports[link.from]);
+          links.push_back(sent.failure.empty() ? read_link(reports[link.to]) : sent);
+        }
+      }
     }
   }
-  std::ranges::sort(links, {}, [](const Link& it) { return std::tie(it.between_hosts, it.from); });
+  std::ranges::stable_sort(links, {},
+                           [](const Link& it) { return std::tie(it.between_hosts, it.from); });
   return links;
 }
 

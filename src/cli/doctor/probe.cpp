@@ -30,19 +30,21 @@ std::string mpi_version() {
   return std::string(all.substr(0, all.find_first_of(",\n")));  // the rest is who built it
 }
 
-std::map<std::string, std::string> nccl_variables() {
+std::map<std::string, std::string> transport_variables() {
   std::map<std::string, std::string> variables;
   for (char* const* entry = environ; *entry != nullptr; ++entry) {
     const std::string_view variable = *entry;
-    if (const std::size_t sign = variable.find('='); variable.starts_with("NCCL_")) {
+    if (const std::size_t sign = variable.find('=');
+        variable.starts_with("NCCL_") || variable.starts_with("UCX_")) {
       variables.emplace(variable.substr(0, sign), variable.substr(sign + 1));
     }
   }
   return variables;
 }
 
-void time_updates(const World& world, MpiJob& job, Link& link) {
+void time_updates(const World& world, MpiJob& job, Mode mode, Link& link) {
   Options options = job.options();
+  options.mode = mode;
   // A pair must give up on its link, and say so, before rank 0 gives up on one of its ranks.
   options.join_timeout = options.timeout /= 2;
   options.share_rings = false;
@@ -70,7 +72,7 @@ void time_updates(const World& world, MpiJob& job, Link& link) {
     shard.view.fill_(++version);
     return end.update(version, {shard.name}).phases.transfer;
   };
-  seconds_for(shards.front());  // NCCL connects at the first contact
+  seconds_for(shards.front());  // NCCL and UCX connect at the first contact
   std::size_t size = 0;
   while (seconds_for(shards[size]) < kLongEnough && size + 1 < kSizes.size()) {
     ++size;
@@ -96,12 +98,12 @@ RankInfo describe_rank(const MpiJob& job) {
           .setup = std::move(setup),
           .torch_sees_gpu = !choose_device(job.local_rank()).is_cpu(),
           .gpu = gpu,
-          .variables = nccl_variables()};
+          .variables = transport_variables()};
 }
 
-Link measure(Link link, const World& pair, MpiJob& job) {
+Link measure(Link link, const World& pair, MpiJob& job, Mode mode) {
   try {
-    time_updates(pair, job, link);
+    time_updates(pair, job, mode, link);
   } catch (const Error& error) {
     link.bytes_per_second = 0;
     link.failure = error.what();

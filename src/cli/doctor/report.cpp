@@ -5,12 +5,20 @@
 #include "base/printable.hpp"
 #include "base/text.hpp"
 #include "cli/output.hpp"
+#include "cli/rank_texts.hpp"
 #include "cli/values.hpp"
 
 namespace weightcast::cli {
 namespace {
 
 using Json = nlohmann::ordered_json;
+
+Json object_of(const Setup::Ucx& ucx) {
+  return {
+      {"version", ucx.version},   {"obstacle", ucx.obstacle}, {"devices", ucx.devices},
+      {"has_rdma", ucx.has_rdma}, {"has_cuda", ucx.has_cuda}, {"has_cuda_ipc", ucx.has_cuda_ipc},
+  };
+}
 
 Json object_of(const RankInfo& info) {
   const Setup& setup = info.setup;
@@ -27,6 +35,7 @@ Json object_of(const RankInfo& info) {
       {"torch_has_cuda", setup.torch_has_cuda},
       {"torch_sees_gpu", info.torch_sees_gpu},
       {"nccl", setup.nccl},
+      {"ucx", object_of(setup.ucx)},
       {"driver", setup.driver},
       {"gpus", gpus},
       {"gpu", setup.gpus.empty() ? Json() : Json(info.gpu)},
@@ -52,6 +61,21 @@ void print_object(Json heading, const Json& object) {
 
 std::string or_none(const std::string& value) { return value.empty() ? "none" : value; }
 
+/// Prints one line for each set of ranks that have the same devices, or the same obstacle.
+void show_ucx_devices(const std::vector<RankInfo>& infos) {
+  TextsByRank texts;
+  for (int rank = 0; const RankInfo& info : infos) {
+    std::string& words = texts[rank++] = info.setup.ucx.obstacle;
+    for (const std::string& device : info.setup.ucx.devices) {
+      words += text(words.empty() ? "" : " ", device);
+    }
+  }
+  for (const auto& [words, ranks] : group_ranks(texts)) {
+    print_line(printable(text("UCX on ", format_numbers("rank", ranks), ": ", words)));
+  }
+  print_line("");
+}
+
 }  // namespace
 
 std::string write_report(const RankInfo& info) { return to_line(object_of(info)); }
@@ -64,6 +88,9 @@ RankInfo read_rank_info(const std::string& report) {
   for (const Json& gpu : it.at("gpus")) {
     setup.gpus.push_back({gpu.at("uuid"), gpu.at("model")});
   }
+  const Json& ucx = it.at("ucx");
+  setup.ucx = {ucx.at("version"),  ucx.at("obstacle"), ucx.at("devices"),
+               ucx.at("has_rdma"), ucx.at("has_cuda"), ucx.at("has_cuda_ipc")};
   const int gpu = setup.gpus.empty() ? 0 : it.at("gpu").get<int>();
   return {it.at("host"), it.at("cores"),    it.at("mpi"), setup, it.at("torch_sees_gpu"),
           gpu,           it.at("variables")};
@@ -80,7 +107,8 @@ Link read_link(const std::string& report) {
 }
 
 void show(const std::vector<RankInfo>& infos, bool json) {
-  Table table = {{"rank", "host", "cores", "GPU", "driver", "NCCL", "MPI", "torch", "weightcast"}};
+  Table table = {
+      {"rank", "host", "cores", "GPU", "driver", "NCCL", "UCX", "MPI", "torch", "weightcast"}};
   for (int rank = 0; const RankInfo& info : infos) {
     const Setup& setup = info.setup;
     const std::optional<Setup::Gpu> gpu = info.own_gpu();
@@ -89,11 +117,12 @@ void show(const std::vector<RankInfo>& infos, bool json) {
     }
     table.push_back({text(rank++), info.host, text(info.cores),
                      gpu ? text(gpu->model, ' ', gpu->uuid.substr(0, 12)) : "none",
-                     or_none(setup.driver), or_none(setup.nccl), info.mpi,
+                     or_none(setup.driver), or_none(setup.nccl), info.ucx(), info.mpi,
                      text(setup.torch, setup.torch_has_cuda ? " CUDA" : " CPU"), setup.weightcast});
   }
   if (!json) {
     print_table(table);
+    show_ucx_devices(infos);
   }
 }
 
