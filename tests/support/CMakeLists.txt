@@ -7,6 +7,10 @@ target_link_libraries(test_ranks PUBLIC MPI::MPI_CXX GTest::gmock GTest::gtest)
 # With tcp, MPI only launches the ranks and keeps their tests in step: control goes over a store.
 set(backends mpi tcp)
 set(transports mpi torch)
+if(WEIGHTCAST_HAS_UCX)
+  list(APPEND backends ucx)
+  list(APPEND transports ucx)
+endif()
 foreach(backend transport IN ZIP_LISTS backends transports)
   add_library(test_backend_${backend} OBJECT host_backend.cpp)
   target_compile_definitions(test_backend_${backend} PRIVATE HOST_TRANSPORT=${transport})
@@ -38,6 +42,7 @@ set(WEIGHTCAST_TEST_BACKENDS ${backends} CACHE INTERNAL "")
 # backend, as the program <name>_<backend>_test. The target <name>_test builds them all.
 #   RANKS       job sizes. CTest knows each run as <name>.<backend>.np<N>
 #   TCP_RANKS  the same for the tcp backend, which runs only if it has some
+#   UCX_RANKS   likewise for the ucx backend, whose runs get the label slow
 #   GPU_RANKS   the same for a real GPU, under launch/test-gpu
 #   SUITES      gives each of these suites its own run, as <name>.<Suite>.<backend>.np<N>
 #               A suite that is not listed does not run.
@@ -48,7 +53,7 @@ set(WEIGHTCAST_TEST_BACKENDS ${backends} CACHE INTERNAL "")
 #   TIMEOUT     seconds for a run, 180 by default
 function(weightcast_add_rank_tests name)
   cmake_parse_arguments(PARSE_ARGV 1 ARG "" "THOROUGH;TIMEOUT"
-    "SOURCES;LINK;RANKS;TCP_RANKS;GPU_RANKS;SUITES;GPU_SUITES;BACKENDS")
+    "SOURCES;LINK;RANKS;TCP_RANKS;UCX_RANKS;GPU_RANKS;SUITES;GPU_SUITES;BACKENDS")
   if(NOT ARG_TIMEOUT)
     set(ARG_TIMEOUT 180)
   endif()
@@ -64,6 +69,9 @@ function(weightcast_add_rank_tests name)
     set(labels "")
     if(backend STREQUAL tcp)
       set(sizes ${ARG_TCP_RANKS})
+    elseif(backend STREQUAL ucx)
+      set(sizes ${ARG_UCX_RANKS})
+      set(labels slow)
     elseif(backend STREQUAL gpu)
       set(sizes ${ARG_GPU_RANKS})
       set(suites ${ARG_GPU_SUITES})

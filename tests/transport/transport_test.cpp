@@ -327,7 +327,8 @@ TEST_F(WithoutOneRank, WhatWasSentOnTheOldConnectionNeverArrivesOnTheNew) {
 }
 
 // MPI's requests run on after an abort, so it must keep the buffers. NCCL's kernels stop, and the
-// double fails the test if memory is freed before they have. TCP closes its sockets.
+// double fails the test if memory is freed before they have. TCP closes its sockets, and UCX
+// cancels a receive that has not been matched.
 TEST_F(Wire, AbandonedBuffersLiveWhileAPeerCanTouchThem) {
   establish();
   const Buffer buffer = rank_ == 1 ? filled(5, 1000) : blank(1000);

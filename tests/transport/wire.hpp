@@ -17,6 +17,7 @@
 #include "transport/mpi.hpp"
 #include "transport/nccl.hpp"
 #include "transport/store_connector.hpp"
+#include "transport/ucx.hpp"
 
 namespace weightcast::transport {
 
@@ -90,6 +91,9 @@ class Wire : public testing::Test {
     if (options.transport == Transport::mpi) {
       return mpi_connector(fabric(), members, rank_);
     }
+    if (options.transport == Transport::ucx) {
+      return ucx_connector(members, rank_, std::nullopt, device::Memory::host);
+    }
     if (!options.gpu) {
       return test::store_connector(members);
     }
@@ -101,14 +105,24 @@ class Wire : public testing::Test {
     });
   }
 
-  /// All ranks call this, and get rank 0's unique id.
-  Bytes unique_id() {
-    Bytes bytes = rank_ == 0 ? connector_->make_unique_id() : Bytes();
+  /// All ranks call this, and get the root's bytes.
+  static Bytes share(Bytes bytes, int root) {
     auto length = static_cast<int>(bytes.size());
-    MPI_Bcast(&length, 1, MPI_INT, 0, MPI_COMM_WORLD);
+    MPI_Bcast(&length, 1, MPI_INT, root, MPI_COMM_WORLD);
     bytes.resize(static_cast<std::size_t>(length));
-    MPI_Bcast(bytes.data(), length, MPI_BYTE, 0, MPI_COMM_WORLD);
+    MPI_Bcast(bytes.data(), length, MPI_BYTE, root, MPI_COMM_WORLD);
     return bytes;
+  }
+
+  /// All ranks call this. They learn one another's addresses, and get rank 0's unique id.
+  Bytes unique_id() {
+    const Bytes own = connector_->make_address();
+    std::map<int, Bytes> addresses;
+    for (int rank = 0; rank < size_; ++rank) {
+      addresses[rank] = share(own, rank);
+    }
+    connector_->learn_addresses(addresses);
+    return share(rank_ == 0 ? connector_->make_unique_id() : Bytes(), 0);
   }
 
   void connect() {

@@ -9,6 +9,7 @@ weightcast_add_rank_tests(update
   SUITES Generation Property
   RANKS 2 3 5
   TCP_RANKS 3
+  UCX_RANKS 3
   GPU_SUITES Generation
   GPU_RANKS 3
   THOROUGH Property.mpi.np5)
@@ -18,7 +19,8 @@ weightcast_add_rank_tests(faults
   LINK update_support
   SUITES Agreement Buckets Deadline Sharding Streams
   RANKS 6
-  TCP_RANKS 6)
+  TCP_RANKS 6
+  UCX_RANKS 6)
 
 weightcast_add_rank_tests(engine
   SOURCES check_test.cpp quantised_test.cpp reload_test.cpp sleep_test.cpp
@@ -46,7 +48,8 @@ weightcast_add_rank_tests(staging
   SOURCES async_test.cpp checksum_test.cpp staging_test.cpp
   LINK update_support
   RANKS 3
-  TCP_RANKS 3)
+  TCP_RANKS 3
+  UCX_RANKS 3)
 
 weightcast_add_rank_tests(guards
   SOURCES guard_test.cpp
@@ -58,7 +61,8 @@ weightcast_add_rank_tests(survival
   SOURCES reports_test.cpp survival_test.cpp
   LINK update_support nlohmann_json::nlohmann_json
   RANKS 6
-  TCP_RANKS 6)
+  TCP_RANKS 6
+  UCX_RANKS 6)
 
 weightcast_add_rank_tests(colocation
   SOURCES colocation_test.cpp
@@ -81,4 +85,16 @@ if(WEIGHTCAST_HAS_CUDA)
     THOROUGH .
     TIMEOUT 600)  # its thousands of short waits take 15 times as long on a busy machine
   target_link_libraries(gpu_failure_nccl-double_test PRIVATE no_dns)
+endif()
+
+if(WEIGHTCAST_HAS_UCX)
+  set_tests_properties(update.Generation.ucx.np3 PROPERTIES LABELS thorough)
+endif()
+
+if(WEIGHTCAST_HAS_CUDA AND WEIGHTCAST_HAS_UCX)
+  weightcast_add_rank_tests(ucx_gpu
+    SOURCES ucx_gpu_test.cpp
+    LINK update_support
+    BACKENDS nccl-double
+    RANKS 4)
 endif()

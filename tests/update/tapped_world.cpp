@@ -8,6 +8,7 @@
 #include "support/ranks.hpp"
 #include "support/store.hpp"
 #include "transport/mpi.hpp"
+#include "transport/ucx.hpp"
 
 namespace weightcast::test {
 namespace {
@@ -115,6 +116,13 @@ struct TappedConnector final : Tapped<transport::Connector> {
 
   device::Memory memory() const override { return real().memory(); }
   Bytes make_unique_id() override { return real().make_unique_id(); }
+  Bytes make_address() override { return real().make_address(); }
+  void learn_addresses(const std::map<int, Bytes>& addresses) override {
+    real().learn_addresses(addresses);
+  }
+  std::shared_ptr<void> register_memory(std::span<std::byte> memory) override {
+    return real().register_memory(memory);
+  }
   std::unique_ptr<transport::Connection> connect(const Bytes& unique_id) override {
     if (tap()->breaks_connection) {
       throw Failure("out of memory");
@@ -138,6 +146,10 @@ class TappedBackend final : public World::Backend {
     return std::make_unique<TappedChannel>(fresh_channel(), tap_);
   }
   std::unique_ptr<transport::Connector> host_connector(const membership::View& view) override {
+    if (host_transport() == Transport::ucx) {
+      return std::make_unique<TappedConnector>(
+          transport::ucx_connector(view.ranks(), rank(), std::nullopt, device::Memory::host), tap_);
+    }
     if (store_ == nullptr) {
       return std::make_unique<TappedConnector>(
           transport::mpi_connector(data_, view.ranks(), rank()), tap_);
@@ -148,8 +160,9 @@ class TappedBackend final : public World::Backend {
     }
     return std::make_unique<TappedConnector>(store_->host_connector(reachable), tap_);
   }
+  /// With the ucx backend, UCX counts as this World's own, so that its connections are tapped too.
   Transport host_transport() const override {
-    return store_ ? store_->host_transport() : Transport::mpi;
+    return options().transport == Transport::nccl ? Transport::mpi : options().transport;
   }
 
  private:

@@ -1,0 +1,62 @@
+// UCX with rings on GPUs. The double's GPU memory is host memory, which the real UCX moves, so
+// these show the library's side of it, and nothing of UCX's CUDA transports.
+#include <gtest/gtest.h>
+
+#include "base/text.hpp"
+#include "support/gpu.hpp"
+#include "transport/ucx.hpp"
+#include "update/peer.hpp"
+
+// This definition is in the program, and so wins over the library's, as the double's do.
+weightcast::Setup::Ucx weightcast::transport::describe_ucx() {
+  return {.version = "stand-in", .has_rdma = true, .has_cuda = true, .has_cuda_ipc = true};
+}
+
+namespace weightcast::test {
+namespace {
+
+/// Rank 0 trains, and each other rank is an engine.
+class UcxOnGpus : public testing::Test {
+ protected:
+  UcxOnGpus() {
+    peer.options.bucket_bytes = 64 << 10;
+    for (const bool on_gpu : {true, false}) {
+      const LocalTensor tensor = local({text("w", on_gpu), DType::float32, {300'000}});
+      rank() == 0 ? peer.offer(tensor, {}, on_gpu) : peer.want(tensor, {}, on_gpu);
+    }
+  }
+
+  void expect_overlapped_updates_over_ucx() {
+    peer.connect();
+    EXPECT_EQ(peer.broadcaster->transport(), Transport::ucx);
+    for (const Version version : {1, 2}) {
+      if (rank() == 0) {
+        peer.write_sources(version);
+        EXPECT_EQ(peer.broadcaster->update_async(version).result().version, version);
+      } else {
+        peer.update(version);
+      }
+      EXPECT_TRUE(peer.serves(version));
+      peer.broadcaster->release();
+    }
+  }
+
+  Peer peer;
+};
+
+TEST_F(UcxOnGpus, IsTheDefaultForStagedUpdates) {
+  peer.options.transport = Transport::automatic;
+  peer.options.mode = Mode::staged;
+  expect_overlapped_updates_over_ucx();
+}
+
+TEST_F(UcxOnGpus, FeedsRanksThatShareAGpuThroughOneRing) {
+  peer.options.transport = Transport::ucx;
+  peer.options.share_rings = true;
+  peer.tap->host = text("host", rank() / 2);
+  share_device(rank() / 2);
+  expect_overlapped_updates_over_ucx();
+}
+
+}  // namespace
+}  // namespace weightcast::test
