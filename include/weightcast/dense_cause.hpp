@@ -13,7 +13,7 @@ enum class DenseCause : std::uint8_t {
   after_failure,  ///< the last attempt failed
   weights_lost,   ///< an engine has dropped its weights, as in `sleep(2)`
   // With these three, an engine cannot read back the bytes that arrived.
-  quantised,  ///< it keeps codes and scales of the trainer's floats
+  quantised,  ///< it quantises the floats that arrive, since no trainer rank can
   layout,     ///< its layout cannot invert, as when it post-processes a layer
   cast,       ///< it casts on arrival
 

@@ -1,26 +1,51 @@
-// The elements of a run that have changed, and their new values.
-//
-// A patch is a list of gaps. A gap is one byte: so many elements keep their values, and the next
-// takes the value that follows the gap. The largest gap has no value, and only skips.
+// Makes and applies patches on the host. `kernels/patch_format.hpp` has their format.
 #pragma once
 
 #include <cstddef>
 #include <cstdint>
 #include <optional>
 #include <span>
+#include <vector>
 
 #include "kernels/copy.hpp"
+#include "kernels/patch_format.hpp"
 
 namespace weightcast::kernels {
 
-/// Makes `base` equal to `present`, and writes the patch that would do the same. Returns its
-/// length, or nothing if it does not fit. Elements have 1, 2, 4 or 8 bytes.
-[[nodiscard]] std::optional<std::size_t> make_patch(std::span<const std::byte> present,
-                                                    std::byte* base, std::size_t element_size,
-                                                    std::span<std::byte> patch);
+/// Numbers the tiles of all of a bucket's copies, which are in its order. Copies with one offset
+/// are destinations of one run, and share their tiles.
+[[nodiscard]] std::vector<PatchRun> number_tiles(std::span<const Copy> copies);
 
-/// Writes a patch into the run of a host tensor that is not cast. Whatever the patch holds, nothing
-/// outside the run is touched: a damaged one is found by the run's digest afterwards.
-void apply_patch(std::span<const std::byte> patch, const Copy& copy);
+/// How many tiles the bucket of these runs has.
+[[nodiscard]] inline std::uint32_t count_tiles(std::span<const PatchRun> runs) {
+  return runs.empty() ? 0 : runs.back().first_tile + count_tiles(runs.back().copy);
+}
+
+/// Holds the scratch memory for making patches.
+class PatchMaker {
+ public:
+  /// Makes `base` the bucket that packing the copies would give, and writes the patch that would do
+  /// the same. Returns its length, or nothing if it does not fit. `digests` receives the digest of
+  /// each copy's bytes in `base`.
+  [[nodiscard]] std::optional<std::size_t> make(std::span<const Copy> copies, std::byte* base,
+                                                std::span<std::byte> patch,
+                                                std::span<std::uint64_t> digests);
+
+ private:
+  /// The copy's packed bytes, which are in its tensor if that holds them so.
+  const std::byte* packed_bytes(const Copy& copy);
+  /// Advances one tile of the base, and returns its code. `rest` is the run's bytes from there on.
+  template <typename Value>
+  std::span<const std::byte> encode(const PatchTile& tile, const std::byte* present,
+                                    std::byte* base, std::size_t rest);
+
+  std::vector<std::byte> packed_;
+  std::vector<Change> changes_;
+  std::vector<PatchWord> code_;
+};
+
+/// Writes a patch into a run of a host tensor that is not cast, and returns the run's digest.
+/// Whatever the patch holds, nothing outside the run is touched, so the digest shows any damage.
+[[nodiscard]] std::uint64_t apply_patch(const Patch& patch, const PatchRun& run);
 
 }  // namespace weightcast::kernels

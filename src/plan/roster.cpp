@@ -73,8 +73,8 @@ void check_derivation(const Manifest& manifest, Index index, int rank) {
   } catch (const UsageError& error) {
     throw refusal(error.what());
   }
-  if (!is_sound(entry, *entry.derivation) || !manifest.parameters[entry.parameter].dense) {
-    throw refusal("that needs whole blocks of float32, bfloat16 or float16 matrices, and no delta");
+  if (!is_sound(entry, *entry.derivation)) {
+    throw refusal("that needs whole blocks of float32, bfloat16 or float16 matrices");
   }
   if (!entry.derivation->is_partner) {
     return;

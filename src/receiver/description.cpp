@@ -4,9 +4,11 @@
 
 #include "base/text.hpp"
 #include "binding/binding.hpp"
+#include "layout/mla.hpp"
 #include "layout/views.hpp"
 #include "plan/boxes.hpp"
 #include "weightcast/error.hpp"
+#include "weightcast/layouts.hpp"
 
 namespace weightcast::receiver {
 namespace {
@@ -14,6 +16,13 @@ namespace {
 /// Whether `check()` cannot read the canonical tensors back, or run the layout on a shadow copy.
 bool is_opaque(const Layout& layout) {
   return (!layout.invertible() && !layout.in_place()) || !layout.stageable();
+}
+
+/// The two layouts of stored FP8 weights are not invertible only because codes and scales must be
+/// written together, as a delta writes them.
+bool gives_back_what_arrived(const std::shared_ptr<const Layout>& layout) {
+  return (layout->invertible() && layout->stageable()) || layout == stored_fp8_layout() ||
+         layouts::is_mla(*layout);
 }
 
 bool has_part(const Parameter& parameter, const auto& is_such) {
@@ -67,10 +76,13 @@ bool is_lossy(const Parameter& parameter) {
 }
 
 std::optional<DenseCause> dense_cause_of(const Parameter& parameter) {
-  if (layouts::split_of(*parameter.layout) || has_part(parameter, is_derived)) {
+  if (layouts::encoding_of(parameter)) {
+    return std::nullopt;  // codes and scales arrive, and every built-in layout keeps those
+  }
+  if (layouts::split_of(*parameter.layout)) {
     return DenseCause::quantised;
   }
-  if (!parameter.layout->invertible() || is_opaque(*parameter.layout)) {
+  if (!gives_back_what_arrived(parameter.layout)) {
     return DenseCause::layout;
   }
   return has_part(parameter, is_cast) ? std::optional(DenseCause::cast) : std::nullopt;

@@ -20,7 +20,7 @@ void check_parameter(const Parameter& parameter);
 [[nodiscard]] std::int64_t canonical_bytes(const Parameter& parameter);
 /// Whether a cast or its layout hides the bytes that arrived.
 [[nodiscard]] bool is_lossy(const Parameter& parameter);
-/// Why no delta can patch the parameter, if none can.
+/// Why no delta can patch the parameter, if none can. The plan decides for each of its feeds.
 [[nodiscard]] std::optional<DenseCause> dense_cause_of(const Parameter& parameter);
 
 /// Calls `visit` with each part that no feed stands for, and the index of its canonical tensor.

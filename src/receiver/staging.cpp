@@ -61,7 +61,9 @@ bool Staging::prepare(std::span<const Parameter* const> parameters,
       continue;
     }
     if (is_canonical(parameter)) {
-      copy_each(shadow, RestoredParameter(parameter, Overwrite::part, rank_, gpu_).tensors());
+      const std::optional<Parameter> coded = coded_form_of(parameter);
+      const RestoredParameter live(coded ? *coded : parameter, Overwrite::part, rank_, gpu_);
+      copy_each(shadow, live.tensors());
     } else {
       copy_each(shadow, parameter.runtime);
     }

@@ -275,36 +275,25 @@ std::vector<BoundCopy> Target::bind(const plan::BucketOp& op) const {
 
 void Target::unpack(const plan::BucketOp& op, device::Slot& slot, const device::Await& await,
                     DigestSums& sums, std::uint64_t* checksum) {
-  const std::vector<BoundCopy> copies = bind(op);
-  note_cuts(op);
-  std::vector<DigestSums::Share> shares;
-  for (std::size_t i = 0; i < copies.size(); ++i) {
-    count_arrival(op, i, checksum,
-                  [&](std::uint64_t key, std::uint64_t& sum) { shares.push_back({i, key, &sum}); });
-  }
-  sums.unpack(slot, copies, shares, await);
+  sums.unpack(slot, bind(op), note_arrival(op, checksum), await);
 }
 
-void Target::note_cuts(const plan::BucketOp& op) {
-  for (const plan::Copy& copy : op.unpacks) {
+// NOLINTNEXTLINE(readability-non-const-parameter): a share adds to the checksum
+std::vector<DigestSums::Share> Target::note_arrival(const plan::BucketOp& op,
+                                                    std::uint64_t* checksum) {
+  std::vector<DigestSums::Share> shares;
+  for (std::size_t i = 0; i < op.unpacks.size(); ++i) {
+    const plan::Copy& copy = op.unpacks[i];
     if (Entry& entry = entries_[copy.entry]; held_[entry.parameter].lossy) {
       Arrival& arrival = entry.arriving ? *entry.arriving : entry.arriving.emplace(Arrival{});
       arrival.cut += copy.first == 0 ? key_of(copy) : 0;
+      shares.push_back({i, key_of(copy), &arrival.digest});
+    }
+    if (checksum != nullptr && !repeats_chunk(op, i)) {
+      shares.push_back({i, key_of(op, copy), checksum});
     }
   }
-}
-
-// NOLINTNEXTLINE(readability-non-const-parameter): `count` adds to the checksum
-void Target::count_arrival(const plan::BucketOp& op, std::size_t index, std::uint64_t* checksum,
-                           const Count& count) {
-  const plan::Copy& copy = op.unpacks[index];
-  Entry& entry = entries_[copy.entry];
-  if (held_[entry.parameter].lossy) {
-    count(key_of(copy), entry.arriving.value().digest);
-  }
-  if (checksum != nullptr && !repeats_chunk(op, index)) {
-    count(key_of(op, copy), *checksum);
-  }
+  return shares;
 }
 
 void Target::post_process(plan::Index parameter, DigestSums& sums) {

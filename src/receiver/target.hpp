@@ -122,6 +122,10 @@ class Target {
               DigestSums& sums, std::uint64_t* checksum);
   /// The destinations of the op's chunks, for applying a patch.
   [[nodiscard]] std::vector<BoundCopy> bind(const plan::BucketOp& op) const;
+  /// Records that the op's chunks arrive, and lists the sums to which the digests of its unpacks
+  /// must be added, as `unpack` does for itself.
+  [[nodiscard]] std::vector<DigestSums::Share> note_arrival(const plan::BucketOp& op,
+                                                            std::uint64_t* checksum);
   void post_process(plan::Index parameter, DigestSums& sums);
   /// Frees the parameters that a failure left open.
   void abandon();
@@ -132,11 +136,6 @@ class Target {
   [[nodiscard]] std::vector<plan::Manifest::Tie> present_ties() const;
   void forget_uncommitted(Held& held);
   void record_digest(Held& held, const Tensors& runtime, DigestSums& sums) const;
-  void note_cuts(const plan::BucketOp& op);
-  /// Calls `count` for each sum to which the digest of one of the op's unpacks is added.
-  using Count = std::function<void(std::uint64_t key, std::uint64_t& sum)>;
-  void count_arrival(const plan::BucketOp& op, std::size_t index, std::uint64_t* checksum,
-                     const Count& count);
 
   std::vector<Held> held_;
   std::vector<Entry> entries_;

@@ -2,7 +2,7 @@ weightcast_add_component(runtime
   SOURCES background.cpp broadcaster.cpp call.cpp epoch_state.cpp fleet_changes.cpp forecast.cpp
           group.cpp job.cpp join.cpp pending.cpp phase_work.cpp progress_thread.cpp server_pool.cpp
           setup.cpp update.cpp verifier.cpp
-          pipeline/deltas.cpp pipeline/patch.cpp pipeline/patcher.cpp
+          pipeline/deltas.cpp pipeline/gpu_patches.cpp pipeline/patcher.cpp
           pipeline/local_peers.cpp pipeline/packer.cpp pipeline/pipeline.cpp pipeline/readiness.cpp
           pipeline/transfer.cpp pipeline/waves.cpp pipeline/wire.cpp
           reports/report.cpp reports/trace.cpp

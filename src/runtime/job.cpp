@@ -199,7 +199,7 @@ void Job::release() {
   const std::scoped_lock lock(buffers_.mutex);
   buffers_.wire.connection.reset();  // before the ring that it borrows
   buffers_.wire = {};
-  buffers_.scratch = {};
+  buffers_.gpu_patches.reset();
   if (receiver_) {
     receiver_->target.free_shadows();
   }

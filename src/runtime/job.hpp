@@ -33,7 +33,7 @@ struct Sender {
 struct Buffers {
   CheckedMutex mutex{"release() cannot be called from a rollout's hook, a layout or a stream"};
   Wire wire;
-  HostScratch::Memory scratch;  ///< for deltas
+  std::unique_ptr<GpuPatches> gpu_patches;  ///< with deltas on a GPU
 };
 
 /// What only the coordinator's rank has. It is made in the set-up.

@@ -181,16 +181,26 @@ void PhaseWork::take_snapshot() {
 
 commit::DeltaOffer PhaseWork::offer_deltas() {
   const Timeline::Scope span(timeline_, "compare");
-  HostScratch scratch(job_.buffers().scratch, job_.device(), for_events(progress_.waiter()));
-  if (job_.gpu()) {
-    scratch.reserve(*schedule_);  // now, while running out of memory closes no gate
+  const device::Await await = for_events(progress_.waiter());
+  std::unique_ptr<GpuPatches>& gpu_patches = job_.buffers().gpu_patches;
+  if (const std::optional<int> gpu = job_.gpu()) {
+    if (!gpu_patches) {
+      gpu_patches = std::make_unique<GpuPatches>(*gpu, job_.device(), job_.sums());
+    }
+    gpu_patches->reserve(*schedule_, await);  // now, while running out of memory closes no gate
+  }
+  std::optional<Deltas::Tools> tools;
+  if (job_.sender() != nullptr) {
+    const bool is_on_gpu = gpu_patches && job_.options().delta_base_on_gpu;
+    tools.emplace(Deltas::Tools{
+        job_.sender()->source, job_.rank(), job_.device(), job_.sums(), gpu_patches.get(),
+        is_on_gpu ? device::Memory::gpu : device::Memory::host, await, progress_of(progress_)});
   }
   const bool holds_base =
       receiver_ == nullptr ||
       (!receiver_->has_lost_delta_base.exchange(false) && receiver_->target.is_valid());
-  commit::DeltaOffer offer = job_.epoch().deltas.offer(
-      *schedule_, subset(), job_.sender() != nullptr ? &job_.sender()->source : nullptr, holds_base,
-      scratch, progress_of(progress_));
+  commit::DeltaOffer offer =
+      job_.epoch().deltas.offer(*schedule_, subset(), tools ? &*tools : nullptr, holds_base);
   if (job_.sender() != nullptr && !job_.sender()->last_sent) {
     offer.no_base = DenseCause::first_update;
   }

@@ -22,6 +22,7 @@ struct Setting {
   Schedule schedule;
   bool share_rings;
   std::int64_t bucket_bytes;
+  bool base_on_gpu = false;
 };
 
 class Deltas : public testing::TestWithParam<Setting> {
@@ -32,6 +33,7 @@ class Deltas : public testing::TestWithParam<Setting> {
     peer.options.schedule = GetParam().schedule;
     peer.options.share_rings = GetParam().share_rings;
     peer.options.bucket_bytes = GetParam().bucket_bytes;
+    peer.options.delta_base_on_gpu = GetParam().base_on_gpu;
     const auto plain = {tensor("a", DType::bfloat16), tensor("b", DType::float32),
                         tensor("c", DType::uint8), tensor("d", DType::int64)};
     for (bool on_gpu = false; const TensorSpec& spec : plain) {
@@ -130,18 +132,19 @@ TEST_P(Deltas, WhatCannotBeReadBackGoesDenseAlone) {
     peer.want_reversed(local(reversed));
     widened.spec.dtype = DType::float32;
     peer.want(widened);
+    // The trainer's shards cut its one row of blocks.
     peer.rollout->parameters.push_back(
-        Parameter::allocate({local(coded)}, fp8_layout(Fp8Scales::channel), at::kCPU));
+        Parameter::allocate({local(coded)}, fp8_layout(Fp8Scales::block), at::kCPU));
   }
   start();
   const Report report = expect_update(kNudged);
   EXPECT_GT(report.delta_buckets, 0);
-  const DenseBytes expected{{DenseCause::quantised, kRows * (kColumns + 4)},
+  const DenseBytes expected{{DenseCause::quantised, coded.bytes()},
                             {DenseCause::layout, reversed.bytes()},
                             {DenseCause::cast, reversed.bytes()}};
   EXPECT_EQ(report.dense_bytes, expected);
-  EXPECT_GE(report.bytes_received_max, 2 * reversed.bytes());
-  EXPECT_LT(report.bytes_received_max, 3 * reversed.bytes());
+  EXPECT_GE(report.bytes_received_max, 3 * reversed.bytes());
+  EXPECT_LT(report.bytes_received_max, 4 * reversed.bytes());
   peer.check();
 }
 
@@ -191,9 +194,9 @@ class DamagedDeltas : public Deltas {};
 
 TEST_P(DamagedDeltas, AreNeverServed) {
   start();
-  for (const std::size_t place : {0, 4, 5}) {  // a length, a gap and a value
-    const auto damage = [place](std::span<std::byte> bytes) {
-      bytes[std::min(place, bytes.size() - 1)] ^= std::byte{0x21};
+  for (const std::size_t eighths : {0, 2, 7}) {  // among the lengths, and the two kinds of part
+    const auto damage = [eighths](std::span<std::byte> bytes) {
+      bytes[bytes.size() * eighths / 8] ^= std::byte{0x21};
     };
     if (is_last()) {
       peer.tap->damages = damage;
@@ -212,8 +215,25 @@ INSTANTIATE_TEST_SUITE_P(Private, Deltas, kPrivate);
 INSTANTIATE_TEST_SUITE_P(Private, DamagedDeltas, kPrivate);
 INSTANTIATE_TEST_SUITE_P(Other, Deltas,
                          testing::Values(Setting{Mode::in_place, Schedule::relay, true, 3000},
-                                         Setting{Mode::in_place, Schedule::broadcast, false,
-                                                 20000}));
+                                         Setting{Mode::in_place, Schedule::broadcast, false, 20000,
+                                                 true}));
+
+/// Every rank has two parameters in one memory. On rank 0 that is the trainer's shard too.
+TEST(DeltasIntoSharedMemory, MayBeAppliedTwiceOrToTheNewVersion) {
+  for (const Mode mode : {Mode::in_place, Mode::staged}) {
+    Peer peer;
+    peer.options.delta = true;
+    peer.options.mode = mode;
+    const LocalTensor tied = local(tensor("tied", DType::bfloat16));
+    const at::Tensor shard = rank() == 0 ? peer.offer(tied, {}, true) : at::Tensor();
+    peer.want(tied, peer.want(tied, shard, true), true);
+    peer.connect();
+    peer.update(1);
+    const Report report = peer.update(kNudged);
+    EXPECT_EQ(report.delta_buckets, report.buckets);
+    EXPECT_TRUE(peer.holds(kNudged));
+  }
+}
 
 TEST(DeltaOptions, ChecksumsAreNeeded) {
   Peer peer;

@@ -1,12 +1,12 @@
 #include "runtime/pipeline/deltas.hpp"
 
-#include <cstring>
 #include <map>
 #include <set>
 #include <utility>
 
 #include "base/failure.hpp"
-#include "kernels/digest.hpp"
+#include "kernels/patch.hpp"
+#include "sender/quantising_source.hpp"
 
 namespace weightcast::runtime {
 namespace {
@@ -20,24 +20,36 @@ bool is_compared(const plan::BucketOp& op) { return op.patchable && !op.packs.em
 /// A longer patch would save too little to pay for applying it.
 std::size_t longest_patch(std::int64_t bucket_bytes) { return bucket_bytes / 2; }
 
-std::uint64_t checksum_of(const plan::BucketOp& op, std::span<const BoundCopy> copies,
-                          std::byte* bucket) {
-  std::uint64_t sum = 0;
-  for (std::size_t i = 0; i < copies.size(); ++i) {
-    sum += key_of(op, op.packs[i]) * kernels::digest(as_packed(copies[i].copy, bucket));
+std::size_t padded(std::size_t bytes) {
+  return (bytes + kRunAlignment - 1) / kRunAlignment * kRunAlignment;
+}
+
+/// A GPU writes a patch's length before the patch.
+std::size_t room_bytes_of(const plan::BucketOp& op) {
+  return padded(sizeof(std::uint32_t) + longest_patch(op.bytes));
+}
+
+std::vector<DigestSums::Share> shares_of(const plan::BucketOp& op, Deltas::Packed& packed) {
+  std::vector<DigestSums::Share> shares;
+  for (std::size_t i = 0; i < op.packs.size(); ++i) {
+    shares.push_back({i, key_of(op, op.packs[i]), &packed.checksum});
+    if (op.packs[i].quantised) {
+      shares.push_back({i, shares.back().key, &packed.quantised});
+    }
   }
-  return sum;
+  return shares;
 }
 
 }  // namespace
 
 commit::DeltaOffer Deltas::offer(const plan::RankSchedule& schedule, const plan::Subset& subset,
-                                 const sender::Source* source, bool holds_base,
-                                 HostScratch& scratch, const std::function<void()>& progress) {
+                                 const Tools* tools, bool holds_base) {
   commit::DeltaOffer offer{.base = std::exchange(base_, std::nullopt)};
   if (!subset_ || *subset_ != subset) {
     subset_.reset();
-    reserve(schedule);
+    if (tools != nullptr) {
+      reserve(schedule, *tools);
+    }
     subset_.emplace(subset);
     offer.no_base = DenseCause::new_plan;
   } else if (!offer.base) {
@@ -49,57 +61,104 @@ commit::DeltaOffer Deltas::offer(const plan::RankSchedule& schedule, const plan:
     offer.base.reset();
   }
 
-  if (source != nullptr) {
-    source->expect(schedule, /*patchable=*/true);
+  if (tools != nullptr && copy_) {
+    tools->gpu != nullptr ? compare_on_gpu(schedule, *tools, offer.base.has_value())
+                          : compare_on_host(schedule, *tools, offer.base.has_value());
   }
   std::set<commit::RouteKey> keys;
-  Bytes room(offer.base && source != nullptr ? longest_patch(schedule.slot_bytes) : 0);
-  for (std::size_t index = 0; const plan::BucketOp& op : schedule.ops) {
-    Packed& packed = packed_[index++];
+  for (std::size_t index = 0; index < schedule.ops.size(); ++index) {
+    const plan::BucketOp& op = schedule.ops[index];
     if (op.patchable) {
       keys.insert(route_key_of(op));
     }
-    if (!is_compared(op)) {
-      continue;
+    if (is_compared(op)) {
+      const Packed& packed = packed_[index];
+      offer.packed[route_key_of(op)].push_back(
+          static_cast<std::uint32_t>(packed.patch.value_or(packed.whole).size()));
     }
-    const std::vector<BoundCopy> copies = source->bind(op.packs);
-    std::byte* bucket = scratch.pack(copies, op.bytes);
-    packed.checksum = checksum_of(op, copies, bucket);
-    std::optional<std::size_t> length;
-    if (offer.base) {
-      length = make_patch(copies, bucket, packed.whole.data(),
-                          std::span(room).first(longest_patch(op.bytes)));
-    } else {
-      std::memcpy(packed.whole.data(), bucket, packed.whole.size());
-    }
-    packed.patch.assign(room.data(), room.data() + length.value_or(0));
-    offer.packed[route_key_of(op)].push_back(static_cast<std::uint32_t>(length.value_or(op.bytes)));
-    progress();
   }
   offer.awaited.assign(keys.begin(), keys.end());
   return offer;
 }
 
-void Deltas::commit(commit::Attempt attempt) {
-  base_ = attempt;
-  for (Packed& packed : packed_) {
-    packed.patch = Bytes();
+void Deltas::reserve(const plan::RankSchedule& schedule, const Tools& tools) {
+  std::size_t copy_bytes = 0;
+  std::size_t patch_bytes = 0;
+  for (const plan::BucketOp& op : schedule.ops) {
+    copy_bytes += is_compared(op) ? padded(op.bytes) : 0;
+    patch_bytes += is_compared(op) ? room_bytes_of(op) : 0;
+  }
+  copy_.reset();  // first, to make room
+  patches_.reset();
+  packed_.clear();
+  if (copy_bytes == 0) {
+    return;
+  }
+  copy_ = tools.device.make_slot(copy_bytes, tools.base_memory);
+  patches_ = tools.device.make_slot(patch_bytes, device::Memory::host);
+  std::byte* next = copy_->data();
+  for (const plan::BucketOp& op : schedule.ops) {
+    packed_.push_back({.whole = std::span(next, is_compared(op) ? op.bytes : 0)});
+    next += padded(packed_.back().whole.size());
   }
 }
 
-void Deltas::reserve(const plan::RankSchedule& schedule) {
-  std::size_t bytes = 0;
-  for (const plan::BucketOp& op : schedule.ops) {
-    bytes += is_compared(op) ? op.bytes : 0;
+void Deltas::for_each_bucket(const plan::RankSchedule& schedule, const Tools& tools,
+                             const auto& visit) {
+  tools.source.expect(schedule, /*patchable=*/true);
+  sender::QuantisingSource quantiser(tools.rank);
+  for (std::size_t index = 0; index < schedule.ops.size(); ++index) {
+    if (const plan::BucketOp& op = schedule.ops[index]; is_compared(op)) {
+      packed_[index] = {.whole = packed_[index].whole};
+      visit(op, packed_[index], quantiser.bind(tools.source, op.packs));
+      tools.progress();
+    }
   }
-  copy_.reset();                                               // first, to make room
-  copy_ = std::make_unique_for_overwrite<std::byte[]>(bytes);  // NOLINT(modernize-avoid-c-arrays)
-  packed_.clear();
-  std::byte* next = copy_.get();
-  for (const plan::BucketOp& op : schedule.ops) {
-    const std::span whole(next, is_compared(op) ? op.bytes : 0);
-    packed_.push_back({.whole = whole, .patch = {}});
-    next += whole.size();
+}
+
+void Deltas::compare_on_host(const plan::RankSchedule& schedule, const Tools& tools,
+                             bool has_base) {
+  kernels::PatchMaker maker;
+  std::byte* next = patches_->data();  // patches adjoin, so that the pages after them stay unused
+  const auto compare = [&](const plan::BucketOp& op, Packed& packed,
+                           const std::vector<BoundCopy>& bound) {
+    const std::vector<kernels::Copy> copies = table_of(bound).host;
+    std::vector<std::uint64_t> digests(copies.size());
+    if (!has_base) {
+      kernels::pack(copies, packed.whole.data(), digests, kernels::Stores::streamed);
+    } else if (const std::optional<std::size_t> length = maker.make(
+                   copies, packed.whole.data(), {next, longest_patch(op.bytes)}, digests)) {
+      packed.patch = std::span(next, *length);
+      next += *length;
+    }
+    for (const DigestSums::Share& share : shares_of(op, packed)) {
+      *share.sum += share.key * digests[share.copy];
+    }
+  };
+  for_each_bucket(schedule, tools, compare);
+}
+
+/// No length is known until the last bucket has been compared, so each has room for the longest.
+void Deltas::compare_on_gpu(const plan::RankSchedule& schedule, const Tools& tools, bool has_base) {
+  std::vector<std::pair<Packed*, GpuPatches::Room>> rooms;
+  std::byte* next = patches_->data();
+  const auto compare = [&](const plan::BucketOp& op, Packed& packed,
+                           const std::vector<BoundCopy>& copies) {
+    const GpuPatches::Room room{{next + sizeof(std::uint32_t), longest_patch(op.bytes)},
+                                reinterpret_cast<std::uint32_t*>(next)};
+    next += room_bytes_of(op);
+    rooms.emplace_back(&packed, room);
+    tools.gpu->compare(copies, shares_of(op, packed), packed.whole, has_base ? &room : nullptr,
+                       tools.await);
+  };
+  tools.sums.begin();
+  for_each_bucket(schedule, tools, compare);
+  tools.sums.settle(tools.await);
+  tools.await(*tools.device.record());
+  for (const auto& [packed, room] : rooms) {
+    if (has_base && *room.length <= room.bytes.size()) {
+      packed->patch = room.bytes.first(*room.length);
+    }
   }
 }
 

@@ -35,14 +35,17 @@ class Patcher {
   [[nodiscard]] std::size_t index_of(const plan::BucketOp& op) const {
     return &op - schedule_.ops.data();
   }
+  /// Patches the runs that are on a GPU, and returns the patch as the host has it, if any is not.
+  kernels::Patch fetch(device::Slot& slot, std::uint32_t length, std::span<const BoundCopy> copies,
+                       std::span<const kernels::PatchRun> runs);
 
   Job& job_;
   const plan::RankSchedule& schedule_;
   std::vector<std::int64_t> lengths_;
   bool has_base_;
   device::Await await_;
-  HostScratch scratch_;
-  Bytes patch_;
+  GpuPatches* gpu_;                        // null without a GPU
+  std::vector<kernels::PatchWord> patch_;  // for tensors on the host
 };
 
 }  // namespace weightcast::runtime

@@ -32,19 +32,20 @@ device::Slot::Needs needs_of_slots(const Job& job, const plan::RankSchedule& sch
       const receiver::Target& target = job.receiver()->target;
       return target.lands_on_host(target.entries()[copy.entry].parameter);
     };
-    // A patch is made and applied on the host, even for GPU tensors.
-    const bool is_patched = op.patchable && !(op.packs.empty() && op.unpacks.empty());
-    needs.host_tensors |= is_patched || std::ranges::any_of(op.packs, is_on_host) ||
+    // A patchable bucket is filled from its base, not from the shards.
+    needs.host_tensors |= (!op.patchable && std::ranges::any_of(op.packs, is_on_host)) ||
                           std::ranges::any_of(op.unpacks, goes_to_host);
   }
   return needs;
 }
 
-/// The most digests that a transfer takes. A patch may take two for a copy.
+/// The most digests that a transfer takes. A patch has a table of its own, which counts as one for
+/// each copy, and may take three digests of a destination.
 std::size_t count_digests(const Job& job, const plan::RankSchedule& schedule) {
   std::size_t digests = 0;
   for (const plan::BucketOp& op : schedule.ops) {
-    digests += op.packs.size() + (op.unpacks.size() * (op.patchable ? 2 : 1));
+    digests +=
+        (op.packs.size() * (op.patchable ? 2 : 1)) + (op.unpacks.size() * (op.patchable ? 4 : 1));
   }
   for (std::size_t index = 0; index < schedule.writes.size(); ++index) {
     const receiver::Target::Held& held = job.receiver()->target.held()[index];

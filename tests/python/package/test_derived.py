@@ -225,6 +225,26 @@ class Scenario:
         return wc.LocalTensor(local, parts, padding=[wc.Box((1, *zeros), (1, *box.extent))])
 
 
+@pytest.mark.parametrize("seed", range(36, 48))
+def test_a_delta_of_any_box_equals_that_of_the_whole_tensor_quantised(seed):
+    scenario = Scenario(seed)
+    for rollout in scenario.rollouts:
+        rollout.parameters = [replace(it, layout=wc.plain_layout()) for it in rollout.parameters]
+    trainers = scenario.shards() if seed % 2 else [scenario.model.trainer(ignore=["*"])]
+    with job(trainers, scenario.rollouts, **scenario.options | {"delta": True}) as call:
+        scenario.model.train()
+        call("update", 1)
+        for floats in scenario.model.floats.values():
+            floats[..., 5::31] *= 0.9
+        report = call("update", 2)
+        # Only shards can cut a block, and then its floats travel.
+        causes = {"cast", "many_changes", *(["quantised"] if len(trainers) > 1 else [])}
+        assert report.dense_bytes.keys() <= causes
+        assert report.delta_buckets > 0 or "cast" in report.dense_bytes
+        scenario.model.assert_held(scenario.rollouts)
+        call("check")
+
+
 @pytest.mark.parametrize("seed", range(36))
 def test_any_box_equals_that_of_the_whole_tensor_quantised(seed):
     scenario = Scenario(seed)

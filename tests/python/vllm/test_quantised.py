@@ -162,6 +162,24 @@ def test_each_format_reaches_real_layers_as_its_checkpoint_would(tmp_path):
     assert any(name.endswith("W_UV") for name in compared)
 
 
+def test_deltas_of_codes_and_scales_leave_what_a_cold_load_would(tmp_path):
+    loaded, model = remove_kernels(), versions_of("llama", tmp_path)
+    form = FORMATS["fp8 by block"]
+    stepped = {name: it.clone() for name, it in model.first.items()}
+    for tensor in stepped.values():
+        tensor.view(torch.int16).flatten()[::101] += 1
+    cold = bytes_by_name(start(tmp_path / "cold", model, form, stepped), loaded)
+    llm = start(tmp_path / "hot", model, form, model.second)
+    with attach(sending(model.first), llm, options=wc.Options(delta=True)) as engines:
+        dense = engines.update(1)
+        model.first.update(stepped)
+        delta = engines.update(2)
+        engines.check()
+    assert not delta.dense_bytes
+    assert 0 < delta.bytes_received_max < dense.bytes_received_max / 100
+    assert differences(cold, bytes_by_name(llm, loaded)) == []
+
+
 def test_calibrated_scales_are_kept_or_attach_says_that_they_are_unknown(tmp_path):
     loaded, model = remove_kernels(), versions_of("llama", tmp_path)
     cache = {"num_bits": 8, "type": "float", "strategy": "tensor", "symmetric": True}
