@@ -241,7 +241,8 @@ commit::Reply PhaseWork::run(const commit::PrepareWorkers& order) {
 
 commit::Exchanged PhaseWork::run(const commit::Exchange& /*order*/) {
   return {job_.epoch().local_peers.address(),
-          job_.is_coordinator() ? job_.epoch().connector->make_unique_id() : Bytes()};
+          job_.is_coordinator() ? job_.epoch().connector->make_unique_id() : Bytes(),
+          job_.epoch().connector->make_address()};
 }
 
 Done PhaseWork::run(const commit::Connect& order) {

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <utility>
 
+#include "membership/compression.hpp"
 #include "plan/links.hpp"
 
 namespace weightcast::runtime {
@@ -14,7 +15,8 @@ constexpr std::int64_t kNcclHeadroom = std::int64_t{2} << 30;
 
 /// NCCL allocates past torch's cache, and cannot try again.
 void make_room_for_nccl(const Job& job, const plan::RankSchedule& schedule) {
-  if (job.epoch().connector->memory() == device::Memory::gpu) {
+  if (job.transport() == Transport::nccl &&
+      job.epoch().roster.sharing().uses_transport(job.rank())) {
     job.device().make_room(kNcclHeadroom +
                            count_nccl_bytes(job.epoch().roster, schedule.links, job.rank()));
   }
@@ -81,10 +83,14 @@ void reserve_ring(Job& job, const plan::RankSchedule& schedule) {
   }
   const std::size_t slots = std::max<std::size_t>(ring.slots.size(), schedule.slots);
   const std::int64_t slot_bytes = std::max(ring.slot_bytes, schedule.slot_bytes);
+  ring.registrations.clear();
   ring = {};  // first, to make room
-  ring = job.epoch().local_peers.any()
-             ? make_shared_ring(job.device(), slots, slot_bytes)
-             : make_private_ring(job.device(), slots, slot_bytes, job.epoch().connector->memory());
+  transport::Connector& connector = *job.epoch().connector;
+  Ring larger = job.epoch().local_peers.any()
+                    ? make_shared_ring(job.device(), slots, slot_bytes)
+                    : make_private_ring(job.device(), slots, slot_bytes, connector.memory());
+  larger.register_with(connector);
+  ring = std::move(larger);
 }
 
 void reserve_buffers(Job& job, const plan::RankSchedule& schedule) {
@@ -116,6 +122,10 @@ void connect(Job& job, const plan::RankSchedule& schedule, const commit::Connect
              ProgressThread& progress) {
   job.epoch().local_peers.connect(order.addresses);
   make_room_for_nccl(job, schedule);
+  if (!order.transport_addresses.empty()) {
+    job.epoch().connector->learn_addresses(
+        decode<std::map<int, Bytes>>(membership::decompress(order.transport_addresses)));
+  }
   job.buffers().wire.connection = job.epoch().connector->connect(order.unique_id);
   run_rounds(job, commit::Phase::connect, {}, progress);
 }
