@@ -37,52 +37,42 @@ std::uint64_t* DigestSums::gpu_digests(std::size_t count, std::span<const Share>
   return digester_->add_words(count);
 }
 
-namespace {
-
-void add_host_shares(std::span<const BoundCopy> copies, std::span<const DigestSums::Share> shares,
-                     std::span<const std::uint64_t> host_digests) {
-  std::vector<std::uint64_t> digests(copies.size());
-  for (std::size_t i = 0, on_host = 0; on_host < host_digests.size(); ++i) {
-    digests[i] = copies[i].memory == device::Memory::host ? host_digests[on_host++] : 0;
+void DigestSums::move(std::span<const BoundCopy> copies, std::span<const Share> shares,
+                      const std::function<void(const device::CopyTable&)>& transfer) {
+  // The table has a list for each kind of memory, so each share gets its copy's index in one.
+  std::vector<std::size_t> indices;
+  std::size_t on_host = 0;
+  for (const BoundCopy& copy : copies) {
+    indices.push_back(copy.memory == device::Memory::host ? on_host++ : indices.size() - on_host);
   }
-  for (const DigestSums::Share& share : shares) {
-    *share.sum += share.key * digests[share.copy];
+  std::vector<Share> host_shares;
+  std::vector<Share> gpu_shares;
+  for (const Share& share : shares) {
+    (copies[share.copy].memory == device::Memory::host ? host_shares : gpu_shares)
+        .push_back({indices[share.copy], share.key, share.sum});
+  }
+
+  device::CopyTable table = table_of(copies);
+  std::vector<std::uint64_t> host_digests(host_shares.empty() ? 0 : on_host);
+  table.host_digests = host_digests;
+  if (!table.gpu.empty()) {
+    table.gpu_digests = gpu_digests(table.gpu.size(), gpu_shares);
+    table.keeper = digester_.get();
+  }
+  transfer(table);
+  for (const Share& share : host_shares) {
+    *share.sum += share.key * host_digests[share.copy];
   }
 }
 
-}  // namespace
-
 void DigestSums::pack(device::Slot& slot, std::span<const BoundCopy> copies,
                       std::span<const Share> shares) {
-  device::CopyTable table = table_of(copies);
-  std::vector<std::uint64_t> digests(table.host.size());
-  table.host_digests = digests;
-  slot.pack(table);
-  add_host_shares(copies, shares, digests);
-  for (const Share& share : shares) {
-    if (copies[share.copy].memory == device::Memory::gpu) {
-      // From the tensor: a GPU reads later, when the slot may have moved on to another bucket.
-      add(copies[share.copy], share.key, *share.sum);
-    }
-  }
-  launch();
+  move(copies, shares, [&](const device::CopyTable& table) { slot.pack(table); });
 }
 
 void DigestSums::unpack(device::Slot& slot, std::span<const BoundCopy> copies,
                         std::span<const Share> shares, const device::Await& await) {
-  // A GPU must read the bucket before the slot counts as idle.
-  for (const Share& share : shares) {
-    if (copies[share.copy].memory == device::Memory::gpu) {
-      add({as_packed(copies[share.copy].copy, slot.data()), device::Memory::gpu}, share.key,
-          *share.sum);
-    }
-  }
-  launch();
-  device::CopyTable table = table_of(copies);
-  std::vector<std::uint64_t> digests(shares.empty() ? 0 : table.host.size());
-  table.host_digests = digests;
-  slot.unpack(table, await);
-  add_host_shares(copies, shares, digests);
+  move(copies, shares, [&](const device::CopyTable& table) { slot.unpack(table, await); });
 }
 
 void DigestSums::add_tensors(const std::string& name, const std::vector<at::Tensor>& tensors,

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstdint>
+#include <functional>
 #include <memory>
 #include <optional>
 #include <vector>
@@ -34,13 +35,14 @@ class DigestSums {
   void add_tensors(const std::string& name, const std::vector<at::Tensor>& tensors,
                    std::optional<int> gpu, std::uint64_t& sum);
 
-  /// These two move a bucket's copies, and digest the bytes that they move.
+  /// These two move a bucket's copies, and digest the bytes that they move. On a GPU that is one
+  /// launch.
   void pack(device::Slot& slot, std::span<const BoundCopy> copies, std::span<const Share> shares);
   void unpack(device::Slot& slot, std::span<const BoundCopy> copies, std::span<const Share> shares,
               const device::Await& await);
 
-  // These two serve a kernel that the caller launches on the current stream, before its next call
-  // here. They give GPU memory that lasts until `settle`.
+  // These two serve a kernel that the caller launches on the current stream, before it calls any
+  // other method. They give GPU memory that lasts until `settle`.
 
   /// Returns `count` zeroed words. The kernel adds a digest to each, and a share's `copy` is the
   /// index of its word.
@@ -60,6 +62,9 @@ class DigestSums {
     std::uint64_t key;
     std::uint64_t* sum;
   };
+
+  void move(std::span<const BoundCopy> copies, std::span<const Share> shares,
+            const std::function<void(const device::CopyTable&)>& transfer);
 
   std::shared_ptr<device::Device> device_;
   std::unique_ptr<device::Digester> digester_;

@@ -2,7 +2,6 @@
 
 #include <c10/core/impl/DeviceGuardImplInterface.h>
 
-#include <algorithm>
 #include <iomanip>
 #include <sstream>
 #include <utility>
@@ -22,7 +21,6 @@ namespace weightcast::device {
 namespace {
 
 using kernels::Copy;
-using kernels::Direction;
 
 /// The kernel can access a slot in either kind of memory. The host accesses a slot on the GPU
 /// through a pinned staging buffer.
@@ -39,7 +37,8 @@ class CudaSlot final : public Slot {
   std::byte* data() override { return data_.get(); }
 
   void reserve(const Needs& needs) override {
-    tables_.reserve(needs.copies * sizeof(Copy));
+    const std::size_t runs = needs.copies + (bytes_ / kernels::kMaxRunBytes);
+    tables_.reserve(runs * sizeof(kernels::TiledRun));
     if (needs.host_tensors) {
       host_side();
     }
@@ -53,7 +52,7 @@ class CudaSlot final : public Slot {
       // This overwrites the GPU's runs that lie between the host's, so the kernel comes second.
       mirror(table.host, data(), host_side(), stream);
     }
-    launch(Direction::pack, table.gpu, stream);
+    launch<kernels::PackKernel>(table, stream);
     finished_.record(stream);
   }
 
@@ -63,7 +62,7 @@ class CudaSlot final : public Slot {
     if (!table.host.empty()) {
       mirror(table.host, host_side(), data(), stream);
     }
-    launch(Direction::unpack, table.gpu, stream);
+    launch<kernels::UnpackKernel>(table, stream);
     finished_.record(stream);
     if (!table.host.empty()) {
       if (memory_ == Memory::gpu) {
@@ -95,15 +94,17 @@ class CudaSlot final : public Slot {
     }
   }
 
-  void launch(Direction direction, std::span<const Copy> copies, cudaStream_t stream) {
-    if (!copies.empty()) {
-      tables_.reuse();
-      const Mirrored<Copy> table = tables_.take<Copy>(copies.size());
-      std::ranges::copy(copies, table.pinned.begin());
-      table.upload(stream);
-      const auto argument = kernels::CopyLaunch::over(direction, copies, table.gpu, data());
-      check_cuda(kernels::enqueue(argument, stream), "launching the copy kernel");
+  template <typename Kernel>
+  void launch(const CopyTable& table, cudaStream_t stream) {
+    if (table.gpu.empty()) {
+      return;
     }
+    const kernels::TileTable tiles(table.gpu);
+    tables_.begin_batch();
+    const std::byte* replica = table.keeper != nullptr ? table.keeper->keep(tiles.bytes())
+                                                       : tables_.keep(tiles.bytes(), stream);
+    const Kernel kernel{.tiles = tiles.at(replica), .bucket = data(), .sums = table.gpu_digests};
+    check_cuda(kernels::enqueue(kernel, stream), "launching the copy kernel");
   }
 
   int gpu_;
@@ -111,7 +112,7 @@ class CudaSlot final : public Slot {
   Memory memory_;
   std::shared_ptr<std::byte> data_;
   std::shared_ptr<std::byte> staging_;
-  TablePool tables_;
+  TableCache tables_;
   CudaEvent finished_;
 };
 

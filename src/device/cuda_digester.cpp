@@ -13,6 +13,12 @@ namespace {
 
 using kernels::Copy;
 
+static_assert(sizeof(kernels::TiledRun) <= Digester::kTableBytesPerTerm);
+
+/// A long run takes a further row of its table for each GiB. This covers a GPU that is full of
+/// them.
+constexpr std::size_t kRowsForLongRuns = 256;
+
 /// A batch is the work between two calls of `collect` that succeed. All of it is in one order on
 /// the GPU, whichever streams it is on, so one event and one download serve it.
 class CudaDigester final : public Digester {
@@ -20,7 +26,7 @@ class CudaDigester final : public Digester {
   explicit CudaDigester(int gpu) : gpu_(gpu), tables_(gpu), results_(gpu), latest_(gpu) {}
 
   void reserve(std::size_t terms) override {
-    tables_.reserve(terms * kTableBytesPerTerm);
+    tables_.reserve((terms + kRowsForLongRuns) * kTableBytesPerTerm);
     // At worst each term has a launch to itself, whose sum and flaws fill one granule.
     results_.reserve(terms * TablePool::kGranule);
   }
@@ -107,7 +113,7 @@ class CudaDigester final : public Digester {
   }
 
   /// Returns where the first scan will arrive. The others follow it.
-  Result launch(std::span<Copy> copies) {
+  Result launch(std::span<const Copy> copies) {
     const OnGpu on(gpu_);
     cudaStream_t stream = enter();
     const std::size_t count = copies.size();
@@ -116,8 +122,10 @@ class CudaDigester final : public Digester {
     const auto flaws_in = [&](std::uint64_t* it) {
       return reinterpret_cast<kernels::Flaws*>(it + count);
     };
-    auto kernel = kernels::DigestLaunch::over(copies, nullptr, sums.gpu, flaws_in(sums.gpu));
-    kernel.grid.copies = reinterpret_cast<const Copy*>(tables_.keep(std::as_bytes(copies), stream));
+    const kernels::TileTable tiles(copies);
+    const kernels::ScanKernel kernel{.tiles = tiles.at(tables_.keep(tiles.bytes(), stream)),
+                                     .sums = sums.gpu,
+                                     .flaws = flaws_in(sums.gpu)};
     check_cuda(kernels::enqueue(kernel, stream), "launching the digest kernel");
     mark();  // now, so that another thread's `collect` does not wait for later work on this stream
     return {0, sums.pinned.data(), flaws_in(sums.pinned.data())};

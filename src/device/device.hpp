@@ -91,8 +91,9 @@ class Digester {
   /// throws, none of the terms count.
   virtual void add(std::span<const Term> terms) = 0;
 
-  // These two serve a kernel that the caller launches on the current stream, before its next call
-  // here. They give GPU memory that lasts until `collect`, and throw UsageError without a GPU.
+  // These two serve a kernel that the caller launches on the current stream, before it calls any
+  // other method. They give GPU memory that lasts until `collect`, and throw UsageError without a
+  // GPU.
 
   /// Adds that many terms, and returns a zeroed word for each, to which the kernel adds its digest.
   [[nodiscard]] virtual std::uint64_t* add_words(std::size_t count) = 0;

@@ -2,7 +2,6 @@
 
 #include <algorithm>
 #include <bit>
-#include <cstdlib>
 #include <cstring>
 #include <optional>
 #include <type_traits>
@@ -46,11 +45,6 @@ void move_part(Direction direction, const Copy& copy, std::byte* bucket, std::in
                std::int64_t end) {
   move_elements<Memcpy>(direction, copy, begin, end,
                         bucket + copy.offset + (begin * copy.packed_size));
-}
-
-/// Whether an element is nearer to the one below it than to the next in its row.
-bool transposed(const Copy& copy) {
-  return copy.dims > 1 && std::abs(copy.stride[1]) < std::abs(copy.stride[0]);
 }
 
 /// Moves up to `kTile` whole rows of one transposed matrix. They pass through a tile that stays in
@@ -108,7 +102,7 @@ void move_all(Direction direction, std::span<const Copy> copies, std::byte* buck
     std::optional<std::uint64_t> taken;
     if (stores == Stores::streamed && has_long_rows(copy)) {
       taken = stream_and_digest(direction, copy, bucket);
-    } else if (transposed(copy)) {
+    } else if (is_transposed(copy)) {
       move_transposed(direction, copy, bucket);
     } else {
       move_part(direction, copy, bucket, 0, copy.count);

@@ -66,7 +66,8 @@ WEIGHTCAST_HOST_DEVICE inline Flaws flaws_of_magnitude(std::uint64_t magnitude,
 }
 
 /// The flaws of an element that a copy holds as float32, bfloat16 or float16, and may cast twice.
-WEIGHTCAST_HOST_DEVICE inline Flaws flaws_of_castable(const Copy& copy, const std::byte* element) {
+template <typename Dtypes>
+WEIGHTCAST_HOST_DEVICE Flaws flaws_of_castable(const Dtypes& copy, const std::byte* element) {
   Float32::Bits magnitude = 0;
   bool is_largest = false;
   with_format(copy.held, [&](auto format) {
@@ -92,7 +93,9 @@ WEIGHTCAST_HOST_DEVICE inline Flaws flaws_of_castable(const Copy& copy, const st
   return is_largest ? kInfinite : kOverflow;
 }
 
-WEIGHTCAST_HOST_DEVICE inline Flaws flaws_of_element(const Copy& copy, const std::byte* element) {
+/// `Dtypes` has the members `held`, `packed` and `kept` of a Copy.
+template <typename Dtypes>
+WEIGHTCAST_HOST_DEVICE Flaws flaws_of_element(const Dtypes& copy, const std::byte* element) {
   switch (copy.held) {
     case DType::float8_e4m3fn:
       return (load<std::uint8_t>(element) & 0x7FU) == 0x7F ? kNan : 0;

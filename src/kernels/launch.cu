@@ -5,8 +5,18 @@
 namespace weightcast::kernels {
 namespace {
 
+/// How many blocks must fit a multiprocessor, which sets a thread's share of its 65,536 registers.
+/// A kernel may state its own `kResidentBlocks`. Given no number, ptxas spills to gain occupancy.
 template <typename Kernel>
-__global__ void __launch_bounds__(kThreadsPerBlock) run(const __grid_constant__ Kernel kernel) {
+constexpr unsigned kResidentBlocks = 2;
+
+template <typename Kernel>
+  requires requires { Kernel::kResidentBlocks; }
+constexpr unsigned kResidentBlocks<Kernel> = Kernel::kResidentBlocks;
+
+template <typename Kernel>
+__global__ void __launch_bounds__(kThreadsPerBlock, kResidentBlocks<Kernel>)
+    run(const __grid_constant__ Kernel kernel) {
   kernel.run(Block(blockIdx.x));
 }
 

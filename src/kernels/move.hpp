@@ -3,6 +3,7 @@
 
 #include <cstddef>
 #include <cstdint>
+#include <cstdlib>
 #include <cstring>
 
 #include "kernels/copy.hpp"
@@ -102,6 +103,11 @@ WEIGHTCAST_HOST_DEVICE void move_row(Row to, Row from, std::int64_t count, std::
 /// Whether the tensor holds each row just as a bucket would.
 WEIGHTCAST_HOST_DEVICE inline bool rows_are_packed(const Copy& copy) {
   return copy.held == copy.packed && copy.stride[0] == copy.packed_size;
+}
+
+/// Whether an element is nearer to the one below it than to the next in its row.
+inline bool is_transposed(const Copy& copy) {
+  return copy.dims > 1 && std::abs(copy.stride[1]) < std::abs(copy.stride[0]);
 }
 
 struct Place {

@@ -10,6 +10,15 @@
 #include "kernels/block.hpp"
 #include "kernels/digest_keys.hpp"
 
+// Says how many times nvcc must unroll the loop that follows. An array stays in registers only if
+// the loops that index it are unrolled in full.
+#ifdef __CUDA_ARCH__
+#define WEIGHTCAST_PRAGMA(text) _Pragma(#text)
+#define WEIGHTCAST_UNROLL_BY(times) WEIGHTCAST_PRAGMA(unroll(times))
+#else
+#define WEIGHTCAST_UNROLL_BY(times)
+#endif
+
 namespace weightcast::kernels {
 
 /// Adjacent bytes that a thread holds in registers, and moves with the widest accesses.

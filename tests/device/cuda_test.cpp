@@ -216,5 +216,80 @@ TEST_F(CudaDigests, AnAddThatFailsCountsForNothing) {
   EXPECT_EQ(digester_->collect(await), expected);
 }
 
+class CudaBuckets : public CudaDigests {
+ protected:
+  /// Packs `count` runs for each start, as buckets of one update, and checks the bytes and digests.
+  void update(const std::vector<std::int64_t>& starts, std::int64_t count) {
+    std::vector<std::uint64_t> expected;
+    for (const std::int64_t start : starts) {
+      CopyTable table = runs(count);
+      for (kernels::Copy& copy : table.gpu) {
+        copy.origin += start;
+        expected.push_back(kernels::digest(copy));
+      }
+      table.gpu_digests = digester_->add_words(count);
+      table.keeper = digester_.get();
+      slot_->pack(table);
+      test::synchronize();
+      EXPECT_TRUE(std::equal(slot_->data(), slot_->data() + (count * 16), tensor_->data() + start));
+    }
+    EXPECT_EQ(digester_->collect(await), expected);
+  }
+};
+
+TEST_F(CudaBuckets, ASteadyStateUploadsNoTableInWhateverOrderTheBucketsCome) {
+  digester_->reserve(4 * 50);
+  update({0, 16, 32, 48}, 50);
+  const std::size_t copies = gpu::calls("cudaMemcpyAsync");
+  const std::size_t events = gpu::calls("cudaEventCreateWithFlags");
+  update({48, 0, 32, 16}, 50);
+  update({0, 16, 32, 48}, 50);
+  EXPECT_EQ(gpu::calls("cudaMemcpyAsync") - copies, 2 * 2) << "to clear and to fetch the sums";
+  EXPECT_EQ(gpu::calls("cudaEventCreateWithFlags"), events);
+  EXPECT_EQ(gpu::calls("cudaLaunchKernel"), 3 * 4);
+}
+
+TEST_F(CudaBuckets, TensorsThatMoveInEveryUpdateNeedNoMoreMemory) {
+  digester_->reserve(2 * 250);
+  const std::size_t before = allocations();
+  for (std::int64_t start = 0; start < 640; start += 32) {
+    update({start, start + 16}, 250);
+  }
+  EXPECT_EQ(allocations(), before);
+}
+
+TEST_F(CudaBuckets, WithoutAReservationTheMemoryForTablesStopsGrowing) {
+  std::size_t early = 0;
+  for (std::int64_t step = 0; step < 20; ++step) {
+    update({16 * step}, 400);
+    early = step == 4 ? allocations() : early;
+  }
+  EXPECT_EQ(allocations(), early);
+}
+
+TEST_F(CudaBuckets, ATableWhoseUploadFailedIsUploadedAgain) {
+  update({0}, 3);
+  const Bytes table(64, std::byte{7});
+  gpu::fail_next("cudaMemcpyAsync", cudaErrorInvalidValue);
+  EXPECT_THROW((void)digester_->keep(table), Failure);
+  const std::byte* replica = digester_->keep(table);
+  test::synchronize();
+  EXPECT_TRUE(std::equal(table.begin(), table.end(), replica));
+}
+
+TEST_F(CudaBuckets, AStreamWaitsForATableThatAnotherIsUploading) {
+  digester_->reserve(10);
+  std::promise<void> release;
+  std::vector<std::uint64_t> expected;
+  test::on_new_stream([&] {
+    release = hold_stream();
+    expected = add(1);
+  });
+  expected.push_back(add(1).front());
+  std::this_thread::sleep_for(std::chrono::milliseconds(20));
+  release.set_value();
+  EXPECT_EQ(digester_->collect(await), expected);
+}
+
 }  // namespace
 }  // namespace weightcast::device

@@ -11,9 +11,7 @@
 #include "base/bytes.hpp"
 #include "base/text.hpp"
 #include "kernels/digest.hpp"
-#include "kernels/grid.hpp"
 #include "kernels/pieces.hpp"
-#include "support/grid.hpp"
 #include "weightcast/error.hpp"
 
 namespace weightcast::kernels {
@@ -24,18 +22,26 @@ using testing::ThrowsMessage;
 
 class Copies : public testing::TestWithParam<Runner> {
  protected:
-  static void run(Direction direction, std::span<const Copy> copies, Bytes& bucket) {
+  /// Returns the digests that were taken on the way.
+  static std::vector<std::uint64_t> run(Direction direction, std::span<const Copy> copies,
+                                        Bytes& bucket, std::int64_t max_bytes = kMaxRunBytes) {
+    std::vector<std::uint64_t> digests(copies.size());
     if (GetParam() == Runner::grid) {
-      test::run_grid(CopyLaunch::over(direction, copies, copies.data(), bucket.data()));
+      const auto kernel =
+          direction == Direction::pack ? run_kernel<PackKernel> : run_kernel<UnpackKernel>;
+      std::ranges::transform(kernel(copies, bucket.data(), max_bytes), digests.begin(),
+                             &Scan::digest);
     } else if (direction == Direction::pack) {
-      pack(copies, bucket.data());
+      pack(copies, bucket.data(), digests);
     } else {
-      unpack(copies, bucket.data());
+      unpack(copies, bucket.data(), digests);
     }
+    return digests;
   }
 
   /// Compares all of every storage and of the bucket, so a stray write shows too.
-  static void expect_like_reference(Direction direction, std::vector<Piece> pieces, Bytes bucket) {
+  static void expect_like_reference(Direction direction, std::vector<Piece> pieces, Bytes bucket,
+                                    std::int64_t max_bytes = kMaxRunBytes) {
     std::vector<Piece> expected = pieces;
     Bytes expected_bucket = bucket;
     std::vector<Copy> copies;
@@ -43,7 +49,10 @@ class Copies : public testing::TestWithParam<Runner> {
       expected[i].move(direction, expected_bucket);
       copies.push_back(pieces[i].copy());
     }
-    run(direction, copies, bucket);
+    const std::vector<std::uint64_t> digests = run(direction, copies, bucket, max_bytes);
+    for (std::size_t i = 0; i < copies.size(); ++i) {
+      EXPECT_EQ(digests[i], digest(as_packed(copies[i], expected_bucket.data()))) << "copy " << i;
+    }
     EXPECT_TRUE(bucket == expected_bucket);
     EXPECT_TRUE(std::ranges::equal(pieces, expected, {}, &Piece::storage, &Piece::storage));
   }
@@ -79,6 +88,20 @@ INSTANTIATE_TEST_SUITE_P(On, Copies, testing::Values(Runner::host, Runner::grid)
 
 TEST_P(Copies, RandomTablesPackLikeTheReference) { try_random_tables(Direction::pack); }
 TEST_P(Copies, RandomTablesUnpackLikeTheReference) { try_random_tables(Direction::unpack); }
+
+TEST_P(Copies, RunsOfSeveralTilesMoveLikeTheReference) {
+  for (unsigned seed = 0; seed < 200 && !HasFailure(); ++seed) {
+    SCOPED_TRACE(text("seed ", seed));
+    Dice dice(seed);
+    std::vector pieces{dice.large_piece(16 * dice.below(4))};
+    pieces.push_back(dice.large_piece((end_of(pieces[0].copy()) + 15) / 16 * 16));
+    const Bytes bucket = dice.bytes(end_of(pieces[1].copy()) + 32);
+    // The smaller limit makes these runs take several rows of the table, as those over 1 GiB do.
+    const std::int64_t max_bytes = dice.one_in(4) ? 40'000 : kMaxRunBytes;
+    expect_like_reference(Direction::pack, pieces, bucket, max_bytes);
+    expect_like_reference(Direction::unpack, pieces, bucket, max_bytes);
+  }
+}
 
 TEST_P(Copies, ThousandsOfTinyRunsShareABucket) {
   Dice dice(1);
@@ -152,6 +175,36 @@ TEST(Streaming, LongRowsArriveWholeWithTheirDigestAtEveryAlignment) {
       expected.move(direction, expected_bucket);
       EXPECT_TRUE(bucket == expected_bucket && actual.storage == expected.storage) << shift;
       EXPECT_EQ(digests[0], digest(expected.copy()));
+    }
+  }
+}
+
+TEST(TileTable, CommonTensorsTakeTheQuickPaths) {
+  const auto head_of = [](const Shape& strides, DType held, std::int64_t misalignment = 0) {
+    alignas(kRunAlignment) static std::array<std::byte, kRunAlignment> tensor;
+    const TileTable table(std::array{make_copy(&tensor.at(misalignment), strides, held,
+                                               DType::bfloat16, {{512, 64}, 0, 512 * 64})});
+    return table.at(table.bytes().data()).runs->head;
+  };
+  EXPECT_TRUE(head_of({64, 1}, DType::bfloat16).is_vectorised);
+  EXPECT_TRUE(head_of({128, 1}, DType::bfloat16).is_vectorised);
+  EXPECT_TRUE(head_of({64, 1}, DType::float32).is_vectorised);
+  EXPECT_EQ(head_of({1, 512}, DType::bfloat16).pitch, 8);
+  // A GPU faults on a misaligned access, which the host may not.
+  EXPECT_FALSE(head_of({64, 1}, DType::bfloat16, 8).is_vectorised);
+  EXPECT_FALSE(head_of({68, 1}, DType::bfloat16).is_vectorised);
+  EXPECT_FALSE(head_of({66, 1}, DType::float32).is_vectorised);
+}
+
+TEST(Divisor, IsExactBesideEveryKindOfMultiple) {
+  Dice dice(0);
+  constexpr std::uint32_t kLargest = (1U << 31U) - 1;
+  for (int trial = 0; trial < 100'000; ++trial) {
+    const auto value = static_cast<std::uint32_t>(1 + dice.below(kLargest >> dice.below(31)));
+    const auto multiple = static_cast<std::uint32_t>((1 + dice.below(kLargest / value)) * value);
+    const std::uint32_t last = kLargest / value * value;
+    for (const std::uint32_t number : {0U, multiple - 1, multiple, last - 1, last, kLargest}) {
+      ASSERT_EQ(Divisor::of(value).divide(number), number / value) << number << " / " << value;
     }
   }
 }

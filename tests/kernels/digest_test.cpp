@@ -8,10 +8,8 @@
 #include <set>
 
 #include "base/text.hpp"
-#include "kernels/digest_grid.hpp"
 #include "kernels/digest_keys.hpp"
 #include "kernels/pieces.hpp"
-#include "support/grid.hpp"
 
 namespace weightcast::kernels {
 namespace {
@@ -39,18 +37,18 @@ Copy part_of(Piece& piece, std::int64_t first, std::int64_t count) {
 
 class Digests : public testing::TestWithParam<Runner> {
  protected:
-  static std::vector<std::uint64_t> digests(std::vector<Copy> copies) {
+  static std::vector<std::uint64_t> digests(const std::vector<Copy>& copies) {
     std::vector<std::uint64_t> sums(copies.size());
     if (GetParam() == Runner::grid) {
-      test::run_grid(DigestLaunch::over(copies, copies.data(), sums.data()));
+      std::ranges::transform(run_kernel<ScanKernel>(copies), sums.begin(), &Scan::digest);
     } else {
       std::ranges::transform(copies, sums.begin(), digest);
     }
     return sums;
   }
 
-  static std::uint64_t sum(std::vector<Copy> copies) {
-    const std::vector<std::uint64_t> terms = digests(std::move(copies));
+  static std::uint64_t sum(const std::vector<Copy>& copies) {
+    const std::vector<std::uint64_t> terms = digests(copies);
     return std::reduce(terms.begin(), terms.end());
   }
 
@@ -77,6 +75,13 @@ TEST_P(Digests, RandomTablesDigestLikeTheReferenceWhateverTheirOffsets) {
   }
 }
 
+TEST_P(Digests, RunsOfSeveralTilesDigestLikeTheReference) {
+  for (unsigned seed = 0; seed < 100 && !HasFailure(); ++seed) {
+    SCOPED_TRACE(text("seed ", seed));
+    expect_like_reference({Dice(seed).large_piece(0)});
+  }
+}
+
 TEST_P(Digests, RunsOfMegabytesShareATableWithThousandsOfTinyOnes) {
   Dice dice(1);
   const auto piece = [&](const Shape& extent, const Shape& strides, DType held) {
@@ -99,6 +104,12 @@ TEST_P(Digests, PositionsGoBeyondThirtyTwoBits) {
   const Copy early = part_of(piece, 5, 3000);
   EXPECT_NE(sum({part_of(piece, (kRows * 999) + 5, 3000)}), sum({early}));
   expect_like_reference({piece});
+}
+
+TEST_P(Digests, ARunMayCrossTheEndOfADimensionBeyondThirtyTwoBits) {
+  constexpr std::int64_t kRows = (std::int64_t{1} << 33U) + 5;
+  const kernels::Run run{{2, kRows, 48}, (kRows - 500) * 48, 48'000};
+  expect_like_reference({{Dice(0).bytes(999), 0, {160, 0, 1}, DType::uint8, DType::uint8, run}});
 }
 
 TEST_P(Digests, TheTwoSidesOfEveryCutAddUpToTheWhole) {

@@ -7,9 +7,7 @@
 #include "base/tensor.hpp"
 #include "base/text.hpp"
 #include "kernels/digest.hpp"
-#include "kernels/digest_grid.hpp"
 #include "kernels/pieces.hpp"
-#include "support/grid.hpp"
 
 namespace weightcast::kernels {
 namespace {
@@ -47,9 +45,7 @@ class Scans : public testing::TestWithParam<Runner> {
     if (GetParam() == Runner::host) {
       return scan(copy);
     }
-    Scan found;
-    test::run_grid(DigestLaunch::over({&copy, 1}, &copy, &found.digest, &found.flaws));
-    return found;
+    return run_kernel<ScanKernel>({&copy, 1}).front();
   }
 
   /// Of a row of zeros with that element in it. The row is long enough for the host's fastest loop.

@@ -11,7 +11,9 @@
 #include <random>
 
 #include "base/bytes.hpp"
+#include "kernels/copy_kernels.hpp"
 #include "kernels/move.hpp"
+#include "support/grid.hpp"
 
 namespace weightcast::kernels {
 
@@ -118,9 +120,50 @@ class Dice {
     return piece;
   }
 
+  /// Several tiles of a tensor that is aligned as real ones are, or that misses that in one way.
+  Piece large_piece(std::int64_t offset) {
+    Piece piece;
+    const bool casts = one_in(2);
+    piece.held = casts ? kFloats.at(below(3)) : static_cast<DType>(below(12));
+    piece.packed = casts ? kFloats.at(below(3)) : piece.held;
+    const auto seldom = [&] { return one_in(8) ? 1 << below(4) : 0; };
+
+    const std::int64_t width = (16 * (1 + below(24))) + seldom();
+    const std::int64_t height = 1 + below(80'000 / size_of(piece.packed) / width);
+    const std::int64_t depth = 1 + below(3);
+    const bool transposes = one_in(3);
+    const std::int64_t pitch = (transposes ? height : width) + (16 * below(2)) + seldom();
+    const std::int64_t slice = (pitch * (transposes ? width : height)) + (16 * below(2)) + seldom();
+    piece.run.extent = {depth, height, width};
+    piece.strides = transposes ? Shape{slice, 1, pitch} : Shape{slice, pitch, 1};
+    piece.origin = seldom() * size_of(piece.held);
+    piece.storage = bytes(piece.origin + (depth * slice * size_of(piece.held)));
+
+    const std::int64_t elements = piece.run.extent.elements();
+    piece.run.first = (16 * below(1 + (elements / 64))) + seldom();
+    piece.run.count = elements - piece.run.first - below(1 + (elements / 8));
+    piece.run.offset = offset;
+    return piece;
+  }
+
  private:
   std::mt19937 random_;
 };
+
+/// Runs a kernel's whole grid on the host, and returns what it finds in each copy.
+template <typename Kernel>
+std::vector<Scan> run_kernel(std::span<const Copy> copies, std::byte* bucket = nullptr,
+                             std::int64_t max_bytes = kMaxRunBytes) {
+  const TileTable table(copies, max_bytes);
+  std::vector<std::uint64_t> sums(copies.size());
+  std::vector<Flaws> flaws(copies.size());
+  test::run_grid(Kernel{table.at(table.bytes().data()), bucket, sums.data(), flaws.data()});
+  std::vector<Scan> scans;
+  for (std::size_t i = 0; i < copies.size(); ++i) {
+    scans.push_back({sums[i], flaws[i]});
+  }
+  return scans;
+}
 
 enum class Runner : std::uint8_t { host, grid };
 

@@ -270,5 +270,35 @@ TEST_F(GpuHazardInPlace, NothingIsAllocatedOrMappedOnceTheGateHasClosed) {
   }
 }
 
+TEST(GpuCost, ASteadyBucketIsOneLaunchAndNoCopy) {
+  struct Calls {
+    std::size_t launches = gpu::calls("cudaLaunchKernel");
+    std::size_t copies = gpu::calls("cudaMemcpyAsync");
+  };
+  const auto cost_of_an_update = [](int buckets) {
+    Peer peer;
+    peer.options.bucket_bytes = layer(0).spec.bytes();
+    for (int index = 0; index < buckets; ++index) {
+      if (rank() == 0) {
+        peer.offer(layer(index), {}, true);
+      } else {
+        peer.want(layer(index), {}, true);
+      }
+    }
+    peer.connect();
+    peer.update(1);
+    const Calls before;
+    peer.update(2);
+    const Calls after;
+    EXPECT_TRUE(peer.serves(2));
+    return Calls{after.launches - before.launches, after.copies - before.copies};
+  };
+  const Calls few = cost_of_an_update(2);
+  const Calls many = cost_of_an_update(12);
+  EXPECT_EQ(many.launches - few.launches, 10);
+  EXPECT_EQ(many.copies, few.copies);
+  EXPECT_LE(many.copies, 4) << "two for the sums of the trainer's scan, and two for the buckets'";
+}
+
 }  // namespace
 }  // namespace weightcast::test

@@ -8,55 +8,38 @@
 
 namespace weightcast::test::gpu_double {
 
-inline bool is_input(const kernels::CopyLaunch& /*launch*/, const std::byte* start) {
-  return on_gpu(start, 1);
-}
-
-/// A digest may also be of a bucket, which may be pinned.
-inline bool is_input(const kernels::DigestLaunch& /*launch*/, const std::byte* start) {
-  return find_region(start, 1) != nullptr;
-}
-
-bool table_is_sound(const auto& launch) {
-  const auto& grid = launch.grid;
-  if (!require(on_gpu(grid.copies, grid.size * sizeof(kernels::Copy)),
-               "a copy table is not in GPU memory")) {
-    return false;
-  }
-  const std::span copies(grid.copies, grid.size);
-  const auto overlap = [](const auto& a, const auto& b) {
-    const bool twins = a.offset == b.offset && end_of(a) == end_of(b);
-    return !twins && end_of(a) > b.offset;
+inline bool bucket_is_sound(const std::byte* bucket, std::span<const kernels::TiledRun> runs) {
+  const auto end_of = [](const kernels::TiledRun& run) { return run.head.offset + run.head.bytes; };
+  const auto overlap = [&](const kernels::TiledRun& a, const kernels::TiledRun& b) {
+    const bool twins = a.head.offset == b.head.offset && end_of(a) == end_of(b);
+    return !twins && end_of(a) > b.head.offset;
   };
-  const auto in_reach = [&](const auto& copy) {
-    return is_input(launch, copy.origin + kernels::locate(copy, copy.first).bytes);
-  };
-  return require(std::ranges::adjacent_find(copies, overlap) == copies.end(),
+  return require(std::ranges::adjacent_find(runs, overlap) == runs.end(),
                  "a copy table is not in bucket order") &&
-         require(std::ranges::all_of(copies, in_reach),
-                 "a kernel's tensor is on the host, or has been freed");
-}
-
-inline bool output_is_sound(const kernels::CopyLaunch& launch) {
-  return require(find_region(launch.bucket, launch.grid.end) != nullptr,
+         require(find_region(bucket, end_of(runs.back())) != nullptr,
                  "a kernel's bucket is too small, or out of the GPU's reach");
 }
 
-/// Atomic additions need the GPU's own memory.
-inline bool output_is_sound(const kernels::DigestLaunch& launch) {
-  return require(on_gpu(launch.sums, launch.grid.size * sizeof(std::uint64_t)),
-                 "a kernel's sums are not in GPU memory") &&
-         require(launch.flaws == nullptr ||
-                     on_gpu(launch.flaws, launch.grid.size * sizeof(kernels::Flaws)),
-                 "a kernel's flaws are not in GPU memory");
-}
-
-inline bool is_sound(const kernels::CopyLaunch& launch) {
-  return table_is_sound(launch) && output_is_sound(launch);
-}
-
-inline bool is_sound(const kernels::DigestLaunch& launch) {
-  return table_is_sound(launch) && output_is_sound(launch);
+template <kernels::Pass Kind>
+bool is_sound(const kernels::CopyKernel<Kind>& kernel) {
+  const std::span runs(kernel.tiles.runs, kernel.tiles.size);
+  if (!require(on_gpu(runs.data(), runs.size_bytes()), "a copy table is not in GPU memory")) {
+    return false;
+  }
+  // A scan may also be of a bucket, which may be pinned.
+  const auto in_reach = [](const kernels::TiledRun& run) {
+    return Kind == kernels::Pass::scan ? find_region(run.head.tensor, 1) != nullptr
+                                       : on_gpu(run.head.tensor, 1);
+  };
+  // Atomic operations need the GPU's own memory.
+  const auto is_output = [&](const auto* results) {
+    return results == nullptr || on_gpu(results, (runs.back().copy + 1) * sizeof *results);
+  };
+  return require(std::ranges::all_of(runs, in_reach),
+                 "a kernel's tensor is on the host, or has been freed") &&
+         require(is_output(kernel.sums), "a kernel's sums are not in GPU memory") &&
+         require(is_output(kernel.flaws), "a kernel's flaws are not in GPU memory") &&
+         (Kind == kernels::Pass::scan || bucket_is_sound(kernel.bucket, runs));
 }
 
 }  // namespace weightcast::test::gpu_double

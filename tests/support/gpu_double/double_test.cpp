@@ -142,26 +142,31 @@ TEST_F(Double, AsynchronousCopiesNeedPinnedMemory) {
   });
 }
 
+/// The table of a run of 16 bytes, which it writes to `replica`.
+kernels::Tiles tiles_of(std::byte* tensor, std::byte* replica) {
+  const kernels::TileTable table(
+      std::array{kernels::make_copy(tensor, {1}, DType::uint8, DType::uint8, {{16}, 0, 16})});
+  std::ranges::copy(table.bytes(), replica);
+  return table.at(replica);
+}
+
 TEST_F(Double, AKernelReachesOnlyGpuMemory) {
-  Bytes host(16);
-  auto* const table = reinterpret_cast<kernels::Copy*>(memory_ + 512);
-  const auto launch = [&](std::byte* tensor, const kernels::Copy* on_gpu, std::byte* bucket) {
-    *table = kernels::make_copy(tensor, {1}, DType::uint8, DType::uint8, {{16}, 0, 16});
-    (void)kernels::enqueue(kernels::CopyLaunch::over({}, {table, 1}, on_gpu, bucket), stream_);
+  Bytes host(sizeof(kernels::TiledRun));
+  std::byte* const table = memory_ + 512;
+  const auto launch = [&](std::byte* tensor, std::byte* replica, std::byte* bucket) {
+    (void)kernels::enqueue(kernels::PackKernel{tiles_of(tensor, replica), bucket}, stream_);
     cudaStreamSynchronize(stream_);
   };
-  const kernels::Copy on_host;
   expect_objection("tensor is on the host", [&] { launch(host.data(), table, memory_); });
   expect_objection("out of the GPU's reach", [&] { launch(memory_, table, host.data()); });
-  expect_objection("table is not in GPU", [&] { launch(memory_, &on_host, memory_); });
+  expect_objection("table is not in GPU", [&] { launch(memory_, host.data(), memory_); });
 }
 
 TEST_F(Double, ADigestIsSummedInGpuMemory) {
-  auto* const table = reinterpret_cast<kernels::Copy*>(memory_ + 512);
-  *table = kernels::make_copy(memory_, {1}, DType::uint8, DType::uint8, {{16}, 0, 16});
   std::uint64_t on_host = 0;
+  const kernels::ScanKernel kernel{.tiles = tiles_of(memory_, memory_ + 512), .sums = &on_host};
   expect_objection("sums are not in GPU", [&] {
-    (void)kernels::enqueue(kernels::DigestLaunch::over({table, 1}, table, &on_host), stream_);
+    (void)kernels::enqueue(kernel, stream_);
     cudaStreamSynchronize(stream_);
   });
 }
