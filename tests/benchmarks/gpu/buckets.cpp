@@ -2,6 +2,7 @@
 #include <array>
 
 #include "benchmarks/gpu/sections.hpp"
+#include "binding/digest_sums.hpp"
 #include "kernels/digest.hpp"
 
 namespace weightcast::benchmark {
@@ -39,12 +40,11 @@ class Bucket {
         slot_(device.slot_over({std::make_shared<at::Tensor>(packed_), start_of(packed_)}, bytes)),
         term_{kernels::make_copy(start_of(memory_), strides_, form.held, DType::bfloat16,
                                  {extent_, 0, extent_.elements()}),
-              bench.gpu() ? device::Memory::gpu : device::Memory::host} {
-    (bench.gpu() ? table_.gpu : table_.host).push_back(term_.copy);
-  }
+              bench.gpu() ? device::Memory::gpu : device::Memory::host} {}
 
-  void pack() const { slot_->pack(table_); }
-  void unpack() const { slot_->unpack(table_, await); }
+  // These two take the digest on the way, and it is ready once `sums` has settled.
+  void pack(DigestSums& sums) { sums.pack(*slot_, {&term_, 1}, fresh_share()); }
+  void unpack(DigestSums& sums) { sums.unpack(*slot_, {&term_, 1}, fresh_share(), await); }
   void add_to(device::Digester& digester) const { digester.add({&term_, 1}); }
   void scan_in(device::Digester& digester) const {
     device::Digester::Term term = term_;
@@ -54,22 +54,34 @@ class Bucket {
   }
 
   // The references are ATen's copies of the first values, and the host's digest.
-  void check_packed() const { check_same("a bucket", bench_.operand(packed_), as_packed()); }
+  void check_packed() const {
+    check_same("a bucket", bench_.operand(packed_), as_packed());
+    check_digest(sum_);
+  }
 
   void check_unpacked() const {
     const at::Tensor expected = first_memory();
-    expected.as_strided(extent_, strides_).copy_(bench_.operand(bench_.random(seed_ + 1, extent_)));
+    const at::Tensor bucket = bench_.operand(bench_.random(seed_ + 1, extent_));
+    expected.as_strided(extent_, strides_).copy_(bucket);
     check_same("a tensor", bench_.operand(memory_), expected);
+    check_digest_of(bucket, sum_);
   }
 
-  void check_digest(std::uint64_t found) const {
-    const at::Tensor host = as_packed().cpu();
+  void check_digest(std::uint64_t found) const { check_digest_of(as_packed(), found); }
+
+ private:
+  [[nodiscard]] std::array<DigestSums::Share, 1> fresh_share() {
+    sum_ = 0;
+    return {{{0, 1, &sum_}}};
+  }
+
+  void check_digest_of(const at::Tensor& packed, std::uint64_t found) const {
+    const at::Tensor host = packed.cpu();
     if (found != kernels::digest(kernels::as_packed(term_.copy, start_of(host)))) {
       throw std::runtime_error("a digest differs from the host's");
     }
   }
 
- private:
   [[nodiscard]] at::Tensor first_memory() const {
     return bench_.operand(bench_.random(seed_, memory_.sizes(), memory_.scalar_type()));
   }
@@ -86,7 +98,7 @@ class Bucket {
   at::Tensor packed_;
   std::unique_ptr<device::Slot> slot_;
   device::Digester::Term term_;
-  device::CopyTable table_;
+  std::uint64_t sum_ = 0;
 };
 
 /// Enough buckets to fill `Sizes::sweep`. A sample takes each once.
@@ -99,8 +111,7 @@ struct Sweep {
   }
 
   /// Times `work` on each bucket. `after` follows each sample, and is not timed.
-  Measurement time(
-      const std::function<void(const Bucket&)>& work, const Work& after = [] {}) const {
+  Measurement time(const std::function<void(Bucket&)>& work, const Work& after) {
     const Work copies = bench.copies(std::ssize(buckets), bytes);
     const auto count = static_cast<double>(buckets.size());
     const auto sample = [&] {
@@ -118,21 +129,20 @@ struct Sweep {
   std::vector<Bucket> buckets;
 };
 
-Measurement time_pack(const Sweep& sweep) {
-  const Measurement measurement = sweep.time(&Bucket::pack);
-  std::ranges::for_each(sweep.buckets, &Bucket::check_packed);
-  return measurement;
-}
-
-Measurement time_unpack(const Sweep& sweep) {
-  const Measurement measurement = sweep.time(&Bucket::unpack);
-  std::ranges::for_each(sweep.buckets, &Bucket::check_unpacked);
+template <auto Move, auto Check>
+Measurement time_move(Sweep sweep) {
+  DigestSums sums(sweep.device);
+  sums.reserve(sweep.buckets.size());
+  const Measurement measurement =
+      sweep.time([&](Bucket& bucket) { (bucket.*Move)(sums); }, [&] { sums.settle(await); });
+  std::ranges::for_each(sweep.buckets, Check);
   return measurement;
 }
 
 template <auto Add>
-Measurement time_digest(const Sweep& sweep) {
+Measurement time_digest(Sweep sweep) {
   const auto digester = sweep.device->make_digester();
+  digester->reserve(sweep.buckets.size());
   std::vector<std::uint64_t> digests;
   const Measurement measurement =
       sweep.time([&](const Bucket& bucket) { (bucket.*Add)(*digester); },
@@ -145,12 +155,12 @@ Measurement time_digest(const Sweep& sweep) {
 
 struct Operation {
   const char* name;
-  Measurement (*time)(const Sweep& sweep);
+  Measurement (*time)(Sweep sweep);
 };
 
 constexpr auto kOperations = std::to_array<Operation>({
-    {"pack", time_pack},
-    {"unpack", time_unpack},
+    {"pack", time_move<&Bucket::pack, &Bucket::check_packed>},
+    {"unpack", time_move<&Bucket::unpack, &Bucket::check_unpacked>},
     {"digest", time_digest<&Bucket::add_to>},
     {"scan", time_digest<&Bucket::scan_in>},
 });
@@ -159,7 +169,8 @@ constexpr auto kOperations = std::to_array<Operation>({
 
 void time_buckets(const Bench& bench, Table& table) {
   table.begin_section(
-      "One bucket of bfloat16. A strided tensor has rows of 128 bytes, and a cast one is float32.");
+      "One bucket of bfloat16, with its digest. A strided tensor has rows of 128 bytes, and a cast "
+      "one is float32.");
   for (const Operation& operation : kOperations) {
     for (const std::int64_t bytes : bench.sizes.buckets) {
       for (const Form& form : kForms) {
