@@ -12,4 +12,5 @@ add_subdirectory(scale)
 
 if(WEIGHTCAST_HAS_CUDA)
   add_subdirectory(gpu)
+  add_subdirectory(instructions)
 endif()
