@@ -94,8 +94,8 @@ void DigestSums::launch() {
 
 void DigestSums::settle(const device::Await& await) {
   const std::vector<PendingTerm> terms = std::exchange(terms_, {});
-  count_ = 0;
   const std::vector<std::uint64_t> digests = digester_->collect(await);
+  count_ = 0;  // only now, so that `begin` replaces a digester whose memory is still in use
   for (const PendingTerm& pending : terms) {
     *pending.sum += pending.key * digests[pending.term];
   }
