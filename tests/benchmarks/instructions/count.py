@@ -10,6 +10,7 @@ import subprocess
 import sys
 from collections import Counter
 
+import numpy as np
 from machine import SECTOR, WARP, Block, Memory, parse
 from opcodes import OPCODES
 
@@ -54,6 +55,7 @@ def execute(launch, kernels):
 
 
 def main(path):
+    np.seterr(all="ignore")  # idle threads compute on whatever their registers hold
     kernels = kernels_in(path)
     print("The counts are exact. The time is a prediction, and nothing here ran on a GPU.")
     print(ROW.format("", "Instructions", "Instructions", "Bytes", "Time, in"))

@@ -8,13 +8,14 @@ import operator
 import re
 
 import numpy as np
-from machine import LOW, STACK_BYTES, THREAD, THREADS, WARP, any_in_warp, following, full
+from machine import LOW, STACK_BYTES, THREAD, THREADS, WARP, any_in_warp, by_warp, following, full
 
 OPCODES = {}
 COMPARISONS = {
     name.upper(): getattr(operator, name) for name in ("eq", "ne", "lt", "le", "gt", "ge")
 }
 JOINS = {"AND": operator.and_, "OR": operator.or_, "XOR": operator.xor}
+REDUCTIONS = {"ADD": np.add, "SUM": np.add, "OR": np.bitwise_or, "MAX": np.maximum}
 SIZES = {"U8": 1, "S8": 1, "U16": 2, "S16": 2, "64": 8, "128": 16}
 LANE = THREAD % WARP
 
@@ -176,6 +177,12 @@ def predicate_logic(block, _flags, to, _second, a, b, c, table, _second_table):
     block.set(to, look_up(table, *(block.test(it).astype(np.uint64) for it in (a, b, c))) & 1)
 
 
+@opcode("P2R")
+def save_predicates(block, _flags, to, _all, others, mask):
+    bits = sum(block.test(f"P{index}").astype(np.uint64) << index for index in range(7))
+    block.set(to, block.get(others) & ~block.get(mask) | bits & block.get(mask))
+
+
 @opcode("PRMT")
 def permute(block, _flags, to, low, selectors, high):
     source = block.get(low) | block.get(high) << 32
@@ -203,7 +210,28 @@ def least_or_most(block, flags, to, *operands):
     block.set(to, np.where(block.test(wants_least), np.minimum(a, b), np.maximum(a, b)))
 
 
+@opcode("FLO")
+def highest_bit(block, flags, to, source):
+    length = np.frexp(block.get(source).astype(float))[1]
+    block.set(to, np.where(length == 0, -1, 32 - length if "SH" in flags else length - 1))
+
+
 # Warps
+
+
+@opcode("VOTE", "VOTEU")
+def vote(block, flags, *operands):
+    *ballot, outcome, predicate = operands
+    ayes = block.active & block.test(predicate)
+    for register in ballot:
+        block.set(register, by_warp(ayes << LANE).sum(axis=1).repeat(WARP))
+    block.set(outcome, ~any_in_warp(block.active & ~ayes) if "ALL" in flags else any_in_warp(ayes))
+
+
+@opcode("REDUX")
+def reduce_in_warp(block, flags, to, source):
+    terms = by_warp(np.where(block.active, block.get(source), 0))
+    block.set(to, chosen(REDUCTIONS, flags).reduce(terms, axis=1).repeat(WARP))
 
 
 @opcode("SHFL")
@@ -271,8 +299,144 @@ OPCODES["LDC"] = loader("constants")
 @opcode("REDG")
 def reduce_in_memory(block, flags, operand, source):
     size = chosen(SIZES, flags, 4)
-    combine = chosen({"ADD": np.add, "OR": np.bitwise_or, "MAX": np.maximum}, flags)
+    combine = chosen(REDUCTIONS, flags)
     memory, addresses = place(block, "memory", operand)
     terms = registers_as_bytes(block, source, size).view(f"u{size}")
     for at, term in zip(memory.indices(addresses, size, "written"), terms, strict=True):
         memory.data[at] = combine(memory.data[at].view(term.dtype), term).view(np.uint8)
+
+
+# Floats
+
+
+def real(block, operand):
+    if operand[0] == "-":
+        return -real(block, operand[1:])
+    if operand[0] == "|":
+        return abs(real(block, operand.strip("|")))
+    if re.match("U?R", operand):
+        return block.get(operand).astype(np.uint32).view(np.float32)
+    return np.full(THREADS, float(operand.replace("QNAN", "nan")), np.float32)
+
+
+def set_real(block, to, value):
+    block.set(to, value.astype(np.float32).view(np.uint32))
+
+
+@opcode("FADD")
+def add_floats(block, _flags, to, a, b):
+    set_real(block, to, real(block, a) + real(block, b))
+
+
+@opcode("FMUL")
+def multiply_floats(block, _flags, to, a, b):
+    set_real(block, to, real(block, a) * real(block, b))
+
+
+@opcode("I2F", "I2FP")
+def integer_to_float(block, flags, to, source):
+    if "U64" in flags:
+        exact = block.get_pair(source)
+    else:
+        exact = (
+            block.get(source) & 0xFFFF if "U16" in flags else as_number(block.get(source), flags)
+        )
+    value = exact.astype(np.float32)
+    if "RP" in flags:  # rounds up
+        value = np.where(value < exact, np.nextafter(value, np.float32("inf")), value)
+    set_real(block, to, value)
+
+
+@opcode("F2I")
+def float_to_integer(block, flags, to, source):
+    value = (np.trunc if "TRUNC" in flags else np.rint)(real(block, source))
+    if "U64" in flags:
+        block.set_pair(to, value.astype(np.uint64))
+    else:
+        limits = np.iinfo(np.uint32 if "U32" in flags else np.int32)
+        block.set(to, np.nan_to_num(value.astype(float)).clip(limits.min, limits.max).astype(int))
+
+
+@opcode("MUFU")
+def approximate(block, flags, to, source):
+    set_real(block, to, chosen({"RCP": np.reciprocal}, flags)(real(block, source)))
+
+
+@opcode("FFMA")
+def fused_multiply_add(block, flags, to, a, b, c):
+    if {"RM", "RP", "RZ"} & set(flags):
+        raise NotImplementedError("only rounding to nearest is known")
+    set_real(block, to, real(block, a).astype(np.longdouble) * real(block, b) + real(block, c))
+
+
+@opcode("FCHK")
+def needs_long_division(block, _flags, to, a, b):
+    """NVIDIA does not give its bounds. These are safe for the short form."""
+    magnitudes = np.abs([real(block, a), real(block, b)])
+    block.set(to, ~((magnitudes > 2.0**-50) & (magnitudes < 2.0**50)).all(axis=0))
+
+
+@opcode("FMNMX")
+def least_or_most_float(block, _flags, to, a, b, wants_least):
+    a, b = real(block, a), real(block, b)
+    set_real(block, to, np.where(block.test(wants_least), np.fmin(a, b), np.fmax(a, b)))
+
+
+@opcode("FSEL")
+def select_float(block, _flags, to, a, b, predicate):
+    set_real(block, to, np.where(block.test(predicate), real(block, a), real(block, b)))
+
+
+@opcode("FSETP")
+def compare_floats(block, flags, to, _second, a, b, joined):
+    a, b = real(block, a), real(block, b)
+    is_unordered = np.isnan(a) | np.isnan(b)
+    result = np.where(is_unordered, flags[0].endswith("U"), COMPARISONS[flags[0][:2]](a, b))
+    block.set(to, chosen(JOINS, flags)(result, block.test(joined)))
+
+
+def narrowed(values, flags):
+    """The bits of the nearest values in the format that the flags name, ties to even."""
+    if "F16" in flags:
+        return values.astype(np.float16).view(np.uint16).astype(np.uint64)
+    bits = values.view(np.uint32).astype(np.uint64)
+    if "BF16" in flags:
+        return bits + 0x7FFF + (bits >> 16 & 1) >> 16
+    magnitudes = np.minimum(np.abs(values), 448)  # E4M3, saturated
+    exponents = np.frexp(np.maximum(magnitudes, 2.0**-6))[1]
+    codes = np.rint(np.ldexp(magnitudes, 4 - exponents)) + 8 * (exponents + 5)
+    return codes.astype(np.uint64) | bits >> 31 << 7
+
+
+@opcode("F2F")
+def narrow(block, flags, to, source):
+    block.set(to, narrowed(real(block, source), flags))
+
+
+@opcode("F2FP")
+def narrow_pair(block, flags, to, high, low, merged="RZ"):
+    width = 8 if "E4M3" in flags else 16
+    pair = narrowed(real(block, high), flags) << width | narrowed(real(block, low), flags)
+    block.set(to, block.get(merged) << 16 | pair)
+
+
+@opcode("HFMA2")
+def move_halves(block, _flags, to, a, b, high, low):
+    """The compiler uses it to load a constant."""
+    if (a, b) != ("-RZ", "RZ"):
+        raise NotImplementedError("only a product of zeros is known")
+    block.set(to, full(np.array([float(low), float(high)], np.float16).view(np.uint32)[0]))
+
+
+@opcode("VIMNMX3")
+def least_or_most_of_three(block, flags, to, *operands):
+    *sources, wants_least = operands
+    numbers = np.array([as_number(block.get(source), flags) for source in sources])
+    block.set(to, np.where(block.test(wants_least), numbers.min(axis=0), numbers.max(axis=0)))
+
+
+@opcode("MATCH")
+def find_equal_lanes(block, _flags, to, source):
+    values = by_warp(block.get(source))
+    equal = (values[:, :, None] == values[:, None, :]) & by_warp(block.active)[:, None, :]
+    block.set(to, (equal << LANE[:WARP]).sum(axis=2).ravel())

@@ -20,9 +20,9 @@ PROBE = """
 extern "C" __global__ void in_registers(int* data) { data[0] += 1; }
 
 extern "C" __global__ void indexes_an_array(volatile int* data) {
-  int values[64];
-  for (int i = 0; i < 64; ++i) values[i] = data[i];
-  data[0] = values[data[64]];
+  int values[512];
+  for (int i = 0; i < 512; ++i) values[i] = data[i];
+  data[0] = values[data[512]];
 }
 
 extern "C" __global__ void __launch_bounds__(1024) spills(volatile int* data) {
