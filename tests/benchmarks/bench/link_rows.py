@@ -1,17 +1,20 @@
 """The rows in which the cluster's links set the time."""
 
+import contextlib
 import functools
 import shutil
 import statistics
 from collections.abc import Iterator
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Any
 
-from bench.figures import Figure, Times, mebibytes
+from bench.figures import MIB, Figure, Times, mebibytes
 from bench.testbed import Run, Testbed, Work, program, records_of
 
 LLAMA = "llama-256mib"
 DENSE = Work(LLAMA, "tp=2", "tp=2,replicas=3")
+FP8 = replace(DENSE, layout="fp8-block")
 MOE = Work("moe-256mib", "tp=2,pp=2,ep=2", "tp=2,ep=2,replicas=2")
 BASELINES = {
     "per-tensor": "Gather, then broadcast each tensor",
@@ -19,6 +22,7 @@ BASELINES = {
     "direct": "Direct sends, by Megatron's resharding",
 }
 OF_LIMIT = "x the limit"
+FASTER = "x faster than dense"
 
 
 @functools.cache
@@ -75,48 +79,83 @@ def fan_out(testbed: Testbed) -> Iterator[Figure]:
 
 
 def fp8(testbed: Testbed) -> Iterator[Figure]:
-    work = replace(DENSE, layout="fp8-block")
     # From an unsharded trainer, so that a block which travels unquantised counts against the run.
-    nodes = testbed.plan(replace(work, trainer="tp=1"))["nodes"]
+    nodes = testbed.plan(replace(FP8, trainer="tp=1"))["nodes"]
     least = testbed.stream(max(node["unavoidable_bytes"] for node in nodes[1:]))
-    run = relay(testbed, work)
+    run = relay(testbed, FP8)
     unit, evidence = f"{OF_LIMIT} for FP8", f"{run}; the limit is {least}"
     yield Figure("`fp8-block` engines", ratio(run, least), unit, evidence, at_most=1.1)
 
 
-def send_deltas(testbed: Testbed, versions: list[Path]) -> Run:
-    """Without the first step, which is dense. It removes the later versions, to save memory."""
-    run = testbed.sync(DENSE, "--delta", versions=versions)
-    for folder in versions[1:]:
+@dataclass(frozen=True)
+class Series:
+    """Successive checkpoints, and what a median step between them changes."""
+
+    versions: list[Path]
+    changed: float
+    by_one_step: float
+
+    def __str__(self) -> str:
+        return f"{self.changed:.2%} changed, {self.by_one_step:.0%} of those by one step"
+
+
+@contextlib.contextmanager
+def series(testbed: Testbed, kind: str, share: float | None = None) -> Iterator[Series]:
+    """A kind with a `share` starts from random weights. Its checkpoints are in memory meanwhile."""
+    given = [testbed.versions(LLAMA)[-1]] if share else []
+    made = [testbed.config(LLAMA) for _ in range(testbed.steps + 1 - len(given))]
+    steps = records_of(program("checkpoints", kind, *([share] if share else []), *given, *made))
+    medians = {key: statistics.median(step[key] for step in steps) for key in steps[0]}
+    yield Series([*given, *made], **medians)
+    for folder in made:
         shutil.rmtree(folder)
-    steps = run.steps[1:]
-    return Run(steps, statistics.median(step["bytes_received_max"] for step in steps))
+
+
+def payload(steps: list[dict[str, Any]]) -> float:
+    """The bytes that the busiest receiver takes in a median step."""
+    return float(statistics.median(step["bytes_received_max"] for step in steps))
+
+
+def deltas(testbed: Testbed, versions: list[Path], work: Work = DENSE) -> Run:
+    """Without the first step, which is dense."""
+    steps = testbed.sync(work, "--delta", versions=versions).steps[1:]
+    return Run(steps, payload(steps))
+
+
+def saving(work: str, run: Run, dense: Run, note: object, at_least: float = 0) -> Figure:
+    part, whole = payload(run.steps), payload(dense.steps)
+    evidence = f"{part / MIB:.2f} of {mebibytes(whole)}; {note}"
+    return Figure(work, whole / part, "x fewer bytes", evidence, at_least=at_least)
 
 
 def delta(testbed: Testbed) -> Iterator[Figure]:
     whole = relay(testbed, DENSE)
-    whole_bytes = whole.steps[-1]["bytes_received_max"]
-    base = testbed.versions(LLAMA)[-1]
-    for share in (0.0005, 0.01, 0.05, 1):
-        changed = [testbed.config(LLAMA) for _ in range(testbed.steps)]
-        records_of(program("checkpoints", "change", share, base, *changed))
-        run = send_deltas(testbed, [base, *changed])
-        work, speed = f"`--delta`, {100 * share:g}% changed", ratio(whole, run)
-        if share == 1:
-            yield Figure(work, 1 / speed, "x as long as dense", run, at_most=1.1)
-        elif share == 0.01:
-            fewer, evidence = whole_bytes / run.link_bytes, mebibytes(run.link_bytes)
-            yield Figure(work, speed, "x faster than dense", run.times(), at_least=15)
-            yield Figure("The same", fewer, "x fewer bytes", evidence, at_least=55)
-        else:
-            yield Figure(work, speed, "x faster than dense", run)
+    for share in (0.0005, 0.05):
+        with series(testbed, "drift", share) as drifted:
+            run = deltas(testbed, drifted.versions)
+        yield Figure(f"`--delta`, {100 * share:g}% changed", ratio(whole, run), FASTER, run)
 
-    trained = [testbed.config(LLAMA) for _ in range(testbed.steps + 1)]
-    changes = records_of(program("checkpoints", "adam", *trained))
-    share = statistics.median(step["changed"] for step in changes)
-    run = send_deltas(testbed, trained)
-    work = f"`--delta`, Adam's steps: {share:.1%} changed"
-    yield Figure(work, ratio(whole, run), "x faster than dense", run)
+    with series(testbed, "drift", 0.01) as drifted:
+        run, codes = (deltas(testbed, drifted.versions, work) for work in (DENSE, FP8))
+    yield Figure("`--delta`, 1% changed", ratio(whole, run), FASTER, run.times(), at_least=15)
+    yield saving("The same", run, whole, drifted, at_least=130)
+    work = f"The same into `{FP8.layout}` engines, against dense FP8"
+    yield saving(work, codes, relay(testbed, FP8), codes.times(), at_least=100)
+
+    with series(testbed, "replace", 0.01) as replaced:
+        run = deltas(testbed, replaced.versions)
+    yield saving("`--delta`, 1% changed to unrelated values", run, whole, run.times(), at_least=55)
+
+    with series(testbed, "replace", 1) as replaced:
+        run = deltas(testbed, replaced.versions)
+    yield Figure(
+        "`--delta`, all values new", ratio(run, whole), "x as long as dense", run, at_most=1.1
+    )
+
+    with series(testbed, "adam") as trained:
+        run = deltas(testbed, trained.versions)
+    yield Figure("`--delta`, Adam's steps", ratio(whole, run), FASTER, run.times())
+    yield saving("The same", run, whole, trained)
 
 
 def pause(testbed: Testbed) -> Iterator[Figure]:

@@ -47,11 +47,22 @@ def test_the_dense_update_crosses_the_links_and_reaches_the_page_and_the_plot(tm
 
 
 def test_every_other_row_runs():
-    names = ["baselines", "moe", "fan-out", "fp8", "delta", "pause", "unshaped", "host", "memory", "plan"]
+    names = [
+        "baselines",
+        "moe",
+        "fan-out",
+        "fp8",
+        "delta",
+        "pause",
+        "unshaped",
+        "host",
+        "memory",
+        "plan",
+    ]
     result = benchmark(*(f"--row={name}" for name in names))
     assert result.returncode == 0, result.stderr
     figures = [float(row[1].split()[0]) for row in rows_of(result.stdout)]
-    assert len(figures) == 28
+    assert len(figures) == 31
     assert min(figures) > 0
 
 
