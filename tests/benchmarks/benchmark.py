@@ -9,8 +9,22 @@ import sys
 from pathlib import Path
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[2] / "launch/lib"))
-from bench import link_rows, local_rows, scale_rows, server_rows, unshaped_rows
-from bench.figures import HEADING, MARKER, SCALE_MARKER, SERVERS_MARKER, Figure, replace_table
+from bench import (
+    link_rows,
+    local_rows,
+    scale_rows,
+    server_rows,
+    unshaped_rows,
+)
+from bench.figures import (
+    HEADING,
+    MARKER,
+    PEERS_MARKER,
+    SCALE_MARKER,
+    SERVERS_MARKER,
+    Figure,
+    replace_table,
+)
 from bench.testbed import HOSTS, Testbed
 from cluster import Cluster, count, isolate, rate
 
@@ -23,14 +37,15 @@ ROWS = {
     "delta": link_rows.delta,
     "pause": link_rows.pause,
     "unshaped": unshaped_rows.unshaped,
+    "peers": unshaped_rows.peers,
     "host": local_rows.host,
     "memory": local_rows.memory,
     "plan": local_rows.plan,
     "scale": scale_rows.scale,
     "servers": server_rows.servers,
 }
-USUAL_ROWS = [row for row in ROWS if row != "servers"]  # which needs vLLM and a download
-OWN_MARKERS = {"scale": SCALE_MARKER, "servers": SERVERS_MARKER}
+USUAL_ROWS = [row for row in ROWS if row not in ("peers", "servers")]  # which install more
+OWN_MARKERS = {"peers": PEERS_MARKER, "scale": SCALE_MARKER, "servers": SERVERS_MARKER}
 OWN_FLAGS = {
     *("--model", "--trainer", "--rollout", "--layout", "--schedule", "--mode"),
     *("--delta", "--random", "--check", "--dump", "--json"),
@@ -50,7 +65,10 @@ def parse_arguments() -> tuple[argparse.Namespace, list[str]]:
         prog="launch/benchmark", description=__doc__, allow_abbrev=False
     )
     parser.add_argument(
-        "--row", choices=ROWS, action="append", help="may be repeated; default: all but servers"
+        "--row",
+        choices=ROWS,
+        action="append",
+        help="may be repeated; default: all but peers and servers",
     )
     parser.add_argument("--rate", type=rate, default="400mbit", help="default: %(default)s")
     parser.add_argument("--steps", type=count, default=3, help="default: %(default)s")
@@ -76,6 +94,9 @@ def describe(marker: str, arguments: argparse.Namespace, flags: list[str]) -> st
     """The caption of a table."""
     if marker == SCALE_MARKER:
         sentences = ["All ranks are on one host, and talk over its loopback."]
+    elif marker == PEERS_MARKER:
+        steps = unshaped_rows.MORE_STEPS * arguments.steps
+        sentences = [f"Two hosts with unshaped links, and medians of {steps} steps."]
     else:
         has_flags = flags and marker == MARKER
         sentences = [

@@ -8,6 +8,7 @@ from pathlib import Path
 MIB = 1 << 20
 HEADING = "| Work | Figure | Target | Measured |\n|---|---|---|---|"
 MARKER = "<!-- written by launch/benchmark -->"
+PEERS_MARKER = "<!-- written by launch/benchmark: peers -->"
 SCALE_MARKER = "<!-- written by launch/benchmark: scale -->"
 SERVERS_MARKER = "<!-- written by launch/benchmark: servers -->"
 

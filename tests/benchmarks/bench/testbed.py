@@ -130,10 +130,10 @@ class Testbed:
     def within_host(self, ranks: int, command: list[str]) -> list[dict[str, Any]]:
         return records_of(self._cluster.mpirun(self._cluster.hosts[:1], ranks, command))
 
-    def unshaped(self, command: list[str]) -> list[dict[str, Any]]:
+    def unshaped(self, command: list[str]) -> Run:
         """Runs a rank on each of two hosts, whose links have no limit meanwhile."""
         with self._cluster.unshaped():
-            return records_of(self._cluster.mpirun(self._cluster.hosts[:2], 1, command))
+            return self._measure(self._cluster.mpirun(self._cluster.hosts[:2], 1, command))
 
     def on_host(self, command: list[str]) -> list[dict[str, Any]]:
         """Runs one process, without MPI. Nothing else uses that host's loopback meanwhile."""
