@@ -4,6 +4,8 @@
 #include <map>
 #include <utility>
 
+#include "binding/user_code.hpp"
+#include "layout/gpu_quantiser.hpp"
 #include "runtime/pipeline/packer.hpp"
 #include "runtime/pipeline/patcher.hpp"
 #include "runtime/pipeline/pipeline.hpp"
@@ -53,6 +55,10 @@ class BucketTransfer {
         restore(target, parameter);
         post_process(target, parameter);
       }
+      if (gpu_quantiser_.has_unchecked()) {
+        await_(*job_.device().record());
+        run_user_code(job_.rank(), [&] { gpu_quantiser_.check(); }, "quantising");
+      }
       if (job_.options().mode == Mode::in_place) {
         job_.receiver()->engine.finish();
         job_.receiver()->engine.drop_caches();
@@ -60,6 +66,7 @@ class BucketTransfer {
     });
     sums_.settle(await_);
     await_(*job_.device().record());
+    packer_.confirm_finite();
     if (refusal_) {
       std::rethrow_exception(refusal_);
     }
@@ -137,6 +144,7 @@ class BucketTransfer {
   void post_process(receiver::Target& target, plan::Index parameter) {
     const Timeline::Scope scope(timeline_, "post-process",
                                 receiver::canonical_bytes(target.held()[parameter].parameter));
+    const layouts::GpuQuantiser::Scope checked_before_the_vote(gpu_quantiser_);
     target.post_process(parameter, sums_);
   }
 
@@ -161,6 +169,7 @@ class BucketTransfer {
   device::Await await_;
   Packer packer_;
   Patcher patcher_;
+  layouts::GpuQuantiser gpu_quantiser_;  // for the engine's layouts
   std::exception_ptr refusal_;
   Sums packed_;
   std::uint64_t quantised_ = 0;
