@@ -61,7 +61,8 @@ std::vector<int> count_ranks_per_rail(const Roster& roster, const Rails& rails) 
   }
   std::vector<int> ranks(roster.size());
   for (int node = 0; node < std::ssize(ranks); ++node) {
-    ranks[node] = static_cast<int>((std::ssize(rails.ranks_on(node)) + receiving - 1) / receiving);
+    const int gpus = std::max(1, static_cast<int>(rails.ranks_on(node).size()));
+    ranks[node] = (gpus + receiving - 1) / receiving;
   }
   return ranks;
 }
@@ -249,7 +250,7 @@ class RoundScheduler {
       }
       // The receiver's end of the rail is its own NIC, which `in` has booked.
       if (const int node = rails_.node_of(from); books_rails_ && node != rails_.node_of(to)) {
-        const int room = std::min(capacity * ranks_per_rail_[node], int{UINT8_MAX});
+        const int room = std::min(capacity * ranks_per_rail_[node], UINT8_MAX);
         if (!accepts(ranks_[rails_.proxy(from, to)].rail, lag, room)) {
           return false;
         }
