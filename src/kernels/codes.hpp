@@ -118,7 +118,8 @@ WEIGHTCAST_HOST_DEVICE inline std::uint32_t int8_codes(float first, float second
 
 struct Scale {
   float stored;  ///< the scale, or its biased exponent if that is what the rule stores
-  float factor;  ///< by which elements are divided, or multiplied if the rule is `by_reciprocal`
+  float factor;  ///< by which elements are divided
+  float reciprocal;
 };
 
 WEIGHTCAST_HOST_DEVICE inline Scale scale_from(const CodeRule& rule, float largest) {
@@ -140,8 +141,21 @@ WEIGHTCAST_HOST_DEVICE inline Scale scale_from(const CodeRule& rule, float large
     const float rounded = rounded_to(rule.scales, exact);
     scale.stored = scale.factor = rounded == 0 ? rule.for_zero : rounded;
   }
-  scale.factor = rule.by_reciprocal ? 1 / scale.factor : scale.factor;
+  scale.reciprocal = 1 / scale.factor;
   return scale;
+}
+
+/// `value / scale.factor` in three operations, where a GPU's own division takes eleven. The
+/// remainder is exact, and correcting by it rounds correctly, unless something underflows. For a
+/// scale that `is_moderate`, that happens only to a quotient whose code is zero anyway.
+WEIGHTCAST_HOST_DEVICE inline float divided_by(Scale scale, float value) {
+  const float estimate = value * scale.reciprocal;
+  const float excess = std::fma(estimate, scale.factor, -value);  // this sign keeps that of a zero
+  return std::fma(-excess, scale.reciprocal, estimate);
+}
+
+WEIGHTCAST_HOST_DEVICE inline bool is_moderate(Scale scale) {
+  return scale.factor >= 0x1p-60F && scale.factor <= 0x1p60F;
 }
 
 /// The codes of values that share a scale, four to a word with the first in its lowest byte.
@@ -150,7 +164,11 @@ WEIGHTCAST_HOST_DEVICE std::array<std::uint32_t, Count / 4> encode(
     const CodeRule& rule, Scale scale, std::array<float, Count> values) {
   if (rule.by_reciprocal) {
     for (float& value : values) {
-      value *= scale.factor;
+      value *= scale.reciprocal;
+    }
+  } else if (is_moderate(scale)) {
+    for (float& value : values) {
+      value = divided_by(scale, value);
     }
   } else {
     for (float& value : values) {

@@ -55,8 +55,10 @@ class FloatTile {
   WEIGHTCAST_HOST_DEVICE static Cell cell_at(unsigned index, unsigned width, unsigned rows,
                                              bool is_downward) {
     const unsigned across = kColumns / width;
-    return is_downward ? Cell{index % rows, index / rows * width}
-                       : Cell{index / across, index % across * width};
+    return is_downward
+               ? Cell{index & (rows - 1),
+                      (rows == kColumns ? index / kColumns : index / (kColumns / 2)) * width}
+               : Cell{index / across, index % across * width};
   }
 
   /// Fills the tile, with zeros beyond the region, and returns its largest magnitude. That is not
@@ -159,11 +161,13 @@ class FloatTile {
         const Cell cell = cell_at(index, kCount, kRows, from.row_stride < from.column_stride);
         const std::int64_t offset =
             (cell.row * from.row_stride) + (cell.column * from.column_stride);
-        keep(cell, gather<Held, Kept>([&](unsigned i) -> std::uint32_t {
-               return cell.row < from.rows && cell.column + i < from.columns
-                          ? kernels::load<typename Held::Bits>(from.corner + offset +
-                                                               (i * from.column_stride))
-                          : 0;
+        const bool has_all = cell.row < from.rows && cell.column + kCount <= from.columns;
+        const auto element = [&](unsigned i) -> std::uint32_t {
+          return kernels::load<typename Held::Bits>(from.corner + offset +
+                                                    (i * from.column_stride));
+        };
+        keep(cell, has_all ? gather<Held, Kept>(element) : gather<Held, Kept>([&](unsigned i) {
+               return cell.row < from.rows && cell.column + i < from.columns ? element(i) : 0;
              }));
       }
       return largest;
@@ -175,14 +179,17 @@ class FloatTile {
     constexpr unsigned kRowStep = kThreadsPerBlock * kCount / kColumns;
     const Cell first = cell_at(thread, kCount, kRows, false);
     const unsigned rows = first.column < from.columns ? from.rows : 0;
+    const std::int64_t step = kRowStep * from.row_stride;
+    std::int64_t offset = (first.row * from.row_stride) + (first.column * kSize);
     WEIGHTCAST_ROLLED
-    for (unsigned top = first.row; top < kRows; top += kLoads / kWidth * kRowStep) {
-      const std::int64_t offset = (top * from.row_stride) + (first.column * kSize);
+    for (unsigned done = 0; done < kRows; done += kLoads / kWidth * kRowStep) {
+      const unsigned top = first.row + done;
       std::array<Word, kLoads> read{};
-      for (unsigned i = 0; i < kLoads; ++i) {
-        if (const unsigned below = i / kWidth * kRowStep; top + below < rows) {
-          const std::byte* const start = from.corner + offset + (below * from.row_stride);
-          read[i] = load_aligned<Word>(start + (i % kWidth * sizeof(Word)));
+      for (unsigned i = 0; i < kLoads; i += kWidth, offset += step) {
+        for (unsigned part = 0; part < kWidth; ++part) {
+          if (top + (i / kWidth * kRowStep) < rows) {
+            read[i + part] = load_aligned<Word>(from.corner + offset + (part * sizeof(Word)));
+          }
         }
       }
       for (unsigned i = 0; i < kLoads; i += kWidth) {

@@ -15,11 +15,16 @@ namespace weightcast::kernels {
 /// The work of one block of threads.
 class TileQuantiser {
  public:
+  struct Shared {
+    FloatTile tile;
+    std::array<Scale, FloatTile::kColumns> scales;  ///< of each row, if each has only one
+  };
+
   /// Tiles are numbered in row-major order.
-  WEIGHTCAST_HOST_DEVICE TileQuantiser(const QuantiseWindow& window, unsigned index,
-                                       FloatTile& tile)
+  WEIGHTCAST_HOST_DEVICE TileQuantiser(const QuantiseWindow& window, unsigned index, Shared& shared)
       : window_(window),
-        tile_(tile),
+        tile_(shared.tile),
+        scales_(shared.scales),
         is_first_(index == 0),
         rows_(FloatTile::rows_for(window.rule.weight)) {
     const Cell tiles = window.tiles_in_matrix();
@@ -37,15 +42,23 @@ class TileQuantiser {
       raise_largest(largest);
       return;
     }
+    if (has_one_scale_in_row()) {
+      Block::exchange([&](unsigned row) {
+        if (row < extent_.row) {
+          scales_[row] = scale_from(window_.rule, window_.task == Task::by_tile
+                                                      ? largest
+                                                      : read_largest(in_matrix({row, 0})));
+        }
+      });
+    }
     PerThread<std::uint64_t> terms;
     Block::each_thread([&](unsigned thread) {
-      const Scale own = window_.task == Task::by_tile ? scale_from(window_.rule, largest) : Scale();
       terms[thread] = is_first_ && thread == 0 ? window_.constant : 0;
       if (window_.codes.is_wanted()) {
-        terms[thread] += window_.codes.key * write_codes(thread, own);
+        terms[thread] += window_.codes.key * write_codes(thread);
       }
       if (window_.scales.is_wanted()) {
-        terms[thread] += window_.scales.key * write_scales(thread, own);
+        terms[thread] += window_.scales.key * write_scales(thread);
       }
     });
     if (window_.sum != nullptr) {
@@ -81,11 +94,11 @@ class TileQuantiser {
     return {corner_.row + in_tile.row, corner_.column + in_tile.column};
   }
   [[nodiscard]] WEIGHTCAST_HOST_DEVICE Cell block_of(Cell cell) const {
-    return {cell.row / window_.block.row, cell.column / window_.block.column};
+    return {window_.block_rows.divide(cell.row), window_.block_columns.divide(cell.column)};
   }
-  [[nodiscard]] WEIGHTCAST_HOST_DEVICE Float32::Bits* largest_of(Cell block) const {
-    return reinterpret_cast<Float32::Bits*>(window_.largest +
-                                            window_.largest_strides.offset_of(matrix_, block));
+  [[nodiscard]] WEIGHTCAST_HOST_DEVICE Float32::Bits* largest_at(Cell cell) const {
+    return reinterpret_cast<Float32::Bits*>(
+        window_.largest + window_.largest_strides.offset_of(matrix_, block_of(cell)));
   }
 
   /// Returns the tile's largest magnitude.
@@ -115,73 +128,93 @@ class TileQuantiser {
     }
   }
 
-  /// Threads whose strips are sure to be in one block share one atomic operation.
+  WEIGHTCAST_HOST_DEVICE static bool is_multiple(Divisor side, unsigned power_of_two) {
+    return side.value == QuantiseWindow::kAll || (side.value & (power_of_two - 1)) == 0;
+  }
+  [[nodiscard]] WEIGHTCAST_HOST_DEVICE bool has_one_scale_in_row() const {
+    return is_multiple(window_.block_columns, FloatTile::kColumns);
+  }
+
   WEIGHTCAST_HOST_DEVICE void raise_largest(float in_tile) const {
-    const auto spans = [](unsigned side, unsigned of_tile) {
-      return side == QuantiseWindow::kAll || side % of_tile == 0;
-    };
-    const bool spans_row = spans(window_.block.column, FloatTile::kColumns);
-    if (spans_row && spans(window_.block.row, rows_)) {
-      Block::each_thread([&](unsigned thread) {
-        if (thread == 0) {
-          raise(largest_of(block_of(corner_)), same_bits<Float32::Bits>(in_tile));
-        }
-      });
-      return;
-    }
-    WEIGHTCAST_ROLLED
-    for (unsigned first = 0; first < strips(); first += kThreadsPerBlock) {
-      PerThread<float> largest;
-      Block::each_thread([&](unsigned thread) {
-        const Cell cell = FloatTile::cell_at(first + thread, kStrip, rows_, false);
-        for (const float value : tile_.strip(cell, window_.rule.weight)) {
-          largest[thread] = std::fmax(largest[thread], std::fabs(value));
-        }
-      });
-      if (spans_row) {
-        Block::all_reduce<FloatTile::kStripsPerRow>(
-            largest, [](float a, float b) { return std::fmax(a, b); });
+    const bool is_one_block = has_one_scale_in_row() && is_multiple(window_.block_rows, rows_);
+    Block::each_thread([&](unsigned thread) {
+      if (!is_one_block) {
+        raise_largest_in_row(thread);
+      } else if (thread == 0) {
+        raise(largest_at(corner_), same_bits<Float32::Bits>(in_tile));
       }
-      Block::each_thread([&](unsigned thread) {
-        const Cell cell = FloatTile::cell_at(first + thread, kStrip, rows_, false);
-        if (has(cell) && (!spans_row || cell.column == 0)) {
-          raise(largest_of(block_of(in_matrix(cell))), same_bits<Float32::Bits>(largest[thread]));
-        }
-      });
+    });
+  }
+
+  /// Each thread takes adjacent strips, so that those in one block share an atomic operation.
+  WEIGHTCAST_HOST_DEVICE void raise_largest_in_row(unsigned thread) const {
+    const unsigned width = FloatTile::kColumns * rows_ / kThreadsPerBlock;
+    Cell cell{thread & (rows_ - 1),
+              (thread & ~(rows_ - 1)) * FloatTile::kColumns / kThreadsPerBlock};
+    const unsigned end = least(cell.column + width, cell.row < extent_.row ? extent_.column : 0);
+    float largest = 0;
+    WEIGHTCAST_ROLLED
+    for (; cell.column < end; cell.column += kStrip) {
+      for (const float value : tile_.strip(cell, window_.rule.weight)) {
+        largest = std::fmax(largest, std::fabs(value));
+      }
+      if (cell.column + kStrip >= end ||
+          begins_block(window_.block_columns, in_matrix(cell).column + kStrip)) {
+        raise(largest_at(in_matrix(cell)), same_bits<Float32::Bits>(largest));
+        largest = 0;
+      }
     }
   }
 
-  [[nodiscard]] WEIGHTCAST_HOST_DEVICE Scale scale_of(Cell block) const {
-    const float largest = rounded_to(window_.rule.weight, same_bits<float>(*largest_of(block)));
+  WEIGHTCAST_HOST_DEVICE static bool begins_block(Divisor side, unsigned index) {
+    return side.divide(index) * side.value == index;
+  }
+
+  [[nodiscard]] WEIGHTCAST_HOST_DEVICE float read_largest(Cell cell) const {
+    const float largest = rounded_to(window_.rule.weight, same_bits<float>(*largest_at(cell)));
     if (!is_finite(largest)) {
       raise(window_.flag, NonFiniteFlag::kInLargest);
     }
-    return scale_from(window_.rule, largest);
+    return largest;
+  }
+
+  [[nodiscard]] WEIGHTCAST_HOST_DEVICE Scale scale_at(Cell in_tile) const {
+    return has_one_scale_in_row() ? scales_[in_tile.row]
+                                  : scale_from(window_.rule, read_largest(in_matrix(in_tile)));
   }
 
   /// This and `write_scales` return the digest terms of what the thread has stored.
-  [[nodiscard]] WEIGHTCAST_HOST_DEVICE std::uint64_t write_codes(unsigned thread, Scale own) const {
+  [[nodiscard]] WEIGHTCAST_HOST_DEVICE std::uint64_t write_codes(unsigned thread) const {
     const QuantisedOutput& to = window_.codes;
+    const auto is_aligned = [&](std::int64_t offset) {
+      return (reinterpret_cast<std::uintptr_t>(to.origin) | static_cast<std::uintptr_t>(offset)) %
+                 sizeof(Word) ==
+             0;
+    };
+    // Threads go down the columns of a transposed output, so that their stores coalesce.
     const bool is_downward = to.strides.row < to.strides.column;
+    Cell in_tile = FloatTile::cell_at(thread, kStrip, rows_, is_downward);
+    const Cell step = FloatTile::cell_at(kThreadsPerBlock, kStrip, rows_, is_downward);
+    const std::int64_t offset_step = to.strides.offset_of(0, step);
+    std::int64_t offset = to.base + to.strides.offset_of(matrix_, in_matrix(in_tile));
+
+    // Away from the edges, the tile's first and last strips speak for all.
+    const Cell last = in_matrix({rows_ - 1, FloatTile::kColumns - kStrip});
+    const bool takes_all = to.strides.column == 1 && is_aligned(offset | offset_step) &&
+                           to.takes(in_matrix(in_tile), offset) &&
+                           to.takes(last, to.base + to.strides.offset_of(matrix_, last), kStrip);
     std::uint64_t terms = 0;
     WEIGHTCAST_ROLLED
-    for (unsigned index = thread; index < strips(); index += kThreadsPerBlock) {
-      const Cell in_tile = FloatTile::cell_at(index, kStrip, rows_, is_downward);
-      if (!has(in_tile)) {
-        continue;
-      }
-      const Cell cell = in_matrix(in_tile);
-      const Scale scale = window_.task == Task::by_tile ? own : scale_of(block_of(cell));
-      const Word codes{encode(window_.rule, scale, tile_.strip(in_tile, window_.rule.weight))};
-
-      const std::int64_t offset = to.base + to.strides.offset_of(matrix_, cell);
-      const auto starts =
-          reinterpret_cast<std::uintptr_t>(to.origin) | static_cast<std::uintptr_t>(offset);
-      if (to.strides.column == 1 && starts % sizeof(Word) == 0 && to.takes(cell, offset, kStrip)) {
+    for (; has(in_tile);
+         in_tile = {in_tile.row + step.row, in_tile.column + step.column}, offset += offset_step) {
+      const Word codes{
+          encode(window_.rule, scale_at(in_tile), tile_.strip(in_tile, window_.rule.weight))};
+      if (takes_all || (to.strides.column == 1 && is_aligned(offset) &&
+                        to.takes(in_matrix(in_tile), offset, kStrip))) {
         store_aligned(to.origin + offset, codes);
-        terms += to.key != 0 ? weigh_word(codes, offset) : 0;
+        terms += window_.sum != nullptr ? weigh_word(codes, offset) : 0;
       } else {
-        terms += write_singly(codes, cell, offset);
+        terms += write_singly(codes, in_matrix(in_tile), offset);
       }
     }
     return terms;
@@ -227,23 +260,25 @@ class TileQuantiser {
                        : 0;
   }
 
-  /// The thread whose strip begins a block writes its scale.
-  [[nodiscard]] WEIGHTCAST_HOST_DEVICE std::uint64_t write_scales(unsigned thread,
-                                                                  Scale own) const {
+  /// Each scale is written where its block begins.
+  [[nodiscard]] WEIGHTCAST_HOST_DEVICE std::uint64_t write_scales(unsigned thread) const {
     const QuantisedOutput& to = window_.scales;
-    const bool is_own = window_.task == Task::by_tile;
+    // Only the first column of strips can begin a block as wide as the tile.
+    const unsigned candidates = has_one_scale_in_row() ? rows_ : strips();
     std::uint64_t terms = 0;
     WEIGHTCAST_ROLLED
-    for (unsigned index = thread; index < (is_own ? 1 : strips()); index += kThreadsPerBlock) {
-      const Cell in_tile = FloatTile::cell_at(index, kStrip, rows_, false);
+    for (unsigned index = thread; index < candidates; index += kThreadsPerBlock) {
+      const Cell in_tile = FloatTile::cell_at(index, kStrip, rows_, has_one_scale_in_row());
       const Cell cell = in_matrix(in_tile);
-      const Cell block = block_of(cell);
-      const std::int64_t offset = to.base + to.strides.offset_of(matrix_, block);
-      if (!has(in_tile) || block.row * window_.block.row != cell.row ||
-          block.column * window_.block.column != cell.column || !to.takes(block, offset)) {
+      if (!has(in_tile) || !begins_block(window_.block_rows, cell.row) ||
+          !begins_block(window_.block_columns, cell.column)) {
         continue;
       }
-      const float stored = (is_own ? own : scale_of(block)).stored;
+      const std::int64_t offset = to.base + to.strides.offset_of(matrix_, block_of(cell));
+      if (!to.takes(block_of(cell), offset)) {
+        continue;
+      }
+      const float stored = scale_at(in_tile).stored;
       if (to.dtype == DType::uint8) {
         terms += write(to, offset, static_cast<std::uint8_t>(stored));
       } else {
@@ -257,6 +292,7 @@ class TileQuantiser {
 
   const QuantiseWindow& window_;
   FloatTile& tile_;
+  std::array<Scale, FloatTile::kColumns>& scales_;
   bool is_first_;
   unsigned rows_;  // of a whole tile
   unsigned matrix_;
@@ -267,7 +303,7 @@ class TileQuantiser {
 /// The kernel's one argument, which holds its table. So a launch needs no upload, and no memory
 /// that must outlive the call. CUDA allows 32,764 bytes of arguments since 12.1.
 struct QuantiseLaunch {
-  static constexpr unsigned kMostWindows = 64;
+  static constexpr unsigned kMostWindows = 32;
 
   unsigned size = 0;
   std::array<unsigned, kMostWindows> ends{};  ///< the tiles of the windows up to each
@@ -291,8 +327,8 @@ struct QuantiseLaunch {
         high = middle;
       }
     }
-    WEIGHTCAST_SHARED FloatTile tile;
-    TileQuantiser(windows[index], block.index() - (index == 0 ? 0 : ends[index - 1]), tile).run();
+    WEIGHTCAST_SHARED TileQuantiser::Shared shared;
+    TileQuantiser(windows[index], block.index() - (index == 0 ? 0 : ends[index - 1]), shared).run();
   }
 };
 

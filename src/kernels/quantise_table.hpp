@@ -63,7 +63,9 @@ struct QuantiseWindow {
   StackStrides strides = {};
   unsigned matrices = 0;
   Cell extent = {};
-  Cell block = {};  ///< what one scale covers. Its width is whole strips, or `kAll`.
+  /// The sides of what one scale covers. Its width is whole strips, or `kAll`.
+  Divisor block_rows = {};
+  Divisor block_columns = {};
 
   std::byte* largest = nullptr;  ///< a float32 for each block
   StackStrides largest_strides = {};

@@ -48,9 +48,11 @@ kernels::StackStrides strides_in_bytes(const Shape& strides, DType dtype) {
 /// A window over a box, which reads and writes nothing yet.
 QuantiseWindow window_over(const plan::Recipe& recipe, const Box& box) {
   const Block block = recipe.encoding.quantisation.block;
+  const kernels::Cell sides = cell_of(block.rows, block.columns);
   return {.matrices = static_cast<unsigned>(matrices_of(box.extent)),
           .extent = cell_of(rows_of(box.extent), columns_of(box.extent)),
-          .block = cell_of(block.rows, block.columns)};
+          .block_rows = kernels::Divisor::of(sides.row),
+          .block_columns = kernels::Divisor::of(sides.column)};
 }
 
 /// Points a window at its elements of `largest`, which has one for each whole row or matrix.
@@ -59,7 +61,7 @@ void set_largest(QuantiseWindow& window, const at::Tensor& largest, const Box& b
   const std::int64_t matrix = box.offset.size() == 3 ? box.offset[0] : 0;
   window.largest = static_cast<std::byte*>(largest.data_ptr()) +
                    (matrix * window.largest_strides.matrix) +
-                   (rows_of(box.offset) / window.block.row * window.largest_strides.row);
+                   (rows_of(box.offset) / window.block_rows.value * window.largest_strides.row);
 }
 
 /// The output as the window over `box` sees it.

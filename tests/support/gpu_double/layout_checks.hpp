@@ -16,7 +16,8 @@ inline bool inputs_are_sound(const kernels::QuantiseWindow& window) {
     return on_gpu(start, strides.offset_of(window.matrices - 1, last) + size);
   };
   const kernels::Cell last{window.extent.row - 1, window.extent.column - 1};
-  const kernels::Cell last_block{last.row / window.block.row, last.column / window.block.column};
+  const kernels::Cell last_block{last.row / window.block_rows.value,
+                                 last.column / window.block_columns.value};
   const bool reads = window.task != Task::by_largest || window.codes.is_wanted();
   return require(!reads || spans(window.floats, window.strides, last, size_of(window.held)),
                  "a kernel's floats are on the host, or have been freed") &&
