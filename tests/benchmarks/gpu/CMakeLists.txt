@@ -1,6 +1,6 @@
 add_library(benchmark_rows STATIC
-  bench.cpp broadcast_loop.cpp buckets.cpp layouts.cpp ranks.cpp table.cpp timing.cpp updates.cpp
-  weights.cpp)
+  bench.cpp broadcast_loop.cpp buckets.cpp layouts.cpp quantising.cpp ranks.cpp table.cpp timing.cpp
+  updates.cpp weights.cpp)
 target_include_directories(benchmark_rows PUBLIC ${PROJECT_SOURCE_DIR}/src ${PROJECT_SOURCE_DIR}/tests)
 target_link_libraries(benchmark_rows PUBLIC weightcast NCCL::nccl)
 weightcast_compile_as_one(benchmark_rows)

@@ -69,6 +69,7 @@ std::optional<std::string> run(const Settings& settings) {
   const Sizes sizes = settings.tiny ? Sizes::tiny() : Sizes();
   Table table(std::cout, settings.only);
   time_buckets({placement.shared, sizes}, table);
+  time_quantising({placement.shared, sizes}, table);
   time_layouts({placement.shared, sizes}, table);
   time_colocated({placement.shared, sizes}, table);
   time_link({placement.own, sizes}, table, placement.link);

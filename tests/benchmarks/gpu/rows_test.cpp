@@ -52,6 +52,29 @@ TEST_F(Rows, BucketsGoThroughTheKernels) {
   EXPECT_EQ(gpu::calls("cudaLaunchKernel") > 0, own_rank() == 0);
 }
 
+TEST_F(Rows, ABucketOfFp8BlocksTakesOneLaunchAndNoWait) {
+  // Each sample, and two more to warm up, packs one bucket of each of these many tensors.
+  bench_.sizes.buckets = {bench_.sizes.sweep / 8};
+  const std::size_t samples = own_rank() == 0 ? bench_.sizes.samples + 2 : 0;
+  const std::size_t buckets = 4;
+  for (const auto& [name, launches] : {std::pair("fp8-block, experts", 1), {"fp8-channel", 2}}) {
+    const std::size_t launches_before = gpu::calls("cudaLaunchKernel");
+    const std::size_t waits_before = gpu::calls("copy_ to the host");
+    Table table(out_, name);
+    time_quantising(bench_, table);
+    EXPECT_EQ(table.rows(), 1);
+    EXPECT_EQ(table.failures(), 0) << out_.str();
+    EXPECT_EQ(gpu::calls("cudaLaunchKernel") - launches_before, samples * buckets * launches);
+    EXPECT_EQ(gpu::calls("copy_ to the host") - waits_before, samples);  // for the flags
+  }
+}
+
+TEST_F(Rows, QuantisedBucketsAreTheHosts) {
+  time_quantising(bench_, table_);
+  EXPECT_GT(table_.rows(), 0);
+  EXPECT_EQ(table_.failures(), 0) << out_.str();
+}
+
 TEST_F(Rows, AColocatedEngineReadsTheTrainersRing) {
   test::share_device(0);
   time_colocated(bench_, table_);

@@ -7,6 +7,7 @@
 namespace weightcast::benchmark {
 
 void time_buckets(const Bench& bench, Table& table);
+void time_quantising(const Bench& bench, Table& table);
 void time_layouts(const Bench& bench, Table& table);
 
 /// The two ranks have one GPU between them.
