@@ -21,9 +21,6 @@ class QuantisedDeltas : public testing::TestWithParam<Mode> {
     peer.options.delta = true;
     peer.options.mode = GetParam();
     peer.options.bucket_bytes = 100'000;
-    if (rank() == 0) {
-      peer.offer(local(kCodedWeight), weight);
-    }
   }
 
   /// Returns the report of the first update, which is dense.
@@ -33,7 +30,10 @@ class QuantisedDeltas : public testing::TestWithParam<Mode> {
     for (at::Tensor& runtime : parameter.runtime) {
       runtime = on_gpu ? to_device(runtime) : runtime;
     }
-    if (rank() > 0) {
+    shard_ = on_gpu ? to_device(weight) : weight;
+    if (rank() == 0) {
+      peer.trainer = Trainer{.shards = {Shard::whole(kCodedWeight.name, shard_)}};
+    } else {
       peer.rollout = Rollout{.parameters = {parameter}};
       peer.rollout->stages_on_host = is_last();
     }
@@ -50,6 +50,7 @@ class QuantisedDeltas : public testing::TestWithParam<Mode> {
         bits = static_cast<std::int16_t>(bits + (random_() % 2 == 0 ? step : -step));
       }
     }
+    modify(shard_, [&](const at::Tensor& it) { it.copy_(weight); });
     return rank() == 0 ? peer.broadcaster->update(++version_) : peer.broadcaster->receive().value();
   }
 
@@ -67,6 +68,7 @@ class QuantisedDeltas : public testing::TestWithParam<Mode> {
       at::randn(kCodedWeight.shape, at::detail::createCPUGenerator(1)).to(at::kBFloat16);
 
  private:
+  at::Tensor shard_;
   std::minstd_rand random_;
   Version version_ = 0;
 };
@@ -88,7 +90,7 @@ TEST_P(QuantisedDeltas, AreAHundredTimesSmallerThanTheCodes) {
       EXPECT_LT(100 * delta.bytes_received_max, dense.bytes_received_max);
       expect_bytes_of_a_cold_load();
     }
-    if (!on_gpu) {
+    if (!on_gpu) {  // the double has too few operators for a check of codes
       peer.check();
     }
   }

@@ -29,15 +29,17 @@ std::size_t room_bytes_of(const plan::BucketOp& op) {
   return padded(sizeof(std::uint32_t) + longest_patch(op.bytes));
 }
 
-std::vector<DigestSums::Share> shares_of(const plan::BucketOp& op, Deltas::Packed& packed) {
-  std::vector<DigestSums::Share> shares;
-  for (std::size_t i = 0; i < op.packs.size(); ++i) {
-    shares.push_back({i, key_of(op, op.packs[i]), &packed.checksum});
-    if (op.packs[i].quantised) {
-      shares.push_back({i, shares.back().key, &packed.quantised});
-    }
+/// The op's runs, as they lie in its packed bucket.
+std::vector<kernels::Copy> runs_in(std::byte* bucket, const plan::BucketOp& op,
+                                   const sender::Source& source) {
+  std::vector<kernels::Copy> runs;
+  for (const plan::Copy& copy : op.packs) {
+    const DType plain = copy.unrounded ? DType::float32 : source.part(copy.entry).tensor.dtype;
+    const DType dtype = copy.quantised ? copy.quantised->coding().dtype() : plain;
+    runs.push_back(kernels::make_copy(bucket + copy.offset, {1}, dtype, dtype,
+                                      {{copy.count}, 0, copy.count, copy.offset}));
   }
-  return shares;
+  return runs;
 }
 
 }  // namespace
@@ -106,11 +108,10 @@ void Deltas::reserve(const plan::RankSchedule& schedule, const Tools& tools) {
 void Deltas::for_each_bucket(const plan::RankSchedule& schedule, const Tools& tools,
                              const auto& visit) {
   tools.source.expect(schedule, /*patchable=*/true);
-  sender::QuantisingSource quantiser(tools.rank);
   for (std::size_t index = 0; index < schedule.ops.size(); ++index) {
     if (const plan::BucketOp& op = schedule.ops[index]; is_compared(op)) {
       packed_[index] = {.whole = packed_[index].whole};
-      visit(op, packed_[index], quantiser.bind(tools.source, op.packs));
+      visit(op, packed_[index]);
       tools.progress();
     }
   }
@@ -118,10 +119,11 @@ void Deltas::for_each_bucket(const plan::RankSchedule& schedule, const Tools& to
 
 void Deltas::compare_on_host(const plan::RankSchedule& schedule, const Tools& tools,
                              bool has_base) {
+  sender::QuantisingSource quantiser(tools.rank);
   kernels::PatchMaker maker;
   std::byte* next = patches_->data();  // patches adjoin, so that the pages after them stay unused
-  const auto compare = [&](const plan::BucketOp& op, Packed& packed,
-                           const std::vector<BoundCopy>& bound) {
+  for_each_bucket(schedule, tools, [&](const plan::BucketOp& op, Packed& packed) {
+    const std::vector<BoundCopy> bound = quantiser.bind(tools.source, op.packs);
     const std::vector<kernels::Copy> copies = table_of(bound).host;
     std::vector<std::uint64_t> digests(copies.size());
     if (!has_base) {
@@ -131,30 +133,33 @@ void Deltas::compare_on_host(const plan::RankSchedule& schedule, const Tools& to
       packed.patch = std::span(next, *length);
       next += *length;
     }
-    for (const DigestSums::Share& share : shares_of(op, packed)) {
-      *share.sum += share.key * digests[share.copy];
+    for (std::size_t i = 0; i < copies.size(); ++i) {
+      const std::uint64_t share = key_of(op, op.packs[i]) * digests[i];
+      packed.checksum += share;
+      packed.quantised += op.packs[i].quantised ? share : 0;
     }
-  };
-  for_each_bucket(schedule, tools, compare);
+  });
 }
 
 /// No length is known until the last bucket has been compared, so each has room for the longest.
 void Deltas::compare_on_gpu(const plan::RankSchedule& schedule, const Tools& tools, bool has_base) {
   std::vector<std::pair<Packed*, GpuPatches::Room>> rooms;
   std::byte* next = patches_->data();
-  const auto compare = [&](const plan::BucketOp& op, Packed& packed,
-                           const std::vector<BoundCopy>& copies) {
+  sender::QuantisingSource quantiser(tools.rank);
+  tools.sums.begin();
+  for_each_bucket(schedule, tools, [&](const plan::BucketOp& op, Packed& packed) {
     const GpuPatches::Room room{{next + sizeof(std::uint32_t), longest_patch(op.bytes)},
                                 reinterpret_cast<std::uint32_t*>(next)};
     next += room_bytes_of(op);
     rooms.emplace_back(&packed, room);
-    tools.gpu->compare(copies, shares_of(op, packed), packed.whole, has_base ? &room : nullptr,
-                       tools.await);
-  };
-  tools.sums.begin();
-  for_each_bucket(schedule, tools, compare);
+    device::Slot& bucket = tools.gpu->next_bucket(tools.await);
+    quantiser.pack(tools.source, op, bucket, tools.sums, packed.checksum, packed.quantised);
+    tools.gpu->compare(bucket, runs_in(bucket.data(), op, tools.source), packed.whole,
+                       has_base ? &room : nullptr);
+  });
   tools.sums.settle(tools.await);
   tools.await(*tools.device.record());
+  quantiser.confirm_finite();
   for (const auto& [packed, room] : rooms) {
     if (has_base && *room.length <= room.bytes.size()) {
       packed->patch = room.bytes.first(*room.length);

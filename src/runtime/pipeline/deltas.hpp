@@ -56,7 +56,7 @@ class Deltas {
   void reserve(const plan::RankSchedule& schedule, const Tools& tools);
   void compare_on_host(const plan::RankSchedule& schedule, const Tools& tools, bool has_base);
   void compare_on_gpu(const plan::RankSchedule& schedule, const Tools& tools, bool has_base);
-  /// Calls `visit` with each op that this rank compares, its `Packed`, and its copies.
+  /// Calls `visit` with each op that this rank compares, and its `Packed`.
   void for_each_bucket(const plan::RankSchedule& schedule, const Tools& tools, const auto& visit);
 
   std::optional<commit::Attempt> base_;

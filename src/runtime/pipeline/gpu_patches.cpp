@@ -48,21 +48,19 @@ void GpuPatches::reserve(const plan::RankSchedule& schedule, const device::Await
   }
 }
 
-void GpuPatches::compare(std::span<const BoundCopy> copies,
-                         std::span<const DigestSums::Share> shares, std::span<std::byte> base,
-                         const Room* room, const device::Await& await) {
+device::Slot& GpuPatches::next_bucket(const device::Await& await) {
   device::Slot& bucket = *buckets_.at(turn_++ % buckets_.size()).slot;
   SlotIsIdle idle(bucket);
   await(idle);
-  sums_.pack(bucket, copies, shares);
+  return bucket;
+}
+
+void GpuPatches::compare(device::Slot& bucket, std::span<const kernels::Copy> copies,
+                         std::span<std::byte> base, const Room* room) {
   if (room == nullptr) {
     device::enqueue_copy(gpu_, base.data(), {bucket.data(), base.size()});
   } else {
-    std::vector<kernels::Copy> packed;
-    for (const BoundCopy& bound : copies) {
-      packed.push_back(as_packed(bound.copy, bucket.data()));
-    }
-    const kernels::TileGrid grid = grid_over(kernels::number_tiles(packed));
+    const kernels::TileGrid grid = grid_over(kernels::number_tiles(copies));
     const auto codes = kernels::CodeScratch::in(scratch_.slot->data(), grid.blocks);
     const auto room_bytes = static_cast<std::uint32_t>(room->bytes.size());
     device::enqueue_patching(gpu_, {grid, bucket.data(), base.data(), codes},

@@ -28,10 +28,12 @@ class GpuPatches {
   /// Begins an update, and allocates all that the calls below need for it.
   void reserve(const plan::RankSchedule& schedule, const device::Await& await);
 
-  /// Makes `base` the bucket that the copies pack, and writes the patch that would do the same to
-  /// `room`, unless that is null. It waits only if the GPU is two buckets behind.
-  void compare(std::span<const BoundCopy> copies, std::span<const DigestSums::Share> shares,
-               std::span<std::byte> base, const Room* room, const device::Await& await);
+  /// An idle slot to pack a bucket into. It waits only if the GPU is two buckets behind.
+  [[nodiscard]] device::Slot& next_bucket(const device::Await& await);
+  /// Makes `base` equal to that bucket, whose runs are `copies`, and writes the patch that would do
+  /// the same to `room`, unless that is null.
+  void compare(device::Slot& bucket, std::span<const kernels::Copy> copies,
+               std::span<std::byte> base, const Room* room);
 
   /// Copies a patch or a base into GPU memory, where it stays until the next call.
   [[nodiscard]] std::span<std::byte> upload(std::span<const std::byte> bytes);
