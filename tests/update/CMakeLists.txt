@@ -28,12 +28,12 @@ weightcast_add_rank_tests(engine
   SUITES Allocators Check Quantised Reload Sleep
   RANKS 4
   TCP_RANKS 4
-  GPU_SUITES Allocators Check
+  GPU_SUITES Allocators Check Quantised
   GPU_RANKS 4)
 weightcast_add_rank_run(engine.Sequences.mpi.np1 engine_mpi_test 1 180 "Sequences.*" thorough)
 
 weightcast_add_rank_tests(deltas
-  SOURCES delta_test.cpp
+  SOURCES delta_test.cpp quantised_delta_test.cpp
   LINK update_support
   RANKS 4
   TCP_RANKS 4)
@@ -71,6 +71,12 @@ weightcast_add_rank_tests(colocation
   RANKS 2 4)
 
 if(WEIGHTCAST_HAS_CUDA)
+  weightcast_add_rank_tests(rotation
+    SOURCES rotation_test.cpp
+    LINK update_support
+    BACKENDS nccl-double
+    RANKS 7)
+
   weightcast_add_rank_tests(gpu_hazard
     SOURCES gpu_hazard_test.cpp
     LINK update_support NCCL::nccl
