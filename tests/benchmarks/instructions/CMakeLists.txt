@@ -4,9 +4,17 @@ add_executable(benchmark_launches EXCLUDE_FROM_ALL launches.cpp)
 target_include_directories(benchmark_launches PRIVATE ${PROJECT_SOURCE_DIR}/tests)
 target_link_libraries(benchmark_launches PRIVATE weightcast_kernels nlohmann_json::nlohmann_json)
 
+add_executable(benchmark_quantising_launches EXCLUDE_FROM_ALL quantising_launches.cpp)
+target_include_directories(benchmark_quantising_launches PRIVATE ${PROJECT_SOURCE_DIR}/tests)
+target_link_libraries(benchmark_quantising_launches
+  PRIVATE weightcast_layout torch nlohmann_json::nlohmann_json)
+
 # Needs cuobjdump and nvdisasm on PATH, and a build that covers sm_90.
+set(counter ${Python3_EXECUTABLE} -B ${CMAKE_CURRENT_SOURCE_DIR}/count.py ${kernels})
 add_custom_target(instruction_counts
-  COMMAND benchmark_launches | ${Python3_EXECUTABLE} -B ${CMAKE_CURRENT_SOURCE_DIR}/count.py ${kernels}
+  COMMAND benchmark_launches | ${counter}
+  COMMAND benchmark_quantising_launches | ${counter}
+  DEPENDS benchmark_launches benchmark_quantising_launches
   USES_TERMINAL)
 
 # The test must know how many kinds of machine code there are, which `native` and `all` do not say.
