@@ -6,6 +6,7 @@
 #include <functional>
 
 #include "base/limits.hpp"
+#include "base/options.hpp"
 #include "plan/stages.hpp"
 
 namespace weightcast::plan {
@@ -16,30 +17,19 @@ constexpr std::int64_t kMiB = 1 << 20;
 
 // A round of two buckets takes 170 us with the smallest size at 50 GB/s, and with the largest at
 // 400 GB/s. These sizes are calculated, not measured.
-constexpr std::int64_t kLeastOnNccl = 4 * kMiB;
-constexpr std::int64_t kMostOnNccl = 32 * kMiB;
+constexpr std::int64_t kLeastOnGpus = 4 * kMiB;
+constexpr std::int64_t kMostOnGpus = 32 * kMiB;
 constexpr std::int64_t kLeastOnHosts = 64 * kKiB;
 
 /// Filling a relay's pipeline may add at most 1 / kFillParts to the busiest rank's transfer.
 constexpr std::int64_t kFillParts = 64;
-/// Host transports go below their largest size only for a smaller update than this, so that their
-/// ring is the same for every large model.
+/// Host transports go below their usual size only for a smaller update than this.
 constexpr std::int64_t kLargeUpdate = 256 * kMiB;
 /// Every rank plans every bucket, and planning this many takes about a second.
 constexpr std::int64_t kManyBuckets = std::int64_t{1} << 19;
 
 std::int64_t power_at_least(std::int64_t value) {
   return static_cast<std::int64_t>(std::bit_ceil(static_cast<std::uint64_t>(value)));
-}
-
-/// The largest bucket size for host transports. These sizes are measured.
-std::int64_t most_on_hosts(const Roster& roster, const Options& options) {
-  if (options.delta) {
-    return 2 * kMiB;  // only a small part of a delta's bucket is sent
-  }
-  const bool has_links =
-      std::ranges::adjacent_find(roster.nodes(), std::not_equal_to()) != roster.nodes().end();
-  return has_links ? 256 * kKiB : 512 * kKiB;
 }
 
 struct Work {
@@ -71,15 +61,35 @@ Work measure(const Roster& roster, const Plan& plan) {
   return work;
 }
 
+struct Bounds {
+  std::int64_t least;
+  std::int64_t most;
+};
+
+/// These sizes are measured.
+Bounds bounds_on_hosts(const Roster& roster, const Options& options, const Work& work) {
+  const bool has_links =
+      std::ranges::adjacent_find(roster.nodes(), std::not_equal_to()) != roster.nodes().end();
+  std::int64_t usual = has_links ? 256 * kKiB : 512 * kKiB;
+  std::int64_t most = usual;
+  if (options.delta) {
+    usual = most = 2 * kMiB;  // only a small part of a delta's bucket is sent
+  } else if (has_links && work.chain == 1 && options.schedule == Schedule::relay) {
+    // No link then waits for another, so a slow one loses nothing. TCP is quickest while the ring
+    // stays in the cache, and MPI with messages that it does not copy.
+    most = options.transport == Transport::mpi ? 4 * kMiB : 512 * kKiB;
+  }
+  return {std::clamp(power_at_least(work.bytes / (kLargeUpdate / usual)), kLeastOnHosts, usual),
+          most};
+}
+
 }  // namespace
 
 std::int64_t choose_bucket_size(const Roster& roster, const Plan& plan, const Options& options) {
   const Work work = measure(roster, plan);
-  const bool on_nccl = options.transport == Transport::nccl;
-  const std::int64_t most = on_nccl ? kMostOnNccl : most_on_hosts(roster, options);
-  const std::int64_t least =
-      on_nccl ? kLeastOnNccl
-              : std::clamp(power_at_least(work.bytes / (kLargeUpdate / most)), kLeastOnHosts, most);
+  const auto [least, most] = is_gpu_transport(options.transport)
+                                 ? Bounds{kLeastOnGpus, kMostOnGpus}
+                                 : bounds_on_hosts(roster, options, work);
 
   // A relaying rank forwards nothing until it has received a complete round.
   const std::int64_t stops = options.schedule == Schedule::relay ? work.chain : 1;
