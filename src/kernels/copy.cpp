@@ -100,8 +100,10 @@ void move_all(Direction direction, std::span<const Copy> copies, std::byte* buck
   for (std::size_t i = 0; i < copies.size(); ++i) {
     const Copy& copy = copies[i];
     std::optional<std::uint64_t> taken;
-    if (stores == Stores::streamed && has_long_rows(copy)) {
-      taken = stream_and_digest(direction, copy, bucket);
+    if (contiguous_run(copy) == bucket + copy.offset) {
+      // The bucket is the tensor's own memory.
+    } else if (has_long_rows(copy) && (stores == Stores::streamed || !digests.empty())) {
+      taken = move_and_digest(direction, copy, bucket, stores);
     } else if (is_transposed(copy)) {
       move_transposed(direction, copy, bucket);
     } else {
@@ -149,6 +151,12 @@ Copy as_packed(const Copy& copy, std::byte* bucket) {
       std::bit_cast<std::uintptr_t>(bucket + copy.offset) - (copy.first * copy.packed_size);
   return make_copy(std::bit_cast<std::byte*>(origin), {1}, copy.packed, copy.packed,
                    {{copy.first + copy.count}, copy.first, copy.count, copy.offset});
+}
+
+std::byte* contiguous_run(const Copy& copy) {
+  const Place place = locate(copy, copy.first);
+  const bool is_in_one_row = place.column + copy.count <= copy.extent[0];
+  return rows_are_packed(copy) && is_in_one_row ? copy.origin + place.bytes : nullptr;
 }
 
 bool convertible(DType from, DType to) {

@@ -58,6 +58,9 @@ struct Scan {
 /// The same run as it lies in `bucket`, where it has the same digest and is quicker to read.
 [[nodiscard]] Copy as_packed(const Copy& copy, std::byte* bucket);
 
+/// Where the tensor holds the whole run just as a bucket would, or null.
+[[nodiscard]] std::byte* contiguous_run(const Copy& copy);
+
 /// Whether a copy can turn one dtype into the other. Casts are among float32, bfloat16 and float16,
 /// and give the same bits as torch.
 [[nodiscard]] bool convertible(DType from, DType to);
@@ -76,7 +79,8 @@ enum class Stores : std::uint8_t {
 };
 
 /// These two run on the host, and touch no byte between runs. Unpacking uses non-temporal stores,
-/// since no cache holds a model. `digests` is empty, or receives the digest of each copy.
+/// since no cache holds a model. `digests` is empty, or receives the digest of each copy. A run
+/// whose place in the bucket is the tensor itself is only digested.
 void pack(std::span<const Copy> copies, std::byte* bucket, std::span<std::uint64_t> digests = {},
           Stores stores = Stores::cached);
 void unpack(std::span<const Copy> copies, const std::byte* bucket,

@@ -36,9 +36,10 @@ struct Cursor {
   const std::byte* from = nullptr;
   std::byte* to = nullptr;
   Marking* marking = nullptr;
+  Stores stores = Stores::cached;
 
   Cursor operator+(std::int64_t bytes) const {
-    return {from + bytes, to != nullptr ? to + bytes : nullptr, marking};
+    return {from + bytes, to != nullptr ? to + bytes : nullptr, marking, stores};
   }
 };
 
@@ -50,8 +51,9 @@ std::uint64_t weigh_lanes(Cursor at, std::int64_t first, std::int64_t count) {
     const std::int64_t lanes = std::min(kLanesPerPage - skipped, first + count - lane);
     const std::int64_t ahead = std::min(kLanesAhead, first + count - lane - lanes);
     const Lanes page{at.from, &kLaneKeys[skipped], lanes, at.from + (ahead * kLaneBytes)};
-    total += (at.marking != nullptr ? dot_and_mark(page, *at.marking) : dot(page, at.to)) *
-             page_key(lane);
+    total +=
+        (at.marking != nullptr ? dot_and_mark(page, *at.marking) : dot(page, at.to, at.stores)) *
+        page_key(lane);
     lane += lanes;
     at = at + (lanes * kLaneBytes);
   }
@@ -171,10 +173,11 @@ Scan scan(const Copy& copy) {
   return total;
 }
 
-std::uint64_t stream_and_digest(Direction direction, const Copy& copy, std::byte* bucket) {
+std::uint64_t move_and_digest(Direction direction, const Copy& copy, std::byte* bucket,
+                              Stores stores) {
   return length_term(copy) + weigh_rows(copy, [&](std::byte* row, std::int64_t offset) {
-           return direction == Direction::pack ? Cursor{row, bucket + offset}
-                                               : Cursor{bucket + offset, row};
+           return direction == Direction::pack ? Cursor{row, bucket + offset, nullptr, stores}
+                                               : Cursor{bucket + offset, row, nullptr, stores};
          });
 }
 

@@ -23,9 +23,9 @@ namespace weightcast::kernels {
 /// Whether the tensor holds the run just as a bucket would, in rows long enough to process singly.
 [[nodiscard]] bool has_long_rows(const Copy& copy);
 
-/// Copies a run that has long rows with non-temporal stores, and digests the very bytes that it
-/// stored. The arithmetic overlaps the wait for memory.
-[[nodiscard]] std::uint64_t stream_and_digest(Direction direction, const Copy& copy,
-                                              std::byte* bucket);
+/// Copies a run that has long rows, and digests the very bytes that it stored. The arithmetic
+/// overlaps the wait for memory.
+[[nodiscard]] std::uint64_t move_and_digest(Direction direction, const Copy& copy,
+                                            std::byte* bucket, Stores stores);
 
 }  // namespace weightcast::kernels

@@ -30,11 +30,12 @@ std::uint64_t dot_plainly(const Lanes& lanes, std::byte* to, Marking* marking, s
 #ifdef __x86_64__
 /// Multiplies the even lanes and the odd ones where they lie. Compilers would widen them first.
 template <bool Marks>
-[[gnu::target("avx2")]] std::uint64_t dot_avx2(const Lanes& lanes, std::byte* to,
+[[gnu::target("avx2")]] std::uint64_t dot_avx2(const Lanes& lanes, std::byte* to, Stores stores,
                                                Marking* marking) {
   constexpr std::int64_t kLanesPerVector = sizeof(__m256i) / kLaneBytes;
   const auto [bytes, keys, count, later] = lanes;
-  const bool can_stream = std::bit_cast<std::uintptr_t>(to) % sizeof(__m128i) == 0;
+  const bool can_stream =
+      stores == Stores::streamed && std::bit_cast<std::uintptr_t>(to) % sizeof(__m128i) == 0;
   const LaneFilter filter = Marks ? marking->filter : LaneFilter();
   const __m256i magnitudes = _mm256_set1_epi32(static_cast<int>(filter.magnitudes));
   const __m256i addend = _mm256_set1_epi32(static_cast<int>(filter.addend));
@@ -71,10 +72,10 @@ template <bool Marks>
 
 }  // namespace
 
-std::uint64_t dot(const Lanes& lanes, std::byte* to) {
+std::uint64_t dot(const Lanes& lanes, std::byte* to, Stores stores) {
 #ifdef __x86_64__
   if (__builtin_cpu_supports("avx2")) {
-    return dot_avx2<false>(lanes, to, nullptr);
+    return dot_avx2<false>(lanes, to, stores, nullptr);
   }
 #endif
   return dot_plainly(lanes, to, nullptr, 0);
@@ -83,7 +84,7 @@ std::uint64_t dot(const Lanes& lanes, std::byte* to) {
 std::uint64_t dot_and_mark(const Lanes& lanes, Marking& marking) {
 #ifdef __x86_64__
   if (__builtin_cpu_supports("avx2")) {
-    return dot_avx2<true>(lanes, nullptr, &marking);
+    return dot_avx2<true>(lanes, nullptr, Stores::cached, &marking);
   }
 #endif
   return dot_plainly(lanes, nullptr, &marking, 0);

@@ -16,9 +16,9 @@ struct Lanes {
   const std::byte* later;  ///< bytes to prefetch, as many as `bytes` has
 };
 
-/// Unless `to` is null, it also copies the lanes there, past the caches where the processor can.
-/// Other threads may read them only after `finish_streaming`: a release does not order such stores.
-[[nodiscard]] std::uint64_t dot(const Lanes& lanes, std::byte* to);
+/// Unless `to` is null, it also copies the lanes there. Other threads may read streamed stores only
+/// after `finish_streaming`: a release does not order them.
+[[nodiscard]] std::uint64_t dot(const Lanes& lanes, std::byte* to, Stores stores);
 void finish_streaming();
 
 /// Gathers the marks of all lanes that it is given.
