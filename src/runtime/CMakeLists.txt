@@ -4,7 +4,7 @@ weightcast_add_component(runtime
           setup.cpp update.cpp verifier.cpp
           pipeline/deltas.cpp pipeline/gpu_patches.cpp pipeline/patcher.cpp
           pipeline/local_peers.cpp pipeline/packer.cpp pipeline/pipeline.cpp pipeline/readiness.cpp
-          pipeline/transfer.cpp pipeline/waves.cpp pipeline/wire.cpp
+          pipeline/tensor_slots.cpp pipeline/transfer.cpp pipeline/waves.cpp pipeline/wire.cpp
           reports/report.cpp reports/trace.cpp
   OPTIMISE -O2
   DEPENDS model commit transport rendezvous receiver

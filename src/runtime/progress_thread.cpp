@@ -12,6 +12,8 @@ using namespace std::chrono_literals;
 
 /// MPI and TCP move bytes only while they are polled.
 constexpr auto kLongestNapInTransfer = 100us;
+/// A completed round wakes the caller at once. This bounds how late it sees a failure.
+constexpr auto kLongestNapForRound = 1ms;
 /// Between attempts, a polled channel is looked at ever more rarely, down to this interval.
 constexpr auto kLongestIdleNap = 80ms;
 constexpr int kIdleNapDivisor = 64;
@@ -160,7 +162,18 @@ void ProgressThread::await(const std::function<bool()>& done) {
 void ProgressThread::note_progress() {
   const std::scoped_lock lock(mutex_);
   participant_.note_progress();
-  participant_.set_starved(false);
+  set_starved(false);
+}
+
+void ProgressThread::note_stream_wait(std::size_t rounds) {
+  const std::scoped_lock lock(mutex_);
+  stream_wait_ = std::max(stream_wait_, rounds);
+  set_starved(is_caller_starved_);
+}
+
+void ProgressThread::set_starved(bool is_caller_starved) {
+  is_caller_starved_ = is_caller_starved;
+  participant_.set_starved(is_caller_starved || completed_ < stream_wait_);
 }
 
 void ProgressThread::drive(Wire& wire, commit::Phase phase) {
@@ -176,7 +189,7 @@ void ProgressThread::release_wire() {
   wire_ = nullptr;
   is_established_ = false;
   queued_.clear();
-  posted_ = completed_ = 0;
+  posted_ = completed_ = stream_wait_ = 0;
   wire_failure_ = nullptr;
 }
 
@@ -210,13 +223,15 @@ bool ProgressThread::wire_is_idle() {
   return is_established_ && completed_ == posted_;
 }
 
-void ProgressThread::pause(const Backoff& backoff, std::size_t completed, bool awaits_local_peer) {
+void ProgressThread::pause(const Backoff& backoff, std::size_t completed, Awaited awaited) {
   const Clock::time_point start = Clock::now();
-  backoff.pause([&](Clock::duration nap) {
+  const auto sleep = [&](Clock::duration nap) {
     std::unique_lock lock(mutex_);
-    participant_.set_starved(awaits_local_peer || has_wire_work());
+    set_starved(awaited == Awaited::local_peer || (awaited != Awaited::own_gpu && has_wire_work()));
     for_caller_.wait_for(lock, nap, [&] { return completed_ > completed || is_stranded(); });
-  });
+  };
+  // Spinning would take a core from the progress thread, and from the kernel's network stack.
+  awaited == Awaited::completion ? sleep(kLongestNapForRound) : backoff.pause(sleep);
   time_starved_ += Clock::now() - start;
 }
 
@@ -414,6 +429,7 @@ bool ProgressThread::move_rounds() {
     if (completed > 0) {
       completed_ += completed;
       participant_.note_progress();
+      set_starved(is_caller_starved_);
       for_caller_.notify_one();
     }
     return completed > 0 || !rounds.empty();

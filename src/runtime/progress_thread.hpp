@@ -24,6 +24,15 @@ namespace weightcast::runtime {
 /// say why.
 struct Interrupted : std::exception {};
 
+/// What the caller is waiting for. If the update stalls, a rank that waits for others is not
+/// blamed.
+enum class Awaited : std::uint8_t {
+  completion,  ///< of a round, and nothing else, so that the caller need not poll
+  wire,        ///< or a kernel
+  local_peer,
+  own_gpu,
+};
+
 /// For an engine's rank that must stop serving when it may have been dropped. Both hooks run on the
 /// progress thread, also between calls.
 struct Lease {
@@ -95,7 +104,10 @@ class ProgressThread {
   /// Whether the connection is established, and every posted round has completed.
   [[nodiscard]] bool wire_is_idle();
   /// Waits a little, or until more than `completed` rounds have completed.
-  void pause(const Backoff& backoff, std::size_t completed, bool awaits_local_peer);
+  void pause(const Backoff& backoff, std::size_t completed, Awaited awaited);
+  /// Says that the caller's stream waits for that many rounds. Until they have completed, any CUDA
+  /// call of the caller's may be waiting for a peer.
+  void note_stream_wait(std::size_t rounds);
   /// How long the caller has spent in `pause`.
   [[nodiscard]] Clock::duration time_starved() const { return time_starved_; }
 
@@ -105,6 +117,7 @@ class ProgressThread {
 
   // The mutex is held for these.
   void poke();
+  void set_starved(bool is_caller_starved);
   [[nodiscard]] bool has_wire_work() const;
   [[nodiscard]] bool is_stranded();
   void nap(std::unique_lock<std::mutex>& lock, const Backoff& busy, const Backoff& idle);
@@ -141,6 +154,8 @@ class ProgressThread {
   std::vector<transport::Round> queued_;
   std::size_t posted_ = 0;
   std::size_t completed_ = 0;
+  std::size_t stream_wait_ = 0;
+  bool is_caller_starved_ = false;
   std::exception_ptr wire_failure_;
   std::vector<std::jthread> aborts_;
 

@@ -41,6 +41,11 @@ class Source {
   void find(std::span<const plan::Copy> copies);
   // The copies' shards must have been found. A quantised copy needs a QuantisingSource.
   [[nodiscard]] BoundCopy bind(const plan::Copy& copy) const;
+  /// Whether the entry's copies point into the trainer's own tensor, which stays for the whole
+  /// update.
+  [[nodiscard]] bool is_read_in_place(plan::Index entry) const {
+    return !streams() && !foreign_device_ && !shard_of(entry).compute;
+  }
   /// Binds and finishes each.
   [[nodiscard]] std::vector<BoundCopy> bind(std::span<const plan::Copy> copies) const;
   /// The values in a box of an entry, in the declared dtype. They are copied only if necessary.

@@ -16,7 +16,7 @@ using Addresses = std::map<int, control::Address>;
 /// A token names its connection and both ranks, and then signs those.
 constexpr std::size_t kTokenHead = sizeof(std::uint64_t) + (2 * sizeof(int));
 constexpr std::size_t kTokenBytes = kTokenHead + sizeof(control::Tag);
-constexpr std::size_t kTcpSegmentBytes = std::size_t{256} << 10U;
+constexpr std::size_t kTcpSegmentBytes = std::size_t{512} << 10U;
 
 /// Adds what has arrived of a token, and says whether it is complete.
 bool read_token(const Socket& socket, Bytes& token) {
@@ -160,6 +160,7 @@ class TcpConnector final : public Connector {
         rank_(rank) {}
 
   [[nodiscard]] device::Memory memory() const override { return device::Memory::host; }
+  [[nodiscard]] bool takes_any_buffer() const override { return true; }
   Bytes make_unique_id() override { return encode(control::random_id()); }
   std::unique_ptr<Connection> connect(const Bytes& unique_id) override {
     return std::make_unique<TcpConnection>(listener_, addresses_, rank_,

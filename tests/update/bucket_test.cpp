@@ -4,7 +4,9 @@
 
 #include <atomic>
 
+#include "base/failure.hpp"
 #include "base/text.hpp"
+#include "base/throws.hpp"
 #include "plan/cluster.hpp"
 #include "support/gpu.hpp"
 #include "update/peer.hpp"
@@ -142,6 +144,69 @@ TEST(Buckets, MessagesScaleWithBucketsAndNoUpdateCarriesAName) {
   EXPECT_LE(peer.tap->transfers, 2 * 9);
   EXPECT_LT(peer.tap->control_bytes, tensors.size());
   EXPECT_TRUE(peer.holds(1));
+}
+
+bool lies_in(std::span<const std::byte> bytes, const at::Tensor& tensor) {
+  const auto* first = static_cast<const std::byte*>(tensor.data_ptr());
+  return !std::less()(bytes.data(), first) && std::less()(bytes.data(), first + tensor.nbytes());
+}
+
+const TensorSpec kSixtyFourBuckets{"w", DType::float32, {64, 256}};
+
+TEST(Buckets, TcpSendsFromATensorAndReceivesIntoOneUnlessItRelays) {
+  Peer peer;
+  peer.options.bucket_bytes = 1024;
+  const LocalTensor whole = local(kSixtyFourBuckets);
+  const at::Tensor memory = rank() == 0 ? peer.offer(whole) : peer.want(whole);
+  int direct = 0;
+  peer.tap->damages =
+      peer.tap->damages_sent = [&](auto bytes) { direct += lies_in(bytes, memory); };
+  connect_and_check(peer);
+  peer.check();
+  if (peer.options.transport != Transport::torch || (rank() > 0 && !is_last())) {
+    EXPECT_EQ(direct, 0);
+  } else {
+    EXPECT_GE(direct, 64 - (rank() == 0 ? 0 : peer.options.ring_slots));
+  }
+}
+
+TEST(Buckets, ASourceThatChangesWhileTcpSendsItIsNeverServed) {
+  for (const bool checksums : {true, false}) {
+    Peer peer;
+    peer.options.bucket_bytes = 1024;
+    peer.options.checksums = checksums;
+    const LocalTensor whole = local(kSixtyFourBuckets);
+    const at::Tensor memory = rank() == 0 ? peer.offer(whole) : peer.want(whole);
+    peer.connect();
+    peer.tap->damages_sent = [&](std::span<std::byte> bytes) {
+      bytes[0] ^= std::byte{lies_in(bytes, memory)};
+    };
+    if (checksums && peer.options.transport == Transport::torch) {
+      EXPECT_THROW(peer.update(1), ChecksumError);
+    } else {
+      peer.update(1);
+      EXPECT_TRUE(peer.serves(1));
+    }
+  }
+}
+
+TEST(Buckets, AFailureAmongReceivesIntoScratchLeavesTheNextUpdateWhole) {
+  Peer peer;
+  peer.options.bucket_bytes = 1024;
+  const LocalTensor whole = local(kSixtyFourBuckets);
+  rank() == 0 ? (void)peer.offer(whole) : (void)peer.want_reversed(whole);
+  peer.connect();
+  const auto fail_once = [next = 0](std::span<std::byte> /*bytes*/) mutable {
+    if (is_last() && ++next == 20) {
+      throw Failure("the link broke");
+    }
+  };
+  if (!has_gpu()) {
+    peer.tap->damages = fail_once;
+    EXPECT_THAT([&] { peer.update(1); }, throws<TransportError>("the link broke"));
+  }
+  peer.update(2);
+  EXPECT_TRUE(peer.serves(2));
 }
 
 /// Stands in for torch's host allocator while it lives, and notes the most that was held.

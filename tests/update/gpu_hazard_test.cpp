@@ -244,6 +244,16 @@ TEST_P(GpuHazard, ABackgroundUpdateWaitsForWhatThePauseHookLeavesOnTheDefaultStr
 class GpuHazardInPlace : public FourLayers {
  protected:
   GpuHazardInPlace() : FourLayers(Mode::in_place) {}
+
+  /// Holds up the trainer's default stream from the start of the next transfer.
+  void block_stream_in_transfer(std::promise<void>& release) const {
+    peer.tap->sees_sent = [released = release.get_future().share()](const Bytes& message) {
+      if (orders(message, Phase::transfer)) {
+        enqueue({}, [released] { released.wait(); });
+      }
+      return false;
+    };
+  }
 };
 
 TEST_F(GpuHazardInPlace, NothingIsAllocatedOrMappedOnceTheGateHasClosed) {
@@ -268,6 +278,40 @@ TEST_F(GpuHazardInPlace, NothingIsAllocatedOrMappedOnceTheGateHasClosed) {
       EXPECT_EQ(allocations(), before) << "variant " << variant << ", version " << version;
     }
   }
+}
+
+TEST_F(GpuHazardInPlace, ARoundIsLaunchedWhileItsPackIsQueued) {
+  start();
+  std::promise<void> release;
+  if (rank() == 0) {
+    block_stream_in_transfer(release);
+    gpu::during_later("ncclSend", 0, [&] { release.set_value(); });
+  }
+  peer.update(2);
+  peer.tap->sees_sent = nullptr;
+  expect_unharmed(2);
+}
+
+TEST_F(GpuHazardInPlace, AnUnpackIsEnqueuedBeforeItsBytesAreSent) {
+  start();
+  gpu::during_later(rank() == 0 ? "ncclSend" : "cudaLaunchKernel", 0, barrier);
+  peer.update(2);
+  expect_unharmed(2);
+}
+
+// The engines wait for their own streams too, but only because those wait for the trainer.
+TEST_F(GpuHazardInPlace, OnlyTheRankWhoseStreamIsStuckIsNamed) {
+  peer.options.timeout = 1s;
+  start();
+  std::promise<void> release;
+  if (rank() == 0) {
+    block_stream_in_transfer(release);
+    gpu::during_later("ncclCommAbort", 0, [&] { release.set_value(); });
+  }
+  EXPECT_THAT([&] { peer.update(2); }, throws<LostRankError>("rank 0 on host made no progress"));
+  peer.tap->sees_sent = nullptr;
+  peer.update(2);
+  expect_unharmed(2);
 }
 
 TEST(GpuCost, ASteadyBucketIsOneLaunchAndNoCopy) {

@@ -88,6 +88,9 @@ struct TappedConnection final : Tapped<transport::Connection> {
           !transfer.bytes.empty()) {
         incoming.push_back(transfer.bytes);
       }
+      if (transfer.kind == transport::Transfer::Kind::send && tap()->damages_sent) {
+        tap()->damages_sent(transfer.bytes);
+      }
       ++tap()->transfers;
       tap()->largest_transfer = std::max(tap()->largest_transfer.load(), transfer.bytes.size());
     }
@@ -115,6 +118,7 @@ struct TappedConnector final : Tapped<transport::Connector> {
   using Tapped::Tapped;
 
   device::Memory memory() const override { return real().memory(); }
+  bool takes_any_buffer() const override { return real().takes_any_buffer(); }
   Bytes make_unique_id() override { return real().make_unique_id(); }
   Bytes make_address() override { return real().make_address(); }
   void learn_addresses(const std::map<int, Bytes>& addresses) override {

@@ -51,6 +51,8 @@ struct Tap {
   /// Gets the bytes of each transfer that came in over the host transport, as its round completes.
   /// A relay may have passed them on by then. Set it between updates.
   std::function<void(std::span<std::byte>)> damages;
+  /// Likewise for each send, just before it is posted.
+  std::function<void(std::span<std::byte>)> damages_sent;
 
   std::atomic<std::size_t> control_bytes = 0;  ///< sent
   // These two see only the MPI transport.

@@ -2,12 +2,18 @@
 
 #include <algorithm>
 
+#include "runtime/pipeline/fences.hpp"
+
 namespace weightcast::runtime {
 namespace {
 
 /// Three cursors advance through the schedule. An op is admitted when its slot is free, then its
 /// rounds are posted, and it is delivered when the first of them has completed. A borrowed bucket
 /// needs no slot, and is delivered once it has been lent.
+///
+/// With fences, the GPU does the waiting instead. A round is posted while its buckets are still
+/// being packed, and the next pack or unpack is enqueued as soon as the round is on the transport's
+/// stream.
 class Pipeline {
  public:
   Pipeline(const plan::RankSchedule& schedule, std::span<const std::int64_t> lengths, Ring& ring,
@@ -18,7 +24,9 @@ class Pipeline {
         ring_(ring),
         leases_(leases),
         progress_(progress),
-        work_(work) {}
+        work_(work),
+        in_tensors_(ring.slots.size()),
+        fences_(ring, progress) {}
 
   commit::RankStats run() {
     Backoff backoff;
@@ -27,11 +35,11 @@ class Pipeline {
       progress_.check();
       count_completed();
       // Other ranks wait for the first three steps, so they come before this rank's own unpacking.
-      awaits_local_peer_ = false;
+      awaits_local_peer_ = awaits_kernel_ = false;
       if (leases_.give_back() || post_round() || admit_op() || deliver_op()) {
         backoff.reset();
       } else {
-        progress_.pause(backoff, carried_, awaits_local_peer_);
+        progress_.pause(backoff, carried_, awaited());
       }
     }
     progress_.note_progress();
@@ -39,13 +47,48 @@ class Pipeline {
   }
 
  private:
-  device::Slot& slot_of(const plan::BucketOp& op) { return *ring_.slots[op.slot]; }
+  device::Slot& slot_of(const plan::BucketOp& op) {
+    return in_tensors_[op.slot] ? *in_tensors_[op.slot] : *ring_.slots[op.slot];
+  }
+
+  Awaited awaited() {
+    const auto is_in_kernel = [&](const plan::Hop& hop) {
+      return hop.op >= delivered_ && !slot_of(ops_[hop.op]).idle();
+    };
+    if (fences_.are_used() && completed_ < posted_ &&
+        std::ranges::any_of(rounds_[completed_].hops, is_in_kernel)) {
+      return Awaited::own_gpu;
+    }
+    if (awaits_local_peer_) {
+      return Awaited::local_peer;
+    }
+    const bool must_poll = awaits_kernel_ || fences_.are_used() || leases_.has_borrowed();
+    return must_poll || completed_ == posted_ ? Awaited::wire : Awaited::completion;
+  }
+
+  bool is_idle(const plan::BucketOp& op) {
+    const bool idle = slot_of(op).idle();
+    awaits_kernel_ |= !idle;
+    return idle;
+  }
 
   /// Rounds without hops bypass the progress thread, whose polling would take a core from copying.
   void count_completed() {
     const std::size_t carried = progress_.completed_rounds();
     while (completed_ < posted_ && (rounds_[completed_].hops.empty() || carried_ < carried)) {
       carried_ += rounds_[completed_++].hops.empty() ? 0 : 1;
+    }
+    launched_ = std::max(launched_, completed_);
+    while (fences_.are_used() && launched_ < posted_ &&
+           (rounds_[launched_].hops.empty() || fences_.is_launched(launched_))) {
+      ++launched_;
+    }
+  }
+
+  /// Orders the current stream after a round that has been launched.
+  void follow(std::size_t round) {
+    if (round >= completed_ && !rounds_[round].hops.empty()) {
+      fences_.wait_for(round);
     }
   }
 
@@ -65,14 +108,15 @@ class Pipeline {
   }
 
   bool slot_is_free(const plan::BucketOp& op) {
-    if (op.follows && (*op.follows >= delivered_ || ops_[*op.follows].last_round >= completed_)) {
+    if (op.follows && (*op.follows >= delivered_ || ops_[*op.follows].last_round >= launched_)) {
       return false;
     }
     if (!leases_.is_back(op.slot)) {
       awaits_local_peer_ = true;
       return false;
     }
-    return slot_of(op).idle();
+    // A kernel needs an idle slot, but a receive can wait behind the slot's fence.
+    return (fences_.are_used() && op.follows && op.packs.empty()) || is_idle(op);
   }
 
   bool admit_op() {
@@ -83,9 +127,16 @@ class Pipeline {
     if (!op.lender && !slot_is_free(op)) {
       return false;
     }
+    if (!op.lender && work_.slot_in_tensor) {
+      in_tensors_[op.slot] = work_.slot_in_tensor(op);
+    }
     if (!op.packs.empty()) {
       progress_.note_progress();
+      if (op.follows) {
+        follow(ops_[*op.follows].last_round);
+      }
       work_.pack(op, slot_of(op));
+      fences_.mark_slot(op.slot);
     }
     ++admitted_;
     return true;
@@ -95,8 +146,11 @@ class Pipeline {
     if (posted_ == rounds_.size() || admitted_ < rounds_[posted_].ops_begun) {
       return false;
     }
-    for (; packed_ < rounds_[posted_].ops_begun; ++packed_) {
-      if (!ops_[packed_].lender && !slot_of(ops_[packed_]).idle()) {
+    if (fences_.are_used() && posted_ - completed_ == fences_.rounds_at_once()) {
+      return false;
+    }
+    for (; !fences_.are_used() && packed_ < rounds_[posted_].ops_begun; ++packed_) {
+      if (!ops_[packed_].lender && !is_idle(ops_[packed_])) {
         return false;
       }
     }
@@ -105,16 +159,28 @@ class Pipeline {
       const plan::BucketOp& op = ops_[hop.op];
       const auto length = static_cast<std::size_t>(lengths_[hop.op]);
       round.push_back(transfer_over({hop.kind, hop.peer}, {slot_of(op).data(), length}));
+      if (op.first_round == posted_) {
+        round.back().after = fences_.of_slot(op.slot);
+      }
     }
     if (!round.empty()) {
+      fences_.mark_round(posted_, round);
       progress_.post(std::move(round));
     }
     ++posted_;
     return true;
   }
 
+  bool can_deliver(const plan::BucketOp& op) {
+    // No fence reaches another process, so a bucket is lent only once it is in its slot.
+    if (op.first_round >= (op.readers.empty() ? launched_ : completed_)) {
+      return false;
+    }
+    return op.lender || !fences_.are_used() || is_idle(op);
+  }
+
   bool deliver_op() {
-    if (delivered_ == ops_.size() || ops_[delivered_].first_round >= completed_) {
+    if (delivered_ == ops_.size() || !can_deliver(ops_[delivered_])) {
       return false;
     }
     const plan::BucketOp& op = ops_[delivered_];
@@ -128,7 +194,14 @@ class Pipeline {
     }
     if (!op.unpacks.empty()) {
       progress_.note_progress();
-      work_.deliver(op, *slot);
+      if (op.lender) {
+        work_.unpack(op, *slot);
+      } else {
+        follow(op.first_round);
+        work_.unpack(op, *slot);
+        fences_.mark_slot(op.slot);
+      }
+      work_.post_process(op);
     }
     const std::int64_t payload = std::min(op.payload, lengths_[delivered_]);
     stats_.bytes_received += op.arrives ? payload : 0;
@@ -144,15 +217,20 @@ class Pipeline {
   SlotLeases& leases_;
   ProgressThread& progress_;
   const BucketWork& work_;
+  std::vector<std::unique_ptr<device::Slot>>
+      in_tensors_;  // each replaces a slot of the ring, if set
+  Fences fences_;
 
   plan::Index wave_ = 0;
   std::size_t admitted_ = 0;  // these three count ops
   std::size_t packed_ = 0;
   std::size_t delivered_ = 0;
-  std::size_t posted_ = 0;  // these two count rounds
+  std::size_t posted_ = 0;    // these three count rounds
+  std::size_t launched_ = 0;  // without fences, a round counts only once it has completed
   std::size_t completed_ = 0;
   std::size_t carried_ = 0;  // the completed rounds that used the transport
   bool awaits_local_peer_ = false;
+  bool awaits_kernel_ = false;
   commit::RankStats stats_;
 };
 

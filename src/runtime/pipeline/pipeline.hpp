@@ -13,7 +13,10 @@ namespace weightcast::runtime {
 /// Callbacks for a rank's buckets. All run on the calling thread, in the order of the ops.
 struct BucketWork {
   std::function<void(const plan::BucketOp&, device::Slot&)> pack;  ///< if this rank is the source
-  std::function<void(const plan::BucketOp&, device::Slot&)> deliver;  ///< if this rank unpacks
+  std::function<void(const plan::BucketOp&, device::Slot&)> unpack;
+  std::function<void(const plan::BucketOp&)> post_process;  ///< after each `unpack`
+  /// If given, it may return a slot over a tensor's own memory, to use instead of the ring's.
+  std::function<std::unique_ptr<device::Slot>(const plan::BucketOp&)> slot_in_tensor = {};
   /// If given, runs before each wave, once earlier ops have finished and the transport is idle.
   std::function<void(plan::Index wave)> begin_wave = {};
 };

@@ -65,7 +65,7 @@ void run_rounds(Job& job, commit::Phase phase, std::vector<transport::Round> rou
   }
   const Backoff backoff;
   for (progress.check(); !progress.wire_is_idle(); progress.check()) {
-    progress.pause(backoff, progress.completed_rounds(), /*awaits_local_peer=*/false);
+    progress.pause(backoff, progress.completed_rounds(), Awaited::wire);
   }
   progress.note_progress();
   progress.release_wire();
@@ -96,6 +96,10 @@ void reserve_ring(Job& job, const plan::RankSchedule& schedule) {
 void reserve_buffers(Job& job, const plan::RankSchedule& schedule) {
   reserve_ring(job, schedule);
   job.epoch().local_peers.publish(*job.buffers().wire.ring);
+  // A staged engine may be generating on the caller's stream, which must not wait for a peer.
+  if (job.options().mode == Mode::in_place) {
+    add_fences(*job.buffers().wire.ring, *job.epoch().connector);
+  }
   if (job.gpu()) {
     const device::Slot::Needs needs = needs_of_slots(job, schedule);
     for (const auto& slot : job.buffers().wire.ring->slots) {

@@ -9,6 +9,7 @@
 #include "runtime/pipeline/packer.hpp"
 #include "runtime/pipeline/patcher.hpp"
 #include "runtime/pipeline/pipeline.hpp"
+#include "runtime/pipeline/tensor_slots.hpp"
 #include "runtime/pipeline/waves.hpp"
 
 namespace weightcast::runtime {
@@ -33,7 +34,13 @@ class BucketTransfer {
   TransferResult run(SlotLeases& leases) {
     const bool streams = job_.sender() != nullptr && job_.sender()->source.streams();
     BucketWork work{.pack = std::bind_front(&BucketTransfer::pack, this),
-                    .deliver = std::bind_front(&BucketTransfer::deliver, this)};
+                    .unpack = std::bind_front(&BucketTransfer::deliver, this),
+                    .post_process = std::bind_front(&BucketTransfer::close, this)};
+    std::optional<TensorSlots> tensor_slots;
+    if (job_.epoch().connector->takes_any_buffer()) {
+      tensor_slots.emplace(job_);
+      work.slot_in_tensor = std::bind_front(&TensorSlots::find, &*tensor_slots);
+    }
     if (streams) {
       work.begin_wave = std::bind_front(&BucketTransfer::read, this);
     }
@@ -122,6 +129,11 @@ class BucketTransfer {
       } else {
         unpack(target, op, slot);
       }
+    });
+  }
+
+  void close(const plan::BucketOp& op) {
+    unless_refused([&](receiver::Target& target) {
       for (const plan::Index parameter : op.closes) {
         post_process(target, parameter);
         progress_.note_progress();

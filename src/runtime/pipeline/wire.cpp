@@ -30,6 +30,19 @@ Ring make_shared_ring(device::Device& device, std::size_t slots, std::int64_t sl
   return ring;
 }
 
+void add_fences(Ring& ring, transport::Connector& connector) {
+  while (ring.slot_fences.size() < ring.slots.size()) {
+    std::unique_ptr<transport::Fence> fence = connector.make_fence();
+    if (!fence) {
+      return;
+    }
+    // The host runs up to two turns of the ring ahead of the GPU.
+    ring.round_fences.push_back(connector.make_fence());
+    ring.round_fences.push_back(connector.make_fence());
+    ring.slot_fences.push_back(std::move(fence));
+  }
+}
+
 transport::Transfer transfer_over(const plan::Link& link, std::span<std::byte> bytes) {
   using Kind = transport::Transfer::Kind;
   if (link.kind == plan::Link::Kind::broadcast) {

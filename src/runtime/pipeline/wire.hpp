@@ -10,12 +10,15 @@
 
 namespace weightcast::runtime {
 
-/// The only buffers that a transport ever sees.
+/// The buffers that a transport borrows.
 struct Ring {
   std::vector<std::unique_ptr<device::Slot>> slots;
   std::int64_t slot_bytes = 0;
   device::Export exported = {};  ///< on a rank that has local peers, all the slots in a row
   std::unique_ptr<device::Slot> handshake = {};  ///< the bytes of that phase
+  /// These are empty unless the transport's stream is joined to the caller's by fences.
+  std::vector<std::unique_ptr<transport::Fence>> slot_fences = {};   ///< behind each slot's kernel
+  std::vector<std::unique_ptr<transport::Fence>> round_fences = {};  ///< that rounds take in turn
   /// With the transport. They come last, so that they end before the memory is freed.
   std::vector<std::shared_ptr<void>> registrations = {};
 
@@ -27,6 +30,9 @@ struct Ring {
 /// One that local peers can map, in the device's own kind of memory.
 [[nodiscard]] Ring make_shared_ring(device::Device& device, std::size_t slots,
                                     std::int64_t slot_bytes);
+
+/// Gives the ring its fences, if the transport has any and the ring lacks them.
+void add_fences(Ring& ring, transport::Connector& connector);
 
 [[nodiscard]] transport::Transfer transfer_over(const plan::Link& link, std::span<std::byte> bytes);
 
