@@ -12,6 +12,7 @@ sys.path.insert(0, str(Path(__file__).resolve().parents[2] / "launch/lib"))
 from bench import (
     link_rows,
     local_rows,
+    predicted_rows,
     scale_rows,
     server_rows,
     unshaped_rows,
@@ -41,6 +42,7 @@ ROWS = {
     "host": local_rows.host,
     "memory": local_rows.memory,
     "plan": local_rows.plan,
+    "predicted": predicted_rows.predicted,
     "scale": scale_rows.scale,
     "servers": server_rows.servers,
 }

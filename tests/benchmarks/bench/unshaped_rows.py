@@ -35,10 +35,11 @@ def in_turns(testbed: Testbed, program: list[str], *movers: str) -> list[Times]:
 
 def unshaped(testbed: Testbed) -> Iterator[Figure]:
     program = [sys.executable, "-m", "bench.unshaped"]
-    socket, tcp, mpi = in_turns(testbed, program, "socket", "tcp", "mpi")
+    socket, tcp, mpi, ucx = in_turns(testbed, program, "socket", "tcp", "mpi", "ucx")
     work, evidence = "Unshaped, 512 MiB over TCP", f"{tcp}; the socket, {socket}"
     yield Figure(work, tcp.median / socket.median, OF_SOCKET, evidence, at_most=1.35)
     yield Figure("The same over MPI", mpi.median / socket.median, OF_SOCKET, mpi, at_most=1.35)
+    yield Figure("The same over UCX's TCP", ucx.median / socket.median, OF_SOCKET, ucx)
 
 
 def peers(testbed: Testbed) -> Iterator[Figure]:

@@ -1,5 +1,6 @@
 """The benchmark on tiny models. Nothing here judges a time."""
 
+import json
 import os
 import re
 import subprocess
@@ -11,7 +12,8 @@ import pytest
 
 import weightcast as wc
 
-BENCHMARK = Path(__file__).resolve().parents[3] / "tests/benchmarks/benchmark.py"
+ROOT = Path(__file__).resolve().parents[3]
+BENCHMARK = ROOT / "tests/benchmarks/benchmark.py"
 PROGRAMS = Path(wc._core.__file__).parents[2] / "bin"
 MARKER = "<!-- written by launch/benchmark -->"
 SCALE_MARKER = "<!-- written by launch/benchmark: scale -->"
@@ -58,11 +60,12 @@ def test_every_other_row_runs():
         "host",
         "memory",
         "plan",
+        "predicted",
     ]
     result = benchmark(*(f"--row={name}" for name in names))
     assert result.returncode == 0, result.stderr
     figures = [float(row[1].split()[0]) for row in rows_of(result.stdout)]
-    assert len(figures) == 31
+    assert len(figures) == 34
     assert min(figures) > 0
 
 
@@ -103,6 +106,33 @@ def test_wrong_weights_fail_the_benchmark(tmp_path):
     assert result.returncode == 1
     assert "differs from the reference" in result.stderr
     assert not rows_of(result.stdout)
+
+
+def test_a_mover_that_leaves_out_the_last_word_fails_its_turn(tmp_path):
+    script = tmp_path / "short.py"
+    script.write_text(
+        "import sys\n"
+        "from bench.unshaped import plain, turns\n"
+        "def short(pair):\n"
+        "    mover = plain.PlainSocket(pair)\n"
+        "    mover._bytes = mover._bytes[:-8]\n"
+        "    return mover\n"
+        "turns.main(turns.MOVERS | {'short': short}, sys.argv[1], '1', 'socket', 'short')\n"
+    )
+    config = json.loads((ROOT / "launch/models/llama-256mib/config.json").read_text())
+    config |= {"vocab_size": 128, "num_hidden_layers": 1}
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    cluster = [sys.executable, ROOT / "launch/lib/cluster.py", "--hosts", "2", "--unshaped"]
+    path = os.pathsep.join([str(BENCHMARK.parent), os.environ["PYTHONPATH"]])
+    result = subprocess.run(
+        [*cluster, sys.executable, "-B", script, tmp_path],
+        capture_output=True,
+        text=True,
+        timeout=200,
+        env=os.environ | {"PYTHONPATH": path, "LD_PRELOAD": ""},
+    )
+    assert result.returncode != 0
+    assert "over short, version 0 did not arrive as it was sent" in result.stderr
 
 
 @pytest.mark.parametrize(

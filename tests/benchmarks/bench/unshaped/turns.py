@@ -18,6 +18,7 @@ MOVERS: Makers = {
     "socket": plain.PlainSocket,
     "tcp": updates.over_tcp,
     "mpi": updates.over_mpi,
+    "ucx": updates.over_ucx,
 }
 
 

@@ -43,3 +43,7 @@ def over_tcp(pair: Pair) -> Updates:
 
 def over_mpi(pair: Pair) -> Updates:
     return Updates(pair, wc.mpi_world())
+
+
+def over_ucx(pair: Pair) -> Updates:
+    return Updates(pair, store_world(pair), wc.Options(transport="ucx"))
