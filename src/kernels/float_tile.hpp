@@ -11,13 +11,6 @@
 #include "kernels/move.hpp"
 #include "kernels/words.hpp"
 
-// Keeps a GPU's compiler from unrolling the next loop, which is long or seldom runs.
-#ifdef __CUDA_ARCH__
-#define WEIGHTCAST_ROLLED _Pragma("unroll 1")
-#else
-#define WEIGHTCAST_ROLLED
-#endif
-
 namespace weightcast::kernels {
 
 /// A position within a tile or a matrix.
@@ -156,7 +149,7 @@ class FloatTile {
     const auto starts = reinterpret_cast<std::uintptr_t>(from.corner) |
                         static_cast<std::uintptr_t>(from.row_stride);
     if (from.column_stride != kSize || starts % sizeof(Word) != 0 || from.columns % kCount != 0) {
-      WEIGHTCAST_ROLLED
+      WEIGHTCAST_UNROLL_BY(1)
       for (unsigned index = thread; index < kWords; index += kThreadsPerBlock) {
         const Cell cell = cell_at(index, kCount, kRows, from.row_stride < from.column_stride);
         const std::int64_t offset =
@@ -181,7 +174,7 @@ class FloatTile {
     const unsigned rows = first.column < from.columns ? from.rows : 0;
     const std::int64_t step = kRowStep * from.row_stride;
     std::int64_t offset = (first.row * from.row_stride) + (first.column * kSize);
-    WEIGHTCAST_ROLLED
+    WEIGHTCAST_UNROLL_BY(1)
     for (unsigned done = 0; done < kRows; done += kLoads / kWidth * kRowStep) {
       const unsigned top = first.row + done;
       std::array<Word, kLoads> read{};

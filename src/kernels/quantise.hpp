@@ -115,7 +115,7 @@ class TileQuantiser {
   }
 
   WEIGHTCAST_HOST_DEVICE void flag_first_non_finite(unsigned thread) const {
-    WEIGHTCAST_ROLLED
+    WEIGHTCAST_UNROLL_BY(1)
     for (unsigned index = thread; index < strips() * kStrip; index += kThreadsPerBlock) {
       const Cell in_tile = FloatTile::cell_at(index, 1, rows_, false);
       if (const float value = tile_.at(in_tile, window_.rule.weight); !is_finite(value)) {
@@ -153,7 +153,7 @@ class TileQuantiser {
               (thread & ~(rows_ - 1)) * FloatTile::kColumns / kThreadsPerBlock};
     const unsigned end = least(cell.column + width, cell.row < extent_.row ? extent_.column : 0);
     float largest = 0;
-    WEIGHTCAST_ROLLED
+    WEIGHTCAST_UNROLL_BY(1)
     for (; cell.column < end; cell.column += kStrip) {
       for (const float value : tile_.strip(cell, window_.rule.weight)) {
         largest = std::fmax(largest, std::fabs(value));
@@ -204,7 +204,7 @@ class TileQuantiser {
                            to.takes(in_matrix(in_tile), offset) &&
                            to.takes(last, to.base + to.strides.offset_of(matrix_, last), kStrip);
     std::uint64_t terms = 0;
-    WEIGHTCAST_ROLLED
+    WEIGHTCAST_UNROLL_BY(1)
     for (; has(in_tile);
          in_tile = {in_tile.row + step.row, in_tile.column + step.column}, offset += offset_step) {
       const Word codes{
@@ -237,7 +237,7 @@ class TileQuantiser {
     std::uint64_t low = codes.lanes[0] | (std::uint64_t{codes.lanes[1]} << 32U);
     std::uint64_t high = codes.lanes[2] | (std::uint64_t{codes.lanes[3]} << 32U);
     std::uint64_t terms = 0;
-    WEIGHTCAST_ROLLED
+    WEIGHTCAST_UNROLL_BY(1)
     for (unsigned i = 0; i < kStrip; ++i, ++cell.column, offset += to.strides.column) {
       if (to.takes(cell, offset)) {
         terms += write(to, offset, static_cast<std::uint8_t>(low));
@@ -266,7 +266,7 @@ class TileQuantiser {
     // Only the first column of strips can begin a block as wide as the tile.
     const unsigned candidates = has_one_scale_in_row() ? rows_ : strips();
     std::uint64_t terms = 0;
-    WEIGHTCAST_ROLLED
+    WEIGHTCAST_UNROLL_BY(1)
     for (unsigned index = thread; index < candidates; index += kThreadsPerBlock) {
       const Cell in_tile = FloatTile::cell_at(index, kStrip, rows_, has_one_scale_in_row());
       const Cell cell = in_matrix(in_tile);
@@ -304,6 +304,7 @@ class TileQuantiser {
 /// that must outlive the call. CUDA allows 32,764 bytes of arguments since 12.1.
 struct QuantiseLaunch {
   static constexpr unsigned kMostWindows = 32;
+  static constexpr unsigned kResidentBlocks = 4;
 
   unsigned size = 0;
   std::array<unsigned, kMostWindows> ends{};  ///< the tiles of the windows up to each
