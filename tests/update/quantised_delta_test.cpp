@@ -90,7 +90,7 @@ TEST_P(QuantisedDeltas, AreAHundredTimesSmallerThanTheCodes) {
       EXPECT_LT(100 * delta.bytes_received_max, dense.bytes_received_max);
       expect_bytes_of_a_cold_load();
     }
-    if (!on_gpu) {  // the double has too few operators for a check of codes
+    if (!on_gpu) {
       peer.check();
     }
   }
