@@ -9,9 +9,10 @@ import json
 import subprocess
 import sys
 from collections import Counter
+from typing import Any
 
 import numpy as np
-from machine import SECTOR, WARP, Block, Memory, parse
+from machine import SECTOR, WARP, Block, Instruction, Memory, parse
 from opcodes import OPCODES
 
 # An H100 SXM has 132 multiprocessors at up to 1.98 GHz. Each issues an instruction for 128 threads
@@ -21,7 +22,7 @@ BYTES_PER_SECOND = 3.0e12  # read and written together: 90% of the memory's peak
 ROW = "{:<36}{:>14}{:>14}{:>14}{:>14}"
 
 
-def output_of(*command, given=None):
+def output_of(*command: str, given: str | None = None) -> str:
     try:
         return subprocess.run(
             command, input=given, stdout=subprocess.PIPE, text=True, check=True
@@ -30,7 +31,7 @@ def output_of(*command, given=None):
         sys.exit(f"{command[0]} is not on PATH; docs/gpu.md says where to get it")
 
 
-def kernels_in(path):
+def kernels_in(path: str) -> dict[str, list[Instruction]]:
     """The program of each kernel, by the name of its function."""
     listing = output_of("c++filt", given=output_of("cuobjdump", "-sass", "-arch", "sm_90", path))
     functions = listing.split("Function : ")[1:]
@@ -39,13 +40,13 @@ def kernels_in(path):
     return {function.partition("\n")[0]: parse(function) for function in functions}
 
 
-def execute(launch, kernels):
+def execute(launch: dict[str, Any], kernels: dict[str, list[Instruction]]) -> tuple[int, int]:
     """Returns the instructions that warps issued, and the bytes of the sectors that they moved."""
     (program,) = (code for name, code in kernels.items() if f"({launch['kernel']})" in name)
     memory = Memory(
         dict(zip(launch["addresses"], map(bytes.fromhex, launch["before"]), strict=True))
     )
-    issued = Counter()
+    issued: Counter[str] = Counter()
     for index in range(launch["blocks"]):
         block = Block(index, launch["blocks"], bytes.fromhex(launch["argument"]), memory)
         issued += block.run(program, OPCODES)
@@ -54,7 +55,7 @@ def execute(launch, kernels):
     return issued.total(), SECTOR * sum(map(len, memory.sectors.values()))
 
 
-def main(path):
+def main(path: str) -> None:
     np.seterr(all="ignore")  # idle threads compute on whatever their registers hold
     kernels = kernels_in(path)
     print("The counts are exact. The time is a prediction, and nothing here ran on a GPU.")

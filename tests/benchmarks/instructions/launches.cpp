@@ -47,10 +47,13 @@ void record_copies(const char* operation) {
 }  // namespace
 }  // namespace weightcast::benchmark
 
-int main() {
+int main() try {
   namespace kernels = weightcast::kernels;
   using weightcast::benchmark::record_copies;
   record_copies<kernels::PackKernel>("pack");
   record_copies<kernels::UnpackKernel>("unpack");
   record_copies<kernels::ScanKernel>("scan");
+} catch (const std::exception& error) {
+  std::cerr << error.what() << '\n';
+  return 1;
 }

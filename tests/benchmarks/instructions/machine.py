@@ -5,9 +5,15 @@ It counts what a GPU would issue, and fails on an access that is misaligned or o
 
 import re
 from collections import Counter
+from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Any, TypeAlias
 
 import numpy as np
+
+# A numpy array. Its element type varies with the instruction.
+Array: TypeAlias = Any
+Opcode: TypeAlias = Callable[..., None]
 
 THREADS = 256
 WARP = 32
@@ -26,14 +32,14 @@ REGISTER = re.compile(r"(U?R)(\d+)")
 class Instruction:
     guard: str
     name: str
-    flags: list
-    operands: list
+    flags: list[str]
+    operands: list[str]
 
-    def __str__(self):
+    def __str__(self) -> str:
         return f"{'.'.join([self.name, *self.flags])} {', '.join(self.operands)}"
 
 
-def parse(listing):
+def parse(listing: str) -> list[Instruction]:
     """The instructions in cuobjdump's listing of one kernel. Each takes 16 bytes."""
     program = []
     for guard, opcode, operands in LINE.findall(listing.replace(".reuse", "")):
@@ -42,31 +48,31 @@ def parse(listing):
     return program
 
 
-def full(value):
+def full(value: int | np.integer[Any]) -> Array:
     return np.full(THREADS, value, np.uint64)
 
 
-def by_warp(values):
+def by_warp(values: Array) -> Array:
     return values.reshape(-1, WARP)
 
 
-def any_in_warp(mask):
+def any_in_warp(mask: Array) -> Array:
     return by_warp(mask).any(axis=1).repeat(WARP)
 
 
 class Memory:
     """Regions of bytes by their addresses. It remembers which sectors were read and written."""
 
-    def __init__(self, regions):
+    def __init__(self, regions: dict[int, bytes]) -> None:
         starts = sorted(regions)
         sizes = np.array([len(regions[start]) for start in starts])
         self.starts = np.array(starts)
         self.ends = self.starts + sizes
         self.offsets = np.cumsum(sizes) - sizes
         self.data = np.frombuffer(b"".join(regions[start] for start in starts), np.uint8).copy()
-        self.sectors = {"read": set(), "written": set()}
+        self.sectors: dict[str, set[int]] = {"read": set(), "written": set()}
 
-    def indices(self, addresses, size, how):
+    def indices(self, addresses: Array, size: int, how: str) -> Array:
         addresses = addresses.astype(np.int64)
         region = np.searchsorted(self.starts, addresses, side="right") - 1
         if (addresses % size).any():
@@ -76,15 +82,15 @@ class Memory:
         self.sectors[how].update((addresses // SECTOR).tolist())
         return (addresses - self.starts[region] + self.offsets[region])[:, None] + np.arange(size)
 
-    def region(self, start):
+    def region(self, start: int) -> bytes:
         index = np.searchsorted(self.starts, start)
-        return self.data[self.offsets[index] :][: self.ends[index] - start].tobytes()
+        return bytes(self.data[self.offsets[index] :][: self.ends[index] - start])
 
 
 class Block:
     """The state of one block. Values are 32 bits wide, in arrays of 64."""
 
-    def __init__(self, index, blocks, argument, memory):
+    def __init__(self, index: int, blocks: int, argument: bytes, memory: Memory) -> None:
         constants = bytearray(ARGUMENT_AT) + argument + bytes(8)
         constants[:24] = np.array([THREADS, 1, 1, blocks, 1, 1], np.uint32).tobytes()
         constants[STACK_POINTER_AT : STACK_POINTER_AT + 4] = np.uint32(STACK_BYTES).tobytes()
@@ -104,10 +110,10 @@ class Block:
         }
         self.next = np.zeros(THREADS, np.int64)  # each thread's instruction
         self.live = np.ones(THREADS, bool)
-        self.active = self.live
-        self.members = {}  # of each convergence barrier
+        self.active: Array = self.live
+        self.members: dict[str, Array] = {}  # of each convergence barrier
 
-    def get(self, operand):
+    def get(self, operand: str) -> Array:
         """An integer. A negated one may be 2^32, which is how it carries."""
         if operand in self.values:
             return self.values[operand]
@@ -119,26 +125,26 @@ class Block:
             raise NotImplementedError(f"the operand {operand} is unknown")
         return full(0xDEAD_BEEF)  # it has never been written
 
-    def get_pair(self, operand):
+    def get_pair(self, operand: str) -> Array:
         if re.fullmatch(r"-?0x\w+", operand):
             return full(int(operand, 16) % 2**64)
         if operand[0] == "-":
             return -self.get_pair(operand[1:])
         return self.get(operand) | (self.get(following(operand, 1)) << 32)
 
-    def test(self, predicate):
+    def test(self, predicate: str) -> Array:
         return (self.get(predicate.lstrip("!")) != 0) != predicate.startswith("!")
 
-    def set(self, register, value):
+    def set(self, register: str, value: Array) -> None:
         if register not in ("RZ", "URZ", "PT", "UPT"):
             value = value.astype(np.uint64) & LOW
             self.values[register] = np.where(self.active, value, self.get(register))
 
-    def set_pair(self, register, value):
+    def set_pair(self, register: str, value: Array) -> None:
         self.set(register, value)
         self.set(following(register, 1), value >> 32)
 
-    def ready(self, instruction, here):
+    def ready(self, instruction: Instruction, here: Array) -> Array:
         """Those of the threads at an instruction that need not wait for others."""
         elsewhere = self.live & ~here
         if instruction.name == "BAR":
@@ -152,9 +158,9 @@ class Block:
             return here & (mask & absent.repeat(WARP) == 0)
         return here
 
-    def run(self, program, opcodes):
+    def run(self, program: list[Instruction], opcodes: dict[str, Opcode]) -> Counter[str]:
         """Returns how often a warp issued each opcode. The hindmost threads go first."""
-        issued = Counter()
+        issued: Counter[str] = Counter()
         while self.live.any():
             for index in np.unique(self.next[self.live]):
                 instruction = program[index]
@@ -180,6 +186,6 @@ class Block:
         return issued
 
 
-def following(register, steps):
+def following(register: str, steps: int) -> str:
     match = REGISTER.fullmatch(register)
     return f"{match[1]}{int(match[2]) + steps}" if match else register

@@ -6,11 +6,27 @@ bytes that the host computed.
 
 import operator
 import re
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any
 
 import numpy as np
-from machine import LOW, STACK_BYTES, THREAD, THREADS, WARP, any_in_warp, by_warp, following, full
+from machine import (
+    LOW,
+    STACK_BYTES,
+    THREAD,
+    THREADS,
+    WARP,
+    Array,
+    Block,
+    Memory,
+    Opcode,
+    any_in_warp,
+    by_warp,
+    following,
+    full,
+)
 
-OPCODES = {}
+OPCODES: dict[str, Opcode] = {}
 COMPARISONS = {
     name.upper(): getattr(operator, name) for name in ("eq", "ne", "lt", "le", "gt", "ge")
 }
@@ -20,43 +36,49 @@ SIZES = {"U8": 1, "S8": 1, "U16": 2, "S16": 2, "64": 8, "128": 16}
 LANE = THREAD % WARP
 
 
-def opcode(*names):
+def opcode(*names: str) -> Callable[[Opcode], Opcode]:
     """Registers a function of the block, the opcode's flags and its operands."""
 
-    def register(function):
+    def register(function: Opcode) -> Opcode:
         OPCODES.update(dict.fromkeys(names, function))
         return function
 
     return register
 
 
-def chosen(table, flags, default=None):
+def chosen(table: Mapping[str, Any], flags: list[str], default: Any = None) -> Any:
     return next((table[flag] for flag in flags if flag in table), default)
 
 
-def as_number(bits, flags):
+def as_number(bits: Array, flags: list[str]) -> Array:
     bits = bits.astype(np.uint32)
     return (bits if "U32" in flags else bits.view(np.int32)).astype(np.int64)
 
 
-def is_predicate(operand):
+def is_predicate(operand: str) -> bool:
     return re.fullmatch(r"!?U?P[T\d]", operand) is not None
 
 
-def split_carries(operands):
+def split_carries(operands: Sequence[str]) -> tuple[Sequence[str], Sequence[str], Sequence[str]]:
     """The predicates that an instruction writes, its sources, and the predicates that it reads."""
     sources = [i for i, operand in enumerate(operands) if not is_predicate(operand)]
     return operands[: sources[0]], [operands[i] for i in sources], operands[sources[-1] + 1 :]
 
 
-def add(block, to, terms, carries_out, carries_in):
+def add(
+    block: Block,
+    to: str,
+    terms: Iterable[Array],
+    carries_out: Sequence[str],
+    carries_in: Sequence[str],
+) -> None:
     total = sum(terms) + sum(block.test(carry).astype(np.uint64) for carry in carries_in)
     for index, carry in enumerate(carries_out):
         block.set(carry, total >> 32 > index)
     block.set(to, total)
 
 
-def look_up(table, a, b, c):
+def look_up(table: str, a: Array, b: Array, c: Array) -> Array:
     terms = (
         (a if row & 4 else ~a) & (b if row & 2 else ~b) & (c if row & 1 else ~c)
         for row in range(8)
@@ -69,36 +91,36 @@ def look_up(table, a, b, c):
 
 
 @opcode("NOP", "YIELD", "BAR", "BSYNC", "WARPSYNC", "DEPBAR")
-def wait(_block, _flags, *_operands):
+def wait(_block: Block, _flags: list[str], *_operands: str) -> None:
     """`Block.ready` has done the waiting."""
 
 
 @opcode("BSSY")
-def open_barrier(block, _flags, barrier, _target):
+def open_barrier(block: Block, _flags: list[str], barrier: str, _target: str) -> None:
     others = block.members.get(barrier, False) & ~any_in_warp(block.active)
     block.members[barrier] = others | block.active
 
 
 @opcode("BREAK")
-def leave_barrier(block, _flags, *operands):
+def leave_barrier(block: Block, _flags: list[str], *operands: str) -> None:
     leaving = block.active & block.test(operands[0] if len(operands) > 1 else "PT")
     block.members[operands[-1]] &= ~leaving
 
 
 @opcode("BRA", "CALL")
-def branch(block, flags, *operands):
+def branch(block: Block, flags: list[str], *operands: str) -> None:
     if "DIV" not in flags:  # that one is for a warp that has not converged
         taken = block.active & block.test(operands[0] if len(operands) > 1 else "PT")
         block.next[taken] = int(operands[-1], 16) // 16
 
 
 @opcode("RET")
-def return_from_call(block, _flags, register, _base):
+def return_from_call(block: Block, _flags: list[str], register: str, _base: str) -> None:
     block.next[block.active] = block.get(register)[block.active] // 16
 
 
 @opcode("EXIT")
-def end(block, _flags):
+def end(block: Block, _flags: list[str]) -> None:
     block.live = block.live & ~block.active
 
 
@@ -106,28 +128,28 @@ def end(block, _flags):
 
 
 @opcode("MOV", "S2R", "S2UR", "R2UR")
-def move(block, _flags, to, source):
+def move(block: Block, _flags: list[str], to: str, source: str) -> None:
     block.set(to, block.get(source))
 
 
 @opcode("CS2R")
-def move_pair(block, _flags, to, source):
+def move_pair(block: Block, _flags: list[str], to: str, source: str) -> None:
     block.set_pair(to, block.get_pair(source))
 
 
 @opcode("SEL")
-def select(block, _flags, to, a, b, predicate):
+def select(block: Block, _flags: list[str], to: str, a: str, b: str, predicate: str) -> None:
     block.set(to, np.where(block.test(predicate), block.get(a), block.get(b)))
 
 
 @opcode("IADD3", "VIADD")
-def add_three(block, _flags, to, *operands):
+def add_three(block: Block, _flags: list[str], to: str, *operands: str) -> None:
     carries_out, sources, carries_in = split_carries(operands)
     add(block, to, map(block.get, sources), carries_out, carries_in)
 
 
 @opcode("IMAD")
-def multiply_add(block, flags, to, *operands):
+def multiply_add(block: Block, flags: list[str], to: str, *operands: str) -> None:
     carries_out, (a, b, c), carries_in = split_carries(operands)
     product = (as_number(block.get(a), flags) * as_number(block.get(b), flags)).astype(np.uint64)
     if "WIDE" not in flags and "HI" not in flags:
@@ -143,7 +165,7 @@ def multiply_add(block, flags, to, *operands):
 
 
 @opcode("LEA")
-def shift_add(block, flags, to, *operands):
+def shift_add(block: Block, flags: list[str], to: str, *operands: str) -> None:
     carries_out, (a, b, *high, shift), carries_in = split_carries(operands)
     wide = block.get(a) & LOW | (block.get(high[0]) << 32 if high else 0)
     if "SX32" in flags:
@@ -153,18 +175,18 @@ def shift_add(block, flags, to, *operands):
 
 
 @opcode("SHF")
-def funnel_shift(block, flags, to, low, shift, high):
+def funnel_shift(block: Block, flags: list[str], to: str, low: str, shift: str, high: str) -> None:
     width = 64 if {"U64", "S64"} & set(flags) else 32
-    shift = block.get(shift) % width if "W" in flags else np.minimum(block.get(shift), width)
+    bits = block.get(shift) % width if "W" in flags else np.minimum(block.get(shift), width)
     wide = block.get(low) | block.get(high) << 32
     if {"S32", "S64"} & set(flags):
-        wide, shift = wide.view(np.int64), shift.view(np.int64)
-    wide = wide << shift if "L" in flags else wide >> shift
+        wide, bits = wide.view(np.int64), bits.view(np.int64)
+    wide = wide << bits if "L" in flags else wide >> bits
     block.set(to, wide >> 32 if "HI" in flags else wide)
 
 
 @opcode("LOP3")
-def logic(block, _flags, *operands):
+def logic(block: Block, _flags: list[str], *operands: str) -> None:
     *nonzero, to, a, b, c, table, _ = operands
     result = look_up(table, block.get(a), block.get(b), block.get(c))
     for predicate in nonzero:
@@ -173,18 +195,30 @@ def logic(block, _flags, *operands):
 
 
 @opcode("PLOP3")
-def predicate_logic(block, _flags, to, _second, a, b, c, table, _second_table):
+def predicate_logic(
+    block: Block,
+    _flags: list[str],
+    to: str,
+    _second: str,
+    a: str,
+    b: str,
+    c: str,
+    table: str,
+    _second_table: str,
+) -> None:
     block.set(to, look_up(table, *(block.test(it).astype(np.uint64) for it in (a, b, c))) & 1)
 
 
 @opcode("P2R")
-def save_predicates(block, _flags, to, _all, others, mask):
+def save_predicates(
+    block: Block, _flags: list[str], to: str, _all: str, others: str, mask: str
+) -> None:
     bits = sum(block.test(f"P{index}").astype(np.uint64) << index for index in range(7))
     block.set(to, block.get(others) & ~block.get(mask) | bits & block.get(mask))
 
 
 @opcode("PRMT")
-def permute(block, _flags, to, low, selectors, high):
+def permute(block: Block, _flags: list[str], to: str, low: str, selectors: str, high: str) -> None:
     source = block.get(low) | block.get(high) << 32
     result = full(0)
     for index in range(4):
@@ -195,7 +229,16 @@ def permute(block, _flags, to, low, selectors, high):
 
 
 @opcode("ISETP")
-def compare(block, flags, to, _second, a, b, joined, low_halves=None):
+def compare(
+    block: Block,
+    flags: list[str],
+    to: str,
+    _second: str,
+    a: str,
+    b: str,
+    joined: str,
+    low_halves: str | None = None,
+) -> None:
     a, b = as_number(block.get(a), flags), as_number(block.get(b), flags)
     result = chosen(COMPARISONS, flags)(a, b)
     if low_halves:
@@ -204,14 +247,14 @@ def compare(block, flags, to, _second, a, b, joined, low_halves=None):
 
 
 @opcode("VIMNMX", "VIADDMNMX")
-def least_or_most(block, flags, to, *operands):
+def least_or_most(block: Block, flags: list[str], to: str, *operands: str) -> None:
     *terms, other, wants_least = operands
     a, b = as_number(sum(map(block.get, terms)), flags), as_number(block.get(other), flags)
     block.set(to, np.where(block.test(wants_least), np.minimum(a, b), np.maximum(a, b)))
 
 
 @opcode("FLO")
-def highest_bit(block, flags, to, source):
+def highest_bit(block: Block, flags: list[str], to: str, source: str) -> None:
     length = np.frexp(block.get(source).astype(float))[1]
     block.set(to, np.where(length == 0, -1, 32 - length if "SH" in flags else length - 1))
 
@@ -220,7 +263,7 @@ def highest_bit(block, flags, to, source):
 
 
 @opcode("VOTE", "VOTEU")
-def vote(block, flags, *operands):
+def vote(block: Block, flags: list[str], *operands: str) -> None:
     *ballot, outcome, predicate = operands
     ayes = block.active & block.test(predicate)
     for register in ballot:
@@ -229,13 +272,15 @@ def vote(block, flags, *operands):
 
 
 @opcode("REDUX")
-def reduce_in_warp(block, flags, to, source):
+def reduce_in_warp(block: Block, flags: list[str], to: str, source: str) -> None:
     terms = by_warp(np.where(block.active, block.get(source), 0))
     block.set(to, chosen(REDUCTIONS, flags).reduce(terms, axis=1).repeat(WARP))
 
 
 @opcode("SHFL")
-def shuffle(block, flags, in_range, to, source, offset, bounds):
+def shuffle(
+    block: Block, flags: list[str], in_range: str, to: str, source: str, offset: str, bounds: str
+) -> None:
     offset, segment = block.get(offset) % WARP, block.get(bounds) >> 8 & 31
     bound = LANE & segment | block.get(bounds) & 31 & ~segment
     lanes = {"IDX": LANE & segment | offset & ~segment, "BFLY": LANE ^ offset}
@@ -249,7 +294,7 @@ def shuffle(block, flags, in_range, to, source, offset, bounds):
 # Memory
 
 
-def place(block, space, operand):
+def place(block: Block, space: str, operand: str) -> tuple[Memory, Array]:
     """The memory that an operand names, and the address in it of each active thread."""
     address = full(0)
     for term in re.findall(r"\[([^]]*)\]", operand)[-1].split("+"):
@@ -262,13 +307,13 @@ def place(block, space, operand):
     return getattr(block, space), address[block.active]
 
 
-def registers_as_bytes(block, first, size):
+def registers_as_bytes(block: Block, first: str, size: int) -> Array:
     lanes = [block.get(following(first, i))[block.active] for i in range(max(size // 4, 1))]
     return np.stack(lanes, axis=1).astype(np.uint32).view(np.uint8)[:, :size]
 
 
-def loader(space):
-    def load(block, flags, to, operand):
+def loader(space: str) -> Opcode:
+    def load(block: Block, flags: list[str], to: str, operand: str) -> None:
         size = chosen(SIZES, flags, 4)
         memory, addresses = place(block, space, operand)
         loaded = memory.data[memory.indices(addresses, size, "read")]
@@ -281,8 +326,8 @@ def loader(space):
     return load
 
 
-def storer(space):
-    def store(block, flags, operand, source):
+def storer(space: str) -> Opcode:
+    def store(block: Block, flags: list[str], operand: str, source: str) -> None:
         size = chosen(SIZES, flags, 4)
         memory, addresses = place(block, space, operand)
         indices = memory.indices(addresses, size, "written")
@@ -297,7 +342,7 @@ OPCODES["LDC"] = loader("constants")
 
 
 @opcode("REDG")
-def reduce_in_memory(block, flags, operand, source):
+def reduce_in_memory(block: Block, flags: list[str], operand: str, source: str) -> None:
     size = chosen(SIZES, flags, 4)
     combine = chosen(REDUCTIONS, flags)
     memory, addresses = place(block, "memory", operand)
@@ -309,7 +354,7 @@ def reduce_in_memory(block, flags, operand, source):
 # Floats
 
 
-def real(block, operand):
+def real(block: Block, operand: str) -> Array:
     if operand[0] == "-":
         return -real(block, operand[1:])
     if operand[0] == "|":
@@ -319,22 +364,22 @@ def real(block, operand):
     return np.full(THREADS, float(operand.replace("QNAN", "nan")), np.float32)
 
 
-def set_real(block, to, value):
+def set_real(block: Block, to: str, value: Array) -> None:
     block.set(to, value.astype(np.float32).view(np.uint32))
 
 
 @opcode("FADD")
-def add_floats(block, _flags, to, a, b):
+def add_floats(block: Block, _flags: list[str], to: str, a: str, b: str) -> None:
     set_real(block, to, real(block, a) + real(block, b))
 
 
 @opcode("FMUL")
-def multiply_floats(block, _flags, to, a, b):
+def multiply_floats(block: Block, _flags: list[str], to: str, a: str, b: str) -> None:
     set_real(block, to, real(block, a) * real(block, b))
 
 
 @opcode("I2F", "I2FP")
-def integer_to_float(block, flags, to, source):
+def integer_to_float(block: Block, flags: list[str], to: str, source: str) -> None:
     if "U64" in flags:
         exact = block.get_pair(source)
     else:
@@ -348,7 +393,7 @@ def integer_to_float(block, flags, to, source):
 
 
 @opcode("F2I")
-def float_to_integer(block, flags, to, source):
+def float_to_integer(block: Block, flags: list[str], to: str, source: str) -> None:
     value = (np.trunc if "TRUNC" in flags else np.rint)(real(block, source))
     if "U64" in flags:
         block.set_pair(to, value.astype(np.uint64))
@@ -358,44 +403,48 @@ def float_to_integer(block, flags, to, source):
 
 
 @opcode("MUFU")
-def approximate(block, flags, to, source):
+def approximate(block: Block, flags: list[str], to: str, source: str) -> None:
     set_real(block, to, chosen({"RCP": np.reciprocal}, flags)(real(block, source)))
 
 
 @opcode("FFMA")
-def fused_multiply_add(block, flags, to, a, b, c):
+def fused_multiply_add(block: Block, flags: list[str], to: str, a: str, b: str, c: str) -> None:
     if {"RM", "RP", "RZ"} & set(flags):
         raise NotImplementedError("only rounding to nearest is known")
     set_real(block, to, real(block, a).astype(np.longdouble) * real(block, b) + real(block, c))
 
 
 @opcode("FCHK")
-def needs_long_division(block, _flags, to, a, b):
+def needs_long_division(block: Block, _flags: list[str], to: str, a: str, b: str) -> None:
     """NVIDIA does not give its bounds. These are safe for the short form."""
     magnitudes = np.abs([real(block, a), real(block, b)])
     block.set(to, ~((magnitudes > 2.0**-50) & (magnitudes < 2.0**50)).all(axis=0))
 
 
 @opcode("FMNMX")
-def least_or_most_float(block, _flags, to, a, b, wants_least):
+def least_or_most_float(
+    block: Block, _flags: list[str], to: str, a: str, b: str, wants_least: str
+) -> None:
     a, b = real(block, a), real(block, b)
     set_real(block, to, np.where(block.test(wants_least), np.fmin(a, b), np.fmax(a, b)))
 
 
 @opcode("FSEL")
-def select_float(block, _flags, to, a, b, predicate):
+def select_float(block: Block, _flags: list[str], to: str, a: str, b: str, predicate: str) -> None:
     set_real(block, to, np.where(block.test(predicate), real(block, a), real(block, b)))
 
 
 @opcode("FSETP")
-def compare_floats(block, flags, to, _second, a, b, joined):
+def compare_floats(
+    block: Block, flags: list[str], to: str, _second: str, a: str, b: str, joined: str
+) -> None:
     a, b = real(block, a), real(block, b)
     is_unordered = np.isnan(a) | np.isnan(b)
     result = np.where(is_unordered, flags[0].endswith("U"), COMPARISONS[flags[0][:2]](a, b))
     block.set(to, chosen(JOINS, flags)(result, block.test(joined)))
 
 
-def narrowed(values, flags):
+def narrowed(values: Array, flags: list[str]) -> Array:
     """The bits of the nearest values in the format that the flags name, ties to even."""
     if "F16" in flags:
         return values.astype(np.float16).view(np.uint16).astype(np.uint64)
@@ -409,19 +458,23 @@ def narrowed(values, flags):
 
 
 @opcode("F2F")
-def narrow(block, flags, to, source):
+def narrow(block: Block, flags: list[str], to: str, source: str) -> None:
     block.set(to, narrowed(real(block, source), flags))
 
 
 @opcode("F2FP")
-def narrow_pair(block, flags, to, high, low, merged="RZ"):
+def narrow_pair(
+    block: Block, flags: list[str], to: str, high: str, low: str, merged: str = "RZ"
+) -> None:
     width = 8 if "E4M3" in flags else 16
     pair = narrowed(real(block, high), flags) << width | narrowed(real(block, low), flags)
     block.set(to, block.get(merged) << 16 | pair)
 
 
 @opcode("HFMA2")
-def move_halves(block, _flags, to, a, b, high, low):
+def move_halves(
+    block: Block, _flags: list[str], to: str, a: str, b: str, high: str, low: str
+) -> None:
     """The compiler uses it to load a constant."""
     if (a, b) != ("-RZ", "RZ"):
         raise NotImplementedError("only a product of zeros is known")
@@ -429,14 +482,14 @@ def move_halves(block, _flags, to, a, b, high, low):
 
 
 @opcode("VIMNMX3")
-def least_or_most_of_three(block, flags, to, *operands):
+def least_or_most_of_three(block: Block, flags: list[str], to: str, *operands: str) -> None:
     *sources, wants_least = operands
     numbers = np.array([as_number(block.get(source), flags) for source in sources])
     block.set(to, np.where(block.test(wants_least), numbers.min(axis=0), numbers.max(axis=0)))
 
 
 @opcode("MATCH")
-def find_equal_lanes(block, _flags, to, source):
+def find_equal_lanes(block: Block, _flags: list[str], to: str, source: str) -> None:
     values = by_warp(block.get(source))
     equal = (values[:, :, None] == values[:, None, :]) & by_warp(block.active)[:, None, :]
     block.set(to, (equal << LANE[:WARP]).sum(axis=2).ravel())

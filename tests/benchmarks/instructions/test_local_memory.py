@@ -35,11 +35,11 @@ extern "C" __global__ void __launch_bounds__(1024) spills(volatile int* data) {
 """
 
 
-def name_at(strings, offset):
+def name_at(strings: bytes, offset: int) -> str:
     return strings[offset : strings.index(0, offset)].decode()
 
 
-def sections_of(elf):
+def sections_of(elf: bytes) -> dict[str, bytes]:
     (table,) = struct.unpack_from("<Q", elf, 0x28)
     size, count, of_names = struct.unpack_from("<3H", elf, 0x3A)
     headers = [struct.unpack_from("<I20xQQ", elf, table + index * size) for index in range(count)]
@@ -47,7 +47,7 @@ def sections_of(elf):
     return {name_at(contents[of_names][1], name): content for name, content in contents}
 
 
-def frames_of(elf):
+def frames_of(elf: bytes) -> dict[str, int]:
     """The bytes of stack of each function."""
     sections = sections_of(elf)
     info, frames, at = sections[".nv.info"], {}, 0
@@ -61,14 +61,14 @@ def frames_of(elf):
     return frames
 
 
-def frames_in(path):
+def frames_in(path: str | Path) -> list[dict[str, int]]:
     """`frames_of` the code for each architecture in an object file."""
     data = Path(path).read_bytes()
     starts = [found.start() for found in re.finditer(b"\x7fELF", data)]
     return [frames_of(data[start:]) for start in starts if data[start + 18] == CUDA_MACHINE]
 
 
-def test_no_kernel_has_a_stack():
+def test_no_kernel_has_a_stack() -> None:
     architectures = frames_in(os.environ["KERNELS"])
     assert len(architectures) == int(os.environ["ARCHITECTURES"])
     for frames in architectures:
@@ -77,7 +77,7 @@ def test_no_kernel_has_a_stack():
             pytest.fail(f"these kernels use bytes of local memory (see docs/gpu.md): {stacks}")
 
 
-def test_a_spill_and_a_local_array_are_both_noticed(tmp_path):
+def test_a_spill_and_a_local_array_are_both_noticed(tmp_path: Path) -> None:
     (tmp_path / "probe.cu").write_text(PROBE)
     compiler = [os.environ["NVCC"], "-ccbin", os.environ["HOST_COMPILER"]]
     subprocess.run([*compiler, "-arch=sm_90", "-c", "probe.cu"], cwd=tmp_path, check=True)
