@@ -207,6 +207,10 @@ class TileQuantiser {
     WEIGHTCAST_UNROLL_BY(1)
     for (; has(in_tile);
          in_tile = {in_tile.row + step.row, in_tile.column + step.column}, offset += offset_step) {
+      // A window also covers the rows that only the bucket's scales need.
+      if (!takes_all && to.misses(in_matrix(in_tile), offset, kStrip)) {
+        continue;
+      }
       const Word codes{
           encode(window_.rule, scale_at(in_tile), tile_.strip(in_tile, window_.rule.weight))};
       if (takes_all || (to.strides.column == 1 && is_aligned(offset) &&

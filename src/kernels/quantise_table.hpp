@@ -42,6 +42,12 @@ struct QuantisedOutput {
     return cell.row >= from.row && cell.row < to.row && cell.column >= from.column &&
            cell.column + count <= to.column && offset >= begin && offset + count <= end;
   }
+  /// Whether it takes none of them.
+  [[nodiscard]] WEIGHTCAST_HOST_DEVICE bool misses(Cell cell, std::int64_t offset,
+                                                   unsigned count) const {
+    return cell.row < from.row || cell.row >= to.row || offset >= end ||
+           offset + (count * strides.column) <= begin;
+  }
 };
 
 /// One row of the kernel's table: a stack of floats that starts at the corner of a block.

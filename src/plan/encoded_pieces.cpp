@@ -50,7 +50,7 @@ void add_output(const Roster& roster, const Cell& cell, Output output, Plan& pla
 void add_quantised(const Roster& roster, Cell& cell, Plan& plan) {
   std::erase_if(cell.feeds,
                 [&](Index feed) { return !takes_codes(plan, roster.feeds()[feed].want); });
-  // The scales go first, because computing them detects a NaN before its block is sent.
+  // The scales go first, because a host that computes them finds a NaN before its block is sent.
   for (const Output output : {Output::global_scale, Output::scales, Output::values}) {
     add_output(roster, cell, output, plan);
   }

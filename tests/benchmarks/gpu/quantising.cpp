@@ -15,14 +15,15 @@ struct QuantisedForm {
   std::int64_t tensors = 1;
   DType held = DType::bfloat16;
   bool transposed = false;
-  /// The scales come in a bucket of their own, as when a tensor fills several.
-  bool scales_apart = false;
+  /// As for a piece that crosses a bucket's end: one bucket has the scales and the first few codes,
+  /// and the next has the rest.
+  bool is_cut = false;
 };
 
 constexpr auto kQuantisedForms = std::to_array<QuantisedForm>({
     {.name = "fp8-block, dense"},
     {.name = "fp8-block, experts", .tensors = 16},
-    {.name = "fp8-block, scales apart", .scales_apart = true},
+    {.name = "fp8-block, cut", .is_cut = true},
     {.name = "fp8-block, cast", .held = DType::float32},
     {.name = "fp8-block, transposed", .transposed = true},
     {.name = "fp8-channel", .block = plan::kChannel},
@@ -42,7 +43,7 @@ class QuantisedSweep {
     const Shape shape{elements / columns, columns};
     Trainer trainer;
     for (count_ = 0; count_ < bench.sizes.sweep / (2 * code_bytes); ++count_) {
-      std::vector<plan::BucketOp> ops(form.scales_apart ? 2 : 1);
+      std::vector<plan::BucketOp> ops(form.is_cut ? 2 : 1);
       for (std::int64_t i = 0; i < form.tensors; ++i) {
         const auto entry = static_cast<plan::Index>(weights_.size());
         const at::ScalarType type = to_scalar_type(form.held);
@@ -50,8 +51,13 @@ class QuantisedSweep {
                                            : bench.random(entry, shape, type));
         trainer.shards.push_back(Shard::whole(text('w', entry), weights_.back()));
         trainer.shards.back().dtype = DType::bfloat16;
-        append(ops.front(), entry, plan::Output::values);
-        append(ops.back(), entry, plan::Output::scales);
+        const std::int64_t cut = form.is_cut ? elements / 16 : 0;
+        append(ops.front(), entry, plan::Output::scales, 0,
+               plan::in_blocks(shape, form.block).elements());
+        if (cut > 0) {
+          append(ops.front(), entry, plan::Output::values, 0, cut);
+        }
+        append(ops.back(), entry, plan::Output::values, cut, elements - cut);
       }
       for (plan::BucketOp& op : ops) {
         op.bucket = static_cast<plan::Index>(buckets_.size());
@@ -86,12 +92,12 @@ class QuantisedSweep {
     std::uint64_t sum = 0;
   };
 
-  void append(plan::BucketOp& op, plan::Index entry, plan::Output output) const {
+  void append(plan::BucketOp& op, plan::Index entry, plan::Output output, std::int64_t first,
+              std::int64_t count) const {
     const Box floats = Box::whole(weights_[entry].sizes());
     const plan::Crop crop{output, recipe_.output_of(output, floats)};
     const std::int64_t offset = plan::divide_up(op.bytes, kRunAlignment) * kRunAlignment;
-    const std::int64_t count = crop.box.extent.elements();
-    op.packs.push_back({entry, floats, 0, count, offset,
+    op.packs.push_back({entry, floats, first, count, offset,
                         std::make_shared<plan::QuantisedBox>(plan::QuantisedBox{recipe_, crop})});
     op.bytes = offset + (count * size_of(recipe_.coding(output).dtype()));
   }
@@ -120,13 +126,13 @@ class QuantisedSweep {
       const at::Tensor weight = bench_.operand(weights_[copy.entry]).cpu().to(at::kBFloat16);
       const at::Tensor expected = quantise(recipe_.encoding.quantisation, weight.contiguous())
                                       .at(static_cast<std::size_t>(copy.quantised->crop.output))
-                                      .flatten()
-                                      .view(at::kByte);
-      const std::int64_t bytes = expected.numel();
-      check_same("a bucket", found.narrow(0, copy.offset, bytes), expected);
-      sum += key_of(bucket.op, copy) *
-             kernels::digest(kernels::make_copy(static_cast<std::byte*>(expected.data_ptr()), {1},
-                                                DType::uint8, DType::uint8, {{bytes}, 0, bytes}));
+                                      .flatten();
+      const at::Tensor run = expected.narrow(0, copy.first, copy.count).view(at::kByte);
+      check_same("a bucket", found.narrow(0, copy.offset, run.numel()), run);
+      const DType dtype = to_dtype(expected.scalar_type());
+      sum += key_of(bucket.op, copy) * kernels::digest(kernels::make_copy(
+                                           static_cast<std::byte*>(expected.data_ptr()), {1}, dtype,
+                                           dtype, {{expected.numel()}, copy.first, copy.count}));
     }
     if (sum != bucket.sum) {
       throw std::runtime_error("a digest differs from the host's");

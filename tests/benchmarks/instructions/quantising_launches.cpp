@@ -19,7 +19,8 @@ struct QuantisedForm {
   Quantisation quantisation;
   DType held = DType::bfloat16;
   bool transposed = false;
-  bool scales_apart = false;  ///< the scales come in another bucket than their codes
+  bool is_cut =
+      false;  ///< one bucket has the scales and the first few codes, and the next the rest
 };
 
 /// Their magnitudes are those of weights, since dividing a tiny number takes a longer path.
@@ -94,9 +95,10 @@ void record_form(const QuantisedForm& form) {
     only_scales.floats = nullptr;
     only_scales.extent = {static_cast<unsigned>(blocks[0]), 1};
     launch({only_codes, only_scales});
-  } else if (form.scales_apart) {
+  } else if (form.is_cut) {
+    both.codes.end = only_codes.codes.begin = kElements / 16;
+    launch({both});
     launch({only_codes});
-    launch({only_scales});
   } else {
     launch({both});
   }
@@ -116,7 +118,7 @@ int main() {
   const Quantisation blocks = fp8(plan::kFp8Block);
   for (const QuantisedForm& form : std::initializer_list<QuantisedForm>{
            {.name = "fp8-block", .quantisation = blocks},
-           {.name = "fp8-block, scales apart", .quantisation = blocks, .scales_apart = true},
+           {.name = "fp8-block, cut", .quantisation = blocks, .is_cut = true},
            {.name = "fp8-block, float32", .quantisation = blocks, .held = DType::float32},
            {.name = "fp8-block, transposed", .quantisation = blocks, .transposed = true},
            {"fp8-block, compressed-tensors", {Quantisation::Format::fp8, plan::kFp8Block}},
