@@ -314,6 +314,29 @@ TEST_F(GpuHazardInPlace, OnlyTheRankWhoseStreamIsStuckIsNamed) {
   expect_unharmed(2);
 }
 
+// A round has two buckets, so the stream may stick between the two of one round.
+TEST(GpuHazardOfRounds, AnEngineWhoseStreamSticksInMidUpdateIsNamed) {
+  Peer peer;
+  peer.options.bucket_bytes = layer(0).spec.bytes();
+  peer.options.timeout = 1s;
+  for (int index = 0; index < 32; ++index) {
+    rank() == 0 ? peer.offer(layer(index), {}, true) : peer.want(layer(index), {}, true);
+  }
+  peer.connect();
+  for (const std::size_t unpacked : {2, 3}) {
+    std::promise<void> release;
+    if (is_last()) {
+      gpu::during_later("cudaLaunchKernel", unpacked, [released = release.get_future().share()] {
+        enqueue({}, [released] { released.wait(); });
+      });
+      gpu::during_later("ncclCommAbort", 0, [&] { release.set_value(); });
+    }
+    EXPECT_THAT([&] { peer.update(1); }, throws<LostRankError>("rank 2 on host made no progress"));
+  }
+  peer.update(2);
+  EXPECT_TRUE(peer.serves(2));
+}
+
 TEST(GpuCost, ASteadyBucketIsOneLaunchAndNoCopy) {
   struct Calls {
     std::size_t launches = gpu::calls("cudaLaunchKernel");

@@ -51,12 +51,21 @@ class Pipeline {
     return in_tensors_[op.slot] ? *in_tensors_[op.slot] : *ring_.slots[op.slot];
   }
 
+  /// Whether a posted round is still behind the fence of one of its slots.
+  bool is_held_back(std::size_t round) {
+    return std::ranges::any_of(rounds_[round].hops, [&](const plan::Hop& hop) {
+      return hop.op >= delivered_ && !is_idle(ops_[hop.op]);
+    });
+  }
+
+  /// A round that is held back does not count. So when the current stream waits for a round, it
+  /// waits only for peers, and a stuck kernel of this rank's is not taken for a stuck link.
+  bool is_launched(std::size_t round) {
+    return rounds_[round].hops.empty() || (fences_.is_launched(round) && !is_held_back(round));
+  }
+
   Awaited awaited() {
-    const auto is_in_kernel = [&](const plan::Hop& hop) {
-      return hop.op >= delivered_ && !slot_of(ops_[hop.op]).idle();
-    };
-    if (fences_.are_used() && completed_ < posted_ &&
-        std::ranges::any_of(rounds_[completed_].hops, is_in_kernel)) {
+    if (fences_.are_used() && completed_ < posted_ && is_held_back(completed_)) {
       return Awaited::own_gpu;
     }
     if (awaits_local_peer_) {
@@ -79,8 +88,7 @@ class Pipeline {
       carried_ += rounds_[completed_++].hops.empty() ? 0 : 1;
     }
     launched_ = std::max(launched_, completed_);
-    while (fences_.are_used() && launched_ < posted_ &&
-           (rounds_[launched_].hops.empty() || fences_.is_launched(launched_))) {
+    while (fences_.are_used() && launched_ < posted_ && is_launched(launched_)) {
       ++launched_;
     }
   }
