@@ -6,6 +6,7 @@
 #include "base/option_names.hpp"
 #include "base/text.hpp"
 #include "membership/manifests.hpp"
+#include "membership/member_list.hpp"
 #include "membership/seating.hpp"
 #include "membership/topology.hpp"
 #include "plan/plan.hpp"
@@ -30,23 +31,6 @@ void remove_namesake(View& job, const View& engine) {
   job.remove(ranks);
 }
 
-/// A job keeps the transport that it chose at the start.
-void check_chosen_transport(const View& job, const Options& options, Transport own) {
-  if (job.transport == Transport::nccl) {
-    if (const std::optional<std::string> obstacle = obstacle_to_nccl(job.members, options)) {
-      throw PlanError(text("the job runs on NCCL, but ", *obstacle));
-    }
-  } else if (job.transport == Transport::ucx) {
-    if (const std::optional<std::string> obstacle = find_rank_without_ucx(job.members)) {
-      throw PlanError(text("the job runs on UCX, but ", *obstacle, "; install UCX there, or start ",
-                           "the job with the ", name_of(own), " transport"));
-    }
-    if (const std::optional<std::string> obstacle = obstacle_to_ucx(job.members)) {
-      log::warn(text("updates may be slower with the engine that joins, because ", *obstacle));
-    }
-  }
-}
-
 }  // namespace
 
 void Admission::settle(View& first) const {
@@ -60,11 +44,11 @@ void Admission::settle(View& first) const {
   }
   first.transport = choose_transport(first.members, options_, host_transport_);
   const auto has_gpu = [](const auto& it) { return !it.second.gpu.empty(); };
-  if (options_.transport == Transport::automatic && std::ranges::any_of(first.members, has_gpu) &&
-      !has_rings_on_gpus(first.members, first.transport)) {
+  if (options_.transport == Transport::automatic && first.transport == host_transport_ &&
+      std::ranges::any_of(first.members, has_gpu)) {
     log::warn(text("weights go over ", name_of(first.transport), ", via the host, because ",
                    obstacle_to_nccl(first.members, options_).value(), ", and ",
-                   obstacle_to_ucx(first.members).value_or("some rank's UCX has no GPU to use")));
+                   obstacle_to_ucx(first.members).value()));
   }
 }
 
@@ -82,8 +66,12 @@ void Admission::check(View job, const View& engine) {
   }
   job.merge(engine);
 
-  if (options_.transport == Transport::automatic) {
-    check_chosen_transport(job, options_, host_transport_);
+  if (options_.transport == Transport::automatic && job.transport == Transport::nccl) {
+    if (const std::optional<std::string> obstacle = obstacle_to_nccl(job.members, options_)) {
+      throw PlanError(text("the job runs on NCCL, but ", *obstacle));
+    }
+  } else if (reason_to_leave_ucx(job)) {
+    job.transport = host_transport_;
   }
   Options options = options_;
   options.transport = job.transport;
@@ -95,6 +83,21 @@ void Admission::check(View job, const View& engine) {
     lock.lock();
     planned_.insert(std::move(manifests));
   }
+}
+
+void Admission::admit(MemberList& members, const View& engine) const {
+  members.admit(engine);
+  if (const std::optional<std::string> reason = reason_to_leave_ucx(members.view())) {
+    log::warn(text("weights now go over ", name_of(host_transport_), ", via the host, because ",
+                   *reason));
+    members.switch_to(host_transport_);
+  }
+}
+
+std::optional<std::string> Admission::reason_to_leave_ucx(const View& job) const {
+  const bool was_chosen =
+      job.transport == Transport::ucx && options_.transport == Transport::automatic;
+  return was_chosen ? obstacle_to_ucx(job.members) : std::nullopt;
 }
 
 }  // namespace weightcast::membership

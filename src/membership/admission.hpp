@@ -9,6 +9,8 @@
 
 namespace weightcast::membership {
 
+class MemberList;
+
 class Admission {
  public:
   /// `host_transport` is the World's transport for host memory.
@@ -22,8 +24,14 @@ class Admission {
   /// its number. It plans for that engine alone, and only once for engines with equal manifests.
   /// Several threads may call it at once.
   void check(View job, const View& engine);
+  /// Adds an engine that has been checked. A job that chose UCX by itself goes over to the World's
+  /// transport for good if UCX does not suit that engine.
+  void admit(MemberList& members, const View& engine) const;
 
  private:
+  /// Why a job with a late engine in it must leave UCX, if it must.
+  [[nodiscard]] std::optional<std::string> reason_to_leave_ucx(const View& job) const;
+
   Options options_;
   Transport host_transport_;
   std::mutex mutex_;

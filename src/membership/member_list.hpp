@@ -50,6 +50,8 @@ class MemberList {
   /// Adds an engine between attempts, in the place of any with its number. The engine is
   /// provisional until `confirm_engines`, and any fault of its own is then a reason to drop it.
   void admit(const View& engine);
+  /// Call it only together with `admit`, whose new epoch makes every rank connect again.
+  void switch_to(Transport transport) { view_.transport = transport; }
   /// Leaves out those that are set aside.
   void confirm_engines();
   /// Tells ranks, which need not be members, that the job goes on without them.

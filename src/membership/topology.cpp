@@ -6,6 +6,7 @@
 #include <iomanip>
 #include <map>
 #include <numeric>
+#include <sstream>
 
 #include "base/limits.hpp"
 #include "base/option_names.hpp"
@@ -126,6 +127,16 @@ std::optional<std::string> find_obstacle_to(Transport transport, const Members& 
   }
 }
 
+/// Earlier releases keep a peer's GPU memory mapped after the connection has closed.
+constexpr int kLeastDefaultUcxMinor = 22;
+
+bool is_recent(const Setup::Ucx& ucx) {
+  std::pair<int, int> release;
+  char dot = 0;
+  std::istringstream(ucx.version) >> release.first >> dot >> release.second;
+  return release >= std::pair(1, kLeastDefaultUcxMinor);
+}
+
 }  // namespace
 
 std::vector<std::string> describe_settings(const Options& options) {
@@ -179,8 +190,8 @@ std::optional<std::string> find_rank_without_ucx(const Members& members) {
   return std::nullopt;
 }
 
-bool should_load_ucx(const Member& member, const Options& options, Transport own, Transport chosen,
-                     bool sees_rdma) {
+bool should_load_ucx(const Member& member, const Options& options, Transport own,
+                     Transport chosen) {
   const Transport known = chosen == Transport::automatic ? options.transport : chosen;
   if (known != Transport::automatic) {
     return known == Transport::ucx;
@@ -188,7 +199,7 @@ bool should_load_ucx(const Member& member, const Options& options, Transport own
   if (own == Transport::torch && member.address.port == 0) {
     return false;  // the user has named a backend of torch.distributed
   }
-  return member.gpu.empty() ? sees_rdma : options.mode == Mode::staged;
+  return !member.gpu.empty() && options.mode == Mode::staged;
 }
 
 std::optional<std::string> obstacle_to_ucx(const Members& members) {
@@ -199,9 +210,14 @@ std::optional<std::string> obstacle_to_ucx(const Members& members) {
   const bool is_one_host =
       std::ranges::all_of(members, [&](const auto& it) { return it.second.host == host; });
   for (const auto& [rank, member] : members) {
-    const bool has_gpu_link = !member.gpu.empty() && member.ucx.has_cuda &&
-                              (member.ucx.has_cuda_ipc || member.ucx.has_rdma);
-    if (is_one_host ? !has_gpu_link : !member.ucx.has_rdma) {
+    if (member.gpu.empty() || !member.ucx.has_cuda) {
+      return text("rank ", rank, " has no GPU that its UCX can use");
+    }
+    if (!is_recent(member.ucx)) {
+      return text("rank ", rank, " has UCX ", member.ucx.version, ", and the default needs 1.",
+                  kLeastDefaultUcxMinor);
+    }
+    if (!member.ucx.has_rdma && !(is_one_host && member.ucx.has_cuda_ipc)) {
       return text("UCX finds no ", is_one_host ? "link between GPUs" : "RDMA device", " on rank ",
                   rank);
     }

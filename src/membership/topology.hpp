@@ -23,15 +23,15 @@ void check_settings(const std::vector<std::string>& expected, int rank,
                                                           const Options& options);
 
 /// Whether a joining rank has to load UCX and describe it, because the job may run on it. Loading
-/// hooks the process's memory calls, so other ranks leave it alone. `own` is as below, `chosen` is
-/// `automatic` until the job has formed, and `sees_rdma` says that the host has an RDMA device.
+/// hooks the process's memory calls, so other ranks leave it alone. `own` is as below, and `chosen`
+/// is `automatic` until the job has formed.
 [[nodiscard]] bool should_load_ucx(const Member& member, const Options& options, Transport own,
-                                   Transport chosen, bool sees_rdma);
+                                   Transport chosen);
 
 /// Why these ranks cannot use UCX at all, if they cannot.
 [[nodiscard]] std::optional<std::string> find_rank_without_ucx(const Members& members);
 
-/// Why UCX would be no faster for these ranks than the World's own transport, if it would not.
+/// Why UCX is not the default for these ranks where NCCL is not, if it is not.
 [[nodiscard]] std::optional<std::string> obstacle_to_ucx(const Members& members);
 
 /// Never `automatic`. `own` is the World's transport for host memory. Throws PlanError if the ranks

@@ -108,7 +108,7 @@ void FleetChanges::change_servers(bool admits) {
     }
     for (const auto& [number, it] : late) {
       if (protocol.join_service()->take(it.workers)) {
-        members.admit(it.workers);
+        admission_.admit(members, it.workers);
         protocol.coordinator().name_server(number, it.server->name);
         admitted.push_back(it.server);
       }
@@ -130,7 +130,7 @@ void FleetChanges::admit_engines() {
     }
     progress_.with_protocol([&](commit::RankProtocol& protocol) {
       if (protocol.join_service()->take(engine)) {
-        protocol.coordinator().members().admit(engine);
+        admission_.admit(protocol.coordinator().members(), engine);
       }
     });
   }

@@ -192,6 +192,7 @@ void Job::init_coordinator_state() {
 void Job::begin_epoch(membership::View view) {
   progress_->abort(buffers_.wire);
   buffers_.wire = {};
+  transport_ = view.transport;
   epoch_ = std::make_unique<EpochState>(std::move(view), world_, options_);
 }
 

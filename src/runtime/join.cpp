@@ -1,7 +1,5 @@
 #include "runtime/join.hpp"
 
-#include <filesystem>
-
 #include "base/options.hpp"
 #include "base/text.hpp"
 #include "membership/topology.hpp"
@@ -15,11 +13,6 @@ using membership::JoinAbort;
 
 /// After a rank's time has run out, rank 0 has this long to say who is absent.
 constexpr std::chrono::seconds kTimeToExplain{1};
-
-bool sees_rdma_device() {
-  std::error_code error;
-  return !std::filesystem::is_empty("/sys/class/infiniband", error) && !error;
-}
 
 template <typename Reply>
 Reply ask_root(ProgressThread& progress, int rank, membership::Message question, Seconds timeout) {
@@ -77,8 +70,7 @@ membership::Accepted join(ProgressThread& progress, const World::Backend& world,
     if (!description.fault) {
       membership::check_settings(config.settings, rank, membership::describe_settings(options));
       description.wants = self.describe(config, description.member);
-      if (should_load_ucx(description.member, options, world.host_transport(), config.transport,
-                          sees_rdma_device())) {
+      if (should_load_ucx(description.member, options, world.host_transport(), config.transport)) {
         description.member.ucx = transport::describe_ucx();
       }
     }

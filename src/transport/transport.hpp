@@ -101,7 +101,7 @@ class Connector {
   virtual void learn_addresses(const std::map<int, Bytes>& /*addresses*/) {}
 
   /// Registers memory with the network for as long as the result lives, which must end before the
-  /// memory is freed. Other memory may be posted too, at the cost of registering it each time.
+  /// memory is freed. Some releases of UCX crash when a send of other memory is aborted.
   [[nodiscard]] virtual std::shared_ptr<void> register_memory(std::span<std::byte> /*memory*/) {
     return nullptr;
   }

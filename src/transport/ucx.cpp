@@ -3,9 +3,11 @@
 // exchange rounds and counts with that thread.
 #include "transport/ucx.hpp"
 
+#include <array>
 #include <condition_variable>
 #include <exception>
 #include <mutex>
+#include <tuple>
 #include <utility>
 
 #include "base/detachable_thread.hpp"
@@ -23,6 +25,9 @@ namespace {
 /// which must be large enough to outlast its launch.
 constexpr std::size_t kUcxHostSegmentBytes = std::size_t{1} << 20U;
 constexpr std::size_t kUcxGpuSegmentBytes = std::size_t{4} << 20U;
+
+/// As much as the smallest ring that a plan chooses for a large model.
+constexpr std::size_t kUcxTrialBytes = std::size_t{32} << 20U;
 
 constexpr std::chrono::microseconds kUcxLongestNapInRound{100};
 /// An idle worker may still owe a peer an acknowledgement.
@@ -210,6 +215,9 @@ class UcxConnector final : public Connector {
 
 Setup::Ucx describe_ucx() {
   try {
+    // A low `ulimit -l` must show now, while the job can still choose another transport.
+    const auto memory = std::make_unique_for_overwrite<std::array<std::byte, kUcxTrialBytes>>();
+    std::ignore = UcxContext::get().register_memory(*memory);
     return UcxContext::get().describe();
   } catch (const Failure& failure) {
     return {.obstacle = failure.what()};

@@ -1,5 +1,7 @@
 #include "membership/admission.hpp"
 
+#include "membership/member_list.hpp"
+
 #include "base/failure.hpp"
 #include "membership/members.hpp"
 
@@ -78,19 +80,33 @@ TEST(Admission, ALateEngineMustBeAbleToUseTheJobsTransport) {
   EXPECT_THAT([&] { admission.check(job, late); }, throws<UsageError>("loopback"));
 }
 
-TEST(Admission, ALateEngineOfAJobOnUcxNeedsUcxButNoRdma) {
+TEST(Admission, AJobLeavesUcxForALateEngineUnlessItWasAskedFor) {
+  const auto give_ucx = [](View& view) {
+    for (auto& [rank, member] : view.members) {
+      member.gpu = std::to_string(rank);
+      member.ucx = {.version = "1.22.0", .has_rdma = true, .has_cuda = true};
+    }
+  };
   View job = small_job();
   job.transport = Transport::ucx;
-  for (auto& [rank, member] : job.members) {
-    member.ucx = {.version = "1.22.0", .has_rdma = true};
+  give_ucx(job);
+  View able = engine_view(4, 7);
+  give_ucx(able);
+  View unable = engine_view(5, 8);
+  unable.members.at(5).ucx.obstacle = "UCX could not be loaded";
+
+  Admission admission({.mode = Mode::staged}, Transport::torch);
+  MemberList members(job, std::nullopt);
+  for (const auto& [engine, transport] :
+       {std::pair(able, Transport::ucx), {unable, Transport::torch}}) {
+    admission.check(members.view(), engine);
+    admission.admit(members, engine);
+    EXPECT_EQ(members.view().transport, transport);
   }
-  View late = engine_view(4, 7);
-  late.members.at(4).ucx.obstacle = "UCX could not be loaded";
-  Admission admission({}, Transport::torch);
-  EXPECT_THAT([&] { admission.check(job, late); },
-              throws<PlanError>("the job runs on UCX, but on rank 4, UCX could not be loaded"));
-  late.members.at(4).ucx = {.version = "1.13.1"};
-  EXPECT_NO_THROW(admission.check(job, late));
+
+  EXPECT_THAT(
+      [&] { Admission({.transport = Transport::ucx}, Transport::torch).check(job, unable); },
+      throws<PlanError>("but on rank 5, UCX could not be loaded"));
 }
 
 }  // namespace

@@ -42,12 +42,15 @@ Members with_ucx(const std::vector<std::string>& gpus) {
   return members;
 }
 
-TEST(Topology, UcxIsTheDefaultWhereNcclIsNotAndEveryRankHasRdma) {
+TEST(Topology, UcxIsTheDefaultWhereNcclIsNotAndEveryRankHasAGpuAndRdma) {
   const Options staged{.mode = Mode::staged};
   EXPECT_EQ(choose(with_ucx({"x", "y"})), Transport::nccl);
   EXPECT_EQ(choose(with_ucx({"x", "y"}), staged), Transport::ucx);
-  EXPECT_EQ(choose(with_ucx({"", ""})), Transport::ucx);
-  EXPECT_EQ(choose(with_ucx({"", ""}), {.transport = Transport::mpi}), Transport::mpi);
+  EXPECT_EQ(choose(with_ucx({"x", ""}), staged), Transport::mpi);
+
+  Members old = with_ucx({"x", "y"});
+  old[1].ucx.version = "1.9.0";
+  EXPECT_EQ(obstacle_to_ucx(old), "rank 1 has UCX 1.9.0, and the default needs 1.22");
 
   Members members = with_ucx({"x", "y"});
   members[1].ucx.has_rdma = false;
@@ -98,17 +101,16 @@ TEST(Topology, ARankLoadsUcxOnlyIfItsJobMayRunOnIt) {
   const Member on_host{.host = "a", .address = {"a", 1}};
   const Member on_gpu{.host = "a", .gpu = "x"};
   const Options staged{.mode = Mode::staged};
-  EXPECT_FALSE(should_load_ucx(on_host, staged, mpi, automatic, /*sees_rdma=*/false));
-  EXPECT_TRUE(should_load_ucx(on_host, {}, torch, automatic, /*sees_rdma=*/true));
-  EXPECT_FALSE(should_load_ucx(on_gpu, {}, mpi, automatic, /*sees_rdma=*/true));
-  EXPECT_TRUE(should_load_ucx(on_gpu, staged, mpi, automatic, /*sees_rdma=*/false));
-  EXPECT_FALSE(should_load_ucx(on_gpu, staged, torch, automatic, /*sees_rdma=*/true))
+  EXPECT_FALSE(should_load_ucx(on_host, staged, mpi, automatic));
+  EXPECT_FALSE(should_load_ucx(on_gpu, {}, mpi, automatic));
+  EXPECT_TRUE(should_load_ucx(on_gpu, staged, mpi, automatic));
+  EXPECT_FALSE(should_load_ucx(on_gpu, staged, torch, automatic))
       << "a World without a TCP listener has a backend that the user named";
-  EXPECT_TRUE(should_load_ucx(on_host, {.transport = ucx}, mpi, automatic, /*sees_rdma=*/false));
-  EXPECT_FALSE(should_load_ucx(on_host, {.transport = mpi}, mpi, automatic, /*sees_rdma=*/true));
+  EXPECT_TRUE(should_load_ucx(on_host, {.transport = ucx}, mpi, automatic));
+  EXPECT_FALSE(should_load_ucx(on_host, {.transport = mpi}, mpi, automatic));
   // A late joiner follows the job.
-  EXPECT_TRUE(should_load_ucx(on_host, {}, torch, ucx, /*sees_rdma=*/false));
-  EXPECT_FALSE(should_load_ucx(on_host, {}, torch, torch, /*sees_rdma=*/true));
+  EXPECT_TRUE(should_load_ucx(on_host, {}, torch, ucx));
+  EXPECT_FALSE(should_load_ucx(on_host, {}, torch, torch));
 }
 
 TEST(Topology, RanksOnOneGpuAreFedByTheTrainerAmongThem) {

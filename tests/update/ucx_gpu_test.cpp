@@ -9,7 +9,7 @@
 
 // This definition is in the program, and so wins over the library's, as the double's do.
 weightcast::Setup::Ucx weightcast::transport::describe_ucx() {
-  return {.version = "stand-in", .has_rdma = true, .has_cuda = true, .has_cuda_ipc = true};
+  return {.version = "1.22, a stand-in", .has_rdma = true, .has_cuda = true, .has_cuda_ipc = true};
 }
 
 namespace weightcast::test {

@@ -42,12 +42,12 @@ device::Slot::Needs needs_of_slots(const Job& job, const plan::RankSchedule& sch
 }
 
 /// The most digests that a transfer takes. A patch has a table of its own, which counts as one for
-/// each copy, and may take three digests of a destination.
+/// each copy, and takes a digest of each destination.
 std::size_t count_digests(const Job& job, const plan::RankSchedule& schedule) {
   std::size_t digests = 0;
   for (const plan::BucketOp& op : schedule.ops) {
     digests +=
-        (op.packs.size() * (op.patchable ? 2 : 1)) + (op.unpacks.size() * (op.patchable ? 4 : 1));
+        (op.packs.size() * (op.patchable ? 2 : 1)) + (op.unpacks.size() * (op.patchable ? 3 : 1));
   }
   for (std::size_t index = 0; index < schedule.writes.size(); ++index) {
     const receiver::Target::Held& held = job.receiver()->target.held()[index];
@@ -147,6 +147,8 @@ void shake_hands(Job& job, const plan::RankSchedule& schedule, ProgressThread& p
     if (memory == device::Memory::host) {
       std::fill_n(bytes->data(), transport::kMaxTransfersPerRound, std::byte{});
     }
+    job.buffers().wire.ring->registrations.push_back(
+        job.epoch().connector->register_memory({bytes->data(), transport::kMaxTransfersPerRound}));
   }
   std::vector<transport::Round> rounds;
   for (const std::vector<plan::Link>& links :

@@ -6,7 +6,8 @@ from driving import attach
 from stand_in import StandIn, weights
 
 
-def test_updates_reach_servers_before_and_after_a_release(options):
+def test_updates_reach_servers_before_and_after_a_release(options, monkeypatch):
+    monkeypatch.delenv("UCX_MEM_EVENTS", raising=False)  # users have UCX's memory hooks
     one, other = StandIn(), StandIn(2)
     options = dataclasses.replace(options, transport="ucx", share_rings=False)
     with attach(one, other, options=options) as engines:
