@@ -28,6 +28,19 @@ void DigestSums::add(const BoundCopy& copy, std::uint64_t key, std::uint64_t& su
   }
 }
 
+void DigestSums::add(std::span<const BoundCopy> copies, std::span<const Share> shares) {
+  std::vector<std::optional<std::size_t>> terms(copies.size());
+  for (const Share& share : shares) {
+    std::optional<std::size_t>& term = terms[share.copy];
+    if (!term) {
+      unlaunched_.push_back(copies[share.copy]);
+      term = count_++;
+    }
+    terms_.push_back({*term, share.key, share.sum});
+  }
+  launch();
+}
+
 std::uint64_t* DigestSums::gpu_digests(std::size_t count, std::span<const Share> shares) {
   launch();  // so that the digester gets its terms in the order of their numbers
   for (const Share& share : shares) {

@@ -31,6 +31,8 @@ class DigestSums {
 
   /// Adds the digest times `key`, which is odd, to `sum`. It may not be read until `launch`.
   void add(const BoundCopy& copy, std::uint64_t key, std::uint64_t& sum);
+  /// Digests each copy that has a share, once, and launches them.
+  void add(std::span<const BoundCopy> copies, std::span<const Share> shares);
   /// Adds the digests of entire tensors to `sum`, and launches them.
   void add_tensors(const std::string& name, const std::vector<at::Tensor>& tensors,
                    std::optional<int> gpu, std::uint64_t& sum);

@@ -84,19 +84,18 @@ std::optional<HostRoom> find_host_room(const Path& root) {
   return room;
 }
 
+void check_host_room(std::int64_t bytes, const std::optional<HostRoom>& room, std::int64_t taken) {
+  const std::int64_t spare = std::min(bytes, kMostSpareBytes);
+  if (room && taken + room->bytes < bytes + spare) {
+    const std::int64_t available = std::max<std::int64_t>(taken + room->bytes, 0);
+    throw AllocationFailure(text(available / kMebibyte, " MiB are available ", room->where,
+                                 ", of which ", in_mebibytes(spare), " must stay free"));
+  }
+}
+
 std::shared_ptr<std::byte> take_host_memory(
     std::int64_t bytes, const std::function<std::optional<HostRoom>()>& find_room) {
-  const std::int64_t spare = std::min(bytes, kMostSpareBytes);
-  const auto check_room = [&](std::int64_t taken) {
-    if (const std::optional<HostRoom> room = find_room();
-        room && taken + room->bytes < bytes + spare) {
-      const std::int64_t available = std::max<std::int64_t>(taken + room->bytes, 0);
-      throw AllocationFailure(text(available / kMebibyte, " MiB are available ", room->where,
-                                   ", of which ", in_mebibytes(spare), " must stay free"));
-    }
-  };
-
-  check_room(0);
+  check_host_room(bytes, find_room());
   const auto size = static_cast<std::size_t>(bytes);
   void* start = mmap(nullptr, size, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
   if (start == MAP_FAILED) {
@@ -110,7 +109,7 @@ std::shared_ptr<std::byte> take_host_memory(
   const std::int64_t page = sysconf(_SC_PAGESIZE);
   for (std::int64_t at = 0; at < bytes; at += page) {
     if (at > 0 && at % kSliceBytes == 0) {
-      check_room(at);
+      check_host_room(bytes, find_room(), at);
     }
     *static_cast<volatile std::byte*>(memory.get() + at) = std::byte{0};
   }

@@ -20,6 +20,11 @@ struct HostRoom {
 /// Reads `proc` and `sys/fs/cgroup` under `root`. Gives nothing if neither says.
 [[nodiscard]] std::optional<HostRoom> find_host_room(const std::filesystem::path& root = "/");
 
+/// Throws an AllocationFailure unless that many bytes fit with some to spare. The process has
+/// `taken` some of them already.
+void check_host_room(std::int64_t bytes, const std::optional<HostRoom>& room,
+                     std::int64_t taken = 0);
+
 /// Page-aligned memory, all of whose pages exist. Other processes may be taking theirs at the same
 /// time, so `find_room` is asked again before each slice. Throws an AllocationFailure that says
 /// how much is available and where, and then holds nothing.

@@ -138,6 +138,23 @@ TEST_P(Reload, AStoredFp8WeightIsNeverSentWithoutItsScale) {
   peer.check();
 }
 
+TEST_P(Reload, StoredFp8AndWhatMlaDerivesFromItTakeDeltas) {
+  LocalTensor codes = as(Role::latent_up, local({"kv_b", DType::float8_e4m3fn, {256, 256}}));
+  codes.head = {64, 64};
+  add({codes, as(Role::scale, local({"kv_b_scale_inv", DType::float32, {2, 2}}))},
+      mla_layout(stored_fp8_layout()));
+  add({local({"w", DType::float8_e4m3fn, {256, 256}}),
+       local({"w_scale_inv", DType::float32, {2, 2}})},
+      stored_fp8_layout());
+  peer.options.delta = true;
+  peer.connect();
+  update(1);
+  const Report report = peer.update(kNudged);
+  EXPECT_EQ(report.delta_buckets, report.buckets);
+  update(kNudged + 1);
+  peer.check();
+}
+
 TEST_P(Reload, ANanThatReachesAQuantiserFailsTheUpdateByName) {
   add({w13(2, 128, 128)}, fp8_layout());
   bool diverged = true;

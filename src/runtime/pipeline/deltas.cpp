@@ -5,6 +5,8 @@
 #include <utility>
 
 #include "base/failure.hpp"
+#include "base/text.hpp"
+#include "device/host_memory.hpp"
 #include "kernels/patch.hpp"
 #include "sender/quantising_source.hpp"
 
@@ -14,8 +16,6 @@ namespace {
 commit::RouteKey route_key_of(const plan::BucketOp& op) {
   return commit::route_key(op.route, op.source);
 }
-
-bool is_compared(const plan::BucketOp& op) { return op.patchable && !op.packs.empty(); }
 
 /// A longer patch would save too little to pay for applying it.
 std::size_t longest_patch(std::int64_t bucket_bytes) { return bucket_bytes / 2; }
@@ -27,6 +27,18 @@ std::size_t padded(std::size_t bytes) {
 /// A GPU writes a patch's length before the patch.
 std::size_t room_bytes_of(const plan::BucketOp& op) {
   return padded(sizeof(std::uint32_t) + longest_patch(op.bytes));
+}
+
+/// Pinning takes every page at once, and the kernel would sooner kill the process than refuse.
+void check_room_to_pin(std::size_t bytes) {
+  const auto needed = static_cast<std::int64_t>(bytes);
+  try {
+    device::check_host_room(needed, device::find_host_room());
+  } catch (const AllocationFailure& failure) {
+    throw AllocationFailure(
+        text("deltas need ", device::in_mebibytes(needed), " of pinned memory, but ",
+             failure.what(), "; set `delta_base_on_gpu` if the GPU has room, or turn `delta` off"));
+  }
 }
 
 /// The op's runs, as they lie in its packed bucket.
@@ -96,7 +108,11 @@ void Deltas::reserve(const plan::RankSchedule& schedule, const Tools& tools) {
   if (copy_bytes == 0) {
     return;
   }
+  if (tools.gpu != nullptr) {
+    check_room_to_pin(patch_bytes + (tools.base_memory == device::Memory::host ? copy_bytes : 0));
+  }
   copy_ = tools.device.make_slot(copy_bytes, tools.base_memory);
+  tools.progress();
   patches_ = tools.device.make_slot(patch_bytes, device::Memory::host);
   std::byte* next = copy_->data();
   for (const plan::BucketOp& op : schedule.ops) {

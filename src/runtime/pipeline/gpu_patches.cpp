@@ -28,7 +28,7 @@ void GpuPatches::reserve(const plan::RankSchedule& schedule, const device::Await
   std::size_t scratch_bytes = 0;
   std::size_t copies = 0;
   for (const plan::BucketOp& op : schedule.ops) {
-    if (op.patchable && !op.packs.empty()) {
+    if (is_compared(op)) {
       const std::size_t most_tiles = (op.bytes / kernels::kPatchTileBytes) + op.packs.size();
       bucket_bytes = std::max<std::size_t>(bucket_bytes, op.bytes + kRunAlignment);
       scratch_bytes =

@@ -12,6 +12,11 @@
 
 namespace weightcast::runtime {
 
+/// Whether this rank is the source of a bucket that may go as a patch.
+[[nodiscard]] inline bool is_compared(const plan::BucketOp& op) {
+  return op.patchable && !op.packs.empty();
+}
+
 /// Its scratch memory is kept from update to update, because freeing waits for all of a GPU's work.
 class GpuPatches {
  public:

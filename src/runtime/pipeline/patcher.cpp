@@ -31,7 +31,9 @@ void Patcher::pack(const plan::BucketOp& op, device::Slot& slot, std::uint64_t& 
   const Deltas::Packed& packed = job_.epoch().deltas.packed(index_of(op));
   const std::span<std::byte> bytes = is_patch(op) ? packed.patch.value() : packed.whole;
   device::CopyTable table;
-  if (gpu_ != nullptr) {
+  const bool is_base_on_gpu = !is_patch(op) && job_.options().delta_base_on_gpu;
+  if (gpu_ != nullptr &&
+      (is_base_on_gpu || job_.epoch().connector->memory() == device::Memory::gpu)) {
     table.gpu = rows_of_bytes(gpu_->upload(bytes));
   } else {
     table.host = rows_of_bytes(bytes);
@@ -67,14 +69,12 @@ void Patcher::apply(receiver::Target& target, const plan::BucketOp& op, device::
       shares.push_back({i - 1, -key, &sum});
     }
   }
-  for (const DigestSums::Share& share : shares) {
-    if (copies[share.copy].memory == device::Memory::host) {
-      *share.sum += share.key * digests[share.copy];
-    } else {
-      job_.sums().add(copies[share.copy], share.key, *share.sum);
-    }
-  }
-  job_.sums().launch();
+  std::erase_if(shares, [&](const DigestSums::Share& share) {
+    const bool is_on_host = copies[share.copy].memory == device::Memory::host;
+    *share.sum += is_on_host ? share.key * digests[share.copy] : 0;
+    return is_on_host;
+  });
+  job_.sums().add(copies, shares);
 }
 
 kernels::Patch Patcher::fetch(device::Slot& slot, std::uint32_t length,
@@ -105,7 +105,7 @@ kernels::Patch Patcher::fetch(device::Slot& slot, std::uint32_t length,
 void Patcher::count(commit::RankStats& stats) const {
   stats.dense_bytes = schedule_.dense_bytes;
   for (const plan::BucketOp& op : schedule_.ops) {
-    if (!op.patchable || op.packs.empty()) {
+    if (!is_compared(op)) {
       continue;
     }
     if (is_patch(op)) {

@@ -157,7 +157,13 @@ class Parameters:
     ) -> list[Parameter]:
         """Each tie adds a Parameter over the same memory, whose tensors the core compares."""
         if group.way is Way.in_place:
-            return self._in_place(live, group)
+            parameters = self._in_place(live, group)
+            if group.ties or stored.derived.keys().isdisjoint(group.specs) or not parameters:
+                return parameters
+            # As one parameter, codes and scales share the floats that the worker may quantise.
+            canonical = [tensor for it in parameters for tensor in it.canonical]
+            runtime = [tensor for it in parameters for tensor in it.runtime]
+            return [Parameter(parameters[0].name, canonical, runtime)]
         held = [it for unit in group.units for it in unit.runtime() if live.is_strided(it)]
         is_together = any(map(live.is_processed_together, group.layers))
         is_deferred = is_together and not self._is_staged  # which installs in the parameters' order

@@ -197,7 +197,6 @@ class Ways:
 
     def _why_not_in_place(self, group: LoadGroup, is_partly_frozen: bool) -> str | None:
         live, reason = self._live, "the engine post-processes it"
-        # As one parameter, codes and scales share the floats that an engine may have to quantise.
         if not self._delta and not self._stored.derived.keys().isdisjoint(group.specs):
             return "it is quantised"
         absent = [slot for slot in group.slots if slot.live() is None and slot.form.numel()]
