@@ -7,9 +7,9 @@
 
 namespace weightcast::control {
 
-/// The usual longest message, which is below Open MPI's eager limit for TCP. Above it, a receiver
-/// can crash if the sender dies in mid-rendezvous. A relay's replies would also queue behind what
-/// it is itself forwarding, and leave the link idle meanwhile.
+/// The longest message, which is below Open MPI's eager limit for TCP. Above it, a receiver can
+/// crash if the sender dies in mid-rendezvous. A relay's replies would also queue behind what it is
+/// itself forwarding, and leave the link idle meanwhile.
 inline constexpr std::size_t kMpiSegmentBytes = std::size_t{60} << 10U;
 /// Requests in flight to or from one peer. Hundreds to a stopped peer block all of shared memory.
 inline constexpr std::size_t kMpiWindow = 64;

@@ -13,14 +13,6 @@ namespace weightcast::control {
 
 #ifdef OMPI_HAVE_MPIX_COMM_ACK_FAILED
 
-bool outlives_ranks() {
-  const int* tolerant = nullptr;
-  int found = 0;
-  check_mpi(MPI_Comm_get_attr(MPI_COMM_WORLD, MPIX_FT, static_cast<void*>(&tolerant), &found),
-            "asking whether the job outlives a rank");
-  return found != 0 && *tolerant != 0;
-}
-
 bool is_death(int code) {
   int kind = MPI_SUCCESS;
   MPI_Error_class(code, &kind);
@@ -52,9 +44,13 @@ std::vector<int> dead_ranks(MPI_Comm comm) {
 }
 
 void survive_broken_pipes() {
+  const int* tolerant = nullptr;
+  int found = 0;
+  check_mpi(MPI_Comm_get_attr(MPI_COMM_WORLD, MPIX_FT, static_cast<void*>(&tolerant), &found),
+            "asking whether the job outlives a rank");
   struct sigaction action = {};
   sigaction(SIGPIPE, nullptr, &action);
-  if (outlives_ranks() && action.sa_handler == SIG_DFL) {
+  if (found != 0 && *tolerant != 0 && action.sa_handler == SIG_DFL) {
     action.sa_handler = [](int /*signal*/) {
     };  // programs that this one starts would inherit SIG_IGN
     action.sa_flags = SA_RESTART;
@@ -64,7 +60,6 @@ void survive_broken_pipes() {
 
 #else
 
-bool outlives_ranks() { return false; }
 bool is_death(int /*code*/) { return false; }
 std::size_t acknowledge_deaths(MPI_Comm /*comm*/) { return 0; }
 std::vector<int> dead_ranks(MPI_Comm /*comm*/) { return {}; }

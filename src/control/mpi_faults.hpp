@@ -9,9 +9,6 @@
 
 namespace weightcast::control {
 
-/// Whether the job goes on after a rank has died. All ranks get the same answer.
-[[nodiscard]] bool outlives_ranks();
-
 /// Whether an error code says that the peer is dead.
 [[nodiscard]] bool is_death(int code);
 

@@ -75,9 +75,9 @@ Bounds bounds_on_hosts(const Roster& roster, const Options& options, const Work&
   if (options.delta) {
     usual = most = 2 * kMiB;  // only a small part of a delta's bucket is sent
   } else if (has_links && work.chain == 1 && options.schedule == Schedule::relay) {
-    // Most bytes then cross one link, so a slow link has no relay to fill. TCP is quickest while
-    // the ring stays in the cache, and MPI with messages that it does not copy.
-    most = options.transport == Transport::mpi ? 4 * kMiB : 512 * kKiB;
+    // Most bytes then cross one link, so a slow link has no relay to fill. Larger buckets than
+    // these save few system calls, and the ring would leave the cache.
+    most = kMiB;
   }
   return {std::clamp(power_at_least(work.bytes / (kLargeUpdate / usual)), kLeastOnHosts, usual),
           most};

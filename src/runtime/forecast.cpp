@@ -123,12 +123,8 @@ Forecast forecast(const Model& model, const TrainerSizes& trainer, const Rollout
   const std::vector<std::int64_t> held =
       add_engines(model, rollout, layouts, trainer.ranks(), roster);
   add_trainer(model, trainer, roster);
-  Options planned = options;
-  if (options.transport == Transport::automatic) {
-    planned.transport = Transport::mpi;
-  }
   const plan::Plan plan =
-      make_plan(roster, planned, std::nullopt,
+      make_plan(roster, options, std::nullopt,
                 {.shard_pieces = kMaxForecastShardPieces, .bucket_ranks = kMaxForecastBucketRanks});
   Forecast result = count_traffic(roster, plan, options.ring_slots);
   plan::Timing timing = predict_timing(roster, plan, options.transport, network, ranks_per_node);

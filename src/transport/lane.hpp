@@ -37,12 +37,10 @@ class Lane {
     Port::Request request;
   };
 
-  Lane(Port port, std::size_t window) : port_(std::move(port)), window_(window) {}
+  Lane(Port port, std::size_t segment_bytes, std::size_t window)
+      : port_(std::move(port)), segment_bytes_(segment_bytes), window_(window) {}
 
-  /// Both ends of a flow must give it the same `segment_bytes`.
-  void add(std::shared_ptr<Flow> flow, std::size_t segment_bytes) {
-    waiting_.push_back({std::move(flow), segment_bytes});
-  }
+  void add(std::shared_ptr<Flow> flow) { waiting_.push_back(std::move(flow)); }
 
   [[nodiscard]] const std::deque<Segment>& in_flight() const { return segments_; }
 
@@ -51,7 +49,7 @@ class Lane {
     if (!segments_.empty()) {
       return segments_.front().flow.get();
     }
-    return waiting_.empty() ? nullptr : waiting_.front().flow.get();
+    return waiting_.empty() ? nullptr : waiting_.front().get();
   }
 
   /// Returns whether anything moved.
@@ -67,11 +65,6 @@ class Lane {
   }
 
  private:
-  struct Waiting {
-    std::shared_ptr<Flow> flow;
-    std::size_t segment_bytes;
-  };
-
   bool finish_segment() {
     if (segments_.empty()) {
       return false;
@@ -89,12 +82,12 @@ class Lane {
     if (waiting_.empty() || segments_.size() == window_) {
       return false;
     }
-    Flow& flow = *waiting_.front().flow;
-    const std::span<std::byte> bytes = flow.next_segment(waiting_.front().segment_bytes);
+    Flow& flow = *waiting_.front();
+    const std::span<std::byte> bytes = flow.next_segment(segment_bytes_);
     if (bytes.empty()) {
       return false;
     }
-    segments_.push_back({waiting_.front().flow, bytes.size(), port_.start(flow, bytes)});
+    segments_.push_back({waiting_.front(), bytes.size(), port_.start(flow, bytes)});
     flow.started += bytes.size();
     if (flow.started == flow.transfer.bytes.size()) {
       waiting_.pop_front();
@@ -103,8 +96,9 @@ class Lane {
   }
 
   Port port_;
+  std::size_t segment_bytes_;
   std::size_t window_;
-  std::deque<Waiting> waiting_;  // not wholly started
+  std::deque<std::shared_ptr<Flow>> waiting_;  // not wholly started
   std::deque<Segment> segments_;
 };
 

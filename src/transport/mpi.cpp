@@ -8,7 +8,6 @@
 #include "base/failure.hpp"
 #include "base/text.hpp"
 #include "control/mpi_call.hpp"
-#include "control/mpi_faults.hpp"
 #include "transport/common.hpp"
 #include "transport/lane.hpp"
 
@@ -18,12 +17,6 @@ namespace {
 using control::check_mpi;
 using control::lock_mpi;
 using Kind = Transfer::Kind;
-
-/// A longer transfer goes in long messages, which MPI does not copy. The plan makes such buckets
-/// only if few are relayed. They are not safe where the job outlives a rank: see
-/// `kMpiSegmentBytes`.
-constexpr std::size_t kMostInShortSegments = std::size_t{2} << 20U;
-constexpr std::size_t kLongSegmentBytes = std::size_t{1} << 20U;
 
 void check_transfer(int code, const Flow& flow) {
   if (code != MPI_SUCCESS) {
@@ -66,10 +59,7 @@ struct MpiPort {
 class MpiConnection final : public FlowConnection {
  public:
   MpiConnection(MPI_Comm comm, int tag, const std::vector<int>& members, int rank)
-      : FlowConnection(members, rank), port_{comm, tag} {
-    const auto lock = lock_mpi();
-    outlives_ranks_ = control::outlives_ranks();
-  }
+      : FlowConnection(members, rank), port_{comm, tag} {}
 
   // MPI cannot take back a send or a matched receive, so requests are left running.
   void abort(std::shared_ptr<void> lent) noexcept override {
@@ -82,10 +72,8 @@ class MpiConnection final : public FlowConnection {
  private:
   void start(std::shared_ptr<Flow> flow) override {
     const std::pair key(flow->transfer.kind, flow->transfer.peer);
-    const bool is_long = flow->transfer.bytes.size() > kMostInShortSegments && !outlives_ranks_;
-    lanes_.try_emplace(key, port_, control::kMpiWindow)
-        .first->second.add(std::move(flow),
-                           is_long ? kLongSegmentBytes : control::kMpiSegmentBytes);
+    lanes_.try_emplace(key, port_, control::kMpiSegmentBytes, control::kMpiWindow)
+        .first->second.add(std::move(flow));
   }
 
   bool advance() override {
@@ -98,7 +86,6 @@ class MpiConnection final : public FlowConnection {
   }
 
   MpiPort port_;
-  bool outlives_ranks_ = true;
   std::map<std::pair<Kind, int>, Lane<MpiPort>> lanes_;
 };
 

@@ -123,8 +123,8 @@ void UcxWorker::start(std::shared_ptr<Flow> flow) {
   Peer& peer = connect(transfer.peer);
   const int sender = transfer.kind == Transfer::Kind::send ? own_rank_ : transfer.peer;
   const Port port{worker_, peer.endpoint, key_ ^ (static_cast<ucp_tag_t>(sender) << 32U)};
-  peer.lanes.try_emplace(transfer.kind, port, kUcxWindow)
-      .first->second.add(std::move(flow), segment_bytes_);
+  peer.lanes.try_emplace(transfer.kind, port, segment_bytes_, kUcxWindow)
+      .first->second.add(std::move(flow));
   busy_.insert(transfer.peer);
 }
 

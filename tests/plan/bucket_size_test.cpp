@@ -33,22 +33,15 @@ std::int64_t chosen(std::int64_t bytes, int engines, const Options& options = {}
 TEST(BucketSize, OnHostsItIsBoundedHoweverLargeTheModel) {
   for (const std::int64_t bytes : {256 * kMiB, 2560 * kMiB, 128 * kGiB}) {
     for (const int engines : {1, 7, 100}) {
-      EXPECT_EQ(chosen(bytes, engines), engines == 1 ? 512 * kKiB : 256 * kKiB);
+      EXPECT_EQ(chosen(bytes, engines), engines == 1 ? kMiB : 256 * kKiB);
       EXPECT_EQ(chosen(bytes, engines, {}, engines + 1), 512 * kKiB);
       EXPECT_EQ(chosen(bytes, engines, {.delta = true}), 2 * kMiB);
     }
   }
 }
 
-TEST(BucketSize, OverMpiItIsLargeOnlyWithoutARelay) {
-  const Options mpi{.transport = Transport::mpi};
-  EXPECT_EQ(chosen(64 * kMiB, 1, mpi), 512 * kKiB);
-  EXPECT_EQ(chosen(512 * kMiB, 1, mpi), 4 * kMiB);
-  EXPECT_EQ(chosen(128 * kGiB, 1, mpi), 4 * kMiB);
-  EXPECT_EQ(chosen(128 * kGiB, 2, mpi), 256 * kKiB);
-}
-
 TEST(BucketSize, ASmallUpdateOverALongRelayGetsSmallBuckets) {
+  EXPECT_EQ(chosen(64 * kMiB, 1), 512 * kKiB);
   EXPECT_EQ(chosen(64 * kMiB, 2), 256 * kKiB);
   EXPECT_EQ(chosen(64 * kMiB, 7), 64 * kKiB);
   EXPECT_EQ(chosen(64 * kMiB, 7, {.schedule = Schedule::broadcast}), 256 * kKiB);

@@ -13,7 +13,7 @@ namespace {
 using namespace std::chrono_literals;
 
 /// Many segments, and an odd tail.
-constexpr std::size_t kLarge = (std::size_t{2} << 20U) + 13;
+constexpr std::size_t kLarge = (std::size_t{1} << 20U) + 13;
 
 TEST_F(Wire, EmptyRoundsCompleteOnceEstablished) {
   connect();
