@@ -56,6 +56,7 @@ class Socket {
   [[nodiscard]] std::size_t receive(std::span<std::byte> bytes) const;
 
   [[nodiscard]] Address local_address() const;
+  [[nodiscard]] int descriptor() const { return descriptor_; }
   /// Gives the descriptor to the caller.
   [[nodiscard]] int release() { return std::exchange(descriptor_, -1); }
 

@@ -6,6 +6,7 @@
 
 #include "base/failure.hpp"
 #include "transport/flows.hpp"
+#include "transport/page_sender.hpp"
 
 namespace weightcast::transport {
 namespace {
@@ -16,7 +17,7 @@ using Addresses = std::map<int, control::Address>;
 /// A token names its connection and both ranks, and then signs those.
 constexpr std::size_t kTokenHead = sizeof(std::uint64_t) + (2 * sizeof(int));
 constexpr std::size_t kTokenBytes = kTokenHead + sizeof(control::Tag);
-constexpr std::size_t kTcpSegmentBytes = std::size_t{512} << 10U;
+constexpr std::size_t kTcpSegmentBytes = std::size_t{1} << 20U;
 
 /// Adds what has arrived of a token, and says whether it is complete.
 bool read_token(const Socket& socket, Bytes& token) {
@@ -51,7 +52,7 @@ struct TcpPeer {
   }
 
   /// Moves one segment of the first flow, and says whether any bytes moved.
-  bool move(std::deque<std::shared_ptr<Flow>>& flows) {
+  bool move(std::deque<std::shared_ptr<Flow>>& flows, PageSender& pages) {
     if (flows.empty()) {
       return false;
     }
@@ -60,8 +61,13 @@ struct TcpPeer {
     if (bytes.empty()) {
       return false;
     }
-    const bool is_send = flow.transfer.kind == Transfer::Kind::send;
-    const std::size_t count = is_send ? socket.value().send(bytes) : socket.value().receive(bytes);
+    std::size_t count = 0;
+    if (flow.transfer.kind == Transfer::Kind::receive) {
+      count = socket.value().receive(bytes);
+    } else {
+      count = flow.transfer.stays_unchanged ? pages.send(socket.value(), bytes)
+                                            : socket.value().send(bytes);
+    }
     flow.finished = flow.started += count;
     if (flow.done()) {
       flows.pop_front();
@@ -87,8 +93,12 @@ class TcpConnection final : public FlowConnection {
     listener_->keep_only(id);
   }
 
-  // The kernel touches a buffer only inside a call, so nothing needs to outlive the sockets.
-  void abort(std::shared_ptr<void> /*lent*/) noexcept override { peers_.clear(); }
+  // The kernel touches a buffer only inside a call, or else keeps its pages, so nothing needs to
+  // outlive the sockets.
+  void abort(std::shared_ptr<void> /*lent*/) noexcept override {
+    pages_.close();
+    peers_.clear();
+  }
 
  private:
   void start(std::shared_ptr<Flow> flow) override {
@@ -117,7 +127,7 @@ class TcpConnection final : public FlowConnection {
     return moved;
   }
 
-  bool advance(int rank, TcpPeer& peer) const {
+  bool advance(int rank, TcpPeer& peer) {
     const auto explain = [&](const Failure& failure) {
       const std::string doing =
           rank > rank_ && peer.heard != peer.expected
@@ -135,8 +145,8 @@ class TcpConnection final : public FlowConnection {
       if (!peer.socket || !peer.greet()) {
         return false;
       }
-      const bool has_received = peer.move(peer.receives);
-      return peer.move(peer.sends) || has_received;
+      const bool has_received = peer.move(peer.receives, pages_);
+      return peer.move(peer.sends, pages_) || has_received;
     } catch (const RemoteFailure& failure) {
       throw RemoteFailure(explain(failure));
     } catch (const Failure& failure) {
@@ -149,6 +159,7 @@ class TcpConnection final : public FlowConnection {
   int rank_;
   std::uint64_t id_;
   std::map<int, TcpPeer> peers_;
+  PageSender pages_;
   std::set<int> busy_;  // the peers that have flows
 };
 

@@ -39,6 +39,10 @@ struct Transfer {
   /// The transport moves it behind the round, once that is on its stream. Work that waits for it
   /// also runs if the round fails or is aborted.
   Fence* signals = nullptr;
+
+  /// The bytes of this send stay as they are until the peer has received them, which may be after
+  /// the round has completed. The transport then need not copy them.
+  bool stays_unchanged = false;
 };
 
 /// Transfers that may wait for one another.

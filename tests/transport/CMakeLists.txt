@@ -41,3 +41,5 @@ endif()
 weightcast_add_tests(torch_backend SOURCES torch_backend_test.cpp $<TARGET_OBJECTS:stand_in_backend>
   LINK weightcast)
 weightcast_add_tests(progress_thread SOURCES progress_thread_test.cpp LINK weightcast)
+
+weightcast_add_tests(page_sender SOURCES page_sender_test.cpp LINK weightcast_transport)

@@ -1,5 +1,6 @@
 // The contract in transport.hpp.
 #include <array>
+#include <set>
 #include <thread>
 
 #include "base/failure.hpp"
@@ -61,6 +62,34 @@ TEST_F(Wire, APartOfAnArrivingBufferCanBeSentOn) {
   ASSERT_EQ(poll(2), 2);
   EXPECT_TRUE(std::ranges::equal(tail.read(),
                                  std::span<const std::byte>(noise(7, kLarge)).subspan(kSkipped)));
+}
+
+Transfer send_unchanging(int peer, const Buffer& buffer) {
+  Transfer transfer = send(peer, buffer);
+  transfer.stays_unchanged = true;
+  return transfer;
+}
+
+// They are more than the sockets hold, so over TCP the peers contend for one pipe.
+TEST_F(Wire, SendsThatNeedNoCopyKeepTheirOrderAmongOthers) {
+  constexpr std::size_t kTurns = 6;
+  const std::array sent{filled(rank_, kLarge), filled(size_ + rank_, kLarge)};
+  std::vector<std::pair<Buffer, std::size_t>> received;
+  connect();
+  for (std::size_t turn = 0; turn < kTurns; ++turn) {
+    Round round;
+    for (const int peer : std::set{next_, previous_}) {
+      const Buffer& buffer = sent.at(turn % 2);
+      round.push_back(turn == 3 ? send(peer, buffer) : send_unchanging(peer, buffer));
+      received.emplace_back(blank(kLarge), (turn % 2 * size_) + peer);
+      round.push_back(receive(peer, received.back().first));
+    }
+    connection_->post(round);
+  }
+  ASSERT_EQ(poll(kTurns), kTurns);
+  for (const auto& [buffer, seed] : received) {
+    EXPECT_TRUE(holds(buffer, seed));
+  }
 }
 
 TEST_F(Wire, EveryPairExchangesInOneRound) {

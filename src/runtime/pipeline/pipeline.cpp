@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "runtime/background.hpp"
 #include "runtime/pipeline/fences.hpp"
 
 namespace weightcast::runtime {
@@ -167,6 +168,9 @@ class Pipeline {
       const plan::BucketOp& op = ops_[hop.op];
       const auto length = static_cast<std::size_t>(lengths_[hop.op]);
       round.push_back(transfer_over({hop.kind, hop.peer}, {slot_of(op).data(), length}));
+      // Only `update_async` lets the trainer change its tensors before every rank has voted.
+      round.back().stays_unchanged =
+          in_tensors_[op.slot] && !op.packs.empty() && !is_background_thread();
       if (op.first_round == posted_) {
         round.back().after = fences_.of_slot(op.slot);
       }
