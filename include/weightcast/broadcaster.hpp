@@ -333,7 +333,7 @@ class Broadcaster {
 
   [[nodiscard]] Gate gate() const;
 
-  /// The transport that the ranks agreed on; never `automatic`.
+  /// The transport that the ranks now use; never `automatic`.
   [[nodiscard]] Transport transport() const;
 
  private:

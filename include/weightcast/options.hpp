@@ -34,10 +34,10 @@ enum class Mode : std::uint8_t {
 };
 
 enum class Transport : std::uint8_t {
-  /// NCCL if every rank has a GPU and the mode is in place. Otherwise UCX, if it joins the ranks by
-  /// RDMA or by CUDA IPC, and otherwise the World's own: `mpi` or `torch`. Communicators that share
-  /// a GPU can deadlock when they run at once, so NCCL overlaps generation or training only if it
-  /// is asked for by name.
+  /// If every rank has a GPU: NCCL in place, and in staged mode UCX if it joins them by RDMA or
+  /// CUDA IPC. Otherwise the World's own: `mpi` or `torch`. Communicators that share a GPU can
+  /// deadlock when they run at once, so NCCL overlaps generation or training only if it is asked
+  /// for by name.
   automatic,
   mpi,
   nccl,
@@ -48,7 +48,8 @@ enum class Transport : std::uint8_t {
   torch,
 };
 
-/// Every rank must give the same options, except for `join_timeout`, `gpu`, `trace` and `on_wait`.
+/// Every rank must give the same options, except for `join_timeout`, `gpu`, `trace`, `on_wait` and
+/// `delta_base_on_gpu`.
 struct Options {
   Mode mode = Mode::in_place;
   Schedule schedule = Schedule::relay;
@@ -58,8 +59,8 @@ struct Options {
   bool share_rings = true;
   /// No update commits unless each bucket arrived with the checksum that its source made.
   bool checksums = true;
-  /// Sends only the elements that differ from the last committed version, where the layouts invert.
-  /// Each trainer rank keeps a copy of what it sends, in host memory.
+  /// Sends only the elements that differ from the last committed version, where an engine keeps
+  /// what arrives. Each trainer rank keeps a copy of what it sends.
   bool delta = false;
 
   /// The largest message: 8 bytes to 1 GiB. The result never depends on it. Without it, the plan

@@ -33,7 +33,7 @@ struct Setup {
   Ucx ucx = {};
 };
 
-/// Allocates nothing on any GPU. It loads UCX, if that is installed.
+/// Keeps no memory on any GPU. It loads UCX, if that is installed.
 [[nodiscard]] Setup describe_setup();
 
 }  // namespace weightcast
