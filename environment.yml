@@ -18,6 +18,7 @@ dependencies:
   - openmpi=5
   - pytorch=*=cpu*
   - spdlog
+  - ucx
   - xxhash
   - zstd
   # The Python package
