@@ -206,9 +206,11 @@ std::optional<std::string> obstacle_to_ucx(const Members& members) {
   if (std::optional<std::string> obstacle = find_rank_without_ucx(members)) {
     return obstacle;
   }
-  const std::string& host = members.begin()->second.host;
-  const bool is_one_host =
-      std::ranges::all_of(members, [&](const auto& it) { return it.second.host == host; });
+  // CUDA IPC needs shared memory for its messages, which containers may not have in common.
+  const Member& first = members.begin()->second;
+  const bool is_one_host = std::ranges::all_of(members, [&](const auto& it) {
+    return it.second.host == first.host && it.second.memory_domain == first.memory_domain;
+  });
   for (const auto& [rank, member] : members) {
     if (member.gpu.empty() || !member.ucx.has_cuda) {
       return text("rank ", rank, " has no GPU that its UCX can use");

@@ -1,6 +1,7 @@
 #include "transport/page_sender.hpp"
 
 #include <fcntl.h>
+#include <sys/socket.h>
 #include <sys/uio.h>
 #include <unistd.h>
 
@@ -69,6 +70,11 @@ bool PageSender::fill(std::span<const std::byte> bytes) {
   const iovec pages{const_cast<std::byte*>(bytes.data()), bytes.size()};  // it only reads them
   held_ = std::max<ssize_t>(vmsplice(pipe_[1], &pages, 1, SPLICE_F_NONBLOCK), 0);
   return held_ > 0;
+}
+
+void drop_unsent_on_close(const control::Socket& socket) noexcept {
+  const linger at_once{.l_onoff = 1, .l_linger = 0};
+  setsockopt(socket.descriptor(), SOL_SOCKET, SO_LINGER, &at_once, sizeof at_once);
 }
 
 }  // namespace weightcast::transport

@@ -34,4 +34,8 @@ class PageSender {
   const control::Socket* holder_ = nullptr;
 };
 
+/// A socket goes on sending after it is closed, and would read pages that may have found other
+/// uses.
+void drop_unsent_on_close(const control::Socket& socket) noexcept;
+
 }  // namespace weightcast::transport

@@ -35,6 +35,7 @@ struct TcpPeer {
   Bytes heard;
   std::deque<std::shared_ptr<Flow>> sends;
   std::deque<std::shared_ptr<Flow>> receives;
+  bool has_lent_pages = false;
 
   /// Returns whether both tokens have passed.
   bool greet() {
@@ -64,9 +65,11 @@ struct TcpPeer {
     std::size_t count = 0;
     if (flow.transfer.kind == Transfer::Kind::receive) {
       count = socket.value().receive(bytes);
+    } else if (flow.transfer.stays_unchanged) {
+      has_lent_pages = true;
+      count = pages.send(socket.value(), bytes);
     } else {
-      count = flow.transfer.stays_unchanged ? pages.send(socket.value(), bytes)
-                                            : socket.value().send(bytes);
+      count = socket.value().send(bytes);
     }
     flow.finished = flow.started += count;
     if (flow.done()) {
@@ -97,6 +100,11 @@ class TcpConnection final : public FlowConnection {
   // outlive the sockets.
   void abort(std::shared_ptr<void> /*lent*/) noexcept override {
     pages_.close();
+    for (const auto& [rank, peer] : peers_) {
+      if (peer.has_lent_pages) {
+        drop_unsent_on_close(peer.socket.value());
+      }
+    }
     peers_.clear();
   }
 

@@ -89,7 +89,7 @@ class Connector {
 
   [[nodiscard]] virtual device::Memory memory() const = 0;
   /// Whether a buffer may be any host memory, such as a tensor's own. The transport then touches it
-  /// only inside `poll`, and keeps nothing after an abort.
+  /// only inside `poll`, unless it `stays_unchanged`, and needs nothing kept after an abort.
   [[nodiscard]] virtual bool takes_any_buffer() const { return false; }
   /// Null unless rounds run on a GPU stream.
   [[nodiscard]] virtual std::unique_ptr<Fence> make_fence() { return nullptr; }

@@ -18,7 +18,8 @@ namespace {
 /// Each applies unless the user has set UCX_<name>.
 constexpr auto kUcxDefaults = std::to_array<std::pair<const char*, const char*>>({
     // UCX's TCP listens on every interface, and writes wherever in the process a packet says.
-    {"TLS", "^tcp"},
+    // Its System V memory takes a peer in another PID namespace for reachable, and then fails.
+    {"TLS", "^tcp,sysv"},
     // Endpoints must survive a peer's death, and UCX otherwise gives those no shared memory.
     {"MM_ERROR_HANDLING", "y"},
     // The ring is registered explicitly. A cache would depend on hooks that see every `munmap` and

@@ -47,6 +47,14 @@ def test_it_shows_the_devices_of_ucx_and_measures_it():
     ] * 2
 
 
+def test_ucx_listens_on_no_tcp_port_unless_it_is_told_to():
+    found = doctor(2, 'unset UCX_TLS; exec "$@"', "--transport", "ucx")
+    for view in found["rank"]:
+        transports = {device.partition("/")[0] for device in view["ucx"]["devices"]}
+        assert "posix" in transports
+        assert not transports & {"tcp", "sysv"}
+
+
 def test_a_rank_whose_ucx_cannot_start_is_named():
     script = '[ $OMPI_COMM_WORLD_RANK = 1 ] && export UCX_TLS=none-such; exec "$@"'
     with started(mpirun([["doctor", "--transport", "ucx"]] * 2, script)) as job:

@@ -65,6 +65,9 @@ TEST(Topology, OnOneHostUcxIsTheDefaultOnlyBetweenGpus) {
   members[1].host = members[0].host;
   members[0].ucx.has_rdma = members[1].ucx.has_rdma = false;
   EXPECT_EQ(choose(members, staged), Transport::ucx);
+  Members contained = members;
+  contained[1].memory_domain = "another container";
+  EXPECT_EQ(choose(contained, staged), Transport::mpi);
   members[1].ucx.has_cuda_ipc = false;
   EXPECT_EQ(choose(members, staged), Transport::mpi);
 

@@ -37,6 +37,8 @@ TEST_P(Async, TheShardsMayChangeOnceTheSourceIsFreeThoughTheUpdateGoesOn) {
     barrier();
     EXPECT_EQ(pending.result().version, version);
   }
+  EXPECT_EQ(peer.tap->unchanging_sends, 0)
+      << "the kernel would read those after the source is free";
 }
 
 TEST_P(Async, ASecondCallIsRefusedAndTheFirstGoesOn) {

@@ -163,6 +163,7 @@ TEST(Buckets, TcpSendsFromATensorAndReceivesIntoOneUnlessItRelays) {
       peer.tap->damages_sent = [&](auto bytes) { direct += lies_in(bytes, memory); };
   connect_and_check(peer);
   peer.check();
+  EXPECT_EQ(peer.tap->unchanging_sends, rank() == 0 ? direct : 0);
   if (peer.options.transport != Transport::torch || (rank() > 0 && !is_last())) {
     EXPECT_EQ(direct, 0);
   } else {

@@ -92,6 +92,7 @@ struct TappedConnection final : Tapped<transport::Connection> {
         tap()->damages_sent(transfer.bytes);
       }
       ++tap()->transfers;
+      tap()->unchanging_sends += transfer.stays_unchanged ? 1 : 0;
       tap()->largest_transfer = std::max(tap()->largest_transfer.load(), transfer.bytes.size());
     }
     real().post(std::move(round));

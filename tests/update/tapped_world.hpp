@@ -58,6 +58,7 @@ struct Tap {
   // These two see only the MPI transport.
   std::atomic<std::size_t> transfers = 0;
   std::atomic<std::size_t> largest_transfer = 0;
+  std::atomic<std::size_t> unchanging_sends = 0;  ///< those with `stays_unchanged`
 };
 
 /// All ranks make one together.

@@ -101,7 +101,9 @@ class Broadcaster:
 
     @property
     def transport(self) -> Transport:
-        """The transport that the ranks agreed on; never "auto"."""
+        """The transport that the ranks now use, or last used; never "auto"."""
+        with contextlib.suppress(ClosedError), self._call() as native:
+            self._transport = native.transport()
         return self._transport
 
     @property
