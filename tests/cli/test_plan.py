@@ -176,7 +176,7 @@ def test_bad_flags_are_named(models, flags, cause):
             "limit of 16000000 pieces",
         ),
         ({"num_hidden_layers": 1}, "--rollout replicas=30000", "limit of 500000000; raise"),
-        ({"num_hidden_layers": 1}, "--trainer dp=30000", "limit of 500000000; raise"),
+        ({"num_hidden_layers": 8}, "--trainer dp=30000", "limit of 500000000; raise"),
         ({"num_hidden_layers": 1}, "--bucket-size 8", "limit of 4194304 buckets"),
     ],
 )
