@@ -56,7 +56,7 @@ WEIGHTCAST_HOST_DEVICE float value_of(typename Format::Bits bits) {
 }
 
 template <typename Format>
-WEIGHTCAST_HOST_DEVICE typename Format::Bits nearest(float value) {
+WEIGHTCAST_HOST_DEVICE Format::Bits nearest(float value) {
 #ifdef __CUDA_ARCH__
   if constexpr (std::is_same_v<Format, Float16>) {
     return __half_as_ushort(__float2half_rn(value));

@@ -132,40 +132,53 @@ class FloatTile {
   /// as integers, magnitudes keep their order, and infinity and NaN come above them all.
   template <typename Held, typename Kept>
   WEIGHTCAST_HOST_DEVICE std::uint32_t load_share(const FloatRegion& from, unsigned thread) {
+    constexpr std::int64_t kSize = sizeof(typename Held::Bits);
+    const auto starts = reinterpret_cast<std::uintptr_t>(from.corner) |
+                        static_cast<std::uintptr_t>(from.row_stride);
+    const bool has_whole_words = from.column_stride == kSize && starts % sizeof(Word) == 0 &&
+                                 from.columns % kPerWord<Kept> == 0;
+    return has_whole_words ? load_by_words<Held, Kept>(from, thread)
+                           : load_by_elements<Held, Kept>(from, thread);
+  }
+
+  template <typename Kept>
+  WEIGHTCAST_HOST_DEVICE void keep(Cell cell, const Word& word, std::uint32_t& largest) {
+    words_[place_of<Kept>(cell)] = word;
+    for (const std::uint32_t lane : word.lanes) {
+      largest = lane << 1U > largest ? lane << 1U : largest;
+      if constexpr (!std::is_same_v<Kept, Float32>) {
+        largest = lane << 17U > largest ? lane << 17U : largest;
+      }
+    }
+  }
+
+  template <typename Held, typename Kept>
+  WEIGHTCAST_HOST_DEVICE std::uint32_t load_by_elements(const FloatRegion& from, unsigned thread) {
+    constexpr unsigned kCount = kPerWord<Kept>;
+    constexpr unsigned kRows = kWords * kCount / kColumns;
+    std::uint32_t largest = 0;
+    WEIGHTCAST_UNROLL_BY(1)
+    for (unsigned index = thread; index < kWords; index += kThreadsPerBlock) {
+      const Cell cell = cell_at(index, kCount, kRows, from.row_stride < from.column_stride);
+      const std::int64_t offset = (cell.row * from.row_stride) + (cell.column * from.column_stride);
+      const bool has_all = cell.row < from.rows && cell.column + kCount <= from.columns;
+      const auto element = [&](unsigned i) -> std::uint32_t {
+        return kernels::load<typename Held::Bits>(from.corner + offset + (i * from.column_stride));
+      };
+      const auto element_or_zero = [&](unsigned i) {
+        return cell.row < from.rows && cell.column + i < from.columns ? element(i) : 0;
+      };
+      keep<Kept>(cell, has_all ? gather<Held, Kept>(element) : gather<Held, Kept>(element_or_zero),
+                 largest);
+    }
+    return largest;
+  }
+
+  template <typename Held, typename Kept>
+  WEIGHTCAST_HOST_DEVICE std::uint32_t load_by_words(const FloatRegion& from, unsigned thread) {
     constexpr unsigned kCount = kPerWord<Kept>;
     constexpr unsigned kRows = kWords * kCount / kColumns;
     constexpr std::int64_t kSize = sizeof(typename Held::Bits);
-    std::uint32_t largest = 0;
-    const auto keep = [&](Cell cell, const Word& word) {
-      words_[place_of<Kept>(cell)] = word;
-      for (const std::uint32_t lane : word.lanes) {
-        largest = lane << 1U > largest ? lane << 1U : largest;
-        if constexpr (!std::is_same_v<Kept, Float32>) {
-          largest = lane << 17U > largest ? lane << 17U : largest;
-        }
-      }
-    };
-
-    const auto starts = reinterpret_cast<std::uintptr_t>(from.corner) |
-                        static_cast<std::uintptr_t>(from.row_stride);
-    if (from.column_stride != kSize || starts % sizeof(Word) != 0 || from.columns % kCount != 0) {
-      WEIGHTCAST_UNROLL_BY(1)
-      for (unsigned index = thread; index < kWords; index += kThreadsPerBlock) {
-        const Cell cell = cell_at(index, kCount, kRows, from.row_stride < from.column_stride);
-        const std::int64_t offset =
-            (cell.row * from.row_stride) + (cell.column * from.column_stride);
-        const bool has_all = cell.row < from.rows && cell.column + kCount <= from.columns;
-        const auto element = [&](unsigned i) -> std::uint32_t {
-          return kernels::load<typename Held::Bits>(from.corner + offset +
-                                                    (i * from.column_stride));
-        };
-        keep(cell, has_all ? gather<Held, Kept>(element) : gather<Held, Kept>([&](unsigned i) {
-               return cell.row < from.rows && cell.column + i < from.columns ? element(i) : 0;
-             }));
-      }
-      return largest;
-    }
-
     // A thread has this many loads in flight before it uses the first.
     constexpr unsigned kLoads = 8;
     constexpr unsigned kWidth = kCount / kPerWord<Held>;
@@ -174,6 +187,7 @@ class FloatTile {
     const unsigned rows = first.column < from.columns ? from.rows : 0;
     const std::int64_t step = kRowStep * from.row_stride;
     std::int64_t offset = (first.row * from.row_stride) + (first.column * kSize);
+    std::uint32_t largest = 0;
     WEIGHTCAST_UNROLL_BY(1)
     for (unsigned done = 0; done < kRows; done += kLoads / kWidth * kRowStep) {
       const unsigned top = first.row + done;
@@ -188,10 +202,10 @@ class FloatTile {
       for (unsigned i = 0; i < kLoads; i += kWidth) {
         const Cell cell{top + (i / kWidth * kRowStep), first.column};
         if constexpr (kWidth == 1) {
-          keep(cell, read[i]);
+          keep<Kept>(cell, read[i], largest);
         } else {
-          keep(cell,
-               gather<Held, Kept>([&](unsigned at) { return read[i + (at / 4)].lanes[at % 4]; }));
+          const auto element = [&](unsigned at) { return read[i + (at / 4)].lanes[at % 4]; };
+          keep<Kept>(cell, gather<Held, Kept>(element), largest);
         }
       }
     }

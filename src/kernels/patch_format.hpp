@@ -55,8 +55,8 @@ WEIGHTCAST_HOST_DEVICE inline std::uint32_t lowest_one(std::uint64_t bits) {
 #endif
 }
 
-WEIGHTCAST_HOST_DEVICE inline PatchWord low_bits(PatchWord bits, std::uint32_t count) {
-  return bits & ((PatchWord{1} << count) - 1);
+WEIGHTCAST_HOST_DEVICE inline PatchWord low_bits(PatchWord word, std::uint32_t count) {
+  return word & ((PatchWord{1} << count) - 1);
 }
 
 /// The 64 bits from bit `at` on.
@@ -137,7 +137,7 @@ struct Change {
 
   template <typename Value>
   WEIGHTCAST_HOST_DEVICE void apply_to(std::byte* address) const {
-    const std::uint32_t old = load<Value>(address);
+    const auto old = static_cast<std::uint32_t>(load<Value>(address));
     store(address, static_cast<Value>(old + signed_in(value - old, width)));
   }
 };
