@@ -46,17 +46,17 @@ int open_stream(const addrinfo& address, int flags) {
   return open_descriptor([&] { return socket(address.ai_family, SOCK_STREAM | flags, 0); });
 }
 
-std::size_t count_moved(ssize_t result) {
+}  // namespace
+
+std::size_t count_moved(std::ptrdiff_t result) {
   if (result >= 0 || errno == EAGAIN || errno == EINTR) {
-    return std::max<ssize_t>(result, 0);
+    return std::max<std::ptrdiff_t>(result, 0);
   }
   if (errno == ECONNRESET || errno == EPIPE) {
     throw RemoteFailure("the peer has closed the connection");
   }
   throw Failure(system_reason());
 }
-
-}  // namespace
 
 bool Address::is_local() const {
   std::error_code error;

@@ -36,6 +36,10 @@ auto fields(Is<Address> auto& it) { return std::tie(it.host, it.port); }
 /// Raises the soft limit on open files to the hard one, and says whether that gained any.
 bool raise_descriptor_limit();
 
+/// The bytes that a system call on a socket moved, given its result and `errno`. It throws the
+/// errors that a Socket does.
+[[nodiscard]] std::size_t count_moved(std::ptrdiff_t result);
+
 /// Errors are Failures, and the peer's closing of the connection is a RemoteFailure.
 class Socket {
  public:

@@ -34,8 +34,8 @@ class PageSender {
   const control::Socket* holder_ = nullptr;
 };
 
-/// A socket goes on sending after it is closed, and would read pages that may have found other
-/// uses.
-void drop_unsent_on_close(const control::Socket& socket) noexcept;
+/// Resets the connection. A socket that is only closed goes on sending, and would read pages that
+/// may have found other uses.
+void drop_unsent(const control::Socket& socket) noexcept;
 
 }  // namespace weightcast::transport

@@ -102,7 +102,7 @@ class TcpConnection final : public FlowConnection {
     pages_.close();
     for (const auto& [rank, peer] : peers_) {
       if (peer.has_lent_pages) {
-        drop_unsent_on_close(peer.socket.value());
+        drop_unsent(peer.socket.value());
       }
     }
     peers_.clear();

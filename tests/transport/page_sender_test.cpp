@@ -1,6 +1,7 @@
 #include "transport/page_sender.hpp"
 
 #include <gtest/gtest.h>
+#include <unistd.h>
 
 #include <tuple>
 #include <vector>
@@ -23,6 +24,31 @@ TEST(PageSender, APeerThatHasClosedIsAFailureAndRaisesNoSignal) {
     }
   };
   EXPECT_THROW(send_until_refused(), RemoteFailure);
+}
+
+TEST(PageSender, DroppedBytesNeverArriveThoughAnotherDescriptorKeepsTheSocketOpen) {
+  const control::Socket listener = control::Socket::listen({"127.0.0.1"});
+  std::optional<control::Socket> socket = control::Socket::connect(listener.local_address());
+  const control::Socket peer = listener.accept().value();
+  std::vector<std::byte> bytes(64 << 20);
+  PageSender pages;
+  std::size_t sent = 0;
+  while (const std::size_t count = pages.send(*socket, std::span(bytes).subspan(sent))) {
+    sent += count;
+  }
+  const int inherited = dup(socket->descriptor());  // as by a forked child
+  drop_unsent(*socket);
+  socket.reset();
+
+  std::size_t received = 0;
+  const auto receive_until_reset = [&] {
+    for (const auto end = Clock::now() + std::chrono::seconds(10); Clock::now() < end;) {
+      received += peer.receive(bytes);
+    }
+  };
+  EXPECT_THROW(receive_until_reset(), RemoteFailure);
+  EXPECT_LT(received, sent);
+  close(inherited);
 }
 
 }  // namespace
