@@ -67,12 +67,14 @@ TEST(Diagnosis, EachFaultIsOneFindingThatNamesItsRank) {
 }
 
 TEST(Diagnosis, ALinkIsComparedOnlyWithItsKind) {
-  const std::vector<Link> links = {{0, 1, false, "nccl", 300e9}, {0, 2, true, "nccl", 50e9},
-                                   {2, 0, true, "nccl", 26e9},   {1, 3, true, "nccl", 24e9},
-                                   {3, 0, true, "mpi", 1e9},     {3, 1, true, "", 0, "no route"}};
+  const std::vector<Link> links = {
+      {0, 1, false, "nccl", 300e9}, {0, 2, true, "nccl", 50e9},
+      {2, 0, true, "nccl", 26e9},   {1, 3, true, "nccl", 24e9},
+      {3, 0, true, "mpi", 1e9},     {3, 1, true, "", 0, "no route", true}};
   EXPECT_THAT(lines_of(diagnose(links, {"a", "a", "b", "b"})),
               ElementsAre(StartsWith("W The link from rank 1 on a to rank 3 on b carries 192"),
-                          testing::MatchesRegex("E The link from rank 3 .* no route")));
+                          testing::MatchesRegex(
+                              "E The link from rank 3 .*, in staged mode, failed.* no route")));
 }
 
 void expect_independent(const std::vector<Link>& round, const std::vector<std::string>& hosts) {

@@ -176,8 +176,9 @@ std::vector<Finding> diagnose(const std::vector<Link>& links,
   }
   std::vector<Finding> findings;
   for (const Link& link : links) {
-    const std::string name = text("The link from rank ", link.from, " on ", hosts.at(link.from),
-                                  " to rank ", link.to, " on ", hosts.at(link.to));
+    const std::string name =
+        text("The link from rank ", link.from, " on ", hosts.at(link.from), " to rank ", link.to,
+             " on ", hosts.at(link.to), link.is_staged ? ", in staged mode," : "");
     if (!link.failure.empty()) {
       findings.push_back(
           {Severity::error, text(name, " failed. With those as ranks 0 and 1: ", link.failure)});

@@ -35,6 +35,7 @@ struct Link {
   std::string transport = {};
   double bytes_per_second = 0;
   std::string failure = {};  ///< empty if the link works, and otherwise those two are unset
+  bool is_staged = false;    ///< the mode of the updates that measure it
 };
 
 struct Finding {

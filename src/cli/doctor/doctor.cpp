@@ -29,12 +29,14 @@ std::vector<Link> measure_links(MpiJob& job) {
         own == round.end() ? std::nullopt : std::optional(std::pair(own->from, own->to)));
     // NCCL takes no staged update unless it is named, so such a link has a second transport.
     bool is_due = pair.has_value();
-    for (const Mode mode : {Mode::in_place, Mode::staged}) {
+    for (const bool is_staged : {false, true}) {
       TextsByRank reports = job.gather([&] {
         if (!is_due) {
           return std::string();
         }
-        const Link link = measure(*own, *pair, job, mode);
+        Link link = *own;
+        link.is_staged = is_staged;
+        link = measure(link, *pair, job);
         is_due = link.transport == name_of(Transport::nccl) &&
                  job.options().transport == Transport::automatic;
         return write_report(link);

@@ -42,9 +42,9 @@ std::map<std::string, std::string> transport_variables() {
   return variables;
 }
 
-void time_updates(const World& world, MpiJob& job, Mode mode, Link& link) {
+void time_updates(const World& world, MpiJob& job, Link& link) {
   Options options = job.options();
-  options.mode = mode;
+  options.mode = link.is_staged ? Mode::staged : Mode::in_place;
   // A pair must give up on its link, and say so, before rank 0 gives up on one of its ranks.
   options.join_timeout = options.timeout /= 2;
   options.share_rings = false;
@@ -101,9 +101,9 @@ RankInfo describe_rank(const MpiJob& job) {
           .variables = transport_variables()};
 }
 
-Link measure(Link link, const World& pair, MpiJob& job, Mode mode) {
+Link measure(Link link, const World& pair, MpiJob& job) {
   try {
-    time_updates(pair, job, mode, link);
+    time_updates(pair, job, link);
   } catch (const Error& error) {
     link.bytes_per_second = 0;
     link.failure = error.what();

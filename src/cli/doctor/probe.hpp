@@ -10,6 +10,6 @@ namespace weightcast::cli {
 
 /// Both ends call this, with a World of the two. They act as a trainer and an engine, so the rate
 /// is what an update gets.
-[[nodiscard]] Link measure(Link link, const World& pair, MpiJob& job, Mode mode);
+[[nodiscard]] Link measure(Link link, const World& pair, MpiJob& job);
 
 }  // namespace weightcast::cli

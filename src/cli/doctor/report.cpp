@@ -48,6 +48,7 @@ Json object_of(const Link& link) {
       {"from", link.from},
       {"to", link.to},
       {"between_hosts", link.between_hosts},
+      {"staged", link.is_staged},
       {"transport", link.transport},
       {"bytes_per_second", link.bytes_per_second},
       {"failure", link.failure},
@@ -103,7 +104,8 @@ Link read_link(const std::string& report) {
           it.at("between_hosts"),
           it.at("transport"),
           it.at("bytes_per_second"),
-          it.at("failure")};
+          it.at("failure"),
+          it.at("staged")};
 }
 
 void show(const std::vector<RankInfo>& infos, bool json) {
