@@ -28,6 +28,7 @@ weightcast_add_rank_tests(engine
   SUITES Allocators Check Quantised Reload Sleep
   RANKS 4
   TCP_RANKS 4
+  UCX_RANKS 4
   GPU_SUITES Allocators Check Quantised
   GPU_RANKS 4)
 weightcast_add_rank_run(engine.Sequences.mpi.np1 engine_mpi_test 1 180 "Sequences.*" thorough)
@@ -36,13 +37,15 @@ weightcast_add_rank_tests(deltas
   SOURCES delta_test.cpp quantised_delta_test.cpp
   LINK update_support
   RANKS 4
-  TCP_RANKS 4)
+  TCP_RANKS 4
+  UCX_RANKS 4)
 
 weightcast_add_rank_tests(trainer
   SOURCES driving_test.cpp source_test.cpp
   LINK update_support
   RANKS 4
-  TCP_RANKS 4)
+  TCP_RANKS 4
+  UCX_RANKS 4)
 
 weightcast_add_rank_tests(staging
   SOURCES async_test.cpp checksum_test.cpp staging_test.cpp
@@ -101,6 +104,10 @@ if(WEIGHTCAST_HAS_CUDA AND WEIGHTCAST_HAS_UCX)
   weightcast_add_rank_tests(ucx_gpu
     SOURCES ucx_gpu_test.cpp
     LINK update_support
-    BACKENDS nccl-double
-    RANKS 4)
+    BACKENDS nccl-double gpu
+    SUITES UcxOnGpus UcxOnTheDouble
+    RANKS 4
+    GPU_SUITES UcxOnGpus
+    GPU_RANKS 4)
+  target_sources(ucx_gpu_nccl-double_test PRIVATE ucx_stand_in.cpp)
 endif()

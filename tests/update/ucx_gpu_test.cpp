@@ -1,16 +1,10 @@
-// UCX with rings on GPUs. The double's GPU memory is host memory, which the real UCX moves, so
-// these show the library's side of it, and nothing of UCX's CUDA transports.
+// UCX with rings on GPUs. The double's GPU memory is host memory, which the real UCX moves, so on
+// the double these show the library's side of it, and nothing of UCX's CUDA transports.
 #include <gtest/gtest.h>
 
 #include "base/text.hpp"
 #include "support/gpu.hpp"
-#include "transport/ucx.hpp"
 #include "update/peer.hpp"
-
-// This definition is in the program, and so wins over the library's, as the double's do.
-weightcast::Setup::Ucx weightcast::transport::describe_ucx() {
-  return {.version = "1.22, a stand-in", .has_rdma = true, .has_cuda = true, .has_cuda_ipc = true};
-}
 
 namespace weightcast::test {
 namespace {
@@ -44,13 +38,27 @@ class UcxOnGpus : public testing::Test {
   Peer peer;
 };
 
-TEST_F(UcxOnGpus, IsTheDefaultForStagedUpdates) {
+TEST_F(UcxOnGpus, MovesUpdatesInPlace) {
+  peer.options.transport = Transport::ucx;
+  expect_overlapped_updates_over_ucx();
+}
+
+TEST_F(UcxOnGpus, MovesStagedUpdates) {
+  peer.options.transport = Transport::ucx;
+  peer.options.mode = Mode::staged;
+  expect_overlapped_updates_over_ucx();
+}
+
+/// These need RDMA on every rank, or several GPUs.
+using UcxOnTheDouble = UcxOnGpus;
+
+TEST_F(UcxOnTheDouble, IsTheDefaultForStagedUpdates) {
   peer.options.transport = Transport::automatic;
   peer.options.mode = Mode::staged;
   expect_overlapped_updates_over_ucx();
 }
 
-TEST_F(UcxOnGpus, FeedsRanksThatShareAGpuThroughOneRing) {
+TEST_F(UcxOnTheDouble, FeedsRanksThatShareAGpuThroughOneRing) {
   peer.options.transport = Transport::ucx;
   peer.options.share_rings = true;
   peer.tap->host = text("host", rank() / 2);
