@@ -32,6 +32,13 @@ function(weightcast_find_cuda obstacle)
     endif()
   endif()
 
+  # The quantising kernel has more than 4 KiB of arguments.
+  if(banner MATCHES "release ([0-9]+[.][0-9]+)" AND CMAKE_MATCH_1 VERSION_LESS 12.1)
+    set(${obstacle} "${nvcc} is of CUDA ${CMAKE_MATCH_1}; set CUDAToolkit_ROOT to 12.1 or later"
+      PARENT_SCOPE)
+    return()
+  endif()
+
   # A pip torch brings its own NCCL, which is the one to use: a process can load only one. Its
   # wheel has no unversioned library.
   cmake_path(GET nvcc PARENT_PATH toolkit)

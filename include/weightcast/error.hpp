@@ -98,7 +98,7 @@ class InternalError : public RankError {
   using RankError::RankError;
 };
 
-/// MPI, NCCL, CUDA, a store or a torch backend reported a failure.
+/// MPI, NCCL, UCX, CUDA, a store or a torch backend reported a failure.
 class TransportError : public RankError {
  public:
   using RankError::RankError;

@@ -334,6 +334,7 @@ class Broadcaster:
                 self._is_destroyed = True
                 _open.discard(self)
                 try:
+                    self._transport = self._native.transport()
                     if self._is_leaving:
                         self._native.leave()
                 finally:

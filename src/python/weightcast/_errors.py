@@ -64,7 +64,7 @@ class InternalError(RankError):
 
 
 class TransportError(RankError):
-    """MPI, NCCL, CUDA, a store or a torch backend reported a failure."""
+    """MPI, NCCL, UCX, CUDA, a store or a torch backend reported a failure."""
 
 
 class ChecksumError(TransportError):
