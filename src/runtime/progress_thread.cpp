@@ -174,6 +174,22 @@ void ProgressThread::note_stream_wait(std::size_t rounds) {
 void ProgressThread::set_starved(bool is_caller_starved) {
   is_caller_starved_ = is_caller_starved;
   participant_.set_starved(is_caller_starved || completed_ < stream_wait_);
+  set_waiting(is_caller_waiting_);
+}
+
+void ProgressThread::set_waiting(bool is_caller_waiting) {
+  is_caller_waiting_ = is_caller_waiting;
+  const bool is_waiting = is_caller_waiting || completed_ < stream_wait_;
+  if (is_waiting && !waiting_since_) {
+    waiting_since_ = Clock::now();
+  } else if (!is_waiting && waiting_since_) {
+    time_waited_ += Clock::now() - *std::exchange(waiting_since_, std::nullopt);
+  }
+}
+
+Clock::duration ProgressThread::time_waited() {
+  const std::scoped_lock lock(mutex_);
+  return waiting_since_ ? time_waited_ + (Clock::now() - *waiting_since_) : time_waited_;
 }
 
 void ProgressThread::drive(Wire& wire, commit::Phase phase) {
@@ -190,6 +206,7 @@ void ProgressThread::release_wire() {
   is_established_ = false;
   queued_.clear();
   posted_ = completed_ = stream_wait_ = 0;
+  set_waiting(false);
   wire_failure_ = nullptr;
 }
 
@@ -224,15 +241,19 @@ bool ProgressThread::wire_is_idle() {
 }
 
 void ProgressThread::pause(const Backoff& backoff, std::size_t completed, Awaited awaited) {
-  const Clock::time_point start = Clock::now();
+  const auto mark = [&](bool is_waiting) {
+    const std::scoped_lock lock(mutex_);
+    set_waiting(is_waiting);
+  };
   const auto sleep = [&](Clock::duration nap) {
     std::unique_lock lock(mutex_);
     set_starved(awaited == Awaited::local_peer || (awaited != Awaited::own_gpu && has_wire_work()));
     for_caller_.wait_for(lock, nap, [&] { return completed_ > completed || is_stranded(); });
   };
+  mark(awaited != Awaited::own_gpu);
   // Spinning would take a core from the progress thread, and from the kernel's network stack.
   awaited == Awaited::completion ? sleep(kLongestNapForRound) : backoff.pause(sleep);
-  time_starved_ += Clock::now() - start;
+  mark(false);
 }
 
 void ProgressThread::poke() {

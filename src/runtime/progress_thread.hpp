@@ -108,8 +108,8 @@ class ProgressThread {
   /// Says that the caller's stream waits for that many rounds. Until they have completed, any CUDA
   /// call of the caller's may be waiting for a peer.
   void note_stream_wait(std::size_t rounds);
-  /// How long the caller has spent in `pause`.
-  [[nodiscard]] Clock::duration time_starved() const { return time_starved_; }
+  /// How long the caller, in `pause`, or its stream has waited for anything but its own GPU.
+  [[nodiscard]] Clock::duration time_waited();
 
  private:
   /// Between attempts, what `on_wait` throws comes out of this. During one, it aborts the attempt.
@@ -118,6 +118,7 @@ class ProgressThread {
   // The mutex is held for these.
   void poke();
   void set_starved(bool is_caller_starved);
+  void set_waiting(bool is_caller_waiting);
   [[nodiscard]] bool has_wire_work() const;
   [[nodiscard]] bool is_stranded();
   void nap(std::unique_lock<std::mutex>& lock, const Backoff& busy, const Backoff& idle);
@@ -132,7 +133,6 @@ class ProgressThread {
 
   // For the caller's thread alone.
   InterruptCheck interrupts_;
-  Clock::duration time_starved_{};
   bool was_isolated_ = false;
 
   std::mutex driving_;  // held while the thread uses the wire, and taken first
@@ -156,6 +156,9 @@ class ProgressThread {
   std::size_t completed_ = 0;
   std::size_t stream_wait_ = 0;
   bool is_caller_starved_ = false;
+  bool is_caller_waiting_ = false;
+  std::optional<Clock::time_point> waiting_since_;
+  Clock::duration time_waited_{};  // before that
   std::exception_ptr wire_failure_;
   std::vector<std::jthread> aborts_;
 

@@ -108,7 +108,7 @@ class Update {
 
   void obey(const commit::Order& order) {
     commit::Answer answer{.stamp = order.stamp, .phase = order.phase()};
-    const Clock::time_point start = Clock::now() - progress_.time_starved();
+    const Clock::time_point start = Clock::now() - progress_.time_waited();
     progress_.note_progress();
     try {
       answer.reply = carry_out(order);
@@ -120,7 +120,7 @@ class Update {
         job_.sender()->source.drain();  // the others cannot answer until this rank has
       }
     }
-    answer.busy_seconds = Seconds(Clock::now() - progress_.time_starved() - start).count();
+    answer.busy_seconds = Seconds(Clock::now() - progress_.time_waited() - start).count();
     answer.spans = work_.take_spans();
     progress_.answer(std::move(answer));
   }

@@ -7,6 +7,7 @@
 #include <nlohmann/json.hpp>
 #include <thread>
 
+#include "support/gpu.hpp"
 #include "update/engines.hpp"
 
 namespace weightcast::test {
@@ -29,11 +30,17 @@ TEST_P(Reports, NameTheRankWithTheSlowLayoutAndNotThoseThatWaitForIt) {
   start();
   if (rank() == 2) {
     layouts.front()->before_post_process = [] { std::this_thread::sleep_for(600ms); };
+  } else if (rank() > 2) {
+    // On a GPU, these ranks then wait for rank 2 inside a CUDA call.
+    for (const auto& layout : layouts) {
+      layout->before_post_process = synchronize;
+    }
   }
   const Report report = peer.update(2);
   const auto& [prepare, drain, transfer, resume] = report.phases;
   EXPECT_EQ(report.slowest_rank, 2);
-  EXPECT_GE(report.slowest_seconds, 0.6);
+  // On a GPU, the layout may begin while its stream still waits for the round.
+  EXPECT_GE(report.slowest_seconds, has_gpu() ? 0.3 : 0.6);
   EXPECT_LE(report.slowest_seconds, report.seconds);
   EXPECT_GE(transfer, 0.6);
   EXPECT_GT(std::min({prepare, drain, resume}), 0);
