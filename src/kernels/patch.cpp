@@ -46,9 +46,14 @@ std::uint64_t compare(const std::byte* first, const std::byte* second, std::size
     for (std::size_t at = 0; at < kLineBytes; at += sizeof(__m128i)) {
       const auto one = load<__m128i>(first + at);
       const auto other = load<__m128i>(second + at);
-      const __m128i equal = sizeof(Value) == 1   ? _mm_cmpeq_epi8(one, other)
-                            : sizeof(Value) == 2 ? _mm_cmpeq_epi16(one, other)
-                                                 : _mm_cmpeq_epi32(one, other);
+      __m128i equal;
+      if constexpr (sizeof(Value) == 1) {
+        equal = _mm_cmpeq_epi8(one, other);
+      } else if constexpr (sizeof(Value) == 2) {
+        equal = _mm_cmpeq_epi16(one, other);
+      } else {
+        equal = _mm_cmpeq_epi32(one, other);
+      }
       differing |= static_cast<std::uint64_t>(_mm_movemask_epi8(equal)) << at;
     }
     return ~differing & (UINT64_MAX / ((1U << sizeof(Value)) - 1));

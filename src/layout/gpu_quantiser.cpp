@@ -111,7 +111,8 @@ std::pair<std::int64_t, std::int64_t> rows_needed(const plan::Coding& coding, co
 void launch_all(int gpu, std::span<const QuantiseWindow> windows) {
   while (!windows.empty()) {
     kernels::QuantiseLaunch kernel;
-    for (; !windows.empty() && kernel.size < kernel.kMostWindows; windows = windows.subspan(1)) {
+    for (; !windows.empty() && kernel.size < kernels::QuantiseLaunch::kMostWindows;
+         windows = windows.subspan(1)) {
       kernel.add(windows.front());
     }
     launch_on(gpu, kernel);
@@ -352,7 +353,7 @@ void GpuQuantiser::check() {
     const kernels::NonFiniteFlag flag{
         static_cast<const std::uint64_t*>(fetched.const_data_ptr())[index % kFlagsPerTensor]};
     const auto& [local, recipe, window] = flagged[index];
-    if (flag.bits == flag.kInLargest) {
+    if (flag.bits == kernels::NonFiniteFlag::kInLargest) {
       throw UsageError(text(local->spec.name, " shares its scale with a value that is infinite in ",
                             local->spec.dtype, ", which cannot be quantised; send finite weights"));
     }

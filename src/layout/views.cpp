@@ -94,7 +94,8 @@ void zero_boxes(const at::Tensor& tensor, std::span<const Box> boxes) {
   for (const auto& [others, by_start] : by_other_dims) {
     for (auto next = by_start.begin(); next != by_start.end();) {
       Box joined = next->second;
-      while (++next != by_start.end() && next->first == joined.offset[0] + joined.extent[0]) {
+      for (++next; next != by_start.end() && next->first == joined.offset[0] + joined.extent[0];
+           ++next) {
         joined.extent[0] += next->second.extent[0];
       }
       view_of(tensor, joined).zero_();

@@ -43,7 +43,7 @@ std::unique_ptr<transport::Connector> make_connector(const membership::View& vie
     return nccl_among(view, std::move(ranks), world.rank(), gpu);
   }
   const bool is_on_gpus = membership::has_rings_on_gpus(view.members, view.transport);
-  return transport::ucx_connector(std::move(ranks), world.rank(), gpu,
+  return transport::ucx_connector(ranks, world.rank(), gpu,
                                   is_on_gpus ? device::Memory::gpu : device::Memory::host);
 }
 

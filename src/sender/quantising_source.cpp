@@ -28,8 +28,8 @@ layouts::Floats floats_in(const Source& source, plan::Index entry, const Box& bo
   const Part& part = source.part(entry);
   layouts::Floats floats{
       std::make_shared<const LocalTensor>(layouts::local_tensor_of(part, box, dtype)),
-      source.device(entry), [&source, entry, box](const Box& slab) {
-        return source.values(entry, plan::placed_in(box, slab));
+      source.device(entry), [&source, entry, outer = box](const Box& slab) {
+        return source.values(entry, plan::placed_in(outer, slab));
       }};
   const at::Tensor held = floats.device.is_cuda() ? source.held_values(entry, box) : at::Tensor();
   // The values must round to the declared dtype on their way.

@@ -101,8 +101,8 @@ class TcpConnection final : public FlowConnection {
   void abort(std::shared_ptr<void> /*lent*/) noexcept override {
     pages_.close();
     for (const auto& [rank, peer] : peers_) {
-      if (peer.has_lent_pages) {
-        drop_unsent(peer.socket.value());
+      if (peer.socket && peer.has_lent_pages) {
+        drop_unsent(*peer.socket);
       }
     }
     peers_.clear();

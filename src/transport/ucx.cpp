@@ -224,9 +224,9 @@ Setup::Ucx describe_ucx() {
   }
 }
 
-std::unique_ptr<Connector> ucx_connector(std::vector<int> members, int rank, std::optional<int> gpu,
-                                         device::Memory memory) {
-  return std::make_unique<UcxConnector>(std::move(members), rank, gpu, memory);
+std::unique_ptr<Connector> ucx_connector(const std::vector<int>& members, int rank,
+                                         std::optional<int> gpu, device::Memory memory) {
+  return std::make_unique<UcxConnector>(members, rank, gpu, memory);
 }
 
 }  // namespace weightcast::transport

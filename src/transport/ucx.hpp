@@ -15,7 +15,7 @@ namespace weightcast::transport {
 
 /// Connects the sorted `members`, this rank among them, which keep their numbers. All give the same
 /// `memory`. Making the connector does not load UCX, and using it throws a Failure if nothing can.
-[[nodiscard]] std::unique_ptr<Connector> ucx_connector(std::vector<int> members, int rank,
+[[nodiscard]] std::unique_ptr<Connector> ucx_connector(const std::vector<int>& members, int rank,
                                                        std::optional<int> gpu,
                                                        device::Memory memory);
 

@@ -341,7 +341,7 @@ TEST(AnyRecipe, GivesTheCropsOfTheHostsCodesAndScalesAndWritesNothingElse) {
         recipe.encoding.may_be_ragged() ? dice.pick<int>({5, 128, 150, 272}) : 160;
     const Shape shape =
         recipe.oriented(dice.one_in(2) ? Shape{rows, columns} : Shape{2, rows, columns});
-    const DType held = dice.pick<DType>({dtype, dtype, DType::float32, DType::float16});
+    const auto held = dice.pick<DType>({dtype, dtype, DType::float32, DType::float16});
     SCOPED_TRACE(text("seed ", seed, ": ", quantisation, " of ", held, shape, " as ", dtype));
 
     const at::Tensor values = random_weight({"w", held, shape});

@@ -159,6 +159,7 @@ std::vector<Scan> run_kernel(std::span<const Copy> copies, std::byte* bucket = n
   std::vector<Flaws> flaws(copies.size());
   test::run_grid(Kernel{table.at(table.bytes().data()), bucket, sums.data(), flaws.data()});
   std::vector<Scan> scans;
+  scans.reserve(copies.size());
   for (std::size_t i = 0; i < copies.size(); ++i) {
     scans.push_back({sums[i], flaws[i]});
   }

@@ -20,7 +20,7 @@ class Fences {
   [[nodiscard]] std::size_t rounds_at_once() const { return marks_.size(); }
 
   /// Call after enqueuing a kernel that uses the slot.
-  void mark_slot(plan::Index slot) {
+  void mark_slot(plan::Index slot) const {
     if (are_used()) {
       of_slot(slot)->signal();
     }

@@ -69,7 +69,7 @@ void GpuPatches::compare(device::Slot& bucket, std::span<const kernels::Copy> co
   last_work_ = device_.record();
 }
 
-std::span<std::byte> GpuPatches::upload(std::span<const std::byte> bytes) {
+std::span<std::byte> GpuPatches::upload(std::span<const std::byte> bytes) const {
   if (!bytes.empty()) {
     device::enqueue_copy(gpu_, scratch_.slot->data(), bytes);
   }

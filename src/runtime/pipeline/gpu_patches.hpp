@@ -41,7 +41,7 @@ class GpuPatches {
                std::span<std::byte> base, const Room* room);
 
   /// Copies a patch or a base into GPU memory, where it stays until the next call.
-  [[nodiscard]] std::span<std::byte> upload(std::span<const std::byte> bytes);
+  [[nodiscard]] std::span<std::byte> upload(std::span<const std::byte> bytes) const;
 
   /// The GPU memory from which `apply` reads a patch.
   [[nodiscard]] std::span<std::byte> inbox(std::size_t length) const {

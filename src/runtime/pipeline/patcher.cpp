@@ -18,12 +18,12 @@ std::vector<kernels::Copy> rows_of_bytes(std::span<std::byte> bytes) {
 }  // namespace
 
 Patcher::Patcher(Job& job, const plan::RankSchedule& schedule, const commit::Lengths& lengths,
-                 const device::Await& await)
+                 device::Await await)
     : job_(job),
       schedule_(schedule),
       lengths_(transferred_lengths(schedule, lengths)),
       has_base_(!lengths.empty()),
-      await_(await),
+      await_(std::move(await)),
       gpu_(job.buffers().gpu_patches.get()) {}
 
 void Patcher::pack(const plan::BucketOp& op, device::Slot& slot, std::uint64_t& sum,
@@ -47,6 +47,7 @@ void Patcher::apply(receiver::Target& target, const plan::BucketOp& op, device::
                     std::uint64_t& sum) {
   const std::vector<BoundCopy> copies = target.bind(op);
   std::vector<kernels::Copy> all;
+  all.reserve(copies.size());
   for (const BoundCopy& bound : copies) {
     all.push_back(bound.copy);
   }

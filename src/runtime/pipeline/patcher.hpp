@@ -12,7 +12,7 @@ namespace weightcast::runtime {
 class Patcher {
  public:
   Patcher(Job& job, const plan::RankSchedule& schedule, const commit::Lengths& lengths,
-          const device::Await& await);
+          device::Await await);
 
   /// How many bytes each op sends or receives.
   [[nodiscard]] std::span<const std::int64_t> lengths() const { return lengths_; }

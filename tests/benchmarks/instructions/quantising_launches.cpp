@@ -1,4 +1,6 @@
 // The quantising kernel's launches whose instructions count.py counts: those of one bucket.
+#include <iostream>
+
 #include "benchmarks/instructions/record.hpp"
 #include "kernels/quantise.hpp"
 #include "layout/scales.hpp"
@@ -107,7 +109,7 @@ void record_form(const QuantisedForm& form) {
 }  // namespace
 }  // namespace weightcast::benchmark
 
-int main() {
+int main() try {
   using weightcast::DType;
   using weightcast::Quantisation;
   using weightcast::benchmark::QuantisedForm;
@@ -128,4 +130,7 @@ int main() {
            {"mxfp8", {Quantisation::Format::mxfp8, plan::kMxGroup}}}) {
     weightcast::benchmark::record_form(form);
   }
+} catch (const std::exception& error) {
+  std::cerr << error.what() << '\n';
+  return 1;
 }
