@@ -200,9 +200,12 @@ void ProgressThread::drive(Wire& wire, commit::Phase phase) {
 }
 
 void ProgressThread::release_wire() {
-  const std::scoped_lock driving(driving_);
-  const std::scoped_lock lock(mutex_);
+  // This comes first, so that the thread does not take `driving_` again and again meanwhile.
+  std::unique_lock lock(mutex_);
   wire_ = nullptr;
+  lock.unlock();
+  const std::scoped_lock driving(driving_);
+  lock.lock();
   is_established_ = false;
   queued_.clear();
   posted_ = completed_ = stream_wait_ = 0;
@@ -281,6 +284,9 @@ void ProgressThread::nap(std::unique_lock<std::mutex>& lock, const Backoff& busy
   const auto beat =
       std::chrono::duration_cast<Clock::duration>(participant_.rules().heartbeat_interval());
   lock.unlock();
+  if (is_moving && await_wire()) {
+    return;
+  }
   if (is_moving) {
     busy.pause([&](Clock::duration time) {
       sleep(std::min<Clock::duration>(time, kLongestNapInTransfer));
@@ -292,6 +298,17 @@ void ProgressThread::nap(std::unique_lock<std::mutex>& lock, const Backoff& busy
   } else {
     sleep(has_lease ? Clock::duration(500ms) : Clock::duration(1h));
   }
+}
+
+bool ProgressThread::await_wire() {
+  const std::scoped_lock driving(driving_);
+  std::unique_lock lock(mutex_);
+  if (is_poked_ || !has_wire_work()) {
+    return true;
+  }
+  transport::Connection& connection = *wire_->connection;
+  lock.unlock();
+  return connection.await_work(kLongestNapInTransfer);
 }
 
 void ProgressThread::run(const std::stop_token& stop) {

@@ -125,6 +125,8 @@ class ProgressThread {
 
   // On the thread.
   void run(const std::stop_token& stop);
+  /// Sleeps in the transport, and returns false if that cannot.
+  bool await_wire();
   bool exchange_messages();
   bool send_outbox();
   void flush();

@@ -22,6 +22,7 @@ class MemberConnection final : public Connection {
     real_->post(std::move(round));
   }
   std::size_t poll() override { return real_->poll(); }
+  bool await_work(std::chrono::microseconds limit) override { return real_->await_work(limit); }
   [[nodiscard]] bool established() const override { return real_->established(); }
   void abort(std::shared_ptr<void> lent) noexcept override { real_->abort(std::move(lent)); }
 

@@ -1,5 +1,8 @@
 #include "transport/tcp.hpp"
 
+#include <poll.h>
+#include <sys/socket.h>
+
 #include <algorithm>
 #include <ranges>
 #include <set>
@@ -18,6 +21,8 @@ using Addresses = std::map<int, control::Address>;
 constexpr std::size_t kTokenHead = sizeof(std::uint64_t) + (2 * sizeof(int));
 constexpr std::size_t kTokenBytes = kTokenHead + sizeof(control::Tag);
 constexpr std::size_t kTcpSegmentBytes = std::size_t{1} << 20U;
+/// A sleeping receiver wakes once this much has arrived. Half or twice as much measured slower.
+constexpr std::size_t kBytesToWake = std::size_t{128} << 10U;
 
 /// Adds what has arrived of a token, and says whether it is complete.
 bool read_token(const Socket& socket, Bytes& token) {
@@ -36,6 +41,7 @@ struct TcpPeer {
   std::deque<std::shared_ptr<Flow>> sends;
   std::deque<std::shared_ptr<Flow>> receives;
   bool has_lent_pages = false;
+  int bytes_to_wake = 1;  ///< the socket's SO_RCVLOWAT
 
   /// Returns whether both tokens have passed.
   bool greet() {
@@ -77,6 +83,21 @@ struct TcpPeer {
     }
     return count > 0;
   }
+
+  /// Readies the socket for `ppoll`, and gives the events on which a flow can move.
+  pollfd prepare_to_wait() {
+    const auto movable = [](const auto& flows) {
+      return flows.empty() ? 0 : flows.front()->next_segment(kTcpSegmentBytes).size();
+    };
+    const int descriptor = socket.value().descriptor();
+    const auto due = static_cast<int>(std::min(movable(receives), kBytesToWake));
+    if (due > 0 && std::exchange(bytes_to_wake, due) != due) {
+      setsockopt(descriptor, SOL_SOCKET, SO_RCVLOWAT, &due, sizeof due);
+    }
+    const auto events =
+        static_cast<short>((due > 0 ? POLLIN : 0) | (movable(sends) > 0 ? POLLOUT : 0));
+    return {.fd = events == 0 ? -1 : descriptor, .events = events, .revents = 0};
+  }
 };
 
 std::vector<int> ranks_in(const Addresses& addresses) {
@@ -94,6 +115,20 @@ class TcpConnection final : public FlowConnection {
         rank_(rank),
         id_(id) {
     listener_->keep_only(id);
+  }
+
+  bool await_work(std::chrono::microseconds limit) override {
+    std::vector<pollfd> sockets;
+    for (const int rank : busy_) {
+      TcpPeer& peer = peers_.at(rank);
+      if (!peer.unsent.empty() || peer.heard != peer.expected) {
+        return false;
+      }
+      sockets.push_back(peer.prepare_to_wait());
+    }
+    const auto seconds = std::chrono::floor<std::chrono::seconds>(limit);
+    const timespec time{seconds.count(), std::chrono::nanoseconds(limit - seconds).count()};
+    return ppoll(sockets.data(), sockets.size(), &time, nullptr) >= 0;
   }
 
   // The kernel touches a buffer only inside a call, or else keeps its pages, so nothing needs to

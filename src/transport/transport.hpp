@@ -1,6 +1,7 @@
 // Moves byte buffers between ranks, a round at a time. Knows nothing of tensors.
 #pragma once
 
+#include <chrono>
 #include <cstddef>
 #include <cstdint>
 #include <map>
@@ -73,6 +74,10 @@ class Connection {
 
   /// Returns how many more rounds have completed. They complete in the order posted.
   [[nodiscard]] virtual std::size_t poll() = 0;
+
+  /// Sleeps until the next `poll` would have work, and for at most `limit`. Returns false at once
+  /// if the transport cannot tell when that is.
+  [[nodiscard]] virtual bool await_work(std::chrono::microseconds /*limit*/) { return false; }
 
   /// Whether `poll` has finished connecting.
   [[nodiscard]] virtual bool established() const = 0;

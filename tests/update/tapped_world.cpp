@@ -107,6 +107,7 @@ struct TappedConnection final : Tapped<transport::Connection> {
     }
     return completed;
   }
+  bool await_work(std::chrono::microseconds limit) override { return real().await_work(limit); }
   bool established() const override { return real().established(); }
   void abort(std::shared_ptr<void> lent) noexcept override { real().abort(std::move(lent)); }
 
