@@ -65,6 +65,18 @@ std::uint64_t compare(const std::byte* first, const std::byte* second, std::size
   return differing;
 }
 
+/// No code of these changes is shorter: each takes its width, and the ends of two unary numbers.
+template <typename Value>
+std::size_t least_bits(const std::byte* present, const std::byte* base, std::size_t bytes) {
+  std::size_t bits = 0;
+  for (std::size_t at = 0; at < bytes; at += sizeof(Value)) {
+    const auto old = load<Value>(base + at);
+    const auto next = load<Value>(present + at);
+    bits += (Change::between(0, old, next).width + 2) * std::uint32_t{old != next};
+  }
+  return bits;
+}
+
 /// Keeps memory busy while the processor works on bits, by fetching the next tile.
 class Prefetcher {
  public:
@@ -163,6 +175,10 @@ std::optional<std::size_t> PatchMaker::make(std::span<const Copy> copies, std::b
                                             std::span<std::uint64_t> digests) {
   changes_.resize(kPatchTileBytes);
   code_.resize(patch_words(UINT16_MAX));
+  if (surely_overflows(copies, base, patch.size())) {
+    pack(copies, base, digests);
+    return std::nullopt;
+  }
   const std::vector<PatchRun> runs = number_tiles(copies);
   const std::size_t directory = count_tiles(runs) * sizeof(CodeLength);
   std::size_t length = directory;
@@ -196,6 +212,30 @@ std::optional<std::size_t> PatchMaker::make(std::span<const Copy> copies, std::b
     return 0;
   }
   return length <= patch.size() ? std::optional(length) : std::nullopt;
+}
+
+bool PatchMaker::surely_overflows(std::span<const Copy> copies, const std::byte* base,
+                                  std::size_t room) {
+  std::size_t bits = 0;
+  std::size_t bytes_seen = 0;
+  for (const Copy& copy : copies) {
+    for (std::uint32_t index = 0; index < count_tiles(copy); ++index) {
+      const PatchTile tile = tile_of(copy, index);
+      const std::byte* present = packed_bytes(run_of(tile, copy));
+      const std::byte* old = base + copy.offset + tile.start;
+      bits += with_value_type(tile, [&](auto value) {
+        return run_on_bits([&] { return least_bits<decltype(value)>(present, old, tile.bytes); });
+      });
+      bytes_seen += tile.bytes;
+      if (bits / 8 > room) {
+        return true;
+      }
+      if (bits / 8 < bytes_seen / 2) {
+        return false;
+      }
+    }
+  }
+  return false;
 }
 
 const std::byte* PatchMaker::packed_bytes(const Copy& copy) {

@@ -127,12 +127,13 @@ TYPED_TEST(Patches, AreEmptyIfNothingHasChanged) {
 TYPED_TEST(Patches, AdvanceTheBaseEvenIfTheyDoNotFit) {
   Dice dice(1);
   Runs old = Runs::dense(dice.bytes(100'000), DType::bfloat16);
-  Runs next = old.changed(dice);
-  const std::size_t length = patch_between<TypeParam>(old, next).size();
-  for (const std::size_t room : {std::size_t{0}, length / 3, length - 1, length}) {
-    Bytes base = old.bucket();
-    EXPECT_EQ(TypeParam::make(next.copies(), base, room).has_value(), room == length);
-    EXPECT_TRUE(base == next.bucket());
+  for (Runs next : {old.changed(dice), Runs::dense(dice.bytes(100'000), DType::bfloat16)}) {
+    const std::size_t length = patch_between<TypeParam>(old, next).size();
+    for (const std::size_t room : {std::size_t{0}, length / 3, length - 1, length}) {
+      Bytes base = old.bucket();
+      EXPECT_EQ(TypeParam::make(next.copies(), base, room).has_value(), room == length);
+      EXPECT_TRUE(base == next.bucket());
+    }
   }
 }
 
@@ -161,7 +162,8 @@ TEST(HostPatches, DigestTheNewVersion) {
     Dice dice(seed);
     Runs old = Runs::any(dice);
     Runs next = old.changed(dice);
-    Bytes base = old.bucket();
+    const Bytes before = old.bucket();
+    Bytes base = before;
     std::vector<PatchWord> words(base.size() + 16);
     std::vector<std::uint64_t> digests(old.pieces.size());
     const auto length = PatchMaker().make(next.copies(), base.data(),
@@ -173,6 +175,10 @@ TEST(HostPatches, DigestTheNewVersion) {
       ASSERT_EQ(digests[i], digest(next.pieces[i].copy())) << seed;
       ASSERT_EQ(apply_patch(patch, runs[i]), digests[i]) << seed;
     }
+    std::vector<std::uint64_t> without_room(digests.size());
+    base = before;
+    std::ignore = PatchMaker().make(next.copies(), base.data(), {}, without_room);
+    ASSERT_EQ(without_room, digests) << seed;
   }
 }
 
