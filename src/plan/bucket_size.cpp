@@ -76,8 +76,9 @@ Bounds bounds_on_hosts(const Roster& roster, const Options& options, const Work&
     usual = most = 2 * kMiB;  // only a small part of a delta's bucket is sent
   } else if (has_links && work.chain == 1 && options.schedule == Schedule::relay) {
     // Most bytes then cross one link, so a slow link has no relay to fill. Larger buckets than
-    // these save few system calls, and the ring would leave the cache.
-    most = kMiB;
+    // these save few system calls, and the ring would leave the cache. Every byte goes through
+    // MPI's ring, and few through TCP's.
+    most = options.transport == Transport::torch ? kMiB : 512 * kKiB;
   }
   return {std::clamp(power_at_least(work.bytes / (kLargeUpdate / usual)), kLeastOnHosts, usual),
           most};

@@ -33,7 +33,9 @@ std::int64_t chosen(std::int64_t bytes, int engines, const Options& options = {}
 TEST(BucketSize, OnHostsItIsBoundedHoweverLargeTheModel) {
   for (const std::int64_t bytes : {256 * kMiB, 2560 * kMiB, 128 * kGiB}) {
     for (const int engines : {1, 7, 100}) {
-      EXPECT_EQ(chosen(bytes, engines), engines == 1 ? kMiB : 256 * kKiB);
+      EXPECT_EQ(chosen(bytes, engines), (engines == 1 ? 512 : 256) * kKiB);
+      EXPECT_EQ(chosen(bytes, engines, {.transport = Transport::torch}),
+                engines == 1 ? kMiB : 256 * kKiB);
       EXPECT_EQ(chosen(bytes, engines, {}, engines + 1), 512 * kKiB);
       EXPECT_EQ(chosen(bytes, engines, {.delta = true}), 2 * kMiB);
     }

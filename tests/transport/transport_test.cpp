@@ -52,6 +52,21 @@ TEST_F(Wire, AChainRelaysBuffersThatAreStillArriving) {
   }
 }
 
+TEST_F(Wire, ARankThatAwaitsWorkWakesForEveryByte) {
+  connect();
+  // The first is shorter than a receiver usually waits for, and the last fills a socket.
+  for (const std::size_t bytes : {std::size_t{13}, kLarge, std::size_t{1}, 16 * kLarge}) {
+    const Buffer arriving = blank(bytes);
+    connection_->post({send(next_, filled(7, bytes)), receive(previous_, arriving)});
+    while (connection_->poll() == 0) {
+      if (!connection_->await_work(24h)) {
+        std::this_thread::yield();
+      }
+    }
+    EXPECT_TRUE(holds(arriving, 7)) << bytes;
+  }
+}
+
 TEST_F(Wire, APartOfAnArrivingBufferCanBeSentOn) {
   constexpr std::size_t kSkipped = 700'001;
   connect();
