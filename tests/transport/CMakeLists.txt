@@ -5,6 +5,7 @@ foreach(target stand_in_backend transport_support)
   target_link_libraries(${target} PUBLIC weightcast_rendezvous PRIVATE torch MPI::MPI_CXX GTest::gtest)
   weightcast_compile_quickly(${target} torch)
 endforeach()
+target_link_libraries(transport_support INTERFACE c10)
 
 weightcast_add_rank_tests(transport SOURCES transport_test.cpp LINK transport_support
   RANKS 2 3 5 TCP_RANKS 2 5 UCX_RANKS 3 GPU_RANKS 2 3)
