@@ -17,8 +17,8 @@
 namespace weightcast::cli {
 namespace {
 
-/// `torch`, the last, is for a World over a store, and the command runs under MPI.
-constexpr auto kTransports = std::span(kTransportNames).first<kTransportNames.size() - 1>();
+/// `torch`, the last, is for a World over a store, and jobs of the command run under MPI.
+constexpr auto kRunnableTransports = std::span(kTransportNames).first<kTransportNames.size() - 1>();
 
 constexpr std::int64_t kLargest = std::numeric_limits<std::int64_t>::max();
 
@@ -72,9 +72,11 @@ CLI::Option* add(CLI::App& app, const std::string& flag, const std::string& valu
   return app.add_option(flag, take_all, help)->type_name(value);
 }
 
-void add_common_flags(CLI::App& app, Flags& flags) {
-  add(app, "--transport", "NAME", "auto, mpi, nccl or ucx [auto]",
-      [&](auto typed) { flags.options.transport = parse_choice<Transport>(typed, kTransports); });
+void add_common_flags(CLI::App& app, Flags& flags, std::span<const std::string_view> transports) {
+  add(app, "--transport", "NAME", text(join(transports, ", "), " [auto]"),
+      [&, transports](auto typed) {
+        flags.options.transport = parse_choice<Transport>(typed, transports);
+      });
   app.add_flag("--json", flags.json, "Print one JSON object a line");
 }
 
@@ -195,9 +197,9 @@ Arguments parse_arguments(int argc, const char* const* argv) {
   add_sync_flags(sync, flags);
   add_plan_flags(plan, flags);
   add_timeout_flag(doctor, flags.options);
-  for (CLI::App* command : {&sync, &plan, &doctor}) {
-    add_common_flags(*command, flags);
-  }
+  add_common_flags(sync, flags, kRunnableTransports);
+  add_common_flags(plan, flags, kTransportNames);
+  add_common_flags(doctor, flags, kRunnableTransports);
 
   try {
     app.parse(argc, argv);

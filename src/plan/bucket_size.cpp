@@ -77,7 +77,7 @@ Bounds bounds_on_hosts(const Roster& roster, const Options& options, const Work&
   } else if (has_links && work.chain == 1 && options.schedule == Schedule::relay) {
     // Most bytes then cross one link, so a slow link has no relay to fill. Larger buckets than
     // these save few system calls, and the ring would leave the cache. Every byte goes through
-    // MPI's ring, and few through TCP's.
+    // MPI's ring, whereas TCP lets contiguous host tensors skip it.
     most = options.transport == Transport::torch ? kMiB : 512 * kKiB;
   }
   return {std::clamp(power_at_least(work.bytes / (kLargeUpdate / usual)), kLeastOnHosts, usual),

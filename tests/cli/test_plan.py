@@ -86,6 +86,13 @@ def test_the_prediction_follows_the_flags(models):
         assert forecast["pxn"] == (not flags)
 
 
+def test_a_job_over_a_store_has_its_own_bucket_size(copy_of):
+    config = copy_of("llama", weights=False) / "config.json"
+    config.write_text(json.dumps(json.loads(config.read_text()) | {"vocab_size": 1 << 22}))
+    job = [config.parent, "tp=1", "tp=1", "--ranks-per-node", 1, "--transport"]
+    assert [plan(*job, it)["bucket_bytes"] >> 10 for it in ("mpi", "torch")] == [512, 1024]
+
+
 def test_extra_memory_is_the_ring_and_what_a_layout_opens(models):
     plain = plan(models / "mixtral", "tp=1", "tp=1")
     assert plain["ranks"][1]["open_bytes"] == 0
