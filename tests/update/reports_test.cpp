@@ -50,6 +50,14 @@ TEST_P(Reports, NameTheRankWithTheSlowLayoutAndNotThoseThatWaitForIt) {
   expect_dropped(report, {});
 }
 
+TEST_P(Reports, NameTheRankWithTheSlowKernel) {
+  start();
+  if (rank() == 2) {
+    layouts.front()->before_post_process = [] { enqueue(600ms, [] {}); };
+  }
+  EXPECT_EQ(peer.update(2).slowest_rank, 2);
+}
+
 /// The events of a trace, by the name of their process.
 std::map<std::string, std::vector<nlohmann::json>> read_trace(const std::string& path) {
   const nlohmann::json events = nlohmann::json::parse(std::ifstream(path)).at("traceEvents");

@@ -72,6 +72,9 @@ class Pipeline {
     if (awaits_local_peer_) {
       return Awaited::local_peer;
     }
+    if (awaits_kernel_ && completed_ == posted_) {
+      return Awaited::own_gpu;
+    }
     const bool must_poll = awaits_kernel_ || fences_.are_used() || leases_.has_borrowed();
     return must_poll || completed_ == posted_ ? Awaited::wire : Awaited::completion;
   }
