@@ -18,6 +18,9 @@ constexpr std::uint32_t kLinesPerTile = kPatchTileBytes / kLineBytes;
 /// The processor's own prefetching stops at each page.
 constexpr std::size_t kBytesAhead = 2048;
 
+/// A bucket with few changes shows itself within this many bytes.
+constexpr std::uint32_t kBytesPerBound = 1024;
+
 /// A digest that lags the patch by this much reads the cache, and seldom restarts its prefetching.
 constexpr std::uint32_t kTilesPerDigest = 8;
 
@@ -223,15 +226,16 @@ bool PatchMaker::surely_overflows(std::span<const Copy> copies, const std::byte*
       const PatchTile tile = tile_of(copy, index);
       const std::byte* present = packed_bytes(run_of(tile, copy));
       const std::byte* old = base + copy.offset + tile.start;
-      bits += with_value_type(tile, [&](auto value) {
-        return run_on_bits([&] { return least_bits<decltype(value)>(present, old, tile.bytes); });
-      });
-      bytes_seen += tile.bytes;
-      if (bits / 8 > room) {
-        return true;
-      }
-      if (bits / 8 < bytes_seen / 2) {
-        return false;
+      for (std::uint32_t at = 0; at < tile.bytes; at += kBytesPerBound) {
+        const std::uint32_t bytes = std::min(kBytesPerBound, tile.bytes - at);
+        bits += with_value_type(tile, [&](auto value) {
+          return run_on_bits(
+              [&] { return least_bits<decltype(value)>(present + at, old + at, bytes); });
+        });
+        bytes_seen += bytes;
+        if (bits / 8 > room || bits / 8 < bytes_seen / 2) {
+          return bits / 8 > room;
+        }
       }
     }
   }

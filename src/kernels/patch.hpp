@@ -33,7 +33,7 @@ class PatchMaker {
 
  private:
   /// Finds a bucket of mostly new values several times sooner than coding it would. It gives up,
-  /// with false, once the tiles so far may fit in half of their bytes.
+  /// with false, once the values so far may fit in half of their bytes.
   bool surely_overflows(std::span<const Copy> copies, const std::byte* base, std::size_t room);
   /// The copy's packed bytes, which are in its tensor if that holds them so.
   const std::byte* packed_bytes(const Copy& copy);

@@ -10,7 +10,8 @@ namespace {
 
 using namespace std::chrono_literals;
 
-/// MPI and TCP move bytes only while they are polled.
+/// MPI and TCP move bytes only while they are polled. This also bounds how late a thread that
+/// sleeps in the transport sees a new round or a message.
 constexpr auto kLongestNapInTransfer = 100us;
 /// A completed round wakes the caller at once. This bounds how late it sees a failure.
 constexpr auto kLongestNapForRound = 1ms;

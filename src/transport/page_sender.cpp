@@ -16,6 +16,8 @@ namespace {
 
 /// The most that Linux allows a pipe by default.
 constexpr int kPipeBytes = 1 << 20;
+/// How a sandbox or an old kernel refuses `splice`.
+constexpr std::array kRefusals = {EINVAL, ENOSYS, EPERM, EACCES, EOPNOTSUPP};
 
 /// Gives the result and the `errno` of `splice`. That has no MSG_NOSIGNAL, so this holds SIGPIPE
 /// back on the calling thread, and discards it.
@@ -46,7 +48,7 @@ std::size_t PageSender::send(const control::Socket& socket, std::span<const std:
   holder_ = &socket;
   if (held_ > 0 || fill(bytes)) {
     const ssize_t result = splice_without_signal(pipe_[0], socket.descriptor(), held_);
-    const bool is_forbidden = result < 0 && (errno == EINVAL || errno == ENOSYS || errno == EPERM);
+    const bool is_forbidden = result < 0 && std::ranges::count(kRefusals, errno) > 0;
     if (!is_forbidden) {
       const std::size_t moved = control::count_moved(result);
       held_ -= moved;

@@ -65,6 +65,8 @@ Bytes patch_between(Runs& old, Runs& next) {
   const std::optional<Bytes> patch = Runner::make(next.copies(), base, (3 * base.size()) + 100);
   EXPECT_TRUE(base == next.bucket());
   EXPECT_TRUE(patch);
+  base = old.bucket();
+  EXPECT_TRUE(patch && Runner::make(next.copies(), base, patch->size()) == patch) << "an exact fit";
   return patch.value_or(Bytes());
 }
 

@@ -8,6 +8,7 @@
 
 #include "base/backoff.hpp"
 #include "base/failure.hpp"
+#include "support/eventually.hpp"
 
 namespace weightcast::transport {
 namespace {
@@ -29,13 +30,16 @@ TEST(PageSender, APeerThatHasClosedIsAFailureAndRaisesNoSignal) {
 TEST(PageSender, DroppedBytesNeverArriveThoughAnotherDescriptorKeepsTheSocketOpen) {
   const control::Socket listener = control::Socket::listen({"127.0.0.1"});
   std::optional<control::Socket> socket = control::Socket::connect(listener.local_address());
-  const control::Socket peer = listener.accept().value();
+  std::optional<control::Socket> peer;
+  ASSERT_TRUE(test::eventually([&] { return (peer = listener.accept()).has_value(); }));
   std::vector<std::byte> bytes(64 << 20);
   PageSender pages;
   std::size_t sent = 0;
-  while (const std::size_t count = pages.send(*socket, std::span(bytes).subspan(sent))) {
+  ASSERT_TRUE(test::eventually([&] {
+    const std::size_t count = pages.send(*socket, std::span(bytes).subspan(sent));
     sent += count;
-  }
+    return count == 0 && sent > 0;  // the buffers of both ends are full
+  }));
   const int inherited = dup(socket->descriptor());  // as by a forked child
   drop_unsent(*socket);
   socket.reset();
@@ -43,7 +47,7 @@ TEST(PageSender, DroppedBytesNeverArriveThoughAnotherDescriptorKeepsTheSocketOpe
   std::size_t received = 0;
   const auto receive_until_reset = [&] {
     for (const auto end = Clock::now() + std::chrono::seconds(10); Clock::now() < end;) {
-      received += peer.receive(bytes);
+      received += peer->receive(bytes);
     }
   };
   EXPECT_THROW(receive_until_reset(), RemoteFailure);

@@ -53,18 +53,26 @@ TEST_F(Wire, AChainRelaysBuffersThatAreStillArriving) {
 }
 
 TEST_F(Wire, ARankThatAwaitsWorkWakesForEveryByte) {
+  constexpr auto kPatience = 30s;
   connect();
   // The first is shorter than a receiver usually waits for, and the last fills a socket.
   for (const std::size_t bytes : {std::size_t{13}, kLarge, std::size_t{1}, 16 * kLarge}) {
     const Buffer arriving = blank(bytes);
     connection_->post({send(next_, filled(7, bytes)), receive(previous_, arriving)});
     while (connection_->poll() == 0) {
-      if (!connection_->await_work(24h)) {
+      const Clock::time_point limit = Clock::now() + kPatience;
+      if (!connection_->await_work(kPatience)) {
         std::this_thread::yield();
       }
+      ASSERT_LT(Clock::now(), limit) << "nothing woke this rank for " << bytes << " bytes";
     }
     EXPECT_TRUE(holds(arriving, 7)) << bytes;
   }
+  const bool is_tcp = test::options().transport == Transport::torch &&
+                      std::getenv("WEIGHTCAST_TEST_BACKEND") == nullptr;
+  const Clock::time_point limit = Clock::now() + 20ms;
+  EXPECT_EQ(connection_->await_work(20ms), is_tcp);
+  EXPECT_TRUE(!is_tcp || Clock::now() >= limit) << "it did not sleep, though nothing can move";
 }
 
 TEST_F(Wire, APartOfAnArrivingBufferCanBeSentOn) {

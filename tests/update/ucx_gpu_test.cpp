@@ -4,6 +4,7 @@
 
 #include "base/text.hpp"
 #include "support/gpu.hpp"
+#include "transport/ucx.hpp"
 #include "update/peer.hpp"
 
 namespace weightcast::test {
@@ -21,6 +22,7 @@ class UcxOnGpus : public testing::Test {
   }
 
   void expect_overlapped_updates_over_ucx() {
+    ASSERT_TRUE(transport::describe_ucx().has_cuda) << "this UCX would keep the rings on the host";
     peer.connect();
     EXPECT_EQ(peer.broadcaster->transport(), Transport::ucx);
     for (const Version version : {1, 2}) {

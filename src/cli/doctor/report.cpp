@@ -135,7 +135,7 @@ void show(const std::vector<Link>& links, bool json) {
       print_object({{"kind", "link"}}, object_of(link));
     }
     table.push_back({text("rank ", link.from, " to ", link.to), link.between_hosts ? "two" : "one",
-                     or_none(link.transport),
+                     or_none(link.transport) + (link.is_staged ? ", staged" : ""),
                      link.failure.empty() ? format_rate(link.bytes_per_second) : "failed"});
   }
   if (!json && !links.empty()) {
