@@ -29,7 +29,7 @@ def checkpoints(testbed: Testbed) -> list[Path]:
     first = testbed.versions(LLAMA)[-1] if testbed.is_tiny else Path(os.environ[DOWNLOADED])
     second = new_folder()
     shutil.copy(first / "config.json", second)
-    records_of(program("checkpoints", "change", 1, first, second))
+    records_of(program("checkpoints", "replace", 1, first, second))
     return [first, second]
 
 
