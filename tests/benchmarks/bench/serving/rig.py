@@ -27,6 +27,8 @@ FLAGS = ("--skip-tokenizer-init", "--dtype=bfloat16")
 # The worker then runs in the engine's process, as on one GPU. As two processes, each spins for a
 # second after every message from the other, so a server would take two cores.
 VARIABLES = {"VLLM_ENABLE_V1_MULTIPROCESSING": "0", "VLLM_WORKER_MULTIPROC_METHOD": "fork"}
+# Where oneDNN can pack bfloat16 weights, the baseline's reload differs from a cold load.
+VARIABLES["ONEDNN_MAX_CPU_ISA"] = "AVX2"
 
 Record = dict[str, Any]
 
