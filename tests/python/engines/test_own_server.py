@@ -15,9 +15,9 @@ from ranks import in_threads
 
 import weightcast as wc
 
-PAGE = (Path(__file__).parents[3] / "docs" / "engines.md").read_text()
+PAGE = (Path(__file__).parents[3] / "docs" / "python.md").read_text()
 SAMPLE = {"wc": wc, "contextlib": contextlib, "functools": functools}
-exec(re.search(r"## Another server.*?```python\n(.*?)```", PAGE, re.S)[1], SAMPLE)
+exec(re.search(r"## A server of your own.*?```python\n(.*?)```", PAGE, re.S)[1], SAMPLE)
 MyServer = SAMPLE["MyServer"]
 
 
