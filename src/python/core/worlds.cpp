@@ -4,6 +4,7 @@
 
 #include <torch/csrc/distributed/c10d/Backend.hpp>
 
+#include "base/build_id.hpp"
 #include "control/secret.hpp"
 #include "python/core/module.hpp"
 #include "python/core/tensors.hpp"
@@ -127,6 +128,7 @@ void bind_worlds(py::module_& module) {
   const py::class_<OwnStore> own(module, "OwnStore", py::release_gil_before_calling_cpp_dtor());
 
   bind_mpi(module);
+  module.attr("_BUILD_ID") = build_id();
   module.def(
       "derive_key",
       [](const std::string& purpose) {
