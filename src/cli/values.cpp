@@ -1,12 +1,13 @@
 #include "cli/values.hpp"
 
+#include <CLI/CLI.hpp>
 #include <algorithm>
 #include <array>
 #include <cctype>
 #include <charconv>
 #include <cmath>
 #include <iomanip>
-#include <optional>
+#include <map>
 #include <ranges>
 #include <set>
 #include <span>
@@ -26,30 +27,38 @@ std::string_view trim(std::string_view typed) {
 }
 
 struct Quantity {
-  double number = 0;
-  std::string_view unit;
+  double number = std::nan("");  ///< NaN unless the text begins with a number
+  std::string unit;              ///< in lower case
+
+  explicit Quantity(std::string_view typed) {
+    typed = trim(typed);
+    const char* rest = std::from_chars(typed.data(), typed.data() + typed.size(), number).ptr;
+    unit = parse_word(typed.substr(rest - typed.data()));
+  }
+
+  /// Returns the quantity in the base unit of one of CLI11's unit parsers, or NaN if that does not
+  /// know the unit. CLI11 converts only the unit, because it would refuse the fraction in 1.5GiB,
+  /// read 010 as octal, and round other numbers to six digits.
+  [[nodiscard]] double convert(const CLI::AsNumberWithUnit& units) const {
+    try {
+      std::string factor = "1 " + unit;
+      return units(factor).empty() ? number * std::stod(factor) : std::nan("");
+    } catch (const CLI::ValidationError&) {
+      return std::nan("");
+    }
+  }
+
+  /// Returns whether the unit had one of these endings, which is then replaced.
+  bool replace_ending(std::initializer_list<std::string_view> endings, std::string_view by) {
+    for (const std::string_view ending : endings) {
+      if (unit.ends_with(ending)) {
+        unit.replace(unit.size() - ending.size(), ending.size(), by);
+        return true;
+      }
+    }
+    return false;
+  }
 };
-
-/// A number above zero, and whatever follows it.
-std::optional<Quantity> parse_quantity(std::string_view typed) {
-  typed = trim(typed);
-  double number = 0;
-  const auto [rest, error] = std::from_chars(typed.data(), typed.data() + typed.size(), number);
-  if (error != std::errc() || !std::isfinite(number) || number <= 0) {
-    return std::nullopt;
-  }
-  return Quantity{number, trim(typed.substr(rest - typed.data()))};
-}
-
-/// Removes k, m, g or t from the front of a unit, and gives its power.
-int take_prefix(std::string_view& unit) {
-  const std::size_t at = std::string_view("kmgt").find(parse_word(unit.substr(0, 1)));
-  if (unit.empty() || at == std::string_view::npos) {
-    return 0;
-  }
-  unit.remove_prefix(1);
-  return static_cast<int>(at) + 1;
-}
 
 template <typename Sizes>
 using Key = std::pair<std::string_view, int Sizes::*>;
@@ -111,7 +120,7 @@ std::string format_keys(const Sizes& sizes, std::span<const Key<Sizes>> keys) {
   return list.empty() ? "tp=1" : list;
 }
 
-/// Three digits or four, in the largest unit that leaves one before the point.
+/// Shows three or four digits, in the largest unit in which the value is at least 1.
 std::string format_scaled(double value, double step, std::initializer_list<const char*> units) {
   const auto* unit = units.begin();
   for (; value >= step && unit + 1 != units.end(); ++unit) {
@@ -156,55 +165,35 @@ std::int64_t parse_integer(std::string_view typed, std::int64_t least, std::int6
 }
 
 std::int64_t parse_bytes(std::string_view typed) {
-  if (std::optional<Quantity> size = parse_quantity(typed)) {
-    const int power = take_prefix(size->unit);
-    const std::string unit = parse_word(size->unit);
-    const bool known = unit.empty() || unit == "b" || (power > 0 && (unit == "i" || unit == "ib"));
-    const double bytes = size->number * std::pow(unit == "b" ? 1000 : 1024, power);
-    if (known && bytes >= 1 && bytes <= 0x1p60 && (power > 0 || bytes == std::floor(bytes))) {
-      return std::llround(bytes);
-    }
+  const Quantity size(typed);
+  const double bytes = size.convert(CLI::AsSizeValue(/*kb_is_1000=*/size.unit.ends_with('b')));
+  const bool has_prefix = bytes != size.number;
+  if (bytes >= 1 && bytes <= 0x1p60 && (has_prefix || bytes == std::floor(bytes))) {
+    return std::llround(bytes);
   }
   throw UsageError(text("'", typed, "' is not a size such as 4096, 64MiB or 1.5GiB"));
 }
 
 double parse_rate(std::string_view typed) {
-  if (std::optional<Quantity> rate = parse_quantity(typed)) {
-    const int power = take_prefix(rate->unit);
-    std::string unit = parse_word(rate->unit);
-    if (unit.ends_with("/s") || unit.ends_with("ps")) {
-      unit.resize(unit.size() - 2);
-    }
-    const bool binary = power > 0 && unit.starts_with('i');
-    unit.erase(0, binary ? 1 : 0);
-    const double count = rate->number * std::pow(binary ? 1024 : 1000, power);
-    // Only the case tells Gb from GB. Links are sold in bits, so 400G means those.
-    const bool capital = rate->unit.find('B') != std::string_view::npos;
-    const bool bytes = unit == "byte" || unit == "bytes" || (unit == "b" && capital);
-    const bool bits = unit == "bit" || unit == "bits" || unit == "b" || (unit.empty() && power > 0);
-    if ((bytes || bits) && count >= 1 && std::isfinite(count)) {
-      return bytes ? count : count / 8;
-    }
+  Quantity rate(typed);
+  rate.replace_ending({"/s", "ps"}, "");
+  // Only the case tells Gb from GB. Links are sold in bits, so 400G means bits.
+  const bool is_in_bytes =
+      rate.replace_ending({"byte", "bytes"}, "b") ||
+      (!rate.replace_ending({"bit", "bits"}, "b") && typed.find('B') != std::string_view::npos);
+  const double count = rate.convert(CLI::AsSizeValue(/*kb_is_1000=*/true));
+  if (!rate.unit.empty() && count >= 1 && std::isfinite(count)) {
+    return is_in_bytes ? count : count / 8;
   }
   throw UsageError(text("'", typed, "' is not a rate such as 400gbit or 50GB/s"));
 }
 
 Seconds parse_seconds(std::string_view typed) {
-  using Unit = std::pair<std::string_view, double>;
-  constexpr auto kUnits = std::to_array<Unit>({{"", 1},
-                                               {"s", 1},
-                                               {"sec", 1},
-                                               {"ms", 1e-3},
-                                               {"us", 1e-6},
-                                               {"m", 60},
-                                               {"min", 60},
-                                               {"h", 3600}});
-  constexpr double kLongest = 1e6;
-  if (const std::optional<Quantity> time = parse_quantity(typed)) {
-    const auto* unit = std::ranges::find(kUnits, parse_word(time->unit), &Unit::first);
-    if (unit != kUnits.end() && time->number * unit->second <= kLongest) {
-      return Seconds(time->number * unit->second);
-    }
+  const std::map<std::string, double> units = {{"us", 1e-6}, {"ms", 1e-3}, {"s", 1},   {"sec", 1},
+                                               {"m", 60},    {"min", 60},  {"h", 3600}};
+  const double seconds = Quantity(typed).convert(CLI::AsNumberWithUnit(units));
+  if (seconds > 0 && seconds <= 1e6) {
+    return Seconds(seconds);
   }
   throw UsageError(
       text("'", typed, "' is not a time such as 30 or 10min, above 0 and up to a million seconds"));

@@ -15,12 +15,15 @@ TEST(Bytes, AreReadAsPeopleTypeThem) {
   EXPECT_EQ(parse_bytes("64MB"), 64'000'000);
   EXPECT_EQ(parse_bytes("37 B"), 37);
   EXPECT_EQ(parse_bytes("010"), 10);
+  EXPECT_EQ(parse_bytes("123456789 B"), 123'456'789);
+  EXPECT_EQ(parse_bytes("1234567k"), 1'234'567 << 10);
   EXPECT_EQ(parse_bytes("1.5GiB"), std::int64_t{3} << 29);
 }
 
 TEST(Bytes, RefuseWhatIsNotASize) {
   for (const char* typed :
-       {"", "MiB", "0", "-4", "1.5", "1,5m", "4Mbit", "4iB", "0x10", "nan", "inf", "1e30", "4 4"}) {
+       {"", "MiB", "0", "-4", "1.5", "1,5m", "4Mbit", "4iB", "0x10", "nan", "inf", "1e30", "4 4",
+        "-4k", "nan k", "1e999", "99999999TiB", "4 apples"}) {
     EXPECT_THROW(std::ignore = parse_bytes(typed), UsageError) << typed;
   }
 }
@@ -32,7 +35,8 @@ TEST(Rates, TellBitsFromBytes) {
   }
   EXPECT_DOUBLE_EQ(parse_rate("400mbit"), 50e6);
   EXPECT_DOUBLE_EQ(parse_rate("1GiB/s"), 1 << 30);
-  for (const char* typed : {"400", "0gbit", "fast", "400gbit/h", "1e308tbit"}) {
+  for (const char* typed : {"400", "0gbit", "fast", "gbit", "-1gbit", "nan gbit", "400/s",
+                            "400gbbit", "400gbit/h", "1e308tbit"}) {
     EXPECT_THROW(std::ignore = parse_rate(typed), UsageError) << typed;
   }
 }
@@ -41,7 +45,9 @@ TEST(Times, AreSecondsUnlessTheyHaveAUnit) {
   for (const char* typed : {"90", "90 s", "1.5min", "90000ms"}) {
     EXPECT_DOUBLE_EQ(parse_seconds(typed).count(), 90) << typed;
   }
-  for (const char* typed : {"0", "-1", "nan", "1e9", "3 days"}) {
+  EXPECT_DOUBLE_EQ(parse_seconds("1234567us").count(), 1.234567);
+  EXPECT_DOUBLE_EQ(parse_seconds("1h").count(), 3600);
+  for (const char* typed : {"0", "-1", "nan", "inf", "1e9", "1e308h", "min", "3 4", "3 days"}) {
     EXPECT_THROW(std::ignore = parse_seconds(typed), UsageError) << typed;
   }
 }
