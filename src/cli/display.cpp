@@ -7,6 +7,7 @@
 #include "base/option_names.hpp"
 #include "base/printable.hpp"
 #include "base/text.hpp"
+#include "cli/table.hpp"
 #include "cli/values.hpp"
 
 namespace weightcast::cli {

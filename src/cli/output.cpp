@@ -3,8 +3,6 @@
 #include <fcntl.h>
 #include <unistd.h>
 
-#include <algorithm>
-#include <iomanip>
 #include <iostream>
 #include <nlohmann/json.hpp>
 #include <tuple>
@@ -56,27 +54,6 @@ std::string to_line(const nlohmann::ordered_json& object) {
 }
 
 void print_json(const nlohmann::ordered_json& object) { print_line(to_line(object)); }
-
-std::string format_row(const Row& cells, std::span<const int> widths) {
-  std::string row = text(std::left, std::setw(widths[0]), cells[0]);
-  for (std::size_t i = 1; i < cells.size(); ++i) {
-    row += text("  ", std::setw(widths[i]), cells[i]);
-  }
-  return printable(row);
-}
-
-void print_table(const Table& table) {
-  std::vector<int> widths(table.front().size());
-  for (const Row& cells : table) {
-    for (std::size_t i = 0; i < cells.size(); ++i) {
-      widths[i] = std::max(widths[i], static_cast<int>(cells[i].size()));
-    }
-  }
-  for (const Row& cells : table) {
-    print_line(format_row(cells, widths));
-  }
-  print_line("");
-}
 
 ProgressBar::ProgressBar() : terminal_(open_terminal()) {}
 

@@ -2,10 +2,8 @@
 #pragma once
 
 #include <nlohmann/json_fwd.hpp>
-#include <span>
 #include <string>
 #include <string_view>
-#include <vector>
 
 namespace weightcast::cli {
 
@@ -16,13 +14,6 @@ void print_note(std::string_view what);
 void print_line(std::string_view line);
 void print_json(const nlohmann::ordered_json& object);
 [[nodiscard]] std::string to_line(const nlohmann::ordered_json& object);
-
-using Row = std::vector<std::string>;
-using Table = std::vector<Row>;
-/// Aligns the first cell to the left of its column, and the others to the right.
-[[nodiscard]] std::string format_row(const Row& cells, std::span<const int> widths);
-/// Makes each column as wide as it needs to be, and ends with an empty line.
-void print_table(const Table& table);
 
 /// A bar on the user's terminal, erased when it is destroyed. It draws nothing without one.
 class ProgressBar {

@@ -12,6 +12,7 @@
 #include "cli/commands.hpp"
 #include "cli/models.hpp"
 #include "cli/output.hpp"
+#include "cli/table.hpp"
 #include "cli/values.hpp"
 #include "weightcast/error.hpp"
 #include "weightcast/forecast.hpp"
@@ -296,7 +297,7 @@ void print_text(const Costs& costs) {
   print_line(text("Buckets   ", format_bytes(forecast.bucket_bytes), ", ",
                   origin_of_bucket_size(flags.options), '\n'));
 
-  print_table(tabulate(costs));
+  print_line(format_table(tabulate(costs)));
   print_links(costs);
   print_prediction(costs);
 }

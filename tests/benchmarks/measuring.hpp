@@ -4,6 +4,7 @@
 #include <ATen/core/Tensor.h>
 
 #include <algorithm>
+#include <array>
 #include <chrono>
 #include <functional>
 #include <iomanip>
@@ -12,6 +13,7 @@
 #include <vector>
 
 #include "base/text.hpp"
+#include "cli/table.hpp"
 #include "support/layout_cases.hpp"
 
 namespace weightcast::benchmark {
@@ -29,10 +31,10 @@ inline double median(std::vector<double> values) {
   return values.at(values.size() / 2);
 }
 
+/// Shows each number with two decimals.
 void print_row(std::ostream& out, std::string_view name, const auto&... cells) {
-  out << std::left << std::setw(36) << name << std::right << std::fixed << std::setprecision(2);
-  ((out << std::setw(12) << cells), ...);
-  out << '\n' << std::flush;
+  const cli::Row row = {std::string(name), text(std::fixed, std::setprecision(2), cells)...};
+  out << cli::format_row(row, std::array{36, 11}) << '\n' << std::flush;
 }
 
 /// Throws unless two contiguous tensors on one device have the same bytes.

@@ -6,6 +6,7 @@
 #include "base/text.hpp"
 #include "cli/output.hpp"
 #include "cli/rank_texts.hpp"
+#include "cli/table.hpp"
 #include "cli/values.hpp"
 
 namespace weightcast::cli {
@@ -123,7 +124,7 @@ void show(const std::vector<RankInfo>& infos, bool json) {
                      text(setup.torch, setup.torch_has_cuda ? " CUDA" : " CPU"), setup.weightcast});
   }
   if (!json) {
-    print_table(table);
+    print_line(format_table(table));
     show_ucx_devices(infos);
   }
 }
@@ -139,7 +140,7 @@ void show(const std::vector<Link>& links, bool json) {
                      link.failure.empty() ? format_rate(link.bytes_per_second) : "failed"});
   }
   if (!json && !links.empty()) {
-    print_table(table);
+    print_line(format_table(table));
   }
 }
 
