@@ -1,7 +1,7 @@
 weightcast_add_component(runtime
   SOURCES background.cpp broadcaster.cpp call.cpp epoch_state.cpp fleet_changes.cpp forecast.cpp
-          group.cpp job.cpp join.cpp pending.cpp phase_work.cpp progress_thread.cpp server_pool.cpp
-          setup.cpp update.cpp verifier.cpp
+          group.cpp job.cpp join.cpp lease.cpp pending.cpp phase_work.cpp progress_thread.cpp
+          server_pool.cpp setup.cpp update.cpp verifier.cpp
           pipeline/deltas.cpp pipeline/gpu_patches.cpp pipeline/patcher.cpp
           pipeline/local_peers.cpp pipeline/packer.cpp pipeline/pipeline.cpp pipeline/readiness.cpp
           pipeline/tensor_slots.cpp pipeline/transfer.cpp pipeline/waves.cpp pipeline/wire.cpp

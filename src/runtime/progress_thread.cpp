@@ -57,7 +57,7 @@ ProgressThread::~ProgressThread() {
   try {
     leave(/*on_purpose=*/false);
   } catch (const std::exception& error) {
-    log::warn(error.what());  // the other ranks have deadlines
+    log::warn(error.what());  // the other ranks time out instead
   }
   thread_.request_stop();
   const std::scoped_lock lock(mutex_);
@@ -65,7 +65,7 @@ ProgressThread::~ProgressThread() {
 }
 
 void ProgressThread::hold_lease(Lease lease) {
-  with_protocol([&](auto& /*protocol*/) { lease_ = std::make_shared<Lease>(std::move(lease)); });
+  with_protocol([&](auto& /*protocol*/) { lease_.hold(std::move(lease)); });
 }
 
 void ProgressThread::leave(bool on_purpose) {
@@ -93,13 +93,13 @@ std::optional<commit::Instruction> ProgressThread::next(
     return participant_.has_instruction() || participant_.is_orphaned();
   };
   const auto has_lease_changed = [&] {
-    return on_lease_change && !participant_.is_engaged() && is_isolated_ != was_isolated_;
+    return on_lease_change && !participant_.is_engaged() && lease_.has_changed();
   };
   // A caller that only polls must still get what is waiting in the channel.
   for_caller_.wait(lock, [&] { return is_caught_up_ || has_news(); });
   while (!has_news() && !(stop.stop_requested() && participant_.stop_listening())) {
     if (has_lease_changed()) {
-      was_isolated_ = is_isolated_;
+      lease_.acknowledge_change();
       lock.unlock();
       on_lease_change();
     } else {
@@ -118,8 +118,9 @@ std::optional<commit::Instruction> ProgressThread::next(
 
 void ProgressThread::answer(commit::Answer answer) {
   with_protocol([&](auto& /*protocol*/) {
-    // Resuming has opened the gate, so a lease that has run out must close it again.
-    is_isolated_ &= answer.phase != commit::Phase::resume;
+    if (answer.phase == commit::Phase::resume) {
+      lease_.note_resumed();
+    }
     participant_.answer(std::move(answer));
   });
 }
@@ -180,17 +181,12 @@ void ProgressThread::set_starved(bool is_caller_starved) {
 
 void ProgressThread::set_waiting(bool is_caller_waiting) {
   is_caller_waiting_ = is_caller_waiting;
-  const bool is_waiting = is_caller_waiting || completed_ < stream_wait_;
-  if (is_waiting && !waiting_since_) {
-    waiting_since_ = Clock::now();
-  } else if (!is_waiting && waiting_since_) {
-    time_waited_ += Clock::now() - *std::exchange(waiting_since_, std::nullopt);
-  }
+  wait_timer_.set_waiting(is_caller_waiting || completed_ < stream_wait_);
 }
 
 Clock::duration ProgressThread::time_waited() {
   const std::scoped_lock lock(mutex_);
-  return waiting_since_ ? time_waited_ + (Clock::now() - *waiting_since_) : time_waited_;
+  return wait_timer_.total();
 }
 
 void ProgressThread::drive(Wire& wire, commit::Phase phase) {
@@ -201,7 +197,7 @@ void ProgressThread::drive(Wire& wire, commit::Phase phase) {
 }
 
 void ProgressThread::release_wire() {
-  // This comes first, so that the thread does not take `driving_` again and again meanwhile.
+  // `wire_` is cleared first, or the thread could keep retaking `driving_` while this call waits.
   std::unique_lock lock(mutex_);
   wire_ = nullptr;
   lock.unlock();
@@ -280,18 +276,17 @@ void ProgressThread::nap(std::unique_lock<std::mutex>& lock, const Backoff& busy
   const bool is_moving = has_wire_work();
   const bool is_engaged = participant_.is_engaged();
   const bool leads = participant_.coordinator() != nullptr;
-  const bool has_lease = lease_ && lease_->duration && !is_polled_;
+  const bool has_lease = lease_.can_expire() && !is_polled_;
   const bool is_polling = is_polled_ && is_active_;
   const auto beat =
       std::chrono::duration_cast<Clock::duration>(participant_.rules().heartbeat_interval());
   lock.unlock();
-  if (is_moving && await_wire()) {
-    return;
-  }
   if (is_moving) {
-    busy.pause([&](Clock::duration time) {
-      sleep(std::min<Clock::duration>(time, kLongestNapInTransfer));
-    });
+    if (!await_wire()) {
+      busy.pause([&](Clock::duration time) {
+        sleep(std::min<Clock::duration>(time, kLongestNapInTransfer));
+      });
+    }
   } else if (is_polling) {
     (is_engaged ? busy : idle).pause(sleep);
   } else if (is_engaged) {
@@ -333,7 +328,7 @@ void ProgressThread::run(const std::stop_token& stop) {
       idle.reset();
     }
     if (!has_moved && !must_flush) {
-      mind_lease();
+      check_lease();
       lock.lock();
       if (!stop.stop_requested()) {
         nap(lock, busy, idle);
@@ -350,8 +345,8 @@ bool ProgressThread::exchange_messages() {
     const std::optional<control::Envelope> envelope =
         is_broken_ ? std::nullopt : channel_->receive();
     lock.lock();
-    // The clock comes second, because after a freeze the waiting messages may clear the other
-    // ranks.
+    // Deadlines are checked only when the channel is empty. After this process has been frozen, the
+    // waiting messages may show that the other ranks were not silent.
     if (envelope) {
       protocol_.hear(*envelope, Clock::now());
     } else {
@@ -401,42 +396,17 @@ void ProgressThread::flush() {
       backoff.pause();
     }
   } catch (const std::exception& error) {
-    log::warn(error.what());  // whoever misses a message has a deadline
+    log::warn(error.what());  // a rank that misses a message times out
   }
   const std::scoped_lock lock(mutex_);
   is_flushed_ = true;
   for_caller_.notify_one();
 }
 
-void ProgressThread::mind_lease() {
+void ProgressThread::check_lease() {
   const std::optional<control::Contact> contact = channel_->last_contact();
   std::unique_lock lock(mutex_);
-  const std::shared_ptr<const Lease> lease = lease_;
-  if (!lease) {
-    return;
-  }
-  if (const std::optional<Fault> eviction = participant_.eviction();
-      eviction && !std::exchange(is_evicted_, true)) {
-    lock.unlock();
-    lease->on_eviction(eviction->message);
-    return;
-  }
-  if (!contact || !lease->duration || is_evicted_ || participant_.is_orphaned()) {
-    return;
-  }
-  const auto is_silent = [&](Clock::time_point last) {
-    return Clock::now() - last >= lease->duration;
-  };
-  const bool is_isolated =
-      is_silent(contact->heard) && (is_isolated_ || is_silent(contact->seen_stopped));
-  if (is_isolated != is_isolated_) {
-    lock.unlock();
-    log::warn(is_isolated ? "trainer rank 0 is silent, and may have dropped this rank, whose gate "
-                            "is therefore closed until rank 0 answers"
-                          : "trainer rank 0 answers again");
-    lease->on_isolation(is_isolated);
-    lock.lock();
-    is_isolated_ = is_isolated;
+  if (lease_.check(lock, participant_, contact)) {
     for_caller_.notify_one();
   }
 }

@@ -16,7 +16,9 @@
 #include "base/interrupt_check.hpp"
 #include "commit/rank_protocol.hpp"
 #include "device/wait.hpp"
+#include "runtime/lease.hpp"
 #include "runtime/pipeline/wire.hpp"
+#include "runtime/wait_timer.hpp"
 
 namespace weightcast::runtime {
 
@@ -31,16 +33,6 @@ enum class Awaited : std::uint8_t {
   wire,        ///< or a kernel
   local_peer,
   own_gpu,
-};
-
-/// For an engine's rank that must stop serving when it may have been dropped. Both hooks run on the
-/// progress thread, also between calls.
-struct Lease {
-  /// The rank is isolated once it has had no `control::Contact` for this long, and until rank 0
-  /// answers. It is empty for a rank that cannot be dropped without being told.
-  std::optional<Seconds> duration = std::nullopt;
-  std::function<void(bool is_isolated)> on_isolation;
-  std::function<void(const std::string& reason)> on_eviction;
 };
 
 /// It lives for as long as the rank is in one trainer's job. Its methods are for the caller's
@@ -125,17 +117,16 @@ class ProgressThread {
 
   // On the thread.
   void run(const std::stop_token& stop);
-  /// Sleeps in the transport, and returns false if that cannot.
+  /// Sleeps until the transport has work. Returns false if the transport cannot wait for that.
   bool await_wire();
   bool exchange_messages();
   bool send_outbox();
   void flush();
-  void mind_lease();
+  void check_lease();
   bool move_rounds();
 
   // For the caller's thread alone.
   InterruptCheck interrupts_;
-  bool was_isolated_ = false;
 
   std::mutex driving_;  // held while the thread uses the wire, and taken first
   std::mutex mutex_;    // for the protocol and what follows; never held in a call to the channel
@@ -148,8 +139,7 @@ class ProgressThread {
   bool is_flushed_ = true;     // since the last activity
   bool is_caught_up_ = false;  // the channel has been found empty in this activity
   bool is_over_ = false;       // the caller has taken this activity's final outcome
-  std::shared_ptr<const Lease> lease_;
-  bool is_isolated_ = false;
+  LeaseMonitor lease_;
   Wire* wire_ = nullptr;
   commit::Phase phase_ = commit::Phase::transfer;  // for which the thread has the wire
   bool is_established_ = false;
@@ -159,13 +149,11 @@ class ProgressThread {
   std::size_t stream_wait_ = 0;
   bool is_caller_starved_ = false;
   bool is_caller_waiting_ = false;
-  std::optional<Clock::time_point> waiting_since_;
-  Clock::duration time_waited_{};  // before that
+  WaitTimer wait_timer_;
   std::exception_ptr wire_failure_;
   std::vector<std::jthread> aborts_;
 
   // For the thread alone.
-  bool is_evicted_ = false;
   bool is_broken_ = false;
   std::unique_ptr<control::Channel> channel_;
   bool is_polled_;
