@@ -14,7 +14,8 @@ else()
   set(ucx_half SOURCES no_ucx.cpp)
 endif()
 weightcast_add_component(transport
-  SOURCES among.cpp backend_driver.cpp common.cpp flows.cpp page_sender.cpp tcp.cpp torch.cpp
+  SOURCES among.cpp backend_driver.cpp common.cpp flows.cpp page_sender.cpp tcp.cpp
+          threaded_connection.cpp torch.cpp
   OPTIMISE -O2
   DEPENDS base device control
   USES torch

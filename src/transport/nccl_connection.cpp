@@ -9,7 +9,6 @@
 
 #include <algorithm>
 #include <atomic>
-#include <condition_variable>
 #include <deque>
 #include <exception>
 #include <mutex>
@@ -19,17 +18,16 @@
 #include <utility>
 
 #include "base/backoff.hpp"
-#include "base/detachable_thread.hpp"
 #include "base/failure.hpp"
 #include "base/log.hpp"
 #include "base/text.hpp"
 #include "device/cuda_call.hpp"
 #include "transport/common.hpp"
+#include "transport/threaded_connection.hpp"
 
 namespace weightcast::transport {
 namespace {
 
-/// A caller waits this long for a teardown, which then goes on in the background.
 constexpr std::chrono::seconds kNcclTeardownLimit{4};
 /// A round takes about this long, and the next one should be on the stream by then.
 constexpr std::chrono::microseconds kLongestNapInRound{100};
@@ -65,38 +63,10 @@ std::set<NcclFence*> fences_of(const Round& round, Fence* Transfer::* kind) {
   return fences;
 }
 
-/// What a connection shares with its threads. The mutex is never held in a CUDA or NCCL call.
-struct NcclSharedState {
-  std::mutex mutex;
-  std::condition_variable for_progress;
-  std::condition_variable for_owner;
-
-  // Written by the connection.
-  std::deque<Round> posted;
-  bool is_closing = false;
-  bool is_orderly = false;
-  std::shared_ptr<void> lent;
-
-  // Written by the threads.
-  bool is_established = false;
-  std::size_t completed = 0;
-  std::exception_ptr failure;
-
-  /// Runs `work`, and stores any exception for the next `poll`.
-  void attempt(const auto& work) {
-    try {
-      work();
-    } catch (const std::exception&) {
-      const std::scoped_lock lock(mutex);
-      failure = std::current_exception();
-    }
-  }
-};
-
 /// A round is one group. All go on one stream, which orders a send after the receive that feeds it.
 class NcclProgress {
  public:
-  NcclProgress(int gpu, NcclCommunicator& communicator, NcclSharedState& shared)
+  NcclProgress(int gpu, NcclCommunicator& communicator, Handoff& shared)
       : gpu_(gpu), communicator_(communicator), shared_(shared) {}
 
   /// Returns when the connection closes.
@@ -115,7 +85,7 @@ class NcclProgress {
       } else {
         backoff.pause([&](Clock::duration nap) {
           std::unique_lock lock(shared_.mutex);
-          shared_.for_progress.wait_for(lock, nap);
+          shared_.on_post_or_close.wait_for(lock, nap);
         });
       }
     }
@@ -130,7 +100,7 @@ class NcclProgress {
   /// Takes the next round if there is room for it. Returns false if the connection is closing.
   bool await_work() {
     std::unique_lock lock(shared_.mutex);
-    shared_.for_progress.wait(lock, [&] {
+    shared_.on_post_or_close.wait(lock, [&] {
       return shared_.is_closing || !shared_.posted.empty() || next_ || launching_ ||
              !running_.empty();
     });
@@ -172,7 +142,7 @@ class NcclProgress {
 
   int gpu_;
   NcclCommunicator& communicator_;
-  NcclSharedState& shared_;
+  Handoff& shared_;
   // A round passes through these three stages in order.
   std::optional<Round> next_;
   std::optional<Round> launching_;
@@ -180,7 +150,7 @@ class NcclProgress {
 };
 
 /// The body of the owner thread.
-void own_communicator(NcclSharedState& shared, const NcclRank& self, const ncclUniqueId& id) {
+void own_communicator(Handoff& shared, const NcclRank& self, const ncclUniqueId& id) {
   std::optional<device::OnGpu> on;
   std::optional<NcclCommunicator> communicator;
   std::jthread progress;
@@ -191,13 +161,7 @@ void own_communicator(NcclSharedState& shared, const NcclRank& self, const ncclU
         [&] { shared.attempt([&] { NcclProgress(self.gpu, *communicator, shared).run(); }); });
   });
 
-  // After a failure too, the communicator lives until the caller has heard of it. Peers would
-  // otherwise fail as well, and might be the first to be blamed.
-  std::unique_lock lock(shared.mutex);
-  shared.for_owner.wait(lock, [&] { return shared.is_closing; });
-  const bool is_orderly = shared.is_orderly;
-  std::shared_ptr<void> lent = std::move(shared.lent);
-  lock.unlock();
+  auto [is_orderly, lent] = shared.await_closing();
   if (!communicator) {
     return;
   }
@@ -214,55 +178,32 @@ void own_communicator(NcclSharedState& shared, const NcclRank& self, const ncclU
   }
 }
 
-class NcclConnection final : public Connection {
+class NcclConnection final : public ThreadedConnection {
  public:
   NcclConnection(const NcclRank& self, const ncclUniqueId& id)
-      : owner_([=, shared = shared_] { own_communicator(*shared, self, id); }) {}
-  NcclConnection(const NcclConnection&) = delete;
-  NcclConnection& operator=(const NcclConnection&) = delete;
-
-  ~NcclConnection() override { close(is_established_ && in_flight_ == 0, nullptr); }
+      : ThreadedConnection("NCCL", kNcclTeardownLimit,
+                           [=](Handoff& shared) { own_communicator(shared, self, id); }) {}
+  ~NcclConnection() override { close({.is_orderly = is_established_ && in_flight_ == 0}); }
 
   void post(Round round) override {
-    round = admit(std::move(round));
-    const std::scoped_lock lock(shared_->mutex);
-    shared_->posted.push_back(std::move(round));
+    ThreadedConnection::post(std::move(round));
     ++in_flight_;
-    shared_->for_progress.notify_one();
   }
 
   std::size_t poll() override {
-    const std::scoped_lock lock(shared_->mutex);
-    if (shared_->failure) {
-      std::rethrow_exception(shared_->failure);
+    Handoff& shared = handoff();
+    const std::scoped_lock lock(shared.mutex);
+    if (shared.failure) {
+      std::rethrow_exception(shared.failure);
     }
-    is_established_ = shared_->is_established;
-    in_flight_ -= shared_->completed;
-    return std::exchange(shared_->completed, 0);
+    is_established_ = shared.is_established;
+    in_flight_ -= shared.completed;
+    return std::exchange(shared.completed, 0);
   }
 
   [[nodiscard]] bool established() const override { return is_established_; }
 
-  void abort(std::shared_ptr<void> lent) noexcept override { close(false, std::move(lent)); }
-
  private:
-  void close(bool is_orderly, std::shared_ptr<void> lent) noexcept {
-    std::unique_lock lock(shared_->mutex);
-    if (std::exchange(shared_->is_closing, true)) {
-      return;
-    }
-    shared_->is_orderly = is_orderly;
-    shared_->lent = std::move(lent);
-    shared_->for_progress.notify_one();
-    shared_->for_owner.notify_one();
-    lock.unlock();
-    if (!owner_.finish_by(Clock::now() + kNcclTeardownLimit)) {
-      log::warn("NCCL is slow to shut down, and is left to finish in the background");
-    }
-  }
-
-  std::shared_ptr<NcclSharedState> shared_ = std::make_shared<NcclSharedState>();
-  DetachableThread owner_;
   std::size_t in_flight_ = 0;
   bool is_established_ = false;
 };

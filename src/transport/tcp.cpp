@@ -43,19 +43,19 @@ struct TcpPeer {
   bool has_lent_pages = false;
   int bytes_to_wake = 1;  ///< the socket's SO_RCVLOWAT
 
-  /// Returns whether both tokens have passed.
+  /// Whether this rank's token has been sent, and the peer's has arrived and is right.
+  [[nodiscard]] bool is_greeted() const { return unsent.empty() && heard == expected; }
+
+  /// Sends and receives what it can of the tokens, and returns `is_greeted`.
   bool greet() {
     if (!unsent.empty()) {
       unsent.erase(unsent.begin(),
                    unsent.begin() + static_cast<std::ptrdiff_t>(socket.value().send(unsent)));
     }
-    if (!unsent.empty() || !read_token(socket.value(), heard)) {
-      return false;
-    }
-    if (heard != expected) {
+    if (unsent.empty() && read_token(socket.value(), heard) && !is_greeted()) {
       throw Failure("a process without the job's secret listens at that rank's address");
     }
-    return true;
+    return is_greeted();
   }
 
   /// Moves one segment of the first flow, and says whether any bytes moved.
@@ -121,7 +121,7 @@ class TcpConnection final : public FlowConnection {
     std::vector<pollfd> sockets;
     for (const int rank : busy_) {
       TcpPeer& peer = peers_.at(rank);
-      if (!peer.unsent.empty() || peer.heard != peer.expected) {
+      if (!peer.is_greeted()) {
         return false;
       }
       sockets.push_back(peer.prepare_to_wait());

@@ -1,20 +1,18 @@
 // UCX moves bytes only while it is polled, and polling may call CUDA or block on the network. So
-// each connection has a thread that makes all of its worker's calls, and `post` and `poll` only
-// exchange rounds and counts with that thread.
+// each connection has a thread that makes all of its worker's calls.
 #include "transport/ucx.hpp"
 
 #include <array>
-#include <condition_variable>
 #include <exception>
+#include <list>
 #include <mutex>
 #include <tuple>
 #include <utility>
 
-#include "base/detachable_thread.hpp"
 #include "base/log.hpp"
 #include "control/secret.hpp"
-#include "transport/common.hpp"
 #include "transport/gpu_context.hpp"
+#include "transport/threaded_connection.hpp"
 #include "transport/ucx_context.hpp"
 #include "transport/ucx_worker.hpp"
 
@@ -32,27 +30,10 @@ constexpr std::size_t kUcxTrialBytes = std::size_t{32} << 20U;
 constexpr std::chrono::microseconds kUcxLongestNapInRound{100};
 /// An idle worker may still owe a peer an acknowledgement.
 constexpr std::chrono::milliseconds kUcxLongestIdleNap{100};
-/// A caller waits this long for a teardown, which then goes on in the background.
 constexpr std::chrono::seconds kUcxTeardownLimit{2};
 
-/// What a connection shares with its thread. The mutex is never held in a call to UCX.
-struct UcxSharedState {
-  std::mutex mutex;
-  std::condition_variable for_thread;
-
-  // Written by the connection.
-  std::vector<Round> posted;
-  bool is_closing = false;
-  bool is_orderly = false;
-  std::shared_ptr<void> lent;
-
-  // Written by the thread.
-  std::size_t completed = 0;
-  std::exception_ptr failure;
-};
-
 /// Returns when the connection closes.
-void drive_ucx_worker(UcxWorker& worker, UcxSharedState& shared) {
+void drive_ucx_worker(UcxWorker& worker, Handoff& shared) {
   Backoff busy(kUcxLongestNapInRound);
   Backoff idle(kUcxLongestIdleNap);
   std::size_t in_flight = 0;
@@ -63,7 +44,7 @@ void drive_ucx_worker(UcxWorker& worker, UcxSharedState& shared) {
     if (shared.is_closing) {
       return;
     }
-    std::vector<Round> rounds = std::exchange(shared.posted, {});
+    std::list<Round> rounds = std::exchange(shared.posted, {});
     lock.unlock();
 
     for (Round& round : rounds) {
@@ -79,83 +60,48 @@ void drive_ucx_worker(UcxWorker& worker, UcxSharedState& shared) {
     }
     (in_flight > 0 ? busy : idle).pause([&](Clock::duration nap) {
       lock.lock();
-      shared.for_thread.wait_for(lock, nap,
-                                 [&] { return shared.is_closing || !shared.posted.empty(); });
+      shared.on_post_or_close.wait_for(lock, nap,
+                                       [&] { return shared.is_closing || !shared.posted.empty(); });
     });
   }
 }
 
 /// The body of a connection's thread.
-void own_ucx_worker(UcxWorker& worker, UcxSharedState& shared, std::optional<int> gpu) {
+void own_ucx_worker(UcxWorker& worker, Handoff& shared, std::optional<int> gpu) {
   const UcxLogScope logging(log::warn);
   std::shared_ptr<void> context;
-  try {
+  const bool has_succeeded = shared.attempt([&] {
     context = enter_gpu_context(gpu);
     drive_ucx_worker(worker, shared);
-  } catch (const std::exception&) {
-    const std::scoped_lock lock(shared.mutex);
-    shared.failure = std::current_exception();
-  }
-
-  // After a failure too, the worker lives until the caller has heard of it. Peers would otherwise
-  // fail as well, and might be the first to be blamed.
-  std::unique_lock lock(shared.mutex);
-  shared.for_thread.wait(lock, [&] { return shared.is_closing; });
-  const bool is_orderly = shared.is_orderly && !shared.failure;
-  std::shared_ptr<void> lent = std::move(shared.lent);
-  lock.unlock();
-  if (is_orderly) {
+  });
+  auto [is_orderly, lent] = shared.await_closing();
+  if (is_orderly && has_succeeded) {
     worker.flush();
   }
   worker.abort(std::move(lent));
 }
 
-class UcxConnection final : public Connection {
+class UcxConnection final : public ThreadedConnection {
  public:
   UcxConnection(const std::shared_ptr<UcxWorker>& worker, std::optional<int> gpu)
-      : thread_([worker, gpu, shared = shared_] { own_ucx_worker(*worker, *shared, gpu); }) {}
-  UcxConnection(const UcxConnection&) = delete;
-  UcxConnection& operator=(const UcxConnection&) = delete;
-
-  ~UcxConnection() override { close(/*is_orderly=*/true, nullptr); }
-
-  void post(Round round) override {
-    round = admit(std::move(round));
-    const std::scoped_lock lock(shared_->mutex);
-    shared_->posted.push_back(std::move(round));
-    shared_->for_thread.notify_one();
-  }
+      : ThreadedConnection("UCX", kUcxTeardownLimit, [worker, gpu](Handoff& shared) {
+          own_ucx_worker(*worker, shared, gpu);
+        }) {}
+  ~UcxConnection() override { close({.is_orderly = true}); }
 
   std::size_t poll() override {
     is_established_ = true;  // pairs of ranks connect when they first have a flow
-    const std::scoped_lock lock(shared_->mutex);
-    if (shared_->failure && shared_->completed == 0) {
-      std::rethrow_exception(shared_->failure);
+    Handoff& shared = handoff();
+    const std::scoped_lock lock(shared.mutex);
+    if (shared.failure && shared.completed == 0) {
+      std::rethrow_exception(shared.failure);
     }
-    return std::exchange(shared_->completed, 0);
+    return std::exchange(shared.completed, 0);
   }
 
   [[nodiscard]] bool established() const override { return is_established_; }
 
-  void abort(std::shared_ptr<void> lent) noexcept override { close(false, std::move(lent)); }
-
  private:
-  void close(bool is_orderly, std::shared_ptr<void> lent) noexcept {
-    std::unique_lock lock(shared_->mutex);
-    if (std::exchange(shared_->is_closing, true)) {
-      return;
-    }
-    shared_->is_orderly = is_orderly;
-    shared_->lent = std::move(lent);
-    shared_->for_thread.notify_one();
-    lock.unlock();
-    if (!thread_.finish_by(Clock::now() + kUcxTeardownLimit)) {
-      log::warn("UCX is slow to shut down, and is left to finish in the background");
-    }
-  }
-
-  std::shared_ptr<UcxSharedState> shared_ = std::make_shared<UcxSharedState>();
-  DetachableThread thread_;
   bool is_established_ = false;
 };
 
