@@ -8,7 +8,6 @@
 #include <asio/detached.hpp>
 #include <asio/io_context.hpp>
 #include <asio/ip/tcp.hpp>
-#include <asio/read.hpp>
 #include <asio/steady_timer.hpp>
 #include <asio/use_awaitable.hpp>
 #include <asio/write.hpp>
@@ -22,6 +21,7 @@
 #include "base/failure.hpp"
 #include "base/log.hpp"
 #include "control/close_on_fork.hpp"
+#include "control/tcp_handshake.hpp"
 
 namespace weightcast::control {
 namespace {
@@ -74,13 +74,6 @@ void configure(TcpConnection& connection) {
   set(IPPROTO_TCP, TCP_KEEPIDLE, kHostTimeout.count() / 2);
   set(IPPROTO_TCP, TCP_KEEPINTVL, kHostTimeout.count() / 2 / kProbes);
   set(IPPROTO_TCP, TCP_KEEPCNT, kProbes);
-}
-
-Bytes transcript_of(std::uint64_t listener_id, const Tag& client, const Tag& server) {
-  Bytes bytes = encode(listener_id);
-  bytes.insert(bytes.end(), client.begin(), client.end());
-  bytes.insert(bytes.end(), server.begin(), server.end());
-  return bytes;
 }
 
 /// Only the thread touches the connections. Other threads post work to it.
@@ -232,25 +225,7 @@ class EventLoop {
     limit_handshake(connection);
     Closure closure;
     try {
-      for (std::string_view expected = kGreeting; !expected.empty();) {
-        std::string heard(expected.size(), '\0');
-        heard.resize(co_await socket.async_read_some(asio::buffer(heard), use_awaitable));
-        if (!expected.starts_with(heard)) {
-          throw Failure("it does not speak weightcast's control protocol");
-        }
-        expected.remove_prefix(heard.size());
-      }
-      Tag theirs{};
-      co_await asio::async_read(socket, asio::buffer(theirs), use_awaitable);
-      std::array<Tag, 2> reply{};
-      reply[0] = random_tag();
-      const Bytes transcript = transcript_of(listener_id, theirs, reply[0]);
-      reply[1] = secret_.sign("server", transcript);
-      co_await asio::async_write(socket, asio::buffer(reply), use_awaitable);
-      co_await asio::async_read(socket, asio::buffer(theirs), use_awaitable);
-      if (!secret_.verify("client", transcript, theirs)) {
-        throw Failure("it does not have the job's secret");
-      }
+      co_await shake_hands_as_server(socket, secret_, listener_id);
       co_await read_frames(connection);
     } catch (const Failure& refusal) {
       closure.reason = refusal.what();
@@ -284,17 +259,7 @@ class EventLoop {
       limit_handshake(connection);
       co_await socket.async_connect(remote, use_awaitable);
       closure.was_accepted = true;
-      const Tag nonce = random_tag();
-      co_await asio::async_write(socket, asio::buffer(kGreeting), use_awaitable);
-      co_await asio::async_write(socket, asio::buffer(nonce), use_awaitable);
-      std::array<Tag, 2> reply{};
-      co_await asio::async_read(socket, asio::buffer(reply), use_awaitable);
-      const Bytes transcript = transcript_of(listener_id, nonce, reply[0]);
-      if (!secret_.verify("server", transcript, reply[1])) {
-        throw Failure("another program listens there");
-      }
-      const Tag proof = secret_.sign("client", transcript);
-      co_await asio::async_write(socket, asio::buffer(proof), use_awaitable);
+      co_await shake_hands_as_client(socket, secret_, listener_id);
       co_await read_frames(connection);
     } catch (const std::system_error& error) {
       const std::error_code code = error.code();
