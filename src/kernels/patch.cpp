@@ -178,7 +178,8 @@ std::optional<std::size_t> PatchMaker::make(std::span<const Copy> copies, std::b
                                             std::span<std::uint64_t> digests) {
   changes_.resize(kPatchTileBytes);
   code_.resize(patch_words(UINT16_MAX));
-  if (surely_overflows(copies, base, patch.size())) {
+  const Sample sample = take_sample(copies, base, patch.size());
+  if (sample.surely_overflows) {
     pack(copies, base, digests);
     return std::nullopt;
   }
@@ -188,7 +189,7 @@ std::optional<std::size_t> PatchMaker::make(std::span<const Copy> copies, std::b
   for (std::size_t i = 0; i < runs.size(); ++i) {
     const Copy& copy = runs[i].copy;
     const Copy kept = as_packed(copy, base);
-    const std::byte* present = packed_bytes(copy);
+    const std::byte* present = packed_bytes(copy, i == 0 ? sample.elements_packed : 0);
     digests[i] = 0;
     for (std::uint32_t index = 0; index < count_tiles(copy); ++index) {
       const PatchTile tile = tile_of(copy, index);
@@ -217,14 +218,16 @@ std::optional<std::size_t> PatchMaker::make(std::span<const Copy> copies, std::b
   return length <= patch.size() ? std::optional(length) : std::nullopt;
 }
 
-bool PatchMaker::surely_overflows(std::span<const Copy> copies, const std::byte* base,
-                                  std::size_t room) {
+PatchMaker::Sample PatchMaker::take_sample(std::span<const Copy> copies, const std::byte* base,
+                                           std::size_t room) {
   std::size_t bits = 0;
   std::size_t bytes_seen = 0;
   for (const Copy& copy : copies) {
     for (std::uint32_t index = 0; index < count_tiles(copy); ++index) {
       const PatchTile tile = tile_of(copy, index);
-      const std::byte* present = packed_bytes(run_of(tile, copy));
+      const Copy own = run_of(tile, copy);
+      const std::byte* present = packed_bytes(own);
+      const bool is_first = bytes_seen == 0;
       const std::byte* old = base + copy.offset + tile.start;
       for (std::uint32_t at = 0; at < tile.bytes; at += kBytesPerBound) {
         const std::uint32_t bytes = std::min(kBytesPerBound, tile.bytes - at);
@@ -234,22 +237,26 @@ bool PatchMaker::surely_overflows(std::span<const Copy> copies, const std::byte*
         });
         bytes_seen += bytes;
         if (bits / 8 > room || bits / 8 < bytes_seen / 2) {
-          return bits / 8 > room;
+          return {.surely_overflows = bits / 8 > room, .elements_packed = is_first ? own.count : 0};
         }
       }
     }
   }
-  return false;
+  return {};
 }
 
-const std::byte* PatchMaker::packed_bytes(const Copy& copy) {
+const std::byte* PatchMaker::packed_bytes(const Copy& copy, std::int64_t elements_packed) {
   if (copy.dims == 1 && rows_are_packed(copy)) {
     return address_in(copy, 0);
   }
-  Copy alone = copy;
-  alone.offset = 0;
-  packed_.resize(std::max<std::size_t>(packed_.size(), end_of(alone)));
-  pack({&alone, 1}, packed_.data());
+  Copy rest = copy;
+  rest.first += elements_packed;
+  rest.count -= elements_packed;
+  rest.offset = elements_packed * copy.packed_size;
+  if (rest.count > 0) {
+    packed_.resize(std::max<std::size_t>(packed_.size(), end_of(rest)));
+    pack({&rest, 1}, packed_.data());
+  }
   return packed_.data();
 }
 

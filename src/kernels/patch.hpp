@@ -32,11 +32,18 @@ class PatchMaker {
                                                 std::span<std::uint64_t> digests);
 
  private:
-  /// Finds a bucket of mostly new values several times sooner than coding it would. It gives up,
-  /// with false, once the values so far may fit in half of their bytes.
-  bool surely_overflows(std::span<const Copy> copies, const std::byte* base, std::size_t room);
-  /// The copy's packed bytes, which are in its tensor if that holds them so.
-  const std::byte* packed_bytes(const Copy& copy);
+  struct Sample {
+    bool surely_overflows = false;
+    /// How many of the first copy's leading elements the sample has left in `packed_`.
+    std::int64_t elements_packed = 0;
+  };
+
+  /// Recognises a bucket of mostly new values several times sooner than encoding it would. Sampling
+  /// stops once the values so far overflow `room`, or may fit in half of their bytes.
+  Sample take_sample(std::span<const Copy> copies, const std::byte* base, std::size_t room);
+  /// Returns the copy's packed bytes: in its tensor if that holds them so, and else in `packed_`,
+  /// which already begins with `elements_packed` of the copy's elements.
+  const std::byte* packed_bytes(const Copy& copy, std::int64_t elements_packed = 0);
   /// Advances one tile of the base, and returns its code. `rest` is the run's bytes from there on.
   template <typename Value>
   std::span<const std::byte> encode(const PatchTile& tile, const std::byte* present,
