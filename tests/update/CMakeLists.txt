@@ -48,7 +48,7 @@ weightcast_add_rank_tests(trainer
   UCX_RANKS 4)
 
 weightcast_add_rank_tests(staging
-  SOURCES async_test.cpp checksum_test.cpp staging_test.cpp
+  SOURCES async_test.cpp checksum_test.cpp staged_loading_test.cpp staging_test.cpp
   LINK update_support
   RANKS 3
   TCP_RANKS 3
