@@ -18,13 +18,12 @@ from bench import (
     unshaped_rows,
 )
 from bench.figures import (
-    HEADING,
     MARKER,
     PEERS_MARKER,
     SCALE_MARKER,
     SERVERS_MARKER,
-    Figure,
     replace_table,
+    show,
 )
 from bench.testbed import HOSTS, Testbed
 from cluster import Cluster, count, isolate, rate
@@ -78,7 +77,9 @@ def parse_arguments() -> tuple[argparse.Namespace, list[str]]:
         "--tiny", action="store_true", help="use tiny models, which only show that it all runs"
     )
     parser.add_argument(
-        "--page", type=Path, help="put the tables in this page, and the plot beside it as an SVG"
+        "--page",
+        type=Path,
+        help="write the tables into this page, without targets, and the plot beside it",
     )
     arguments, flags = parser.parse_known_args()
     if taken := sorted(OWN_FLAGS & {flag.partition("=")[0] for flag in flags}):
@@ -118,14 +119,7 @@ def main() -> None:
     testbed = Testbed(Cluster(HOSTS, arguments.rate), arguments.steps, arguments.tiny, flags)
     for marker, rows in by_table(arguments.row).items():
         caption = describe(marker, arguments, flags)
-        print(caption, HEADING, sep="\n\n", flush=True)
-        figures: list[Figure] = []
-        for row in rows:
-            for figure in ROWS[row](testbed):
-                figures.append(figure)
-                print(figure, flush=True)
-        print()
-
+        figures = show(caption, (figure for row in rows for figure in ROWS[row](testbed)))
         if arguments.page:
             replace_table(arguments.page, marker, caption, figures)
         if arguments.page and marker == MARKER:

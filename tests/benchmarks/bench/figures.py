@@ -1,12 +1,19 @@
-"""What the benchmark finds, and the table that shows it."""
+"""What the benchmark finds, and the tables that show it.
 
+Targets are for developers, so the terminal shows them and a page does not.
+"""
+
+import io
 import math
 import statistics
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
+from bench.table import print_table
+
 MIB = 1 << 20
-HEADING = "| Work | Figure | Target | Measured |\n|---|---|---|---|"
+TITLES = ("Work", "Figure", "Details")
 MARKER = "<!-- written by launch/benchmark -->"
 PEERS_MARKER = "<!-- written by launch/benchmark: peers -->"
 SCALE_MARKER = "<!-- written by launch/benchmark: scale -->"
@@ -46,19 +53,36 @@ class Figure:
         bound += f" {self.unit}" if self.unit in ("s", "ms", "MB", "MiB") else ""
         return bound if self.at_least <= self.value <= self.at_most else f"{bound}: **missed**"
 
-    def __str__(self) -> str:
+    def cells(self) -> tuple[str, str, str]:
+        """The cells under `TITLES`."""
         is_whole = self.value >= 100 or isinstance(self.value, int)
         digits = 0 if is_whole else 1 if self.value >= 10 else 2
-        figure = f"{self.value:.{digits}f} {self.unit}"
-        return f"| {self.work} | {figure} | {self.target()} | {self.evidence} |"
+        return self.work, f"{self.value:.{digits}f} {self.unit}", str(self.evidence)
 
 
 def mebibytes(size: float) -> str:
     return f"{size / MIB:.1f} MiB"
 
 
+def show(caption: str, figures: Iterable[Figure]) -> list[Figure]:
+    """Prints each figure with its target as soon as it is measured, and returns them all."""
+    shown: list[Figure] = []
+
+    def rows() -> Iterator[tuple[str, ...]]:
+        for figure in figures:
+            shown.append(figure)
+            yield *figure.cells(), figure.target()
+
+    print(caption, end="\n\n")
+    print_table((*TITLES, "Target"), rows())
+    print()
+    return shown
+
+
 def replace_table(page: Path, marker: str, caption: str, figures: list[Figure]) -> None:
+    """Replaces all that lies between the page's two markers."""
     before, _, after = page.read_text(encoding="utf-8").split(marker)
-    table = "\n".join([HEADING, *map(str, figures)])
-    text = f"{before}{marker}\n\n{caption}\n\n{table}\n\n{marker}{after}"
+    table = io.StringIO()
+    print_table(TITLES, map(Figure.cells, figures), table)
+    text = f"{before}{marker}\n{caption}\n\n{table.getvalue()}{marker}{after}"
     page.write_text(text, encoding="utf-8")

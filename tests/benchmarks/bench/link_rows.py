@@ -1,4 +1,13 @@
-"""The rows in which the cluster's links set the time."""
+"""The rows in which the cluster's links set the time.
+
+An update's time is the `seconds` of `weightcast sync`. No step is discarded as a warm-up, and each
+has other weights than the one before. A run counts only if every engine's tensors then equal those
+of one dense update from an unsharded trainer, and the baselines must match them too. The baselines'
+loading, making of groups and planning are not timed, and they neither pause, vote nor checksum.
+
+The delta rows' `drift` stands in for training at any share. With about 1% changed, it moves 90.3%
+of the changed values by one bfloat16 step and 3.1% by more than four; Adam, 89.8% and 3.3%.
+"""
 
 import contextlib
 import functools
@@ -49,7 +58,7 @@ def dense(testbed: Testbed) -> Iterator[Figure]:
     share = 100 * prepare.median / run.times().median
     yield Figure("Preparing, with the guards", share, "% of that update", prepare, at_most=2)
     run = testbed.sync(DENSE, "--schedule", "broadcast")
-    yield Figure("The same, `--schedule broadcast`", ratio(run, least), OF_LIMIT, run)
+    yield Figure("The update with `--schedule broadcast`", ratio(run, least), OF_LIMIT, run)
 
 
 def baselines(testbed: Testbed) -> Iterator[Figure]:

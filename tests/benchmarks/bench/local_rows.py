@@ -44,7 +44,7 @@ def memory(testbed: Testbed) -> Iterator[Figure]:
     evidence = "; ".join(
         f"{mebibytes(it['ring'])} of {mebibytes(it['extra'])} in all" for it in (large, small)
     )
-    work = "The ring, for a model ten times larger"
+    work = "Transfer buffers, for a model ten times larger"
     yield Figure(work, large["ring"] / small["ring"], "x as large", evidence, at_most=1)
 
     scratched = Work(LLAMA, "tp=1", "tp=1", "fp8-tensor")
@@ -53,7 +53,7 @@ def memory(testbed: Testbed) -> Iterator[Figure]:
     allowed = planned["extra_bytes_max"]
     work = f"Extra memory for that model, `{scratched.layout}`"
     evidence = f"{mebibytes(found['extra'])} of {mebibytes(allowed)}"
-    yield Figure(work, found["extra"] / allowed, "x the ring and a wave", evidence, at_most=1)
+    yield Figure(work, found["extra"] / allowed, "x what `plan` allows", evidence, at_most=1)
 
 
 def plan(testbed: Testbed) -> Iterator[Figure]:
@@ -72,6 +72,6 @@ def plan(testbed: Testbed) -> Iterator[Figure]:
         die(f"weightcast plan ended with status {os.waitstatus_to_exitcode(status)}")
 
     yield Figure(f"`plan`, DeepSeek-V3, `{trainer}` to `{rollout}`", seconds, "s", "", at_most=5)
-    yield Figure("Its memory", usage.ru_maxrss / 1024, "MiB", "", at_most=1024)
+    yield Figure("The memory of `plan`", usage.ru_maxrss / 1024, "MiB", "", at_most=1024)
     worst = json.loads(output)["link_ratio_max"]
-    yield Figure("Its worst link", worst, "x its unavoidable bytes", "", at_most=1.1)
+    yield Figure("That plan's worst link", worst, "x its unavoidable bytes", "", at_most=1.1)

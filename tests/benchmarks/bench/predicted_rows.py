@@ -28,18 +28,15 @@ def predicted(testbed: Testbed) -> Iterator[Figure]:
     plan = forecast("deepseek-v3", trainer, rollout)
     seconds, least = plan["predicted_seconds"], bound_of(plan)
     work = f"Predicted, {NICS} NICs a node: DeepSeek-V3, `{trainer}` to `{rollout}`"
-    evidence = (
-        f"Not measured. The model gives {seconds:.3g} s, without packing or control; "
-        f"the bound is {least:.3g} s"
-    )
+    evidence = f"Predicted {seconds:.3g} s, without packing or control; the bound is {least:.3g} s"
     yield Figure(work, seconds / least, "x the links' bound", evidence, at_most=1.25)
 
     trainer, rollout = "dp=8", "tp=1,replicas=32"
     plan = forecast("llama-8b", trainer, rollout)
-    work = f"Predicted likewise: Llama 8B, `{trainer}` to `{rollout}`"
+    work = f"Predicted: Llama 8B, `{trainer}` to `{rollout}`"
     received = [nic["bytes_received"] for nic in plan["nodes"][-1]["nics"]]
     evidence = (
-        f"Not measured. The busiest takes {max(received) / sum(received):.0%} of a node's bytes. "
-        f"The model gives {plan['predicted_seconds']:.3g} s; the bound is {bound_of(plan):.3g} s"
+        f"The busiest takes {max(received) / sum(received):.0%} of a node's bytes. "
+        f"Predicted {plan['predicted_seconds']:.3g} s; the bound is {bound_of(plan):.3g} s"
     )
     yield Figure(work, plan["nics_in_use"], f"of {NICS} NICs in use", evidence, at_least=NICS)

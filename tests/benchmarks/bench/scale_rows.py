@@ -1,4 +1,16 @@
-"""The rows for joining and control, which `benchmark_scale` measures within one host."""
+"""The rows for joining and control, which `benchmark_scale` measures within one host.
+
+The kernel counts the bytes, descriptors, CPU time and wake-ups.
+
+On the wire  All that crosses loopback, headers included, until every constructor has returned.
+DeepSeek-V3  pp=16,dp=16,ep=16 to tp=32,replicas=32. TCP_INFO gives each connection's payload.
+CPU time     The same with 24 replicas, as the median of 9 updates. Over loopback the kernel also
+             charges rank 0 for delivering its messages, which is about a third of the figure.
+1 KiB        The median of 201 calls of update(), 10 ms apart. It can double on a busy host.
+Descriptors  Those that a rank other than rank 0 has opened by the end of an update over TCP.
+Wake-ups     The context switches of an engine in serve(), from 6 to 11 s after an update. Under
+             MPI, an engine wakes about 500 more times during the first 5 s.
+"""
 
 from collections.abc import Iterator
 from typing import Any

@@ -1,4 +1,18 @@
-"""The rows for real vLLM servers under load, which `bench.serving` measures."""
+"""The rows for real vLLM servers under load, which `bench.serving` measures.
+
+The trainer, each server and the clients have a host each. The trainer sends the model and a copy
+with every element changed, in turns, and each case starts with an update that is not timed.
+
+Each request has one token in and 16 out, because a CPU takes so long for a longer prompt that its
+gaps would hide a short pause. The pause is the longest gap between two tokens that overlaps the
+update, and the ordinary gap is the median gap of the request before it. A staged pause includes
+vLLM's post-processing, a sleep of 20 ms in its `/pause`, and the step that makes the next token.
+
+The baseline is vLLM's `nccl` backend with `packed=True`, between `/pause?mode=abort` and `/resume`,
+on three new servers. Its two buffers hold 1/16 of the model each, since the default of 1 GiB would
+hold all of it and loading would overlap nothing. oneDNN is held to AVX2 on all servers, because
+with its bfloat16 kernels the baseline's log-probabilities differ from those of a cold load.
+"""
 
 import os
 import shutil
@@ -43,9 +57,7 @@ class Steps:
 
     def gaps(self, case: str, servers: int) -> str:
         ordinary = 1000 * self.times(case, servers, "ordinary_gap").median
-        return (
-            f"{self.times(case, servers, 'longest_gap')}, with an ordinary gap of {ordinary:.0f} ms"
-        )
+        return f"{self.times(case, servers, 'longest_gap')}; ordinary gap {ordinary:.0f} ms"
 
 
 def pauses(steps: Steps) -> Iterator[Figure]:
@@ -57,7 +69,7 @@ def pauses(steps: Steps) -> Iterator[Figure]:
         cases = (f"staged{suffix}", f"in place{suffix}")
         staged, in_place = (steps.times(it, count, "longest_gap") for it in cases)
         reported = steps.times(cases[0], count, "reported_pause").median
-        evidence = f"{steps.gaps(cases[0], count)}; the report gives {reported:.3g} s"
+        evidence = f"{steps.gaps(cases[0], count)}; reported {reported:.3g} s"
         evidence += f"; in place, {in_place}"
         percent = 100 * staged.median / in_place.median
         yield Figure(work, percent, "% of that in place", evidence, at_most=5)
@@ -74,12 +86,13 @@ def stalls(steps: Steps) -> Iterator[Figure]:
 
 
 def whole_updates(steps: Steps, limit: Run) -> Iterator[Figure]:
-    least = limit.times().median
+    least, note = limit.times().median, f"; the limit is {limit}"
     for case in ("in place", "staged"):
         for count, servers in SERVERS.items():
             times = steps.times(case, count, "seconds")
-            work, evidence = f"A whole update, {case}, {servers}", f"{times}; the limit is {limit}"
+            work, evidence = f"A whole update, {case}, {servers}", f"{times}{note}"
             yield Figure(work, times.median / least, OF_LIMIT, evidence, at_most=1.1)
+            note = ""  # the four rows share one limit
 
 
 def catch_up(steps: Steps) -> Iterator[Figure]:

@@ -1,4 +1,9 @@
-"""The rows in which the links have no limit, so that the hosts set the time."""
+"""The rows in which the links have no limit, so that the hosts set the time.
+
+The machine's speed drifts, so the movers take turns in the same two processes, in a rotating order.
+Before each turn the receiver zeroes its memory, and afterwards it compares every byte. Connecting
+and registering are not timed. Mooncake and NIXL take no checksums, pause nothing and do not vote.
+"""
 
 import sys
 from collections.abc import Iterator

@@ -1,7 +1,16 @@
 """Counts the instructions and bytes of launches, and predicts their time on an H100 from them.
 
 Usage: benchmark_launches | count.py OBJECT, where OBJECT has the kernels' code for sm_90.
-docs/gpu.md explains the columns.
+
+An interpreter runs every thread of each launch through the compiled machine code. It fails on a
+misaligned or stray access, and unless memory ends up as the host computes it. To add a launch, call
+`record` in launches.cpp. An instruction that the interpreter does not know belongs in opcodes.py.
+
+Instructions  are those that warps issue, times 32, with each block's set-up and reduction.
+Bytes         are those of the distinct 32-byte sectors that are read, plus those that are written.
+Time          is the longer of the memory's time and the instructions', in device copies, at the
+              full and at half the rate of issue. It leaves out latency, the cost of a launch, and
+              how well the caches merge scattered sectors, so it is a lower bound.
 """
 
 import itertools
@@ -9,17 +18,28 @@ import json
 import subprocess
 import sys
 from collections import Counter
+from collections.abc import Iterator
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 from machine import SECTOR, WARP, Block, Instruction, Memory, parse
 from opcodes import OPCODES
 
+sys.path.append(str(Path(__file__).resolve().parents[1]))
+from bench.table import print_table
+
 # An H100 SXM has 132 multiprocessors at up to 1.98 GHz. Each issues an instruction for 128 threads
 # in a cycle, but has integer units for only 64.
 INSTRUCTIONS_PER_SECOND = 132 * 128 * 1.98e9
 BYTES_PER_SECOND = 3.0e12  # read and written together: 90% of the memory's peak
-ROW = "{:<36}{:>14}{:>14}{:>14}{:>14}"
+TITLES = (
+    "Launch".ljust(36),
+    "Instructions/16 bytes",
+    "Instructions/element",
+    "Bytes/element",
+    "Time in copies",
+)
 
 
 def output_of(*command: str, given: str | None = None) -> str:
@@ -28,7 +48,7 @@ def output_of(*command: str, given: str | None = None) -> str:
             command, input=given, stdout=subprocess.PIPE, text=True, check=True
         ).stdout
     except FileNotFoundError:
-        sys.exit(f"{command[0]} is not on PATH; docs/gpu.md says where to get it")
+        sys.exit(f"{command[0]} is not on PATH; docs/contributing.md says where to get it")
 
 
 def kernels_in(path: str) -> dict[str, list[Instruction]]:
@@ -55,12 +75,8 @@ def execute(launch: dict[str, Any], kernels: dict[str, list[Instruction]]) -> tu
     return issued.total(), SECTOR * sum(map(len, memory.sectors.values()))
 
 
-def main(path: str) -> None:
-    np.seterr(all="ignore")  # idle threads compute on whatever their registers hold
-    kernels = kernels_in(path)
-    print("The counts are exact. The time is a prediction, and nothing here ran on a GPU.")
-    print(ROW.format("", "Instructions", "Instructions", "Bytes", "Time, in"))
-    print(ROW.format("", "for 16 bytes", "an element", "an element", "device copies"))
+def rows(kernels: dict[str, list[Instruction]]) -> Iterator[tuple[str, ...]]:
+    """One row for each name among the launches on standard input."""
     for name, group in itertools.groupby(map(json.loads, sys.stdin), lambda it: it["name"]):
         launches = list(group)
         issued, moved = map(sum, zip(*(execute(it, kernels) for it in launches), strict=True))
@@ -72,7 +88,14 @@ def main(path: str) -> None:
             for cycles in (1, 2)
         )
         counts = (instructions * 16 / copied, instructions / elements, moved / elements)
-        print(ROW.format(name, *(f"{count:.1f}" for count in counts), f"{best:.2f}-{worst:.2f}"))
+        yield name, *(f"{count:.1f}" for count in counts), f"{best:.2f}-{worst:.2f}"
+
+
+def main(path: str) -> None:
+    np.seterr(all="ignore")  # idle threads compute on whatever their registers hold
+    kernels = kernels_in(path)
+    print("The counts are exact. The time is a prediction, and nothing here ran on a GPU.\n")
+    print_table(TITLES, rows(kernels))
 
 
 if __name__ == "__main__":

@@ -74,7 +74,9 @@ def test_no_kernel_has_a_stack() -> None:
     for frames in architectures:
         assert any("CopyKernel" in name for name in frames)
         if stacks := {name: size for name, size in frames.items() if size > 0}:
-            pytest.fail(f"these kernels use bytes of local memory (see docs/gpu.md): {stacks}")
+            pytest.fail(
+                f"these kernels use bytes of local memory (see docs/contributing.md): {stacks}"
+            )
 
 
 def test_a_spill_and_a_local_array_are_both_noticed(tmp_path: Path) -> None:

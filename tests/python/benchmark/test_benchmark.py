@@ -29,8 +29,9 @@ def benchmark(*flags, before=()):
 
 
 def rows_of(text):
+    """The cells of each row, less the target that only the terminal shows."""
     lines = [line.strip("|").split("|") for line in text.splitlines() if line.startswith("| ")]
-    return [[cell.strip() for cell in line] for line in lines[1:]]
+    return [[cell.strip() for cell in line[:3]] for line in lines[1:]]
 
 
 def test_the_dense_update_crosses_the_links_and_reaches_the_page_and_the_plot(tmp_path):
@@ -42,7 +43,7 @@ def test_the_dense_update_crosses_the_links_and_reaches_the_page_and_the_plot(tm
     assert re.fullmatch(r"before\n.*\nafter\n", text, re.DOTALL)
     assert "stale" not in text
     assert rows_of(text) == rows_of(result.stdout)
-    relay, broadcast = (float(re.search(r"([\d.]+) MiB", row[3])[1]) for row in rows_of(text)[::2])
+    relay, broadcast = (float(re.search(r"([\d.]+) MiB", row[2])[1]) for row in rows_of(text)[::2])
     assert SHARD_MIB <= relay < broadcast
     labels = ElementTree.parse(page.with_suffix(".svg")).getroot().itertext()
     assert "weightcast" in labels
@@ -92,7 +93,7 @@ def test_real_servers_are_measured_from_their_clients_side(tmp_path):
     assert len(rows) == 15
     [pauses] = [row for row in rows if "requests to pause" in row[1]]
     assert pauses[1] == "0 requests to pause"
-    assert pauses[3].endswith("made 3")  # so the logs would have shown one
+    assert pauses[2].endswith("made 3")  # so the logs would have shown one
 
 
 def test_wrong_weights_fail_the_benchmark(tmp_path):
