@@ -1,5 +1,5 @@
 # The manual's sample family is compiled as it stands there.
-set(manual ${PROJECT_SOURCE_DIR}/docs/models.md)
+set(manual ${PROJECT_SOURCE_DIR}/docs/command.md)
 set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS ${manual})
 file(READ ${manual} page)
 string(REGEX MATCH "```cpp\n([^`]*)```" _ "${page}")
