@@ -31,7 +31,7 @@ _Fields: TypeAlias = dict[str, Any]
 SENDS_STORED_CODES = "_weightcast_sends_stored_codes"
 """A field by which a trainer says that any codes which it sends follow its config's scheme."""
 
-# What codes mean, which their names, dtypes and shapes may not show.
+# These fields change how quantised codes are decoded, even if names, dtypes and shapes agree.
 _SCHEME_FIELDS = (
     *("bits", "num_bits", "group_size", "weight_block_size", "sym", "symmetric", "desc_act"),
     *("checkpoint_format", "transform_config"),
@@ -130,7 +130,7 @@ def check_config(trainer: str, engine: str, differences: Sequence[str] = ()) -> 
     allowed = Names("config_differences", differences)
     if trainer == engine:
         return
-    configs = [_parse(trainer, "the trainer's"), _parse(engine, "the engine's")]
+    configs = [parse_config(trainer, "the trainer's"), parse_config(engine, "the engine's")]
     found = [
         (name, ours, theirs)
         for name, ours, theirs in (*_differences(*_with_defaults(configs)), *_schemes(*configs))
@@ -149,8 +149,8 @@ def check_config(trainer: str, engine: str, differences: Sequence[str] = ()) -> 
 
 
 def settings_of(config: str) -> dict[str, Any]:
-    """The fields of a `config.json` that matter, with defaults, as they are compared."""
-    return _canonical(*_with_defaults([_parse(config, "the")]))
+    """Returns the fields of a `config.json` that affect computation, normalised, with defaults."""
+    return _canonical(*_with_defaults([parse_config(config)]))
 
 
 def is_same_value(one: Any, other: Any) -> bool:
@@ -177,7 +177,7 @@ def _as_json(value: Any) -> Any:
     return value.tolist() if hasattr(value, "tolist") else str(value).removeprefix("torch.")
 
 
-def _parse(text: str, whose: str) -> _Fields:
+def parse_config(text: str, whose: str = "the") -> _Fields:
     try:
         fields = json.loads(text, object_hook=_decode)
     except ValueError as error:
@@ -212,7 +212,7 @@ def _load(fields: _Fields) -> _Fields:
     model, classes = fields["model_type"], vars(configuration_auto)["CONFIG_MAPPING_NAMES"]
     class_name = classes.get(model) or classes[_SAME_MODEL[model]]
     given = {name: it for name, it in copy.deepcopy(fields).items() if not name.startswith("_")}
-    return _parse(config_text(getattr(transformers, class_name)(**given)), "the loaded")
+    return parse_config(config_text(getattr(transformers, class_name)(**given)), "the loaded")
 
 
 def _differences(trainer: _Fields, engine: _Fields) -> Iterator[tuple[str, Any, Any]]:
@@ -223,7 +223,7 @@ def _differences(trainer: _Fields, engine: _Fields) -> Iterator[tuple[str, Any, 
 
 
 def _schemes(trainer: _Fields, engine: _Fields) -> Iterator[tuple[str, Any, Any]]:
-    """Where the scheme of the trainer's stored codes differs from the engine's."""
+    """Yields the fields in which the trainer's quantisation scheme differs from the engine's."""
     sections = [
         [fields.get(name) for name in ("quantization_config", "compression_config")]
         for fields in (it | _text_section(it) for it in (trainer, engine))
@@ -237,7 +237,7 @@ def _schemes(trainer: _Fields, engine: _Fields) -> Iterator[tuple[str, Any, Any]
 
 
 def _values_of(field: str, tree: Any) -> Iterator[str]:
-    """As JSON, at any depth. A value that means the same as none is left out."""
+    """Yields each value of `field` at any depth, as JSON. Values that mean "unset" are skipped."""
     if isinstance(tree, dict) and tree.get(field) and tree[field] != "gptq":
         yield json.dumps(tree[field], sort_keys=True)
     if isinstance(tree, dict | list):
@@ -246,7 +246,7 @@ def _values_of(field: str, tree: Any) -> Iterator[str]:
 
 
 def _model_names(config: _Fields) -> set[str]:
-    """An engine may load a model under a type of its own, but keeps its architectures."""
+    """Returns the model's types and architectures, since an engine may change its `model_type`."""
     kinds = (str(it.get("model_type")) for it in (config, _text_section(config)))
     names = {_SAME_MODEL.get(it, it).removesuffix("_text") for it in kinds} - {"None", ""}
     return names | set(map(str, config.get("architectures") or ()))

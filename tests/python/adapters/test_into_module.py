@@ -1,4 +1,4 @@
-"""into_module with plain modules. test_transformers.py has transformers' models."""
+"""into_module with plain modules. test_transformers*.py have transformers' models."""
 
 import copy
 

@@ -70,3 +70,20 @@ def test_a_checkpoint_without_the_base_prefix_changes_no_name(tmp_path):
     model = tiny("gpt2")
     loaded = publish(model, model.transformer.state_dict(), tmp_path)
     assert offered_by(loaded) == offered_by(model)
+
+
+@pytest.mark.parametrize(
+    ("file", "text"),
+    [
+        ("model.safetensors", "version https://git-lfs.github.com/spec/v1"),
+        ("model.safetensors.index.json", '{"weight_map": {"lm_head'),
+        ("model.safetensors.index.json", "{}"),
+    ],
+    ids=["Git LFS pointer", "cut short", "no map"],
+)
+def test_a_damaged_checkpoint_beside_the_config_is_named(tmp_path, file, text):
+    model = tiny("llama")
+    model.config.save_pretrained(tmp_path)
+    (tmp_path / file).write_text(text)
+    with pytest.raises(wc.CheckpointError, match=f"{file} .*download that file again"):
+        wc.from_module(from_config(type(model), tmp_path))

@@ -139,16 +139,3 @@ def test_a_derived_weight_goes_only_to_an_engine_that_derives_it_too(derive):
     with alone(wc.from_module(model), wc.into_module(engine)) as job:
         job.update(1)
     assert torch.equal(engine.layer(tokens), model.layer(tokens))
-
-
-def test_an_engine_whose_adapter_is_merged_is_refused():
-    """It would never apply the adapter that it is sent. The layers stand in for PEFT's."""
-    model, engine = net(), net()
-    for it in model, engine:
-        it.layer.lora_A = nn.Linear(4, 1)
-    engine.layer.merged_adapters = []
-    with alone(wc.from_module(model), wc.into_module(engine)) as job:
-        job.update(1)
-        engine.layer.merged_adapters.append("default")
-        with pytest.raises(wc.HookError, match="unmerge_adapter"):
-            job.update(2)

@@ -72,7 +72,7 @@ def test_a_loader_is_staged_but_a_receiver_refuses_to_be(tensors):
         job.update(1)
     assert_same(loaded, tensors)
 
-    refusal = "TensorReceiver votes by reading"
+    refusal = "TensorReceiver cannot take staged updates"
     with (
         trainer_thread(sending(tensors), print, mode="staged") as (world, trainer),
         pytest.raises(wc.Error, match=refusal),

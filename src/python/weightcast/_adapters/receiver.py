@@ -25,22 +25,23 @@ _Event = tuple[str, torch.Tensor] | Report | BaseException | None
 
 def _refuse_staging(offered: object) -> NoReturn:
     raise UsageError(
-        "a TensorReceiver votes by reading an update to its end, but a staged one would reach it "
-        "only after the commit; update in place"
+        "a TensorReceiver cannot take staged updates, because it must read an update before the "
+        'commit; set Options.mode to "in_place"'
     )
 
 
 class TensorReceiver:
-    """A rank that takes each update as `(name, tensor)` pairs, until the trainer leaves.
+    """Receives each update as `(name, tensor)` pairs, until the trainer leaves.
 
         with TensorReceiver(world) as receiver:
             for update in receiver:
                 weights = dict(update)
                 print(update.version)
 
-    It takes part in updates and checks only while it is iterated, so come back within
-    `Options.timeout` of the trainer's call. An error ends one update, and iteration may go on.
-    The arguments are those of `into_loader` and `Broadcaster`. Use it from one thread.
+    The receiver takes part in updates and checks only while it is iterated, so the loop must ask
+    for the next update within `Options.timeout` of the trainer's call. An error ends one update,
+    and iteration may go on. The arguments are those of `into_loader` and `Broadcaster`. Use it from
+    one thread.
     """
 
     def __init__(
@@ -82,7 +83,7 @@ class TensorReceiver:
         return self._update
 
     def close(self) -> None:
-        """Fails an update that has not been read to its end, and leaves."""
+        """Leaves the job. An update that has not been read to its end fails on every rank."""
         atexit.unregister(self.close)
         self._closed = True
         update = self._update
@@ -106,11 +107,11 @@ class TensorReceiver:
 
 
 class TensorUpdate:
-    """One update's tensors, in no set order. They are the consumer's to keep.
+    """An iterable of one update's `(name, tensor)` pairs, in no set order. You may keep them.
 
     The loop over them ends once every rank has committed, and raises if the update failed. This
-    rank votes only when asked for a tensor beyond the last, so leaving the loop early, by `break`
-    or by an exception, fails the update on every rank.
+    rank agrees to commit only when the loop has run to its end. So leaving the loop early, by
+    `break` or by an exception, fails the update on every rank.
     """
 
     def __init__(self, broadcaster: Broadcaster, device: torch.device) -> None:
@@ -165,7 +166,7 @@ class TensorUpdate:
         self._event = event
 
     def _abandon(self) -> None:
-        """Does nothing to an update that has ended."""
+        """Fails the update, unless it has already ended."""
         self._abandoned = True
         self._readable = False
         if isinstance(self._event, tuple):

@@ -3,6 +3,7 @@ import json
 import sys
 
 import pytest
+from jobs import LOADER
 from stand_in import MODEL_LOADER, StandIn
 from stand_in_model import CONFIG, checkpoint
 
@@ -30,3 +31,10 @@ def serve(tmp_path_factory, monkeypatch):
     monkeypatch.setitem(sys.modules, "sglang.srt.model_loader.loader", MODEL_LOADER)
     with contextlib.ExitStack() as stack:
         yield start
+
+
+@pytest.fixture(params=["gateway", "loader"])
+def either(request, serve):
+    """Like `serve`. The test runs once through the gateway, and once with weightcast's loader."""
+    loaders = [LOADER] if request.param == "loader" else []
+    return lambda **settings: serve(blocked=False, custom_weight_loader=loaders, **settings)

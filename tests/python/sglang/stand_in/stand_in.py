@@ -7,6 +7,9 @@ Its fields, defaults, status codes and order of work are those of these dialects
     slime     that, with slime's /post_process_weights
 
 It is stricter in one way: it refuses fields that it does not know.
+
+Tests use it for what ../real cannot reach: the older releases, faults at chosen moments, and flags
+that need a GPU. What a real server can show is tested there.
 """
 
 import base64

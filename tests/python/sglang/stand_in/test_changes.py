@@ -54,13 +54,12 @@ def test_an_abort_reaches_samples_that_follow_their_prompt(serve):
     assert (server.aborted, server.running) == (8, 0)
 
 
-@pytest.mark.parametrize(("dialect", "awaited"), [("session", 0), ("bare", 3)])
-def test_a_later_trainer_joins_without_a_drain_on_a_recent_sglang(serve, dialect, awaited):
-    server = serve(dialect, tp=2, **WITH_LOADER)
+def test_a_later_trainer_waits_for_the_requests_of_an_older_release(serve):
+    server = serve("bare", tp=2, **WITH_LOADER)
     Job([engine(server)]).attachment.close()
     server.running = 3
     with Job([engine(server)], pause="abort") as job:
-        assert server.awaited == awaited
+        assert server.awaited == 3
         job.update(1)
     assert server.holds(1)
 
@@ -78,23 +77,18 @@ def test_without_the_hooks_route_the_workers_are_inspected_in_the_pause(serve, m
     assert (server.is_paused, server.version) == (True, "incomplete")
 
 
-@pytest.mark.parametrize("mode", ["in_place", "staged"])
-def test_a_busy_server_that_has_restarted_is_stopped_and_catches_up(serve, mode):
-    steady, mortal = serve(**WITH_LOADER), serve(tp=2, **WITH_LOADER)
-    with Job([engine(steady), engine(mortal)], mode=mode, min_engines=1) as job:
+def test_a_restarted_server_is_not_paused_until_it_has_warmed_up(serve):
+    steady, mortal = serve(**WITH_LOADER), serve(**WITH_LOADER)
+    with Job([engine(steady), engine(mortal)], min_engines=1) as job:
         job.update(1)
-        mortal.running, mortal.is_warming_up = 3, True
-        mortal.restart(weight_version="1")
+        mortal.is_warming_up = True
+        mortal.restart()
         mortal.disconnect_former_workers()
         await_that(lambda: "warming" in (job.attachment.status()[1].reason or ""), "it was asked")
         assert not mortal.is_paused
         mortal.is_warming_up = False
-        await_that(lambda: mortal.version == "incomplete", "it was labelled")
-        assert (mortal.is_paused, mortal.aborted, fitness(job)) == (True, 3, [True, False])
         await_that(lambda: "catch_up" in job.attachment.status()[1].reason, "it had joined")
-        assert (job.attachment.catch_up().joined, fitness(job)) == ([1], [True, True])
-    assert (mortal.holds(1), mortal.is_paused, mortal.has_cache) == (True, False, False)
-    assert (mortal.awaited, steady.log.count("pause_generation")) == (0, 1)
+        assert (mortal.is_paused, mortal.version) == (True, "incomplete")
 
 
 def test_a_restart_that_closes_no_connection_is_not_believed_for_its_label(serve):

@@ -210,17 +210,6 @@ def test_a_server_that_refuses_its_group_costs_the_trainer_no_stack_trace(serve,
     assert "frame #" not in capfd.readouterr().err
 
 
-def test_a_partial_update_is_refused_by_a_server_that_has_restarted(serve):
-    server = serve(blocked=False)
-    with Job([engine(server)]) as job:
-        job.update(1)
-        job.attachment.release()
-        server.version = "default"
-        with pytest.raises(wc.EngineError, match=f"{server.url}.*send a full update"):
-            job.update(2, ["model.norm.weight"])
-    assert server.log.count("pause_generation") == 1
-
-
 @pytest.mark.parametrize("loss", ["restart", "memory saver", None])
 def test_untrained_tensors_are_omitted_unless_the_server_may_have_lost_them(serve, loss):
     server = serve(blocked=False, enable_memory_saver=loss == "memory saver")
@@ -259,23 +248,6 @@ def test_a_partial_update_needs_weights_in_the_checkpoints_form(serve):
         with pytest.raises(wc.EngineError, match=r"flashinfer_trtllm_routed.*send them all"):
             job.update(2, ["model.norm.weight"])
         assert blocked.log.count("pause_generation") == 1
-
-
-@pytest.mark.parametrize(
-    ("pause", "outcome"), [("abort", (0, 3)), ("keep", (3, 0)), ("wait", (0, 0))]
-)
-def test_running_requests_are_aborted_kept_or_awaited(serve, pause, outcome):
-    server = serve()
-
-    def finish_one():
-        server.running = max(0, server.running - 1)
-
-    server.before["flush_cache"] = finish_one
-    with Job([engine(server)], pause=pause) as job:
-        server.running = 3
-        job.update(1)
-    assert (server.running, server.aborted) == outcome
-    assert not server.has_cache
 
 
 def test_a_server_that_cannot_flush_keeps_its_weights_and_resumes(serve):

@@ -21,11 +21,9 @@ def addresses(server):
     return [it.data_ptr() for worker in server.workers for it in worker.model.state_dict().values()]
 
 
-@pytest.mark.parametrize(
-    ("dialect", "blocked"), [("session", True), ("session", False), ("slime", True), ("bare", True)]
-)
-def test_each_worker_takes_only_its_shard_into_the_same_storage_and_layout(serve, dialect, blocked):
-    server = serve(dialect, tp=2, blocked=blocked)
+@pytest.mark.parametrize("dialect", ["slime", "bare"])
+def test_workers_of_an_older_release_take_their_shards_into_the_same_storage(serve, dialect):
+    server = serve(dialect, tp=2)
     before = addresses(server)
     with Job([engine(server)]) as job:
         assert server.holds(0)
@@ -36,17 +34,6 @@ def test_each_worker_takes_only_its_shard_into_the_same_storage_and_layout(serve
             assert (server.version, server.is_paused, server.has_cache) == (str(seed), False, False)
     assert report.bytes_received_max < 0.52 * MODEL_BYTES
     assert addresses(server) == before
-
-
-def test_min_engines_goes_on_without_a_server_that_has_gone(serve):
-    sound, gone = serve(tp=2), serve()
-    with Job([engine(sound), engine(gone)], timeout=4, min_engines=1) as job:
-        job.update(1)
-        gone.close()
-        (dropped,) = job.update(2).dropped
-        assert job.update(3).engines == 1
-    assert (dropped.engine, gone.url in dropped.reason) == (1, True)
-    assert (sound.holds(3), sound.is_paused) == (True, False)
 
 
 def test_a_list_goes_through_the_gateway_beside_workers_that_receive(serve):
@@ -90,14 +77,6 @@ def test_check_finds_a_changed_expert(serve):
         server.workers[1].model.get_submodule(EXPERTS).w2_weight.data[1, 0, 3, 5] += 1
         with pytest.raises(wc.MismatchError, match=EXPERTS):
             job.attachment.check()
-
-
-def test_an_update_aborts_running_requests_and_does_not_wait_for_them(serve):
-    server = serve()
-    with Job([engine(server)]) as job:
-        server.running = 3
-        job.update(1)
-    assert server.aborted == 3
 
 
 def test_sleeping_weights_are_refused_and_a_sleeping_cache_is_not(serve):

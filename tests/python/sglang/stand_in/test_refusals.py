@@ -21,7 +21,6 @@ from weightcast._engines.sglang._checks import check_cumem, check_topology
         ({}, {"num_hidden_layers": 3}, r"not the trainer's model.*layers.*has 2.*has 3"),
         ({}, {"hidden_size": 128}, "not the trainer's model"),
         ({"admin_api_key": None}, None, "403.*--admin-api-key"),
-        ({"admin_api_key": "other"}, None, "401"),
         ({"pp_size": 2}, None, "--pp-size 1"),
         ({"dp_size": 2}, None, "--dp-size"),
         ({"hicache_storage_backend": "file"}, None, "--hicache-storage-backend.*old weights"),

@@ -1,4 +1,8 @@
-"""What a family's tables say that this rank holds, whichever layers it has."""
+"""Looks up a rank's tensors in a family's tables, where there is no converter to trace.
+
+Two calls need the tables. `from_megatron` without a `converter` has no export code to run, since
+megatron-core has none. `into_megatron` writes into the model, which no converter does.
+"""
 
 from __future__ import annotations
 
@@ -11,7 +15,7 @@ from collections.abc import Mapping
 from typing import Any, TypeAlias
 
 from weightcast import Family, LocalTensor, Model, ModelError, TrainerSizes, built_in_families
-from weightcast._config import ConfigSource, config_text
+from weightcast._config import ConfigSource, config_text, parse_config
 
 EMBEDDING = "embedding.word_embeddings.weight"
 HEAD = "output_layer.weight"
@@ -64,7 +68,7 @@ def _open(
 ) -> tuple[Model, Mapping[str, Any]]:
     # Passing a Family skips the check of the config's type. The live model is checked instead.
     family = next((known for known in built_in_families() if known.name == family), family)
-    fields = json.loads(text)
+    fields = parse_config(text)
     try:
         if isinstance(config, str | os.PathLike) and not fields.get("quantization_config"):
             return Model.open(config, family), fields

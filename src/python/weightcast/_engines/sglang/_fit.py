@@ -1,6 +1,9 @@
 """Whether the trainer's tensors are those of the model behind the gateway.
 
-SGLang's loader skips names that it does not know, and casts whatever it is given.
+SGLang's loader skips names that it does not know, and casts whatever it is given. A stock server
+runs none of weightcast's code, so its loader cannot be traced. The offer is compared with a
+built-in family's table if there is one, and otherwise with the server's checkpoint. Only the table
+can vouch for a server with dummy weights, or for a folder that holds just a config.
 """
 
 from __future__ import annotations
@@ -25,7 +28,7 @@ ENCODER = re.compile(r"(^|\.)(\w*(visual|vision|audio)\w*|(multi_modal|mm)_proje
 HEAD = re.compile(r"(^|\.)lm_head\.weight$")
 
 # These scales come from calibration, and are never trained.
-_CACHE_SCALE = re.compile(r"\.(k|v|kv|q|prob|output)_(scale|zero_point)$")
+_CACHE_SCALE = re.compile(r"\.(k|v|kv|q|prob|prob_output|output)_(scale|zero_point)$")
 _INPUT_SCALE = re.compile(r"[._](input|activation)_(global_)?(scale(_ub)?|zero_point)$")
 _ONE_EXPERT = re.compile(r"(.*\.experts)\.\d+\.(gate|up|down)_proj\.weight(_scale_inv)?")
 # The types whose loaders take experts both stacked and one by one. The others skip one spelling.
@@ -190,7 +193,7 @@ def _by_key(served: Served, names: Sequence[str]) -> dict[str, str]:
 def _match_experts(
     served: Served, offered: Sequence[TensorSpec], ours: dict[str, str], theirs: dict[str, str]
 ) -> None:
-    """Takes out the experts that one side has stacked and the other has one by one."""
+    """Removes from both dicts the experts that one side stacks and the other lists one by one."""
     if not str(served.config.get("model_type")).startswith(_TAKES_BOTH):
         return
     sent = {spec.name: spec for spec in offered}

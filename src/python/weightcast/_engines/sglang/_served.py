@@ -69,7 +69,7 @@ class Served:
 
     @property
     def is_float16(self) -> bool:
-        """Left to itself, SGLang runs a float32 checkpoint in float16, unless it is Gemma's."""
+        """Whether the server runs in float16, as it does by default for float32, except Gemma's."""
         chosen = self.server.arguments.get("dtype", "auto")
         if chosen != "auto":
             return chosen in ("float16", "half")
@@ -91,8 +91,8 @@ class Served:
             ours, theirs = config.get("model_type"), self.server.model_info.get("model_type")
         except (OSError, ValueError, AttributeError) as error:
             raise EngineError(
-                f"the gateway needs its config.json, and cannot read {path} on this host "
-                f"({type(error).__name__}); copy the server's into a folder, and give that as "
+                f"the gateway needs the server's config.json, and cannot read {path} on this host "
+                f"({type(error).__name__}); copy that file into a folder, and give the folder as "
                 "`config`"
             ) from error
         if str(self.folder) != self.path and theirs and not _is_same_type(ours, theirs):
