@@ -21,9 +21,10 @@ def resolve_backend(
     device: torch.device | str | None,
     find_address: Callable[[], str],
 ) -> tuple[Callable[[dist.Store, int, int, float], object] | None, torch.device]:
-    """What the library calls to make `backend`, and the device of its tensors.
+    """Returns a function that makes `backend`, and the device of the backend's tensors.
 
-    None is the built-in TCP transport. Gloo listens on the address that `find_address` gives.
+    The function is None for the built-in TCP transport. Gloo listens on the address that
+    `find_address` gives.
     """
     if backend in (None, "gloo") and torch.device(device or "cpu").type != "cpu":
         raise UsageError(
@@ -35,7 +36,7 @@ def resolve_backend(
         raise UsageError("leave out backend: weightcast uses NCCL itself if every rank has a GPU")
     factory: BackendFactory
     if backend == "gloo":
-        factory = functools.partial(_make_gloo, find_address())
+        factory = functools.partial(make_gloo, find_address())
     elif isinstance(backend, str):
         factory = _registered(backend)
         device = device or _device_type(backend)
@@ -48,7 +49,7 @@ def resolve_backend(
 
     def make(store: dist.Store, rank: int, size: int, timeout: float) -> object:
         if place.type != "cpu":
-            torch.get_device_module(place).set_device(place)  # this is a thread of the library's
+            torch.get_device_module(place).set_device(place)  # `make` runs on a library thread
         made = factory(store, rank, size, timedelta(seconds=timeout))
         # A subclass that is written in Python works only while its object lives.
         in_python[:] = [made] if hasattr(made, "__dict__") else []
@@ -57,7 +58,8 @@ def resolve_backend(
     return make, place
 
 
-def _make_gloo(address: str, store: dist.Store, rank: int, size: int, timeout: timedelta) -> object:
+def make_gloo(address: str, store: dist.Store, rank: int, size: int, timeout: timedelta) -> object:
+    """Makes one rank of a Gloo backend that listens on `address`."""
     gloo: Any = dist.ProcessGroupGloo
     options = gloo._Options()
     options._devices, options._timeout = [gloo.create_device(hostname=address)], timeout
@@ -80,7 +82,7 @@ def _registered(name: str) -> BackendFactory:
         options: Any = torch._C._distributed_c10d._DistributedBackendOptions()
         options.store, options.timeout = store, timeout
         options.group_rank, options.group_size = rank, size
-        # Every rank must give one name, and no other communicator may have it.
+        # All ranks must agree on the group's name, which no other communicator may have.
         proposal = f"weightcast-{uuid.uuid4().hex}"
         options.group_id = store.compare_set("group_id", "", proposal).decode()
         return plugin.creator_fn(options, None)

@@ -10,28 +10,34 @@ from weightcast._tensors import LocalTensor, Part, TensorSpec
 
 @dataclass(frozen=True, slots=True)
 class Derived:
-    """The codes, the scales or the global scale that quantising all of a float tensor gives.
+    """One output of quantising a trainer's float tensor: its codes, scales or global scale.
 
-    A part may be any box of it. The trainer quantises where its shards hold whole blocks, and
-    otherwise the engine does; the bytes are the same.
+    An engine's `Part` may be any box of that output. The trainer quantises where its shards hold
+    whole blocks, and otherwise the engine does. The bytes are the same either way.
+
+    Attributes:
+        source: A matrix or a stack of them, as the trainer declares it.
+        output: An index into `Quantisation.outputs`.
+        partners: The tensors that share the source's global scale. The source may be among them.
+        transposed: If True, the source's last two dimensions are swapped before it is quantised.
     """
 
     source: TensorSpec
-    """A matrix or a stack of them, as the trainer declares it."""
     quantisation: Quantisation
     output: int
-    """An index into `Quantisation.outputs`."""
     partners: Sequence[TensorSpec] = ()
-    """The tensors that share the source's global scale. The source may be among them."""
     transposed: bool = False
-    """The source's last two dimensions are exchanged first."""
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "partners", tuple(self.partners))
 
 
 def derived_parameter(parameter: Parameter, derived: Mapping[str, Derived]) -> Parameter:
-    """Sets `Part.derived` in each part whose tensor is named in `derived`."""
+    """Returns a copy of `parameter` whose tensors are quantised from the trainer's floats.
+
+    `derived` maps the name of each quantised tensor to the way that it is made. The parts of those
+    tensors get it as `Part.derived`.
+    """
 
     def with_derived_parts(tensor: LocalTensor) -> LocalTensor:
         parts = [

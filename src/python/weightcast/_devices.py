@@ -1,4 +1,4 @@
-"""Which device is meant, and where tensors lie."""
+"""Resolves device arguments, and tells where tensors are stored."""
 
 from collections.abc import Iterable
 

@@ -18,11 +18,11 @@ class CheckpointError(Error):
 
 
 class PlanError(Error):
-    """The members disagree on options or tensors. Raised on every rank, with no weight touched."""
+    """The ranks disagree on options or tensors. Every rank raises it, and no weight has changed."""
 
 
 class ClosedError(Error):
-    """The broadcaster is closed or its engine was dropped, so no update will open this gate."""
+    """The Broadcaster is closed, or its engine was dropped. No more updates will arrive."""
 
 
 class AsleepError(Error):
@@ -30,12 +30,15 @@ class AsleepError(Error):
 
 
 class RankError(Error):
-    """A rank failed. Raised on every rank that can be reached; the update may be tried again."""
+    """A rank failed. Every rank that can be reached raises it, and the update may be tried again.
+
+    `rank` is the rank that failed, which need not be the one that raises. It is None while the
+    ranks are still joining.
+    """
 
     def __init__(self, message: str, rank: int | None = None) -> None:
         super().__init__(message)
         self.rank = rank
-        """The rank to blame, which need not be the one that raises. None while a World forms."""
 
 
 class HookError(RankError):
@@ -60,7 +63,7 @@ class OutOfMemoryError(RankError):
 
 
 class InternalError(RankError):
-    """An invariant of the library does not hold. It is a bug, which no update will cure."""
+    """An invariant of the library does not hold. This is a bug, and retrying will not help."""
 
 
 class TransportError(RankError):
@@ -68,7 +71,7 @@ class TransportError(RankError):
 
 
 class ChecksumError(TransportError):
-    """A bucket was damaged between its source and the rank to blame. Nothing was committed."""
+    """A bucket was corrupted on its way to `rank`. Nothing was committed."""
 
 
 class LostRankError(RankError):
@@ -76,7 +79,10 @@ class LostRankError(RankError):
 
 
 class InDoubtError(LostRankError):
-    """This rank voted yes and never received the decision. Its gate stays closed."""
+    """This rank was ready to commit, but lost the coordinator before it learnt the outcome.
+
+    Its gate stays closed, since other engines may or may not have the new version.
+    """
 
 
 class DroppedError(LostRankError):

@@ -10,7 +10,17 @@ from weightcast._tensors import LatentHead, Role, Shape
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class TrainerSizes:
-    """Megatron's parallel sizes. Its ranks are in Megatron's order."""
+    """A Megatron trainer's parallel sizes. Ranks are numbered in Megatron's order.
+
+    `tp`, `pp`, `dp` and `ep` are the tensor, pipeline, data and expert parallel sizes. `vpp` is the
+    number of virtual stages on each rank, and `etp` the experts' tensor parallel size.
+
+    Attributes:
+        first_layers: Megatron's `num_layers_in_first_pipeline_stage`, or 0 for as many as the other
+            stages.
+        last_layers: The same for the last stage. If both are 0, these two stages get fewer layers
+            when the layers do not divide evenly.
+    """
 
     tp: int = 1
     pp: int = 1
@@ -19,9 +29,7 @@ class TrainerSizes:
     ep: int = 1
     etp: int = 1
     first_layers: int = 0
-    """Megatron's `num_layers_in_first_pipeline_stage`, or 0 for a share like the others'."""
     last_layers: int = 0
-    """The same for the last stage. If both are 0, these two stages absorb any shortfall."""
 
     @property
     def ranks(self) -> int:
@@ -30,14 +38,19 @@ class TrainerSizes:
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class RolloutSizes:
-    """vLLM's parallel sizes. Within an engine, rank = (d * pp + stage) * tp + t."""
+    """vLLM's parallel sizes. Within an engine, rank = (d * pp + stage) * tp + t.
+
+    Attributes:
+        dp: Data-parallel groups in one engine. Each has its own attention, and all share the
+            experts.
+        ep: 1, or `tp * dp` for `--enable-expert-parallel`.
+        replicas: The number of engines.
+    """
 
     tp: int = 1
     pp: int = 1
     dp: int = 1
-    """Data-parallel groups within one engine. Each has its own attention; all share the experts."""
     ep: int = 1
-    """1, or `tp * dp` for `--enable-expert-parallel`."""
     replicas: int = 1
 
     @property
@@ -58,47 +71,61 @@ class Size:
 
 
 class Split(enum.StrEnum):
-    """How tensor parallelism cuts a tensor."""
+    """How tensor parallelism cuts a tensor.
+
+    Attributes:
+        kv_heads: By rows, in whole key-value heads. Megatron interleaves them with the query heads,
+            and vLLM repeats them if there are more ranks than heads.
+        vocabulary: By rows, after Megatron or vLLM has padded the vocabulary.
+    """
 
     none = "none"
     rows = "rows"
     columns = "columns"
     kv_heads = "kv_heads"
-    """By rows; Megatron interleaves what is fused with it, and vLLM may repeat heads."""
     vocabulary = "vocabulary"
-    """By rows, after each side's padding."""
 
 
 @dataclass(slots=True)
 class Row:
-    """One tensor of the checkpoint. Rows with the same name on one side are fused there."""
+    """One tensor of the checkpoint. Rows that share a `megatron` or `vllm` name are fused there.
+
+    Attributes:
+        name: The name in the checkpoint. If it contains `{}`, there is one tensor per routed
+            expert.
+        megatron: The name in Megatron. For experts, `{}` is the expert's index within its rank.
+        vllm: The name in vLLM, if it differs from `name`. Experts are stacked under one name.
+        units: What the split dimension counts, such as heads. The parallel size must divide it.
+        float32: If True, the trainer holds the tensor as float32, whatever the checkpoint's dtype.
+        tied_to: For a row of the last stage, the name of the first stage's tensor that it is tied
+            to.
+        segments: For a tensor that is stored fused, the lengths of its pieces. Each is split
+            separately.
+        gated: If True, each unit is a query head followed by its gate. Megatron stores the gates
+            after the queries of their group.
+        shared_expert: vLLM leaves a shared expert whole on every rank once `tp`, `dp` and `ep` are
+            all above 1.
+    """
 
     name: str
-    """In the checkpoint. With `{}` in it, the row stands for one tensor per routed expert."""
     shape: Shape
     megatron: str
-    """For experts, `{}` is the number within the rank."""
     _: KW_ONLY
     vllm: str = ""
-    """Empty means `name`. Experts are stacked under one name."""
     split: Split = Split.none
     units: Size = field(default_factory=Size)
-    """What the split dimension counts, such as heads. The parallel size must divide it."""
     role: Role = Role.other
     float32: bool = False
-    """The trainer holds it as float32, whatever the checkpoint's dtype."""
     tied_to: str = ""
-    """For a row of the last stage: the first stage's tensor that it shares."""
     head: LatentHead = field(default_factory=LatentHead)
     segments: list[int] = field(default_factory=list)
-    """For a tensor that is stored fused: the lengths of its pieces, which are cut one by one."""
     gated: bool = False
-    """Each unit is a query head and then its gate, which Megatron puts after a group's queries."""
     shared_expert: bool = False
-    """vLLM leaves a shared expert whole on every rank once `tp`, `dp` and `ep` are all above 1."""
 
 
 class Place(enum.StrEnum):
+    """Where in the model a `Block` is: before the decoder layers, in them, or after them."""
+
     first_stage = "first_stage"
     layers = "layers"
     last_stage = "last_stage"
@@ -106,41 +133,63 @@ class Place(enum.StrEnum):
 
 @dataclass(slots=True)
 class Block:
+    """The tensors of one part of a model, such as its attention. `weightcast.blocks` has some.
+
+    Attributes:
+        rows: For `Place.layers`, names omit the prefixes `model.layers.N.` and `decoder.layers.N.`.
+        in_layer: Takes a layer's index, and says whether that layer has the block. None means all.
+        experts: The number of routed experts, if any row's name contains `{}`.
+    """
+
     rows: list[Row]
-    """In layers, names leave out `model.layers.N.` and `decoder.layers.N.`."""
     _: KW_ONLY
     place: Place = Place.layers
     in_layer: Callable[[int], bool] | None = None
-    """Which layers have it; None means all."""
     experts: Size = field(default_factory=Size)
-    """How many routed experts there are, if any row is theirs."""
 
 
 @dataclass(slots=True)
 class Table:
+    """Lists every tensor of a model, and how Megatron and vLLM name and split each.
+
+    Attributes:
+        ignored_suffixes: Name endings of tensors that a checkpoint may store, but that are never
+            sent.
+        ignored_layers: The number of unused layers that a checkpoint may store after the model's
+            last one.
+        max_rollout_tp: A bound that vLLM's class for the family puts on `tp`.
+        ignored_prefixes: Like `ignored_suffixes`, for the starts of names.
+        layers: How many layers there are, if not the config's own `num_hidden_layers`.
+    """
+
     blocks: list[Block]
     _: KW_ONLY
     ignored_suffixes: list[str] = field(default_factory=lambda: [".rotary_emb.inv_freq"])
-    """Endings of the names of tensors that checkpoints may store and nobody needs."""
     ignored_layers: int = 0
-    """How many layers a checkpoint may store after the last one, for nobody to use."""
     max_rollout_tp: Size | None = None
-    """A bound that vLLM's class for the family puts on `tp`."""
     ignored_prefixes: list[str] = field(default_factory=list)
-    """Like `ignored_suffixes`, for the starts of names."""
     layers: Size | None = None
-    """How many layers there are, if not the config's own `num_hidden_layers`."""
     layer_prefix: str = "model.layers."
     megatron_layer_prefix: str = "decoder.layers."
 
 
 @dataclass(frozen=True, slots=True)
 class Family:
+    """A model architecture, described by a table of its tensors.
+
+    `Model`, `into_megatron` and the `sync` and `plan` commands need a family, as does
+    `from_megatron` without a converter. `from_module` and servers with weightcast's plug-in need
+    none.
+
+    Attributes:
+        name: The `model_type` in the configs of this family.
+        table: Makes the table for one model, from that model's config.
+        architecture: For a built-in family, its entry in the config's `architectures`.
+        defaults: A JSON object: the values of fields that a config leaves out.
+    """
+
     name: str
-    """Its `model_type`."""
     table: Callable[[Config], Table]
     _: KW_ONLY
     architecture: str = ""
-    """For a built-in one, its entry in `architectures`."""
     defaults: str = "{}"
-    """A JSON object: the values of fields that a config leaves out."""

@@ -25,7 +25,7 @@ def seconds_of(timeout: float | None) -> float:
 def wait_for(
     attempt: Callable[[float], _Result | None], timeout: float | None, complaint: str
 ) -> _Result:
-    """Gives `attempt` a short time, until its result is true. Signal handlers run in between."""
+    """Calls `attempt` with short timeouts until its result is true, so that Ctrl-C is handled."""
     left = seconds_of(timeout)
     deadline = time.monotonic() + left
     while not (result := attempt(min(left, _SIGNAL_INTERVAL))):
@@ -35,10 +35,14 @@ def wait_for(
 
 
 class Gate:
-    """Open only while every parameter holds the same committed version.
+    """Keeps an engine's generation steps from overlapping with updates.
 
-    Any number of threads may be inside. The ranks of an engine pause at the same step. For that,
-    each enters once per step and waits for work outside. A thread inside must not enter again.
+    Run each step inside `with gate.enter() as version:`. The gate is open only while every
+    parameter holds the same committed version.
+
+    Any number of threads may be inside, but a thread that is inside must not enter again. The ranks
+    of an engine pause at the same step, provided that each enters once per step and waits for work
+    outside the gate.
     """
 
     def __init__(self, native: _core.Gate) -> None:
@@ -53,8 +57,8 @@ class Gate:
     def invalidations(self) -> int:
         """How often the weights have been marked invalid, as each update does before it writes.
 
-        If a failed update has left this as it was, it wrote nothing on this rank. Nor did it on
-        any other, unless `min_engines` let it go on without this one.
+        If a failed update did not change this count, it wrote nothing on this rank. It then wrote
+        nothing on any other rank either, unless `min_engines` let it drop this one.
         """
         return self._native.invalidations
 

@@ -20,11 +20,14 @@ class Overwrite(enum.StrEnum):
 
 
 class Layout(abc.ABC):
-    """A pure function from canonical tensors to runtime tensors.
+    """Converts weights from the checkpoint's form to the form that an engine's kernels read.
 
-    In each update that writes a parameter, `restore` runs once before its first byte lands and
+    The former are called canonical tensors, and the latter runtime tensors.
+
+    In each update that writes a parameter, `restore` runs once before its first byte arrives and
     `post_process` once after its last. Both run on the thread that takes the update, with autograd
-    off. `check()` runs both on a shadow copy of the parameter, so use only the arguments' tensors.
+    off. `check()` runs both on a temporary copy of the parameter, so they must use only the tensors
+    in their arguments.
     """
 
     def in_place(self) -> bool:
@@ -38,19 +41,21 @@ class Layout(abc.ABC):
     def stageable(self) -> bool:
         """False if `post_process` changes anything but its parameter's runtime tensors.
 
-        Staged mode then keeps the canonical tensors, and runs the layout after the commit, in the
-        pause. It runs any other layout on a shadow copy, while the engine generates.
+        Staged mode then keeps the canonical tensors, and runs the layout after the commit, while
+        the engine is paused. A stageable layout runs on a second copy of the parameter, while the
+        engine generates.
         """
         return True
 
     def runtime_specs(self, canonical: Sequence[LocalTensor]) -> Sequence[TensorSpec]:
-        """The runtime tensors that a parameter must have. By default, like the canonical ones."""
+        """Describes the runtime tensors. By default they have the canonical shapes and dtypes."""
         return [tensor.spec for tensor in canonical]
 
     def restore(self, parameter: "Parameter", overwrite: Overwrite) -> Sequence[torch.Tensor]:
-        """Writable tensors, one for each of `parameter.canonical`; by default, new ones.
+        """Returns a tensor to receive into for each of `parameter.canonical`, by default a new one.
 
-        For `Overwrite.part` they hold the present values, and the runtime tensors keep their bytes.
+        For `Overwrite.part`, the tensors must hold the present values, and the runtime tensors must
+        not change.
         """
         # Converting the parts would take long, and allocating needs only the specs.
         specs = [LocalTensor(tensor.spec, ()) for tensor in parameter.canonical]
@@ -58,18 +63,24 @@ class Layout(abc.ABC):
 
     @abc.abstractmethod
     def post_process(self, parameter: "Parameter", canonical: Sequence[torch.Tensor]) -> None:
-        """Writes `parameter.runtime` from what `restore` gave, into the storage that it has."""
+        """Writes `parameter.runtime` in place, from the tensors that `restore` returned."""
 
 
 Layout.register(_core.BuiltInLayout)
 
 LayoutRule: TypeAlias = Callable[[Sequence[LocalTensor]], Layout]
-"""Picks the layout for a weight, which comes with its scale if it is stored quantised."""
+"""Picks a weight's layout. It is given the weight, and its scale if that is stored quantised."""
 
 
 @dataclass(frozen=True, slots=True, eq=False)
 class Parameter:
-    """One or more runtime tensors that are restored, written and post-processed together."""
+    """One or more runtime tensors that are restored, written and post-processed together.
+
+    Attributes:
+        canonical: Describes what this rank receives, in the checkpoint's form.
+        runtime: The memory that the engine's kernels read.
+        layout: Makes `runtime` from `canonical`. The default leaves the values as they arrive.
+    """
 
     name: str
     canonical: Sequence[LocalTensor]

@@ -1,4 +1,4 @@
-"""What both sides know of a LoRA adapter that travels alone."""
+"""Describes a LoRA adapter that is sent without its base model, for trainers and workers."""
 
 from __future__ import annotations
 
@@ -24,17 +24,17 @@ class Sample(NamedTuple):
 
 @dataclass(frozen=True)
 class LoRA:
-    """It is sent to the workers as JSON."""
+    """The adapter's name and scales, and samples of its base model. Workers receive it as JSON."""
 
     name: str
-    """What requests give as their model."""
+    """The model name by which requests select the adapter."""
     scales: dict[str, float]
     """For each adapted layer, by its name in the base model, the factor of B @ A."""
     base: Sequence[Sample]
 
     @property
     def path(self) -> str:
-        """What the server has in the place of the adapter's folder."""
+        """The path that the server is given in place of a folder with the adapter."""
         return PATH_PREFIX + self.name
 
 

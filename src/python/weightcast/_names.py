@@ -7,7 +7,7 @@ from weightcast._errors import UsageError
 
 
 def list_of_names(argument: str, names: Iterable[str]) -> list[str]:
-    """Refuses a lone name, which would be read letter by letter."""
+    """Returns `names` as a list. A single string is refused, since it would be read as letters."""
     listed = list(names) if isinstance(names, Iterable) and not isinstance(names, str) else None
     if listed is None or not all(isinstance(name, str) for name in listed):
         example = names if isinstance(names, str) else "model.norm.weight"

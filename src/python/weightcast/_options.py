@@ -1,4 +1,4 @@
-"""How an update travels."""
+"""The settings of a Broadcaster or an attachment."""
 
 import os
 from collections.abc import Callable
@@ -12,35 +12,56 @@ Transport: TypeAlias = Literal["auto", "mpi", "nccl", "ucx", "torch"]
 
 @dataclass(kw_only=True)
 class Options:
-    """Alike on all ranks, but for `join_timeout`, `trace`, `gpu`, `on_wait` and where noted."""
+    """Settings for `Broadcaster` and `attach`. Times are in seconds.
+
+    All ranks must give the same values, except for `join_timeout`, `trace`, `gpu`, `on_wait` and
+    `delta_base_on_gpu`.
+
+    Attributes:
+        mode: With "in_place", engines pause for the whole transfer. With "staged", they generate
+            while a second copy of the weights arrives, and pause only for a local copy.
+        schedule: With "relay", a bucket passes along the ranks that need it, and enters each node
+            once. With "broadcast", every bucket goes to every rank.
+        transport: What carries the weights. If every rank has a GPU, "auto" means NCCL in place,
+            and in staged mode UCX where it has RDMA or CUDA IPC. Otherwise it means the World's own
+            transport: "mpi", or "torch" for TCP or the backend that `join_trainer` was given.
+        share_rings: Lets ranks on one GPU, or ranks without a GPU on one host, read each other's
+            buffers.
+        checksums: Verifies each bucket's checksum on arrival. A mismatch fails the update.
+        delta: Sends only what changed. Each trainer rank keeps a copy of what it sends, in host
+            memory.
+        delta_base_on_gpu: Keeps the copy for `delta` on this rank's GPU, where the comparison is
+            faster.
+        bucket_bytes: The size of the largest message. By default the plan chooses it.
+        ring_slots: The number of buckets that a rank holds at once, from 2 to 256.
+        max_open_bytes: Bounds a rank's temporary memory for layouts, and what a trainer rank holds
+            of a stream.
+        timeout: An update fails once a rank has been silent for this long, or none has made
+            progress.
+        join_timeout: How long the constructor waits for the other ranks, which may still be
+            loading.
+        min_engines: If this is set, an update goes on without an engine that has lost a rank,
+            provided that this many engines are left. Otherwise the update fails.
+        trace: A file to which the first trainer rank writes a timeline of all ranks, for Perfetto.
+        gpu: This rank's CUDA device. By default that of its tensors; name it if all are on the
+            host.
+        on_wait: A hook that runs about ten times a second while this rank waits. It may raise to
+            give up.
+    """
 
     mode: Mode = "in_place"
-    """With "staged", engines generate while a second copy arrives, and pause for one local copy."""
     schedule: Schedule = "relay"
     transport: Transport = "auto"
     share_rings: bool = True
-    """Ranks that share a GPU, or have none and share a host, may read one another's rings."""
     checksums: bool = True
-    """No update commits unless each bucket arrived with the checksum that its source made."""
     delta: bool = False
-    """Sends only what changed. Each trainer rank keeps a copy of what it sends, in host memory."""
     delta_base_on_gpu: bool = False
-    """A trainer rank on a GPU keeps that copy there, and so compares faster. Ranks may differ."""
     bucket_bytes: int | None = None
-    """The largest message. The result never depends on it. Without it, the plan chooses one."""
     ring_slots: int = 8
-    """Buckets that a rank holds at once: 2 to 256."""
     max_open_bytes: int = 1 << 30
-    """A rank's scratch for layouts. It also bounds what a trainer rank holds of a stream."""
     timeout: float = 120.0
-    """An update fails once a rank has been silent for this long, or none has made progress."""
     join_timeout: float = 1800.0
-    """How long the constructor waits for the other ranks, which may still be loading."""
     min_engines: int | None = None
-    """An update drops an engine that has lost a rank if this many are left. Otherwise it fails."""
     trace: str | os.PathLike[str] | None = None
-    """A file to which the first trainer rank writes a timeline of all ranks, for Perfetto."""
     gpu: int | None = None
-    """This rank's CUDA device. By default that of its tensors; name it if all are on the host."""
     on_wait: Callable[[], object] | None = None
-    """Runs about ten times a second in any wait. By raising, it makes this rank give up."""

@@ -20,30 +20,37 @@ Staging = Literal["host", "gpu"]
 
 @dataclass(frozen=True, kw_only=True)
 class JoinInfo:
-    """What a server needs from `attach`. It can be pickled."""
+    """What a server's workers need in order to join the trainer's job. It can be pickled.
+
+    Attributes:
+        store: The store's address as "host:port", for `join_engine`.
+        engine: The engine's number for `join_engine`, in the order given to `attach` and `add`.
+        secret: The secret for `join_engine`. Each attachment has its own, which must not be logged.
+        options: Options for the workers: the trainer's, without `gpu`, `trace` and `on_wait`.
+        pause: What `Server.pause` should do to running requests.
+        staging: Where workers keep the next version in staged mode.
+        take_over: If False, `inspect` and `join` raise UsageError while another live trainer has
+            the server.
+    """
 
     store: str
-    """For `join_engine`, as "host:port"."""
     engine: int
-    """For `join_engine`: the server's place in the list, which `Attachment.add` continues."""
     secret: str = field(repr=False)
-    """For `join_engine`. It belongs to this attachment alone, and must not be logged."""
     options: Options
-    """For each worker's Broadcaster: the trainer's, without `gpu`, `trace` and `on_wait`."""
     pause: Pause
-    """What `Server.pause` should do to running requests."""
     staging: Staging = "host"
-    """Where workers keep the next version in staged mode."""
     take_over: bool = True
-    """If False, `inspect` and `join` raise UsageError while another live trainer has the server."""
     _config: str | None = field(default=None, repr=False)  # the trainer's `config.json`
     _lora: LoRA | None = field(default=None, repr=False)  # if the trainer sends an adapter alone
-    _is_late: bool = field(default=False, repr=False)  # it joins after `attach` has returned
-    _is_returning: bool = field(default=False, repr=False)  # and nobody called `add` for it
+    _is_late: bool = field(default=False, repr=False)  # the server joins after `attach` returned
+    _is_returning: bool = field(default=False, repr=False)  # it rejoins by itself, without `add`
 
 
 class Server(ABC):
     """Trainer rank 0's client for one server, whose workers join the job as one engine.
+
+    `VLLM` and `SGLang` implement it. Subclass it to give `attach` another kind of server. Each call
+    on the left runs the methods on the right, which are called steps:
 
         attach, add       prepare, inspect, join
         update, catch_up  inspect, pause, receive, finish, set_version, resume
@@ -53,30 +60,38 @@ class Server(ABC):
 
     In staged mode the workers are in `Broadcaster.serve`, and receive before `pause`.
 
-    Each step runs on all servers at once, on threads of the library's, and ends on all before the
-    next begins. A step that raises, or outlasts `Options.timeout`, fails the call with an
-    EngineError, or under `Options.min_engines` drops that server. A UsageError never drops one.
+    Each step runs on all servers at once, on the library's threads, and ends on all before the next
+    begins. A step that raises, or outlasts `Options.timeout`, fails the call with an EngineError.
+    Under `Options.min_engines` that server is dropped instead, unless it raised a UsageError.
+
+    Attributes:
+        name: What messages call the server, such as "vLLM at http://host:8000".
+        engine: The number with which its workers join. `attach` sets it.
+        pause_timeout: Replaces `Options.timeout` for `pause`. `attach` sets it if requests are
+            waited for.
+        can_stage: Whether its workers receive in the background when `JoinInfo.options` say
+            "staged".
+        can_rejoin: Whether `prepare` and `join` may run again at any time. They must then obey
+            `take_over`.
     """
 
     name: str = "the server"
-    """For messages: "vLLM at http://host:8000"."""
     engine: int = 0
-    """The number with which its workers join. `attach` sets it."""
     pause_timeout: float | None = None
-    """Replaces `Options.timeout` for `pause`. `attach` sets it if requests are waited for."""
     can_stage: bool = False
-    """Whether its workers receive in the background when `JoinInfo.options` say "staged"."""
     can_rejoin: bool = False
-    """Whether it may be prepared and joined again at any time. It must then obey `take_over`."""
     _collectives: CollectiveQueue  # set by `attach`, for a client that uses the trainer's GPU
     _member: Member | None = None  # its place in the latest attachment that was given it
 
     def prepare(self, info: JoinInfo) -> None:  # noqa: B027
-        """Forgets any earlier join, before each new one. It sends no request."""
+        """Resets the client's own state before each `join`. It sends no request."""
 
     @abstractmethod
     def inspect(self, is_partial: bool) -> bool:
-        """Changes nothing, and raises unless the server is ready. Returns whether it generates."""
+        """Raises unless the server can take an update, and returns whether it is generating.
+
+        It changes nothing. `is_partial` says that the update will send only some of the tensors.
+        """
 
     @abstractmethod
     def join(self, info: JoinInfo) -> None:
@@ -90,8 +105,9 @@ class Server(ABC):
     def receive(self, after: int, is_check: bool) -> None:
         """Has each worker call `Broadcaster.receive(after=after)`, and returns when all have.
 
-        It should not pass on what that call raises, since the trainer hears of it by itself. In
-        staged mode, workers with `Rollout.installs_on_request` call `install`, and others nothing.
+        It should not raise the workers' errors, since the library reports those to the trainer. In
+        staged mode, workers with `Rollout.installs_on_request` call `install` instead, and other
+        workers do nothing.
         """
 
     @abstractmethod
@@ -111,17 +127,17 @@ class Server(ABC):
         """Has each worker close its Broadcaster, if it has one. It neither pauses nor resumes."""
 
     def set_version(self, version: int) -> None:  # noqa: B027
-        """Sets the version that the server reports. By then, every server holds it."""
+        """Sets the version that the server reports. It is called once every server holds it."""
 
     def version(self) -> int | None:
-        """Asks the server for its version. None: it holds no committed one, as after a restart.
+        """Asks the server for its version. Returns None if it has none, as after a restart.
 
         It works from any thread or process, attached or not, and during an update.
         """
         raise NotImplementedError(f"{self.name} does not report a version")
 
     def abandon(self, is_written: bool) -> bool:
-        """Tidies up after a failure in `pause` or later, and never resumes.
+        """Cleans up after an update has failed in `pause` or later. It must not resume.
 
         `is_written` says that the update may have changed weights. Returns False if the server must
         stay paused in any case, as when its weights are asleep.
@@ -132,39 +148,40 @@ class Server(ABC):
         """Raises if the server may have lost the last version that it was sent."""
 
     def wake(self) -> None:
-        """Resumes after `update(resume=False)`, for which a server may have to wake its cache."""
+        """Resumes after `update(resume=False)`, and wakes the KV cache first if need be."""
         self.resume()
 
     def retire(self) -> None:
-        """Stops a server that was dropped. Another step may still be running, and nobody waits.
+        """Pauses and disconnects a server that has been dropped from the job.
 
-        If that step resumes the server, this is called again once it has ended.
+        It runs in the background, possibly while another step is still running. If that step
+        resumes the server, `retire` is called again afterwards.
         """
         try:
             self._hold()
         finally:
             self.close()
 
-    _serves_lora = False  # whether it takes an adapter alone
+    _serves_lora = False  # whether it takes a LoRA adapter without the base model
     _frozen: Sequence[str] = ()  # `attach` sends nothing that all of its servers name here
-    _is_callable = False  # its owner may be using it, so no background thread takes it back
+    _is_callable = False  # reached through the program's callable, which no background thread uses
     _why_not_async: str | None = None  # after `inspect`: why it cannot take `update_async`
 
     def _hold(self) -> None:
-        """Stops a server that waits for a version. `join` may follow, and must not resume it."""
+        """Pauses a server until it gets a version. `join` may follow, and must not resume it."""
         self.pause()
 
     def _is_generating(self) -> bool | None:
-        """Asks the server, as `version` does. None if it does not tell."""
+        """Asks the server whether it is generating. Returns None if it does not report that."""
         return None
 
     def _worker_ids(self) -> Sequence[str]:
-        """After `inspect`, they reveal one server that has two addresses."""
+        """Returns the workers' ids after `inspect`. Equal ids reveal one server under two URLs."""
         return ()
 
     def _endpoints(self) -> list[object]:
-        """Two clients that drive the same server have an equal item."""
+        """Returns values that identify the server. Two clients of one server share at least one."""
         return [id(self)]
 
     def _begin_update(self) -> None:  # noqa: B027
-        """Precedes each `Attachment.update`, even one that fails before `inspect`."""
+        """Runs at the start of each `Attachment.update`, even one that fails before `inspect`."""

@@ -20,7 +20,10 @@ def _log_failure(error: Error) -> None:
 
 
 class Service:
-    """Made by `Broadcaster.serve`. Leaving a `with` block stops it."""
+    """The background thread on which an engine receives updates.
+
+    `Broadcaster.serve` returns it. Leaving a `with` block stops it.
+    """
 
     def __init__(
         self,
@@ -32,7 +35,7 @@ class Service:
         on_end: Callable[[], None],
     ) -> None:
         self._stop = stop
-        self._ended = threading.Event()  # an interrupted Thread.join() forgets that it still runs
+        self._ended = threading.Event()  # Ctrl-C in Thread.join() marks the thread as ended
         self._crash: BaseException | None = None
 
         def run() -> None:

@@ -30,21 +30,21 @@ def join_trainer(
     on_wait: Callable[[], object] | None = None,
     secret: str | None = None,
 ) -> _core.World:
-    """Joins as one of the trainer's `size` ranks, and returns once all `engines` have joined too.
+    """Joins a job as one of the trainer's `size` ranks, and waits until `engines` have joined.
 
     `rank` and `size` default to torch.distributed's, or torchrun's, or else a lone rank. A `store`
     given as "host:port" is hosted by rank 0.
 
-    Only processes with the same `secret` can join. By default it is WEIGHTCAST_SECRET, or else that
-    in ~/.weightcast/secret, which is made on first use.
+    Only processes with the same `secret` can join. By default it is WEIGHTCAST_SECRET, or else the
+    contents of ~/.weightcast/secret, which is made on first use.
 
-    If it is `elastic`, more engines may join at any time. Engines then outlive the trainer until
-    it calls `leave`, and meet the next one of this `name` if the store has outlived it too.
+    With `elastic`, more engines may join at any time. Engines then outlive the trainer unless it
+    calls `leave`. If the store outlives it too, they join the next trainer with the same `name`.
 
-    `name` keeps this World apart from others in the store. This rank listens on `address`: by
-    default the one that leads to a TCPStore, and loopback for any other store. `backend`, such as
-    "gloo", takes the place of the built-in TCP transport, with its tensors on `backend_device`.
-    `on_wait` is as in Options.
+    `name` separates this job from others in the same store. This rank listens on `address`, which
+    defaults to this host's address on the route to a TCPStore, or to loopback for any other store.
+    `backend`, such as "gloo", replaces the built-in TCP transport, and has its tensors on
+    `backend_device`. `on_wait` is as in `Options`.
     """
     if rank is None and size is None:
         rank, size = launched_as()
@@ -70,9 +70,10 @@ def join_engine(
     on_wait: Callable[[], object] | None = None,
     secret: str | None = None,
 ) -> _core.World:
-    """Joins as one of the `size` ranks of an engine, which has a number of its own.
+    """Joins a job as `rank` of the `size` ranks of one engine. Each engine has its own number.
 
-    If it comes late to an elastic World, it returns at once. The rest is as in `join_trainer`.
+    The call returns at once if an elastic job has already started. The other arguments are as for
+    `join_trainer`.
     """
     options = _options(store, name, address, backend, backend_device, join_timeout, on_wait, secret)
     reached = _reach(store, options, is_host=False)
@@ -163,5 +164,5 @@ def _reach(
 
 
 def _keeping(store: dist.Store | str, world: _core.World) -> _core.World:
-    vars(world)["_store"] = store  # one that is written in Python works only while its object lives
+    vars(world)["_store"] = store  # a store written in Python needs its Python object kept alive
     return world

@@ -36,6 +36,7 @@ class Box:
 
     @classmethod
     def whole(cls, shape: Shape) -> Self:
+        """Returns the box that covers a whole tensor of this shape."""
         return cls((0,) * len(shape), shape)
 
 
@@ -49,6 +50,8 @@ def view_of(tensor: torch.Tensor, box: Box) -> torch.Tensor:
 
 @dataclass(frozen=True, slots=True)
 class TensorSpec:
+    """A tensor's name, dtype and shape, without its data."""
+
     name: str
     dtype: torch.dtype
     shape: Shape
@@ -63,35 +66,41 @@ class TensorSpec:
 
 @dataclass(frozen=True, slots=True)
 class Part:
-    """A box of one checkpoint tensor, and where a local tensor keeps it."""
+    """A box of one checkpoint tensor, and where a local tensor keeps it.
+
+    Attributes:
+        tensor: The checkpoint's tensor. A dtype other than the local tensor's declares a cast.
+        at: The local index of the box's first element. A stack has leading dimensions of its own.
+        derived: Set if `tensor` is made by quantising one of the trainer's float tensors.
+    """
 
     tensor: TensorSpec
-    """The checkpoint's tensor. A dtype other than the local tensor's declares a cast."""
     box: Box
     at: Shape
-    """The local index of the box's first element. A stack has leading dimensions of its own."""
     derived: "Derived | None" = None
-    """Set if `tensor` is made by quantising another of the trainer's."""
 
     def __post_init__(self) -> None:
         _freeze(self, "at")
 
 
 class Role(enum.StrEnum):
-    """What a tensor does in the model, which decides the layouts that apply to it."""
+    """What a tensor does in the model, which decides the layouts that apply to it.
+
+    Attributes:
+        other: Embeddings, heads, norms, biases and routers.
+        projection: The matrix of an attention or MLP layer.
+        latent_up: `kv_b_proj` in multi-head latent attention.
+        experts_gate_up: `w13`: [experts, 2 * intermediate, hidden].
+        experts_down: `w2`: [experts, hidden, intermediate].
+        scale: The scale of the tensor listed before it, which is stored quantised.
+    """
 
     other = "other"
-    """Embeddings, heads, norms, biases and routers."""
     projection = "projection"
-    """The matrix of an attention or MLP layer."""
     latent_up = "latent_up"
-    """`kv_b_proj` in multi-head latent attention."""
     experts_gate_up = "experts_gate_up"
-    """`w13`: [experts, 2 * intermediate, hidden]."""
     experts_down = "experts_down"
-    """`w2`: [experts, hidden, intermediate]."""
     scale = "scale"
-    """The scale of the tensor listed before it, which is stored quantised."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -104,13 +113,18 @@ class LatentHead:
 
 @dataclass(frozen=True, slots=True)
 class LocalTensor:
-    """A tensor as one rank holds it: sliced, fused, stacked or padded, in no kernel's layout."""
+    """Describes one rank's tensor as boxes of checkpoint tensors.
+
+    It may be sliced, fused, stacked or padded, but no kernel's layout has been applied to it.
+
+    Attributes:
+        padding: Boxes of this tensor that hold zeros. With the parts, they cover it exactly once.
+    """
 
     spec: TensorSpec
     parts: Sequence[Part]
     _: KW_ONLY
     padding: Sequence[Box] = ()
-    """Boxes of this tensor that hold zeros. With the parts, they cover it exactly once."""
     role: Role = Role.other
     head: LatentHead = LatentHead()
 
@@ -125,23 +139,27 @@ def whole_tensor(spec: TensorSpec) -> LocalTensor:
 
 @dataclass(frozen=True, slots=True, eq=False)
 class Shard:
-    """A box of one checkpoint tensor, and the memory that holds it, which is never copied."""
+    """A box of one checkpoint tensor, and the memory that holds it, which is never copied.
+
+    Attributes:
+        name: The tensor's name in the Hugging Face checkpoint.
+        shape: The shape of the whole tensor.
+        offset: Where the view starts within the whole tensor.
+        view: The memory, with any strides, on the host or on this rank's GPU.
+        dtype: The dtype in which the tensor is sent, if it is cast among float32, bfloat16 and
+            float16.
+        compute: Makes a trainer's values on demand. `view` then gives only their shape, dtype and
+            device. The function runs several times in an update. It must return the same bytes each
+            time, and must not run a collective.
+    """
 
     name: str
-    """The tensor's name in the Hugging Face checkpoint."""
     shape: Shape
-    """The shape of the whole tensor."""
     offset: Shape
-    """Where the view starts within the whole tensor."""
     view: torch.Tensor
-    """The memory, with any strides, on the host or on this rank's GPU."""
     _: KW_ONLY
     dtype: torch.dtype | None = None
-    """Declares a cast among float32, bfloat16 and float16: the tensor travels as this."""
     compute: Callable[[], torch.Tensor] | None = None
-    """Makes a trainer's values on demand. `view` then gives only their shape, dtype and device. It
-    runs several times in an update, must give the same bytes each time, and may run no collective.
-    """
 
     def __post_init__(self) -> None:
         _core.check_tensor(self.name, self.view)

@@ -20,32 +20,45 @@ _WHERE_TO_FIND_THEM = (
 
 
 class VersionSpan(NamedTuple):
-    """The generated tokens `[start:end]` were sampled by `version`."""
+    """The generated tokens `[start:end]` were sampled by `version`.
+
+    Attributes:
+        version: None for weights that no update committed, such as a restarted server's checkpoint.
+    """
 
     version: int | None
-    """None for weights that no update committed, such as a restarted server's checkpoint."""
     start: int
     end: int
 
 
 @dataclass(frozen=True)
 class Versions:
-    """The versions that sampled one choice's tokens. Without a token, each of them is None."""
+    """The weight versions that generated one choice's tokens.
+
+    `first`, `last` and `single` are None if the choice has no tokens.
+
+    Attributes:
+        spans: The runs of tokens that share a version, in order.
+    """
 
     spans: tuple[VersionSpan, ...]
 
     @property
     def first(self) -> int | None:
+        """The version that generated the first token."""
         return self.spans[0].version if self.spans else None
 
     @property
     def last(self) -> int | None:
+        """The version that generated the last token."""
         return self.spans[-1].version if self.spans else None
 
     @property
     def single(self) -> int | None:
-        """The version of every token, if there is one. After a rollback, `first == last` is not
-        enough for that."""
+        """The version that generated every token, or None if there were several.
+
+        `first == last` does not show this, since an update may roll back to an earlier version.
+        """
         return self.first if len(self.spans) == 1 else None
 
 

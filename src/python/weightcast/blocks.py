@@ -1,4 +1,4 @@
-"""What the built-in model families are made of. Each gives a `Block` for a `Table`."""
+"""The parts of the built-in model families. Each function returns a `Block` for a `Table`."""
 
 from weightcast._core import (
     attention,

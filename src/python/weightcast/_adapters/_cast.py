@@ -32,7 +32,7 @@ class Cast:
         return None if self._dtype is None or name in self._kept else self._dtype
 
     def review(self, names: Iterable[str]) -> None:
-        """Warns once of an unmatched pattern. Another pipeline stage may match it, so it passes."""
+        """Warns once of unmatched patterns, which another pipeline stage may still match."""
         if not self._has_reviewed and (unmatched := self._kept.unmatched(names)):
             _log.warning(
                 "keep_dtype has %s, which matches no tensor on this rank; use the checkpoint's "

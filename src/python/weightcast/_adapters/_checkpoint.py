@@ -16,10 +16,10 @@ from weightcast._names import Names
 
 
 class Checkpoint:
-    """It describes the checkpoint's tensors by the names in `tensors`, and keeps none of those.
+    """Describes each checkpoint tensor by the names of the live `tensors`, and keeps none of them.
 
     Args:
-        has_getter: A `get` decides what dtype each buffer has.
+        has_getter: The program has given a `get`, whose results decide the buffers' dtypes.
     """
 
     def __init__(

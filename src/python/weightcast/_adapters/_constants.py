@@ -113,11 +113,10 @@ class _InitGuard(TorchFunctionMode):
     def __init__(self, model: nn.Module) -> None:
         self._real = {id(it) for it in chain(model.parameters(), model.buffers())}
 
-    def run(self, initialise: Any, *arguments: nn.Module) -> None:
+    def run(self, initialise: Any, module: nn.Module) -> None:
         """Ignores an initialiser that raises, and restores the random number generator."""
-        if initialise is not None:
-            with contextlib.suppress(Exception), torch.random.fork_rng([]), torch.no_grad(), self:
-                initialise(*arguments)
+        with contextlib.suppress(Exception), torch.random.fork_rng([]), torch.no_grad(), self:
+            initialise(module)
 
     def __torch_function__(
         self, func: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None

@@ -1,7 +1,8 @@
 """Converts between a transformers model's live tensors and its checkpoint's, by its own rules.
 
 transformers renames, fuses and splits tensors as it loads them, and undoes that as it saves. Both
-directions are traced here. Every use of its private interfaces is in this file.
+directions are traced here, so this file has no table of architectures. Every use of transformers'
+private interfaces is in this file.
 
 Those interfaces change between releases. One that is missing or takes other arguments is refused by
 `_private_interfaces`, and one whose meaning has changed by `check_against_saving`.
@@ -52,7 +53,7 @@ def transformers_models_in(model: nn.Module) -> list[Any]:
 
 
 def warn_of_wrapper(model: nn.Module) -> None:
-    """Says where the transformers model is, if `model` is an unknown wrapper around just one."""
+    """Warns if `model` is an unknown wrapper around one transformers model, and gives its path."""
     inside = transformers_models_in(model)
     if len(inside) == 1 and inside[0] is not model:
         path = next(name for name, it in model.named_modules() if it is inside[0])
@@ -136,13 +137,13 @@ class Recipe:
     model: Any
     target: str
     converter: Any  # None if the one input is only renamed
-    inputs: dict[str, str | None] = field(default_factory=dict)  # with the pattern that each met
+    inputs: dict[str, str | None] = field(default_factory=dict)  # name -> the pattern it matched
 
     def apply(self, tensors: Mapping[str, torch.Tensor]) -> dict[str, torch.Tensor]:
         if self.converter is None:
             (name,) = self.inputs
             return {self.target: tensors[name]}
-        converter = copy.deepcopy(self.converter)  # it collects its inputs
+        converter = copy.deepcopy(self.converter)  # add_tensor stores inputs in the converter
         with _private_interfaces():
             for name, pattern in self.inputs.items():
                 converter.add_tensor(self.target, name, pattern, tensors[name])
@@ -227,7 +228,7 @@ class _TransformersConversion(Conversion):
 
     @_private_interfaces()
     def _converted_together(self, names: Collection[str]) -> list[list[str]]:
-        """The inputs of each converter that saving runs. Tensors that it only renames have none."""
+        """Groups live tensors by the converter that saves them. Renamed ones are left out."""
         from transformers import core_model_loading as loading
 
         reverses = [it.reverse_transform() for it in reversed(self._saving_rules())]

@@ -19,7 +19,7 @@ from weightcast._tracing._moves import contiguous_strides
 
 
 class Split(NamedTuple):
-    """What one dimension of the mesh does to one of the tensor's."""
+    """One mesh dimension cuts a tensor dimension into `ways` parts. This rank has `ours`."""
 
     ways: int
     ours: int

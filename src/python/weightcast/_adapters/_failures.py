@@ -12,7 +12,7 @@ from weightcast._errors import UsageError
 
 
 class DeferredFailure:
-    """Put its `with` block around all the collectives. It raises the first failure at the end."""
+    """A `with` block around a series of collectives, which raises the first failure at its end."""
 
     def __init__(self) -> None:
         self._first: Exception | None = None
@@ -27,7 +27,7 @@ class DeferredFailure:
 
     @contextlib.contextmanager
     def deferred(self) -> Iterator[None]:
-        """For a step that runs no collective. The rank goes on after it, even if it raises."""
+        """Records an exception from the block, and goes on. The block must run no collective."""
         try:
             yield
         except Exception as error:

@@ -1,4 +1,4 @@
-"""Parameters that `FullyShardedDataParallel` has flattened. It is never imported here."""
+"""Reads parameters that `FullyShardedDataParallel` has flattened, without importing FSDP."""
 
 from __future__ import annotations
 
@@ -43,7 +43,7 @@ class Fsdp1Holding(FlatHolding):
         handle, flat = self._handle, self._handle.flat_param
         start, count = self._offset, len(self._run)
         memory: torch.Tensor = flat.data
-        master = vars(flat).get("_local_shard", memory)  # which the first forward pass sets
+        master = vars(flat).get("_local_shard", memory)  # set by the first forward pass
         is_sharded = memory.shape == flat._sharded_size
         if handle._training_state.name == "SUMMON_FULL_PARAMS" and not is_sharded:
             start += handle.rank * flat._sharded_size.numel()  # The program may edit this copy.
@@ -54,7 +54,11 @@ class Fsdp1Holding(FlatHolding):
         return memory[start : start + count]
 
     def _rebound(self) -> torch.Tensor | None:
-        """With `use_orig_params`, new memory is copied to the flat parameter only when it runs."""
+        """Returns the parameter's own memory, if the program has assigned it new `data`.
+
+        With `use_orig_params`, FSDP copies that into the flat parameter only in the next forward
+        pass.
+        """
         flat = self._handle.flat_param
         name, module, _ = flat._param_infos[self._index]
         own = module._parameters.get(name)

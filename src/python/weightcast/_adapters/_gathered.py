@@ -33,8 +33,8 @@ class GatheredShards:
                 abridged(names),
             )
 
-    def __call__(self, present: Present, is_reading: bool = True) -> list[Shard]:
-        """Unless `is_reading`, the shards have no memory, and no collective runs."""
+    def __call__(self, present: Present, is_reading: bool) -> list[Shard]:
+        """Returns the shards. Unless `is_reading`, they have no memory and no collective runs."""
         shards: list[Shard] = []
         with DeferredFailure() as failure, torch.no_grad():
             for untraced in self._untraced:
@@ -71,5 +71,5 @@ class GatheredShards:
                     view = without_storage(box.extent, spec.dtype)
                 else:
                     view = view_of(made[name], box)
-                    view = view.clone() if count > 1 else view  # which lets the rest go
+                    view = view.clone() if count > 1 else view  # so the whole tensor can be freed
                 yield Shard(name, spec.shape, box.offset, view, dtype=dtype)

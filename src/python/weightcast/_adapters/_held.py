@@ -12,7 +12,7 @@ from weightcast._adapters._memory import Memory, is_freed, without_storage
 from weightcast._tensors import Box, Shape, Shard
 from weightcast._tracing._regions import Composite, Region
 
-# Takes the names of a checkpoint's tensor and of the live one. None leaves the dtype as it is.
+# Takes a tensor's checkpoint name and live name, and returns the dtype to cast to, or None.
 CastOf = Callable[[str, str], torch.dtype | None]
 
 
@@ -33,7 +33,7 @@ class HeldShards:
     ) -> None:
         holdings = memory.live.holdings
         self._memory = memory
-        # Plain tensors come first, and need no Python of their own at a call.
+        # Plain tensors come first. They are looked up together, with no Python call for each.
         self._direct = [name for name in sources if memory.is_direct(name)]
         self._others = [name for name in sources if not memory.is_direct(name)]
         self._numbers = [memory.live.numbers[name] for name in self._direct]
@@ -59,17 +59,17 @@ class HeldShards:
         )
         self._table = _core.ShardTable(shapes, rows)
 
-    def __call__(self, present: Present, more: Sequence[Shard] = ()) -> Iterable[Shard]:
+    def __call__(self, present: Present, more: Sequence[Shard]) -> Iterable[Shard]:
         views = present.numbered(self._numbers)
         for name in self._others:
             views += views_of(self._memory, name, present)
-        for number in self._table.misfits(views):  # This refuses one, unless it has been freed.
+        for number in self._table.misfits(views):  # `local` raises, unless the tensor was freed.
             views[number] = self._memory.local(self._direct[number], present)
         return self._table.shards(views, list(more))
 
 
 def parts_of(region: Region, boxes: Sequence[Box]) -> Iterator[tuple[int, Region]]:
-    """What lies of a region in each box of its source: the box's number, and a region of it."""
+    """Intersects a region with boxes of its source. Yields each box's index with the overlap."""
     origin = (0,) * len(region.source_offset)
     for number, box in enumerate(boxes):
         if part := region.within(Region(box.offset, box.extent, region.source, origin, ())):

@@ -43,7 +43,7 @@ class Holding:
         return given
 
     def for_getter(self, tensor: torch.Tensor) -> torch.Tensor:
-        """What `get` is shown."""
+        """Returns the tensor that is passed to the program's `get`."""
         return tensor
 
     def views(self, local: torch.Tensor) -> list[torch.Tensor]:
@@ -59,7 +59,7 @@ class Holding:
         return partial
 
     def seat(self) -> tuple[int, int] | None:
-        """This rank's number among those that gather, and their count. None if it is not one."""
+        """Returns this rank's index and the size of the group that gathers, or None outside it."""
         return 0, 1
 
 
@@ -110,7 +110,7 @@ class FlatHolding(Holding):
         flat = torch.zeros(math.prod(self.shape), dtype=local.dtype, device=device)
         flat[self._run.start : self._run.stop] = local.detach()
         if group is not None:
-            # Runs differ in length. A sum of bytes, of which one rank's alone are not 0, is exact.
+            # Runs differ in length, so all_reduce gathers. Each byte is 0 on all ranks but one.
             dist.all_reduce(flat.view(torch.uint8), group=group)
         return flat.as_strided(self.shape, self._strides)
 

@@ -35,7 +35,7 @@ class Unsharded(NamedTuple):
 
 
 class Present(Mapping[str, torch.Tensor]):
-    """The tensors that the model has at one moment, as their holdings take them."""
+    """The model's tensors at one moment, by name, in the form that `Holding.local` takes."""
 
     def __init__(
         self, numbers: Mapping[str, int], tensors: list[torch.Tensor], places: Sequence[int]
@@ -43,7 +43,7 @@ class Present(Mapping[str, torch.Tensor]):
         self._numbers, self._tensors, self._places = numbers, tensors, places
 
     def numbered(self, numbers: Iterable[int]) -> list[torch.Tensor]:
-        """Many tensors at once, by `LiveTensors.numbers`."""
+        """Returns the tensors with these indices, which are those of `LiveTensors.numbers`."""
         return list(map(self._tensors.__getitem__, map(self._places.__getitem__, numbers)))
 
     def trained(self) -> Iterator[str]:
@@ -63,12 +63,14 @@ class Present(Mapping[str, torch.Tensor]):
 
 class _Inspection(NamedTuple):
     unsharded: Unsharded
-    tensors: dict[str, torch.Tensor]  # those that the holdings take
+    tensors: dict[str, torch.Tensor]  # in the form that `Holding.local` takes
     holdings: dict[str, Holding]
 
 
 class LiveTensors:
-    """Names are those of the unwrapped model's `state_dict`. No tensor is kept between calls.
+    """Looks up a live model's tensors by their names in the unwrapped model's `state_dict`.
+
+    No tensor is kept between calls.
 
     Args:
         recognise: Given a module and one of its parameters, may say how that is held. Such a
@@ -84,11 +86,11 @@ class LiveTensors:
         self._remember(found, first)
 
     def look(self, scope: Scope = None) -> Unsharded:
-        """A look at only a part leaves the guards to `now`."""
+        """Returns the unwrapped model. With a `scope`, it skips the checks for partial weights."""
         return self._unshard(scope)[0]
 
     def now(self) -> Present:
-        """Refuses a model that has gained or lost a tensor, or has been sharded in another way."""
+        """Returns the present tensors. Raises if one was added, removed or sharded differently."""
         found = survey(self._model)
         if self._is_as_remembered(found):
             found.tensors.extend(self._flattened)
@@ -131,7 +133,7 @@ class LiveTensors:
         self._outline = found.outline
 
     def _unshard(self, scope: Scope) -> tuple[Unsharded, dict[int, tuple[Holding, torch.Tensor]]]:
-        """Also gives the holding and the original of each placeholder, by its id."""
+        """Returns the unwrapped model, and each placeholder's holding and original by its id."""
         replaced: defaultdict[nn.Module, dict[str, nn.Parameter | None]] = defaultdict(dict)
         actual = dict(self._restore(replaced, scope))
         model = unwrap_within(self._model, scope, replaced)
@@ -183,7 +185,11 @@ class LiveTensors:
 
 
 def _placeholder(holding: Holding, original: torch.Tensor) -> nn.Parameter:
-    """It has the marks of other libraries, so that what they have sliced or packed is refused."""
+    """Makes a meta parameter with the whole shape.
+
+    It keeps the attributes that other libraries have set, so that what they have sliced or packed
+    is still refused.
+    """
     whole = torch.empty(holding.shape, dtype=holding.dtype_of(original), device="meta")
     parameter = nn.Parameter(whole, original.requires_grad)
     marks = vars(original).items()

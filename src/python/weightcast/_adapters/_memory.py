@@ -32,7 +32,7 @@ class Memory:
         return self.get is None and type(self.live.holdings[name]) is Holding
 
     def local(self, name: str, present: Present) -> torch.Tensor:
-        """It has the holding's `local_shape`, but no storage if the trainer has freed that."""
+        """Returns this rank's part, of shape `local_shape`. It has no storage if that was freed."""
         holding, own_name = self.live.holdings[name], self._own_names[name]
         local = holding.local(present[name]) if self.get is None else self._gotten(name, present)
         if cause := why_unreadable(local):
@@ -50,14 +50,14 @@ class Memory:
         )
 
     def gather(self, name: str, present: Present, failure: DeferredFailure) -> torch.Tensor:
-        """The whole tensor. A rank that cannot read its part takes part all the same."""
+        """Gathers the whole tensor. A rank that cannot read its part still joins the collective."""
         holding = self.live.holdings[name]
         dtype = self._gotten_dtypes.get(name) or holding.dtype_of(present[name])
         read = partial(self.local, name, present)
         return holding.gather(failure.values(read, name, holding.local_shape, dtype))
 
     def learn_dtypes(self, names: Iterable[str], present: Present) -> None:
-        """Asks `get` ahead, so that `gather` knows the other ranks' dtype if `get` raises later."""
+        """Calls `get` early, so that `gather` knows the dtype even if `get` raises in an update."""
         if self.get is not None:
             for name in names:
                 if name not in self._gotten_dtypes:

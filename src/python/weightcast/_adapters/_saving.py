@@ -53,7 +53,10 @@ def sources_like(tracer: Tracer, live: Tensors) -> dict[str, torch.Tensor]:
 def trace_saving(
     live: Tensors, save: Save, converted_together: Callable[[Collection[str]], list[list[str]]]
 ) -> Saved:
-    """`converted_together` gives the inputs of each converter that `save` runs."""
+    """Traces `save`, and sets apart the tensors whose converter cannot be traced.
+
+    `converted_together` gives the inputs of each converter that `save` runs.
+    """
     composites, suspects = _trace(live, save)
     if not suspects:
         return Saved(composites, [])
@@ -96,7 +99,7 @@ def _trace(live: Tensors, save: Save) -> tuple[dict[str, Composite], set[str]]:
 
 
 def _outputs(inputs: Tensors, save: Save) -> dict[str, TensorSpec]:
-    """Converts ones, unless the converter can work without values."""
+    """Learns a converter's outputs by running it on meta tensors, or failing that, on real ones."""
 
     def ones(device: str) -> Tensors:
         return {

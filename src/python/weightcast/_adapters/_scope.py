@@ -10,7 +10,7 @@ from torch import nn
 from weightcast._adapters._unwrap import shallow_copy, unwrap, wrapped_by
 
 Scope: TypeAlias = "Mapping[str, Scope] | None"
-"""The children that count, by their names in the unwrapped model. None is the whole module."""
+"""The children in the scope, by their names in the unwrapped model. None is the whole module."""
 
 Replaced = Mapping[nn.Module, Mapping[str, nn.Parameter | None]]
 
@@ -51,7 +51,7 @@ def unwrap_within(module: nn.Module, scope: Scope, replaced: Replaced | None = N
 
 
 def _has_own_state_dict(module: nn.Module) -> bool:
-    """Such code may expect all of the module's tensors."""
+    """Whether the module customises `state_dict`, and so may need all of its tensors."""
     methods = "state_dict", "_save_to_state_dict", "get_extra_state"
     is_overridden = any(getattr(type(module), it) is not getattr(nn.Module, it) for it in methods)
     return is_overridden or bool(module._state_dict_hooks)

@@ -25,7 +25,7 @@ class Survey(NamedTuple):
 
 
 def survey(model: nn.Module) -> Survey:
-    """It first has FSDP2 put its shards back, in place of any copies that it has gathered."""
+    """Walks the model, after FSDP2 has replaced any gathered copies with its shards."""
     return Survey(*_core.survey_module(model, _reshard))
 
 

@@ -16,11 +16,11 @@ class AdapterTrainer(Trainer):
     after_ready: Callable[[], None]
 
     def __post_init__(self) -> None:
-        self.source_ready = self.source_ready  # wraps it, now that `after_ready` is set
+        self.source_ready = self.source_ready  # __setattr__ can now chain `after_ready` to it
 
     def __setattr__(self, name: str, value: Any) -> None:
         is_bare = name == "source_ready" and not isinstance(value, _ChainedHook)
-        if is_bare and "after_ready" in vars(self):  # the constructor sets that last
+        if is_bare and "after_ready" in vars(self):  # the constructor sets `after_ready` last
             value = _ChainedHook(value, self.after_ready)
         super().__setattr__(name, value)
 
@@ -31,6 +31,6 @@ class _ChainedHook:
     after: Callable[[], None]
 
     def __call__(self, version: int) -> object:
-        result = self.hook(version) if self.hook else None  # first: it may bring the memory back
+        result = self.hook(version) if self.hook else None  # first, as it may undo an offload
         self.after()
         return result

@@ -52,9 +52,9 @@ def why_partial(model: nn.Module, *, for_writing: bool) -> str | None:
 
 
 def why_not_gathered(name: str, tensor: torch.Tensor) -> str | None:
-    """The cause, if a tensor that is met without its module is surely a part or a packed form.
+    """Says why a stream's tensor is certainly partial or packed, or returns None.
 
-    A gathered tensor may still carry the marks of the parameter that it was made from.
+    Only the tensor is available, and a gathered one may still have its parameter's attributes.
     """
     marks = vars(tensor)
     if is_dtensor(tensor):
@@ -137,7 +137,7 @@ def _is_sliced(own: Mapping[str, Any]) -> bool:
 
 
 def _has_lost_parameters(own: Mapping[str, Any]) -> bool:
-    """FSDP leaves views of its flat parameter as plain attributes, which no state_dict lists."""
+    """Whether FSDP1 has replaced parameters by plain attributes, which `state_dict` omits."""
     views = [it for it in own.values() if type(it) is torch.Tensor]
     return any(getattr(it._base, "_is_flat_param", False) for it in views)
 

@@ -45,16 +45,17 @@ def into_module(
     invalidate_caches: Callable[[], object] | None = None,
     resume: Callable[[int], object] | None = None,
 ) -> Rollout:
-    """Writes each update into the model's own parameters and persistent buffers.
+    """Returns a Rollout that writes each update into the model's own parameters and buffers.
 
-    The model accepts what `from_module` sends from its like, in float32, bfloat16 or float16. An
-    update or a check is refused if a tensor of the model has been moved, cast or replaced since
-    the Broadcaster was made.
+    It accepts what `from_module` sends of a model of the same architecture, in float32, bfloat16 or
+    float16. An update or a check is refused if one of the model's tensors has been moved, cast or
+    replaced since the Broadcaster was made.
 
     Args:
         frozen: Tensors that keep their values, by the checkpoint's names. `*` matches any text.
             The program must have loaded these itself.
-        initial_version: Says that the model is loaded. Otherwise the first update opens the gate.
+        initial_version: The version that the model holds already. Without it, the gate stays closed
+            until the first update.
         config_differences: Fields of a transformers model's config that differ from the trainer's
             on purpose.
         pause, invalidate_caches, resume: As in `Rollout`.
@@ -83,7 +84,7 @@ def into_transformers(
     invalidate_caches: Callable[[], object] | None = None,
     resume: Callable[[int], object] | None = None,
 ) -> Rollout:
-    """`into_module`, for a model that must be one of transformers'.
+    """Like `into_module`, but raises UsageError unless the model is a transformers model.
 
     It accepts the names that `from_pretrained` does: the checkpoint's or the live ones, with or
     without a tied head or the base model's prefix.
@@ -155,7 +156,7 @@ class _Engine:
             self._check_tie(tied)
             parameters += tied
 
-        # The rest are wanted under their checkpoint's names: the plan reports any not frozen.
+        # Ask for the other tensors by their checkpoint names. The plan reports them unless frozen.
         covered = {id(live[name]) for name in fed}
         rest = [it for it in self._conversion.saved_names(live) if id(live[it]) not in covered]
         parameters += self._as_saved(rest, specs)

@@ -20,16 +20,18 @@ def into_loader(
     frozen: Sequence[str] = (),
     initial_version: int | None = None,
 ) -> Rollout:
-    """Calls `load(name, tensor)` with each tensor that an update sends, whole and on `device`.
+    """Returns a Rollout that calls `load(name, tensor)` with each whole tensor, on `device`.
 
-    `load` runs on the thread that takes the update, in inference mode and before the vote, so by
-    raising it fails the update on every rank. The tensors come in no set order, and `load` may keep
-    them. Tensors in transit take at most `Options.max_open_bytes`, or the size of one if larger.
-    In staged mode all of them wait in host memory, and `load` runs after the commit.
+    `load` runs on the thread that takes the update, in inference mode and before the commit, so an
+    exception from it fails the update on every rank. The tensors come in no set order, and `load`
+    may keep them. Tensors in transit take at most `Options.max_open_bytes`, or the size of one if
+    that is larger. In staged mode all of them wait in host memory, and `load` runs after the
+    commit.
 
     Args:
-        frozen: Tensors that are for other engines alone. `*` matches any text.
-        initial_version: Says that the engine is loaded, so that the first update may be partial.
+        frozen: Tensors that this engine does not receive. `*` matches any text.
+        initial_version: The version that the engine holds already. With it, the first update may be
+            partial.
     """
     place = resolve_device(device)
     layout = _CallLoader(load, place)
@@ -58,7 +60,7 @@ class _CallLoader(Layout):
 
     def restore(self, parameter: Parameter, overwrite: Overwrite) -> list[torch.Tensor]:
         spec = parameter.canonical[0].spec
-        with torch.inference_mode(False):  # whoever keeps it may want to write it, or train it
+        with torch.inference_mode(False):  # `load` may keep the tensor, and write or train it
             return [torch.empty(spec.shape, dtype=spec.dtype, device=self._device)]
 
     def post_process(self, parameter: Parameter, canonical: Sequence[torch.Tensor]) -> Any:

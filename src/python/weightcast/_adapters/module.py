@@ -30,15 +30,16 @@ def from_module(
     get: Getter | None = None,
     ignore: Sequence[str] = (),
 ) -> Trainer:
-    """Sends what this rank holds of the model's parameters and persistent buffers.
+    """Returns a Trainer that sends this rank's part of the model's parameters and buffers.
 
-    Call it once the model is sharded. A transformers model's tensors travel under its
-    checkpoint's names, and any other's as its `state_dict` has them, less the wrappers' prefixes.
-    A PEFT model's travel with the adapters merged, as docs/peft.md describes.
+    Call it after the model is sharded, whether by FSDP, DTensor or DeepSpeed. A transformers
+    model's tensors are sent under its checkpoint's names. Any other model's have their `state_dict`
+    names, without the prefixes of wrappers. Non-persistent buffers are not sent. A PEFT model is
+    sent with its adapters merged, as docs/peft.md describes.
 
     Args:
-        dtype: What floating-point parameters travel as. Buffers keep their own dtype, as do the
-            modules that transformers keeps in float32.
+        dtype: The dtype in which floating-point parameters are sent. Buffers keep their own, as do
+            the modules that transformers keeps in float32.
         keep_dtype: Further tensors that `dtype` does not apply to, named as in `ignore`.
         get: Takes each name of `named_parameters()` or `named_buffers()` with its live tensor,
             and returns what to send, shaped like that tensor or its local part. It is called

@@ -26,16 +26,18 @@ def from_stream(
     ignore: Sequence[str] = (),
     config: ConfigSource | None = None,
 ) -> Trainer:
-    """Sends the `(name, tensor)` pairs that `open()` gives, under the checkpoint's names.
+    """Returns a Trainer that sends the `(name, tensor)` pairs that `open()` yields.
+
+    The tensors must be whole, and have the checkpoint's names.
 
     At each update and check, every trainer rank reads its stream to the end, in order and on the
     calling thread, so the streams may run collectives. A stream may reuse a tensor's memory for
     the next.
 
     Args:
-        manifest: What every reading gives, in order, before `dtype` applies. Without it, making
-            the Broadcaster reads the stream once.
-        dtype: What floating-point tensors travel as.
+        manifest: The tensors that `open()` yields, in order, before `dtype` applies. Without it,
+            making the Broadcaster reads the stream once.
+        dtype: The dtype in which floating-point tensors are sent.
         keep_dtype: Tensors that `dtype` does not apply to, named as in `ignore`.
         get: Takes each pair, and returns the tensor to send in its place.
         ignore: Tensors that engines may lack. `*` matches any text.
@@ -72,7 +74,10 @@ def from_stream(
 
 
 class _ConvertingIterator(Iterator[_Item]):
-    """Unlike a generator, this goes on after an error, as other ranks need its collectives."""
+    """Converts a stream's items. Unlike a generator, it goes on after an error.
+
+    The other ranks are waiting in the collectives of the stream's remaining items.
+    """
 
     def __init__(
         self, items: Iterable[_Item], convert: Callable[[str, torch.Tensor], _Item], cast: Cast

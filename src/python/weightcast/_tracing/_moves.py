@@ -148,7 +148,7 @@ def _chain(strides: Iterable[int]) -> list[int]:
 def _split(
     dims: list[_Dim], offset: Sequence[int], levels: Sequence[int]
 ) -> list[tuple[int, int, list[_Dim]]]:
-    """Parts that are nearer to being boxes, each with its distance in both storages.
+    """Splits a move into parts that are closer to boxes, each with its offset in both storages.
 
     There are none if the dimensions already form a box at `offset`.
     """

@@ -20,7 +20,7 @@ from weightcast._tracing._moves import (
     digits_of,
 )
 
-_MOST_REGIONS = 256  # that one move becomes
+_MOST_REGIONS = 256  # into which one move may be split
 
 
 @dataclass(frozen=True, slots=True)
@@ -60,7 +60,10 @@ class Region:
         return Region(self.source_offset, extent, name, self.offset, dims)
 
     def within(self, held: Region) -> Region | None:
-        """What lies in `held`, an untransposed region of the source, in its source's terms."""
+        """Returns the part whose source elements lie in `held`, as a region of `held.source`.
+
+        `held` is an untransposed region of this region's source.
+        """
         offset, extent, source_offset = list(self.offset), list(self.extent), []
         for along, at in enumerate(self.source_offset):
             dim = self.source_dims.index(along) if along in self.source_dims else None
@@ -214,7 +217,7 @@ def _regions(move: Move, shape: Index, strides: Index, source_shape: Index) -> l
 
 
 def _simpler(move: Move, parts: Sequence[Piece], source_levels: Sequence[int]) -> list[Move]:
-    """The move's boxes of the source, or if it is one already, that box's outermost slices."""
+    """Splits a move into its boxes of the source, or if it is one already, into slices."""
     moves = [
         Move(
             move.source,

@@ -28,7 +28,7 @@ class Sandbox(Mode):  # type: ignore[no-untyped-call]
     def __init__(self, device: torch.device, read: Reader) -> None:
         super().__init__()
         self.views: dict[torch.UntypedStorage, list[torch.Tensor]] = {}
-        """For each storage that is put here, the views of it that operators have written."""
+        """The caller adds storages as keys. Each list gains the views that operators write."""
         self._device, self._read = device, read
         self._own: WeakSet[torch.UntypedStorage] = WeakSet()
         self._copies: WeakKeyDictionary[torch.UntypedStorage, torch.Tensor] = WeakKeyDictionary()
@@ -105,7 +105,7 @@ class Sandbox(Mode):  # type: ignore[no-untyped-call]
 
 
 def _copy_sparingly(target: torch.Tensor, values: torch.Tensor) -> None:
-    """Leaves out slabs that are zero on both sides, whose pages then take no memory."""
+    """Copies `values`, but skips slabs that are zero on both sides, so their pages stay unused."""
     rows = max(_SLAB_BYTES * len(target) // target.nbytes, 1)
     slabs = (torch.split(it, rows) for it in (target, values.expand_as(target)))
     for ours, theirs in zip(*slabs, strict=True):

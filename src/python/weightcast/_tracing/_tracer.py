@@ -45,7 +45,7 @@ class Record:
     moves: list[Move] = field(default_factory=list)
     # The views that were written, each as its start, shape, strides and size in bytes.
     written: set[tuple[int, Index, Index, int]] = field(default_factory=set)
-    spans: list[tuple[int, int]] = field(default_factory=list)  # of the first moves, once read
+    spans: list[tuple[int, int]] = field(default_factory=list)  # cached extent of each move
 
     def elements_written(self) -> int:
         return sum(view[-1] for view in self.written) // self.dtype.itemsize
@@ -68,7 +68,7 @@ class Tracer(Mode):  # type: ignore[no-untyped-call]
         self.mixed: set[str] = set()
         """Sources whose values were combined with another's."""
         self.escaped: list[Move] = []
-        """What was written to tensors that existed before, and that nobody watches."""
+        """Writes to tensors that existed before the trace, and that were not given to `watch`."""
         self._read = read
         self._shapes: dict[str, Index] = {}
         self._records: WeakKeyDictionary[torch.UntypedStorage, Record] = WeakKeyDictionary()
@@ -84,7 +84,7 @@ class Tracer(Mode):  # type: ignore[no-untyped-call]
         return tensor
 
     def watch(self, tensor: torch.Tensor, record: Record | None = None) -> Record:
-        """The record of all writes to the tensor's storage. It may share another's."""
+        """Records all writes to the tensor's storage, in `record` or a new one, and returns it."""
         record = self._records.setdefault(tensor.untyped_storage(), record or Record(tensor.dtype))
         self._watched.add(record)
         return record
@@ -95,7 +95,7 @@ class Tracer(Mode):  # type: ignore[no-untyped-call]
         return self._carry(tensor, shape, 0, contiguous_strides(shape), tensor.dtype)
 
     def composite(self, tensor: torch.Tensor, casts: int = 0) -> Composite | None:
-        """The tensor as boxes of sources, if it is nothing else and was cast at most so often."""
+        """Returns the tensor as boxes of sources, or None if it was computed or cast too often."""
         shape, record = tuple(tensor.shape), self._records.get(tensor.untyped_storage())
         strides = contiguous_strides(shape)
         if record and record.source and record.dtype == tensor.dtype:

@@ -49,10 +49,11 @@ def from_megatron(
     ignore: Sequence[str] = (),
     config_differences: Sequence[str] = (),
 ) -> Trainer:
-    """Sends what this rank holds of the model's parameters and persistent buffers.
+    """Returns a Trainer that sends this rank's part of a Megatron-core model.
 
-    Every trainer rank calls it. Tensors travel under the checkpoint's names. Each update first
-    finishes an overlapped parameter gather, and then looks every tensor up anew.
+    Every trainer rank must call it. Parameters and persistent buffers are sent under the Hugging
+    Face checkpoint's names. Each update first finishes an overlapped parameter gather, and then
+    looks up every tensor again.
 
     Args:
         chunks: This rank's model, or one for each of its virtual stages, bare or wrapped.
@@ -65,8 +66,8 @@ def from_megatron(
         get: Takes each tensor's name and the live tensor, and returns what to send in its place.
             It is called when a Broadcaster is made, and at each update and check. Names are the
             bare model's, after `model0.` or the like where there are several chunks.
-        skip: By those names, tensors that are not sent. `*` matches any text.
-        ignore: As in `Trainer`: by the checkpoint's names, tensors that engines may lack.
+        skip: Tensors that are not sent, named as for `get`. `*` matches any text.
+        ignore: Tensors that engines may lack, by the checkpoint's names.
         config_differences: Fields of the config, or options of Megatron, in which the model differs
             from the config on purpose.
     """
@@ -119,14 +120,16 @@ def into_megatron(
     invalidate_caches: Callable[[], object] | None = None,
     resume: Callable[[int], object] | None = None,
 ) -> Rollout:
-    """Writes each update into the model's own parameters and persistent buffers.
+    """Returns a Rollout that writes each update into a Megatron-core model's own tensors.
 
-    An update is refused if one of them has been rebound to other memory since this call.
+    The model must belong to a `Family`, since converters only export. An update is refused if a
+    parameter or persistent buffer has been rebound to other memory since this call.
 
     Args:
         chunks, config, family: As for `from_megatron`.
         skip: Tensors that are left alone, by Megatron's names. `*` matches any text.
-        config_differences: As for `from_megatron`. It also excuses the trainer's config.
+        config_differences: As for `from_megatron`. These fields may also differ from the
+            trainer's config.
         engine, frozen, initial_version, pause, invalidate_caches, resume: As in `Rollout`. The
             ranks of one engine must hold the whole model between them.
     """
@@ -165,10 +168,11 @@ def into_megatron(
 def check_megatron(
     chunks: Chunks, config: ConfigSource, *, config_differences: Sequence[str] = ()
 ) -> None:
-    """Raises ModelError if the model does not compute as its config says, and for nothing else.
+    """Raises ModelError if the model's settings, such as its rotary base, differ from `config`.
 
-    `from_megatron` does this by itself. Call it for a model that you export with `from_stream`,
-    which may be of any family. The arguments are those of `from_megatron`.
+    It checks no tensor. `from_megatron` makes this check by itself, so call it only for a model
+    that you export with `from_stream`, which may be of any architecture. The arguments are those of
+    `from_megatron`.
     """
     models = [model for chunk in _listed(chunks) for model in language_models_in(chunk)]
     if not models:

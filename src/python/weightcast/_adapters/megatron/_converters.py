@@ -126,7 +126,10 @@ class _Bridge:
 
 
 def _without_tensor(task: Any) -> Any:
-    """Without a dtype, some bridges quantise matrices as their published checkpoints are."""
+    """Returns a copy of the task that holds no tensor, and has a matrix's dtype.
+
+    Without a dtype, some bridges quantise matrices as their published checkpoints are quantised.
+    """
     weight = task.param_weight
     is_matrix = weight.dim() > 1 and hasattr(task, "weight_dtype")
     dtype = {"weight_dtype": weight.dtype} if is_matrix else {}
@@ -134,7 +137,7 @@ def _without_tensor(task: Any) -> Any:
 
 
 def _is_second_embedding(member: Member) -> bool:
-    """The stage with multi-token prediction has a copy, which Megatron-Bridge does not export."""
+    """Whether this is the MTP stage's copy of the embedding, which the bridge does not export."""
     return member.path.endswith("word_embeddings.weight") and not member.model.pre_process
 
 

@@ -66,7 +66,7 @@ class Export:
         _report(self._untraced)
 
     def gather(self) -> None:
-        """Each of the ranks that gather a tensor keeps only its share of the rows."""
+        """Runs the untraced converters. Each rank keeps only its share of each result's rows."""
         gathered = {}
         with DeferredFailure() as failure:
             for unit, _, shares in self._untraced:
@@ -134,7 +134,7 @@ class Export:
     def _convert(
         self, unit: Unit, tensors: Tensors, mode: contextlib.AbstractContextManager[object]
     ) -> dict[str, torch.Tensor]:
-        """The converter gets copies, since it may write to them, and NCCL needs them on the GPU."""
+        """Runs the converter on copies, since it may write to them and NCCL needs GPU memory."""
         copies = {}
         for member in unit.members:
             live = member.live()
@@ -203,7 +203,11 @@ def _refuse_wrapped(members: Sequence[Member]) -> None:
 
 
 def _refuse_unused(members: Sequence[Member], units: Sequence[Unit]) -> None:
-    """A rank's slice of the vocabulary may be all padding, or a copy of a tied one."""
+    """Refuses trained tensors that the converter does not export.
+
+    Embeddings and heads are exempt, since a rank's slice may be all padding or a copy of a tied
+    one.
+    """
     used = {id(it.live()) for unit in units for it in unit.members if it.name in unit.used}
     unused = [
         it.name

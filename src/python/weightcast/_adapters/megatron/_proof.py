@@ -13,11 +13,13 @@ from weightcast._adapters.megatron._trace import Unit, cause_of, peer_name, with
 from weightcast._tensors import TensorSpec, view_of
 from weightcast._tracing._gathers import LocalGathers
 
-_MOST_BYTES = 64 << 20  # of a unit's whole tensors, which a proof makes on the host
+_MOST_BYTES = 64 << 20  # larger units are not checked, since a check makes them whole on the host
 
 
 def prove(units: Sequence[Unit], converter: Converter) -> None:
-    """Tries each kind of unit until one passes, and gives an obstacle to those that fail.
+    """Checks the trace on real values, and sets the `obstacle` of each unit that fails.
+
+    Once a unit passes, others with the same names and shapes, but for layer numbers, are not tried.
 
     The other ranks' boxes are compared too, so that every rank reaches the same verdict.
     """

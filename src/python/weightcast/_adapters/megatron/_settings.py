@@ -162,7 +162,10 @@ def _attention_pairs(layer: Any, fields: Fields, longest: int) -> Iterator[_Pair
 
 
 def _no_rope_pairs(layer: Any, fields: Fields, family: str | None) -> Iterator[_Pair]:
-    """The config lists 1 for a layer that has the rotary embedding, and Megatron 1 for none."""
+    """Compares which layers have a rotary embedding.
+
+    The config marks those that have one with 1, and Megatron marks those that have none.
+    """
     settings, number = layer.config, layer.layer_number
     stated, interval = fields.get("no_rope_layers"), fields.get("no_rope_layer_interval")
     if stated and len(stated) == settings.num_layers:
@@ -237,7 +240,7 @@ def _frequencies(model: Any, embedding: Any) -> torch.Tensor:
 
 
 def _is_mapped(tensor: torch.Tensor) -> bool:
-    """A trainer may unmap its GPU memory and keep the addresses. Reading those would crash it."""
+    """Whether the tensor can be read. A trainer may unmap GPU memory and keep its addresses."""
     if tensor.is_meta or tensor.untyped_storage().nbytes() == 0:
         return False
     if not tensor.is_cuda or torch.version.hip:
@@ -280,7 +283,7 @@ def _frequency_pairs(
 
 
 def _scaled(frequencies: torch.Tensor, scaling: Fields) -> torch.Tensor | None:
-    """None for a kind of scaling that Megatron's plain rotary embedding cannot do."""
+    """Applies the config's rope scaling. Returns None if Megatron's plain embedding cannot."""
     kind, factor = scaling.get("rope_type"), scaling.get("factor", 1)
     if kind == "linear" or (factor == 1 and kind in (None, "yarn")):
         return frequencies.div(factor)

@@ -138,12 +138,12 @@ class _SlotMatcher:
 
 
 def _layers_per_block(model: Any) -> int:
-    """HybridModel makes a layer of the attention, and another of the MLP."""
+    """Returns 2 for a HybridModel, in which attention and the MLP are separate layers."""
     return 2 if hasattr(model.decoder, "layer_config_list") else 1
 
 
 def _check_agreement(model: Any, tables: Tables) -> None:
-    """Compares what can differ while every shape on this rank fits."""
+    """Compares the settings that can differ from the config although every local shape fits."""
     heads = tables.fields.get("num_attention_heads")
     blocks = model.config.num_layers / _layers_per_block(model)
     tied = HEAD not in tables.last_stage

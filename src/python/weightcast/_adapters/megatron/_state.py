@@ -27,7 +27,7 @@ class Member:
         return tensor
 
     def spec(self) -> TensorSpec:
-        """Float16Module rounds a router's bias, which is float32 again after a forward pass."""
+        """A router's bias counts as float32, to which a forward pass restores it."""
         live = self.live()
         dtype = torch.float32 if self.path.endswith("router.expert_bias") else live.dtype
         return TensorSpec(self.name, dtype, tuple(live.shape))
@@ -47,7 +47,7 @@ class Member:
 
 
 def memory_of(tensor: torch.Tensor) -> torch.Tensor:
-    """Transformer Engine's GroupedTensor only wraps the flat tensor that holds its experts."""
+    """Returns the tensor's data, which for Transformer Engine's GroupedTensor is an attribute."""
     flat: torch.Tensor | None = getattr(tensor, "rowwise_data", None)
     if flat is not None and flat.dtype == tensor.dtype:
         return flat.detach().view(tensor.shape)

@@ -15,7 +15,7 @@ from weightcast._tracing._gathers import CollectiveError, GatherTracer
 from weightcast._tracing._rearrangements import Rearrangement, rearrangements_of
 from weightcast._tracing._regions import Region
 
-_PEER = "#"  # No member's name has it.
+_PEER = "#"  # separates the parts of a `peer_name`, and occurs in no tensor's name
 
 
 def peer_name(step: Sequence[Member], number: int, rank: int) -> str:
@@ -59,12 +59,15 @@ class Unit:
 
 
 def trace(converter: Converter) -> list[Unit]:
-    """Every choice treats all ranks' tensors alike, so that ranks agree on what they gather."""
+    """Traces every step of the converter.
+
+    Every decision treats all ranks' tensors alike, so that ranks agree on which units they gather.
+    """
     return _Trace(converter).units()
 
 
 def with_attributes(tensor: torch.Tensor, member: Member) -> torch.Tensor:
-    """Converters read how a parameter is cut from attributes that Megatron sets on it."""
+    """Copies Megatron's attributes to `tensor`. They tell a converter how it is sharded."""
     vars(tensor).update(vars(member.live()))
     return tensor
 

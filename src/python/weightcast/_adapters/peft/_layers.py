@@ -38,7 +38,7 @@ def has_adapters(model: nn.Module) -> bool:
 
 
 class Layer:
-    """A layer of PEFT's around one of the base model's."""
+    """One of PEFT's adapter layers, which wraps a layer of the base model."""
 
     def __init__(self, path: str, module: Any) -> None:
         self.path, self._module = path, module
@@ -51,7 +51,7 @@ class Layer:
         return attribute == str(vars(self._module).get("parameter_name", "weight"))
 
     def parameters(self) -> Iterator[nn.Parameter]:
-        """Those of its adapters."""
+        """Yields the adapters' parameters, without the base layer's."""
         own = {id(it) for it in self._module.base_layer.parameters()}
         return (it for it in self._module.parameters() if id(it) not in own)
 

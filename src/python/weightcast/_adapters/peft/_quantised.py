@@ -102,7 +102,7 @@ class EightBit:
 
 
 def packing_of(name: str, module: Any, weight: Any, holding: Holding) -> FourBit | EightBit:
-    """bitsandbytes keeps the scales on the weight or on its module, depending on what has run."""
+    """Finds a quantised weight's scales, which are on it or, after a forward pass, its module."""
     if "quant_state" in vars(module):
         if (state := vars(weight).get("quant_state") or module.quant_state) is not None:
             return FourBit(name, state, holding, holding.dtype_of(weight).itemsize)

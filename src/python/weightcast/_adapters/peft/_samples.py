@@ -25,7 +25,7 @@ _log = logging.getLogger("weightcast")
 
 
 class BaseSamples:
-    """`prefix` is what the live names have before the base model's."""
+    """Samples the base model's weights. Their live names start with `prefix`."""
 
     def __init__(self, live: LiveTensors, prefix: str) -> None:
         self._live, self._prefix = live, prefix
@@ -36,7 +36,7 @@ class BaseSamples:
             if name.endswith(".weight") and ".lora_" not in name and name.startswith(prefix)
             if it.boxes and len(it.shape) in (1, 2) and is_plain(now[name])
         ]
-        adapted = [name for name in self._names if ".base_layer." in name]  # which a merge changes
+        adapted = [name for name in self._names if ".base_layer." in name]  # a merge changes these
         self._watched = list(dict.fromkeys([*_spread(self._names), *_spread(adapted)]))
         self._first: dict[str, torch.Tensor] = {}
 
@@ -63,7 +63,7 @@ class BaseSamples:
         return samples
 
     def check_unchanged(self, now: Present) -> None:
-        """Compares each watched weight with what it was when this first could read it."""
+        """Raises if a sampled weight differs from the first values that were read of it."""
         for name, values in self._read(self._watched, now):
             if not _is_rounded(self._first.setdefault(name, values), values):
                 raise UsageError(
@@ -95,7 +95,7 @@ def is_plain(tensor: torch.Tensor) -> bool:
 
 
 def _spread(names: Sequence[str]) -> Sequence[str]:
-    """An odd step reaches every kind of tensor in layers that have an even number of them."""
+    """Picks evenly spaced names. The step is odd, so that it does not always hit one kind."""
     return names[:: len(names) // _SAMPLED_TENSORS | 1]
 
 

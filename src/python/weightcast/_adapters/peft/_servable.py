@@ -44,7 +44,10 @@ class ActiveAdapter(NamedTuple):
 
 
 def active_adapter(model: nn.Module, trained: Iterable[str]) -> ActiveAdapter:
-    """Takes an unwrapped model, and the names of its tensors that require a gradient."""
+    """Returns the unwrapped model's one active adapter, or raises if a server cannot apply it.
+
+    `trained` names the tensors that require a gradient.
+    """
     prefix, base, configs = _base_of(model)
     layers: dict[str, Any] = {path: it for path, it in base.named_modules() if _is_tuned(it)}
     active = sorted({name for layer in layers.values() for name in layer.active_adapters})
@@ -71,7 +74,10 @@ def active_adapter(model: nn.Module, trained: Iterable[str]) -> ActiveAdapter:
 
 
 def _base_of(model: nn.Module) -> tuple[str, nn.Module, Mapping[str, Any]]:
-    """PEFT leaves `peft_config` on the model that it adapts, and on its wrappers around that."""
+    """Returns the base model's prefix, the base model, and the adapters' configs.
+
+    PEFT sets `peft_config` on the base model and on each wrapper, so the innermost owner is taken.
+    """
     owners = [(path, it) for path, it in model.named_modules() if "peft_config" in vars(it)]
     if not owners:
         raise UsageError(

@@ -28,13 +28,14 @@ def from_lora(
     dtype: torch.dtype | None = None,
     check_base: bool = True,
 ) -> Trainer:
-    """Sends what this rank holds of the model's active LoRA adapter, and no base weight.
+    """Returns a Trainer that sends only the active LoRA adapter of a PEFT model.
 
-    Call it once the model is sharded. The servers must run its base model, with LoRA enabled.
+    Call it after the model is sharded. The servers must run its base model, with LoRA enabled.
 
     Args:
-        name: What requests give as their model, to generate with the adapter.
-        dtype: What the adapter travels as. PEFT keeps it in float32, and servers in their dtype.
+        name: The model name by which requests select the adapter.
+        dtype: The dtype in which the adapter is sent. By default it is the trainer's, which is
+            usually float32. Servers cast it to their own.
         check_base: Whether `attach` compares a few base weights with the server's checkpoint,
             and each update checks that they have not changed.
     """
@@ -89,5 +90,5 @@ def _views(holding: Holding, tensor: torch.Tensor) -> list[torch.Tensor]:
 
 
 def _as_it_is(module: nn.Module, tensor: torch.Tensor) -> Holding | None:
-    """A quantised base weight is not sent, so its packing does not matter."""
+    """Accepts any packed base weight as it is, since base weights are not sent."""
     return recognise(module, tensor) or (None if is_plain(tensor) else Holding(tensor.shape))

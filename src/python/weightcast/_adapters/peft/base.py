@@ -45,7 +45,7 @@ class Weight:
 
 
 class BaseModel:
-    """A look at the model as it is now. It shares the model's memory, so do not keep it.
+    """The base model as it is now. It shares the model's memory, so do not keep it.
 
     Args:
         scope: With `adapted_scope`, it has only the tensors that need a new look at each update.
@@ -53,7 +53,7 @@ class BaseModel:
 
     def __init__(self, live: LiveTensors, present: Present, scope: Scope = None) -> None:
         self._holdings, self._present = live.holdings, present
-        self._look = live.look(scope)  # which keeps alive the tensors whose ids are used
+        self._look = live.look(scope)  # keeps alive the tensors whose ids are used below
         self._sources = {id(it): name for name, it in self._look.tensors.items()}
         self._first_users: dict[int, object] = {}
         self._wrappers: defaultdict[str, list[Layer]] = defaultdict(list)
@@ -87,7 +87,7 @@ class BaseModel:
         return json.dumps(config)
 
     def _strip(self, module: Any, path: str) -> nn.Module:
-        """`path` is empty, or ends in a dot."""
+        """Returns a shallow copy without PEFT's layers. `path` is empty, or ends in a dot."""
         if is_a(module, "peft_model.PeftModel") or is_a(module, "mixed_model.PeftMixedModel"):
             _check_changes_weights(module)
             return self._strip(module.base_model, path)
@@ -117,7 +117,7 @@ class BaseModel:
         return plain
 
     def _untied(self, path: str, attribute: str, tensor: torch.Tensor) -> torch.Tensor:
-        """A tensor stays tied only among the layers whose adapters share their memory too."""
+        """Returns `tensor`, or a placeholder if it is tied to a layer that has other adapters."""
         layers = self._layers_of(path, attribute)
         adapters = {_memory_of(it) for layer in layers for it in layer.parameters()}
         if self._first_users.setdefault(id(tensor), adapters) == adapters:

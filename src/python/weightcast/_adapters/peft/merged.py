@@ -37,7 +37,7 @@ class _Block:
 
     @cached_property
     def nan(self) -> torch.Tensor:
-        """Stands for the values, so that a shard that has lost its `compute` is refused."""
+        """A placeholder for the values, which an update refuses if `compute` is lost."""
         return self.memory.new_full((), torch.nan, dtype=self.dtype)
 
     def base(self, within: Box) -> torch.Tensor:
@@ -62,7 +62,7 @@ class MergedShards:
 
     Args:
         checkpoint: Those tensors, as boxes of the base model's.
-        ignore: A program that has a `get` merges the adapters that this names by itself.
+        ignore: If the program has a `get`, the adapters that this names are left for it to merge.
     """
 
     def __init__(
@@ -91,7 +91,7 @@ class MergedShards:
         self._check(base, [it for it in base.layers if not self._is_ignored(base, it)])
 
     def __call__(self, base: BaseModel, present: Present, is_reading: bool) -> list[Shard]:
-        """Unless `is_reading`, it runs no collective, and the shards have only their shapes."""
+        """Returns the shards. Unless `is_reading`, they have no values and no collective runs."""
         with self._failure, torch.no_grad():
             if is_reading:
                 with self._failure.deferred():
@@ -171,7 +171,7 @@ class MergedShards:
     def _check_left_to_get(
         self, name: str, base: BaseModel, present: Present, blocks: Sequence[_Block]
     ) -> None:
-        """Only `get` can have merged an adapter that is ignored and that PEFT has not merged."""
+        """Refuses an ignored adapter that neither PEFT nor `get` has merged, or warns if unsure."""
         weight = base.weights[name]
         left = (it for it in weight.layers if not self._merges(base, it))
         if not any(
@@ -232,7 +232,7 @@ class MergedShards:
 
 
 def _sources_of(layer: Layer, name: str, base: BaseModel, memory: Memory) -> list[str]:
-    """The live tensors that the layer has still to merge into that one. No collective runs."""
+    """Names the adapter tensors that are still to be merged into `name`. No collective runs."""
     sources = []
 
     def note(parameter: torch.Tensor) -> torch.Tensor:

@@ -19,7 +19,7 @@ CACHE_SCALES = (
 
 
 class ServerCheckpoint:
-    """Its names have the model's prefix. It is empty if the server has no checkpoint files."""
+    """The server's checkpoint, with the model's prefix on each name. It is empty without files."""
 
     def __init__(self, live: LiveModel) -> None:
         self._checkpoint = live.open_checkpoint()

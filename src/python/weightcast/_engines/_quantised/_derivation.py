@@ -33,7 +33,10 @@ _SEND_CODES = "send the quantised checkpoint's own tensors"
 def stored_offer(
     live: LiveModel, units: Sequence[Unit], offered: Sequence[TensorSpec], frozen: Names
 ) -> StoredOffer:
-    """Raises ModelError if the trainer sends floats from which no codes can be made."""
+    """Returns what the server's loader must be given, for the tensors that the trainer offers.
+
+    Raises ModelError if the trainer sends floats from which no codes can be made.
+    """
     unchanged, weights = StoredOffer(live, list(offered)), quantised_weights(units)
     config = read_config(live.config, live.checkpoint_folder()) if weights and offered else None
     if config is None:  # the server is unquantised, or quantises floats for itself
@@ -70,7 +73,7 @@ class _Derivation:
         # What is derived or constant takes the place of a frozen tensor with the same name.
         self._specs: dict[str, TensorSpec] = {}
         self._schemes: dict[QuantisedWeight, list[Scheme]] = {}
-        self._outputs: dict[Hashable, list[TensorSpec]] = {}  # which experts have in common
+        self._outputs: dict[Hashable, list[TensorSpec]] = {}  # a cache, which experts share
 
     def run(self, destinations: dict[str, QuantisedWeight]) -> StoredOffer:
         fused = defaultdict(list)
@@ -198,7 +201,11 @@ class _Derivation:
                 self._add_constant(name, torch.ones((), device="cpu"))
 
     def _is_calibrated(self, layer: str, weight: QuantisedWeight) -> bool:
-        """Where groups differ only in their activations, a stored layer without scales has none."""
+        """Whether the layer needs calibrated activation scales, which its checkpoint lacks.
+
+        Several schemes may fit the layer. If the checkpoint stores its codes, then the lack of
+        scales shows that it uses a scheme without them, provided that there is one.
+        """
         stored = self._checkpoint.specs.get(f"{layer}.{weight.codes}")
         agree = all if stored and is_code(stored.dtype) else any
         return agree(scheme.is_calibrated for scheme in self._schemes[weight])

@@ -12,6 +12,7 @@ from weightcast import Layout, LocalTensor, Overwrite, Parameter, TensorSpec
 Bucket = list[tuple[str, torch.Tensor]]
 
 # Modules that SGLang fuses with another, and drops unless one call to its loader brings both.
+# The gateway cannot trace a server's loader, so it needs this list.
 _PARTNERS = [
     (re.compile(r"\.kv_a_proj_with_mqa$"), ".q_a_proj"),
     (re.compile(r"\.indexer\.weights_proj$"), ".indexer.wk"),

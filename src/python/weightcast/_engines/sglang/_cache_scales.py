@@ -1,6 +1,7 @@
 """The KV cache's scales in a quantised model, which most checkpoints lack.
 
-No update brings those, and a release drops them. But SGLang also keeps each as a Python float.
+No update sends them, and releasing the weights drops them. They are restored from the Python floats
+that SGLang also keeps.
 """
 
 from __future__ import annotations

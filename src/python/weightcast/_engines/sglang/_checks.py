@@ -70,7 +70,7 @@ def check_caches(server: Routes) -> None:
 
 
 def check_cumem(server: Routes) -> None:
-    """SGLang reports neither its NCCL version nor this variable, but its flags can imply it."""
+    """Compares NCCL_CUMEM_ENABLE with the server's, which only the server's flags can show."""
     ours = os.environ.get("NCCL_CUMEM_ENABLE")
     if server.arguments.get("enable_symm_mem"):
         if ours == "0":
@@ -103,7 +103,7 @@ def check_base(server: Routes) -> None:
 
 
 def check_started(server: Routes) -> None:
-    """SGLang answers during its warm-up, and ends itself if a pause holds that up for too long."""
+    """Refuses a server that is warming up, since SGLang exits if a pause delays that too long."""
     if server.is_generating() is False:
         raise EngineError(
             "the server is not ready; if it is not warming up but paused, resume it or add it again"

@@ -1,6 +1,7 @@
 """Refreshes the copies of weights that some layers make in their first forward pass.
 
-SGLang never makes them again, so they would go on serving the old weights.
+SGLang never makes them again, so they would go on serving the old weights. They are listed here
+because a trace of the loader does not see the forward pass.
 """
 
 from __future__ import annotations

@@ -1,7 +1,8 @@
-"""The member that stands for unmodified servers. It lives in trainer rank 0's process.
+"""The gateway, which joins the job as one engine and forwards each update to stock servers.
 
-It receives into host memory, as a rank without a GPU. That keeps the library's own transfer off
-NCCL, which must not be active on this GPU during a broadcast to a server.
+It runs in trainer rank 0's process, and receives into host memory, as a rank without a GPU. That
+keeps the library's own transfer off NCCL, which must not be active on this GPU during a broadcast
+to a server.
 """
 
 from __future__ import annotations
@@ -120,7 +121,7 @@ class Gateway:
     def receive(self, after: int) -> None:
         assert self._broadcaster
         try:
-            # The trainer hears of a failure by itself.
+            # The library reports a failure to the trainer, so it is not raised here.
             with contextlib.suppress(Error, TimeoutError):
                 self._broadcaster.receive(self._info.options.timeout, after=after)
         finally:
@@ -129,10 +130,14 @@ class Gateway:
             wait(sending)
 
     def finish(self) -> None:
-        """The servers were flushed before the vote."""
+        """Does nothing, since `_post_process` has flushed the servers' caches before the commit."""
 
     def find_loss(self, has_failed: bool) -> str | None:
-        """A release comes before an update, so only one that failed can have left its loss."""
+        """Says why a server's weights may be lost, or returns None.
+
+        A successful update replaces whatever a release has dropped, so only a failed one leaves a
+        loss.
+        """
         if has_failed and any(server.may_lose_weights for server in self._servers):
             return "the last update failed, and a release before it may have dropped the weights"
         return None
@@ -170,7 +175,7 @@ class Gateway:
         return parameters_for(models, offered, self._taken, self._buckets)
 
     def _follow_restart(self, group: Group) -> None:
-        """A server that has restarted has lost its group, and may have come back as another."""
+        """Closes the group of a server that has restarted, and checks its model again."""
         server = group.routes
         if self._generations[server] == server.generation:
             return

@@ -20,6 +20,7 @@ import torch
 import torch.distributed as dist
 
 from weightcast import EngineError, TensorSpec, host_store
+from weightcast._backend import make_gloo
 from weightcast._engines._threads import spawn
 from weightcast._engines.sglang._routes import Routes
 from weightcast._store import address_towards
@@ -140,13 +141,8 @@ class Group:
         if self._device.type == "cuda":
             return torch_group("nccl", store, self._key, size, timeout)
         # This builds the group as torch would, but listens on the address that the user chose.
-        gloo: Any = dist.ProcessGroupGloo
-        options = gloo._Options()
-        options._timeout = timeout
-        options._devices = [gloo.create_device(hostname=address_towards(self._host, port))]
-        return gloo(
-            dist.PrefixStore("cpu/", dist.PrefixStore(f"{self._key}/", store)), 0, size, options
-        )
+        store = dist.PrefixStore("cpu/", dist.PrefixStore(f"{self._key}/", store))
+        return make_gloo(address_towards(self._host, port), store, 0, size, timeout)
 
 
 def torch_group(backend: str, store: dist.Store, name: str, size: int, timeout: timedelta) -> Any:

@@ -21,8 +21,8 @@ from weightcast._engines._live import like
 
 DEFAULT = "weightcast_default"  # an attribute of load-time parameters that checkpoints may lack
 
-# The objects on which post-processing leaves flags and sizes, by their path from the layer.
 _KEPT_WITH_KERNEL = "_flashinfer_megamoe_"  # settings that a second pass reads from the first
+# The objects on which post-processing leaves flags and sizes, by their path from the layer.
 _HOLDERS = (
     "",
     "quant_method",
@@ -51,7 +51,7 @@ class _Layer:
 
 
 class LoadTime:
-    """Covers the layers that have a `quant_method`. Without a twin, it covers none."""
+    """Gives the layers that have a `quant_method` their load-time form, if there is a twin."""
 
     def __init__(self, model: nn.Module, twin: nn.Module | None) -> None:
         self._layers: dict[nn.Module, _Layer] = {}
@@ -88,7 +88,7 @@ class LoadTime:
 
     @contextlib.contextmanager
     def processing(self, layer: nn.Module) -> Iterator[None]:
-        """Takes back the marks of the last post-processing, which would change or skip the next."""
+        """Undoes the flags of the last post-processing, which would change or skip this one."""
         if (known := self._layers.get(layer)) is None:
             yield
             return

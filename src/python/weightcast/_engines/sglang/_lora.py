@@ -48,7 +48,7 @@ class _Stacked(NamedTuple):
 
 
 class SGLangLoRAHost(LoRAHost):
-    """Outlives attachments, as the server's list of models does."""
+    """Holds the adapters that trainers have sent, for as long as the server runs."""
 
     def __init__(self, manager: Any) -> None:
         self._manager, self.max_rank = manager, manager.max_lora_rank
@@ -89,7 +89,11 @@ class SGLangLoRAHost(LoRAHost):
         return result
 
     def _stack(self, layers: Mapping[str, Factors]) -> _Stacked:
-        """Zeros fill up smaller ranks and matrices without an adapter. B takes any other scale."""
+        """Stacks the factors with one rank and one scale, as SGLang's pool needs.
+
+        Smaller ranks and matrices without an adapter are padded with zeros. Any other scale is
+        multiplied into B.
+        """
         rank = max(it.rank for it in layers.values())
         scale = statistics.mode(it.scale for it in layers.values()) or 1.0
         parts = defaultdict(list)
@@ -129,7 +133,7 @@ class SGLangLoRAHost(LoRAHost):
         }
         fused, matrices = _FUSED.get(last, (last, None))
         if (key := f"{parent}{dot}{fused}".removeprefix("self_attn.")) not in modules:
-            raise unserved(layer, f"{fused} has no LoRA there, by --lora-target-modules or at all")
+            raise unserved(layer, f"{fused} has no LoRA there; check --lora-target-modules")
         name, module = modules[key]
         if fused == "kv_b_proj":
             raise unserved(layer, "latent attention decodes with copies of its base weight")
@@ -148,7 +152,7 @@ class SGLangLoRAHost(LoRAHost):
         return target, matrices or range(stacks)
 
     def _check_pool(self, layer: str, module: Any, target: _Target) -> None:
-        """A slice that does not fit its buffer would end the server at the first request."""
+        """Refuses a slice that does not fit its buffer, which would crash the first request."""
         pool, name = self._manager.memory_pool, self._pool_name(target.name)
         a = module.slice_lora_a_weights(torch.empty(1, target.inputs, device="meta"))
         b = module.slice_lora_b_weights(torch.empty(sum(target.outputs), 1, device="meta"))

@@ -23,7 +23,10 @@ def note_dummy_weights(live: LiveModel) -> None:
 
 
 def watch_releases(updater: Any, models: Sequence[SGLangModel]) -> None:
-    """Takes the target and then drafts, whose weights may have been released before this call."""
+    """Marks the weights as lost at each release, and now, since one may have happened already.
+
+    `models` is the target model, followed by its drafts.
+    """
 
     def lose() -> None:
         for live in models:

@@ -1,4 +1,8 @@
-"""SGLang's side of a worker's models: the target, and any drafts."""
+"""Implements `LiveModel` for an SGLang worker's target model and its drafts.
+
+The tracer learns each architecture from `load_weights`. This file has only what a trace cannot
+show: how to call SGLang's loader and post-processing, and the state that they keep.
+"""
 
 from __future__ import annotations
 
@@ -48,7 +52,7 @@ class SGLangModel(LiveModel):
         self.cache_scales = find_cache_scales(module)
         self._paths = {layer: path for path, layer in module.named_modules()}
         self._own = {it: dict(it._parameters) for it in self._paths if _method_of(it)}
-        for layer in self._own:  # a loader's first use would cache it, which is no side effect
+        for layer in self._own:  # cache this property now, or the trace sees a side effect
             getattr(layer, "use_padded_loading", None)
 
     def check(self) -> None:
@@ -85,7 +89,7 @@ class SGLangModel(LiveModel):
                 self._forget_loads()
 
     def loads_at_once(self) -> bool:
-        """Some loaders end by checking that they were given every tensor."""
+        """Whether the loader insists on getting every tensor in one call."""
         try:
             with dry_run(self, {}), Sandbox(HOST, reader_of(self)):
                 self.load([])
@@ -107,7 +111,7 @@ class SGLangModel(LiveModel):
         return vars(form).get(DEFAULT)
 
     def elements_to_load(self, form: torch.Tensor) -> int:
-        """SGLang's loaders fill padding with zeros, but for that of MXFP4's experts."""
+        """Counts the elements that a load must write, without padding that no loader writes."""
         owner = getattr(getattr(form, "weight_loader", None), "__self__", None)
         if indices := getattr(owner, "shard_indices", None):
             return int(indices.num_org_elements) * form.shape[1:].numel()
@@ -119,7 +123,7 @@ class SGLangModel(LiveModel):
         return has_method or layer in self._post_load.rewritten
 
     def is_processed_together(self, layer: nn.Module) -> bool:
-        """What `finish` changes again has no digest to record before that."""
+        """True for a layer that `finish` rewrites, since its digest cannot be taken before that."""
         return layer in self._post_load.rewritten
 
     def process(self, layer: Any) -> None:
@@ -179,7 +183,7 @@ class SGLangModel(LiveModel):
 
     @functools.cached_property
     def _refusals(self) -> dict[nn.Module, str]:
-        """SGLang marks the modules whose parameters must not be written directly."""
+        """The modules that SGLang marks as not to be written directly, with its reason for each."""
         return {
             layer: str(reason)
             for module in self._paths
@@ -196,7 +200,7 @@ class SGLangModel(LiveModel):
 
     @contextlib.contextmanager
     def _on_this_thread(self) -> Iterator[None]:
-        """Some loaders copy host tensors in a thread pool, where no trace would see it."""
+        """Turns off the thread pool in which some loaders copy, since a trace sees one thread."""
         before = {source: source.should_async_load for source in self._threaded_loaders}
         for source in before:
             source.should_async_load = lambda _: False
@@ -220,7 +224,7 @@ class SGLangModel(LiveModel):
 
 
 class DraftModel(SGLangModel):
-    """What it shares with the target, or derives from the target's head, is the target's."""
+    """A speculative draft. Weights that it shares with the target are updated through that."""
 
     def __init__(self, runner: Runner, updater: Any, size: int, target: SGLangModel) -> None:
         super().__init__(runner, updater, size)
@@ -263,9 +267,11 @@ class DraftModel(SGLangModel):
         super().finish()
 
     def _for_loader(self, tensors: _Named) -> _Named:
-        """A checkpoint's MTP layer has copies of the embedding and head, which the loader skips.
+        """Filters the tensors for the draft's loader.
 
-        They go to the target's here, where the trace learns to receive and drop them.
+        A checkpoint's MTP layer has copies of the embedding and the head, which the loader skips.
+        They are passed to the target's parameters here, so that the trace learns to receive and
+        drop them.
         """
         for name, tensor in tensors:
             if not self.prefix and (found := _MTP_COPY.fullmatch(name)):

@@ -36,19 +36,19 @@ class PostLoad:
         self._model = model
         self._paths = {layer: path for path, layer in model.named_modules()}
         self._owners = {it: path for it, path in self._paths.items() if hasattr(it, _HOOK)}
-        self._keywords: dict[nn.Module, dict[str, Any]] = {}  # with which the loader calls it
+        self._keywords: dict[nn.Module, dict[str, Any]] = {}  # that the loader gives the hook
         self._loaded: dict[nn.Module, dict[str, nn.Parameter]] = {}  # on the host
         read, written = _trace_hook(twin) if twin and self._owners else (set(), set())
         kinds = {layer: _kind(path) for layer, path in self._paths.items() if self._owners}
         self.rewritten = {layer for layer, kind in kinds.items() if kind in written}
-        """Layers whose parameters it changes, which it must do only once for each load."""
+        """Layers whose parameters the hook changes, which it must do only once for each load."""
         self._read = {it for it, kind in kinds.items() if kind in read or kind.endswith(_MLA)}
         self.kept = set(filter(is_repacked, self._read)) | self.rewritten
-        """Layers that it reads in another form than the one in which they are served."""
+        """Layers that the hook reads in their loaded form, which is not their served form."""
 
     @contextlib.contextmanager
     def postponed(self) -> Iterator[None]:
-        """Keeps the loader from calling it, since it would read layers that have not come yet."""
+        """Keeps the loader from calling the hook, which would read layers that have not arrived."""
         for owner in self._owners:
             keywords = self._keywords.setdefault(owner, {})
             vars(owner)[_HOOK] = lambda *_, into=keywords, **given: into.update(given)
@@ -59,7 +59,7 @@ class PostLoad:
                 del vars(owner)[_HOOK]
 
     def keep(self, layer: nn.Module) -> None:
-        """Takes a layer that has been loaded, and is about to be post-processed."""
+        """Saves a copy of a loaded layer before it is post-processed, if the hook will need one."""
         if layer in self.kept:
             self._loaded[layer] = {
                 name: like(it, it.data.to("cpu", copy=True))
@@ -100,7 +100,7 @@ class PostLoad:
                 with self._as_loaded(needed, owner.modules(), device):
                     hook(**keywords)
                 continue
-            for layer in inside:  # which bounds the memory, and spares a frozen layer
+            for layer in inside:  # one at a time, to bound memory and to skip frozen layers
                 if layer in self._loaded or layer not in needed:
                     name = f"{self._paths[layer].removeprefix(path).lstrip('.')}.weight"
                     with self._as_loaded([layer], self._parent(layer).modules(), device):
@@ -169,13 +169,13 @@ def _tensors_of(module: nn.Module) -> dict[str, torch.Tensor]:
 
 
 def _outermost(owners: dict[nn.Module, str]) -> list[tuple[nn.Module, str]]:
-    """A wrapper's hook calls that of the model inside it."""
+    """Leaves out the owners that are inside another, since a wrapper's hook calls theirs."""
     inner = {it for owner in owners for it in owner.modules() if it is not owner}
     return [(owner, path) for owner, path in owners.items() if owner not in inner]
 
 
 def _kind(path: str) -> str:
-    """What is the same in the paths of one layer in all blocks."""
+    """Removes the numbers from a path, so that one layer has the same kind in every block."""
     return re.sub(r"\.\d+", "", path)
 
 

@@ -32,7 +32,10 @@ def parameters_for(
     taken: Sequence[TensorSpec],
     buckets: Buckets,
 ) -> list[Parameter]:
-    """Frozen tensors stay in their groups, so that the core refuses to freeze a part of one."""
+    """Returns the gateway's parameters, one for each group of tensors that load together.
+
+    Frozen tensors stay in their groups, so that the core refuses to freeze a part of one.
+    """
     encoder, dtypes = FixedEncoder(models, taken), _Dtypes(models)
     tied = _tied(models, taken)
     parameters = []
