@@ -3,13 +3,15 @@ add_library(weightcast::weightcast ALIAS weightcast)
 target_compile_features(weightcast PUBLIC cxx_std_20)
 target_include_directories(weightcast PUBLIC $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include>)
 target_link_libraries(weightcast PUBLIC torch Threads::Threads)
-target_link_options(weightcast
-  PRIVATE "LINKER:--version-script=${CMAKE_CURRENT_LIST_DIR}/symbols.map")
-set_property(TARGET weightcast PROPERTY LINK_DEPENDS ${CMAKE_CURRENT_LIST_DIR}/symbols.map)
-if(WEIGHTCAST_HAS_MPI)
-  target_link_libraries(weightcast PUBLIC MPI::MPI_CXX)
-  target_compile_definitions(weightcast PUBLIC WEIGHTCAST_HAS_MPI)
-endif()
+
+# Keeps a shared library from exporting the outside libraries that are compiled or linked into it.
+# Another package in the same process may hold other versions of them under the same names.
+function(weightcast_hide_dependencies target)
+  set(script ${CMAKE_CURRENT_FUNCTION_LIST_DIR}/symbols.map)
+  target_link_options(${target} PRIVATE "LINKER:--version-script=${script}" LINKER:--exclude-libs,ALL)
+  set_property(TARGET ${target} PROPERTY LINK_DEPENDS ${script})
+endfunction()
+weightcast_hide_dependencies(weightcast)
 
 # Compiles a target's C++ sources as one unit, because reading the headers again for each file would
 # be most of the build. Their private names must therefore differ. CMake leaves out any source that
@@ -31,8 +33,9 @@ endfunction()
 #   USES      the outside libraries that it may include
 #   OPTIMISE  -O2 if it works on each bucket but leaves the bytes to others, and -O1 if it only sets
 #             up or exchanges a few messages. Without this it has the build type's level.
+#   OUTSIDE_LIBRARY  makes only the static library
 function(weightcast_add_component name)
-  cmake_parse_arguments(PARSE_ARGV 1 ARG "" "OPTIMISE" "SOURCES;DEPENDS;USES")
+  cmake_parse_arguments(PARSE_ARGV 1 ARG "OUTSIDE_LIBRARY" "OPTIMISE" "SOURCES;DEPENDS;USES")
   list(TRANSFORM ARG_DEPENDS PREPEND weightcast_)
   add_library(weightcast_${name} STATIC ${ARG_SOURCES})
   weightcast_compile_as_one(weightcast_${name})
@@ -42,6 +45,8 @@ function(weightcast_add_component name)
   target_include_directories(weightcast_${name}
     PUBLIC ${PROJECT_SOURCE_DIR}/include ${PROJECT_SOURCE_DIR}/src)
   target_link_libraries(weightcast_${name} PUBLIC ${ARG_DEPENDS} PRIVATE ${ARG_USES})
-  target_sources(weightcast PRIVATE $<TARGET_OBJECTS:weightcast_${name}>)
-  target_link_libraries(weightcast PRIVATE ${ARG_USES})
+  if(NOT ARG_OUTSIDE_LIBRARY)
+    target_sources(weightcast PRIVATE $<TARGET_OBJECTS:weightcast_${name}>)
+    target_link_libraries(weightcast PRIVATE ${ARG_USES})
+  endif()
 endfunction()

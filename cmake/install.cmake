@@ -6,10 +6,15 @@ function(weightcast_search_at_run_time folders)
 endfunction()
 
 if(SKBUILD)
+  set(binaries weightcast weightcast_python)
+  if(WEIGHTCAST_HAS_MPI)
+    list(APPEND binaries weightcast_mpi_plugin)
+  endif()
   # torch's libraries are loaded by the time that these are.
-  weightcast_search_at_run_time("$ORIGIN;$ORIGIN/../torch/lib" weightcast weightcast_python)
-  install(TARGETS weightcast weightcast_python LIBRARY DESTINATION weightcast)
-  install(FILES ${PROJECT_BINARY_DIR}/python/weightcast/torch_build.txt DESTINATION weightcast)
+  weightcast_search_at_run_time("$ORIGIN" ${binaries})
+  set(folder weightcast/${WEIGHTCAST_BUILD_FOLDER})
+  install(TARGETS ${binaries} LIBRARY DESTINATION ${folder})
+  install(FILES ${PROJECT_BINARY_DIR}/python/${folder}/torch_build.txt DESTINATION ${folder})
   return()
 endif()
 

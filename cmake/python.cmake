@@ -40,6 +40,10 @@ if(torch_release VERSION_LESS 2.11)
 endif()
 message(STATUS "weightcast: building the Python package for torch ${WEIGHTCAST_TORCH_BUILD}")
 
+# The package has a folder for each torch, so that one wheel can hold several builds.
+string(REGEX REPLACE "[^0-9A-Za-z.]+" "-" WEIGHTCAST_BUILD_FOLDER "torch ${WEIGHTCAST_TORCH_BUILD}")
+string(REGEX REPLACE "(.*[^-])-?$" "_builds/\\1" WEIGHTCAST_BUILD_FOLDER ${WEIGHTCAST_BUILD_FOLDER})
+
 # The pybind11 that torch brings, if any, is the one that shares its Python types.
 weightcast_locate_package(pybind11_package pybind11)
 find_path(WEIGHTCAST_PYBIND11_INCLUDE_DIR pybind11/pybind11.h NO_CACHE NO_DEFAULT_PATH

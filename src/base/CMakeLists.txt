@@ -2,7 +2,7 @@ weightcast_add_component(base
   SOURCES dense_cause.cpp detachable_thread.cpp fault.cpp log.cpp name_set.cpp options.cpp
           tensor.cpp text.cpp
   OPTIMISE -O2
-  USES spdlog::spdlog Threads::Threads)
+  USES spdlog::headers Threads::Threads)
 
 # The script runs in the build, and also now, for tools that read sources without building. The id
 # has a library of its own, so that a new one does not link the tests of every component again.

@@ -6,7 +6,8 @@ namespace weightcast::cli {
 
 class MpiJob;
 
-/// Runs `sync` or `doctor`, and gives the exit status. The build picks mpi.cpp or no_mpi.cpp.
+/// Runs `sync` or `doctor`, and gives the exit status. The program gets it from mpi.cpp or
+/// no_mpi.cpp, and the Python package from its MPI plug-in.
 [[nodiscard]] int run_as_rank(const Arguments& arguments);
 
 /// `weightcast sync`, on one rank of the job.

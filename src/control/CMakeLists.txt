@@ -1,9 +1,5 @@
-if(WEIGHTCAST_HAS_MPI)
-  set(mpi_half SOURCES mpi_call.cpp mpi_channel.cpp mpi_faults.cpp USES MPI::MPI_CXX)
-endif()
 weightcast_add_component(control
   SOURCES close_on_fork.cpp secret.cpp socket.cpp tcp_endpoint.cpp tcp_handshake.cpp tcp_router.cpp
   OPTIMISE -O2
   DEPENDS base
-  USES asio::asio sodium::sodium Threads::Threads
-  ${mpi_half})
+  USES asio::asio sodium::sodium Threads::Threads)

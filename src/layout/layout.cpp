@@ -84,7 +84,8 @@ std::vector<Parameter> allocate_parameters(std::vector<LocalTensor> tensors, con
   for (auto first = tensors.begin(); first != tensors.end();) {
     const auto end = std::find_if(first + 1, tensors.end(),
                                   [](const LocalTensor& it) { return it.role != Role::scale; });
-    std::vector<LocalTensor> canonical(std::move_iterator{first}, std::move_iterator{end});
+    std::vector<LocalTensor> canonical(std::make_move_iterator(first),
+                                       std::make_move_iterator(end));
     std::shared_ptr<const Layout> layout = rule(canonical);
     parameters.push_back(Parameter::allocate(std::move(canonical), std::move(layout), device));
     first = end;

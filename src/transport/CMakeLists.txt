@@ -4,9 +4,6 @@ if(WEIGHTCAST_HAS_CUDA)
 else()
   set(gpu_half SOURCES no_gpu_context.cpp no_nccl.cpp)
 endif()
-if(WEIGHTCAST_HAS_MPI)
-  set(mpi_half SOURCES mpi.cpp USES MPI::MPI_CXX)
-endif()
 if(WEIGHTCAST_HAS_UCX)
   set(ucx_half SOURCES ucx.cpp ucx_context.cpp ucx_library.cpp ucx_worker.cpp
     USES UCX::headers Threads::Threads ${CMAKE_DL_LIBS})
@@ -19,4 +16,4 @@ weightcast_add_component(transport
   OPTIMISE -O2
   DEPENDS base device control
   USES torch
-  ${mpi_half} ${gpu_half} ${ucx_half})
+  ${gpu_half} ${ucx_half})

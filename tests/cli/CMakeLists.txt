@@ -1,5 +1,5 @@
 weightcast_add_tests(cli
-  SOURCES diagnosis_test.cpp values_test.cpp LINK weightcast_command weightcast_base)
+  SOURCES diagnosis_test.cpp values_test.cpp LINK weightcast_mpi_command weightcast_base)
 
 set(checkpoints ${CMAKE_CURRENT_BINARY_DIR}/checkpoints)
 

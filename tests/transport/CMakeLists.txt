@@ -2,14 +2,14 @@ add_library(stand_in_backend OBJECT stand_in_backend.cpp)
 add_library(transport_support STATIC store_connector.cpp $<TARGET_OBJECTS:stand_in_backend>)
 foreach(target stand_in_backend transport_support)
   target_include_directories(${target} PRIVATE ${PROJECT_SOURCE_DIR}/tests)
-  target_link_libraries(${target} PUBLIC weightcast_rendezvous PRIVATE torch MPI::MPI_CXX GTest::gtest)
+  target_link_libraries(${target} PUBLIC weightcast_mpi PRIVATE torch MPI::MPI_CXX GTest::gtest)
   weightcast_compile_quickly(${target} torch)
 endforeach()
 target_link_libraries(transport_support INTERFACE c10)
 
 weightcast_add_rank_tests(transport SOURCES transport_test.cpp LINK transport_support
   RANKS 2 3 5 TCP_RANKS 2 5 UCX_RANKS 3 GPU_RANKS 2 3)
-weightcast_add_rank_tests(mpi_channel SOURCES mpi_channel_test.cpp LINK weightcast_control
+weightcast_add_rank_tests(mpi_channel SOURCES mpi_channel_test.cpp LINK weightcast_mpi
   BACKENDS mpi RANKS 3)
 
 foreach(kind host coalescing plain)

@@ -1,5 +1,5 @@
 // The MPI channel with ranks that live. Those that die are in tests/soak.
-#include "control/mpi_channel.hpp"
+#include "mpi/channel.hpp"
 
 #include <gtest/gtest.h>
 
@@ -7,8 +7,8 @@
 #include <array>
 #include <csignal>
 
-#include "control/mpi_call.hpp"
-#include "control/mpi_faults.hpp"
+#include "mpi/call.hpp"
+#include "mpi/faults.hpp"
 #include "support/eventually.hpp"
 #include "support/ranks.hpp"
 

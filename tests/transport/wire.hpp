@@ -11,10 +11,10 @@
 #include <random>
 
 #include "base/backoff.hpp"
+#include "mpi/transport.hpp"
 #include "support/gpu.hpp"
 #include "support/ranks.hpp"
 #include "transport/among.hpp"
-#include "transport/mpi.hpp"
 #include "transport/nccl.hpp"
 #include "transport/store_connector.hpp"
 #include "transport/ucx.hpp"

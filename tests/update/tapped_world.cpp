@@ -3,11 +3,11 @@
 #include <algorithm>
 #include <deque>
 
-#include "control/mpi_channel.hpp"
 #include "membership/rendezvous/store_world.hpp"
+#include "mpi/channel.hpp"
+#include "mpi/transport.hpp"
 #include "support/ranks.hpp"
 #include "support/store.hpp"
-#include "transport/mpi.hpp"
 #include "transport/ucx.hpp"
 
 namespace weightcast::test {

@@ -22,8 +22,7 @@ FOLDER = ROOT / ".offline"
 MANIFEST = FOLDER / "manifest.json"
 LIBRARIES = FOLDER / "libraries.tar.gz"
 OPEN_MPI = FOLDER / "openmpi.whl"
-SPDLOG_CONFIG = Path(__file__).with_name("spdlogConfig.cmake")
-RECIPE = [Path(__file__), Path(__file__).with_name("pack.yml"), SPDLOG_CONFIG]
+RECIPE = [Path(__file__), Path(__file__).with_name("pack.yml")]
 REMEDY = "Run launch/test-gpu --pack where there is a network, and bring all of .offline."
 
 OPEN_MPI_RELEASE = "openmpi==5.0.11"
@@ -72,7 +71,6 @@ def pack_libraries(environment: Path) -> None:
             if ".so" in name:
                 check_symbols(environment / name)
             archive.add(environment / name, name)
-        archive.add(SPDLOG_CONFIG, "lib/cmake/spdlog/spdlogConfig.cmake")
 
 
 def fetch_open_mpi() -> None:

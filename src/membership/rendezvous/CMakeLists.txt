@@ -1,9 +1,5 @@
-if(WEIGHTCAST_HAS_MPI)
-  set(mpi_half SOURCES mpi_world.cpp USES MPI::MPI_CXX)
-endif()
 weightcast_add_component(rendezvous
   SOURCES client.cpp leader_key.cpp server.cpp store.cpp store_world.cpp world.cpp
   OPTIMISE -O1
   DEPENDS build_id membership transport
-  USES torch
-  ${mpi_half})
+  USES torch)

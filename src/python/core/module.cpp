@@ -33,6 +33,7 @@ PYBIND11_MODULE(_core, module) {
   python::bind_layouts(module);
   python::bind_models(module);
   python::bind_worlds(module);
+  python::bind_mpi(module);
   python::bind_broadcaster(module);
   module.def("run_command", &python::run_command, pybind11::arg("arguments"));
 }

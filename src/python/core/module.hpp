@@ -13,6 +13,7 @@ void bind_module_survey(py::module_& module);
 void bind_layouts(py::module_& module);
 void bind_models(py::module_& module);
 void bind_worlds(py::module_& module);
+void bind_mpi(py::module_& module);
 void bind_broadcaster(py::module_& module);
 
 }  // namespace weightcast::python

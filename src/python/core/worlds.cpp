@@ -1,4 +1,4 @@
-// Worlds, over MPI or over a store.
+// Worlds, and joining one at a store.
 #include <pybind11/conduit/pybind11_conduit_v1.h>
 #include <torch/csrc/utils/pybind.h>
 
@@ -9,10 +9,6 @@
 #include "python/core/module.hpp"
 #include "python/core/tensors.hpp"
 #include "weightcast/store.hpp"
-
-#ifdef WEIGHTCAST_HAS_MPI
-#include "weightcast/mpi.hpp"
-#endif
 
 namespace weightcast::python {
 namespace {
@@ -95,31 +91,6 @@ struct Converter<StoreOptions> {
   }
 };
 
-namespace {
-
-#ifdef WEIGHTCAST_HAS_MPI
-/// Nothing if nobody has initialised the MPI that this module is linked to.
-std::optional<std::string> running_mpi() {
-  int initialized = 0;
-  MPI_Initialized(&initialized);
-  std::array<char, MPI_MAX_LIBRARY_VERSION_STRING> version{};
-  int length = 0;
-  MPI_Get_library_version(version.data(), &length);
-  return initialized != 0 ? std::optional<std::string>(version.data()) : std::nullopt;
-}
-
-void bind_mpi(py::module_& module) {
-  module.attr("HAS_MPI") = true;
-  module.def("running_mpi", bridge(&running_mpi));
-  module.def("mpi_world", bridge([](int handle) { return mpi_world(MPI_Comm_f2c(handle)); }),
-             "handle"_a);
-}
-#else
-void bind_mpi(py::module_& module) { module.attr("HAS_MPI") = false; }
-#endif
-
-}  // namespace
-
 void bind_worlds(py::module_& module) {
   // Their destructors join threads, which may be waiting for the GIL.
   py::class_<World>(module, "World", py::dynamic_attr(), py::release_gil_before_calling_cpp_dtor())
@@ -127,7 +98,6 @@ void bind_worlds(py::module_& module) {
       .def_property_readonly("size", &World::size);
   const py::class_<OwnStore> own(module, "OwnStore", py::release_gil_before_calling_cpp_dtor());
 
-  bind_mpi(module);
   module.attr("_BUILD_ID") = build_id();
   module.def(
       "derive_key",

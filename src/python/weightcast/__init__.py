@@ -1,6 +1,6 @@
 """Moves each new version of an LLM's weights from a trainer into its rollout engines."""
 
-from weightcast import _torch_build  # noqa: F401  # first: it checks torch, and loads it
+from weightcast import _torch_build  # noqa: F401  # first, since it finds `_core`
 
 # isort: split
 from weightcast import blocks

@@ -48,8 +48,8 @@ def _check_same_library(version: str) -> None:
     if ours != theirs:
         raise UsageError(
             f"mpi4py runs on {theirs.splitlines()[0]}, but weightcast is linked to another MPI "
-            "library. Build both with the same mpicc on PATH: for mpi4py, run "
-            "pip install --force-reinstall --no-binary mpi4py mpi4py"
+            "library. The wheel needs Open MPI. Otherwise, build both from source with the same "
+            "mpicc on PATH: for mpi4py, run pip install --force-reinstall --no-binary mpi4py mpi4py"
         )
 
 

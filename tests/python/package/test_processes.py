@@ -1,8 +1,10 @@
+import shlex
 import sys
 from pathlib import Path
 
 import pytest
 import ranks
+import torch
 
 import weightcast as wc
 from weightcast import _core
@@ -43,8 +45,9 @@ def test_tensors_on_a_device_without_kernels():
 
 def test_another_torch_is_refused_before_the_extension_is_loaded():
     output = ranks.succeed([sys.executable, "-c", OTHER_TORCH])
-    assert "but this is torch 2.99.0+cu999, CUDA 99.9" in output
-    assert "pip install --no-build-isolation" in output
+    assert f"has builds for torch {torch.__version__.partition('+')[0]}" in output
+    assert "but this is torch 2.99.0 (CUDA 99)" in output
+    assert f"launch/wheel --install {shlex.quote(sys.executable)}" in output
     assert output.endswith("False\n")
 
 

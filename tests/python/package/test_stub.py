@@ -48,8 +48,6 @@ def bound(scope):
 
 def test_the_stub_has_the_extensions_names_and_parameters():
     stub = declared(ast.parse(Path(wc.__file__).with_name("_core.pyi").read_text()).body)
-    if not _core.HAS_MPI:
-        del stub["mpi_world"], stub["running_mpi"]
     assert stub == bound(_core)
 
 

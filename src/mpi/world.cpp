@@ -2,11 +2,11 @@
 
 #include "base/backoff.hpp"
 #include "base/failure.hpp"
-#include "control/mpi_call.hpp"
-#include "control/mpi_channel.hpp"
-#include "control/mpi_faults.hpp"
 #include "membership/rendezvous/backend.hpp"
-#include "transport/mpi.hpp"
+#include "mpi/call.hpp"
+#include "mpi/channel.hpp"
+#include "mpi/faults.hpp"
+#include "mpi/transport.hpp"
 #include "weightcast/error.hpp"
 #include "weightcast/mpi.hpp"
 

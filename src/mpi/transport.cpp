@@ -1,4 +1,4 @@
-#include "transport/mpi.hpp"
+#include "mpi/transport.hpp"
 
 #include <algorithm>
 #include <cstring>
@@ -7,7 +7,7 @@
 
 #include "base/failure.hpp"
 #include "base/text.hpp"
-#include "control/mpi_call.hpp"
+#include "mpi/call.hpp"
 #include "transport/common.hpp"
 #include "transport/lane.hpp"
 

@@ -1,4 +1,4 @@
-#include "control/mpi_channel.hpp"
+#include "mpi/channel.hpp"
 
 #include <algorithm>
 #include <list>
@@ -9,8 +9,8 @@
 #include "base/backoff.hpp"
 #include "base/failure.hpp"
 #include "base/text.hpp"
-#include "control/mpi_call.hpp"
-#include "control/mpi_faults.hpp"
+#include "mpi/call.hpp"
+#include "mpi/faults.hpp"
 
 namespace weightcast::control {
 namespace {

@@ -1,4 +1,4 @@
-#include "control/mpi_faults.hpp"
+#include "mpi/faults.hpp"
 
 #if __has_include(<mpi-ext.h>) && defined(OPEN_MPI)
 #include <mpi-ext.h>
@@ -7,19 +7,33 @@
 #include <csignal>
 #include <numeric>
 
-#include "control/mpi_call.hpp"
+#include "mpi/call.hpp"
 
 namespace weightcast::control {
 
 #ifdef OMPI_HAVE_MPIX_COMM_ACK_FAILED
 
+// A build against Open MPI 5 also runs on Open MPI 4, which has no fault tolerance.
+#pragma weak MPIX_Comm_ack_failed
+#pragma weak MPIX_Comm_get_failed
+
+namespace {
+
+bool has_fault_tolerance() { return &MPIX_Comm_ack_failed != nullptr; }
+
+}  // namespace
+
 bool is_death(int code) {
   int kind = MPI_SUCCESS;
   MPI_Error_class(code, &kind);
-  return kind == MPIX_ERR_PROC_FAILED || kind == MPIX_ERR_PROC_FAILED_PENDING;
+  return has_fault_tolerance() &&
+         (kind == MPIX_ERR_PROC_FAILED || kind == MPIX_ERR_PROC_FAILED_PENDING);
 }
 
 std::size_t acknowledge_deaths(MPI_Comm comm) {
+  if (!has_fault_tolerance()) {
+    return 0;
+  }
   int size = 0;
   int deaths = 0;
   MPI_Comm_size(comm, &size);
@@ -28,6 +42,9 @@ std::size_t acknowledge_deaths(MPI_Comm comm) {
 }
 
 std::vector<int> dead_ranks(MPI_Comm comm) {
+  if (!has_fault_tolerance()) {
+    return {};
+  }
   MPI_Group dead = MPI_GROUP_NULL;
   MPI_Group all = MPI_GROUP_NULL;
   check_mpi(MPIX_Comm_get_failed(comm, &dead), "asking for dead ranks");
@@ -44,6 +61,9 @@ std::vector<int> dead_ranks(MPI_Comm comm) {
 }
 
 void survive_broken_pipes() {
+  if (!has_fault_tolerance()) {
+    return;
+  }
   const int* tolerant = nullptr;
   int found = 0;
   check_mpi(MPI_Comm_get_attr(MPI_COMM_WORLD, MPIX_FT, static_cast<void*>(&tolerant), &found),

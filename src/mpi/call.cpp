@@ -1,4 +1,4 @@
-#include "control/mpi_call.hpp"
+#include "mpi/call.hpp"
 
 #include <mpi.h>
 
