@@ -11,6 +11,7 @@ environment_name=.env
 variant=() # further CMake settings, from a script that has a build folder of its own
 
 cores() { env -u OMP_NUM_THREADS -u OMP_THREAD_LIMIT nproc; }
+parallel_jobs() { echo "${CMAKE_BUILD_PARALLEL_LEVEL:-$(cores)}"; }
 
 # shellcheck source=launch/lib/conda.sh
 source "$root/launch/lib/conda.sh"
@@ -52,6 +53,16 @@ with_toolchain() {
   env -i "${kept[@]}" PATH="$environment/bin:$PATH" CONDA_PREFIX="$environment" "$@"
 }
 
+list_packages() { printf '%s\n' "$environment"/conda-meta/*.json; }
+
+# Packages keep the dates that they were built with, so Ninja cannot see that one has changed.
+discard_stale_build() {
+  if [[ -f $build/.packages && $(<"$build/.packages") != "$(list_packages)" ]]; then
+    say "the environment has changed, so building afresh"
+    rm -rf "$build"
+  fi
+}
+
 # Makes the environment and configures the build, if either is stale. Call it with the lock held.
 configure() {
   local cuda=${WEIGHTCAST_CUDA:-AUTO}
@@ -63,13 +74,7 @@ configure() {
   fi
   make_environment "$environment_name" "$file"
 
-  # Packages keep the dates that they were built with, so Ninja cannot see that one has changed.
-  local packages
-  packages=$(printf '%s\n' "$environment"/conda-meta/*.json)
-  if [[ -f $build/.packages && $(<"$build/.packages") != "$packages" ]]; then
-    say "the environment has changed, so building afresh"
-    rm -rf "$build"
-  fi
+  discard_stale_build
 
   local settings=(
     -S "$root" -B "$build" -G Ninja
@@ -82,7 +87,7 @@ configure() {
   say "configuring $build"
   rm -f "$build/.settings"
   with_toolchain cmake --fresh "${settings[@]}"
-  echo "$packages" >"$build/.packages"
+  list_packages >"$build/.packages"
   echo "${settings[*]}" >"$build/.settings"
 }
 
@@ -90,7 +95,7 @@ configure() {
 build_targets() {
   configure
   if [[ $(with_toolchain ninja -C "$build" -n "$@" 2>&1) != *"no work to do"* ]]; then
-    with_toolchain ninja -C "$build" -j "${CMAKE_BUILD_PARALLEL_LEVEL:-$(cores)}" "$@"
+    with_toolchain ninja -C "$build" -j "$(parallel_jobs)" "$@"
   fi
 }
 

@@ -16,6 +16,19 @@ TINY_LLAMA = {
     "dtype": "bfloat16",
 }
 ENVIRONMENT = {name: value for name, value in os.environ.items() if name != "PYTHONPATH"}
+JOB = """
+import torch, weightcast as wc
+
+assert "site-packages" in wc.__file__
+store, _ = wc.host_store()
+world = wc.join_trainer(store, engines=0)
+sent, held = torch.arange(8.0), torch.zeros(8)
+trainer = wc.Trainer(shards=[wc.Shard.whole("w", sent)])
+rollout = wc.Rollout(parameters=[wc.Parameter.from_shards("w", [wc.Shard.whole("w", held)])])
+with wc.Broadcaster(world, trainer, rollout) as both:
+    both.update(1)
+print(torch.equal(held, sent), torch.version.cuda is not None)
+"""
 
 
 def run(folder, *command, **changes):

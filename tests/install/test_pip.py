@@ -3,22 +3,9 @@
 import sys
 
 import pytest
-from installed import ROOT, check_command, run
+from installed import JOB, ROOT, check_command, run
 
 PIP = ["-m", "pip", "--quiet"]
-JOB = """
-import torch, weightcast as wc
-
-assert "site-packages" in wc.__file__
-store, _ = wc.host_store()
-world = wc.join_trainer(store, engines=0)
-sent, held = torch.arange(8.0), torch.zeros(8)
-trainer = wc.Trainer(shards=[wc.Shard.whole("w", sent)])
-rollout = wc.Rollout(parameters=[wc.Parameter.from_shards("w", [wc.Shard.whole("w", held)])])
-with wc.Broadcaster(world, trainer, rollout) as both:
-    both.update(1)
-print(torch.equal(held, sent), torch.version.cuda is not None)
-"""
 
 
 @pytest.mark.parametrize("route", ["wheel", "git"])
