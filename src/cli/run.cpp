@@ -2,6 +2,7 @@
 
 #include <unistd.h>
 
+#include <algorithm>
 #include <cerrno>
 #include <cstdlib>
 #include <exception>
@@ -17,13 +18,32 @@
 namespace weightcast::cli {
 namespace {
 
+constexpr std::string_view kDoctorForServers =
+    "With URLs, doctor checks running vLLM and SGLang servers instead, and needs no mpirun:\n"
+    "  weightcast doctor http://host:8000 [URL...] [--checkpoint NAME] [--address ADDRESS]\n"
+    "It checks the plug-in, the releases, the model, and that each side can reach the other.\n"
+    "For all options of that form, give a URL and --help.";
+
+bool is_command(std::string_view command, int argc, const char* const* argv) {
+  return argc > 1 && argv[1] == command;
+}
+
+/// Whether the command talks to servers. `__main__.py` has the same rule: only a URL has a colon.
+bool is_for_servers(int argc, const char* const* argv) {
+  const auto has_colon = [](std::string_view word) {
+    return word.find(':') != std::string_view::npos;
+  };
+  return is_command("push", argc, argv) ||
+         (is_command("doctor", argc, argv) && std::any_of(argv + 2, argv + argc, has_colon));
+}
+
 /// The servers' clients are in the Python package, so this process becomes the package's command.
-[[noreturn]] void push_in_python(int argc, const char* const* argv) {
+[[noreturn]] void run_in_python(int argc, const char* const* argv) {
   std::vector<const char*> words{"python3", "-P", "-m", "weightcast"};
   words.insert(words.end(), argv + 1, argv + argc);
   words.push_back(nullptr);
   ::execvp(words[0], const_cast<char* const*>(words.data()));
-  throw UsageError(text("push needs weightcast's Python package, and cannot run python3: ",
+  throw UsageError(text(argv[1], " needs weightcast's Python package, and cannot run python3: ",
                         std::generic_category().message(errno)));
 }
 
@@ -31,8 +51,8 @@ namespace {
 
 int run(int argc, const char* const* argv) {
   try {
-    if (argc > 1 && std::string_view(argv[1]) == "push") {
-      push_in_python(argc, argv);
+    if (is_for_servers(argc, argv)) {
+      run_in_python(argc, argv);
     }
     const Arguments arguments = parse_arguments(argc, argv);
     switch (arguments.flags.command) {
@@ -43,7 +63,10 @@ int run(int argc, const char* const* argv) {
         arguments.check();
         plan(arguments.flags);
         break;
-      case Command::none:
+      case Command::none:  // The parser has printed the help or the version.
+        if (is_command("doctor", argc, argv)) {
+          print_line(kDoctorForServers);
+        }
         break;
     }
     return EXIT_SUCCESS;

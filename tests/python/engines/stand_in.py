@@ -95,12 +95,22 @@ class Toy(LiveModel):
         )
 
 
+class RefusedError(Exception):
+    """A hook raises it to answer with a status of its choice."""
+
+    def __init__(self, status, reason="refused"):
+        super().__init__(reason)
+        self.status = status
+
+
 class StandIn:
     def __init__(self, size=1, model=Toy, log=None):
         self.hooks = {}  # run before a route, or before "process"
         self.log = [] if log is None else log
         self.is_paused = self.is_asleep = self.is_in_session = self.is_down = False
         self.collective = self.version = self.mode = self.folder = None
+        self.transfer_config = {"backend": "weightcast"}
+        self.model_config = {"model": "toy", "dtype": "torch.float32", "quantization": None}
         self.models = [model(self, rank, size) for rank in range(size)]
         self.restart()
 
@@ -135,6 +145,12 @@ class StandIn:
         match route:
             case "/is_paused":
                 return {"is_paused": self.is_paused}
+            case "/version":
+                return {"version": "0.32.0"}
+            case "/v1/models":
+                return {"data": []}
+            case "/server_info":
+                return {"vllm_config": self._config()}
             case "/get_world_size":
                 return {"world_size": len(self.models)}
             case "/pause":
@@ -160,13 +176,21 @@ class StandIn:
                 raise KeyError(route)
         return {}
 
+    def _config(self):
+        sizes = {"tensor": len(self.models), "pipeline": 1, "data": 1}
+        return {
+            "model_config": self.model_config,
+            "parallel_config": {f"{name}_parallel_size": it for name, it in sizes.items()},
+            "weight_transfer_config": self.transfer_config,
+        }
+
     def hand_out(self, order):
         in_threads(*(functools.partial(it.carry_out, order) for it in self.receivers))
 
 
 @contextlib.contextmanager
 def served(engine):
-    """Gives the URL at which `engine` answers, with status 500 if it raises."""
+    """Gives the URL at which `engine` answers. An error gives its `status`, or else 500."""
 
     class Handler(BaseHTTPRequestHandler):
         def do_POST(self):
@@ -175,7 +199,7 @@ def served(engine):
             try:
                 status, reply = 200, engine(url.path, dict(parse_qsl(url.query)) | body)
             except Exception as error:
-                status, reply = 500, {"error": str(error)}
+                status, reply = getattr(error, "status", 500), {"error": str(error)}
             with contextlib.suppress(ConnectionError):  # the client may have timed out
                 self.send_response(status)
                 self.end_headers()

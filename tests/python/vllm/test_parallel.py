@@ -11,6 +11,7 @@ from transformers import AutoModelForCausalLM
 from vllm_servers import serve
 
 import weightcast as wc
+from weightcast._doctor._command import main as doctor
 
 STAGED = wc.Options(mode="staged")
 
@@ -27,7 +28,17 @@ def oracle(folder):
     return scores[range(len(scores)), PROMPT[1:]].tolist()
 
 
-def test_a_hot_update_equals_a_cold_load(tmp_path):
+def check_with_doctor(server, folder, capsys):
+    """A job is attached, and goes on afterwards."""
+    status = doctor([server.url, "--checkpoint", str(folder)])
+    report = capsys.readouterr().out
+    assert status == 0, report
+    assert f"{folder}, bfloat16, not quantised, tp=2 pp=1 dp=1" in report
+    for words in ("serves version 1", "2 of 2 reached", "a live trainer", "config matches"):
+        assert words in report
+
+
+def test_a_hot_update_equals_a_cold_load(tmp_path, capsys):
     cold, other = (save(tmp_path / str(seed), seed) for seed in (0, 1))
     held = dict(other)
     trainer = wc.Trainer(get_shards=lambda: [wc.Shard.whole(*item) for item in held.items()])
@@ -35,6 +46,7 @@ def test_a_hot_update_equals_a_cold_load(tmp_path):
         expected = server.scores(PROMPT)
         with wc.attach(trainer, [wc.VLLM(server.url)], pause="wait") as engines:
             engines.update(1)
+            check_with_doctor(server, tmp_path / "0", capsys)
             # The median, since rounding may route a token to another expert.
             errors = torch.tensor(server.scores(PROMPT)) - torch.tensor(oracle(tmp_path / "1"))
             assert errors.abs().median() < 0.06

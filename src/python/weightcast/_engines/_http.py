@@ -116,6 +116,11 @@ class HttpClient:
             return reply.text
 
 
+def bearer(key: str | None) -> dict[str, str]:
+    """The headers that carry an API key."""
+    return {"Authorization": f"Bearer {key}"} if key else {}
+
+
 def _split(target: object) -> SplitResult | None:
     """None unless a request can be sent to it."""
     import httpx

@@ -58,8 +58,12 @@ class LiveModel(ABC):
     def load(self, tensors: Iterable[tuple[str, torch.Tensor]]) -> object:
         """Runs the engine's own loader, on any of the checkpoint's tensors, with data or not."""
 
-    def check(self) -> None:  # noqa: B027
+    def check(self) -> None:
         """Raises ModelError if no update of this engine can be trusted."""
+        self.check_settings()
+
+    def check_settings(self) -> None:  # noqa: B027
+        """The part of `check` that is quick and changes nothing, which `weightcast doctor` runs."""
 
     def checkpoint_folder(self) -> Path | None:
         """The folder from which the server was started, if it is on this host."""

@@ -8,6 +8,7 @@ import functools
 import json
 import logging
 import secrets
+from collections.abc import Callable
 from typing import Any
 
 from weightcast import (
@@ -22,6 +23,7 @@ from weightcast import (
     join_engine,
 )
 from weightcast._config import check_config
+from weightcast._engines._description import Description, own_releases, post_in_background
 from weightcast._engines._live import LiveModel
 from weightcast._engines._lora import LoRAParameters
 from weightcast._engines._parameters import Parameters
@@ -59,6 +61,9 @@ class Receiver:
         """Never raises. What goes wrong is logged, and is sent to the trainer if it can be."""
         try:
             order = json.loads(text)
+            if order["action"] == "describe":
+                post_in_background(order, self._describe(order))
+                return
             if self._store is None or self._store.secret != order["secret"]:
                 self._store = SignedStore(order["store"], order["secret"])
             store = self._store
@@ -108,6 +113,28 @@ class Receiver:
             trace = not isinstance(error, Error)
             _log.error("weightcast could not %s: %s", order["action"], reason, exc_info=trace)
             return {"worker": self._worker, "error": reason, "kind": type(error).__name__}
+
+    def _describe(self, order: dict[str, Any]) -> Description:
+        """Changes nothing, and so may come while another trainer has the worker."""
+
+        def refusal_of(check: Callable[[], None]) -> str | None:
+            try:
+                check()
+            except Error as error:
+                return str(error)
+            return None
+
+        config = order["config"]
+        return Description(
+            worker=self._worker,
+            id=self._id,
+            releases=own_releases(),
+            config=self._live.config,
+            trainer=self._rival(order),
+            is_asleep=self._live.is_asleep(),
+            settings_refusal=refusal_of(self._live.check_settings),
+            config_refusal=config and refusal_of(lambda: self._check_config(order, config)),
+        )
 
     def _is_own(self, order: dict[str, Any]) -> bool:
         return self._trainer is not None and self._trainer.secret == order["secret"]

@@ -22,7 +22,7 @@ from weightcast import (
     _core,
     host_store,
 )
-from weightcast._engines._signed_store import SignedStore, sign
+from weightcast._engines._signed_store import SignedStore, join_address, sign
 
 _LEAVE_SECONDS = 5.0
 
@@ -46,7 +46,7 @@ class Rendezvous:
             port = self._host(host, port, key)
         elif key:
             host, port = self._look_up(key)
-        self._address = f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
+        self._address = join_address(host, port)
 
     @property
     def store(self) -> SignedStore:

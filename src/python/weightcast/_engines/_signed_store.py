@@ -25,6 +25,10 @@ def sign(key: bytes, text: str) -> str:
     return hmac.new(key, text.encode(), "sha256").hexdigest()
 
 
+def join_address(host: str, port: int) -> str:
+    return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
+
+
 class SignedStore:
     """A client of the store at "host:port". It passes over messages that `secret` has not signed.
 

@@ -10,6 +10,7 @@ import dataclasses
 import itertools
 import json
 import logging
+import time
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
@@ -78,6 +79,18 @@ class Workers:
             _log.warning("taking %s over from the live trainer at %s", self._name, rival)
         return answers
 
+    def describe(self, count: int, seconds: float) -> list[dict[str, Any]]:
+        """Gives the `Description` of each of `count` workers that answers within `seconds`.
+
+        A worker whose weightcast is too old for this order answers with an `error` instead.
+        """
+        differences = self._config_differences
+        key = self._give("describe", config=self._info._config, config_differences=differences)
+        deadline = time.monotonic() + seconds
+        while len(answers := self._store.messages(key)) < count and time.monotonic() < deadline:
+            time.sleep(0.02)
+        return sorted(answers, key=lambda answer: answer["worker"])
+
     def join(self) -> None:
         self._may_have_joined = True
         self._ask(
@@ -117,9 +130,10 @@ class Workers:
         if may_have_joined:  # or else it may be attached under another address
             self._ask("close")
 
-    def _ask(
+    def _give(
         self, action: str, send: Callable[[str], object] | None = None, **details: object
-    ) -> list[dict[str, Any]]:
+    ) -> str:
+        """Sends an order, and returns the store's key under which the workers answer it."""
         info = self._info
         key = f"answers/{self._serial}/{next(self._orders)}"
         order = {
@@ -132,13 +146,19 @@ class Workers:
             "is_returning": info._is_returning,
         }
         without_secret(partial(send or self._send, json.dumps(order | details)))
+        return key
 
+    def _ask(
+        self, action: str, send: Callable[[str], object] | None = None, **details: object
+    ) -> list[dict[str, Any]]:
+        """Gives an order, and raises unless every worker has carried it out."""
+        key = self._give(action, send, **details)
         answers: list[dict[str, Any]] = self._store.messages(key)
         self._store.delete(key)
         if not answers:
             raise EngineError(
-                f"no worker answered at the trainer's store, {info.store}; see the engine's log, "
-                "and if the engine is on another host, give attach() an `address`"
+                f"no worker answered at the trainer's store, {self._info.store}; see the engine's "
+                "log, and if the engine is on another host, give attach() an `address`"
             )
         if failures := [answer for answer in answers if "error" in answer]:
             first = min(failures, key=lambda answer: answer["worker"])

@@ -6,10 +6,10 @@ from collections.abc import Mapping
 from typing import Any, Literal, TypeAlias
 
 from weightcast import VLLM, EngineError, Error, Server, SGLang
-from weightcast._engines._http import HttpClient, RefusalError
+from weightcast._engines._http import HttpClient, RefusalError, bearer
 from weightcast._engines.sglang._routes import LOADER
 from weightcast._engines.vllm._client import HOW_TO_START
-from weightcast._push._arguments import API_KEY, Arguments
+from weightcast._push._arguments import API_KEY, Arguments, ServerArguments
 from weightcast._versions import INCOMPLETE, version_in
 
 Kind: TypeAlias = Literal["vllm", "sglang", "sglang's gateway"]
@@ -18,8 +18,8 @@ Kind: TypeAlias = Literal["vllm", "sglang", "sglang's gateway"]
 class _Probe:
     """Sends only requests that change nothing."""
 
-    def __init__(self, url: str, arguments: Arguments) -> None:
-        self._http = HttpClient(url, _bearer(arguments.api_key))
+    def __init__(self, url: str, arguments: ServerArguments) -> None:
+        self._http = HttpClient(url, bearer(arguments.api_key))
         self._http.timeout, self.name = arguments.timeout, self._http.name
         self.refusals: list[RefusalError] = []
 
@@ -27,15 +27,20 @@ class _Probe:
         """The reply is empty if the server lacks the route, or else if it may refuse and does."""
         try:
             reply = self._http.get(route)
-        except EngineError as error:
-            if not isinstance(error, RefusalError) or not (may_refuse or error.status == 404):
+        except RefusalError as error:
+            if not (may_refuse or error.status == 404):
                 raise EngineError(f"{self.name}: {error}") from error
             self.refusals += [error] if error.status != 404 else []
             return {}
+        except EngineError as error:
+            raise EngineError(
+                f"{self.name}: {error}; see that the server is running, and that its --host and "
+                "any firewall let this host connect"
+            ) from error
         return reply if isinstance(reply, Mapping) else {}
 
 
-def identify(url: str, arguments: Arguments) -> Kind:
+def identify(url: str, arguments: ServerArguments) -> Kind:
     probe = _Probe(url, arguments)
     if "model_path" in probe.ask("/model_info", may_refuse=True):
         loaders = probe.ask("/server_info").get("custom_weight_loader") or ()
@@ -53,7 +58,7 @@ def identify(url: str, arguments: Arguments) -> Kind:
     )
 
 
-def label_of(url: str, kind: Kind, arguments: Arguments) -> object:
+def label_of(url: str, kind: Kind, arguments: ServerArguments) -> object:
     route = "/weight_info" if kind == "vllm" else "/model_info"
     return _Probe(url, arguments).ask(route).get("weight_version")
 
@@ -90,7 +95,7 @@ def has_drafts(url: str, kind: Kind, arguments: Arguments) -> bool:
 def client_of(url: str, kind: Kind, arguments: Arguments) -> Server:
     frozen, differences = arguments.frozen, arguments.config_differences
     if kind == "vllm":
-        headers = _bearer(arguments.api_key)
+        headers = bearer(arguments.api_key)
         return VLLM(url, frozen=frozen, config_differences=differences, headers=headers)
     return SGLang(
         url,
@@ -100,7 +105,3 @@ def client_of(url: str, kind: Kind, arguments: Arguments) -> Server:
         config=arguments.gateway_config,
         config_differences=differences,
     )
-
-
-def _bearer(key: str | None) -> dict[str, str]:
-    return {"Authorization": f"Bearer {key}"} if key else {}

@@ -13,6 +13,7 @@ from servers import KEY
 from small_moe import CONFIG, OPTIONS, attached, checkpoint
 
 import weightcast as wc
+from weightcast._doctor._command import main as doctor
 from weightcast._engines.sglang import _group
 
 
@@ -21,8 +22,26 @@ def target(request, server):
     return [server.url] if request.param == "gateway" else server.url
 
 
+def test_doctor_starts_the_loader_and_leaves_the_server_as_it_is(server, capsys):
+    """It comes first, so that the loader has had no call."""
+    before, pauses = (server.state(), server.version()), server.count("/pause_generation")
+    words = [server.url, "--admin-key", KEY, "--checkpoint", str(server.folder / "0")]
+    for flags, workers in (
+        ([], "give --start-loader"),
+        (["--start-loader"], "2 of 2"),
+        ([], "2 of 2"),
+    ):
+        status = doctor([*words, *flags])
+        report = capsys.readouterr().out
+        assert status == 0, report
+        for found in (workers, "bfloat16, not quantised, tp=2 pp=1 dp=1", "config matches"):
+            assert found in report
+    assert (server.state(), server.version()) == before
+    assert server.count("/pause_generation") == pauses
+
+
 def test_nothing_of_a_dummy_load_is_left_or_may_be(server, target):
-    """It comes first, since the loader's workers know when an update has written a tensor."""
+    """It precedes the loader's updates, after which its workers know that all was written."""
     assert server.after_dummy == server.from_disk[1]
     frozen = wc.SGLang(target, admin_key=KEY, frozen=["model.embed_tokens.weight"])
     with pytest.raises(wc.Error, match=r"dummy.*embed_tokens"):

@@ -194,7 +194,7 @@ class SGLang(Server):
                     "an adapter cannot go through the gateway; give each server its own SGLang(url)"
                 )
             return LoRAClient(self.name, first, self._info, lora, self._differences)
-        if not self._is_list and LOADER in (first.arguments.get("custom_weight_loader") or ()):
+        if not self._is_list and first.has_loader:
             return LoaderClient(self.name, first, self._info, self._frozen, self._differences)
         if self._info._is_returning:
             raise EngineError(

@@ -45,22 +45,7 @@ class LoaderClient:
         frozen: Sequence[str],
         differences: Sequence[str],
     ) -> None:
-        for argument in _UNSUPPORTED:
-            if server.arguments.get(argument) and not (info._lora and argument == "enable_lora"):
-                raise EngineError(f"the server has --{argument.replace('_', '-')}; {USE_GATEWAY}")
-        if (kind := server.arguments.get("load_format")) in _UNSUPPORTED_FORMATS:
-            raise EngineError(f"the server has --load-format {kind}; {USE_GATEWAY}")
-        if server.arguments.get("init_expert_location", "trivial") != "trivial":
-            raise EngineError(f"the server has --init-expert-location; {USE_GATEWAY}")
-        if server.arguments.get("enable_dp_attention_local_control_broadcast"):
-            raise EngineError(
-                "with --enable-dp-attention-local-control-broadcast the server's workers take an "
-                "order at different times, and wait for each other; start it without that flag"
-            )
-        if server.stages > 1 and server.arguments.get("disaggregation_mode", "null") != "null":
-            raise EngineError(
-                "orders cannot reach the later stages of a disaggregated server; use --pp-size 1"
-            )
+        check_loader_flags(server, sends_adapter=info._lora is not None)
         self._server, self._info = server, info
         self._generation: int | None = None  # the server's, when no session was open
         self._is_staged = info.options.mode == "staged"
@@ -134,30 +119,14 @@ class LoaderClient:
             if action == "inspect":
                 raise DetachedError("the server has restarted")
         self._end_session()
-        self._call(order)
-        if self._server.stages > 1:  # the first replies before it carries out the order
-            self._call(None)
+        send_to_loader(self._server, order)
+        if self._server.stages > 1:
             self._await_answers(key)
 
     def _end_session(self) -> None:
         if self._generation != self._server.generation:
             self._server.end_session()
             self._generation = self._server.generation
-
-    def _call(self, order: str | None) -> None:
-        server, arguments = self._server, self._server.arguments
-        draft_format = arguments.get("speculative_draft_load_format") or arguments["load_format"]
-        message = {
-            "order": order,
-            "size": server.ranks,
-            "is_dummy": server.has_dummy_weights,
-            "may_lose": server.may_lose_weights,
-            "is_draft_dummy": draft_format == "dummy",
-            "is_draft_saved": bool(arguments.get("enable_draft_weights_cpu_backup")),
-        }
-        # 1.0 wants a payload for each worker. 0.5.15 gives the first stage's to every stage.
-        payloads = [_payload(message | {"rank": rank}) for rank in range(server.ranks)]
-        server.call_loader(payloads * server.stages)
 
     def _await_answers(self, key: str) -> None:
         """The server's reply is that of its first worker alone."""
@@ -167,6 +136,49 @@ class LoaderClient:
             if time.monotonic() > deadline:
                 raise EngineError(f"only {answers} of {workers} workers answered; see its log")
             time.sleep(_POLL_SECONDS)
+
+
+def check_loader_flags(server: Routes, *, sends_adapter: bool) -> None:
+    """Refuses a server whose flags keep its workers from receiving for themselves."""
+    for argument in _UNSUPPORTED:
+        if server.arguments.get(argument) and not (sends_adapter and argument == "enable_lora"):
+            raise EngineError(f"the server has --{argument.replace('_', '-')}; {USE_GATEWAY}")
+    if (kind := server.arguments.get("load_format")) in _UNSUPPORTED_FORMATS:
+        raise EngineError(f"the server has --load-format {kind}; {USE_GATEWAY}")
+    if server.arguments.get("init_expert_location", "trivial") != "trivial":
+        raise EngineError(f"the server has --init-expert-location; {USE_GATEWAY}")
+    if server.arguments.get("enable_dp_attention_local_control_broadcast"):
+        raise EngineError(
+            "with --enable-dp-attention-local-control-broadcast the server's workers take an "
+            "order at different times, and wait for each other; start it without that flag"
+        )
+    if server.stages > 1 and server.arguments.get("disaggregation_mode", "null") != "null":
+        raise EngineError(
+            "orders cannot reach the later stages of a disaggregated server; use --pp-size 1"
+        )
+
+
+def send_to_loader(server: Routes, order: str) -> None:
+    """A server that is not paused lets its running requests finish first."""
+    _call_loader(server, order)
+    if server.stages > 1:  # The first stage replies before it carries out the order.
+        _call_loader(server, None)
+
+
+def _call_loader(server: Routes, order: str | None) -> None:
+    arguments = server.arguments
+    draft_format = arguments.get("speculative_draft_load_format") or arguments["load_format"]
+    message = {
+        "order": order,
+        "size": server.ranks,
+        "is_dummy": server.has_dummy_weights,
+        "may_lose": server.may_lose_weights,
+        "is_draft_dummy": draft_format == "dummy",
+        "is_draft_saved": bool(arguments.get("enable_draft_weights_cpu_backup")),
+    }
+    # 1.0 wants a payload for each worker. 0.5.15 gives the first stage's to every stage.
+    payloads = [_payload(message | {"rank": rank}) for rank in range(server.ranks)]
+    server.call_loader(payloads * server.stages)
 
 
 def _payload(message: dict[str, object]) -> str:

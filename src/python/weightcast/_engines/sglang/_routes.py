@@ -10,7 +10,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from weightcast import EngineError
-from weightcast._engines._http import Call, HttpClient, RefusalError
+from weightcast._engines._http import Call, HttpClient, RefusalError, bearer
 from weightcast._server import Pause
 from weightcast._versions import INCOMPLETE, version_in
 
@@ -34,8 +34,8 @@ class Dialect(enum.Enum):
 class Routes:
     def __init__(self, target: str | Call, api_key: str | None, admin_key: str | None) -> None:
         # With both keys set, SGLang accepts neither in the other's place.
-        self._open = HttpClient(target, _bearer(api_key))
-        self._admin = HttpClient(target, _bearer(admin_key or api_key))
+        self._open = HttpClient(target, bearer(api_key))
+        self._admin = HttpClient(target, bearer(admin_key or api_key))
         self.name, self.identity = self._open.name, self._open.identity
         self.url = None if callable(target) else target
         self.arguments: Mapping[str, Any] = {}
@@ -104,6 +104,10 @@ class Routes:
     @property
     def stages(self) -> int:
         return int(self.arguments.get("pp_size", 1))
+
+    @property
+    def has_loader(self) -> bool:
+        return LOADER in (self.arguments.get("custom_weight_loader") or ())
 
     @property
     def has_dummy_weights(self) -> bool:
@@ -299,7 +303,7 @@ class Routes:
         except NotImplementedError:
             return False
         except RefusalError as refusal:
-            if refusal.status not in (401, 404, 405):
+            if refusal.status not in (401, 403, 404, 405):
                 raise
             return refusal.status != 404
         return isinstance(reply, Mapping) and "success" in reply
@@ -307,7 +311,3 @@ class Routes:
 
 def _marks_of(model_info: Mapping[str, Any], arguments: Mapping[str, Any]) -> list[object]:
     return [model_info["model_path"], *map(arguments.get, _RESTART_FIELDS)]
-
-
-def _bearer(key: str | None) -> dict[str, str]:
-    return {"Authorization": f"Bearer {key}"} if key else {}

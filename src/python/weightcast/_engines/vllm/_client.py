@@ -94,7 +94,7 @@ class VLLM(Server):
         is_generating, self._label, answers = replies
         self._is_paused = not is_generating
         if self._size is None:
-            self._size = self._server.get("/get_world_size")["world_size"]
+            self._size = self._count_workers()
         if len(answers) != self._size:
             raise EngineError(
                 f"{len(answers)} of {self._size} workers answered; see the engine's log"
@@ -212,6 +212,9 @@ class VLLM(Server):
     def _resume(self) -> None:
         # Unlike /resume, this waits for a cache that still sleeps.
         self._server.post("/wake_up", query={"tags": "scheduling"})
+
+    def _count_workers(self) -> int:
+        return int(self._server.get("/get_world_size")["world_size"])
 
     def _read_label(self) -> str:
         return str(self._server.get("/weight_info")["weight_version"])

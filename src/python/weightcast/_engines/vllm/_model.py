@@ -53,7 +53,7 @@ class VLLMModel(LiveModel):
         self._offload = vllm_config.offload_config
         self._load_weights = module.load_weights  # before `watch` wraps it
 
-    def check(self) -> None:
+    def check_settings(self) -> None:
         offload = self._offload
         if offload.offload_backend != "uva" and offload.prefetch.offload_group_size > 0:
             raise ModelError(

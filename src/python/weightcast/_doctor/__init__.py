@@ -1,0 +1,1 @@
+"""`weightcast doctor URL...`, which checks running servers without disturbing them."""

@@ -1,0 +1,59 @@
+"""The checks of a vLLM server."""
+
+from __future__ import annotations
+
+from weightcast import VLLM, EngineError
+from weightcast._doctor._arguments import Arguments
+from weightcast._doctor._callback import Callback
+from weightcast._doctor._findings import Examination, ServedModel
+from weightcast._engines._http import HttpClient, RefusalError, bearer
+from weightcast._engines.vllm import BACKEND
+from weightcast._engines.vllm._client import HOW_TO_START
+from weightcast._push._arguments import API_KEY
+
+_SIZES = {"tp": "tensor_parallel_size", "pp": "pipeline_parallel_size", "dp": "data_parallel_size"}
+
+
+def examine_vllm(server: Examination, url: str, arguments: Arguments, callback: Callback) -> None:
+    """`identify` has found one of the routes that only dev mode has."""
+    client = VLLM(url, headers=bearer(arguments.api_key))
+    http = client._server
+    http.timeout = arguments.timeout
+    server.add("ok", "server", f"vLLM {http.get('/version')['version']} answers")
+    _check_key(server, http, arguments)
+
+    config = http.get("/server_info", query={"config_format": "json"})["vllm_config"]
+    model, parallel = config["model_config"], config["parallel_config"]
+    dtype = model["dtype"].removeprefix("torch.")
+    sizes = {name: parallel[field] for name, field in _SIZES.items()}
+    server.add_model(ServedModel(model["model"], dtype, model["quantization"], sizes))
+    server.add_state(client._read_label(), client._is_generating())
+
+    # Without the plug-in, an order makes the workers raise, and vLLM then mixes up their replies.
+    backend = (config["weight_transfer_config"] or {}).get("backend")
+    if backend != BACKEND:
+        found = f"the weight transfer backend is {backend}" if backend else "it is not enabled"
+        message = f"{found}; install weightcast in vLLM's environment, and {HOW_TO_START}"
+        server.add("failed", "plug-in", message)
+        return
+    server.add("ok", "plug-in", "it is enabled, and the server runs in dev mode")
+    with server.checking("workers"):
+        callback.check_workers(server, client._count_workers(), client._order)
+
+
+def _check_key(server: Examination, http: HttpClient, arguments: Arguments) -> None:
+    """vLLM's key guards its /v1 routes, and not those for weights."""
+    try:
+        http.get("/v1/models")
+    except RefusalError as refusal:
+        if refusal.status not in (401, 403):
+            raise EngineError(f"{refusal}; see the server's log") from refusal
+        advice = f"set {API_KEY} to its --api-key, and give VLLM() the same key in `headers`"
+        if arguments.api_key:
+            server.add("failed", "API key", f"the server refuses this key; {advice}")
+        else:
+            message = f"the server wants one to generate and to take a LoRA adapter; {advice}"
+            server.add("warning", "API key", message)
+    else:
+        if arguments.api_key:
+            server.add("ok", "API key", "the server accepts it")
