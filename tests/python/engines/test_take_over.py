@@ -128,8 +128,8 @@ def test_dropping_a_server_that_has_restarted_for_another_trainer_leaves_it_runn
     with attach(StandIn(), url(engine), options=SPARING) as engines, ExitStack() as stack:
         engines.update(1)
         link = engines._roster.listed[1].link
-        retire = link._retire_later
-        link._retire_later = lambda it: (retire(it), retired.set())
+        retire = link._retire_revoked
+        link._retire_revoked = lambda it: (retire(it), retired.set())
         engine.kill()
         await_reason(engines, 1, "it is down")
         engine.start()

@@ -33,7 +33,7 @@ def examine_vllm(server: Examination, url: str, arguments: Arguments, callback: 
     backend = (config["weight_transfer_config"] or {}).get("backend")
     if backend != BACKEND:
         found = f"the weight transfer backend is {backend}" if backend else "it is not enabled"
-        message = f"{found}; install weightcast in vLLM's environment, and {HOW_TO_START}"
+        message = f"{found}; with weightcast installed, {HOW_TO_START}"
         server.add("failed", "plug-in", message)
         return
     server.add("ok", "plug-in", "it is enabled, and the server runs in dev mode")

@@ -45,11 +45,11 @@ class Contents:
         self.kept: Mapping[Place, str] = {}
         """The tensors that the latest trainer's updates do not write, with names for messages."""
         self.on_version: Callable[[str | None], object] = lambda _: None
-        """Is told why the weights have ceased to be a version, or None once they are one again."""
+        """Called with the reason when the weights stop being a version, and with None after one."""
         self._module, self._is_strided = module, is_strided
         self._written: list[Place] = []
         self._sent: list[str] = []  # the checkpoint's names for what is written
-        # The same two, summed over all trainers since the engine last loaded its checkpoint.
+        # The unions of those two over all trainers since the engine last loaded its checkpoint.
         self._ever_written: set[Place] = set()
         self._ever_sent: set[str] = set()
         self._lost: dict[Place, Loss] = {}

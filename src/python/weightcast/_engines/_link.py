@@ -1,4 +1,4 @@
-"""What the core holds of a server, from one join until the next."""
+"""The handle through which the core drives a server, from one join until the next."""
 
 from __future__ import annotations
 
@@ -10,34 +10,34 @@ from typing import TypeVar
 from weightcast import EngineError, Error, JoinInfo, Server, UsageError
 from weightcast._engines._http import RefusalError
 from weightcast._engines._threads import spawn
-from weightcast._engines._workers import DetachedError
+from weightcast._engines._workers import DISCONNECTED, DetachedError
 
 Result = TypeVar("Result")
 
-DISCONNECTED = "the server has restarted, or was dropped or detached"
-_PATIENCE_SECONDS = 1.0  # for which a dropped server may serve on, while it is asked who has it
+# How long a dropped server may go on serving while it is asked whether another trainer has it.
+_PATIENCE_SECONDS = 1.0
 
 
 class Link(Server):
     """Passes each step on to the server, until it is revoked.
 
-    The core leaves requests running that have timed out, and retires a server without waiting. None
-    of those may reach a server that has joined again.
+    The core does not cancel a request that has timed out, and does not wait for `retire`. Revoking
+    the link keeps such late calls from reaching a server that has joined again.
     """
 
-    def __init__(self, server: Server, retire_later: Callable[[Link], None]) -> None:
-        """`retire_later` takes the place of `retire` once the server may be joining again."""
+    def __init__(self, server: Server, retire_revoked: Callable[[Link], None]) -> None:
+        """`retire` calls `retire_revoked` if the server may already be joining again."""
         self.name, self.engine = server.name, server.engine
         self.pause_timeout = server.pause_timeout
         self.is_lost = False
-        """Its workers are not connected, so other processes may now answer at its address."""
+        """The workers are not connected, so other processes may now answer at this address."""
         self.is_over = False
-        """It has been retired or revoked."""
+        """The link has been retired or revoked."""
         self.is_paused = False
-        """It has been asked to pause, and has not resumed since."""
+        """The server has been asked to pause, and has not resumed since."""
         self.last_version: int | None = None
-        """The latest that the server has been told to report."""
-        self._server, self._retire_later = server, retire_later
+        """The latest version that the server has been told to report."""
+        self._server, self._retire_revoked = server, retire_revoked
         self._changed = threading.Condition()
         self._requests = 0
         self._refusal: Error | None = None
@@ -54,14 +54,17 @@ class Link(Server):
             self._changed.wait_for(lambda: not self._requests)
 
     def hold(self) -> None:
-        """Stops the server until it has a version, unless an update has begun to see to that."""
+        """Pauses the server until it has a version, unless an update has already included it."""
         with self._holding:
             if not (self._is_admitted or self.is_paused):
                 self.is_paused = True
                 self._call(self._server._hold)
 
     def may_be_stale(self) -> bool:
-        """Whether it still reports the version that it had here. If not, it may be anybody's."""
+        """Whether the server may still be serving a version that this link gave it.
+
+        A server that reports no version, or another, has restarted or belongs to another trainer.
+        """
         try:
             reported = self._server.version()
         except Exception:
@@ -110,13 +113,13 @@ class Link(Server):
     def retire(self) -> None:
         with self._changed:
             self.is_lost = self.is_over = True
-            # A new join waits for the running requests, which may take for ever.
-            is_in_time = self._refusal is None or self._requests > 0
-            self._requests += is_in_time
-        if is_in_time:
+            # A new join first waits for this link's requests, so none has begun while one runs.
+            is_before_new_join = self._refusal is None or self._requests > 0
+            self._requests += is_before_new_join
+        if is_before_new_join:
             self._run_counted(self._retire_unless_taken)
         else:
-            self._retire_later(self)
+            self._retire_revoked(self)
 
     def release(self) -> None:
         self._call(self._server.release)
@@ -125,7 +128,10 @@ class Link(Server):
         self._call(self._server.close)
 
     def _retire_unless_taken(self) -> None:
-        """The core also drops a server that another trainer has taken, or that has no plug-in."""
+        """Pauses a dropped server, unless another trainer has it or it has no plug-in any more.
+
+        No new join has begun, so the client can still ask the workers whose they are.
+        """
         if not self._server.can_rejoin:
             self._server.retire()
             return

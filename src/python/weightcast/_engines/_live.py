@@ -47,11 +47,11 @@ class LiveModel(ABC):
         self.contents = Contents(module, self.is_strided)
         self.kernel_tensors = KernelTensors()
         self.exclusively: Callable[[], contextlib.AbstractContextManager[object]]
-        """The adapter runs all that unmaps or replaces weights, its drafts' too, in such a block.
+        """The adapter enters this context to unmap or replace weights, including its drafts'.
 
-        No other thread reads them meanwhile, and a staged update that is under way fails.
+        No other thread reads the weights meanwhile, and a staged update that is under way fails.
         """
-        self.exclusively = contextlib.nullcontext  # until a Receiver has it
+        self.exclusively = contextlib.nullcontext  # A Receiver replaces it.
         self._tables: dict[torch.UntypedStorage, torch.Tensor] = {}
 
     @abstractmethod

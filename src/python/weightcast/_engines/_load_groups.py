@@ -31,7 +31,7 @@ class Way(enum.StrEnum):
     loader = "through their loader"
     """They land in scratch, and the engine's loader runs on them first."""
     whole = "as whole tensors"
-    """The same, with all of each tensor."""
+    """As for `loader`, but the whole of each tensor arrives."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -65,7 +65,7 @@ class LoadGroup:
     units: list[Unit]
     specs: dict[str, TensorSpec]  # what the loader reads for them, in the order of the offer
     way: Way = Way.processed
-    reason: str = ""  # why it does not go the way before
+    reason: str = ""  # why the preceding `Way` could not be used
     landings: list[Landing] = field(default_factory=list)
     # What a slot holds before the loader runs, or if nothing lands in it.
     blanks: dict[Slot, float | torch.Tensor] = field(default_factory=dict)
@@ -91,7 +91,7 @@ class LoadGroup:
         return self.viewed[slot] if slot in self.viewed else slot.writable(device)
 
     def follow(self, model: LoadGroup) -> None:
-        """Goes the way of a group whose trace differs from this one's only in its names."""
+        """Copies the way and the landings of a group whose trace differs only in its names."""
         specs = dict(zip(model.specs, self.specs.values(), strict=True))
         slots: dict[Slot | None, Slot] = dict(zip(model.slots, self.slots, strict=True))
         self.way, self.reason = model.way, model.reason
@@ -138,7 +138,7 @@ def fill(tensor: torch.Tensor, blank: float | torch.Tensor) -> None:
 
 
 def landings_in_slot(slot: Slot, made: Composite, specs: Specs) -> list[Landing] | None:
-    """The slot itself if each box lies upright in it, and otherwise a view for each box."""
+    """One landing for the slot if no box is transposed or reshaped, or else a view for each box."""
     parts, views = [], []
     for region in made.regions:
         spec, view = specs[region.source], region.reversed(slot.names[0])

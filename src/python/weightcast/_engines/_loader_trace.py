@@ -38,7 +38,7 @@ class LoaderTrace:
     moves: dict[Slot, list[Move]] = field(default_factory=dict)
     written: dict[Slot, int] = field(default_factory=dict)  # in elements, constants included
     sources: dict[Unit, set[str]] = field(default_factory=lambda: defaultdict(set))
-    # What reaches a unit's buffers and attributes, and those of its buffers that it reaches.
+    # The loader's writes to a unit's buffers and attributes, and the buffers that it writes.
     side_moves: dict[Unit, list[Move]] = field(default_factory=lambda: defaultdict(list))
     buffers: dict[Unit, list[Place]] = field(default_factory=lambda: defaultdict(list))
     # Why a unit's loader must run, and why it could not be followed at all.

@@ -81,7 +81,7 @@ def check_shape(layer: str, factors: Factors, inputs: int, outputs: int) -> None
 
 
 class LoRAParameters:
-    """Takes the place of `Parameters`. The base model is not written, and must stay true."""
+    """Takes the place of `Parameters`. The base model is not written, and must stay intact."""
 
     def __init__(self, live: LiveModel, lora: LoRA) -> None:
         self._live, self._lora = live, lora

@@ -13,9 +13,9 @@ from functools import partial
 
 from weightcast import Broadcaster, EngineError, JoinInfo, Server, UsageError
 from weightcast._engines._collective_queue import CollectiveQueue
-from weightcast._engines._link import DISCONNECTED, Link
+from weightcast._engines._link import Link
 from weightcast._engines._threads import without_secret
-from weightcast._engines._workers import InUseError
+from weightcast._engines._workers import DISCONNECTED, InUseError
 from weightcast._errors import reason_for
 
 _log = logging.getLogger("weightcast")
@@ -31,23 +31,23 @@ class Member:
         self._collectives = collectives
         self._former, server._member = server._member, self
         self.link: Link | None = None
-        """The latest that the core was given."""
+        """The latest link that the core was given."""
         self.turn = threading.RLock()
-        """Whoever makes a request that bypasses `link` holds it."""
+        """A thread holds this lock while it makes a request that bypasses `link`."""
         self.is_listed = False
         self.worker_ids: frozenset[str] = frozenset()
         self.absence: EngineError | UsageError = EngineError(DISCONNECTED)
-        """Why it is absent, if it is."""
+        """Why the server is absent, if it is."""
         self.attempt: Future[None] | None = None
-        """The latest to take it back."""
+        """The latest attempt to take the server back."""
         self.next_attempt = 0.0
-        """Infinite once the attempts have ended."""
+        """When the next attempt is due. It is infinite if there will be none."""
         self.leaving: Future[None] | None = None
-        """It ends when a server that was removed, or could not be added, has no request left."""
+        """Done when a server that was removed, or could not be added, has no request left."""
         self.question: Future[tuple[int | None, bool | None]] | None = None
-        """The latest of `status`."""
+        """The latest request by `status`, for the server's version and whether it generates."""
         self._delay = _FIRST_DELAY
-        self._is_prepared = False  # and so must be closed, though it has no link yet
+        self._is_prepared = False  # If so, it must be closed although it has no link yet.
 
     @property
     def is_present(self) -> bool:
@@ -55,12 +55,12 @@ class Member:
 
     @property
     def is_refused(self) -> bool:
-        """It may be another trainer's, and so is never paused."""
+        """The server may belong to another trainer, and so this one never pauses it."""
         return isinstance(self.absence, UsageError)
 
     @property
     def is_returning(self) -> bool:
-        """It has been taken back, and has had no version since."""
+        """The server has been taken back, and has had no version since."""
         return self.link is not None and self._info._is_returning and self.link.last_version is None
 
     @property
@@ -77,7 +77,7 @@ class Member:
         return any(it in server._endpoints() for it in self.server._endpoints())
 
     def claim(self) -> None:
-        """A client has the state of one join. So its former member must finish, and then stop."""
+        """Takes the client from its former member, since a client keeps the state of one join."""
         if former := self._former:
             with former.turn:
                 former.claim()
@@ -88,7 +88,7 @@ class Member:
             self._former = None
 
     def prepare(self, info: JoinInfo) -> None:
-        """First waits for the last link's requests, however long they take."""
+        """Readies the client for a join, once the last link's requests have all ended."""
         self.claim()
         if self.link:
             self.link.revoke(self.absence)
@@ -108,12 +108,12 @@ class Member:
         without_secret(partial(self.server.join, self._info))
 
     def first_link(self) -> Link:
-        self.link, self._is_prepared = Link(self.server, self._retire_later), False
+        self.link, self._is_prepared = Link(self.server, self._retire_revoked), False
         return self.link
 
     def enter(self, broadcaster: Broadcaster, is_held: bool = False) -> None:
-        """Follows a late `join`. The server then waits for a version."""
-        link = Link(self.server, self._retire_later)
+        """Gives the core a server that has joined late. The server then waits for a version."""
+        link = Link(self.server, self._retire_revoked)
         link.is_paused = is_held
         broadcaster.add_server(link)
         self.link, self._is_prepared = link, False
@@ -121,7 +121,7 @@ class Member:
         self.next_attempt, self._delay = 0.0, _FIRST_DELAY
 
     def hold(self) -> None:
-        """Follows `enter`. If this fails, the server is unfit all the same until it is updated."""
+        """Pauses the server after `enter`. Even if that fails, `status` calls it unfit."""
         assert self.link
         try:
             self.link.hold()
@@ -129,7 +129,7 @@ class Member:
             _log.warning("%s serves on while it waits for a version: %s", self.name, error)
 
     def note_absence(self, cause: Exception, *, was_joining: bool = False) -> None:
-        """Logs each new reason. A join is costly, so it is repeated ever more seldom."""
+        """Logs each new reason, and sets the next attempt. Each failed join doubles the delay."""
         reason = f"it failed to join: {reason_for(cause)}" if was_joining else reason_for(cause)
         # Workers get new ranks at each join, so numbers do not make a reason new.
         if self.is_listed and _NUMBER.sub("", reason) != _NUMBER.sub("", str(self.absence)):
@@ -142,7 +142,7 @@ class Member:
             self.link.revoke(self.absence)
 
     def detach(self) -> None:
-        """Leaves the server paused or running as it is."""
+        """Closes the client, and leaves the server paused or running as it is."""
         with self.turn:
             is_prepared, self._is_prepared = self._is_prepared, False
             is_linked = self.link is not None and not self.link.is_over
@@ -151,7 +151,12 @@ class Member:
             if is_prepared or is_linked:
                 self.server.close()
 
-    def _retire_later(self, link: Link) -> None:
+    def _retire_revoked(self, link: Link) -> None:
+        """Pauses a dropped server whose link was revoked before the core retired it.
+
+        An attempt to take the server back may have reset its client, so `Link` cannot ask the
+        workers whose they are. This waits for that attempt, and goes by what the attempt found.
+        """
         with self.turn:
             if self.is_listed and self.link is link and not self.is_refused and link.may_be_stale():
                 self.server.retire()

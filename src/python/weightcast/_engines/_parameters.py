@@ -28,7 +28,7 @@ class Parameters:
         self._live, self._frozen, self.delta = live, Names("frozen", frozen), delta
         self._wanted: set[str] = set()  # the trainer's names for what the groups read
         self.groups: list[LoadGroup] = []
-        self.unsent_drafts: list[str] = []  # their layers that updates leave as they are
+        self.unsent_drafts: list[str] = []  # the drafts' layers that no update writes
         self._last_steps: list[Callable[[], None]] = []
         self._bound: list[tuple[str, Place, torch.Tensor]] = []  # the memory that updates write
 

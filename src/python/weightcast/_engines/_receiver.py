@@ -30,7 +30,13 @@ from weightcast._engines._parameters import Parameters
 from weightcast._engines._signed_store import FAILURES, SignedStore
 from weightcast._engines._summary import post_summary
 from weightcast._engines._updates import Updates, raise_if_trainer_lost
-from weightcast._engines._workers import DetachedError, InUseError, TakenError, loss_key
+from weightcast._engines._workers import (
+    DISCONNECTED,
+    DetachedError,
+    InUseError,
+    TakenError,
+    loss_key,
+)
 from weightcast._errors import reason_for
 from weightcast._lora import LoRA
 
@@ -45,13 +51,13 @@ class Receiver:
     def __init__(self, live: LiveModel, worker: int) -> None:
         """`worker` is any number that no other worker of this engine has."""
         self._live, self._worker = live, worker
-        self._store: SignedStore | None = None  # that of the latest order
+        self._store: SignedStore | None = None  # the store of the latest order
         self._updates: Updates | None = None
         self._id = secrets.token_hex(8)
-        self._trainer: SignedStore | None = None  # the store of their attachment
-        self._serial = 0  # that of the order that joined it
+        self._trainer: SignedStore | None = None  # the store of the attached trainer
+        self._serial = 0  # the serial number of that trainer's join
         self._may_return: dict[str, bool] = {}
-        """For the secret of each attachment so far: no other has committed since it joined."""
+        """By each attachment's secret: whether no other trainer has committed since it joined."""
         live.exclusively = self._exclusively
         if not live.is_asleep():
             for model in live.with_drafts():
@@ -104,7 +110,10 @@ class Receiver:
                 case "close":
                     pass
                 case unknown:
-                    raise UsageError(f"{unknown!r} is no order; install one weightcast everywhere")
+                    raise UsageError(
+                        f"this worker does not know the order {unknown!r}; install the same "
+                        "release of weightcast for the trainer and every server"
+                    )
             own = {"worker": self._worker, "id": self._id, "rival": self._rival(order)}
             return own | self._live.facts()
         except Exception as error:
@@ -160,7 +169,7 @@ class Receiver:
         if self._trainer and not self._is_own(order):
             raise TakenError(_TAKEN)
         if self._updates is None:
-            raise DetachedError("the server has restarted, or was dropped or detached")
+            raise DetachedError(DISCONNECTED)
         return self._updates
 
     def _find_loss(self, order: dict[str, Any]) -> str | None:
@@ -174,8 +183,9 @@ class Receiver:
         if order["has_joined"]:
             self._attached(order).inspect(order["partial"])
             return
-        self._check_free(order)  # and not the weights, since a server can be attached in its sleep
-        # The join would refuse another model too, but only after it has cut the rival off.
+        # The weights are not inspected here, since a server can be attached while it sleeps.
+        self._check_free(order)
+        # The join would refuse another model too, but only after disconnecting the other trainer.
         if order["config"] and (rival := self._rival(order)):
             try:
                 self._check_config(order, order["config"])
@@ -225,7 +235,7 @@ class Receiver:
                     store.is_alive,
                 )
                 post_summary(store, order["name"], self._worker, parameters)
-            except Error as error:  # in `attach`, every rank has it
+            except Error as error:  # In `attach`, every trainer rank gets this error too.
                 if order["is_late"]:
                     raise
                 raise_if_trainer_lost(error)

@@ -26,7 +26,7 @@ from weightcast._engines._signed_store import SignedStore, join_address, sign
 
 _LEAVE_SECONDS = 5.0
 
-_attachments = itertools.count()  # all trainer ranks attach equally often
+_attachments = itertools.count()  # The count is the same on all trainer ranks.
 
 
 class Rendezvous:
@@ -54,7 +54,7 @@ class Rendezvous:
         return self._store
 
     def await_trainers(self) -> SignedStore:
-        """Comes before any request, so that no engine stands still for a slow trainer rank."""
+        """Waits for all trainer ranks first, so that no engine has to wait for a slow one."""
 
         def has_connected() -> bool:
             try:
@@ -114,12 +114,12 @@ class Rendezvous:
             self._store.raise_if_given_up()
 
     def give_up(self, error: BaseException) -> None:
-        """Tells all who wait. If another process was first, this raises that one's error."""
+        """Fails the join on all ranks. If another process failed first, this raises its error."""
         if not (store := self._store):
             return
         own = error if isinstance(error, Error) else Error(f"rank {self.rank}: {error!r}")
         earlier = None
-        with contextlib.suppress(TransportError):  # the store has gone, and so all know
+        with contextlib.suppress(TransportError):  # all ranks notice a store that has gone
             earlier = store.give_up(own)
             self._leave(store, "attach/left")
         if earlier:

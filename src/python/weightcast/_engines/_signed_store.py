@@ -30,7 +30,7 @@ def join_address(host: str, port: int) -> str:
 
 
 class SignedStore:
-    """A client of the store at "host:port". It passes over messages that `secret` has not signed.
+    """A client of the store at "host:port". It ignores messages that `secret` has not signed.
 
     torch prints a C++ stack trace for each call to a store that has gone. So a second connection,
     on which nothing is sent, shows before each call whether the store is still there.
@@ -72,7 +72,7 @@ class SignedStore:
         ]
 
     def give_up(self, error: Error, key: str = FAILURES) -> Error | None:
-        """Makes a join fail in all who watch `key`. Returns another's error, if that came first."""
+        """Fails a join in each process that watches `key`. Returns any earlier error there."""
         self.post(key, [type(error).__name__, str(error)])
         first = self.first_failure(key)
         return None if str(first) == str(error) else first

@@ -22,7 +22,7 @@ _NAMES_SHOWN = 2
 def post_summary(
     store: SignedStore, server: str, worker: int, parameters: Parameters | LoRAParameters
 ) -> None:
-    """A worker's part."""
+    """Runs in a worker, and posts what `log_summary` will say of that worker."""
     if isinstance(parameters, LoRAParameters):
         summary = {"bytes": parameters.bytes, "ways": {}, "fallbacks": [], "is_costly": False}
     else:
@@ -31,7 +31,7 @@ def post_summary(
 
 
 def _summary_of(parameters: Parameters) -> dict[str, object]:
-    """Post-processing is worth a line only where it keeps deltas away."""
+    """Post-processed layers are listed only if deltas are on, since those take none."""
     groups = [group for group in parameters.groups if group.landings]
     notable = (Way.loader, Way.whole, *([Way.processed] if parameters.delta else ()))
     fallbacks = defaultdict(list)
@@ -56,7 +56,7 @@ def _summary_of(parameters: Parameters) -> dict[str, object]:
 
 
 def log_summary(store: SignedStore, joined: Iterable[str]) -> None:
-    """One message about the servers of these names, in which those that are alike share lines."""
+    """Logs one message about the named servers. Servers with equal summaries share lines."""
     summaries, servers = [], defaultdict(list)
     for server in sorted(set(joined)):
         if own := sorted(store.messages(f"{_KEY}/{server}"), key=lambda it: it["worker"]):

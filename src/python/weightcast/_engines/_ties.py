@@ -17,7 +17,10 @@ _EMBEDDINGS = ("embed_tokens.weight", "wte.weight", "word_embeddings.weight")
 def untie(
     live: LiveModel, units: Sequence[Unit], offered: Sequence[TensorSpec], trace: LoaderTrace
 ) -> dict[Unit, list[tuple[str, TensorSpec]]]:
-    """Leaves in the trace only the first tensor of each tie. Gives the others, with its name."""
+    """Removes all but the first tensor of each tie from the trace.
+
+    Returns the removed tensors by unit, each with the name of the tensor that was kept.
+    """
     arrived = trace.arrived()
     skipped = [spec for spec in offered if spec.name not in arrived]
     # Some models have no head at all, and compute their logits with the embedding.

@@ -104,7 +104,7 @@ class Ways:
                 )
 
     def _signature(self, group: LoadGroup) -> Hashable:
-        """All that the choice depends on, less the numbers in the names."""
+        """Everything on which a group's way depends, without the numbers in the names."""
         live, trace, constants = self._live, self._trace, self._stored.constants
         if any(unit in trace.untraced for unit in group.units):
             return group
@@ -186,7 +186,7 @@ class Ways:
         group.blanks = {slot: blank_of(live, slot) for slot in group.slots}
 
     def _complete(self, group: LoadGroup, is_partly_frozen: bool) -> None:
-        """Settles what may differ among groups with one signature."""
+        """Loads constants and tries writing in place, which may differ within a signature."""
         if group.runs_loader:
             return
         if fixed := [slot for slot in group.blanks if self._trace.moves[slot]]:

@@ -1,7 +1,7 @@
 """The trainer's side of an engine whose workers each run a `Receiver`.
 
 An order is JSON text that the engine hands to every worker. Engines drop what a worker returns,
-and take badly what it raises, so each worker answers through the store instead.
+and an exception in a worker can end the server, so each worker answers through the store instead.
 """
 
 from __future__ import annotations
@@ -19,8 +19,10 @@ from weightcast import EngineError, JoinInfo, UsageError
 from weightcast._engines._signed_store import SignedStore
 from weightcast._engines._threads import without_secret
 
+DISCONNECTED = "the server has restarted, or was dropped or detached"
+
 _log = logging.getLogger("weightcast")
-_serials = itertools.count()  # so that no order is taken for one of a later join
+_serials = itertools.count()  # With these, workers can tell an earlier join's late orders.
 
 
 class DetachedError(EngineError):
@@ -59,7 +61,7 @@ class Workers:
         self._frozen, self._config_differences = list(frozen), list(config_differences)
         self._serial, self._orders = next(_serials), itertools.count()
         self.ids: list[str] = []
-        """One for each worker that answered the first `inspect`. No other worker has it."""
+        """The unique id of each worker that answered the first `inspect`."""
         self._workers: list[int] = []
         self._has_joined = self._may_have_joined = False
 
@@ -108,7 +110,7 @@ class Workers:
         self._has_joined = True
 
     def receive(self, after: int, send: Callable[[str], object] | None = None) -> None:
-        """Serves for an update or a check. It may go by a `send` of its own."""
+        """Has the workers receive an update or a check. `send` replaces the usual route."""
         self._ask("receive", send, after=after)
 
     def check_attached(self) -> None:
@@ -127,7 +129,7 @@ class Workers:
     def close(self) -> None:
         may_have_joined = self._may_have_joined
         self._workers, self._has_joined, self._may_have_joined = [], False, False
-        if may_have_joined:  # or else it may be attached under another address
+        if may_have_joined:  # Otherwise the server may be attached under another address.
             self._ask("close")
 
     def _give(

@@ -47,7 +47,8 @@ def identify(url: str, arguments: ServerArguments) -> Kind:
         return "sglang" if LOADER in loaders else "sglang's gateway"
     if "is_paused" in probe.ask("/is_paused", may_refuse=True):
         return "vllm"
-    if any(it.status in (401, 403) for it in probe.refusals):
+    # vLLM wants its key for any path under /v1, even one that it lacks.
+    if any(it.status in (401, 403) for it in probe.refusals) and not probe.name.endswith("/v1"):
         raise EngineError(f"{probe.name} wants its API key; set {API_KEY}, or give --api-key")
     if not probe.refusals and "version" in probe.ask("/version", may_refuse=True):
         raise EngineError(f"vLLM at {probe.name} takes no weights; {HOW_TO_START}")

@@ -87,10 +87,10 @@ class SGLang(Server):
     def prepare(self, info: JoinInfo) -> None:
         self._info, self._chosen, self._why_not_async = info, None, None
         self.can_rejoin = not self._is_list
-        self._has_failed = False  # the latest update, at whichever step
+        self._has_failed = False  # whether the latest update has failed, at any step
         self._gpu = self._collectives.gpu
         if self._gpu is None and torch.cuda.is_available():
-            self._gpu = torch.cuda.current_device()  # other threads have another
+            self._gpu = torch.cuda.current_device()  # It differs between threads.
         for server in self._servers:
             server.start_over(info.options.timeout)
 

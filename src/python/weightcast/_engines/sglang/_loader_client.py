@@ -34,8 +34,11 @@ _UNSUPPORTED_FORMATS = ("bitsandbytes", "flash_rl", "gguf")
 
 
 class LoaderClient:
-    """A running server lets its requests finish before each call of the loader. So an update calls
-    it only in the pause, and orders that need no idle server go to the scheduler's hooks."""
+    """Sends orders to a server's workers, through the loader or through the scheduler's hooks.
+
+    A running server lets its requests finish before each call of the loader. So an update calls the
+    loader only during the pause, and orders that need no idle server go to the hooks.
+    """
 
     def __init__(
         self,
@@ -47,12 +50,12 @@ class LoaderClient:
     ) -> None:
         check_loader_flags(server, sends_adapter=info._lora is not None)
         self._server, self._info = server, info
-        self._generation: int | None = None  # the server's, when no session was open
+        self._generation: int | None = None  # the server's `generation` when it last had no session
         self._is_staged = info.options.mode == "staged"
         # Freeing a communicator waits for all stages, and a stage relays an order only afterwards.
         may_free = server.stages == 1 or self._is_staged
         self._for_hooks = {"inspect", "find_loss", *("release", "close") * may_free}
-        self._for_hooks |= {"join"} if server.stages == 1 else set()  # which waits for them too
+        self._for_hooks |= {"join"} if server.stages == 1 else set()  # A join waits for all too.
         self._store = SignedStore(info.store, info.secret)
         self._workers = Workers(name, info, self._send, frozen, differences)
         self._has_joined = self._is_partial = self._is_inspected = False
@@ -60,8 +63,8 @@ class LoaderClient:
         is_fresh = self._uses_hooks is False
         if is_fresh and info._is_returning and not server.is_paused:
             check_started(server)
-        # A server that has had no order belongs to no trainer, so its first can wait for `join`. By
-        # then one that has restarted is paused, and `process` has revealed one with two URLs.
+        # A server that has had no order belongs to no trainer, so its first order can wait for
+        # `join`. By then a restarted server is paused, and `process` has exposed a repeated one.
         if not (is_fresh and (info._is_returning or server.process)):
             self._workers.inspect(is_partial=False)
 
@@ -91,7 +94,7 @@ class LoaderClient:
         self._workers.receive(after)
 
     def finish(self) -> None:
-        """The pause has flushed the cache. A long one gives others time to resume the server."""
+        """Flushes again after a long pause, during which others may have resumed the server."""
         if not self._is_staged:
             self._server.flush()
 
@@ -129,7 +132,7 @@ class LoaderClient:
             self._generation = self._server.generation
 
     def _await_answers(self, key: str) -> None:
-        """The server's reply is that of its first worker alone."""
+        """Waits for the other workers, since the server replies as soon as its first one has."""
         deadline = time.monotonic() + self._info.options.timeout
         workers = self._server.ranks * self._server.stages
         while 0 < (answers := len(self._store.messages(key))) < workers:

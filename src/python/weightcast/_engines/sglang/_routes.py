@@ -42,7 +42,7 @@ class Routes:
         self.model_info: Mapping[str, Any] = {}
         self.dialect = Dialect.bare
         self.generation = 0  # rises when the server has restarted, or something else has updated it
-        self.has_hooks: bool | None = None  # as `tell` last found
+        self.has_hooks: bool | None = None  # what the latest `tell` found
         self._marks: list[object] | None = None
         self._labelled_marks: list[object] | None = None  # the marks at the last commit
         self._is_held = False  # this client has paused the server, and not resumed it
@@ -57,7 +57,7 @@ class Routes:
         self.forget_label()
 
     def forget_label(self) -> None:
-        """From now on `version` believes the server, which another trainer may label."""
+        """Has `version` stop looking for restarts, since another trainer may set the version."""
         self._labelled_marks = None
 
     def survey(self) -> None:
@@ -73,7 +73,7 @@ class Routes:
         self._marks, self._label, self._former_label = marks, label, None
 
     def version(self) -> int | None:
-        """Changes nothing here. Finding a restart since the last `label` takes a second request."""
+        """The server's version, or None if it has restarted since `label`. It changes no state."""
         marks, model_info = self._labelled_marks, self._read("/model_info", "model_path")
         version = version_in(model_info.get("weight_version"))
         if marks and version is not None:  # --weight-version may have given it
@@ -82,7 +82,7 @@ class Routes:
         return version
 
     def is_generating(self) -> bool | None:
-        """Only SGLang 1.0 tells."""
+        """None for releases before SGLang 1.0, which have no route that tells."""
         try:
             self._open.get("/ready")
         except NotImplementedError:
@@ -93,12 +93,12 @@ class Routes:
 
     @property
     def process(self) -> str | None:
-        """No other server has it, since it holds the times that this one's start took."""
+        """A text that identifies the server, since it holds the timings of the server's start."""
         return repr(self._marks) if self.arguments.get("startup_time") else None
 
     @property
     def ranks(self) -> int:
-        """Those of one pipeline stage."""
+        """The number of workers in one pipeline stage."""
         return int(self.arguments["tp_size"])
 
     @property
@@ -148,10 +148,10 @@ class Routes:
             self._pause("retract")
         self.flush()  # a server that cannot flush should fail before any weight is overwritten
         self._former_label = self._label
-        self._set_label(INCOMPLETE, aborts=mode == "abort")  # any that the drain has missed
+        self._set_label(INCOMPLETE, aborts=mode == "abort")  # aborts any that the drain missed
 
     def hold(self) -> None:
-        """Stops the server until an update is whole. It needs no survey."""
+        """Pauses the server until it has had a full update. It works without `survey`."""
         self._pause("abort")
         self._former_label = None
         self._set_label(INCOMPLETE)
@@ -262,7 +262,7 @@ class Routes:
 
         SGLang has no mode that waits, and its `abort` sleeps for a second if any request runs.
         """
-        self._pause("in_place", rid=HOOKS)  # which the hooks keep from the scheduler
+        self._pause("in_place", rid=HOOKS)  # The hooks hide this pause from the scheduler.
         try:
             self.flush(timeout if mode == "wait" else None, aborts=mode == "abort")
         finally:

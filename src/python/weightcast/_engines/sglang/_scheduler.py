@@ -27,8 +27,8 @@ def stage_of(updater: Any) -> int:
 def dispense_with_sessions(updater: Any) -> None:
     """Lets later orders come without a session, which would restore and post-process a draft.
 
-    SGLang 1.0 calls a custom loader only inside a session, so the first order comes in one. The end
-    of that one is made to leave the drafts alone.
+    SGLang 1.0 calls a custom loader only inside a session, so the first order comes in one. This
+    also keeps the end of that first session from post-processing the drafts.
     """
     session, speculator = updater._session, updater.draft_worker
 
@@ -79,7 +79,7 @@ def install_hooks(updater: Any, carry_out: Callable[[str], None]) -> None:
         return True
 
     def pause(handle: _Handler, request: Any) -> object:
-        """The server now holds new requests back, and the running ones go on to their end."""
+        """Ignores a marked pause, so that new requests wait while the running ones finish."""
         return None if request.rid == HOOKS else handle(request)
 
     _wrap(updater, "SetInternalStateReq", take_order)

@@ -61,7 +61,7 @@ class VLLM(Server):
         self._is_paused = False
         self._is_in_session = False  # between vLLM's start_weight_update and finish_weight_update
         self._steps_together = False
-        self._true_label: str | None = None  # while INCOMPLETE stands in its place
+        self._true_label: str | None = None  # the weight version that INCOMPLETE has replaced
 
     @staticmethod
     def answer(llm: Any, route: str, arguments: dict[str, Any]) -> object:
@@ -122,7 +122,7 @@ class VLLM(Server):
                 self._workers.receive(after)
             return
         self._true_label = self._true_label or self._label
-        self._set_label(INCOMPLETE)  # which stays if the trainer dies
+        self._set_label(INCOMPLETE)  # This label stays if the trainer dies.
         if self._lora:  # the end of a session would unload the server's other adapters
             self._workers.receive(after)
             return
@@ -233,7 +233,7 @@ class VLLM(Server):
             self._is_in_session = False
 
     def _order(self, order: str) -> None:
-        """The one request that reaches the plug-in in any state, and changes none of vLLM's."""
+        """Only this route reaches the plug-in at any time, and changes nothing in vLLM."""
         body = {"init_info": {"order": order}}
         self._server.post("/init_weight_transfer_engine", body, blocks=True)
 

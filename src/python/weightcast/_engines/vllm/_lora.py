@@ -56,7 +56,7 @@ class VLLMLoRAHost(LoRAHost):
             del self._ids[number]
 
     def wake(self) -> None:
-        """vLLM would take each adapter to be in its slot still, which no sleep saves."""
+        """Unloads the adapters, since a sleep loses their slots and vLLM does not notice."""
         if self._served:
             getattr(self._runner, "reset_lora_state", self._manager.remove_all_adapters)()
 

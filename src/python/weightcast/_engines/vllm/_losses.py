@@ -148,7 +148,7 @@ def _weights_of(model: VLLMModel) -> list[Place]:
 
 
 def _give_up(model: VLLMModel, patterns: Sequence[str]) -> list[torch.Tensor]:
-    """Marks what a level-2 sleep loses. Gives the tensors to save, which no update would restore.
+    """Marks what a level-2 sleep loses, and returns the tensors that no update would restore.
 
     vLLM itself saves the buffers, and the parameters that `patterns` name.
     """

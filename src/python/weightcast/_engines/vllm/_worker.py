@@ -39,7 +39,8 @@ class WeightcastEngine(WeightTransferEngine):  # type: ignore[misc]
     supports_draft_weight_update = False  # a draft model is written in the target's session
 
     def __init__(self, *arguments: Any) -> None:
-        super().__init__(*arguments)  # which differ between releases, and never have the worker
+        # The arguments differ between releases of vLLM, and none of them is the worker.
+        super().__init__(*arguments)
         _log_as_vllm()
         vllm_worker = find_caller("weight_transfer_engine", "vLLM's worker")
         self.vllm_config = vllm_config = vllm_worker.vllm_config
