@@ -3,8 +3,8 @@ set(binaries ${package}/${WEIGHTCAST_BUILD_FOLDER})
 
 Python3_add_library(weightcast_python MODULE WITH_SOABI
   core/broadcaster.cpp core/calls.cpp core/convert.cpp core/derived.cpp core/layouts.cpp
-  core/models.cpp core/module.cpp core/module_survey.cpp core/mpi.cpp core/shard_table.cpp core/tensors.cpp
-  core/worlds.cpp)
+  core/logging.cpp core/models.cpp core/module.cpp core/module_survey.cpp core/mpi.cpp
+  core/shard_table.cpp core/tensors.cpp core/worlds.cpp)
 set_target_properties(weightcast_python PROPERTIES
   OUTPUT_NAME _core LIBRARY_OUTPUT_DIRECTORY ${binaries}
   CXX_VISIBILITY_PRESET hidden VISIBILITY_INLINES_HIDDEN ON)

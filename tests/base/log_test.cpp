@@ -6,6 +6,9 @@
 #include <spdlog/spdlog.h>
 
 #include <cstdlib>
+#include <future>
+#include <stdexcept>
+#include <vector>
 
 namespace weightcast {
 namespace {
@@ -47,6 +50,57 @@ TEST(LogDeathTest, TheLevelFollowsSpdlogsSpelling) {
 
 TEST(LogDeathTest, AnExitHookThatIsOlderThanTheLogCanUseIt) {
   EXPECT_EXIT(log_at_exit(), ExitedWithCode(0), HasSubstr("[weightcast] [warning] last"));
+}
+
+constexpr std::chrono::seconds kLogDeadline{30};
+
+/// Logs ten lines more than the queue holds, while the handler is stuck in the line before them.
+[[noreturn]] void overflow_the_queue(bool frees_handler) {
+  std::promise<void> entered;
+  std::promise<void> freed;
+  std::vector<std::string> seen;
+  log::forward_to([&](const log::Line& line) {
+    if (seen.empty()) {
+      entered.set_value();
+      freed.get_future().wait();
+    }
+    seen.push_back(line.message);
+  });
+  log::debug("first");
+  entered.get_future().wait();
+  for (std::size_t number = 0; number < log::kMaxQueuedLines + 10; ++number) {
+    log::warn("line " + std::to_string(number));
+  }
+  if (!frees_handler) {
+    log::flush(std::chrono::milliseconds(1));
+    log::forward_to(nullptr);
+    std::_Exit(0);
+  }
+  freed.set_value();
+  log::flush(kLogDeadline);
+  const bool is_right = seen.size() == log::kMaxQueuedLines + 2 && seen[1] == "line 0" &&
+                        seen.back().starts_with("10 lines of weightcast's log were dropped");
+  std::_Exit(is_right ? 0 : 1);
+}
+
+TEST(LogDeathTest, AStuckHandlerBlocksNobodyAndIsToldHowManyLinesItMissed) {
+  EXPECT_EXIT(overflow_the_queue(true), ExitedWithCode(0), testing::Eq(""));
+}
+
+TEST(LogDeathTest, RemovingAStuckHandlerSendsTheQueueToStandardError) {
+  EXPECT_EXIT(overflow_the_queue(false), ExitedWithCode(0),
+              AllOf(HasSubstr("[warning] line 0"), HasSubstr("[warning] 10 lines")));
+}
+
+[[noreturn]] void log_to_a_handler_that_throws() {
+  log::forward_to([](const log::Line&) { throw std::runtime_error("broken"); });
+  log::warn("trouble");
+  log::flush(kLogDeadline);
+  std::_Exit(0);
+}
+
+TEST(LogDeathTest, ALineThatTheHandlerRefusesGoesToStandardError) {
+  EXPECT_EXIT(log_to_a_handler_that_throws(), ExitedWithCode(0), HasSubstr("[warning] trouble"));
 }
 
 }  // namespace

@@ -12,6 +12,7 @@
 #include <thread>
 #include <utility>
 
+#include "base/log.hpp"
 #include "python/core/convert.hpp"
 #include "weightcast/error.hpp"
 
@@ -71,11 +72,14 @@ bool try_with_gil(const auto& work) {
   return may_call;
 }
 
-/// Gives the threads that are in Python a second to leave. Any that stay are inside `call_python`.
+/// Delivers the log's last lines, and sends any later ones to standard error. It then gives the
+/// library's threads a second to leave Python. Any that stay longer are inside `call_python`.
 void begin_exit() {
   runs_exit = true;
-  is_exiting = true;
   const py::gil_scoped_release released;
+  log::flush(std::chrono::seconds(2));
+  log::forward_to(nullptr);
+  is_exiting = true;
   for (int waited = 0; waited < 1000 && threads_in_python > 0; ++waited) {
     std::this_thread::sleep_for(std::chrono::milliseconds(1));
   }
@@ -203,6 +207,8 @@ void without_gil(const std::function<void()>& work) {
   } catch (const std::exception&) {
     thrown = std::current_exception();
   }
+  // A call's lines come before its traceback, and survive an `os._exit` right after it.
+  log::flush_unless_stuck(std::chrono::milliseconds(500));
   without_unwinding([&] { PyEval_RestoreThread(state); });
   current_call = outer;
 

@@ -1,7 +1,8 @@
 // Calls from Python into the library and back: who holds the GIL, and what becomes of exceptions.
 //
-// The library never runs with the GIL, since even copying a tensor may take it. Nor does it ever
-// carry a Python exception, which waits here until the call that led to it has returned.
+// The GIL is always released while the library runs, because its other threads may need the GIL
+// even to copy a tensor. A Python exception never passes through the library: it is kept here, and
+// raised once the call that led to it has returned.
 #pragma once
 
 #include <pybind11/pybind11.h>
@@ -27,16 +28,20 @@ void with_gil(const std::function<void()>& work);
 /// Calls Python code that may take any time, such as a hook. The caller has the GIL.
 [[nodiscard]] py::object call_python(py::handle callable, const py::tuple& arguments);
 
-/// Has the interpreter's exit keep other threads from calling Python through the library.
+/// Registers an exit hook, after which the library's threads can no longer call Python.
 void guard_exit();
 
-/// These are for a call that goes on after errors, as a service does, inside `without_gil`. The
-/// first needs the GIL. Its cause is what Python code has raised since `forget_failure`.
+// The next three are for use inside `without_gil`, by a call that goes on after errors, as a
+// service does.
+
+/// Makes a Python exception whose cause is the first that Python code has raised since
+/// `forget_failure`. The caller has the GIL.
 [[nodiscard]] py::object exception_with_cause(const Error& error);
 void forget_failure();
+/// Whether Python code has raised KeyboardInterrupt, SystemExit or the like during this call.
 [[nodiscard]] bool is_interrupted();
 
-/// Whether the Python code that asks runs on a thread of the library's, and so is a hook.
+/// Whether the library started this thread, in which case the calling Python code is a hook.
 [[nodiscard]] bool is_library_thread();
 
 /// An `on_wait` that runs Python's signal handlers, and then `next` if there is one.

@@ -2,8 +2,10 @@
 
 #include <algorithm>
 #include <string>
+#include <utility>
 #include <vector>
 
+#include "base/log.hpp"
 #include "cli/run.hpp"
 
 namespace weightcast::python {
@@ -17,7 +19,11 @@ int run_command(const py::list& arguments) {
   std::vector<const char*> argv(words.size());
   std::ranges::transform(words, argv.begin(), [](const auto& word) { return word.c_str(); });
   const py::gil_scoped_release released;
-  return cli::run(static_cast<int>(argv.size()), argv.data());
+  // The command logs to standard error, as it does when it is a program of its own.
+  log::Handler handler = log::forward_to(nullptr);
+  const int status = cli::run(static_cast<int>(argv.size()), argv.data());
+  log::forward_to(std::move(handler));
+  return status;
 }
 
 }  // namespace
@@ -27,6 +33,7 @@ PYBIND11_MODULE(_core, module) {
   namespace python = weightcast::python;
   pybind11::register_local_exception_translator(python::translate_error);
   python::guard_exit();
+  python::bind_logging(module);
   python::bind_tensors(module);
   python::bind_shard_table(module);
   python::bind_module_survey(module);

@@ -7,6 +7,7 @@ namespace weightcast::python {
 
 using py::literals::operator""_a;  // NOLINT(misc-unused-using-decls)
 
+void bind_logging(py::module_& module);
 void bind_tensors(py::module_& module);
 void bind_shard_table(py::module_& module);
 void bind_module_survey(py::module_& module);

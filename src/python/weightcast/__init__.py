@@ -3,7 +3,7 @@
 from weightcast import _torch_build  # noqa: F401  # first, since it finds `_core`
 
 # isort: split
-from weightcast import blocks
+from weightcast import _logging, blocks  # noqa: F401  # importing _logging forwards the C++ log
 from weightcast._broadcaster import Broadcaster
 from weightcast._core import (
     Checkpoint,

@@ -19,6 +19,11 @@ from weightcast._tensors import LocalTensor, Shape, Shard, TensorSpec
 
 _Path: TypeAlias = str | os.PathLike[str]
 
+# The log
+
+def forward_log(emit: Callable[[bool, bytes, float], object]) -> None:
+    """`emit` gets each line: whether it is a warning, its text, and its `time.time()`."""
+
 # Tensors and checkpoints
 
 def check_tensor(name: str, tensor: torch.Tensor) -> None: ...
