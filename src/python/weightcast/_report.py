@@ -1,6 +1,6 @@
 """What an update did, and which engines hold it."""
 
-from dataclasses import dataclass, field
+from dataclasses import asdict, dataclass, field
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -18,16 +18,16 @@ class Fleet:
     """The job's engines, by number. One that is lost or dropped is in neither list."""
 
     version: int | None
-    """The last that was committed. None while an update overwrites it, or has left it torn."""
+    """The last committed version. None while an update overwrites it, or has failed part-way."""
     current: list[int]
-    """They hold `version`, if there is one."""
+    """The engines that hold `version`, if there is one."""
     waiting: list[int]
-    """They came late, and have yet to get their first version."""
+    """The engines that joined late, and have yet to get their first version."""
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class PhaseTimes:
-    """Seconds, which add up to those of the update."""
+    """The seconds of each phase, which add up to `Report.seconds`."""
 
     prepare: float
     """Until every rank had entered the update, planned it and found its tensors."""
@@ -36,12 +36,12 @@ class PhaseTimes:
     transfer: float
     """Until the last rank had post-processed."""
     resume: float
-    """In staged mode, with the local copy."""
+    """Until the last engine had resumed. In staged mode it includes installing the new copy."""
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Report:
-    """The same on every rank. Bytes are payload between ranks, with what a rank relays."""
+    """What an update did, the same on every rank. Bytes are payload, relayed payload included."""
 
     version: int
     seconds: float
@@ -56,18 +56,43 @@ class Report:
     bytes_received_max: int
     buckets: int
     delta_buckets: int
-    """Of those, the ones that carried only changes."""
+    """How many of the buckets carried only changes."""
     dense_bytes: dict[str, int] = field(default_factory=dict)
     """With `Options.delta`, the bytes that all trainer ranks together sent whole, by cause."""
     engines: int
-    """How many now serve `version`."""
+    """How many engines now serve `version`."""
     dropped: list[DroppedEngine]
     """The engines that were dropped since the last update that succeeded."""
     joined: list[int]
     """The numbers of the engines that this update admitted."""
     changed: bool
-    """False if it sent no bytes, or the same as the update before."""
+    """False if the update sent no bytes, or the same bytes as the update before."""
     is_check: bool
     """`receive()` took part in a `check()`, which passed, and not in an update."""
     diverged: list[str] = field(default_factory=list)
     """Tensors whose replicas on the trainer differ. Engines got the values of the lowest rank."""
+
+    def metrics(self, prefix: str = "weightcast/") -> dict[str, float]:
+        """Flat numbers for wandb, TensorBoard and the like. Every report gives the same keys.
+
+        Each phase is `<phase>_seconds`, a list gives its length, and `dense_bytes` gives its sum.
+        """
+        values = {
+            "version": self.version,
+            "seconds": self.seconds,
+            "pause_seconds": self.pause_seconds,
+            **{f"{phase}_seconds": it for phase, it in asdict(self.phases).items()},
+            "slowest_rank": self.slowest_rank,
+            "slowest_seconds": self.slowest_seconds,
+            "bytes_sent_max": self.bytes_sent_max,
+            "bytes_received_max": self.bytes_received_max,
+            "buckets": self.buckets,
+            "delta_buckets": self.delta_buckets,
+            "dense_bytes": sum(self.dense_bytes.values()),
+            "engines": self.engines,
+            "dropped": len(self.dropped),
+            "joined": len(self.joined),
+            "changed": self.changed,
+            "diverged": len(self.diverged),
+        }
+        return {prefix + name: float(value) for name, value in values.items()}

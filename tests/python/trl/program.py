@@ -72,4 +72,7 @@ def train_and_compare(trainer, server):
     generation.generate = compare_and_generate
     trainer.train()
     assert len(history) == STEPS
+    logged = [it for it in trainer.state.log_history if "loss" in it]
+    assert [it["weightcast/version"] for it in logged] == list(range(1, STEPS + 1))
+    assert generation.weightcast.report.metrics().items() <= logged[-1].items()
     return generation.weightcast.report

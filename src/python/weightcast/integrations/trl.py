@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import logging
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -15,6 +16,7 @@ from trl.generation.vllm_generation import VLLMGeneration
 
 import weightcast as wc
 from weightcast._adapters.peft._servable import UnservableError
+from weightcast._engines._callers import find_caller
 from weightcast._errors import reason_for
 from weightcast._names import list_of_names
 from weightcast._store import LOOPBACK
@@ -96,7 +98,11 @@ class Updater:
         self._prepared: nn.Module | None = None
         self._version = 0
         self.report: wc.Report | None = None
-        """That of the latest update."""
+        """The report of the latest update."""
+        # Each of TRL's trainers keeps lists of values there, and logs their means.
+        self._trainer_metrics: dict[str, dict[str, list[float]]] | None = None
+        with contextlib.suppress(wc.EngineError):  # a program may generate without a trainer
+            self._trainer_metrics = find_caller("_metrics", "TRL's trainer")._metrics
 
     def update(self) -> None:
         """Sends the model as it is now. It takes the place of TRL's `sync_weights`."""
@@ -108,6 +114,9 @@ class Updater:
             self._attachment, self._prepared = self._attach(prepared or generation.model), prepared
         self._version += 1
         self.report = self._attachment.update(self._version)
+        if self._trainer_metrics is not None:
+            for name, value in self.report.metrics().items():
+                self._trainer_metrics["train"].setdefault(name, []).append(value)
         if self._settings.check:
             self._attachment.check()
         # The server keeps the adapter even after merged weights have taken its place.

@@ -96,7 +96,7 @@ class Updater(ABC):
 
     @staticmethod
     def url_in(answer: Any) -> str | None:
-        """Only the first node of an engine has one."""
+        """None unless the answer is from the first node of an engine, which alone has a URL."""
         return str(answer) if answer else None
 
     def live_weights(self) -> dict[str, torch.Tensor]:
@@ -123,13 +123,11 @@ class Updater(ABC):
             except BaseException:
                 self.detach()  # which frees the GPU, and leaves a paused server paused
                 raise
-            self._metrics = {
-                f"weightcast/{name}": float(getattr(report, name))
-                for name in ("seconds", "pause_seconds", "bytes_sent_max", "changed")
-            }
+            self._metrics = report.metrics()
         self.weight_version += 1
 
     def pop_metrics(self) -> dict[str, float]:
+        """The actor logs these with its `perf/` metrics, after its next training step."""
         metrics, self._metrics = self._metrics, {}
         return metrics
 
@@ -181,5 +179,5 @@ class Updater(ABC):
         )
 
     def _gloo_group(self) -> Any:
-        """Each sleep destroys it."""
+        """It is looked up each time, because the actor destroys it whenever it sleeps."""
         return importlib.import_module(f"{self.package}.utils.distributed_utils").get_gloo_group()

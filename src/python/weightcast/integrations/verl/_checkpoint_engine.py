@@ -24,8 +24,6 @@ from weightcast.integrations.verl._trainers import trainer_of
 
 Servers = tuple[RolloutServer, ...]
 
-_METRICS = ("seconds", "bytes_sent_max", "bytes_received_max")
-
 
 class WeightcastCheckpointEngine(CheckpointEngine):  # type: ignore[misc]
     """Sends the shards of verl's training engine straight to the workers of its servers.
@@ -68,7 +66,7 @@ class WeightcastCheckpointEngine(CheckpointEngine):  # type: ignore[misc]
         except BaseException:
             self._detach(servers)  # so that the next update attaches any server that has restarted
             raise
-        return {f"weightcast/{name}": getattr(report, name) for name in _METRICS}
+        return report.metrics()
 
     def release(self, servers: Servers) -> None:
         self._attachments[servers].release()

@@ -20,6 +20,7 @@ from verl.workers.rollout.replica import RolloutMode
 from weightcast import UsageError
 from weightcast.integrations.verl._servers import RolloutServer
 from weightcast.integrations.verl._settings import BACKEND
+from weightcast.integrations.verl._tracking import log_with_next_step
 
 _RESUMING = ("resume_generation_replicas", "resume_kv_cache_replicas", "wake_up_replicas")
 
@@ -96,6 +97,7 @@ class _Updater:
             await self._on_actors("resume", servers)
         self._awake.clear()
         self.may_be_torn = False
+        log_with_next_step(metrics)
         return metrics
 
     async def _on_actors(self, method: str, *arguments: object) -> Any:
