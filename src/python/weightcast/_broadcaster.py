@@ -2,6 +2,7 @@
 
 import atexit
 import contextlib
+import copy
 import dataclasses
 import os
 import threading
@@ -12,8 +13,10 @@ from typing import Self
 from weightcast import _core
 from weightcast._errors import ClosedError, Error, UsageError
 from weightcast._gate import Gate, seconds_of
+from weightcast._monitor import Monitor
 from weightcast._options import Options, Transport
 from weightcast._pending import PendingUpdate
+from weightcast._progress import progress
 from weightcast._report import Fleet, Report
 from weightcast._roles import Rollout, Trainer
 from weightcast._server import Server
@@ -30,7 +33,7 @@ def close_all(worlds: Container[_core.World | None] | None = None) -> None:
                 stack.callback(broadcaster.close)
 
 
-# Hooks can still run then. mpi4py finalises MPI later, once the interpreter is gone.
+# At that point Python hooks can still run, and mpi4py has not yet finalised MPI.
 atexit.register(close_all)
 os.register_at_fork(after_in_child=_open.clear)  # a child must not say that its parent has left
 
@@ -85,16 +88,24 @@ class Broadcaster:
         self._is_leaving = False
 
         self._give_up = _core.Stop()
-        self._native = _core.Broadcaster.make(world, trainer, rollout, options, self._give_up)
+        self._monitor, servers = Monitor(), list[Server]()
+        if trainer is not None and isinstance(trainer.servers, list | tuple):
+            trainer = copy.copy(trainer)
+            trainer.servers = servers = [self._monitor.watch(it) for it in trainer.servers]
+        with progress("join", is_shown=isinstance(world, _core.World) and world.rank == 0):
+            self._native = _core.Broadcaster.make(world, trainer, rollout, options, self._give_up)
         self._is_destroyed = False
         self._destroying = threading.RLock()
         self._gate = None if rollout is None else Gate(self._native.gate())
         self._transport = self._native.transport()
         _open.add(self)
+        if trainer is not None and self._is_first_trainer_rank():
+            self._monitor.names.update({it.engine: it.name for it in servers})
+            self._monitor.start(self.fleet)
 
     @property
     def gate(self) -> Gate:
-        """It outlives the Broadcaster."""
+        """This rank's gate, which stays valid after the Broadcaster has closed."""
         if self._gate is None:
             raise UsageError("this rank has no Rollout, and so no gate")
         return self._gate
@@ -121,25 +132,28 @@ class Broadcaster:
         in `Trainer.ignore`; the rest keep their bytes. With `resume=False`, `Trainer.servers` stay
         paused until `resume_servers`.
         """
-        with self._call() as native:
-            return native.update(version, only) if resume else native.update_paused(version, only)
+        send = self._native.update if resume else self._native.update_paused
+        return self._send(f"update {version}", lambda: send(version, only))
 
     def resume_servers(self) -> None:
         """Every trainer rank calls it. Raises EngineError if a server holds no whole version."""
-        with self._call() as native:
+        with self._call() as native, self._monitor.showing("resume"):
             native.resume_servers()
 
     def catch_up(self) -> Report:
         """Sends the last committed version to the engines that wait for their first, and no other.
 
-        Every trainer rank calls it. An engine that fails is dropped. It raises WeightsError if any
-        waits, and the trainer's weights have changed since that version.
+        Every trainer rank calls it. An engine that fails is dropped. It raises WeightsError if an
+        engine is waiting but the trainer's weights have changed since that version.
         """
-        with self._call() as native:
-            return native.catch_up()
+        return self._send("catch-up", self._native.catch_up)
 
     def fleet(self) -> Fleet:
-        """This and the next two are for the first trainer rank, on any thread and at any time."""
+        """The job's engines and their version.
+
+        Only the first trainer rank may call `fleet`, `add_server` and `remove_server`. It may do so
+        on any thread and at any time.
+        """
         with self._call() as native:
             return native.fleet()
 
@@ -150,12 +164,14 @@ class Broadcaster:
         `catch_up` admits them. Any engine with their number is removed at the next call.
         """
         with self._call() as native:
-            native.add_server(server)
+            native.add_server(self._monitor.watch(server))
+            self._monitor.names[server.engine] = server.name
 
     def remove_server(self, engine: int) -> None:
         """From the next call on, goes on without that server, and neither pauses nor retires it."""
         with self._call() as native:
             native.remove_server(engine)
+            self._monitor.names.pop(engine, None)
 
     def update_async(self, version: int, *, only: Iterable[str] | None = None) -> PendingUpdate:
         """Runs `source_ready` and `get_shards`, and leaves the rest of `update` to a new thread.
@@ -164,14 +180,16 @@ class Broadcaster:
         """
         with self._call() as native, contextlib.ExitStack() as stack:
             stack.enter_context(self._call_on(None))  # until the update ends
-            return PendingUpdate(native.update_async(version, only), stack.pop_all().close)
+            with self._monitor.recording_failure():
+                started = native.update_async(version, only)
+            return PendingUpdate(started, version, self._monitor, stack.pop_all().close)
 
     def check(self) -> None:
         """Proves that every engine holds what the trainer does, or raises MismatchError.
 
         Every trainer rank calls it, after an update and before its weights change again.
         """
-        with self._call() as native:
+        with self._call() as native, self._monitor.showing("check"):
             native.check()
 
     def together(self, work: Callable[[], object]) -> None:
@@ -292,12 +310,26 @@ class Broadcaster:
             self._give_up.request()
         self.close()
 
+    def _is_first_trainer_rank(self) -> bool:
+        """That need not be rank 0 of the World. The core answers `fleet` on no other rank."""
+        try:
+            self._native.fleet()
+        except UsageError:
+            return False
+        return True
+
+    def _send(self, title: str, send: Callable[[], Report]) -> Report:
+        with self._call(), self._monitor.showing(title), self._monitor.recording_failure():
+            report = send()
+        self._monitor.record(report)
+        return report
+
     def _call(self) -> contextlib.AbstractContextManager[_core.Broadcaster]:
         return self._call_on(threading.current_thread())
 
     @contextlib.contextmanager
     def _call_on(self, thread: threading.Thread | None) -> Iterator[_core.Broadcaster]:
-        """Keeps `close` from destroying what `thread`, or else the library's own, is using."""
+        """Makes `close` wait for a call on `thread`. None stands for a thread of the library's."""
         call = object()
         try:
             with self._changed:
@@ -333,6 +365,7 @@ class Broadcaster:
             if not self._is_destroyed:
                 self._is_destroyed = True
                 _open.discard(self)
+                self._monitor.stop()
                 try:
                     self._transport = self._native.transport()
                     if self._is_leaving:

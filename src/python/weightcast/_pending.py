@@ -9,6 +9,7 @@ from typing import Self
 from weightcast import _core
 from weightcast._errors import UsageError
 from weightcast._gate import wait_for
+from weightcast._monitor import Monitor
 from weightcast._report import Report
 
 _log = logging.getLogger("weightcast")
@@ -20,8 +21,14 @@ class PendingUpdate:
     A timeout or Ctrl-C ends only the wait. The update goes on, also if this object is dropped.
     """
 
-    def __init__(self, native: _core.PendingUpdate, on_end: Callable[[], None]) -> None:
-        self._native = native
+    def __init__(
+        self,
+        native: _core.PendingUpdate,
+        version: int,
+        monitor: Monitor,
+        on_end: Callable[[], None],
+    ) -> None:
+        self._native, self._title, self._monitor = native, f"update {version}", monitor
         self._ended = threading.Event()
         self._outcome: Report | Exception
         self._unheard: weakref.finalize[..., PendingUpdate] | None = None
@@ -43,7 +50,7 @@ class PendingUpdate:
 
         Raises TimeoutError after `timeout` seconds.
         """
-        _wait(self._native.wait_source_free, timeout, "still reads the shards")
+        self._wait(self._native.wait_source_free, timeout, "still reads the shards")
 
     def result(self, timeout: float | None = None) -> Report:
         """Returns or raises what `update` would, or raises TimeoutError after `timeout` seconds."""
@@ -64,21 +71,23 @@ class PendingUpdate:
             self._ended.wait()
 
     def _await_end(self, timeout: float | None = None) -> None:
-        _wait(self._ended.wait, timeout, "is still running")
+        self._wait(self._ended.wait, timeout, "is still running")
+
+    def _wait(self, attempt: Callable[[float], bool], timeout: float | None, state: str) -> None:
+        if _core.is_library_thread() and not attempt(0):
+            raise UsageError("a hook cannot wait for the update that runs it")
+        with self._monitor.showing(self._title):
+            wait_for(attempt, timeout, f"the update {state} after")
 
     def _end(self, on_end: Callable[[], None]) -> None:
         try:
-            self._outcome = self._native.result()
+            with self._monitor.recording_failure():
+                self._outcome = self._native.result()
+            self._monitor.record(self._outcome)
         except Exception as error:
-            self._outcome = error.with_traceback(None)  # which would keep this object alive
+            self._outcome = error.with_traceback(None)  # a traceback would keep `self` alive
             message = "an update failed, and nobody asked for its result(): %s"
             self._unheard = weakref.finalize(self, _log.warning, message, str(error))
         finally:
             on_end()
             self._ended.set()
-
-
-def _wait(attempt: Callable[[float], bool], timeout: float | None, complaint: str) -> None:
-    if _core.is_library_thread() and not attempt(0):
-        raise UsageError("a hook cannot wait for the update that runs it")
-    wait_for(attempt, timeout, f"the update {complaint} after")

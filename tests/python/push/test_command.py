@@ -4,11 +4,9 @@ import contextlib
 import functools
 import json
 import os
-import pty
 import shutil
 import signal
 import sys
-import termios
 import threading
 from types import SimpleNamespace
 
@@ -18,6 +16,7 @@ import torch.distributed as dist
 from folders import save
 from ranks import free_port, in_threads, succeed, torchrun
 from stand_in import StandIn, Toy, served, weights
+from terminal import terminal
 
 import weightcast as wc
 from weightcast._push import _command, _launch, _servers, _terminal
@@ -208,7 +207,7 @@ def test_an_interrupt_leaves_the_servers_serving(
     push, fleet, second, monkeypatch, mode, stage, is_stopped, number
 ):
     engines, urls = fleet
-    advance, stages = _terminal.Bars.advance, set()
+    advance, stages = _terminal.ByteCounts.advance, set()
 
     def interrupt_once(self, now, size):
         if now == stage and now not in stages:
@@ -216,7 +215,7 @@ def test_an_interrupt_leaves_the_servers_serving(
         stages.add(now)
         advance(self, now, size)
 
-    monkeypatch.setattr(_terminal.Bars, "advance", interrupt_once)
+    monkeypatch.setattr(_terminal.ByteCounts, "advance", interrupt_once)
     status, _, errors = push(second, *urls, "--label=2", "--mode", mode)
     assert status == (128 + number if is_stopped else 0)
     assert serve(engines, 1 if is_stopped else 2)
@@ -319,18 +318,18 @@ def test_a_launchers_variables_get_a_note_before_any_wait(push, second, monkeypa
 
 
 def test_a_terminal_gets_progress_bars(push, fleet, second, monkeypatch):
-    screen, terminal = pty.openpty()
-    termios.tcsetwinsize(terminal, (24, 80))
-    with os.fdopen(screen, "rb", buffering=0) as shown, os.fdopen(terminal, "w") as errors:
-        with monkeypatch.context() as patch:
-            patch.setattr(sys, "stderr", errors)
-            assert push(second, *fleet[1])[0] == 0
-        print("the end", file=errors, flush=True)
-        text = b""
-        while b"the end" not in text:
-            text += shown.read(4096)
-    assert b"checking:" in text
-    assert b"sending:" in text
+    advance, stages = _terminal.ByteCounts.advance, set()
+
+    def advance_and_look(self, stage, size):
+        advance(self, stage, size)
+        if stage not in stages:
+            stages.add(stage)
+            screen.await_text(rf"weightcast push: {stage} +\d+%")
+
+    monkeypatch.setattr(_terminal.ByteCounts, "advance", advance_and_look)
+    with terminal() as screen:
+        assert push(second, *fleet[1])[0] == 0
+    assert (stages, screen.lines()) == ({"checking", "sending"}, [])
 
 
 @pytest.mark.parametrize(

@@ -26,12 +26,13 @@ from weightcast._engines._arguments import ServerRules, check_arguments, check_s
 from weightcast._engines._collective_queue import CollectiveQueue
 from weightcast._engines._member import Member
 from weightcast._engines._rendezvous import Rendezvous
-from weightcast._engines._roster import CLOSE_SECONDS, Roster
+from weightcast._engines._roster import CLOSE_SECONDS, Roster, unanswered
 from weightcast._engines._status import ServerStatus, survey
 from weightcast._engines._summary import log_summary
 from weightcast._engines._threads import Requests, spawn
 from weightcast._gate import seconds_of
 from weightcast._lora import LoRATrainer
+from weightcast._progress import progress, waiting_for
 from weightcast._server import JoinInfo, Pause, Server, Staging
 from weightcast._store import LOOPBACK, launched_as
 
@@ -82,8 +83,9 @@ def attach(
         _config=trainer.config,
         _lora=trainer.describe() if isinstance(trainer, LoRATrainer) else None,
     )
-    rendezvous = Rendezvous(rank, size, address, port, options)
-    return Attachment(trainer, engines, options, rendezvous, make_info)
+    with progress("attach", is_shown=rank == 0):
+        rendezvous = Rendezvous(rank, size, address, port, options)
+        return Attachment(trainer, engines, options, rendezvous, make_info)
 
 
 class Attachment:
@@ -102,7 +104,7 @@ class Attachment:
     ) -> None:
         self._options, self._rendezvous = options, rendezvous
         self._rules = ServerRules(trainer, engines, options)
-        self._roster: Roster | None = None  # it is empty on all ranks but the first
+        self._roster: Roster | None = None  # it lists no servers, except on rank 0
         self._broadcaster: Broadcaster | None = None
         self._joining: Requests[Member] | None = None
         self._pending: PendingUpdate | None = None
@@ -131,11 +133,14 @@ class Attachment:
             only: Sends only these tensors, as in `Broadcaster.update`.
             resume: If False, the engines stay paused for the caller to wake or `resume`.
         """
-        return self._begin_update(only, overlaps=False).update(version, only=only, resume=resume)
+        with self._showing(f"update {version}"):
+            broadcaster = self._begin_update(only, overlaps=False)
+            return broadcaster.update(version, only=only, resume=resume)
 
     def update_async(self, version: int, *, only: Iterable[str] | None = None) -> PendingUpdate:
         """Starts `update`, and returns. The weights must not change before `wait_source_free`."""
-        pending = self._begin_update(only, overlaps=True).update_async(version, only=only)
+        with self._showing(f"update {version}"):
+            pending = self._begin_update(only, overlaps=True).update_async(version, only=only)
         self._pending = pending
         spawn(partial(self._outlive, pending))
         return pending
@@ -145,12 +150,14 @@ class Attachment:
 
         Call it before the trainer's weights change again, or it raises WeightsError.
         """
-        broadcaster, roster = self._settled()
-        self._rendezvous.on_rank_0(broadcaster, roster.take_back)
-        return broadcaster.catch_up()
+        with self._showing("catch-up"):
+            broadcaster, roster = self._settled()
+            with broadcaster._monitor.recording_failure():
+                self._rendezvous.on_rank_0(broadcaster, roster.take_back)
+            return broadcaster.catch_up()
 
     def add(self, *servers: Server) -> None:
-        """Joins all of them or none. They are paused until the next full update or `catch_up`."""
+        """Adds all the servers or none. They are paused until a full update or `catch_up`."""
         broadcaster, roster = self._settled()
 
         def add() -> None:
@@ -158,10 +165,11 @@ class Attachment:
             roster.add(servers)
             log_summary(self._rendezvous.store, (it.name for it in servers))
 
-        self._rendezvous.on_rank_0(broadcaster, add)
+        with self._showing("add"):
+            self._rendezvous.on_rank_0(broadcaster, add)
 
     def remove(self, *servers: Server) -> None:
-        """Detaches them, and leaves each paused or running as it is. Equal addresses suffice."""
+        """Detaches the servers with these addresses, and leaves each paused or running as it is."""
         broadcaster, roster = self._settled()
 
         def remove() -> None:
@@ -208,7 +216,7 @@ class Attachment:
             broadcaster.together(lambda: releasing.log_failures(timeout))
 
     def close(self) -> None:
-        """Detaches, and leaves each engine paused or running as it is. Twice is harmless."""
+        """Detaches, and leaves each engine paused or running as it is. It may be called twice."""
         try:
             self._await_pending()
         finally:
@@ -228,7 +236,7 @@ class Attachment:
         collectives = CollectiveQueue(trainer.gpu if options.gpu is None else options.gpu)
         info = make_info(store=store.address, secret=store.secret, engine=0)
         roster = self._roster = Roster(info, collectives)
-        self._stop_roster = weakref.finalize(self, roster.stop)  # whose thread would never end
+        self._stop_roster = weakref.finalize(self, roster.stop)  # or its thread would never end
         ready = roster.gather(engines) if rendezvous.rank == 0 else []
         count = rendezvous.share("engines", len(ready))
 
@@ -238,30 +246,34 @@ class Attachment:
             return (it := weak()) and it._on_wait()
 
         joining = self._joining = Requests(ready, "join", Member.join)
-        world = join_trainer(
-            store.client,
-            rank=rendezvous.rank,
-            size=rendezvous.size,
-            engines=count,
-            elastic=True,
-            join_timeout=options.join_timeout,
-            on_wait=on_wait,
-            secret=store.secret,
-        )
-        trainer.servers = [member.first_link() for member in ready]
-        if isinstance(stream := trainer.stream, Stream):
-            open_in_order = partial(collectives.read, stream.open)
-            trainer.stream = dataclasses.replace(stream, open=open_in_order)
-        self._broadcaster = Broadcaster(
-            world,
-            trainer,
-            options=dataclasses.replace(options, on_wait=on_wait),
-        )
-        self._broadcaster.together(lambda: joining.wait(options.timeout))
+        with waiting_for(unanswered(joining, "join")):
+            world = join_trainer(
+                store.client,
+                rank=rendezvous.rank,
+                size=rendezvous.size,
+                engines=count,
+                elastic=True,
+                join_timeout=options.join_timeout,
+                on_wait=on_wait,
+                secret=store.secret,
+            )
+            trainer.servers = [member.first_link() for member in ready]
+            if isinstance(stream := trainer.stream, Stream):
+                open_in_order = partial(collectives.read, stream.open)
+                trainer.stream = dataclasses.replace(stream, open=open_in_order)
+            self._broadcaster = Broadcaster(
+                world,
+                trainer,
+                options=dataclasses.replace(options, on_wait=on_wait),
+            )
+            self._broadcaster.together(lambda: joining.wait(options.timeout))
         self._joining = None
         if rendezvous.rank == 0:
             log_summary(store, (it.name for it in ready))
             roster.watch(self._broadcaster)
+
+    def _showing(self, title: str) -> contextlib.AbstractContextManager[object]:
+        return progress(title, is_shown=self._rendezvous.rank == 0)
 
     def _begin_update(self, only: Iterable[str] | None, *, overlaps: bool) -> Broadcaster:
         broadcaster, roster = self._settled()
@@ -277,7 +289,8 @@ class Attachment:
             roster.take_back()
             roster.require_all(is_partial=only is not None)
 
-        self._rendezvous.on_rank_0(broadcaster, begin)
+        with broadcaster._monitor.recording_failure():
+            self._rendezvous.on_rank_0(broadcaster, begin)
         return broadcaster
 
     def _on_wait(self) -> object:
@@ -297,11 +310,11 @@ class Attachment:
         return self._open()
 
     def _outlive(self, pending: PendingUpdate) -> None:
-        """An update needs this object's store, even if the caller has dropped the object."""
-        pending._await_end()
+        """Keeps this object and its store alive until the update ends, if the caller drops it."""
+        pending._ended.wait()
 
     def _await_pending(self) -> None:
-        """Its failure is for `result` to raise, and is logged if nobody asks."""
+        """Raises nothing if the update has failed: its `result` does, or else it is logged."""
         if self._pending:
             self._pending._await_end()
             self._pending = None

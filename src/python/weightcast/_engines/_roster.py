@@ -1,4 +1,4 @@
-"""Trainer rank 0's list of servers. Which of them are connected, and hold what, the core knows."""
+"""Trainer rank 0's list of servers. The core knows which are connected, and their version."""
 
 from __future__ import annotations
 
@@ -8,7 +8,8 @@ import itertools
 import logging
 import threading
 import time
-from collections.abc import Iterator, Sequence
+import weakref
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import FIRST_COMPLETED, wait
 from functools import partial
 
@@ -17,6 +18,7 @@ from weightcast._engines._collective_queue import CollectiveQueue
 from weightcast._engines._link import Link
 from weightcast._engines._member import Member
 from weightcast._engines._threads import Requests, raise_all, spawn
+from weightcast._progress import Awaited, servers_to, waiting_for
 
 _log = logging.getLogger("weightcast")
 
@@ -24,15 +26,30 @@ _WATCH_SECONDS = 0.1
 CLOSE_SECONDS = 10.0
 
 
+def unanswered(requests: Requests[Member], action: str) -> Awaited:
+    """Tells the progress line which servers have yet to answer."""
+    futures = requests.futures
+    return lambda: servers_to(action, (it.name for it in futures if not futures[it].done()))
+
+
+def _ask_all(
+    members: Sequence[Member], action: str, step: Callable[[Member], object], timeout: float
+) -> dict[Member, EngineError]:
+    """Runs `step` on all servers at once, and gives the failures."""
+    requests = Requests(members, action, step)
+    with waiting_for(unanswered(requests, action)):
+        return requests.failures(timeout)
+
+
 class Roster:
-    """It joins the first servers, adds and removes others, and takes back those that are absent."""
+    """Joins the first servers, adds and removes others, and takes back those that are absent."""
 
     def __init__(self, info: JoinInfo, collectives: CollectiveQueue) -> None:
         self._info, self._options, self._collectives = info, info.options, collectives
         self._numbers = itertools.count()
         self._lock = threading.RLock()
-        self._members: list[Member] = []  # with those that are still being added or detached
-        self._being_added: set[Member] = set()  # which no attempt may take back meanwhile
+        self._members: list[Member] = []  # includes those that are being added or detached
+        self._being_added: set[Member] = set()  # the background thread leaves these alone
         self.has_updated = False
         """An update has begun. Since then, a server must not generate without a version."""
         self._stopped = threading.Event()
@@ -45,7 +62,7 @@ class Roster:
 
     @property
     def links(self) -> list[Link]:
-        """Those that may still be asked for a step."""
+        """The links of the listed servers that have not been retired or revoked."""
         return [it.link for it in self.listed if it.link and not it.link.is_over]
 
     def gather(self, servers: Sequence[Server]) -> list[Member]:
@@ -53,11 +70,11 @@ class Roster:
         members = [self._member_for(server) for server in servers]
         for member in members:
             member.is_listed = True
-        failures = Requests(members, "get ready", Member.claim).failures(self._options.timeout)
+        failures = _ask_all(members, "get ready", Member.claim, self._options.timeout)
         ready = [it for it in members if it not in failures]
         for member in ready:  # on this thread, whose GPU a client may use
             member.prepare(self._info)
-        failures |= Requests(ready, "get ready", self._inspect).failures(self._options.timeout)
+        failures |= _ask_all(ready, "get ready", self._inspect, self._options.timeout)
         ready = [it for it in ready if it not in failures]
         least = self._options.min_engines
         is_wrong = any(isinstance(it.__cause__, UsageError) for it in failures.values())
@@ -80,21 +97,26 @@ class Roster:
                         if is_due and not member.server._is_callable:
                             self._start_attempt(member)
 
-        self._broadcaster = broadcaster
+        weak = weakref.ref(self)  # a cycle would keep a dropped attachment's sockets open
+
+        def list_servers() -> dict[int, str]:
+            return {it.engine: it.name for it in roster.listed} if (roster := weak()) else {}
+
+        self._broadcaster, broadcaster._monitor.list_servers = broadcaster, list_servers
         threading.Thread(target=run, name="weightcast roster", daemon=True).start()
 
     def take_back(self) -> None:
-        """Precedes a call that sends a version, and tries once for the servers that it needs.
+        """Before a version is sent, tries once to rejoin the absent servers that the call needs.
 
-        It also tries each callable, which may be asked at no other time, and each server that is
-        refused, which would fail the call.
+        It also tries each server that is given as a callable, which no background thread may ask,
+        and each server that refused to join, which would otherwise fail the call.
         """
         deadline = time.monotonic() + self._options.timeout
         tried: set[Member] = set()  # an attempt that is under way may have been too early
         while (left := min(deadline - time.monotonic(), threading.TIMEOUT_MAX)) > 0:
             absent, count = self._absent(), len(self.listed)
             are_needed = count - len(absent) < (self._options.min_engines or count)
-            awaited = []
+            awaited = {}
             for it in {*absent, *tried}:
                 is_needed = are_needed or it.is_refused
                 if not (is_needed or it.server._is_callable):
@@ -103,10 +125,11 @@ class Roster:
                     tried.add(it)
                 is_early = is_needed and it.may_rejoin and it not in tried
                 if it.attempt and (is_early or (it in tried and not it.attempt.done())):
-                    awaited.append(it.attempt)
+                    awaited[it.attempt] = it.name
             if not awaited:
                 return
-            wait(awaited, left, FIRST_COMPLETED)
+            with waiting_for(partial(servers_to, "come back", awaited.values())):
+                wait(awaited, left, FIRST_COMPLETED)
 
     def require_all(self, is_partial: bool) -> None:
         """Without `min_engines`, an update must not go on without a server that is listed."""
@@ -199,7 +222,7 @@ class Roster:
         return next((it for it in self.listed if it.shares_endpoint(server)), None)
 
     def _await_requests(self, servers: Sequence[Server]) -> None:
-        """Ends what earlier members with these addresses were doing."""
+        """Waits for the requests that earlier members with these addresses left running."""
         with self._lock:
             former = [it for it in self._members if any(map(it.shares_endpoint, servers))]
         for member in former:
@@ -212,7 +235,7 @@ class Roster:
                 )
 
     def _join_late(self, members: Sequence[Member]) -> None:
-        """All of them, or none."""
+        """Joins all the servers. If one fails, it detaches them all."""
         info = dataclasses.replace(self._info, take_over=False, _is_late=True)
 
         def get_ready(member: Member) -> None:
@@ -226,8 +249,8 @@ class Roster:
                 member.enter(self._broadcaster)
 
         try:
-            Requests(members, "get ready", get_ready).wait(self._options.timeout)
-            Requests(members, "join", join).wait(self._options.join_timeout)
+            raise_all(_ask_all(members, "get ready", get_ready, self._options.timeout).values())
+            raise_all(_ask_all(members, "join", join, self._options.join_timeout).values())
         except BaseException:
             self._detach(members, logging.DEBUG)
             raise

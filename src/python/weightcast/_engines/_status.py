@@ -18,7 +18,7 @@ from weightcast._errors import reason_for
 
 @dataclass(frozen=True, kw_only=True)
 class ServerStatus:
-    """One server in `Attachment.status`. All that are fit in one list have the same version."""
+    """One server in `Attachment.status`. The fit servers of one list all have the same version."""
 
     server: Server
     name: str
@@ -41,12 +41,12 @@ def survey(
 ) -> list[ServerStatus]:
     asked = [it for it in members if asks_callables or not it.server._is_callable]
     for member in asked:
-        if member.question is None or member.question.done():  # a frozen server gets only one
+        if member.question is None or member.question.done():  # a frozen server is asked once
             member.question = spawn(partial(_ask, member.server))
     questions = {it: it.question for it in asked if it.question}
     wait(questions.values(), min(timeout, threading.TIMEOUT_MAX))
     losses = {it: store.messages(loss_key(it.engine)) for it in members}
-    fleet = broadcaster.fleet()  # last, and once for all
+    fleet = broadcaster.fleet()  # after the answers, so that all are judged by one version
 
     statuses = []
     for member in members:

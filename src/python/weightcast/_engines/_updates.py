@@ -28,7 +28,7 @@ _log = logging.getLogger("weightcast")
 
 
 def raise_if_trainer_lost(error: Exception) -> None:
-    """Skips the answer, since a dying trainer's store may break in the middle of a call."""
+    """Raising keeps the worker from answering through the store of a trainer that is dying."""
     if isinstance(error, LostRankError) and error.rank == 0:
         raise error
 
@@ -130,14 +130,14 @@ class Updates:
             self._check_unchanged()
             return
         is_partial, self._is_partial = self._is_partial, False
-        if not self._is_inspected or self._live.is_asleep():  # which spares the pause this work
+        if not self._is_inspected or self._live.is_asleep():  # `inspect` ran before the pause
             self._check_weights(is_partial)
         self._had_version = self._has_version()
         if not self._had_version:
             self._broadcaster.forget_delta_base()
 
     def _check_unchanged(self) -> None:
-        """The last look before the vote. A staged update may have left out what the engine had."""
+        """Runs before the vote, since a partial or delta update relies on the live weights."""
         self._check_weights(is_partial=False)
         if self._had_version and not self._has_version():
             raise EngineError(
@@ -156,7 +156,7 @@ class Updates:
 
     def _watch(self) -> None:
         """Runs ten times a second on any thread that waits for the trainer."""
-        if not self._is_trainer_alive():  # the next one would come with an order to join
+        if not self._is_trainer_alive():  # a new trainer would order a new join
             self._end()
         elif self._is_stopping:
             raise EngineError(
@@ -164,14 +164,14 @@ class Updates:
             )
 
     def _note_failure(self, error: Exception) -> None:
-        """The trainer's call has failed too, and knows why."""
+        """Only logs the failure, since the trainer's own call raises it."""
         if isinstance(error, DroppedError):
             _log.warning("weightcast goes on without this engine: %s", error)
             self._end()  # so that no later order succeeds
         elif not self._is_trainer_alive():
             _log.warning("weightcast has lost its trainer, and waits to be attached again")
             self._end()
-        elif not self._is_stopping:  # which also ends a wait between updates with an error
+        elif not self._is_stopping:  # stopping the service raises too, and is no failure
             _log.warning("weightcast did not take the update: %s", error)
 
     def _serve(self) -> None:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import dataclasses
 import ipaddress
 import json
@@ -41,7 +40,7 @@ from weightcast._push._servers import (
     state_of,
 )
 from weightcast._push._source import is_hub_name
-from weightcast._push._terminal import Bars, Interrupts, Notes, show_result, tell
+from weightcast._push._terminal import ByteCounts, Interrupts, Notes, show_result, tell
 from weightcast._push._trainer import Stage, open_trainer
 from weightcast._store import address_towards
 from weightcast._versions import version_in
@@ -87,12 +86,12 @@ def _push(arguments: Arguments, ranks: Ranks, interrupts: Interrupts) -> None:
     # This comes before any download, which a mistyped URL would waste.
     plan = _Plan(**ranks.from_first(lambda: dataclasses.asdict(_make_plan(arguments, ranks.size))))
     servers = _clients(arguments, plan.kinds)
-    bars, is_attached = Bars(ranks), False
+    counts, is_attached = ByteCounts(ranks), False
 
     def progress(stage: Stage, size: int) -> None:
         if stage == "checking" or plan.mode == "staged":  # Servers still have their old weights.
             interrupts.raise_if_received()
-        bars.advance(stage, size)
+        counts.advance(stage, size)
 
     def on_wait() -> None:
         if ranks.on_wait and not is_attached:  # From then on, the library notices a lost rank.
@@ -113,9 +112,9 @@ def _push(arguments: Arguments, ranks: Ranks, interrupts: Interrupts) -> None:
         progress,
         ranks,
     )
-    bars.total = sum(ranks.gather(sum(shard.view.nbytes for shard in trainer.shards)))
+    counts.total = sum(ranks.gather(sum(shard.view.nbytes for shard in trainer.shards)))
     if arguments.take_over:  # A damaged checkpoint must not cost a trainer its servers.
-        with ranks.together(), bars.before_the_update():
+        with ranks.together(), counts.showing("reading"):
             _read_all(trainer, arguments.frozen)
     # Only rank 0 knows whether a server is paused for its join. If it ends, it ends the others.
     interrupts.must_defer = lambda: (
@@ -136,12 +135,12 @@ def _push(arguments: Arguments, ranks: Ranks, interrupts: Interrupts) -> None:
     try:
         with engines:
             is_attached = True
-            with contextlib.closing(bars):
+            with counts.showing():
                 report = engines.update(plan.version)
             if is_checked := arguments.check and not interrupts.received:
                 engines.check()
             if ranks.rank == 0:
-                size = bars.bytes_checked()
+                size = counts.bytes_checked()
                 show_result(_result(arguments, plan, servers, report, size, is_checked))
     except (Error, KeyboardInterrupt) as error:
         if ranks.rank == 0:  # Until the attachment has closed, it may still pause a server.

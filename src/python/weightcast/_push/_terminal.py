@@ -10,8 +10,9 @@ import signal
 import sys
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any, TextIO
+from typing import TextIO
 
+from weightcast._progress import ProgressLine, progress
 from weightcast._push._ranks import Ranks
 from weightcast._push._trainer import Stage
 
@@ -49,47 +50,33 @@ class Notes(logging.Handler):
         tell("note", record.getMessage())
 
 
-class Bars:
-    """Rank 0 draws the bytes that all ranks have read, if standard error is a terminal."""
+class ByteCounts:
+    """Adds up the bytes that all ranks have read, and shows them on rank 0's progress line."""
 
     def __init__(self, ranks: Ranks) -> None:
-        self._store = ranks.store
-        self._is_shown = ranks.rank == 0 and sys.stderr is not None and sys.stderr.isatty()
-        self._stage: str | None = None
-        self._is_early = False
-        self._bar: Any = None
+        self._ranks = ranks
+        self._line: ProgressLine | None = None
+        self._label: str | None = None
         self.total = 0
         """The checkpoint's size, of which servers may take less."""
 
     @contextlib.contextmanager
-    def before_the_update(self) -> Iterator[None]:
-        """What is read in the block counts for neither of the update's stages."""
-        self._is_early = True
-        with contextlib.closing(self):
+    def showing(self, label: str | None = None) -> Iterator[None]:
+        """With a `label`, what the block reads is counted under that and not under its stage."""
+        with progress("push", is_shown=self._ranks.rank == 0) as line:
+            self._line, self._label = line, label
             yield
-        self._is_early = False
 
     def advance(self, stage: Stage, size: int) -> None:
-        name = "reading" if self._is_early else stage
-        done = self._store.add(name, size)
-        if not self._is_shown:
-            return
-        if name != self._stage:
-            from tqdm import tqdm
-
-            self.close()
+        name = self._label or stage
+        done = self._ranks.store.add(name, size)
+        if self._line and self._ranks.rank == 0:
             total = self.bytes_checked() if name == "sending" else self.total
-            units = {"unit": "B", "unit_scale": True, "unit_divisor": 1024}
-            self._stage, self._bar = name, tqdm(desc=name, total=total, leave=False, **units)
-        self._bar.update(done - self._bar.n)
+            self._line.count_bytes(name, done, total)
 
     def bytes_checked(self) -> int:
         """Once sending has begun, these are the bytes that the servers take."""
-        return self._store.add("checking", 0)
-
-    def close(self) -> None:
-        if self._bar is not None:
-            self._bar.close()
+        return self._ranks.store.add("checking", 0)
 
 
 class Interrupts:
