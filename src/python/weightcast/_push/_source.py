@@ -16,7 +16,7 @@ _HUB_NAME = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*")
 
 
 def fetch_folder(checkpoint: str | os.PathLike[str], revision: str | None) -> Path:
-    """Links are resolved, so that a `latest` which moves on does not change what is read."""
+    """Links are resolved, so that repointing a link such as `latest` cannot disturb a push."""
     if checkpoint == "":
         raise UsageError("the checkpoint's name is empty")
     path = Path(checkpoint)
@@ -37,7 +37,7 @@ def fetch_folder(checkpoint: str | os.PathLike[str], revision: str | None) -> Pa
 
 
 def is_hub_name(checkpoint: str) -> bool:
-    """Anything of that name on this host comes first, even a broken link."""
+    """False if anything on this host has that name, even a broken link."""
     return bool(_HUB_NAME.fullmatch(checkpoint)) and not os.path.lexists(checkpoint)
 
 

@@ -35,7 +35,7 @@ def _find_damage(spec: TensorSpec, box: Box, values: torch.Tensor) -> str | None
 
 
 def _may_be_zeros(spec: TensorSpec, box: Box) -> bool:
-    """Vectors such as biases may, and zero points, and the last rows of a padded matrix."""
+    """Zeros are normal in biases, in zero points, and in the last rows of a padded matrix."""
     if sum(size > 1 for size in spec.shape) < 2 or "zero" in spec.name.rpartition(".")[2]:
         return True
     return len(spec.shape) == 2 and 0 < box.offset[0] == spec.shape[0] - box.extent[0]

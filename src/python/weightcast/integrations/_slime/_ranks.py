@@ -1,4 +1,4 @@
-"""Keeps the actor's ranks on one path, although only some of them may fail."""
+"""Gives all of the actor's ranks the same outcome, even if only some of them fail."""
 
 from __future__ import annotations
 
