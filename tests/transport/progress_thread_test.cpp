@@ -2,12 +2,12 @@
 #include "runtime/progress_thread.hpp"
 
 #include <gtest/gtest.h>
-#include <pthread.h>
 
 #include <atomic>
 
 #include "base/failure.hpp"
 #include "base/throws.hpp"
+#include "support/no_more_threads.hpp"
 
 namespace weightcast::test {
 namespace {
@@ -27,28 +27,6 @@ struct BrokenConnection : transport::Connection {
   void abort(std::shared_ptr<void> /*lent*/) noexcept override { ++aborts; }
 
   std::atomic<int>& aborts;
-};
-
-/// While it lives no thread can start, because each asks for a stack that is too large to map.
-class NoMoreThreads {
- public:
-  NoMoreThreads() {
-    pthread_getattr_default_np(&usual_);
-    pthread_attr_t huge;
-    pthread_attr_init(&huge);
-    pthread_attr_setstacksize(&huge, std::size_t{1} << 60);
-    pthread_setattr_default_np(&huge);
-    pthread_attr_destroy(&huge);
-  }
-  NoMoreThreads(const NoMoreThreads&) = delete;
-  NoMoreThreads& operator=(const NoMoreThreads&) = delete;
-  ~NoMoreThreads() {
-    pthread_setattr_default_np(&usual_);
-    pthread_attr_destroy(&usual_);
-  }
-
- private:
-  pthread_attr_t usual_{};
 };
 
 TEST(ProgressThread, AbortsABrokenConnectionWhenNoThreadCanStart) {

@@ -1,7 +1,6 @@
 // Updates while engines generate. Rank 0 is the trainer.
 #include <gtest/gtest.h>
 #include <mpi.h>
-#include <pthread.h>
 
 #include <atomic>
 #include <future>
@@ -12,6 +11,7 @@
 #include "base/throws.hpp"
 #include "support/eventually.hpp"
 #include "support/gpu.hpp"
+#include "support/no_more_threads.hpp"
 #include "update/peer.hpp"
 #include "weightcast/mpi.hpp"
 
@@ -31,28 +31,6 @@ double highest(double own) {
   MPI_Allreduce(MPI_IN_PLACE, &own, 1, MPI_DOUBLE, MPI_MAX, MPI_COMM_WORLD);
   return own;
 }
-
-/// While it lives, no thread can start in this process: none could map its stack.
-class ThreadFamine {
- public:
-  ThreadFamine() {
-    pthread_attr_t huge;
-    pthread_attr_init(&huge);
-    pthread_attr_setstacksize(&huge, std::size_t{1} << 60U);
-    pthread_getattr_default_np(&usual_);
-    pthread_setattr_default_np(&huge);
-    pthread_attr_destroy(&huge);
-  }
-  ThreadFamine(const ThreadFamine&) = delete;
-  ThreadFamine& operator=(const ThreadFamine&) = delete;
-  ~ThreadFamine() {
-    pthread_setattr_default_np(&usual_);
-    pthread_attr_destroy(&usual_);
-  }
-
- private:
-  pthread_attr_t usual_{};
-};
 
 class Generation : public testing::Test {
  protected:
@@ -138,14 +116,15 @@ TEST_F(Generation, AServiceOutlivesATimeWhenNoThreadCanStart) {
     peer.broadcaster.reset();
     return;
   }
-  std::optional<ThreadFamine> famine;
+  std::optional<NoMoreThreads> thread_limit;
   const auto on_update = [&](const Report& report) {
-    famine.reset();
+    thread_limit.reset();
     if (report.version == 1) {
-      famine.emplace();
+      thread_limit.emplace();
     }
   };
-  peer.broadcaster->serve({on_update, [&](const Error& /*error*/) { famine.reset(); }}).join();
+  peer.broadcaster->serve({on_update, [&](const Error& /*error*/) { thread_limit.reset(); }})
+      .join();
   EXPECT_TRUE(peer.serves(3));
 }
 
