@@ -41,11 +41,13 @@ namespace weightcast {
 /// and while it has nothing on the wire. So the n-th items of all ranks may share collectives.
 struct Stream {
   using Item = std::pair<std::string, at::Tensor>;
-  /// Gives nothing at the end. A tensor's memory may be reused or freed at the next call.
+  /// Returns nothing at the end of the stream. A tensor's memory may be reused or freed at the next
+  /// call.
   using Reader = std::function<std::optional<Item>()>;
 
   std::function<Reader()> open;
-  /// What every reading gives, in order. Without it, the constructor reads the stream once.
+  /// The tensors that the stream gives, in order. Without a manifest, the constructor reads the
+  /// stream once to learn them.
   std::optional<std::vector<TensorSpec>> manifest = std::nullopt;
   /// Declares casts, as `Shard::dtype` does. It is asked once for each tensor of the manifest.
   std::function<DType(const TensorSpec& held)> dtype_of = {};
@@ -87,9 +89,10 @@ struct Trainer {
 
 /// What an engine gives up while it sleeps, under the tags `weights` and `kv_cache`.
 struct Memory {
-  /// Dropped by any sleep.
+  /// Sleeping drops these tensors, at either level.
   Tensors kv_cache = {};
-  /// Lie among the weights, but nobody sends them: rotary tables, say. Any sleep keeps them.
+  /// Tensors that lie among the weights but are never sent, such as rotary tables. Sleeping keeps
+  /// them, at either level.
   Tensors buffers = {};
   /// The engine's allocator unmaps and maps a tag's GPU memory. Host memory needs neither hook.
   std::function<void(const std::string& tag)> unmap = {};
@@ -114,18 +117,19 @@ struct Rollout {
   /// Runs first in each update and check, while the engine still generates. It throws to refuse,
   /// as when the engine no longer computes on `parameters`.
   std::function<void()> target_ready = {};
-  /// Stops an engine that does not pass the gate. It alternates with `resume`, which after a
-  /// failure in mid-transfer comes only with the update that heals it.
+  /// Stops an engine that does not use the gate. Calls alternate with `resume`. After a failure in
+  /// mid-transfer, `resume` is not called until a later update succeeds.
   std::function<void()> pause = {};
-  /// Drops what was computed from the old weights. It runs before the last vote, so it can fail it.
-  /// In staged mode the old weights are then still in place, so compute nothing from them here.
+  /// Drops what was computed from the old weights. It runs before the last vote, so an exception
+  /// fails the update. In staged mode the old weights are then still in place, so compute nothing
+  /// from them here.
   std::function<void()> invalidate_caches = {};
   std::function<void(Version version)> resume = {};
 
   Memory memory = {};  ///< for `sleep`
 
-  /// Is given `Trainer::config` whenever this rank meets a trainer that has one, before
-  /// `get_parameters`. A ModelError from it refuses that trainer, as a PlanError on every rank.
+  /// Receives `Trainer::config` whenever this rank connects to a trainer that has one, before
+  /// `get_parameters`. Throwing a ModelError refuses that trainer, and every rank gets a PlanError.
   std::function<void(const std::string& config)> check_config = {};
 
   /// Derives what depends on several parameters, once all of them hold the new version. In staged
@@ -147,10 +151,11 @@ struct DroppedEngine {
 
 /// The job's engines, by number. One that has lost a rank, or was dropped, is in neither list.
 struct Fleet {
-  /// The last that was committed. There is none while an update overwrites it, or has left it torn.
+  /// The last committed version. It is empty while an update overwrites the weights, and after one
+  /// has failed part-way.
   std::optional<Version> version = std::nullopt;
-  std::vector<int> current = {};  ///< they hold `version`, if there is one
-  std::vector<int> waiting = {};  ///< they came late, and have yet to get their first version
+  std::vector<int> current = {};  ///< engines that hold `version`, if there is one
+  std::vector<int> waiting = {};  ///< engines that joined late, and have yet to get a version
 };
 
 /// Seconds, which add up to those of the update.
@@ -161,7 +166,8 @@ struct PhaseTimes {
   double resume = 0;    ///< in staged mode, with the local copy
 };
 
-/// The same on every rank. Bytes are payload between ranks, with what a rank relays.
+/// Every rank gets the same report. Byte counts are of payload between ranks, and include what a
+/// rank relays.
 struct Report {
   Version version = 0;
   double seconds = 0;        ///< from the announcement until the last rank had resumed
@@ -173,16 +179,17 @@ struct Report {
   std::int64_t bytes_sent_max = 0;
   std::int64_t bytes_received_max = 0;
   std::int64_t buckets = 0;
-  std::int64_t delta_buckets = 0;  ///< of those, the ones that carried only changes
+  std::int64_t delta_buckets = 0;  ///< how many of `buckets` carried only changes
   /// With `Options::delta`, the bytes that all trainer ranks together sent whole, by cause.
   std::map<DenseCause, std::int64_t> dense_bytes = {};
 
-  int engines = 0;  ///< that now serve `version`
-  /// Since the last update that succeeded.
+  int engines = 0;  ///< how many now serve `version`
+  /// The engines that were dropped since the last update that succeeded.
   std::vector<DroppedEngine> dropped = {};
   std::vector<int> joined = {};  ///< engines, by number
 
-  /// False if it sent no bytes, or the same as the update before: perhaps what trains is not sent.
+  /// False if the update sent no bytes, or the same bytes as the update before. That may mean that
+  /// the tensors which train are not being sent.
   bool changed = true;
   /// `receive()` took part in a `check()`, which passed, and not in an update.
   bool is_check = false;
@@ -198,15 +205,15 @@ class PendingUpdate {
   /// Waits for the update to end, and logs a failure that `result()` never threw.
   ~PendingUpdate();
 
-  /// Waits until this rank's shards may change again, whether or not the update succeeds. While it
-  /// may yet drop an engine and send again, that is not before every rank has received all.
+  /// Waits until this rank's shards may change again, whether or not the update succeeds. An update
+  /// that may drop an engine and start over needs them until every rank has received everything.
   void wait_source_free() const;
   /// The same, but returns false if `timeout` passes first.
   [[nodiscard]] bool wait_source_free(Seconds timeout) const;
   /// Waits, and returns or throws what `update()` would.
   Report result() const;  // NOLINT(modernize-use-nodiscard): it is also called only to throw
 
-  /// Whether those waits would return at once.
+  /// These say whether `wait_source_free()` and `result()` would return at once.
   [[nodiscard]] bool source_free() const;
   [[nodiscard]] bool done() const;
 
@@ -222,7 +229,8 @@ class PendingUpdate {
   std::unique_ptr<State> state_;
 };
 
-/// Told of each update that `serve()` takes, on its thread. Without `on_error`, errors are logged.
+/// Callbacks for each update that `serve()` takes, which run on its thread. Without `on_error`,
+/// errors are logged.
 struct Observer {
   std::function<void(const Report&)> on_update = {};
   std::function<void(const Error&)> on_error = {};
@@ -285,7 +293,7 @@ class Broadcaster {
   /// Every trainer rank calls this, and no other rank takes part. Each runs its own `work`, which
   /// has no deadline. If that throws on any of them, a HookError is thrown on all.
   void together(const std::function<void()>& work);
-  /// That of this trainer rank's latest call, which may be under way.
+  /// The ticket of this trainer rank's latest call, which may be under way.
   [[nodiscard]] Ticket ticket() const;
 
   /// Waits, with no deadline, for the next update or check, and takes part. Returns nothing once

@@ -28,7 +28,7 @@ class Checkpoint {
   [[nodiscard]] static Checkpoint open(const std::filesystem::path& folder,
                                        const std::vector<TensorSpec>& expected = {});
 
-  /// In order of name.
+  /// The tensors are sorted by name.
   [[nodiscard]] const std::vector<TensorSpec>& tensors() const;
 
   /// Fills the shard's view, converting to its dtype, and reads no byte outside its box. Refuses a

@@ -61,7 +61,7 @@ class RankError : public Error {
   int rank_;
 };
 
-/// A hook or a layout threw. The message includes its own.
+/// A hook or a layout threw an exception, whose text is in the message.
 class HookError : public RankError {
  public:
   using RankError::RankError;

@@ -32,7 +32,7 @@ class Config {
   /// Whether the field is there and not null.
   [[nodiscard]] bool has(std::string_view field) const;
 
-  /// A positive number, which must be there.
+  /// Returns a field that must be present and a positive number.
   [[nodiscard]] Size size(std::string_view field) const;
   /// A positive number, or `fallback` if it is absent or null.
   [[nodiscard]] Size size(std::string_view field, const Size& fallback) const;
@@ -44,7 +44,8 @@ class Config {
   [[nodiscard]] std::string string(std::string_view field) const;
   [[nodiscard]] std::vector<std::string> strings(std::string_view field) const;
 
-  /// A nested object, which must be there. Its defaults are the same field of the defaults.
+  /// Returns a field that must be present and an object. Its defaults are the same field of this
+  /// config's defaults.
   [[nodiscard]] Config object(std::string_view field) const;
   [[nodiscard]] std::vector<std::string> fields() const;
 
@@ -71,13 +72,14 @@ enum class Split : std::uint8_t {
 /// One tensor of the checkpoint, and how Megatron and vLLM hold it. Rows that have the same name on
 /// one side are fused there, in their order.
 struct Row {
-  /// In the checkpoint. With `{}` in it, the row stands for one tensor per routed expert.
+  /// The tensor's name in the checkpoint. With `{}` in it, the row stands for one tensor per routed
+  /// expert.
   std::string name;
   /// If it has no elements, neither side holds the tensor, and a checkpoint need not.
   Shape shape;
-  /// For experts, `{}` is the number within the rank.
+  /// The tensor's name in Megatron. For experts, `{}` is the number within the rank.
   std::string megatron;
-  /// Empty means `name`. Experts are stacked under one name.
+  /// The tensor's name in vLLM, or empty if that is `name`. Experts are stacked under one name.
   std::string vllm = {};
   Split split = Split::none;
   /// What the split dimension counts, such as heads. The parallel size must divide it.

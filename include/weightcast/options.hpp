@@ -77,7 +77,7 @@ struct Options {
   /// How long the constructor waits for the other ranks, which may still be loading.
   Seconds join_timeout = std::chrono::minutes(30);
   /// An update drops an engine that has lost a rank, and finishes on the others, as long as this
-  /// many are left. Without it, such an update fails.
+  /// many engines are left. If this option is not set, such an update fails.
   std::optional<int> min_engines = std::nullopt;
 
   /// A file to which the first trainer rank writes a timeline of all ranks, for Perfetto.

@@ -29,10 +29,10 @@ struct Server {
   std::string name;  ///< for messages: "vLLM at http://host:8000"
   int engine = 0;    ///< the number with which its workers joined
 
-  /// Has each worker call `receive(stop, after)`, and returns when all have. It should not pass on
-  /// what that call throws, since the trainer hears of it by itself, with the right blame. In
-  /// staged mode, workers with `Rollout::installs_on_request` call `install(after)`, and others do
-  /// nothing.
+  /// Has each worker call `receive(stop, after)`, and returns when all have returned. The hook
+  /// should not rethrow a worker's error, since the trainer learns of it through the protocol, with
+  /// the right rank to blame. In staged mode, workers with `Rollout::installs_on_request` call
+  /// `install(after)`, and others do nothing.
   std::function<void(Ticket after, bool is_check)> receive = {};
 
   /// Changes nothing, and throws unless the server can take the call. Returns whether the server is

@@ -62,10 +62,10 @@ struct StoreOptions {
   std::string secret = {};
 };
 
-/// Each returns once every seat is taken. The trainer's ranks come first in the World, then each
-/// engine's, by its number.
+/// Both functions return once every seat is taken. The trainer's ranks come first in the World,
+/// then each engine's, by its number.
 ///
-/// An engine that comes late to an elastic World gets ranks that nobody has had, and returns at
+/// An engine that joins an elastic World late gets ranks that have never been used, and returns at
 /// once. When the trainer restarts, all ranks are numbered afresh.
 [[nodiscard]] World join_trainer(const Store& store, const TrainerSeat& seat,
                                  const StoreOptions& options = {});

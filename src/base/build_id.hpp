@@ -1,4 +1,5 @@
-// Tells apart builds that must not work together. Every rank plans and digests by itself.
+// Identifies the build. Each rank computes plans and digests by itself, so ranks of different
+// builds must not work together.
 #pragma once
 
 #include <cstdint>
@@ -10,7 +11,7 @@
 
 namespace weightcast {
 
-/// Different builds exchange it to find that out, so its form must not change.
+/// Ranks exchange this id to find out whether their builds differ, so its form must never change.
 using BuildId = std::uint32_t;
 
 /// A hash of the sources, which cmake/build_id.cmake makes. Link `weightcast_build_id` for it.

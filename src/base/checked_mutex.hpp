@@ -8,8 +8,8 @@
 
 namespace weightcast {
 
-/// A mutex that an update holds while it runs hooks. A hook that needs it gets a UsageError in
-/// place of a deadlock.
+/// A mutex that an update holds while it runs hooks. A hook that tries to lock it again gets a
+/// UsageError instead of deadlocking.
 class CheckedMutex {
  public:
   explicit CheckedMutex(const char* refusal) : refusal_(refusal) {}

@@ -29,7 +29,7 @@ namespace weightcast {
 
 static_assert(std::endian::native == std::endian::little);
 
-/// `T`, const or not.
+/// Matches `T` and `const T`.
 template <typename Candidate, typename T>
 concept Is = std::same_as<std::remove_const_t<Candidate>, T>;
 

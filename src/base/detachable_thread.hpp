@@ -19,7 +19,8 @@ class DetachableThread {
   DetachableThread& operator=(const DetachableThread&) = delete;
   ~DetachableThread();
 
-  /// Whether the work has ended, and let go of what it owned. Throws what it threw.
+  /// Waits until `deadline`, and returns whether the work has ended and released its captures.
+  /// Rethrows any exception from the work.
   bool finish_by(Clock::time_point deadline) const;
 
  private:

@@ -1,4 +1,4 @@
-// An error on its way from the rank that met it to all the others.
+// An error in the form in which the rank that met it sends it to the others.
 #pragma once
 
 #include <cstdint>
@@ -11,8 +11,9 @@
 namespace weightcast {
 
 struct Fault {
-  /// One for each error that `throw_fault` throws, and `stalled` for a lost rank that still
-  /// answers. Different builds exchange `plan`, so its number must not change.
+  /// There is a kind for each error that `throw_fault` throws, and `stalled` for a rank that
+  /// answers but makes no progress. Different builds exchange `plan`, so its number must not
+  /// change.
   enum class Kind : std::uint8_t {
     usage,
     plan,
@@ -32,7 +33,7 @@ struct Fault {
   };
 
   Kind kind = Kind::usage;
-  int rank = 0;  ///< to blame
+  int rank = 0;  ///< the rank to blame
   std::string message;
   bool is_echo = false;  ///< a peer closed its end, so the cause is probably on another rank
 
@@ -43,7 +44,7 @@ struct Fault {
 constexpr Fault::Kind last_enumerator(Fault::Kind /*unused*/) { return Fault::Kind::dropped; }
 auto fields(Is<Fault> auto& it) { return std::tie(it.kind, it.rank, it.message, it.is_echo); }
 
-/// The exception being handled, which `rank` met while `doing` something.
+/// Describes the exception that is being handled, which `rank` met while `doing` something.
 [[nodiscard]] Fault current_fault(int rank, std::string_view doing);
 
 [[noreturn]] void throw_fault(const Fault& fault);

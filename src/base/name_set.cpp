@@ -14,7 +14,8 @@ bool matches(std::string_view pattern, std::string_view name) {
   }
   name.remove_prefix(star);
   pattern.remove_prefix(star + 1);
-  // Between two stars, the earliest match leaves the most for what follows.
+  // Take the earliest match of the text between two stars, which leaves the most of the name for
+  // the rest of the pattern.
   while ((star = pattern.find('*')) != std::string_view::npos) {
     const std::size_t found = name.find(pattern.substr(0, star));
     if (found == std::string_view::npos) {

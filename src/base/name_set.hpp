@@ -10,7 +10,7 @@ namespace weightcast {
 /// Whether `pattern` is the whole of `name`, given that `*` stands for any text.
 [[nodiscard]] bool matches(std::string_view pattern, std::string_view name);
 
-/// The names that match any of some patterns. Those without a `*` cost nothing to add.
+/// The names that match any of some patterns. Patterns without a `*` do not slow a look-up down.
 class NameSet {
  public:
   explicit NameSet(const std::vector<std::string>& patterns);

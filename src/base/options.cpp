@@ -25,7 +25,9 @@ void check_options(const Options& options) {
   check_range("bucket size", options.bucket_bytes.value_or(kMinBucketBytes), kMinBucketBytes,
               kMaxBucketBytes, "bytes");
   if (options.delta && !options.checksums) {
-    throw UsageError("only checksums show that a delta met its base; leave them on, or delta off");
+    throw UsageError(
+        "only checksums show that a delta was applied to the right weights; leave checksums on, or "
+        "turn delta off");
   }
   check_range("ring size", options.ring_slots, 2, kMaxRingSlots, "slots");
   check_range("limit on open parameters", options.max_open_bytes, 0, kPiB, "bytes");

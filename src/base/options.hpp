@@ -8,7 +8,7 @@ namespace weightcast {
 /// Throws UsageError for an option that is out of range, or at odds with another.
 void check_options(const Options& options);
 
-/// From a millisecond to 30 days.
+/// A valid timeout is from a millisecond to 30 days.
 [[nodiscard]] bool is_valid_timeout(Seconds timeout);
 
 /// Throws UsageError for a timeout that is not valid.

@@ -8,8 +8,9 @@
 
 namespace weightcast {
 
-/// A message as a log or a terminal may get it. It can hold names from users' files, so control
-/// characters are spelled out, and later lines are indented so that none passes for a new message.
+/// Makes a message safe for a log or a terminal. Messages can hold names from users' files, so
+/// control characters are escaped, and later lines are indented so that none looks like a new
+/// message.
 [[nodiscard]] inline std::string printable(std::string_view message) {
   std::string shown;
   for (const char letter : message) {

@@ -1,4 +1,4 @@
-// What several components ask of dtypes and boxes.
+// Predicates on dtypes and boxes that several components use.
 #pragma once
 
 #include "weightcast/tensor.hpp"

@@ -39,7 +39,7 @@ class Binding {
   [[nodiscard]] BoundCopy whole(std::int64_t offset = 0) const;
   /// A view of a box of the tensor, valid while the binding lives.
   [[nodiscard]] at::Tensor view(const Box& box) const;
-  /// Where its copies and views are.
+  /// The device of the memory that `bind` and `view` point to.
   [[nodiscard]] at::Device device() const {
     return memory_ == device::Memory::gpu ? storage_.device() : at::kCPU;
   }

@@ -28,7 +28,7 @@ void run_user_code(int rank, const auto& action, const auto&... what) {
   }
 }
 
-/// The hook, if there is one, as user code. `rank` must outlive the result.
+/// Wraps the hook, if there is one, in `run_user_code`. `rank` must outlive the result.
 [[nodiscard]] inline std::function<void()> as_user_code(const int& rank,
                                                         const std::function<void()>& hook,
                                                         const char* what) {

@@ -13,7 +13,7 @@
 namespace weightcast::checkpoint {
 namespace {
 
-/// The result of a system call, made again if a signal interrupts it.
+/// Returns the result of a system call, and retries the call if a signal interrupts it.
 auto checked(const auto& call) {
   for (;;) {
     if (const auto result = call(); result >= 0) {

@@ -14,7 +14,7 @@
 #include "checkpoint/fused_experts.hpp"
 #include "checkpoint/json_walk.hpp"
 #include "checkpoint/safetensors.hpp"
-#include "weightcast/checkpoint.hpp"
+#include "weightcast/error.hpp"
 
 namespace weightcast::checkpoint {
 namespace {
@@ -155,7 +155,8 @@ void read_unchanged(const WeightFile& scanned, const auto& work) {
   });
 }
 
-/// transformers saves a language model that it took out of a larger one under its names in that.
+/// When transformers saves the language model of a larger model, it keeps the larger model's prefix
+/// in the names.
 void drop_language_model_prefix(std::vector<StoredTensor>& stored,
                                 const std::vector<TensorSpec>& expected) {
   constexpr std::string_view kNested = "model.language_model.";

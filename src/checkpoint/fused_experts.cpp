@@ -10,7 +10,7 @@
 #include "base/limits.hpp"
 #include "base/text.hpp"
 #include "checkpoint/json_walk.hpp"
-#include "weightcast/checkpoint.hpp"
+#include "weightcast/error.hpp"
 
 namespace weightcast::checkpoint {
 namespace {
@@ -47,7 +47,7 @@ void split(const StoredTensor& fused, const std::string& block,
     throw CheckpointError(
         text("its fused experts make more tensors than the limit of ", kMaxCheckpointTensors));
   }
-  // Otherwise a few bytes of header could stand for a million tensors.
+  // Empty experts are refused, or a few bytes of header could expand to a million tensors.
   if (shape.elements() == 0) {
     throw CheckpointError(
         text("its fused experts ", quote(fused.spec.name), " are empty, with the shape ", shape));
@@ -95,7 +95,7 @@ std::vector<StoredTensor> split_fused_experts(std::vector<StoredTensor> stored,
       } else if (weight == "experts.down_proj") {
         split(tensor, block, naming.down, result);
       } else {
-        // The router moves with its block.
+        // The router is renamed together with its block of experts.
         result.push_back(tensor);
         result.back().spec.name = text(block, leaf);
       }

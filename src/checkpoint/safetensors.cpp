@@ -11,7 +11,6 @@
 #include "base/limits.hpp"
 #include "base/text.hpp"
 #include "checkpoint/json_walk.hpp"
-#include "weightcast/checkpoint.hpp"
 #include "weightcast/error.hpp"
 
 namespace weightcast::checkpoint {

@@ -113,7 +113,8 @@ void Display::add_row(const Report& report) {
   }
 }
 
-/// Lines reach the terminal through the launcher, and would race with the bar.
+/// While the bar is shown, lines are held back. They reach the terminal through the launcher, and
+/// would be mixed up with the bar.
 void Display::print(const std::string& line) {
   if (bar_->visible()) {
     held_ += line + '\n';

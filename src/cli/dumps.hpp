@@ -8,13 +8,13 @@
 
 namespace weightcast::cli {
 
-/// Finds out now, not after the last update, that this rank's dump could not be written.
+/// Throws if this rank's dump could not be written, so that the job fails before its first update.
 void prepare_dump(const Flags& flags, int rank);
 
 /// Does nothing on a trainer rank, or without `--dump`.
 void write_dump(const Flags& flags, int rank, const std::vector<Parameter>& parameters);
 
-/// Removes any file under that rank's name, which would pass for this run's.
+/// Removes that rank's dump file, so that an old one is not mistaken for this run's.
 void remove_dump(const Flags& flags, int rank);
 
 }  // namespace weightcast::cli

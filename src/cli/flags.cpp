@@ -17,7 +17,7 @@
 namespace weightcast::cli {
 namespace {
 
-/// `torch`, the last, is for a World over a store, and jobs of the command run under MPI.
+/// The command runs under MPI, so it cannot use the last transport, `torch`, which needs a store.
 constexpr auto kRunnableTransports = std::span(kTransportNames).first<kTransportNames.size() - 1>();
 
 constexpr std::int64_t kLargest = std::numeric_limits<std::int64_t>::max();
@@ -58,7 +58,7 @@ std::filesystem::path parse_path(std::string_view typed) {
   return typed;
 }
 
-/// A flag whose value goes to `take`. Whatever that refuses is reported with the flag's name.
+/// Adds a flag whose value goes to `take`. A UsageError from `take` gains the flag's name.
 CLI::Option* add(CLI::App& app, const std::string& flag, const std::string& value,
                  const std::string& help, const std::function<void(std::string_view)>& take) {
   const auto take_all = [flag, take](const CLI::results_t& values) {
@@ -86,7 +86,7 @@ void add_timeout_flag(CLI::App& app, Options& options) {
       [&](auto typed) { options.timeout = parse_seconds(typed); });
 }
 
-/// Gives `--model`.
+/// Returns the `--model` option.
 CLI::Option* add_update_flags(CLI::App& app, Flags& flags) {
   Options& options = flags.options;
   CLI::Option* model = add(app, "--model", "DIR", "A Hugging Face folder", [&](auto typed) {

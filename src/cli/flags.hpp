@@ -58,7 +58,8 @@ struct Placement {
 
 struct Arguments {
   Flags flags;
-  /// It is not thrown yet, because the ranks of a job must start MPI to report it only once.
+  /// Why the command line is wrong. It is not thrown yet, because the ranks of a job must start MPI
+  /// so that only one of them reports it.
   std::optional<std::string> error;
 
   /// Throws `error`, if there is one.

@@ -278,7 +278,7 @@ void print_prediction(const Costs& costs) {
                                    " times the least")
                             : "",
                   ", with nothing for packing, layouts or control."));
-  print_line(text("The model has ", format_rate(network.nic_bytes_per_second), " for a NIC, ",
+  print_line(text("This assumes ", format_rate(network.nic_bytes_per_second), " for a NIC, ",
                   format_rate(network.nvlink_bytes_per_second), " within a node, ",
                   format_seconds(network.round_cost.count()), " for a round, and ",
                   costs.uses_pxn() ? "PXN." : "no PXN."));

@@ -1,4 +1,4 @@
-// Weights made from nothing, for a model that is only a `config.json`.
+// Random weights, for a model that has only a `config.json`.
 #pragma once
 
 #include <cstdint>
@@ -11,8 +11,8 @@
 namespace weightcast::cli {
 
 /// The values of one version of one tensor. Each follows from its index alone, so any rank can make
-/// any box. They are bell-shaped with a deviation of 0.02: about 1 in a norm, and otherwise about
-/// 0. FP8 codes and their scales, which are positive, give that when multiplied.
+/// any box. They are bell-shaped with a deviation of 0.02, and a mean of 1 in a norm and 0
+/// elsewhere. For an FP8 weight, that holds of the codes times their scales, which are positive.
 class RandomTensor {
  public:
   RandomTensor(std::int64_t seed, Version version, std::string_view name, DType dtype);

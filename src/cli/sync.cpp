@@ -154,7 +154,8 @@ void sync(MpiJob& job, const Flags& flags) {
   }
   display.reset();
 
-  // A set of dumps with one missing would pass for a whole one, so all ranks keep theirs or none.
+  // An incomplete set of dumps could be mistaken for a complete one, so if any rank fails to write
+  // its dump, all remove theirs.
   try {
     const Group::Gathered gathered = job.gather_from_survivors([&] {
       write_dump(flags, job.rank(), parameters);

@@ -8,8 +8,8 @@ namespace weightcast::commit {
 CallMatcher::Decision CallMatcher::decide(int rank, const Request& own, const Request& announced,
                                           const Outcome* end) {
   const auto earlier = std::ranges::find(unmatched_, announced);
-  // Where updates alternate with checks, the coordinator seems both behind this rank and past it.
-  // The update tells which is true, because it has a version.
+  // When updates alternate with checks, an announced check could be one that this rank has already
+  // given up, or a later one. The update's version shows which of the two it is.
   const bool is_passed = end == nullptr && overtaken_ == own && own.kind == CallKind::update &&
                          announced.kind != CallKind::update;
   if (earlier != unmatched_.end() && !is_passed && (end != nullptr || own != announced)) {

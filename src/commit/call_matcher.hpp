@@ -32,9 +32,10 @@ class CallMatcher {
  private:
   void remember(const Request& own);
 
-  std::deque<Request> unmatched_;       // own calls that have ended, which the coordinator may make
-  std::optional<Request> overtaken_;    // the coordinator's call when this rank made another
-  std::optional<Request> last_missed_;  // the last call at which the two failed to meet
+  std::deque<Request> unmatched_;     // this rank's ended calls that the coordinator may yet make
+  std::optional<Request> overtaken_;  // the coordinator's call when this rank made another
+  // The last call that this rank and the coordinator missed each other in.
+  std::optional<Request> last_missed_;
 };
 
 }  // namespace weightcast::commit

@@ -177,7 +177,8 @@ void Coordinator::begin_phase(Phase phase, Time now) {
   stats_.begin_phase(phase, now);
 }
 
-/// Every rank has answered. Ordering `resume` from here is the commit, and the only one.
+/// Runs once every rank has answered. The update commits here, and nowhere else, when the next
+/// phase is `resume`.
 void Coordinator::advance(Time now) {
   if (failure_) {
     if (const std::optional<Diagnosis> another = find_refusal(answers_, members_)) {
@@ -210,7 +211,7 @@ void Coordinator::advance(Time now) {
   handle_departures(now);
 }
 
-/// Every rank has answered, and has done nothing yet that it must undo. So the run keeps its stamp,
+/// At this point no rank has done anything that it would have to undo. So the run keeps its stamp,
 /// and the ranks keep their connection.
 bool Coordinator::handle_untrained(Time now) {
   bool are_needed = false;
@@ -287,14 +288,16 @@ void Coordinator::release_workers(Outcome outcome, Time now) {
 void Coordinator::conclude(Outcome outcome, Time now) {
   outcome.stats = stats_.total(view(), now);
   outcome.stats.diverged = std::move(diverged_);
-  // A failed update leaves all engines torn, but a failed catch-up leaves no such record.
+  // Late engines are confirmed at the commit. If an update fails after that, all engines are marked
+  // as torn. A catch-up that fails marks nothing, so its engines must stay provisional.
   if (is_committed_ && !(request_.is_catch_up && outcome.fault)) {
     members_.confirm_engines();
   }
   if (!outcome.fault && (request_.kind == CallKind::update || request_.kind == CallKind::gather)) {
     outcome.stats.dropped = members_.take_dropped();
     outcome.stats.joined = members_.take_joined();
-    // A router goes by a server's number, and must not remove one that has come back.
+    // A server that was dropped and has rejoined is not reported as dropped, or a router would
+    // remove it by its number.
     std::erase_if(outcome.stats.dropped, [&](const membership::Drop& it) {
       return it.engine_number && servers_.contains(*it.engine_number) &&
              std::ranges::count(outcome.stats.joined, *it.engine_number) > 0;

@@ -22,7 +22,8 @@ struct ServerFailure {
   bool may_drop = true;
 };
 
-/// It has no thread, clock or channel of its own: it is told the time, and fills an outbox.
+/// The coordinator has no thread, clock or channel of its own. Its caller passes in the time, and
+/// sends what it puts in the outbox.
 class Coordinator {
  public:
   /// `rules` and `outbox` must outlive it.
@@ -31,13 +32,13 @@ class Coordinator {
   Coordinator& operator=(const Coordinator&) = delete;
   ~Coordinator() = default;
 
-  /// Engines are admitted through it, between attempts.
+  /// The caller admits engines through this list, between attempts.
   [[nodiscard]] membership::MemberList& members() { return members_; }
   /// Puts the evictions that the member list has decided into the outbox.
   void send_evictions();
   /// Says, between attempts, that a server's workers are the engine with this number.
   void name_server(int engine, std::string name) { servers_[engine] = std::move(name); }
-  /// What every engine holds that is not provisional, unless the weights are torn or unknown.
+  /// The version that every confirmed engine holds, or nothing if the weights are torn or unknown.
   [[nodiscard]] std::optional<Version> version() const;
 
   Attempt announce(Request request, Time now);
@@ -73,7 +74,8 @@ class Coordinator {
   /// Why the call that has just been announced must fail at once, if it must.
   [[nodiscard]] std::optional<Fault> find_early_failure();
   [[nodiscard]] std::optional<Fault> find_obstacle() const;
-  /// A catch-up is for the provisional engines alone, and only a full update is for both kinds.
+  /// Sets aside the engines that have no part in the call. A catch-up involves only provisional
+  /// engines, and only a full update involves both provisional and confirmed ones.
   void choose_engines();
   void begin_run(Time now);
   void begin_phase(Phase phase, Time now);
@@ -90,7 +92,8 @@ class Coordinator {
 
   void excuse_unasked_workers(Time now);
   [[nodiscard]] Diagnosis judge_abort(int from, const Fault& fault, Time now) const;
-  /// Whether a worker says that its server cannot go on, which is like a failed request to it.
+  /// Whether the fault is a worker's report that its server cannot go on. That is treated like a
+  /// failed request to the server.
   [[nodiscard]] bool is_withdrawal(int rank, const Fault& fault) const;
   [[nodiscard]] std::optional<Diagnosis> find_departed() const;
   void handle_departures(Time now);

@@ -36,7 +36,7 @@ std::optional<Fault> Coordinator::find_obstacle() const {
   if (request_.needs_engines() && !request_.is_catch_up && view().count_engines() < least) {
     return Fault{Fault::Kind::engine, rules_.coordinator,
                  text("the job has ", view().count_engines(), " engines left, and needs ", least,
-                      "; one that has joined since counts from its first full update")};
+                      "; an engine that joined late counts only after its first full update")};
   }
   return std::nullopt;
 }
@@ -141,7 +141,7 @@ void Coordinator::act_on(Diagnosis diagnosis, Time now) {
   }
   send_evictions();
   detector_.forget_dropped();
-  // A catch-up may drop its last engine, and is then moot.
+  // A catch-up may drop its last engine. It then starts over, and has nothing to do.
   if (!is_delivered || (!is_committed_ && view().count_engines() == 0)) {
     start_over(std::move(interim), now);
     return;

@@ -13,7 +13,8 @@ class DeltaSizeTable {
  public:
   DeltaSizeTable() = default;
 
-  /// From every rank's `Prepared`. It stays empty unless all ranks have one base.
+  /// Collects the lengths from every rank's `Prepared`. The table stays empty unless all ranks have
+  /// the same base.
   explicit DeltaSizeTable(const Answers& answers) {
     std::set<std::optional<Attempt>> bases;
     for_each_reply<Prepared>(answers, [&](int rank, const Prepared& prepared) {

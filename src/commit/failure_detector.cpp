@@ -8,7 +8,7 @@
 namespace weightcast::commit {
 namespace {
 
-/// A rank whose connection has broken too needs no more than this to say that it is alive.
+/// A live rank answers a probe within this time, even if its own transport has failed too.
 constexpr Seconds kLongestProbe{10};
 
 }  // namespace
@@ -143,7 +143,8 @@ std::optional<Diagnosis> FailureDetector::judge(Time now) const {
   return standstill ? judge_standstill() : std::nullopt;
 }
 
-/// A rank whose transport fails aborts it, and its peers may report that before it can.
+/// A rank whose transport fails aborts its connection. Its peers may report the closed connection
+/// first, so this looks for the original fault.
 Fault FailureDetector::trace_to_cause(const Fault& first_heard) const {
   for (const auto& [rank, monitored] : monitored_) {
     const std::optional<Fault>& fault = monitored.heartbeat.transport_fault;

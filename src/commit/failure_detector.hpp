@@ -20,7 +20,7 @@ class FailureDetector {
   /// answer too. Unless it `requires_progress`, their work has no deadline.
   void begin_phase(Phase phase, const std::vector<int>& monitored, const std::set<int>& awaited,
                    bool requires_progress, Time now);
-  /// Goes on without the ranks that have left the view. Those that were silent stay so.
+  /// Stops monitoring the ranks that have left the view. The silence of the others still counts.
   void forget_dropped();
   [[nodiscard]] bool monitors(int rank) const { return monitored_.contains(rank); }
 
@@ -29,10 +29,11 @@ class FailureDetector {
   void hear_answer(int rank, Time now);
   /// The rank cannot be expected to speak yet, so its silence so far does not count.
   void excuse_silence(int rank, Time now) { monitored_.at(rank).last_heard = now; }
-  /// The coordinator was itself frozen for that long.
+  /// Postpones all deadlines by `gap`, the time for which the coordinator itself was frozen.
   void excuse_freeze(Time::duration gap, Time now);
 
-  /// Some rank met a broken connection. The fault stands only if every rank proves to be alive.
+  /// Call this when a rank reports a broken connection. That fault is the verdict only if every
+  /// rank answers the probe. Otherwise the silent ranks are blamed.
   void start_probe(Fault fault, Time now);
   [[nodiscard]] bool is_probing() const { return probe_.has_value(); }
 
@@ -41,13 +42,14 @@ class FailureDetector {
   /// Whether that rank is silent, or lately was, for half the timeout. The coordinator's own rank
   /// counts as silent for the time that it was frozen.
   [[nodiscard]] bool was_away(int rank, Time now) const;
-  /// Blames all such ranks together: if the coordinator was cut off, they are too many to drop.
+  /// Blames every rank that `was_away` at once. If it was the coordinator that was cut off, they
+  /// are then too many to drop.
   [[nodiscard]] std::optional<Diagnosis> blame_those_away(Time now) const;
 
  private:
   struct Monitored {
     Time last_heard;
-    std::optional<Time> came_back = std::nullopt;  // from a long silence
+    std::optional<Time> came_back = std::nullopt;  // when its last long silence ended
     Heartbeat heartbeat = {};
     bool has_answered = false;
   };

@@ -1,4 +1,4 @@
-// The guards that need the answers of several ranks. Each rank has run its own already.
+// The guards that compare the answers of several ranks. Each rank has already run its local guards.
 #pragma once
 
 #include <optional>
@@ -14,7 +14,7 @@ namespace weightcast::commit {
 [[nodiscard]] std::optional<Diagnosis> find_other_plan(const Answers& answers, const View& view,
                                                        int coordinator);
 
-/// Whether a partial update would leave engines with the rest of different versions.
+/// Refuses a partial update if engines hold different versions of the tensors that it omits.
 [[nodiscard]] std::optional<Diagnosis> find_mixed_bases(const Answers& answers, const View& view);
 
 /// Blames the engines that keep, in one memory, tensors whose values differ on the trainer.

@@ -29,7 +29,7 @@ struct Rules {
   Seconds timeout{};
   Mode mode = Mode::in_place;
   std::optional<int> min_engines = std::nullopt;
-  // These two count on the coordinator's rank alone.
+  // Only the coordinator's rank uses these two.
   bool is_traced = false;
   std::map<int, std::string> servers = {};  ///< each initial one's name, by its engine's number
 
@@ -70,7 +70,7 @@ struct Span {
 struct Answer {
   Stamp stamp = {};
   Phase phase = Phase::prepare;
-  std::optional<Fault> fault = std::nullopt;  ///< makes the answer a no
+  std::optional<Fault> fault = std::nullopt;  ///< if set, the answer is a no
   Reply reply = {};
   double busy_seconds = 0;  ///< spent on the rank's own work, and not on waiting for others
   std::vector<Span> spans = {};
@@ -80,7 +80,8 @@ struct Answer {
 struct UpdateStats {
   double seconds = 0;
   std::map<Phase, double> phase_seconds = {};
-  RankStats highest = {};  ///< but the counts of patches and dense bytes are sums
+  /// The maxima over all ranks, except that patches and dense bytes are sums.
+  RankStats highest = {};
   int slowest_rank = 0;
   double slowest_seconds = 0;
   int engines = 0;
@@ -97,7 +98,7 @@ struct Outcome {
   Stamp stamp = {};
   Phase reached = Phase::prepare;  ///< the last phase that any rank may have begun
   std::optional<Fault> fault = std::nullopt;
-  bool strands_transfers = false;  ///< so every rank must abort its connection
+  bool strands_transfers = false;  ///< if set, every rank must abort its connection
   Then then = Then::end;
   std::vector<int> silent = {};  ///< the ranks whose silence caused the fault
   UpdateStats stats = {};
@@ -106,8 +107,8 @@ struct Outcome {
   [[nodiscard]] bool is_final() const { return then == Then::end; }
 };
 
-/// From a rank to the coordinator. A dead relay starves healthy ranks, so only heartbeats tell who
-/// is to blame for a stall.
+/// From a rank to the coordinator. When a relay dies, healthy ranks stop receiving too, so only
+/// heartbeats show which rank caused a stall.
 struct Heartbeat {
   Stamp stamp = {};
   std::uint64_t progress = 0;  ///< grows while the rank gets anything done
@@ -119,7 +120,8 @@ struct Heartbeat {
 /// From the coordinator to a rank: the coordinator is alive, and keeps the deadline.
 struct LeaderHeartbeat {
   Stamp stamp = {};
-  /// Asks for a heartbeat now. A connection has broken, and only silence tells at which end.
+  /// Asks for a heartbeat at once. A connection has broken, and the rank that does not answer is
+  /// the end that failed.
   bool is_probe = false;
 };
 

@@ -49,7 +49,7 @@ struct Prepare {
   Request request = {};
   bool is_traced = false;        ///< answers should bring their spans
   Bytes view = {};               ///< packed, for a rank that has yet to confirm this epoch
-  bool sends_untrained = false;  ///< some rank has answered that it needs them
+  bool sends_untrained = false;  ///< some rank needs the untrained tensors
   bool is_moot = false;          ///< as in Course
 };
 struct Read {};
@@ -69,7 +69,7 @@ struct Pause {
 };
 struct Handshake {};
 struct Transfer {
-  bool may_start_over = false;  ///< so the sources are needed until the commit
+  bool may_start_over = false;  ///< if set, the sources are needed until the commit
   Lengths lengths = {};         ///< empty if the update is dense
 };
 struct Resume {};
@@ -111,14 +111,15 @@ struct Comparisons {
 
 /// An update sends only changes if all ranks offer the same base.
 struct DeltaOffer {
-  std::optional<Attempt> base = std::nullopt;        ///< whose commit the rank still holds
-  std::optional<DenseCause> no_base = std::nullopt;  ///< why it holds none
+  /// The attempt whose committed weights the rank holds.
+  std::optional<Attempt> base = std::nullopt;
+  std::optional<DenseCause> no_base = std::nullopt;  ///< why it has no base
   Lengths packed = {};
-  std::vector<RouteKey> awaited = {};  ///< whose lengths it needs
+  std::vector<RouteKey> awaited = {};  ///< the routes whose lengths the rank needs
 };
 
 struct Prepared {
-  std::uint64_t plan = 0;  ///< its digest
+  std::uint64_t plan = 0;  ///< the digest of the rank's plan
   bool has_streams = false;
   bool is_disconnected = false;
   bool has_new_links = false;
@@ -165,7 +166,7 @@ struct RankStats {
   std::int64_t bytes_sent = 0;
   std::int64_t bytes_received = 0;
   bool changed = false;
-  std::int64_t patches = 0;  ///< that it packed
+  std::int64_t patches = 0;  ///< how many the rank packed
   /// With deltas, the payload that it packed whole. Only the coordinator can tell why an update has
   /// no base, so what was sent whole for that reason is counted apart.
   std::map<DenseCause, std::int64_t> dense_bytes = {};

@@ -88,7 +88,7 @@ void Participant::hear(int from, Message message, Time now) {
     is_ping_due_ &= ping->attempt != pinged_;
   } else if (is_in_attempt_ || !is_heartbeat ||
              (!backlog_.empty() && std::holds_alternative<Order>(backlog_.back()))) {
-    // One heartbeat is kept behind an order that waits, and tells `awaits_ping` that it is old.
+    // One heartbeat is queued behind a waiting order. It tells `awaits_ping` that the order is old.
     backlog_.push_back(std::move(message));
   }
   // A call is matched in `tick`, since the attempt's outcome may still be in the channel.
@@ -363,7 +363,7 @@ void Participant::give_up(Fault fault) {
     return;
   }
   outbox_.push_back({{rules_.coordinator}, AbortRequest{stamp_.attempt, fault}});
-  // After a yes, the others may be a phase ahead.
+  // Once this rank has answered yes, the other ranks may already be in the next phase.
   const Phase phase = phase_.value_or(Phase::prepare);
   Phase reached = Phase::prepare;
   if (phase_ && next_) {

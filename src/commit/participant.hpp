@@ -15,10 +15,10 @@ namespace weightcast::commit {
 /// The rank carries out the order and answers it, or winds up as the outcome says.
 using Instruction = std::variant<Order, Outcome>;
 
-/// What a failed outcome leaves a rank's gate to do.
+/// What a rank does with its gate after an attempt has failed.
 enum class RecoveryAction : std::uint8_t {
-  serve_on,     ///< with what it served before, if anything
-  stay_closed,  ///< even if it is untouched: other ranks may not be, and no rank resumes alone
+  serve_on,     ///< keep serving the earlier version, if there is one
+  stay_closed,  ///< even if this rank's weights are intact, since another's may not be
   retire,       ///< it was dropped, and never serves again
 };
 
@@ -76,7 +76,7 @@ class Participant {
 
   [[nodiscard]] int rank() const { return rank_; }
   [[nodiscard]] const Rules& rules() const { return rules_; }
-  /// Null on every other rank.
+  /// Returns null unless this rank is the coordinator's.
   [[nodiscard]] Coordinator* coordinator() { return coordinator_ ? &*coordinator_ : nullptr; }
   /// Whether the rank is in a call or an attempt, and has yet to get its final outcome.
   [[nodiscard]] bool is_engaged() const { return call_ || is_in_attempt_; }
@@ -87,9 +87,9 @@ class Participant {
   [[nodiscard]] const std::optional<Fault>& eviction() const { return eviction_; }
   /// Whether no attempt can begin any more.
   [[nodiscard]] bool is_orphaned() const { return orphaned_by_.has_value(); }
-  /// Whether that is because the trainer went without meaning to end the job.
+  /// Whether the rank is orphaned because the trainer went away without calling `leave()`.
   [[nodiscard]] bool may_get_new_trainer() const { return may_get_new_trainer_; }
-  /// Gives, once, the death of a trainer that no attempt's outcome has reported.
+  /// Returns the trainer's death if no outcome has reported it, and does so only once.
   [[nodiscard]] std::optional<Fault> take_death() { return std::exchange(unreported_death_, {}); }
 
  private:
@@ -99,7 +99,7 @@ class Participant {
   /// If a rank is late for an attempt, or makes another call, the attempt may have ended without
   /// it, and the outcome may still be on its way. So the rank pings before it matches its call.
   bool awaits_ping(const Order& announcement);
-  /// Matches the call without the reply, so that giving up then names the attempt.
+  /// Matches the call without waiting for the ping's reply, so that an abort can name the attempt.
   void stop_awaiting_ping(Time now);
   /// Decides on the announcement at the head of the backlog. Returns whether to enter its attempt.
   bool match_call(const Order& announcement);

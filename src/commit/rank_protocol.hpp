@@ -1,4 +1,4 @@
-// All of one rank's state machines, behind the bytes that its channel carries.
+// Combines one rank's state machines, and encodes and decodes their messages for the channel.
 #pragma once
 
 #include <deque>
@@ -14,10 +14,10 @@ namespace weightcast::commit {
 
 using AnyMessage = std::variant<membership::Message, Message>;
 
-/// A message as it travels, after the 32 bits of its sender's build. That much must never change.
+/// Encodes a message after the 32-bit id of its sender's build. That prefix must never change.
 [[nodiscard]] Bytes seal(const AnyMessage& message, BuildId build = build_id());
 
-/// Like its parts, it has no thread, clock or channel of its own.
+/// This class has no thread, clock or channel of its own, and neither have its state machines.
 class RankProtocol {
  public:
   /// Rank 0 runs a join service with that configuration, and the other ranks ignore it.

@@ -35,7 +35,8 @@ void StatsCollector::add(int rank, const Answer& answer, Time now) {
       highest.dense_bytes[cause] += bytes;
     }
     if (own->baseless_bytes > 0) {
-      // Ranks that all hold a base, but not the same one, have seen an attempt end differently.
+      // If no rank gave a cause, the ranks hold different bases, which happens only after a
+      // failure.
       highest.dense_bytes[no_base_.value_or(DenseCause::after_failure)] += own->baseless_bytes;
     }
   }

@@ -14,7 +14,7 @@ std::optional<Diagnosis> find_refusal(const Answers& answers,
     if (!answer.fault) {
       continue;
     }
-    // A trainer rank finds the values that an engine's dtype cannot hold.
+    // A trainer rank may blame an engine, when it finds values that the engine's dtype cannot hold.
     const bool is_for_another =
         answer.fault->kind == Fault::Kind::weights && members.view().has(answer.fault->rank);
     const int culprit = is_for_another ? answer.fault->rank : rank;

@@ -20,7 +20,8 @@ void for_each_reply(const Answers& answers, const auto& use) {
   }
 }
 
-/// Blames the ranks that said no. An established member's reason comes before a provisional one's.
+/// Blames the ranks that answered no. A confirmed member's reason is preferred to a provisional
+/// member's.
 [[nodiscard]] std::optional<Diagnosis> find_refusal(const Answers& answers,
                                                     const membership::MemberList& members);
 

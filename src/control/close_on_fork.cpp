@@ -17,7 +17,8 @@ struct ForkRegistry {
 
 ForkRegistry& fork_registry();
 
-/// The numbers stay taken, because the child's copies of the sockets' owners still hold them.
+/// The descriptors are replaced and not closed, because objects in the child still hold their
+/// numbers.
 void replace_in_child() {
   if (const int null = open("/dev/null", O_RDWR | O_CLOEXEC); null >= 0) {
     for (const int descriptor : fork_registry().descriptors) {

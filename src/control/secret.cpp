@@ -56,7 +56,8 @@ fs::path secret_file() {
   return fs::path(home) / ".weightcast" / "secret";
 }
 
-/// Ranks may do this at once, also over NFS. Each links a finished file, and the first link stays.
+/// Several ranks may call this at once, also over NFS. Each writes a complete file and links it
+/// into place, and the first link wins.
 void make_secret_file(const fs::path& path) {
   std::array<char, (2 * sizeof(Tag)) + 1> line{};
   sodium_bin2hex(line.data(), line.size(), input(random_tag()), sizeof(Tag));

@@ -13,10 +13,10 @@
 namespace weightcast::control {
 
 /// A listener keeps at most this many connections that have yet to prove the secret. To accept
-/// another it closes the oldest, once that has had the time below.
+/// another, it closes the oldest once that has been open for `kTimeToProve`.
 inline constexpr std::size_t kMaxUnproven = 256;
 inline constexpr std::chrono::milliseconds kTimeToProve{100};
-/// No connection has longer than this to prove it.
+/// A connection is closed if it has not proved the secret within this time.
 inline constexpr std::chrono::seconds kHandshakeLimit{10};
 
 struct Address {

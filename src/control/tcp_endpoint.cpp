@@ -321,7 +321,8 @@ class EventLoop {
     return used;
   }
 
-  /// A write that fails ends nothing, because the peer's last frames may still be unread.
+  /// A failed write does not close the connection, because the peer's last frames may still be
+  /// unread.
   void write(const SharedConnection& connection, std::size_t sent = 0) {
     if (!connection->is_proven || connection->frames.empty()) {
       return;

@@ -36,8 +36,8 @@ struct Closure {
   bool was_accepted = false;    ///< something listens at the address
 };
 
-/// A thread of its own serves all of its connections. Any thread may call, and only `stop`
-/// waits for a peer.
+/// Serves all of its connections on one thread of its own. Any thread may call the methods, and
+/// only `stop` waits for a peer.
 class TcpEndpoint {
  public:
   /// Both run on the endpoint's thread. `on_close` runs once for each connection that `connect`

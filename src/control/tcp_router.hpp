@@ -16,7 +16,7 @@
 
 namespace weightcast::control {
 
-/// Any thread may call. It must outlive its channels.
+/// Any thread may call the methods. The router must outlive its channels.
 class TcpRouter {
  public:
   /// `rendezvous` gets the frames of channel 0, and the end of every connection.
@@ -25,9 +25,9 @@ class TcpRouter {
   [[nodiscard]] TcpEndpoint& endpoint() { return endpoint_; }
   void send_rendezvous(std::vector<ConnectionId> to, const Bytes& message);
 
-  /// Gives the connection a rank. If that `is_initial`, channels that open after its loss hear of
-  /// the loss too. `welcome` makes a rendezvous message for the peer, which gets it before anything
-  /// else, from the number of the channel that the peer is to use first.
+  /// Assigns a rank to the connection. If the rank `is_initial`, its loss is also reported to
+  /// channels that open later. `welcome` is given the number of the peer's first channel, and makes
+  /// the first rendezvous message that the peer receives.
   void assign(int rank, ConnectionId connection, bool is_initial,
               const std::function<Bytes(std::uint32_t channel)>& welcome = {});
   /// Tells the channels that the rank of this connection, if it has one, is lost.
@@ -36,7 +36,7 @@ class TcpRouter {
   void restart(std::uint32_t next);
   /// Makes every channel throw a Failure with this message.
   void fail(const std::string& why);
-  /// The store shows that rank 0 is not running, so that it can drop nobody.
+  /// Records that the store has shown rank 0 to be stopped. A stopped rank 0 cannot drop this rank.
   void note_root_stopped();
 
   [[nodiscard]] std::unique_ptr<Channel> open_channel();

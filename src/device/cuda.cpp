@@ -49,7 +49,8 @@ class CudaSlot final : public Slot {
     cudaStream_t stream = current_stream(gpu_);
     if (!table.host.empty()) {
       kernels::pack(table.host, host_side(), table.host_digests);
-      // This overwrites the GPU's runs that lie between the host's, so the kernel comes second.
+      // This copy overwrites the GPU tensors' runs that lie between the host tensors' runs, so the
+      // kernel is launched after it.
       mirror(table.host, data(), host_side(), stream);
     }
     launch<kernels::PackKernel>(table, stream);

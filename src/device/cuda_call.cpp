@@ -52,8 +52,8 @@ OnGpu::OnGpu(int gpu)
     : previous_(ask_torch(gpu, [&](const auto& torch) {
         return torch.exchangeDevice(torch_device(gpu)).index();
       })) {
-  // This comes second for the same reason. It fails only on a failed GPU, which the next call
-  // reports.
+  // The capture mode is set after the device, so that it creates no context on GPU 0. The call
+  // fails only on a failed GPU, which the next call reports.
   cudaThreadExchangeStreamCaptureMode(&previous_mode_);
 }
 

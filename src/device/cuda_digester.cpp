@@ -15,8 +15,7 @@ using kernels::Copy;
 
 static_assert(sizeof(kernels::TiledRun) <= Digester::kTableBytesPerTerm);
 
-/// A long run takes a further row of its table for each GiB. This covers a GPU that is full of
-/// them.
+/// A run takes one more row of its table for each GiB. This many rows cover all of a GPU's memory.
 constexpr std::size_t kRowsForLongRuns = 256;
 
 /// A batch is the work between two calls of `collect` that succeed. All of it is in one order on

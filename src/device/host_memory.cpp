@@ -19,7 +19,7 @@ using Path = std::filesystem::path;
 
 constexpr std::int64_t kMebibyte = std::int64_t{1} << 20U;
 constexpr std::int64_t kSliceBytes = 32 * kMebibyte;
-/// Covers the slices that the other processes of a host may take between two looks.
+/// This margin covers the slices that the host's other processes may take between two checks.
 constexpr std::int64_t kMostSpareBytes = 16 * kSliceBytes;
 
 /// The names that one version of cgroups has for a group's files and figures.
@@ -105,7 +105,7 @@ std::shared_ptr<std::byte> take_host_memory(
   }
   std::shared_ptr<std::byte> memory(static_cast<std::byte*>(start),
                                     [size](std::byte* data) { munmap(data, size); });
-  madvise(start, size, MADV_HUGEPAGE);  // only advice: where it fails, small pages serve
+  madvise(start, size, MADV_HUGEPAGE);  // this is only a hint, and small pages work too
   const std::int64_t page = sysconf(_SC_PAGESIZE);
   for (std::int64_t at = 0; at < bytes; at += page) {
     if (at > 0 && at % kSliceBytes == 0) {

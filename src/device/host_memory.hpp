@@ -1,4 +1,5 @@
-// Large amounts of host memory, which the kernel promises more readily than it can provide.
+// Allocates large amounts of host memory safely. Linux overcommits, so an allocation that succeeds
+// may still get the process killed.
 #pragma once
 
 #include <cstddef>
@@ -17,7 +18,7 @@ struct HostRoom {
   std::string where;       ///< "on its host", or which cgroup's limit is tighter than that
 };
 
-/// Reads `proc` and `sys/fs/cgroup` under `root`. Gives nothing if neither says.
+/// Reads `proc` and `sys/fs/cgroup` under `root`. Returns nothing if neither gives a figure.
 [[nodiscard]] std::optional<HostRoom> find_host_room(const std::filesystem::path& root = "/");
 
 /// Throws an AllocationFailure unless that many bytes fit with some to spare. The process has

@@ -1,4 +1,4 @@
-// What patching asks of a GPU. Each call only puts work on that GPU's current stream.
+// The GPU operations that patching needs. Each call only puts work on that GPU's current stream.
 #pragma once
 
 #include <cstddef>

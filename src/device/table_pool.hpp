@@ -60,7 +60,7 @@ class TablePool {
   void reserve(std::size_t bytes);
   static constexpr std::size_t kGranule = alignof(std::max_align_t);
 
-  /// Takes of that many bytes in all need no allocation now.
+  /// Returns how many bytes can be taken now without an allocation.
   [[nodiscard]] std::size_t room() const;
 
   /// Makes all of the pool's memory available again. The GPU must have finished with it.
@@ -104,7 +104,7 @@ class TableCache {
 
  private:
   TablePool pool_;
-  std::unordered_map<std::string_view, const std::byte*> replicas_;  ///< by their pinned twins
+  std::unordered_map<std::string_view, const std::byte*> replicas_;  ///< keyed by the pinned copy
   std::size_t reserved_ = 0;
   std::size_t held_ = 0;
   std::size_t batch_ = 0;

@@ -62,7 +62,8 @@ template <bool Marks>
   if (Marks && _mm256_testc_si256(magnitudes, marks) == 0) {
     marking->marks = ~Lane{0};
   }
-  // In registers: given an address, `sums` would be stored at every turn of the loop.
+  // This sum stays in registers. If the address of `sums` were taken, it would be stored in every
+  // iteration of the loop.
   const __m128i pair =
       _mm_add_epi64(_mm256_castsi256_si128(sums), _mm256_extracti128_si256(sums, 1));
   const __m128i total = _mm_add_epi64(pair, _mm_unpackhi_epi64(pair, pair));

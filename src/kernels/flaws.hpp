@@ -50,7 +50,7 @@ WEIGHTCAST_HOST_DEVICE inline LaneFilter filter_of(const Copy& copy) {
       const Lane limit = copy.kept == DType::bfloat16 ? 0x7F7F'8000 : Float32::kInfinity;
       return LaneFilter::from(is_kept_as_half ? 0x477F'F000 : limit, Float32::kSign, 1);
     }
-    case DType::float64:  // It also suspects some low halves, which classifying clears.
+    case DType::float64:  // the filter may also flag low halves, which `classify` then clears
       return LaneFilter::from(0x7FF0'0000, Float32::kSign, 1);
     default:
       return {};

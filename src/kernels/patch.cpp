@@ -18,10 +18,12 @@ constexpr std::uint32_t kLinesPerTile = kPatchTileBytes / kLineBytes;
 /// The processor's own prefetching stops at each page.
 constexpr std::size_t kBytesAhead = 2048;
 
-/// A bucket with few changes shows itself within this many bytes.
+/// The sample is judged after each stretch of this many bytes, which is enough to recognise a
+/// bucket with few changes.
 constexpr std::uint32_t kBytesPerBound = 1024;
 
-/// A digest that lags the patch by this much reads the cache, and seldom restarts its prefetching.
+/// The digest is taken after this many tiles. They are still in the cache then, and prefetching
+/// seldom has to restart.
 constexpr std::uint32_t kTilesPerDigest = 8;
 
 #ifdef __x86_64__
@@ -68,7 +70,8 @@ std::uint64_t compare(const std::byte* first, const std::byte* second, std::size
   return differing;
 }
 
-/// No code of these changes is shorter: each takes its width, and the ends of two unary numbers.
+/// Returns a lower bound on the bits that encode these changes. Each takes at least its width, and
+/// the closing bits of two unary numbers.
 template <typename Value>
 std::size_t least_bits(const std::byte* present, const std::byte* base, std::size_t bytes) {
   std::size_t bits = 0;

@@ -64,7 +64,8 @@ WEIGHTCAST_HOST_DEVICE std::uint64_t sum_lengths(std::uint32_t tiles, LengthOf l
   return Block::exclusive_sum(sums);
 }
 
-/// GPU memory in which each tile's code waits, at a place that no other's length moves.
+/// GPU memory that holds each tile's code until it is joined. Each code has a fixed offset,
+/// whatever the lengths of the others.
 struct CodeScratch {
   static constexpr std::size_t kSpareWords = 3;
 

@@ -198,7 +198,7 @@ class TileQuantiser {
     const std::int64_t offset_step = to.strides.offset_of(0, step);
     std::int64_t offset = to.base + to.strides.offset_of(matrix_, in_matrix(in_tile));
 
-    // Away from the edges, the tile's first and last strips speak for all.
+    // Away from the edges, checking the tile's first and last strips is enough.
     const Cell last = in_matrix({rows_ - 1, FloatTile::kColumns - kStrip});
     const bool takes_all = to.strides.column == 1 && is_aligned(offset | offset_step) &&
                            to.takes(in_matrix(in_tile), offset) &&

@@ -1,4 +1,4 @@
-// What the quantising kernel is told. Strides and offsets are in bytes.
+// The arguments of the quantising kernel. Strides and offsets are in bytes.
 #pragma once
 
 #include <cstddef>

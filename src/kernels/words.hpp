@@ -94,7 +94,8 @@ WEIGHTCAST_HOST_DEVICE inline void add_to(std::uint64_t* sum, PerThread<std::uin
   });
 }
 
-/// Flaws are either rare or everywhere, so skipping known ones avoids nearly all atomic writes.
+/// Skips the atomic write if the flaws are already known. Flaws are either rare or everywhere, so
+/// this avoids nearly all such writes.
 WEIGHTCAST_HOST_DEVICE inline void note_flaws(Flaws& known, Flaws found) {
   if ((found & ~known) != 0) {
 #ifdef __CUDA_ARCH__

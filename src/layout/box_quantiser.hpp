@@ -9,9 +9,9 @@
 
 namespace weightcast::layouts {
 
-// The functions below give `gpu` the work that it takes, and it reports a NaN or an infinity later.
-// Otherwise they throw UsageError for one, with its position, and leave any GPU work on the current
-// stream.
+// The functions below pass to `gpu` the work that its kernel supports, and `gpu` reports a NaN or
+// an infinity later. For other work they throw UsageError at once, with the value's position, and
+// leave any GPU work on the current stream.
 
 /// The largest magnitude under each scale that covers a whole row or matrix, as float32 [.., N, 1]
 /// or [.., 1, 1]. It is undefined if the recipe has no such scale. Partners share one.

@@ -28,7 +28,8 @@ at::Tensor fp4_codes(const at::Tensor& values, bool keeps_negative_zero) {
   return codes.to(at::kByte).add_(is_negative, 8);
 }
 
-/// What gives the codes of scaled values when it is cast to their dtype. It overwrites `values`.
+/// Returns a tensor that becomes the codes of the scaled values when it is cast to the codes'
+/// dtype. It overwrites `values`.
 at::Tensor codes_of(const Quantisation& quantisation, const at::Tensor& values) {
   switch (quantisation.format) {
     case Quantisation::Format::int8:

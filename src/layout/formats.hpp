@@ -6,7 +6,7 @@
 
 namespace weightcast::layouts {
 
-/// That of `int4_layout()`.
+/// The quantisation of `int4_layout()`.
 inline constexpr Quantisation kSlimeInt4{Quantisation::Format::int4, plan::kInt4Group,
                                          Quantisation::Convention::slime};
 

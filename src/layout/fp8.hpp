@@ -9,10 +9,11 @@
 
 namespace weightcast::layouts {
 
-/// The kind of scale that follows the weight, by its name, if one does.
+/// Returns the kind of scale that follows the weight, judged by its name, or nothing if none
+/// follows.
 [[nodiscard]] std::optional<Fp8Scales> stored_scales(const std::vector<LocalTensor>& canonical);
 
-/// That of `fp8_layout(scales)`.
+/// The quantisation of `fp8_layout(scales)`.
 [[nodiscard]] Quantisation quantisation_of(Fp8Scales scales);
 
 /// Rows `first` to `first + count` of an FP8 matrix, times their scales, in float32.

@@ -18,7 +18,7 @@ struct QuantiseWindow;
 
 namespace weightcast::layouts {
 
-/// It serves one GPU, whose current stream must be the same in all calls.
+/// A quantiser serves one GPU, whose current stream must be the same in all calls.
 class GpuQuantiser {
  public:
   /// Where a run of a crop's elements goes.

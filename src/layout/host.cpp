@@ -29,7 +29,7 @@ using kernels::host::Rows;
 
 /// A multiple of the usual blocks' rows, and of a cache line once transposed.
 constexpr std::int64_t kBandRows = 128;
-/// Less is not worth waking a thread for.
+/// A smaller task is not worth waking a thread for.
 constexpr std::int64_t kLeastTaskElements = std::int64_t{1} << 18U;
 
 const Kernels* available_kernels() {

@@ -122,7 +122,8 @@ class Quantised final : public Splittable {
     write_shape(quantisation_, parameter);
   }
 
-  /// The largest magnitude is that of the engine rank's own part, which no trainer rank knows.
+  /// A scale for the whole matrix depends on the engine rank's own shard, which no trainer rank
+  /// knows.
   [[nodiscard]] std::optional<Split> split() const override {
     if (quantisation_.needs_largest()) {
       return std::nullopt;

@@ -23,7 +23,8 @@ constexpr auto kNames = std::to_array<std::string_view>(
     {"plain", "transposed", "flashinfer", "fp8-block", "fp8-channel", "fp8-tensor", "ue8m0", "int8",
      "int4", "mxfp8", "mxfp4", "nvfp4", "modelopt", "torchao", "mla"});
 
-/// What `name` alone stands for, if it is a quantiser's.
+/// Returns the quantisation that `name` means by itself, or nothing if it does not name a
+/// quantiser.
 std::optional<Quantisation> quantisation_named(std::string_view name) {
   const auto all = std::to_array<Quantisation>({
       layouts::quantisation_of(Fp8Scales::block),

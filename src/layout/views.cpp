@@ -19,7 +19,7 @@ namespace {
 void ask_for_huge_pages(void* data, std::size_t bytes) {
   constexpr std::size_t kHugePage = std::size_t{2} << 20U;
   if (std::align(kHugePage, kHugePage, data, bytes)) {
-    // Only advice: where it fails, small pages serve.
+    // This is only a hint, and small pages work too.
     madvise(data, bytes - (bytes % kHugePage), MADV_HUGEPAGE);
   }
 }

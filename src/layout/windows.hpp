@@ -10,7 +10,7 @@
 
 namespace weightcast::layouts {
 
-/// Whole spans of a recipe.
+/// Floats that make up whole spans of a recipe, as in `plan::Recipe::span`.
 struct Floats {
   /// Its spec has their shape, and the dtype to which they are cast first. It names them in errors.
   std::shared_ptr<const LocalTensor> local;
@@ -18,7 +18,7 @@ struct Floats {
   std::function<at::Tensor(const Box&)> read;
   at::Tensor in_place = {};  ///< all of them, if reading them needs no copy
 
-  /// Those that `tensor` holds.
+  /// Returns the floats that `tensor` holds.
   [[nodiscard]] static Floats of(LocalTensor local, const at::Tensor& tensor);
 
   [[nodiscard]] const Shape& shape() const { return local->spec.shape; }

@@ -1,9 +1,8 @@
-// Whether a job can work with the members that want to be in it.
+// Decides whether a job can work with the ranks that ask to join it.
 #pragma once
 
 #include <mutex>
 #include <set>
-#include <vector>
 
 #include "membership/view.hpp"
 
@@ -24,12 +23,12 @@ class Admission {
   /// its number. It plans for that engine alone, and only once for engines with equal manifests.
   /// Several threads may call it at once.
   void check(View job, const View& engine);
-  /// Adds an engine that has been checked. A job that chose UCX by itself goes over to the World's
-  /// transport for good if UCX does not suit that engine.
+  /// Adds an engine that has been checked. If the job chose UCX automatically and that engine
+  /// cannot use it, the job switches to the World's transport for good.
   void admit(MemberList& members, const View& engine) const;
 
  private:
-  /// Why a job with a late engine in it must leave UCX, if it must.
+  /// Returns why the job, with its late engine, cannot stay on UCX, or nothing if it can.
   [[nodiscard]] std::optional<std::string> reason_to_leave_ucx(const View& job) const;
 
   Options options_;

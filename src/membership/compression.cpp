@@ -40,7 +40,8 @@ Bytes compress(const Bytes& plain) {
 
 Bytes decompress(const Bytes& compressed) {
   const std::size_t size = ZSTD_getFrameContentSize(compressed.data(), compressed.size());
-  check_plain_size(size, compressed.size() * kHighestRatio);  // error codes are larger still
+  // This also refuses zstd's error codes.
+  check_plain_size(size, compressed.size() * kHighestRatio);
   Bytes plain(size);
   check_zstd(ZSTD_decompress(plain.data(), size, compressed.data(), compressed.size()));
   return plain;

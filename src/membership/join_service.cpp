@@ -149,8 +149,8 @@ void JoinService::advance() {
   }
   const Fault* first = nullptr;
   for (const auto& [rank, progress] : progress_) {
-    // The earliest kind is the likeliest cause, since later ones tend to follow from others'
-    // faults.
+    // The fault whose kind is declared first is the likeliest cause, since the later kinds tend to
+    // follow from another rank's fault.
     if (progress.fault && (first == nullptr || progress.fault->kind < first->kind)) {
       first = &*progress.fault;
     }

@@ -15,14 +15,14 @@ namespace weightcast::membership {
 /// Names the server in a fault of its worker. A hook that failed there is the server's failure.
 void blame_server(Fault& fault, const std::string& name);
 
-/// Initial and late ranks say the same things to it. The job forms with the initial ranks, which
-/// all succeed or all fail. A late rank fails alone, or waits here until the coordinator takes it.
+/// Initial and late ranks send the same messages. The job forms with the initial ranks, which all
+/// succeed or all fail. A late rank fails alone, or waits here until the coordinator admits it.
 class JoinService {
  public:
   struct Config {
     int size = 1;      ///< how many ranks formed the World
-    int required = 1;  ///< the job cannot form without the ranks below this
-    int engines = 0;   ///< nor without this many engines among the other ranks
+    int required = 1;  ///< the job cannot form without ranks 0 to `required` - 1
+    int engines = 0;   ///< how many engines the job needs among the other ranks
     std::vector<std::string> settings = {};
     std::map<int, std::string> servers = {};  ///< their names, by the numbers of their engines
     /// Completes the first view, or throws if the job cannot work.

@@ -19,7 +19,7 @@ constexpr Departure last_enumerator(Departure /*unused*/) { return Departure::di
 struct Diagnosis {
   Fault fault;
   std::vector<int> culprits = {};
-  /// The culprits are out of reach, although the fault's kind does not say so.
+  /// If set, the culprits count as unreachable, whatever the fault's kind.
   bool counts_as_loss = false;
 };
 
@@ -36,7 +36,7 @@ enum class Tenure : std::uint8_t { provisional, confirmed };
 struct Standing {
   bool is_provisional = false;
   bool is_set_aside = false;
-  bool has_departed = false;  ///< any of its ranks
+  bool has_departed = false;  ///< true if any of its ranks has
 };
 
 /// Engines come and go with all of their ranks, and each change begins an epoch.
@@ -52,16 +52,16 @@ class MemberList {
   void admit(const View& engine);
   /// Call it only together with `admit`, whose new epoch makes every rank connect again.
   void switch_to(Transport transport) { view_.transport = transport; }
-  /// Leaves out those that are set aside.
+  /// Makes the provisional engines permanent, except those that are set aside.
   void confirm_engines();
   /// Tells ranks, which need not be members, that the job goes on without them.
   void evict(const std::vector<int>& ranks, const Fault& fault);
   /// Drops an engine whatever `min_engines` says.
   void drop(int engine, const Fault& fault);
-  /// Likewise, between attempts, and keeps no record of it for the next report.
+  /// Drops an engine between attempts, and leaves it out of the next report.
   void remove(int engine);
-  /// Takes the engines of that kind out of the view, until `take_back`. They remain members, and
-  /// hear nothing of it. None of them may be in the trainer's ranks.
+  /// Takes the engines with that tenure out of the view, until `take_back`. They remain members,
+  /// and are not told. None of them may be in the trainer's ranks.
   void set_aside(Tenure tenure);
   void take_back();
   /// Begins an epoch in which only the lowest rank of each of these sets sends.
@@ -78,8 +78,8 @@ class MemberList {
   [[nodiscard]] bool has_provisional() const { return !provisional_.empty(); }
   /// Every engine that has a number, by that number, whether it is set aside or not.
   [[nodiscard]] std::map<int, Standing> standings() const;
-  /// Drops the culprits' engines if the rules allow it, and says whether they did. A diagnosis with
-  /// no culprits falls on the provisional engines.
+  /// Drops the culprits' engines if the rules allow it, and returns whether it did. If the
+  /// diagnosis names no culprits, the provisional engines are blamed.
   bool try_to_drop(const Diagnosis& diagnosis);
 
   /// These three give what has happened since they were last called.

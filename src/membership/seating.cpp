@@ -26,7 +26,8 @@ bool is_complete(const Applicants& applicants, const Peers& group) {
   return std::ssize(group) == applicants.at(group.front()).seat.size;
 }
 
-/// Why two ranks of the trainer, or of one engine, cannot both be right, if they cannot.
+/// Returns why the seats of two ranks of the trainer, or of one engine, conflict, or nothing if
+/// they do not.
 std::optional<std::string> conflict_between(const Member& first, const Member& second) {
   if (second.seat.rank == first.seat.rank) {
     return text("two processes joined as ", first.seat.name(), ", on ", first.host, " and on ",

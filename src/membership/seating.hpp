@@ -11,7 +11,7 @@
 
 namespace weightcast::membership {
 
-/// Grows in the order in which processes come.
+/// Ids grow in the order in which processes arrive.
 using ApplicantId = std::uint64_t;
 using Applicants = std::map<ApplicantId, Member>;
 
@@ -30,13 +30,13 @@ struct Seating {
 /// The engines all of whose ranks are among the applicants, by number.
 [[nodiscard]] std::vector<std::vector<ApplicantId>> complete_engines(const Applicants& applicants);
 
-/// Of two processes that want one seat in an elastic World, the later one gets it, since a frozen
-/// process cannot be told from a slow one. But a process that has just started beats one that comes
-/// over from an earlier trainer, because it was started to replace that one.
+/// When two processes want one seat in an elastic World, the later one gets it, since a frozen
+/// process cannot be told from a slow one. But a newly started process beats one that returns from
+/// an earlier trainer, because the new one was started to replace it.
 [[nodiscard]] bool has_precedence(ApplicantId first_id, const Member& first, ApplicantId second_id,
                                   const Member& second);
 
-/// Who must go, and why, now that the applicant `newcomer` has come to an elastic World.
+/// Returns the applicants that `newcomer` displaces in an elastic World, each with the reason.
 [[nodiscard]] std::map<ApplicantId, std::string> find_displaced(const Applicants& applicants,
                                                                 ApplicantId newcomer);
 

@@ -1,7 +1,6 @@
 #include "membership/topology.hpp"
 
 #include <algorithm>
-#include <array>
 #include <functional>
 #include <iomanip>
 #include <map>
@@ -30,8 +29,8 @@ std::optional<std::string> find_rank_without_nccl(const Members& members) {
   return std::nullopt;
 }
 
-/// For each rank, the first in its place, with trainers before the others. A rank with no place is
-/// by itself.
+/// Returns, for each rank, the first rank that has the same place, counting trainers before other
+/// ranks. A rank with no place is its own first.
 std::vector<int> find_firsts(const Members& members,
                              const std::function<std::string(const Member&)>& place_of) {
   std::vector<int> firsts(span_of(members));
@@ -48,7 +47,8 @@ std::vector<int> find_firsts(const Members& members,
   return firsts;
 }
 
-/// Why the first rank on some GPU cannot feed the others there, if it cannot.
+/// Returns why the first rank on some GPU cannot share its ring with the others there, or nothing
+/// if all can.
 std::optional<std::string> find_unreachable_rank(const Members& members, const Options& options) {
   const std::vector<int> firsts = find_firsts(members, &Member::gpu);
   for (const auto& [rank, member] : members) {

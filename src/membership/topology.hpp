@@ -18,7 +18,7 @@ void check_settings(const std::vector<std::string>& expected, int rank,
 /// Numbers each rank's host, from 0. Here and below, a list by rank has a filler in each gap.
 [[nodiscard]] std::vector<int> number_nodes(const Members& members);
 
-/// Why NCCL is not the default for these ranks, if it is not.
+/// Returns why NCCL is not the default for these ranks, or nothing if it is.
 [[nodiscard]] std::optional<std::string> obstacle_to_nccl(const Members& members,
                                                           const Options& options);
 
@@ -28,15 +28,15 @@ void check_settings(const std::vector<std::string>& expected, int rank,
 [[nodiscard]] bool should_load_ucx(const Member& member, const Options& options, Transport own,
                                    Transport chosen);
 
-/// Why these ranks cannot use UCX at all, if they cannot.
+/// Returns why these ranks cannot use UCX at all, or nothing if they can.
 [[nodiscard]] std::optional<std::string> find_rank_without_ucx(const Members& members);
 
-/// Why UCX is not the default for these ranks where NCCL is not, if it is not.
+/// Returns why these ranks do not fall back from NCCL to UCX by default, or nothing if they do.
 [[nodiscard]] std::optional<std::string> obstacle_to_ucx(const Members& members);
 
-/// Never `automatic`. `own` is the World's transport for host memory. Throws PlanError if the ranks
-/// cannot use the one that is asked for, or if their NCCLs differ, and UsageError if a rank listens
-/// where the others cannot reach it.
+/// Chooses a transport other than `automatic`. `own` is the World's transport for host memory.
+/// Throws PlanError if the ranks cannot use the one that is asked for, or if their NCCLs differ,
+/// and UsageError if a rank listens where the others cannot reach it.
 [[nodiscard]] Transport choose_transport(const Members& members, const Options& options,
                                          Transport own);
 
@@ -49,8 +49,9 @@ void check_settings(const std::vector<std::string>& expected, int rank,
 /// Whether the transport takes these ranks' buckets from GPU memory.
 [[nodiscard]] bool has_rings_on_gpus(const Members& members, Transport transport);
 
-/// For each rank, the first of those whose rings it may read. With rings on GPUs, they share a GPU,
-/// and that one alone is on the transport: the trainer among them, if there is one.
+/// Returns, for each rank, the first rank of the group that shares rings with it. With rings on
+/// GPUs, a group shares a GPU and only its first rank uses the transport. That is the group's
+/// trainer rank, if it has one.
 [[nodiscard]] std::vector<int> find_ring_groups(const Members& members, const Options& options,
                                                 Transport transport);
 

@@ -14,7 +14,7 @@
 
 namespace weightcast {
 constexpr Transport last_enumerator(Transport /*unused*/) { return Transport::torch; }
-/// The list of devices does not travel.
+/// The list of devices is not encoded.
 auto fields(Is<Setup::Ucx> auto& it) {
   return std::tie(it.version, it.obstacle, it.has_rdma, it.has_cuda, it.has_cuda_ipc);
 }
@@ -39,7 +39,7 @@ struct Seat {
 
   /// "trainer rank 2", or "rank 0 of engine 3".
   [[nodiscard]] std::string name() const;
-  /// Why no process can have this seat, if none can.
+  /// Returns why the seat is invalid, or nothing if it is valid.
   [[nodiscard]] std::optional<std::string> flaw() const;
 };
 
@@ -52,7 +52,8 @@ struct Member {
 
   std::string memory_domain = {};  ///< ranks with equal domains can map one another's memory
   std::string gpu = {};            ///< unique in the cluster, or empty
-  /// In words, what must be alike for NCCL to connect. It is empty in a build without NCCL.
+  /// The settings that must match on all ranks for NCCL to connect, as text. The list is empty in a
+  /// build without NCCL.
   std::vector<std::string> nccl = {};
   std::vector<std::string> nccl_on_host = {};  ///< likewise, but only among the ranks of one host
   int switch_links = 0;                        ///< the NVLinks to an NVSwitch that NCCL may use

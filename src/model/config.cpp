@@ -6,7 +6,6 @@
 #include "base/text.hpp"
 #include "weightcast/error.hpp"
 #include "weightcast/family.hpp"
-#include "weightcast/model.hpp"
 
 namespace weightcast {
 namespace {

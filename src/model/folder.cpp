@@ -17,7 +17,7 @@ namespace {
 constexpr std::array kQuantisationFiles{"quantize_config.json", "quant_config.json",
                                         "quantization_config.json", "quant_model_description.json"};
 
-/// A link to nothing counts, as it does in a download that is not complete.
+/// A dangling symbolic link counts as listed, since an incomplete download leaves those.
 bool is_listed(const std::filesystem::path& path) {
   std::error_code unlistable;
   return exists(std::filesystem::symlink_status(path, unlistable));
@@ -64,7 +64,7 @@ bool has_weights(const std::filesystem::path& folder) {
 
 void check_side_files(const std::filesystem::path& folder, const Config& config) {
   if (config.has("quantization_config")) {
-    return;  // which the engines prefer
+    return;  // engines prefer the config's quantisation to these files
   }
   if (const std::filesystem::path path = folder / "hf_quant_config.json"; is_listed(path)) {
     check_modelopt(path);

@@ -9,7 +9,7 @@
 
 namespace weightcast::model {
 
-/// What is known of a type that is not a family's own.
+/// What is known of a model type that is not itself a built-in family.
 struct Kinship {
   std::string_view family;  ///< the one whose tensors it has, or empty
   bool is_alias = false;    ///< whether it also computes as that family does
@@ -20,8 +20,8 @@ struct Kinship {
 /// The family's defaults, and over them those of the config's type, if that is a known relative.
 [[nodiscard]] std::string defaults_for(const Config& config, const Family& family);
 
-/// Why the config does not show that the model is built like the family, if it does not. `json` is
-/// the text that `config` was made from.
+/// Returns why the config does not prove that the model is built like the family, or nothing if it
+/// does. `json` is the text that `config` was made from.
 [[nodiscard]] std::optional<std::string> find_unlikeness(std::string_view json,
                                                          const Config& config,
                                                          const Family& family);

@@ -6,7 +6,6 @@
 #include "base/limits.hpp"
 #include "base/text.hpp"
 #include "weightcast/error.hpp"
-#include "weightcast/model.hpp"
 
 namespace weightcast::model {
 namespace {

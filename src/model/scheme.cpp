@@ -13,7 +13,8 @@ void require(bool holds, const Config& config, const auto&... found) {
   }
 }
 
-/// A field that, if it is given, has only one value that will do.
+/// Refuses the config if the field is present and has any other value than the one that is
+/// supported.
 void require_word(const Config& config, std::string_view field, std::string_view wanted) {
   const std::string word = config.string(field);
   require(word.empty() || word == wanted, config, field, " \"", word, '"');

@@ -9,7 +9,8 @@
 namespace weightcast::blocks {
 namespace {
 
-/// For a number that makes rows, or is squared, before the model's own limits are checked.
+/// Reads a size with a tighter limit, because it is multiplied before the model's own limits are
+/// checked.
 std::int64_t small_size(const Config& config, std::string_view field) {
   constexpr std::int64_t kLargest = 256;
   const Size size = config.size(field);

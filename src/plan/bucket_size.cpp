@@ -75,9 +75,9 @@ Bounds bounds_on_hosts(const Roster& roster, const Options& options, const Work&
   if (options.delta) {
     usual = most = 2 * kMiB;  // only a small part of a delta's bucket is sent
   } else if (has_links && work.chain == 1 && options.schedule == Schedule::relay) {
-    // Most bytes then cross one link, so a slow link has no relay to fill. Larger buckets than
-    // these save few system calls, and the ring would leave the cache. Every byte goes through
-    // MPI's ring, whereas TCP lets contiguous host tensors skip it.
+    // Most bytes then cross one link, so there is no relay pipeline to fill. Larger buckets would
+    // save few system calls, and the ring would no longer fit the cache. MPI copies every byte
+    // through the ring, whereas TCP lets contiguous host tensors skip it.
     most = options.transport == Transport::torch ? kMiB : 512 * kKiB;
   }
   return {std::clamp(power_at_least(work.bytes / (kLargeUpdate / usual)), kLeastOnHosts, usual),

@@ -80,7 +80,8 @@ void quantise_pieces(const Roster& roster, Plan& plan) {
       has_partners[feed.tensor] = has_partners[feed.tensor] || roster.partners(feed).size() > 1;
     }
   }
-  // A tensor's shards also decide for its partners, which may come before it.
+  // Whether a tensor can be quantised also depends on its partners' shards, and partners may come
+  // in any order.
   for (Index tensor = 0; tensor < has_partners.size(); ++tensor) {
     if (has_partners[tensor]) {
       std::ignore = find_cells(roster, tensor, plan);

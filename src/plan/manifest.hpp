@@ -26,7 +26,7 @@ struct Manifest {
     std::optional<DType> held = std::nullopt;  ///< the rank's own dtype, if it casts
     bool unrounded = false;  ///< an engine wants it as float32, whatever the trainer declares
     std::optional<Derivation> derivation = std::nullopt;  ///< if an engine wants it quantised
-    bool untrained = false;                               ///< says a trainer
+    bool untrained = false;  ///< set if the trainer declares it untrained
 
     bool operator==(const Entry&) const = default;
   };
@@ -34,7 +34,8 @@ struct Manifest {
     std::string name;
     std::int64_t open_bytes = 0;  ///< its layout's extra memory from restore until post-process
     bool invertible = true;
-    /// Why no delta can apply, unless the bytes that arrived can be read back.
+    /// Why no delta can apply to the parameter. It is empty if the bytes that arrived can be read
+    /// back.
     std::optional<DenseCause> dense = DenseCause::layout;
 
     bool operator==(const Parameter&) const = default;

@@ -25,7 +25,8 @@ std::optional<std::string> explain_roster(const Roster& roster) {
     if (has_place) {
       wanted.push_back(name);
     }
-    // An adapter is the cause even if it is ignored: renaming would send only its base.
+    // An adapter is reported even if it is ignored, since fixing the names alone would send only
+    // the base weights.
     const bool is_adapter = name.find("lora_") != std::string::npos;
     if (!tensor.offers.empty() && (has_place || !tensor.ignored || is_adapter)) {
       offered.push_back(name);
@@ -189,7 +190,7 @@ void cut_tensor(const Roster& roster, const EngineKinds& kinds, Index index, con
   }
 }
 
-/// The tensors that are not written although a partner is.
+/// Returns the tensors that the update omits although it writes one of their partners.
 Names find_parted(const Roster& roster, const std::vector<bool>& is_written) {
   std::set<std::string> names;
   const auto is_sent = [&](const Roster::Feed& feed) { return is_written[feed.tensor]; };

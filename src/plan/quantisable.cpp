@@ -88,7 +88,7 @@ void add_cells(const Roster& roster, const Roster::Tensor& tensor, std::span<con
   });
 }
 
-/// Whether a group has all of a box at hand at any time, which a stream has not.
+/// Whether a group holds all of a box throughout the update. A group that streams does not.
 bool keeps(const Roster& roster, Index group, const Roster::Tensor& tensor, const Box& box) {
   std::vector<const Box*> boxes{&box};
   for (const ShardRef& offer : tensor.offers) {

@@ -7,8 +7,8 @@
 
 namespace weightcast::plan {
 
-/// A node's ranks are taken to sit on its GPUs in ascending order, and local peers on one GPU.
-/// Where that is wrong, a plan is still correct, and only spreads its load less evenly.
+/// This assumes that a node's ranks are on its GPUs in ascending order, and that local peers share
+/// a GPU. If that is wrong, a plan is still correct, but spreads its load less evenly.
 class Rails {
  public:
   explicit Rails(const Roster& roster);

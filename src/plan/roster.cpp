@@ -10,7 +10,7 @@
 namespace weightcast::plan {
 namespace {
 
-// These keep every product of sizes, and every sum of bytes, far from overflow.
+// These limits keep every product of sizes, and every sum of bytes, far from overflow.
 constexpr double kMaxElements = 0x1p42;
 constexpr std::int64_t kMaxTotalBytes = std::int64_t{1} << 61;
 

@@ -50,7 +50,8 @@ Route Rotations::rotate(const Route& route, Index rotation) const {
       reader.position = positions[*reader.position];
     }
   }
-  // The last reader is the one that does not count as passing the bucket on.
+  // Readers stay sorted by position, because the statistics count every reader but the last as
+  // passing the bucket on.
   std::ranges::stable_sort(rotated.readers, {}, &Route::Reader::position);
   return rotated;
 }

@@ -1,6 +1,5 @@
 // Routes buckets so that each enters only the nodes that lack its contents, and each of those once.
 #include <algorithm>
-#include <iterator>
 #include <map>
 #include <utility>
 

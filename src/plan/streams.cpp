@@ -6,8 +6,8 @@
 namespace weightcast::plan {
 namespace {
 
-/// All streams are cut at the same items. Otherwise a rank could wait in a collective for another,
-/// which waits for the first one's buckets.
+/// All streams are cut into waves at the same items. Otherwise one rank could wait in a collective
+/// for a second rank, while that rank waits for the first one's buckets.
 std::vector<Index> cut_streams(const Roster& roster, std::int64_t limit) {
   std::vector<std::int64_t> bytes_by_item;
   for (const Roster::Group& group : roster.groups()) {

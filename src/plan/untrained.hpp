@@ -12,7 +12,7 @@ namespace weightcast::plan {
 struct Omission {
   /// The tensors that train, and those that some engine cannot take apart from them.
   Subset sent;
-  /// For each of the rank's entries on the trainer's side, whether it stays behind.
+  /// For each entry of the rank's trainer manifest, whether the update omits it.
   std::vector<bool> is_omitted;
 
   /// Whether the probe is among those that show if the omitted tensors have changed.

@@ -120,7 +120,7 @@ bool are_alike(const Parameter& one, const Parameter& other) {
   };
   const Layout& layout = *one.layout;
   const Layout& other_layout = *other.layout;
-  // Such a layout would post-process its own result.
+  // A layout that works in place and cannot invert would post-process its own result again.
   const bool cannot_repeat = layout.in_place() && !layout.invertible();
   return !cannot_repeat && typeid(layout) == typeid(other_layout) &&
          std::ranges::equal(one.runtime, other.runtime, is_same_view) &&
@@ -183,9 +183,10 @@ Ties find_ties(std::span<const Resident> residents) {
       if (tie_together(*earlier, next, ties)) {
         is_covered |= !earlier->resident.is_frozen;
       } else if (!is_frozen_alias(*earlier, next)) {
-        throw UsageError(text(earlier->name(), " and ", next.name(),
-                              " overlap in memory, so writing one would damage the other; give "
-                              "each its own memory, as an engine that offloads nothing does"));
+        throw UsageError(
+            text(earlier->name(), " and ", next.name(),
+                 " overlap in memory, so writing one would damage the other; give "
+                 "each its own memory, and turn off any weight offloading in the engine"));
       }
     }
     if (!is_covered) {

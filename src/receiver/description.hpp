@@ -18,12 +18,13 @@ namespace weightcast::receiver {
 void check_parameter(const Parameter& parameter);
 
 [[nodiscard]] std::int64_t canonical_bytes(const Parameter& parameter);
-/// Whether a cast or its layout hides the bytes that arrived.
+/// Whether a cast or the layout prevents reading back the bytes that arrived.
 [[nodiscard]] bool is_lossy(const Parameter& parameter);
 /// Why no delta can patch the parameter, if none can. The plan decides for each of its feeds.
 [[nodiscard]] std::optional<DenseCause> dense_cause_of(const Parameter& parameter);
 
-/// Calls `visit` with each part that no feed stands for, and the index of its canonical tensor.
+/// Calls `visit` with each part that does not come from a feed, and the index of its canonical
+/// tensor.
 void for_each_ordinary_part(auto& parameter, const auto& visit) {
   if (layouts::encoding_of(parameter)) {
     return;

@@ -11,11 +11,11 @@
 
 namespace weightcast::receiver {
 
-/// An update calls these in order, or ends early with `back_out`. A sleep holds, pauses and backs
-/// out.
+/// An update calls these methods in order, or ends early with `back_out`. A sleep calls `hold`,
+/// `pause` and `back_out`.
 class Engine {
  public:
-  /// `rank` outlives it, and changes when the trainer restarts.
+  /// `rank` must outlive the engine, and changes when the trainer restarts.
   Engine(const Rollout& rollout, const int& rank, std::shared_ptr<device::Device> device);
   Engine(const Engine&) = delete;
   Engine& operator=(const Engine&) = delete;
@@ -27,7 +27,8 @@ class Engine {
   void pause(std::uint64_t steps, const Wait& wait);
   /// The weights are no longer whole, so only `resume` can open the gate again.
   void invalidate() { gate_->set_version(std::nullopt); }
-  /// Not while asleep: they went when it fell asleep, and their memory may be unmapped.
+  /// Does nothing while the engine sleeps. The caches were dropped when it fell asleep, and their
+  /// memory may be unmapped.
   void drop_caches() const;
   void finish() const;
   void resume(Version version);
@@ -38,15 +39,16 @@ class Engine {
   void set_asleep(bool asleep) { asleep_ = asleep; }
   void lose_weights();
   void close() {
-    gate_->close("this rank has no version that it may serve, and no update can come to bring one");
+    gate_->close("this rank has no version that it may serve, and will receive no more updates");
   }
-  /// Stops it for good, and waits for no step: the rest of its engine may be dead.
+  /// Stops the engine for good. It waits for no step, because the engine's other ranks may be dead.
   void retire(std::string reason);
 
   /// Any thread may call these two. They close the gate at once, and leave the hooks for later.
   void set_isolated(bool is_isolated) { gate_->set_isolated(is_isolated); }
   void evict(std::string reason);
-  /// Runs `pause` if the rank is isolated, and otherwise `resume` if that is owed.
+  /// Runs the `pause` hook if the rank is isolated, and otherwise the `resume` hook if it is
+  /// paused.
   void follow_isolation() { gate_->is_isolated() ? run_pause_hook() : back_out(); }
 
   [[nodiscard]] Gate gate() const { return Gate(gate_); }
@@ -61,7 +63,7 @@ class Engine {
   std::function<void(Version)> resume_;
   const int& rank_;
   std::shared_ptr<Gate::State> gate_;
-  bool paused_ = false;  // the resume hook is owed
+  bool paused_ = false;  // the resume hook has yet to run
   bool asleep_ = false;
   bool weights_lost_ = false;
 };

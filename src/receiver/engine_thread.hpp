@@ -17,12 +17,13 @@ class EngineThread {
   /// that attempt is the present one.
   void work_for(Ticket attempt);
 
-  // The rest is for the service's thread.
-  /// Says which attempt the rank is in, if any.
+  // The service's thread calls the remaining methods. This one sets the attempt that the rank is
+  // in, if any.
   void set_attempt(std::optional<Ticket> attempt);
-  /// Whether the engine's thread has come for the present attempt.
+  /// Whether the engine's thread has called `work_for` with the present attempt.
   [[nodiscard]] bool has_come() const;
-  /// Has it run `work`, once it has come. Waits for that, and throws what it throws.
+  /// Runs `work` on the engine's thread, which must have come. Waits for it, and rethrows its
+  /// exception.
   void run(const std::function<void()>& work);
 
  private:

@@ -86,7 +86,7 @@ void Gate::State::run_on_to(std::uint64_t steps) {
   const std::scoped_lock lock(mutex_);
   limit_ = steps;
   if (!served() || !refusal_.empty()) {
-    entered_ = steps;  // it cannot catch up, so it will count on from the others
+    entered_ = steps;  // a closed gate runs no steps, so it adopts the other ranks' count
   }
   changed_.notify_all();
 }

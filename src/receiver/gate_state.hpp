@@ -40,7 +40,8 @@ class Gate::State {
   /// While the rank is isolated, the gate behaves as if it had no version.
   void set_isolated(bool is_isolated);
   [[nodiscard]] bool is_isolated() const;
-  /// Outside a hold, entering throws an AsleepError with these words. Empty words end that.
+  /// Makes entering throw an AsleepError with this message, except during a hold. An empty message
+  /// lifts the refusal.
   void set_refusal(std::string refusal);
   /// Says that no update will come. Unless the gate serves a version, entering then throws a
   /// ClosedError with the first reason given.
@@ -57,15 +58,16 @@ class Gate::State {
   std::condition_variable changed_;
   std::optional<Version> version_;
   bool is_isolated_ = false;
-  std::optional<std::uint64_t> limit_;  // of `entered_`, during a hold
+  std::optional<std::uint64_t> limit_;  // during a hold, the most that `entered_` may reach
   std::uint64_t invalidations_ = 0;
   std::uint64_t entered_ = 0;
   int inside_ = 0;
   std::optional<std::string> closed_;
   std::string refusal_;
-  // What steps left on their streams. A list stays whole if asking about an event throws.
+  // The GPU work that steps left on their streams. Unlike a vector, a list stays intact if querying
+  // an event throws during `erase_if`.
   std::list<std::unique_ptr<device::Event>> work_;
-  std::exception_ptr lost_track_;  // of such work; the next pause throws it
+  std::exception_ptr lost_track_;  // an error in tracking that work, for the next pause to throw
 };
 
 }  // namespace weightcast

@@ -112,7 +112,8 @@ void release(const Ranges& pages) {
     }
   }
   if (stuck > 0) {
-    log::warn(text(stuck, " bytes stay in memory, perhaps locked there: ", reason.message()));
+    log::warn(text("sleep could not release ", stuck,
+                   " bytes, which may be locked in memory: ", reason.message()));
   }
 }
 

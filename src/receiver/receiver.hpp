@@ -41,7 +41,7 @@ class Receiver {
 
   /// Adapts to a later trainer, or refuses it with a PlanError.
   void follow(const TrainerSummary& trainer);
-  /// Between updates, lets the hooks follow a change in whether the rank is isolated.
+  /// Between updates, runs the `pause` or `resume` hook after the rank's isolation has changed.
   void follow_isolation() {
     const std::unique_lock lock = sleep.lock_state();
     engine.follow_isolation();

@@ -8,7 +8,6 @@
 #include <bit>
 #include <cstring>
 #include <tuple>
-#include <utility>
 
 #include "base/failure.hpp"
 #include "base/log.hpp"
@@ -22,7 +21,7 @@ namespace {
 
 /// A shadow copy is aligned like its original, up to this, so that kernels take the same paths.
 constexpr std::int64_t kAlignment = 256;
-/// Less is not worth waking a thread for.
+/// A smaller task is not worth waking a thread for.
 constexpr std::int64_t kLeastTaskBytes = std::int64_t{8} << 20U;
 
 bool are_alike_host_blocks(const at::Tensor& one, const at::Tensor& other) {
@@ -43,7 +42,8 @@ void copy_host_bytes(const at::Tensor& to, const at::Tensor& from) {
 
 /// The addresses that an original spans.
 struct Stretch {
-  /// The place of its copy, and if it has no real address, the storage from whose start it counts.
+  /// The device of the shadow copy. For an original with no real address, it also has the storage
+  /// that the addresses are relative to.
   std::tuple<c10::DeviceType, c10::DeviceIndex, std::uintptr_t> space;
   std::int64_t begin;
   std::int64_t end;

@@ -67,7 +67,7 @@ void SleepController::wake_up(const std::vector<std::string>& tags) {
 std::unique_lock<CheckedMutex> SleepController::lock_awake() {
   std::unique_lock lock(mutex_);
   if (weights_.asleep) {
-    throw AsleepError("the weights are asleep; call wake_up({\"weights\"}) there first");
+    throw AsleepError("the weights are asleep; call wake_up({\"weights\"}) on that rank first");
   }
   return lock;
 }

@@ -13,10 +13,10 @@
 
 namespace weightcast::receiver {
 
-/// An update writes a shadow in the place of each parameter. Usually that is the parameter itself
-/// over other memory, so its layout runs while the engine generates and installing is one copy.
-/// Where the layout cannot run there, the shadow is a plain parameter that holds the canonical
-/// tensors, and the layout runs when it is installed.
+/// A staged update writes each parameter's shadow instead of the parameter. Usually the shadow is
+/// the same parameter over other memory, so its layout runs while the engine generates, and
+/// installing is one copy. If the layout cannot run on a shadow, the shadow is a plain parameter
+/// that holds the canonical tensors, and the layout runs during the install.
 class Staging {
  public:
   /// `rank` and `device` must outlive it.
@@ -27,8 +27,8 @@ class Staging {
   /// Whether some of the parameter's shadow is in host memory.
   [[nodiscard]] bool is_on_host(const Parameter& parameter) const;
 
-  /// Makes a shadow for each parameter that is written, and copies into it what the update may
-  /// leave alone. Returns whether there was any of that, whose GPU work is on the current stream.
+  /// Makes a shadow for each parameter that is written, and fills in the values that the update may
+  /// not overwrite. Returns whether it copied any, and leaves that GPU work on the current stream.
   bool prepare(std::span<const Parameter* const> parameters, std::span<const plan::Write> writes,
                const std::function<void()>& progress);
   [[nodiscard]] const Parameter& shadow(plan::Index index) const { return shadows_[index].value(); }
@@ -37,7 +37,8 @@ class Staging {
   void free();
 
  private:
-  /// The shadow, with the originals of its tensors in their place.
+  /// Returns the parameter's shadow before it has memory, with the original tensors in place of the
+  /// copies.
   [[nodiscard]] Parameter outline_of(const Parameter& parameter) const;
   [[nodiscard]] at::Device place_of(const Parameter& parameter, const at::Tensor& original) const;
 

@@ -1,7 +1,6 @@
 #include "receiver/target.hpp"
 
 #include <algorithm>
-#include <utility>
 
 #include "base/text.hpp"
 #include "binding/user_code.hpp"

@@ -143,8 +143,8 @@ class Target {
   bool has_narrow_floats_;
   std::vector<plan::Manifest::Tie> ties_;
   std::vector<const void*> addresses_;  // of the runtime tensors, when the ties were found
-  // The last committed version, and those that have failed since, which left valid parameters
-  // alone.
+  // The last committed version, and the version of each update that has failed since. Those updates
+  // left the still valid parameters untouched.
   std::vector<Version> bases_;
   const int& rank_;
   std::optional<int> gpu_;

@@ -1,5 +1,6 @@
 // An engine keeps a few tensors in float32, such as decay rates and router biases, because rounding
-// them changes what the model computes. A trainer's blanket cast must not reach those.
+// them changes what the model computes. A trainer that casts all of its tensors must not round
+// those.
 #pragma once
 
 #include <string>

@@ -3,8 +3,8 @@
 
 namespace weightcast::runtime {
 
-/// Makes the calling thread one of those while it lives. The copies and layouts of its updates then
-/// go on the device's side stream.
+/// Marks the calling thread as a background thread while the scope lives. The copies and layouts of
+/// its updates then run on the device's side stream.
 class BackgroundScope {
  public:
   BackgroundScope();

@@ -113,7 +113,8 @@ class Broadcaster::Impl : public std::enable_shared_from_this<Impl> {
 
   [[nodiscard]] runtime::FleetChanges& fleet_changes() {
     if (!job_.coordinator_state()) {
-      throw UsageError("only the first trainer rank knows the job's engines; ask there");
+      throw UsageError(
+          "only the first trainer rank knows the job's engines; make this call on that rank");
     }
     return job_.coordinator_state()->changes;
   }

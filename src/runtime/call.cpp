@@ -48,7 +48,8 @@ void Call::prepare(const Request& announced, ProgressThread& progress) {
 sender::Snapshot& Call::take_snapshot(const plan::RankSchedule& schedule,
                                       ProgressThread& progress) {
   if (snapshot_) {
-    // An update that starts over must not cut this short, since the head start cannot be repeated.
+    // Only the timeout can end this wait. A start-over must not, since the snapshot of
+    // `take_head_start` cannot be taken again.
     snapshot_->settle(await_own_gpu());
     if (snapshot_->is_of(schedule.probes)) {
       return *snapshot_;
@@ -128,8 +129,8 @@ void Call::begin_source() {
   }
 }
 
-/// A GPU reads its shards in the order of the trainer's stream, so only host shards keep it
-/// waiting.
+/// A GPU reads its shards in the order of the trainer's stream, so this waits for that stream only
+/// if some shards are on the host.
 void Call::begin_snapshot() {
   EpochState& epoch = job_.epoch();
   const bool may_omit = !request_.subset && epoch.delivered;

@@ -4,7 +4,6 @@
 #include <exception>
 #include <functional>
 #include <memory>
-#include <optional>
 
 #include "runtime/job.hpp"
 #include "runtime/progress_thread.hpp"
@@ -22,17 +21,17 @@ class Call {
 
   [[nodiscard]] const commit::Request& request() const { return request_; }
 
-  /// Runs the trainer's hooks and takes the snapshot on this thread, for an update that goes on on
-  /// another. What they throw comes out of `prepare`, from where it reaches every rank.
-  /// `free_source` runs if the shards are done with before the update ends, perhaps twice.
+  /// Runs the trainer's hooks and takes the snapshot on this thread, for an update that continues
+  /// on another. `prepare` rethrows any exception, which thereby reaches every rank. `free_source`
+  /// runs, perhaps twice, if the shards are no longer needed before the update ends.
   void take_head_start(std::function<void()> free_source);
 
   /// Throws PlanError if the coordinator has announced another call.
   void check_agreement(const commit::Request& announced) const;
   /// Returns once the source can be read. An update that starts over calls it again.
   void prepare(const commit::Request& announced, ProgressThread& progress);
-  /// Makes sure of a snapshot for this plan, and throws WeightsError for what it shows. That of a
-  /// stream is filled as it is read.
+  /// Returns a snapshot for this plan, taking one if necessary, and throws WeightsError for bad
+  /// values in it. A stream's snapshot is filled as the stream is read.
   sender::Snapshot& take_snapshot(const plan::RankSchedule& schedule, ProgressThread& progress);
   /// Reads a stream's first wave, once in each run.
   void read_ahead(const plan::RankSchedule& schedule, ProgressThread& progress);
@@ -55,13 +54,13 @@ class Call {
   commit::Request request_;
   std::function<void()> work_;
   std::function<void()> free_source_ = [] {};
-  bool is_check_ = false;  // by what was announced, which the other ranks follow
+  bool is_check_ = false;  // of the announced call, which the other ranks follow
   bool has_awaited_ = false;
   bool has_begun_ = false;
   bool has_read_ahead_ = false;
-  bool overlaps_trainer_ = false;  // which may then change its weights at any time
+  bool overlaps_trainer_ = false;  // if set, the trainer may change its weights at any time
   std::exception_ptr failure_;
-  // Both from when the source is begun until it is forgotten.
+  // These two are set from `begin_source` until `forget_source`.
   std::shared_ptr<device::Event> source_written_;
   std::unique_ptr<sender::Snapshot> snapshot_;
 };

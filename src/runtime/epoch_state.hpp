@@ -11,19 +11,21 @@
 
 namespace weightcast::runtime {
 
-/// Making one involves no other rank.
+/// The constructor does not communicate with any other rank.
 class EpochState {
  public:
   EpochState(membership::View members, World::Backend& world, Options options);
 
-  /// Plans a subset when it first comes. The result is good until the next call.
+  /// Returns the schedule for a subset, and plans it on first use. The result is valid until the
+  /// next call.
   [[nodiscard]] const plan::RankSchedule& schedule(const plan::Subset& subset);
 
   const membership::View view;
   const plan::Roster roster;
   const std::optional<plan::Omission> omission;
   const std::unique_ptr<transport::Connector> connector;
-  /// Each epoch has new shared memory, which a dropped rank that thaws cannot reach.
+  /// Each epoch has new shared memory, so that a dropped rank which was only frozen cannot reach
+  /// it.
   LocalPeers local_peers;
   Deltas deltas;
   /// On a trainer rank, the digest of the omitted tensors, while all engines are known to hold

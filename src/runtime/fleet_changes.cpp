@@ -53,9 +53,10 @@ void FleetChanges::add_server(Server server) {
   const std::vector<membership::View> engines = waiting_engines();
   const auto workers = std::ranges::find(engines, std::optional(server.engine), number_of);
   if (workers == engines.end()) {
-    throw EngineError(-1, text("the workers of ", server.name, " do not wait as engine ",
-                               server.engine, "; first have all of them join this elastic World ",
-                               "and make their Broadcasters, and see their logs if they have"));
+    throw EngineError(
+        -1, text("the workers of ", server.name, " have not all joined as engine ", server.engine,
+                 "; have each of them join this elastic World and make its Broadcaster before "
+                 "add_server(), or see their logs if they have done so"));
   }
   if (const std::optional<std::string> refusal = try_planning(*workers)) {
     throw PlanError(text(server.name, ": ", *refusal));

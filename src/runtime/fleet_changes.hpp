@@ -23,8 +23,8 @@ class FleetChanges {
   void add_server(Server server);
   void remove_server(int engine);
 
-  /// Comes before the call is announced. A full update admits each engine that waits or tells it
-  /// why not, and the other ranks hear nothing of one that is refused.
+  /// Call this before the request is announced. For a full update, it admits each waiting engine or
+  /// tells it why not. The other ranks are not told of an engine that is refused.
   void apply(const commit::Request& request);
 
  private:

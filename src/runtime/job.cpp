@@ -37,7 +37,8 @@ void record_on_foreign_devices(const std::vector<Parameter>& parameters, device:
 void check_trainer(const Trainer& trainer, const Options& options) {
   if (trainer.stream && options.delta) {
     throw UsageError(
-        "most of a Stream is read once engines have paused, too late for a delta; "
+        "a Stream cannot be sent as a delta, because most of it is read only after the engines "
+        "have paused; "
         "give shards, or turn delta off");
   }
 }
@@ -273,7 +274,8 @@ bool Job::join_next_trainer(const std::stop_token& stop) try {
   throw DroppedError(rank_, refusal.what());
 }
 
-/// A trainer that has refused this engine may update others. A later one may still admit it.
+/// Closes the gate after a trainer has refused this engine, since that trainer may update the other
+/// engines. A later trainer may still admit this one.
 void Job::suspend() {
   receiver_->engine.set_isolated(true);
   receiver_->follow_isolation();

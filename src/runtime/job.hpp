@@ -73,7 +73,7 @@ class Job {
   [[nodiscard]] bool has_trainer() const { return progress_ != nullptr; }
   [[nodiscard]] ProgressThread& progress() const { return *progress_; }
   [[nodiscard]] bool is_coordinator() const { return is_coordinator_; }
-  /// Null on every other rank, and before `init_coordinator_state`.
+  /// Returns null unless this is the coordinator's rank and `init_coordinator_state` has run.
   [[nodiscard]] CoordinatorState* coordinator_state() const { return coordinator_state_.get(); }
   void init_coordinator_state();
 
@@ -89,7 +89,8 @@ class Job {
 
   /// Whether the trainer has gone, and another may come.
   [[nodiscard]] bool lacks_trainer() const;
-  /// Waits for that one and joins it. Returns false if `stop` is requested first, or none can come.
+  /// Waits for the next trainer and joins it. Returns false if `stop` is requested first, or no
+  /// trainer can come.
   [[nodiscard]] bool join_next_trainer(const std::stop_token& stop);
 
  private:

@@ -52,7 +52,8 @@ membership::Accepted join(ProgressThread& progress, const World::Backend& world,
                           const Options& options, const SelfDescription& self) {
   const ProgressThread::Activity activity(progress, options.on_wait);
   const int rank = world.rank();
-  // The others wait for this rank even if its own timeout is nonsense, so it has to tell them that.
+  // The other ranks wait for this one even if its own timeout is invalid, so it needs time to
+  // report that error to them.
   const Seconds timeout =
       is_valid_timeout(options.join_timeout) ? options.join_timeout : Options().join_timeout;
 

@@ -45,7 +45,7 @@ void PhaseWork::wind_up(commit::Outcome& outcome) {
   }
 }
 
-/// All that can be refused is refused here, while the engines still generate.
+/// Every check that can refuse an update runs here, while the engines still generate.
 commit::Prepared PhaseWork::run(const commit::Prepare& order) {
   request_ = order.request;
   if (order.is_traced) {
@@ -187,7 +187,7 @@ commit::DeltaOffer PhaseWork::offer_deltas() {
     if (!gpu_patches) {
       gpu_patches = std::make_unique<GpuPatches>(*gpu, job_.device(), job_.sums());
     }
-    gpu_patches->reserve(*schedule_, await);  // now, while running out of memory closes no gate
+    gpu_patches->reserve(*schedule_, await);  // allocate before any gate closes
   }
   std::optional<Deltas::Tools> tools;
   if (job_.sender() != nullptr) {
@@ -258,7 +258,7 @@ commit::Held PhaseWork::run(const commit::Hold& /*order*/) {
   if (mode_ == Mode::in_place) {
     const std::shared_ptr<void> stream = choose_stream();
     leases_ =
-        open_leases(job_, *schedule_, stamp_.attempt);  // now, while a failure can still be a no
+        open_leases(job_, *schedule_, stamp_.attempt);  // a failure here can still abort the update
   } else if (call_ != nullptr) {
     call_->free_source();
   }
@@ -269,10 +269,10 @@ commit::Held PhaseWork::run(const commit::Hold& /*order*/) {
 Done PhaseWork::run(const commit::Pause& order) {
   receiver_->engine.pause(order.steps, progress_.waiter());
   if (receiver_->engine_thread) {
-    receiver_->engine.check_ready();  // its own thread has worked since `prepare`
+    receiver_->engine.check_ready();  // the engine has run since `prepare`
   }
   if (mode_ == Mode::staged) {
-    receiver_->engine.drop_caches();  // now, while a failure can still be a no
+    receiver_->engine.drop_caches();  // a failure here can still abort the update
   }
   await_stream();  // it may hold steps that read the weights, or collectives
   return {};
@@ -295,7 +295,7 @@ commit::Transferred PhaseWork::run(const commit::Transfer& order) {
   }
   transferred_ =
       transfer(job_, *schedule_, writes_, order.lengths, snapshot_, *leases_, progress_, timeline_);
-  leases_.reset();  // a vote says that no lender's ring is mapped here
+  leases_.reset();  // a rank must unmap its lenders' rings before it votes
   commit::Transferred reply{transferred_.checksums};
   if (call_ != nullptr) {
     call_->confirm(transferred_.packed.value_or(0) - transferred_.quantised, progress_);

@@ -16,7 +16,7 @@ class PhaseWork {
   /// `call` is null on a rank that does not train, and in the set-up.
   PhaseWork(Job& job, Call* call);
 
-  /// Throws Interrupted if the attempt has moved on, and anything else to answer no.
+  /// Throws Interrupted if the attempt has moved on. Any other exception makes the rank answer no.
   [[nodiscard]] commit::Reply carry_out(const commit::Order& order);
   /// Leaves the rank in the state that the outcome calls for. A hook that fails adds to its fault.
   void wind_up(commit::Outcome& outcome);
@@ -47,7 +47,8 @@ class PhaseWork {
   [[nodiscard]] bool is(commit::CallKind kind) const { return request_.kind == kind; }
   [[nodiscard]] ServerPool& servers() const { return job_.coordinator_state()->servers; }
   void adopt(const Bytes& view);
-  /// The epoch's, if this attempt is an update that names no tensors, and no catch-up.
+  /// Returns the epoch's omission if this attempt is a full update and not a catch-up, and else
+  /// null.
   [[nodiscard]] const plan::Omission* omission() const;
   [[nodiscard]] const plan::Subset& subset() const {
     return omits_ ? omission()->sent : request_.subset;
@@ -83,10 +84,10 @@ class PhaseWork {
   bool is_closed_ = false;
 
   std::optional<plan::VerifyPlan> verify_plan_;
-  bool omits_ = false;  // the untrained tensors
+  bool omits_ = false;  // whether this update omits the untrained tensors
   const plan::RankSchedule* schedule_ = nullptr;
   std::optional<plan::RankSchedule> catch_up_schedule_;  // the epoch's, with further probes
-  sender::Snapshot* snapshot_ = nullptr;                 // the call's
+  sender::Snapshot* snapshot_ = nullptr;                 // owned by the call
   std::vector<plan::Write> writes_;
   std::unique_ptr<SlotLeases> leases_;
   TransferResult transferred_;

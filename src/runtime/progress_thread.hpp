@@ -29,17 +29,18 @@ struct Interrupted : std::exception {};
 /// What the caller is waiting for. If the update stalls, a rank that waits for others is not
 /// blamed.
 enum class Awaited : std::uint8_t {
-  completion,  ///< of a round, and nothing else, so that the caller need not poll
-  wire,        ///< or a kernel
+  completion,  ///< only a round's completion, so the caller need not poll
+  wire,        ///< the wire or a kernel
   local_peer,
   own_gpu,
 };
 
-/// It lives for as long as the rank is in one trainer's job. Its methods are for the caller's
-/// thread, whose every wait in an attempt ends when the protocol's deadline does.
+/// The thread lives for as long as the rank is in one trainer's job. The public methods are for the
+/// caller's thread. During an attempt, each of their waits ends at the protocol's deadline.
 class ProgressThread {
  public:
-  /// Marks one call into the library. A channel that must be polled is polled only meanwhile.
+  /// Marks one call into the library. A channel that needs polling is polled only during an
+  /// activity.
   class Activity {
    public:
     Activity(ProgressThread& thread, std::function<void()> on_wait);
@@ -86,7 +87,8 @@ class ProgressThread {
   /// Tells the coordinator that this rank is getting on with its work.
   void note_progress();
 
-  /// Takes over `wire` until `release_wire`, and aborts it if the update strands it.
+  /// Drives `wire` until `release_wire`, and aborts it if the attempt ends or starts over
+  /// meanwhile.
   void drive(Wire& wire, commit::Phase phase);
   void release_wire();
   /// Empties `wire` at once. The abort may be slow, and goes on until the activity ends.
@@ -104,7 +106,8 @@ class ProgressThread {
   [[nodiscard]] Clock::duration time_waited();
 
  private:
-  /// Between attempts, what `on_wait` throws comes out of this. During one, it aborts the attempt.
+  /// Runs `on_wait`. Between attempts, its exception propagates. During an attempt, its exception
+  /// aborts the attempt.
   void check_interrupts();
 
   // The mutex is held for these.

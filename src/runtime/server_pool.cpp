@@ -1,7 +1,6 @@
 #include "runtime/server_pool.hpp"
 
 #include <algorithm>
-#include <map>
 
 #include "base/log.hpp"
 #include "base/text.hpp"
@@ -35,8 +34,9 @@ ServerPool::ServerPool(std::vector<Server> servers, ProgressThread& progress, Se
   for (Server& server : servers) {
     check_hooks(server);
     if (unclaimed.erase(server.engine) == 0) {
-      throw UsageError(text("the server '", server.name, "' needs the number of an engine that ",
-                            "has joined and that no other server has; it gives ", server.engine));
+      throw UsageError(text("the server '", server.name, "' names engine ", server.engine,
+                            ", which has not joined or belongs to another server; give it the "
+                            "number with which its workers joined"));
     }
     handles_.emplace_back().server = std::make_shared<Server>(std::move(server));
   }
@@ -110,10 +110,10 @@ void ServerPool::resume(const commit::Request& request) {
   });
 }
 
-/// Each server takes its steps by itself, so that one which is silent keeps no other paused.
+/// Each server recovers independently, so that an unresponsive server keeps no other paused.
 void ServerPool::recover(const commit::RecoverServers& order) {
   for (Handle& handle : handles_) {
-    handle.step = Step::collect;  // so that no request to resume overtakes one to pause
+    handle.step = Step::collect;  // so that a resume cannot overtake a pending pause
     handle.awaited_since = Clock::now();
   }
   std::optional<ServerFailure> not_resumed;
@@ -166,7 +166,8 @@ void ServerPool::follow_view() {
     }
     log::warn(text("going on without ", handle.server->name));
     const DetachableThread retiring([server = handle.server, resuming = handle.resuming] {
-      // A request to resume that is still running would undo this, so it is then done twice.
+      // A resume that is still running would undo `retire`, so `retire` runs again once it has
+      // ended.
       if (!std::unique_lock(*resuming, std::try_to_lock)) {
         const DetachableThread again([server, resuming] {
           const std::scoped_lock lock(*resuming);
@@ -269,7 +270,7 @@ std::vector<ServerFailure> ServerPool::await() {
     try {
       on_wait();
     } catch (const Interrupted&) {
-      report(failures);  // the attempt may start over, and must not pass these servers by
+      report(failures);  // a start-over must not lose these failures
       throw;
     }
   }

@@ -18,8 +18,8 @@ namespace weightcast::runtime {
 /// Throws UsageError if the server lacks a hook that it needs.
 void check_hooks(const Server& server);
 
-/// It decides nothing: it reports failures to the coordinator, which drops the server or ends the
-/// attempt. A step that an attempt has already taken is not repeated when that attempt starts over.
+/// The pool makes no decisions. It reports failures to the coordinator, which drops the server or
+/// ends the attempt. A step that an attempt has already taken is not repeated when it starts over.
 class ServerPool {
  public:
   /// `progress` is the coordinator's, and must outlive this. Throws UsageError for a server whose
@@ -27,7 +27,7 @@ class ServerPool {
   ServerPool(std::vector<Server> servers, ProgressThread& progress, Seconds timeout);
 
   [[nodiscard]] bool empty() const { return handles_.empty(); }
-  /// These two come between attempts, and retire nobody.
+  /// Call these two between attempts. Neither runs a server's `retire` hook.
   void add(std::shared_ptr<const Server> server);
   void forget(int engine);
 
@@ -91,7 +91,8 @@ class ServerPool {
   std::list<Handle> handles_;
   ProgressThread& progress_;
   Seconds timeout_;
-  std::optional<membership::Epoch> followed_;  // that of the view, when this attempt last looked
+  // The view's epoch at this attempt's last `follow_view`.
+  std::optional<membership::Epoch> followed_;
 };
 
 }  // namespace weightcast::runtime

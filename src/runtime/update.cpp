@@ -117,7 +117,7 @@ class Update {
     } catch (const std::exception&) {
       answer.fault = current_fault(job_.rank(), doing(order.phase()));
       if (job_.sender() && work_.request().kind == CallKind::check) {
-        job_.sender()->source.drain();  // the others cannot answer until this rank has
+        job_.sender()->source.drain();  // the other ranks may be waiting in its collectives
       }
     }
     answer.busy_seconds = Seconds(Clock::now() - progress_.time_waited() - start).count();
@@ -153,7 +153,7 @@ void begin_call(Job& job, const commit::Request& request) {
   job.progress().with_protocol([](RankProtocol& it) { it.participant().announce(Clock::now()); });
 }
 
-/// Sends away the threads that wait at a closed gate, once no update can come to open it.
+/// Once no update can come, makes the threads that wait at a closed gate throw a ClosedError.
 void close_if_orphaned(Job& job) {
   const auto is_orphaned = [](RankProtocol& it) { return it.participant().is_orphaned(); };
   if (job.receiver() && job.progress().with_protocol(is_orphaned) && !job.lacks_trainer()) {
@@ -161,7 +161,8 @@ void close_if_orphaned(Job& job) {
   }
 }
 
-/// An engine that waits for the next trainer only logs the death of the last.
+/// Throws if the trainer has died. An engine that will wait for the next trainer only logs the
+/// death.
 void report_death(Job& job) {
   const std::optional<Fault> death =
       job.progress().with_protocol([](RankProtocol& it) { return it.participant().take_death(); });

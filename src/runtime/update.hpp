@@ -13,11 +13,11 @@ namespace weightcast::runtime {
 /// for the first update to deal with.
 void set_up(Job& job, const std::function<void()>& on_wait, bool is_elastic);
 
-/// A trainer rank brings a call. `on_ticket` is told the attempt's number.
+/// Runs a trainer rank's call. `on_ticket` is given the attempt's number.
 Report send(Job& job, Call& call, const std::function<void(Ticket)>& on_ticket);
 
-/// Any other rank waits for the next attempt after `after`. It gets nothing if `stop` is requested
-/// first, or no update can come.
+/// On a rank that does not train, takes part in the first attempt whose number is above `after`.
+/// Returns nothing if `stop` is requested first, or no update can come.
 std::optional<Report> receive(Job& job, const std::stop_token& stop, Ticket after = 0);
 
 }  // namespace weightcast::runtime

@@ -138,9 +138,10 @@ class Verifier {
     };
     if (!held.runtime_digest || !std::ranges::all_of(cuts, has_arrived_so)) {
       throw PlanError(
-          text(held.parameter.name, " on rank ", job_.rank(), " is cast or has a lossy ",
-               "layout, so it can be checked only after an update has written it, and ",
-               "until an engine that holds it in another way joins or leaves; send it first"));
+          text("check() cannot verify ", held.parameter.name, " on rank ", job_.rank(),
+               ". It is cast or has a lossy layout, so it is compared with the digest that was "
+               "recorded when it was last sent. That digest is missing, or an engine with another "
+               "sharding has since joined or left. Run a full update, then check again."));
     }
   }
 

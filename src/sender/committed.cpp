@@ -7,7 +7,7 @@
 namespace weightcast::sender {
 namespace {
 
-/// A commit falls in the pause, so records are merged only once there are this many.
+/// Commits happen while engines are paused, so records are merged only once there are this many.
 constexpr std::size_t kMostRecords = 16;
 
 }  // namespace

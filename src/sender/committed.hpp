@@ -1,4 +1,5 @@
-// What a trainer rank's weights were at the last commit, so that a catch-up can send no others.
+// Records the digests of a trainer rank's weights at the last commit, so that a catch-up can prove
+// that it sends the same weights.
 #pragma once
 
 #include <cstdint>

@@ -11,8 +11,8 @@
 
 namespace weightcast::sender {
 
-/// Keeps a result until its last expected read. When there is no room, it drops the one that is
-/// needed last. Of results that no read is expected for, it drops the oldest.
+/// Keeps each result until its last expected read. When there is no room, it drops the result that
+/// is needed furthest in the future. Among results with no expected read, it drops the oldest.
 class ComputedShards {
  public:
   /// Besides the newest result, there is room for `count` of any size, or for more that fit in

@@ -150,8 +150,9 @@ void Source::expect(const plan::RankSchedule& schedule, bool patchable) const {
       }
     }
   }
-  // The routes' buckets take turns. Each route may stop inside a large shard of its own, or all may
-  // take slices of the same small shards, whose dtype may be twice as wide as the one that travels.
+  // The routes' buckets are packed in turns. Each route may stop inside a large shard of its own,
+  // or all may take slices of the same small shards, whose dtype may be twice as wide as the one
+  // that is sent.
   computed_.expect(reads, {routes.size(), 2 * std::ssize(routes) * schedule.slot_bytes});
 }
 

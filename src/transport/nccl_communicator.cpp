@@ -55,7 +55,8 @@ bool NcclCommunicator::ready(std::string_view doing) {
   return state == ncclSuccess;
 }
 
-/// Closes the group whatever happens, since an open one would swallow this thread's next calls.
+/// Closes the group whatever happens, since an open group would capture this thread's next NCCL
+/// calls.
 void NcclCommunicator::launch(const Round& round) {
   const std::unique_lock lock = lock_for_call();
   check_nccl(ncclGroupStart(), "starting a round");

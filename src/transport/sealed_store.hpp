@@ -11,8 +11,8 @@
 
 namespace weightcast::transport {
 
-/// The store that a backend gets. Values are encrypted, so a stranger can neither read a rank's
-/// address nor put its own in that place. Waits poll, so that they can be cancelled.
+/// The store that a backend is given. Values are encrypted, so a process without the job's secret
+/// can neither read a rank's address nor replace it. Waits poll, so that they can be cancelled.
 class SealedStore final : public c10d::Store {
  public:
   using Keys = std::vector<std::string>;

@@ -17,7 +17,7 @@ namespace {
 using control::Socket;
 using Addresses = std::map<int, control::Address>;
 
-/// A token names its connection and both ranks, and then signs those.
+/// A token holds the connection's id and both ranks, followed by a signature of them.
 constexpr std::size_t kTokenHead = sizeof(std::uint64_t) + (2 * sizeof(int));
 constexpr std::size_t kTokenBytes = kTokenHead + sizeof(control::Tag);
 constexpr std::size_t kTcpSegmentBytes = std::size_t{1} << 20U;

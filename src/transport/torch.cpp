@@ -19,7 +19,8 @@
 namespace weightcast::transport {
 namespace {
 
-/// The library keeps the deadlines, and some backends end the process when their own has passed.
+/// This timeout is long because weightcast enforces its own, and some backends end the process when
+/// theirs expires.
 constexpr std::chrono::minutes kBackendTimeout{30};
 /// Gloo closes all its sockets when a wait times out, so waits are as long as it allows.
 constexpr std::chrono::days kLongestWait{24};
@@ -100,7 +101,8 @@ class BackendThread {
   }
 
   void connect(const weightcast::Store& store) {
-    // A backend may wait for the other ranks in a way that nothing can cancel, so they meet first.
+    // A backend's constructor may wait for the other ranks, and cannot be cancelled. So the ranks
+    // first meet in the store.
     if (store->add("arrivals", 1) == group_.size) {
       store->set("complete", std::string("yes"));
     }

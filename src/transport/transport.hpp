@@ -14,8 +14,8 @@
 
 namespace weightcast::transport {
 
-/// A point in a GPU stream. Through these, a transport's stream and the caller's wait for each
-/// other without the host. The transport's part is on a thread of its own.
+/// A point in a GPU stream. Fences let the transport's stream and the caller's wait for each other
+/// without involving the host. The transport uses them from a thread of its own.
 class Fence {
  public:
   virtual ~Fence() = default;

@@ -24,7 +24,7 @@ namespace {
 constexpr std::size_t kUcxHostSegmentBytes = std::size_t{1} << 20U;
 constexpr std::size_t kUcxGpuSegmentBytes = std::size_t{4} << 20U;
 
-/// As much as the smallest ring that a plan chooses for a large model.
+/// The size of a trial registration, which is that of the smallest ring for a large model.
 constexpr std::size_t kUcxTrialBytes = std::size_t{32} << 20U;
 
 constexpr std::chrono::microseconds kUcxLongestNapInRound{100};

@@ -17,8 +17,9 @@ namespace {
 
 /// Each applies unless the user has set UCX_<name>.
 constexpr auto kUcxDefaults = std::to_array<std::pair<const char*, const char*>>({
-    // UCX's TCP listens on every interface, and writes wherever in the process a packet says.
-    // Its System V memory takes a peer in another PID namespace for reachable, and then fails.
+    // UCX's TCP listens on every interface, and writes to any address in the process that a packet
+    // names. Its System V transport wrongly assumes that it can reach a peer in another PID
+    // namespace.
     {"TLS", "^tcp,sysv"},
     // Endpoints must survive a peer's death, and UCX otherwise gives those no shared memory.
     {"MM_ERROR_HANDLING", "y"},

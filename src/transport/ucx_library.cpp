@@ -46,8 +46,8 @@ void find_ucx_function(void* handle, const char* name, Function& function) {
   }
 }
 
-/// As it loads, UCX takes SIGHUP and the signals of a crash, and replaces the thread's signal
-/// stack. They are given back, unless other code loaded UCX first or the user has asked for its
+/// Loading UCX installs handlers for SIGHUP and the crash signals, and replaces the thread's signal
+/// stack. This restores them, unless other code loaded UCX first or the user asked for its
 /// handlers.
 void* open_ucx() {
   const bool keeps_signals = dlopen("libucs.so.0", RTLD_LAZY | RTLD_NOLOAD) != nullptr ||

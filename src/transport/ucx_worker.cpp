@@ -111,9 +111,8 @@ UcxWorker::Peer& UcxWorker::connect(int rank) {
     params.err_handler.cb = [](void* failure, ucp_ep_h /*endpoint*/, ucs_status_t status) {
       *static_cast<ucs_status_t*>(failure) = status;
     };
-    check_ucx(
-        ucx().ucp_ep_create(worker_, &params, &peer.endpoint),
-        text("connecting to rank ", rank, ", for which it uses TCP only if UCX_TLS names it"));
+    check_ucx(ucx().ucp_ep_create(worker_, &params, &peer.endpoint),
+              text("connecting to rank ", rank, " (UCX uses TCP only if UCX_TLS names it)"));
   }
   return peer;
 }

@@ -43,7 +43,7 @@ TEST(Codec, DamagedBytesAreRefusedOrMeanExactlyWhatTheySay) {
     try {
       EXPECT_EQ(encode(decode<Sample>(bytes)), bytes);
     } catch (const Failure&) {
-      // The other right answer.
+      // Refusing the bytes is also correct.
     }
   }
 }

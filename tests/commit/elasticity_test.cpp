@@ -75,7 +75,7 @@ TEST(Dropping, AnEngineOnTheTrainersRanksStays) {
   EXPECT_TRUE(cluster.referee.view().has(1));
 }
 
-/// For a long time, and for each that is near the timeout.
+/// Runs the test for one long outage, and for each length of outage near the timeout.
 void for_each_outage(const std::function<void(Time::duration, std::uint64_t seed)>& scenario) {
   for (int ticks = -8; ticks <= 12; ++ticks) {
     for (std::uint64_t seed = 0; seed < 8; ++seed) {

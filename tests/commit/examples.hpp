@@ -35,13 +35,13 @@ Wanted last_task(const Rank& rank) {
 
 inline void die_unnoticed(Rank& rank) { rank.crash(/*is_reported=*/false); }
 
-/// Of the rank's latest outcome; empty if that was a success.
+/// The error of the rank's latest outcome, or an empty string if that was a success.
 inline std::string error_of(const Rank& rank) {
   return rank.outcomes.empty() ? "no outcome"
                                : rank.outcomes.back().fault.value_or(Fault()).message;
 }
 
-/// Those of the ranks that are running.
+/// The errors of the ranks that are running.
 inline std::vector<std::string> errors(const Cluster& cluster) {
   std::vector<std::string> messages;
   for (const Rank& rank : cluster.ranks) {

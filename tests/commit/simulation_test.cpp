@@ -49,7 +49,8 @@ std::vector<Coverage::Cell> find_gaps(const Coverage& coverage) {
   return gaps;
 }
 
-/// Fewer schedules come to the servers' phases, so these need only each fault, and each role.
+/// Fewer schedules reach the servers' phases, so each of those phases need only see every fault and
+/// every role, and not every pair of the two.
 void expect_every_row_and_column(const Coverage& coverage, Phase phase) {
   std::set<Injection> injections;
   std::set<Role> roles;

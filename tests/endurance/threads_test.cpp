@@ -74,7 +74,7 @@ class Engine {
           read(step->version());
         }
       } catch (const AsleepError&) {
-        // It will wake.
+        // The engine will be woken.
       } catch (const ClosedError&) {
         ++shut_out;
         return;

@@ -27,7 +27,7 @@ std::size_t mutate(std::uint8_t* data, std::size_t size, std::size_t max_size, u
   Mutator mutator(seed);
   if (mutator.below(8) != 0) {
     try {
-      // Most of a corpus is refused early, so keep going back to what is not.
+      // Most of a corpus is refused early, so keep returning to the seeds, which are accepted.
       const std::vector<Bytes>& seeds = target().seeds;
       const Bytes changed =
           target().mutate(mutator.below(8) == 0 ? std::span(seeds[mutator.below(seeds.size())])
@@ -38,7 +38,7 @@ std::size_t mutate(std::uint8_t* data, std::size_t size, std::size_t max_size, u
         return changed.size();
       }
     } catch (const Failure&) {
-      // It has no fields to change.
+      // The input does not decode, so it has no fields to change.
     }
   }
   return LLVMFuzzerMutate(data, size, max_size);

@@ -22,7 +22,7 @@ struct Target {
 /// Each program has its own.
 [[nodiscard]] Target make_target();
 
-/// Makes a finding of an input for which `holds` is false.
+/// Reports the present input as a finding unless `holds` is true.
 void require(bool holds, std::source_location where = std::source_location::current());
 
 /// A target whose inputs are encodings of `Input`. All that decodes must encode to the same bytes.

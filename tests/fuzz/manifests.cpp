@@ -1,7 +1,5 @@
 // Manifests, through to every rank's schedule. They give a PlanError, or a plan that delivers each
 // wanted element once and touches nothing outside a bucket or a shard.
-#include <array>
-#include <numeric>
 
 #include "base/limits.hpp"
 #include "base/options.hpp"

@@ -1,6 +1,5 @@
 // Patches, for the host's decoder and for a GPU's grid. No patch touches anything outside its run,
 // and one that either side has made gives the new version on both.
-#include <algorithm>
 
 #include "base/tensor.hpp"
 #include "fuzz/fuzzer.hpp"

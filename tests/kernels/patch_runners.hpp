@@ -2,7 +2,6 @@
 // size that the code is promised, so that a sanitizer sees any overrun.
 #pragma once
 
-#include <cstring>
 #include <optional>
 
 #include "base/bytes.hpp"

@@ -3,7 +3,6 @@
 
 #include <gmock/gmock.h>
 
-#include <algorithm>
 #include <stdexcept>
 #include <string>
 #include <string_view>

@@ -1,4 +1,4 @@
-// Plays a plan on paper. A bucket holds the identities of elements in place of their values.
+// Simulates a plan. A bucket holds the identities of elements in place of their values.
 #pragma once
 
 #include <cstdint>

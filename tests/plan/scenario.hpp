@@ -22,7 +22,8 @@ struct Scenario {
 /// Adds matrices, which most parameters would take quantised, each in its own way.
 void add_matrices(Scenario& scenario, Dice& dice);
 
-/// Splits each node into neighbourhoods. Under NCCL, only a first rank may be a trainer.
+/// Splits each node into groups of local peers. Under NCCL, only a group's first rank may be a
+/// trainer.
 void share_rings(Scenario& scenario, Dice& dice);
 
 /// Makes the trainer's shards a stream, one time in three.

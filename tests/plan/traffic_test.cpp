@@ -3,8 +3,6 @@
 
 #include <gtest/gtest.h>
 
-#include <numeric>
-
 #include "base/text.hpp"
 #include "plan/cluster.hpp"
 

@@ -8,7 +8,7 @@
 
 namespace weightcast::test {
 
-/// A way to a store, on which calls hang while it is frozen. It thaws when it is destroyed.
+/// A proxy for a store, whose calls hang while it is frozen. It resumes them when it is destroyed.
 class Freezer {
  public:
   Freezer() = default;

@@ -35,7 +35,7 @@ std::unique_ptr<transport::Connection> connect(c10d::Store& store, const std::st
   return transport::tcp_connector(listener, addresses, rank)->connect(encode(std::uint64_t{1}));
 }
 
-/// Operations that start together. They advance only while somebody asks after them.
+/// Operations that start together. They advance only while they are polled.
 struct Batch final : c10d::Work {
   using Work::finish;
 

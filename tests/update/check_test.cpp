@@ -128,7 +128,7 @@ TEST_F(Check, SaysSoIfALossyParameterHasNothingToBeComparedWith) {
     peer.rollout->initial_version = 0;
   }
   peer.connect();
-  EXPECT_THAT([&] { peer.check(); }, throws<PlanError>("lossy", "only after an update"));
+  EXPECT_THAT([&] { peer.check(); }, throws<PlanError>("lossy", "check() cannot verify"));
 }
 
 TEST_F(Check, AnEngineThatLeavesTakesNothingFromTheOthersRecords) {
@@ -147,7 +147,7 @@ TEST_F(Check, AnEngineThatCutALossyParameterOtherwiseLeavesNoFalseMismatch) {
   peer.update(1);
   peer.check();
   if (stays_when_the_last_leaves()) {
-    EXPECT_THAT([&] { peer.check(); }, throws<PlanError>("lossy on rank 2", "joins or leaves"));
+    EXPECT_THAT([&] { peer.check(); }, throws<PlanError>("lossy on rank 2", "joined or left"));
     peer.update(1, {{"lossy"}});
     peer.check();
   }

@@ -14,7 +14,7 @@ void flip_a_bit(std::span<std::byte> bytes) { bytes[bytes.size() / 2] ^= std::by
 
 class Checksums : public EitherMode {
  protected:
-  /// Of all that reaches this rank over the wire.
+  /// Damages everything that reaches this rank over the wire.
   void damage(const Damage& harm) const {
     peer.tap->damages = harm;
     tap_gpu_transport(harm);

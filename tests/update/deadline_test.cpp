@@ -1,8 +1,6 @@
 // Ranks that are late, stuck or gone. Rank 0 is the trainer.
 #include <gtest/gtest.h>
 
-#include <thread>
-
 #include "base/text.hpp"
 #include "base/throws.hpp"
 #include "update/peer.hpp"

@@ -51,7 +51,8 @@ class GpuHazard : public EitherMode {
 
 INSTANTIATE_TEST_SUITE_P(Modes, GpuHazard, kModes, name_mode);
 
-/// Returns once the first launch of a kernel has, and fails the test if only a rescue ends it.
+/// Returns once the first launch of a kernel has returned, and fails the test if that launch had to
+/// be released by force.
 void launch_a_new_kernel() {
   const std::future<void> launch = std::async(std::launch::async, gpu::launch_for_the_first_time);
   if (launch.wait_for(20s) == std::future_status::timeout) {

@@ -12,7 +12,7 @@
 namespace weightcast::test {
 namespace {
 
-/// Every rank throws the same dice, and keeps what falls to it.
+/// Every rank draws the same random numbers, and keeps its own part of the job.
 class Scenario {
  public:
   Scenario(int seed, Schedule schedule, Mode mode) : dice_(seed), own_dice_((seed * 100) + rank()) {

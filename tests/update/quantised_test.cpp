@@ -176,7 +176,7 @@ TEST(Quantised, PaddingGetsItsScalesFromTheEngine) {
   EXPECT_EQ(job.update(1).bytes_received_max, kWeight.bytes());
 }
 
-/// Fused, ragged, stacked and cast weights. Every rank throws the same dice.
+/// Fused, ragged, stacked and cast weights. Every rank draws the same random numbers.
 class Scenario : public Job {
  public:
   Scenario(int seed, bool uses_gpu)

@@ -2,7 +2,6 @@
 #pragma once
 
 #include "update/four_layers.hpp"
-#include "weightcast/layouts.hpp"
 
 namespace weightcast::test {
 

@@ -2,7 +2,6 @@
 #include <gtest/gtest.h>
 
 #include "base/throws.hpp"
-#include "update/parameters.hpp"
 #include "update/staged_layers.hpp"
 
 namespace weightcast::test {

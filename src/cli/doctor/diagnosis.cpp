@@ -103,7 +103,7 @@ void check_gpus(Checks& checks, const std::vector<RankInfo>& infos) {
         return gpu && users[gpu->uuid] > 1;
       });
   checks.expect_alike(
-      Severity::warning, "The GPU", "The slowest sets the pace.",
+      Severity::warning, "The GPU", "The slowest GPU limits every update.",
       [](const RankInfo& it) { return if_gpu(it, it.own_gpu().value_or(Setup::Gpu()).model); });
   checks.expect_alike(Severity::warning, "The driver's CUDA", "NCCL may set up hosts differently.",
                       [](const RankInfo& info) { return if_gpu(info, info.setup.driver); });
@@ -181,12 +181,13 @@ std::vector<Finding> diagnose(const std::vector<Link>& links,
              " on ", hosts.at(link.to), link.is_staged ? ", in staged mode," : "");
     if (!link.failure.empty()) {
       findings.push_back(
-          {Severity::error, text(name, " failed. With those as ranks 0 and 1: ", link.failure)});
+          {Severity::error,
+           text(name, " failed. This error calls its ends ranks 0 and 1: ", link.failure)});
     } else if (link.bytes_per_second < best[kind_of(link)] / 2) {
       findings.push_back(
           {Severity::warning, text(name, " carries ", format_rate(link.bytes_per_second),
                                    ", and the best of its kind ", format_rate(best[kind_of(link)]),
-                                   ". A relay goes at its slowest link.")});
+                                   ". The slowest link limits every relay.")});
     }
   }
   return findings;

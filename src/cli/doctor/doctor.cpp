@@ -19,7 +19,7 @@ bool has_error(const std::vector<Finding>& findings) {
   return std::ranges::count(findings, Finding::Severity::error, &Finding::severity) > 0;
 }
 
-/// Empty except on rank 0.
+/// Returns the measured links on rank 0, and an empty list on the other ranks.
 std::vector<Link> measure_links(MpiJob& job) {
   std::vector<Link> links;
   for (const std::vector<Link>& round : plan_rounds(job.hosts())) {
@@ -27,7 +27,7 @@ std::vector<Link> measure_links(MpiJob& job) {
         round, [&](const Link& link) { return link.from == job.rank() || link.to == job.rank(); });
     const std::optional<World> pair = job.pair_up(
         own == round.end() ? std::nullopt : std::optional(std::pair(own->from, own->to)));
-    // NCCL takes no staged update unless it is named, so such a link has a second transport.
+    // Staged updates do not use NCCL by default, so an NCCL link is measured again in staged mode.
     bool is_due = pair.has_value();
     for (const bool is_staged : {false, true}) {
       TextsByRank reports = job.gather([&] {
@@ -71,7 +71,8 @@ void doctor(MpiJob& job, const Flags& flags) {
       throw Error("a job would fail on these ranks, so their links were not measured");
     }
     if (job.size() == 1) {
-      print_note("one rank has no links; start one for each GPU, as in mpirun -np 8");
+      print_note(
+          "a single rank has no links to measure; start a rank for each GPU, as in mpirun -np 8");
     }
   });
 

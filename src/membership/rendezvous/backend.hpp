@@ -1,4 +1,4 @@
-// What a way of launching has to provide.
+// The interface behind a World. MPI and stores each implement it.
 #pragma once
 
 #include <atomic>

@@ -10,7 +10,7 @@ using control::Envelope;
 
 /// After this much silence, rank 0 may have been replaced.
 constexpr auto kSuspectSilence = 2 * control::kTcpHeartbeat;
-/// Rank 0 is surely alive, though it cannot be reached, once it has rewritten its record so often.
+/// If rank 0 rewrites its record this many times, it is certainly alive, even if it is unreachable.
 constexpr std::uint64_t kRewritesToBeSure = 4;
 
 }  // namespace
@@ -143,7 +143,7 @@ void RendezvousClient::judge_silence(const LeaderKey::Reading& reading) {
     state_ = State::dismissed;
     refusal_ = std::make_exception_ptr(DroppedError(
         0, text("trainer rank 0 goes on without ", options_.self.seat.name(),
-                ", whose connections it no longer gets; check the firewall, and join afresh")));
+                ", which can no longer connect to it; check the firewall, and join afresh")));
     changed_.notify_all();
   }
 }
@@ -177,7 +177,7 @@ void RendezvousClient::consider(const LeaderKey::Reading& reading) {
 
 bool RendezvousClient::should_follow(const LeaderRecord& record) const {
   if (options_.self.seat.is_returning && leader_.replaces(record)) {
-    return false;  // somebody has put an old record back
+    return false;  // an old record has been written back to the store
   }
   if (has_seat()) {
     return wants_seat_ || (seated_.is_elastic && record.replaces(leader_));
@@ -285,7 +285,8 @@ std::optional<Seated> RendezvousClient::take_answer() {
   if (std::exchange(has_answer_, false)) {
     return seated_;
   }
-  // A process that has applied hears from rank 0 why the join failed, even if the store goes too.
+  // A process that has applied waits for rank 0 to say why the join failed, even if the store has
+  // failed too.
   if (store_failure_ && state_ != State::applying) {
     std::rethrow_exception(store_failure_);
   }

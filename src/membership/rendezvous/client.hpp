@@ -1,5 +1,6 @@
-// Every other process's side of the rendezvous. It reads trainer rank 0's address from the store,
-// connects, and applies for its seat. In an elastic World it does so again for each new trainer.
+// The rendezvous on every process but trainer rank 0. The client reads rank 0's address from the
+// store, connects, and applies for its seat. In an elastic World it does so again for each new
+// trainer.
 #pragma once
 
 #include <condition_variable>
@@ -15,8 +16,8 @@
 
 namespace weightcast::membership {
 
-/// Once it is seated, it reads the store only while rank 0 is silent. The store thread holds a
-/// reference to it, and may outlive `close` if the store is frozen.
+/// Once the client has a seat, it reads the store only while rank 0 is silent. The store thread
+/// holds a reference to the client, and may outlive `close` if the store is frozen.
 class RendezvousClient : public std::enable_shared_from_this<RendezvousClient> {
  public:
   RendezvousClient(RendezvousOptions options, LeaderKey key);
@@ -57,7 +58,7 @@ class RendezvousClient : public std::enable_shared_from_this<RendezvousClient> {
     return state_ == State::seated || state_ == State::probing;
   }
   [[nodiscard]] bool is_connected() const { return state_ == State::applying || has_seat(); }
-  /// Whether to leave `leader_` for the rank 0 that wrote this record.
+  /// Whether to switch from `leader_` to the rank 0 that wrote this record.
   [[nodiscard]] bool should_follow(const LeaderRecord& record) const;
   void note_unreachable(const std::string& reason);
   /// `state` is `applying` or `probing`.
@@ -75,7 +76,7 @@ class RendezvousClient : public std::enable_shared_from_this<RendezvousClient> {
   State state_ = State::searching;
   control::ConnectionId connection_ = 0;
   control::ConnectionId seated_on_ = 0;  // the connection that the router knows
-  // These two are counted in the leader's rewrites.
+  // These two hold the `rewrites` count of the leader's record at that moment.
   std::optional<std::uint64_t> unreachable_since_;
   std::optional<std::uint64_t> silent_since_;
   std::optional<Redirect> redirect_;

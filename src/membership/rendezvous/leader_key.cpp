@@ -29,8 +29,8 @@ bool has_ended(const control::Socket& socket) {
 }  // namespace
 
 void LeaderRecord::succeed(const std::optional<LeaderRecord>& last) {
-  // `last` may be an old record that a stranger has put back. Counting from the clock keeps this
-  // record above all the others that the stranger may have saved.
+  // `last` may be an old record that an attacker has replayed. Taking the generation from the clock
+  // keeps this record above any other that could be replayed.
   const auto now = std::chrono::system_clock::now().time_since_epoch();
   lineage = last ? last->lineage : id;
   generation =

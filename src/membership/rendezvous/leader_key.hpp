@@ -17,7 +17,7 @@ namespace weightcast::membership {
 /// How often rank 0 rewrites its record while it can seat processes.
 inline constexpr std::chrono::milliseconds kRecordInterval{250};
 
-/// It is signed with the job's secret. All builds read it, so its form must not change.
+/// The record is signed with the job's secret. All builds read it, so its form must not change.
 struct LeaderRecord {
   std::uint64_t id = 0;
   /// The successive rank 0s of one job share a lineage, and a later one has a higher generation.
@@ -50,7 +50,8 @@ class LeaderKey {
     /// Set once it is clear that the name belongs to a job that this process cannot join.
     std::optional<std::string> obstacle = std::nullopt;
 
-    /// Releases without a secret wrote only rank 0's id.
+    /// Whether an earlier release wrote the value. Releases without a secret wrote only rank 0's
+    /// id.
     [[nodiscard]] bool is_of_earlier_release() const {
       return value.size() == sizeof(std::uint64_t);
     }

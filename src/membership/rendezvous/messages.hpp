@@ -1,4 +1,5 @@
-// The rendezvous, in which a process over a store trades its seat for a rank in the World.
+// The messages of the rendezvous, in which a process applies for a seat and is given a rank in the
+// World.
 #pragma once
 
 #include <chrono>
@@ -39,8 +40,8 @@ auto fields(Is<Application> auto& it) { return std::tie(it.build, it.member, it.
 auto fields(Is<Seated> auto& it) { return std::tie(it.rank, it.size, it.is_elastic, it.channel); }
 auto fields(Is<Redirect> auto& it) { return std::tie(it.reason); }
 
-/// An answer has this long to arrive, and processes that start together this long to hear of one
-/// conflict together.
+/// How long to wait for an answer. It is also how long processes that start together have to
+/// arrive, so that all are told of the same conflict.
 inline constexpr std::chrono::seconds kGrace{1};
 
 /// How one process takes part.

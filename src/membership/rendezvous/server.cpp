@@ -172,7 +172,8 @@ void RendezvousServer::hear_application(ConnectionId from, const Application& ap
   } else if (member.seat.engine) {
     seat(from, next_rank_++);
   } else {
-    redirect(text(member.seat.name(), " came to a World whose trainer was already complete"));
+    redirect(text(member.seat.name(),
+                  " tried to join a World whose trainer already has all of its ranks"));
   }
 }
 

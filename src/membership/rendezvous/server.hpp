@@ -15,7 +15,8 @@
 
 namespace weightcast::membership {
 
-/// The store thread holds a reference to it, and may outlive `close` if the store is frozen.
+/// The store thread holds a reference to the server, and may outlive `close` if the store is
+/// frozen.
 class RendezvousServer : public std::enable_shared_from_this<RendezvousServer> {
  public:
   RendezvousServer(RendezvousOptions options, LeaderKey key, const std::string& address,

@@ -15,7 +15,8 @@
 namespace weightcast {
 namespace {
 
-/// Runs `make` on a thread that is asked to stop if this gives up. Null if time runs out.
+/// Runs `make` on a thread, and asks that thread to stop if the wait ends early. Returns null if
+/// time runs out.
 Store await_store(const std::function<Store(std::stop_token)>& make, const StoreOptions& options) {
   const Clock::time_point deadline = deadline_in(options.join_timeout);
   const auto store = std::make_shared<Store>();
@@ -64,7 +65,7 @@ Store connect_store(const std::string& address, std::uint16_t port, const StoreO
   if (port == 0) {
     throw UsageError("the store's port is 0; give the one that host_store() returned");
   }
-  // A TCPStore would wait by itself, but for ever longer between tries, and could not be stopped.
+  // A TCPStore retries by itself, but at ever longer intervals, and it cannot be interrupted.
   const auto connect = [address, port](const std::stop_token& stop) -> Store {
     for (const Backoff backoff(InterruptCheck::kInterval); !stop.stop_requested();
          backoff.pause()) {

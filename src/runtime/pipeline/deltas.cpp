@@ -29,7 +29,8 @@ std::size_t room_bytes_of(const plan::BucketOp& op) {
   return padded(sizeof(std::uint32_t) + longest_patch(op.bytes));
 }
 
-/// Pinning takes every page at once, and the kernel would sooner kill the process than refuse.
+/// Pinning touches every page at once, and Linux kills the process instead of failing the call, so
+/// the available memory is checked first.
 void check_room_to_pin(std::size_t bytes) {
   const auto needed = static_cast<std::int64_t>(bytes);
   try {

@@ -1,7 +1,6 @@
 #include "runtime/pipeline/gpu_patches.hpp"
 
 #include <algorithm>
-#include <vector>
 
 #include "device/patch_calls.hpp"
 #include "kernels/patch.hpp"

@@ -30,7 +30,8 @@ class LocalPeers {
 
   /// Tells the local peers where this rank's ring is.
   void publish(const Ring& ring);
-  /// Call once no reader has a ring mapped any more: all have voted, or have begun another update.
+  /// Call this once no reader has a ring mapped, which is when all have voted or have begun another
+  /// update.
   void forget_rings() { lent_rings_.clear(); }
 
  private:

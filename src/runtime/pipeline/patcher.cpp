@@ -64,7 +64,8 @@ void Patcher::apply(receiver::Target& target, const plan::BucketOp& op, device::
   std::vector<DigestSums::Share> shares = target.note_arrival(op, &sum);
   for (std::size_t i = 0; i < copies.size(); ++i) {
     if (repeats_chunk(op, i)) {
-      // A further place for one chunk adds nothing, unless it differs from the one before.
+      // A second destination of one chunk adds its difference from the first, which is normally
+      // zero.
       const std::uint64_t key = key_of(op, op.unpacks[i]) + (2 * i);
       shares.push_back({i, key, &sum});
       shares.push_back({i - 1, -key, &sum});

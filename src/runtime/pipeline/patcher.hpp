@@ -24,7 +24,8 @@ class Patcher {
   /// Like `Packer::pack`, for a patchable op. It fills the slot with the patch or the whole bucket.
   void pack(const plan::BucketOp& op, device::Slot& slot, std::uint64_t& sum,
             std::uint64_t& quantised);
-  /// Adds the digest of the patched tensors to `sum`, so that it vouches for the base too.
+  /// Applies the patch, and adds the digest of the patched tensors to `sum`. The checksum therefore
+  /// also detects a wrong base.
   void apply(receiver::Target& target, const plan::BucketOp& op, device::Slot& slot,
              std::uint64_t& sum);
 

@@ -13,7 +13,7 @@ namespace {
 /// NCCL_CUMEM_ENABLE=0 the rings and trees that it connects at once.
 constexpr std::int64_t kNcclHeadroom = std::int64_t{2} << 30;
 
-/// NCCL allocates past torch's cache, and cannot try again.
+/// NCCL does not allocate through torch's cache, and it does not retry a failed allocation.
 void make_room_for_nccl(const Job& job, const plan::RankSchedule& schedule) {
   if (job.transport() == Transport::nccl &&
       job.epoch().roster.sharing().uses_transport(job.rank())) {

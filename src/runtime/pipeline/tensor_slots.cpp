@@ -24,8 +24,8 @@ std::unique_ptr<device::Slot> TensorSlots::find(const plan::BucketOp& op) const 
 std::optional<BoundCopy> TensorSlots::source_of(const plan::BucketOp& op) const {
   const plan::Copy& copy = op.packs.front();
   const sender::Source& source = job_.sender()->source;
-  // The transport reads the run after its digest is taken, so only a checksum shows a change
-  // between.
+  // The transport reads the run after its digest is taken, so only a checksum would detect a change
+  // in between.
   if (!job_.options().checksums || copy.quantised || !source.is_read_in_place(copy.entry)) {
     return std::nullopt;
   }

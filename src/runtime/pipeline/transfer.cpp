@@ -81,7 +81,7 @@ class BucketTransfer {
   }
 
  private:
-  /// A sum for each route and source. They stay put, as `DigestSums` needs.
+  /// A sum for each route and source. A map never moves its values, which `DigestSums` requires.
   using Sums = std::map<std::pair<plan::Index, int>, std::uint64_t>;
 
   [[nodiscard]] TransferResult summarise(const commit::RankStats& stats) const {

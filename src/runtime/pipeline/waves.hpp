@@ -7,8 +7,8 @@
 
 namespace weightcast::runtime {
 
-/// Ends the update at once if the trainer's `work` fails. A mere no would leave the other ranks
-/// waiting for this one's buckets, or in its stream's collectives.
+/// Aborts the update at once if the trainer's `work` throws. Only answering no would leave the
+/// other ranks waiting for this one's buckets, or in its stream's collectives.
 void or_abort(ProgressThread& progress, const std::function<void()>& work);
 
 /// Reads and scans up to the end of `wave`, which counts from 1, and keeps the items of that wave

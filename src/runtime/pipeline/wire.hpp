@@ -15,11 +15,12 @@ struct Ring {
   std::vector<std::unique_ptr<device::Slot>> slots;
   std::int64_t slot_bytes = 0;
   device::Export exported = {};  ///< on a rank that has local peers, all the slots in a row
-  std::unique_ptr<device::Slot> handshake = {};  ///< the bytes of that phase
+  std::unique_ptr<device::Slot> handshake = {};  ///< the buffer for the phase `handshake`
   /// These are empty unless the transport's stream is joined to the caller's by fences.
   std::vector<std::unique_ptr<transport::Fence>> slot_fences = {};   ///< behind each slot's kernel
   std::vector<std::unique_ptr<transport::Fence>> round_fences = {};  ///< that rounds take in turn
-  /// With the transport. They come last, so that they end before the memory is freed.
+  /// The slots' registrations with the transport. They are declared last, so that they end before
+  /// the memory is freed.
   std::vector<std::shared_ptr<void>> registrations = {};
 
   void register_with(transport::Connector& connector);
@@ -27,7 +28,7 @@ struct Ring {
 
 [[nodiscard]] Ring make_private_ring(device::Device& device, std::size_t slots,
                                      std::int64_t slot_bytes, device::Memory memory);
-/// One that local peers can map, in the device's own kind of memory.
+/// Makes a ring that local peers can map, in the device's own kind of memory.
 [[nodiscard]] Ring make_shared_ring(device::Device& device, std::size_t slots,
                                     std::int64_t slot_bytes);
 
@@ -42,7 +43,7 @@ struct Wire {
   std::shared_ptr<Ring> ring;
   plan::Links links = {};  ///< that a handshake has used on this connection
 
-  /// A frozen peer that thaws may still read and write the ring, so it goes with the connection.
+  /// A frozen peer may resume and still access the ring, so the connection takes ownership of it.
   void abort() noexcept {
     if (connection) {
       connection->abort(std::move(ring));

@@ -5,7 +5,7 @@
 
 namespace weightcast::runtime {
 
-/// Of an update that succeeded.
+/// Makes the report of an update that succeeded.
 [[nodiscard]] Report report_of(const commit::UpdateStats& stats, Version version,
                                std::int64_t buckets);
 

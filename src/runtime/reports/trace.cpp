@@ -20,7 +20,7 @@ using Json = nlohmann::json;
 constexpr std::string_view kOpening = R"({"displayTimeUnit":"ms","traceEvents":[)";
 constexpr std::string_view kClosing = "\n]}\n";
 
-// Perfetto takes process 0 for the kernel's.
+// Perfetto reserves process 0 for the kernel.
 constexpr int kJobProcess = 1;
 int process_of(int rank) { return kJobProcess + 1 + rank; }
 

@@ -11,7 +11,7 @@
 
 namespace weightcast::runtime {
 
-/// It is whole JSON after each attempt, so a job that dies leaves a trace that opens.
+/// The file is valid JSON after each attempt, so the trace of a job that died can still be opened.
 class Trace {
  public:
   /// Replaces the file. Throws UsageError if it cannot.
@@ -22,7 +22,7 @@ class Trace {
            const membership::View& view);
 
  private:
-  /// Says whether it could. If not, the file is as it was.
+  /// Returns whether the events were written. If not, the file is unchanged.
   bool append(const std::string& events);
 
   std::string path_;

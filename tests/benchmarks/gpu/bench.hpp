@@ -37,8 +37,8 @@ struct Sizes {
 struct Bench {
   at::Device device;
   Sizes sizes;
-  /// Gives a tensor over the same memory on which ATen's operators work. Only the test double,
-  /// which has none of its own, needs another than the tensor itself.
+  /// Returns a tensor over the same memory on which ATen's operators work. That is the tensor
+  /// itself, except on the test double, which has no such operators.
   std::function<at::Tensor(const at::Tensor&)> operand = std::identity();
 
   [[nodiscard]] std::optional<int> gpu() const;

@@ -13,7 +13,7 @@ class Table {
   /// Times something, and throws unless its result was right.
   using Row = std::function<Measurement()>;
 
-  /// It runs the rows whose names contain `only`.
+  /// The table runs only the rows whose names contain `only`.
   explicit Table(std::ostream& out, std::string only = {}) : out_(out), only_(std::move(only)) {}
 
   /// The heading is printed with the first of its rows that runs.

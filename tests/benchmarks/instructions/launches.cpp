@@ -1,5 +1,4 @@
 // The launches whose instructions count.py counts.
-#include <array>
 
 #include "base/text.hpp"
 #include "benchmarks/instructions/record.hpp"

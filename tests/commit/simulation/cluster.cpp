@@ -76,7 +76,7 @@ void Cluster::run_until(const std::function<bool()>& done) {
 }
 
 void Cluster::settle() {
-  int quiet_ticks = 0;  // what is on its way takes no longer than this waits
+  int quiet_ticks = 0;  // this outlasts any message in flight
   run_until([&] {
     quiet_ticks = std::ranges::all_of(ranks, &Rank::is_at_rest) ? quiet_ticks + 1 : 0;
     return quiet_ticks > 4;

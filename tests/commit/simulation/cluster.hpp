@@ -1,4 +1,4 @@
-// A whole job in one thread, with a simulated clock, under the referee's eye.
+// A whole job in one thread, with a simulated clock, which the Referee checks.
 #pragma once
 
 #include <deque>

@@ -1,4 +1,4 @@
-// What can go wrong, and to whom.
+// The faults that a schedule can inject, and the roles that they can hit.
 #pragma once
 
 #include <array>
@@ -47,7 +47,7 @@ inline constexpr int kRoles = static_cast<int>(Role::worker) + 1;
   return kNames.at(static_cast<std::size_t>(role));
 }
 
-/// What the schedules have really come to, as against what they set out to do.
+/// Counts the faults that the schedules actually injected, which may be fewer than they planned.
 struct Coverage {
   using Cell = std::tuple<Mode, Phase, Injection, Role>;
 

@@ -1,4 +1,4 @@
-// A control channel that keeps only its promise: on each link, messages arrive in order.
+// A control channel whose only guarantee is that messages on each link arrive in order.
 #pragma once
 
 #include <chrono>
@@ -17,7 +17,7 @@ inline constexpr Time kNever = Time::max();
 
 struct Packet {
   int from;
-  Bytes bytes;  ///< none in the news that the sender is down
+  Bytes bytes;  ///< empty for a notice that the sender is down
   Time due;
 };
 

@@ -110,7 +110,7 @@ bool Rank::is_in_attempt() const {
   return participant.is_engaged() || participant.has_instruction() || work_;
 }
 
-/// The clock comes second, as in the progress thread.
+/// Deadlines are checked after the waiting messages, as in the progress thread.
 void Rank::exchange_messages() {
   while (std::optional<Packet> packet =
              is_channel_broken_ ? std::nullopt : env_.network.receive(id())) {

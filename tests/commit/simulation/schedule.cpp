@@ -1,7 +1,6 @@
 #include "commit/simulation/schedule.hpp"
 
 #include <algorithm>
-#include <utility>
 
 #include "commit/simulation/blame.hpp"
 #include "commit/simulation/healing.hpp"

@@ -231,7 +231,7 @@ ncclResult_t ncclCommInitRankConfig(ncclComm_t* handle, int size, ncclUniqueId i
 
 ncclResult_t ncclCommGetAsyncError(ncclComm_t handle, ncclResult_t* state) {
   if (const auto fault = gpu::enter(__func__)) {
-    *state = ncclSuccess;  // Bait for a caller that reads only this.
+    *state = ncclSuccess;  // This catches a caller that checks only the state.
     return static_cast<ncclResult_t>(*fault);
   }
   const gpu::Claim claimed = gpu::claim(__func__, handle);
