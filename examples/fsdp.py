@@ -3,7 +3,11 @@
     torchrun --standalone --nproc-per-node 4 examples/fsdp.py
 
 The last `--engines` processes generate, and the others train, all on the CPUs of one host.
-That torchrun's store listens on every address. docs/adapters.md has a command for loopback alone.
+That torchrun's store listens on every address. This command keeps it on loopback:
+
+    TORCH_DISABLE_SHARE_RDZV_TCP_STORE=1 torchrun --nproc-per-node 4 --local-addr 127.0.0.1 \\
+        --rdzv-backend c10d --rdzv-conf store_type=file --rdzv-endpoint "$(mktemp -u)" \\
+        examples/fsdp.py
 """
 
 import argparse

@@ -1,5 +1,5 @@
 // Reinforcement learning in four processes. Ranks 0 and 1 train a tiny model to count. Ranks 2 and
-// 3 are one engine, which samples what they learn from. docs/example.md is the tour.
+// 3 are one engine, which samples what they learn from. docs/contributing.md describes it.
 //
 //   launch/env mpirun -np 4 rl_loop --layout int4,transposed
 #include <ATen/CPUGeneratorImpl.h>

@@ -39,6 +39,10 @@ namespace weightcast {
 ///
 /// In each update and check, every trainer rank reads its stream to the end, on the calling thread
 /// and while it has nothing on the wire. So the n-th items of all ranks may share collectives.
+///
+/// A rank reads `Options::max_open_bytes` at a time, and engines that are updated in place are
+/// paused from the second portion on. A parameter keeps its scratch memory from its first tensor to
+/// its last, so give a layer's tensors together.
 struct Stream {
   using Item = std::pair<std::string, at::Tensor>;
   /// Returns nothing at the end of the stream. A tensor's memory may be reused or freed at the next
@@ -81,6 +85,9 @@ struct Trainer {
   /// Tensors that training does not change, named as in `ignore`. An update omits them while every
   /// engine is known to hold them. Both sides check that by digests, so one that changes after all
   /// is sent. It has no effect if any rank streams.
+  ///
+  /// Such a tensor is always sent if some rank does not name it. It is also sent if it shares a
+  /// global scale, or a parameter whose layout cannot be inverted, with a tensor that is trained.
   std::vector<std::string> untrained = {};
   /// Runs on every trainer rank in each update and check, just before `get_shards`. This is the
   /// place for collectives, since the constructor and `sleep()` call `get_shards` without it.
@@ -208,7 +215,7 @@ class PendingUpdate {
   /// Waits until this rank's shards may change again, whether or not the update succeeds. An update
   /// that may drop an engine and start over needs them until every rank has received everything.
   void wait_source_free() const;
-  /// The same, but returns false if `timeout` passes first.
+  /// The same, but returns false if `timeout` passes first. Throws UsageError if that is NaN.
   [[nodiscard]] bool wait_source_free(Seconds timeout) const;
   /// Waits, and returns or throws what `update()` would.
   Report result() const;  // NOLINT(modernize-use-nodiscard): it is also called only to throw
@@ -288,6 +295,10 @@ class Broadcaster {
   /// agree, or throws MismatchError on every rank. It cannot tell whether the shards and parameters
   /// are what the two models compute with. Only digests travel, and generation goes on. Every
   /// trainer rank calls it, after an update and before its weights change again.
+  ///
+  /// A parameter that the engine casts or quantises is compared by the digests of what arrived. If
+  /// an engine with another sharding has since joined or left, this throws PlanError until a full
+  /// update has run.
   void check();
 
   /// Every trainer rank calls this, and no other rank takes part. Each runs its own `work`, which
@@ -309,6 +320,10 @@ class Broadcaster {
   /// Calls `receive()` over and over on a new thread, failed updates notwithstanding. `join()`
   /// waits until the trainer leaves; destroying the thread stops it between updates. If the process
   /// runs out of memory or threads, it ends with a ClosedError to `on_error`.
+  ///
+  /// On a GPU, this thread and that of `update_async` run copies and layouts on a high-priority
+  /// stream, so a layout must use the current stream. The hooks `target_ready`, `pause` and
+  /// `resume` run on the default stream.
   [[nodiscard]] std::jthread serve(Observer observer = {});
   /// The same on the calling thread, until the trainer leaves or `stop` is requested.
   void serve(const Observer& observer, const std::stop_token& stop);

@@ -14,6 +14,10 @@ namespace weightcast {
 /// The codes, the scales or the global scale that quantising all of a float tensor gives. A part
 /// may be any box of it. The trainer quantises where its shards hold whole blocks, and otherwise
 /// the engine does; the bytes are the same.
+///
+/// `frozen`, `only`, the guards, `check()` and errors all name the trainer's float tensors. A
+/// part's tensor has the dtype and shape that `outputs` gives, with or without last dimensions of
+/// size 1. Partners are written together or frozen together.
 struct Derived {
   TensorSpec source;  ///< a matrix or a stack of them, as the trainer declares it
   Quantisation quantisation;

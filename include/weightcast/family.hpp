@@ -1,4 +1,4 @@
-// For adding a model family: a table of its tensors, made from `config.json`. See docs/models.md.
+// A model family is a table of its tensors, made from `config.json`. See docs/command.md.
 #pragma once
 
 #include <cstdint>

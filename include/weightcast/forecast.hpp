@@ -67,8 +67,8 @@ struct Forecast {
   std::int64_t buckets = 0;
   std::int64_t rounds = 0;
   std::int64_t waves = 0;
-  /// How long the rounds take on the network, by the model in docs/command.md. It counts nothing
-  /// for packing, layouts, control messages or connecting.
+  /// How long the rounds take on the network, as src/plan/timing.hpp simulates them. It counts
+  /// nothing for packing, layouts, control messages or connecting.
   double predicted_seconds = 0;
 };
 

@@ -41,7 +41,7 @@ class Gate {
   /// Waits while the gate is closed: before the first update, during one, and after a failed one.
   /// Throws ClosedError if no update can open it any more, and AsleepError after `sleep()`.
   [[nodiscard]] Step enter() const;
-  /// Like `enter`, but gives up after `timeout`.
+  /// Like `enter`, but gives up after `timeout`. Throws UsageError if that is NaN.
   [[nodiscard]] std::optional<Step> try_enter(Seconds timeout = Seconds(0)) const;
 
   /// The last committed version, or nothing while the weights are inconsistent.

@@ -19,6 +19,9 @@ namespace weightcast {
 ///     plain  transposed  flashinfer  mla
 ///     fp8-block  fp8-channel  fp8-tensor  int8  int4  mxfp8  mxfp4  nvfp4
 ///     ue8m0  modelopt  torchao
+///
+/// Blocks are counted from the origin of each checkpoint tensor. `transposed` also transposes the
+/// experts' scales, but not `[E]` scales or `_shape`. Under `mla`, `kv_b_proj` is not quantised.
 [[nodiscard]] LayoutRule layout_rule(std::string_view names);
 
 /// Quantises bfloat16, float16 or float32. The runtime tensors are `quantisation.outputs(weight)`,

@@ -69,6 +69,10 @@ class Model {
   /// Checks a checkpoint's tensors against the model, and takes their dtypes, and with them which
   /// are quantised. One CheckpointError names those that are missing, unknown, wrongly shaped,
   /// fused with another dtype, or at odds with their scale; the model is then unchanged.
+  ///
+  /// FP8 checkpoints have a `weight_scale_inv` for 128 x 128 blocks or, from compressed-tensors, a
+  /// `weight_scale` for rows. Until this call, the config's targets and exclusions say which
+  /// weights are FP8.
   void adopt(const std::vector<TensorSpec>& stored);
   /// The stored tensors that the last `adopt` knew to be harmless and left out: a copy of a tied
   /// head, rotary frequencies, and multi-token-prediction layers.
@@ -83,8 +87,15 @@ class Model {
 
   /// What a trainer rank holds, under Megatron's names. Layers and experts have local numbers, and
   /// with `vpp` above 1 each name starts with its virtual chunk, as in `model0.`.
+  ///
+  /// The vocabulary is padded to a multiple of 128 * tp. The values are the checkpoint's. Megatron
+  /// itself subtracts 1 from the norm weight of Qwen3.5's delta net, so `from_megatron` needs a
+  /// converter for that model.
   [[nodiscard]] std::vector<LocalTensor> trainer_tensors(const TrainerSizes& sizes, int rank) const;
   /// What a rank of an engine holds, under vLLM's names. `rank` is below `ranks_per_engine()`.
+  ///
+  /// The vocabulary is padded to a multiple of 64. Layers that `pp` leaves over go to the
+  /// second-last stage, the third-last, and so on, as in vLLM.
   [[nodiscard]] std::vector<LocalTensor> rollout_tensors(const RolloutSizes& sizes, int rank) const;
 
  private:

@@ -49,6 +49,8 @@ struct Quantisation {
   Format format = Format::fp8;
   /// What one scale covers: {128, 128}, a group {1, 32}, a channel {1, kAll}, or the whole matrix
   /// {kAll, kAll}. The integer formats take blocks of one row, and `int8` also the whole matrix.
+  /// Only FP8 blocks may be incomplete, and only at the end of a checkpoint tensor. An INT4 group
+  /// is a multiple of 8 columns.
   Block block = {128, 128};
   Convention convention = Convention::compressed_tensors;
   /// The dtype in which the scales are stored. `fp8`, `int8` and `int4` take any of bfloat16,

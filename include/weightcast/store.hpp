@@ -48,6 +48,10 @@ struct StoreOptions {
   /// Trainer rank 0 decides this for all. Engines may then join at any time, and they outlive the
   /// trainer: until it calls `leave()`, they wait for another with this `name`, which is this job's
   /// alone.
+  ///
+  /// The newest trainer rank 0 owns the name, and an older one's updates fail. A late engine that
+  /// cannot take the model, or fails before its first commit, is dropped without failing the
+  /// update. A World that joined late serves only one Broadcaster.
   bool elastic = false;
   /// Takes the place of the built-in TCP transport, with the device on which that backend wants its
   /// tensors.
@@ -59,6 +63,9 @@ struct StoreOptions {
 
   /// Only processes with the same secret can join. By default it is WEIGHTCAST_SECRET, or else that
   /// in `~/.weightcast/secret`, which is made on first use.
+  ///
+  /// A secret is at most 4,096 bytes of UTF-8. Make it random, because anyone who reads the store
+  /// can test guesses.
   std::string secret = {};
 };
 

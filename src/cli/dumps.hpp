@@ -1,4 +1,8 @@
 // The files of `--dump`: one for each rank of each engine that is left.
+//
+// A dump holds a rank's runtime tensors, contiguous, under vLLM's names and global layer numbers.
+// They start as 0xFF bytes, so a dump shows any byte that no update wrote. If one rank cannot write
+// its file, the others remove theirs.
 #pragma once
 
 #include <vector>

@@ -192,8 +192,13 @@ Arguments parse_arguments(int argc, const char* const* argv) {
   const CLI::App& push = *app.add_subcommand("push", "Load a checkpoint into running servers");
   CLI::App& sync = *app.add_subcommand("sync", "Move a checkpoint as a job would, under mpirun");
   CLI::App& plan = *app.add_subcommand("plan", "Show what an update costs, from config.json alone");
-  CLI::App& doctor =
-      *app.add_subcommand("doctor", "Compare the ranks and measure their links, under mpirun");
+  CLI::App& doctor = *app.add_subcommand(
+      "doctor", "Check running servers by their URLs, or under mpirun the ranks and their links");
+  doctor.footer(
+      "With URLs, doctor checks running vLLM and SGLang servers, and needs no mpirun:\n"
+      "  weightcast doctor http://host:8000 [URL...] [--checkpoint NAME]\n"
+      "It checks the plug-in, the releases, the model, and that each side can reach\n"
+      "the other. For all options of that form, give a URL and --help.");
   add_sync_flags(sync, flags);
   add_plan_flags(plan, flags);
   add_timeout_flag(doctor, flags.options);

@@ -18,12 +18,6 @@
 namespace weightcast::cli {
 namespace {
 
-constexpr std::string_view kDoctorForServers =
-    "With URLs, doctor checks running vLLM and SGLang servers instead, and needs no mpirun:\n"
-    "  weightcast doctor http://host:8000 [URL...] [--checkpoint NAME] [--address ADDRESS]\n"
-    "It checks the plug-in, the releases, the model, and that each side can reach the other.\n"
-    "For all options of that form, give a URL and --help.";
-
 bool is_command(std::string_view command, int argc, const char* const* argv) {
   return argc > 1 && argv[1] == command;
 }
@@ -64,9 +58,6 @@ int run(int argc, const char* const* argv) {
         plan(arguments.flags);
         break;
       case Command::none:  // The parser has printed the help or the version.
-        if (is_command("doctor", argc, argv)) {
-          print_line(kDoctorForServers);
-        }
         break;
     }
     return EXIT_SUCCESS;

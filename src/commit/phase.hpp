@@ -9,6 +9,8 @@
 // servers at its end. `pause_servers` comes before `prepare_workers` in place, since workers then
 // act only while their server is paused, and before `hold` when staged.
 // If a rank answers that it needs the untrained tensors, the phases begin again with `prepare`.
+//
+// In place, `handshake` follows `pause`, because NCCL's kernels may not overlap an engine's own.
 #pragma once
 
 #include <algorithm>

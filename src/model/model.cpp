@@ -26,7 +26,7 @@ std::string known_families() {
   return text("The known families are ", abridged(names, names.size()),
               ". If the model is built like one of them, name that family, with --family or to "
               "Model::open; otherwise add a "
-              "weightcast::Family, as docs/models.md shows");
+              "weightcast::Family, as docs/command.md shows");
 }
 
 const Family& family_named(std::string_view name) {
@@ -87,7 +87,7 @@ model::Catalog expand(std::string_view json, const std::string& origin, std::str
   const std::string refusal =
       text(origin, ": cannot take this model for a ", family.name, ", because ", *unlikeness,
            ". If it has just that family's tensors, give its weights, which then decide; otherwise "
-           "name the right family, or add one as docs/models.md shows");
+           "name the right family, or add one as docs/command.md shows");
   if (!has_weights) {
     throw ModelError(refusal);
   }

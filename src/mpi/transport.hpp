@@ -1,4 +1,7 @@
 // The transport for host memory in a World that was made with MPI.
+//
+// MPI cannot cancel a transfer, so an abort leaves its requests running. A ring that had any in
+// flight is never freed or reused.
 #pragma once
 
 #include <mpi.h>

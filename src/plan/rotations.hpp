@@ -10,6 +10,10 @@ namespace weightcast::plan {
 
 /// A chain's stops on one node form a cycle. Rotation `n` enters the node at the `n`th of them and
 /// goes round from there, so under all rotations a rank has the same two neighbours on its node.
+///
+/// A wave is rotated only if it lasts long enough, because it must go all the way round the cycle
+/// before the next wave enters. On a node with one NIC, rotating gains nothing and is predicted to
+/// cost up to 6%.
 class Rotations {
  public:
   Rotations(const Route& route, const std::vector<int>& nodes);

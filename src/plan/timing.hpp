@@ -1,4 +1,10 @@
-// Predicts how long a plan's rounds take. docs/command.md states the model and what it leaves out.
+// Predicts how long a plan's rounds take.
+//
+// Each NIC, and each GPU's NVLink, is one channel in each direction, which serves rounds in order
+// at its full rate. A hop starts `round_cost` after both its ends have finished their earlier
+// rounds. Under PXN a bucket crosses NVLink to the NIC on the receiver's rail. The model leaves out
+// packing, layouts, control messages, congestion, and a later round taking bandwidth from an
+// earlier one on a shared NIC.
 #pragma once
 
 #include <vector>

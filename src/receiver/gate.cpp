@@ -1,6 +1,7 @@
 #include "weightcast/gate.hpp"
 
 #include <algorithm>
+#include <cmath>
 #include <utility>
 
 #include "receiver/gate_state.hpp"
@@ -13,6 +14,9 @@ Gate::Gate(std::shared_ptr<State> state) : state_(std::move(state)) {}
 Gate::Step Gate::enter() const { return {state_, state_->enter(std::nullopt).value_or(0)}; }
 
 std::optional<Gate::Step> Gate::try_enter(Seconds timeout) const {
+  if (std::isnan(timeout.count())) {
+    throw UsageError("the timeout of try_enter() is NaN; give a number of seconds");
+  }
   constexpr Seconds kCentury = std::chrono::years(100);  // the clock cannot count much further
   const auto version = state_->enter(deadline_in(std::clamp(timeout, Seconds(0), kCentury)));
   return version ? std::optional(Step(state_, *version)) : std::nullopt;

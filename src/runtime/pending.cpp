@@ -1,10 +1,12 @@
 #include "runtime/pending.hpp"
 
 #include <algorithm>
+#include <cmath>
 #include <utility>
 
 #include "base/log.hpp"
 #include "base/text.hpp"
+#include "weightcast/error.hpp"
 
 namespace weightcast {
 
@@ -56,6 +58,9 @@ void PendingUpdate::wait_source_free() const {
 }
 
 bool PendingUpdate::wait_source_free(Seconds timeout) const {
+  if (std::isnan(timeout.count())) {
+    throw UsageError("the timeout of wait_source_free() is NaN; give a number of seconds");
+  }
   const Seconds bounded = std::min<Seconds>(timeout, std::chrono::years(1));  // or it may overflow
   std::unique_lock lock(state_->mutex);
   return state_->changed.wait_for(lock, bounded, [&] { return source_free(); });

@@ -1,4 +1,7 @@
 // The transport over UCX, for buffers in host or GPU memory. UCX is loaded when it is first needed.
+//
+// After an abort, the ring is leaked only if a sender on the same machine has stopped in the middle
+// of a segment. A ring that other GPUs have mapped is freed once they have released it too.
 #pragma once
 
 #include <memory>

@@ -1,7 +1,7 @@
 """Measures weightcast against the limit of its links, and against three baselines.
 
 Each figure is a ratio within this run, and counts only if the engines end with the right bytes.
-Any other flag goes to `weightcast sync`. docs/speed.md gives the method.
+Any other flag goes to `weightcast sync`. docs/speed.md describes the measurements.
 """
 
 import argparse

@@ -133,7 +133,7 @@ TEST(Config, AnUnknownArchitectureListsTheKnown) {
   const std::string alpaca = config("alpaca", R"("architectures": ["AlpacaForCausalLM"])");
   expect_refused(alpaca, {"\"alpaca\"", "AlpacaForCausalLM",
                           "llama, qwen2, qwen3, qwen3_moe, mixtral, deepseek_v3", "--family",
-                          "docs/models.md"});
+                          "docs/command.md"});
   EXPECT_THAT([&] { return Model::parse(alpaca, "lama"); },
               refuses<ModelError>({"\"lama\"", "llama"}));
   expect_refused(config("llama", R"("architectures": ["LlamaForSequenceClassification"])"),

@@ -1,7 +1,9 @@
 // Updates that overlap training.
 #include <gtest/gtest.h>
 
+#include <limits>
 #include <thread>
+#include <tuple>
 
 #include "base/throws.hpp"
 #include "support/gpu.hpp"
@@ -30,6 +32,8 @@ TEST_P(Async, TheShardsMayChangeOnceTheSourceIsFreeThoughTheUpdateGoesOn) {
       continue;
     }
     const PendingUpdate pending = peer.broadcaster->update_async(version);
+    const Seconds nan(std::numeric_limits<double>::quiet_NaN());
+    EXPECT_THAT([&] { std::ignore = pending.wait_source_free(nan); }, throws<UsageError>("NaN"));
     pending.wait_source_free();
     peer.write_sources(99);
     EXPECT_TRUE(pending.source_free());

@@ -4,8 +4,10 @@
 
 #include <atomic>
 #include <future>
+#include <limits>
 #include <set>
 #include <thread>
+#include <tuple>
 
 #include "base/backoff.hpp"
 #include "base/throws.hpp"
@@ -179,6 +181,8 @@ TEST_F(Generation, AFailedPostProcessStopsEverybodyUntilTheNextFullUpdate) {
   EXPECT_THAT([&] { peer.update(3, {{"first"}}); }, throws<PlanError>("second", "full update"));
   if (peer.rollout) {
     EXPECT_FALSE(gate().try_enter(50ms));
+    const Seconds nan(std::numeric_limits<double>::quiet_NaN());
+    EXPECT_THAT([&] { std::ignore = gate().try_enter(nan); }, throws<UsageError>("NaN"));
     EXPECT_EQ(gate().version(), std::nullopt);
     EXPECT_EQ(steps, steps_at_failure);
   }

@@ -1,4 +1,10 @@
-"""Turns CTest's tests into jobs, and orders them. A test's name and labels decide its stage."""
+"""Turns CTest's tests into jobs, and orders them. A test's name and labels decide its stage.
+
+A test with RUN_SERIAL runs alone and without pytest-xdist. PROCESSORS is how many ranks a test
+counts as, unless its name ends in .npN. REQUIRED_FILES names what it needs besides its command. A
+fixture's setup runs during the build, so it cannot use what is built. A new C++ library must be
+added to pack.yml and pack.py.
+"""
 
 import dataclasses
 import importlib.util

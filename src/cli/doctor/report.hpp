@@ -14,6 +14,9 @@ namespace weightcast::cli {
 [[nodiscard]] Link read_link(const std::string& report);
 
 /// Each prints a table, or one JSON object for each item.
+///
+/// Each JSON object has a `kind`, which is `rank`, `link`, `error` or `warning`. A link over NCCL
+/// is shown twice unless a transport is named, and `staged` marks the measurement in staged mode.
 void show(const std::vector<RankInfo>& infos, bool json);
 void show(const std::vector<Link>& links, bool json);
 void show(const std::vector<Finding>& findings, bool json);

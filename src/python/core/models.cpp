@@ -123,7 +123,7 @@ auto by_family(auto make) {
 }
 
 void bind_config(py::module_& module) {
-  py::class_<Config>(module, "Config")
+  py::class_<Config>(module, "Config", "The fields of a config.json. See weightcast/family.hpp.")
       .def_property_readonly("origin", bridge(&Config::origin))
       .def("has", by_field(&Config::has), "field"_a)
       .def("size",
@@ -185,7 +185,8 @@ void bind_models(py::module_& module) {
       }),
       "offered"_a, "wanted"_a);
 
-  py::class_<Model>(module, "Model")
+  py::class_<Model>(module, "Model",
+                    "A model's tensors, and how each side shards them. See weightcast/model.hpp.")
       .def_static("open",
                   by_family<std::filesystem::path>([](const auto& folder, const auto& family) {
                     return Model::open(folder, family);

@@ -66,7 +66,8 @@ void bind_tensors(py::module_& module) {
       "name"_a, "tensor"_a);
   module.def("shards_of", bridge(&shards_of), "local"_a, "data"_a);
 
-  py::class_<Checkpoint>(module, "Checkpoint")
+  py::class_<Checkpoint>(module, "Checkpoint",
+                         "A folder of safetensors files. See weightcast/checkpoint.hpp.")
       .def_static("open", bridge(&Checkpoint::open), "folder"_a, "expected"_a = py::tuple())
       .def("tensors", bridge(&Checkpoint::tensors))
       .def("read", bridge(&Checkpoint::read), "shard"_a)

@@ -93,7 +93,9 @@ struct Converter<StoreOptions> {
 
 void bind_worlds(py::module_& module) {
   // Their destructors join threads, which may be waiting for the GIL.
-  py::class_<World>(module, "World", py::dynamic_attr(), py::release_gil_before_calling_cpp_dtor())
+  py::class_<World>(module, "World",
+                    "The processes that take part in updates. See docs/library.md.",
+                    py::dynamic_attr(), py::release_gil_before_calling_cpp_dtor())
       .def_property_readonly("rank", &World::rank)
       .def_property_readonly("size", &World::size);
   const py::class_<OwnStore> own(module, "OwnStore", py::release_gil_before_calling_cpp_dtor());

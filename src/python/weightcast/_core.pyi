@@ -19,6 +19,8 @@ from weightcast._tensors import LocalTensor, Shape, Shard, TensorSpec
 
 _Path: TypeAlias = str | os.PathLike[str]
 
+_BUILD_ID: int
+
 # The log
 
 def forward_log(emit: Callable[[bool, bytes, float], object]) -> None:

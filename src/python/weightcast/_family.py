@@ -1,4 +1,4 @@
-"""Parallel sizes, and the table of tensors that makes a model family. See docs/models.md."""
+"""Parallel sizes, and the table of tensors that makes a model family. See docs/command.md."""
 
 import enum
 from collections.abc import Callable

@@ -5,72 +5,88 @@ from dataclasses import asdict, dataclass, field
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class DroppedEngine:
-    """An engine that the job went on without."""
+    """An engine that the job went on without.
+
+    Attributes:
+        engine: Its number, if it had one.
+    """
 
     engine: int | None
-    """Its number, if it had one."""
     ranks: list[int]
     reason: str
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Fleet:
-    """The job's engines, by number. One that is lost or dropped is in neither list."""
+    """The job's engines, by number. One that is lost or dropped is in neither list.
+
+    Attributes:
+        version: The last committed version. None while an update overwrites it, or has failed
+            part-way.
+        current: The engines that hold `version`, if there is one.
+        waiting: The engines that joined late, and have yet to get their first version.
+    """
 
     version: int | None
-    """The last committed version. None while an update overwrites it, or has failed part-way."""
     current: list[int]
-    """The engines that hold `version`, if there is one."""
     waiting: list[int]
-    """The engines that joined late, and have yet to get their first version."""
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class PhaseTimes:
-    """The seconds of each phase, which add up to `Report.seconds`."""
+    """The seconds of each phase, which add up to `Report.seconds`.
+
+    Attributes:
+        prepare: Until every rank had entered the update, planned it and found its tensors.
+        drain: Until the last generation step had ended.
+        transfer: Until the last rank had post-processed.
+        resume: Until the last engine had resumed. In staged mode it includes installing the new
+            copy.
+    """
 
     prepare: float
-    """Until every rank had entered the update, planned it and found its tensors."""
     drain: float
-    """Until the last generation step had ended."""
     transfer: float
-    """Until the last rank had post-processed."""
     resume: float
-    """Until the last engine had resumed. In staged mode it includes installing the new copy."""
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Report:
-    """What an update did, the same on every rank. Bytes are payload, relayed payload included."""
+    """What an update did, the same on every rank. Bytes are payload, relayed payload included.
+
+    Attributes:
+        seconds: From the announcement until the last rank had resumed.
+        pause_seconds: The longest that this update kept any gate closed.
+        slowest_rank: The rank that spent longest on its own work, as against waiting for others.
+        delta_buckets: How many of the buckets carried only changes.
+        dense_bytes: With `Options.delta`, the bytes that all trainer ranks together sent whole, by
+            cause.
+        engines: How many engines now serve `version`.
+        dropped: The engines that were dropped since the last update that succeeded.
+        joined: The numbers of the engines that this update admitted.
+        changed: False if the update sent no bytes, or the same bytes as the update before.
+        is_check: `receive()` took part in a `check()`, which passed, and not in an update.
+        diverged: Tensors whose replicas on the trainer differ. Engines got the values of the lowest
+            rank.
+    """
 
     version: int
     seconds: float
-    """From the announcement until the last rank had resumed."""
     pause_seconds: float
-    """The longest that this update kept any gate closed."""
     phases: PhaseTimes
     slowest_rank: int
-    """The rank that spent longest on its own work, as against waiting for others."""
     slowest_seconds: float
     bytes_sent_max: int
     bytes_received_max: int
     buckets: int
     delta_buckets: int
-    """How many of the buckets carried only changes."""
     dense_bytes: dict[str, int] = field(default_factory=dict)
-    """With `Options.delta`, the bytes that all trainer ranks together sent whole, by cause."""
     engines: int
-    """How many engines now serve `version`."""
     dropped: list[DroppedEngine]
-    """The engines that were dropped since the last update that succeeded."""
     joined: list[int]
-    """The numbers of the engines that this update admitted."""
     changed: bool
-    """False if the update sent no bytes, or the same bytes as the update before."""
     is_check: bool
-    """`receive()` took part in a `check()`, which passed, and not in an update."""
     diverged: list[str] = field(default_factory=list)
-    """Tensors whose replicas on the trainer differ. Engines got the values of the lowest rank."""
 
     def metrics(self, prefix: str = "weightcast/") -> dict[str, float]:
         """Flat numbers for wandb, TensorBoard and the like. Every report gives the same keys.

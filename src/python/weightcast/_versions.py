@@ -67,6 +67,10 @@ def versions_of(reply: object) -> dict[int, Versions]:
 
     It sends no request, and needs no attachment.
 
+    The spans cover the generated tokens, and not the prompt. Any number in the server's weight
+    version counts as a version, even one from SGLang's `--weight-version 7`. Even with
+    `pause="wait"`, a request that vLLM has preempted can span two versions.
+
     Args:
         reply: What vLLM or SGLang answered, or one chunk of a stream: parsed JSON, an object of the
             OpenAI client, or a `vllm.RequestOutput`.

@@ -1,4 +1,4 @@
-// Each row runs a job, verifies it, and gives what it measured. docs/speed.md has the methods.
+// Each row runs a job, verifies it, and gives what it measured. docs/speed.md has the results.
 #pragma once
 
 #include <nlohmann/json.hpp>

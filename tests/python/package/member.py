@@ -2,6 +2,7 @@
 
 import concurrent.futures
 import contextlib
+import logging
 import multiprocessing
 import os
 import resource
@@ -47,6 +48,10 @@ class Rank:
 
     def __init__(self):
         self._held = sample.weights()
+
+    def log_everything(self):
+        logging.basicConfig(format="%(levelname)s %(name)s: %(message)s", force=True)
+        logging.getLogger("weightcast").setLevel(logging.DEBUG)
 
     def host_store(self):
         self._store, port = wc.host_store()

@@ -8,6 +8,7 @@ import member
 import pytest
 import torch.distributed as dist
 from member import hear_all
+from test_logging import wait_until
 
 import weightcast as wc
 
@@ -18,9 +19,15 @@ SECRET = "correct horse battery staple"
 @pytest.fixture
 def start(tmp_path):
     """Its processes share a new home folder, log everything, and are given no secret."""
-    usual = {"HOME": tmp_path, "WEIGHTCAST_SECRET": None, "SPDLOG_LEVEL": "debug"}
+    usual = {"HOME": tmp_path, "WEIGHTCAST_SECRET": None}
     with member.starter() as start:
-        yield lambda **changes: start(**usual | changes)
+
+        def start_logging(**changes):
+            process = start(**usual | changes)
+            process.ask("log_everything")
+            return process
+
+        yield start_logging
 
 
 def running_job(start, **seat):
@@ -78,6 +85,8 @@ def test_the_secret_is_in_neither_the_store_nor_the_log(start, tmp_path, backend
     store = dist.TCPStore("127.0.0.1", port)
     stored = [key.encode() + store.get(key) for key in store.list_keys()]
     assert stored
+    # The library's lines reach `logging` on a thread of their own.
+    wait_until(lambda: "DEBUG weightcast: planned" in trainer.output())
     said = [str(refusal.value), trainer.output(), engine.output(), stranger.output()]
     for text in [*stored, *map(str.encode, said)]:
         assert SECRET.encode() not in text

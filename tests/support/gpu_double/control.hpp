@@ -1,6 +1,15 @@
 // A strict test double of NCCL and the CUDA runtime. A program that links it defines their
-// functions itself, so the product runs against it unchanged. Breaking a rule fails the running
-// test. docs/transports.md lists the rules.
+// functions itself, so the product runs against it unchanged. The rules follow NCCL's
+// documentation and source. The running test fails if it:
+// - makes a blocking communicator, reuses an id, or puts two ranks on one GPU;
+// - uses a communicator or its stream before polling has shown that the last call finished;
+// - calls from two threads at once, or without selecting the GPU;
+// - mismatches the order, sizes or roots of transfers, or posts an empty one;
+// - leaves a group open, puts more than 256 operations in one, or overlaps its buffers;
+// - destroys a communicator that is not finalized, or does anything but abort after an error;
+// - allocates, frees, queries or waits during a graph capture, outside relaxed mode;
+// - exports memory that a handle would not cover alone, or opens its own process's handle;
+// - frees memory that NCCL could still touch, or gives NCCL or a kernel unreachable memory.
 //
 // This header has its knobs, which act on this rank and last until the test ends.
 #pragma once

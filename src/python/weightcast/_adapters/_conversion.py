@@ -117,7 +117,7 @@ def _unsupported(reason: str) -> UsageError:
 
     return UsageError(
         f"this adapter does not support transformers {transformers.__version__}: {reason}. Install "
-        "a release that docs/adapters.md lists as tested, or use from_stream and into_loader"
+        "a release that docs/support.md lists as tested, or use from_stream and into_loader"
     )
 
 

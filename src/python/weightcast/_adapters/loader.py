@@ -28,6 +28,9 @@ def into_loader(
     that is larger. In staged mode all of them wait in host memory, and `load` runs after the
     commit.
 
+    If the update starts over without a lost engine, `load` gets tensors a second time. `check()`
+    verifies what arrived, and not what `load` did with it.
+
     Args:
         frozen: Tensors that this engine does not receive. `*` matches any text.
         initial_version: The version that the engine holds already. With it, the first update may be

@@ -35,15 +35,23 @@ def from_module(
     Call it after the model is sharded, whether by FSDP, DTensor or DeepSpeed. A transformers
     model's tensors are sent under its checkpoint's names. Any other model's have their `state_dict`
     names, without the prefixes of wrappers. Non-persistent buffers are not sent. A PEFT model is
-    sent with its adapters merged, as docs/peft.md describes.
+    sent with its adapters merged, as docs/lora.md describes.
+
+    Where replicas differ, as DDP's batch statistics may, engines get the lowest rank's tensor, and
+    `Report.diverged` names it. A weight that a parametrization derives is sent as the tensors that
+    it is derived from. Inside `summon_full_params` or `GatheredParameters`, a rank sends its part
+    of the gathered copy, with the program's edits.
 
     Args:
         dtype: The dtype in which floating-point parameters are sent. Buffers keep their own, as do
             the modules that transformers keeps in float32.
         keep_dtype: Further tensors that `dtype` does not apply to, named as in `ignore`.
-        get: Takes each name of `named_parameters()` or `named_buffers()` with its live tensor,
-            and returns what to send, shaped like that tensor or its local part. It is called
-            when a Broadcaster is made, and at each update and check.
+        get: Takes each name of `named_parameters()` or `named_buffers()` with its live tensor, and
+            returns what to send, shaped like that tensor or its local part. It is called when a
+            Broadcaster is made, and at each update and check. Under FSDP1 and ZeRO-3 it is given
+            this rank's elements as a vector, and may return such a vector or the whole tensor. For
+            a PEFT model it is called before the adapters are merged, and it must itself merge any
+            adapter that `ignore` names.
         ignore: Tensors that engines may lack, by the checkpoint's names. `*` matches any text.
     """
     kind = PeftShards if has_adapters(model) else _ModuleShards

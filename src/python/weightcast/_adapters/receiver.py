@@ -112,6 +112,8 @@ class TensorUpdate:
     The loop over them ends once every rank has committed, and raises if the update failed. This
     rank agrees to commit only when the loop has run to its end. So leaving the loop early, by
     `break` or by an exception, fails the update on every rank.
+
+    If the update starts over without a lost engine, the loop gives names a second time.
     """
 
     def __init__(self, broadcaster: Broadcaster, device: torch.device) -> None:

@@ -37,7 +37,8 @@ def from_stream(
     Args:
         manifest: The tensors that `open()` yields, in order, before `dtype` applies. Without it,
             making the Broadcaster reads the stream once.
-        dtype: The dtype in which floating-point tensors are sent.
+        dtype: The dtype in which floating-point tensors are sent. That includes buffers, which a
+            stream does not tell apart from parameters.
         keep_dtype: Tensors that `dtype` does not apply to, named as in `ignore`.
         get: Takes each pair, and returns the tensor to send in its place.
         ignore: Tensors that engines may lack. `*` matches any text.

@@ -55,6 +55,9 @@ def attach(
     The engines are sent a secret for this attachment. The trainer's own ranks must share the job's
     default secret, as they do on one machine or with one home folder.
 
+    For deltas, attach while the servers are awake. On a CPU, deltas double the memory of vLLM's
+    matrices, since a worker keeps a copy of each to patch.
+
     Args:
         pause: What an update does to running requests: `abort` them, `wait` for them, or `keep`
             them, to go on with the new weights.
@@ -129,6 +132,9 @@ class Attachment:
         The report's `seconds` are those of the update on rank 0. Its `pause_seconds` run from the
         first request to pause until the last engine has resumed, or else until the call ends.
 
+        A request to a server may take up to `Options.timeout`. With `pause="wait"`, the pause may
+        take up to `Options.join_timeout`, and on SGLang half of that.
+
         Args:
             only: Sends only these tensors, as in `Broadcaster.update`.
             resume: If False, the engines stay paused for the caller to wake or `resume`.
@@ -138,7 +144,10 @@ class Attachment:
             return broadcaster.update(version, only=only, resume=resume)
 
     def update_async(self, version: int, *, only: Iterable[str] | None = None) -> PendingUpdate:
-        """Starts `update`, and returns. The weights must not change before `wait_source_free`."""
+        """Starts `update`, and returns. The weights must not change before `wait_source_free`.
+
+        Do not use a `vllm.LLM` in this process until the update has ended.
+        """
         with self._showing(f"update {version}"):
             pending = self._begin_update(only, overlaps=True).update_async(version, only=only)
         self._pending = pending
@@ -149,6 +158,8 @@ class Attachment:
         """Sends the current version to the servers that wait for one. The others get no request.
 
         Call it before the trainer's weights change again, or it raises WeightsError.
+
+        The servers that it admits are resumed, even after `update(resume=False)`.
         """
         with self._showing("catch-up"):
             broadcaster, roster = self._settled()
@@ -157,7 +168,12 @@ class Attachment:
             return broadcaster.catch_up()
 
     def add(self, *servers: Server) -> None:
-        """Adds all the servers or none. They are paused until a full update or `catch_up`."""
+        """Adds all the servers or none. They are paused until a full update or `catch_up`.
+
+        Their running requests are aborted whatever `pause` says, because those began under other
+        weights. Partial updates, `check` and `resume` leave these servers out until they have a
+        version.
+        """
         broadcaster, roster = self._settled()
 
         def add() -> None:

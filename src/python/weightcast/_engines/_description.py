@@ -52,7 +52,7 @@ def own_releases() -> Releases:
         version = importlib.metadata.version("weightcast")
     except importlib.metadata.PackageNotFoundError:
         version = "(not installed)"  # It runs from a build tree.
-    build: int = vars(_core)["_BUILD_ID"]
+    build = _core._BUILD_ID
     return Releases(weightcast=version, build=f"{build:08x}", torch=str(torch.__version__))
 
 

@@ -1,4 +1,8 @@
-"""Layers that are loaded together, the boxes that they receive, and where those land."""
+"""Layers that are loaded together, the boxes that they receive, and where those land.
+
+The groups that are in scratch memory take at most `Options.max_open_bytes` together, or the size of
+one group if that is larger.
+"""
 
 from __future__ import annotations
 

@@ -18,18 +18,21 @@ from weightcast._errors import reason_for
 
 @dataclass(frozen=True, kw_only=True)
 class ServerStatus:
-    """One server in `Attachment.status`. The fit servers of one list all have the same version."""
+    """One server in `Attachment.status`. The fit servers of one list all have the same version.
+
+    Attributes:
+        engine: Its number in a Report's `joined` and `dropped`.
+        version: What it reports now. None if that is no version, or if it does not answer.
+        is_fit: It is attached, holds the last committed version, and is not paused.
+        reason: Why it is not fit.
+    """
 
     server: Server
     name: str
     engine: int
-    """Its number in a Report's `joined` and `dropped`."""
     version: int | None
-    """What it reports now. None if that is no version, or if it does not answer."""
     is_fit: bool
-    """It is attached, holds the last committed version, and is not paused."""
     reason: str | None
-    """Why it is not fit."""
 
 
 def survey(

@@ -1,4 +1,10 @@
-"""Chooses, from the loader's trace, the way in which updates reach each layer, and proves it."""
+"""Chooses, from the loader's trace, the way in which updates reach each layer, and proves it.
+
+A layer takes the first way that passes its proof: in place, post-processed, through its loader, or
+as whole tensors. Layers whose names and traces differ only in their numbers share one proof. With
+deltas, or for a partly frozen layer, post-processing is tried on made-up values to see whether it
+changes them. A sleeping server cannot run that trial.
+"""
 
 from __future__ import annotations
 

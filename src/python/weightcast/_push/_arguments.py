@@ -126,7 +126,12 @@ def parse_arguments(words: Sequence[str]) -> Arguments:
         default="keep",
         help="Running requests are ended, are waited for, or go on with the new weights [keep]",
     )
-    add("--take-over", action="store_true", help="Take servers from a trainer that is attached")
+    add(
+        "--take-over",
+        action="store_true",
+        help="Take servers from a trainer that is attached. If the push is then refused, they stay "
+        "paused until that trainer's next full update",
+    )
     add("--check", action="store_true", help="Then prove by digests that servers hold the bytes")
     parser.add_names("--ignore", "Tensors of the checkpoint that servers may lack")
     parser.add_names("--unchecked", "Tensors that hold NaNs, infinities or many zeros on purpose")

@@ -59,7 +59,12 @@ class _Plan:
 
 
 def main(words: Sequence[str]) -> int:
-    """Gives the exit status. Every rank meets the same errors, so only rank 0 shows them."""
+    """Gives the exit status. Every rank meets the same errors, so only rank 0 shows them.
+
+    The status is 0 on success, 1 after an error, and 128 plus the signal's number after a signal.
+    With `--json`, the output is one object with `version`, `mode`, `bytes`, `seconds`,
+    `pause_seconds`, `checked` and `servers`. Each server has a `name` and a `former_version`.
+    """
     interrupts, notes, log = Interrupts(), Notes(logging.WARNING), logging.getLogger("weightcast")
     is_first = True
     log.addHandler(notes)

@@ -47,6 +47,9 @@ def from_checkpoint(
     engine pauses, and once to send them. With torch.distributed every rank calls this, and each
     reads its own share.
 
+    This call raises CheckpointError for a problem in the files. Damaged values, or a file that
+    changes later, fail the update with a HookError whose cause is a CheckpointError.
+
     Args:
         checkpoint: A folder, or the name of a model on the Hub, which is then downloaded.
         revision: A branch, tag or commit on the Hub.

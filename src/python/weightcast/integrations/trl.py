@@ -105,7 +105,10 @@ class Updater:
             self._trainer_metrics = find_caller("_metrics", "TRL's trainer")._metrics
 
     def update(self) -> None:
-        """Sends the model as it is now. It takes the place of TRL's `sync_weights`."""
+        """Sends the model as it is now. It takes the place of TRL's `sync_weights`.
+
+        The first update is version 1, and each later one adds 1.
+        """
         generation = self._generation
         # A trainer shards its model only when it first trains or evaluates.
         prepared = _prepared_model(generation) or self._prepared

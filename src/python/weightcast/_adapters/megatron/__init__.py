@@ -59,9 +59,10 @@ def from_megatron(
         chunks: This rank's model, or one for each of its virtual stages, bare or wrapped.
         config: The Hugging Face config: its folder, a dict, or a transformers config. The
             model must compute as it says, and engines compare it with their own.
-        converter: The framework's own export, which is traced: Megatron-Bridge's `AutoBridge`, or
-            a function. That takes a name and this rank's slice, may all-gather it, and gives the
-            checkpoint's tensors with their names. Without one, a family's tables are used.
+        converter: The framework's own export, which is traced: Megatron-Bridge's `AutoBridge`, or a
+            function. That takes a name and this rank's slice, may all-gather it, and gives the
+            checkpoint's tensors with their names. Without one, a family's tables are used. The
+            function may hold a tensor back, and return it with a later one.
         family: As for `Model.open`, if there is no `converter`.
         get: Takes each tensor's name and the live tensor, and returns what to send in its place.
             It is called when a Broadcaster is made, and at each update and check. Names are the
@@ -124,6 +125,9 @@ def into_megatron(
 
     The model must belong to a `Family`, since converters only export. An update is refused if a
     parameter or persistent buffer has been rebound to other memory since this call.
+
+    Updates zero the vocabulary's padding and write both copies of a tied head. They do not write an
+    optimizer's float32 copies.
 
     Args:
         chunks, config, family: As for `from_megatron`.

@@ -20,6 +20,7 @@ def prove(units: Sequence[Unit], converter: Converter) -> None:
     """Checks the trace on real values, and sets the `obstacle` of each unit that fails.
 
     Once a unit passes, others with the same names and shapes, but for layer numbers, are not tried.
+    A unit above `_MOST_BYTES` is not tried either, and relies on its trace.
 
     The other ranks' boxes are compared too, so that every rank reaches the same verdict.
     """

@@ -63,7 +63,11 @@ class BaseSamples:
         return samples
 
     def check_unchanged(self, now: Present) -> None:
-        """Raises if a sampled weight differs from the first values that were read of it."""
+        """Raises if a sampled weight differs from the first values that were read of it.
+
+        In 16 bits, merging and unmerging an adapter leaves rounding errors in the base weights, and
+        those count as a change.
+        """
         for name, values in self._read(self._watched, now):
             if not _is_rounded(self._first.setdefault(name, values), values):
                 raise UsageError(

@@ -32,6 +32,9 @@ def from_lora(
 
     Call it after the model is sharded. The servers must run its base model, with LoRA enabled.
 
+    The tensors have the names of PEFT's `adapter_model.safetensors`, which `only` also takes.
+    `check()` covers the workers' copy in host memory, and not the copy in a LoRA slot.
+
     Args:
         name: The model name by which requests select the adapter.
         dtype: The dtype in which the adapter is sent. By default it is the trainer's, which is

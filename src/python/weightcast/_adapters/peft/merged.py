@@ -60,6 +60,8 @@ class _Block:
 class MergedShards:
     """What this rank holds of the tensors that adapters change, or that are quantised.
 
+    Each update gathers the adapters' matrices, so all ranks must have the same active adapters.
+
     Args:
         checkpoint: Those tensors, as boxes of the base model's.
         ignore: If the program has a `get`, the adapters that this names are left for it to merge.

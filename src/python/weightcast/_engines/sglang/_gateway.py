@@ -3,6 +3,9 @@
 It runs in trainer rank 0's process, and receives into host memory, as a rank without a GPU. That
 keeps the library's own transfer off NCCL, which must not be active on this GPU during a broadcast
 to a server.
+
+Only a server's first rank reports a failed load, and an exception in SGLang's post-processing ends
+the server.
 """
 
 from __future__ import annotations

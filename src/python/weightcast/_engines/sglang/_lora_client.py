@@ -16,7 +16,7 @@ class LoRAClient(LoaderClient):
         self, name: str, server: Routes, info: JoinInfo, lora: LoRA, differences: Sequence[str]
     ) -> None:
         arguments = server.arguments
-        if LOADER not in (arguments.get("custom_weight_loader") or ()):
+        if not server.has_loader:
             raise EngineError(
                 f"an adapter cannot go through the gateway; start SGLang with "
                 f"--custom-weight-loader {LOADER}, or {SEND_MERGED}"

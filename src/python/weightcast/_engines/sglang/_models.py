@@ -235,7 +235,11 @@ class DraftModel(SGLangModel):
         self._hot_head = head if is_own and runner.hot_tokens is not None else None
 
     def undo_restore(self) -> None:
-        """Packs again what SGLang unpacked when it opened the session of the first order."""
+        """Packs again what SGLang unpacked when it opened the session of the first order.
+
+        The draft's weights must be awake at the server's first attach. Marlin's experts and online
+        NVFP4 cannot be packed again, so the trainer must send such a draft.
+        """
         for layer in self._own:
             marks = [name for name, it in vars(layer).items() if it is not None]
             is_emptied = "_original_shapes" in marks or "_packed_weight_buf" in marks

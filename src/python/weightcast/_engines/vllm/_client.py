@@ -36,7 +36,9 @@ class VLLM(Server):
     Args:
         server: Its URL, or a callable that takes a route and a dict of arguments, such as one that
             ends in `VLLM.answer`.
-        frozen: Tensors that are not trained, by the checkpoint's names. `*` matches any text.
+        frozen: Tensors that are not trained, by the checkpoint's names. `*` matches any text. A
+            worker finds their layers from the safetensors files that the server was started from.
+            If it has none, list vLLM's own names for them too.
         config_differences: Fields of `config.json` in which the server differs from the trainer on
             purpose. Any other difference that changes what the model computes is refused.
         headers: Go with each request: an API key, say.
@@ -65,7 +67,11 @@ class VLLM(Server):
 
     @staticmethod
     def answer(llm: Any, route: str, arguments: dict[str, Any]) -> object:
-        """Does to a `vllm.LLM` what a server would for this request."""
+        """Does to a `vllm.LLM` what a server would for this request.
+
+        For an LLM in a Ray actor, give the actor a method that calls this one, and give `VLLM` a
+        function that calls the actor's method.
+        """
         # An LLM is not thread-safe, and `Attachment.status` may ask during an update.
         with vars(llm).setdefault("_weightcast_lock", threading.Lock()):
             return _answer(llm, route, arguments)

@@ -46,7 +46,7 @@ class Updater(ABC):
         if not (names := [name for name in _UPDATERS if hasattr(actor, name)]):
             raise UsageError(
                 f"{actor.__name__} has none of {', '.join(_UPDATERS)}, so weightcast cannot "
-                f"replace its updater; use a release of {cls.package} that docs/slime.md names"
+                f"replace its updater; use a release of {cls.package} that docs/support.md names"
             )
         for name in names:
             setattr(actor, name, cls)
