@@ -33,6 +33,7 @@ dependencies:
   - gtest
   - libnuma # vLLM's CPU kernels link to it
   - numpy
+  - prometheus_client
   - pytest
   - safetensors
   - transformers>=5
