@@ -9,6 +9,7 @@ dependencies:
   - sysroot_@PLATFORM@=2.28
   - cuda-cudart-dev=@CUDA@
   - cuda-nvcc-impl=@CUDA@
+  - ccache
   - cmake
   - ninja
   # Compiled or linked into the wheel. Later builds of libsodium have no static library.

@@ -106,6 +106,7 @@ def test_a_trainer_updates_a_vllm_that_has_another_torch(wheel, bare):
     engine = bare("2.14.0", *(line for line in named if not line.endswith("# alone")))
     engine.add("--no-deps", *(line.split()[0] for line in named if line.endswith("# alone")))
     engine.install(wheel)
+    (engine.bin / "lscpu").symlink_to(shutil.which("lscpu"))  # vLLM calls it on a CPU.
     trainer = bare("2.15.0", "transformers").install(wheel)
 
     def in_bare(command):
