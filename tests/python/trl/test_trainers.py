@@ -45,6 +45,21 @@ def test_requests_stop_naming_the_adapter_once_it_is_merged(server, folder, tmp_
     assert (generation.vllm_client.model, generation.lora_name) == (str(folder), None)
 
 
+def test_a_program_that_is_no_trainer_keeps_its_own_metrics(server, folder, tmp_path):
+    trl.enable()
+    generation = trainer_for(server.url, folder, tmp_path, lora=LORA).vllm_generation
+
+    class Program:
+        def __init__(self):
+            self._metrics = {}
+            generation._init_vllm()  # as making a VLLMGeneration does
+
+    program = Program()
+    generation.sync_weights()
+    generation.weightcast.close()
+    assert (generation.weightcast.report.version, program._metrics) == (1, {})
+
+
 def test_dora_is_merged(server, folder, tmp_path, caplog):
     trl.enable(check=True)
     trainer = trainer_for(server.url, folder, tmp_path, lora=LORA | {"use_dora": True})

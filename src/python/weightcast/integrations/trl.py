@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 import torch
 from accelerate.utils import broadcast_object_list
 from torch import nn
+from transformers import Trainer
 from trl.generation.vllm_client import VLLMClient
 from trl.generation.vllm_generation import VLLMGeneration
 
@@ -99,10 +100,7 @@ class Updater:
         self._version = 0
         self.report: wc.Report | None = None
         """The report of the latest update."""
-        # Each of TRL's trainers keeps lists of values there, and logs their means.
-        self._trainer_metrics: dict[str, dict[str, list[float]]] | None = None
-        with contextlib.suppress(wc.EngineError):  # a program may generate without a trainer
-            self._trainer_metrics = find_caller("_metrics", "TRL's trainer")._metrics
+        self._trainer_metrics = _metrics_of_calling_trainer()
 
     def update(self) -> None:
         """Sends the model as it is now. It takes the place of TRL's `sync_weights`.
@@ -162,6 +160,19 @@ class Updater:
             if self._generation.accelerator.is_main_process:
                 _log.warning("weightcast sends merged weights, since %s", error.cause)
             return None
+
+
+def _metrics_of_calling_trainer() -> dict[str, dict[str, list[float]]] | None:
+    """Each of TRL's trainers keeps lists of values there, by mode, and logs their means.
+
+    Gives None in a program that generates without a trainer, even if it has `_metrics` of its own.
+    """
+    with contextlib.suppress(wc.EngineError):
+        caller = find_caller("_metrics", "TRL's trainer")
+        metrics: dict[str, dict[str, list[float]]] = caller._metrics
+        if isinstance(caller, Trainer):
+            return metrics
+    return None
 
 
 def _connect(generation: Any) -> _ServerFacts:
