@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import itertools
+import logging
 import os
 import threading
 import weakref
@@ -14,6 +15,8 @@ from typing import Any, cast
 from weightcast._progress import progress, servers_to, waiting_for
 from weightcast._report import Fleet, Report
 from weightcast._server import Server
+
+_log = logging.getLogger("weightcast")
 
 # The steps of a Server that the core calls and waits for, and how the progress line names them.
 _ACTIONS = {
@@ -31,19 +34,19 @@ _ACTIONS = {
 listeners: list[Callable[[Report | BaseException], None]] = []
 """Each gets the outcome of every update, on the first trainer rank only."""
 
-_lock = threading.Lock()
+_lock = threading.RLock()  # reentrant, since a signal handler may close a Broadcaster
 _watched: weakref.WeakValueDictionary[int, Monitor] = weakref.WeakValueDictionary()
 
 
 def watched_jobs() -> dict[int, Monitor]:
     """The open jobs of which this process is the first trainer rank. Numbers are used again."""
     with _lock:
-        return dict(_watched)
+        return dict(_watched.items())
 
 
 def _forget_parents_jobs() -> None:
     global _lock
-    _lock = threading.Lock()
+    _lock = threading.RLock()
     _watched.clear()
 
 
@@ -92,9 +95,14 @@ class Monitor:
             yield
 
     def record(self, outcome: Report | BaseException) -> None:
+        """Notes the end of an update. It never raises, as that would fail this rank alone."""
+        self._requests.clear()  # the core no longer waits for those that have timed out
         if self._fleet is not None:
             for listener in listeners:
-                listener(outcome)
+                try:
+                    listener(outcome)
+                except Exception as error:
+                    _log.warning("weightcast's metrics are missing an update: %r", error)
 
     @contextlib.contextmanager
     def recording_failure(self) -> Iterator[None]:
@@ -108,8 +116,8 @@ class Monitor:
         requests = list(self._requests.copy().values())
         if not requests:
             return "the other ranks and the transfer"
-        oldest = requests[0][0]
-        return servers_to(oldest, (name for action, name in requests if action == oldest))
+        latest = requests[-1][0]  # a request of an earlier step has timed out
+        return servers_to(latest, (name for action, name in requests if action == latest))
 
 
 @Server.register
@@ -129,4 +137,4 @@ class _WatchedServer:
         try:
             return step(*arguments)
         finally:
-            del self._requests[key]
+            self._requests.pop(key, None)

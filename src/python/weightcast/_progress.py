@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import logging
 import os
+import select
 import sys
 import threading
 import time
@@ -15,6 +17,7 @@ from weightcast._text import abridged
 
 _DELAY_SECONDS = 2.0
 _REDRAW_SECONDS = 0.25
+_ERASE_SECONDS = 1.0
 _BYTES_FORMAT = "{desc} {percentage:3.0f}%|{bar}| {n_fmt}B/{total_fmt}B"
 
 Awaited = Callable[[], str | None]
@@ -82,35 +85,37 @@ class ProgressLine:
         thread = threading.Thread(
             target=self._run, args=[terminal], name="weightcast progress", daemon=True
         )
-        thread.start()
-        self._thread = thread
+        with contextlib.suppress(RuntimeError):  # without a thread, the call goes on unseen
+            thread.start()
+            self._thread = thread
 
     def stop(self) -> None:
-        """Returns once the line has been erased."""
+        """Waits only briefly for the line to be erased, since the terminal may have stalled."""
         self._stopped.set()
         if self._thread:
-            self._thread.join()
+            self._thread.join(_ERASE_SECONDS)
 
     def _run(self, terminal: TextIO) -> None:
         if self._stopped.wait(_DELAY_SECONDS):
             return
         # A terminal that has hung up or been closed must not disturb the call.
         with contextlib.suppress(OSError, ValueError), contextlib.ExitStack() as stack:
-            while True:
+            while not self._stopped.is_set():
                 for handler in _log_handlers():
                     if self._make_room not in handler.filters:
                         handler.addFilter(self._make_room)
                         stack.callback(handler.removeFilter, self._make_room)
-                self._draw(terminal)
-                if self._stopped.wait(_REDRAW_SECONDS):
-                    break
+                if _takes_output(terminal):
+                    self._draw(terminal)
+                self._stopped.wait(_REDRAW_SECONDS)
             with self._drawing:
-                if self._bar is not None:
-                    self._bar.close()
+                self._make_room()
+                bar, self._bar = self._bar, None
+            if bar is not None:
+                bar.close()  # without the lock, since it waits for a terminal that has stalled
 
     def _draw(self, terminal: TextIO) -> None:
-        from tqdm import tqdm
-
+        tqdm = _bar_class()
         counted = self._bytes
         stage, done, total = counted or (self._describe_wait(), 0, None)
         elapsed = tqdm.format_interval(time.monotonic() - self._began)
@@ -138,14 +143,35 @@ class ProgressLine:
         known = filter(None, (it() for it in self.awaited[::-1]))
         return f"waiting for {next(known, 'the other ranks')}"
 
-    def _make_room(self, _: logging.LogRecord) -> bool:
+    def _make_room(self, _: logging.LogRecord | None = None) -> bool:
         """A log filter that erases the line, and keeps it away while the handler writes."""
         if os.getpid() == self._process:  # a forked child may have inherited the lock held
             with self._drawing, contextlib.suppress(OSError, ValueError):
                 self._hidden_until = time.monotonic() + _REDRAW_SECONDS
-                if self._bar is not None:
+                if self._bar is not None and not self._bar.disable and _takes_output(self._bar.fp):
                     self._bar.clear()
         return True
+
+
+@functools.cache
+def _bar_class() -> Any:
+    """tqdm without its effects on the whole process.
+
+    Its default lock fixes multiprocessing's start method, so that `set_start_method` would raise on
+    this rank alone. Its monitor is a thread that never ends.
+    """
+    from tqdm.std import TqdmDefaultWriteLock, tqdm
+
+    bar_class: Any = type("Bar", (tqdm,), {"monitor_interval": 0})
+    bar_class.set_lock(TqdmDefaultWriteLock.th_lock)
+    return bar_class
+
+
+def _takes_output(terminal: TextIO) -> bool:
+    """False while a write would block, as after Ctrl-S or when an SSH connection stalls."""
+    poll = select.poll()
+    poll.register(terminal.fileno(), select.POLLOUT)
+    return bool(poll.poll(0))
 
 
 def _is_terminal(stream: TextIO | None) -> bool:

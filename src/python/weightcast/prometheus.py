@@ -22,8 +22,8 @@ __all__ = ["enable"]
 _SECONDS = (0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 25, 60, 120, 300, 600)
 _ERRORS = [it for it in vars(_errors).values() if isinstance(it, type) and issubclass(it, Error)]
 _ENGINE_LABELS = ("broadcaster", "engine", "server")
-_USER_AND_PASSWORD = re.compile(r"(?<=://)\S*@")
-_QUERY = re.compile(r"(://[^\s?#]*)[?#]\S*")
+_AFTER_SCHEME = re.compile(r"(?<=://)\S*")
+_QUERY = re.compile(r"[?#].*")
 
 _enabled: weakref.WeakSet[CollectorRegistry] = weakref.WeakSet()
 
@@ -113,5 +113,12 @@ def _engine_metrics() -> list[Metric]:
 
 def _label_for(name: str) -> str:
     """Removes the parts of a URL that may be secret. prometheus_client escapes the rest."""
-    name = _QUERY.sub(r"\1", _USER_AND_PASSWORD.sub("", name))
+    name = _AFTER_SCHEME.sub(lambda it: _host_and_path(it[0]), name)
     return name.encode(errors="backslashreplace").decode()  # a lone surrogate would fail the scrape
+
+
+def _host_and_path(address: str) -> str:
+    user, _, rest = address.rpartition("@")
+    if _QUERY.search(user):  # either the password has a "?" or the query has an "@"
+        return "..."
+    return _QUERY.sub("", rest)

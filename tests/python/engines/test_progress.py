@@ -1,16 +1,24 @@
 """The progress line of long calls, on a pseudo-terminal and against stand-in engines."""
 
+import contextlib
+import io
 import logging
+import os
+import pty
+import subprocess
+import sys
 import threading
 import time
+from pathlib import Path
 
 import pytest
+import ranks
 from driving import OPTIONS, Source, attach, fail, on_two_ranks
 from stand_in import StandIn
 from terminal import terminal
 
 import weightcast as wc
-from weightcast import _progress
+from weightcast import _monitor, _progress
 
 
 def hold(engine, route, screen, pattern):
@@ -64,6 +72,97 @@ def test_only_rank_0_draws(monkeypatch):
             [StandIn()], lambda it, _: it.update(1) and threading.current_thread()
         )
     assert drawn == [threads[0]] * 2  # for the attach and for the update
+
+
+def test_a_request_that_has_timed_out_is_not_shown_as_awaited():
+    monitor, entered, freed = _monitor.Monitor(), threading.Event(), threading.Event()
+    frozen, sound = wc.VLLM(StandIn()), wc.VLLM(StandIn())
+    frozen.name, frozen.pause = "frozen", lambda: entered.set() or freed.wait(60)
+    sound.name, sound.finish = "sound", monitor._awaited
+    request = threading.Thread(target=monitor.watch(frozen).pause)
+    request.start()
+    try:
+        assert entered.wait(60)
+        assert monitor._awaited() == "frozen to pause"
+        assert monitor.watch(sound).finish() == "sound to flush its caches"
+        monitor.record(wc.EngineError("the update has ended"))
+        assert "frozen" not in monitor._awaited()
+    finally:
+        freed.set()
+        request.join(60)
+
+
+def test_an_update_goes_on_if_the_line_gets_no_thread(monkeypatch):
+    start = threading.Thread.start
+
+    def start_others(thread):
+        if thread.name == "weightcast progress":
+            raise RuntimeError("can't start new thread")
+        start(thread)
+
+    monkeypatch.setattr(threading.Thread, "start", start_others)
+    with terminal(), attach(StandIn()) as engines:
+        assert engines.update(1).version == 1
+
+
+def test_a_terminal_that_stalls_holds_up_neither_an_update_nor_the_log(monkeypatch):
+    monkeypatch.setattr(_progress, "_DELAY_SECONDS", 0)
+    monkeypatch.setattr(_progress, "_REDRAW_SECONDS", 0.01)
+    engine, log, kept = StandIn(), logging.getLogger("an.application"), io.StringIO()
+    monkeypatch.setattr(log, "handlers", [logging.StreamHandler(kept)])
+    outer, inner = pty.openpty()
+
+    def stall():
+        shown = b""
+        while b"to pause" not in shown:
+            shown += os.read(outer, 4096)
+        filler = os.open(os.ttyname(inner), os.O_WRONLY | os.O_NONBLOCK | os.O_NOCTTY)
+        for _ in range(3):  # the kernel makes more room at first
+            with contextlib.suppress(BlockingIOError):
+                while True:
+                    os.write(filler, b"x" * 64)
+            time.sleep(0.05)
+        os.close(filler)
+        log.warning("during the update")
+
+    def update():
+        engines.update(1)
+        log.warning("after the update")
+
+    with attach(engine) as engines, os.fdopen(inner, "wb", buffering=0) as raw:
+        engine.hooks["/pause"] = stall
+        with contextlib.redirect_stderr(io.TextIOWrapper(raw, write_through=True)):
+            updating = threading.Thread(target=update, daemon=True)
+            updating.start()
+            updating.join(30)
+            logged = kept.getvalue().splitlines()
+            os.close(outer)  # which ends every write that waits
+            updating.join(30)
+    assert logged == ["during the update", "after the update"]
+
+
+PROGRAM = """
+import multiprocessing, threading
+from terminal import terminal
+from weightcast._progress import progress
+
+with terminal() as screen, progress("attach", is_shown=True):
+    screen.await_text("waiting for")
+multiprocessing.set_start_method("spawn")
+assert threading.active_count() == 1, threading.enumerate()
+"""
+
+
+def test_the_line_leaves_no_thread_and_no_start_method_behind():
+    done = subprocess.run(
+        [sys.executable, "-c", PROGRAM],
+        cwd=Path(__file__).parents[1],
+        env=ranks.environment(),
+        capture_output=True,
+        text=True,
+        timeout=120,
+    )
+    assert done.returncode == 0, done.stderr
 
 
 def test_a_short_call_shows_nothing():

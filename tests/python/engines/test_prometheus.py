@@ -80,6 +80,20 @@ def test_each_failure_is_counted_once_by_its_class(scrape):
     assert (failures(scrape), scrape("updates_total")) == ({"EngineError": 3, "UsageError": 1}, 0)
 
 
+def test_a_failure_to_count_fails_no_update(scrape, monkeypatch, caplog):
+    def refuse(*_):
+        raise OSError("the disk is full")
+
+    monkeypatch.setattr(prometheus.Counter, "inc", refuse)
+    engine = StandIn()
+    with attach(engine) as engines:
+        assert [engines.update(1).version, engines.update_async(2).result().version] == [1, 2]
+        engine.hooks["/pause"] = fail("busy")
+        with pytest.raises(wc.EngineError, match="busy"):
+            engines.update(3)
+    assert sum("the disk is full" in it for it in caplog.messages) == 3
+
+
 def test_the_series_follow_the_servers(scrape, url):
     sound, dying, late = StandIn(), StandIn(), StandIn()
     targets = [url(it) for it in (sound, dying, late)]
@@ -130,6 +144,8 @@ def test_a_scrape_during_a_transfer_answers(scrape, mode, held):
             "mine at https://me:hun/ter@2@host:1/v1?key=hunter#x too",
             "mine at https://host:1/v1 too",
         ),
+        ("https://host/v1?user=me@example.org&key=hunter", "https://..."),
+        ("https://me:hun?ter@host", "https://..."),
     ],
 )
 def test_a_name_stays_text_and_shows_no_secret(scrape, name, label):
