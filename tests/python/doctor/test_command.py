@@ -34,6 +34,10 @@ def test_text_stays_text_and_credentials_stay_hidden(url, capfd):
     ("words", "error"),
     [
         (["user:hunter2@host:8000\x1b"], "is neither a URL"),
+        (["127.0.0.1:1"], "'127.0.0.1:1' is neither a URL such as http://host:8000"),
+        (["http://127.0.0.1:1?key=hunter2"], "'http://127.0.0.1:1?...' is neither a URL"),
+        (["http://127.0.0.1:1#hunter2@127.0.0.1:2"], "percent-encode"),
+        (["http://127.0.0.1:hunter2/x@127.0.0.1:2"], "percent-encode"),
         (["http://127.0.0.1:1", "--apikey=hunter2"], "unrecognized arguments: --apikey;"),
         (["http://127.0.0.1:1", "--checkpoint=/absent/model"], "there is no folder /absent/model"),
         (["http://127.0.0.1:1", "--timeout=0"], "no number of seconds"),
@@ -44,6 +48,15 @@ def test_bad_input_is_refused(words, error, capfd):
     output, errors = capfd.readouterr()
     assert (output, errors.strip().isprintable(), "hunter2" in errors) == ("", True, False)
     assert error in errors
+
+
+@pytest.mark.parametrize(
+    "text", ["", '{"a": 1,}', '{"a": {"__float__": []}}', "[" * 100_000], ids=range(4)
+)
+def test_a_damaged_config_is_named(text, tmp_path, capfd):
+    (tmp_path / "config.json").write_text(text)
+    assert main(["http://127.0.0.1:1", f"--checkpoint={tmp_path}"]) == 1
+    assert f"cannot use the config.json of {tmp_path}: " in capfd.readouterr().err
 
 
 def test_of_a_model_on_the_hub_only_the_config_is_fetched(doctor, url, folder, monkeypatch):

@@ -1,5 +1,7 @@
 """`weightcast doctor URL...`, against the stand-in for SGLang."""
 
+import threading
+
 import pytest
 from jobs import LOADER, Job, engine
 from stand_in_model import CONFIG
@@ -54,6 +56,23 @@ def test_the_loader_is_not_started_during_an_update(doctor, sglang):
     assert set(server.log) == READS
 
 
+def test_a_timeout_while_the_loader_starts_tells_of_the_open_session(doctor, sglang):
+    server, thaw = sglang(custom_weight_loader=[LOADER]), threading.Event()
+    server.begin_weight_update = lambda **_: thaw.wait(60)
+    try:
+        failure = doctor(server.url, KEY, "--start-loader", "--timeout=2").found("failed")
+    finally:
+        thaw.set()
+    assert "the loader was still starting" in failure
+    assert "/end_weight_update" in failure
+
+
+def test_a_lora_server_is_said_to_take_no_whole_model(doctor, sglang):
+    result = doctor(sglang(custom_weight_loader=[LOADER], enable_lora=True).url, KEY)
+    assert result.status == 0
+    assert "LoRA: it takes an adapter alone; for a whole model" in result.found("ok")
+
+
 def test_a_job_keeps_its_server_and_no_request_is_waited_for(doctor, sglang):
     server = sglang(tp=2, custom_weight_loader=[LOADER])
     with Job([engine(server)]) as job:
@@ -74,6 +93,7 @@ def test_a_job_keeps_its_server_and_no_request_is_waited_for(doctor, sglang):
         ({"enable_lmcache": True}, "--enable-lmcache"),
         ({"enable_eplb": True}, "--enable-eplb"),
         ({"dp_size": 2}, "--dp-size"),
+        ({"enable_lora": True, "enable_dp_attention": True}, "an adapter cannot go alone"),
     ],
 )
 def test_keys_and_flags_that_attach_refuses_fail(doctor, sglang, flags, words):

@@ -62,6 +62,33 @@ def test_a_job_keeps_its_server(doctor, url, folder, mode):
     assert not doctor(address).found("warning")
 
 
+@pytest.mark.parametrize("mode", ["in_place", "staged"])
+def test_an_update_that_is_under_way_goes_on(doctor, url, mode):
+    address, results = url(engine := StandIn(2)), []
+    with attach(address, options=wc.Options(mode=mode)) as engines:
+        engine.hooks["/reset_prefix_cache"] = lambda: results.append(doctor(address))
+        engines.update(1)
+    assert serves(engine, 1)
+    assert results[0].status == 0
+    assert "an update is under way" in results[0].found("warning")
+
+
+@pytest.mark.parametrize(("status", "verdict"), [(400, "ok"), (404, "warning")])
+def test_a_lora_server_needs_the_route_that_loads_adapters(doctor, url, status, verdict):
+    engine = StandIn()
+    config = engine._config() | {"lora_config": {"max_loras": 1}}
+    engine._config, engine.hooks["/v1/load_lora_adapter"] = lambda: config, refuse(status)
+    result = doctor(url(engine))
+    assert "LoRA: " in result.found(verdict)
+    assert ("VLLM_ALLOW_RUNTIME_LORA_UPDATING" in result.found("warning")) == (status == 404)
+
+
+def test_an_error_in_a_worker_is_not_blamed_on_the_network(doctor, url, folder):
+    result = doctor(url(StandIn()), "--checkpoint", folder(TOY | {"architectures": 5}))
+    assert "1 of 1 reached" in result.found("ok")
+    assert result.found("failed").startswith("config: TypeError")
+
+
 @pytest.mark.parametrize("config", [None, {"backend": "nccl"}])
 def test_a_server_without_the_plug_in_gets_no_order(doctor, url, config):
     engine = StandIn()

@@ -22,6 +22,8 @@ from weightcast._engines._threads import spawn
 from weightcast._errors import reason_for
 from weightcast._push._servers import identify
 
+_TIMEOUT_ADVICE = "see whether the server is frozen or in a long update, or raise --timeout"
+
 
 def main(words: Sequence[str]) -> int:
     """Gives the exit status, which is 1 if any check has failed or none could be made."""
@@ -52,12 +54,8 @@ def _examine_all(arguments: Arguments) -> list[Examination]:
     servers = copy.deepcopy(servers)  # An unfinished check may still add to the originals.
     for server, future in zip(servers, futures, strict=True):
         if future in unfinished:
-            server.add(
-                "failed",
-                "server",
-                f"the checks did not end within {arguments.timeout:g} s; see whether the server is "
-                "frozen or in a long update, or raise --timeout",
-            )
+            late = f"the checks did not end within {arguments.timeout:g} s"
+            server.add("failed", "server", f"{late}; {server.timeout_advice or _TIMEOUT_ADVICE}")
         if config is not None and all(it.check != "config" for it in server.findings):
             server.add("skipped", "config", "the server's config is unknown, so it is not compared")
     compare_servers(servers, arguments.config_differences)

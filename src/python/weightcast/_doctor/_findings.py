@@ -47,6 +47,8 @@ class Examination:
     """The text of the `config.json` that the server runs, if that is known."""
     ids: set[str] = field(default_factory=set)
     """Two URLs that share one of these lead to the same server."""
+    timeout_advice: str | None = None
+    """What to tell the user if the time runs out during the current step."""
 
     def add(self, status: Status, check: str, message: object) -> None:
         self.findings.append(Finding(status, check, str(message)))

@@ -15,7 +15,10 @@ def read_config(checkpoint: str, revision: str | None) -> str:
     """The text of the checkpoint's `config.json`. Of a model on the Hub, only that is fetched."""
     is_on_hub = is_hub_name(checkpoint)
     text = config_text((_download_config if is_on_hub else fetch_folder)(checkpoint, revision))
-    settings_of(text)  # This raises for a damaged file, which is no fault of any server.
+    try:  # A damaged file is no fault of any server.
+        settings_of(text)
+    except (ModelError, TypeError, RecursionError) as error:
+        raise CheckpointError(f"cannot use the config.json of {checkpoint}: {error}") from error
     return text
 
 

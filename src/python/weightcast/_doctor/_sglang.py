@@ -19,11 +19,18 @@ from weightcast._engines.sglang._checks import (
     check_topology,
 )
 from weightcast._engines.sglang._loader_client import check_loader_flags, send_to_loader
-from weightcast._engines.sglang._routes import LOADER, Routes
+from weightcast._engines.sglang._lora_client import check_lora_layout
+from weightcast._engines.sglang._models import USE_GATEWAY
+from weightcast._engines.sglang._routes import LOADER, Dialect, Routes
 from weightcast._engines.sglang._served import Served
 from weightcast._push._arguments import ADMIN_KEY
 
 _UNCHECKED = "their releases and their route to this host are not checked"
+_WAITING = "the loader was still starting, which waits for running requests, so use an idle server"
+_OPEN_SESSION = (
+    ". A weight update session may still be open; end it with a POST to /end_weight_update, or "
+    "attach a trainer"
+)
 
 
 def examine_sglang(server: Examination, url: str, arguments: Arguments, callback: Callback) -> None:
@@ -62,7 +69,7 @@ def examine_sglang(server: Examination, url: str, arguments: Arguments, callback
             server.add("skipped", "workers", f"the server is not generating, so {_UNCHECKED}")
         else:
             with server.checking("workers"):
-                callback.check_workers(server, count, partial(_start_loader, routes))
+                callback.check_workers(server, count, partial(_start_loader, server, routes))
 
     if server.config is None:
         _check_folder(server, routes, arguments, callback.config)
@@ -95,18 +102,25 @@ def _check_flags(server: Examination, routes: Routes, host: str) -> bool:
     for check in (check_caches, check_storage, own if routes.has_loader else check_one_stage):
         with server.checking("flags"):
             check(routes)
+    if has_lora and routes.has_loader:
+        with server.checking("LoRA"):
+            check_lora_layout(routes)
+            server.add("ok", "LoRA", f"it takes an adapter alone; for a whole model, {USE_GATEWAY}")
     with server.checking("topology"):
         check_topology(routes, host)
     return len(server.findings) == before
 
 
-def _start_loader(routes: Routes, order: str) -> None:
+def _start_loader(server: Examination, routes: Routes, order: str) -> None:
+    server.timeout_advice = _WAITING + (_OPEN_SESSION if routes.dialect is Dialect.session else "")
     try:
         send_to_loader(routes, order)
     except EngineError as error:
         raise EngineError(
             f"{error}; see the server's log, and that weightcast is installed in its environment"
         ) from error
+    finally:
+        server.timeout_advice = None
 
 
 def _check_folder(

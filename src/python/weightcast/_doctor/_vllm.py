@@ -20,7 +20,7 @@ def examine_vllm(server: Examination, url: str, arguments: Arguments, callback: 
     http = client._server
     http.timeout = arguments.timeout
     server.add("ok", "server", f"vLLM {http.get('/version')['version']} answers")
-    _check_key(server, http, arguments)
+    has_key = _check_key(server, http, arguments)
 
     config = http.get("/server_info", query={"config_format": "json"})["vllm_config"]
     model, parallel = config["model_config"], config["parallel_config"]
@@ -37,12 +37,24 @@ def examine_vllm(server: Examination, url: str, arguments: Arguments, callback: 
         server.add("failed", "plug-in", message)
         return
     server.add("ok", "plug-in", "it is enabled, and the server runs in dev mode")
+    if config.get("lora_config") and has_key:
+        _check_lora(server, client)
     with server.checking("workers"):
         callback.check_workers(server, client._count_workers(), client._order)
 
 
-def _check_key(server: Examination, http: HttpClient, arguments: Arguments) -> None:
-    """vLLM's key guards its /v1 routes, and not those for weights."""
+def _check_lora(server: Examination, client: VLLM) -> None:
+    """A failure is only a warning, since such a server still takes a whole model."""
+    try:
+        client._check_lora_route()
+    except EngineError as error:
+        server.add("warning", "LoRA", f"the server cannot take an adapter alone: {error}")
+    else:
+        server.add("ok", "LoRA", "the server can take an adapter alone")
+
+
+def _check_key(server: Examination, http: HttpClient, arguments: Arguments) -> bool:
+    """Whether this host may use the /v1 routes. vLLM's key does not guard those for weights."""
     try:
         http.get("/v1/models")
     except RefusalError as refusal:
@@ -54,6 +66,7 @@ def _check_key(server: Examination, http: HttpClient, arguments: Arguments) -> N
         else:
             message = f"the server wants one to generate and to take a LoRA adapter; {advice}"
             server.add("warning", "API key", message)
-    else:
-        if arguments.api_key:
-            server.add("ok", "API key", "the server accepts it")
+        return False
+    if arguments.api_key:
+        server.add("ok", "API key", "the server accepts it")
+    return True

@@ -55,8 +55,7 @@ class HttpClient:
             return
         url = _split(target)
         if url is None:
-            shown = str(target).rpartition("@")[2]  # without a password
-            raise UsageError(f"{shown!r} is neither a URL such as http://host:8000 nor a callable")
+            raise _refuse_url(str(target))
         self.name = f"{url.scheme}://{url.netloc.rpartition('@')[2]}{url.path.rstrip('/')}"
 
     @property
@@ -121,11 +120,20 @@ def bearer(key: str | None) -> dict[str, str]:
     return {"Authorization": f"Bearer {key}"} if key else {}
 
 
+def _refuse_url(text: str) -> UsageError:
+    """The error quotes neither a password nor a query, which may hold a key."""
+    credentials, _, rest = text.rpartition("@")
+    shown = ("...@" if credentials else "") + re.sub(r"(?s)([?#]).*", r"\1...", rest)
+    advice = "; percent-encode any /, ? or # in its password" if credentials else ""
+    return UsageError(f"{shown!r} is neither a URL such as http://host:8000 nor a callable{advice}")
+
+
 def _split(target: object) -> SplitResult | None:
     """None unless a request can be sent to it."""
     import httpx
 
-    if not isinstance(target, str) or any(map(str.isspace, target)):
+    # A route that followed a query or a fragment would become part of it.
+    if not isinstance(target, str) or re.search(r"[\s?#]", target):
         return None
     try:
         url = urlsplit(target)

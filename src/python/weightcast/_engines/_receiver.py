@@ -129,8 +129,8 @@ class Receiver:
         def refusal_of(check: Callable[[], None]) -> str | None:
             try:
                 check()
-            except Error as error:
-                return str(error)
+            except Exception as error:  # Without an answer, the doctor would blame the network.
+                return reason_for(error)
             return None
 
         config = order["config"]

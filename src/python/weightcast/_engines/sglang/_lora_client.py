@@ -25,10 +25,7 @@ class LoRAClient(LoaderClient):
             raise EngineError(
                 f"LoRA is not enabled; start SGLang with --enable-lora, or {SEND_MERGED}"
             )
-        if server.stages > 1 or arguments.get("enable_dp_attention"):
-            raise EngineError(
-                f"an adapter cannot go alone with --pp-size or --enable-dp-attention; {SEND_MERGED}"
-            )
+        check_lora_layout(server)
         self._name = LoRAName(
             lora,
             server._open,
@@ -43,3 +40,10 @@ class LoRAClient(LoaderClient):
     def finish(self) -> None:
         self._name.register()
         super().finish()
+
+
+def check_lora_layout(server: Routes) -> None:
+    if server.stages > 1 or server.arguments.get("enable_dp_attention"):
+        raise EngineError(
+            f"an adapter cannot go alone with --pp-size or --enable-dp-attention; {SEND_MERGED}"
+        )

@@ -203,8 +203,10 @@ class VLLM(Server):
     def _inspect_lora(self, lora: LoRAName, is_enabled: bool) -> None:
         if not is_enabled:
             raise EngineError(f"LoRA is not enabled; {_HOW_TO_ENABLE_LORA}, or {SEND_MERGED}")
-        if lora.is_listed():
-            return
+        if not lora.is_listed():
+            self._check_lora_route()
+
+    def _check_lora_route(self) -> None:
         try:  # A server that has the route answers an empty request with 400.
             self._server.post(_LOAD_LORA, {"lora_name": "", "lora_path": ""})
         except RefusalError as error:
