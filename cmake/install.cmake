@@ -10,6 +10,8 @@ if(SKBUILD)
   if(WEIGHTCAST_HAS_MPI)
     list(APPEND binaries weightcast_mpi_plugin)
   endif()
+  # Under its usual name, a C++ installation in LD_LIBRARY_PATH would be loaded in its place.
+  set_target_properties(weightcast PROPERTIES OUTPUT_NAME weightcast_bundled)
   # torch's libraries are loaded by the time that these are.
   weightcast_search_at_run_time("$ORIGIN" ${binaries})
   set(folder weightcast/${WEIGHTCAST_BUILD_FOLDER})

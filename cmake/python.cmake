@@ -40,9 +40,11 @@ if(torch_release VERSION_LESS 2.11)
 endif()
 message(STATUS "weightcast: building the Python package for torch ${WEIGHTCAST_TORCH_BUILD}")
 
-# The package has a folder for each torch, so that one wheel can hold several builds.
-string(REGEX REPLACE "[^0-9A-Za-z.]+" "-" WEIGHTCAST_BUILD_FOLDER "torch ${WEIGHTCAST_TORCH_BUILD}")
-string(REGEX REPLACE "(.*[^-])-?$" "_builds/\\1" WEIGHTCAST_BUILD_FOLDER ${WEIGHTCAST_BUILD_FOLDER})
+# The package has a folder for each torch, so that one wheel can hold several builds. An editable
+# install ignores a folder whose name is not an identifier.
+string(REGEX MATCHALL "[0-9A-Za-z]+" words "torch ${WEIGHTCAST_TORCH_BUILD}")
+list(JOIN words _ folder)
+set(WEIGHTCAST_BUILD_FOLDER _builds/${folder})
 
 # The pybind11 that torch brings, if any, is the one that shares its Python types.
 weightcast_locate_package(pybind11_package pybind11)

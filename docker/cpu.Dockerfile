@@ -1,4 +1,4 @@
-# weightcast without a GPU. No Docker engine has built this: see docs/installing.md.
+# weightcast without a GPU. No Docker engine has built this.
 #
 #   docker build -f docker/cpu.Dockerfile -t weightcast:cpu .
 #   docker run --rm --shm-size 1g weightcast:cpu

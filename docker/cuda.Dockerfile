@@ -1,5 +1,4 @@
-# weightcast with CUDA 13.0, NCCL and a CUDA build of torch. No Docker engine has built this: see
-# docs/installing.md.
+# weightcast with CUDA 13.0, NCCL and a CUDA build of torch. No Docker engine has built this.
 #
 #   docker build -f docker/cuda.Dockerfile -t weightcast:cuda .
 #   docker run --rm --gpus all --shm-size 1g weightcast:cuda

@@ -53,16 +53,6 @@ with_toolchain() {
   env -i "${kept[@]}" PATH="$environment/bin:$PATH" CONDA_PREFIX="$environment" "$@"
 }
 
-list_packages() { printf '%s\n' "$environment"/conda-meta/*.json; }
-
-# Packages keep the dates that they were built with, so Ninja cannot see that one has changed.
-discard_stale_build() {
-  if [[ -f $build/.packages && $(<"$build/.packages") != "$(list_packages)" ]]; then
-    say "the environment has changed, so building afresh"
-    rm -rf "$build"
-  fi
-}
-
 # Makes the environment and configures the build, if either is stale. Call it with the lock held.
 configure() {
   local cuda=${WEIGHTCAST_CUDA:-AUTO}
@@ -74,7 +64,13 @@ configure() {
   fi
   make_environment "$environment_name" "$file"
 
-  discard_stale_build
+  # Packages keep the dates that they were built with, so Ninja cannot see that one has changed.
+  local packages
+  packages=$(printf '%s\n' "$environment"/conda-meta/*.json)
+  if [[ -f $build/.packages && $(<"$build/.packages") != "$packages" ]]; then
+    say "the environment has changed, so building afresh"
+    rm -rf "$build"
+  fi
 
   local settings=(
     -S "$root" -B "$build" -G Ninja
@@ -87,7 +83,7 @@ configure() {
   say "configuring $build"
   rm -f "$build/.settings"
   with_toolchain cmake --fresh "${settings[@]}"
-  list_packages >"$build/.packages"
+  echo "$packages" >"$build/.packages"
   echo "${settings[*]}" >"$build/.settings"
 }
 

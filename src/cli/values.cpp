@@ -40,6 +40,9 @@ struct Quantity {
   /// know the unit. CLI11 converts only the unit, because it would refuse the fraction in 1.5GiB,
   /// read 010 as octal, and round other numbers to six digits.
   [[nodiscard]] double convert(const CLI::AsNumberWithUnit& units) const {
+    if (unit.starts_with('e')) {
+      return std::nan("");  // CLI11 would read 1e, a slip for 1e9, as an exbibyte.
+    }
     try {
       std::string factor = "1 " + unit;
       return units(factor).empty() ? number * std::stod(factor) : std::nan("");

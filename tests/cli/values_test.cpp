@@ -23,7 +23,7 @@ TEST(Bytes, AreReadAsPeopleTypeThem) {
 TEST(Bytes, RefuseWhatIsNotASize) {
   for (const char* typed :
        {"", "MiB", "0", "-4", "1.5", "1,5m", "4Mbit", "4iB", "0x10", "nan", "inf", "1e30", "4 4",
-        "-4k", "nan k", "1e999", "99999999TiB", "4 apples"}) {
+        "-4k", "nan k", "1e999", "99999999TiB", "4 apples", "1e"}) {
     EXPECT_THROW(std::ignore = parse_bytes(typed), UsageError) << typed;
   }
 }
@@ -36,7 +36,7 @@ TEST(Rates, TellBitsFromBytes) {
   EXPECT_DOUBLE_EQ(parse_rate("400mbit"), 50e6);
   EXPECT_DOUBLE_EQ(parse_rate("1GiB/s"), 1 << 30);
   for (const char* typed : {"400", "0gbit", "fast", "gbit", "-1gbit", "nan gbit", "400/s",
-                            "400gbbit", "400gbit/h", "1e308tbit"}) {
+                            "400gbbit", "400gbit/h", "1e308tbit", "4e"}) {
     EXPECT_THROW(std::ignore = parse_rate(typed), UsageError) << typed;
   }
 }

@@ -6,7 +6,7 @@ weightcast_add_pytest(install.wheel test_wheel.py
   ENV ${mpi_settings} PYTHONPATH=${PROJECT_BINARY_DIR}/python TIMEOUT 3600 PROPERTIES RUN_SERIAL ON)
 set_tests_properties(install.wheel PROPERTIES LABELS "slow;env-bare")
 
-foreach(route wheel git)
+foreach(route wheel git editable)
   foreach(source conda pypi)
     weightcast_add_pytest(install.pip.${route}.${source} "test_pip.py::test_route[${source}-${route}]"
       ENV ${mpi_settings} TIMEOUT 3600 PROPERTIES LABELS slow RUN_SERIAL ON)

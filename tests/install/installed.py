@@ -19,7 +19,7 @@ ENVIRONMENT = {name: value for name, value in os.environ.items() if name != "PYT
 JOB = """
 import torch, weightcast as wc
 
-assert "site-packages" in wc.__file__
+assert "site-packages" in wc._core.__file__
 store, _ = wc.host_store()
 world = wc.join_trainer(store, engines=0)
 sent, held = torch.arange(8.0), torch.zeros(8)

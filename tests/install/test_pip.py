@@ -8,7 +8,7 @@ from installed import JOB, ROOT, check_command, run
 PIP = ["-m", "pip", "--quiet"]
 
 
-@pytest.mark.parametrize("route", ["wheel", "git"])
+@pytest.mark.parametrize("route", ["wheel", "git", "editable"])
 @pytest.mark.parametrize("source", ["conda", "pypi"])
 def test_route(tmp_path, source, route):
     shared = ["--system-site-packages"] if source == "conda" else []
@@ -23,6 +23,9 @@ def test_route(tmp_path, source, route):
     if route == "wheel":
         run(tmp_path, python, *PIP, "wheel", *build, WEIGHTCAST_MPI="ON")
         run(tmp_path, python, *PIP, "install", *tmp_path.glob("weightcast-*.whl"))
+    elif route == "editable":
+        run(tmp_path, "git", "clone", ROOT, "clone")
+        run(tmp_path, python, *PIP, "install", *build[:-1], "-e", "clone", WEIGHTCAST_MPI="ON")
     else:
         run(tmp_path, python, *PIP, "install", *build, WEIGHTCAST_MPI="ON")
 

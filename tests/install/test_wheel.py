@@ -18,7 +18,7 @@ import json, sys, torch, transformers, weightcast as wc
 
 name, url, tokens = sys.argv[1], sys.argv[2], torch.tensor([json.loads(sys.argv[3])])
 model = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
-optimizer = torch.optim.Adam(model.parameters(), lr=1e-4)
+optimizer = torch.optim.Adam(model.parameters(), lr=3e-4)
 with wc.attach(wc.from_module(model, dtype=torch.bfloat16), [wc.VLLM(url)]) as engines:
     for step in (1, 2):
         model(tokens, labels=tokens).loss.backward()
@@ -26,6 +26,8 @@ with wc.attach(wc.from_module(model, dtype=torch.bfloat16), [wc.VLLM(url)]) as e
         optimizer.zero_grad()
         engines.update(step)
     engines.check()
+for weight in model.parameters():
+    weight.data = weight.data.bfloat16().float()  # as the server holds it
 print(model(tokens, labels=tokens).loss.item())
 """
 
@@ -79,7 +81,7 @@ def test_auditwheel_had_no_library_to_copy_in(wheel):
     assert wheel.endswith("manylinux_2_34_x86_64.whl")
     names = zipfile.ZipFile(wheel).namelist()
     assert [name for name in names if ".libs/" in name] == []
-    assert sum(name.endswith("/libweightcast.so") for name in names) == 3
+    assert sum(name.endswith("/libweightcast_bundled.so") for name in names) == 3
 
 
 @pytest.mark.parametrize(
@@ -100,9 +102,8 @@ def test_each_build_runs_without_mpi_and_then_with_it(wheel, bare, torch, open_m
 
 
 def test_a_trainer_updates_a_vllm_that_has_another_torch(wheel, bare):
-    listing = (ROOT / "tests/python/vllm/requirements.txt").read_text()
-    for_vllm = listing.partition("# For the trainers")[0].splitlines()
-    named = [line for line in for_vllm if line and not line.startswith("#")]
+    lines = (ROOT / "tests/python/vllm/requirements.txt").read_text().splitlines()
+    named = [line for line in lines if line and not line.startswith("#")]
     engine = bare("2.14.0", *(line for line in named if not line.endswith("# alone")))
     engine.add("--no-deps", *(line.split()[0] for line in named if line.endswith("# alone")))
     engine.install(wheel)
