@@ -7,6 +7,7 @@ attaches takes the server from the last one, so the tests of each group follow o
 
 import copy
 import functools
+import json
 from types import SimpleNamespace
 
 import jobs
@@ -14,6 +15,7 @@ import on_actors
 import pytest
 import ray
 from checkpoints import LORA_RANK, save_checkpoints
+from verl.utils.tracking import Tracking
 from verl.workers.rollout.llm_server import LLMServerManager
 from verl.workers.rollout.replica import RolloutMode
 
@@ -100,6 +102,15 @@ def test_each_side_moves_only_its_shards(job, name, is_colocated):
     share = job.model_bytes / 2
     assert share <= metrics["weightcast/bytes_sent_max"] <= 1.1 * share
     assert share <= metrics["weightcast/bytes_received_max"] <= 1.1 * share
+
+
+def test_verls_own_log_gets_the_metrics(job, tmp_path, monkeypatch):
+    monkeypatch.setenv("VERL_FILE_LOGGER_PATH", str(tmp_path / "log.jsonl"))
+    tracking = Tracking("project", "run", ["file"])
+    Trainer(job, "fsdp2", is_colocated=True).step(1, global_steps=9)
+    tracking.log({"loss": 0.5}, 9)
+    tracking.finish()
+    assert json.loads((tmp_path / "log.jsonl").read_text())["data"]["weightcast/version"] == 9
 
 
 def test_an_update_without_a_step_keeps_the_label(job):
