@@ -27,7 +27,6 @@ KEEP_ALIVE = [
 ]
 
 _CONNECT_SECONDS = 10.0
-_IDLE_SECONDS = 1.0  # well below the 5 s after which vLLM and SGLang close a connection
 _MAX_QUOTE = 2000
 _HEADER_VALUE = re.compile(r"([!-~]+([ \t]+[!-~]+)*)?")
 
@@ -101,7 +100,6 @@ class HttpClient:
                 timeout=httpx.Timeout(_CONNECT_SECONDS, read=None if blocks else self.timeout),
             ) as reply:
                 if not reply.is_success:
-                    # A reply that is not read to its end closes the connection, as the server may.
                     quote = next(reply.iter_text(), "")[:_MAX_QUOTE]
                     refusal = RefusalError(f"{route} answered {reply.status_code}: {quote}")
                     refusal.status = reply.status_code
@@ -145,13 +143,17 @@ def _split(target: object) -> SplitResult | None:
 
 @functools.cache
 def _client(process: int, is_https: bool) -> httpx.Client:
-    """Requests in quick succession share a connection, but never with a forked process."""
+    """Each request has a connection of its own, and a forked process has its own client.
+
+    vLLM and SGLang close a connection 5 s after its last reply. One that has stalled for so long
+    does that even if a new request is waiting, which would fail the update.
+    """
     import httpx
 
     transport = httpx.HTTPTransport(
         # Loading the certificates takes 20 ms, which plain HTTP can spare.
         verify=is_https and httpx.create_ssl_context(),
-        limits=httpx.Limits(max_connections=None, keepalive_expiry=_IDLE_SECONDS),
+        limits=httpx.Limits(max_connections=None, max_keepalive_connections=0),
         socket_options=KEEP_ALIVE,
     )
     # Proxy variables are meant for the internet, so they are ignored.
