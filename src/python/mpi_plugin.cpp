@@ -21,6 +21,6 @@ World world_of(int handle) { return mpi_world(MPI_Comm_f2c(handle)); }
 
 }  // namespace
 
-const MpiPlugin weightcast_mpi_plugin = {running_mpi, world_of, cli::run_as_rank};
+const MpiPlugin kWeightcastMpiPlugin = {running_mpi, world_of, cli::run_as_rank};
 
 }  // namespace weightcast::python

@@ -18,6 +18,6 @@ struct MpiPlugin {
   int (*run_as_rank)(const cli::Arguments& arguments);
 };
 
-extern "C" const MpiPlugin weightcast_mpi_plugin;
+extern "C" const MpiPlugin kWeightcastMpiPlugin;
 
 }  // namespace weightcast::python

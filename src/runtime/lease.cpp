@@ -10,6 +10,7 @@ bool LeaseMonitor::check(std::unique_lock<std::mutex>& lock, const commit::Parti
   if (!lease) {
     return false;
   }
+  // NOLINTNEXTLINE(performance-unnecessary-copy-initialization): it is read after the unlock.
   if (const std::optional<Fault> eviction = participant.eviction();
       eviction && !std::exchange(is_evicted_, true)) {
     lock.unlock();

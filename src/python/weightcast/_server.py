@@ -83,6 +83,9 @@ class Server(ABC):
     _collectives: CollectiveQueue  # set by `attach`, for a client that uses the trainer's GPU
     _member: Member | None = None  # its place in the latest attachment that was given it
 
+    def __repr__(self) -> str:
+        return f"<{self.name}>"
+
     def prepare(self, info: JoinInfo) -> None:  # noqa: B027
         """Resets the client's own state before each `join`. It sends no request."""
 

@@ -33,6 +33,10 @@ def test_a_server_is_unfit_once_a_worker_has_lost_or_replaced_the_version(option
             assert fitness(engines) == [True, True]
 
 
+def test_a_server_prints_as_its_name_without_the_password():
+    assert repr(wc.VLLM("http://me:secret@127.0.0.1:1")) == "<vLLM at http://127.0.0.1:1>"
+
+
 def test_status_on_another_thread_asks_no_callable():
     engine = StandIn()
     with attach(engine) as engines:

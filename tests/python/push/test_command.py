@@ -81,7 +81,10 @@ def test_it_swaps_and_rolls_back(push, fleet, second, flags):
     assert status == 0
     assert int(engines[0].version) > result["version"]
     assert serve(engines, 1, engines[0].version)
-    assert f"{urls[1]} serves version {engines[0].version}, after {result['version']}" in output
+    assert (
+        f"{urls[1]} serves version {engines[0].version}, in place of version {result['version']}"
+        in output
+    )
 
 
 @pytest.mark.parametrize("head", ["absent", "equal"])
@@ -393,5 +396,5 @@ def test_the_binary_pushes_with_ranks_of_its_own(fleet, second):
 def test_it_runs_under_torchrun(fleet, second):
     engines, urls = fleet
     output = torchrun(2, "-m", "weightcast", "push", second, *urls, "--label=2")
-    assert output.count(f"{urls[0]} serves version 2, after 1") == 1
+    assert output.count(f"{urls[0]} serves version 2, in place of version 1") == 1
     assert serve(engines, 2)

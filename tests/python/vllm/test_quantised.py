@@ -1,6 +1,8 @@
 """A trainer's floats give a quantised vLLM what an independently quantised checkpoint would."""
 
 import dataclasses
+import io
+import logging
 
 import torch
 from in_process import (
@@ -88,10 +90,12 @@ def test_an_int8_server_equals_a_cold_load(tmp_path):
 
     llm = start(tmp_path / "hot", model, form, model.second)
     assert not scores(llm).equal(cold)
+    logging.getLogger("vllm").addHandler(logging.StreamHandler(log := io.StringIO()))
     with attach(sending(model.first), llm) as engines:
         assert engines.update(1).bytes_received_max <= 1.1 * size
         engines.check()
     assert scores(llm).equal(cold)
+    assert "Attempted to load" not in log.getvalue()
 
     # As verl starts it: with an unquantised model's config, and no weights.
     model.config.save_pretrained(tmp_path / "bare")

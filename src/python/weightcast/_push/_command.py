@@ -242,7 +242,7 @@ def _result(
         return json.dumps(result)
     lines = [
         f"{it.name} serves version {report.version}"
-        + ("" if former is None else f", after {former}")
+        + ("" if former is None else f", in place of version {former}")
         for it, former in formers
     ]
     lines.append(

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
+import logging
 import math
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
 import torch
@@ -116,7 +118,8 @@ def find_destinations(
                     layer._parameters[f"{weight.prefix}weight"] = _accepting_anything(codes)
         return load(tensors)
 
-    trace = trace_loader(live, units, list(samples.values()), load_anything)
+    with _without_dtype_warnings():
+        trace = trace_loader(live, units, list(samples.values()), load_anything)
     reached = {
         _EXPERT_NUMBER.sub("*", move.source): weight
         for weight in weights
@@ -124,6 +127,21 @@ def find_destinations(
     }
     pairs = zip(floats, patterns, strict=True)
     return {spec.name: reached[pattern] for spec, pattern in pairs if pattern in reached}
+
+
+@contextlib.contextmanager
+def _without_dtype_warnings() -> Iterator[None]:
+    """vLLM would warn for each layer that floats are loaded into codes, which only a trace does."""
+
+    def is_wanted(record: logging.LogRecord) -> bool:
+        return not str(record.msg).startswith("Attempted to load weight")
+
+    logger = logging.getLogger("vllm.model_executor.models.utils")
+    logger.addFilter(is_wanted)
+    try:
+        yield
+    finally:
+        logger.removeFilter(is_wanted)
 
 
 def _accepting_anything(codes: nn.Parameter) -> nn.Parameter:
