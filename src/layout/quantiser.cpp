@@ -18,7 +18,7 @@ std::optional<Split> split_of(const Layout& layout) {
 std::optional<Encoding> encoding_of(const Parameter& parameter) {
   const std::optional<Split> split = split_of(*parameter.layout);
   // Padding has scales too, which no trainer would make.
-  if (!split || split->quantisation.needs_largest() || !parameter.canonical.at(0).padding.empty()) {
+  if (!split || !parameter.canonical.at(0).padding.empty()) {
     return std::nullopt;
   }
   const LocalTensor& weight = parameter.canonical[0];

@@ -29,6 +29,18 @@ std::optional<std::string> find_rank_without_nccl(const Members& members) {
   return std::nullopt;
 }
 
+std::optional<std::string> find_rank_without_ucx(const Members& members) {
+  for (const auto& [rank, member] : members) {
+    if (!member.ucx.obstacle.empty()) {
+      return text("on rank ", rank, ", ", member.ucx.obstacle);
+    }
+    if (member.ucx.version.empty()) {
+      return text("rank ", rank, " loads UCX only if it is asked for by name");
+    }
+  }
+  return std::nullopt;
+}
+
 /// Returns, for each rank, the first rank that has the same place, counting trainers before other
 /// ranks. A rank with no place is its own first.
 std::vector<int> find_firsts(const Members& members,
@@ -176,18 +188,6 @@ std::optional<std::string> obstacle_to_nccl(const Members& members, const Option
     return "a staged update overlaps generation, which NCCL does only if it is asked for by name";
   }
   return find_unreachable_rank(members, options);
-}
-
-std::optional<std::string> find_rank_without_ucx(const Members& members) {
-  for (const auto& [rank, member] : members) {
-    if (!member.ucx.obstacle.empty()) {
-      return text("on rank ", rank, ", ", member.ucx.obstacle);
-    }
-    if (member.ucx.version.empty()) {
-      return text("rank ", rank, " loads UCX only if it is asked for by name");
-    }
-  }
-  return std::nullopt;
 }
 
 bool should_load_ucx(const Member& member, const Options& options, Transport own,

@@ -28,9 +28,6 @@ void check_settings(const std::vector<std::string>& expected, int rank,
 [[nodiscard]] bool should_load_ucx(const Member& member, const Options& options, Transport own,
                                    Transport chosen);
 
-/// Returns why these ranks cannot use UCX at all, or nothing if they can.
-[[nodiscard]] std::optional<std::string> find_rank_without_ucx(const Members& members);
-
 /// Returns why these ranks do not fall back from NCCL to UCX by default, or nothing if they do.
 [[nodiscard]] std::optional<std::string> obstacle_to_ucx(const Members& members);
 

@@ -122,7 +122,7 @@ std::optional<int> find_lacking_engine(const Roster& roster, const EngineKinds& 
 
 Names unmatched_patterns(const Roster& roster, Names patterns) {
   std::erase_if(patterns, [&](const std::string& pattern) {
-    return roster.has_tensor(pattern) ||
+    return roster.find_tensor(pattern).has_value() ||
            std::ranges::any_of(roster.tensors(), [&](const Roster::Tensor& tensor) {
              return matches(pattern, tensor.spec.name);
            });

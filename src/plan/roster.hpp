@@ -110,7 +110,6 @@ class Roster {
     return std::span(feeds_).subspan(feed.first_partner, feed.end_partner - feed.first_partner);
   }
   [[nodiscard]] const Box& box(Index index) const { return boxes_[index]; }
-  [[nodiscard]] bool has_tensor(const std::string& name) const { return by_name_.contains(name); }
   [[nodiscard]] std::optional<Index> find_tensor(const std::string& name) const;
   [[nodiscard]] const std::vector<Tie>& ties() const { return ties_; }
   [[nodiscard]] bool is_pinned(ReplicaSet set) const { return pinned_.contains(set); }

@@ -17,7 +17,6 @@ import itertools
 import json
 import subprocess
 import sys
-from collections import Counter
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -66,13 +65,13 @@ def execute(launch: dict[str, Any], kernels: dict[str, list[Instruction]]) -> tu
     memory = Memory(
         dict(zip(launch["addresses"], map(bytes.fromhex, launch["before"]), strict=True))
     )
-    issued: Counter[str] = Counter()
+    issued = 0
     for index in range(launch["blocks"]):
         block = Block(index, launch["blocks"], bytes.fromhex(launch["argument"]), memory)
         issued += block.run(program, OPCODES)
     if [memory.region(address).hex() for address in launch["addresses"]] != launch["after"]:
         sys.exit(f"{launch['name']}: the machine code left other bytes than the host did")
-    return issued.total(), SECTOR * sum(map(len, memory.sectors.values()))
+    return issued, SECTOR * sum(map(len, memory.sectors.values()))
 
 
 def rows(kernels: dict[str, list[Instruction]]) -> Iterator[tuple[str, ...]]:

@@ -4,7 +4,6 @@ It counts what a GPU would issue, and fails on an access that is misaligned or o
 """
 
 import re
-from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, TypeAlias
@@ -158,9 +157,9 @@ class Block:
             return here & (mask & absent.repeat(WARP) == 0)
         return here
 
-    def run(self, program: list[Instruction], opcodes: dict[str, Opcode]) -> Counter[str]:
-        """Returns how often a warp issued each opcode. The hindmost threads go first."""
-        issued: Counter[str] = Counter()
+    def run(self, program: list[Instruction], opcodes: dict[str, Opcode]) -> int:
+        """Returns how many instructions the warps issued. The hindmost threads go first."""
+        issued = 0
         while self.live.any():
             for index in np.unique(self.next[self.live]):
                 instruction = program[index]
@@ -168,7 +167,7 @@ class Block:
                     break
             else:
                 raise RuntimeError("all threads wait for one another")
-            issued[instruction.name] += int(by_warp(ready).any(axis=1).sum())
+            issued += int(by_warp(ready).any(axis=1).sum())
             self.next[ready] += 1
             self.active = ready & self.test(instruction.guard)
             if self.active.any():
