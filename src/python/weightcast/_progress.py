@@ -145,8 +145,11 @@ class ProgressLine:
 
     def _make_room(self, _: logging.LogRecord | None = None) -> bool:
         """A log filter that erases the line, and keeps it away while the handler writes."""
-        if os.getpid() == self._process:  # a forked child may have inherited the lock held
-            with self._drawing, contextlib.suppress(OSError, ValueError):
+        # A forked child may have inherited the lock held. The drawing thread may also hold it while
+        # it waits for tqdm's lock, which this thread has if it logs inside `tqdm.write`.
+        if os.getpid() == self._process and self._drawing.acquire(timeout=_REDRAW_SECONDS):
+            with contextlib.ExitStack() as stack, contextlib.suppress(OSError, ValueError):
+                stack.callback(self._drawing.release)
                 self._hidden_until = time.monotonic() + _REDRAW_SECONDS
                 if self._bar is not None and not self._bar.disable and _takes_output(self._bar.fp):
                     self._bar.clear()

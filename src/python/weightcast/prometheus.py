@@ -16,6 +16,7 @@ except ImportError as missing:
     ) from missing
 
 from weightcast import ClosedError, Error, Report, _errors, _monitor
+from weightcast._text import without_secrets
 
 __all__ = ["enable"]
 
@@ -23,7 +24,6 @@ _SECONDS = (0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 25, 60, 120
 _ERRORS = [it for it in vars(_errors).values() if isinstance(it, type) and issubclass(it, Error)]
 _ENGINE_LABELS = ("broadcaster", "engine", "server")
 _AFTER_SCHEME = re.compile(r"(?<=://)\S*")
-_QUERY = re.compile(r"[?#].*")
 
 _enabled: weakref.WeakSet[CollectorRegistry] = weakref.WeakSet()
 
@@ -113,12 +113,5 @@ def _engine_metrics() -> list[Metric]:
 
 def _label_for(name: str) -> str:
     """Removes the parts of a URL that may be secret. prometheus_client escapes the rest."""
-    name = _AFTER_SCHEME.sub(lambda it: _host_and_path(it[0]), name)
+    name = _AFTER_SCHEME.sub(lambda it: without_secrets(it[0]), name)
     return name.encode(errors="backslashreplace").decode()  # a lone surrogate would fail the scrape
-
-
-def _host_and_path(address: str) -> str:
-    user, _, rest = address.rpartition("@")
-    if _QUERY.search(user):  # either the password has a "?" or the query has an "@"
-        return "..."
-    return _QUERY.sub("", rest)

@@ -35,7 +35,8 @@ def test_text_stays_text_and_credentials_stay_hidden(url, capfd):
     [
         (["user:hunter2@host:8000\x1b"], "is neither a URL"),
         (["127.0.0.1:1"], "'127.0.0.1:1' is neither a URL such as http://host:8000"),
-        (["http://127.0.0.1:1?key=hunter2"], "'http://127.0.0.1:1?...' is neither a URL"),
+        (["http://127.0.0.1:1?key=hunter2"], "leave out any query"),
+        (["http://127.0.0.1:1/?user=a@b&key=hunter2"], "leave out any query"),
         (["http://127.0.0.1:1#hunter2@127.0.0.1:2"], "percent-encode"),
         (["http://127.0.0.1:hunter2/x@127.0.0.1:2"], "percent-encode"),
         (["http://127.0.0.1:1", "--apikey=hunter2"], "unrecognized arguments: --apikey;"),

@@ -70,6 +70,7 @@ def test_a_timeout_while_the_loader_starts_tells_of_the_open_session(doctor, sgl
 def test_a_lora_server_is_said_to_take_no_whole_model(doctor, sglang):
     result = doctor(sglang(custom_weight_loader=[LOADER], enable_lora=True).url, KEY)
     assert result.status == 0
+    assert "give --start-loader" in result.found("skipped")
     assert "LoRA: it takes an adapter alone; for a whole model" in result.found("ok")
 
 

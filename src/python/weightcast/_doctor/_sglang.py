@@ -108,7 +108,7 @@ def _check_flags(server: Examination, routes: Routes, host: str) -> bool:
             server.add("ok", "LoRA", f"it takes an adapter alone; for a whole model, {USE_GATEWAY}")
     with server.checking("topology"):
         check_topology(routes, host)
-    return len(server.findings) == before
+    return all(it.status != "failed" for it in server.findings[before:])
 
 
 def _start_loader(server: Examination, routes: Routes, order: str) -> None:

@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any
 from urllib.parse import SplitResult, urlsplit
 
 from weightcast import EngineError, UsageError
+from weightcast._text import without_secrets
 
 if TYPE_CHECKING:
     import httpx
@@ -120,9 +121,11 @@ def bearer(key: str | None) -> dict[str, str]:
 
 def _refuse_url(text: str) -> UsageError:
     """The error quotes neither a password nor a query, which may hold a key."""
-    credentials, _, rest = text.rpartition("@")
-    shown = ("...@" if credentials else "") + re.sub(r"(?s)([?#]).*", r"\1...", rest)
-    advice = "; percent-encode any /, ? or # in its password" if credentials else ""
+    scheme = match[0] if (match := re.match(r"\w+://", text)) else ""
+    shown = scheme + without_secrets(text.removeprefix(scheme))
+    advice = "; percent-encode any /, ? or # in its password" if "@" in text else ""
+    if "?" in text or "#" in text:
+        advice += "; leave out any query or fragment"
     return UsageError(f"{shown!r} is neither a URL such as http://host:8000 nor a callable{advice}")
 
 
