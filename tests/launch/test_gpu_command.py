@@ -74,7 +74,7 @@ def test_stages_run_in_order_on_a_build_for_this_gpu(toy):
     assert "figures of WARN a=b" in result.stdout
     assert len(list(toy.out.rglob("*"))) == 7  # some machines give back no more than eight files
     packed = {path.name for path in (build / "prefix/lib").iterdir()}
-    assert packed == {"cmake", "libgtest.so", "libsodium.so", "libzstd.so"}
+    assert packed == {"libgtest.so", "libsodium.so", "libzstd.so"}
 
 
 def test_only_a_test_that_ran_in_full_has_passed(toy):

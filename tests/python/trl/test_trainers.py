@@ -32,19 +32,6 @@ def test_a_name_that_is_taken_is_refused(server, folder, tmp_path):
         wc.attach(wc.from_lora(model, str(folder)), [wc.VLLM(server.url)])
 
 
-def test_requests_stop_naming_the_adapter_once_it_is_merged(server, folder, tmp_path):
-    trl.enable()
-    trainer = trainer_for(server.url, folder, tmp_path, lora=LORA)
-    generation = trainer.vllm_generation
-    generation.sync_weights()
-    assert (generation.vllm_client.model, generation.lora_name) == ("policy", "policy")
-    trainer.model.lm_head.requires_grad_()
-    generation.weightcast.close()
-    generation.sync_weights()
-    generation.weightcast.close()
-    assert (generation.vllm_client.model, generation.lora_name) == (str(folder), None)
-
-
 def test_a_program_that_is_no_trainer_keeps_its_own_metrics(server, folder, tmp_path):
     trl.enable()
     generation = trainer_for(server.url, folder, tmp_path, lora=LORA).vllm_generation
@@ -58,6 +45,19 @@ def test_a_program_that_is_no_trainer_keeps_its_own_metrics(server, folder, tmp_
     generation.sync_weights()
     generation.weightcast.close()
     assert (generation.weightcast.report.version, program._metrics) == (1, {})
+
+
+def test_requests_stop_naming_the_adapter_once_it_is_merged(server, folder, tmp_path):
+    trl.enable()
+    trainer = trainer_for(server.url, folder, tmp_path, lora=LORA)
+    generation = trainer.vllm_generation
+    generation.sync_weights()
+    assert (generation.vllm_client.model, generation.lora_name) == ("policy", "policy")
+    trainer.model.lm_head.requires_grad_()
+    generation.weightcast.close()
+    generation.sync_weights()
+    generation.weightcast.close()
+    assert (generation.vllm_client.model, generation.lora_name) == (str(folder), None)
 
 
 def test_dora_is_merged(server, folder, tmp_path, caplog):
