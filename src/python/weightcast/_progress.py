@@ -13,7 +13,7 @@ import time
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, TextIO
 
-from weightcast._text import abridged
+from weightcast._text import abridged, printable
 
 _DELAY_SECONDS = 2.0
 _REDRAW_SECONDS = 0.25
@@ -134,7 +134,7 @@ class ProgressLine:
                     unit_divisor=1024,
                 )
             bar = self._bar
-            bar.desc = "".join(it if it.isprintable() else ascii(it)[1:-1] for it in text)
+            bar.desc = printable(text)
             bar.bar_format = _BYTES_FORMAT if counted else "{desc}"
             bar.n, bar.total, bar.ncols = done, total, (size.columns or 80) - 1
             bar.refresh()

@@ -18,3 +18,8 @@ def without_secrets(address: str) -> str:
     if _QUERY.search(user):  # Either the password has a "?", or the query has an "@".
         return "..."
     return _QUERY.sub("", rest)
+
+
+def printable(text: str) -> str:
+    """Escapes control characters, so that a terminal shows them and does not obey them."""
+    return "".join(it if it.isprintable() else ascii(it)[1:-1] for it in text)

@@ -2,8 +2,6 @@
 
 import base64
 import subprocess
-import sys
-from types import SimpleNamespace
 
 import pytest
 from ranks import environment
@@ -67,7 +65,7 @@ def test_of_a_model_on_the_hub_only_the_config_is_fetched(doctor, url, folder, m
         fetched.append((name, file, revision))
         return cached / file
 
-    monkeypatch.setitem(sys.modules, "huggingface_hub", SimpleNamespace(hf_hub_download=download))
+    monkeypatch.setattr("huggingface_hub.hf_hub_download", download)
     result = doctor(url(StandIn()), "--checkpoint=some/toy", "--revision=v2")
     assert "config matches" in result.found("ok")
     assert fetched == [("some/toy", "config.json", "v2")]

@@ -3,39 +3,22 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from pathlib import Path
 
-from weightcast import CheckpointError, ModelError, UsageError
+from weightcast import CheckpointError, ModelError
 from weightcast._config import check_config, config_text, settings_of
 from weightcast._doctor._findings import Examination
-from weightcast._push._source import fetch_folder, is_hub_name
+from weightcast._push._source import download_config, fetch_folder, is_hub_name
 
 
 def read_config(checkpoint: str, revision: str | None) -> str:
     """The text of the checkpoint's `config.json`. Of a model on the Hub, only that is fetched."""
     is_on_hub = is_hub_name(checkpoint)
-    text = config_text((_download_config if is_on_hub else fetch_folder)(checkpoint, revision))
+    text = config_text((download_config if is_on_hub else fetch_folder)(checkpoint, revision))
     try:  # A damaged file is no fault of any server.
         settings_of(text)
     except (ModelError, TypeError, RecursionError) as error:
         raise CheckpointError(f"cannot use the config.json of {checkpoint}: {error}") from error
     return text
-
-
-def _download_config(name: str, revision: str | None) -> Path:
-    try:
-        from huggingface_hub import hf_hub_download
-    except ImportError as error:
-        raise UsageError(
-            f"there is no folder {name}; for a model on the Hub, install huggingface_hub"
-        ) from error
-    try:
-        return Path(hf_hub_download(name, "config.json", revision=revision)).parent
-    except Exception as error:  # Each release has another HTTP library, with its own errors.
-        raise CheckpointError(
-            f"there is no folder {name}, and neither the Hub nor its cache gives the config.json "
-            f"of such a model: {error}"
-        ) from error
 
 
 def compare_servers(servers: Sequence[Examination], differences: Sequence[str]) -> None:

@@ -11,6 +11,7 @@ from urllib.parse import unquote
 from weightcast._doctor._callback import format_releases
 from weightcast._doctor._findings import Examination
 from weightcast._engines._description import own_releases
+from weightcast._text import printable
 
 _LONGEST_TEXT = 2000
 _USER_INFO = re.compile(r"(?<=://)[^/\s]*@")
@@ -35,7 +36,7 @@ class Printer:
         hidden = _USER_INFO.sub("", self._credentials.sub("...", str(text)))
         line = " ".join(hidden.split())
         shown = line if len(line) <= _LONGEST_TEXT else f"{line[:_LONGEST_TEXT]} ..."
-        return "".join(it if it.isprintable() else ascii(it)[1:-1] for it in shown)
+        return printable(shown)
 
     def as_text(self, servers: Sequence[Examination]) -> str:
         lines = [f"This host has {format_releases(own_releases())}."]

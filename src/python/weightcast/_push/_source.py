@@ -55,29 +55,40 @@ def _check_kind(checkpoint: str, has: Callable[[str], object]) -> None:
     )
 
 
-def _download(name: str, revision: str | None) -> Path:
-    """Takes the config, the index and the files that it names, all from one commit."""
+def download_config(name: str, revision: str | None) -> Path:
+    """Takes only the config of a model on the Hub, and gives the folder that holds it."""
+    config = _fetch(name, _CONFIG, revision, may_lack=False)
+    assert config
+    return config.parent
+
+
+def _fetch(name: str, file: str, revision: str | None, *, may_lack: bool) -> Path | None:
     try:
         from huggingface_hub import errors, hf_hub_download
     except ImportError as error:
         raise CheckpointError(
             f"there is no folder {name}; for a model on the Hub, install huggingface_hub"
         ) from error
+    try:
+        return Path(hf_hub_download(name, file, revision=revision))
+    except Exception as error:  # Each release has another HTTP library, with its own errors.
+        is_uncached = isinstance(error, errors.LocalEntryNotFoundError)
+        is_absent = isinstance(error, errors.EntryNotFoundError) and not is_uncached
+        # Offline, the cache may not know that a model has no index.
+        if may_lack and (is_absent or (is_uncached and file == _INDEX)):
+            return None
+        at = f" at revision {revision}" if revision else ""
+        raise CheckpointError(
+            f"there is no folder {name}, and neither the Hub nor its cache gives the {file} of "
+            f"such a model{at}: {' '.join(str(error).split())}"
+        ) from error
+
+
+def _download(name: str, revision: str | None) -> Path:
+    """Takes the config, the index and the files that it names, all from one commit."""
 
     def fetch(file: str, *, may_lack: bool = True) -> Path | None:
-        try:
-            return Path(hf_hub_download(name, file, revision=revision))
-        except Exception as error:  # Each release has another HTTP library, with its own errors.
-            is_uncached = isinstance(error, errors.LocalEntryNotFoundError)
-            is_absent = isinstance(error, errors.EntryNotFoundError) and not is_uncached
-            # Offline, the cache may not know that a model has no index.
-            if may_lack and (is_absent or (is_uncached and file == _INDEX)):
-                return None
-            at = f" at revision {revision}" if revision else ""
-            raise CheckpointError(
-                f"there is no folder {name}, and neither the Hub nor its cache gives the {file} of "
-                f"such a model{at}: {' '.join(str(error).split())}"
-            ) from error
+        return _fetch(name, file, revision, may_lack=may_lack)
 
     config = fetch(_CONFIG)
     _check_kind(name, lambda file: config if file == _CONFIG else fetch(file))
